@@ -1,0 +1,23 @@
+"""Find where and why two training runs diverge."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["Finding", "TrainprobeError", "compare", "record", "save"]
+
+if TYPE_CHECKING:
+    from trainprobe.api import compare, record, save
+    from trainprobe.errors import TrainprobeError
+    from trainprobe.findings import Finding
+
+_HOMES = {"Finding": "findings", "TrainprobeError": "errors"}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, because every Python process of a recorded job imports this package at start-up.
+    if name not in __all__:
+        raise AttributeError(f"module 'trainprobe' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"trainprobe.{_HOMES.get(name, 'api')}"), name)

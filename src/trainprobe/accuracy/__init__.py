@@ -1,0 +1,1 @@
+"""Aligning two runs, and finding where they diverge."""

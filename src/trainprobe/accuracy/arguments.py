@@ -1,0 +1,60 @@
+"""Differences between the arguments of two paired calls."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+from trainprobe.store.step import parse_arguments
+
+_ABSENT = "(not given)"
+_MASK_VALUE = 6e4  # at or past float16's limit, a fill value means "never", whatever its size
+# These switch to another formula, though the two may agree to within rounding.
+_FORMULAS = ("approximate",)
+# These number the calls or the ranks, which the pairing has already dealt with.
+_BOOKKEEPING = ("sequence", "group")
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    name: str
+    bench: Any
+    target: Any
+    changes_formula: bool = False  # as opposed to another way to spell the same call
+    gap: float = math.inf  # relative, between two numbers
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.target} in the target, {self.bench} in the benchmark"
+
+
+def _gap(ours: Any, theirs: Any) -> float | None:
+    """The relative distance between numbers, or lists of them, of which one is a float."""
+    if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        gaps = [0.0 if a == b else _gap(a, b) for a, b in zip(ours, theirs, strict=True)]
+        return None if None in gaps else max(gap or 0.0 for gap in gaps)
+    if {type(ours), type(theirs)} not in ({float}, {int, float}):
+        return None
+    if ours != ours or theirs != theirs:
+        return 0.0 if ours != ours and theirs != theirs else 1.0
+    if min(abs(ours), abs(theirs)) >= _MASK_VALUE and ours * theirs > 0 and max(abs(ours), abs(theirs)) > 1e37:
+        return 0.0
+    largest = max(abs(ours), abs(theirs))
+    return float(abs(ours - theirs) / largest) if math.isfinite(largest) else 1.0
+
+
+def differences(bench_text: str, target_text: str) -> list[Difference]:
+    if bench_text == target_text:
+        return []
+    bench, target = parse_arguments(bench_text), parse_arguments(target_text)
+    found = []
+    for name in dict.fromkeys([*bench, *target]):
+        ours, theirs = bench.get(name, _ABSENT), target.get(name, _ABSENT)
+        if ours == theirs or name in _BOOKKEEPING:
+            continue
+        gap = _gap(ours, theirs)
+        if gap is None:
+            found.append(Difference(name, ours, theirs, name in _FORMULAS))
+        elif gap > 2e-7:  # a constant written with float32's digits is the same constant
+            found.append(Difference(name, ours, theirs, True, gap))
+    return found

@@ -1,0 +1,175 @@
+"""The error that a healthy backward call may put out. Its inputs include what the forward call saved."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from math import hypot, sqrt
+
+from trainprobe.accuracy import propagation
+from trainprobe.accuracy.operators import Family, canonical
+from trainprobe.accuracy.precision import FLOAT32
+from trainprobe.accuracy.propagation import Call, Term
+
+
+@dataclasses.dataclass(slots=True)
+class Backward:
+    forward: Call
+    result: Term  # of the forward call
+    gradient: Term  # of that result
+    largest_output: float  # the largest norm among the gradients that the call returns
+    has_kink: bool
+
+    def subject(self, out: Term) -> Term | None:
+        """The forward input whose gradient `out` is."""
+        return self.forward.named(out.name)
+
+
+def _linear(call: Backward, out: Term) -> float:
+    """The gradient is only moved, copied, or summed over a broadcast."""
+    gradient = call.gradient
+    if gradient.size > out.size:
+        return propagation.reduction(gradient, out, gradient.size / out.size, call.forward.rounding)
+    return max(gradient.error, gradient.relative * out.norm)
+
+
+def _join(call: Backward, out: Term) -> float:
+    return call.gradient.error
+
+
+def _gather(call: Backward, out: Term) -> float:
+    gradient = call.gradient
+    repeats = gradient.size / (gradient.shape[-1] if len(out.shape) > 1 and gradient.shape else 1)
+    return max(
+        propagation.reduction(gradient, out, max(1.0, repeats / 16), call.forward.rounding),
+        (gradient.relative + call.forward.rounding * sqrt(repeats) / 8) * out.norm,
+    )
+
+
+def _flips(call: Backward, scale: float) -> float:
+    """An input that has moved by a fraction r crosses a kink in about that fraction of its elements."""
+    moved = max((term.relative for term in call.forward.inputs), default=0.0)
+    if not moved and not call.result.error:
+        return 0.0
+    gradient = call.gradient
+    one_element = gradient.absmax / gradient.norm if gradient.norm and gradient.size > 1 else 1e-2
+    return (sqrt(min(1.0, max(moved, call.result.relative))) + one_element / 2) * scale
+
+
+def _kink(call: Backward, out: Term) -> float:
+    return 1.5 * _linear(call, out) + 1.5 * _flips(call, call.gradient.norm)
+
+
+def _smooth(call: Backward, out: Term) -> float:
+    gradient, argument = call.gradient, call.forward.inputs[0]
+    slope_error = hypot(0.7 * argument.error_rms * argument.unevenness, call.forward.rounding)
+    return hypot(gradient.error, slope_error * gradient.norm)
+
+
+def _multiply(call: Backward, out: Term) -> float:
+    forward, gradient = call.forward, call.gradient
+    others = [term for term in forward.inputs if term.name != out.name]
+    if canonical(forward.op) in ("pow", "square"):
+        return _unknown(call, out)
+    if not others:
+        return gradient.relative * out.norm
+    return propagation.product(gradient, others[0], out, max(1.0, gradient.size / out.size), forward)
+
+
+def _product(call: Backward, out: Term) -> float:
+    if (found := propagation.factors(call.forward)) is None:
+        return _unknown(call, out)
+    first, second, bias, length = found
+    if bias is not None and out.name == bias.name:
+        return _linear(call, out)
+    other = second if out.name == first.name else first
+    return propagation.product(call.gradient, other, out, length * call.gradient.size / out.size, call.forward)
+
+
+def _softmax(call: Backward, out: Term) -> float:
+    gradient, result = call.gradient, call.result
+    relative = hypot(gradient.relative * gradient.unevenness, 1.5 * result.relative, call.forward.rounding)
+    return relative * max(out.norm, gradient.rms * result.norm)
+
+
+def _log_softmax(call: Backward, out: Term) -> float:
+    logits = call.forward.inputs[0]
+    moved = hypot(propagation.logit_error(logits, call.forward.rounding), call.result.error_rms)
+    return 2 * call.gradient.error + (2 * moved + propagation.long_sum(logits)) * call.gradient.norm
+
+
+def _cross_entropy(call: Backward, out: Term) -> float:
+    logits, rounding = call.forward.inputs[0], call.forward.rounding
+    # The log-probabilities in between are rounded too, and they are several units large.
+    moved = 1.5 * propagation.logit_error(logits, rounding) + 2 * rounding + propagation.long_sum(logits)
+    # Near a perfect fit the gradient is p - 1 with p close to 1: small, but no more exact than p.
+    rows = logits.size / (logits.shape[1] if len(logits.shape) > 1 else logits.size)
+    return (call.gradient.relative + moved) * out.norm + rounding * call.gradient.rms / sqrt(rows)
+
+
+def _normalise(call: Backward, out: Term) -> float:
+    forward, gradient, term = call.forward, call.gradient, call.forward.inputs[0]
+    if out.name == "bias":
+        return _linear(call, out)
+    uneven = max(term.unevenness, gradient.unevenness) * propagation.centring(forward)
+    if out.name == "weight":
+        count = gradient.size / out.size
+        relative = hypot(gradient.relative, term.relative, forward.rounding, propagation.ROUNDOFF * sqrt(count) / 3)
+        return 1.5 * relative * max(out.norm, gradient.norm) * uneven
+    scale = forward.named("weight")
+    relative = hypot(gradient.relative, term.relative, scale.relative if scale else 0.0, forward.rounding)
+    typical = gradient.norm * (scale.rms if scale else call.result.rms) / term.rms if term.norm else 0.0
+    return relative * max(out.norm, typical) * uneven
+
+
+def _attention(call: Backward, out: Term) -> float:
+    forward, gradient = call.forward, call.gradient
+    if len(forward.inputs) < 3:
+        return _unknown(call, out)
+    query, key, value = forward.inputs[:3]
+    moved = propagation.attention_logit_error(forward)
+    relative = hypot(moved, gradient.relative, 1.5 * forward.rounding, propagation.long_sum_of_keys(forward))
+    if out.name == value.name:
+        return relative * max(out.norm, 0.5 * gradient.norm) * gradient.unevenness
+    width = query.shape[-1]
+    score_gradient = gradient.norm * value.rms  # the size of dP, from which dS is a difference
+    partner = key.rms if out.name == query.name else query.rms if out.name == key.name else None
+    typical = score_gradient * (1 if partner is None else partner * sqrt(width) * forward.number("scale", width**-0.5))
+    uneven = max(gradient.unevenness, value.unevenness)
+    return hypot(relative, value.relative, key.relative, query.relative) * max(out.norm, 0.3 * typical) * uneven
+
+
+def _unknown(call: Backward, out: Term) -> float:
+    forward, gradient = call.forward, call.gradient
+    saved = propagation.worst_relative([*forward.inputs, call.result], min(call.result.rms, 1.0))
+    relative = hypot(gradient.relative, saved, max(forward.rounding / 2, 3 * FLOAT32))
+    typical = max(out.norm, 0.1 * call.largest_output)
+    subject = call.subject(out)
+    if subject is not None and not subject.is_weight and subject.norm:
+        typical = max(typical, min(gradient.norm * call.result.rms / subject.rms, 30 * out.norm))
+    gain = propagation.unknown_gain([gradient, *forward.inputs])
+    return gain * relative * typical + (_flips(call, typical) if call.has_kink else 0.0)
+
+
+_RULES: dict[Family, Callable[[Backward, Term], float]] = {
+    Family.MOVE: _linear,
+    Family.JOIN: _join,
+    Family.GATHER: _gather,
+    Family.KINK: _kink,
+    Family.ADD: _linear,
+    Family.SCATTER_ADD: _gather,
+    Family.MEAN: _linear,
+    Family.MULTIPLY: _multiply,
+    Family.SMOOTH: _smooth,
+    Family.PRODUCT: _product,
+    Family.SOFTMAX: _softmax,
+    Family.LOG_SOFTMAX: _log_softmax,
+    Family.CROSS_ENTROPY: _cross_entropy,
+    Family.NORMALISE: _normalise,
+    Family.ATTENTION: _attention,
+}
+
+
+def backward_error(kind: Family, call: Backward, out: Term) -> float:
+    rule = _RULES.get(kind, _unknown) if call.forward.inputs else _unknown
+    return hypot(rule(call, out), call.forward.rounding * out.norm)

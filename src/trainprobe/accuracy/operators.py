@@ -1,0 +1,73 @@
+"""Operators by the way that they pass an error on."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import re
+
+_SYNONYMS = {
+    "true_divide": "div", "truediv": "div", "divide": "div", "multiply": "mul", "subtract": "sub",
+    "concat": "cat", "concatenate": "cat", "view": "reshape", "clip": "clamp", "swish": "silu",
+    "vector_norm": "norm", "radd": "add", "rmul": "mul", "iadd": "add", "imul": "mul", "isub": "sub",
+    "itruediv": "div", "mm": "matmul", "bmm": "matmul", "cuda": "to", "npu": "to", "cpu": "to", "xpu": "to",
+    "float": "to", "half": "to", "bfloat16": "to", "double": "to", "type": "to", "type_as": "to", "bool": "to",
+    # Modules, which stand for their operator when only modules are recorded.
+    "layernorm": "layer_norm", "groupnorm": "group_norm", "rmsnorm": "rms_norm", "logsoftmax": "log_softmax",
+    "batchnorm1d": "batch_norm", "batchnorm2d": "batch_norm", "batchnorm3d": "batch_norm",
+    "crossentropyloss": "cross_entropy", "leakyrelu": "leaky_relu", "maxpool2d": "max_pool2d",
+}  # fmt: skip
+
+
+class Family(enum.Enum):
+    """Each value matches the canonical names of the family's operators."""
+
+    MOVE = (
+        "reshape(_as)?|view_as|transpose|swapaxes|permute|movedim|m?t|(un)?squeeze|expand(_as)?|broadcast_to"
+        "|(un)?flatten|contiguous|clone|copy|to|detach|data|split|chunk|unbind|narrow|select|roll|flip|neg"
+        "|repeat(_interleave)?|tile|where|masked_fill|tri[lu]|identity|zero|fill|.*_like|new_.*"
+    )
+    JOIN = "cat|[hv]?stack|pad|setitem|scatter|index_put|index_copy|masked_scatter|memory written in place"
+    GATHER = "getitem|embedding|gather|index_select|take(_along_dim)?|masked_select"
+    KINK = "relu6?|leaky_relu|hardtanh|threshold|abs|clamp(_min|_max)?|a?max|a?min|maximum|minimum|.*max_pool.*|topk|sort"
+    ADD = "add|r?sub"
+    SCATTER_ADD = "index_add|scatter_add"
+    SUM = "sum|cumsum|norm|logsumexp"
+    MEAN = "mean|.*avg_?pool.*|nll_loss"
+    MULTIPLY = "mul|outer|dropout.?d?|square|pow"
+    DIVIDE = "r?div|reciprocal|r?sqrt|log|log2|log10"
+    SMOOTH = "gelu|silu|mish|tanh|sigmoid|softplus|logsigmoid|elu|erf|sin|cos"
+    EXP = "exp"
+    PRODUCT = "linear|r?matmul|addmm|baddbmm|conv[123]d|dot|mv|grouped_mm"
+    SOFTMAX = "softmax"
+    LOG_SOFTMAX = "log_softmax"
+    CROSS_ENTROPY = "cross_entropy"
+    NORMALISE = "(layer|rms|group|batch|instance)_norm|normalize"
+    ATTENTION = "scaled_dot_product_attention"
+    OTHER = ".*"
+
+
+@functools.cache
+def canonical(op: str) -> str:
+    """One name for torch.add, Tensor.add_, Tensor.__iadd__ and torch._foreach_add."""
+    if not op.startswith("torch.") or op.startswith(("torch.ops.", "torch.compile")):
+        return op.split(".")[3].strip("_") if op.startswith("torch.ops.aten.") else op
+    name = op.rpartition(".")[2].lower().removeprefix("_foreach_").strip("_")
+    return _SYNONYMS.get(name, name)
+
+
+@functools.cache
+def family(op: str) -> Family:
+    name = canonical(op)
+    return next(member for member in Family if re.fullmatch(member.value, name, re.DOTALL))
+
+
+def may_reorder_ties(op: str) -> bool:
+    """Equal values have no one right order, so these may differ even on identical inputs."""
+    return bool(re.fullmatch("topk|sort|argsort|max|min|median|mode|kthvalue|.*max_pool.*", canonical(op)))
+
+
+def has_kink(nodes: list[str]) -> bool:
+    """Whether autograd nodes include one whose derivative jumps, or one that hides what it does."""
+    pattern = "Relu|Threshold|Hardtanh|Hard|Abs|Clamp|Max|Min|Amax|Amin|Topk|Sort|Where|Compiled|Differentiable"
+    return any(re.search(pattern, str(node)) for node in nodes)

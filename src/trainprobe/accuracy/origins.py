@@ -1,0 +1,150 @@
+"""A place where two runs part, and its wording as a finding."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from typing import Any
+
+from trainprobe.findings import Finding, Severity
+from trainprobe.store.schema import Kind, Phase
+from trainprobe.store.step import Step
+
+
+class Cause(enum.Enum):
+    """Each value is the finding's code."""
+
+    RESULT = "wrong-result"
+    NAN = "non-finite"
+    ARGUMENT = "argument-differs"
+    DTYPE = "lower-precision"
+    CODE = "code-differs"
+    MISSING = "call-missing"
+    WEIGHT = "weight-differs"
+    INPUT = "input-differs"
+    RECOMPUTE = "recomputation-differs"
+    GRADIENT = "gradient-missing"
+    UPDATE = "update-differs"
+    EXCHANGE = "collective-differs"
+    # After these the runs differ with no call at fault.
+    RANDOM = "random-draw-differs"
+    TIE = "near-tie"
+
+
+_WORDING = {
+    Cause.RESULT: (
+        "{op} returns a result that its inputs and rounding do not explain",
+        "Run this call alone on both devices, with the same inputs.",
+    ),
+    Cause.NAN: (
+        "{op} returns NaN or infinite values that the benchmark does not have",
+        "Check this call's inputs for values that its dtype or kernel cannot take.",
+    ),
+    Cause.ARGUMENT: ("{op} is called with other arguments", "Make the arguments the same, then record again."),
+    Cause.DTYPE: (
+        "{op} works in lower precision than in the benchmark",
+        "Remove the cast, or turn autocast off around this call.",
+    ),
+    Cause.CODE: (
+        "the target runs other code here, starting at {op}, and gets another result",
+        "Compare the two versions of this code.",
+    ),
+    Cause.MISSING: (
+        "the benchmark calls {op} here, and the target does not",
+        "Check why the target skips this call.",
+    ),
+    Cause.WEIGHT: (
+        "{tensor} differs before its first use",
+        "Check how it is loaded; if it is drawn at random, record both runs with --deterministic.",
+    ),
+    Cause.INPUT: (
+        "the batch differs ({tensor})",
+        "Check the data, its order and its preparation; --deterministic seeds the shuffling.",
+    ),
+    Cause.RECOMPUTE: (
+        "{op} gives another result when it is recomputed for the backward pass",
+        "Restore the random state and the autocast settings before recomputing (preserve_rng_state=True).",
+    ),
+    Cause.GRADIENT: (
+        "gradient flows through {op} in only one of the runs",
+        "Look for a detach(), a no_grad block or a frozen parameter.",
+    ),
+    Cause.UPDATE: (
+        "{op} changes {tensor} differently, though gradient and state agree",
+        "Compare the two optimizers: class, settings and step count.",
+    ),
+    Cause.EXCHANGE: (
+        "{op} returns a result that the recorded ranks' inputs do not explain",
+        "Check the reduction, the group and any gradient compression; record every rank of the group.",
+    ),
+    Cause.RANDOM: (
+        "{op} drew other random numbers, so what follows is not comparable",
+        "Record both runs with --no-dropout --deterministic: one seed gives other masks on other devices.",
+    ),
+    Cause.TIE: (
+        "{op} broke a near tie the other way, so what follows is not comparable",
+        "Record both runs in float32, or on another batch.",
+    ),
+}
+
+
+@dataclasses.dataclass
+class Origin:
+    cause: Cause
+    phase: str
+    module: str
+    op: str
+    file: str
+    line: int
+    source: str
+    call: int  # in the target, or in the benchmark if `in_benchmark`
+    in_benchmark: bool = False
+    step: int = 0
+    rank: int = 0
+    position: int = 0  # how far the target had come
+    error: float = 0.0
+    inherited: float = 0.0
+    expected: float = 0.0
+    tensor: str = ""
+    tensors: tuple[int, int] | None = None  # the pair that showed it
+    details: list[str] = dataclasses.field(default_factory=list)
+    evidence: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def at(cls, cause: Cause, step: Step, call: int, *, in_benchmark: bool = False) -> Origin:
+        calls = step.calls
+        phase = Phase.BACKWARD if calls.phase[call] == Phase.RECOMPUTE else calls.phase[call]
+        if calls.kind[call] == Kind.LOSS:
+            phase = Phase.BACKWARD
+        place = calls.module[call], calls.op[call], calls.file[call], calls.line[call], calls.source[call]
+        return cls(cause, phase, *place, call, in_benchmark)
+
+    @property
+    def is_fault(self) -> bool:
+        return self.cause not in (Cause.RANDOM, Cause.TIE)
+
+    def summary(self) -> dict[str, Any]:
+        """The `origin` object of the JSON contract. An error that has no size, such as a NaN, is null."""
+        place = {name: getattr(self, name) for name in ("phase", "step", "rank", "module", "op", "file", "line")}
+        sizes = {name: getattr(self, name) for name in ("error", "inherited")}
+        return place | {name: size if math.isfinite(size) else None for name, size in sizes.items()}
+
+    def finding(self, severity: Severity) -> Finding:
+        template, advice = _WORDING[self.cause]
+        follows_forward = self.cause in (Cause.RESULT, Cause.NAN) and self.phase == Phase.BACKWARD
+        op = f"the gradient of {self.op}" if follows_forward else self.op
+        message = template.format(op=op, tensor=self.tensor or "a tensor")
+        if self.details:
+            message += f": {self.details[0]}"
+        evidence = {
+            "phase": self.phase,
+            "source": self.source,
+            "error": self.error,
+            "inherited": self.inherited,
+            "expected": self.expected,
+            "details": self.details,
+            **self.evidence,
+        }
+        place = self.rank, self.step, self.module, self.op, self.file, self.line
+        return Finding(severity, self.cause.value, message, advice, *place, evidence)

@@ -1,0 +1,138 @@
+"""Which call of the target corresponds to which call of the benchmark."""
+
+from __future__ import annotations
+
+import array
+import collections
+from collections.abc import Callable, Hashable, Sequence
+
+from trainprobe.accuracy.distance import GROSS, distance
+from trainprobe.accuracy.operators import canonical
+from trainprobe.accuracy.sequences import align
+from trainprobe.store.schema import Kind, Phase
+from trainprobe.store.step import Calls, Step
+
+_BY_PARAMETER = (Kind.GRADIENT, Kind.UPDATE)
+
+
+def _in_tree(calls: Calls, call: int) -> bool:
+    return calls.forward[call] < 0 and calls.kind[call] not in _BY_PARAMETER
+
+
+def _children(calls: Calls, shared_modules: set[str]) -> dict[int, list[int]]:
+    """The call tree. A module that the other run lacks is dissolved into its parent."""
+    children: dict[int, list[int]] = collections.defaultdict(list)
+    dissolved: dict[int, int] = {}
+    for call in range(calls.count):
+        if _in_tree(calls, call):
+            parent = dissolved.get(calls.parent[call], calls.parent[call])
+            # A wrapper such as DDP has the path of the module that it wraps.
+            is_module = calls.kind[call] == Kind.MODULE
+            repeats_parent = is_module and parent >= 0 and calls.module[call] == calls.module[parent]
+            if is_module and (repeats_parent or calls.module[call] not in shared_modules):
+                dissolved[call] = parent
+            else:
+                children[parent].append(call)
+    return children
+
+
+def _module_paths(calls: Calls) -> set[str]:
+    return {path for path, kind in zip(calls.module, calls.kind, strict=True) if kind == Kind.MODULE}
+
+
+def _identity(calls: Calls, call: int) -> Hashable:
+    """What two calls must share to be paired at all."""
+    kind = calls.kind[call]
+    if kind == Kind.MODULE:
+        return kind, calls.module[call]
+    if kind == Kind.OPAQUE:
+        return kind
+    return kind, calls.args[call] if kind == Kind.SAVED else canonical(calls.op[call])
+
+
+class Pairing:
+    """Forward calls are aligned inside each module call. The rest follow their forward call or parameter."""
+
+    def __init__(self, bench: Step, target: Step) -> None:
+        self._bench, self._target = bench, target
+        self.of_bench = array.array("i", [-1]) * bench.calls.count
+        self.of_target = array.array("i", [-1]) * target.calls.count
+        shared = _module_paths(bench.calls) & _module_paths(target.calls)
+        trees = _children(bench.calls, shared), _children(target.calls, shared)
+        parents = [(-1, -1)]
+        while parents:
+            b, t = parents.pop()
+            for pair in self._align(trees[0].pop(b, []), trees[1].pop(t, [])):
+                self._pair(*pair)
+                if bench.calls.kind[pair[0]] == Kind.MODULE:
+                    parents.append(pair)
+        self._pair_dependents()
+
+    def _pair(self, b: int, t: int) -> None:
+        self.of_bench[b], self.of_target[t] = t, b
+
+    def _align(self, ours: list[int], theirs: list[int]) -> list[tuple[int, int]]:
+        bench, target = self._bench, self._target
+        identities = [_identity(bench.calls, b) for b in ours], [_identity(target.calls, t) for t in theirs]
+        if identities[0] == identities[1]:
+            return list(zip(ours, theirs, strict=True))
+        # The text of a line, not its number: an edit higher up in the file must not matter.
+        left = [(key, bench.calls.source[b], _outline(bench, b)) for key, b in zip(identities[0], ours, strict=True)]
+        right = [
+            (key, target.calls.source[t], _outline(target, t)) for key, t in zip(identities[1], theirs, strict=True)
+        ]
+
+        def score(i: int, j: int) -> float:
+            if left[i][0] != right[j][0]:
+                return 0.0
+            likeness = 1.0 + 2 * (left[i][1] == right[j][1]) + (left[i][2] == right[j][2])
+            return likeness + 4 * self._agree(ours[i], theirs[j]) + 8 * (bench.calls.kind[ours[i]] == Kind.MODULE)
+
+        return [(ours[i], theirs[j]) for i, j in align(left, right, score)]
+
+    def _agree(self, b: int, t: int) -> bool:
+        ours, theirs = self._bench.calls.outputs[b], self._target.calls.outputs[t]
+        gap = distance(self._bench.tensors, ours[0], self._target.tensors, theirs[0]) if ours and theirs else None
+        return gap is not None and gap.relative < GROSS
+
+    def _pair_dependents(self) -> None:
+        renamed = self._parameter_names()
+        waiting: dict[Hashable, list[int]] = collections.defaultdict(list)
+        bench, target = self._bench.calls, self._target.calls
+        for b in reversed(range(bench.count)):
+            if (key := _dependent_key(bench, b, self.of_bench.__getitem__, renamed)) is not None:
+                waiting[key].append(b)
+        for t in range(target.count):
+            key = _dependent_key(target, t, lambda forward: forward, {})
+            if key is not None and (candidates := waiting.get(key)):
+                self._pair(candidates.pop(), t)
+
+    def _parameter_names(self) -> dict[str, str]:
+        """Weights that paired calls use in the same place, where only one run has the benchmark's name."""
+        bench, target = self._bench, self._target
+        absent = set(bench.tensors.name) - set(target.tensors.name)
+        names: dict[str, str] = {}
+        for b, t in enumerate(self.of_bench) if absent else ():
+            if t >= 0:
+                for ours, theirs in zip(bench.calls.inputs[b], target.calls.inputs[t], strict=False):
+                    if bench.tensors.name[ours] in absent and target.tensors.name[theirs]:
+                        names.setdefault(bench.tensors.name[ours], target.tensors.name[theirs])
+        return names
+
+
+def _outline(step: Step, call: int) -> Hashable:
+    outputs: Sequence[int] = step.calls.outputs[call]
+    return (step.tensors.shape[outputs[0]], step.tensors.requires_grad[outputs[0]]) if outputs else None
+
+
+def _dependent_key(calls: Calls, call: int, in_target: Callable[[int], int], renamed: dict[str, str]) -> Hashable:
+    kind = calls.kind[call]
+    if kind in _BY_PARAMETER:
+        name = calls.output_names[call][0]
+        return kind, renamed.get(name, name)
+    if calls.phase[call] != Phase.BACKWARD or calls.forward[call] < 0:
+        return None
+    forward = in_target(calls.forward[call])
+    if forward < 0:
+        return None
+    return (forward, calls.output_names[call]) if kind == Kind.SUM else forward

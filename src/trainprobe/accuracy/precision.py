@@ -1,0 +1,65 @@
+"""How much rounding each run is entitled to."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+
+from trainprobe.accuracy.operators import Family, family
+from trainprobe.store.schema import Kind, Phase, Role
+from trainprobe.store.step import Step
+
+# The relative error between two honest results in a type: both are rounded, and float32 kernels and the
+# fingerprints themselves are good to a couple of units in the last place.
+FLOAT32 = 1.3e-7
+_UNITS = {"bfloat16": 2.4e-3, "bf16": 2.4e-3, "float16": 3e-4, "tf32": 3e-4}
+_RUN_WIDE_SHARE = 0.8
+
+
+def unit(dtype: str) -> float:
+    return _UNITS.get(dtype) or (6e-2 if dtype.startswith("float8") else FLOAT32)
+
+
+def _working_dtype(step: Step) -> str:
+    """The dtype of nearly all the calls that apply a weight matrix."""
+    calls, tensors = step.calls, step.tensors
+    counts: collections.Counter[str] = collections.Counter()
+    for call in range(calls.count):
+        if calls.phase[call] == Phase.FORWARD and calls.kind[call] != Kind.MODULE:
+            kind = family(calls.op[call])
+            is_layer = calls.kind[call] == Kind.OPAQUE and kind is Family.OTHER and any(
+                tensors.role[t] is Role.PARAMETER and len(tensors.shape[t]) > 1 for t in calls.inputs[call]
+            )
+            if (kind is Family.PRODUCT or is_layer) and (outputs := calls.outputs[call]):
+                if tensors.requires_grad[outputs[0]] or any(tensors.name[t] for t in calls.inputs[call]):
+                    counts[tensors.dtype[outputs[0]]] += 1
+    narrow = [(count, dtype) for dtype, count in counts.items() if unit(dtype) > FLOAT32]
+    if narrow and sum(count for count, _ in narrow) >= _RUN_WIDE_SHARE * counts.total():
+        return max(narrow)[1]
+    return str(step.marker.get("autocast") or "float32")
+
+
+class Precision:
+    """The benchmark may always round as its dtypes do. The target may round more only run-wide."""
+
+    def __init__(self, bench: Step, target: Step) -> None:
+        self.dtypes = _working_dtype(bench), _working_dtype(target)
+        self.run_wide = self.dtypes[0] != self.dtypes[1]
+        self.working = max(map(unit, self.dtypes))
+        # Autocast keeps different operators in float32 on different kinds of device.
+        self.other_policy = bench.device != target.device
+        settings = [step.marker.get("reduced_precision") or {} for step in (bench, target)]
+        self.reduced = {name: [setting.get(name) for setting in settings] for name in ("matmul", "conv")}
+        self.products = {name: max(unit(str(kind)) for kind in kinds) for name, kinds in self.reduced.items()}
+        # Below this, float16 has fewer digits; a loss scale moves gradients away from it.
+        scales = [step.marker.get("loss_scale") or 1.0 for step in (bench, target)]
+        self.smallest_gradient = max(
+            (6e-8 / scale for dtype, scale in zip(self.dtypes, scales, strict=True) if dtype == "float16"),
+            default=0.0,
+        )
+
+    def allowed(self, bench_dtypes: Iterable[str], target_dtypes: Iterable[str]) -> float:
+        own = max(map(unit, bench_dtypes), default=FLOAT32)
+        if self.run_wide or self.other_policy:
+            return max(own, min(self.working, max(map(unit, target_dtypes), default=FLOAT32)))
+        return own

@@ -1,0 +1,103 @@
+"""Comparing one rank of two runs, step by step. Ranks are independent, so this can run anywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from trainprobe.accuracy.elements import element_statistics
+from trainprobe.accuracy.judge import StepJudge
+from trainprobe.accuracy.origins import Origin
+from trainprobe.accuracy.precision import Precision
+from trainprobe.accuracy.side import Side
+from trainprobe.accuracy.table import Row, StepTable
+from trainprobe.accuracy.tally import Tally
+from trainprobe.findings import Finding
+from trainprobe.store.reader import Worker
+from trainprobe.store.schema import Kind, Phase
+from trainprobe.store.step import Step
+from trainprobe.store.whole import WholeTensors
+
+
+def compare_rank(
+    rank: int, bench: Worker, target: Worker, tolerance: float, on_row: Callable[[Row], None] | None = None
+) -> Tally:
+    tally = Tally(rank, tolerance)
+    for number in sorted(bench.steps.keys() & target.steps.keys()):
+        _compare_step(number, Step(bench.steps[number]), Step(target.steps[number]), tally, on_row)
+    return tally
+
+
+def _compare_step(number: int, bench: Step, target: Step, tally: Tally, on_row: Callable[[Row], None] | None) -> None:
+    table = StepTable(tally.rank, number, bench, target) if on_row else None
+    judge = StepJudge(number, bench, target, tally, table.observe if table else None)
+    judge.run()
+    for origin in tally.origins.values():
+        if origin.step == number:
+            _add_evidence(origin, bench, target)
+    _count(judge.bench, judge.target, tally)
+    _remark_on_precision(judge.precision, tally)
+    for name, step in (("benchmark", bench), ("target", target)):
+        _remark_on_step(name, number, step, tally)
+    if table and on_row:
+        for row in table.rows(judge.bench, judge.target, judge.origin_calls):
+            on_row(row)
+
+
+def _add_evidence(origin: Origin, bench: Step, target: Step) -> None:
+    calls = (bench if origin.in_benchmark else target).calls
+    forward = calls.forward[origin.call] if calls.forward[origin.call] >= 0 else origin.call
+    callers, module = [], calls.parent[forward]
+    while module >= 0:
+        callers.append(f"{calls.file[module]}:{calls.line[module]}")
+        module = calls.parent[module]
+    origin.evidence |= {"micro_step": calls.micro_step[origin.call], "callers": list(dict.fromkeys(callers))}
+    if origin.tensors is not None:
+        b, t = origin.tensors
+        origin.evidence |= {"shape": list(target.tensors.shape[t]), "dtype": target.tensors.dtype[t]}
+        if statistics := element_statistics(WholeTensors(bench).get(b), WholeTensors(target).get(t)):
+            origin.evidence["elements"] = statistics
+
+
+def _count(bench: Side, target: Side, tally: Tally) -> None:
+    counts = tally.counts
+    for which, side in enumerate((bench, target)):
+        calls = side.calls
+        for call in range(calls.count):
+            if calls.kind[call] == Kind.MODULE or calls.phase[call] == Phase.RECOMPUTE:
+                continue
+            paired = side.partner[call] >= 0
+            counts.calls[which] += 1
+            counts.paired += paired and side is target
+            counts.bridged[which] += side.accounted[call] and not paired
+            outputs = calls.outputs[call]
+            # Logging computes nothing that is differentiated, and cannot make a comparison incomplete.
+            is_result = bool(outputs) and side.tensors.call[outputs[0]] == call
+            in_model = calls.parent[call] >= 0 and is_result and (
+                side.tensors.requires_grad[outputs[0]] or any(side.tensors.name[t] for t in calls.inputs[call])
+            )
+            if in_model or calls.phase[call] == Phase.BACKWARD or calls.kind[call] in (Kind.SAVED, Kind.UPDATE):
+                counts.model_calls[which] += 1
+                counts.model_calls_judged[which] += side.accounted[call]
+
+
+def _remark_on_precision(precision: Precision, tally: Tally) -> None:
+    advice = "A fault smaller than that rounding cannot be seen; record both runs in float32 to look closer."
+    if precision.run_wide:
+        message = "the target computes in {1}, the benchmark in {0}, throughout".format(*precision.dtypes)
+        tally.remark(Finding("warning", "precision-differs", message, advice))
+    for family, (ours, theirs) in precision.reduced.items():
+        if ours != theirs:
+            message = f"float32 {family} may use {theirs or 'float32'} in the target, {ours or 'float32'} in the benchmark"
+            tally.remark(Finding("warning", "precision-differs", message, advice, op=family))
+
+
+def _remark_on_step(run: str, number: int, step: Step, tally: Tally) -> None:
+    place = {"rank": tally.rank, "step": number}
+    if not step.complete:
+        message = f"the {run} ended in the middle of step {number}; only its start was compared"
+        tally.remark(Finding("warning", "step-unfinished", message, "See the job's log.", op=run, **place))
+    if step.marker.get("update_skipped"):
+        message = f"GradScaler skipped step {number} of the {run}; gradients that overflowed were not judged"
+        tally.remark(Finding("info", "update-skipped", message, op=run, **place))
+    for note in step.notes:
+        tally.remarks.setdefault(note, Finding("info", "unseen", note))

@@ -1,0 +1,46 @@
+"""The `trainprobe` command. Commands import their work lazily, so that --help starts at once."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from typing import NoReturn
+
+from trainprobe import __version__
+from trainprobe.cli import compare, record
+from trainprobe.errors import TrainprobeError, notify
+from trainprobe.findings import Finding
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise TrainprobeError(f"{message}; see `{self.prog} --help`")
+
+
+def main(argv: list[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    parser = _Parser(prog="trainprobe", description="Find where and why two training runs diverge.")
+    parser.add_argument("--version", action="version", version=f"trainprobe {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (record, compare):
+        command.add_parser(commands)
+    if not words:
+        parser.print_help()
+        return 2
+    try:
+        arguments = parser.parse_args(record.separate_command(words))
+        return int(arguments.run(arguments))
+    except TrainprobeError as error:
+        message = " ".join(str(error).splitlines())
+        notify(message)
+        if words[0] == "compare" and "--json" in words:
+            findings = [Finding("error", "bad-input", message).to_json()]
+            print(json.dumps({"verdict": "inconclusive", "origin": None, "findings": findings}))
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

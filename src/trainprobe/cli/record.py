@@ -1,0 +1,107 @@
+"""trainprobe record"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+import shutil
+import signal
+from typing import Any
+
+from trainprobe.errors import TrainprobeError, notify
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "record",
+        help="run a training job and record its calls",
+        description="Run a training job, unedited, and record its calls. The exit code is the job's.",
+        usage="trainprobe record -o RUN [options] [--] COMMAND...",
+        epilog="example: trainprobe record -o runs/gpu --deterministic -- torchrun --nproc-per-node 8 train.py",
+        allow_abbrev=False,
+    )
+    parser.add_argument("-o", "--output", metavar="RUN", required=True, help="a new folder, or a URL such as s3://...")
+    parser.add_argument("--steps", default="0-2", help="as in 0-2,10 or 5- or all (default: 0-2)")
+    parser.add_argument("--ranks", help="as in 0,1 (default: all; past 64 ranks, rank 0)")
+    parser.add_argument(
+        "--level", type=str.lower, choices=("api", "module"), help="default: api; past 64 ranks, module"
+    )
+    parser.add_argument(
+        "--tensors",
+        nargs="?",
+        const="*",
+        action="append",
+        metavar="GLOB",
+        help="also keep the whole tensors of the matching modules, or of all; may be repeated",
+    )
+    parser.add_argument("--deterministic", action="store_true", help="seed everything, and use deterministic kernels")
+    parser.add_argument("--seed", type=int, metavar="N", help="as --deterministic, with this seed (default: 1234)")
+    parser.add_argument("--no-dropout", action="store_true", help="turn dropout off: devices draw different masks")
+    parser.add_argument("--overwrite", action="store_true", help="replace the run that RUN holds")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program, or a .py script")
+    parser.set_defaults(run=run)
+
+
+def separate_command(words: list[str]) -> list[str]:
+    """In `--tensors train.py`, the word after the option is the command and not its glob."""
+    if words[0] != "record" or "--" in words or "--tensors" not in words[:-1]:
+        return words
+    place = words.index("--tensors") + 1
+    following = words[place]
+    is_command = following.endswith(".py") or shutil.which(following) or following in ("python", "torchrun")
+    is_own_option = not any(word.endswith(".py") for word in words[1:place])
+    return [*words[:place], "--", *words[place:]] if is_command and is_own_option else words
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from trainprobe.collect.job import prepare_run, resolve_command, run_job
+    from trainprobe.collect.settings import Settings
+    from trainprobe.spans import parse_spans
+
+    words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    command = resolve_command(words)
+    settings = Settings(
+        run=arguments.output,
+        steps=parse_spans(arguments.steps, "--steps"),
+        ranks=None if arguments.ranks is None else parse_spans(arguments.ranks, "--ranks"),
+        level=arguments.level,
+        tensors=arguments.tensors or [],
+        seed=1234 if arguments.seed is None and arguments.deterministic else arguments.seed,
+        dropout=not arguments.no_dropout,
+    )
+    recording = prepare_run(settings, words, overwrite=arguments.overwrite)
+    code = run_job(command, settings if recording else None)
+    if recording:
+        _summarise(settings.run, arguments.output)
+    if code < 0:  # end as the job did
+        if -code != signal.SIGKILL:
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    return code if code >= 0 else 128 - code
+
+
+def _summarise(location: str, shown: str) -> None:
+    from trainprobe.spans import format_spans
+    from trainprobe.store.folder import open_folder
+    from trainprobe.store.reader import find_workers
+
+    try:
+        folder = open_folder(location)
+        workers = find_workers(folder)
+        attached = any(name.startswith("rank") for name in folder.names())
+        is_full = "://" not in location and shutil.disk_usage(location).free == 0
+    except (OSError, TrainprobeError) as error:
+        notify(f"cannot read the run back: {error}")
+        return
+    if workers:
+        steps = format_spans({step for worker in workers.values() for step in worker.steps})
+        notify(f"recorded step {steps} of rank {format_spans(workers)} in {shown}")
+        notify(f"next: trainprobe compare BENCH {shlex.quote(shown)}")
+    elif attached:
+        notify(f"no step was recorded in {shown}: the job, or the recording, ended before the chosen --steps")
+    elif not is_full:
+        notify(
+            "nothing was recorded: no process of the chosen --ranks ran a PyTorch model, or the job's Python "
+            "does not have trainprobe installed"
+        )

@@ -1,0 +1,1 @@
+"""Collectors: the code that runs inside the training process."""

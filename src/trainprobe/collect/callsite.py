@@ -1,0 +1,35 @@
+"""The source line that a call belongs to."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+Site = tuple[str, int]
+NOWHERE: Site = ("", 0)
+
+
+class CallSites:
+    """Finds the innermost frame that is neither the framework's nor trainprobe's."""
+
+    def __init__(self, *framework_folders: str) -> None:
+        own_folder = os.path.dirname(os.path.dirname(__file__))
+        self._hidden = tuple(folder + os.sep for folder in (own_folder, *framework_folders))
+        self._shown: dict[str, str] = {}
+
+    def shown_name(self, filename: str) -> str:
+        """The file's absolute path, or "" if it is not the user's."""
+        name = self._shown.get(filename)
+        if name is None:
+            hidden = filename.startswith(self._hidden) or filename.endswith(os.sep + "contextlib.py")
+            name = "" if hidden else filename if filename.startswith("<") else os.path.abspath(filename)
+            self._shown[filename] = name
+        return name
+
+    def current(self) -> Site:
+        frame = sys._getframe().f_back
+        while frame is not None:
+            if name := self.shown_name(frame.f_code.co_filename):
+                return name, frame.f_lineno or 0
+            frame = frame.f_back
+        return NOWHERE

@@ -1,0 +1,84 @@
+"""Running the user's command with the collectors attached."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from types import FrameType
+
+from trainprobe.collect.settings import ENVIRONMENT_VARIABLE, Settings
+from trainprobe.errors import TrainprobeError, notify
+from trainprobe.store.folder import open_folder
+from trainprobe.store.writer import create_run
+
+_FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+
+
+def resolve_command(words: list[str]) -> list[str]:
+    if not words:
+        raise TrainprobeError("no command to run; add one, as in `trainprobe record -o RUN train.py`")
+    if words[0].endswith(".py"):
+        if not os.path.isfile(words[0]):
+            raise TrainprobeError(f"there is no script {words[0]}; check the path")
+        return [sys.executable, *words]
+    program = shutil.which(words[0]) or shutil.which(words[0], path=os.path.dirname(sys.executable))
+    if program is None:
+        if os.path.isfile(words[0]):
+            raise TrainprobeError(f"{words[0]} is not executable; put its interpreter first, as in `bash {words[0]}`")
+        raise TrainprobeError(f"there is no command {words[0]}; check its name and PATH")
+    return [program, *words[1:]]
+
+
+def prepare_run(settings: Settings, command: list[str] | None, *, overwrite: bool, rank: int | None = None) -> bool:
+    """Create the run. False if the disk is full, which must not keep the job from training."""
+    folder = open_folder(settings.run)
+    # The job may change its working directory.
+    settings.run = folder.path if "://" in folder.path else os.path.abspath(folder.path)
+    if rank is None and os.environ.get("RANK", "").isdecimal():
+        rank = int(os.environ["RANK"])  # one of several processes that each prepare the same run
+    try:
+        create_run(folder, {"command": command, **settings.options()}, overwrite=overwrite, only_rank=rank)
+    except OSError as error:
+        reason = f"cannot write to {folder.path}: {error.strerror or error}"
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise TrainprobeError(f"{reason}; choose another folder") from error
+        notify(f"{reason}; training goes on unrecorded")
+        return False
+    return True
+
+
+def run_job(command: list[str], settings: Settings | None) -> int:
+    """Returns the job's exit code, which is negative if a signal ended it."""
+    environment = dict(os.environ)
+    if settings is not None:
+        environment[ENVIRONMENT_VARIABLE] = settings.to_text()
+        if settings.seed is not None:
+            environment["PYTHONHASHSEED"] = str(settings.seed)  # read only at an interpreter's start
+    try:
+        job = subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        raise TrainprobeError(f"cannot run {command[0]}: {error.strerror}; put its interpreter first") from error
+
+    def forward(number: int, frame: FrameType | None) -> None:
+        # A terminal sends Ctrl-C to the job as well; a second one would cut its clean-up short.
+        if number not in (signal.SIGINT, signal.SIGQUIT) or not _owns_terminal():
+            job.send_signal(number)
+
+    previous = {name: signal.signal(getattr(signal, name), forward) for name in _FORWARDED}
+    try:
+        return job.wait()
+    finally:
+        for name, handler in previous.items():
+            signal.signal(getattr(signal, name), handler)
+
+
+def _owns_terminal() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

@@ -1,0 +1,35 @@
+"""Replacing attributes, and putting them back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+_INHERITED = object()
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._applied: list[tuple[Any, str, Any, Any]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._applied)
+
+    def set(self, owner: Any, name: str, replacement: Any) -> None:
+        self._applied.append((owner, name, vars(owner).get(name, _INHERITED), replacement))
+        setattr(owner, name, replacement)
+
+    def wrap(self, owner: Any, name: str, wrapper_of: Callable[[Any], Any]) -> None:
+        """Names that this release of the framework lacks are passed over."""
+        if hasattr(owner, name):
+            self.set(owner, name, wrapper_of(getattr(owner, name)))
+
+    def undo(self) -> None:
+        while self._applied:
+            owner, name, original, replacement = self._applied.pop()
+            if vars(owner).get(name) is not replacement:
+                continue  # another library has wrapped ours since, and would lose its patch
+            if original is _INHERITED:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)

@@ -1,0 +1,1 @@
+"""Recording a PyTorch job."""

@@ -1,0 +1,189 @@
+"""Recording the calls of PyTorch's Python API and of custom autograd functions."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from trainprobe.collect.pytorch import arguments
+from trainprobe.collect.pytorch.arguments import Named
+from trainprobe.collect.pytorch.ledger import Memory, local, version
+from trainprobe.collect.pytorch.operators import Operator
+from trainprobe.collect.pytorch.tape import Tape
+from trainprobe.store.schema import CallRow, Kind, Phase, Role
+
+
+@dataclasses.dataclass(slots=True)
+class Pending:
+    """A call between its start and its return."""
+
+    operator: Operator
+    row: CallRow
+    tensors: Named
+    versions: list[int]
+    unread: list[int]  # the places of inputs in uninitialised memory
+    writes: set[str]  # the names of inputs that the call is known to write
+    random_state: int = 0
+    calls_before: int = 0
+
+
+class ApiCalls:
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self.from_gradients: set[int] = set()
+
+    def before(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending | None:
+        tape = self._tape
+        if not can_observe():
+            return None
+        tensors, values = arguments.split(operator, args, kwargs)
+        if operator.allocates:
+            tensors = []
+        is_data = tape.in_script and not (tape.function_depth or tape.backward_depth)
+        if is_data and not any(tape.is_computed(tensor) for _, tensor in tensors) and not operator.allocates:
+            return None
+        row = tape.draft(Kind.API, operator.name, tape.sites.current(), arguments.to_json(values))
+        writes = {name for name, _ in tensors if name.partition(".")[0] == "out"}
+        if (operator.in_place or kwargs.get("inplace")) and tensors:
+            first = tensors[0][0].partition(".")[0]
+            writes |= {name for name, _ in tensors if name.partition(".")[0] == first}
+        if operator.keeps_statistics and (values.get("training") or values.get("use_input_stats")):
+            writes |= {"running_mean", "running_var"}
+        # Garbage must not be compared. Whether a call reads it or only fills it shows in the result.
+        unread = [place for place, (_, tensor) in enumerate(tensors) if self._is_uninitialised(tensor)]
+        numbers = iter(tape.resolve([named for place, named in enumerate(tensors) if place not in unread]))
+        row.inputs = [-1 if place in unread else next(numbers) for place in range(len(tensors))]
+        row.input_names = [name for name, _ in tensors]
+        if tape.scopes[-1].keeps_tensors:
+            row.replay = arguments.replay_text(args, kwargs, tensors)
+        if kwargs.get("generator") is not None:
+            row.random_state = -1
+        pending = Pending(operator, row, tensors, [version(tensor) for _, tensor in tensors], unread, writes)
+        if operator.maybe_random:
+            pending.random_state = tape.mark_randomness()
+        return pending
+
+    def _is_uninitialised(self, tensor: torch.Tensor) -> bool:
+        memory = self._tape.ledger.memory(tensor)
+        return memory is not None and memory.uninitialised
+
+    def after(self, pending: Pending, result: Any) -> None:
+        tape, row, operator = self._tape, pending.row, pending.operator
+        if operator.maybe_random and tape.mark_randomness() != pending.random_state:
+            row.random_state = pending.random_state
+        outputs = arguments.tensors_in(result)
+        if operator.allocates:
+            for _, tensor in outputs:
+                if not tape.in_script and (memory := tape.ledger.memory(tensor)) is not None:
+                    memory.uninitialised = True
+            return
+        written = []
+        for (name, tensor), before in zip(pending.tensors, pending.versions, strict=True):
+            if name in pending.writes or version(tensor) != before:
+                place = next((p for p, (_, output) in enumerate(outputs) if output is tensor), len(outputs))
+                outputs[place : place + 1] = [(outputs[place][0] if place < len(outputs) else name, tensor)]
+                written.append(place)
+        if not outputs and not operator.escapes:
+            return
+        memories = [tape.ledger.memory(tensor) for _, tensor in outputs]
+        if pending.unread:
+            self._settle_unread(pending, memories, written, outputs)
+        shared = [tape.ledger.memory(tensor) for _, tensor in pending.tensors]
+        roles = [
+            Role.UNREAD
+            if memory is not None and memory.uninitialised
+            else Role.VIEW
+            if place not in written and any(memory is other for other in shared)
+            else Role.RESULT
+            for place, memory in enumerate(memories)
+        ]
+        if tape.in_script and not self.from_gradients.isdisjoint(row.inputs):
+            row.phase = Phase.OPTIMIZER  # clipping and the like
+        if operator.for_each and not tape.backward_depth:
+            self._finish_each(row, outputs, bool(written))
+        else:
+            tape.finish(row, outputs, written=tuple(written), roles=roles)
+        if row.phase == Phase.OPTIMIZER:
+            self.from_gradients.update(row.outputs)
+        if operator.shares and shared:
+            tape.ledger.invalidate(shared[0])
+
+    def _settle_unread(
+        self, pending: Pending, memories: list[Memory | None], written: list[int], outputs: Named
+    ) -> None:
+        tape, row = self._tape, pending.row
+        for place in pending.unread:
+            name, tensor = pending.tensors[place]
+            memory = tape.ledger.memory(tensor)
+            assert memory is not None
+            if any(memory is other for other in memories):  # a view of it, or a write to it
+                number = memory.last_write
+                row.inputs[place] = number if number >= 0 else tape.ledger.add(tensor, None, Role.UNREAD)
+                is_whole = local(tensor).numel() * tensor.element_size() == local(tensor).untyped_storage().nbytes()
+                is_filled = any(outputs[p][1] is tensor for p in written)
+                if is_whole and is_filled and (pending.operator.overwrites or name == "out"):
+                    memory.uninitialised = False
+            else:
+                memory.uninitialised = False
+                row.inputs[place] = tape.resolve([(name, tensor)])[0]
+
+    def _finish_each(self, row: CallRow, outputs: Named, in_place: bool) -> None:
+        """A row for each element of the lists, as the loop that the call replaces would have."""
+        by_element: dict[str, list[tuple[str, int]]] = {}
+        for name, number in zip(row.input_names, row.inputs, strict=True):
+            group, _, element = name.partition(".")
+            by_element.setdefault(element, []).append((group, number))
+        for place, (_, tensor) in enumerate(outputs):
+            inputs = [*by_element.get(str(place), []), *by_element.get("", [])]
+            single = dataclasses.replace(row, replay="", outputs=[], output_names=[])
+            single.input_names, single.inputs = [name for name, _ in inputs], [number for _, number in inputs]
+            row.outputs += self._tape.finish(single, [("", tensor)], written=(0,) if in_place else ())
+
+    def before_function(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending | None:
+        tape = self._tape
+        if not can_observe():
+            return None
+        operator = Operator(f"{function.__module__}.{function.__qualname__}")
+        tensors, values = arguments.split(operator, args, kwargs)
+        row = tape.draft(Kind.FUNCTION, operator.name, tape.sites.current(), arguments.to_json(values))
+        read = [named for named in tensors if not self._is_uninitialised(named[1])]
+        row.input_names, row.inputs = [name for name, _ in read], tape.resolve(read)
+        tape.function_depth += 1
+        return Pending(operator, row, tensors, [], [], set(), tape.mark_randomness(), len(tape.calls))
+
+    def after_function(self, pending: Pending, result: Any) -> None:
+        tape, row = self._tape, pending.row
+        outputs = arguments.tensors_in(result)
+        inside = tape.calls[pending.calls_before :]
+        try:
+            if row.op.endswith("CheckpointFunction") or any(call.kind == Kind.MODULE for call in inside):
+                tape.gradients.pass_through(outputs, tape.resolve(outputs))
+                return
+        finally:
+            tape.function_depth -= 1
+        if not outputs:
+            return
+        if tape.mark_randomness() != pending.random_state:
+            row.random_state = pending.random_state
+        for place, (_, tensor) in enumerate(outputs):
+            memory = tape.ledger.memory(tensor)
+            known = tape.ledger.lookup(tensor, memory)[0]
+            if known >= 0 and known not in row.inputs:
+                row.inputs.append(known)
+                row.input_names.append(f"result.{place}")
+            if memory is not None:
+                # A custom kernel may have written it without PyTorch knowing.
+                memory.uninitialised = False
+                memory.fingerprints.clear()
+        tape.finish(row, outputs, written=(), fresh=True)
+
+
+def can_observe() -> bool:
+    """False where tensors hold no values, or where our own arithmetic would be traced with the job's."""
+    return not (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )

@@ -1,0 +1,45 @@
+"""Finding the borders of compiled code, so that the compiler never meets the recorder."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from trainprobe.collect.patches import Patches
+from trainprobe.collect.pytorch.function_mode import is_compiling
+from trainprobe.collect.pytorch.interceptors import Interceptors
+
+
+def watch_compile(patches: Patches, interceptors: Interceptors, is_active: Callable[[], bool]) -> None:
+    """Compiled modules are known by their type. Compiled functions get a border here."""
+    original = torch.compile
+
+    @functools.wraps(original)
+    def compile(model: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if model is None or isinstance(model, Module | type) or is_compiling():
+            return original(model, *args, **kwargs)
+        owner = getattr(model, "__self__", None)
+        is_whole_module = isinstance(owner, Module) and model.__name__ == "_call_impl"  # module.compile()
+        if is_whole_module:
+            model = types.MethodType(inspect.unwrap(model.__func__), owner)
+        compiled = original(model, *args, **kwargs)
+        name = f"torch.compile({getattr(model, '__qualname__', type(model).__name__)})"
+
+        @functools.wraps(compiled)
+        def border(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or interceptors.suspended or not is_active():
+                return compiled(*args, **kwargs)
+            run = functools.partial(compiled, *args, **kwargs)
+            if is_whole_module:
+                return interceptors.call_module(owner, run, args, kwargs, True)
+            return interceptors.call_compiled(name, run, args, kwargs)
+
+        return border
+
+    patches.set(torch, "compile", compile)

@@ -1,0 +1,210 @@
+"""Fingerprints of PyTorch tensors, computed where the tensor lives."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from trainprobe import fingerprint
+from trainprobe.fingerprint import ABSMAX, COLUMNS, NORM, ROW, ROWS, SKETCH
+
+_NUMPY_SIZE = 1 << 15  # below this, the cost of a call into PyTorch outweighs its speed
+_HOST_CHUNK = 1 << 19  # stays in cache over the three passes
+_DEVICE_CHUNK = 1 << 23
+_CACHED_WEIGHTS = 1 << 18
+_BLOCK_ROWS = 4096
+_NUMPY_FLOATS = (torch.float32, torch.float64)
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Keeps our arithmetic out of the job's dispatch modes and autocast."""
+    with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+        yield
+
+
+def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+    try:
+        return tensor.numpy()
+    except RuntimeError:  # a PyTorch built for NumPy 1 beside NumPy 2
+        return np.from_dlpack(tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor)
+
+
+def from_numpy(values: NDArray[Any], device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        dtype = getattr(torch, values.dtype.name)
+        host = torch.frombuffer(bytearray(values.tobytes()), dtype=dtype).reshape(values.shape)
+        return host.to(device, non_blocking=True)
+
+
+def reduced_precision(device: str, family: str = "matmul") -> str | None:
+    """The narrower type in which this device multiplies float32, if the job allows one."""
+    if device == "npu":
+        return "tf32" if getattr(getattr(torch.npu, family, None), "allow_hf32", False) else None
+    backends = torch.backends
+    owner = backends.mkldnn if device == "cpu" else backends.cuda if family == "matmul" else backends.cudnn
+    precision = getattr(getattr(owner, family, None), "fp32_precision", None)
+    if precision is not None:
+        return precision if precision in ("tf32", "bf16") else None
+    if device == "cpu":
+        return "bf16" if family == "matmul" and torch.get_float32_matmul_precision() == "medium" else None
+    return "tf32" if (owner.matmul if family == "matmul" else owner).allow_tf32 else None
+
+
+@functools.cache
+def _limit(dtype: torch.dtype) -> float:
+    # An 8-bit float is scaled to fill its range, so its largest values are ordinary ones.
+    masks_use_it = dtype.is_floating_point and torch.finfo(dtype).bits > 8
+    return fingerprint.extreme_limit(torch.finfo(dtype).max if masks_use_it else math.inf)
+
+
+@functools.lru_cache(maxsize=32)
+def _leading_weights(stream: int, count: int, device: torch.device) -> torch.Tensor:
+    return from_numpy(fingerprint.weights(stream, 0, count), device)
+
+
+def _weights(stream: int, start: int, count: int, like: torch.Tensor) -> torch.Tensor:
+    stop = start + count
+    if stop > _CACHED_WEIGHTS:
+        return from_numpy(fingerprint.weights(stream, start, stop), like.device).to(like.dtype)
+    return _leading_weights(stream, 1 << max(12, stop.bit_length()), like.device)[start:stop].to(like.dtype)
+
+
+def _chunks(tensor: torch.Tensor, limit: int, row: int = 0) -> Iterator[tuple[int, int, torch.Tensor]]:
+    """Pieces of the tensor's matrix with their first row and column. Only a piece is ever copied."""
+    columns = tensor.shape[-1] if tensor.dim() else 1
+    if tensor.numel() <= limit:
+        yield row, 0, tensor.reshape(-1, columns)
+    elif tensor.dim() == 1:
+        for column in range(0, columns, limit):
+            yield row, column, tensor[None, column : column + limit]
+    else:
+        if tensor.is_contiguous():
+            tensor = tensor.view(-1, columns)
+        slab = tensor.numel() // len(tensor)
+        count = max(1, limit // slab)
+        for index in range(0, len(tensor), count):
+            piece = tensor[index : index + count] if count > 1 else tensor[index]
+            yield from _chunks(piece, limit, row + index * (slab // columns))
+
+
+def _sketch(matrix: torch.Tensor, row: int, column: int) -> torch.Tensor:
+    left = _weights(ROWS, row, matrix.shape[0], matrix)
+    right = _weights(COLUMNS, column, matrix.shape[1], matrix)
+    # The BLAS kernels are twice as quick with this factor in column order.
+    return left.t() @ (matrix @ right.t().contiguous().t())
+
+
+def _ordinary_into(tensor: torch.Tensor, out: NDArray[np.float32]) -> bool:
+    """The quick way for floats in host memory, where a look at a value costs nothing. False if it cannot."""
+    sketch, squares, absmax = np.zeros(SKETCH), 0.0, 0.0
+    limit = min(_limit(tensor.dtype), fingerprint.SAFE_MAGNITUDES[1])
+    for row, column, piece in _chunks(tensor, _HOST_CHUNK):
+        matrix = piece.float()
+        dense = matrix.t() if matrix.stride(0) == 1 else matrix
+        flat = dense.reshape(-1)
+        low, high = torch.aminmax(flat)
+        absmax = max(-low.item(), high.item(), absmax)
+        if not absmax < limit:
+            return False
+        squares += torch.dot(flat, flat).item()
+        sketch += to_numpy(_sketch(matrix, row, column)).reshape(-1)
+    if 0 < absmax < fingerprint.SAFE_MAGNITUDES[0]:
+        return False
+    out[:SKETCH], out[NORM], out[ABSMAX] = sketch, math.sqrt(squares), absmax
+    return True
+
+
+def without_synchronising(tensor: torch.Tensor, chunk: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The fingerprint and digest as tensors on the device. Never reads a value on the host."""
+    limit, exact = _limit(tensor.dtype), not tensor.dtype.is_floating_point
+    # Under TF32 a float32 product would round the tensor to 10 bits before we saw it.
+    dtype = torch.float64 if reduced_precision(tensor.device.type) else torch.float32
+    sums, norms, peaks, digests = [], [], [], []
+    for row, column, piece in _chunks(tensor, chunk):
+        matrix = piece.to(dtype)
+        special = ~(matrix.abs() < limit)
+        nans, infs = matrix.isnan().sum(), matrix.isinf().sum()
+        counts = torch.stack([nans, infs, special.sum() - nans - infs]).to(dtype)
+        pattern = _sketch(special.to(dtype), row, column)[0, :1]
+        matrix = matrix.masked_fill(special, 0)
+        if tensor.numel() <= SKETCH:
+            sketch = torch.nn.functional.pad(matrix.reshape(-1), (0, SKETCH - tensor.numel()))
+        else:
+            sketch = _sketch(matrix, row, column).reshape(-1)
+        sums.append(torch.cat([sketch, counts, pattern]))
+        peaks.append(matrix.abs().amax())
+        norms.append(_safe_norm(matrix, peaks[-1]))
+        if exact:
+            left = from_numpy(fingerprint.integer_weights(ROWS, row, row + len(piece)), piece.device)
+            right = fingerprint.integer_weights(COLUMNS, column, column + piece.shape[1])
+            digests.append(((piece.long() * from_numpy(right, piece.device)).sum(1) * left).sum())
+    total, absmax = torch.stack(sums).sum(0), torch.stack(peaks).amax()
+    magnitudes = torch.stack([_safe_norm(torch.stack(norms), absmax), absmax])
+    result = torch.cat([total[:SKETCH], magnitudes, total[SKETCH:]]).float()
+    return result, torch.stack(digests).sum() if exact else None
+
+
+def _safe_norm(values: torch.Tensor, absmax: torch.Tensor) -> torch.Tensor:
+    scale = absmax.clamp_min(1e-37)
+    return (values / scale).square().sum().sqrt() * scale
+
+
+class Fingerprints:
+    """The fingerprints of one step. Those on an accelerator stay there until `collect`."""
+
+    def __init__(self) -> None:
+        # In blocks: small arrays that outlive the big ones around them would fragment the heap.
+        self._blocks: list[NDArray[np.float32]] = []
+        self._digests: list[int] = []
+        self._on_device: dict[torch.device, list[tuple[int, torch.Tensor, torch.Tensor | None]]] = {}
+
+    def add(self, tensor: torch.Tensor) -> int:
+        index = len(self._digests)
+        if index == len(self._blocks) * _BLOCK_ROWS:
+            self._blocks.append(np.zeros((_BLOCK_ROWS, ROW), np.float32))
+        self._digests.append(0)
+        if tensor.numel():
+            with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+                self._compute(tensor.detach(), index)
+        return index
+
+    def _compute(self, tensor: torch.Tensor, index: int) -> None:
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor.resolve_conj())
+        tensor, out = tensor.resolve_neg(), self._blocks[-1][index % _BLOCK_ROWS]
+        dtype = tensor.dtype
+        if tensor.is_cpu and tensor.numel() <= _NUMPY_SIZE:
+            if dtype.is_floating_point and dtype not in _NUMPY_FLOATS:
+                tensor = tensor.float()
+            self._digests[index] = fingerprint.fingerprint_into(to_numpy(tensor), _limit(dtype), out)
+        elif not (
+            tensor.is_cpu
+            and dtype.is_floating_point
+            and not reduced_precision("cpu")
+            and _ordinary_into(tensor, out)
+        ):
+            row, digest = without_synchronising(tensor, _HOST_CHUNK if tensor.is_cpu else _DEVICE_CHUNK)
+            self._on_device.setdefault(tensor.device, []).append((index, row, digest))
+
+    def collect(self) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+        """All rows, then one of zeros for tensors that have none. This is the step's one synchronisation."""
+        count = len(self._digests)
+        rows = np.concatenate([*self._blocks, np.zeros((1, ROW), np.float32)])[: count + 1]
+        digests = np.array([*self._digests, 0], np.int64)
+        for device, waiting in self._on_device.items():
+            if device.type != "cpu":
+                getattr(torch, device.type).synchronize(device)  # the rows come from many streams
+            exact = [(index, digest) for index, _, digest in waiting if digest is not None]
+            with undisturbed():
+                rows[[entry[0] for entry in waiting]] = to_numpy(torch.stack([e[1] for e in waiting]).cpu())
+                if exact:
+                    digests[[e[0] for e in exact]] = to_numpy(torch.stack([e[1] for e in exact]).cpu())
+        return rows, digests

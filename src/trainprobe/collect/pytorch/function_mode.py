@@ -1,0 +1,60 @@
+"""The function mode through which API calls are seen, and its place on PyTorch's stack of modes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from trainprobe.collect.pytorch.operators import describe
+from trainprobe.collect.pytorch.recorder import Recorder
+
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+
+
+class RecordingMode(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.recorder: Recorder | None = None
+        self.in_optimizer = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if is_compiling() or (recorder := self.recorder) is None:
+            return func(*args, **kwargs)
+        try:
+            operator = describe(func)
+        except Exception:  # an object of another library's that cannot be described goes unseen
+            operator = None
+        if operator is None or operator.ignored:
+            return func(*args, **kwargs)
+        if self.in_optimizer:
+            result = func(*args, **kwargs)
+            if type(result) is torch.Tensor:
+                recorder.updates.dtypes.add(result.dtype)
+            return result
+        pending = recorder.guarded(recorder.api.before, operator, args, kwargs)
+        result = func(*args, **kwargs)
+        if pending is not None:
+            recorder.guarded(recorder.api.after, pending, result)
+        return result
+
+    def place(self, on: bool) -> None:
+        """Put the mode on this thread's stack, or take it off.
+
+        Recording starts and stops inside the script's own `with` blocks, which pop whatever is on top.
+        So the mode goes underneath, but above the default-device mode, which insists on the bottom.
+        """
+        stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+        stack = [mode for mode in reversed(stack) if mode is not self]
+        if on:
+            stack.insert(int(bool(stack) and type(stack[0]).__name__ == "DeviceContext"), self)
+        for mode in stack:
+            torch._C._push_on_torch_function_stack(mode)
+
+    def is_placed(self) -> bool:
+        return any(mode is self for mode in torch.overrides._get_current_function_mode_stack())

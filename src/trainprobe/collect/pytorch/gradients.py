@@ -1,0 +1,202 @@
+"""The backward pass, seen through hooks on the autograd nodes that each call made."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from trainprobe.collect.pytorch.arguments import Named, to_json
+from trainprobe.store.schema import CallRow, Kind, Phase, Role
+
+if TYPE_CHECKING:
+    from trainprobe.collect.pytorch.tape import Tape
+
+_CLAIM = "trainprobe"
+_MAX_NODES = 50_000  # a running total can drag the graphs of all earlier steps behind it
+
+
+@dataclasses.dataclass(slots=True)
+class _Backward:
+    """The gradient of one forward call. It refers to no node, so it keeps no graph alive."""
+
+    owner: object
+    forward: int
+    keeps_tensors: bool
+    nodes: str = "{}"
+    arrived: dict[str, int] = dataclasses.field(default_factory=dict)
+    row: int = -1
+
+
+@dataclasses.dataclass(slots=True)
+class _Claim:
+    """Kept on a node: whose it is, and which recorded tensors its outputs are."""
+
+    backward: _Backward
+    tensors: dict[int, int] = dataclasses.field(default_factory=dict)
+
+
+class Gradients:
+    def __init__(self, tape: Tape, guarded: Callable[..., object]) -> None:
+        self._tape = tape
+        self._guarded = guarded
+        self._token = object()
+        self.parts: dict[int, list[int]] = {}  # by forward tensor: the gradients on their way to it
+        self.leaves: dict[int, torch.Tensor] = {}  # the parameters that this step's graphs reach
+        self.loss_scale: torch.Tensor | None = None
+        self.scaled: dict[int, torch.Tensor] = {}  # the gradients that carry a loss scale
+
+    def scale_of(self, number: int) -> torch.Tensor | None:
+        return self.scaled.get(number)
+
+    def follow(self, forward: int, outputs: Named, numbers: list[int]) -> None:
+        """Claim the nodes that a call made, and hook those where gradients enter and leave it."""
+        call = self._tape.calls[forward]
+        backward = None
+        fresh = []
+        for place, ((_, tensor), number) in enumerate(zip(outputs, numbers, strict=True)):
+            node = tensor.grad_fn
+            if node is None:
+                continue
+            backward = backward or _Backward(self._token, forward, self._tape.scopes[-1].keeps_tensors)
+            # Such a node hands the gradient on unchanged; only a custom function can do more.
+            passes_on = number in call.inputs and call.kind != Kind.FUNCTION
+            claim = self._claim_of(node)
+            if claim is None:
+                claim = node.metadata[_CLAIM] = _Claim(backward)
+                if not passes_on:
+                    fresh.append(node)
+            if tensor.output_nr not in claim.tensors:
+                claim.tensors[tensor.output_nr] = number
+                if not passes_on:
+                    name = f"grad.{place}" if len(outputs) > 1 else "grad"
+                    self._hook(node.register_prehook, self._enter, claim.backward, tensor.output_nr, number, name)
+        if backward is not None and fresh:
+            self._claim_interior(backward, fresh)
+
+    def pass_through(self, outputs: Named, numbers: list[int]) -> None:
+        """For a reentrant checkpoint: the recomputed calls, not its node, account for the gradient."""
+        for (_, tensor), number in zip(outputs, numbers, strict=True):
+            if (node := tensor.grad_fn) is not None:
+                claim = self._claim_of(node) or _Claim(_Backward(self._token, -1, False))
+                node.metadata[_CLAIM] = claim
+                claim.tensors[tensor.output_nr] = number
+
+    def _claim_of(self, node: Any) -> _Claim | None:
+        claim = node.metadata.get(_CLAIM)
+        return claim if claim is not None and claim.backward.owner is self._token else None
+
+    def _hook(self, register: Callable[..., object], method: Callable[..., None], *args: Any) -> None:
+        register(functools.partial(self._guarded, method, *args))
+
+    def _claim_interior(self, backward: _Backward, nodes: list[Any]) -> None:
+        call = self._tape.calls[backward.forward]
+        for node in nodes:  # grows as we go
+            exits = []
+            for slot, (child, output_nr) in enumerate(node.next_functions):
+                if child is None:
+                    continue
+                if (leaf := _leaf_behind(child, claimed=_CLAIM in child.metadata)) is not None:
+                    exits.append((slot, self._leaf_number(leaf, call)))
+                elif (claim := self._claim_of(child)) is None:
+                    if _CLAIM not in child.metadata and len(nodes) < _MAX_NODES:
+                        child.metadata[_CLAIM] = _Claim(backward)
+                        nodes.append(child)
+                elif output_nr in claim.tensors or claim.backward is not backward:
+                    exits.append((slot, claim.tensors.get(output_nr, -1)))
+            if exits:
+                named = [(slot, target, self._input_name(call, target)) for slot, target in exits]
+                self._hook(node.register_hook, self._leave, backward, named)
+        if call.kind == Kind.OPAQUE:  # the nodes are all that tells what unseen code did
+            backward.nodes = to_json({"nodes": sorted({node.name() for node in nodes})})
+
+    def _leaf_number(self, leaf: torch.Tensor, call: CallRow) -> int:
+        tape = self._tape
+        number = tape.ledger.peek(leaf)
+        if number < 0:
+            memory = tape.ledger.memory(leaf)
+            role, name = tape.names.weight(leaf) or (Role.INPUT, "")
+            if memory is not None:
+                memory.name = name
+            number = tape.ledger.add(leaf, memory, role)
+        if call.kind == Kind.OPAQUE and number not in call.inputs and not tape.backward_depth:
+            call.inputs.append(number)
+            call.input_names.append(tape.ledger.rows[number].name or "leaf")
+        if tape.ledger.rows[number].call < 0 or isinstance(leaf, torch.nn.Parameter):
+            self.leaves[number] = leaf
+        return number
+
+    @staticmethod
+    def _input_name(call: CallRow, number: int) -> str:
+        return call.input_names[call.inputs.index(number)] if number in call.inputs else ""
+
+    def read(self, gradient: torch.Tensor, call: int, *, again: bool) -> int:
+        ledger = self._tape.ledger
+        memory = ledger.memory(gradient)
+        if again:
+            ledger.invalidate(memory)
+        number, unchanged = ledger.lookup(gradient, memory)
+        if not unchanged:
+            is_view = number < 0 and not again and memory is not None and bool(memory.views)
+            number = ledger.add(gradient, memory, Role.VIEW if is_view else Role.RESULT, call)
+            if self.loss_scale is not None:
+                self.scaled[number] = self.loss_scale
+        return number
+
+    def _row(self, kind: str, backward: _Backward) -> CallRow:
+        call = self._tape.calls[backward.forward]
+        place = call.module, -1, call.micro_step, call.file, call.line
+        return CallRow(kind, Phase.BACKWARD, call.op, *place, forward=backward.forward)
+
+    def _enter(
+        self, backward: _Backward, slot: int, tensor: int, name: str, gradients: Sequence[torch.Tensor | None]
+    ) -> None:
+        gradient = gradients[slot]
+        if gradient is None:
+            return
+        tape = self._tape
+        parts = self.parts.pop(tensor, [])
+        number = tape.ledger.peek(gradient)
+        if len(parts) > 1 or number < 0:
+            row = self._row(Kind.SUM, backward)
+            row.inputs, row.input_names = parts, [f"part.{place}" for place in range(len(parts))]
+            number = self.read(gradient, tape.append(row), again=True)
+            row.outputs, row.output_names = [number], [name]
+        if backward.keeps_tensors:
+            tape.keep(number, gradient)
+        backward.arrived[name] = number
+        backward.row = -1
+
+    def _leave(
+        self,
+        backward: _Backward,
+        exits: list[tuple[int, int, str]],
+        gradients: Sequence[torch.Tensor | None],
+        _arrived: object,
+    ) -> None:
+        tape = self._tape
+        if backward.row < 0:
+            row = self._row(tape.calls[backward.forward].kind, backward)
+            row.args = backward.nodes
+            row.input_names, row.inputs = list(backward.arrived), list(backward.arrived.values())
+            backward.row = tape.append(row)
+        row = tape.calls[backward.row]
+        for slot, target, name in exits:
+            if (gradient := gradients[slot]) is None:
+                continue
+            number = self.read(gradient, backward.row, again=False)
+            if backward.keeps_tensors:
+                tape.keep(number, gradient)
+            row.outputs.append(number)
+            row.output_names.append(name or "other")
+            self.parts.setdefault(target, []).append(number)
+
+
+def _leaf_behind(node: Any, *, claimed: bool) -> torch.Tensor | None:
+    """Autocast casts a weight once for all its uses, so that cast belongs to the weight, not to a call."""
+    if not claimed and node.name() == "ToCopyBackward0":
+        node = node.next_functions[0][0]
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None

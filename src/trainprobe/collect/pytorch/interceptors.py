@@ -1,0 +1,252 @@
+"""The per-call hooks. They exist only while a step is recorded, or while forward passes must be counted."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd import Variable
+from torch.autograd.function import _SingleLevelFunction
+from torch.nn import Module
+
+from trainprobe.collect.patches import Patches
+from trainprobe.collect.pytorch import collectives
+from trainprobe.collect.pytorch.api_calls import can_observe
+from trainprobe.collect.pytorch.arguments import tensors_in
+from trainprobe.collect.pytorch.function_mode import RecordingMode, is_compiling
+from trainprobe.collect.pytorch.module_calls import takes_fast_path
+from trainprobe.collect.pytorch.names import has_weights
+from trainprobe.collect.pytorch.recorder import Recorder
+from trainprobe.collect.pytorch.tape import Scope
+
+if TYPE_CHECKING:
+    from trainprobe.collect.pytorch.session import Session
+
+EVALUATION_PASSES = 4  # scripts evaluate on hundreds of batches between two optimizer steps
+_COMPILED_NOTE = "compiled code is seen only at its borders"
+
+
+class Interceptors:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._patches = Patches()
+        self._state: tuple[bool, Recorder | None] = (False, None)
+        self._evaluations = 0
+        self._has_compiled = False
+        self.mode = RecordingMode()
+        self.depth = 0  # of module calls and backward passes
+        self.suspended = 0
+
+    def refresh(self) -> None:
+        """Make the hooks what the session needs now."""
+        session = self._session
+        state = (False, None) if self.suspended else (session.counts_passes, session.recorder)
+        watching, recorder = state
+        if state != self._state:
+            self._state = state
+            self._patches.undo()
+            if watching or recorder is not None:
+                self._patches.wrap(Module, "_call_impl", self._module_wrapper)
+                self._patches.wrap(Variable, "_execution_engine", lambda real: _Engine(real, self._backward))
+            if recorder is not None:
+                self._patch_calls(recorder)
+        self.mode.recorder = recorder
+        self.mode.place(recorder is not None and recorder.tape.sees_calls and self._may_use_mode(recorder))
+
+    def _may_use_mode(self, recorder: Recorder) -> bool:
+        # A compiled backward pass is compiled when it first runs, and must not meet the mode.
+        return not (recorder.tape.backward_depth and self._has_compiled)
+
+    def new_step(self) -> None:
+        self._evaluations = 0
+        self._has_compiled = False
+
+    @contextlib.contextmanager
+    def suspension(self) -> Iterator[None]:
+        """PyTorch as it is without us, for code that would notice the hooks."""
+        self.suspended += 1
+        self._session.safely(self.refresh)
+        try:
+            yield
+        finally:
+            self.suspended -= 1
+            self._session.safely(self.refresh)
+
+    def _recorder_for_this_thread(self) -> Recorder | None:
+        recorder = self._session.recorder
+        if recorder is None or self.suspended or self.mode.in_optimizer:
+            return None
+        if threading.get_ident() == self._session.thread or torch._C._current_graph_task_id() >= 0:
+            return recorder
+        recorder.tape.notes.add("calls made on other threads are not seen")
+        return None
+
+    def _module_wrapper(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def _call_impl(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or self.suspended:
+                return original(module, *args, **kwargs)
+            compiled = isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
+            return self.call_module(module, lambda: original(module, *args, **kwargs), args, kwargs, compiled)
+
+        _call_impl.__wrapped__ = original  # type: ignore[attr-defined]
+        return _call_impl
+
+    def call_module(
+        self, module: Module, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool
+    ) -> Any:
+        session = self._session
+        if session.thread not in (None, threading.get_ident()) and self._recorder_for_this_thread() is None:
+            return run()
+        is_pass = not self.depth and bool(session.safely(has_weights, module))
+        if is_pass and can_observe():
+            session.safely(session.model_called, module)
+        recorder = self._recorder_for_this_thread() if can_observe() else None
+        sealed = compiled or bool(recorder and recorder.guarded(takes_fast_path, module))
+        if recorder is not None and is_pass and self._skips_evaluation(recorder):
+            recorder, sealed = None, True
+        elif recorder is not None and not (self.depth or is_pass or self._takes_results(recorder, args)):
+            recorder = None  # a data transform
+        scope = recorder and recorder.guarded(recorder.modules.enter, module, args, kwargs, sealed=sealed)
+        if recorder is not None and isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            if module.require_backward_grad_sync and torch.is_grad_enabled():
+                recorder.guarded(recorder.backward.will_reduce, module)
+        return self._run_in_scope(recorder, scope, run, sealed=sealed, compiled=compiled)
+
+    @staticmethod
+    def _takes_results(recorder: Recorder, args: tuple[Any, ...]) -> bool:
+        return bool(recorder.guarded(lambda: any(recorder.tape.is_computed(t) for _, t in tensors_in(args))))
+
+    def _skips_evaluation(self, recorder: Recorder) -> bool:
+        if torch.is_grad_enabled():
+            self._evaluations = 0
+            return False
+        self._evaluations += 1
+        if self._evaluations > EVALUATION_PASSES and recorder.tape.micro_step >= EVALUATION_PASSES:
+            recorder.tape.notes.add(f"only the first {EVALUATION_PASSES} passes of an evaluation are recorded")
+            return True
+        return False
+
+    def call_compiled(self, name: str, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A compiled function is recorded as a module of its own, inside the one that calls it."""
+        session = self._session
+        if not self.depth and session.thread in (None, threading.get_ident()):
+            session.safely(session.model_called, name)
+        recorder = self._recorder_for_this_thread()
+
+        def enter(recorder: Recorder) -> Scope:
+            outer, site = recorder.tape.scopes[-1], recorder.tape.sites.current()
+            scope = Scope(-1, outer.path, name, site, keeps_tensors=outer.keeps_tensors)
+            return recorder.modules.open(scope, site, tensors_in({"args": args, **kwargs}))
+
+        scope = recorder and recorder.guarded(enter, recorder)
+        return self._run_in_scope(recorder, scope, run, sealed=True, compiled=True)
+
+    def _run_in_scope(
+        self, recorder: Recorder | None, scope: Scope | None, run: Callable[[], Any], *, sealed: bool, compiled: bool
+    ) -> Any:
+        if compiled and recorder is not None:
+            self._has_compiled = True
+            recorder.tape.notes.add(_COMPILED_NOTE)
+        result = None
+        self.depth += 1
+        try:
+            if sealed:
+                with self.suspension():
+                    result = run()
+            else:
+                result = run()
+            return result
+        finally:
+            self.depth -= 1
+            if recorder is not None and scope is not None:
+                recorder.guarded(recorder.modules.leave, scope, result)
+            if not self.depth:
+                self._session.safely(self._session.end_step_if_due)
+
+    def _backward(self, run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch takes the mode off for backward(); recomputation is seen only if it is put back."""
+        session = self._session
+        if not self.depth:
+            session.safely(session.start)
+        recorder = self._recorder_for_this_thread() if can_observe() else None
+        if recorder is None:
+            return run(roots, *args, **kwargs)
+        was_placed = self.mode.is_placed()
+        recorder.guarded(recorder.backward.begin, roots, args[0] if args else kwargs.get("grad_tensors"))
+        self.mode.place(recorder.tape.sees_calls and self._may_use_mode(recorder))
+        self.depth += 1
+        try:
+            return run(roots, *args, **kwargs)
+        finally:
+            self.depth -= 1
+            self.mode.place(was_placed)
+            recorder.guarded(recorder.backward.end, accumulated=bool(kwargs.get("accumulate_grad")))
+
+    def _patch_calls(self, recorder: Recorder) -> None:
+        # Function.apply never reaches a mode. This base class is below it even if `apply` was bound early.
+        def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            run = super(_SingleLevelFunction, function).apply
+            if is_compiling() or self._recorder_for_this_thread() is None or _is_plumbing(function):
+                return run(*args, **kwargs)
+            pending = recorder.guarded(recorder.api.before_function, function, args, kwargs)
+            result = None
+            try:
+                result = run(*args, **kwargs)
+                return result
+            finally:
+                if pending is not None:
+                    recorder.guarded(recorder.api.after_function, pending, result)
+
+        self._patches.set(_SingleLevelFunction, "apply", classmethod(apply))
+        if torch.distributed.is_available():
+            for method in collectives.METHODS:
+                self._patches.wrap(torch.distributed.ProcessGroup, method, self._collective_wrapper(method))
+            self._patches.wrap(torch._C._distributed_c10d.Work, "wait", self._wait_wrapper)
+
+    def _collective_wrapper(self, method: str) -> Callable[[Any], Any]:
+        def wrap(original: Any) -> Callable[..., Any]:
+            def launch(group: Any, *args: Any, **kwargs: Any) -> Any:
+                recorder = self._recorder_for_this_thread()
+                collective = recorder and recorder.guarded(recorder.collectives.before, method, group, args)
+                work = original(group, *args, **kwargs)
+                if recorder is not None and collective is not None:
+                    recorder.guarded(recorder.collectives.launched, collective, work)
+                return work
+
+            return launch
+
+        return wrap
+
+    def _wait_wrapper(self, original: Any) -> Callable[..., Any]:
+        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(work, *args, **kwargs)
+            if (recorder := self._recorder_for_this_thread()) is not None:
+                recorder.guarded(recorder.collectives.waited, work)
+            return result
+
+        return wait
+
+
+def _is_plumbing(function: type) -> bool:
+    """PyTorch's own functions that only carry hooks or hold on to tensors."""
+    plumbing = ("_NoopSaveInputs", "BackwardHookFunction", "_DDPSink")
+    return function.__name__ in plumbing and function.__module__.startswith("torch.")
+
+
+class _Engine:
+    """Stands in for the autograd engine, which every form of backward() and grad() goes through."""
+
+    def __init__(self, engine: Any, backward: Callable[..., Any]) -> None:
+        self._engine = engine
+        self._backward = backward
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        if not args:
+            return self._engine.run_backward(**kwargs)
+        return self._backward(self._engine.run_backward, *args, **kwargs)

@@ -1,0 +1,137 @@
+"""Which recorded tensor a live tensor is, so that each is fingerprinted once."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from trainprobe.collect.pytorch.fingerprints import Fingerprints
+from trainprobe.store.schema import Role, TensorRow
+
+_SOURCES = (Role.PARAMETER, Role.BUFFER, Role.INPUT)
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+@dataclasses.dataclass(slots=True)
+class Memory:
+    """What is known about one storage."""
+
+    # A weak reference frees the data but pins the storage's address, so the address is a safe key.
+    # One to the tensor itself would make torch.utils.swap_tensors fail.
+    pin: StorageWeakRef
+    views: dict[Any, tuple[int, int | None]] = dataclasses.field(default_factory=dict)  # tensor, version
+    fingerprints: dict[Any, int] = dataclasses.field(default_factory=dict)
+    last_write: int = -1
+    uninitialised: bool = False
+    computed: bool = False
+    name: str = ""
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """The part of a distributed tensor that this rank holds."""
+    return tensor if type(tensor) is torch.Tensor else getattr(tensor, "_local_tensor", tensor)
+
+
+def readable(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.layout is torch.strided
+        and type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        and not isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+        and torch._C._has_storage(tensor)
+        # FSDP shrinks the storage under a parameter that it has released.
+        and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)
+    )
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype)[len("torch.") :]
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    strides = None if tensor.is_contiguous() else tensor.stride()
+    return tensor.storage_offset(), tensor.shape, strides, tensor.dtype, tensor.is_conj()
+
+
+class Ledger:
+    """The tensors of one step. It holds none of them alive."""
+
+    def __init__(self, previous: dict[int, Memory]) -> None:
+        self.rows: list[TensorRow] = []
+        self.fingerprints = Fingerprints()
+        self._memories: dict[int, Memory] = {}
+        self._previous = previous
+
+    def computed_memories(self) -> dict[int, Memory]:
+        """What the next step needs to tell a carried tensor from a new batch."""
+        alive = {**self._previous, **self._memories}.items()
+        return {key: Memory(m.pin, computed=True) for key, m in alive if m.computed and not m.pin.expired()}
+
+    def memory(self, tensor: torch.Tensor) -> Memory | None:
+        """None for a tensor whose data cannot be read."""
+        tensor = local(tensor)
+        if not readable(tensor):
+            return None
+        storage = tensor.untyped_storage()
+        memory = self._memories.get(storage._cdata)
+        if memory is None:
+            memory = self._previous.pop(storage._cdata, None) or Memory(StorageWeakRef(storage))
+            self._memories[storage._cdata] = memory
+        return memory
+
+    def lookup(self, tensor: torch.Tensor, memory: Memory | None) -> tuple[int, bool]:
+        """The last record of exactly this view, or -1, and whether the data is unchanged since."""
+        if memory is None or not memory.views:
+            return -1, False
+        tensor = local(tensor)
+        known, seen_version = memory.views.get(_layout(tensor), (-1, None))
+        return known, seen_version == version(tensor)
+
+    def peek(self, tensor: torch.Tensor) -> int:
+        known, fresh = self.lookup(tensor, self.memory(tensor))
+        return known if fresh else -1
+
+    def bind(self, tensor: torch.Tensor, memory: Memory | None, number: int) -> None:
+        if memory is not None:
+            tensor = local(tensor)
+            memory.views[_layout(tensor)] = number, version(tensor)
+
+    def invalidate(self, memory: Memory | None) -> None:
+        """For writes that may not raise the version: `.data`, collectives, fused kernels."""
+        if memory is not None:
+            memory.views = {layout: (known, None) for layout, (known, _) in memory.views.items()}
+            memory.fingerprints.clear()
+
+    def add(self, tensor: torch.Tensor, memory: Memory | None, role: Role, call: int = -1) -> int:
+        """Record the tensor as it is now."""
+        data = local(tensor)
+        if memory is None or role is Role.UNREAD:
+            role, fingerprint = Role.UNREAD, -1
+        else:
+            fingerprint = self._fingerprint(data, memory)
+            if role is not Role.VIEW:
+                memory.computed = role not in _SOURCES
+        unshaped = data.is_nested or isinstance(data, torch.nn.parameter.UninitializedTensorMixin)
+        shape = () if unshaped else tuple(data.shape)
+        name = memory.name if memory is not None and role is not Role.VIEW else ""
+        self.rows.append(
+            TensorRow(role, dtype_name(data.dtype), shape, tensor.requires_grad, fingerprint, call, name)
+        )
+        self.bind(data, memory, len(self.rows) - 1)
+        return len(self.rows) - 1
+
+    def _fingerprint(self, tensor: torch.Tensor, memory: Memory) -> int:
+        if not (tensor.dim() and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+            return self.fingerprints.add(tensor)
+        # Reshaping the leading axes leaves the matrix as it is.
+        key = tensor.storage_offset(), tensor.numel(), tensor.shape[-1], tensor.dtype, version(tensor)
+        if key not in memory.fingerprints:
+            memory.fingerprints[key] = self.fingerprints.add(tensor)
+        return memory.fingerprints[key]

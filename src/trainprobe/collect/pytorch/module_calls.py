@@ -1,0 +1,112 @@
+"""Recording module calls."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from trainprobe.collect.callsite import Site
+from trainprobe.collect.pytorch import arguments
+from trainprobe.collect.pytorch.arguments import Named
+from trainprobe.collect.pytorch.tape import Scope, Tape
+from trainprobe.store.schema import MAX_MODULE_DEPTH, Kind
+
+
+def matches(path: str, globs: list[str]) -> bool:
+    """A glob that matches a module also takes the modules inside it."""
+    return any(fnmatch.fnmatchcase(path, glob) or fnmatch.fnmatchcase(path, f"{glob}.*") for glob in globs)
+
+
+@functools.lru_cache(maxsize=4096)
+def _describe(cls: type) -> tuple[str, tuple[str, ...], Site]:
+    """A module class's name, its forward's parameters, and where that is written."""
+    home = "torch.nn" if cls.__module__.startswith("torch.nn.modules") else cls.__module__
+    code = getattr(inspect.unwrap(inspect.getattr_static(cls, "forward")), "__code__", None)
+    if code is None:
+        return f"{home}.{cls.__name__}", (), ("", 0)
+    return f"{home}.{cls.__name__}", code.co_varnames[1 : code.co_argcount], (code.co_filename, code.co_firstlineno)
+
+
+def _settings(module: Module) -> str:
+    """The attributes that change what a module computes, such as an epsilon."""
+    constants = getattr(type(module), "__constants__", ())
+    values = {
+        name: arguments.plain(value)
+        for name, value in vars(module).items()
+        if name == "training" or (isinstance(value, float) and name[0] != "_") or name in constants
+    }
+    values.pop("inplace", None)
+    return arguments.to_json(values)
+
+
+class ModuleCalls:
+    def __init__(self, tape: Tape, globs: list[str]) -> None:
+        self._tape = tape
+        self._globs = globs
+
+    def enter(
+        self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], *, sealed: bool
+    ) -> Scope | None:
+        """`sealed` says that nothing inside the module will be seen."""
+        tape, outer = self._tape, self._tape.scopes[-1]
+        if len(tape.scopes) > MAX_MODULE_DEPTH:
+            return None
+        name, parameters, (filename, line) = _describe(type(getattr(module, "_orig_mod", module)))
+        path = tape.names.path(module, search=tape.in_script and not tape.backward_depth)
+        path = outer.path if path is None else path
+        site = tape.sites.current()
+        # PyTorch's own modules are placed at the line that calls them.
+        own_site = (shown, line) if (shown := filename and tape.sites.shown_name(filename)) else site
+        keeps = outer.keeps_tensors or matches(path, self._globs)
+        scope = Scope(-1, path, name, own_site, _settings(module), keeps)
+        hidden = sealed or not tape.sees_calls
+
+        def weights() -> Named:
+            return [*module.named_parameters(recurse=sealed), *module.named_buffers(recurse=sealed)]
+
+        scope.weights = weights if hidden else list
+        given = {parameters[i] if i < len(parameters) else f"arg{i}": arg for i, arg in enumerate(args)}
+        return self.open(scope, site, arguments.tensors_in({**given, **kwargs}))
+
+    def open(self, scope: Scope, site: Site, inputs: Named) -> Scope:
+        tape = self._tape
+        numbers = tape.resolve(inputs)
+        scope.inputs = [(name, number) for (name, _), number in zip(inputs, numbers, strict=True)]
+        if tape.in_script:
+            tape.mark_randomness()
+            tape.autocast = tape.autocast or arguments.autocast_dtype(tape.device.type if tape.device else "cpu")
+        if not tape.backward_depth:
+            row = tape.draft(Kind.MODULE, scope.op, site, scope.args)
+            row.module, row.inputs, row.input_names = scope.path, numbers, [name for name, _ in inputs]
+            scope.row = tape.append(row)
+        if scope.keeps_tensors:
+            for (_, tensor), number in zip(inputs, numbers, strict=True):
+                tape.keep(number, tensor)
+        tape.scopes.append(scope)
+        return scope
+
+    def leave(self, scope: Scope, result: Any) -> None:
+        tape = self._tape
+        outputs = arguments.tensors_in(result)
+        numbers = tape.resolve(outputs)
+        while tape.scopes.pop() is not scope:
+            pass
+        tape.scopes[-1].recent.extend(number for number in numbers if number >= 0)
+        if scope.row >= 0:
+            row = tape.calls[scope.row]
+            row.outputs, row.output_names = numbers, [name or "output" for name, _ in outputs]
+
+
+def takes_fast_path(module: Module) -> bool:
+    """PyTorch's attention modules have an inference kernel that a function mode would turn off."""
+    nn = torch.nn
+    return (
+        not module.training
+        and isinstance(module, nn.MultiheadAttention | nn.TransformerEncoderLayer | nn.TransformerEncoder)
+        and not (torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters()))
+    )

@@ -1,0 +1,114 @@
+"""The paths of modules, parameters and buffers."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+
+import torch
+from torch.nn import Module
+
+from trainprobe.store.schema import Role
+
+_WRAPPED_ATTRIBUTES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
+_SEARCHES_PER_STEP = 4
+
+
+def _children(module: Module) -> list[tuple[str, Module]]:
+    # Through vars(), because the search meets modules whose __init__ has not finished.
+    return [(name, child) for name, child in vars(module).get("_modules", {}).items() if child is not None]
+
+
+def _walk(root: Module) -> dict[int, tuple[Module, str]]:
+    """As named_modules(), without the names that wrappers add."""
+    found: dict[int, tuple[Module, str]] = {}
+    stack = [(root, "")]
+    while stack:
+        module, path = stack.pop()
+        if id(module) in found:
+            continue
+        found[id(module)] = module, path
+        wrapper = any(cls.__name__ in _WRAPPERS for cls in type(module).__mro__)
+        for name, child in reversed(_children(module)):
+            hidden = name in _WRAPPED_ATTRIBUTES or (wrapper and name == "module")
+            stack.append((child, path if hidden else f"{path}.{name}".lstrip(".")))
+    return found
+
+
+def _weights(module: Module) -> list[tuple[Role, str, torch.Tensor]]:
+    groups = (Role.PARAMETER, "_parameters"), (Role.BUFFER, "_buffers")
+    return [
+        (role, name, tensor)
+        for role, group in groups
+        for name, tensor in vars(module).get(group, {}).items()
+        if tensor is not None
+    ]
+
+
+def has_weights(module: Module) -> bool:
+    """False for a loss or a data transform, whose calls are no forward pass."""
+    return next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
+
+
+def owner_of(weight: str) -> str:
+    return weight.rpartition(".")[0]
+
+
+class Names:
+    def __init__(self) -> None:
+        self._roots: list[weakref.ref[Module]] = []
+        self._paths: dict[int, str] = {}
+        self._weights: dict[int, tuple[Role, str]] = {}
+        self._searches = 0
+
+    def refresh(self) -> None:
+        """At each step, since the job may have replaced modules and parameters."""
+        self._paths, self._weights, self._searches = {}, {}, 0
+        taken: set[str] = set()
+        for number, reference in enumerate(self._roots, 1):
+            if (root := reference()) is None:
+                continue
+            for key, (module, path) in _walk(root).items():
+                self._paths.setdefault(key, path)
+                for role, name, tensor in _weights(module):
+                    if id(tensor) not in self._weights:
+                        full = f"{path}.{name}".lstrip(".")
+                        full += f"#{number}" if full in taken else ""  # a second model with the same names
+                        taken.add(full)
+                        self._weights[id(tensor)] = role, full
+
+    def path(self, module: Module, *, search: bool) -> str | None:
+        if search and id(module) not in self._paths:
+            self._find_root(module)
+        return self._paths.get(id(module))
+
+    def weight(self, tensor: torch.Tensor) -> tuple[Role, str] | None:
+        if id(tensor) not in self._weights and isinstance(tensor, torch.nn.Parameter):
+            self._find_root(tensor)
+        if id(tensor) not in self._weights and tensor.is_leaf and isinstance(tensor, torch.nn.Parameter):
+            return Role.PARAMETER, ""
+        return self._weights.get(id(tensor))
+
+    def _find_root(self, member: Module | torch.Tensor) -> None:
+        """The largest module that holds `member`. A script may call only the parts of its model."""
+        searches = self._searches + 1
+        candidates = [member] if isinstance(member, Module) else []
+        if searches <= _SEARCHES_PER_STEP:
+            modules = [found for found in gc.get_objects() if issubclass(type(found), Module)]
+            inner = {id(child) for module in modules for _, child in _children(module)}
+            candidates += [module for module in modules if id(module) not in inner]
+        trees = [(_walk(root), root) for root in candidates]
+        holders = [
+            (len(tree), root)
+            for tree, root in trees
+            if id(member) in tree
+            or any(tensor is member for module, _ in tree.values() for _, _, tensor in _weights(module))
+        ]
+        if holders:
+            root = max(holders, key=lambda holder: holder[0])[1]
+            self._roots = [reference for reference in self._roots if reference() is not None]
+            if not any(reference() is root for reference in self._roots):
+                self._roots.append(weakref.ref(root))
+            self.refresh()
+        self._searches = searches

@@ -1,0 +1,120 @@
+"""What the recorder knows about each function of PyTorch's API."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import re
+from typing import Any
+
+import torch
+
+# Calls that neither compute nor write, or that are recorded elsewhere.
+_IGNORED = re.compile(
+    r"size|dim|ndimension|numel|nelement|stride|storage.*|untyped_storage|_typed_storage|data_ptr|element_size"
+    r"|get_device|_?is_.*|register_.*|retain_grad|requires_grad_|record_stream|share_memory_|backward|grad"
+    r"|__(len|hash|repr|format|set|delete|deepcopy|reduce_ex|setstate|dir|dlpack.*)__|_set_grad_enabled"
+    r"|result_type|_has_compatible_shallow_copy_type|_assert.*|_use_count"
+)
+_IGNORED_LIBRARIES = ("profiler", "c10d", "_c10d_functional", "c10d_functional")
+_TENSOR_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data"}
+_ESCAPES = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", "__index__"}
+_MAYBE_RANDOM = re.compile(
+    "dropout|rand|bernoulli|normal_?$|uniform|multinomial|poisson|exponential|gumbel|rrelu|attention"
+    "|cauchy|geometric|gamma|dirichlet|binomial|lstm|gru|rnn"
+)
+_OVERWRITES = re.compile(r"(copy|fill|zero|normal|uniform|bernoulli|random|exponential)_")
+_IN_PLACE_METHODS = re.compile(r"__(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))__")
+# Where torch.overrides has no signature, or one that is out of date.
+_PARAMETERS = {
+    "scaled_dot_product_attention": ("query", "key", "value", "attn_mask", "dropout_p", "is_causal"),
+    "topk": ("input", "k", "dim", "largest", "sorted"),
+    "__setitem__": ("input", "idx", "value"),
+}
+_NAMESPACES = ("torch.nn.functional", "torch", "torch.linalg", "torch.special", "torch.fft", "torch.nn.init")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Operator:
+    name: str
+    parameters: tuple[str, ...] = ()
+    defaults: tuple[tuple[str, Any], ...] = ()
+    ignored: bool = False
+    escapes: bool = False  # hands the tensor's values to Python
+    shares: bool = False  # and lets Python write to them
+    allocates: bool = False  # returns uninitialised memory
+    in_place: bool = False
+    overwrites: bool = False  # in place, whatever was there before
+    maybe_random: bool = False
+    for_each: bool = False
+    keeps_statistics: bool = False  # writes running_mean and running_var without raising their version
+    only_converts: bool = False  # its arguments say no more than its result's dtype and device do
+
+
+@functools.lru_cache(maxsize=8192)
+def describe(func: Any) -> Operator:
+    short = getattr(func, "__name__", type(func).__name__)
+    if short == "__get__":
+        short = getattr(getattr(func, "__self__", None), "__name__", "")
+        return Operator(f"torch.Tensor.{short}", ("input",), ignored=short not in _TENSOR_PROPERTIES)
+    if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return _describe_registered(func)
+    home = getattr(func, "__module__", None) or ""
+    if _IGNORED.fullmatch(short) or home.startswith("torch.distributed"):
+        return Operator(short, ignored=True)
+    parameters, defaults = _signature(func, short)
+    return dataclasses.replace(_by_name(_full_name(func, short, home), short), parameters=parameters, defaults=defaults)
+
+
+def _by_name(name: str, short: str) -> Operator:
+    return Operator(
+        name,
+        escapes=short in _ESCAPES,
+        shares=short in ("numpy", "__array__"),
+        allocates=bool(re.fullmatch(r"(new_)?empty(_like|_strided|_permuted)?", short)),
+        in_place=bool(re.fullmatch(r".*[^_]_", short) or _IN_PLACE_METHODS.fullmatch(short)),
+        overwrites=bool(_OVERWRITES.fullmatch(short)),
+        maybe_random=bool(_MAYBE_RANDOM.search(short)),
+        for_each=short.startswith("_foreach_"),
+        keeps_statistics=short in ("batch_norm", "instance_norm"),
+        only_converts=short in ("to", "type", "cuda", "npu", "cpu", "xpu"),
+    )
+
+
+def _describe_registered(func: Any) -> Operator:
+    packet = getattr(func, "overloadpacket", func)
+    library, _, short = packet._qualified_op_name.partition("::")
+    overload = func if packet is not func else getattr(packet, packet.overloads()[0])
+    return dataclasses.replace(
+        _by_name(f"torch.ops.{library}.{short}", short),
+        parameters=tuple(argument.name for argument in overload._schema.arguments),
+        ignored=library in _IGNORED_LIBRARIES,
+        maybe_random=True,
+    )
+
+
+def _full_name(func: Any, short: str, home: str) -> str:
+    if getattr(func, "__qualname__", "").startswith(("TensorBase.", "_TensorBase.", "Tensor.")):
+        return f"torch.Tensor.{short}"
+    for namespace in _NAMESPACES:
+        prefix = namespace.rpartition(".")[2] + "_"
+        name = short.removeprefix(prefix)
+        if getattr(functools.reduce(getattr, namespace.split(".")[1:], torch), name, None) is func:
+            return f"{namespace}.{name}"
+    return torch.overrides.resolve_name(func) or f"{home or 'torch'}.{short}"
+
+
+def _signature(func: Any, short: str) -> tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]:
+    """Names make f(x, 1) and f(x, dim=1) one call. Built-in functions have theirs in torch.overrides."""
+    if short in _PARAMETERS:
+        return _PARAMETERS[short], ()
+    stand_in = torch.overrides.get_testing_overrides().get(func)
+    is_functional = inspect.isfunction(func) and not func.__qualname__.startswith(("Tensor", "_Tensor"))
+    try:
+        parameters = inspect.signature(func if is_functional or stand_in is None else stand_in).parameters
+    except (TypeError, ValueError):
+        return (), ()
+    named = [p for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    defaults = tuple((p.name, p.default) for p in named if isinstance(p.default, str | float))
+    return tuple("input" if p.name == "self" else p.name for p in named if p.name != "out"), defaults

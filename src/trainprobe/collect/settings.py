@@ -1,0 +1,55 @@
+"""What to record, and how that reaches the job's processes."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.spans import Spans, covers
+
+ENVIRONMENT_VARIABLE = "TRAINPROBE_SETTINGS"
+LEVELS = ("api", "module")
+LARGE_JOB = 64  # past this many ranks, the defaults shrink
+
+
+@dataclasses.dataclass
+class Settings:
+    run: str
+    steps: Spans
+    ranks: Spans | None = None
+    level: str | None = None
+    tensors: list[str] = dataclasses.field(default_factory=list)
+    seed: int | None = None
+    dropout: bool = True
+
+    def __post_init__(self) -> None:
+        if self.level not in (None, *LEVELS):
+            raise TrainprobeError(f"unknown level {self.level!r}; choose api or module")
+        if self.seed is not None and not 0 <= self.seed < 2**32:
+            raise TrainprobeError(f"seed {self.seed} is out of range; choose one from 0 to {2**32 - 1}")
+
+    def wants_step(self, step: int) -> bool:
+        return covers(self.steps, step)
+
+    def wants_steps_from(self, step: int) -> bool:
+        return any(last >= step for _, last in self.steps)
+
+    def wants_rank(self, rank: int, world_size: int) -> bool:
+        if self.ranks is None:
+            return world_size <= LARGE_JOB or rank == 0
+        return covers(self.ranks, rank)
+
+    def level_for(self, world_size: int) -> str:
+        return self.level or ("api" if world_size <= LARGE_JOB else "module")
+
+    def options(self) -> dict[str, object]:
+        """What the manifest keeps."""
+        return {name: value for name, value in vars(self).items() if name != "run"}
+
+    def to_text(self) -> str:
+        return json.dumps(vars(self))
+
+    @classmethod
+    def from_text(cls, text: str) -> Settings:
+        return cls(**json.loads(text))

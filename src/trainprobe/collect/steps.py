@@ -1,0 +1,58 @@
+"""Counting steps and micro-steps, for any framework."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+
+class StepClock:
+    """A step ends when its optimizers have stepped. Without an optimizer, each forward pass is one.
+
+    The methods that return a bool say whether the step is over; the caller then calls `advance`.
+    """
+
+    def __init__(self, parameters_of: Callable[[Any], set[int]]) -> None:
+        self.step = 0
+        self.micro_step = 0
+        self.has_optimizer = False
+        self._parameters_of = parameters_of
+        self._awaited: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._models_called: set[int] = set()
+
+    def optimizer_created(self, optimizer: Any) -> None:
+        self.has_optimizer = True
+        self._awaited.add(optimizer)
+
+    def model_called(self, model: int) -> bool:
+        """A second pass through one model is the next micro-step, or the next step."""
+        repeated = model in self._models_called
+        if repeated and not self.has_optimizer:
+            return True
+        if repeated:
+            self.micro_step += 1
+            self._models_called.clear()
+        self._models_called.add(model)
+        return False
+
+    def has_stepped(self, optimizer: Any) -> bool:
+        return optimizer in self._stepped
+
+    def optimizer_stepped(self, optimizer: Any) -> bool:
+        self.has_optimizer = True
+        self._stepped.add(optimizer)
+        others = [other for other in self._awaited if other not in self._stepped]
+        if not others:
+            return True
+        # One that holds the same parameters was replaced, or wraps this one.
+        updated = set().union(*map(self._parameters_of, self._stepped))
+        return all(self._parameters_of(other) & updated for other in others)
+
+    def advance(self) -> None:
+        self.step += 1
+        self.micro_step = 0
+        self._models_called.clear()
+        # An optimizer that sat this step out is not waited for in the next.
+        self._awaited, self._stepped = self._stepped, weakref.WeakSet()

@@ -1,0 +1,46 @@
+"""The result type of every analysis."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "info"]
+_WORST_FIRST = ("error", "warning", "info")
+
+
+@dataclasses.dataclass
+class Finding:
+    """One thing that an analysis found: what, where, on which evidence, and what to do next."""
+
+    severity: Severity
+    code: str
+    message: str
+    advice: str = ""
+    rank: int | None = None
+    step: int | None = None
+    module: str | None = None
+    op: str | None = None
+    file: str | None = None
+    line: int | None = None
+    evidence: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: strict_json(value) for name, value in vars(self).items()}
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.severity))
+
+
+def strict_json(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    return value

@@ -1,0 +1,1 @@
+"""Findings and tables, as terminal text and as files."""

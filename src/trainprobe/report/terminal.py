@@ -1,0 +1,55 @@
+"""Findings as terminal text. Nothing that a run holds is ever read as markup or an escape code."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.text import Text
+
+from trainprobe.findings import Finding
+
+_STYLES = {"error": "bold red", "warning": "yellow", "info": "dim"}
+_LABEL_WIDTH = 11
+
+
+def printable(text: str) -> str:
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+
+
+def short_path(path: str) -> str:
+    """Relative where that is shorter, so that a terminal can still open it."""
+    here = os.getcwd() + os.sep
+    return path.removeprefix(here)
+
+
+def place_of(finding: Finding) -> str:
+    parts = [finding.module or ""]
+    if finding.file:
+        parts.append(f"{short_path(finding.file)}:{finding.line}")
+    if finding.step is not None:
+        parts.append(f"step {finding.step}, rank {finding.rank}")
+    return "  ".join(filter(None, parts))
+
+
+class Screen:
+    def __init__(self, *, stderr: bool) -> None:
+        self._console = Console(stderr=stderr, soft_wrap=True)
+
+    def line(self, *pieces: tuple[str, str] | str) -> None:
+        styled = [(piece, "") if isinstance(piece, str) else piece for piece in pieces]
+        encoding = self._console.encoding
+        safe = [(printable(text).encode(encoding, "replace").decode(encoding), style) for text, style in styled]
+        self._console.print(Text.assemble(*safe))
+
+    def field(self, label: str, *lines: str, style: str = "") -> None:
+        for number, text in enumerate(lines):
+            self.line((f"  {label if number == 0 else '':<{_LABEL_WIDTH}}", "bold"), (text, style))
+
+    def findings(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            self.line((f"  {finding.severity:<{_LABEL_WIDTH}}", _STYLES[finding.severity]), finding.message, (f" [{finding.code}]", "dim"))
+            for text in filter(None, (place_of(finding), finding.advice)):
+                self.field("", text, style="dim")

@@ -1,0 +1,108 @@
+"""A folder of files, local or behind an fsspec URL."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from typing import Any
+
+from trainprobe.errors import TrainprobeError
+
+
+class Folder:
+    """A local folder. Files appear by rename, so a reader never sees half of one."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def child(self, name: str) -> Folder:
+        return Folder(os.path.join(self.path, name))
+
+    def exists(self) -> bool:
+        return os.path.lexists(self.path)
+
+    def names(self) -> list[str]:
+        return sorted(os.listdir(self.path))
+
+    def read(self, name: str) -> bytes:
+        with open(os.path.join(self.path, name), "rb") as file:
+            return file.read()
+
+    def write(self, name: str, data: bytes) -> None:
+        os.makedirs(self.path, exist_ok=True)
+        partial = os.path.join(self.path, f".{name}.{os.getpid()}.partial")
+        try:
+            with open(partial, "wb") as file:
+                file.write(data)
+            os.replace(partial, os.path.join(self.path, name))
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
+            raise
+
+    def claim(self) -> bool:
+        """Create the folder; false if another process has."""
+        try:
+            os.makedirs(self.path)
+        except FileExistsError:
+            return False
+        return True
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path)
+
+
+class _RemoteFolder(Folder):
+    """An object store shows a file only once it is whole, so no rename is needed."""
+
+    def __init__(self, url: str, filesystem: Any) -> None:
+        super().__init__(url.rstrip("/"))
+        self._filesystem = filesystem
+
+    def child(self, name: str) -> Folder:
+        return _RemoteFolder(f"{self.path}/{name}", self._filesystem)
+
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._filesystem.invalidate_cache()
+            return getattr(self._filesystem, method)(*args, **kwargs)
+        except OSError:
+            raise
+        except Exception as error:  # each back end has its own errors for credentials and networks
+            raise OSError(str(error)) from error
+
+    def exists(self) -> bool:
+        return bool(self._call("exists", self.path))
+
+    def names(self) -> list[str]:
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in self._call("ls", self.path, detail=False))
+
+    def read(self, name: str) -> bytes:
+        return bytes(self._call("cat_file", f"{self.path}/{name}"))
+
+    def write(self, name: str, data: bytes) -> None:
+        self._call("makedirs", self.path, exist_ok=True)
+        self._call("pipe_file", f"{self.path}/{name}", data)
+
+    def claim(self) -> bool:
+        return not self.exists()
+
+    def remove(self) -> None:
+        self._call("rm", self.path, recursive=True)
+
+
+def open_folder(location: str | os.PathLike[str]) -> Folder:
+    path = os.fspath(location)
+    if not path:
+        raise TrainprobeError("the path of a run is empty; name a folder")
+    if "://" not in path:
+        return Folder(os.path.expanduser(path))
+    import fsspec  # slow to import, and most runs are local
+
+    protocol = path.partition("://")[0]
+    try:
+        return _RemoteFolder(path, fsspec.filesystem(protocol))
+    except (ImportError, ValueError, TypeError) as error:
+        remedy = "pip install s3fs" if protocol == "s3" else "install its fsspec back end, or use a folder"
+        raise TrainprobeError(f"cannot open {path}: no support for {protocol}://; {remedy}") from error

@@ -1,0 +1,60 @@
+"""The JSON files of a run, and the check that a folder is a run at all."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.store import schema
+from trainprobe.store.folder import Folder
+
+RANK_FOLDER = r"rank(\d+)(?:\.(\d+))?"
+STEP_FOLDER = r"step(\d+)"
+_MAX_JSON_BYTES = 16 << 20
+
+
+def damaged(folder: Folder, name: str, reason: object) -> TrainprobeError:
+    detail = " ".join(str(reason).split())[:120]
+    return TrainprobeError(f"{folder.child(name).path} is damaged ({detail}); copy or record the run again")
+
+
+def read_json(folder: Folder, name: str) -> dict[str, Any]:
+    try:
+        data = folder.read(name)
+        if len(data) > _MAX_JSON_BYTES:
+            raise ValueError("larger than 16 MB")
+        content = json.loads(data)  # from bytes it detects a BOM and UTF-16
+    except (OSError, ValueError, RecursionError) as error:
+        raise damaged(folder, name, getattr(error, "strerror", None) or error) from error
+    if not isinstance(content, dict):
+        raise damaged(folder, name, "not a JSON object")
+    return content
+
+
+def read_manifest(folder: Folder, *, any_version: bool = False) -> dict[str, Any]:
+    remedy = "name a folder written by `trainprobe record -o`"
+    try:
+        if not folder.exists():
+            raise TrainprobeError(f"{folder.path} does not exist; {remedy}")
+        names = folder.names()
+    except OSError as error:
+        raise TrainprobeError(f"cannot read {folder.path}: {error.strerror or error}; {remedy}") from error
+    if not names:
+        raise TrainprobeError(f"{folder.path} is empty; {remedy}")
+    if schema.MANIFEST not in names:
+        raise TrainprobeError(f"{folder.path} is not a trainprobe run (it has no {schema.MANIFEST}); {remedy}")
+    manifest = read_json(folder, schema.MANIFEST)
+    if manifest.get("format") != schema.FORMAT:
+        raise TrainprobeError(
+            f"{folder.path} is not a trainprobe run (its {schema.MANIFEST} is another program's); {remedy}"
+        )
+    version = manifest.get("version")
+    if not isinstance(version, int) or version < 1:
+        raise damaged(folder, schema.MANIFEST, "no format version")
+    if version > schema.VERSION and not any_version:
+        raise TrainprobeError(
+            f"{folder.path} has format version {version}, and this trainprobe reads up to "
+            f"{schema.VERSION}; upgrade trainprobe"
+        )
+    return manifest

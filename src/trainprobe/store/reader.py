@@ -1,0 +1,67 @@
+"""Finding the ranks and steps of a run."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from typing import Any
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.store import schema
+from trainprobe.store.folder import Folder, open_folder
+from trainprobe.store.manifest import RANK_FOLDER, STEP_FOLDER, read_json, read_manifest
+
+
+@dataclasses.dataclass
+class Worker:
+    """One attempt of one rank."""
+
+    folder: Folder
+    steps: dict[int, Folder]
+    attempts: int = 1
+
+    def describe(self) -> dict[str, Any]:
+        return read_json(self.folder, schema.WORKER)
+
+
+@dataclasses.dataclass
+class Run:
+    folder: Folder
+    manifest: dict[str, Any]
+    workers: dict[int, Worker]
+
+
+def open_run(location: str | os.PathLike[str]) -> Run:
+    folder = open_folder(location)
+    manifest = read_manifest(folder)
+    workers = find_workers(folder)
+    if not workers:
+        raise TrainprobeError(
+            f"{folder.path} holds no recorded step; check that the job reaches the chosen --steps and "
+            "--ranks, and record it again"
+        )
+    return Run(folder, manifest, workers)
+
+
+def find_workers(run: Folder) -> dict[int, Worker]:
+    """Of a rank's attempts, the one with the most steps stands for it; the first wins a tie."""
+    attempts: dict[int, list[Worker]] = {}
+    try:
+        found = [match for name in run.names() if (match := re.fullmatch(RANK_FOLDER, name))]
+        for match in sorted(found, key=lambda match: (int(match[1]), int(match[2] or 0))):
+            folder = run.child(match[0])
+            if steps := _find_steps(folder):
+                attempts.setdefault(int(match[1]), []).append(Worker(folder, steps))
+    except OSError as error:
+        reason = error.strerror or error
+        raise TrainprobeError(f"cannot read {error.filename or run.path}: {reason}; copy the run again") from error
+    return {
+        rank: dataclasses.replace(max(workers, key=lambda worker: len(worker.steps)), attempts=len(workers))
+        for rank, workers in attempts.items()
+    }
+
+
+def _find_steps(worker: Folder) -> dict[int, Folder]:
+    steps = {int(m[1]): worker.child(m[0]) for n in worker.names() if (m := re.fullmatch(STEP_FOLDER, n))}
+    return {number: steps[number] for number in sorted(steps) if schema.MARKER in steps[number].names()}

@@ -1,0 +1,179 @@
+"""One recorded step in memory, column by column."""
+
+from __future__ import annotations
+
+import array
+import functools
+import json
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from trainprobe import fingerprint
+from trainprobe.store import schema
+from trainprobe.store.folder import Folder
+from trainprobe.store.manifest import damaged, read_json
+from trainprobe.store.schema import Role
+
+T = TypeVar("T")
+_BATCH_ROWS = 32_768
+
+
+class _Lists:
+    """A column of lists of tensor numbers. Slicing on demand keeps a million calls small."""
+
+    def __init__(self, column: Any) -> None:
+        lists = column.combine_chunks()
+        self.flat = _numbers(lists.values, np.int32)
+        self._values = _compact(self.flat)
+        self._offsets = _compact(_numbers(lists.offsets, np.int32))
+
+    def __getitem__(self, row: int) -> Sequence[int]:
+        return self._values[self._offsets[row] : self._offsets[row + 1]]
+
+
+def _numbers(column: Any, dtype: type[np.generic]) -> NDArray[Any]:
+    # Not to_numpy(): that imports pandas, which takes longer than most comparisons.
+    values = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if values.type != pa.from_numpy_dtype(dtype) or values.null_count:
+        raise ValueError("a column has the wrong type")
+    if not len(values):
+        return np.zeros(0, dtype)
+    return np.frombuffer(values.buffers()[1], dtype, len(values), values.offset * np.dtype(dtype).itemsize)
+
+
+def _compact(values: NDArray[Any]) -> array.array[Any]:
+    """As quick to index as a list, and a tenth of its size."""
+    return array.array(values.dtype.char, values.tobytes())
+
+
+def _decoded(column: Any, convert: Callable[[str], T]) -> list[T]:
+    """Rows that hold the same text share one object."""
+    rows: list[T] = []
+    for chunk in column.chunks:
+        distinct = [convert(text) for text in chunk.dictionary.to_pylist()]
+        rows += [distinct[index] for index in _numbers(chunk.indices, np.int32).tolist()]
+    return rows
+
+
+def _split_names(text: str) -> tuple[str, ...]:
+    return tuple(text.split(",")) if text else ()
+
+
+def _split_shape(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split("x"))) if text else ()
+
+
+def _checked_arguments(text: str) -> str:
+    parse_arguments(text)
+    return text
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_arguments(text: str) -> dict[str, Any]:
+    arguments = json.loads(text)
+    if not isinstance(arguments, dict):
+        raise ValueError("arguments are not an object")
+    return arguments
+
+
+class Calls:
+    def __init__(self, table: Any) -> None:
+        self.count: int = table.num_rows
+        self.kind = _decoded(table["kind"], str)
+        self.phase = _decoded(table["phase"], str)
+        self.op = _decoded(table["op"], str)
+        self.module = _decoded(table["module"], str)
+        self.file = _decoded(table["file"], str)
+        self.source = _decoded(table["source"], str)
+        self.args = _decoded(table["args"], _checked_arguments)
+        self.replay = _decoded(table["replay"], str)
+        self.input_names = _decoded(table["input_names"], _split_names)
+        self.output_names = _decoded(table["output_names"], _split_names)
+        self.line = _compact(_numbers(table["line"], np.int32))
+        self.parent = _compact(_numbers(table["parent"], np.int32))
+        self.forward = _compact(_numbers(table["forward"], np.int32))
+        self.micro_step = _compact(_numbers(table["micro_step"], np.int32))
+        self.random_state = _compact(_numbers(table["random_state"], np.int64))
+        self.inputs = _Lists(table["inputs"])
+        self.outputs = _Lists(table["outputs"])
+
+
+class Tensors:
+    def __init__(self, table: Any, sketch: NDArray[np.float32]) -> None:
+        self.count: int = table.num_rows
+        self.role = _decoded(table["role"], lambda text: Role[text.upper()])
+        self.name = _decoded(table["name"], str)
+        self.dtype = _decoded(table["dtype"], str)
+        self.whole = _decoded(table["whole"], str)
+        self.shape = _decoded(table["shape"], _split_shape)
+        self.size = _decoded(table["shape"], lambda text: math.prod(_split_shape(text)))
+        self.call = _compact(_numbers(table["call"], np.int32))
+        self.requires_grad = _compact(_numbers(table["requires_grad"], np.int8))
+        self.digest = _compact(_numbers(table["digest"], np.int64))
+        self.norm = _compact(_numbers(table["norm"], np.float32))
+        self.absmax = _compact(_numbers(table["absmax"], np.float32))
+        self.nans = _compact(_numbers(table["nans"], np.float32))
+        self.infs = _compact(_numbers(table["infs"], np.float32))
+        self.extremes = _compact(_numbers(table["extremes"], np.float32))
+        self.pattern = _compact(_numbers(table["pattern"], np.float32))
+        self.sketch = sketch
+
+
+class Step:
+    """The calls and tensors of one rank in one step."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.marker = read_json(folder, schema.MARKER)
+        name = schema.MARKER
+        try:
+            self.complete = bool(self.marker["complete"])
+            self.notes = [str(note) for note in self.marker["notes"]]
+            self.device = str(self.marker["device"])
+            if self.marker["calls"] > 2 * schema.MAX_CALLS_PER_STEP:
+                raise ValueError(f"more than {schema.MAX_CALLS_PER_STEP:,} calls")
+            checksums = {table: int(self.marker["crc32"][table]) for table in (schema.CALLS, schema.TENSORS)}
+            name = schema.CALLS
+            self.calls = Calls(self._open(name, checksums[name]).read(use_threads=False))
+            name = schema.TENSORS
+            self.tensors = _read_tensors(self._open(name, checksums[name]))
+            self._check_references()
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, pa.ArrowException) as error:
+            raise damaged(folder, name, getattr(error, "strerror", None) or error) from error
+
+    def _open(self, name: str, checksum: int) -> Any:
+        data = self.folder.read(name)
+        if zlib.crc32(data) != checksum:
+            raise ValueError("cut short or changed: its checksum is wrong")
+        fields = pq.ParquetFile(pa.BufferReader(data)).schema_arrow
+        texts = [field.name for field in fields if field.type == pa.string()]
+        return pq.ParquetFile(pa.BufferReader(data), read_dictionary=texts)
+
+    def _check_references(self) -> None:
+        calls, order = self.calls, np.arange(self.calls.count)
+        for tensors in (calls.inputs.flat, calls.outputs.flat):
+            if len(tensors) and not 0 <= tensors.min() <= tensors.max() < self.tensors.count:
+                raise ValueError("a call names a tensor that is not there")
+        if np.any(np.asarray(calls.parent) >= order) or np.any(np.asarray(calls.forward) >= order):
+            raise ValueError("calls are out of order")
+        if max(self.tensors.call, default=-1) >= calls.count:
+            raise ValueError("a tensor names a call that is not there")
+
+
+def _read_tensors(file: Any) -> Tensors:
+    # In batches, because Arrow needs several times a list column's size to decode it.
+    sketch = np.empty((file.metadata.num_rows, fingerprint.SKETCH), np.float32)
+    start = 0
+    for batch in file.iter_batches(_BATCH_ROWS, columns=["sketch"], use_threads=False):
+        values = _numbers(batch.column(0).values, np.float32)
+        sketch[start : start + batch.num_rows] = values.reshape(batch.num_rows, fingerprint.SKETCH)
+        start += batch.num_rows
+    others = [name for name in file.schema_arrow.names if name != "sketch"]
+    return Tensors(file.read(others, use_threads=False), sketch)
