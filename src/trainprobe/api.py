@@ -68,7 +68,7 @@ def save(name: str, value: Any) -> None:
         attach.session.save(str(name), value)
 
 
-def compare(bench: Location, target: Location, *, tolerance: float = 1e-6) -> Comparison:
+def compare(bench: Location, target: Location, *, tolerance: float = 5e-7) -> Comparison:
     """Compare two runs. The result has `verdict`, `origin`, `findings` and `to_json()`."""
     from trainprobe.accuracy.comparison import compare_runs
 

@@ -22,7 +22,7 @@ from trainprobe.findings import Finding, strict_json, worst_first
 from trainprobe.spans import format_spans
 from trainprobe.store.reader import Run, open_run
 
-DEFAULT_TOLERANCE = 1e-6
+DEFAULT_TOLERANCE = 5e-7
 _ENOUGH_COMPARED = 0.9
 _LISTED_ORIGINS = 10
 _SPREAD_POINTS = 5

@@ -62,8 +62,8 @@ def _kink(call: Backward, out: Term) -> float:
 
 def _smooth(call: Backward, out: Term) -> float:
     gradient, argument = call.gradient, call.forward.inputs[0]
-    slope_error = hypot(0.7 * argument.error_rms * argument.unevenness, call.forward.rounding)
-    return hypot(gradient.error, slope_error * gradient.norm)
+    slope_error = hypot(0.7 * argument.error_rms * argument.unevenness, call.forward.rounding / 2)
+    return hypot(propagation.typical_slope(call.forward, call.result) * gradient.error, slope_error * gradient.norm)
 
 
 def _multiply(call: Backward, out: Term) -> float:
@@ -109,12 +109,13 @@ def _cross_entropy(call: Backward, out: Term) -> float:
 
 def _normalise(call: Backward, out: Term) -> float:
     forward, gradient, term = call.forward, call.gradient, call.forward.inputs[0]
+    # Some kernels add up a scale's and a shift's gradients in the working dtype.
+    accumulated = sqrt(gradient.size / out.size) / 3 * (propagation.ROUNDOFF if forward.rounding == FLOAT32 else forward.rounding)
     if out.name == "bias":
-        return _linear(call, out)
+        return _linear(call, out) + accumulated * max(out.norm, gradient.norm)
     uneven = max(term.unevenness, gradient.unevenness) * propagation.centring(forward)
     if out.name == "weight":
-        count = gradient.size / out.size
-        relative = hypot(gradient.relative, term.relative, forward.rounding, propagation.ROUNDOFF * sqrt(count) / 3)
+        relative = hypot(gradient.relative, term.relative, forward.rounding, accumulated)
         return 1.5 * relative * max(out.norm, gradient.norm) * uneven
     scale = forward.named("weight")
     relative = hypot(gradient.relative, term.relative, scale.relative if scale else 0.0, forward.rounding)

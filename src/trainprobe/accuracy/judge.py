@@ -233,7 +233,8 @@ class StepJudge:
             for call in region:
                 if {(in_benchmark, call), (in_benchmark, side.calls.forward[call])} & self._blamed:
                     return None
-        for call in regions[1]:
+        # A call that does nothing in the target, such as dropout in eval mode, shows only in the benchmark.
+        for call in sorted({*regions[1], *(self.bench.partner[b] for b in regions[0])} - {-1}):
             held = call if call in self._held else self.target.calls.forward[call]
             if held in self._held:
                 return self._held[held]
@@ -350,7 +351,7 @@ class StepJudge:
             is_gross = bool(gap.mismatch) or gap.relative > GROSS
             if origin is not None and not origin.is_fault and origin.call == t:
                 is_gross = rewritten = True
-            if rewritten and is_gross and kind != Kind.GRADIENT:
+            if rewritten and is_gross and kind != Kind.GRADIENT and not target.tensors.name[link[2]]:
                 self._hold(t, origin, link, gap, explained[link[1]])
                 gaps = [found for found in gaps if found not in wrong]
             elif origin is not None:

@@ -142,9 +142,17 @@ def _divide(call: Call, out: Term) -> float:
 
 
 def _smooth(call: Call, out: Term) -> float:
-    # No slope is much above 1. Kernels are accurate against the argument, not against a small result.
+    # Kernels are accurate against the argument, not against a small result.
     term = call.inputs[0]
-    return term.error + FLOAT32 * min(term.norm, sqrt(term.size))
+    return typical_slope(call, out) * hypot(term.error, FLOAT32 * min(term.norm, sqrt(term.size)))
+
+
+def typical_slope(call: Call, out: Term) -> float:
+    """A gate such as GELU passes errors on about as it passes values on. No other slope exceeds 1."""
+    term = call.inputs[0]
+    if canonical(call.op) in ("gelu", "silu", "mish") and term.norm:
+        return min(1.1, max(0.5, out.norm / term.norm) * term.unevenness)
+    return 1.0
 
 
 def _exp(call: Call, out: Term) -> float:

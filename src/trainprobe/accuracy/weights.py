@@ -93,9 +93,10 @@ def judge_update(bench: Side, b: int, target: Side, t: int, weight_unit: float) 
     for name in ours.keys() & theirs.keys():
         moved += np.abs(ours[name] - theirs[name]) / np.maximum(np.abs(ours[name]), 1e-300)
     size = math.sqrt(float(update @ update) / len(update))
+    magnitudes = np.maximum(np.abs(update), np.abs(other))
     last_place = 4 * max(weight_unit, FLOAT32) * np.maximum(np.abs(weights), np.abs(update))
     drift = 1e-2 * np.abs(weights - theirs["weight"])
-    allowed = _TOLERANCE * np.minimum(moved, 2) * np.maximum(np.abs(update), size) + last_place + drift
+    allowed = _TOLERANCE * np.minimum(moved, 2) * np.maximum(magnitudes, size) + last_place + drift
     gaps = np.abs(update - other)
     active = np.count_nonzero((update != 0) | (other != 0))
     scale = float(np.linalg.norm(update)) or float(np.linalg.norm(other)) or 1.0
@@ -103,7 +104,7 @@ def judge_update(bench: Side, b: int, target: Side, t: int, weight_unit: float) 
         error=float(np.linalg.norm(gaps)) / scale,
         expected=float(np.median(allowed)) / _TOLERANCE / (size or 1.0),
         is_wrong=np.count_nonzero(gaps > allowed) > max(_WRONG_SHARE * active, min(3, len(update) - 1)),
-        bound=_update_bound(bench, b, np.maximum(np.abs(update), np.abs(other))),
+        bound=_update_bound(bench, b, magnitudes),
     )
 
 

@@ -35,9 +35,9 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--tolerance",
         type=float,
-        default=1e-6,
+        default=5e-7,
         metavar="ERROR",
-        help="a relative error up to this is never an origin (default: 1e-6)",
+        help="a relative error up to this is never an origin (default: 5e-7)",
     )
     parser.set_defaults(run=run)
 

@@ -18,7 +18,7 @@ def add_module_gradients(calls: list[CallRow]) -> None:
         arriving = [
             (forward.outputs[place], gradient)
             for name, gradient in zip(call.input_names, call.inputs, strict=True)
-            if (place := int(name.partition(".")[2] or 0)) < len(forward.outputs)
+            if name.startswith("grad") and (place := int(name.partition(".")[2] or 0)) < len(forward.outputs)
         ]
         leaving = [
             (forward.inputs[forward.input_names.index(name)], gradient)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from trainprobe.collect.pytorch.tape import Tape
 
 _CLAIM = "trainprobe"
+_NO_PARTS = -2
 _MAX_NODES = 50_000  # a running total can drag the graphs of all earlier steps behind it
 
 
@@ -65,6 +66,8 @@ class Gradients:
             # Such a node hands the gradient on unchanged; only a custom function can do more.
             passes_on = number in call.inputs and call.kind != Kind.FUNCTION
             claim = self._claim_of(node)
+            # An earlier call's inner node: part of its gradient comes from inside that call, unrecorded.
+            is_inner = claim is not None and claim.backward is not backward
             if claim is None:
                 claim = node.metadata[_CLAIM] = _Claim(backward)
                 if not passes_on:
@@ -73,7 +76,8 @@ class Gradients:
                 claim.tensors[tensor.output_nr] = number
                 if not passes_on:
                     name = f"grad.{place}" if len(outputs) > 1 else "grad"
-                    self._hook(node.register_prehook, self._enter, claim.backward, tensor.output_nr, number, name)
+                    entry = claim.backward, tensor.output_nr, _NO_PARTS if is_inner else number
+                    self._hook(node.register_prehook, self._enter, *entry, f"inner{len(claim.tensors)}" if is_inner else name)
         if backward is not None and fresh:
             self._claim_interior(backward, fresh)
 

@@ -64,14 +64,14 @@ class ModuleCalls:
         own_site = (shown, line) if (shown := filename and tape.sites.shown_name(filename)) else site
         keeps = outer.keeps_tensors or matches(path, self._globs)
         scope = Scope(-1, path, name, own_site, _settings(module), keeps)
-        hidden = sealed or not tape.sees_calls
-
-        def weights() -> Named:
-            return [*module.named_parameters(recurse=sealed), *module.named_buffers(recurse=sealed)]
-
-        scope.weights = weights if hidden else list
         given = {parameters[i] if i < len(parameters) else f"arg{i}": arg for i, arg in enumerate(args)}
-        return self.open(scope, site, arguments.tensors_in({**given, **kwargs}))
+        self.open(scope, site, arguments.tensors_in({**given, **kwargs}))
+        if sealed or not tape.sees_calls:
+            # Buffers are read before the call can write them, parameters after a hook has gathered them.
+            buffers = list(module.named_buffers(recurse=sealed))
+            scope.inputs += zip([name for name, _ in buffers], tape.resolve(buffers), strict=True)
+            scope.weights = lambda: list(module.named_parameters(recurse=sealed))
+        return scope
 
     def open(self, scope: Scope, site: Site, inputs: Named) -> Scope:
         tape = self._tape

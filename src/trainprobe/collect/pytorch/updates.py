@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from trainprobe import fingerprint
+from trainprobe.collect.callsite import Site
 from trainprobe.collect.pytorch import arguments
 from trainprobe.collect.pytorch.fingerprints import from_numpy, undisturbed
 from trainprobe.collect.pytorch.ledger import dtype_name, local, readable
@@ -73,6 +74,8 @@ class Updates:
             for parameter in filter(_can_sample, group["params"]):
                 if parameter.grad is None:
                     continue
+                if not tape.sees_calls:
+                    self._read_again(parameter, site)
                 row = tape.draft(Kind.UPDATE, name, site, text, Phase.OPTIMIZER)
                 row.inputs = tape.resolve([("weight", parameter), ("gradient", parameter.grad)])
                 row.input_names = ["weight", "gradient"]
@@ -87,6 +90,17 @@ class Updates:
                         row.inputs.append(self._add_sample(values, tensor.dtype))
                         row.input_names.append(f"sample.{key}")
                 self._waiting.append((row, parameter, _sample(parameter)))
+
+    def _read_again(self, parameter: torch.Tensor, site: Site) -> None:
+        """Clipping is not a module, so at module level it shows only in its effect."""
+        tape, gradient = self._tape, parameter.grad
+        memory = tape.ledger.memory(gradient)
+        earlier = tape.ledger.lookup(gradient, memory)[0]
+        row = tape.draft(Kind.OPAQUE, "the script's changes to gradients", site, phase=Phase.OPTIMIZER)
+        if earlier >= 0:
+            row.module = owner_of((tape.names.weight(parameter) or (None, ""))[1])
+            row.inputs, row.input_names = [earlier], ["gradient"]
+            tape.finish(row, [("", gradient)], written=(0,))
 
     @staticmethod
     def _setting(value: Any) -> Any:

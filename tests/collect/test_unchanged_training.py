@@ -1,0 +1,197 @@
+"""Recording never changes training, and never ends it."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import trainprobe
+from tests.runs import Lambda, calls, data, fit, marker, mlp, place, steps
+from tests.suite.training import Job, prepare, train
+
+JOBS = {
+    "dropout": Job("gpt2", dropout=0.1, clip=True),
+    "eval-mode": Job("bert", dropout=0.1, edit=nn.Module.eval),
+    "autocast-and-recomputation": Job("llama", "autocast", dropout=0.1, recompute="hooks"),
+    "loss-scale-and-accumulation": Job("vit", "float16", dropout=0.1, micro_steps=2),
+    "batch-norm": Job("resnet"),
+    "experts": Job("mixtral", recompute="reentrant"),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"level": "module", "tensors": True}], ids=["api", "module"])
+@pytest.mark.parametrize("name", JOBS)
+def test_losses_and_weights_are_the_same_bit_for_bit(name, options, record):
+    job, models = JOBS[name], [prepare(JOBS[name]), prepare(JOBS[name])]
+    plain = train(job, models[0])
+    run = record(train, job, models[1], **options)
+    assert record.result == plain
+    assert steps(run) == [0, 1, 2]
+    assert all(map(torch.equal, models[0].state_dict().values(), models[1].state_dict().values()))
+
+
+def test_the_inference_fast_path_of_attention_stays_on(record):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(32, 4, batch_first=True)
+    model = nn.Sequential(nn.Linear(32, 32), nn.TransformerEncoder(layer, 2)).eval()
+    batch = torch.randn(3, 9, 32)
+    slow = model(batch)
+    infer = torch.no_grad()(lambda: model(batch))
+    assert not torch.equal(infer(), slow), "the two paths round alike, so this test would prove nothing"
+    run = record(infer)
+    assert torch.equal(record.result, infer())
+    assert calls(run, kind="opaque", module="1")
+
+
+def _compiled_module(model):
+    return fit(torch.compile(model))
+
+
+def _compiled_in_place(model):
+    model.compile()
+    return fit(model)
+
+
+def _compiled_loss(model):
+    return fit(model, loss_of=torch.compile(lambda model, batch: model(batch).square().mean()))
+
+
+def _compiled_block(model):
+    model[1] = torch.compile(model[1])
+    return fit(model)
+
+
+def _compiled_step(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    @torch.compile
+    def step(batch):
+        loss = model(batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    torch.manual_seed(1)
+    return [step(data(number)).item() for number in range(3)]
+
+
+@pytest.mark.parametrize("job", [_compiled_module, _compiled_in_place, _compiled_loss, _compiled_block, _compiled_step])
+def test_compiled_losses_are_the_same_bit_for_bit(job, record):
+    def model():
+        torch._dynamo.reset()
+        return mlp(nn.Sequential(nn.LayerNorm(32), nn.GELU(), nn.Dropout(0.2)))
+
+    plain = job(model())
+    run = record(job, model())
+    assert record.result == plain
+    assert steps(run) == [0, 1, 2]
+    assert marker(run)["notes"] == ["compiled code is seen only at its borders"]
+    assert len(calls(run, 1, kind="update")) == 6
+
+
+def test_a_function_compiled_before_recording_began_is_left_alone(record):
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda x: torch.nn.functional.gelu(x).sin() * 3)
+    plain = fit(mlp(Lambda(compiled)))
+    record(fit, mlp(Lambda(compiled)))
+    assert record.result == plain
+
+
+def test_compiled_code_is_compared_at_its_borders(record):
+    def model(activation):
+        torch._dynamo.reset()
+        return mlp(nn.Sequential(nn.LayerNorm(32), activation))
+
+    eager = record(fit, model(nn.GELU()))
+    assert trainprobe.compare(eager, record(_compiled_block, model(nn.GELU()))).verdict == "match"
+    assert trainprobe.compare(eager, record(_compiled_module, model(nn.GELU()))).verdict == "match"
+    faulty = trainprobe.compare(eager, record(_compiled_block, model(nn.GELU("tanh"))))
+    assert place(faulty, "phase", "step", "module") == ("forward", 0, "1")
+
+
+def test_a_failure_inside_the_recorder_costs_only_the_recording(record, monkeypatch, capsys, recorder_may_fail):
+    from trainprobe.collect.pytorch.fingerprints import Fingerprints
+
+    plain, real, budget = fit(mlp()), Fingerprints.add, iter(range(60))
+    monkeypatch.setenv("TRAINPROBE_DEBUG", "")
+    monkeypatch.setattr(Fingerprints, "add", lambda *args: (next(budget), real(*args))[1])
+    run = record(fit, mlp())
+    assert record.result == plain
+    assert steps(run) == [0]
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "recording stopped at step 1" in line
+
+
+def _hooks():
+    return (
+        nn.Module._call_impl,
+        torch.autograd.Variable._execution_engine,
+        torch.autograd.function._SingleLevelFunction.__dict__.get("apply"),
+        torch.distributed.ProcessGroup.__dict__["allreduce"],
+        torch._C._len_torch_function_stack(),
+    )
+
+
+def test_no_per_call_hook_remains_outside_the_chosen_steps(record):
+    untouched, hooked = _hooks(), []
+
+    def loss_of(model, batch):
+        loss = model(batch).square().mean()
+        hooked.append(_hooks() != untouched)
+        return loss
+
+    run = record(fit, mlp(), 6, loss_of, steps="1,4")
+    assert hooked == [False, True, False, False, True, False]
+    assert steps(run) == [1, 4]
+    assert _hooks() == untouched
+
+
+def test_no_activation_is_kept_alive(record):
+    def job():
+        model, references = mlp(), []
+        model[1].register_forward_hook(lambda module, args, output: references.append(weakref.ref(output)))
+        gc.disable()
+        try:
+            model(data()).sum()  # a graph that is never differentiated
+            return references[0]() is None
+        finally:
+            gc.enable()
+
+    record(job)
+    assert record.result
+
+
+def test_recording_may_begin_inside_the_scripts_own_modes(record):
+    def job():
+        model = mlp()
+        with torch.device("cpu"):
+            model(data())
+        return torch._C._len_torch_function_stack(), fit(model)
+
+    record(job)
+    assert record.result == (1, fit(mlp()))
+    assert torch._C._len_torch_function_stack() == 0
+
+
+def test_unusual_tensors_and_transforms_pass_through(record):
+    def job():
+        embedding, model = nn.Embedding(9, 16, sparse=True), mlp()
+        optimizer = torch.optim.SGD([*embedding.parameters(), *model.parameters()], lr=0.1)
+        odd = Lambda(lambda x: torch.fft.rfft(x).conj().abs().sum() + x[:0].sum() + x.to_sparse().sum())
+        hidden = embedding(torch.arange(9))
+        slopes = torch.func.vmap(torch.func.grad(lambda row: model(row).sum()))(hidden.detach())
+        (first,) = torch.autograd.grad(model(hidden).square().sum(), hidden, create_graph=True)
+        loss = odd(hidden) + first.square().sum() + slopes.sum() + torch.jit.script(nn.Tanh())(hidden).sum()
+        loss.backward()
+        optimizer.step()
+        with torch.inference_mode():
+            return loss.item(), model(data()).add_(1).sum().item(), nn.LazyLinear(3)(data()).shape
+
+    plain = (torch.manual_seed(0), job())[1]
+    runs = [record(job, seed=0), record(job, seed=0)]
+    torch.use_deterministic_algorithms(False)
+    assert record.result == plain
+    assert trainprobe.compare(*runs).verdict == "match"

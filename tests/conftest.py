@@ -1,0 +1,44 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+os.environ["TRAINPROBE_DEBUG"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def recorder_never_fails_unnoticed(request, monkeypatch):
+    """The recorder swallows its own errors, so a test could pass with half a recording."""
+    from trainprobe.collect.pytorch import session
+
+    messages = []
+    real = session.notify
+    monkeypatch.setattr(session, "notify", lambda message: (messages.append(message), real(message)))
+    yield
+    if "recorder_may_fail" not in request.fixturenames:
+        assert not [message for message in messages if "recording stopped" in message]
+
+
+@pytest.fixture
+def recorder_may_fail():
+    return None
+
+
+@pytest.fixture
+def record(tmp_path):
+    """record(function, *args, **options) runs the function under the recorder and returns the run's path."""
+    import itertools
+
+    import trainprobe
+
+    numbers = itertools.count()
+
+    def run(function, *args, **options):
+        path = tmp_path / f"run{next(numbers)}"
+        with trainprobe.record(path, **options):
+            run.result = function(*args)
+        return path
+
+    return run

@@ -1,0 +1,91 @@
+"""Looking into recorded runs, and running the command."""
+
+import contextlib
+import io
+import json
+import os
+import pathlib
+import subprocess
+import sys
+
+import pyarrow.parquet as pq
+import torch
+
+from trainprobe.cli.main import main
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+def calls(run, step=0, rank=0, **wanted):
+    rows = pq.read_table(f"{run}/rank{rank}/step{step}/calls.parquet").to_pylist()
+    return [row for row in rows if all(row[name] == value for name, value in wanted.items())]
+
+
+def tensors(run, step=0, rank=0):
+    return pq.read_table(f"{run}/rank{rank}/step{step}/tensors.parquet").to_pylist()
+
+
+def marker(run, step=0, rank=0):
+    return json.loads(pathlib.Path(f"{run}/rank{rank}/step{step}/step.json").read_text())
+
+
+def steps(run, rank=0):
+    return sorted(int(path.parent.name[4:]) for path in pathlib.Path(run).glob(f"rank{rank}/step*/step.json"))
+
+
+def cli(*words):
+    """In this process. Returns the exit code, stdout and stderr."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        code = main([str(word) for word in words])
+    return code, out.getvalue(), err.getvalue()
+
+
+def command(*words):
+    return [sys.executable, "-m", "trainprobe", *map(str, words)]
+
+
+def run_command(*words, **environment):
+    environment = {**os.environ, "TRAINPROBE_DEBUG": "", "OMP_NUM_THREADS": "1", **environment}
+    return subprocess.run(command(*words), capture_output=True, text=True, env=environment, timeout=300)
+
+
+def mlp(*middle):
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(16, 32), *(middle or [torch.nn.GELU()]), torch.nn.Linear(32, 8))
+
+
+def data(step=0):
+    return torch.randn(12, 16, generator=torch.Generator().manual_seed(step))
+
+
+def fit(model, count=3, loss_of=None, optimizer=None):
+    """A plain training loop. Returns the losses."""
+    torch.manual_seed(1)
+    optimizer = optimizer or torch.optim.Adam(model.parameters(), lr=1e-2)
+    losses = []
+    for step in range(count):
+        loss = loss_of(model, data(step)) if loss_of else model(data(step)).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+class Lambda(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def place(comparison, *names):
+    assert comparison.verdict == "diverged", comparison.findings
+    return tuple(comparison.origin[name] for name in names)
+
+
+def codes(comparison, severity=None):
+    return [finding.code for finding in comparison.findings if severity in (None, finding.severity)]

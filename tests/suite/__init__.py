@@ -1,0 +1,1 @@
+"""Planted faults and healthy pairs in transformers' models. The benchmarks score msprobe on the same."""
