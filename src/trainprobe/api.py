@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from trainprobe.collect import attach
 from trainprobe.collect.job import prepare_run
 from trainprobe.collect.settings import Settings
-from trainprobe.spans import parse_spans
 from trainprobe.errors import TrainprobeError, notify
+from trainprobe.spans import parse_spans
 
 if TYPE_CHECKING:
     from trainprobe.accuracy.comparison import Comparison

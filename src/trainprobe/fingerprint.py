@@ -37,7 +37,8 @@ def _hash(counters: NDArray[np.uint64], stream: int) -> NDArray[np.uint64]:
     mixed = (counters + np.uint64((stream << 56) + 1)) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ (mixed >> np.uint64(31))
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
 
 
 def weights(stream: int, start: int, stop: int) -> NDArray[np.float32]:
@@ -98,9 +99,7 @@ def fingerprint_into(values: NDArray[Any], limit: float, row: NDArray[np.float32
     return int(by_row @ integer_weights(ROWS, 0, original.shape[0]))
 
 
-def _set_aside_special(
-    matrix: NDArray[np.float32], limit: float, row: NDArray[np.float32]
-) -> NDArray[np.float32]:
+def _set_aside_special(matrix: NDArray[np.float32], limit: float, row: NDArray[np.float32]) -> NDArray[np.float32]:
     """Count NaN, infinite and extreme values, sketch where they lie, and zero them."""
     special = ~(np.abs(matrix) < limit)
     nans, infs = np.count_nonzero(np.isnan(matrix)), np.count_nonzero(np.isinf(matrix))

@@ -43,7 +43,11 @@ def test_the_first_three_steps_are_the_default(record):
 def test_repeated_forward_passes_are_micro_steps(record):
     run = record(fit, mlp(), 2, lambda model, batch: sum(model(batch * n).sum() for n in (1, 2, 3)))
     assert steps(run) == [0, 1]
-    assert [row["micro_step"] for row in calls(run, 1, kind="module", module="", phase="forward")] == [0, 1, 2]
+    assert [row["micro_step"] for row in calls(run, 1, kind="module", module="", phase="forward")] == [
+        0,
+        1,
+        2,
+    ]
 
 
 def test_without_an_optimizer_each_forward_pass_is_a_step(record):
@@ -105,7 +109,10 @@ def test_several_optimizers_share_a_step(record):
 def test_a_step_that_gradscaler_skips_still_counts(record):
     def job():
         model = mlp()
-        optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), torch.amp.GradScaler("cpu", 2.0**22, 2, 2**-10)
+        optimizer, scaler = (
+            torch.optim.SGD(model.parameters(), lr=0.1),
+            torch.amp.GradScaler("cpu", 2.0**22, 2, 2**-10),
+        )
         for step in range(3):
             with torch.autocast("cpu", torch.float16):
                 loss = model(data(step)).float().square().sum()
@@ -252,8 +259,8 @@ def test_recomputation_is_checked_against_the_forward_pass(reentrant, level, rec
         block = nn.Sequential(nn.Linear(32, 32), nn.Dropout(0.3), nn.Tanh())
         nn.init.eye_(block[0].weight), nn.init.zeros_(block[0].bias)
         options = {"use_reentrant": reentrant, "preserve_rng_state": preserve}
-        holder = Lambda(block if preserve is None else lambda x: checkpoint(block, x, **options))
-        holder.function, holder.block = holder.function.__call__, block
+        holder = Lambda(lambda x: block(x) if preserve is None else checkpoint(block, x, **options))
+        holder.block = block
         return fit(mlp(holder))
 
     bench = record(job, None, level=level)
@@ -295,7 +302,11 @@ def test_a_tensor_is_saved_by_name(record):
 def test_whole_tensors_are_kept_for_matching_modules_only(record, capsys):
     run = record(fit, mlp(), tensors="2")
     stored = tensors(run)
-    kept = {row["module"] for row in calls(run, kind="api") if all(stored[n]["whole"] for n in row["outputs"] + row["inputs"])}
+    kept = {
+        row["module"]
+        for row in calls(run, kind="api")
+        if all(stored[n]["whole"] for n in row["outputs"] + row["inputs"])
+    }
     assert kept == {"2"}
     record(fit, mlp(), tensors="nowhere")
     assert capsys.readouterr().err.count("matched no module") == 1

@@ -191,16 +191,17 @@ T5_ATTENTION = "encoder.block.0.layer.0.SelfAttention"
 BLOCK = "convnext.encoder.stages.1.layers.0"
 
 # fmt: off
+# ruff: noqa: E501  (a table reads better with a row to a line)
 FAULTS = {
     # Under ten times the healthy pair's error.
     "subtle-silu": Fault(LLAMA, subtle("silu", f"{MLP}.act_fn", scaled), "forward", f"{MLP}.act_fn", SILU, "silu(", times=5),
     "subtle-matmul": Fault(LLAMA, subtle("mm", f"{MLP}.up_proj", noisy), "forward", f"{MLP}.up_proj", LINEAR, "self.up_proj(x)", times=6),
     "subtle-layer-norm": Fault(BERT, subtle("native_layer_norm", f"{BERT_LAYER}.output.LayerNorm", scaled), "forward", f"{BERT_LAYER}.output.LayerNorm", LAYER_NORM, "self.LayerNorm(", times=9),
-    "subtle-convolution": Fault(RESNET, subtle("convolution", f"{STAGE}.convolution", noisy), "forward", f"{STAGE}.convolution", CONV, "self.convolution(", times=8),
+    "subtle-convolution": Fault(CONVNEXT, subtle("convolution", f"{BLOCK}.dwconv", noisy), "forward", f"{BLOCK}.dwconv", CONV, "self.dwconv(", times=8),
     "subtle-expert": Fault(MIXTRAL, subtle("mm", f"{MLP}.experts", noisy, occurrence=1), "forward", f"{MLP}.experts", LINEAR, "self.down_proj[expert_idx]", times=7),
     "subtle-tanh": Fault(GPT2, subtle("tanh", "transformer.h.1.mlp.act", noisy), "forward", "transformer.h.1.mlp.act", "torch.tanh", "torch.tanh(", times=6),
     "subtle-backward-silu": Fault(LLAMA, subtle("silu_backward", f"{MLP}.act_fn", scaled, backward=True), "backward", f"{MLP}.act_fn", SILU, "silu(", times=5),
-    "subtle-late-step": Fault(LLAMA, subtle("silu", f"{MLP}.act_fn", noisy, step=2), "forward", f"{MLP}.act_fn", SILU, "silu(", step=2, times=5),
+    "subtle-late-step": Fault(LLAMA, subtle("silu", f"{MLP}.act_fn", noisy, step=2), "forward", f"{MLP}.act_fn", SILU, "silu(", step=2, times=8),
     "subtle-silu-bfloat16": Fault(LLAMA_16, subtle("silu", f"{MLP}.act_fn", scaled), "forward", f"{MLP}.act_fn", SILU, "silu(", times=4.5),
     "subtle-matmul-bfloat16": Fault(BERT_16, subtle("addmm", f"{BERT_LAYER}.intermediate.dense", noisy), "forward", f"{BERT_LAYER}.intermediate.dense", LINEAR, "self.dense(", times=6),
     "subtle-layer-norm-bfloat16": Fault(GPT2_16, subtle("native_layer_norm", "transformer.h.1.ln_2", scaled), "forward", "transformer.h.1.ln_2", LAYER_NORM, "self.ln_2(", times=5),

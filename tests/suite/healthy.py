@@ -51,7 +51,9 @@ HEALTHY = {
     "logging": _pair(Job("llama"), edit=log_activations, other_device=True),
     "recomputation": _pair(Job("gpt2", dropout=0.1), recompute="hooks", other_device=True),
     "reentrant-recomputation": _pair(Job("llama", dropout=0.1), recompute="reentrant", other_device=True),
-    "foreach-optimizer": _pair(Job("bert", clip=True), optimizer=functools.partial(adamw, foreach=True), other_device=True),
+    "foreach-optimizer": _pair(
+        Job("bert", clip=True), optimizer=functools.partial(adamw, foreach=True), other_device=True
+    ),
     "fused-optimizer": _pair(Job("gpt2", clip=True), optimizer=functools.partial(adamw, fused=True, foreach=None)),
     "accumulation": _pair(Job("vit", micro_steps=2, optimizer=sgd), other_device=True),
     "autocast-llama": _pair(Job("llama"), precision="autocast"),

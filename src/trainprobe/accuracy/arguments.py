@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from trainprobe.store.step import parse_arguments
@@ -23,6 +24,15 @@ class Difference:
     target: Any
     changes_formula: bool = False  # as opposed to another way to spell the same call
     gap: float = math.inf  # relative, between two numbers
+
+    @property
+    def is_given_in_both(self) -> bool:
+        return _ABSENT not in (self.bench, self.target)
+
+    @property
+    def is_guess(self) -> bool:
+        """The inputs of code that was not seen are only the tensors that it might have read."""
+        return self.name.startswith(("recent.", "result."))
 
     def __str__(self) -> str:
         return f"{self.name} is {self.target} in the target, {self.bench} in the benchmark"
@@ -58,3 +68,14 @@ def differences(bench_text: str, target_text: str) -> list[Difference]:
         elif gap > 2e-7:  # a constant written with float32's digits is the same constant
             found.append(Difference(name, ours, theirs, True, gap))
     return found
+
+
+def with_tensors(found: list[Difference], ours: Sequence[str], theirs: Sequence[str]) -> list[Difference]:
+    """Add the arguments that are a tensor in only one call. `ours` and `theirs` name each call's tensors."""
+    by_name = {difference.name: difference for difference in found}
+    for name in sorted(set(ours) ^ set(theirs)):
+        known = by_name.get(name, Difference(name, _ABSENT, _ABSENT))
+        by_name[name] = Difference(
+            name, "a tensor" if name in ours else known.bench, "a tensor" if name in theirs else known.target
+        )
+    return list(by_name.values())

@@ -16,21 +16,20 @@ def blame(bench: Side, ours: list[int], target: Side, theirs: list[int]) -> Orig
     """`ours` and `theirs` are the region's calls in each run. None if neither has any of its own."""
     for side, region in ((target, theirs), (bench, ours)):
         if (drawn := next((call for call in region if side.calls.random_state[call]), None)) is not None:
-            return Origin.at(Cause.RANDOM, side.step, drawn, in_benchmark=side is bench)
+            return Origin.at(Cause.RANDOM, side, drawn)
     ours, theirs = _computing(bench, ours), _computing(target, theirs)
     if cut := cut_gradient(bench, ours, target) or cut_gradient(target, theirs, bench):
-        cut.in_benchmark = cut.in_benchmark == bool(cut_gradient(bench, ours, target))
         return cut
     coarsest = max((_unit(bench, call) for call in ours), default=0.0)
     narrowing = [call for call in theirs if _narrows(target, call) and _unit(target, call) > coarsest]
     if narrowing:
         dtype = target.tensors.dtype[target.calls.outputs[narrowing[0]][0]]
-        origin = Origin.at(Cause.DTYPE if is_float(dtype) else Cause.CODE, target.step, narrowing[0])
+        origin = Origin.at(Cause.DTYPE if is_float(dtype) else Cause.CODE, target, narrowing[0])
         origin.details.append(f"its result is {dtype}")
     elif theirs and (_substantial(target, theirs) or not _substantial(bench, ours)):
-        origin = Origin.at(Cause.CODE, target.step, _foremost(target, theirs))
+        origin = Origin.at(Cause.CODE, target, _foremost(target, theirs))
     elif ours:
-        origin = Origin.at(Cause.MISSING, bench.step, _foremost(bench, ours), in_benchmark=True)
+        origin = Origin.at(Cause.MISSING, bench, _foremost(bench, ours))
     else:
         return None
     if len(ours) + len(theirs) > 1:
@@ -39,7 +38,7 @@ def blame(bench: Side, ours: list[int], target: Side, theirs: list[int]) -> Orig
 
 
 def cut_gradient(flowing: Side, region: list[int], stopped: Side) -> Origin | None:
-    """A call that both runs make, but only one differentiates. `in_benchmark` means "in `flowing`"."""
+    """A call that both runs make, but only one differentiates."""
     for call in region:
         forward = flowing.calls.forward[call]
         if forward < 0 or flowing.partner[call] >= 0 or flowing.calls.kind[call] == Kind.SUM:
@@ -47,14 +46,13 @@ def cut_gradient(flowing: Side, region: list[int], stopped: Side) -> Origin | No
         twin = flowing.partner[forward]
         if twin < 0 or family(flowing.calls.op[forward]) is Family.MOVE:
             continue
-        origin = Origin.at(Cause.GRADIENT, flowing.step, call, in_benchmark=True)
+        origin = Origin.at(Cause.GRADIENT, flowing, call)
         # The gradient stops somewhere after that call, within the views of its result.
         results = set(stopped.calls.outputs[twin])
         for later in range(twin + 1, stopped.calls.count):
             if stopped.calls.phase[later] == Phase.FORWARD and not results.isdisjoint(stopped.calls.inputs[later]):
                 if canonical(stopped.calls.op[later]) in ("detach", "data") and stopped.partner[later] < 0:
-                    origin = Origin.at(Cause.GRADIENT, stopped.step, later)
-                    origin.phase = Phase.BACKWARD
+                    origin = Origin.at(Cause.GRADIENT, stopped, later, phase=Phase.BACKWARD)
                     break
                 if family(stopped.calls.op[later]) is Family.MOVE:
                     results.update(stopped.calls.outputs[later])

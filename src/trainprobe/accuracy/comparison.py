@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import itertools
 import math
@@ -12,7 +11,7 @@ from concurrent.futures import Executor
 from typing import Any, Literal
 
 from trainprobe.accuracy.distance import GROSS
-from trainprobe.accuracy.judge import MARGIN
+from trainprobe.accuracy.exchanges import unexplained_exchanges
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.ranks import compare_rank
 from trainprobe.accuracy.table import Row
@@ -65,7 +64,12 @@ def compare_runs(
         raise TrainprobeError(f"tolerance {tolerance} is not a relative error; give one such as 1e-4")
     bench, target = open_run(bench_path), open_run(target_path)
     ranks = sorted(bench.workers.keys() & target.workers.keys())
-    work = ranks, [bench.workers[r] for r in ranks], [target.workers[r] for r in ranks], itertools.repeat(tolerance)
+    work = (
+        ranks,
+        [bench.workers[r] for r in ranks],
+        [target.workers[r] for r in ranks],
+        itertools.repeat(tolerance),
+    )
     if executor is not None and on_row is None and len(ranks) > 2:
         with executor(len(ranks)) as pool:
             tallies = list(pool.map(compare_rank, *work))
@@ -118,17 +122,7 @@ def _conclude(bench: Run, target: Run, tallies: list[Tally]) -> Comparison:
 
 def _in_order(tallies: list[Tally]) -> list[Origin]:
     """Every rank's origins, earliest first, without those that a collective brought from another rank."""
-    explained: dict[Hashable, float] = collections.defaultdict(float)
-    for tally in tallies:
-        for exchange in tally.exchanges:
-            explained[exchange.key] += exchange.explained
-    origins = [origin for tally in tallies for origin in tally.origins.values()]
-    origins += [
-        exchange.origin
-        for tally in tallies
-        for exchange in tally.exchanges
-        if exchange.origin is not None and exchange.error > MARGIN * explained[exchange.key] < math.inf
-    ]
+    origins = [origin for tally in tallies for origin in tally.origins.values()] + unexplained_exchanges(tallies)
     distinct: dict[Hashable, Origin] = {}
     for origin in sorted(origins, key=lambda origin: (origin.step, origin.position, origin.rank)):
         if origin.cause is Cause.EXCHANGE and distinct:
@@ -149,7 +143,8 @@ def _once(findings: Iterable[Finding]) -> list[Finding]:
 
 def _what_was_left_out(bench: Run, target: Run) -> tuple[list[Finding], list[Finding]]:
     """Ranks and steps that only one run has: the findings that forbid `match`, and the others."""
-    doubts, remarks = [], []
+    doubts: list[Finding] = []
+    remarks: list[Finding] = []
     shared = sorted(bench.workers.keys() & target.workers.keys())
     for name, run, other in (("benchmark", bench, target), ("target", target, bench)):
         if ranks := run.workers.keys() - other.workers.keys():
@@ -161,7 +156,9 @@ def _what_was_left_out(bench: Run, target: Run) -> tuple[list[Finding], list[Fin
             message = f"only the {name} has step {format_spans(steps)}, which was not compared"
             remarks.append(Finding("warning", "step-missing", message, "Record both runs with the same --steps."))
         if restarted := [rank for rank in shared if run.workers[rank].attempts > 1]:
-            message = f"rank {format_spans(restarted)} of the {name} ran more than once; its longest attempt was compared"
+            message = (
+                f"rank {format_spans(restarted)} of the {name} ran more than once; its longest attempt was compared"
+            )
             remarks.append(Finding("warning", "restarted", message, "Record a job that does not restart."))
     if shared and not any(bench.workers[rank].steps.keys() & target.workers[rank].steps.keys() for rank in shared):
         advice = "Record both runs with the same --steps."
@@ -171,7 +168,10 @@ def _what_was_left_out(bench: Run, target: Run) -> tuple[list[Finding], list[Fin
 
 def _unaccounted(counts: Counts, tallies: list[Tally]) -> list[Finding]:
     """No origin was found. That is a match only if enough was compared, and the results do agree."""
-    shares = [done / total if total else 0.0 for done, total in zip(counts.model_calls_judged, counts.model_calls, strict=True)]
+    shares = [
+        done / total if total else 0.0
+        for done, total in zip(counts.model_calls_judged, counts.model_calls, strict=True)
+    ]
     if not counts.tensors or max(shares) < _ENOUGH_COMPARED or min(shares) < 1 - _ENOUGH_COMPARED:
         message = f"only {shares[0]:.0%} of the benchmark's model and {shares[1]:.0%} of the target's could be compared"
         return [Finding("warning", "nothing-comparable", message, "Check that both runs train the same model.")]
@@ -187,7 +187,10 @@ def _unaccounted(counts: Counts, tallies: list[Tally]) -> list[Finding]:
 def _spread(points: list[tuple[str, float]]) -> list[dict[str, Any]]:
     """A few module outputs between the origin and the model's output."""
     if len(points) > _SPREAD_POINTS:
-        outer = [point for point in points[1:] if point[0].count(".") <= 2] or points[-1:]
+        # Numbered modules are the layers, whose outputs are the stream that reaches the loss.
+        layers = [point for point in points[1:-1] if point[0].rpartition(".")[2].isdecimal()]
+        depth = min((module.count(".") for module, _ in layers), default=0)
+        outer = [*(point for point in layers if point[0].count(".") == depth), points[-1]]
         stride = max(1.0, len(outer) / (_SPREAD_POINTS - 1))
         picks = sorted({len(outer) - 1 - int(n * stride) for n in range(min(len(outer), _SPREAD_POINTS - 1))})
         points = [points[0], *(outer[pick] for pick in picks)]

@@ -20,6 +20,10 @@ class Distance(NamedTuple):
     doubt: float = 1.0  # the true distance may be this many times larger or smaller
     mismatch: str = ""  # "shape", "nan", "mask" or "integer": a difference in kind
 
+    @property
+    def is_gross(self) -> bool:
+        return bool(self.mismatch) or self.relative > GROSS
+
 
 EQUAL = Distance(0.0, 0.0)
 

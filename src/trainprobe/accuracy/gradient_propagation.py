@@ -73,7 +73,22 @@ def _multiply(call: Backward, out: Term) -> float:
         return _unknown(call, out)
     if not others:
         return gradient.relative * out.norm
-    return propagation.product(gradient, others[0], out, max(1.0, gradient.size / out.size), forward)
+    return _times(call, others[0], out, max(1.0, gradient.size / out.size))
+
+
+def _times(call: Backward, factor: Term, out: Term, length: float) -> float:
+    error = propagation.product(call.gradient, factor, out, length, call.forward)
+    subject = call.subject(out)
+    return error * _outliers(factor, out, length) if subject is not None and subject.is_weight else error
+
+
+def _outliers(activations: Term, out: Term, tokens: float) -> float:
+    """A weight's gradient is a sum over tokens, and an outlier channel has one sign in all of them.
+
+    In a vector, that one channel can be all of the error.
+    """
+    uneven = activations.unevenness
+    return uneven * max(1.0, sqrt(tokens) / 2) if uneven > 1 and len(out.shape) < 2 else uneven
 
 
 def _product(call: Backward, out: Term) -> float:
@@ -83,7 +98,7 @@ def _product(call: Backward, out: Term) -> float:
     if bias is not None and out.name == bias.name:
         return _linear(call, out)
     other = second if out.name == first.name else first
-    return propagation.product(call.gradient, other, out, length * call.gradient.size / out.size, call.forward)
+    return _times(call, other, out, length * call.gradient.size / out.size)
 
 
 def _softmax(call: Backward, out: Term) -> float:
@@ -110,13 +125,15 @@ def _cross_entropy(call: Backward, out: Term) -> float:
 def _normalise(call: Backward, out: Term) -> float:
     forward, gradient, term = call.forward, call.gradient, call.forward.inputs[0]
     # Some kernels add up a scale's and a shift's gradients in the working dtype.
-    accumulated = sqrt(gradient.size / out.size) / 3 * (propagation.ROUNDOFF if forward.rounding == FLOAT32 else forward.rounding)
+    accumulated = (
+        sqrt(gradient.size / out.size) / 3 * (propagation.ROUNDOFF if forward.rounding == FLOAT32 else forward.rounding)
+    )
     if out.name == "bias":
         return _linear(call, out) + accumulated * max(out.norm, gradient.norm)
     uneven = max(term.unevenness, gradient.unevenness) * propagation.centring(forward)
     if out.name == "weight":
         relative = hypot(gradient.relative, term.relative, forward.rounding, accumulated)
-        return 1.5 * relative * max(out.norm, gradient.norm) * uneven
+        return 1.5 * relative * max(out.norm, gradient.norm) * uneven * _outliers(term, out, gradient.size / out.size)
     scale = forward.named("weight")
     relative = hypot(gradient.relative, term.relative, scale.relative if scale else 0.0, forward.rounding)
     typical = gradient.norm * (scale.rms if scale else call.result.rms) / term.rms if term.norm else 0.0

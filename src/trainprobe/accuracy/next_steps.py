@@ -7,6 +7,7 @@ import shlex
 from trainprobe.accuracy.comparison import Comparison
 from trainprobe.accuracy.distance import GROSS
 from trainprobe.accuracy.origins import Cause
+from trainprobe.spans import format_spans
 
 
 def next_commands(comparison: Comparison, *, wrote_report: bool) -> list[str]:
@@ -21,7 +22,16 @@ def next_commands(comparison: Comparison, *, wrote_report: bool) -> list[str]:
             command = run.manifest.get("command")
             if not isinstance(command, list):
                 return []  # recorded from Python
-            words = ["trainprobe", "record", "-o", f"{path}-{suffix}", *options, *kept, "--", *map(str, command)]
+            words = [
+                "trainprobe",
+                "record",
+                "-o",
+                f"{path}-{suffix}",
+                *options,
+                *kept,
+                "--",
+                *map(str, command),
+            ]
             commands.append(shlex.join(words))
         compare = ["trainprobe", "compare", *(f"{path}-{suffix}" for path in paths)]
         return [*commands, shlex.join([*compare, *(["-o", "report"] if suffix == "whole" else [])])]
@@ -29,11 +39,17 @@ def next_commands(comparison: Comparison, *, wrote_report: bool) -> list[str]:
     if origin is None:
         drew = any(finding.code == Cause.RANDOM.value for finding in comparison.findings)
         return record_again("nodropout", "--no-dropout", "--deterministic") if drew else []
-    if origin.cause in (Cause.WEIGHT, Cause.INPUT) and origin.error > GROSS and None in (r.manifest.get("seed") for r in runs):
+    if (
+        origin.cause in (Cause.WEIGHT, Cause.INPUT)
+        and origin.error > GROSS
+        and None in (r.manifest.get("seed") for r in runs)
+    ):
         return record_again("seeded", "--deterministic")
+    steps = format_spans(step for step in comparison.compared["steps"] if step <= origin.step)
     if "module" in (run.manifest.get("level") for run in runs):
-        return record_again("api", "--steps", f"0-{origin.step}", "--level", "api")
-    if "elements" not in origin.evidence and origin.tensors is not None:
-        if commands := record_again("whole", "--steps", f"0-{origin.step}", "--tensors", origin.module or "*"):
-            return commands
+        return record_again("api", "--steps", steps, "--level", "api")
+    commands = record_again("whole", "--steps", steps, "--tensors", origin.module or "*")
+    # A differing argument, weight or line of code speaks for itself; a kernel needs its tensors.
+    if commands and origin.cause in (Cause.RESULT, Cause.NAN) and "elements" not in origin.evidence:
+        return commands
     return [] if wrote_report else [shlex.join(["trainprobe", "compare", *paths, "-o", "report"])]

@@ -29,7 +29,9 @@ class Family(enum.Enum):
     )
     JOIN = "cat|[hv]?stack|pad|setitem|scatter|index_put|index_copy|masked_scatter|memory written in place"
     GATHER = "getitem|embedding|gather|index_select|take(_along_dim)?|masked_select"
-    KINK = "relu6?|leaky_relu|hardtanh|threshold|abs|clamp(_min|_max)?|a?max|a?min|maximum|minimum|.*max_pool.*|topk|sort"
+    KINK = (
+        "relu6?|leaky_relu|hardtanh|threshold|abs|clamp(_min|_max)?|a?max|a?min|maximum|minimum|.*max_pool.*|topk|sort"
+    )
     ADD = "add|r?sub"
     SCATTER_ADD = "index_add|scatter_add"
     SUM = "sum|cumsum|norm|logsumexp"

@@ -7,9 +7,9 @@ import enum
 import math
 from typing import Any
 
+from trainprobe.accuracy.side import Side
 from trainprobe.findings import Finding, Severity
 from trainprobe.store.schema import Kind, Phase
-from trainprobe.store.step import Step
 
 
 class Cause(enum.Enum):
@@ -23,9 +23,11 @@ class Cause(enum.Enum):
     MISSING = "call-missing"
     WEIGHT = "weight-differs"
     INPUT = "input-differs"
+    SAVED = "saved-tensor-differs"
     RECOMPUTE = "recomputation-differs"
     GRADIENT = "gradient-missing"
     UPDATE = "update-differs"
+    NO_UPDATE = "update-missing"
     EXCHANGE = "collective-differs"
     # After these the runs differ with no call at fault.
     RANDOM = "random-draw-differs"
@@ -41,7 +43,10 @@ _WORDING = {
         "{op} returns NaN or infinite values that the benchmark does not have",
         "Check this call's inputs for values that its dtype or kernel cannot take.",
     ),
-    Cause.ARGUMENT: ("{op} is called with other arguments", "Make the arguments the same, then record again."),
+    Cause.ARGUMENT: (
+        "{op} is called with other arguments",
+        "Make the arguments the same, then record again.",
+    ),
     Cause.DTYPE: (
         "{op} works in lower precision than in the benchmark",
         "Remove the cast, or turn autocast off around this call.",
@@ -62,17 +67,22 @@ _WORDING = {
         "the batch differs ({tensor})",
         "Check the data, its order and its preparation; --deterministic seeds the shuffling.",
     ),
+    Cause.SAVED: ("the tensor saved as {tensor} differs", "Check the code that makes it, outside PyTorch."),
     Cause.RECOMPUTE: (
         "{op} gives another result when it is recomputed for the backward pass",
         "Restore the random state and the autocast settings before recomputing (preserve_rng_state=True).",
     ),
     Cause.GRADIENT: (
-        "gradient flows through {op} in only one of the runs",
+        "at {op}, a gradient flows in only one of the runs",
         "Look for a detach(), a no_grad block or a frozen parameter.",
     ),
     Cause.UPDATE: (
         "{op} changes {tensor} differently, though gradient and state agree",
         "Compare the two optimizers: class, settings and step count.",
+    ),
+    Cause.NO_UPDATE: (
+        "a parameter gets an update in only one of the runs",
+        "Check which parameters each optimizer was given.",
     ),
     Cause.EXCHANGE: (
         "{op} returns a result that the recorded ranks' inputs do not explain",
@@ -108,17 +118,18 @@ class Origin:
     expected: float = 0.0
     tensor: str = ""
     tensors: tuple[int, int] | None = None  # the pair that showed it
+    follows_from_any_error: bool = False  # such as a tie: no news once the runs have parted
     details: list[str] = dataclasses.field(default_factory=list)
     evidence: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def at(cls, cause: Cause, step: Step, call: int, *, in_benchmark: bool = False) -> Origin:
-        calls = step.calls
-        phase = Phase.BACKWARD if calls.phase[call] == Phase.RECOMPUTE else calls.phase[call]
-        if calls.kind[call] == Kind.LOSS:
-            phase = Phase.BACKWARD
+    def at(cls, cause: Cause, side: Side, call: int, *details: str, phase: str | None = None) -> Origin:
+        calls = side.calls
+        if phase is None:
+            is_backward = calls.phase[call] == Phase.RECOMPUTE or calls.kind[call] == Kind.LOSS
+            phase = Phase.BACKWARD if is_backward else calls.phase[call]
         place = calls.module[call], calls.op[call], calls.file[call], calls.line[call], calls.source[call]
-        return cls(cause, phase, *place, call, in_benchmark)
+        return cls(cause, phase, *place, call, side.is_benchmark, details=list(details))
 
     @property
     def is_fault(self) -> bool:

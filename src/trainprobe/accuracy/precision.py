@@ -20,19 +20,27 @@ def unit(dtype: str) -> float:
     return _UNITS.get(dtype) or (6e-2 if dtype.startswith("float8") else FLOAT32)
 
 
+def _applies_weight_matrix(step: Step, call: int) -> bool:
+    calls, tensors = step.calls, step.tensors
+    if calls.phase[call] != Phase.FORWARD or calls.kind[call] == Kind.MODULE:
+        return False
+    kind = family(calls.op[call])
+    if kind is Family.PRODUCT:
+        return any(tensors.name[t] or tensors.requires_grad[t] for t in calls.inputs[call])
+    is_own_code = calls.kind[call] == Kind.OPAQUE and kind is Family.OTHER
+    return is_own_code and any(
+        tensors.role[t] is Role.PARAMETER and len(tensors.shape[t]) > 1 for t in calls.inputs[call]
+    )
+
+
 def _working_dtype(step: Step) -> str:
     """The dtype of nearly all the calls that apply a weight matrix."""
-    calls, tensors = step.calls, step.tensors
-    counts: collections.Counter[str] = collections.Counter()
-    for call in range(calls.count):
-        if calls.phase[call] == Phase.FORWARD and calls.kind[call] != Kind.MODULE:
-            kind = family(calls.op[call])
-            is_layer = calls.kind[call] == Kind.OPAQUE and kind is Family.OTHER and any(
-                tensors.role[t] is Role.PARAMETER and len(tensors.shape[t]) > 1 for t in calls.inputs[call]
-            )
-            if (kind is Family.PRODUCT or is_layer) and (outputs := calls.outputs[call]):
-                if tensors.requires_grad[outputs[0]] or any(tensors.name[t] for t in calls.inputs[call]):
-                    counts[tensors.dtype[outputs[0]]] += 1
+    counts = collections.Counter(
+        step.tensors.dtype[tensor]
+        for call in range(step.calls.count)
+        if _applies_weight_matrix(step, call)
+        for tensor in step.calls.outputs[call][:1]
+    )
     narrow = [(count, dtype) for dtype, count in counts.items() if unit(dtype) > FLOAT32]
     if narrow and sum(count for count, _ in narrow) >= _RUN_WIDE_SHARE * counts.total():
         return max(narrow)[1]

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from trainprobe.accuracy.elements import element_statistics
-from trainprobe.accuracy.judge import StepJudge
+from trainprobe.accuracy.judge import judge_step
 from trainprobe.accuracy.origins import Origin
 from trainprobe.accuracy.precision import Precision
 from trainprobe.accuracy.side import Side
+from trainprobe.accuracy.step_pair import StepPair
 from trainprobe.accuracy.table import Row, StepTable
 from trainprobe.accuracy.tally import Tally
 from trainprobe.findings import Finding
@@ -29,17 +30,17 @@ def compare_rank(
 
 def _compare_step(number: int, bench: Step, target: Step, tally: Tally, on_row: Callable[[Row], None] | None) -> None:
     table = StepTable(tally.rank, number, bench, target) if on_row else None
-    judge = StepJudge(number, bench, target, tally, table.observe if table else None)
-    judge.run()
+    pair = StepPair(number, bench, target, tally, table.observe if table else None)
+    judge_step(pair)
     for origin in tally.origins.values():
         if origin.step == number:
             _add_evidence(origin, bench, target)
-    _count(judge.bench, judge.target, tally)
-    _remark_on_precision(judge.precision, tally)
+    _count(pair.bench, pair.target, tally)
+    _remark_on_precision(pair.precision, tally)
     for name, step in (("benchmark", bench), ("target", target)):
         _remark_on_step(name, number, step, tally)
     if table and on_row:
-        for row in table.rows(judge.bench, judge.target, judge.origin_calls):
+        for row in table.rows(pair.bench, pair.target):
             on_row(row)
 
 
@@ -50,7 +51,8 @@ def _add_evidence(origin: Origin, bench: Step, target: Step) -> None:
     while module >= 0:
         callers.append(f"{calls.file[module]}:{calls.line[module]}")
         module = calls.parent[module]
-    origin.evidence |= {"micro_step": calls.micro_step[origin.call], "callers": list(dict.fromkeys(callers))}
+    callers = [caller for caller in dict.fromkeys(callers) if caller != f"{origin.file}:{origin.line}"]
+    origin.evidence |= {"micro_step": calls.micro_step[origin.call], "callers": callers}
     if origin.tensors is not None:
         b, t = origin.tensors
         origin.evidence |= {"shape": list(target.tensors.shape[t]), "dtype": target.tensors.dtype[t]}
@@ -72,8 +74,10 @@ def _count(bench: Side, target: Side, tally: Tally) -> None:
             outputs = calls.outputs[call]
             # Logging computes nothing that is differentiated, and cannot make a comparison incomplete.
             is_result = bool(outputs) and side.tensors.call[outputs[0]] == call
-            in_model = calls.parent[call] >= 0 and is_result and (
-                side.tensors.requires_grad[outputs[0]] or any(side.tensors.name[t] for t in calls.inputs[call])
+            in_model = (
+                calls.parent[call] >= 0
+                and is_result
+                and (side.tensors.requires_grad[outputs[0]] or any(side.tensors.name[t] for t in calls.inputs[call]))
             )
             if in_model or calls.phase[call] == Phase.BACKWARD or calls.kind[call] in (Kind.SAVED, Kind.UPDATE):
                 counts.model_calls[which] += 1
@@ -87,17 +91,18 @@ def _remark_on_precision(precision: Precision, tally: Tally) -> None:
         tally.remark(Finding("warning", "precision-differs", message, advice))
     for family, (ours, theirs) in precision.reduced.items():
         if ours != theirs:
-            message = f"float32 {family} may use {theirs or 'float32'} in the target, {ours or 'float32'} in the benchmark"
+            message = (
+                f"float32 {family} may use {theirs or 'float32'} in the target, {ours or 'float32'} in the benchmark"
+            )
             tally.remark(Finding("warning", "precision-differs", message, advice, op=family))
 
 
 def _remark_on_step(run: str, number: int, step: Step, tally: Tally) -> None:
-    place = {"rank": tally.rank, "step": number}
     if not step.complete:
         message = f"the {run} ended in the middle of step {number}; only its start was compared"
-        tally.remark(Finding("warning", "step-unfinished", message, "See the job's log.", op=run, **place))
-    if step.marker.get("update_skipped"):
-        message = f"GradScaler skipped step {number} of the {run}; gradients that overflowed were not judged"
-        tally.remark(Finding("info", "update-skipped", message, op=run, **place))
+        tally.remark(Finding("warning", "step-unfinished", message, "See the job's log.", tally.rank, number))
+    if step.marker.get("update_skipped") and run == "benchmark":
+        message = f"GradScaler skipped step {number}, whose overflowed gradients were not judged"
+        tally.remark(Finding("info", "overflow", message))
     for note in step.notes:
         tally.remarks.setdefault(note, Finding("info", "unseen", note))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -19,7 +20,9 @@ _UNMEASURED = -1.0
 
 
 class Side:
-    def __init__(self, step: Step, precision: Precision, partner: Sequence[int]) -> None:
+    def __init__(self, step: Step, precision: Precision, partner: Sequence[int], *, is_benchmark: bool) -> None:
+        self.is_benchmark = is_benchmark
+        self.name = "benchmark" if is_benchmark else "target"
         self.step = step
         self.calls = step.calls
         self.tensors = step.tensors
@@ -29,6 +32,8 @@ class Side:
         self._measured = array.array("d", [_UNMEASURED]) * step.tensors.count
         self._predicted: dict[int, float] = {}
         self.accounted = bytearray(step.calls.count)  # by call: judged, itself or at its region's border
+        self.blamed: set[int] = set()  # calls known to be wrong; their gradients are no news
+        self.origins: set[int] = set()
 
     def is_measured(self, tensor: int) -> bool:
         return self._measured[tensor] != _UNMEASURED
@@ -77,7 +82,6 @@ class Side:
         """Carry the errors through calls that the other run lacks. None may round worse than `coarsest`."""
         region = self.region(tensors, skip_predicted=True)
         for call in region:
-            self.accounted[call] = True
             outputs = self.calls.outputs[call]
             rounding = min(coarsest, max(map(unit, self.dtypes(outputs)), default=FLOAT32))
             for tensor, error in zip(outputs, self.explain(call, rounding), strict=True):
@@ -119,7 +123,16 @@ class Side:
         if calls.phase[call] == Phase.BACKWARD and calls.forward[call] >= 0:
             return self._explain_backward(call, rounding, outputs)
         kind_of_operator, forward = self._forward(call, rounding)
-        return [forward_error(kind_of_operator, forward, out) for out in outputs]
+        # Unseen clipping scales each gradient by the norm of them all.
+        shared = self._error_of_all_gradients if (kind, calls.phase[call]) == (Kind.OPAQUE, Phase.OPTIMIZER) else 0.0
+        return [forward_error(kind_of_operator, forward, out) + shared * out.norm for out in outputs]
+
+    @functools.cached_property
+    def _error_of_all_gradients(self) -> float:
+        calls = self.calls
+        gradients = [calls.outputs[call][0] for call, kind in enumerate(calls.kind) if kind == Kind.GRADIENT]
+        norm = math.hypot(*(self.tensors.norm[tensor] for tensor in gradients))
+        return math.hypot(*map(self.error, gradients)) / norm if norm else 0.0
 
     def _forward(self, call: int, rounding: float) -> tuple[Family, Call]:
         calls, precision = self.calls, self._precision

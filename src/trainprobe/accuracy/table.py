@@ -10,7 +10,8 @@ from typing import Any
 from trainprobe.accuracy.distance import Distance
 from trainprobe.accuracy.elements import element_statistics
 from trainprobe.accuracy.side import Side
-from trainprobe.store.schema import Kind, Phase
+from trainprobe.accuracy.step_pair import Link
+from trainprobe.store.schema import Phase
 from trainprobe.store.step import Step
 from trainprobe.store.whole import WholeTensors
 
@@ -29,10 +30,10 @@ class StepTable:
         self._whole = WholeTensors(bench), WholeTensors(target)
         self._seen: dict[int, list[tuple[str, int, int, Distance, float]]] = collections.defaultdict(list)
 
-    def observe(self, b: int, t: int, link: tuple[str, int, int], gap: Distance, explained: float) -> None:
+    def observe(self, t: int, link: Link, gap: Distance, explained: float) -> None:
         self._seen[t].append((*link, gap, explained))
 
-    def rows(self, bench: Side, target: Side, origins: set[int]) -> Iterator[Row]:
+    def rows(self, bench: Side, target: Side) -> Iterator[Row]:
         """In the target's order. A call of the benchmark's own stands after the pair that precedes it."""
         after: dict[int, list[int]] = collections.defaultdict(list)
         previous = -1
@@ -43,11 +44,11 @@ class StepTable:
                 previous = t
         for t in range(-1, target.calls.count):
             if t >= 0 and target.partner[t] < 0:
-                yield self._lone_row(target, t, "origin" if t in origins else "only in target")
+                yield self._lone_row(target, t)
             elif t >= 0:
-                yield from self._paired_rows(bench, target, t, t in origins)
+                yield from self._paired_rows(bench, target, t)
             for b in after.get(t, ()):
-                yield self._lone_row(bench, b, "only in benchmark")
+                yield self._lone_row(bench, b)
 
     def _row(self, side: Side, call: int, **cells: Any) -> Row:
         calls = side.calls
@@ -55,13 +56,14 @@ class StepTable:
             cells[name] = getattr(calls, name)[call]
         return [*self._place, *(cells.get(name) for name in COLUMNS[2:])]
 
-    def _lone_row(self, side: Side, call: int, status: str) -> Row:
-        if side.calls.phase[call] == Phase.RECOMPUTE and status != "origin":
-            status = "recomputed"
-        column = "bench_args" if status == "only in benchmark" else "target_args"
+    def _lone_row(self, side: Side, call: int) -> Row:
+        status = "recomputed" if side.calls.phase[call] == Phase.RECOMPUTE else f"only in {side.name}"
+        status = "origin" if call in side.origins else status
+        column = "bench_args" if side.is_benchmark else "target_args"
         return self._row(side, call, status=status, **{column: side.calls.args[call]})
 
-    def _paired_rows(self, bench: Side, target: Side, t: int, is_origin: bool) -> Iterator[Row]:
+    def _paired_rows(self, bench: Side, target: Side, t: int) -> Iterator[Row]:
+        is_origin = t in target.origins
         shared = {
             "bench_args": bench.calls.args[target.partner[t]],
             "target_args": target.calls.args[t],
@@ -72,12 +74,12 @@ class StepTable:
         for name, ours, theirs, gap, explained in self._seen.get(t, ()):
             norm = bench.tensors.norm[ours]
             exact = element_statistics(self._whole[0].get(ours), self._whole[1].get(theirs)) or {}
-            status = "differs" if gap.mismatch else "explained" if gap.absolute else "equal"
+            status = "inherited" if gap.absolute or gap.mismatch else "equal"
             yield self._row(
                 target,
                 t,
                 tensor=name,
-                status="origin" if is_origin else "differs" if status == "explained" and target.calls.kind[t] in (Kind.MODULE, Kind.SAVED) else status,
+                status="origin" if is_origin else status,
                 error=gap.relative,
                 expected=explained / norm if norm and not math.isnan(explained) else None,
                 shape=str(list(target.tensors.shape[theirs])),

@@ -57,6 +57,8 @@ class Tally:
     exchanges: list[Exchange] = dataclasses.field(default_factory=list)
     losses: list[Loss] = dataclasses.field(default_factory=list)
     spread: list[tuple[str, float]] = dataclasses.field(default_factory=list)  # after the first origin
+    spread_is_complete: bool = False
+    parted: bool = False  # the runs took different numbers of updates
     largest_output_error: float = 0.0
     escaped: float = 0.0  # the largest relative error among values that Python has taken out of tensors
     weights: WeightHistory = dataclasses.field(default_factory=WeightHistory)

@@ -14,7 +14,16 @@ from trainprobe.findings import Finding
 
 _SHEET_ROWS = 1_048_576
 _FINDING_COLUMNS = ("severity", "code", "message", "rank", "step", "module", "op", "file", "line", "advice")
-_WIDTHS = {"module": 40, "op": 36, "message": 90, "advice": 70, "source": 60, "file": 40, "status": 17, "code": 22}
+_WIDTHS = {
+    "module": 40,
+    "op": 36,
+    "message": 90,
+    "advice": 70,
+    "source": 60,
+    "file": 40,
+    "status": 17,
+    "code": 22,
+}
 
 
 def _csv_cell(value: Any) -> Any:
@@ -34,7 +43,9 @@ class TableFiles:
         self._text = open(os.path.join(folder, self.names[1]), "w", newline="", encoding="utf-8-sig")  # noqa: SIM115
         self._csv = csv.writer(self._text)
         self._csv.writerow(columns)
-        self._book = xlsxwriter.Workbook(os.path.join(folder, self.names[0]), {"constant_memory": True, "tmpdir": folder})
+        self._book = xlsxwriter.Workbook(
+            os.path.join(folder, self.names[0]), {"constant_memory": True, "tmpdir": folder}
+        )
         self._bold = self._book.add_format({"bold": True})
         self._number = self._book.add_format({"num_format": "0.000E+00"})
         self._marked = self._book.add_format({"bold": True, "font_color": "#9C0006", "bg_color": "#FFC7CE"})

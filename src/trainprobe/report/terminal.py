@@ -50,6 +50,10 @@ class Screen:
 
     def findings(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
-            self.line((f"  {finding.severity:<{_LABEL_WIDTH}}", _STYLES[finding.severity]), finding.message, (f" [{finding.code}]", "dim"))
+            self.line(
+                (f"  {finding.severity:<{_LABEL_WIDTH}}", _STYLES[finding.severity]),
+                finding.message,
+                (f" [{finding.code}]", "dim"),
+            )
             for text in filter(None, (place_of(finding), finding.advice)):
                 self.field("", text, style="dim")

@@ -70,9 +70,7 @@ def _call_table(calls: list[CallRow]) -> Any:
     return pa.table(columns)
 
 
-def _tensor_table(
-    tensors: list[TensorRow], fingerprints: NDArray[np.float32], digests: NDArray[np.int64]
-) -> Any:
+def _tensor_table(tensors: list[TensorRow], fingerprints: NDArray[np.float32], digests: NDArray[np.int64]) -> Any:
     sketches = pa.array(np.ascontiguousarray(fingerprints[:, : fingerprint.SKETCH]).reshape(-1))
     return pa.table(
         {

@@ -41,6 +41,8 @@ class ApiCalls:
         tensors, values = arguments.split(operator, args, kwargs)
         if operator.allocates:
             tensors = []
+        if operator.shares and any(self._is_uninitialised(tensor) for _, tensor in tensors):
+            return None  # about to be filled from outside PyTorch
         is_data = tape.in_script and not (tape.function_depth or tape.backward_depth)
         if is_data and not any(tape.is_computed(tensor) for _, tensor in tensors) and not operator.allocates:
             return None

@@ -35,7 +35,8 @@ class BackwardCalls:
 
     def will_reduce(self, model: torch.nn.Module) -> None:
         """DDP averages gradients in C++, so its result is read when backward() returns."""
-        self._reduced.update(id(parameter) for parameter in model.parameters())
+        if model.require_backward_grad_sync and torch.is_grad_enabled():
+            self._reduced.update(id(parameter) for parameter in model.parameters())
 
     def begin(self, roots: Any, seeds: Any) -> None:
         tape, gradients = self._tape, self._tape.gradients

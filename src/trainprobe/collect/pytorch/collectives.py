@@ -61,11 +61,12 @@ class Collectives:
         if name == "broadcast" and values.get("root") != group.rank():
             inputs = []
         is_data = tape.in_script and not tape.backward_depth
-        if is_data and not any(tape.is_computed(tensor) for _, tensor in inputs):
-            if not any(tensor.is_floating_point() for _, tensor in outputs):
-                for _, tensor in outputs:
-                    tape.ledger.invalidate(tape.ledger.memory(tensor))
-                return None
+        # Without inputs, floats may be another rank's results, as between the stages of a pipeline.
+        may_be_results = not inputs and name == "recv" and any(t.is_floating_point() for _, t in outputs)
+        if is_data and not (may_be_results or any(tape.is_computed(t) for _, t in (*inputs, *outputs))):
+            for _, tensor in outputs:  # batches, counters and timings
+                tape.ledger.invalidate(tape.ledger.memory(tensor))
+            return None
         op = f"torch.distributed.{name}"
         row = tape.draft(Kind.COLLECTIVE, op, tape.sites.current(), arguments.to_json(values), Phase.COMMUNICATION)
         row.input_names = [input_name for input_name, _ in inputs]
@@ -83,7 +84,7 @@ class Collectives:
         members = f"{ranks[0]}..{ranks[-1]}/{len(ranks)}" if len(ranks) > 8 else ",".join(map(str, ranks))
         values: dict[str, Any] = {"group": members, "sequence": self._launched[members, point_to_point]}
         self._launched[members, point_to_point] += 1
-        options = args[-1] if args else None
+        options: Any = args[-1] if args else None
         if hasattr(options, "reduceOp"):
             known = (name for name in _REDUCTIONS if options.reduceOp == getattr(torch.distributed.ReduceOp, name))
             values["reduction"] = next(known, "other").lower()

@@ -186,10 +186,7 @@ class Fingerprints:
                 tensor = tensor.float()
             self._digests[index] = fingerprint.fingerprint_into(to_numpy(tensor), _limit(dtype), out)
         elif not (
-            tensor.is_cpu
-            and dtype.is_floating_point
-            and not reduced_precision("cpu")
-            and _ordinary_into(tensor, out)
+            tensor.is_cpu and dtype.is_floating_point and not reduced_precision("cpu") and _ordinary_into(tensor, out)
         ):
             row, digest = without_synchronising(tensor, _HOST_CHUNK if tensor.is_cpu else _DEVICE_CHUNK)
             self._on_device.setdefault(tensor.device, []).append((index, row, digest))

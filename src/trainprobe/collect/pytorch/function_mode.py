@@ -19,6 +19,7 @@ class RecordingMode(TorchFunctionMode):
         super().__init__()
         self.recorder: Recorder | None = None
         self.in_optimizer = False
+        self.in_call = False  # what an operator does inside is its own affair
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -38,7 +39,11 @@ class RecordingMode(TorchFunctionMode):
                 recorder.updates.dtypes.add(result.dtype)
             return result
         pending = recorder.guarded(recorder.api.before, operator, args, kwargs)
-        result = func(*args, **kwargs)
+        self.in_call = True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self.in_call = False
         if pending is not None:
             recorder.guarded(recorder.api.after, pending, result)
         return result
@@ -47,12 +52,12 @@ class RecordingMode(TorchFunctionMode):
         """Put the mode on this thread's stack, or take it off.
 
         Recording starts and stops inside the script's own `with` blocks, which pop whatever is on top.
-        So the mode goes underneath, but above the default-device mode, which insists on the bottom.
+        So the mode goes underneath, but above that of set_default_device, which insists on the bottom.
         """
         stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
         stack = [mode for mode in reversed(stack) if mode is not self]
         if on:
-            stack.insert(int(bool(stack) and type(stack[0]).__name__ == "DeviceContext"), self)
+            stack.insert(int(bool(stack) and hasattr(stack[0], "old_device")), self)
         for mode in stack:
             torch._C._push_on_torch_function_stack(mode)
 

@@ -77,7 +77,12 @@ class Gradients:
                 if not passes_on:
                     name = f"grad.{place}" if len(outputs) > 1 else "grad"
                     entry = claim.backward, tensor.output_nr, _NO_PARTS if is_inner else number
-                    self._hook(node.register_prehook, self._enter, *entry, f"inner{len(claim.tensors)}" if is_inner else name)
+                    self._hook(
+                        node.register_prehook,
+                        self._enter,
+                        *entry,
+                        f"inner{len(claim.tensors)}" if is_inner else name,
+                    )
         if backward is not None and fresh:
             self._claim_interior(backward, fresh)
 

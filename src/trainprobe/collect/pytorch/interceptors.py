@@ -77,7 +77,7 @@ class Interceptors:
 
     def _recorder_for_this_thread(self) -> Recorder | None:
         recorder = self._session.recorder
-        if recorder is None or self.suspended or self.mode.in_optimizer:
+        if recorder is None or self.suspended or self.mode.in_optimizer or self.mode.in_call:
             return None
         if threading.get_ident() == self._session.thread or torch._C._current_graph_task_id() >= 0:
             return recorder
@@ -95,7 +95,12 @@ class Interceptors:
         return _call_impl
 
     def call_module(
-        self, module: Module, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool
+        self,
+        module: Module,
+        run: Callable[[], Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        compiled: bool,
     ) -> Any:
         session = self._session
         if session.thread not in (None, threading.get_ident()) and self._recorder_for_this_thread() is None:
@@ -109,9 +114,10 @@ class Interceptors:
             recorder, sealed = None, True
         elif recorder is not None and not (self.depth or is_pass or self._takes_results(recorder, args)):
             recorder = None  # a data transform
-        scope = recorder and recorder.guarded(recorder.modules.enter, module, args, kwargs, sealed=sealed)
-        if recorder is not None and isinstance(module, torch.nn.parallel.DistributedDataParallel):
-            if module.require_backward_grad_sync and torch.is_grad_enabled():
+        scope = None
+        if recorder is not None:
+            scope = recorder.guarded(recorder.modules.enter, module, args, kwargs, sealed=sealed)
+            if isinstance(module, torch.nn.parallel.DistributedDataParallel):
                 recorder.guarded(recorder.backward.will_reduce, module)
         return self._run_in_scope(recorder, scope, run, sealed=sealed, compiled=compiled)
 
@@ -141,11 +147,17 @@ class Interceptors:
             scope = Scope(-1, outer.path, name, site, keeps_tensors=outer.keeps_tensors)
             return recorder.modules.open(scope, site, tensors_in({"args": args, **kwargs}))
 
-        scope = recorder and recorder.guarded(enter, recorder)
+        scope = recorder.guarded(enter, recorder) if recorder is not None else None
         return self._run_in_scope(recorder, scope, run, sealed=True, compiled=True)
 
     def _run_in_scope(
-        self, recorder: Recorder | None, scope: Scope | None, run: Callable[[], Any], *, sealed: bool, compiled: bool
+        self,
+        recorder: Recorder | None,
+        scope: Scope | None,
+        run: Callable[[], Any],
+        *,
+        sealed: bool,
+        compiled: bool,
     ) -> Any:
         if compiled and recorder is not None:
             self._has_compiled = True
@@ -188,7 +200,7 @@ class Interceptors:
     def _patch_calls(self, recorder: Recorder) -> None:
         # Function.apply never reaches a mode. This base class is below it even if `apply` was bound early.
         def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            run = super(_SingleLevelFunction, function).apply
+            run = super(_SingleLevelFunction, function).apply  # type: ignore[misc]
             if is_compiling() or self._recorder_for_this_thread() is None or _is_plumbing(function):
                 return run(*args, **kwargs)
             pending = recorder.guarded(recorder.api.before_function, function, args, kwargs)

@@ -121,9 +121,7 @@ class Ledger:
         unshaped = data.is_nested or isinstance(data, torch.nn.parameter.UninitializedTensorMixin)
         shape = () if unshaped else tuple(data.shape)
         name = memory.name if memory is not None and role is not Role.VIEW else ""
-        self.rows.append(
-            TensorRow(role, dtype_name(data.dtype), shape, tensor.requires_grad, fingerprint, call, name)
-        )
+        self.rows.append(TensorRow(role, dtype_name(data.dtype), shape, tensor.requires_grad, fingerprint, call, name))
         self.bind(data, memory, len(self.rows) - 1)
         return len(self.rows) - 1
 

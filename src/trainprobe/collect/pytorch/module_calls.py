@@ -29,7 +29,11 @@ def _describe(cls: type) -> tuple[str, tuple[str, ...], Site]:
     code = getattr(inspect.unwrap(inspect.getattr_static(cls, "forward")), "__code__", None)
     if code is None:
         return f"{home}.{cls.__name__}", (), ("", 0)
-    return f"{home}.{cls.__name__}", code.co_varnames[1 : code.co_argcount], (code.co_filename, code.co_firstlineno)
+    return (
+        f"{home}.{cls.__name__}",
+        code.co_varnames[1 : code.co_argcount],
+        (code.co_filename, code.co_firstlineno),
+    )
 
 
 def _settings(module: Module) -> str:
@@ -49,14 +53,13 @@ class ModuleCalls:
         self._tape = tape
         self._globs = globs
 
-    def enter(
-        self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], *, sealed: bool
-    ) -> Scope | None:
+    def enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], *, sealed: bool) -> Scope | None:
         """`sealed` says that nothing inside the module will be seen."""
         tape, outer = self._tape, self._tape.scopes[-1]
         if len(tape.scopes) > MAX_MODULE_DEPTH:
             return None
-        name, parameters, (filename, line) = _describe(type(getattr(module, "_orig_mod", module)))
+        cls: type = type(module._modules.get("_orig_mod", module))
+        name, parameters, (filename, line) = _describe(cls)
         path = tape.names.path(module, search=tape.in_script and not tape.backward_depth)
         path = outer.path if path is None else path
         site = tape.sites.current()

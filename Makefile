@@ -1,0 +1,45 @@
+PYTHON ?= python3
+# The release that the tests run on. Elsewhere the project pins no framework.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint acceptance benchmarks
+
+demo: .venv/.base
+	$(BIN)/trainprobe record -o runs/demo-bench --overwrite examples/demo/train.py
+	$(BIN)/trainprobe record -o runs/demo-ported --overwrite examples/demo/train.py --ported
+	$(BIN)/trainprobe compare runs/demo-bench runs/demo-ported; test $$? -eq 1
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+acceptance: .venv/.dev
+	$(BIN)/pytest -m "acceptance or not acceptance"
+
+benchmarks: .venv/.dev build/msprobe/.ready
+	$(BIN)/python -m benchmarks.recording
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.detection
+	$(BIN)/python -m benchmarks.suite
+
+.venv/.base: pyproject.toml src/trainprobe.pth
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.dev: .venv/.base
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+build/msprobe/.ready: .venv/.dev
+	$(PYTHON) -m venv build/msprobe
+	build/msprobe/bin/pip install --quiet "$(TORCH)"
+	build/msprobe/bin/pip install --quiet mindstudio-probe==26.2.0 $$($(BIN)/pip freeze | grep '^transformers==')
+	touch $@

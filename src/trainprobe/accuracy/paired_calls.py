@@ -1,0 +1,226 @@
+"""Judging a pair of calls: is the error that leaves far above what the inputs and rounding explain?"""
+
+from __future__ import annotations
+
+import math
+
+from trainprobe.accuracy import arguments
+from trainprobe.accuracy.arguments import Difference
+from trainprobe.accuracy.distance import Distance, is_float
+from trainprobe.accuracy.exchanges import note_exchange
+from trainprobe.accuracy.operators import canonical, may_reorder_ties
+from trainprobe.accuracy.origins import Cause, Origin
+from trainprobe.accuracy.precision import FLOAT32, unit
+from trainprobe.accuracy.regions import Regions
+from trainprobe.accuracy.step_pair import Link, StepPair
+from trainprobe.store.schema import Kind, Phase, Role
+
+_REDRAWN = 0.02  # past this, a random call has drawn other numbers rather than computed badly
+_ESCAPES = ("item", "tolist", "numpy", "array", "to", "int")
+_SUMS = (Kind.SUM, Kind.GRADIENT)
+
+Gaps = list[tuple[Link, Distance]]
+
+
+class PairedCalls:
+    def __init__(self, pair: StepPair, regions: Regions) -> None:
+        self._pair = pair
+        self._regions = regions
+        self._rewritten: set[int] = set()  # calls whose arguments or inputs are not the benchmark's
+        self._trains = Kind.LOSS in pair.target.calls.kind
+
+    def judge(self, t: int) -> None:
+        pair, target = self._pair, self._pair.target
+        calls = target.calls
+        pair.bench.accounted[target.partner[t]] = target.accounted[t] = True
+        if calls.forward[t] in self._regions.held:
+            return  # its gradient belongs to the region as well
+        open_links, differences = self._take_inputs(t)
+        if open_links or differences or calls.forward[t] in self._rewritten or self._sums_unmeasured_parts(t):
+            self._rewritten.add(t)
+        links = [link for link in pair.outputs(t) if not pair.is_settled(link)]
+        gaps = [(link, gap) for link in links if (gap := pair.distance(link)) is not None]
+        differs = any(gap.absolute or gap.mismatch for _, gap in gaps)
+        explained = self._explain(t, differences) if differs else {}
+        if pair.observe is not None:
+            for link, gap in gaps:
+                pair.observe(t, link, gap, explained.get(link.bench, 0.0))
+        if calls.phase[t] == Phase.COMMUNICATION:
+            note_exchange(pair, self._regions, t, gaps, differences)
+        elif wrong := [found for found in gaps if differs and self._is_wrong(t, *found, explained)]:
+            link, gap = max(wrong, key=lambda found: (not found[1].mismatch, found[1].relative))
+            if self._blame_or_hold(t, link, gap, explained[link.bench], open_links, differences):
+                gaps = [found for found in gaps if found not in wrong]
+        elif differences or (differs and calls.phase[t] == Phase.FORWARD):
+            self._check_silent_differences(t, gaps, differences)
+        for link, gap in gaps:
+            pair.accept(link, gap)
+
+    def note_escape(self, t: int) -> None:
+        """A number that Python takes from a tensor may come back as an argument, with its error."""
+        if self._is_escape(t):
+            target, tally = self._pair.target, self._pair.tally
+            floats = [tensor for tensor in target.calls.inputs[t] if is_float(target.tensors.dtype[tensor])]
+            target.predict(floats)
+            tally.escaped = max(tally.escaped, min(target.relative_error(floats), 0.02))
+
+    def _is_escape(self, t: int) -> bool:
+        calls = self._pair.target.calls
+        return calls.kind[t] == Kind.API and canonical(calls.op[t]) in _ESCAPES and not calls.outputs[t]
+
+    def _take_inputs(self, t: int) -> tuple[list[Link], list[Difference]]:
+        pair, b = self._pair, self._pair.target.partner[t]
+        ours, theirs = pair.bench.calls, pair.target.calls
+        kind = theirs.kind[t]
+        if kind in _SUMS:  # parts arrive in no fixed order
+            return [], []
+        links = pair.inputs(t)
+        # With no loss, what the script takes out of the model is the result.
+        is_result = not self._trains and self._is_escape(t)
+        final = is_result or kind in (Kind.LOSS, Kind.SAVED, Kind.COLLECTIVE)
+        open_links = [link for link in links if not self._regions.settle(link, t, final=final, faults_only=is_result)]
+        if kind == Kind.SAVED:
+            pair.show(t, links)
+        differences = [] if theirs.phase[t] == Phase.BACKWARD else arguments.differences(ours.args[b], theirs.args[t])
+        if len(links) < max(len(ours.inputs[b]), len(theirs.inputs[t])):
+            differences = arguments.with_tensors(differences, ours.input_names[b], theirs.input_names[t])
+        return open_links, differences
+
+    def _sums_unmeasured_parts(self, t: int) -> bool:
+        bench, target = self._pair.bench, self._pair.target
+        return target.calls.kind[t] in _SUMS and not all(
+            side.is_measured(tensor)
+            for side, call in ((bench, target.partner[t]), (target, t))
+            for tensor in side.calls.inputs[call]
+        )
+
+    def _explain(self, t: int, differences: list[Difference]) -> dict[int, float]:
+        """By the benchmark's output tensor."""
+        pair, bench, target = self._pair, self._pair.bench, self._pair.target
+        b, is_backward = target.partner[t], target.calls.forward[t] >= 0
+        ours, theirs = bench.calls.outputs[b], target.calls.outputs[t]
+        if target.calls.forward[t] in target.blamed:
+            return dict.fromkeys(ours, math.inf)
+        if is_backward:  # a gradient is computed in the dtype in which it arrives
+            dtypes = (
+                bench.dtypes([*ours, *bench.calls.inputs[b]]),
+                target.dtypes([*theirs, *target.calls.inputs[t]]),
+            )
+        else:
+            dtypes = bench.dtypes(ours), target.dtypes(theirs)
+        rounding = pair.precision.allowed(*dtypes)
+        if pair.disturbed:  # a lower dtype that has been reported travels on
+            rounding = max(rounding, FLOAT32, *map(unit, target.dtypes(target.reads(t))))
+        if t in self._rewritten:
+            self._regions.predict(bench.reads(b), target.reads(t))
+        explained = dict(zip(ours, bench.explain(b, rounding), strict=False))
+        if t in self._rewritten:
+            others = dict(zip(theirs, target.explain(t, rounding), strict=False))
+            for link in pair.outputs(t):
+                explained[link.bench] = max(explained[link.bench], others[link.target])
+        if is_backward:
+            forward = bench.calls.args[bench.calls.forward[b]], target.calls.args[target.calls.forward[t]]
+            differences = arguments.differences(*forward)
+        inherited = sum(difference.gap for difference in differences if self._is_inherited(difference))
+        return {tensor: error + inherited * bench.tensors.norm[tensor] for tensor, error in explained.items()}
+
+    def _is_inherited(self, difference: Difference) -> bool:
+        return difference.gap <= 4 * self._pair.tally.escaped
+
+    def _is_wrong(self, t: int, link: Link, gap: Distance, explained: dict[int, float]) -> bool:
+        tensors = self._pair.bench.tensors, self._pair.target.tensors
+        runs_no_kernel = tensors[0].role[link.bench] is tensors[1].role[link.target] is Role.VIEW
+        if runs_no_kernel and t not in self._rewritten and not gap.is_gross:
+            return False
+        return self._pair.exceeds(gap, explained[link.bench])
+
+    def _blame_or_hold(
+        self,
+        t: int,
+        link: Link,
+        gap: Distance,
+        explained: float,
+        open_links: list[Link],
+        differences: list[Difference],
+    ) -> bool:
+        """True if the difference is held open, to be judged where it leaves its module."""
+        pair, target = self._pair, self._pair.target
+        if open_links:
+            origin = self._regions.suspect([f.bench for f in open_links], [f.target for f in open_links], t)
+        else:
+            origin = self._cause(t, link, gap, differences)
+        if origin is not None:
+            if open_links and origin.tensors is None:
+                origin.details += [str(difference) for difference in differences if not difference.is_guess]
+            pair.with_evidence(origin, link, gap, explained)
+        is_chance = origin is not None and not origin.is_fault and not open_links
+        may_be_undone = t in self._rewritten or not target.calls.inputs[t]
+        lasts = target.calls.kind[t] == Kind.GRADIENT or bool(target.tensors.name[link.target])
+        if (is_chance or (may_be_undone and gap.is_gross)) and not lasts:
+            self._regions.held[t] = origin
+            return True
+        if origin is not None:
+            pair.report(origin)
+        return False
+
+    def _cause(self, t: int, link: Link, gap: Distance, differences: list[Difference]) -> Origin | None:
+        bench, target = self._pair.bench, self._pair.target
+        calls, b = target.calls, target.partner[t]
+        stated = sorted((d for d in differences if not d.is_guess), key=lambda d: not d.changes_formula)
+        states = bench.calls.random_state[b], calls.random_state[t]
+        if stated and (stated[0].changes_formula or not all(states)):
+            return Origin.at(Cause.ARGUMENT, target, t, *map(str, stated))
+        if all(states) and (gap.mismatch in ("integer", "shape") or _REDRAWN < gap.relative < math.inf):
+            seeds = "were in different states" if states[0] != states[1] else "draw differently from the same state"
+            return Origin.at(Cause.RANDOM, target, t, f"the generators {seeds}")
+        if gap.mismatch in ("integer", "shape") and self._may_be_tie(t, link, gap):
+            return Origin.at(Cause.TIE, target, t)
+        if calls.kind[t] in _SUMS and t in self._rewritten:
+            return self._regions.suspect(bench.calls.inputs[b], calls.inputs[t], t)
+        if calls.phase[t] == Phase.BACKWARD:
+            return Origin.at(Cause.RESULT, target, t, *([f"it is the one for {link.name}"] if link.name else []))
+        lower = unit(target.tensors.dtype[link.target]) > unit(bench.tensors.dtype[link.bench])
+        return Origin.at(Cause.DTYPE if lower and not self._pair.precision.run_wide else Cause.RESULT, target, t)
+
+    def _may_be_tie(self, t: int, link: Link, gap: Distance) -> bool:
+        """An error of r in a call's input flips about that share of its discrete results."""
+        target = self._pair.target
+        if may_reorder_ties(target.calls.op[t]) or target.calls.kind[t] != Kind.API:
+            return True
+        moved = target.relative_error(target.calls.inputs[t])
+        share = 0.0 if gap.mismatch == "shape" else gap.relative**2 - 16 / target.tensors.size[link.target]
+        return moved > 0 and share < 200 * moved
+
+    def _check_silent_differences(self, t: int, gaps: Gaps, differences: list[Difference]) -> None:
+        """Another constant or a lower dtype is a fault even where its error hides in the noise."""
+        pair, target = self._pair, self._pair.target
+        stated = [d for d in differences if not (d.is_guess or self._is_inherited(d))]
+        formulas = [str(difference) for difference in stated if difference.changes_formula]
+        origin = self._lower_dtype(t, *gaps[0]) if gaps else None
+        if formulas and self._feeds_training(t):
+            origin = Origin.at(Cause.ARGUMENT, target, t, *formulas)
+        elif stated and not pair.disturbed and any(target.tensors.role[link.target] is Role.RESULT for link, _ in gaps):
+            message = f"{target.calls.op[t]} has other arguments, but the same result: {stated[0]}"
+            pair.remark(Cause.ARGUMENT.value, t, message, "Check that both forms mean the same.")
+        if origin is not None:
+            pair.report(pair.with_evidence(origin, *gaps[0], 0.0) if gaps else origin)
+
+    def _lower_dtype(self, t: int, link: Link, gap: Distance) -> Origin | None:
+        pair, bench, target = self._pair, self._pair.bench, self._pair.target
+        dtypes = bench.tensors.dtype[link.bench], target.tensors.dtype[link.target]
+        if dtypes[0] == dtypes[1] or pair.precision.run_wide or target.calls.phase[t] != Phase.FORWARD:
+            return None
+        if bench.dtypes(bench.calls.inputs[target.partner[t]]) != target.dtypes(target.calls.inputs[t]):
+            return None  # it began earlier
+        if unit(dtypes[1]) > unit(dtypes[0]) and self._feeds_training(t) and not pair.precision.other_policy:
+            return Origin.at(Cause.DTYPE, target, t) if gap.absolute else None
+        message = f"{target.calls.op[t]} returns another dtype: {Difference('its result', *dtypes)}"
+        pair.remark("dtype-differs", t, message, "Check that this is meant.")
+        return None
+
+    def _feeds_training(self, t: int) -> bool:
+        """False for what the script computes only to log it."""
+        target = self._pair.target
+        if target.calls.parent[t] >= 0 or target.calls.phase[t] != Phase.FORWARD or not self._trains:
+            return True
+        return any(target.tensors.requires_grad[tensor] for tensor in target.calls.outputs[t])

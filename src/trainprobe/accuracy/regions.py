@@ -1,0 +1,88 @@
+"""Judging code that the two runs do not share, by the tensors that leave it.
+
+Errors are predicted through each run's own calls, up to the next tensor that both runs have. A large
+difference there is held open until it leaves its module, since equivalent code may yet undo it: one run may
+scale the queries, and the other the scores.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from trainprobe.accuracy.blame import blame
+from trainprobe.accuracy.origins import Cause, Origin
+from trainprobe.accuracy.precision import FLOAT32, unit
+from trainprobe.accuracy.side import Side
+from trainprobe.accuracy.sources import Sources
+from trainprobe.accuracy.step_pair import Link, StepPair
+from trainprobe.store.schema import Kind
+
+
+class Regions:
+    def __init__(self, pair: StepPair, sources: Sources) -> None:
+        self._pair = pair
+        self._sources = sources
+        self.held: dict[int, Origin | None] = {}  # paired calls with an open difference, and its suspect
+
+    def settle(self, link: Link, consumer: int, *, final: bool, faults_only: bool = False) -> bool:
+        """Judge two tensors as they reach a paired call. False if they differ and that is held open."""
+        pair = self._pair
+        if pair.is_settled(link) or (gap := pair.distance(link)) is None:
+            return True
+        if pair.bench.tensors.call[link.bench] < 0 and pair.target.tensors.call[link.target] < 0:
+            self._sources.judge(link, gap, consumer)
+            return True
+        explained = self.predict([link.bench], [link.target])
+        if pair.exceeds(gap, explained):
+            if gap.is_gross and not final:
+                return False
+            origin = self.suspect([link.bench], [link.target], consumer)
+            if origin is not None and (origin.is_fault or not faults_only):
+                pair.report(pair.with_evidence(origin, link, gap, explained))
+        pair.accept(link, gap)
+        return True
+
+    def predict(self, ours: Sequence[int], theirs: Sequence[int]) -> float:
+        """The error to expect where the two runs reach these tensors by different code."""
+        bench, target, precision = self._pair.bench, self._pair.target, self._pair.precision
+        region = bench.predict(ours)
+        made = [tensor for call in region for tensor in bench.calls.outputs[call]]
+        coarsest = max(map(unit, bench.dtypes([*ours, *made])), default=FLOAT32)
+        if precision.run_wide or precision.other_policy or any(bench.calls.kind[c] == Kind.OPAQUE for c in region):
+            coarsest = max(coarsest, precision.working)
+        errors, opaque = [], []
+        for side, tensors, calls in (
+            (bench, ours, region),
+            (target, theirs, target.predict(theirs, coarsest)),
+        ):
+            for call in calls:
+                side.accounted[call] = True
+            errors.append(max(map(side.error, tensors), default=0.0))
+            opaque.append(any(n >= 0 and side.calls.kind[n] == Kind.OPAQUE for n in _producers(side, tensors)))
+        # A bound carried through a whole model is worthless; a run that saw only its borders has a better one.
+        if opaque[0] != opaque[1] and len(region) + len(calls) > 16:
+            return errors[opaque[1]]
+        return errors[0] if errors[0] == errors[1] else math.hypot(*errors)
+
+    def suspect(self, ours: Sequence[int], theirs: Sequence[int], consumer: int) -> Origin | None:
+        """What made these tensors differ. None if it is a fault that has been reported."""
+        bench, target = self._pair.bench, self._pair.target
+        regions = bench.region(ours), target.region(theirs)
+        for side, region in zip((bench, target), regions, strict=True):
+            if any(call in side.blamed or side.calls.forward[call] in side.blamed for call in region):
+                return None
+        # A call that does nothing in the target, such as dropout in eval mode, shows only in the benchmark.
+        for call in sorted({*regions[1], *(bench.partner[b] for b in regions[0])} - {-1}):
+            for candidate in (call, target.calls.forward[call]):
+                if candidate in self.held:
+                    return self.held[candidate]
+        origin = blame(bench, regions[0], target, regions[1])
+        if origin is None:
+            origin = Origin.at(Cause.ARGUMENT, target, consumer)
+            origin.details.append("it is given another tensor than in the benchmark")
+        return origin
+
+
+def _producers(side: Side, tensors: Sequence[int]) -> list[int]:
+    return [side.tensors.call[tensor] for tensor in tensors]

@@ -1,0 +1,159 @@
+"""One step of both runs: which tensors correspond, how far apart they are, and what has been found."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from trainprobe.accuracy.arguments import Difference
+from trainprobe.accuracy.distance import Distance, distance
+from trainprobe.accuracy.origins import Cause, Origin
+from trainprobe.accuracy.pairing import Pairing
+from trainprobe.accuracy.precision import Precision
+from trainprobe.accuracy.side import Side
+from trainprobe.accuracy.tally import Tally
+from trainprobe.findings import Finding
+from trainprobe.store.schema import Phase
+from trainprobe.store.step import Step
+
+MARGIN = 2.2  # an origin's error is at least this many times what is explained
+_LATER_MARGIN = 8.0  # on top, once a fault is about: its error is not noise, and travels differently
+_SOURCES = (Cause.WEIGHT, Cause.INPUT, Cause.SAVED)
+
+
+class Link(NamedTuple):
+    """Two tensors that stand in the same place."""
+
+    name: str
+    bench: int
+    target: int
+
+
+# Told of each compared output: the target's call, the link, its distance, and the error that was explained.
+Observer = Callable[[int, Link, Distance, float], None]
+
+
+def _matched(
+    names: Sequence[str], ours: Sequence[int], other_names: Sequence[str], theirs: Sequence[int]
+) -> list[Link]:
+    """Tensors pair up by name, where both calls have that name equally often."""
+    names, other_names = names or [""] * len(ours), other_names or [""] * len(theirs)
+    if len(ours) == len(theirs) and (names == other_names or set(names).isdisjoint(other_names)):
+        return list(map(Link, other_names, ours, theirs))
+    groups: dict[str, tuple[list[int], list[int]]] = collections.defaultdict(lambda: ([], []))
+    for which, (labels, tensors) in enumerate(((names, ours), (other_names, theirs))):
+        for label, tensor in zip(labels, tensors, strict=False):
+            groups[label][which].append(tensor)
+    return [Link(name, *pair) for name, (a, b) in groups.items() if len(a) == len(b) for pair in zip(a, b, strict=True)]
+
+
+class StepPair:
+    """Paired calls are named by the target's, `t`; the benchmark's is `target.partner[t]`."""
+
+    def __init__(self, number: int, bench: Step, target: Step, tally: Tally, observe: Observer | None) -> None:
+        pairing = Pairing(bench, target)
+        self.number = number
+        self.tally = tally
+        self.observe = observe
+        self.precision = Precision(bench, target)
+        self.bench = Side(bench, self.precision, pairing.of_bench, is_benchmark=True)
+        self.target = Side(target, self.precision, pairing.of_target, is_benchmark=False)
+        self.position = 0
+        self.disturbed = bool(tally.origins) or tally.parted
+        # Overflow under a loss scale is routine, unless the benchmark bears the same scale without it.
+        self.gradients_are_void = bool(bench.marker.get("update_skipped")) or (
+            bool(target.marker.get("update_skipped"))
+            and bench.marker.get("loss_scale") != target.marker.get("loss_scale")
+        )
+        self._settled: set[int] = set()
+
+    def inputs(self, t: int) -> list[Link]:
+        ours, theirs, b = self.bench.calls, self.target.calls, self.target.partner[t]
+        return _matched(ours.input_names[b], ours.inputs[b], theirs.input_names[t], theirs.inputs[t])
+
+    def outputs(self, t: int) -> list[Link]:
+        ours, theirs, b = self.bench.calls, self.target.calls, self.target.partner[t]
+        return _matched(ours.output_names[b], ours.outputs[b], theirs.output_names[t], theirs.outputs[t])
+
+    def distance(self, link: Link) -> Distance | None:
+        return distance(self.bench.tensors, link.bench, self.target.tensors, link.target)
+
+    def is_settled(self, link: Link) -> bool:
+        return link.bench << 32 | link.target in self._settled
+
+    def accept(self, link: Link, gap: Distance) -> None:
+        """From here on, this error is inherited. One that lies in few rows also adds up more in a sum."""
+        self._settled.add(link.bench << 32 | link.target)
+        self.tally.counts.tensors += 1
+        error = math.inf if gap.mismatch else gap.absolute * gap.doubt**1.5
+        self.bench.set_error(link.bench, error)
+        self.target.set_error(link.target, error)
+
+    def exceeds(self, gap: Distance, explained: float) -> bool:
+        if gap.mismatch:
+            return explained < math.inf
+        margin = MARGIN * (_LATER_MARGIN if self.disturbed else 1)
+        return gap.relative > self.tally.tolerance and gap.absolute / gap.doubt > margin * explained
+
+    def show(self, t: int, links: list[Link]) -> None:
+        """For the table: tensors that were judged where they were made."""
+        if self.observe is not None:
+            for link in links:
+                if (gap := self.distance(link)) is not None:
+                    self.observe(t, link, gap, math.nan)
+
+    def report(self, origin: Origin) -> None:
+        side = self.bench if origin.in_benchmark else self.target
+        if self.gradients_are_void and origin.phase not in (Phase.FORWARD, Phase.WEIGHT, Phase.INPUT):
+            return
+        if origin.cause not in _SOURCES:
+            if origin.call in side.blamed:
+                return
+            side.blamed.add(origin.call)
+        if self.disturbed and origin.follows_from_any_error:
+            return
+        side.origins.add(origin.call)
+        self.disturbed = True
+        self.tally.add_origin(self.placed(origin))
+
+    def placed(self, origin: Origin) -> Origin:
+        origin.step, origin.rank, origin.position = self.number, self.tally.rank, self.position
+        return origin
+
+    def with_evidence(self, origin: Origin, link: Link, gap: Distance, explained: float) -> Origin:
+        """An origin keeps the first, and nearest, tensors that showed it."""
+        if origin.tensors is not None:
+            return origin
+        ours, theirs, b, t = self.bench.tensors, self.target.tensors, link.bench, link.target
+        origin.error, origin.tensors = gap.relative, (b, t)
+        origin.expected = explained / ours.norm[b] if ours.norm[b] else 0.0
+        origin.follows_from_any_error = origin.cause is Cause.TIE or (
+            gap.mismatch == "shape" and origin.cause is not Cause.WEIGHT
+        )
+        if origin.cause not in _SOURCES:
+            side = self.bench if origin.in_benchmark else self.target
+            origin.inherited = side.relative_error(side.calls.inputs[origin.call])
+        if gap.mismatch == "shape":
+            origin.details.append(str(Difference("the shape", list(ours.shape[b]), list(theirs.shape[t]))))
+        elif gap.mismatch in ("nan", "mask"):
+            counts = [
+                f"{side.nans[n]:.0f} NaN, {side.infs[n]:.0f} infinite and {side.extremes[n]:.0f} extreme values"
+                for side, n in ((ours, b), (theirs, t))
+            ]
+            differ = f"the target has {counts[1]}, the benchmark {counts[0]}"
+            origin.details.append("other elements are masked" if counts[0] == counts[1] else differ)
+            if origin.cause is Cause.RESULT and theirs.nans[t] + theirs.infs[t] > ours.nans[b] + ours.infs[b]:
+                origin.cause = Cause.NAN
+        if ours.dtype[b] != theirs.dtype[t] and not (origin.details and origin.cause is Cause.DTYPE):
+            origin.details.append(str(Difference("the dtype", ours.dtype[b], theirs.dtype[t])))
+        return origin
+
+    def remark(self, code: str, t: int, message: str, advice: str) -> None:
+        calls = self.target.calls
+        place = self.tally.rank, self.number, calls.module[t], calls.op[t], calls.file[t], calls.line[t]
+        self.tally.remark(Finding("warning", code, message, advice, *place))
+
+    def doubt(self, code: str, message: str, advice: str) -> None:
+        self.tally.doubts.setdefault(code, Finding("warning", code, message, advice, self.tally.rank, self.number))

@@ -1,0 +1,48 @@
+"""What was stored stays readable, and what is damaged is refused."""
+
+import shutil
+
+import duckdb
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import trainprobe
+from tests.runs import ROOT, cli, codes, fit, mlp, place
+
+# Two runs of one step, as format version 1 wrote them. Never regenerate these.
+VERSION_1 = ROOT / "tests/store/version1"
+
+
+def test_a_run_of_format_version_1_opens(tmp_path):
+    comparison = trainprobe.compare(VERSION_1 / "bench", VERSION_1 / "target")
+    assert place(comparison, "module", "op") == ("1", "torch.nn.functional.gelu")
+    assert comparison.findings[0].evidence["elements"]["cosine"] == pytest.approx(1, abs=1e-6)
+
+
+def test_a_run_can_be_queried_with_duckdb(record):
+    query = f"select count(*) from '{record(fit, mlp())}/*/*/calls.parquet' where kind = 'update'"
+    assert duckdb.sql(query).fetchone() == (12,)
+
+
+def test_a_restarted_worker_writes_beside_its_first_attempt(record):
+    from trainprobe.store.folder import open_folder
+    from trainprobe.store.writer import claim_rank
+
+    run = record(fit, mlp())
+    assert claim_rank(open_folder(run), 0, {}).path == f"{run}/rank0.1"
+    shutil.copytree(run / "rank0/step0", run / "rank0.1/step0")
+    comparison = trainprobe.compare(run, run)
+    assert (comparison.compared["steps"], set(codes(comparison))) == ([0, 1, 2], {"restarted"})
+
+
+@given(st.data())
+def test_a_changed_byte_never_gives_a_traceback(tmp_path_factory, data):
+    run = shutil.copytree(VERSION_1 / "target", tmp_path_factory.mktemp("damaged") / "run")
+    path = data.draw(st.sampled_from(sorted(path.relative_to(run) for path in run.rglob("*") if path.is_file())))
+    content = bytearray((run / path).read_bytes())
+    content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(1, 255))
+    (run / path).write_bytes(content)
+    code, _, error = cli("compare", VERSION_1 / "bench", run)
+    assert code == 2 if path.suffix == ".parquet" else code in (1, 2)
+    assert error.count("\n") == code - 1
