@@ -88,10 +88,10 @@ def _on_small_disk(folder, kilobytes, script):
 
 def test_a_disk_that_fills_up_warns_once_and_training_goes_on(tmp_path, plain_output):
     record, compare = command("record", "-o", tmp_path, JOB), command("compare", tmp_path, tmp_path)
-    done = _on_small_disk(tmp_path, 56, f"{' '.join(record)} && {' '.join(compare)} >&2")
+    done = _on_small_disk(tmp_path, 48, f"{' '.join(record)} && {' '.join(compare)} >&2")
     assert (done.returncode, done.stdout) == (0, plain_output)
     assert done.stderr.count("No space left on device") == 1
-    assert "in step 0 of rank 0" in done.stderr
+    assert "MATCH" in done.stderr
 
 
 def test_a_disk_that_is_full_from_the_start(tmp_path, plain_output):
@@ -147,7 +147,7 @@ def test_bad_input_gets_one_line(words, cause, tmp_path):
 @pytest.mark.parametrize(
     ("words", "globs"),
     [(["--tensors", "true"], ["*"]), (["--tensors", "*.mlp", "true"], ["*.mlp"]), (["--tensors", "head", "true"], ["head"]),
-     (["--tensors", "--", "true"], ["*"]), (["--tensors", "true", "--tensors", "x"], ["*"])],
+     (["--tensors", "--", "true"], ["*"]), (["--tensors", "env", "true", "--tensors", "x"], ["*"])],
 )  # fmt: skip
 def test_the_glob_of_tensors_is_optional(words, globs, tmp_path):
     assert cli("record", "-o", tmp_path, *words)[0] == 0

@@ -33,7 +33,7 @@ def blame(bench: Side, ours: list[int], target: Side, theirs: list[int]) -> Orig
     else:
         return None
     if len(ours) + len(theirs) > 1:
-        origin.details.append(f"the target runs {_listing(target, theirs)}; the benchmark {_listing(bench, ours)}")
+        origin.details.append(f"{_listing(target, theirs)} in the target; {_listing(bench, ours)} in the benchmark")
     return origin
 
 

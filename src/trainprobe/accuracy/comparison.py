@@ -184,14 +184,14 @@ def _unaccounted(counts: Counts, tallies: list[Tally]) -> list[Finding]:
     return []
 
 
-def _spread(points: list[tuple[str, float]]) -> list[dict[str, Any]]:
+def _spread(points: list[tuple[str, int, float]]) -> list[dict[str, Any]]:
     """A few module outputs between the origin and the model's output."""
     if len(points) > _SPREAD_POINTS:
         # Numbered modules are the layers, whose outputs are the stream that reaches the loss.
         layers = [point for point in points[1:-1] if point[0].rpartition(".")[2].isdecimal()]
-        depth = min((module.count(".") for module, _ in layers), default=0)
+        depth = min((module.count(".") for module, _, _ in layers), default=0)
         outer = [*(point for point in layers if point[0].count(".") == depth), points[-1]]
         stride = max(1.0, len(outer) / (_SPREAD_POINTS - 1))
         picks = sorted({len(outer) - 1 - int(n * stride) for n in range(min(len(outer), _SPREAD_POINTS - 1))})
         points = [points[0], *(outer[pick] for pick in picks)]
-    return [{"module": module, "error": error} for module, error in points]
+    return [{"module": module, "step": step, "error": error} for module, step, error in points]

@@ -91,6 +91,16 @@ def _outliers(activations: Term, out: Term, tokens: float) -> float:
     return uneven * max(1.0, sqrt(tokens) / 2) if uneven > 1 and len(out.shape) < 2 else uneven
 
 
+def _divide(call: Backward, out: Term) -> float:
+    forward, gradient = call.forward, call.gradient
+    if (slope := propagation.steepest_slope(forward, call.result)) is not None:
+        # The slope is a power of the result, whose largest elements are the ones that count.
+        return slope * gradient.error + 3 * call.result.relative * out.norm * call.result.crest
+    if len(forward.inputs) == 1 and canonical(forward.op) == "div":
+        return gradient.relative * out.norm
+    return _unknown(call, out) * forward.inputs[-1].crest
+
+
 def _product(call: Backward, out: Term) -> float:
     if (found := propagation.factors(call.forward)) is None:
         return _unknown(call, out)
@@ -147,6 +157,9 @@ def _attention(call: Backward, out: Term) -> float:
     query, key, value = forward.inputs[:3]
     moved = propagation.attention_logit_error(forward)
     relative = hypot(moved, gradient.relative, 1.5 * forward.rounding, propagation.long_sum_of_keys(forward))
+    if out.name != query.name and len(query.shape) > 1:
+        # Trained heads park their attention on one key, where the errors of all queries add up.
+        relative = hypot(relative, gradient.relative * sqrt(query.shape[-2]) / 2)
     if out.name == value.name:
         return relative * max(out.norm, 0.5 * gradient.norm) * gradient.unevenness
     width = query.shape[-1]
@@ -178,6 +191,7 @@ _RULES: dict[Family, Callable[[Backward, Term], float]] = {
     Family.SCATTER_ADD: _gather,
     Family.MEAN: _linear,
     Family.MULTIPLY: _multiply,
+    Family.DIVIDE: _divide,
     Family.SMOOTH: _smooth,
     Family.PRODUCT: _product,
     Family.SOFTMAX: _softmax,

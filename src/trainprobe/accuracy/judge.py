@@ -50,6 +50,7 @@ def judge_step(pair: StepPair) -> None:
         while modules and last_inside.get(modules[-1], 0) <= t:
             _leave_module(pair, regions, modules.pop())
     check_lone_gradients(pair)
+    paired_calls.remark_on_undone_differences()
     sources.note_written_weights()
     skipped = [side.name for side in (pair.bench, pair.target) if side.step.marker.get("update_skipped")]
     if len(skipped) == 1 and not pair.disturbed:
@@ -90,7 +91,7 @@ def _leave_module(pair: StepPair, regions: Regions, t: int) -> None:
     gaps = [pair.distance(link) for link in links if is_float(target.tensors.dtype[link.target])]
     errors = [gap.relative for gap in gaps if gap is not None]
     if errors and is_spreading:
-        tally.spread.append((target.calls.module[t], max(errors)))
+        tally.spread.append((target.calls.module[t], pair.number, max(errors)))
         tally.spread_is_complete = is_model
     if errors and is_model:
         tally.largest_output_error = max(tally.largest_output_error, *errors)

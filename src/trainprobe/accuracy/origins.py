@@ -52,7 +52,7 @@ _WORDING = {
         "Remove the cast, or turn autocast off around this call.",
     ),
     Cause.CODE: (
-        "the target runs other code here, starting at {op}, and gets another result",
+        "other code, from {op} on, gives another result",
         "Compare the two versions of this code.",
     ),
     Cause.MISSING: (
@@ -144,8 +144,10 @@ class Origin:
     def finding(self, severity: Severity) -> Finding:
         template, advice = _WORDING[self.cause]
         follows_forward = self.cause in (Cause.RESULT, Cause.NAN) and self.phase == Phase.BACKWARD
-        op = f"the gradient of {self.op}" if follows_forward else self.op
+        op = f"the backward pass of {self.op}" if follows_forward else self.op
         message = template.format(op=op, tensor=self.tensor or "a tensor")
+        if follows_forward and self.tensor:
+            message += f" (gradient for `{self.tensor}`)"
         if self.details:
             message += f": {self.details[0]}"
         evidence = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from trainprobe.accuracy import arguments
@@ -27,6 +28,7 @@ class PairedCalls:
         self._pair = pair
         self._regions = regions
         self._rewritten: set[int] = set()  # calls whose arguments or inputs are not the benchmark's
+        self._held_constants: list[tuple[int, Difference]] = []
         self._trains = Kind.LOSS in pair.target.calls.kind
 
     def judge(self, t: int) -> None:
@@ -54,7 +56,12 @@ class PairedCalls:
         elif differences or (differs and calls.phase[t] == Phase.FORWARD):
             self._check_silent_differences(t, gaps, differences)
         for link, gap in gaps:
-            pair.accept(link, gap)
+            pair.accept(link, gap, explained.get(link.bench, 0.0))
+
+    def remark_on_undone_differences(self) -> None:
+        for t, difference in () if self._pair.disturbed else self._held_constants:
+            message = f"{self._pair.target.calls.op[t]} has other arguments, with no effect on the model: {difference}"
+            self._pair.remark(Cause.ARGUMENT.value, t, message, "Check that both forms mean the same.")
 
     def note_escape(self, t: int) -> None:
         """A number that Python takes from a tensor may come back as an argument, with its error."""
@@ -154,10 +161,15 @@ class PairedCalls:
                 origin.details += [str(difference) for difference in differences if not difference.is_guess]
             pair.with_evidence(origin, link, gap, explained)
         is_chance = origin is not None and not origin.is_fault and not open_links
-        may_be_undone = t in self._rewritten or not target.calls.inputs[t]
+        may_be_undone = gap.is_gross and (t in self._rewritten or not target.calls.inputs[t])
+        # An edited line may only have moved a constant. It shows later if it has not, being so far above noise.
+        is_edited = pair.bench.calls.source[target.partner[t]] != target.calls.source[t]
+        may_be_undone |= bool(open_links) or (is_edited and bool(differences) and gap.absolute > 1e4 * explained)
         lasts = target.calls.kind[t] == Kind.GRADIENT or bool(target.tensors.name[link.target])
-        if (is_chance or (may_be_undone and gap.is_gross)) and not lasts:
+        if (is_chance or may_be_undone) and not lasts:
             self._regions.held[t] = origin
+            if formulas := [difference for difference in differences if difference.changes_formula]:
+                self._held_constants.append((t, formulas[0]))
             return True
         if origin is not None:
             pair.report(origin)
@@ -178,7 +190,7 @@ class PairedCalls:
         if calls.kind[t] in _SUMS and t in self._rewritten:
             return self._regions.suspect(bench.calls.inputs[b], calls.inputs[t], t)
         if calls.phase[t] == Phase.BACKWARD:
-            return Origin.at(Cause.RESULT, target, t, *([f"it is the one for {link.name}"] if link.name else []))
+            return dataclasses.replace(Origin.at(Cause.RESULT, target, t), tensor=link.name)
         lower = unit(target.tensors.dtype[link.target]) > unit(bench.tensors.dtype[link.bench])
         return Origin.at(Cause.DTYPE if lower and not self._pair.precision.run_wide else Cause.RESULT, target, t)
 

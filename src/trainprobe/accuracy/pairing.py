@@ -36,8 +36,18 @@ def _children(calls: Calls, shared_modules: set[str]) -> dict[int, list[int]]:
     return children
 
 
-def _module_paths(calls: Calls) -> set[str]:
-    return {path for path, kind in zip(calls.module, calls.kind, strict=True) if kind == Kind.MODULE}
+def _shared_modules(bench: Step, target: Step) -> set[str]:
+    """Paths that mean one module in both runs: it has the same class, or returns the same shape."""
+    traits = [
+        {
+            (step.calls.module[call], trait)
+            for call in range(step.calls.count)
+            if step.calls.kind[call] == Kind.MODULE and step.calls.forward[call] < 0
+            for trait in (step.calls.op[call], *(step.tensors.shape[t] for t in step.calls.outputs[call][:1]))
+        }
+        for step in (bench, target)
+    ]
+    return {"", *(path for path, _ in traits[0] & traits[1])}
 
 
 def _identity(calls: Calls, call: int) -> Hashable:
@@ -57,7 +67,7 @@ class Pairing:
         self._bench, self._target = bench, target
         self.of_bench = array.array("i", [-1]) * bench.calls.count
         self.of_target = array.array("i", [-1]) * target.calls.count
-        shared = _module_paths(bench.calls) & _module_paths(target.calls)
+        shared = _shared_modules(bench, target)
         trees = _children(bench.calls, shared), _children(target.calls, shared)
         parents = [(-1, -1)]
         while parents:

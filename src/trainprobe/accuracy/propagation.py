@@ -43,9 +43,13 @@ class Term:
         return self.error / sqrt(self.size)
 
     @property
+    def crest(self) -> float:
+        return self.absmax / self.rms if self.norm else 1.0
+
+    @property
     def unevenness(self) -> float:
         """When a few large elements make the norm, the relative error says little about the rest."""
-        return sqrt(max(1.0, self.absmax / self.rms / 8)) if self.norm else 1.0
+        return sqrt(max(1.0, self.crest / 8))
 
 
 @dataclasses.dataclass(slots=True)
@@ -136,9 +140,17 @@ def _divide(call: Call, out: Term) -> float:
     if len(terms) == 1 and "other" in call.args and canonical(call.op) == "div":
         return terms[0].relative * out.norm
     divisor = terms[-1]
-    peaks = (out.absmax / out.rms if out.norm else 1) * (divisor.absmax / divisor.rms if divisor.norm else 1)
+    if (slope := steepest_slope(call, out)) is not None:
+        return slope * divisor.error
     scale = max(out.norm, sqrt(out.size)) if canonical(call.op).startswith("log") else out.norm
-    return hypot(*(term.relative for term in terms)) * scale * sqrt(peaks)
+    return hypot(*(term.relative for term in terms)) * scale * max(out.crest, divisor.crest)
+
+
+def steepest_slope(call: Call, out: Term) -> float | None:
+    """Known exactly where the largest result comes from the smallest argument."""
+    if canonical(call.op) == "rsqrt":
+        return out.absmax**3 / 2
+    return out.absmax**2 if canonical(call.op) == "reciprocal" else None
 
 
 def _smooth(call: Call, out: Term) -> float:

@@ -35,12 +35,12 @@ class Regions:
             return True
         explained = self.predict([link.bench], [link.target])
         if pair.exceeds(gap, explained):
-            if gap.is_gross and not final:
+            if not final and (gap.is_gross or pair.target.tensors.call[link.target] in self.held):
                 return False
             origin = self.suspect([link.bench], [link.target], consumer)
             if origin is not None and (origin.is_fault or not faults_only):
                 pair.report(pair.with_evidence(origin, link, gap, explained))
-        pair.accept(link, gap)
+        pair.accept(link, gap, explained)
         return True
 
     def predict(self, ours: Sequence[int], theirs: Sequence[int]) -> float:

@@ -83,11 +83,15 @@ class StepPair:
     def is_settled(self, link: Link) -> bool:
         return link.bench << 32 | link.target in self._settled
 
-    def accept(self, link: Link, gap: Distance) -> None:
+    def accept(self, link: Link, gap: Distance, explained: float = 0.0) -> None:
         """From here on, this error is inherited. One that lies in few rows also adds up more in a sum."""
         self._settled.add(link.bench << 32 | link.target)
         self.tally.counts.tensors += 1
         error = math.inf if gap.mismatch else gap.absolute * gap.doubt**1.5
+        tensors = self.bench.tensors
+        if 4 * tensors.absmax[link.bench] > tensors.norm[link.bench]:
+            # A few elements make this norm. That they agree may be luck, and says little about the rest.
+            error = max(error, min(explained, 30 * error))
         self.bench.set_error(link.bench, error)
         self.target.set_error(link.target, error)
 

@@ -56,7 +56,7 @@ class Tally:
     doubts: dict[str, Finding] = dataclasses.field(default_factory=dict)  # each forbids `match`
     exchanges: list[Exchange] = dataclasses.field(default_factory=list)
     losses: list[Loss] = dataclasses.field(default_factory=list)
-    spread: list[tuple[str, float]] = dataclasses.field(default_factory=list)  # after the first origin
+    spread: list[tuple[str, int, float]] = dataclasses.field(default_factory=list)  # module, step and error
     spread_is_complete: bool = False
     parted: bool = False  # the runs took different numbers of updates
     largest_output_error: float = 0.0

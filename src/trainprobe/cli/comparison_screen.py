@@ -24,7 +24,8 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
     if comparison.verdict != "match":
         _show_first(screen, first)
     if comparison.spread:
-        screen.field("spread", *(f"{_size(p['error'])}  {p['module'] or 'the model'}" for p in comparison.spread))
+        points = [f"{_size(point['error'])} after {point['module'] or 'the model'}" for point in comparison.spread]
+        screen.field("spread", f"{points[0]}, in step {comparison.spread[0]['step']}", *points[1:])
     screen.field("loss", *_losses(comparison.losses))
     screen.field("compared", *_coverage(comparison.compared))
     later = [finding for finding in findings if finding.severity == "error"]
@@ -50,7 +51,7 @@ def _show_first(screen: Screen, finding: Finding) -> None:
     if "phase" in evidence:
         ranks = format_spans(evidence.get("ranks") or [finding.rank])
         micro_step = f", micro-step {evidence['micro_step']}" if evidence.get("micro_step") else ""
-        repeats = f"; again {evidence['repeats']} times at this line" if evidence.get("repeats") else ""
+        repeats = f" (first of {evidence['repeats'] + 1} at this line)" if evidence.get("repeats") else ""
         screen.field("when", f"{evidence['phase']}, step {finding.step}{micro_step}, rank {ranks}{repeats}")
         screen.field("module", finding.module or "(top level)")
         screen.field("operator", finding.op or "")

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
+import re
 import shlex
 import shutil
 import signal
 from typing import Any
 
 from trainprobe.errors import TrainprobeError, notify
+
+_TAKE_A_VALUE = ("-o", "--output", "--steps", "--ranks", "--level", "--seed")
+_PROGRAMS = r".*\.(py|sh)|.*/.*|python[\d.]*|torchrun|accelerate|deepspeed|mpirun|srun|(ba|z)?sh|env|make|uv"
 
 
 def add_parser(commands: Any) -> None:
@@ -48,9 +53,10 @@ def separate_command(words: list[str]) -> list[str]:
     if words[0] != "record" or "--" in words or "--tensors" not in words[:-1]:
         return words
     place = words.index("--tensors") + 1
-    following = words[place]
-    is_command = following.endswith(".py") or shutil.which(following) or following in ("python", "torchrun")
-    is_own_option = not any(word.endswith(".py") for word in words[1:place])
+    is_command = place == len(words) - 1 or re.fullmatch(_PROGRAMS, words[place])
+    # An earlier word that is no option's value has begun the command, and --tensors is the script's.
+    earlier = itertools.pairwise(words[:place])
+    is_own_option = all(word.startswith("-") or before in _TAKE_A_VALUE for before, word in earlier)
     return [*words[:place], "--", *words[place:]] if is_command and is_own_option else words
 
 
