@@ -87,6 +87,15 @@ def test_the_jobs_precision_settings_do_not_reach_the_fingerprint():
     np.testing.assert_allclose(row, expected, atol=1e-5 * expected[NORM])
 
 
+def test_the_tf32_switches_of_cuda_are_read():
+    assert [fingerprints.reduced_precision("cuda", family) for family in ("matmul", "conv")] == [None, "tf32"]
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        assert fingerprints.reduced_precision("cuda") == "tf32"
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
+
+
 @given(seeds, st.integers(20, 90), st.integers(20, 90))
 def test_the_distance_of_sketches_estimates_that_of_tensors(seed, rows, columns):
     tensor, noise = random(seed, rows, columns), random(seed + 1, rows, columns) * 1e-3

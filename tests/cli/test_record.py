@@ -146,9 +146,14 @@ def test_bad_input_gets_one_line(words, cause, tmp_path):
 
 @pytest.mark.parametrize(
     ("words", "globs"),
-    [(["--tensors", "true"], ["*"]), (["--tensors", "*.mlp", "true"], ["*.mlp"]), (["--tensors", "head", "true"], ["head"]),
-     (["--tensors", "--", "true"], ["*"]), (["--tensors", "env", "true", "--tensors", "x"], ["*"])],
-)  # fmt: skip
+    [
+        (["--tensors", "true"], ["*"]),
+        (["--tensors", "*.mlp", "true"], ["*.mlp"]),
+        (["--tensors", "head", "true"], ["head"]),
+        (["--tensors", "--", "true"], ["*"]),
+        (["--tensors", "env", "true", "--tensors", "x"], ["*"]),
+    ],
+)
 def test_the_glob_of_tensors_is_optional(words, globs, tmp_path):
     assert cli("record", "-o", tmp_path, *words)[0] == 0
     assert json.loads((tmp_path / "run.json").read_text())["tensors"] == globs

@@ -106,6 +106,7 @@ def test_several_optimizers_share_a_step(record):
     assert [len(calls(run, step, kind="update")) for step in (0, 1)] == [6, 6]
 
 
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this PyTorch scales losses only on CUDA")
 def test_a_step_that_gradscaler_skips_still_counts(record):
     def job():
         model = mlp()
@@ -236,12 +237,23 @@ def test_custom_autograd_functions(setting, value, phase, record, monkeypatch):
 GAINS = {"forward": 2.0, "backward": 2.0}
 
 
-@torch.library.custom_op("probe_test::twice", mutates_args=())
-def twice(x: torch.Tensor) -> torch.Tensor:
-    return x * GAINS["forward"]
+class _TwiceGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        with torch._C._AutoDispatchBelowAutograd():
+            return torch.ops.probe_test.twice(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * GAINS["backward"]
 
 
-twice.register_autograd(lambda ctx, gradient: gradient * GAINS["backward"])
+# The form of torch.library that every supported release has; custom_op builds on it.
+library = torch.library.Library("probe_test", "DEF")
+library.define("twice(Tensor x) -> Tensor")
+library.impl("twice", lambda x: x * GAINS["forward"], "CPU")
+library.impl("twice", _TwiceGradient.apply, "Autograd")
+twice = torch.ops.probe_test.twice
 
 
 @pytest.mark.parametrize("phase", GAINS)

@@ -21,13 +21,12 @@ _DEVICE_CHUNK = 1 << 23
 _CACHED_WEIGHTS = 1 << 18
 _BLOCK_ROWS = 4096
 _NUMPY_FLOATS = (torch.float32, torch.float64)
+_NOTHING = contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
-    """Keeps our arithmetic out of the job's dispatch modes and autocast."""
-    with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
-        yield
+def undisturbed() -> contextlib.AbstractContextManager[None]:
+    """Keeps our arithmetic out of the job's dispatch modes. The guard is slow, and seldom needed."""
+    return torch._C._DisableTorchDispatch() if torch._C._len_torch_dispatch_stack() else _NOTHING
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
@@ -48,10 +47,12 @@ def reduced_precision(device: str, family: str = "matmul") -> str | None:
     """The narrower type in which this device multiplies float32, if the job allows one."""
     if device == "npu":
         return "tf32" if getattr(getattr(torch.npu, family, None), "allow_hf32", False) else None
+    if device not in ("cpu", "cuda"):
+        return None
     backends = torch.backends
     owner = backends.mkldnn if device == "cpu" else backends.cuda if family == "matmul" else backends.cudnn
-    precision = getattr(getattr(owner, family, None), "fp32_precision", None)
-    if precision is not None:
+    if hasattr(backends, "fp32_precision"):  # once a job has used these settings, reading the older ones raises
+        precision = getattr(owner, family).fp32_precision
         return precision if precision in ("tf32", "bf16") else None
     if device == "cpu":
         return "bf16" if family == "matmul" and torch.get_float32_matmul_precision() == "medium" else None
@@ -172,8 +173,8 @@ class Fingerprints:
             self._blocks.append(np.zeros((_BLOCK_ROWS, ROW), np.float32))
         self._digests.append(0)
         if tensor.numel():
-            with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
-                self._compute(tensor.detach(), index)
+            with undisturbed():
+                self._compute(tensor.detach() if tensor.requires_grad else tensor, index)
         return index
 
     def _compute(self, tensor: torch.Tensor, index: int) -> None:
@@ -185,11 +186,12 @@ class Fingerprints:
             if dtype.is_floating_point and dtype not in _NUMPY_FLOATS:
                 tensor = tensor.float()
             self._digests[index] = fingerprint.fingerprint_into(to_numpy(tensor), _limit(dtype), out)
-        elif not (
-            tensor.is_cpu and dtype.is_floating_point and not reduced_precision("cpu") and _ordinary_into(tensor, out)
-        ):
-            row, digest = without_synchronising(tensor, _HOST_CHUNK if tensor.is_cpu else _DEVICE_CHUNK)
-            self._on_device.setdefault(tensor.device, []).append((index, row, digest))
+            return
+        with torch._C._DisableAutocast():
+            is_quick = tensor.is_cpu and dtype.is_floating_point and not reduced_precision("cpu")
+            if not (is_quick and _ordinary_into(tensor, out)):
+                row, digest = without_synchronising(tensor, _HOST_CHUNK if tensor.is_cpu else _DEVICE_CHUNK)
+                self._on_device.setdefault(tensor.device, []).append((index, row, digest))
 
     def collect(self) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
         """All rows, then one of zeros for tensors that have none. This is the step's one synchronisation."""

@@ -35,16 +35,24 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if type(tensor) is torch.Tensor else getattr(tensor, "_local_tensor", tensor)
 
 
+def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    cls = type(tensor)
+    if cls is not torch.Tensor and cls is not torch.nn.Parameter:
+        is_lazy = issubclass(cls, torch.nn.parameter.UninitializedTensorMixin)
+        if is_lazy or cls.__torch_dispatch__ is not _PLAIN_DISPATCH:
+            return None
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+        return None
+    try:
+        storage = tensor.untyped_storage()
+    except (RuntimeError, NotImplementedError):  # a functorch wrapper
+        return None
+    # FSDP shrinks the storage under a parameter that it has released.
+    return storage if storage.nbytes() or not tensor.numel() else None
+
+
 def readable(tensor: torch.Tensor) -> bool:
-    return (
-        tensor.layout is torch.strided
-        and type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
-        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-        and not isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
-        and torch._C._has_storage(tensor)
-        # FSDP shrinks the storage under a parameter that it has released.
-        and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)
-    )
+    return _storage(tensor) is not None
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -77,9 +85,9 @@ class Ledger:
     def memory(self, tensor: torch.Tensor) -> Memory | None:
         """None for a tensor whose data cannot be read."""
         tensor = local(tensor)
-        if not readable(tensor):
+        storage = _storage(tensor)
+        if storage is None:
             return None
-        storage = tensor.untyped_storage()
         memory = self._memories.get(storage._cdata)
         if memory is None:
             memory = self._previous.pop(storage._cdata, None) or Memory(StorageWeakRef(storage))
@@ -123,6 +131,12 @@ class Ledger:
         name = memory.name if memory is not None and role is not Role.VIEW else ""
         self.rows.append(TensorRow(role, dtype_name(data.dtype), shape, tensor.requires_grad, fingerprint, call, name))
         self.bind(data, memory, len(self.rows) - 1)
+        return len(self.rows) - 1
+
+    def add_sample(self, values: torch.Tensor, dtype: torch.dtype, call: int = -1) -> int:
+        """`dtype` is that of the tensor from which the values were taken."""
+        fingerprint = self.fingerprints.add(values)
+        self.rows.append(TensorRow(Role.SAMPLE, dtype_name(dtype), (len(values),), False, fingerprint, call))
         return len(self.rows) - 1
 
     def _fingerprint(self, tensor: torch.Tensor, memory: Memory) -> int:

@@ -58,7 +58,7 @@ class ModuleCalls:
         tape, outer = self._tape, self._tape.scopes[-1]
         if len(tape.scopes) > MAX_MODULE_DEPTH:
             return None
-        cls: type = type(module._modules.get("_orig_mod", module))
+        cls: type = type(module._orig_mod if "_orig_mod" in module._modules else module)
         name, parameters, (filename, line) = _describe(cls)
         path = tape.names.path(module, search=tape.in_script and not tape.backward_depth)
         path = outer.path if path is None else path

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import re
+import warnings
 from typing import Any
 
 import torch
@@ -102,14 +103,21 @@ def _full_name(func: Any, short: str, home: str) -> str:
         name = short.removeprefix(prefix)
         if getattr(functools.reduce(getattr, namespace.split(".")[1:], torch), name, None) is func:
             return f"{namespace}.{name}"
-    return torch.overrides.resolve_name(func) or f"{home or 'torch'}.{short}"
+    return f"{'torch.nn.functional' if home == 'torch._C._nn' else home or 'torch'}.{short}"
+
+
+@functools.cache
+def _stand_ins() -> dict[Any, Any]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # building the table touches deprecated names
+        return torch.overrides.get_testing_overrides()
 
 
 def _signature(func: Any, short: str) -> tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]:
     """Names make f(x, 1) and f(x, dim=1) one call. Built-in functions have theirs in torch.overrides."""
     if short in _PARAMETERS:
         return _PARAMETERS[short], ()
-    stand_in = torch.overrides.get_testing_overrides().get(func)
+    stand_in = _stand_ins().get(func)
     is_functional = inspect.isfunction(func) and not func.__qualname__.startswith(("Tensor", "_Tensor"))
     try:
         parameters = inspect.signature(func if is_functional or stand_in is None else stand_in).parameters

@@ -15,10 +15,10 @@ from trainprobe import fingerprint
 from trainprobe.collect.callsite import Site
 from trainprobe.collect.pytorch import arguments
 from trainprobe.collect.pytorch.fingerprints import from_numpy, undisturbed
-from trainprobe.collect.pytorch.ledger import dtype_name, local, readable
+from trainprobe.collect.pytorch.ledger import local, readable
 from trainprobe.collect.pytorch.names import owner_of
 from trainprobe.collect.pytorch.tape import Tape
-from trainprobe.store.schema import CallRow, Kind, Phase, Role
+from trainprobe.store.schema import CallRow, Kind, Phase
 
 _INCIDENTAL = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr"}
 
@@ -35,8 +35,7 @@ def _positions(size: int, device: torch.device) -> torch.Tensor:
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
     with undisturbed():
         data = local(tensor).detach()
-        values = data.reshape(-1) if data.is_contiguous() else data
-        values = torch.take(values, _positions(data.numel(), data.device))
+        values = torch.take(data, _positions(data.numel(), data.device))
         return values if values.dtype == torch.float64 else values.float()
 
 
@@ -57,12 +56,6 @@ class Updates:
         self.dtypes: set[torch.dtype] = set()  # those that the optimizer's own calls return
         self.skipped = False
 
-    def _add_sample(self, values: torch.Tensor, dtype: torch.dtype, call: int = -1) -> int:
-        ledger = self._tape.ledger
-        number = ledger.add(values, ledger.memory(values), Role.SAMPLE, call)
-        ledger.rows[number].dtype = dtype_name(dtype)
-        return number
-
     def before(self, optimizer: Any) -> None:
         tape = self._tape
         self._waiting, self.dtypes = [], set()
@@ -81,15 +74,16 @@ class Updates:
                 row.input_names = ["weight", "gradient"]
                 row.module = owner_of(tape.ledger.rows[row.inputs[0]].name)
                 state = optimizer.state.get(parameter, {})
+                before = _sample(parameter)
                 sampled = {"weight": parameter, "gradient": parameter.grad, **state}
                 for key, tensor in sampled.items():
-                    if _can_sample(tensor) and tensor.shape == parameter.shape and key != "step":
-                        values = _sample(tensor)
+                    if key != "step" and _can_sample(tensor) and tensor.shape == parameter.shape:
+                        values = before if tensor is parameter else _sample(tensor)
                         if key == "gradient" and scale is not None:
                             values = values / scale.to(values.device)
-                        row.inputs.append(self._add_sample(values, tensor.dtype))
+                        row.inputs.append(tape.ledger.add_sample(values, tensor.dtype))
                         row.input_names.append(f"sample.{key}")
-                self._waiting.append((row, parameter, _sample(parameter)))
+                self._waiting.append((row, parameter, before))
 
     def _read_again(self, parameter: torch.Tensor, site: Site) -> None:
         """Clipping is not a module, so at module level it shows only in its effect."""
@@ -114,7 +108,7 @@ class Updates:
         for row, parameter, before in self._waiting:
             with undisturbed():
                 update = _sample(parameter) - before
-            row.outputs = [self._add_sample(update, narrowest, tape.append(row))]
+            row.outputs = [tape.ledger.add_sample(update, narrowest, tape.append(row))]
             row.output_names = [tape.ledger.rows[row.inputs[0]].name or "update"]
             if (memory := tape.ledger.memory(parameter)) is not None:
                 tape.ledger.invalidate(memory)

@@ -1,0 +1,23 @@
+"""Where msprobe lives, and how it is set up."""
+
+import json
+import pathlib
+
+ENVIRONMENT = pathlib.Path(__file__).parent.parent / "build/msprobe/bin"
+PYTHON, COMMAND = str(ENVIRONMENT / "python"), str(ENVIRONMENT / "msprobe")
+
+
+def debugger(folder: pathlib.Path, task: str, steps: list[int]):
+    """msprobe's recorder at level `mix`. Only msprobe's own environment can call this."""
+    from msprobe.pytorch import PrecisionDebugger
+
+    folder.mkdir(parents=True)
+    options = {"scope": [], "list": [], "data_mode": ["all"], "summary_mode": "statistics"}
+    config = {"task": task, "dump_path": str(folder), "rank": [], "step": steps, "level": "mix", task: options}
+    (folder / "config.json").write_text(json.dumps(config))
+    return PrecisionDebugger(config_path=str(folder / "config.json"))
+
+
+def dump_of(folder: pathlib.Path, step: int) -> pathlib.Path:
+    (dump,) = folder.glob(f"step{step}/*/dump.json")
+    return dump
