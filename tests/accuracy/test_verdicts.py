@@ -166,6 +166,17 @@ def test_other_labels_are_an_input(record):
     assert place(trainprobe.compare(record(job, 0), record(job, 1)), "phase", "step") == ("input", 0)
 
 
+@pytest.mark.parametrize("level", ["api", "module"])
+@pytest.mark.parametrize("name", ["Muon", "Adafactor", "RMSprop"])
+def test_other_optimizers_match_under_other_rounding(name, level, record):
+    def job(rounds_differently):
+        model = mlp()
+        with OtherDevice(model, rounds_differently=rounds_differently):
+            fit(model, optimizer=getattr(torch.optim, name)([model[0].weight, model[2].weight], lr=0.02))
+
+    assert trainprobe.compare(record(job, False, level=level), record(job, True, level=level)).findings == []
+
+
 def test_a_parameter_left_out_of_the_optimizer(record):
     def job(count):
         model = mlp()

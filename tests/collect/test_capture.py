@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import trainprobe
 from tests.runs import Lambda, calls, codes, data, fit, marker, mlp, place, steps, tensors
+from tests.suite.device import Kernel, OtherDevice
 
 
 def test_a_call_has_its_place_arguments_dataflow_and_fingerprint(record):
@@ -188,6 +189,40 @@ def test_writes_through_views_and_data_are_followed(record):
     assert tensors(bench)[module["outputs"][0]]["norm"] == pytest.approx(expected)
     assert trainprobe.compare(bench, record(fit, rewrite(2.0))).verdict == "match"
     assert place(trainprobe.compare(bench, record(fit, rewrite(2.01))), "op") == ("torch.Tensor.mul_",)
+
+
+def test_a_buffer_that_is_filled_piece_by_piece(record):
+    def job(kernel):
+        def halves(x):
+            out = torch.empty(12, 12)
+            for rows in (slice(0, 6), slice(6, 12)):
+                torch.mm(x[rows].detach(), x.detach().t(), out=out[rows])
+            return out @ x
+
+        model = mlp(Lambda(halves))
+        with OtherDevice(model, kernel):
+            fit(model)
+
+    bench = record(job, None)
+    comparison = trainprobe.compare(bench, record(job, Kernel("mm", "1", lambda out, args: out.mul_(1.001))))
+    assert place(comparison, "op", "step") == ("torch.mm", 0)
+    assert len(comparison.findings) == 1
+
+
+@pytest.mark.parametrize("level", ["api", "module"])
+def test_optimizers_that_step_inside_backward(level, record):
+    def job(rate):
+        model = mlp()
+        optimizers = {weight: torch.optim.SGD([weight], lr=rate) for weight in model.parameters()}
+        for weight in optimizers:
+            weight.register_post_accumulate_grad_hook(lambda weight: optimizers[weight].step())
+        for step in range(2):
+            model(data(step)).square().mean().backward()
+            model.zero_grad()
+
+    bench = record(job, 0.1, level=level)
+    assert [len(calls(bench, step, kind="update")) for step in steps(bench)] == [4, 4]
+    assert place(trainprobe.compare(bench, record(job, 0.2, level=level)), "phase", "step") == ("optimizer", 0)
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -93,10 +93,10 @@ class OtherDevice(TorchDispatchMode):
         return node is not None and node._sequence_nr() in self._nodes
 
     def _honest(self, name, func, args, kwargs):
-        if not self._rounds_differently:
+        if not self._rounds_differently or "out" in kwargs:
             return func(*args, **kwargs)
         if name in ("mm", "bmm"):
             return _split_product(func, *args)
-        if name == "addmm":
+        if name == "addmm" and not kwargs:
             return _split_product(torch.mm, args[1], args[2]) + args[0]
         return _widened(func, args, kwargs) if name in _WIDENED else func(*args, **kwargs)

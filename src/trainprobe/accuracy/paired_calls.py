@@ -118,7 +118,7 @@ class PairedCalls:
         rounding = pair.precision.allowed(*dtypes)
         if pair.disturbed:  # a lower dtype that has been reported travels on
             rounding = max(rounding, FLOAT32, *map(unit, target.dtypes(target.reads(t))))
-        if t in self._rewritten:
+        if t in self._rewritten or not all(map(bench.is_measured, bench.reads(b))):
             self._regions.predict(bench.reads(b), target.reads(t))
         explained = dict(zip(ours, bench.explain(b, rounding), strict=False))
         if t in self._rewritten:

@@ -17,6 +17,7 @@ from trainprobe.store.schema import Kind, Phase, Role
 from trainprobe.store.step import Step, parse_arguments
 
 _UNMEASURED = -1.0
+_BOUNDLESS = 1e100  # bounds multiply along a region, and must not overflow
 
 
 class Side:
@@ -86,7 +87,7 @@ class Side:
             rounding = min(coarsest, max(map(unit, self.dtypes(outputs)), default=FLOAT32))
             for tensor, error in zip(outputs, self.explain(call, rounding), strict=True):
                 if self.tensors.call[tensor] == call:
-                    self._predicted[tensor] = min(error, 2 * max(self.tensors.norm[tensor], error / 1e3))
+                    self._predicted[tensor] = error
         return region
 
     def term(self, tensor: int, name: str) -> Term:
@@ -109,7 +110,7 @@ class Side:
         """For each output, the error that the inputs' errors and honest rounding account for."""
         calls = self.calls
         outputs = [self.term(t, n) for t, n in _padded(calls.outputs[call], calls.output_names[call])]
-        if any(self.error(tensor) == math.inf for tensor in self.reads(call)):
+        if any(self.error(tensor) > _BOUNDLESS for tensor in self.reads(call)):
             return [math.inf] * len(outputs)
         kind = calls.kind[call]
         if kind in (Kind.SUM, Kind.GRADIENT, Kind.COLLECTIVE):

@@ -84,7 +84,9 @@ def _weigh(bench: Side, b: int, target: Side, t: int, weight_unit: float) -> _We
         return _Weighing(math.inf, 0.0, True, math.inf)
     weights = ours.pop("weight")
     # Some optimizers mix the elements of a gradient, so its overall error counts for each.
-    moved = np.full(len(update), bench.relative_error([gradient]) + 2 * unit(bench.tensors.dtype[result]))
+    # One that works in less than its weights' dtype, as Muon does, iterates and amplifies that rounding.
+    working = unit(bench.tensors.dtype[result])
+    moved = np.full(len(update), bench.relative_error([gradient]) + working * (20 if working > weight_unit else 2))
     for name in ours.keys() & theirs.keys():
         moved += np.abs(ours[name] - theirs[name]) / np.maximum(np.abs(ours[name]), 1e-300)
     size = math.sqrt(float(update @ update) / len(update))

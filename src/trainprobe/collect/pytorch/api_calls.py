@@ -90,17 +90,15 @@ class ApiCalls:
         if not outputs and not operator.escapes:
             return
         memories = [tape.ledger.memory(tensor) for _, tensor in outputs]
-        if pending.unread:
-            self._settle_unread(pending, memories, written, outputs)
+        filled = self._settle_unread(pending, memories) if pending.unread else []
         shared = [tape.ledger.memory(tensor) for _, tensor in pending.tensors]
-        roles = [
-            Role.UNREAD
-            if memory is not None and memory.uninitialised
-            else Role.VIEW
-            if place not in written and any(memory is other for other in shared)
-            else Role.RESULT
-            for place, memory in enumerate(memories)
-        ]
+        roles = []
+        for place, memory in enumerate(memories):
+            if memory is not None and memory.uninitialised and not any(outputs[place][1] is t for t in filled):
+                roles.append(Role.UNREAD)
+            else:
+                is_view = place not in written and any(memory is other for other in shared)
+                roles.append(Role.VIEW if is_view else Role.RESULT)
         if tape.in_script and not self.from_gradients.isdisjoint(row.inputs):
             row.phase = Phase.OPTIMIZER  # clipping and the like
         if operator.for_each and not tape.backward_depth:
@@ -112,24 +110,23 @@ class ApiCalls:
         if operator.shares and shared:
             tape.ledger.invalidate(shared[0])
 
-    def _settle_unread(
-        self, pending: Pending, memories: list[Memory | None], written: list[int], outputs: Named
-    ) -> None:
-        tape, row = self._tape, pending.row
+    def _settle_unread(self, pending: Pending, results: list[Memory | None]) -> list[torch.Tensor]:
+        """Number the inputs in uninitialised memory. Returns those that the call has filled completely."""
+        tape, row, filled = self._tape, pending.row, []
         for place in pending.unread:
             name, tensor = pending.tensors[place]
             memory = tape.ledger.memory(tensor)
             assert memory is not None
-            if any(memory is other for other in memories):  # a view of it, or a write to it
-                number = memory.last_write
-                row.inputs[place] = number if number >= 0 else tape.ledger.add(tensor, None, Role.UNREAD)
-                is_whole = local(tensor).numel() * tensor.element_size() == local(tensor).untyped_storage().nbytes()
-                is_filled = any(outputs[p][1] is tensor for p in written)
-                if is_whole and is_filled and (pending.operator.overwrites or name == "out"):
-                    memory.uninitialised = False
-            else:
+            if not any(memory is other for other in results):  # read, so it was ready
                 memory.uninitialised = False
                 row.inputs[place] = tape.resolve([(name, tensor)])[0]
+                continue
+            row.inputs[place] = memory.writes[-1] if memory.writes else tape.ledger.add(tensor, None, Role.UNREAD)
+            if name in pending.writes and (pending.operator.overwrites or name.startswith("out")):
+                filled.append(tensor)
+                data = local(tensor)
+                memory.uninitialised = data.numel() * data.element_size() < data.untyped_storage().nbytes()
+        return filled
 
     def _finish_each(self, row: CallRow, outputs: Named, in_place: bool) -> None:
         """A row for each element of the lists, as the loop that the call replaces would have."""

@@ -127,5 +127,6 @@ class Collectives:
         if tape.gradients.loss_scale is not None:
             tape.gradients.scaled[number] = tape.gradients.loss_scale
         if memory is not None and call >= 0:
-            memory.last_write, memory.uninitialised = number, False
+            memory.written(number)
+            memory.uninitialised = False
         return number

@@ -54,11 +54,18 @@ class Interceptors:
             if recorder is not None:
                 self._patch_calls(recorder)
         self.mode.recorder = recorder
-        self.mode.place(recorder is not None and recorder.tape.sees_calls and self._may_use_mode(recorder))
+        self.mode.place(recorder is not None and self._uses_mode(recorder))
 
-    def _may_use_mode(self, recorder: Recorder) -> bool:
+    def set_in_optimizer(self, inside: bool) -> None:
+        """An optimizer's own calls are not recorded, at either level, but their dtypes are noted."""
+        changed, self.mode.in_optimizer = self.mode.in_optimizer != inside, inside
+        if changed and self.mode.recorder is not None and not self.mode.recorder.tape.sees_calls:
+            self.refresh()
+
+    def _uses_mode(self, recorder: Recorder) -> bool:
         # A compiled backward pass is compiled when it first runs, and must not meet the mode.
-        return not (recorder.tape.backward_depth and self._has_compiled)
+        is_safe = not (recorder.tape.backward_depth and self._has_compiled)
+        return is_safe and (recorder.tape.sees_calls or self.mode.in_optimizer)
 
     def new_step(self) -> None:
         self._evaluations = 0
@@ -188,7 +195,7 @@ class Interceptors:
             return run(roots, *args, **kwargs)
         was_placed = self.mode.is_placed()
         recorder.guarded(recorder.backward.begin, roots, args[0] if args else kwargs.get("grad_tensors"))
-        self.mode.place(recorder.tape.sees_calls and self._may_use_mode(recorder))
+        self.mode.place(self._uses_mode(recorder))
         self.depth += 1
         try:
             return run(roots, *args, **kwargs)

@@ -12,6 +12,7 @@ from trainprobe.collect.pytorch.fingerprints import Fingerprints
 from trainprobe.store.schema import Role, TensorRow
 
 _SOURCES = (Role.PARAMETER, Role.BUFFER, Role.INPUT)
+_WRITES = 63
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
@@ -24,10 +25,13 @@ class Memory:
     pin: StorageWeakRef
     views: dict[Any, tuple[int, int | None]] = dataclasses.field(default_factory=dict)  # tensor, version
     fingerprints: dict[Any, int] = dataclasses.field(default_factory=dict)
-    last_write: int = -1
+    writes: list[int] = dataclasses.field(default_factory=list)  # the latest results written into it
     uninitialised: bool = False
     computed: bool = False
     name: str = ""
+
+    def written(self, number: int) -> None:
+        self.writes = [*self.writes[-_WRITES:], number]
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

@@ -64,10 +64,10 @@ class OptimizerWatch:
         self._session.optimizer_starting(optimizer)
         # Lightning and L-BFGS run the forward and backward passes inside step(), as its closure.
         if callable(kwargs.get("closure")):
-            self._session.interceptors.mode.in_optimizer = True
+            self._session.interceptors.set_in_optimizer(True)
             return args, {**kwargs, "closure": self._closure_wrapper(optimizer, kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
-            self._session.interceptors.mode.in_optimizer = True
+            self._session.interceptors.set_in_optimizer(True)
             return (args[0], self._closure_wrapper(optimizer, args[1]), *args[2:]), kwargs
         self._begin_update(optimizer)
         return None
@@ -81,7 +81,7 @@ class OptimizerWatch:
             if calls > 1:  # a line search: its trial weights are the optimizer's business
                 with self._session.interceptors.suspension():
                     return closure(*args, **kwargs)
-            self._session.interceptors.mode.in_optimizer = False
+            self._session.interceptors.set_in_optimizer(False)
             depth, self._depth = self._depth, 0
             result = closure(*args, **kwargs)
             self._depth = depth
@@ -93,7 +93,7 @@ class OptimizerWatch:
     def _begin_update(self, optimizer: Any) -> None:
         if (recorder := self._session.recorder) is not None:
             recorder.guarded(recorder.updates.before, optimizer)
-        self._session.interceptors.mode.in_optimizer = True
+        self._session.interceptors.set_in_optimizer(True)
 
     def _after(self, optimizer: Any) -> None:
         if self._removed:
@@ -101,7 +101,7 @@ class OptimizerWatch:
         try:
             if self._depth <= 1:
                 self._steps_taken += 1
-                self._session.interceptors.mode.in_optimizer = False
+                self._session.interceptors.set_in_optimizer(False)
                 if (recorder := self._session.recorder) is not None:
                     recorder.guarded(recorder.updates.after)
                 self._session.optimizer_stepped(optimizer)
@@ -111,7 +111,7 @@ class OptimizerWatch:
     def recover(self) -> None:
         """A forward pass has begun, so a step() that never returned must have raised."""
         self._depth = 0
-        self._session.interceptors.mode.in_optimizer = False
+        self._session.interceptors.set_in_optimizer(False)
 
     def _scale_wrapper(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)

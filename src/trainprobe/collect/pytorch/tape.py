@@ -122,10 +122,10 @@ class Tape:
         ledger = self.ledger
         if self.device is None or self.device.type == "cpu":
             self.device = tensor.device if memory is not None else self.device
-        if memory is not None and memory.last_write >= 0 and not self.backward_depth:
+        if memory is not None and memory.writes and not self.backward_depth:
             row = self.draft(Kind.ALIAS, "memory written in place", self.sites.current())
-            row.inputs = [memory.last_write, earlier][: 1 + (earlier not in (-1, memory.last_write))]
-            row.input_names = ["written", "before"][: len(row.inputs)]
+            row.inputs = [earlier] * (earlier >= 0) + [number for number in memory.writes if number > earlier]
+            row.input_names = [f"recent.{place}" for place in range(len(row.inputs))]
             return self.finish(row, [("", tensor)], written=(), fresh=True)[0]
         weight = self.names.weight(tensor) if tensor.is_leaf else None
         if weight is None and memory is not None and memory.name and earlier >= 0 and tensor.is_leaf:
@@ -198,7 +198,7 @@ class Tape:
             if (fresh and number not in row.outputs) or not unchanged:
                 number = ledger.add(tensor, memory, role, index)
             if place in written and memory is not None:
-                memory.last_write = number
+                memory.written(number)
             if self.scopes[-1].keeps_tensors:
                 self.keep(number, tensor)
             row.outputs.append(number)
@@ -210,6 +210,7 @@ class Tape:
             numbers.append(number)
         if original >= 0:
             row.phase, row.forward, row.parent = Phase.RECOMPUTE, original, -1
+            row.inputs, row.input_names = self.calls[original].inputs, self.calls[original].input_names
         else:
             self.originals.add(index)
         self.scopes[-1].recent.extend(numbers)

@@ -67,10 +67,12 @@ class Updates:
             for parameter in filter(_can_sample, group["params"]):
                 if parameter.grad is None:
                     continue
-                if not tape.sees_calls:
+                if not (tape.sees_calls or tape.backward_depth):
                     self._read_again(parameter, site)
                 row = tape.draft(Kind.UPDATE, name, site, text, Phase.OPTIMIZER)
                 row.inputs = tape.resolve([("weight", parameter), ("gradient", parameter.grad)])
+                if row.inputs[1] < 0:  # the optimizer runs inside backward()
+                    row.inputs[1] = tape.gradients.read(parameter.grad, -1, again=False)
                 row.input_names = ["weight", "gradient"]
                 row.module = owner_of(tape.ledger.rows[row.inputs[0]].name)
                 state = optimizer.state.get(parameter, {})
@@ -112,7 +114,7 @@ class Updates:
             row.output_names = [tape.ledger.rows[row.inputs[0]].name or "update"]
             if (memory := tape.ledger.memory(parameter)) is not None:
                 tape.ledger.invalidate(memory)
-                memory.last_write = -1
+                memory.writes = []
         self._waiting = []
 
     def unscaled(self, optimizer: Any) -> None:
