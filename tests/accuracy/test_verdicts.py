@@ -67,6 +67,7 @@ DIFFERENT = {
         lambda x: (x @ x.t() + torch.full((12, 12), -torch.inf).triu(1).t()).softmax(-1) @ x,
         ("forward", "torch.Tensor.t"),
     ),
+    "added-dropout": (torch.tanh, lambda x: F.dropout(x.tanh(), 0.1), ("forward", "torch.nn.functional.dropout")),
     "wrong-axis": (lambda x: x.softmax(-1), lambda x: x.softmax(0), ("forward", "torch.Tensor.softmax")),
     "skipped-call": (lambda x: x.tanh() * 0.9, lambda x: x.tanh(), ("forward", "torch.Tensor.mul")),
     "wrong-residual": (lambda x: x.tanh() + x, lambda x: (lambda y: y + y)(x.tanh()), ("forward", "torch.Tensor.add")),
@@ -128,6 +129,19 @@ def test_a_near_tie_is_neither_a_match_nor_a_fault(record):
     last_place = Kernel("mul", "1", lambda result, args: result.nextafter(result + 1))
     comparison = trainprobe.compare(record(job, None), record(job, last_place))
     assert (comparison.verdict, codes(comparison)) == ("inconclusive", ["near-tie"])
+
+
+def test_one_element_that_crosses_relus_kink_is_no_fault(record):
+    def job(value):
+        def nudge(result, args):
+            result[2, 2] = value
+            return result
+
+        model = mlp(nn.ReLU())
+        with OtherDevice(model, Kernel("addmm", "0", nudge)):
+            fit(model)
+
+    assert trainprobe.compare(record(job, 1e-9), record(job, -1e-9)).verdict == "match"
 
 
 def test_a_wrong_argmax_is_a_fault(record):

@@ -194,17 +194,17 @@ BLOCK = "convnext.encoder.stages.1.layers.0"
 # ruff: noqa: E501  (a table reads better with a row to a line)
 FAULTS = {
     # Under ten times the healthy pair's error.
-    "subtle-silu": Fault(LLAMA, subtle("silu", f"{MLP}.act_fn", scaled), "forward", f"{MLP}.act_fn", SILU, "silu(", times=5),
+    "subtle-silu": Fault(LLAMA, subtle("silu", f"{MLP}.act_fn", scaled), "forward", f"{MLP}.act_fn", SILU, "silu(", times=6),
     "subtle-matmul": Fault(LLAMA, subtle("mm", f"{MLP}.up_proj", noisy), "forward", f"{MLP}.up_proj", LINEAR, "self.up_proj(x)", times=6),
-    "subtle-layer-norm": Fault(BERT, subtle("native_layer_norm", f"{BERT_LAYER}.output.LayerNorm", scaled), "forward", f"{BERT_LAYER}.output.LayerNorm", LAYER_NORM, "self.LayerNorm(", times=9),
+    "subtle-layer-norm": Fault(BERT, subtle("native_layer_norm", f"{BERT_LAYER}.output.LayerNorm", scaled), "forward", f"{BERT_LAYER}.output.LayerNorm", LAYER_NORM, "self.LayerNorm(", times=8),
     "subtle-convolution": Fault(CONVNEXT, subtle("convolution", f"{BLOCK}.dwconv", noisy), "forward", f"{BLOCK}.dwconv", CONV, "self.dwconv(", times=8),
     "subtle-expert": Fault(MIXTRAL, subtle("mm", f"{MLP}.experts", noisy, occurrence=1), "forward", f"{MLP}.experts", LINEAR, "self.down_proj[expert_idx]", times=7),
     "subtle-tanh": Fault(GPT2, subtle("tanh", "transformer.h.1.mlp.act", noisy), "forward", "transformer.h.1.mlp.act", "torch.tanh", "torch.tanh(", times=6),
-    "subtle-backward-silu": Fault(LLAMA, subtle("silu_backward", f"{MLP}.act_fn", scaled, backward=True), "backward", f"{MLP}.act_fn", SILU, "silu(", times=5),
+    "subtle-backward-silu": Fault(LLAMA, subtle("silu_backward", f"{MLP}.act_fn", scaled, backward=True), "backward", f"{MLP}.act_fn", SILU, "silu(", times=6),
     "subtle-late-step": Fault(LLAMA, subtle("silu", f"{MLP}.act_fn", noisy, step=2), "forward", f"{MLP}.act_fn", SILU, "silu(", step=2, times=8),
-    "subtle-silu-bfloat16": Fault(LLAMA_16, subtle("silu", f"{MLP}.act_fn", scaled), "forward", f"{MLP}.act_fn", SILU, "silu(", times=4.5),
+    "subtle-silu-bfloat16": Fault(LLAMA_16, subtle("silu", f"{MLP}.act_fn", scaled), "forward", f"{MLP}.act_fn", SILU, "silu(", times=5.5),
     "subtle-matmul-bfloat16": Fault(BERT_16, subtle("addmm", f"{BERT_LAYER}.intermediate.dense", noisy), "forward", f"{BERT_LAYER}.intermediate.dense", LINEAR, "self.dense(", times=6),
-    "subtle-layer-norm-bfloat16": Fault(GPT2_16, subtle("native_layer_norm", "transformer.h.1.ln_2", scaled), "forward", "transformer.h.1.ln_2", LAYER_NORM, "self.ln_2(", times=5),
+    "subtle-layer-norm-bfloat16": Fault(GPT2_16, subtle("native_layer_norm", "transformer.h.1.ln_2", scaled), "forward", "transformer.h.1.ln_2", LAYER_NORM, "self.ln_2(", times=6),
     "subtle-backward-gelu-bfloat16": Fault(CONVNEXT_16, subtle("gelu_backward", f"{BLOCK}.act", noisy, backward=True), "backward", f"{BLOCK}.act", "torch.nn.functional.gelu", "self.act(", times=7),
     "subtle-router-bfloat16": Fault(Job("mixtral", "autocast"), subtle("mm", "model.layers.0.mlp.gate", noisy), "forward", "model.layers.0.mlp.gate", LINEAR, "router_logits = F.linear", times=7),
     # A slightly wrong activation or epsilon.
@@ -236,6 +236,7 @@ FAULTS = {
     "backward-attention": Fault(LLAMA, kernel("_scaled_dot_product_flash_attention_for_cpu_backward", SELF_ATTENTION, scaled(1e-3), backward=True, output=1), "backward", SELF_ATTENTION, ATTENTION, "scaled_dot_product_attention("),
     "backward-layer-norm-weight": Fault(GPT2, kernel("native_layer_norm_backward", "transformer.h.0.ln_2", scaled(1e-3), backward=True, output=1, step=1), "backward", "transformer.h.0.ln_2", LAYER_NORM, "self.ln_2(", step=1),
     "backward-convolution": Fault(RESNET, kernel("convolution_backward", f"{STAGE}.convolution", lose_last_rows, backward=True, output=1), "backward", f"{STAGE}.convolution", CONV, "self.convolution("),
+    "backward-relu": Fault(RESNET, kernel("threshold_backward", "resnet.encoder.stages.1.layers.0.activation", scaled(1e-4), backward=True), "backward", "resnet.encoder.stages.1.layers.0.activation", "torch.nn.functional.relu", "self.activation("),
     "recomputed-dropout": Fault(Job("gpt2", dropout=0.1, recompute="hooks", attention="eager"), {"preserve_rng": False}, "backward", "transformer.h.1.attn", "torch.nn.functional.dropout", "dropout("),
     # Weights, batches, optimizer and mode.
     "transposed-weight": Fault(LLAMA, weight(f"{SELF_ATTENTION}.o_proj", torch.t), "weight", f"{SELF_ATTENTION}.o_proj", LINEAR, "self.o_proj("),

@@ -14,9 +14,9 @@ _LISTED = 6
 
 def blame(bench: Side, ours: list[int], target: Side, theirs: list[int]) -> Origin | None:
     """`ours` and `theirs` are the region's calls in each run. None if neither has any of its own."""
-    for side, region in ((target, theirs), (bench, ours)):
-        if (drawn := next((call for call in region if side.calls.random_state[call]), None)) is not None:
-            return Origin.at(Cause.RANDOM, side, drawn)
+    drawn = [call for call in theirs if target.calls.random_state[call]]
+    if drawn and any(bench.calls.random_state[call] for call in ours):
+        return Origin.at(Cause.RANDOM, target, drawn[0], "the two runs draw them in different calls")
     ours, theirs = _computing(bench, ours), _computing(target, theirs)
     if cut := cut_gradient(bench, ours, target) or cut_gradient(target, theirs, bench):
         return cut

@@ -11,6 +11,7 @@ from trainprobe.fingerprint import SKETCH, WIDTH
 from trainprobe.store.schema import Role
 from trainprobe.store.step import Tensors
 
+_DOUBT_OF_NOISE = 1.1
 GROSS = 0.2  # a relative error past this is another value, not a perturbed one
 
 
@@ -19,6 +20,10 @@ class Distance(NamedTuple):
     relative: float
     doubt: float = 1.0  # the true distance may be this many times larger or smaller
     mismatch: str = ""  # "shape", "nan", "mask" or "integer": a difference in kind
+
+    @property
+    def is_noise(self) -> bool:
+        return self.doubt == _DOUBT_OF_NOISE
 
     @property
     def is_gross(self) -> bool:
@@ -71,4 +76,4 @@ def _doubt(unit_difference: np.ndarray) -> float:
     matrix = unit_difference.reshape(WIDTH, WIDTH)
     gram = (matrix @ matrix.T).reshape(-1)
     rank = 1 / float(gram @ gram)
-    return 1.1 + 0.8 * min(1.0, max(0.0, (2.8 - rank) / 1.8))
+    return _DOUBT_OF_NOISE + 0.8 * min(1.0, max(0.0, (2.8 - rank) / 1.8))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Callable
 from math import hypot, sqrt
 
@@ -12,6 +13,14 @@ from trainprobe.accuracy.precision import FLOAT32
 from trainprobe.accuracy.propagation import Call, Term
 
 
+class Crossings(enum.Enum):
+    """How many elements lie on other sides of a kink in the two runs."""
+
+    UNKNOWN = enum.auto()
+    NONE = enum.auto()  # the recorded signs agree
+    MANY_OR_NONE = enum.auto()  # the error looks like noise, which one or two crossings do not
+
+
 @dataclasses.dataclass(slots=True)
 class Backward:
     forward: Call
@@ -19,6 +28,7 @@ class Backward:
     gradient: Term  # of that result
     largest_output: float  # the largest norm among the gradients that the call returns
     has_kink: bool
+    crossings: Crossings
 
     def subject(self, out: Term) -> Term | None:
         """The forward input whose gradient `out` is."""
@@ -49,9 +59,11 @@ def _gather(call: Backward, out: Term) -> float:
 def _flips(call: Backward, scale: float) -> float:
     """An input that has moved by a fraction r crosses a kink in about that fraction of its elements."""
     moved = max((term.relative for term in call.forward.inputs), default=0.0)
-    if not moved and not call.result.error:
+    if call.crossings is Crossings.NONE or not (moved or call.result.error):
         return 0.0
-    gradient = call.gradient
+    gradient, elements = call.gradient, max((term.size for term in call.forward.inputs), default=1)
+    if call.crossings is Crossings.MANY_OR_NONE and max(moved, call.result.relative) * elements < 0.5:
+        return 0.0
     one_element = gradient.absmax / gradient.norm if gradient.norm and gradient.size > 1 else 1e-2
     return (sqrt(min(1.0, max(moved, call.result.relative))) + one_element / 2) * scale
 
@@ -88,7 +100,11 @@ def _outliers(activations: Term, out: Term, tokens: float) -> float:
     In a vector, that one channel can be all of the error.
     """
     uneven = activations.unevenness
-    return uneven * max(1.0, sqrt(tokens) / 2) if uneven > 1 and len(out.shape) < 2 else uneven
+    return (
+        uneven * max(1.0, sqrt(tokens) / 2)
+        if uneven > 1 and len(out.shape) < 2
+        else uneven * max(1.0, sqrt(tokens) / 10)
+    )
 
 
 def _divide(call: Backward, out: Term) -> float:
@@ -126,7 +142,7 @@ def _log_softmax(call: Backward, out: Term) -> float:
 def _cross_entropy(call: Backward, out: Term) -> float:
     logits, rounding = call.forward.inputs[0], call.forward.rounding
     # The log-probabilities in between are rounded too, and they are several units large.
-    moved = 1.5 * propagation.logit_error(logits, rounding) + 2 * rounding + propagation.long_sum(logits)
+    moved = 3 * propagation.logit_error(logits, rounding) + 2 * rounding + propagation.long_sum(logits)
     # Near a perfect fit the gradient is p - 1 with p close to 1: small, but no more exact than p.
     rows = logits.size / (logits.shape[1] if len(logits.shape) > 1 else logits.size)
     return (call.gradient.relative + moved) * out.norm + rounding * call.gradient.rms / sqrt(rows)

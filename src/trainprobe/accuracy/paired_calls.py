@@ -9,6 +9,7 @@ from trainprobe.accuracy import arguments
 from trainprobe.accuracy.arguments import Difference
 from trainprobe.accuracy.distance import Distance, is_float
 from trainprobe.accuracy.exchanges import note_exchange
+from trainprobe.accuracy.gradient_propagation import Crossings
 from trainprobe.accuracy.operators import canonical, may_reorder_ties
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.precision import FLOAT32, unit
@@ -43,7 +44,7 @@ class PairedCalls:
         links = [link for link in pair.outputs(t) if not pair.is_settled(link)]
         gaps = [(link, gap) for link in links if (gap := pair.distance(link)) is not None]
         differs = any(gap.absolute or gap.mismatch for _, gap in gaps)
-        explained = self._explain(t, differences) if differs else {}
+        explained = self._explain(t, differences, gaps) if differs else {}
         if pair.observe is not None:
             for link, gap in gaps:
                 pair.observe(t, link, gap, explained.get(link.bench, 0.0))
@@ -101,7 +102,7 @@ class PairedCalls:
             for tensor in side.calls.inputs[call]
         )
 
-    def _explain(self, t: int, differences: list[Difference]) -> dict[int, float]:
+    def _explain(self, t: int, differences: list[Difference], gaps: Gaps) -> dict[int, float]:
         """By the benchmark's output tensor."""
         pair, bench, target = self._pair, self._pair.bench, self._pair.target
         b, is_backward = target.partner[t], target.calls.forward[t] >= 0
@@ -120,7 +121,8 @@ class PairedCalls:
             rounding = max(rounding, FLOAT32, *map(unit, target.dtypes(target.reads(t))))
         if t in self._rewritten or not all(map(bench.is_measured, bench.reads(b))):
             self._regions.predict(bench.reads(b), target.reads(t))
-        explained = dict(zip(ours, bench.explain(b, rounding), strict=False))
+        errors = bench.explain(b, rounding, self._crossings(t, gaps) if is_backward else Crossings.UNKNOWN)
+        explained = dict(zip(ours, errors, strict=False))
         if t in self._rewritten:
             others = dict(zip(theirs, target.explain(t, rounding), strict=False))
             for link in pair.outputs(t):
@@ -130,6 +132,16 @@ class PairedCalls:
             differences = arguments.differences(*forward)
         inherited = sum(difference.gap for difference in differences if self._is_inherited(difference))
         return {tensor: error + inherited * bench.tensors.norm[tensor] for tensor, error in explained.items()}
+
+    def _crossings(self, t: int, gaps: Gaps) -> Crossings:
+        bench, target = self._pair.bench, self._pair.target
+        signs = [
+            [side.tensors.digest[tensor] for tensor in side.calls.outputs[side.calls.forward[call]]]
+            for side, call in ((bench, target.partner[t]), (target, t))
+        ]
+        if signs[0] == signs[1] and all(signs[0]):
+            return Crossings.NONE
+        return Crossings.MANY_OR_NONE if all(gap.is_noise for _, gap in gaps) else Crossings.UNKNOWN
 
     def _is_inherited(self, difference: Difference) -> bool:
         return difference.gap <= 4 * self._pair.tally.escaped

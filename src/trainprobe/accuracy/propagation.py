@@ -86,7 +86,7 @@ def _gather(call: Call, out: Term) -> float:
     # One wrong row may be picked many times.
     table = call.inputs[0]
     rows = out.size / (out.shape[-1] if len(table.shape) > 1 and out.shape else 1)
-    return max(table.error * max(1.0, sqrt(rows) / 4), table.relative * out.norm)
+    return max(table.error * max(1.0, sqrt(rows) / 2), 2 * table.relative * out.norm)
 
 
 def _add(call: Call, out: Term) -> float:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from trainprobe.accuracy.distance import is_float
-from trainprobe.accuracy.gradient_propagation import Backward, backward_error
+from trainprobe.accuracy.gradient_propagation import Backward, Crossings, backward_error
 from trainprobe.accuracy.operators import Family, family, has_kink
 from trainprobe.accuracy.precision import FLOAT32, Precision, unit
 from trainprobe.accuracy.propagation import Call, Term, add_parts, forward_error
@@ -106,7 +106,7 @@ class Side:
         dtype, size = self.tensors.dtype, self.tensors.size
         return [self.term(t, n) for t, n in zip(tensors, names, strict=False) if is_float(dtype[t]) and size[t]]
 
-    def explain(self, call: int, rounding: float) -> list[float]:
+    def explain(self, call: int, rounding: float, crossings: Crossings = Crossings.UNKNOWN) -> list[float]:
         """For each output, the error that the inputs' errors and honest rounding account for."""
         calls = self.calls
         outputs = [self.term(t, n) for t, n in _padded(calls.outputs[call], calls.output_names[call])]
@@ -122,7 +122,7 @@ class Side:
         if kind == Kind.LOSS:
             return [self.relative_error(calls.inputs[call]) * out.norm for out in outputs]
         if calls.phase[call] == Phase.BACKWARD and calls.forward[call] >= 0:
-            return self._explain_backward(call, rounding, outputs)
+            return self._explain_backward(call, rounding, outputs, crossings)
         kind_of_operator, forward = self._forward(call, rounding)
         # Unseen clipping scales each gradient by the norm of them all.
         shared = self._error_of_all_gradients if (kind, calls.phase[call]) == (Kind.OPAQUE, Phase.OPTIMIZER) else 0.0
@@ -146,7 +146,7 @@ class Side:
         terms = self._terms(calls.inputs[call], calls.input_names[call])
         return kind, Call(op, parse_arguments(calls.args[call]), terms, rounding)
 
-    def _explain_backward(self, call: int, rounding: float, outputs: list[Term]) -> list[float]:
+    def _explain_backward(self, call: int, rounding: float, outputs: list[Term], crossings: Crossings) -> list[float]:
         calls = self.calls
         source = calls.forward[call]
         gradients = self._terms(calls.inputs[call], calls.input_names[call])
@@ -163,7 +163,9 @@ class Side:
         )
         nodes = parse_arguments(calls.args[call]).get("nodes")
         kinked = has_kink(nodes) if nodes else kind is Family.OTHER
-        backward = Backward(forward, results[0], gradient, max((out.norm for out in outputs), default=0.0), kinked)
+        backward = Backward(
+            forward, results[0], gradient, max((out.norm for out in outputs), default=0.0), kinked, crossings
+        )
         underflow = self._precision.smallest_gradient
         return [backward_error(kind, backward, out) + underflow * math.sqrt(out.size) for out in outputs]
 

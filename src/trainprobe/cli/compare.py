@@ -43,6 +43,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the matrices are 8 by 8; threads only slow the start
     from trainprobe.accuracy.comparison import compare_runs
     from trainprobe.accuracy.next_steps import next_commands
     from trainprobe.cli.comparison_screen import show_comparison

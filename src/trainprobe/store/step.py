@@ -25,13 +25,24 @@ T = TypeVar("T")
 _BATCH_ROWS = 32_768
 
 
+class _Table:
+    """Decodes one column at a time, so that a large step is never in memory twice."""
+
+    def __init__(self, file: Any) -> None:
+        self.file = file
+        self.num_rows: int = file.metadata.num_rows
+
+    def __getitem__(self, name: str) -> Any:
+        return self.file.read([name], use_threads=False)[name]
+
+
 class _Lists:
     """A column of lists of tensor numbers. Slicing on demand keeps a million calls small."""
 
     def __init__(self, column: Any) -> None:
         lists = column.combine_chunks()
-        self.flat = _numbers(lists.values, np.int32)
-        self._values = _compact(self.flat)
+        self._values = _compact(_numbers(lists.values, np.int32))
+        self.flat = np.asarray(self._values)
         self._offsets = _compact(_numbers(lists.offsets, np.int32))
 
     def __getitem__(self, row: int) -> Sequence[int]:
@@ -84,7 +95,7 @@ def parse_arguments(text: str) -> dict[str, Any]:
 
 
 class Calls:
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: _Table) -> None:
         self.count: int = table.num_rows
         self.kind = _decoded(table["kind"], str)
         self.phase = _decoded(table["phase"], str)
@@ -106,7 +117,7 @@ class Calls:
 
 
 class Tensors:
-    def __init__(self, table: Any, sketch: NDArray[np.float32]) -> None:
+    def __init__(self, table: _Table) -> None:
         self.count: int = table.num_rows
         self.role = _decoded(table["role"], lambda text: Role[text.upper()])
         self.name = _decoded(table["name"], str)
@@ -123,7 +134,7 @@ class Tensors:
         self.infs = _compact(_numbers(table["infs"], np.float32))
         self.extremes = _compact(_numbers(table["extremes"], np.float32))
         self.pattern = _compact(_numbers(table["pattern"], np.float32))
-        self.sketch = sketch
+        self.sketch = _read_sketches(table.file)
 
 
 class Step:
@@ -141,20 +152,21 @@ class Step:
                 raise ValueError(f"more than {schema.MAX_CALLS_PER_STEP:,} calls")
             checksums = {table: int(self.marker["crc32"][table]) for table in (schema.CALLS, schema.TENSORS)}
             name = schema.CALLS
-            self.calls = Calls(self._open(name, checksums[name]).read(use_threads=False))
+            self.calls = Calls(self._open(name, checksums[name]))
             name = schema.TENSORS
-            self.tensors = _read_tensors(self._open(name, checksums[name]))
+            self.tensors = Tensors(self._open(name, checksums[name]))
+            pa.default_memory_pool().release_unused()
             self._check_references()
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, pa.ArrowException) as error:
+        except (OSError, ValueError, RecursionError, KeyError, TypeError, AttributeError, pa.ArrowException) as error:
             raise damaged(folder, name, getattr(error, "strerror", None) or error) from error
 
-    def _open(self, name: str, checksum: int) -> Any:
+    def _open(self, name: str, checksum: int) -> _Table:
         data = self.folder.read(name)
         if zlib.crc32(data) != checksum:
             raise ValueError("cut short or changed: its checksum is wrong")
         fields = pq.ParquetFile(pa.BufferReader(data)).schema_arrow
         texts = [field.name for field in fields if field.type == pa.string()]
-        return pq.ParquetFile(pa.BufferReader(data), read_dictionary=texts)
+        return _Table(pq.ParquetFile(pa.BufferReader(data), read_dictionary=texts))
 
     def _check_references(self) -> None:
         calls, order = self.calls, np.arange(self.calls.count)
@@ -167,7 +179,7 @@ class Step:
             raise ValueError("a tensor names a call that is not there")
 
 
-def _read_tensors(file: Any) -> Tensors:
+def _read_sketches(file: Any) -> NDArray[np.float32]:
     # In batches, because Arrow needs several times a list column's size to decode it.
     sketch = np.empty((file.metadata.num_rows, fingerprint.SKETCH), np.float32)
     start = 0
@@ -175,5 +187,4 @@ def _read_tensors(file: Any) -> Tensors:
         values = _numbers(batch.column(0).values, np.float32)
         sketch[start : start + batch.num_rows] = values.reshape(batch.num_rows, fingerprint.SKETCH)
         start += batch.num_rows
-    others = [name for name in file.schema_arrow.names if name != "sketch"]
-    return Tensors(file.read(others, use_threads=False), sketch)
+    return sketch

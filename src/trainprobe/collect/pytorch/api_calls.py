@@ -105,6 +105,10 @@ class ApiCalls:
             self._finish_each(row, outputs, bool(written))
         else:
             tape.finish(row, outputs, written=tuple(written), roles=roles)
+        if operator.rectifies and row.outputs and roles == [Role.RESULT] and outputs[0][1].requires_grad:
+            fingerprint = tape.ledger.rows[row.outputs[0]].fingerprint
+            if fingerprint >= 0 and outputs[0][1].dim():
+                tape.ledger.fingerprints.add_signs(fingerprint, local(outputs[0][1]))
         if row.phase == Phase.OPTIMIZER:
             self.from_gradients.update(row.outputs)
         if operator.shares and shared:

@@ -165,7 +165,8 @@ class Fingerprints:
         # In blocks: small arrays that outlive the big ones around them would fragment the heap.
         self._blocks: list[NDArray[np.float32]] = []
         self._digests: list[int] = []
-        self._on_device: dict[torch.device, list[tuple[int, torch.Tensor, torch.Tensor | None]]] = {}
+        self._rows_on_device: dict[torch.device, dict[int, torch.Tensor]] = {}
+        self._digests_on_device: dict[torch.device, dict[int, torch.Tensor]] = {}
 
     def add(self, tensor: torch.Tensor) -> int:
         index = len(self._digests)
@@ -191,19 +192,28 @@ class Fingerprints:
             is_quick = tensor.is_cpu and dtype.is_floating_point and not reduced_precision("cpu")
             if not (is_quick and _ordinary_into(tensor, out)):
                 row, digest = without_synchronising(tensor, _HOST_CHUNK if tensor.is_cpu else _DEVICE_CHUNK)
-                self._on_device.setdefault(tensor.device, []).append((index, row, digest))
+                self._rows_on_device.setdefault(tensor.device, {})[index] = row
+                if digest is not None:
+                    self._digests_on_device.setdefault(tensor.device, {})[index] = digest
+
+    def add_signs(self, index: int, tensor: torch.Tensor) -> None:
+        """Give a float tensor a digest of which elements are positive: how many, in each row."""
+        with undisturbed():
+            counts = (tensor.detach() > 0).sum(-1).reshape(-1)
+            weights = from_numpy(fingerprint.integer_weights(ROWS, 0, len(counts)), tensor.device)
+            self._digests_on_device.setdefault(tensor.device, {})[index] = ((counts + 1) * weights).sum()
 
     def collect(self) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
         """All rows, then one of zeros for tensors that have none. This is the step's one synchronisation."""
         count = len(self._digests)
         rows = np.concatenate([*self._blocks, np.zeros((1, ROW), np.float32)])[: count + 1]
         digests = np.array([*self._digests, 0], np.int64)
-        for device, waiting in self._on_device.items():
+        for device in self._rows_on_device:
             if device.type != "cpu":
                 getattr(torch, device.type).synchronize(device)  # the rows come from many streams
-            exact = [(index, digest) for index, _, digest in waiting if digest is not None]
-            with undisturbed():
-                rows[[entry[0] for entry in waiting]] = to_numpy(torch.stack([e[1] for e in waiting]).cpu())
-                if exact:
-                    digests[[e[0] for e in exact]] = to_numpy(torch.stack([e[1] for e in exact]).cpu())
+        pending: list[tuple[NDArray[Any], Any]] = [(rows, self._rows_on_device), (digests, self._digests_on_device)]
+        for results, on_device in pending:
+            for waiting in on_device.values():
+                with undisturbed():
+                    results[list(waiting)] = to_numpy(torch.stack(list(waiting.values())).cpu())
         return rows, digests

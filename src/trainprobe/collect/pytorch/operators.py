@@ -50,6 +50,7 @@ class Operator:
     maybe_random: bool = False
     for_each: bool = False
     keeps_statistics: bool = False  # writes running_mean and running_var without raising their version
+    rectifies: bool = False  # its derivative jumps where its result changes sign
     only_converts: bool = False  # its arguments say no more than its result's dtype and device do
 
 
@@ -79,6 +80,7 @@ def _by_name(name: str, short: str) -> Operator:
         maybe_random=bool(_MAYBE_RANDOM.search(short)),
         for_each=short.startswith("_foreach_"),
         keeps_statistics=short in ("batch_norm", "instance_norm"),
+        rectifies=short.rstrip("_") in ("relu", "leaky_relu"),
         only_converts=short in ("to", "type", "cuda", "npu", "cpu", "xpu"),
     )
 
