@@ -5,8 +5,9 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
-__all__ = ["Finding", "TrainprobeError", "compare", "record", "save"]
+from trainprobe.version import __version__
+
+__all__ = ["Finding", "TrainprobeError", "__version__", "compare", "record", "save"]
 
 if TYPE_CHECKING:
     from trainprobe.api import compare, record, save

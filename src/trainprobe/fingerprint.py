@@ -34,7 +34,7 @@ def extreme_limit(dtype_max: float) -> float:
 
 def _hash(counters: NDArray[np.uint64], stream: int) -> NDArray[np.uint64]:
     """The SplitMix64 output function, so that weights never depend on a library's generator."""
-    mixed = (counters + np.uint64((stream << 56) + 1)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed: NDArray[np.uint64] = (counters + np.uint64((stream << 56) + 1)) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     mixed ^= mixed >> np.uint64(31)

@@ -64,19 +64,23 @@ def test_without_an_optimizer_each_forward_pass_is_a_step(record):
 
 
 def test_weights_that_the_script_updates_itself(record):
-    def by_hand(rate, through_data):
+    def by_hand(rate, through_data, decay=None):
         model = mlp()
         for step in range(3):
             model(data(step)).square().mean().backward()
             with torch.no_grad():
                 for weight in model.parameters():
                     (weight.data if through_data else weight).sub_(weight.grad, alpha=rate)
+                    if decay:
+                        weight.mul_(decay)
             model.zero_grad()
 
     bench = record(by_hand, 0.1, False)
     assert trainprobe.compare(bench, record(by_hand, 0.1, True)).verdict == "match"
     faulty = trainprobe.compare(bench, record(by_hand, 0.11, False))
     assert place(faulty, "phase", "step", "op") == ("optimizer", 0, "torch.Tensor.sub_")
+    decayed = trainprobe.compare(bench, record(by_hand, 0.1, False, 0.999))
+    assert place(decayed, "step", "op") == (0, "torch.Tensor.mul_")
 
 
 def test_a_model_of_bare_tensors(record):

@@ -149,6 +149,18 @@ def test_no_per_call_hook_remains_outside_the_chosen_steps(record):
     assert _hooks() == untouched
 
 
+def test_a_tensor_that_was_read_can_still_be_resized_and_swapped(record):
+    def job():
+        model, batch = mlp(), data()
+        model(batch).sum().backward()
+        batch.resize_(1000)
+        torch.utils.swap_tensors(batch, data())
+        return batch.shape
+
+    record(job)
+    assert record.result == (12, 16)
+
+
 def test_no_activation_is_kept_alive(record):
     def job():
         model, references = mlp(), []

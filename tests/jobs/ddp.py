@@ -54,6 +54,21 @@ def train(variant):
     return losses
 
 
+def train_sharded():
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(48, 64), Scale(1.0), nn.Linear(64, 4))
+    for module in (model[0], model):
+        fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(3):
+        loss = model(torch.randn(8, 48)).square().mean()
+        loss.backward()
+        optimizer.step()
+    return loss.item()
+
+
 dist.init_process_group("gloo")
 plain = train("plain")
 if len(sys.argv) > 1:
@@ -63,5 +78,9 @@ if len(sys.argv) > 1:
         with trainprobe.record(f"{sys.argv[1]}/{variant}"):
             losses = train(variant)
         assert variant != "plain" or losses == plain
+    if hasattr(dist, "init_device_mesh"):
+        with trainprobe.record(f"{sys.argv[1]}/sharded"):
+            loss = train_sharded()
+        assert loss == train_sharded()
 dist.barrier()
 dist.destroy_process_group()

@@ -38,12 +38,12 @@ class Comparison:
     compared: dict[str, Any]
     losses: list[dict[str, Any]]
     spread: list[dict[str, Any]]
-    _first: Origin | None
-    _runs: tuple[Run, Run] = dataclasses.field(repr=False)
+    first_origin: Origin | None
+    runs: tuple[Run, Run] = dataclasses.field(repr=False)
 
     @property
     def origin(self) -> dict[str, Any] | None:
-        return self._first.summary() if self._first is not None else None
+        return self.first_origin.summary() if self.first_origin is not None else None
 
     def to_json(self) -> dict[str, Any]:
         findings = [finding.to_json() for finding in self.findings]

@@ -50,7 +50,7 @@ def check_lone_gradients(pair: StepPair) -> None:
                 and side.calls.output_names[call] not in present
                 and side.tensors.norm[side.calls.outputs[call][0]]
             ]
-            if not lone or (kind == Kind.UPDATE and other.step.marker.get("update_skipped")):
+            if not lone or (kind == Kind.UPDATE and other.step.update_skipped):
                 continue
             region = side.region(tensor for call in lone for tensor in side.calls.inputs[call])
             origin = cut_gradient(side, region, other) or Origin.at(cause, side, lone[0])

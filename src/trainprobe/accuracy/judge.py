@@ -13,7 +13,7 @@ from trainprobe.accuracy.gradient_checks import (
 from trainprobe.accuracy.paired_calls import PairedCalls
 from trainprobe.accuracy.regions import Regions
 from trainprobe.accuracy.sources import Sources
-from trainprobe.accuracy.step_pair import StepPair
+from trainprobe.accuracy.step_pair import Link, StepPair
 from trainprobe.accuracy.tally import Loss
 from trainprobe.accuracy.updates import judge_update
 from trainprobe.findings import Finding
@@ -22,8 +22,7 @@ from trainprobe.store.step import Calls, Tensors, parse_arguments
 
 
 def judge_step(pair: StepPair) -> None:
-    sources = Sources(pair)
-    regions = Regions(pair, sources)
+    regions = Regions(pair, Sources(pair))
     paired_calls = PairedCalls(pair, regions)
     calls, partner = pair.target.calls, pair.target.partner
     recomputation = first_bad_recomputation(pair.target)
@@ -51,12 +50,37 @@ def judge_step(pair: StepPair) -> None:
             _leave_module(pair, regions, modules.pop())
     check_lone_gradients(pair)
     paired_calls.remark_on_undone_differences()
-    sources.note_written_weights()
-    skipped = [side.name for side in (pair.bench, pair.target) if side.step.marker.get("update_skipped")]
+    _settle_written_weights(pair, regions)
+    skipped = [side.name for side in (pair.bench, pair.target) if side.step.update_skipped]
     if len(skipped) == 1 and not pair.disturbed:
         message = f"GradScaler skipped step {pair.number} in the {skipped[0]} only, so what follows is not comparable"
         pair.doubt("update-skipped", message, "Give GradScaler a lower init_scale, and record again.")
         pair.disturbed = pair.tally.parted = True
+
+
+def _saw_the_same(pair: StepPair) -> bool:
+    """Otherwise one run may have written a weight unseen."""
+    ours, theirs = pair.bench.step, pair.target.step
+    return ours.complete and theirs.complete and (ours.level, ours.notes) == (theirs.level, theirs.notes)
+
+
+def _settle_written_weights(pair: StepPair, regions: Regions) -> None:
+    """What the script writes into a weight is judged now; in the next step it would pass for drift."""
+    sides = pair.bench, pair.target
+    latest = [{name: tensor for tensor, name in enumerate(side.tensors.name) if name} for side in sides]
+    updated = {
+        side.calls.output_names[call][0]
+        for side in sides
+        for call, kind in enumerate(side.calls.kind)
+        if kind == Kind.UPDATE
+    }
+    for name in dict.fromkeys([*latest[1], *latest[0]]):
+        writers = [side.tensors.call[last[name]] for side, last in zip(sides, latest, strict=True) if name in last]
+        if max(writers) < 0:
+            continue
+        if len(writers) == 2 and name not in updated and _saw_the_same(pair):
+            regions.settle(Link(name, latest[0][name], latest[1][name]), pair.position, final=True)
+        pair.tally.weights.written(name)
 
 
 def _last_calls_inside(calls: Calls) -> dict[int, int]:
@@ -95,7 +119,7 @@ def _leave_module(pair: StepPair, regions: Regions, t: int) -> None:
         tally.spread_is_complete = is_model
     if errors and is_model:
         tally.largest_output_error = max(tally.largest_output_error, *errors)
-        if target.step.marker.get("level") == "module":  # the script's own calls are unseen
+        if target.step.level == "module":  # the script's own calls are unseen
             tally.escaped = max(tally.escaped, min(max(errors), 0.02))
 
 

@@ -11,7 +11,7 @@ from trainprobe.spans import format_spans
 
 
 def next_commands(comparison: Comparison, *, wrote_report: bool) -> list[str]:
-    origin, runs = comparison._first, comparison._runs
+    origin, runs = comparison.first_origin, comparison.runs
     paths = [run.folder.path.rstrip("/") for run in runs]
 
     def record_again(suffix: str, *options: str) -> list[str]:

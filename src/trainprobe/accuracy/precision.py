@@ -44,7 +44,7 @@ def _working_dtype(step: Step) -> str:
     narrow = [(count, dtype) for dtype, count in counts.items() if unit(dtype) > FLOAT32]
     if narrow and sum(count for count, _ in narrow) >= _RUN_WIDE_SHARE * counts.total():
         return max(narrow)[1]
-    return str(step.marker.get("autocast") or "float32")
+    return step.autocast
 
 
 class Precision:
@@ -56,11 +56,11 @@ class Precision:
         self.working = max(map(unit, self.dtypes))
         # Autocast keeps different operators in float32 on different kinds of device.
         self.other_policy = bench.device != target.device
-        settings = [step.marker.get("reduced_precision") or {} for step in (bench, target)]
+        settings = [step.reduced_precision for step in (bench, target)]
         self.reduced = {name: [setting.get(name) for setting in settings] for name in ("matmul", "conv")}
         self.products = {name: max(unit(str(kind)) for kind in kinds) for name, kinds in self.reduced.items()}
         # Below this, float16 has fewer digits; a loss scale moves gradients away from it.
-        scales = [step.marker.get("loss_scale") or 1.0 for step in (bench, target)]
+        scales = [step.loss_scale for step in (bench, target)]
         self.smallest_gradient = max(
             (6e-8 / scale for dtype, scale in zip(self.dtypes, scales, strict=True) if dtype == "float16"),
             default=0.0,

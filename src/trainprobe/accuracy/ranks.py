@@ -101,7 +101,7 @@ def _remark_on_step(run: str, number: int, step: Step, tally: Tally) -> None:
     if not step.complete:
         message = f"the {run} ended in the middle of step {number}; only its start was compared"
         tally.remark(Finding("warning", "step-unfinished", message, "See the job's log.", tally.rank, number))
-    if step.marker.get("update_skipped") and run == "benchmark":
+    if step.update_skipped and run == "benchmark":
         message = f"GradScaler skipped step {number}, whose overflowed gradients were not judged"
         tally.remark(Finding("info", "overflow", message))
     for note in step.notes:

@@ -87,7 +87,10 @@ class Side:
             rounding = min(coarsest, max(map(unit, self.dtypes(outputs)), default=FLOAT32))
             for tensor, error in zip(outputs, self.explain(call, rounding), strict=True):
                 if self.tensors.call[tensor] == call:
-                    self._predicted[tensor] = error
+                    # Most rules scale with a result's norm, which an unread result lacks.
+                    is_blind = not error and self.tensors.role[tensor] is Role.UNREAD
+                    inherits = is_blind and any(map(self.error, self.reads(call)))
+                    self._predicted[tensor] = math.inf if inherits else error
         return region
 
     def term(self, tensor: int, name: str) -> Term:

@@ -79,9 +79,3 @@ class Sources:
                 "Record both runs from step 0, or from a checkpoint that they share.",
             )
         return GROSS * norm
-
-    def note_written_weights(self) -> None:
-        for side in (self._pair.bench, self._pair.target):
-            for tensor, name in enumerate(side.tensors.name):
-                if name and side.tensors.role[tensor] is Role.RESULT:
-                    self._pair.tally.weights.written(name)

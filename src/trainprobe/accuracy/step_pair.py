@@ -63,9 +63,8 @@ class StepPair:
         self.position = 0
         self.disturbed = bool(tally.origins) or tally.parted
         # Overflow under a loss scale is routine, unless the benchmark bears the same scale without it.
-        self.gradients_are_void = bool(bench.marker.get("update_skipped")) or (
-            bool(target.marker.get("update_skipped"))
-            and bench.marker.get("loss_scale") != target.marker.get("loss_scale")
+        self.gradients_are_void = bench.update_skipped or (
+            target.update_skipped and bench.loss_scale != target.loss_scale
         )
         self._settled: set[int] = set()
 

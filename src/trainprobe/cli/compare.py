@@ -107,8 +107,8 @@ def _write_reproducer(comparison: Comparison, folder: Folder) -> bool:
     from trainprobe.replay.reproducer import write_reproducer
     from trainprobe.store.step import Step
 
-    origin = comparison._first
+    origin = comparison.first_origin
     if origin is None or origin.in_benchmark or origin.tensors is None or "elements" not in origin.evidence:
         return False
-    bench, target = (Step(run.workers[origin.rank].steps[origin.step]) for run in comparison._runs)
+    bench, target = (Step(run.workers[origin.rank].steps[origin.step]) for run in comparison.runs)
     return write_reproducer(folder, bench, target, origin.call, origin.tensors)

@@ -33,14 +33,22 @@ def main(argv: list[str] | None = None) -> int:
         arguments = parser.parse_args(record.separate_command(words))
         return int(arguments.run(arguments))
     except TrainprobeError as error:
-        message = " ".join(str(error).splitlines())
-        notify(message)
-        if words[0] == "compare" and "--json" in words:
-            findings = [Finding("error", "bad-input", message).to_json()]
-            print(json.dumps({"verdict": "inconclusive", "origin": None, "findings": findings}))
-        return 2
+        return _fail(str(error), words)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except Exception as error:  # left alone it would exit with 1, which means "diverged"
+        if os.environ.get("TRAINPROBE_DEBUG"):
+            raise
+        return _fail(f"internal error ({type(error).__name__}: {error}); TRAINPROBE_DEBUG=1 shows where", words)
+
+
+def _fail(reason: str, words: list[str]) -> int:
+    message = " ".join(reason.splitlines())
+    notify(message)
+    if words[0] == "compare" and "--json" in words:
+        findings = [Finding("error", "bad-input", message).to_json()]
+        print(json.dumps({"verdict": "inconclusive", "origin": None, "findings": findings}))
+    return 2

@@ -142,15 +142,20 @@ class Step:
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self.marker = read_json(folder, schema.MARKER)
+        marker = read_json(folder, schema.MARKER)
         name = schema.MARKER
         try:
-            self.complete = bool(self.marker["complete"])
-            self.notes = [str(note) for note in self.marker["notes"]]
-            self.device = str(self.marker["device"])
-            if self.marker["calls"] > 2 * schema.MAX_CALLS_PER_STEP:
+            self.complete = bool(marker["complete"])
+            self.notes = [str(note) for note in marker["notes"]]
+            self.device = str(marker["device"])
+            self.level = str(marker["level"])
+            self.autocast = str(marker["autocast"] or "float32")
+            self.loss_scale = float(marker["loss_scale"] or 1.0)
+            self.update_skipped = bool(marker["update_skipped"])
+            self.reduced_precision = {name: marker["reduced_precision"][name] for name in ("matmul", "conv")}
+            if marker["calls"] > 2 * schema.MAX_CALLS_PER_STEP:
                 raise ValueError(f"more than {schema.MAX_CALLS_PER_STEP:,} calls")
-            checksums = {table: int(self.marker["crc32"][table]) for table in (schema.CALLS, schema.TENSORS)}
+            checksums = {table: int(marker["crc32"][table]) for table in (schema.CALLS, schema.TENSORS)}
             name = schema.CALLS
             self.calls = Calls(self._open(name, checksums[name]))
             name = schema.TENSORS

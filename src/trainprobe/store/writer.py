@@ -8,11 +8,11 @@ import json
 import re
 from typing import Any
 
-from trainprobe import __version__
 from trainprobe.errors import TrainprobeError
 from trainprobe.store import schema
 from trainprobe.store.folder import Folder
 from trainprobe.store.manifest import RANK_FOLDER, read_manifest
+from trainprobe.version import __version__
 
 
 def create_run(folder: Folder, options: dict[str, Any], *, overwrite: bool, only_rank: int | None) -> None:

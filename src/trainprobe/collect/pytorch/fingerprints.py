@@ -30,6 +30,7 @@ def undisturbed() -> contextlib.AbstractContextManager[None]:
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+    """Never for the job's own tensors: it forbids resizing their storage for good, which FSDP does."""
     try:
         return tensor.numpy()
     except RuntimeError:  # a PyTorch built for NumPy 1 beside NumPy 2
@@ -184,8 +185,8 @@ class Fingerprints:
         tensor, out = tensor.resolve_neg(), self._blocks[-1][index % _BLOCK_ROWS]
         dtype = tensor.dtype
         if tensor.is_cpu and tensor.numel() <= _NUMPY_SIZE:
-            if dtype.is_floating_point and dtype not in _NUMPY_FLOATS:
-                tensor = tensor.float()
+            is_narrow = dtype.is_floating_point and dtype not in _NUMPY_FLOATS
+            tensor = tensor.float() if is_narrow else tensor.clone()
             self._digests[index] = fingerprint.fingerprint_into(to_numpy(tensor), _limit(dtype), out)
             return
         with torch._C._DisableAutocast():

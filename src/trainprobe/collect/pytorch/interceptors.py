@@ -18,7 +18,7 @@ from trainprobe.collect.pytorch.api_calls import can_observe
 from trainprobe.collect.pytorch.arguments import tensors_in
 from trainprobe.collect.pytorch.function_mode import RecordingMode, is_compiling
 from trainprobe.collect.pytorch.module_calls import takes_fast_path
-from trainprobe.collect.pytorch.names import has_weights
+from trainprobe.collect.pytorch.names import has_weights, uncompiled
 from trainprobe.collect.pytorch.recorder import Recorder
 from trainprobe.collect.pytorch.tape import Scope
 
@@ -95,7 +95,7 @@ class Interceptors:
         def _call_impl(module: Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or self.suspended:
                 return original(module, *args, **kwargs)
-            compiled = isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
+            compiled = isinstance(module, torch.jit.ScriptModule) or uncompiled(module) is not module
             return self.call_module(module, lambda: original(module, *args, **kwargs), args, kwargs, compiled)
 
         _call_impl.__wrapped__ = original  # type: ignore[attr-defined]
@@ -124,8 +124,8 @@ class Interceptors:
         scope = None
         if recorder is not None:
             scope = recorder.guarded(recorder.modules.enter, module, args, kwargs, sealed=sealed)
-            if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-                recorder.guarded(recorder.backward.will_reduce, module)
+            if isinstance(model := uncompiled(module), torch.nn.parallel.DistributedDataParallel):
+                recorder.guarded(recorder.backward.will_reduce, model)
         return self._run_in_scope(recorder, scope, run, sealed=sealed, compiled=compiled)
 
     @staticmethod

@@ -13,6 +13,7 @@ from torch.nn import Module
 from trainprobe.collect.callsite import Site
 from trainprobe.collect.pytorch import arguments
 from trainprobe.collect.pytorch.arguments import Named
+from trainprobe.collect.pytorch.names import uncompiled
 from trainprobe.collect.pytorch.tape import Scope, Tape
 from trainprobe.store.schema import MAX_MODULE_DEPTH, Kind
 
@@ -58,7 +59,7 @@ class ModuleCalls:
         tape, outer = self._tape, self._tape.scopes[-1]
         if len(tape.scopes) > MAX_MODULE_DEPTH:
             return None
-        cls: type = type(module._orig_mod if "_orig_mod" in module._modules else module)
+        cls: type = type(uncompiled(module))
         name, parameters, (filename, line) = _describe(cls)
         path = tape.names.path(module, search=tape.in_script and not tape.backward_depth)
         path = outer.path if path is None else path

@@ -46,6 +46,10 @@ def _weights(module: Module) -> list[tuple[Role, str, torch.Tensor]]:
     ]
 
 
+def uncompiled(module: Module) -> Module:
+    return module._orig_mod if "_orig_mod" in vars(module).get("_modules", ()) else module
+
+
 def has_weights(module: Module) -> bool:
     """False for a loss or a data transform, whose calls are no forward pass."""
     return next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
