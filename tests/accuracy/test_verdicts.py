@@ -43,7 +43,10 @@ EQUIVALENT = {
         lambda x: (x - x.mean(-1, keepdim=True)) * (x.var(-1, unbiased=False, keepdim=True) + 1e-5).rsqrt(),
     ),
     "operands-swapped": (lambda x: x.tanh() * x + x, lambda x: x + x * x.tanh()),
-    "factors-reordered": (lambda x: x * 0.9 * x.tanh() * 1.1, lambda x: x * 1.1 * x.tanh() * 0.9),
+    "factors-reordered": (
+        lambda x: x * 0.9 * x.tanh() * 1.1,
+        lambda x: x * 1.1 * x.tanh() * 0.9,
+    ),
     "in-place": (lambda x: F.relu(x + 1), lambda x: F.relu(x.add_(1), inplace=True)),
     "higher-precision": (lambda x: x.softmax(-1), lambda x: x.double().softmax(-1).float()),
     "a-clock-that-is-only-logged": (lambda x: (torch.tensor(time.perf_counter() % 1).item(), x.tanh())[1],) * 2,

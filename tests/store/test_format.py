@@ -22,7 +22,7 @@ def test_a_run_of_format_version_1_opens(tmp_path):
 
 def test_a_run_can_be_queried_with_duckdb(record):
     query = f"select count(*) from '{record(fit, mlp())}/*/*/calls.parquet' where kind = 'update'"
-    assert duckdb.sql(query).fetchone() == (12,)
+    assert duckdb.sql(query).fetchall() == [(12,)]
 
 
 def test_a_restarted_worker_writes_beside_its_first_attempt(record):

@@ -92,6 +92,8 @@ def _conclude(bench: Run, target: Run, tallies: list[Tally]) -> Comparison:
         doubts += _unaccounted(counts, tallies)
     remarks += _once(finding for tally in tallies for finding in tally.remarks.values())
     errors = [origin.finding("error") for origin in faults[:_LISTED_ORIGINS]]
+    if any(origin.cause is Cause.MODE for origin in faults):
+        remarks = [finding for finding in remarks if finding.code != Cause.MODE.value]
     first = faults[0] if faults else None
     shown = next((tally for tally in tallies if first and tally.rank == first.rank), tallies[0] if tallies else None)
     steps = {s for t in tallies for s in bench.workers[t.rank].steps.keys() & target.workers[t.rank].steps.keys()}
@@ -127,7 +129,7 @@ def _in_order(tallies: list[Tally]) -> list[Origin]:
     for origin in sorted(origins, key=lambda origin: (origin.step, origin.position, origin.rank)):
         if origin.cause is Cause.EXCHANGE and distinct:
             continue
-        first = distinct.setdefault((origin.cause, origin.phase, origin.op, origin.file, origin.line), origin)
+        first = distinct.setdefault(origin.identity, origin)
         if origin.rank not in first.evidence.setdefault("ranks", []):
             first.evidence["ranks"].append(origin.rank)
     return list(distinct.values())

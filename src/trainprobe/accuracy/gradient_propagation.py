@@ -18,6 +18,7 @@ class Crossings(enum.Enum):
 
     UNKNOWN = enum.auto()
     NONE = enum.auto()  # the recorded signs agree
+    SOME = enum.auto()  # they do not
     MANY_OR_NONE = enum.auto()  # the error looks like noise, which one or two crossings do not
 
 
@@ -59,7 +60,7 @@ def _gather(call: Backward, out: Term) -> float:
 def _flips(call: Backward, scale: float) -> float:
     """An input that has moved by a fraction r crosses a kink in about that fraction of its elements."""
     moved = max((term.relative for term in call.forward.inputs), default=0.0)
-    if call.crossings is Crossings.NONE or not (moved or call.result.error):
+    if call.crossings is Crossings.NONE or not (moved or call.result.error or call.crossings is Crossings.SOME):
         return 0.0
     gradient, elements = call.gradient, max((term.size for term in call.forward.inputs), default=1)
     if call.crossings is Crossings.MANY_OR_NONE and max(moved, call.result.relative) * elements < 0.5:

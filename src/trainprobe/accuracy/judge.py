@@ -10,6 +10,7 @@ from trainprobe.accuracy.gradient_checks import (
     first_bad_recomputation,
     report_recomputation,
 )
+from trainprobe.accuracy.origins import Cause
 from trainprobe.accuracy.paired_calls import PairedCalls
 from trainprobe.accuracy.regions import Regions
 from trainprobe.accuracy.sources import Sources
@@ -97,9 +98,10 @@ def _enter_module(pair: StepPair, regions: Regions, t: int) -> None:
     texts = pair.bench.calls.args[pair.target.partner[t]], pair.target.calls.args[t]
     modes = [parse_arguments(text).get("training") for text in texts]
     if modes[0] != modes[1] and None not in modes:
+        pair.tally.modes_differ = True
         name = pair.target.calls.module[t] or "the model"
         message = f"{name} is in {'train' if modes[1] else 'eval'} mode in the target only"
-        pair.tally.remark(Finding("warning", "mode-differs", message, "Call train() or eval() in both runs."))
+        pair.tally.remark(Finding("warning", Cause.MODE.value, message, "Call train() or eval() in both runs."))
 
 
 def _leave_module(pair: StepPair, regions: Regions, t: int) -> None:

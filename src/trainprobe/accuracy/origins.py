@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
+from collections.abc import Hashable
 from typing import Any
 
 from trainprobe.accuracy.side import Side
@@ -18,6 +19,7 @@ class Cause(enum.Enum):
     RESULT = "wrong-result"
     NAN = "non-finite"
     ARGUMENT = "argument-differs"
+    MODE = "mode-differs"
     DTYPE = "lower-precision"
     CODE = "code-differs"
     MISSING = "call-missing"
@@ -47,6 +49,7 @@ _WORDING = {
         "{op} is called with other arguments",
         "Make the arguments the same, then record again.",
     ),
+    Cause.MODE: ("{op} is in train mode in one run, and eval mode in the other", "Call train(), or eval(), in both."),
     Cause.DTYPE: (
         "{op} works in lower precision than in the benchmark",
         "Remove the cast, or turn autocast off around this call.",
@@ -134,6 +137,11 @@ class Origin:
     @property
     def is_fault(self) -> bool:
         return self.cause not in (Cause.RANDOM, Cause.TIE)
+
+    @property
+    def identity(self) -> Hashable:
+        """The same line in another layer, step or rank is the same fault; a wrong mode is one fault anywhere."""
+        return self.cause if self.cause is Cause.MODE else (self.cause, self.phase, self.op, self.file, self.line)
 
     def summary(self) -> dict[str, Any]:
         """The `origin` object of the JSON contract. An error that has no size, such as a NaN, is null."""

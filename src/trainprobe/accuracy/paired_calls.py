@@ -19,6 +19,7 @@ from trainprobe.store.schema import Kind, Phase, Role
 
 _REDRAWN = 0.02  # past this, a random call has drawn other numbers rather than computed badly
 _ESCAPES = ("item", "tolist", "numpy", "array", "to", "int")
+_SET_BY_MODE = ("training", "train", "use_input_stats", "dropout_p", "p")
 _SUMS = (Kind.SUM, Kind.GRADIENT)
 
 Gaps = list[tuple[Link, Distance]]
@@ -55,7 +56,7 @@ class PairedCalls:
             if self._blame_or_hold(t, link, gap, explained[link.bench], open_links, differences):
                 gaps = [found for found in gaps if found not in wrong]
         elif differences or (differs and calls.phase[t] == Phase.FORWARD):
-            self._check_silent_differences(t, gaps, differences)
+            self._check_silent_differences(t, gaps, differences, undoes=bool(open_links))
         for link, gap in gaps:
             pair.accept(link, gap, explained.get(link.bench, 0.0))
 
@@ -139,8 +140,8 @@ class PairedCalls:
             [side.tensors.digest[tensor] for tensor in side.calls.outputs[side.calls.forward[call]]]
             for side, call in ((bench, target.partner[t]), (target, t))
         ]
-        if signs[0] == signs[1] and all(signs[0]):
-            return Crossings.NONE
+        if all(signs[0]) and all(signs[1]):
+            return Crossings.NONE if signs[0] == signs[1] else Crossings.SOME
         return Crossings.MANY_OR_NONE if all(gap.is_noise for _, gap in gaps) else Crossings.UNKNOWN
 
     def _is_inherited(self, difference: Difference) -> bool:
@@ -193,7 +194,7 @@ class PairedCalls:
         stated = sorted((d for d in differences if not d.is_guess), key=lambda d: not d.changes_formula)
         states = bench.calls.random_state[b], calls.random_state[t]
         if stated and (stated[0].changes_formula or not all(states)):
-            return Origin.at(Cause.ARGUMENT, target, t, *map(str, stated))
+            return self._other_arguments(t, stated)
         if all(states) and (gap.mismatch in ("integer", "shape") or _REDRAWN < gap.relative < math.inf):
             seeds = "were in different states" if states[0] != states[1] else "draw differently from the same state"
             return Origin.at(Cause.RANDOM, target, t, f"the generators {seeds}")
@@ -206,6 +207,10 @@ class PairedCalls:
         lower = unit(target.tensors.dtype[link.target]) > unit(bench.tensors.dtype[link.bench])
         return Origin.at(Cause.DTYPE if lower and not self._pair.precision.run_wide else Cause.RESULT, target, t)
 
+    def _other_arguments(self, t: int, differences: list[Difference]) -> Origin:
+        is_mode = self._pair.tally.modes_differ and all(difference.name in _SET_BY_MODE for difference in differences)
+        return Origin.at(Cause.MODE if is_mode else Cause.ARGUMENT, self._pair.target, t, *map(str, differences))
+
     def _may_be_tie(self, t: int, link: Link, gap: Distance) -> bool:
         """An error of r in a call's input flips about that share of its discrete results."""
         target = self._pair.target
@@ -215,14 +220,17 @@ class PairedCalls:
         share = 0.0 if gap.mismatch == "shape" else gap.relative**2 - 16 / target.tensors.size[link.target]
         return moved > 0 and share < 200 * moved
 
-    def _check_silent_differences(self, t: int, gaps: Gaps, differences: list[Difference]) -> None:
-        """Another constant or a lower dtype is a fault even where its error hides in the noise."""
+    def _check_silent_differences(self, t: int, gaps: Gaps, differences: list[Difference], *, undoes: bool) -> None:
+        """Another constant or a lower dtype is a fault even where its error hides in the noise.
+
+        Unless the call `undoes` a difference in its inputs: then its constant is the other half of a rewrite.
+        """
         pair, target = self._pair, self._pair.target
         stated = [d for d in differences if not (d.is_guess or self._is_inherited(d))]
-        formulas = [str(difference) for difference in stated if difference.changes_formula]
+        formulas = [difference for difference in stated if difference.changes_formula]
         origin = self._lower_dtype(t, *gaps[0]) if gaps else None
-        if formulas and self._feeds_training(t):
-            origin = Origin.at(Cause.ARGUMENT, target, t, *formulas)
+        if formulas and self._feeds_training(t) and not undoes:
+            origin = self._other_arguments(t, formulas)
         elif stated and not pair.disturbed and any(target.tensors.role[link.target] is Role.RESULT for link, _ in gaps):
             message = f"{target.calls.op[t]} has other arguments, but the same result: {stated[0]}"
             pair.remark(Cause.ARGUMENT.value, t, message, "Check that both forms mean the same.")

@@ -58,14 +58,14 @@ class Tally:
     losses: list[Loss] = dataclasses.field(default_factory=list)
     spread: list[tuple[str, int, float]] = dataclasses.field(default_factory=list)  # module, step and error
     spread_is_complete: bool = False
+    modes_differ: bool = False
     parted: bool = False  # the runs took different numbers of updates
     largest_output_error: float = 0.0
     escaped: float = 0.0  # the largest relative error among values that Python has taken out of tensors
     weights: WeightHistory = dataclasses.field(default_factory=WeightHistory)
 
     def add_origin(self, origin: Origin) -> None:
-        """The same line in another layer or step is the same fault."""
-        key = origin.cause, origin.phase, origin.op, origin.file, origin.line
+        key = origin.identity
         if key in self.origins:
             evidence = self.origins[key].evidence
             evidence["repeats"] = evidence.get("repeats", 0) + 1

@@ -51,7 +51,7 @@ def _show_first(screen: Screen, finding: Finding) -> None:
     if "phase" in evidence:
         ranks = format_spans(evidence.get("ranks") or [finding.rank])
         micro_step = f", micro-step {evidence['micro_step']}" if evidence.get("micro_step") else ""
-        repeats = f" (first of {evidence['repeats'] + 1} at this line)" if evidence.get("repeats") else ""
+        repeats = f" (first of {evidence['repeats'] + 1} such calls)" if evidence.get("repeats") else ""
         screen.field("when", f"{evidence['phase']}, step {finding.step}{micro_step}, rank {ranks}{repeats}")
         screen.field("module", finding.module or "(top level)")
         screen.field("operator", finding.op or "")
