@@ -1,7 +1,5 @@
 """Cases in which a careless comparison gives the wrong verdict."""
 
-import time
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,6 +20,10 @@ def compare(record):
 
 def _causal(scores):
     return torch.ones_like(scores, dtype=torch.bool).triu(1)
+
+
+def _logging(seconds):
+    return lambda x: (torch.tensor(seconds).item(), x.tanh())[1]
 
 
 EQUIVALENT = {
@@ -49,7 +51,9 @@ EQUIVALENT = {
     ),
     "in-place": (lambda x: F.relu(x + 1), lambda x: F.relu(x.add_(1), inplace=True)),
     "higher-precision": (lambda x: x.softmax(-1), lambda x: x.double().softmax(-1).float()),
-    "a-clock-that-is-only-logged": (lambda x: (torch.tensor(time.perf_counter() % 1).item(), x.tanh())[1],) * 2,
+    "a-clock-that-is-only-logged": (_logging(0.1), _logging(0.9)),
+    "a-clock-that-is-close": (_logging(0.9), _logging(0.901)),
+    "a-clock-that-rounds-alike": (_logging(1.7e9), _logging(1.7e9 + 1)),
     "unstable-order-that-is-undone": (
         lambda x: (lambda order: x[order].tanh()[order.argsort()])(torch.arange(12)),
         lambda x: (lambda order: x[order].tanh()[order.argsort()])(torch.arange(12).flip(0)),
@@ -65,6 +69,11 @@ def test_equivalent_code_matches(name, compare):
 
 
 DIFFERENT = {
+    "a-constant-that-is-close": (
+        lambda x: x * torch.tensor(0.9),
+        lambda x: x * torch.tensor(0.901),
+        ("forward", "torch.tensor"),
+    ),
     "transposed-mask": (
         lambda x: (x @ x.t() + torch.full((12, 12), -torch.inf).triu(1)).softmax(-1) @ x,
         lambda x: (x @ x.t() + torch.full((12, 12), -torch.inf).triu(1).t()).softmax(-1) @ x,

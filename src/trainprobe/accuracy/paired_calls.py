@@ -30,6 +30,7 @@ class PairedCalls:
         self._pair = pair
         self._regions = regions
         self._rewritten: set[int] = set()  # calls whose arguments or inputs are not the benchmark's
+        self._undoing: set[int] = set()  # those with a differing input, whose gradient must then differ too
         self._held_constants: list[tuple[int, Difference]] = []
         self._trains = Kind.LOSS in pair.target.calls.kind
 
@@ -42,6 +43,8 @@ class PairedCalls:
         open_links, differences = self._take_inputs(t)
         if open_links or differences or calls.forward[t] in self._rewritten or self._sums_unmeasured_parts(t):
             self._rewritten.add(t)
+        if open_links:
+            self._undoing.add(t)
         links = [link for link in pair.outputs(t) if not pair.is_settled(link)]
         gaps = [(link, gap) for link in links if (gap := pair.distance(link)) is not None]
         differs = any(gap.absolute or gap.mismatch for _, gap in gaps)
@@ -174,10 +177,14 @@ class PairedCalls:
                 origin.details += [str(difference) for difference in differences if not difference.is_guess]
             pair.with_evidence(origin, link, gap, explained)
         is_chance = origin is not None and not origin.is_fault and not open_links
-        may_be_undone = gap.is_gross and (t in self._rewritten or not target.calls.inputs[t])
+        is_constant = not target.calls.inputs[t]  # which may be only a number to log
+        may_be_undone = (gap.is_gross and (t in self._rewritten or is_constant)) or (is_constant and bool(differences))
         # An edited line may only have moved a constant. It shows later if it has not, being so far above noise.
         is_edited = pair.bench.calls.source[target.partner[t]] != target.calls.source[t]
-        may_be_undone |= bool(open_links) or (is_edited and bool(differences) and gap.absolute > 1e4 * explained)
+        follows_rewrite = target.calls.forward[t] in self._undoing
+        may_be_undone |= (
+            follows_rewrite or bool(open_links) or (is_edited and bool(differences) and gap.absolute > 1e4 * explained)
+        )
         lasts = target.calls.kind[t] == Kind.GRADIENT or bool(target.tensors.name[link.target])
         if (is_chance or may_be_undone) and not lasts:
             self._regions.held[t] = origin
