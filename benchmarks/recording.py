@@ -12,7 +12,7 @@ import time
 from benchmarks import peer
 
 TRAINPROBE = [sys.executable, "-m", "trainprobe"]
-ROUNDS = {"gpt2": 5, "tiny": 30}
+ROUNDS = {"gpt2": 5, "tiny": 12}
 
 
 def workload(*words, prefix=(sys.executable,)) -> dict:
@@ -44,7 +44,7 @@ def size_of(folder: pathlib.Path) -> int:
 
 def measure(model: str, scratch: pathlib.Path) -> dict[str, str]:
     ours = workload(model, "trainprobe", scratch / "ours", "--rounds", ROUNDS[model])
-    theirs = workload(model, "statistics", scratch / "theirs", "--rounds", min(ROUNDS[model], 4), prefix=[peer.PYTHON])
+    theirs = workload(model, "statistics", scratch / "theirs", "--rounds", ROUNDS[model], prefix=[peer.PYTHON])
     for kind in ("plain", "recorded"):
         del theirs[kind][0]  # its first round warms up
     plain = workload(model, "none", scratch)
@@ -57,7 +57,7 @@ def measure(model: str, scratch: pathlib.Path) -> dict[str, str]:
     run, dump = size_of(scratch / "bench"), size_of(scratch / "whole")
     shutil.rmtree(scratch / "whole")
     dumps = peer.dump_of(scratch / "other", 1), peer.dump_of(scratch / "theirs", 1)
-    compare = timed([*TRAINPROBE, "compare", scratch / "bench", scratch / "target"], 5)
+    compare = timed([*TRAINPROBE, "compare", scratch / "bench", scratch / "target"], 3)
     report = timed([*TRAINPROBE, "compare", scratch / "bench", scratch / "target", "-o", scratch / "report"], 3)
     their_compare = timed([peer.COMMAND, "compare", "-tp", dumps[0], "-gp", dumps[1], "-o", scratch / "out"], 3)
     added, their_added = (median_of(result, "recorded", float.__sub__) for result in (ours, theirs))

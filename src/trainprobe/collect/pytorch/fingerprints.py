@@ -16,8 +16,7 @@ from trainprobe import fingerprint
 from trainprobe.fingerprint import ABSMAX, COLUMNS, NORM, ROW, ROWS, SKETCH
 
 _NUMPY_SIZE = 1 << 15  # below this, the cost of a call into PyTorch outweighs its speed
-_HOST_CHUNK = 1 << 19  # stays in cache over the three passes
-_DEVICE_CHUNK = 1 << 23
+_CHUNK = 1 << 23  # bounds the copies that a cast or a mask needs; smaller pieces only add calls
 _CACHED_WEIGHTS = 1 << 18
 _BLOCK_ROWS = 4096
 _NUMPY_FLOATS = (torch.float32, torch.float64)
@@ -67,16 +66,12 @@ def _limit(dtype: torch.dtype) -> float:
     return fingerprint.extreme_limit(torch.finfo(dtype).max if masks_use_it else math.inf)
 
 
-@functools.lru_cache(maxsize=32)
-def _leading_weights(stream: int, count: int, device: torch.device) -> torch.Tensor:
-    return from_numpy(fingerprint.weights(stream, 0, count), device)
+def _weights(stream: int, start: int, count: int, device: torch.device) -> torch.Tensor:
+    """With a column for each index: the BLAS kernels are twice as quick in that order."""
+    return from_numpy(fingerprint.weights(stream, start, start + count).T, device)
 
 
-def _weights(stream: int, start: int, count: int, like: torch.Tensor) -> torch.Tensor:
-    stop = start + count
-    if stop > _CACHED_WEIGHTS:
-        return from_numpy(fingerprint.weights(stream, start, stop), like.device).to(like.dtype)
-    return _leading_weights(stream, 1 << max(12, stop.bit_length()), like.device)[start:stop].to(like.dtype)
+_cached_weights = functools.lru_cache(maxsize=128)(_weights)
 
 
 def _chunks(tensor: torch.Tensor, limit: int, row: int = 0) -> Iterator[tuple[int, int, torch.Tensor]]:
@@ -98,17 +93,19 @@ def _chunks(tensor: torch.Tensor, limit: int, row: int = 0) -> Iterator[tuple[in
 
 
 def _sketch(matrix: torch.Tensor, row: int, column: int) -> torch.Tensor:
-    left = _weights(ROWS, row, matrix.shape[0], matrix)
-    right = _weights(COLUMNS, column, matrix.shape[1], matrix)
-    # The BLAS kernels are twice as quick with this factor in column order.
-    return left.t() @ (matrix @ right.t().contiguous().t())
+    weights = _cached_weights if max(matrix.shape) <= _CACHED_WEIGHTS else _weights
+    left = weights(ROWS, row, matrix.shape[0], matrix.device)
+    right = weights(COLUMNS, column, matrix.shape[1], matrix.device)
+    if matrix.dtype != torch.float32:
+        left, right = left.to(matrix.dtype), right.to(matrix.dtype)
+    return left @ torch.nn.functional.linear(matrix, right)
 
 
 def _ordinary_into(tensor: torch.Tensor, out: NDArray[np.float32]) -> bool:
     """The quick way for floats in host memory, where a look at a value costs nothing. False if it cannot."""
     sketch, squares, absmax = np.zeros(SKETCH), 0.0, 0.0
     limit = min(_limit(tensor.dtype), fingerprint.SAFE_MAGNITUDES[1])
-    for row, column, piece in _chunks(tensor, _HOST_CHUNK):
+    for row, column, piece in _chunks(tensor, _CHUNK):
         matrix = piece.float()
         dense = matrix.t() if matrix.stride(0) == 1 else matrix
         flat = dense.reshape(-1)
@@ -192,7 +189,7 @@ class Fingerprints:
         with torch._C._DisableAutocast():
             is_quick = tensor.is_cpu and dtype.is_floating_point and not reduced_precision("cpu")
             if not (is_quick and _ordinary_into(tensor, out)):
-                row, digest = without_synchronising(tensor, _HOST_CHUNK if tensor.is_cpu else _DEVICE_CHUNK)
+                row, digest = without_synchronising(tensor, _CHUNK)
                 self._rows_on_device.setdefault(tensor.device, {})[index] = row
                 if digest is not None:
                     self._digests_on_device.setdefault(tensor.device, {})[index] = digest
