@@ -5,8 +5,8 @@ from __future__ import annotations
 from trainprobe.accuracy.distance import is_float
 from trainprobe.accuracy.operators import Family, canonical, family
 from trainprobe.accuracy.origins import Cause, Origin
-from trainprobe.accuracy.precision import unit
 from trainprobe.accuracy.side import Side
+from trainprobe.rounding import unit
 from trainprobe.store.schema import Kind, Phase, Role
 
 _LISTED = 6

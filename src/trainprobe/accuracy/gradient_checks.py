@@ -5,9 +5,9 @@ from __future__ import annotations
 from trainprobe.accuracy.blame import cut_gradient
 from trainprobe.accuracy.distance import Distance, distance
 from trainprobe.accuracy.origins import Cause, Origin
-from trainprobe.accuracy.precision import unit
 from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.step_pair import StepPair
+from trainprobe.rounding import unit
 from trainprobe.store.schema import Kind, Phase
 
 

@@ -9,8 +9,8 @@ from math import hypot, sqrt
 
 from trainprobe.accuracy import propagation
 from trainprobe.accuracy.operators import Family, canonical
-from trainprobe.accuracy.precision import FLOAT32
 from trainprobe.accuracy.propagation import Call, Term
+from trainprobe.rounding import FLOAT32
 
 
 class Crossings(enum.Enum):

@@ -12,9 +12,9 @@ from trainprobe.accuracy.exchanges import note_exchange
 from trainprobe.accuracy.gradient_propagation import Crossings
 from trainprobe.accuracy.operators import canonical, may_reorder_ties
 from trainprobe.accuracy.origins import Cause, Origin
-from trainprobe.accuracy.precision import FLOAT32, unit
 from trainprobe.accuracy.regions import Regions
 from trainprobe.accuracy.step_pair import Link, StepPair
+from trainprobe.rounding import FLOAT32, unit
 from trainprobe.store.schema import Kind, Phase, Role
 
 _REDRAWN = 0.02  # past this, a random call has drawn other numbers rather than computed badly

@@ -6,18 +6,11 @@ import collections
 from collections.abc import Iterable
 
 from trainprobe.accuracy.operators import Family, family
+from trainprobe.rounding import FLOAT32, unit
 from trainprobe.store.schema import Kind, Phase, Role
 from trainprobe.store.step import Step
 
-# The relative error between two honest results in a type: both are rounded, and float32 kernels and the
-# fingerprints themselves are good to a couple of units in the last place.
-FLOAT32 = 1.3e-7
-_UNITS = {"bfloat16": 2.4e-3, "bf16": 2.4e-3, "float16": 3e-4, "tf32": 3e-4}
 _RUN_WIDE_SHARE = 0.8
-
-
-def unit(dtype: str) -> float:
-    return _UNITS.get(dtype) or (6e-2 if dtype.startswith("float8") else FLOAT32)
 
 
 def _applies_weight_matrix(step: Step, call: int) -> bool:

@@ -13,7 +13,7 @@ from math import hypot, sqrt
 from typing import Any
 
 from trainprobe.accuracy.operators import Family, canonical
-from trainprobe.accuracy.precision import FLOAT32
+from trainprobe.rounding import FLOAT32
 
 ROUNDOFF = 2.0**-24
 

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 
 from trainprobe.accuracy.blame import blame
 from trainprobe.accuracy.origins import Cause, Origin
-from trainprobe.accuracy.precision import FLOAT32, unit
 from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.sources import Sources
 from trainprobe.accuracy.step_pair import Link, StepPair
+from trainprobe.rounding import FLOAT32, unit
 from trainprobe.store.schema import Kind
 
 

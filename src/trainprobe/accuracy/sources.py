@@ -7,9 +7,9 @@ import math
 
 from trainprobe.accuracy.distance import GROSS, Distance, is_float
 from trainprobe.accuracy.origins import Cause, Origin
-from trainprobe.accuracy.precision import FLOAT32
 from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.step_pair import Link, StepPair
+from trainprobe.rounding import FLOAT32
 from trainprobe.store.schema import Kind, Phase, Role
 from trainprobe.store.step import parse_arguments
 

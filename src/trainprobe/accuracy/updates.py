@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from trainprobe.accuracy import arguments
 from trainprobe.accuracy.distance import Distance
 from trainprobe.accuracy.origins import Cause, Origin
-from trainprobe.accuracy.precision import FLOAT32, unit
 from trainprobe.accuracy.regions import Regions
 from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.step_pair import Link, StepPair
 from trainprobe.fingerprint import SKETCH
+from trainprobe.rounding import FLOAT32, unit
 from trainprobe.store.step import parse_arguments
 
 _TOLERANCE = 4.0
