@@ -19,7 +19,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-acceptance: .venv/.dev
+acceptance: .venv/.dev build/msprobe/.ready
 	$(BIN)/pytest -m "acceptance or not acceptance"
 
 benchmarks: .venv/.dev build/msprobe/.ready

@@ -88,4 +88,5 @@ def place(comparison, *names):
 
 
 def codes(comparison, severity=None):
-    return [finding.code for finding in comparison.findings if severity in (None, finding.severity)]
+    """Without the differences in configuration."""
+    return [f.code for f in comparison.findings if severity in (None, f.severity) and "item" not in f.evidence]

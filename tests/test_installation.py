@@ -17,7 +17,7 @@ OLDEST_TORCH = "torch==2.1.0"
 def run(*words, cwd=None, expect=0):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     done = subprocess.run(list(map(str, words)), capture_output=True, text=True, cwd=cwd, env=environment)
-    assert done.returncode == expect and "recording stopped" not in done.stderr, done.stdout + done.stderr
+    assert done.returncode == expect and "training goes on" not in done.stderr, done.stdout + done.stderr
     return done.stdout
 
 
@@ -56,6 +56,9 @@ def test_the_wheel_compares_with_no_framework_and_records_with_one(wheel, tmp_pa
     stored = ROOT / "tests/store/version1"
     run(programs / "trainprobe", "compare", stored / "bench", stored / "target", "-o", tmp_path / "report", expect=1)
     assert (tmp_path / "report/reproduce.py").exists()
+    (tmp_path / "train.sh").write_text("torchrun t.py --lr 1e-4")
+    assert '"lr": "1e-4"' in run(programs / "trainprobe", "config_check", "-d", "train.sh", "--json", cwd=tmp_path)
+    run(programs / "trainprobe", "config_check", "-c", stored / "bench.zip", stored / "bench.zip", cwd=tmp_path)
     lend_pytorch(programs)
     main_job(programs, tmp_path)
 
@@ -72,5 +75,7 @@ def test_the_oldest_pytorch(wheel, tmp_path):
     """PyTorch 2.1 has wheels for Python 3.8 to 3.11. The recorder's own tests run on it too."""
     programs = environment_with(tmp_path / "env", OLDEST_TORCH, "numpy<2", "pytest", "hypothesis", wheel)
     main_job(programs, tmp_path)
+    run(programs / "python", ROOT / "tests/jobs/checked.py", tmp_path, "same", "weights")
+    run(programs / "trainprobe", "config_check", "-c", "same.zip", "weights.zip", cwd=tmp_path, expect=1)
     tests = ["tests/collect/test_capture.py", "tests/collect/test_distributed.py", "tests/test_fingerprint.py"]
     run(programs / "python", "-m", "pytest", "-p", "no:cacheprovider", *tests, cwd=ROOT)

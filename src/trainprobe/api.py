@@ -72,4 +72,12 @@ def compare(bench: Location, target: Location, *, tolerance: float = 5e-7) -> Co
     """Compare two runs. The result has `verdict`, `origin`, `findings` and `to_json()`."""
     from trainprobe.accuracy.comparison import compare_runs
 
-    return compare_runs(bench, target, tolerance=tolerance)
+    return with_configuration(compare_runs(bench, target, tolerance=tolerance))
+
+
+def with_configuration(comparison: Comparison) -> Comparison:
+    from trainprobe.configcheck.beside_runs import configuration_findings
+    from trainprobe.findings import worst_first
+
+    comparison.findings = worst_first([*comparison.findings, *configuration_findings(*comparison.runs)])
+    return comparison

@@ -1,6 +1,8 @@
 """What was stored stays readable, and what is damaged is refused."""
 
+import json
 import shutil
+import zipfile
 
 import duckdb
 import pytest
@@ -10,7 +12,7 @@ from hypothesis import strategies as st
 import trainprobe
 from tests.runs import ROOT, cli, codes, fit, mlp, place
 
-# Two runs of one step, as format version 1 wrote them. Never regenerate these.
+# Two runs of one step and two packs, as format version 1 wrote them. Never regenerate these.
 VERSION_1 = ROOT / "tests/store/version1"
 
 
@@ -18,6 +20,24 @@ def test_a_run_of_format_version_1_opens(tmp_path):
     comparison = trainprobe.compare(VERSION_1 / "bench", VERSION_1 / "target")
     assert place(comparison, "module", "op") == ("1", "torch.nn.functional.gelu")
     assert comparison.findings[0].evidence["elements"]["cosine"] == pytest.approx(1, abs=1e-6)
+
+
+def test_a_pack_of_format_version_1_opens(tmp_path):
+    code, out, _ = cli("config_check", "-c", VERSION_1 / "bench.zip", VERSION_1 / "cmp.zip", "-o", tmp_path, "--json")
+    assert code == 1 and list(json.loads(out)["summary"].values()) == ["error"] * 5 + ["warning"]
+    assert "0.weight seems to hold the same values in another order" in out
+
+
+@given(st.data())
+def test_a_changed_byte_in_a_configuration_never_gives_a_traceback(tmp_path_factory, data):
+    folder = tmp_path_factory.mktemp("damaged")
+    with zipfile.ZipFile(VERSION_1 / "cmp.zip") as whole, zipfile.ZipFile(folder / "cmp.zip", "w") as changed:
+        content = bytearray(whole.read("rank0.json"))
+        content[data.draw(st.integers(0, len(content) - 1))] = data.draw(st.sampled_from(b'-9e."[a'))
+        changed.writestr("rank0.json", content)
+        changed.writestr("pack.json", whole.read("pack.json"))
+    code, _, error = cli("config_check", "-c", VERSION_1 / "bench.zip", folder / "cmp.zip", "-o", folder / "out")
+    assert error.count("\n") == code - 1
 
 
 def test_a_run_can_be_queried_with_duckdb(record):

@@ -46,11 +46,13 @@ def run(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the matrices are 8 by 8; threads only slow the start
     from trainprobe.accuracy.comparison import compare_runs
     from trainprobe.accuracy.next_steps import next_commands
+    from trainprobe.api import with_configuration
     from trainprobe.cli.comparison_screen import show_comparison
 
     written: list[str] = []
     if arguments.output is None:
         comparison = compare_runs(arguments.bench, arguments.target, tolerance=arguments.tolerance, executor=_pool)
+        with_configuration(comparison)
     else:
         comparison, names = _compare_with_report(arguments)
         written = [os.path.join(arguments.output, name) for name in names]
@@ -74,6 +76,7 @@ def _compare_with_report(arguments: argparse.Namespace) -> tuple[Comparison, lis
     """The report is made aside, so that a failed comparison leaves an earlier one as it was."""
     from trainprobe.accuracy.comparison import compare_runs
     from trainprobe.accuracy.table import COLUMNS
+    from trainprobe.api import with_configuration
     from trainprobe.replay.reproducer import FILES
     from trainprobe.report.tables import TableFiles
     from trainprobe.store.folder import Folder, open_folder
@@ -87,7 +90,7 @@ def _compare_with_report(arguments: argparse.Namespace) -> tuple[Comparison, lis
                 comparison = compare_runs(
                     arguments.bench, arguments.target, tolerance=arguments.tolerance, on_row=table.add
                 )
-                findings = comparison.findings
+                findings = with_configuration(comparison).findings
             finally:
                 table.close(findings)
             staged.write("result.json", json.dumps(comparison.to_json(), indent=1).encode())

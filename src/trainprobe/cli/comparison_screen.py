@@ -29,8 +29,9 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
     screen.field("loss", *_losses(comparison.losses))
     screen.field("compared", *_coverage(comparison.compared))
     later = [finding for finding in findings if finding.severity == "error"]
-    others = [finding for finding in findings if finding.severity != "error"]
-    for title, group in (("Later, independent origins", later), ("Also", others)):
+    settings = [finding for finding in findings if "item" in finding.evidence]
+    others = [finding for finding in findings if finding.severity != "error" and "item" not in finding.evidence]
+    for title, group in (("Later, independent origins", later), ("Configuration", settings), ("Also", others)):
         if group:
             screen.line()
             screen.line((title, "bold"))

@@ -12,6 +12,7 @@ from types import FrameType
 
 from trainprobe.collect.settings import ENVIRONMENT_VARIABLE, Settings
 from trainprobe.errors import TrainprobeError, notify
+from trainprobe.redaction import Redactor
 from trainprobe.store.folder import open_folder
 from trainprobe.store.writer import create_run
 
@@ -40,6 +41,7 @@ def prepare_run(settings: Settings, command: list[str] | None, *, overwrite: boo
     settings.run = folder.path if "://" in folder.path else os.path.abspath(folder.path)
     if rank is None and os.environ.get("RANK", "").isdecimal():
         rank = int(os.environ["RANK"])  # one of several processes that each prepare the same run
+    command = command and Redactor().command(command)
     try:
         create_run(folder, {"command": command, **settings.options()}, overwrite=overwrite, only_rank=rank)
     except OSError as error:

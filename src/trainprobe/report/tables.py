@@ -11,6 +11,7 @@ from typing import Any
 import xlsxwriter
 
 from trainprobe.findings import Finding
+from trainprobe.report.workbook import as_cell_text
 
 _SHEET_ROWS = 1_048_576
 _FINDING_COLUMNS = ("severity", "code", "message", "rank", "step", "module", "op", "file", "line", "advice")
@@ -67,7 +68,9 @@ class TableFiles:
             if isinstance(value, int | float) and math.isfinite(value):
                 sheet.write_number(row, place, value, self._number if isinstance(value, float) else None)
             elif value is not None and value != "":
-                sheet.write_string(row, place, str(value), self._marked if value in ("origin", "error") else None)
+                sheet.write_string(
+                    row, place, as_cell_text(str(value)), self._marked if value in ("origin", "error") else None
+                )
 
     def add(self, cells: Sequence[Any]) -> None:
         self._csv.writerow([_csv_cell(value) for value in cells])

@@ -28,7 +28,7 @@ def short_path(path: str) -> str:
 def place_of(finding: Finding) -> str:
     parts = [finding.module or ""]
     if finding.file:
-        parts.append(f"{short_path(finding.file)}:{finding.line}")
+        parts.append(short_path(finding.file) + (f":{finding.line}" if finding.line else ""))
     if finding.step is not None:
         parts.append(f"step {finding.step}, rank {finding.rank}")
     return "  ".join(filter(None, parts))
@@ -49,11 +49,13 @@ class Screen:
             self.line((f"  {label if number == 0 else '':<{_LABEL_WIDTH}}", "bold"), (text, style))
 
     def findings(self, findings: Iterable[Finding]) -> None:
+        advised = ""
         for finding in findings:
             self.line(
                 (f"  {finding.severity:<{_LABEL_WIDTH}}", _STYLES[finding.severity]),
                 finding.message,
                 (f" [{finding.code}]", "dim"),
             )
-            for text in filter(None, (place_of(finding), finding.advice)):
+            for text in filter(None, (place_of(finding), "" if finding.advice == advised else finding.advice)):
                 self.field("", text, style="dim")
+            advised = finding.advice

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from trainprobe import fingerprint
+from trainprobe.redaction import Redactor
 from trainprobe.store import schema
 from trainprobe.store.folder import Folder
 from trainprobe.store.schema import CallRow, TensorRow
@@ -52,8 +53,9 @@ def _texts(values: list[str]) -> Any:
 
 
 def _call_table(calls: list[CallRow]) -> Any:
+    redactor = Redactor()
     sources = {
-        site: linecache.getline(*site).strip()[:_MAX_SOURCE_CHARACTERS]
+        site: redactor.code(linecache.getline(*site).strip())[:_MAX_SOURCE_CHARACTERS]
         for site in {(call.file, call.line) for call in calls}
     }
     columns = {"call": pa.array(np.arange(len(calls), dtype=np.int32))}

@@ -12,8 +12,8 @@ import torch
 from torch.nn import Module
 
 from trainprobe.collect.patches import Patches
-from trainprobe.collect.pytorch.function_mode import is_compiling
 from trainprobe.collect.pytorch.interceptors import Interceptors
+from trainprobe.collect.pytorch.modes import is_compiling
 
 
 def watch_compile(patches: Patches, interceptors: Interceptors, is_active: Callable[[], bool]) -> None:

@@ -1,22 +1,22 @@
-"""The function mode through which API calls are seen, and its place on PyTorch's stack of modes."""
+"""The function mode through which API calls are seen."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
+from trainprobe.collect.draws import DrawLog
+from trainprobe.collect.pytorch.draw_mode import note_if_random
+from trainprobe.collect.pytorch.modes import PlacedMode, is_compiling
 from trainprobe.collect.pytorch.operators import describe
 from trainprobe.collect.pytorch.recorder import Recorder
 
-is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
-
-class RecordingMode(TorchFunctionMode):
-    def __init__(self) -> None:
+class RecordingMode(PlacedMode):
+    def __init__(self, draws: DrawLog) -> None:
         super().__init__()
+        self._draws = draws
         self.recorder: Recorder | None = None
         self.in_optimizer = False
         self.in_call = False  # what an operator does inside is its own affair
@@ -33,6 +33,8 @@ class RecordingMode(TorchFunctionMode):
             operator = None
         if operator is None or operator.ignored:
             return func(*args, **kwargs)
+        if operator.maybe_random and not recorder.tape.backward_depth:
+            note_if_random(self._draws, func, args, kwargs)
         if self.in_optimizer:
             result = func(*args, **kwargs)
             if type(result) is torch.Tensor:
@@ -47,19 +49,3 @@ class RecordingMode(TorchFunctionMode):
         if pending is not None:
             recorder.guarded(recorder.api.after, pending, result)
         return result
-
-    def place(self, on: bool) -> None:
-        """Put the mode on this thread's stack, or take it off.
-
-        Recording starts and stops inside the script's own `with` blocks, which pop whatever is on top.
-        So the mode goes underneath, but above that of set_default_device, which insists on the bottom.
-        """
-        stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
-        stack = [mode for mode in reversed(stack) if mode is not self]
-        if on:
-            stack.insert(int(bool(stack) and hasattr(stack[0], "old_device")), self)
-        for mode in stack:
-            torch._C._push_on_torch_function_stack(mode)
-
-    def is_placed(self) -> bool:
-        return any(mode is self for mode in torch.overrides._get_current_function_mode_stack())

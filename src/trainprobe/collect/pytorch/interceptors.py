@@ -16,7 +16,8 @@ from trainprobe.collect.patches import Patches
 from trainprobe.collect.pytorch import collectives
 from trainprobe.collect.pytorch.api_calls import can_observe
 from trainprobe.collect.pytorch.arguments import tensors_in
-from trainprobe.collect.pytorch.function_mode import RecordingMode, is_compiling
+from trainprobe.collect.pytorch.function_mode import RecordingMode
+from trainprobe.collect.pytorch.modes import is_compiling
 from trainprobe.collect.pytorch.module_calls import takes_fast_path
 from trainprobe.collect.pytorch.names import has_weights, uncompiled
 from trainprobe.collect.pytorch.recorder import Recorder
@@ -36,7 +37,7 @@ class Interceptors:
         self._state: tuple[bool, Recorder | None] = (False, None)
         self._evaluations = 0
         self._has_compiled = False
-        self.mode = RecordingMode()
+        self.mode = RecordingMode(session.configuration.draws)
         self.depth = 0  # of module calls and backward passes
         self.suspended = 0
 
@@ -114,7 +115,7 @@ class Interceptors:
             return run()
         is_pass = not self.depth and bool(session.safely(has_weights, module))
         if is_pass and can_observe():
-            session.safely(session.model_called, module)
+            session.safely(session.model_called, module, args, kwargs)
         recorder = self._recorder_for_this_thread() if can_observe() else None
         sealed = compiled or bool(recorder and recorder.guarded(takes_fast_path, module))
         if recorder is not None and is_pass and self._skips_evaluation(recorder):
@@ -146,7 +147,7 @@ class Interceptors:
         """A compiled function is recorded as a module of its own, inside the one that calls it."""
         session = self._session
         if not self.depth and session.thread in (None, threading.get_ident()):
-            session.safely(session.model_called, name)
+            session.safely(session.model_called, name, args, kwargs)
         recorder = self._recorder_for_this_thread()
 
         def enter(recorder: Recorder) -> Scope:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
+from collections.abc import Iterator
 
 import torch
 from torch.nn import Module
@@ -11,13 +12,18 @@ from torch.nn import Module
 from trainprobe.store.schema import Role
 
 _WRAPPED_ATTRIBUTES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-_WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
+_WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "Float16Module"}
 _SEARCHES_PER_STEP = 4
 
 
 def _children(module: Module) -> list[tuple[str, Module]]:
     # Through vars(), because the search meets modules whose __init__ has not finished.
     return [(name, child) for name, child in vars(module).get("_modules", {}).items() if child is not None]
+
+
+def _is_hidden(module: Module, child: str) -> bool:
+    is_wrapper = child == "module" and any(cls.__name__ in _WRAPPERS for cls in type(module).__mro__)
+    return is_wrapper or child in _WRAPPED_ATTRIBUTES
 
 
 def _walk(root: Module) -> dict[int, tuple[Module, str]]:
@@ -29,10 +35,8 @@ def _walk(root: Module) -> dict[int, tuple[Module, str]]:
         if id(module) in found:
             continue
         found[id(module)] = module, path
-        wrapper = any(cls.__name__ in _WRAPPERS for cls in type(module).__mro__)
         for name, child in reversed(_children(module)):
-            hidden = name in _WRAPPED_ATTRIBUTES or (wrapper and name == "module")
-            stack.append((child, path if hidden else f"{path}.{name}".lstrip(".")))
+            stack.append((child, path if _is_hidden(module, name) else f"{path}.{name}".lstrip(".")))
     return found
 
 
@@ -48,6 +52,22 @@ def _weights(module: Module) -> list[tuple[Role, str, torch.Tensor]]:
 
 def uncompiled(module: Module) -> Module:
     return module._orig_mod if "_orig_mod" in vars(module).get("_modules", ()) else module
+
+
+def unwrapped(module: Module) -> Module:
+    """The model inside DDP, FSDP, compile and checkpoint wrappers."""
+    inner = [child for name, child in _children(module) if _is_hidden(module, name)]
+    return unwrapped(inner[0]) if inner else module
+
+
+def named_weights(model: Module) -> Iterator[tuple[Role, str, torch.Tensor]]:
+    """A tied weight comes once, under its first name."""
+    seen: set[int] = set()
+    for module, path in _walk(model).values():
+        for role, name, tensor in _weights(module):
+            if id(tensor) not in seen:
+                seen.add(id(tensor))
+                yield role, f"{path}.{name}".lstrip("."), tensor
 
 
 def has_weights(module: Module) -> bool:
@@ -73,14 +93,13 @@ class Names:
         for number, reference in enumerate(self._roots, 1):
             if (root := reference()) is None:
                 continue
-            for key, (module, path) in _walk(root).items():
+            for key, (_, path) in _walk(root).items():
                 self._paths.setdefault(key, path)
-                for role, name, tensor in _weights(module):
-                    if id(tensor) not in self._weights:
-                        full = f"{path}.{name}".lstrip(".")
-                        full += f"#{number}" if full in taken else ""  # a second model with the same names
-                        taken.add(full)
-                        self._weights[id(tensor)] = role, full
+            for role, name, tensor in named_weights(root):
+                if id(tensor) not in self._weights:
+                    name += f"#{number}" if name in taken else ""  # a second model with the same names
+                    taken.add(name)
+                    self._weights[id(tensor)] = role, name
 
     def path(self, module: Module, *, search: bool) -> str | None:
         if search and id(module) not in self._paths:

@@ -6,18 +6,22 @@ import os
 import platform
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from torch.utils.data import dataloader
 
 from trainprobe.collect.patches import Patches
 from trainprobe.collect.pytorch import randomness
 from trainprobe.collect.pytorch.compiled import watch_compile
+from trainprobe.collect.pytorch.configuration import rank_and_world_size
 from trainprobe.collect.pytorch.interceptors import Interceptors
 from trainprobe.collect.pytorch.names import Names
 from trainprobe.collect.pytorch.optimizers import OptimizerWatch
 from trainprobe.collect.pytorch.recorder import Recorder
+from trainprobe.collect.pytorch.run_configuration import RunConfiguration
 from trainprobe.collect.pytorch.updates import parameters_of
 from trainprobe.collect.settings import LARGE_JOB, Settings
 from trainprobe.collect.shutdown import Shutdown
@@ -49,10 +53,11 @@ class Session:
         self._step_is_over = False
         self._kept_tensors = False
         self._lasting = Patches()  # these hold for the whole job, recorded or not
-        if settings.seed is not None:
-            randomness.make_deterministic(settings.seed)
         if not settings.dropout:
             randomness.disable_dropout(self._lasting)
+        self.configuration = RunConfiguration()
+        if settings.seed is not None:
+            randomness.make_deterministic(settings.seed)
         self.interceptors = Interceptors(self)
         self._optimizers = OptimizerWatch(self)
         watch_compile(self._lasting, self.interceptors, lambda: self.counts_passes or self.recorder is not None)
@@ -74,7 +79,8 @@ class Session:
         if self.thread is not None or self._finished:
             return
         self.thread = threading.get_ident()
-        rank, world_size = _rank_and_world_size()
+        self.configuration.end_set_up()
+        rank, world_size = rank_and_world_size()
         if torch.utils.data.get_worker_info() is not None or not self._settings.wants_rank(rank, world_size):
             self._finish()
             return
@@ -93,7 +99,7 @@ class Session:
         self._shutdown = Shutdown(self._flush)
         self._begin_step()
 
-    def model_called(self, model: object) -> None:
+    def model_called(self, model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.start()
         self._optimizers.recover()
         self.end_step_if_due()
@@ -103,6 +109,11 @@ class Session:
             self._clock.model_called(key)
         if self.recorder is not None:
             self.recorder.tape.micro_step = self._clock.micro_step
+        if not self._finished:
+            when, call = (self._clock.step, self._clock.micro_step), {"args": args, "kwargs": kwargs}
+            self.configuration.model_called(model, call, when, sees_calls=self._level == "api")
+            if self.recorder is None:
+                self.configuration.close()
 
     def optimizer_created(self, optimizer: Any) -> None:
         self._clock.optimizer_created(optimizer)
@@ -111,6 +122,7 @@ class Session:
             self.start()  # a model of bare tensors will never call a module
 
     def optimizer_starting(self, optimizer: Any) -> None:
+        self.configuration.optimizer_starting(optimizer)
         if self._clock.has_stepped(optimizer):
             self._step_is_over = True
             self.end_step_if_due()
@@ -146,6 +158,8 @@ class Session:
             self._names.refresh()
             folder = self._folder.child(f"step{step}")
             self.recorder = Recorder(folder, self._level, settings.tensors, self._names, self._carried, self._fail)
+        elif step:
+            self.configuration.close()
         self._shutdown.guard_sigterm(self.recorder is not None)
         self.interceptors.new_step()
         self.interceptors.refresh()
@@ -159,6 +173,8 @@ class Session:
     def _write(self, *, complete: bool) -> None:
         """On the training thread, on purpose: once the next step begins, no kill can lose this one."""
         recorder, self.recorder = self.recorder, None
+        if self._folder is not None and not self._finished:
+            self.configuration.write(self._folder)
         if recorder is None:
             return
         self.interceptors.refresh()
@@ -181,6 +197,7 @@ class Session:
         if self._shutdown is not None:
             self._shutdown.cancel()
         self._optimizers.remove()
+        self.configuration.close()
         self.interceptors.refresh()
 
     def _fail(self, error: Exception) -> None:
@@ -199,10 +216,5 @@ class Session:
     def _forked(self) -> None:
         if self.thread is not None and not self._finished:
             self.safely(self._finish)
-
-
-def _rank_and_world_size() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return int(rank) if rank.isdecimal() else 0, int(world_size) if world_size.isdecimal() else 1
+        elif any(frame.f_code.co_filename == dataloader.__file__ for frame, _ in traceback.walk_stack(None)):
+            self.safely(self.configuration.close)  # a loader worker would keep the hooks of the set-up for good

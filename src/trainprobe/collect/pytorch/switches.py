@@ -1,0 +1,97 @@
+"""The settings that a running job really has: PyTorch's switches, its optimizers', and Megatron's arguments."""
+
+from __future__ import annotations
+
+import enum
+import numbers
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from trainprobe.collect.pytorch.arguments import autocast_dtype
+from trainprobe.collect.pytorch.fingerprints import reduced_precision
+from trainprobe.collect.pytorch.ledger import dtype_name
+from trainprobe.store.config import Setting, Source
+
+_MEGATRON_HOMES = ("megatron.training.global_vars", "megatron.global_vars")
+_MAX_ITEMS = 1000
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.item()
+    if isinstance(value, list | tuple) and depth < 4:
+        return [_plain(item, depth + 1) for item in value[:_MAX_ITEMS]]
+    return str(value) if isinstance(value, torch.dtype) or hasattr(value, "__fspath__") else f"<{type(value).__name__}>"
+
+
+def _settings(values: Mapping[str, Any], source: str, prefix: str = "", depth: int = 0) -> list[Setting]:
+    settings = []
+    for name, value in list(values.items())[: _MAX_ITEMS * 10]:
+        if isinstance(value, Mapping) and depth < 4:
+            settings += _settings(value, source, f"{prefix}{name}.", depth + 1)
+        else:
+            settings.append(Setting(f"{prefix}{name}", _plain(value), source, source))
+    return settings
+
+
+def framework_settings(models: Iterable[Module], device: str) -> list[Setting]:
+    """Named alike on every device, so that TF32 on a GPU pairs with HF32 on an NPU."""
+    backends, modules = torch.backends, [module for model in models for module in model.modules()]
+    # A switch of another device is still read: the host may be only where the check runs.
+    accelerator = "npu" if device == "npu" else "cuda"
+    values: dict[str, Any] = {
+        "default_dtype": dtype_name(torch.get_default_dtype()),
+        "autocast": autocast_dtype(device),
+        "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+        "cudnn.deterministic": backends.cudnn.deterministic,
+        "cudnn.benchmark": backends.cudnn.benchmark,
+    }
+    for family in ("matmul", "conv"):
+        values[f"{family}.allow_tf32"] = reduced_precision(accelerator, family) == "tf32"
+    if device == "cpu":
+        values["matmul.cpu_precision"] = reduced_precision("cpu") or "float32"
+    if accelerator == "cuda":
+        for kind in ("fp16", "bf16"):
+            switch = f"allow_{kind}_reduced_precision_reduction"
+            values[f"matmul.{switch}"] = getattr(backends.cuda.matmul, switch)
+        for kernel in ("flash", "mem_efficient", "math", "cudnn"):
+            if enabled := getattr(backends.cuda, f"{kernel}_sdp_enabled", None):
+                values[f"attention.{kernel}_sdp"] = enabled()
+    configs = (vars(module).get("config") for module in modules)
+    if chosen := {getattr(config, "_attn_implementation", None) for config in configs} - {None}:
+        values["attention.implementation"] = sorted(map(str, chosen))
+    if modules:
+        values["training_mode"] = modules[0].training
+    return _settings(values, Source.FRAMEWORK)
+
+
+def optimizer_settings(optimizer: Any, number: int) -> list[Setting]:
+    label = f"optimizer{number + 1 if number else ''}"
+    values: dict[str, Any] = {"class": type(optimizer).__name__}
+    for index, group in enumerate(optimizer.param_groups):
+        plain = {name: value for name, value in group.items() if name not in ("params", "param_names")}
+        values[f"group{index}"] = {**plain, "tensors": len(group["params"])}
+    return _settings(values, Source.OPTIMIZER, f"{label}.")
+
+
+def megatron_settings() -> list[Setting]:
+    """Read where Megatron keeps them, so it does not matter who has patched `get_args`, or when."""
+    for home in _MEGATRON_HOMES:
+        if (arguments := getattr(sys.modules.get(home), "_GLOBAL_ARGS", None)) is not None:
+            return _settings(vars(arguments), Source.MEGATRON)
+    for home in ("megatron.training", *_MEGATRON_HOMES, "megatron"):
+        try:
+            return _settings(vars(vars(sys.modules[home])["get_args"]()), Source.MEGATRON)
+        except (KeyError, AssertionError, TypeError):  # not loaded, or not yet initialised
+            continue
+    return []

@@ -1,0 +1,1 @@
+"""Collecting the configurations of two environments, and comparing them."""

@@ -1,0 +1,35 @@
+"""The configuration differences that `compare` lists beside its verdict."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from trainprobe.configcheck.comparison import compare_configs
+from trainprobe.configcheck.loading import load_run
+from trainprobe.errors import TrainprobeError
+from trainprobe.findings import Finding
+from trainprobe.store.reader import Run
+
+# `compare` itself judges weights and batches, call by call.
+_ITEMS = ("env", "pip", "hyperparameters", "random")
+_LISTED = 50
+
+
+def configuration_findings(bench: Run, target: Run) -> list[Finding]:
+    """Worst first, but all as information: the calls decide the verdict, and healthy ports differ in settings."""
+    try:
+        ranks = load_run(bench).ranks, load_run(target).ranks
+    except TrainprobeError as error:
+        return [
+            Finding("info", "not-collected", f"the configurations were not compared: {error}", evidence={"item": ""})
+        ]
+    return [
+        dataclasses.replace(
+            finding,
+            severity="info",
+            evidence={**finding.evidence, "level": finding.severity},
+            message=finding.message.replace(" in cmp", " in target").replace("only cmp", "only target"),
+        )
+        for finding in compare_configs(*ranks, _ITEMS).findings
+        if finding.code != "not-collected"
+    ][:_LISTED]

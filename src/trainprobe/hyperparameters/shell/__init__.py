@@ -1,0 +1,1 @@
+"""Working out what a bash script would launch. Start at `interpreter.py`."""

@@ -1,0 +1,51 @@
+"""Telling the command that starts training from those around it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+
+from trainprobe.hyperparameters.shell.unknowns import MARKS
+
+DISTRIBUTED = re.compile(r"torchrun|msrun|deepspeed|accelerate|horovodrun|colossalai|torch\.distributed\.(launch|run)")
+_PROGRAM = re.compile(rf"{DISTRIBUTED.pattern}|python[\d.]*|llamafactory-cli|lmf|swift|xtuner|tune|trl|axolotl|.*\.py")
+_SHELL = re.compile(r"(ba|z)?sh|.*\.sh")
+# These run the command that follows their own options.
+_WRAPPERS = {
+    "env", "sudo", "setsid", "timeout", "stdbuf", "nice", "numactl", "taskset", "command", "uv", "poetry", "conda",
+    "srun", "mpirun", "mpiexec", "ray", "docker", "singularity", "apptainer", "nsys", "msprof", "trainprobe",
+}  # fmt: skip
+_TOOLS = {
+    "pip", "pip3", "git", "wget", "curl", "rsync", "tar", "ssh", "scp", "apt", "apt-get", "yum", "nvidia-smi",
+    "npu-smi", "sed", "grep", "awk", "find", "tee", "hf", "huggingface-cli", "wandb", "sysctl", "module", "alias",
+}  # fmt: skip
+
+
+@dataclasses.dataclass
+class Launch:
+    words: list[str]
+    environment: dict[str, str]
+    file: str
+    line: int
+    is_certain: bool
+
+
+def start_of_launch(words: list[str]) -> int | None:
+    """Where the training program or a further script is named, if this command has one."""
+    names = [os.path.basename(word) for word in words]
+    if "-c" in words[1:2] and _PROGRAM.fullmatch(names[0]):
+        return None
+    if words[1:3] in (["-m", "pip"], ["-m", "venv"]) or "pip" in names[:2] or "install" in names[:2]:
+        return None
+    reach = len(words) if names[0] in _WRAPPERS or MARKS.search(words[0]) else 1
+    for place, name in enumerate(names[:reach]):
+        if "=" not in words[place] and (_PROGRAM.fullmatch(name) or _SHELL.fullmatch(name)):
+            return place
+    return 0 if MARKS.search(words[0]) and ("-m" in words or has_settings(words)) else None
+
+
+def has_settings(words: list[str]) -> bool:
+    """True for a program of the user's own that may be the launch."""
+    is_tool = os.path.basename(words[0]) in _TOOLS | _WRAPPERS
+    return not is_tool and any(re.match(r"--\w|\+*[\w.]+=", word) for word in words[1:])

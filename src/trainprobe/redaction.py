@@ -1,0 +1,130 @@
+"""Keeping the values of secrets out of what is stored."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+REDACTED = "<redacted>"
+
+_ALWAYS = re.compile(
+    r"secret|passw(or)?d|passphrase|credential|authorization|cookie|webhook|connection_?string"
+    r"|(api|access|private|account|license|ssh|sign(ing)?|encryption)_?key|(api|auth|access|hub|hf|bearer|session)_?token(?!s|iz)"
+)
+_LAST_WORDS = {
+    "token",
+    "key",
+    "pass",
+    "pwd",
+    "pw",
+    "auth",
+    "ak",
+    "sk",
+    "pat",
+    "dsn",
+    "sig",
+    "signature",
+    "creds",
+    "jwt",
+}
+# In training, a token is mostly a piece of text, and a key mostly names a column.
+_HARMLESS = re.compile(
+    r"(^|_)(eos|bos|pad|padding|unk|sep|cls|mask|eod|eot|image|img|video|audio|start|end|stop|per|special|first|last"
+    r"|next|new|max|min|num|n|think|action|decoder|prefix|middle|suffix)_token$"
+    r"|(^|_)(json|jsonl|prompt|input|output|label|text|data|image|video|reward|fn|response|answer|question|query"
+    r"|metric|sort|column|content|messages?|target|source|tools?|thinking|loss|weight|cache|event)_key$"
+    r"|(^|_)(forward|backward|single|first|second|one|two|multi)_pass$|^(old)?pwd$"
+)
+_NOT_A_SECRET = re.compile(r"(?i)|true|false|none|null|yes|no|on|off|[01]")
+_KNOWN_SHAPES = re.compile(
+    r"(?<![\w-])(hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
+    r"|A[KS]IA[0-9A-Z]{16}|xox[abprs]-[\w-]{10,}|AIza[\w-]{35}|wandb_v1_\w{20,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*|(?<=[Bb]earer )[\w.~+/=-]{8,}|(?<=Basic )[\w+/=]{8,}"
+)
+_USER_IN_URL = re.compile(r"(?<=://)[^\s/'\"]{1,512}(?=@)|(?<=://)[^\s/:@'\"]{1,128}:(?!\d+/)[^\s@'\"]{1,256}(?=@)")
+_QUOTED = r"(?P<quote>\\?['\"])(?P<inside>.{0,4096}?)(?P=quote)"
+_NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80})(?:\\?['\"]\]?)?"
+_IN_CODE = re.compile(rf"{_NAME}(?:\s*[=:,]\s*[bf]?)(?={_QUOTED})")
+_IN_TEXT = re.compile(rf"{_NAME}(?P<joint>\s*[=:]\s*|\s+)(?=(?:{_QUOTED})|(?P<bare>[^\s&;,'\"]+))")
+_SHORTEST_LEARNT = 6  # a shorter one would be found inside ordinary values
+
+
+@functools.lru_cache(maxsize=4096)
+def _secrecy(name: str, is_variable: bool) -> str:
+    """ "certain", "likely" or ""."""
+    plain = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
+    if _ALWAYS.search(plain):
+        return "certain"
+    plain = re.sub(r"(_?\d+|_b64|_base64|_value|_str)+$", "", plain[-200:])
+    if _HARMLESS.search(plain):
+        return ""
+    is_named_so = plain.rpartition("_")[2] in _LAST_WORDS or plain.endswith("token")
+    return "likely" if is_named_so or (is_variable and re.search(r"(^|_)(token|key)(s$|_)", plain)) else ""
+
+
+def is_secret(name: str, value: object, *, is_variable: bool = False) -> bool:
+    secrecy = _secrecy(name, is_variable)
+    if not secrecy or _NOT_A_SECRET.fullmatch(str(value)):
+        return False
+    # A small or round number counts tokens, or is one's id.
+    return secrecy == "certain" or not re.fullmatch(r"-?\d{1,5}(\.\d+)?|\d{1,9}000", str(value))
+
+
+def _looks_random(value: str) -> bool:
+    return bool(re.fullmatch(r"(?=.*\d)(?=.*[a-zA-Z])(?!/)(?=.*[a-zA-Z0-9]{16})[\w+/=-]{20,512}", value[:513]))
+
+
+class Redactor:
+    """Knows a secret by its name or its shape, and then also wherever else its value turns up."""
+
+    def __init__(self, variables: Mapping[str, str] = os.environ) -> None:
+        self._values: set[str] = set()
+        for name, value in list(variables.items()):
+            self.learn(name, value)
+
+    def learn(self, name: str, value: str) -> None:
+        # A path, or a plain word, names a secret's file or kind, and may rightly stand elsewhere.
+        is_distinct = len(value) >= _SHORTEST_LEARNT and not re.fullmatch(r"[a-z_]{,10}|/[\w./-]*", value)
+        if is_distinct and is_secret(name, value) and len(self._values) < 1000:
+            self._values.add(value)
+
+    def text(self, text: str) -> str:
+        return self._redact(text, _IN_TEXT)
+
+    def code(self, line: str) -> str:
+        """In Python, only a string literal is a secret: `key=k` is not."""
+        return self._redact(line, _IN_CODE)
+
+    def value(self, name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.value(name, item) for item in value]
+        if is_secret(name, value):
+            return REDACTED
+        return self.text(value) if isinstance(value, str) else value
+
+    def variable(self, name: str, value: str) -> str:
+        return REDACTED if is_secret(name, value, is_variable=True) or _looks_random(value) else self.text(value)
+
+    def command(self, words: Sequence[str]) -> list[str]:
+        return [
+            self.value(before if before[:1] == "-" and "=" not in before and word[:2] != "--" else "", word)
+            if not (is_secret(*word.partition("=")[::2]) and " " not in word.partition("=")[0])
+            else f"{word.partition('=')[0]}={REDACTED}"
+            for before, word in zip(["", *words], words, strict=False)
+        ]
+
+    def _redact(self, text: str, assignments: re.Pattern[str]) -> str:
+        for value in sorted((value for value in self._values if value in text), key=len, reverse=True):
+            text = text.replace(value, REDACTED)
+        text = _USER_IN_URL.sub(REDACTED, _KNOWN_SHAPES.sub(REDACTED, text))
+        kept, done = [], 0
+        for match in assignments.finditer(text):
+            group = "inside" if match["quote"] else "bare"
+            is_pair = (match.groupdict().get("joint") or "=").strip() or match["name"].startswith("-")
+            if is_pair and match.start(group) >= done and is_secret(match["name"], match[group]):
+                kept += [text[done : match.start(group)], REDACTED]
+                done = match.end(group)
+        return "".join(kept) + text[done:]

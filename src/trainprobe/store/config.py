@@ -1,0 +1,130 @@
+"""One rank's configuration, as packs and runs hold it. docs/config-format.md describes every field."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import functools
+import json
+import types
+import typing
+from typing import Any
+
+VERSION = 1
+IN_RUN = "config.json"
+MAX_BYTES = 256 << 20
+UNRESOLVED = "<unresolved>"
+_FINGERPRINT_BYTES = 70 * 4
+
+
+class Source:
+    """The kinds of place that a setting comes from."""
+
+    SCRIPT = "script"  # a launch script, a command line, YAML or JSON
+    MEGATRON = "megatron"
+    OPTIMIZER = "optimizer"
+    FRAMEWORK = "framework"
+
+
+@dataclasses.dataclass
+class Setting:
+    name: str
+    value: Any
+    source: str = Source.SCRIPT
+    file: str = ""
+    line: int = 0
+    unresolved: str = ""  # why the value is not known; `value` is then the script's own text
+    overridden: list[Any] = dataclasses.field(default_factory=list)  # earlier values of a repeated option
+
+
+@dataclasses.dataclass
+class TensorSummary:
+    max: float | None = None
+    min: float | None = None
+    mean: float | None = None
+    norm: float | None = None
+    shape: list[int] | None = None
+    dtype: str = ""
+    fits: str = ""  # a narrower float type that holds its values exactly
+    fingerprint: str = ""  # its row of little-endian float32, in base64
+    digest: int = 0
+    is_buffer: bool = False
+
+    def __post_init__(self) -> None:
+        if self.fingerprint and len(base64.b64decode(self.fingerprint, validate=True)) != _FINGERPRINT_BYTES:
+            raise ValueError("a fingerprint has the wrong length")
+
+
+@dataclasses.dataclass
+class Draw:
+    """The calls of one random function at one line."""
+
+    op: str
+    file: str
+    line: int
+    code: str
+    count: int = 1
+    seeds: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class Generator:
+    state: str
+    seed: str = ""
+
+
+@dataclasses.dataclass
+class MicroStep:
+    """What the job holds as a forward pass begins. None stands for not collected."""
+
+    batch: dict[str, TensorSummary] | None = None
+    weights: dict[str, TensorSummary] | None = None
+    draws: list[Draw] | None = None  # since the pass before began
+    generators: dict[str, Generator] | None = None  # those that have been seeded or drawn from
+
+
+@dataclasses.dataclass
+class Config:
+    rank: int = 0
+    world_size: int = 1
+    variables: dict[str, str] | None = None
+    passed_on: list[str] = dataclasses.field(default_factory=list)  # variables that a script sets for the job alone
+    packages: dict[str, str] | None = None
+    stack: dict[str, str] | None = None
+    settings: list[Setting] = dataclasses.field(default_factory=list)
+    micro_steps: list[MicroStep] = dataclasses.field(default_factory=list)
+
+    def encode(self) -> bytes:
+        return json.dumps({"version": VERSION, **vars(self)}, default=vars, indent=1).encode()
+
+
+def decode(data: bytes) -> Config:
+    """Raises ValueError for what is not a configuration."""
+    try:
+        content = json.loads(data)
+        if isinstance(content, dict) and content.get("version") != VERSION:
+            raise ValueError(f"it has format version {content.get('version')}, which needs a later trainprobe")
+        config: Config = _build(Config, content)
+    except (TypeError, RecursionError) as error:
+        raise ValueError(str(error)) from error
+    return config
+
+
+@functools.cache
+def _fields(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls)
+
+
+def _build(kind: Any, value: Any) -> Any:
+    origin, parameters = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:
+        return None if value is None else _build(parameters[0], value)
+    if origin is list and isinstance(value, list):
+        return [_build(parameters[0], item) for item in value]
+    if origin is dict and isinstance(value, dict):
+        return {key: _build(parameters[1], item) for key, item in value.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        return kind(**{name: _build(field, value[name]) for name, field in _fields(kind).items() if name in value})
+    if kind is Any or (origin is None and isinstance(value, int | float if kind is float else kind)):
+        return value
+    raise ValueError(f"a field holds {type(value).__name__} where {getattr(kind, '__name__', kind)} belongs")
