@@ -12,7 +12,7 @@ import time
 from benchmarks import peer
 
 TRAINPROBE = [sys.executable, "-m", "trainprobe"]
-ROUNDS = {"gpt2": 5, "tiny": 12}
+ROUNDS = {"gpt2": 11, "tiny": 25}
 
 
 def workload(*words, prefix=(sys.executable,)) -> dict:
@@ -67,6 +67,8 @@ def measure(model: str, scratch: pathlib.Path) -> dict[str, str]:
         "Recorded step / plain step": f"{ratio:.2f} (msprobe {their_ratio:.2f})",
         "Added time / msprobe's": f"{added / their_added:.2f} ({added:.3g} s, {their_added:.3g} s)",
         "Step outside `--steps` / plain step": f"{median_of(ours, 'outside', float.__truediv__):.3f}",
+        "The job's first step / plain step": f"{median_of(ours, 'first', float.__truediv__):.2f}",
+        "Plain steps, fastest and slowest": f"{min(ours['plain']):.3g} s, {max(ours['plain']):.3g} s",
         "Peak memory / plain": f"{max(peaks) / plain['peak']:.2f} (msprobe {other['peak'] / plain['peak']:.2f})",
         "Run / msprobe's `tensor` dump": f"1/{dump / run:,.0f} ({run / 1e6:.2f} MB, {dump / 1e6:,.0f} MB)",
         "msprobe's compare / ours": f"{their_compare / compare:.1f} ({their_compare:.1f} s, {compare:.2f} s)",

@@ -27,7 +27,7 @@ config = transformers.GPT2Config(**sizes, use_cache=False, layer_norm_epsilon=ar
 model = transformers.GPT2LMHeadModel(config).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 tokens = torch.randint(config.vocab_size, (1, length))
-seconds = {"plain": [], "outside": [], "recorded": []}
+seconds = {"plain": [], "first": [], "outside": [], "recorded": []}
 
 
 def step(debugger=None) -> float:
@@ -52,7 +52,8 @@ elif arguments.tool == "trainprobe":
     step()
     for number in range(arguments.rounds):
         seconds["plain"].append(step())
-        with trainprobe.record(arguments.folder / str(number), steps="1"):
+        with trainprobe.record(arguments.folder / str(number), steps="2"):
+            seconds["first"].append(step())
             seconds["outside"].append(step())
             seconds["recorded"].append(step())
 else:
