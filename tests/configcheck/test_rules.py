@@ -32,6 +32,8 @@ def compare(item, *fields):
         ({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}, ASCEND, "warning"),
         ({"CUDA_VISIBLE_DEVICES": "0,1"}, {"ASCEND_RT_VISIBLE_DEVICES": "4,5", **ASCEND}, "pass"),
         ({"CUDA_VISIBLE_DEVICES": "0,1"}, {"CUDA_VISIBLE_DEVICES": "0"}, "warning"),
+        ({"WORLD_SIZE": "8"}, {"WORLD_SIZE": "16"}, "error"),
+        ({"WORLD_SIZE": "8"}, {}, "warning"),
         ({"HCCL_BUFFSIZE": "200"}, {"HCCL_BUFFSIZE": "400"}, "warning"),
         ({"HCCL_DETERMINISTIC": "<unresolved>"}, {"HCCL_DETERMINISTIC": "<unresolved>"}, "warning"),
         (

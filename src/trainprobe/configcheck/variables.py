@@ -113,6 +113,8 @@ def _judge(
             return "pass", "Both mean the same."
         if name == "HCCL_ALGO" and any(one and f"level1:{one}" in other for one, other in (spelled, spelled[::-1])):
             return "pass", "Both name the same algorithm."
+        if name == "WORLD_SIZE" and None in values:
+            return "warning", f"The launcher sets it, so a static pack lacks it. {known.why}"
         return "warning" if other_device and not known.is_portable else known.level, known.why
     given = [value for value in values if value]
     if "VISIBLE_DEVICES" in name and len(given) == 2 and given[0].count(",") != given[1].count(","):
