@@ -75,7 +75,6 @@ def test_the_oldest_pytorch(wheel, tmp_path):
     """PyTorch 2.1 has wheels for Python 3.8 to 3.11. The recorder's own tests run on it too."""
     programs = environment_with(tmp_path / "env", OLDEST_TORCH, "numpy<2", "pytest", "hypothesis", wheel)
     main_job(programs, tmp_path)
-    run(programs / "python", ROOT / "tests/jobs/checked.py", tmp_path, "same", "weights")
-    run(programs / "trainprobe", "config_check", "-c", "same.zip", "weights.zip", cwd=tmp_path, expect=1)
     tests = ["tests/collect/test_capture.py", "tests/collect/test_distributed.py", "tests/test_fingerprint.py"]
+    tests.append("tests/configcheck/test_checker.py")
     run(programs / "python", "-m", "pytest", "-p", "no:cacheprovider", *tests, cwd=ROOT)

@@ -188,6 +188,16 @@ def test_recording_may_begin_inside_the_scripts_own_modes(record):
     assert torch._C._len_torch_function_stack() == 0
 
 
+def test_a_compiled_transform_that_runs_before_the_model_meets_no_mode(record):
+    modes = []
+
+    def backend(graph, inputs):
+        return lambda *args: (modes.append(torch._C._len_torch_function_stack()), graph(*args))[1]
+
+    record(lambda: (torch.compile(torch.nn.Tanh(), backend=backend)(torch.ones(2)), fit(mlp())))
+    assert modes == [0]
+
+
 def test_unusual_tensors_and_transforms_pass_through(record):
     def job():
         embedding, model = nn.Embedding(9, 16, sparse=True), mlp()

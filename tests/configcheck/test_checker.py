@@ -161,8 +161,9 @@ def test_the_frameworks_switches_are_compared(collect, request):
     bench = collect("a")
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     torch.backends.cuda.matmul.allow_tf32 = True
-    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
-        found = messages(check(bench, collect("b"))[1])
+    request.addfinalizer(lambda: torch.backends.cuda.enable_flash_sdp(True))
+    torch.backends.cuda.enable_flash_sdp(False)
+    found = messages(check(bench, collect("b"))[1])
     assert "matmul.allow_tf32: false in bench, true in cmp" in found and "attention.flash_sdp: true in bench" in found
 
 
@@ -242,6 +243,15 @@ def test_a_function_compiled_as_one_graph_still_compiles(collect):
 
     collect("a", job)
     assert collect.result == job(mlp())
+
+
+def test_a_model_that_compiles_itself_is_collected(collect):
+    def job(model):
+        torch._dynamo.reset()
+        model.compile(backend="eager", fullgraph=False)
+        return fit(model)
+
+    assert len(load(str(collect("a", job))).ranks[0].micro_steps) == 3 and collect.result == job(mlp())
 
 
 def test_what_is_watched_still_behaves(collect):

@@ -23,6 +23,8 @@ def train(folder, plant):
     packages.mkdir(parents=True)
     (packages / "METADATA").write_text(f"Name: peft\nVersion: {'0.2' if plant == 'pip' else '0.1'}\n")
     sys.path.insert(0, str(packages.parent))
+    # DDP copies rank 0's weights as it starts, which would undo what is planted.
+    wrapped = torch.nn.parallel.DistributedDataParallel(model) if torch.distributed.is_initialized() else model
     if plant == "dataset" and is_last_rank:
         batches[1] = batches[1].flip(0)
     if plant == "weights" and is_last_rank:
@@ -31,11 +33,9 @@ def train(folder, plant):
         torch.rand(1)
     pack = str(folder.parent / f"{plant}.zip")
     ConfigChecker(model=model, shell_path=[str(folder / "train.sh")], output_zip_path=pack, fmk="")
-    if torch.distributed.is_initialized():
-        model = torch.nn.parallel.DistributedDataParallel(model, init_sync=False)
     optimizer = torch.optim.Adam(model.parameters())
     for batch in batches:
-        model(batch).square().mean().backward()
+        wrapped(batch).square().mean().backward()
         optimizer.step()
 
 

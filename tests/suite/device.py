@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_flatten, tree_map
 
 aten = torch.ops.aten
 
@@ -33,7 +33,10 @@ def _widened(func, args, kwargs):
         return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
     exact = func(*tree_map(widen, args), **tree_map(widen, kwargs))
-    return tree_map(lambda like, wide: like if like is None or wide is None else like.copy_(wide), expected, exact)
+    for like, wide in zip(tree_flatten(expected)[0], tree_flatten(exact)[0], strict=True):
+        if like is not None and wide is not None:
+            like.copy_(wide)
+    return expected
 
 
 @dataclasses.dataclass

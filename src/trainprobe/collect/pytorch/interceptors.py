@@ -76,6 +76,7 @@ class Interceptors:
     def suspension(self) -> Iterator[None]:
         """PyTorch as it is without us, for code that would notice the hooks."""
         self.suspended += 1
+        self._session.safely(self._session.configuration.end_set_up)
         self._session.safely(self.refresh)
         try:
             yield

@@ -49,6 +49,8 @@ class PackConfiguration:
         self._settings: list[Setting] = []
         self._patches = Patches()
         self._patches.wrap(Module, "__call__", self._call_wrapper)
+        self._compile_patch = Patches()
+        self._compile_patch.wrap(torch, "compile", self._compile_wrapper)
         hook = torch._disable_dynamo(lambda optimizer, *_: self._optimizer_starting(optimizer))
         self._optimizer_hook = register_optimizer_step_pre_hook(hook)
         self._shutdown = Shutdown(lambda failed: self._at_exit())
@@ -69,6 +71,7 @@ class PackConfiguration:
 
     def _stop_passes(self) -> None:
         self.collector.close()
+        self._compile_patch.undo()
         self._patches.undo()
 
     def _safely(self, method: Callable[..., None], *args: Any) -> None:
@@ -99,19 +102,44 @@ class PackConfiguration:
             is_pass = self._begins_pass(module)
             if is_pass:
                 self._safely(self._collect_pass, {"args": args, "kwargs": kwargs})
-            mode = self.collector.mode
-            lifts_mode = _would_notice_a_mode(module) and mode.is_placed()
             self._is_in_pass |= is_pass
-            if lifts_mode:
-                mode.place(False)
             try:
+                if uncompiled(module) is not module or takes_fast_path(module):
+                    return self._unhooked(original, module, *args, **kwargs)
                 return original(module, *args, **kwargs)
             finally:
                 self._is_in_pass &= not is_pass
-                if lifts_mode and self.collector.draws.is_open:
-                    mode.place(True)
 
         return __call__
+
+    def _compile_wrapper(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def compile(model: Any = None, *args: Any, **kwargs: Any) -> Any:
+            compiled = original(model, *args, **kwargs)
+            if model is None or isinstance(model, Module | type) or is_compiling():
+                return compiled
+
+            @functools.wraps(compiled)
+            def border(*args: Any, **kwargs: Any) -> Any:
+                return compiled(*args, **kwargs) if is_compiling() else self._unhooked(compiled, *args, **kwargs)
+
+            return border
+
+        return compile
+
+    def _unhooked(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """For code that would notice the hooks: the compiler, and attention's fast path."""
+        mode = self.collector.mode
+        if not mode.is_placed():
+            return function(*args, **kwargs)
+        mode.place(False)
+        self._patches.undo()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            if self.collector.draws.is_open:
+                self._patches.wrap(Module, "__call__", self._call_wrapper)
+                mode.place(True)
 
     def _begins_pass(self, module: Module) -> bool:
         """A call inside backward() is a recomputation."""
@@ -142,8 +170,3 @@ class PackConfiguration:
             notify("the model was never called as `model(...)` outside compiled code, so the pack has no batch")
             self._safely(lambda: self.collector.add_pass(models, None, weights=True))
         self.close()
-
-
-def _would_notice_a_mode(module: Module) -> bool:
-    is_compiled = uncompiled(module) is not module or getattr(module, "_compiled_call_impl", None) is not None
-    return is_compiled or takes_fast_path(module)
