@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import linecache
 import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 REDACTED = "<redacted>"
+MAX_SOURCE_CHARACTERS = 200
 
 _ALWAYS = re.compile(
     r"secret|passw(or)?d|passphrase|credential|authorization|cookie|webhook|connection_?string"
@@ -97,6 +99,9 @@ class Redactor:
     def code(self, line: str) -> str:
         """In Python, only a string literal is a secret: `key=k` is not."""
         return self._redact(line, _IN_CODE)
+
+    def source_line(self, file: str, line: int) -> str:
+        return self.code(linecache.getline(file, line).strip())[:MAX_SOURCE_CHARACTERS]
 
     def value(self, name: str, value: Any) -> Any:
         if isinstance(value, list):

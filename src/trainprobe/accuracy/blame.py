@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from trainprobe.accuracy.distance import is_float
 from trainprobe.accuracy.operators import Family, canonical, family
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.side import Side
-from trainprobe.rounding import unit
+from trainprobe.rounding import is_float, unit
 from trainprobe.store.schema import Kind, Phase, Role
 
 _LISTED = 6

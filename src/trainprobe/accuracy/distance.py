@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainprobe.fingerprint import SKETCH, WIDTH
+from trainprobe.rounding import is_float
 from trainprobe.store.schema import Role
 from trainprobe.store.step import Tensors
 
@@ -31,10 +32,6 @@ class Distance(NamedTuple):
 
 
 EQUAL = Distance(0.0, 0.0)
-
-
-def is_float(dtype: str) -> bool:
-    return "float" in dtype or "complex" in dtype
 
 
 def distance(bench: Tensors, b: int, target: Tensors, t: int) -> Distance | None:

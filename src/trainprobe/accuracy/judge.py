@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from trainprobe.accuracy.distance import is_float
 from trainprobe.accuracy.gradient_checks import (
     check_lone_gradients,
     first_bad_recomputation,
@@ -18,6 +17,7 @@ from trainprobe.accuracy.step_pair import Link, StepPair
 from trainprobe.accuracy.tally import Loss
 from trainprobe.accuracy.updates import judge_update
 from trainprobe.findings import Finding
+from trainprobe.rounding import is_float
 from trainprobe.store.schema import Kind, Phase
 from trainprobe.store.step import Calls, Tensors, parse_arguments
 

@@ -7,14 +7,14 @@ import math
 
 from trainprobe.accuracy import arguments
 from trainprobe.accuracy.arguments import Difference
-from trainprobe.accuracy.distance import Distance, is_float
+from trainprobe.accuracy.distance import Distance
 from trainprobe.accuracy.exchanges import note_exchange
 from trainprobe.accuracy.gradient_propagation import Crossings
 from trainprobe.accuracy.operators import canonical, may_reorder_ties
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.regions import Regions
 from trainprobe.accuracy.step_pair import Link, StepPair
-from trainprobe.rounding import FLOAT32, unit
+from trainprobe.rounding import FLOAT32, is_float, unit
 from trainprobe.store.schema import Kind, Phase, Role
 
 _REDRAWN = 0.02  # past this, a random call has drawn other numbers rather than computed badly

@@ -8,12 +8,11 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from trainprobe.accuracy.distance import is_float
 from trainprobe.accuracy.gradient_propagation import Backward, Crossings, backward_error
 from trainprobe.accuracy.operators import Family, family, has_kink
 from trainprobe.accuracy.precision import Precision
 from trainprobe.accuracy.propagation import Call, Term, add_parts, forward_error
-from trainprobe.rounding import FLOAT32, unit
+from trainprobe.rounding import FLOAT32, is_float, unit
 from trainprobe.store.schema import Kind, Phase, Role
 from trainprobe.store.step import Step, parse_arguments
 

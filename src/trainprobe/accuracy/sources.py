@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import math
 
-from trainprobe.accuracy.distance import GROSS, Distance, is_float
+from trainprobe.accuracy.distance import GROSS, Distance
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.step_pair import Link, StepPair
-from trainprobe.rounding import FLOAT32
+from trainprobe.rounding import FLOAT32, is_float
 from trainprobe.store.schema import Kind, Phase, Role
 from trainprobe.store.step import parse_arguments
 

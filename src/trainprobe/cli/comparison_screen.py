@@ -35,8 +35,7 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
         if group:
             screen.line()
             screen.line((title, "bold"))
-            screen.findings(group[:_LISTED])
-            screen.field("", *([f"and {len(group) - _LISTED} more; --json lists them"] if group[_LISTED:] else []))
+            screen.findings(group, _LISTED)
     if written or commands:
         screen.line()
         screen.field("wrote", *written)

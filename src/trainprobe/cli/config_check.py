@@ -60,10 +60,7 @@ def _collect(arguments: argparse.Namespace) -> int:
     counts = f"{len(config.variables or ())} variables, {len(config.packages or ())} packages"
     screen.field("collected", f"{counts}, {len(resolved)} hyperparameters")
     screen.field("", ", ".join(f"{name} {version}" for name, version in (config.stack or {}).items()))
-    screen.findings(findings[: 3 * _LISTED])
-    screen.field(
-        "", *([f"and {len(findings) - 3 * _LISTED} more; --json lists them"] if findings[3 * _LISTED :] else [])
-    )
+    screen.findings(findings, 3 * _LISTED)
     screen.field("wrote", output)
     screen.field("next", f"trainprobe config_check -c BENCH.zip {shlex.quote(output)}", style="cyan")
     if arguments.json:
@@ -100,18 +97,11 @@ def _compare(arguments: argparse.Namespace) -> int:
         if own := [finding for finding in findings if finding.evidence["item"] == name]:
             screen.line()
             screen.line((name, "bold"))
-            screen.findings(own[:_LISTED])
-            screen.field("", *([f"and {len(own) - _LISTED} more in {WORKBOOK}"] if own[_LISTED:] else []))
+            screen.findings(own, _LISTED, f" in {WORKBOOK}")
     screen.line()
-    steps = comparison.compared["micro_steps"]
-    screen.field(
-        "compared",
-        *(
-            [f"micro-step {format_spans(range(steps))} of rank {format_spans(comparison.compared['ranks'])}"]
-            if steps
-            else []
-        ),
-    )
+    if steps := comparison.compared["micro_steps"]:
+        ranks = format_spans(comparison.compared["ranks"])
+        screen.field("compared", f"micro-step {format_spans(range(steps))} of rank {ranks}")
     screen.field("wrote", os.path.join(output, WORKBOOK))
     if not failed and not all(map(os.path.isdir, arguments.compare)):
         screen.field(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import linecache
 import random
 import sys
 import sysconfig
@@ -81,15 +80,16 @@ class DrawLog:
         self._drawn_on_import: set[str] = set()
         self._used: set[str] = set()
         self._patches = Patches()
-        self._watched: list[Watched] = []  # Numba holds its keys weakly
+        self._watched: dict[int, Watched] = {}  # kept alive, since Numba holds its keys weakly
 
     def watch(self, owner: Any, prefix: str, names: list[str]) -> None:
         """Call it again after another library may have replaced these functions."""
         for name in names:
             function = getattr(owner, name, None)
-            if callable(function) and not any(function is watched for watched in self._watched):
-                self._watched.append(Watched(function, f"{prefix}.{name}", self))
-                self._patches.set(owner, name, self._watched[-1])
+            if callable(function) and id(function) not in self._watched:
+                watched = Watched(function, f"{prefix}.{name}", self)
+                self._watched[id(watched)] = watched
+                self._patches.set(owner, name, watched)
 
     def watch_host(self) -> None:
         for owner, prefix, public in (
@@ -133,7 +133,7 @@ class DrawLog:
         """
         draws, self._draws = list(self._draws.values()), {}
         for draw in draws:
-            draw.code = redactor.code(linecache.getline(draw.file, draw.line).strip())[:200]
+            draw.code = redactor.source_line(draw.file, draw.line)
         now = self._generators()
         self._used |= {name for name in now if now[name] != self._untouched.get(name)} - self._drawn_on_import
         return draws, {name: generator for name, generator in now.items() if name in self._used}

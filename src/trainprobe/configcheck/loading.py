@@ -11,6 +11,7 @@ from trainprobe.errors import TrainprobeError
 from trainprobe.store import config, pack
 from trainprobe.store.config import Config
 from trainprobe.store.folder import open_folder
+from trainprobe.store.manifest import damaged
 from trainprobe.store.reader import Run, open_run
 
 
@@ -74,8 +75,7 @@ def load_run(run: Run) -> Loaded:
                 data = loaded.members[f"rank{rank}.json"] = worker.folder.read(config.IN_RUN)
                 loaded.ranks[rank] = config.decode(data)
         except (OSError, ValueError) as error:
-            path = worker.folder.child(config.IN_RUN).path
-            raise TrainprobeError(f"{path} is damaged ({str(error)[:120]}); copy or record the run again") from error
+            raise damaged(worker.folder, config.IN_RUN, error) from error
     if run.manifest.get("ranks") is not None:  # the other ranks were left out on purpose
         for found in loaded.ranks.values():
             found.world_size = 0

@@ -10,7 +10,7 @@ from typing import Any
 from trainprobe.collect.environment import package_name
 from trainprobe.hyperparameters.documents import flatten
 from trainprobe.hyperparameters.files import without_secrets
-from trainprobe.redaction import Redactor
+from trainprobe.redaction import MAX_SOURCE_CHARACTERS, Redactor
 from trainprobe.store.config import Config, Draw, MicroStep, Setting, Source, TensorSummary
 
 _SETTINGS = {
@@ -84,4 +84,4 @@ def _draws(content: dict[str, Any], redactor: Redactor) -> Iterator[Draw]:
             own = [frame for frame in frames if not re.search(r"/(torch|msprobe)/", frame[1])] or frames
             file, line, code = own[-1].groups() if own else ("", "0", "")
             name = re.sub(r"^np\.", "numpy.", op)
-            yield Draw(name, file, int(line), redactor.code(code)[:200], int(entry["count"]))
+            yield Draw(name, file, int(line), redactor.code(code)[:MAX_SOURCE_CHARACTERS], int(entry["count"]))

@@ -32,7 +32,7 @@ _TOOLS = ("trainprobe", "mindstudio-probe")
 
 
 def compare_packages(bench: Config, cmp: Config) -> list[Row]:
-    has_stacks = bench.stack is not None and cmp.stack is not None
+    has_stacks = not (bench.is_from_msprobe or cmp.is_from_msprobe)
     ours, theirs = ({**(c.packages or {}), **(c.stack or {} if has_stacks else {})} for c in (bench, cmp))
     rows = [*version_rows(bench, "bench"), *version_rows(cmp, "cmp")]
     other_device = is_ascend(bench) != is_ascend(cmp)

@@ -29,7 +29,7 @@ def compare_randomness(bench: Config, cmp: Config) -> list[Row]:
     rows: list[Row] = []
     reported: set[object] = set()
     is_explained = False  # by a call that sets another seed
-    is_mixed = (bench.stack is None) != (cmp.stack is None)
+    is_mixed = bench.is_from_msprobe != cmp.is_from_msprobe
     for step, (ours, theirs) in enumerate(zip(bench.micro_steps, cmp.micro_steps, strict=False)):
         found: list[Row] = []
         if ours.draws is not None and theirs.draws is not None:

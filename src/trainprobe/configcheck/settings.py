@@ -68,7 +68,7 @@ def compare_settings(bench: Config, cmp: Config) -> list[Row]:
             doubted = [any(s.unresolved and s.name.startswith("$") for s in side) for side in (theirs, ours)]
             rows += [row for pair in _pairs(ours, theirs) if (row := _row(*pair, is_doubted=doubted[pair[0] is None]))]
         else:
-            side, is_expected = "bench" if ours else "cmp", bench.stack is None or cmp.stack is None
+            side, is_expected = "bench" if ours else "cmp", bench.is_from_msprobe or cmp.is_from_msprobe
             level: Level = "pass" if is_expected and source in (Source.OPTIMIZER, Source.FRAMEWORK) else "warning"
             message = f"only {side} has the {source} settings, so they were not compared"
             rows.append(Row(level, "not-collected", message, "Collect both in the same way.", {"file_name": source}))
@@ -111,6 +111,8 @@ def _may_be_one(first: str, second: str) -> bool:
 
 
 def _row(ours: Setting | None, theirs: Setting | None, how: str, *, is_doubted: bool) -> Row | None:
+    if (judged := _judge(ours, theirs, is_doubted=is_doubted)) is None:
+        return None
     setting = theirs or ours
     assert setting is not None
     names = [side.name if side else None for side in (ours, theirs)]
@@ -119,9 +121,6 @@ def _row(ours: Setting | None, theirs: Setting | None, how: str, *, is_doubted: 
     ]
     label = " / ".join(dict.fromkeys(filter(None, names)))
     code, message = "setting-differs", differs(label, values[0], values[1])
-    judged = _judge(ours, theirs, is_doubted=is_doubted)
-    if judged is None:
-        return None
     if reasons := [side.unresolved for side in (ours, theirs) if side and side.unresolved]:
         sides = " and ".join(name for name, side in (("bench", ours), ("cmp", theirs)) if side and side.unresolved)
         code, message = "setting-unresolved", f"{label} is unresolved in {sides}: {reasons[0]}"

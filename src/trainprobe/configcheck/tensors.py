@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from trainprobe import fingerprint
 from trainprobe.configcheck.rows import Level, Row
-from trainprobe.rounding import FLOAT32, unit
+from trainprobe.rounding import FLOAT32, is_float, unit
 from trainprobe.store.config import Config, TensorSummary
 
 _STATISTICS = ("max", "min", "mean", "norm")
@@ -39,7 +39,7 @@ class Judgement(NamedTuple):
 def compare_weights(bench: Config, cmp: Config) -> list[Row]:
     rows: list[Row] = []
     first: Tensors | None = None
-    has_buffers = bench.stack is not None and cmp.stack is not None  # msprobe leaves them out
+    has_buffers = not (bench.is_from_msprobe or cmp.is_from_msprobe)
     for step, pair in enumerate(zip(bench.micro_steps, cmp.micro_steps, strict=False)):
         if all(side.weights is not None for side in pair):
             ours, theirs = (
@@ -82,7 +82,7 @@ def _rows(kind: str, column: str, step: int, rank: int, bench: Tensors, cmp: Ten
         ours, theirs = bench.get(name), cmp.get(name)
         cells: dict[str, object] = {"step": step, "rank": rank, column: name}
         if ours is None or theirs is None:
-            is_buffer = {**bench, **cmp}[name].is_buffer if ours is None else ours.is_buffer
+            is_buffer = (ours or cmp[name]).is_buffer
             judged = Judgement("warning" if is_buffer else "error", f"is only in {'bench' if ours else 'cmp'}")
         else:
             judged = judge(ours, theirs)
@@ -120,7 +120,7 @@ def judge(ours: TensorSummary, theirs: TensorSummary) -> Judgement:
     if counts[0] != counts[1] or is_moved:
         return Judgement("error", "has NaN, infinite or masked elements in other places")
     dtypes = f"is {ours.dtype} in bench and {theirs.dtype} in cmp" if ours.dtype != theirs.dtype else ""
-    is_exact = not any("float" in side.dtype or "complex" in side.dtype for side in (ours, theirs))
+    is_exact = not (is_float(ours.dtype) or is_float(theirs.dtype))
     with np.errstate(all="ignore"):
         distance = float(np.linalg.norm(np.where(bench == cmp, 0, bench - cmp)[: fingerprint.SKETCH]))
     is_whole = math.prod(ours.shape or ()) <= fingerprint.SKETCH

@@ -6,6 +6,7 @@ import difflib
 import re
 from typing import NamedTuple
 
+from trainprobe.collect.settings import ENVIRONMENT_VARIABLE
 from trainprobe.configcheck.ascend import is_ascend, set_env_rows
 from trainprobe.configcheck.rows import Level, Row, differs
 from trainprobe.configcheck.values import is_a_place, meaning, names_a_place
@@ -94,7 +95,7 @@ def compare_variables(bench: Config, cmp: Config) -> list[Row]:
     for names in pairs:
         values = ours.get(names[0]), theirs.get(names[1])
         name = names[0] or names[1]
-        if (values[0] != values[1] or names[0] != names[1] or UNRESOLVED in values) and name != "TRAINPROBE_SETTINGS":
+        if (values[0] != values[1] or names[0] != names[1] or UNRESOLVED in values) and name != ENVIRONMENT_VARIABLE:
             level, why = _judge(_ascend_name(name), values, other_device=other_device, is_passed_on=name in passed_on)
             label = " / ".join(dict.fromkeys(filter(None, names)))
             cells = dict(zip(COLUMNS, (*names, *values), strict=True))

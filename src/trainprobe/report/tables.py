@@ -11,9 +11,8 @@ from typing import Any
 import xlsxwriter
 
 from trainprobe.findings import Finding
-from trainprobe.report.workbook import as_cell_text
+from trainprobe.report.workbook import SHEET_ROWS, as_cell_text
 
-_SHEET_ROWS = 1_048_576
 _FINDING_COLUMNS = ("severity", "code", "message", "rank", "step", "module", "op", "file", "line", "advice")
 _WIDTHS = {
     "module": 40,
@@ -60,7 +59,7 @@ class TableFiles:
             sheet.set_column(place, place, _WIDTHS.get(column, 13))
             sheet.write_string(0, place, column, self._bold)
         sheet.freeze_panes(1, 0)
-        sheet.autofilter(0, 0, _SHEET_ROWS - 1, len(columns) - 1)
+        sheet.autofilter(0, 0, SHEET_ROWS - 1, len(columns) - 1)
         return sheet
 
     def _write(self, sheet: Any, row: int, cells: Sequence[Any]) -> None:
@@ -74,7 +73,7 @@ class TableFiles:
 
     def add(self, cells: Sequence[Any]) -> None:
         self._csv.writerow([_csv_cell(value) for value in cells])
-        if self._row == _SHEET_ROWS:
+        if self._row == SHEET_ROWS:
             self._sheet = self._new_sheet(f"{self._name} {len(self._book.worksheets())}", self._columns)
             self._row = 1
         self._write(self._sheet, self._row, cells)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.text import Text
@@ -48,9 +48,9 @@ class Screen:
         for number, text in enumerate(lines):
             self.line((f"  {label if number == 0 else '':<{_LABEL_WIDTH}}", "bold"), (text, style))
 
-    def findings(self, findings: Iterable[Finding]) -> None:
+    def findings(self, findings: Sequence[Finding], limit: int, rest: str = "; --json lists them") -> None:
         advised = ""
-        for finding in findings:
+        for finding in findings[:limit]:
             self.line(
                 (f"  {finding.severity:<{_LABEL_WIDTH}}", _STYLES[finding.severity]),
                 finding.message,
@@ -59,3 +59,5 @@ class Screen:
             for text in filter(None, (place_of(finding), "" if finding.advice == advised else finding.advice)):
                 self.field("", text, style="dim")
             advised = finding.advice
+        if len(findings) > limit:
+            self.field("", f"and {len(findings) - limit} more{rest}")

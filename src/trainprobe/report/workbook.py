@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import xlsxwriter
 
-_SHEET_ROWS = 1_048_576
+SHEET_ROWS = 1_048_576
 _COLOURS = {"error": ("#9C0006", "#FFC7CE"), "warning": ("#9C5700", "#FFEB9C"), "pass": ("#006100", "#C6EFCE")}
 
 
@@ -27,7 +27,7 @@ def workbook_bytes(sheets: Sequence[Sheet]) -> bytes:
     bold = book.add_format({"bold": True})
     levels = {level: book.add_format({"font_color": ink, "bg_color": fill}) for level, (ink, fill) in _COLOURS.items()}
     for name, columns, rows in sheets:
-        sheet, rows = book.add_worksheet(name), rows[: _SHEET_ROWS - 1]
+        sheet, rows = book.add_worksheet(name), rows[: SHEET_ROWS - 1]
         for place, column in enumerate(columns):
             longest = max(len(str(cell)) for cell in [column, *(row[place] for row in rows[:200])])
             sheet.set_column(place, place, min(longest + 4, 60))

@@ -94,6 +94,11 @@ class Config:
     settings: list[Setting] = dataclasses.field(default_factory=list)
     micro_steps: list[MicroStep] = dataclasses.field(default_factory=list)
 
+    @property
+    def is_from_msprobe(self) -> bool:
+        """Its packs have no stack; nor buffers, optimizers or switches."""
+        return self.stack is None
+
     def encode(self) -> bytes:
         return json.dumps({"version": VERSION, **vars(self)}, default=vars, indent=1).encode()
 

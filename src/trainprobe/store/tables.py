@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import zlib
 from typing import Any
 
@@ -19,7 +18,6 @@ from trainprobe.store.schema import CallRow, TensorRow
 from trainprobe.store.writer import write_json
 
 STATISTICS = ("norm", "absmax", "nans", "infs", "extremes", "pattern")
-_MAX_SOURCE_CHARACTERS = 200
 
 
 def write_step(
@@ -54,10 +52,7 @@ def _texts(values: list[str]) -> Any:
 
 def _call_table(calls: list[CallRow]) -> Any:
     redactor = Redactor()
-    sources = {
-        site: redactor.code(linecache.getline(*site).strip())[:_MAX_SOURCE_CHARACTERS]
-        for site in {(call.file, call.line) for call in calls}
-    }
+    sources = {site: redactor.source_line(*site) for site in {(call.file, call.line) for call in calls}}
     columns = {"call": pa.array(np.arange(len(calls), dtype=np.int32))}
     for name in ("kind", "phase", "op", "module", "file", "args", "replay"):
         columns[name] = _texts([getattr(call, name) for call in calls])

@@ -54,9 +54,12 @@ class PackConfiguration:
         hook = torch._disable_dynamo(lambda optimizer, *_: self._optimizer_starting(optimizer))
         self._optimizer_hook = register_optimizer_step_pre_hook(hook)
         self._shutdown = Shutdown(lambda failed: self._at_exit())
-        self._passes = 0
         self._is_in_pass = False
         os.register_at_fork(after_in_child=self.close)
+
+    @property
+    def _passes(self) -> int:
+        return len(self.collector.config.micro_steps)
 
     def start(self, model: Any, settings: list[Setting], writer: PackWriter) -> None:
         models = _checked_models(model)
@@ -155,7 +158,6 @@ class PackConfiguration:
         self.collector.add_pass(
             models, call, weights=self._passes < max(1, min(_WEIGHT_STEPS, _RANK_WEIGHTS // world_size))
         )
-        self._passes += 1
         if self._passes >= min(MAX_MICRO_STEPS, _RANK_STEPS // world_size):
             self._stop_passes()
         else:

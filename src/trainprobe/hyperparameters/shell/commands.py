@@ -308,5 +308,4 @@ class Commands:
         return True
 
     def _let(self, _: str, arguments: list[str]) -> Truth:
-        value = self._unknowns.known(self._shell.expander.arithmetic(",".join(arguments)))
-        return None if value is None else value != "0"
+        return self._shell.expander.holds(",".join(arguments))

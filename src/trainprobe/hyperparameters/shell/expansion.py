@@ -92,6 +92,10 @@ class Expander:
             shell.assign("".join(names), mark)
         return mark
 
+    def holds(self, expression: str) -> bool | None:
+        value = self._unknowns.known(self.arithmetic(expression))
+        return None if value is None else value != "0"
+
     def key(self, name: str, subscript: str) -> str | None:
         variables = self._shell.variables
         if name in variables.associative:

@@ -170,8 +170,7 @@ class Interpreter:
             self.line = node.start_point[0] + 1
         kind, text, children = node.type, _text(node), _statements(node.children)
         if text.startswith("((") and text.endswith("))") and kind not in ("list", "pipeline"):
-            value = self.unknowns.known(self.expander.arithmetic(text[2:-2]))
-            return None if value is None else value != "0"
+            return self.expander.holds(text[2:-2])
         if kind == "test_command" and text.startswith("[["):
             return Condition(self, words.split_test(text[2:-2]), double=True).evaluate()
         if kind in _SIMPLE or kind == "test_command":
@@ -318,11 +317,7 @@ class Interpreter:
         header = _text(node).partition("((")[2]
         start, test, step, *_ = [*header[: words.skip_brackets("(" + header, 0) - 2].split(";"), "", ""]
         self.expander.arithmetic(start)
-
-        def holds() -> Truth:
-            value = self.unknowns.known(self.expander.arithmetic(test.strip() or "1"))
-            return None if value is None else value != "0"
-
+        holds = functools.partial(self.expander.holds, test.strip() or "1")
         return self._loop(holds, node.children[-1], lambda: self.expander.arithmetic(step))
 
     def _while(self, node: Node) -> Truth:

@@ -32,7 +32,7 @@ class Paths:
 
     @property
     def is_certain(self) -> bool:
-        return not self.forks and all(kind is Leaving.EXIT for kind, _ in self.waiting)
+        return not (self.forks or self.waiting)
 
     def fork(self, *arms: Callable[[], object]) -> None:
         start, place = self.variables, self._place()
