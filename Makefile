@@ -37,7 +37,7 @@ build/s3/bin/weed:
 .venv/.base: pyproject.toml src/trainprobe.pth
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --editable ".[train]"
 	touch $@
 
 .venv/.dev: .venv/.base

@@ -7,15 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 from trainprobe.version import __version__
 
-__all__ = ["ConfigChecker", "Finding", "TrainprobeError", "__version__", "compare", "record", "save"]
+__all__ = ["ConfigChecker", "Finding", "Trainer", "TrainprobeError", "__version__", "compare", "record", "save"]
 
 if TYPE_CHECKING:
     from trainprobe.api import compare, record, save
     from trainprobe.configcheck.checker import ConfigChecker
     from trainprobe.errors import TrainprobeError
     from trainprobe.findings import Finding
+    from trainprobe.train.trainer import Trainer
 
-_HOMES = {"ConfigChecker": "configcheck.checker", "Finding": "findings", "TrainprobeError": "errors"}
+_HOMES = {
+    "ConfigChecker": "configcheck.checker",
+    "Finding": "findings",
+    "Trainer": "train.trainer",
+    "TrainprobeError": "errors",
+}
 
 
 def __getattr__(name: str) -> Any:

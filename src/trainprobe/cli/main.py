@@ -9,7 +9,7 @@ import sys
 from typing import NoReturn
 
 from trainprobe import __version__
-from trainprobe.cli import compare, config_check, diagnose, launch, record
+from trainprobe.cli import compare, config_check, diagnose, export, launch, record, tokenize, train
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.findings import Finding
 
@@ -24,13 +24,17 @@ def main(argv: list[str] | None = None) -> int:
     parser = _Parser(prog="trainprobe", description="Find where and why a training job fails or diverges.")
     parser.add_argument("--version", action="version", version=f"trainprobe {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (config_check, launch, diagnose, record, compare):
+    for command in (config_check, launch, diagnose, record, compare, train, tokenize, export):
         command.add_parser(commands)
     if not words:
         parser.print_help()
         return 2
+    arguments = argparse.Namespace()
     try:
-        arguments = parser.parse_args(record.separate_command(words))
+        _, other_words = parser.parse_known_args(record.separate_command(words), arguments)
+        if other_words and "other_words" not in arguments:
+            parser.error(f"unrecognized arguments: {' '.join(other_words)}")
+        arguments.other_words = other_words
         return int(arguments.run(arguments))
     except TrainprobeError as error:
         return _fail(str(error), words)
@@ -40,7 +44,7 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:  # left alone it would exit with 1, which means "diverged"
-        if os.environ.get("TRAINPROBE_DEBUG"):
+        if os.environ.get("TRAINPROBE_DEBUG") or "shows_tracebacks" in arguments:
             raise
         return _fail(f"internal error ({type(error).__name__}: {error}); TRAINPROBE_DEBUG=1 shows where", words)
 

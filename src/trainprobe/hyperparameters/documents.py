@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import yaml
 
@@ -18,6 +19,7 @@ MAX_DEPTH = 64
 MAX_VALUES = 200_000
 _CONTROLS = re.compile("[\x01-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 _TAG = "tag:yaml.org,2002:"
+_Reading = TypeVar("_Reading")
 
 
 class _Loader(yaml.SafeLoader):
@@ -39,11 +41,10 @@ class _Loader(yaml.SafeLoader):
         return super().scan_plain_spaces(indent, start_mark) or [blanks]
 
 
-def document_settings(text: str, path: str) -> list[Setting]:
+@contextlib.contextmanager
+def _parse_errors(path: str) -> Iterator[None]:
     try:
-        settings = _from_json(text) if path.lower().endswith(".json") else None
-        if settings is None:
-            settings = _from_yaml(_CONTROLS.sub(" ", text), path)
+        yield
     except (RecursionError, OverflowError) as error:
         limits = f"{MAX_DEPTH} levels and {MAX_VALUES:,} values"
         raise TrainprobeError(f"{path} is past the limit of {limits}; pass the file that holds the settings") from error
@@ -51,6 +52,13 @@ def document_settings(text: str, path: str) -> list[Setting]:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         place = f"{path}:{mark.line + 1}" if mark else path
         raise TrainprobeError(f"{place} cannot be parsed ({problem}); correct it there") from error
+
+
+def document_settings(text: str, path: str) -> list[Setting]:
+    with _parse_errors(path):
+        settings = _from_json(text) if path.lower().endswith(".json") else None
+    if settings is None:
+        settings = read_yaml(text, path, lambda roots: _settings_of(roots, path))
     for setting in settings:
         setting.file = os.path.basename(path)
     return settings
@@ -91,7 +99,13 @@ def _first_line(value: Any) -> int:
     return _first_line(value[0]) if isinstance(value, list) and value else getattr(value, "line", 0)
 
 
-def _from_yaml(text: str, path: str) -> list[Setting]:
+def read_yaml(text: str, path: str, read: Callable[[Iterator[yaml.Node]], _Reading]) -> _Reading:
+    """What `read` makes of the file's documents. It raises OverflowError past MAX_DEPTH or MAX_VALUES."""
+    with _parse_errors(path):
+        return _read_yaml(_CONTROLS.sub(" ", text), path, read)
+
+
+def _read_yaml(text: str, path: str, read: Callable[[Iterator[yaml.Node]], _Reading]) -> _Reading:
     if path.lower().endswith(".json"):
         text = re.sub(r"(?m)(^|[ \t,{\[])//[^\"\n]*$|^\s*//.*", r"\1", text)
     indents = re.findall(r"(?m)^[ \t]+(?=[^\s#])", text)
@@ -99,8 +113,9 @@ def _from_yaml(text: str, path: str) -> list[Setting]:
     is_mixed = any("\t" in indent for indent in indents) and any(" " in indent for indent in indents)
     readings, errors = [], []
     for width in (2, 4, 8) if is_mixed else (8,):
+        spaced = re.sub(r"(?m)^[ \t]+", lambda match, w=width: match[0].expandtabs(w), text)  # type: ignore[misc]
         try:
-            readings.append(_parse(re.sub(r"(?m)^[ \t]+", lambda match, w=width: match[0].expandtabs(w), text), path))  # type: ignore[misc]
+            readings.append(read(yaml.compose_all(spaced, _Loader)))
         except yaml.YAMLError as error:
             errors.append(error)
     if not readings:
@@ -110,7 +125,7 @@ def _from_yaml(text: str, path: str) -> list[Setting]:
     return readings[0]
 
 
-def _parse(text: str, path: str) -> list[Setting]:
+def _settings_of(roots: Iterator[yaml.Node], path: str) -> list[Setting]:
     budget = iter(range(MAX_VALUES))
 
     def plain(node: yaml.Node, depth: int) -> Any:
@@ -119,7 +134,7 @@ def _parse(text: str, path: str) -> list[Setting]:
         if isinstance(node, yaml.SequenceNode):
             return [plain(item, depth + 1) for item in node.value]
         if isinstance(node, yaml.ScalarNode):
-            return Setting("", _scalar(node), line=node.start_mark.line + 1)
+            return Setting("", scalar_of(node), line=node.start_mark.line + 1)
         inherited: dict[str, Any] = {}
         own = {str(key.value): plain(item, depth + 1) for key, item in node.value if isinstance(key, yaml.ScalarNode)}
         merged = own.pop("<<", [])
@@ -128,7 +143,7 @@ def _parse(text: str, path: str) -> list[Setting]:
         return inherited | own
 
     settings: dict[str, Setting] = {}
-    for root in yaml.compose_all(text, _Loader):
+    for root in roots:
         if isinstance(root, yaml.ScalarNode) and root.value:
             raise TrainprobeError(f"{path} holds no `name: value` settings; check that it is YAML or JSON")
         if not isinstance(root, yaml.ScalarNode):
@@ -136,8 +151,8 @@ def _parse(text: str, path: str) -> list[Setting]:
     return list(settings.values())
 
 
-def _scalar(node: yaml.ScalarNode) -> Any:
-    """Numbers stay as they are spelled; the comparison reads them."""
+def scalar_of(node: yaml.ScalarNode) -> Any:
+    """Numbers stay as they are spelled."""
     if node.tag == f"{_TAG}bool":
         return node.value.lower() in ("true", "yes", "on")
     if node.tag == f"{_TAG}null":

@@ -1,0 +1,45 @@
+"""trainprobe export"""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import Any
+
+from trainprobe.errors import TrainprobeError
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "export",
+        help="turn a checkpoint into a Hugging Face model",
+        description="Write a checkpoint of `trainprobe train`, from any layout, as safetensors and config.json. "
+        "It needs no framework.",
+        epilog="example: trainprobe export output/checkpoints -o my-model",
+        allow_abbrev=False,
+    )
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="one, or a folder of them for its newest")
+    parser.add_argument("-o", "--output", required=True, metavar="DIR")
+    parser.add_argument(
+        "--dtype", type=str.lower, choices=("float32", "bfloat16"), default="float32", help="default: float32"
+    )
+    parser.add_argument(
+        "--tokenizer", metavar="NAME", help="a folder or hf://OWNER/NAME, whose tokenizer is copied along"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from trainprobe.report.terminal import Screen, short_path
+    from trainprobe.store.checkpoint import Checkpoint, newest_checkpoint
+    from trainprobe.train.data.tokenizing import tokenizer_file
+    from trainprobe.train.huggingface import export
+
+    path = newest_checkpoint(arguments.checkpoint)
+    if path is None:
+        raise TrainprobeError(f"there is no checkpoint in {arguments.checkpoint}; name a training's output_dir")
+    checkpoint = Checkpoint(path)
+    tokenizer = arguments.tokenizer and os.path.dirname(os.path.abspath(tokenizer_file(arguments.tokenizer)))
+    export(checkpoint, arguments.output, arguments.dtype, tokenizer)
+    Screen(stderr=False).line(("EXPORTED", "bold green"), f"  {short_path(path)} to {arguments.output}")
+    return 0

@@ -1,0 +1,78 @@
+"""trainprobe tokenize"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from typing import Any
+
+from trainprobe.errors import TrainprobeError
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "tokenize",
+        help="turn text or JSONL into Megatron's .bin and .idx",
+        description="Tokenize text and JSONL files, gzipped or not, into PREFIX.bin and PREFIX.idx.",
+        epilog="example: trainprobe tokenize corpus.jsonl --tokenizer hf://HuggingFaceTB/SmolLM2-135M -o data/corpus",
+        allow_abbrev=False,
+    )
+    parser.add_argument("files", nargs="+", metavar="FILE", help="JSONL if it ends in .jsonl or .json, and else text")
+    parser.add_argument("-o", "--output", required=True, metavar="PREFIX")
+    parser.add_argument(
+        "--tokenizer", required=True, metavar="NAME", help="a tokenizer.json, its folder, hf://OWNER/NAME, or bytes"
+    )
+    parser.add_argument(
+        "--json-key", default="text", metavar="KEY", help="where a JSONL row has its text (default: text)"
+    )
+    parser.add_argument(
+        "--documents",
+        type=str.lower,
+        choices=("line", "paragraph", "file"),
+        default="paragraph",
+        help="what one document of plain text is (default: paragraph)",
+    )
+    parser.add_argument(
+        "--eod", type=int, metavar="ID", help="the token after each document (default: the tokenizer's end of text)"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from rich.console import Console
+
+    from trainprobe.report.terminal import Screen
+    from trainprobe.train.data.tokenizing import tokenize
+
+    prefix = arguments.output.removesuffix(".bin").removesuffix(".idx")
+    if not os.path.basename(prefix):
+        raise TrainprobeError(f"-o {arguments.output!r} is a folder; add a name for the files, as in data/corpus")
+    for path in arguments.files:
+        if os.path.isdir(path) or not os.path.exists(path):
+            raise TrainprobeError(f"there is no file {path}; check the path")
+    if not arguments.overwrite and (taken := next(filter(os.path.lexists, (f"{prefix}.bin", f"{prefix}.idx")), None)):
+        raise TrainprobeError(f"{taken} exists; choose another -o, or add --overwrite")
+    try:
+        with Console(stderr=True).status("tokenizing") as status:
+            result = tokenize(
+                arguments.files,
+                prefix,
+                arguments.tokenizer,
+                eod=arguments.eod,
+                key=arguments.json_key,
+                unit=arguments.documents,
+                on_progress=lambda tokens: status.update(f"{tokens:,} tokens"),
+            )
+    except OSError as error:
+        raise TrainprobeError(f"cannot write {prefix}.bin: {error.strerror}; choose another -o") from error
+    screen = Screen(stderr=False)
+    screen.line(("TOKENIZED", "bold green"), f"  {result.tokens:,} tokens in {result.documents:,} documents")
+    screen.field(
+        "settings",
+        f"data_path: [{json.dumps(prefix, ensure_ascii=False)}]",
+        f"eod: {result.eod}",
+        f"vocab_size: {result.vocabulary}",
+    )
+    return 0

@@ -1,0 +1,46 @@
+"""Parallel layouts that fit a number of workers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+Degrees = dict[str, int]
+MAX_WORKERS = 1 << 20
+_SHOWN = 3
+_MAX_TRIED = 50_000
+
+
+def arithmetic(degrees: Degrees) -> str:
+    """As in `tp * pp = 2 * 4 = 8`."""
+    product = f" = {math.prod(degrees.values())}" if len(degrees) > 1 else ""
+    return f"{' * '.join(degrees)} = {' * '.join(map(str, degrees.values()))}{product}"
+
+
+def nearest_layouts(
+    asked: Degrees, workers: int, works: Callable[[Degrees], bool] = lambda degrees: True
+) -> list[Degrees]:
+    """The fewest and smallest changes to `asked` whose product divides `workers`, and that `works` accepts."""
+
+    def distance(degrees: Degrees) -> tuple[int, float]:
+        ratios = [abs(math.log(degrees[name] / asked[name])) for name in asked if degrees[name] != asked[name]]
+        return len(ratios), sum(ratios)
+
+    fitting = (dict(zip(asked, values, strict=True)) for values in _factors(workers, len(asked)))
+    candidates = [degrees for _, degrees in zip(range(_MAX_TRIED), fitting, strict=False)]
+    chosen = filter(works, sorted(candidates, key=distance))
+    return [degrees for _, degrees in zip(range(_SHOWN), chosen, strict=False)]
+
+
+def _factors(number: int, count: int) -> Iterator[tuple[int, ...]]:
+    if count == 0:
+        yield ()
+        return
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    for divisor in sorted({*small, *(number // divisor for divisor in small)}):
+        for rest in _factors(number // divisor, count - 1):
+            yield divisor, *rest
+
+
+def spell(degrees: Degrees) -> str:
+    return " ".join(f"{name}={value}" for name, value in degrees.items())

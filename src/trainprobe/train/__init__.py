@@ -1,0 +1,1 @@
+"""Pretraining from one YAML file. Only `pytorch/` imports a framework."""

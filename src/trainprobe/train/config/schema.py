@@ -1,0 +1,226 @@
+"""The whole YAML file. Keys and defaults follow MindSpore Transformers' PyNative trainer."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.spans import Spans, covers, parse_spans
+from trainprobe.train.config.dataset import KEY, Source, TrainDataset
+from trainprobe.train.config.model import Model
+from trainprobe.train.config.schedule import Schedule
+from trainprobe.train.config.section import (
+    Amount,
+    Count,
+    Integer,
+    Positive,
+    PositiveAmount,
+    Section,
+    Seed,
+    SettingError,
+    Texts,
+)
+
+_Beta = Annotated[Amount, Field(lt=1)]
+_RECOMPUTABLE = {"self_attn": "self_attn", "self_attention": "self_attn", "attention": "self_attn", "mlp": "mlp"}
+
+
+class Training(Section):
+    steps: Positive = 1000
+    local_batch_size: Positive = 1
+    global_batch_size: Positive | None = None
+    max_norm: Amount = 1
+    seed: Seed = 42
+    deterministic: bool = False
+    eval_interval: Count = 0
+
+
+class Parallelism(Section):
+    data_parallel_replicate: Integer = -1
+    data_parallel_shard: Integer = -1
+    data_parallel_shard_strategy: Literal["no_shard", "optim", "optim_grads", "optim_grads_params"] = (
+        "optim_grads_params"
+    )
+    reshard_after_forward_policy: Literal["default", "always", "never"] = "default"
+    tensor_parallel: Positive = 1
+    sequence_parallel: bool = True
+    enable_loss_parallel: bool = True
+    context_parallel: Positive = 1
+    context_parallel_method: Literal["colossal", "ulysses"] = "colossal"
+    pipeline_parallel: Positive = 1
+    pipeline_parallel_schedule: Literal["1f1b", "interleaved_1f1b", "gpipe"] = "1f1b"
+    pipeline_parallel_interleave_num: Positive = 1
+    pipeline_parallel_layers_per_stage: list[str] | None = None
+    pipeline_parallel_microbatch_size: Positive = 1
+    expert_parallel: Positive = 1
+
+    @field_validator("data_parallel_replicate", "data_parallel_shard")
+    @classmethod
+    def _degree_or_derived(cls, value: int) -> int:
+        if value < 1 and value != -1:
+            raise ValueError("should be 1 or more, or -1 for what is left")
+        return value
+
+    @field_validator("pipeline_parallel_layers_per_stage", mode="before")
+    @classmethod
+    def _spans(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            return [",".join(map(str, stage)) if isinstance(stage, list) else stage for stage in value]
+        return None if str(value).lower() == "auto" else value
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Parallelism:
+        if self.reshard_after_forward_policy == "always" and self.data_parallel_shard_strategy != "optim_grads_params":
+            raise SettingError(
+                "parallelism.reshard_after_forward_policy", "always needs the strategy optim_grads_params; change one"
+            )
+        if self.pipeline_parallel_interleave_num > 1 and self.pipeline_parallel_schedule == "gpipe":
+            raise SettingError("parallelism.pipeline_parallel_schedule", "gpipe cannot interleave; use 1f1b")
+        return self
+
+    @property
+    def frees_weights(self) -> bool:
+        """Whether a layer's gathered weights go again after its forward pass."""
+        is_sharded = self.data_parallel_shard_strategy == "optim_grads_params"
+        return is_sharded and self.reshard_after_forward_policy != "never"
+
+    @property
+    def reduces_each_micro_batch(self) -> bool:
+        return self.data_parallel_shard_strategy in ("optim_grads", "optim_grads_params")
+
+
+class Optimizer(Section):
+    type: Literal["AdamW"] = "AdamW"
+    betas: tuple[_Beta, _Beta] = (0.9, 0.95)
+    eps: PositiveAmount = 1e-8
+    weight_decay: Amount = 0.01
+    weight_decay_include: Texts = Field(default_factory=list)
+    weight_decay_exclude: Texts = Field(default_factory=list)
+    use_fused: bool = True
+
+    def decay_of(self, name: str, dimensions: int) -> float:
+        def is_named(rules: list[str]) -> bool:
+            return any(rule_matches(rule, name) for rule in rules)
+
+        decays = is_named(self.weight_decay_include) or (dimensions > 1 and not is_named(self.weight_decay_exclude))
+        return self.weight_decay if decays else 0.0
+
+
+def rule_matches(rule: str, name: str) -> bool:
+    return rule in name or fnmatch.fnmatchcase(name, rule)
+
+
+class Recompute(Section):
+    mode: Literal["None", "full", "select"] = "None"
+    full_recompute_layer: Texts | None = None
+    select_module: dict[str, Texts] = Field(default_factory=dict)
+
+    def parts(self, layers: int) -> dict[int, set[str]]:
+        """By layer, the submodules to recompute; "" is the whole layer."""
+        if self.mode == "None":
+            return {}
+        if bool(self.select_module) != (self.mode == "select"):
+            raise SettingError("recompute.select_module", "and mode select go together; set both or neither")
+        parts: dict[int, set[str]] = {}
+        for name, where in self.select_module.items():
+            if name not in _RECOMPUTABLE:
+                raise SettingError(f"recompute.select_module.{name}", "cannot be recomputed; use self_attn or mlp")
+            for layer in layers_in(where, layers, f"recompute.select_module.{name}"):
+                parts.setdefault(layer, set()).add(_RECOMPUTABLE[name])
+        whole = self.full_recompute_layer or (["all"] if self.mode == "full" else [])
+        return parts | {layer: {""} for layer in layers_in(whole, layers, "recompute.full_recompute_layer")}
+
+
+def layers_in(words: list[str], layers: int, key: str) -> list[int]:
+    try:
+        spans: Spans = parse_spans(",".join(words), "") if words else []
+    except TrainprobeError:
+        raise SettingError(key, "is no list of layers; write numbers from 0 and rising ranges, as in 0-3") from None
+    if any(first >= layers or layers <= last < 1 << 60 for first, last in spans):
+        raise SettingError(key, f"names a layer that the model lacks; choose from 0-{layers - 1}")
+    return [layer for layer in range(layers) if covers(spans, layer)]
+
+
+class Checkpoint(Section):
+    enable_save: bool = True
+    save_path: str = ""
+    prefix: str = Field(default="checkpoint", pattern=r"^\w[\w.-]{0,99}$")
+    save_interleaved_steps: Positive = 1000
+    save_max: Positive = 5
+    no_save_optim: bool = False
+    load_path: str = ""
+    no_load_optim: bool = False
+
+
+class Tensorboard(Section):
+    output_dir: str = ""
+    log_interval: Positive = 1
+    queue_size: Positive = 1000
+
+
+class Monitor(Section):
+    tensorboard: Tensorboard = Tensorboard()
+
+
+class Context(Section):
+    mode: Integer = 1
+    device_target: str = "auto"
+
+    @field_validator("mode")
+    @classmethod
+    def _is_eager(cls, value: int) -> int:
+        if value != 1:
+            raise ValueError("should be 1 (eager, or PyNative): graph mode is not supported")
+        return value
+
+    @property
+    def device_type(self) -> str | None:
+        """PyTorch's word for MindSpore's."""
+        target = self.device_target.strip().lower()
+        return {"auto": None, "ascend": "npu", "gpu": "cuda"}.get(target, target)
+
+
+class Config(Section):
+    framework: Literal["pytorch"] = "pytorch"
+    run_mode: Literal["train"] = "train"
+    use_parallel: bool | None = None
+    output_dir: str = Field(default="output", min_length=1)
+    context: Context = Context()
+    model: Model
+    train_dataset: TrainDataset
+    training: Training = Training()
+    parallelism: Parallelism = Parallelism()
+    optimizer: Optimizer = Optimizer()
+    lr_scheduler: Schedule = Schedule()
+    recompute: Recompute = Recompute()
+    checkpoint: Checkpoint = Checkpoint()
+    monitor: Monitor = Monitor()
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Config:
+        length, vocabulary = self.source.seq_length, self.model.vocab_size
+        if self.model.seq_length not in (None, length):
+            raise SettingError("model.seq_length", f"differs from the data set's {length}; make them equal")
+        if length > (self.model.max_position_embeddings or length):
+            raise SettingError("model.max_position_embeddings", f"is below seq_length {length}; raise it")
+        if self.source.eod >= vocabulary:
+            raise SettingError(f"{KEY}.eod", f"is beyond the vocabulary of {vocabulary}; use the tokenizer's id")
+        if self.training.eval_interval and not [*(self.train_dataset.dataloader.sizes or ()), 0, 0][1]:
+            raise SettingError("training.eval_interval", "needs validation samples; set the second of the sizes")
+        self.recompute.parts(self.model.num_hidden_layers)
+        return self
+
+    @property
+    def source(self) -> Source:
+        return self.train_dataset.dataloader.config
+
+    @property
+    def save_path(self) -> str:
+        return self.folder(self.checkpoint.save_path, "checkpoints")
+
+    def folder(self, chosen: str, default: str) -> str:
+        return os.path.abspath(os.path.expanduser(chosen or os.path.join(self.output_dir, default)))

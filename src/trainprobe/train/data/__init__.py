@@ -1,0 +1,1 @@
+"""Megatron's token files, and the batches that come from them."""

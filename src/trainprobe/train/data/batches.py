@@ -1,0 +1,91 @@
+"""A rank's part of each step's samples. Which samples a step has does not depend on the layout."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainprobe.train.config.dataset import Source
+from trainprobe.train.data.indexed import Array
+from trainprobe.train.data.sources import Dataset
+from trainprobe.train.layout import Layout
+
+Batch = dict[str, Array]  # the columns, each [micro-batches * local batch, sequence]
+
+
+@dataclass(frozen=True)
+class Position:
+    epoch: int = 0
+    sample: int = 0
+
+
+@dataclass(frozen=True)
+class Batches:
+    dataset: Dataset
+    source: Source
+    layout: Layout
+    rank: int
+    size: int  # samples in an epoch
+    drop_remainder: bool = False
+    shuffle_seed: int | None = None
+
+    def positions(self, position: Position) -> Iterator[Position]:
+        """Where each step starts, epoch after epoch."""
+        step = self.layout.global_batch
+        while True:
+            if position.sample + (step if self.drop_remainder else 1) > self.size:
+                position = Position(position.epoch + 1)
+            yield position
+            position = Position(position.epoch, position.sample + step)
+
+    def read(self, position: Position) -> Batch:
+        """An epoch's last batch is filled up with samples that carry no loss."""
+        layout = self.layout
+        of_all = position.sample + np.arange(layout.global_batch).reshape(-1, layout.dp, layout.local_batch)
+        places: Array = of_all[:, layout.data_rank(self.rank)].ravel()
+        indices = places % self.size
+        if self.shuffle_seed is not None:
+            indices = permuted(indices, self.size, f"{self.shuffle_seed} {position.epoch}")
+        batch = columns(np.stack([self.dataset[index] for index in indices.tolist()]), self.source)
+        batch["loss_mask"][places >= self.size] = False
+        return batch
+
+
+def columns(samples: Array, source: Source) -> Batch:
+    """Either mask option gives `documents`, a number for each token's document: the mask is made on the device."""
+    tokens, labels = samples[:, :-1], samples[:, 1:]
+    is_end = tokens == source.eod
+    is_start = np.zeros_like(is_end)
+    is_start[:, 1:] = is_end[:, :-1]
+    positions = np.tile(np.arange(tokens.shape[1]), (len(tokens), 1))
+    if source.reset_position_ids:
+        positions -= np.maximum.accumulate(positions * is_start, axis=1)
+    batch = {
+        "input_ids": np.where(tokens == source.pad, 0, tokens),
+        "labels": np.where(labels == source.pad, 0, labels),
+        "loss_mask": (labels != source.pad) & ~(is_end & source.eod_mask_loss),
+        "position_ids": positions,
+    }
+    if source.separates_documents:
+        batch["documents"] = np.cumsum(is_start, axis=1, dtype=np.int32)
+    return batch
+
+
+def permuted(indices: Array, size: int, key: str) -> Array:
+    """A shuffle of range(size) that needs no table: a Feistel network, applied until the result is in range."""
+    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    low = (np.uint64(1) << half) - np.uint64(1)
+    round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest(), "<u8")
+    values, pending = indices.astype(np.uint64), np.ones(len(indices), bool)
+    while pending.any():
+        left, right = values[pending] >> half, values[pending] & low
+        for round_key in round_keys:
+            mixed = (right ^ round_key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
+            left, right = right, left ^ (mixed >> np.uint64(32) & low)
+        values[pending] = left << half | right
+        pending = values >= size
+    return values.astype(np.int64)

@@ -1,0 +1,107 @@
+"""Everything about a training that can be settled, and refused, before a framework is imported."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from trainprobe.degrees import MAX_WORKERS
+from trainprobe.errors import TrainprobeError
+from trainprobe.train.config.loading import Settings
+from trainprobe.train.config.schema import Config, Parallelism, rule_matches
+from trainprobe.train.config.section import SettingError
+from trainprobe.train.data.batches import Batches
+from trainprobe.train.data.cache import Cache
+from trainprobe.train.data.sources import build_dataset, open_files
+from trainprobe.train.layout import Layout, derive_layout
+from trainprobe.train.start import Start, choose_start, describe_loaded_model
+from trainprobe.train.weights import weight_shapes
+
+PARTS = ("training", "validation", "test")
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    layout: Layout
+    rank: int
+    start: Start
+    batches: dict[str, Batches]  # by part of the split
+    data: dict[str, Any]  # what the order of samples depends on
+
+    @property
+    def model(self) -> dict[str, Any]:
+        return self.config.model.to_hugging_face(self.config.source.seq_length)
+
+    def remarks(self) -> list[str]:
+        remarks = list(self.start.remarks)
+        if self.start.resumed:
+            index = self.start.resumed.index
+            for what, before, now in (("data", index.data, self.data), ("model", index.model, self.model)):
+                if changed := [name for name in now if name in before and before[name] != now[name]]:
+                    remarks.append(f"the {what} is not as it was at the checkpoint: {', '.join(changed)} changed")
+        size, batch = self.batches["training"].size, self.layout.global_batch
+        if (needed := self.config.training.steps * batch) >= size + batch:
+            remarks.append(f"training takes {needed:,} samples, and the data set has {size:,}; they will repeat")
+        return remarks
+
+
+def read_config(settings: Settings) -> Config:
+    with settings.placing_errors():
+        describe_loaded_model(settings)
+        config = settings.validate()
+        for key in ("weight_decay_include", "weight_decay_exclude"):
+            for rule in getattr(config.optimizer, key):
+                if not any(rule_matches(rule, name) for name in weight_shapes(config.model)):
+                    remedy = "use part of a name such as model.layers.0.mlp.up_proj.weight"
+                    raise SettingError(f"optimizer.{key}", f"has {rule!r}, which matches no weight; {remedy}")
+    # As in MindSpore Transformers, this turns the whole section off: the same file then gives the reference run.
+    return config.model_copy(update={"parallelism": Parallelism()}) if config.use_parallel is False else config
+
+
+def place_in_job() -> tuple[int, int]:
+    """The rank and the world size that the launcher gave this process."""
+    if "WORLD_SIZE" not in os.environ and os.environ.get("MS_WORKER_NUM", "1") != "1":
+        raise TrainprobeError("msrun started this job, and it trains on PyTorch; start it with `trainprobe launch`")
+    rank, world = os.environ.get("RANK", "0"), os.environ.get("WORLD_SIZE", "1")
+    if not (rank.isdecimal() and world.isdecimal() and int(rank) < int(world) <= MAX_WORKERS):
+        raise TrainprobeError(f"RANK={rank} and WORLD_SIZE={world} do not fit; start the job with `trainprobe launch`")
+    return int(rank), int(world)
+
+
+def layout_for(config: Config, world: int) -> Layout:
+    if config.use_parallel is False and world > 1:
+        raise SettingError("use_parallel", f"is false, and there are {world} workers; start one, or set it to true")
+    return derive_layout(config, world)
+
+
+def make_plan(config: Config, beside: str, rank: int, world: int) -> Plan:
+    layout, start = layout_for(config, world), choose_start(config)
+    source, loader = config.source, config.train_dataset.dataloader
+    cache = Cache(config.folder(source.path_to_cache, "data_cache"))
+    files = open_files(source, beside, config.model.vocab_size, cache, rank / world)
+    seed = config.training.seed if source.seed is None else source.seed
+    sizes = loader.sizes or [config.training.steps * layout.global_batch]
+    dataset = build_dataset(files, source, 0, sizes[0], seed, cache)
+    drops = config.train_dataset.drop_remainder
+    if drops and len(dataset) < layout.global_batch:
+        problem = f"gives {len(dataset)} samples, fewer than one batch of {layout.global_batch}"
+        raise SettingError("train_dataset.dataloader.sizes", f"{problem}; raise it, or turn drop_remainder off")
+    batches = {
+        "training": Batches(dataset, source, layout, rank, len(dataset), drops, seed if loader.shuffle else None)
+    }
+    for part, size in enumerate(sizes[1:], 1):
+        if size:
+            held_out = build_dataset(files, source, part, size, seed, cache)
+            batches[PARTS[part]] = Batches(held_out, source, layout, rank, min(size, len(held_out)))
+    data = {
+        "files": [[len(file.lengths), file.token_count] for file in files],
+        "weights": source.weights,
+        "split": list(source.split),
+        "sizes": sizes[0],
+        "seq_length": source.seq_length,
+        "seed": seed,
+        "shuffle": loader.shuffle,
+    }
+    return Plan(config, layout, rank, start, batches, data)

@@ -1,0 +1,1 @@
+"""The PyTorch back end. Start at loop.py."""

@@ -1,0 +1,96 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from trainprobe.collect.pytorch.randomness import make_deterministic
+from trainprobe.train.data.batches import Batch, Batches, Position
+from trainprobe.train.plan import Plan
+from trainprobe.train.progress import Progress, Step
+from trainprobe.train.pytorch.assembly import build_stages
+from trainprobe.train.pytorch.experts import Balance
+from trainprobe.train.pytorch.passes import Passes
+from trainprobe.train.pytorch.shards import Gradients, find_shards
+from trainprobe.train.pytorch.state import load_state, make_optimizer, optimizer_pieces, weight_pieces
+from trainprobe.train.pytorch.world import World, joined
+from trainprobe.train.saving import Saver
+
+
+def train(plan: Plan, batches: Iterator[Batch]) -> list[Step]:
+    if plan.config.training.deterministic:
+        make_deterministic(plan.config.training.seed)
+    with joined(plan) as world, contextlib.closing(Progress(plan)) as progress, torch.enable_grad():
+        return _train(plan, batches, world, progress)
+
+
+def _train(plan: Plan, batches: Iterator[Batch], world: World, progress: Progress) -> list[Step]:
+    config, training = plan.config, plan.config.training
+    saver = Saver(plan, world.gather)
+    progress.begin(world.device.type)
+    stages = build_stages(config, world)
+    shards = find_shards(stages, config, world)
+    optimizer = make_optimizer(shards, config.optimizer)
+    load_state(shards, optimizer, plan.start)
+    passes, gradients = Passes(stages, config, world), Gradients(shards, config, world)
+    balances = [module for stage in stages for module in stage.modules() if isinstance(module, Balance)]
+    positions = plan.batches["training"].positions(plan.start.position)
+
+    history = []
+    for step in range(plan.start.step + 1, training.steps + 1):
+        began = time.perf_counter()
+        batch, position = next(batches), next(positions)
+        # The mean is over the whole step's tokens, however they are spread over ranks and micro-batches.
+        tokens = world.gather_numbers(passes.counted_tokens(batch)).sum()
+        own_loss = passes.run(batch, 1 / max(tokens, 1))
+        gradients.complete()
+
+        own_balance = sum(balance.take_total() for balance in balances)
+        numbers = world.gather_numbers(own_loss, gradients.squared_norm(), own_balance, world.peak_memory())
+        loss, squared_norm, balance, _ = numbers.sum(0)
+        norm = math.sqrt(squared_norm)
+        if not math.isfinite(loss + norm):
+            raise FloatingPointError(
+                f"step {step} has loss {loss:g} and gradient norm {norm:g}; training stops before its update"
+            )
+
+        gradients.clip(norm, training.max_norm)
+        rate = config.lr_scheduler.rate(step - 1, training.steps)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.step()
+        optimizer.zero_grad()
+
+        speed = plan.layout.global_batch * config.source.seq_length / (time.perf_counter() - began)
+        memory, balance_loss = int(numbers[:, -1].max()), float(balance) if plan.layout.has_experts else None
+        # As float32, the terminal and TensorBoard both hold them exactly.
+        history.append(Step(step, float(np.float32(loss)), float(np.float32(norm)), rate, speed, memory, balance_loss))
+        progress.step(history[-1])
+
+        is_last = step == training.steps
+        for part, held_out in plan.batches.items():
+            is_due = part == "validation" and training.eval_interval and step % training.eval_interval == 0
+            if part != "training" and (is_due or is_last):
+                progress.evaluated(step, part, _evaluate(held_out, passes, world))
+        if saver.is_due(step):
+            progress.flush()
+            following = Position(position.epoch, position.sample + plan.layout.global_batch)
+            moments = {} if config.checkpoint.no_save_optim else optimizer_pieces(shards, optimizer)
+            progress.saved(saver.save(step, following, weight_pieces(shards), moments))
+    progress.finished()
+    return history
+
+
+def _evaluate(batches: Batches, passes: Passes, world: World) -> float:
+    totals = np.zeros(2)
+    for sample in range(0, batches.size, batches.layout.global_batch):
+        batch = batches.read(Position(0, sample))
+        with torch.no_grad():
+            totals += world.gather_numbers(passes.run(batch, 1), passes.counted_tokens(batch)).sum(0)
+    return float(totals[0] / max(totals[1], 1))

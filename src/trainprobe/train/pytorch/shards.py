@@ -1,0 +1,90 @@
+"""Which part of each whole weight this rank holds, and what follows from that for its gradient."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from trainprobe.store.checkpoint import Region, shape_of
+from trainprobe.train.config.schema import Config
+from trainprobe.train.pytorch.decoder import Decoder
+from trainprobe.train.pytorch.tensor_parallel import has_partial_gradient
+from trainprobe.train.pytorch.world import World
+from trainprobe.train.weights import EMBEDDING, HEAD, is_expert
+
+
+@dataclass(frozen=True)
+class WeightShard:
+    name: str
+    parameter: nn.Parameter
+    region: Region
+    is_original: bool  # true on one of the ranks that hold this region: that one counts it and saves it
+
+
+def local(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def find_shards(stages: list[Decoder], config: Config, world: World) -> list[WeightShard]:
+    shards = []
+    for name, parameter in (pair for stage in stages for pair in stage.named_parameters()):
+        is_copy = name == HEAD and config.model.tie_word_embeddings
+        is_original, axes = not is_copy, ()
+        bounds = [range(size) for size in parameter.shape]
+        if isinstance(parameter, DTensor):
+            mesh, axes = parameter.device_mesh, parameter.device_mesh.mesh_dim_names
+            # From the inside out: tensor and expert parallelism cut first, and FSDP cuts their pieces.
+            for axis, placement in reversed(list(enumerate(parameter.placements))):
+                place = mesh.get_local_rank(axis)
+                if placement.is_replicate():
+                    is_original &= place == 0
+                else:
+                    size = -(-len(bounds[placement.dim]) // mesh.size(axis))
+                    bounds[placement.dim] = bounds[placement.dim][place * size : (place + 1) * size]
+        if "tp" not in axes and not is_expert(name):
+            is_original &= world.tp_rank == 0
+        region = tuple(slice(bound.start, bound.stop) for bound in bounds)
+        if shape_of(region) != local(parameter).shape and local(parameter).numel():
+            raise RuntimeError(f"PyTorch cut {name} to {tuple(local(parameter).shape)}, not to {shape_of(region)}")
+        shards.append(WeightShard(EMBEDDING if is_copy else name, parameter, region, is_original))
+    return shards
+
+
+class Gradients:
+    def __init__(self, shards: list[WeightShard], config: Config, world: World) -> None:
+        self._shards, self._device = shards, world.device
+        self._sums: list[tuple[dist.ProcessGroup, list[WeightShard]]] = []
+        if world.layout.tp > 1:
+            partial = [shard for shard in shards if has_partial_gradient(shard.name, config.parallelism)]
+            self._sums.append((world.dense["tp"].get_group(), partial))
+        if world.layout.pp > 1 and config.model.tie_word_embeddings:
+            self._sums.append((world.pipeline_ends(), [shard for shard in shards if shard.name == EMBEDDING]))
+
+    def complete(self) -> None:
+        """The sums that neither FSDP nor DTensor makes by itself."""
+        for shard in self._shards:
+            gradient = shard.parameter.grad
+            if isinstance(gradient, DTensor) and gradient.placements != shard.parameter.placements:
+                shard.parameter.grad = gradient.redistribute(placements=shard.parameter.placements)
+        for group, shards in self._sums:
+            if gradients := [local(shard.parameter.grad) for shard in shards]:
+                joined = torch.cat([gradient.flatten() for gradient in gradients])
+                dist.all_reduce(joined, group=group)
+                for gradient, summed in zip(gradients, joined.split([g.numel() for g in gradients]), strict=True):
+                    gradient.copy_(summed.view_as(gradient))
+
+    def squared_norm(self) -> Tensor | float:
+        """This rank's part. By rows first: one long sum in float32 loses digits, and differently in each layout."""
+        gradients = (local(shard.parameter.grad) for shard in self._shards if shard.is_original)
+        rows = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
+        return torch.cat(rows).square().sum() if rows else 0.0
+
+    def clip(self, norm: float, limit: float) -> None:
+        factor = limit / (norm + 1e-6)
+        if 0 < factor < 1:
+            torch._foreach_mul_([local(shard.parameter.grad) for shard in self._shards], factor)

@@ -1,0 +1,126 @@
+"""This process's device, and the ranks around it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.train.config.section import SettingError
+from trainprobe.train.layout import Layout
+from trainprobe.train.plan import Plan
+
+
+class World:
+    """The meshes are views of the same ranks. All ranks ask for them in the same order."""
+
+    def __init__(self, device: torch.device, layout: Layout, rank: int) -> None:
+        self.device, self.layout, self.rank = device, layout, rank
+        self.tp_rank, self.cp_rank = rank % layout.tp, rank // layout.tp % layout.cp
+        self._stage_ranks = layout.world // layout.pp
+
+    def _mesh(self, **sizes: int) -> DeviceMesh:
+        return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+    @functools.cached_property
+    def dense(self) -> DeviceMesh:
+        layout = self.layout
+        return self._mesh(
+            pp=layout.pp, replicate=layout.dp * layout.cp // layout.shards, shard=layout.shards, tp=layout.tp
+        )
+
+    @functools.cached_property
+    def sparse(self) -> DeviceMesh:
+        shards, ep = self.layout.expert_shards, self.layout.ep
+        return self._mesh(pp=self.layout.pp, replicate=self._stage_ranks // (shards * ep), shard=shards, ep=ep)
+
+    @functools.cached_property
+    def context(self) -> DeviceMesh:
+        return self._mesh(others=self.layout.pp * self.layout.dp, cp=self.layout.cp, tp=self.layout.tp)["cp"]
+
+    @functools.cached_property
+    def sequence(self) -> DeviceMesh:
+        """The ranks that route the tokens of one sequence."""
+        return self._mesh(others=self.layout.pp * self.layout.dp, sequence=self.layout.cp * self.layout.tp)["sequence"]
+
+    def pipeline_ends(self) -> Any:
+        """The group of a pipeline's first and last rank, on those two."""
+        last = self.layout.world - self._stage_ranks
+        return dist.new_subgroups_by_enumeration([[rank, last + rank] for rank in range(self._stage_ranks)])[0]
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self.layout.world
+        if self.layout.world > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def gather_numbers(self, *numbers: torch.Tensor | float) -> NDArray[np.float64]:
+        """[rank, number]. Every rank then adds them up alike, in float64, which not every device has."""
+        table = own = torch.stack(
+            [torch.as_tensor(number, dtype=torch.float32, device=self.device) for number in numbers]
+        )
+        if self.layout.world > 1:
+            table = own.new_zeros(self.layout.world, len(own))
+            table[self.rank] = own
+            dist.all_reduce(table)
+        return np.array(table.tolist(), np.float64, ndmin=2)
+
+    def peak_memory(self) -> int:
+        if self.device.type != "cpu":
+            return int(torch.get_device_module(self.device).max_memory_allocated())
+        if sys.platform != "linux":
+            return int(psutil.Process().memory_info().rss)
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+@contextlib.contextmanager
+def joined(plan: Plan) -> Iterator[World]:
+    """A process group that the caller made is used, and left alone."""
+    device = _device(plan)
+    is_ours = plan.layout.world > 1 and not dist.is_initialized()
+    if is_ours:
+        if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            raise TrainprobeError(
+                "WORLD_SIZE is set, but not MASTER_ADDR and MASTER_PORT; start the job with `trainprobe launch`"
+            )
+        dist.init_process_group(dist.get_default_backend_for_device(device))
+    elif dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) != (plan.rank, plan.layout.world):
+        raise TrainprobeError("RANK and WORLD_SIZE are not those of the process group; set them before Trainer.train")
+    yield World(device, plan.layout, plan.rank)
+    if is_ours:  # not after a failure: it would wait for ranks that wait for this one
+        dist.destroy_process_group()
+
+
+def _device(plan: Plan) -> torch.device:
+    """PyTorch finds the accelerator, also one that a plug-in such as torch_npu brings."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    if found is not None and plan.layout.world > 1 and found.type not in dist.Backend.default_device_backend_map:
+        found = None
+    wanted = plan.config.context.device_type
+    if wanted == "cpu" or (wanted is None and found is None):
+        return torch.device("cpu")
+    if found is None or wanted not in (None, found.type):
+        asked = plan.config.context.device_target
+        raise SettingError(
+            "context.device_target", f"is {asked}, and PyTorch finds {found or 'no accelerator'}; write auto"
+        )
+    index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.accelerator.device_count()
+    if index >= count:
+        raise TrainprobeError(
+            f"local rank {index} has no device: {count} of type {found.type} are visible; start fewer workers"
+        )
+    torch.accelerator.set_device_index(index)
+    return torch.device(found.type, index)

@@ -1,0 +1,110 @@
+"""Writing checkpoints from all ranks at once, so that each is whole or absent."""
+
+from __future__ import annotations
+
+import glob
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.store.checkpoint import Index, Region, Values, checkpoints_in, publish, write_pieces
+from trainprobe.train.data.batches import Position
+from trainprobe.train.plan import Plan
+
+Pieces = dict[str, tuple[Region, Values]]
+_Result = TypeVar("_Result")
+_NETWORK_DISK_SECONDS = 60  # NFS can hide a new file for this long
+
+
+class Saver:
+    """All ranks call every method. `gather` gives each rank the values of all."""
+
+    def __init__(self, plan: Plan, gather: Callable[[Any], list[Any]]) -> None:
+        self._plan, self._gather, self._options = plan, gather, plan.config.checkpoint
+        self._folder = plan.config.save_path
+        if len(set(steps := gather(plan.start.step))) > 1:
+            raise TrainprobeError(
+                f"the ranks would resume from steps {sorted(set(steps))}; put {self._folder} on a disk that all share"
+            )
+        if self._options.enable_save:
+            self._check_folder()
+
+    def is_due(self, step: int) -> bool:
+        is_last = step == self._plan.config.training.steps
+        return self._options.enable_save and (is_last or step % self._options.save_interleaved_steps == 0)
+
+    def save(self, step: int, position: Position, weights: Pieces, optimizer: Pieces) -> str:
+        plan, name = self._plan, f"{self._options.prefix}-{step:08}"
+        partial, final = self._partial(name), os.path.join(self._folder, name)
+        index = Index(
+            step,
+            position.epoch,
+            position.sample,
+            plan.model,
+            plan.data,
+            plan.start.load_path,
+            not self._options.no_save_optim,
+        )
+        written = self._together(
+            lambda: (
+                write_pieces(partial, f"weights-{plan.rank:05}.safetensors", weights)
+                | write_pieces(partial, f"optimizer-{plan.rank:05}.safetensors", optimizer)
+            )
+        )
+
+        def finish() -> None:
+            _wait_for([os.path.join(partial, file) for file in {p.file for pieces in written for p in pieces.values()}])
+            publish(partial, final, index, written)
+            self._remove_old()
+
+        self._together(finish if plan.rank == 0 else lambda: None)
+        return final
+
+    def _partial(self, name: str) -> str:
+        return os.path.join(self._folder, f".{name}.partial")
+
+    def _check_folder(self) -> None:
+        """A folder that cannot be written, or that a node does not share, should not show only hours later."""
+
+        def prepare() -> str:
+            for leftover in glob.glob(f"{glob.escape(self._folder)}/.{glob.escape(self._options.prefix)}-*.partial"):
+                shutil.rmtree(leftover)
+            os.makedirs(probe := self._partial(f"{self._options.prefix}-{uuid.uuid4().hex}"))
+            return probe
+
+        probe = self._together(prepare if self._plan.rank == 0 else str)[0]
+        self._together(lambda: _wait_for([probe]))
+        if self._plan.rank == 0:
+            os.rmdir(probe)
+
+    def _remove_old(self) -> None:
+        for path in checkpoints_in(self._folder, self._options.prefix)[: -self._options.save_max]:
+            if os.path.realpath(path) != self._plan.start.load_path:
+                os.rename(path, hidden := self._partial(os.path.basename(path)))  # never half of a checkpoint
+                shutil.rmtree(hidden, ignore_errors=True)
+
+    def _together(self, work: Callable[[], _Result]) -> list[_Result]:
+        """One rank's failure is every rank's, so none waits for another."""
+        result, problem = None, None
+        try:
+            result = work()
+        except OSError as error:
+            problem = error.strerror or str(error)
+        outcomes = self._gather((result, problem))
+        for rank, (_, problem) in enumerate(outcomes):
+            if problem:
+                remedy = "free space, or choose a save_path that all nodes share and can write"
+                raise TrainprobeError(f"rank {rank} cannot save in {self._folder}: {problem}; {remedy}")
+        return [result for result, _ in outcomes]
+
+
+def _wait_for(paths: list[str]) -> None:
+    deadline = time.monotonic() + _NETWORK_DISK_SECONDS
+    while not all(map(os.path.exists, paths)):
+        if time.monotonic() > deadline:
+            raise OSError(0, "it does not see what another rank wrote there")
+        time.sleep(0.2)

@@ -1,0 +1,102 @@
+"""Where a training starts: from its own last checkpoint, from `load_path`, or from random weights."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.store.checkpoint import INDEX, Checkpoint, checkpoints_in, newest_checkpoint
+from trainprobe.train import huggingface
+from trainprobe.train.config.loading import Settings
+from trainprobe.train.config.schema import Config
+from trainprobe.train.config.section import SettingError
+from trainprobe.train.data.batches import Position
+from trainprobe.train.hub import local_folder
+from trainprobe.train.weights import HEAD, RandomWeights, Shapes, Weights, weight_shapes
+
+_LOAD_PATH = "checkpoint.load_path"
+
+
+@dataclass(frozen=True)
+class Start:
+    weights: Weights
+    load_path: str = ""
+    resumed: Checkpoint | None = None  # with the optimizer's state, the step and the position in the data
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        return self.resumed.index.step if self.resumed else 0
+
+    @property
+    def position(self) -> Position:
+        return Position(self.resumed.index.epoch, self.resumed.index.sample) if self.resumed else Position()
+
+
+def describe_loaded_model(settings: Settings) -> None:
+    """The model that is loaded supplies the keys of `model` that are not set."""
+    if location := str(settings.values.get(_LOAD_PATH, "")):
+        folder = local_folder(location, [huggingface.CONFIG])
+        if checkpoint := newest_checkpoint(folder):
+            settings.inherit_model(Checkpoint(checkpoint).index.model, os.path.join(checkpoint, INDEX))
+        elif os.path.isfile(path := os.path.join(folder, huggingface.CONFIG)):
+            settings.inherit_model(huggingface.read_config(folder), path)
+        elif "model.hidden_size" not in settings.values:
+            raise _nothing_at(location)
+
+
+def _nothing_at(location: str) -> SettingError:
+    remedy = "name a checkpoint, a Hugging Face model's folder, or hf://OWNER/NAME"
+    return SettingError(_LOAD_PATH, f"is {location}, which holds no model; {remedy}")
+
+
+def choose_start(config: Config) -> Start:
+    options, shapes = config.checkpoint, weight_shapes(config.model)
+    location = options.load_path
+    if location and "://" not in location:
+        location = os.path.realpath(os.path.expanduser(location))
+    own = checkpoints_in(config.save_path, options.prefix)[-1:] if options.enable_save else []
+    names_own = location in map(os.path.realpath, [config.save_path, config.folder("", ""), *own])
+    if own:
+        return _resume_own(Checkpoint(own[0]), location, names_own and not options.no_load_optim, shapes)
+    if not location or (names_own and not newest_checkpoint(location)):
+        return Start(RandomWeights(config.model, config.training.seed))
+    folder = local_folder(location, [huggingface.CONFIG, "model*.safetensors"])
+    if path := newest_checkpoint(folder):
+        checkpoint = Checkpoint(path)
+        remarks = _check_fit(
+            checkpoint.shapes(), shapes, path, "correct the model section", is_exact=not options.no_load_optim
+        )
+        if not options.no_load_optim and not checkpoint.index.has_optimizer:
+            raise SettingError(_LOAD_PATH, "has no optimizer state to resume from; set no_load_optim to start anew")
+        return Start(checkpoint, location, None if options.no_load_optim else checkpoint, remarks)
+    if not os.path.isfile(os.path.join(folder, huggingface.CONFIG)):
+        raise _nothing_at(options.load_path)
+    pretrained = huggingface.PretrainedWeights(folder)
+    wanted = huggingface.file_shapes(shapes)
+    remarks = _check_fit(pretrained.shapes(), wanted, options.load_path, "correct the model section", is_exact=False)
+    return Start(pretrained, location, None, remarks)
+
+
+def _resume_own(checkpoint: Checkpoint, location: str, is_asked_for: bool, shapes: Shapes) -> Start:
+    """A restarted job goes on by itself. Another job's checkpoints are neither continued nor replaced."""
+    remedy = "choose another output_dir or save_path, or move its checkpoints away"
+    if not is_asked_for and location not in ("", checkpoint.index.load_path):
+        raise TrainprobeError(f"{checkpoint.folder} is from a training with another load_path; {remedy}")
+    if not checkpoint.index.has_optimizer:
+        raise TrainprobeError(f"{checkpoint.folder} has no optimizer state to resume from; {remedy}")
+    _check_fit(checkpoint.shapes(), shapes, checkpoint.folder, remedy, is_exact=True)
+    return Start(checkpoint, location or checkpoint.index.load_path, checkpoint)
+
+
+def _check_fit(stored: Shapes, wanted: Shapes, where: str, remedy: str, *, is_exact: bool) -> list[str]:
+    """Spare tensors are a remark where only weights are loaded: cutting off layers is a common way to debug."""
+    spare = [name for name in stored if name not in wanted and (is_exact or name != HEAD) and "inv_freq" not in name]
+    for name in [*wanted, *(spare if is_exact else ())]:
+        if stored.get(name) != wanted.get(name):
+            sizes = [list(shapes[name]) if name in shapes else "absent" for shapes in (stored, wanted)]
+            raise TrainprobeError(
+                f"{where} is of another model: {name} is {sizes[0]} there, and {sizes[1]} here; {remedy}"
+            )
+    return [f"{len(spare)} tensors of {where} are not in this model, such as {spare[0]}"] if spare else []

@@ -1,0 +1,49 @@
+"""The one way into a training, for the command, the root script and Python."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from trainprobe.errors import TrainprobeError, notify
+from trainprobe.report.terminal import short_path
+from trainprobe.train.config.loading import Settings
+from trainprobe.train.data.workers import prefetched
+from trainprobe.train.extras import optional_module
+from trainprobe.train.plan import make_plan, place_in_job, read_config
+from trainprobe.train.progress import Step
+
+
+class Trainer:
+    """Pretrains as a YAML file, or a dict of the same form, says.
+
+    `overrides` replaces keys, as in {"training.steps": 10}. Bad settings raise TrainprobeError.
+    """
+
+    def __init__(
+        self, config: str | os.PathLike[str] | Mapping[str, Any], *, overrides: Mapping[str, Any] | None = None
+    ) -> None:
+        if not isinstance(config, str | os.PathLike | Mapping):
+            raise TrainprobeError(f"config is {type(config).__name__}; give the path of a YAML file, or a dict")
+        self._settings = Settings(config, overrides or {})
+        self._config = read_config(self._settings)
+
+    def train(self) -> list[Step]:
+        """Returns the steps that it ran, the same on every rank."""
+        with self._settings.placing_errors():
+            plan = make_plan(self._config, self._settings.folder, *place_in_job())
+            if plan.start.resumed and plan.start.step >= self._config.training.steps:
+                if plan.rank == 0:
+                    finished = f"{short_path(plan.start.resumed.folder)} has finished {plan.start.step} steps already"
+                    notify(f"{finished}; raise training.steps to go on, or choose another --output_dir to start anew")
+                return []
+            data = self._config.train_dataset
+            reading = prefetched(
+                plan.batches["training"], plan.start.position, data.num_parallel_workers, data.prefetch_size
+            )
+            with reading as batches:
+                optional_module("torch")
+                from trainprobe.train.pytorch.loop import train
+
+                return train(plan, batches)

@@ -1,0 +1,79 @@
+"""Tiny models, with sizes that do not divide evenly wherever the layouts allow that."""
+
+import copy
+
+import numpy as np
+
+from trainprobe.train.data.indexed import write_token_file
+
+EOD = 1
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 101,
+    "hidden_size": 24,
+    "intermediate_size": 44,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.1,
+}
+QWEN3 = LLAMA | {"model_type": "qwen3", "head_dim": 8}
+MODELS = {
+    "llama": LLAMA,
+    "tied": LLAMA | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    "qwen3": QWEN3,
+    "moe": QWEN3
+    | {
+        "model_type": "qwen3_moe",
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [0],
+        "router_aux_loss_coef": 0.05,
+    },
+}
+SOURCE = "train_dataset.dataloader.config"
+SEPARATE_DOCUMENTS = {f"{SOURCE}.create_compressed_eod_mask": True, f"{SOURCE}.reset_position_ids": True}
+
+
+def write_corpus(prefix, count=300, seed=0, vocabulary=101):
+    """Documents that count upward, so that there is something to learn."""
+    random = np.random.default_rng(seed)
+    lengths, starts = random.integers(1, 40, count), random.integers(0, vocabulary, count)
+    documents = [
+        np.append((start + np.arange(n)) % (vocabulary - 2) + 2, EOD) for n, start in zip(lengths, starts, strict=True)
+    ]
+    write_token_file(str(prefix), documents, vocabulary)
+    return str(prefix)
+
+
+def tiny(corpus, output, model="llama"):
+    # Masking the ends of documents gives ranks and micro-batches unequal numbers of tokens.
+    source = {"seq_length": 16, "eod": EOD, "eod_mask_loss": True, "split": "9,1,0", "data_path": ["1", corpus]}
+    return {
+        "output_dir": str(output),
+        "model": copy.deepcopy(MODELS[model]),
+        "training": {"steps": 10, "local_batch_size": 2, "global_batch_size": 8},
+        "optimizer": {"weight_decay": 0.1},
+        "lr_scheduler": {"type": "CosineWithWarmUpLR", "learning_rate": 3e-3, "warmup_steps": 2, "total_steps": 10},
+        "train_dataset": {"num_parallel_workers": 0, "dataloader": {"sizes": [200, 0, 0], "config": source}},
+    }
+
+
+def parallel(text):
+    """`tp=2 strategy=optim` as overrides."""
+    names = {
+        "replicate": "data_parallel_replicate",
+        "shard": "data_parallel_shard",
+        "strategy": "data_parallel_shard_strategy",
+        "tp": "tensor_parallel",
+        "cp": "context_parallel",
+        "method": "context_parallel_method",
+        "pp": "pipeline_parallel",
+        "schedule": "pipeline_parallel_schedule",
+        "chunks": "pipeline_parallel_interleave_num",
+        "ep": "expert_parallel",
+    }
+    pairs = (word.split("=") for word in text.split())
+    return {name if "." in name else f"parallelism.{names.get(name, name)}": value for name, value in pairs}
