@@ -29,6 +29,8 @@ benchmarks: .venv/.dev build/msprobe/.ready
 	$(BIN)/python -m benchmarks.suite
 	$(BIN)/python -m benchmarks.launching
 	$(BIN)/python -m benchmarks.diagnosing
+	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.training_memory
 
 # An S3-compatible server. Without it, the test of uploading is skipped.
 build/s3/bin/weed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -17,9 +18,7 @@ def arithmetic(degrees: Degrees) -> str:
     return f"{' * '.join(degrees)} = {' * '.join(map(str, degrees.values()))}{product}"
 
 
-def nearest_layouts(
-    asked: Degrees, workers: int, works: Callable[[Degrees], bool] = lambda degrees: True
-) -> list[Degrees]:
+def nearest_layouts(asked: Degrees, workers: int, works: Callable[[Degrees], bool]) -> list[Degrees]:
     """The fewest and smallest changes to `asked` whose product divides `workers`, and that `works` accepts."""
 
     def distance(degrees: Degrees) -> tuple[int, float]:
@@ -27,9 +26,8 @@ def nearest_layouts(
         return len(ratios), sum(ratios)
 
     fitting = (dict(zip(asked, values, strict=True)) for values in _factors(workers, len(asked)))
-    candidates = [degrees for _, degrees in zip(range(_MAX_TRIED), fitting, strict=False)]
-    chosen = filter(works, sorted(candidates, key=distance))
-    return [degrees for _, degrees in zip(range(_SHOWN), chosen, strict=False)]
+    candidates = sorted(itertools.islice(fitting, _MAX_TRIED), key=distance)
+    return list(itertools.islice(filter(works, candidates), _SHOWN))
 
 
 def _factors(number: int, count: int) -> Iterator[tuple[int, ...]]:
@@ -43,4 +41,6 @@ def _factors(number: int, count: int) -> Iterator[tuple[int, ...]]:
 
 
 def spell(degrees: Degrees) -> str:
-    return " ".join(f"{name}={value}" for name, value in degrees.items())
+    """Degrees of 1 are left out, unless all are."""
+    named = {name: value for name, value in degrees.items() if value > 1} or degrees
+    return " ".join(f"{name}={value}" for name, value in named.items())

@@ -1,6 +1,8 @@
 """Tiny models, with sizes that do not divide evenly wherever the layouts allow that."""
 
 import copy
+import os
+import pathlib
 
 import numpy as np
 
@@ -46,6 +48,21 @@ def write_corpus(prefix, count=300, seed=0, vocabulary=101):
     ]
     write_token_file(str(prefix), documents, vocabulary)
     return str(prefix)
+
+
+def sparse_corpus(prefix, documents, length):
+    write_token_file(prefix, [np.zeros(length, int)], 100)
+    head = pathlib.Path(f"{prefix}.idx").read_bytes()[:18]
+    parts = [
+        np.array([documents, documents + 1]),
+        np.full(documents, length, np.int32),
+        np.arange(documents) * 2 * length,
+    ]
+    pathlib.Path(f"{prefix}.idx").write_bytes(
+        head + b"".join(part.tobytes() for part in [*parts, np.arange(documents + 1)])
+    )
+    os.truncate(f"{prefix}.bin", 2 * documents * length)
+    return prefix
 
 
 def tiny(corpus, output, model="llama"):

@@ -96,11 +96,10 @@ def worst(got, expected):
 @pytest.mark.parametrize(
     ("world", "model", "layout"), [*QUICK, *(pytest.param(*case, marks=pytest.mark.acceptance) for case in MORE)]
 )
-def test_a_layout_gives_the_single_process_figures(corpus, tmp_path, alone, world, model, layout, record_property):
+def test_a_layout_gives_the_single_process_figures(corpus, tmp_path, alone, world, model, layout):
     got, expected = outcome(corpus, tmp_path, model, world, parallel(layout)), alone(model)
     assert len(got["loss"]) == 10 and got["loss"][-1] < got["loss"][0] - 0.1 and max(got["grad_norm"]) > 1
     errors = {name: worst(got[name], expected[name]) for name in ("loss", "grad_norm", "balance", "validation")}
-    record_property("errors", errors)
     assert max(errors.values()) < 1e-5, errors
     assert got["weights"].keys() == expected["weights"].keys()
     for name, values in expected["weights"].items():

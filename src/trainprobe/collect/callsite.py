@@ -10,11 +10,12 @@ NOWHERE: Site = ("", 0)
 
 
 class CallSites:
-    """Finds the innermost frame that is neither the framework's nor trainprobe's."""
+    """Finds the innermost frame that is neither the framework's nor trainprobe's. The trainer counts as a job."""
 
     def __init__(self, *framework_folders: str) -> None:
         own_folder = os.path.dirname(os.path.dirname(__file__))
         self._hidden = tuple(folder + os.sep for folder in (own_folder, *framework_folders))
+        self._trainer = os.path.join(own_folder, "train", "")
         self._shown: dict[str, str] = {}
 
     def shown_name(self, filename: str) -> str:
@@ -22,6 +23,7 @@ class CallSites:
         name = self._shown.get(filename)
         if name is None:
             hidden = filename.startswith(self._hidden) or filename.endswith(os.sep + "contextlib.py")
+            hidden = hidden and not filename.startswith(self._trainer)
             name = "" if hidden else filename if filename.startswith("<") else os.path.abspath(filename)
             self._shown[filename] = name
         return name

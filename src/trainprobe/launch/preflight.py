@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from trainprobe.degrees import Degrees, arithmetic, nearest_layouts, spell
 from trainprobe.launch.plan import Plan
 
 _VISIBLE = ("ASCEND_RT_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
@@ -67,9 +68,15 @@ def _layout_problems(command: Sequence[str], workers: int) -> Iterator[str]:
     # What is left over goes to the data-parallel degree that is not given.
     is_fixed = "dp_shard" in degrees and "dp_replicate" in degrees
     if workers % product or (is_fixed and workers != product):
-        arithmetic = f"{' * '.join(degrees)} = {' * '.join(map(str, degrees.values()))}"
-        arithmetic += f" = {product}" if len(degrees) > 1 else ""
+
+        def works(other: Degrees) -> bool:
+            """Whatever the model, it can be cut less finely."""
+            is_coarser = all(name.startswith("dp") or degrees[name] % other[name] == 0 for name in other)
+            return is_coarser and (not is_fixed or math.prod(other.values()) == workers)
+
+        fitting = nearest_layouts(degrees, workers, works)
         yield (
-            f"the parallel layout does not fit WORKER_NUM {workers}: {arithmetic}; make "
-            "dp_replicate * dp_shard * cp * tp * pp equal to WORKER_NUM (expert parallelism is not part of it)"
+            f"the parallel layout does not fit WORKER_NUM {workers}: {arithmetic(degrees)}; make "
+            "dp_replicate * dp_shard * cp * tp * pp equal to WORKER_NUM (expert parallelism is not part of it), "
+            f"as with {' or '.join(map(spell, fitting))}"
         )

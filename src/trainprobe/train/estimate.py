@@ -53,11 +53,13 @@ def estimate_memory(config: Config, layout: Layout, pipeline_rank: int) -> Memor
     if parts.keys() & layers:
         activations += _layer_activations(config, layout, bool(with_experts), set())
     if is_last:
-        columns = model.vocab_size / (layout.tp if config.parallelism.enable_loss_parallel else 1)
-        waiting = (
-            layout.micro_batches if layout.pp > 1 and config.parallelism.pipeline_parallel_schedule == "gpipe" else 1
-        )
-        activations += 4 * _tokens(config, layout) * columns * (waiting + 2)  # log-probabilities, and two gradients
+        is_gpipe = layout.pp > 1 and config.parallelism.pipeline_parallel_schedule == "gpipe"
+        waiting = layout.micro_batches if is_gpipe else 1
+        logits = _tokens(config, layout) * model.vocab_size
+        if layout.tp > 1 and config.parallelism.enable_loss_parallel:
+            activations += 4 * logits / layout.tp * (waiting + 3)  # log-probabilities, and their gradient's steps
+        else:
+            activations += width * logits * (waiting + 1)
     return Memory(4 * sharded, 4 * sharded + gradients, 8 * sharded, copies, activations)
 
 

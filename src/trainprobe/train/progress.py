@@ -27,7 +27,7 @@ class Step:
     grad_norm: float  # before clipping
     learning_rate: float
     tokens_per_second: float  # of the whole job
-    memory: int  # bytes, at the peak of the fullest rank
+    memory: int  # bytes, at this rank's peak so far
     balance_loss: float | None = None
 
 

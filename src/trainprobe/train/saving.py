@@ -73,10 +73,10 @@ class Saver:
         def prepare() -> str:
             for leftover in glob.glob(f"{glob.escape(self._folder)}/.{glob.escape(self._options.prefix)}-*.partial"):
                 shutil.rmtree(leftover)
-            os.makedirs(probe := self._partial(f"{self._options.prefix}-{uuid.uuid4().hex}"))
-            return probe
+            os.makedirs(self._partial(name := f"{self._options.prefix}-{uuid.uuid4().hex}"))
+            return name
 
-        probe = self._together(prepare if self._plan.rank == 0 else str)[0]
+        probe = self._partial(self._together(prepare if self._plan.rank == 0 else str)[0])
         self._together(lambda: _wait_for([probe]))
         if self._plan.rank == 0:
             os.rmdir(probe)

@@ -30,7 +30,7 @@ class Trainer:
         self._config = read_config(self._settings)
 
     def train(self) -> list[Step]:
-        """Returns the steps that it ran, the same on every rank."""
+        """Returns the steps that it ran."""
         with self._settings.placing_errors():
             plan = make_plan(self._config, self._settings.folder, *place_in_job())
             if plan.start.resumed and plan.start.step >= self._config.training.steps:

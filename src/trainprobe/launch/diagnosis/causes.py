@@ -39,6 +39,10 @@ def cause_of(state: RankState) -> Cause | None:
         return Cause(state, BY_CODE.get(clue.code, EXCEPTION), clue)
     if not code:
         return None
+    if code == 2 and clue is not None and clue.text.startswith("trainprobe: "):
+        return Cause(
+            state, dataclasses.replace(EXIT_CODE, says="refused its input", advice="Do as its line says."), clue
+        )
     if code > 0:
         return Cause(state, dataclasses.replace(EXIT_CODE, says=f"exited with code {code}"), clue)
     name = signal_name(-code)

@@ -30,8 +30,8 @@ def chunks(start: int, stop: int, size: int = CHUNK) -> Iterator[slice]:
 class TokenFile:
     """What Megatron calls a sequence is a document here, as it is in its GPTDataset."""
 
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
+    def __init__(self, prefix: str, name: str = "") -> None:
+        self.prefix, self.name = prefix, name or f"{prefix}.bin"
         index, tokens = _mapped(f"{prefix}.idx"), _mapped(f"{prefix}.bin")
         if index[: len(_MAGIC)].tobytes() != _MAGIC[: len(index)]:
             raise TrainprobeError(f"{prefix}.idx is not a Megatron index; make one with `trainprobe tokenize`")
@@ -84,7 +84,7 @@ class TokenFile:
                 for place in np.flatnonzero(((wide < 0) | (wide >= vocabulary)) & (wide != pad))[:1]:
                     document = np.searchsorted(self._starts, (piece.start + place) * self.dtype.itemsize, "right") - 1
                     raise TrainprobeError(
-                        f"{self.prefix}.bin holds token {wide[place]} in document {document}, outside the vocabulary "
+                        f"{self.name} holds token {wide[place]} in document {document}, outside the vocabulary "
                         f"of {vocabulary}; raise model.vocab_size, or tokenize with the model's tokenizer"
                     )
 

@@ -22,15 +22,13 @@ class Samples:
         tokens = int(file.lengths[documents.start : documents.stop].sum(dtype=np.int64))
         if tokens <= (length if wanted is None else 1):
             raise TrainprobeError(
-                f"{file.prefix} has {tokens} tokens in {len(documents)} documents for one part of the split; "
+                f"{file.name} has {tokens} tokens in {len(documents)} documents for one part of the split; "
                 "give that part a larger share, or add text"
             )
         epochs = 1 if wanted is None else max(1, -(-(wanted * length + 1) // tokens))
         count = (epochs * tokens - 1) // length
         if max(count, epochs * len(documents)) > MAX_SAMPLES:
-            raise TrainprobeError(
-                f"{file.prefix} would give more than {MAX_SAMPLES:,} samples or documents; lower sizes"
-            )
+            raise TrainprobeError(f"{file.name} would give more than {MAX_SAMPLES:,} samples or documents; lower sizes")
         before_last = ((epochs - 1) * tokens - 1) // length
         is_apart = epochs > 1 and (wanted or 0) - before_last < int(_FULL_EPOCH * ((tokens - 1) // length))
 

@@ -50,8 +50,12 @@ def locate(source: Source, beside: str) -> list[str | list[str]]:
 
 def open_files(source: Source, beside: str, vocabulary: int, cache: Cache, share: float) -> list[TokenFile]:
     """Checks every token, once. Ranks divide that work by starting at their `share` of the way through."""
-    places = locate(source, beside)
-    files = [TokenFile(place if isinstance(place, str) else _tokenized(place, source, cache)) for place in places]
+    files = [
+        TokenFile(place)
+        if isinstance(place, str)
+        else TokenFile(_tokenized(place, source, cache), f"the text of {path}")
+        for path, place in zip(source.paths, locate(source, beside), strict=True)
+    ]
     checks: list[tuple[object, Callable[[], None]]] = [(["index", file.identity], file.check_index) for file in files]
     for file in files:
         for part in chunks(0, file.token_count, max(_SCAN_TOKENS, -(-file.token_count // _SCAN_PARTS))):

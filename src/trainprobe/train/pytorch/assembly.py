@@ -21,7 +21,7 @@ def build_stages(config: Config, world: World) -> list[Decoder]:
     """Their weights are not set yet."""
     layout, options = world.layout, config.parallelism
     # Making a mesh takes all ranks, also those of a stage with no experts.
-    spread = world.sparse["ep"] if layout.has_experts and (layout.ep > 1 or layout.uses_fsdp) else None
+    spread = world.sparse["ep"] if layout.has_experts and layout.ep * layout.tp > 1 else None
     sequence = world.sequence if layout.has_experts and layout.cp * layout.tp > 1 else None
     recomputed = config.recompute.parts(config.model.num_hidden_layers)
     stages = []

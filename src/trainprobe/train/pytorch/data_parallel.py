@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -28,16 +26,23 @@ def apply_data_parallel(decoder: Decoder, world: World, config: Config) -> None:
     # A pipeline would gather again for every micro-batch.
     frees = options.frees_weights and (layout.pp == 1 or options.reshard_after_forward_policy == "always")
 
-    def shard(module: nn.Module, mesh: DeviceMesh, reshards: bool, **more: Any) -> None:
-        fully_shard(module, mesh=_data_mesh(mesh), mp_policy=precision, reshard_after_forward=reshards, **more)
+    axis = _expert_axis(config, world)
+
+    def shard(module: nn.Module, mesh: DeviceMesh, reshards: bool) -> None:
+        fully_shard(
+            module,
+            mesh=_data_mesh(mesh),
+            mp_policy=precision,
+            reshard_after_forward=reshards,
+            shard_placement_fn=lambda weight: Shard(axis if weight.ndim == 3 else 0),
+        )
         # The loss is divided by the step's tokens already, so gradients only add up.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
 
     for layer in decoder.model.layers.values():
-        if isinstance(layer.mlp, MixtureOfExperts):
-            axis = _expert_axis(config, world)
-            shard(layer.mlp.experts, world.sparse, frees, shard_placement_fn=lambda _, axis=axis: Shard(axis))
+        if isinstance(layer.mlp, MixtureOfExperts) and layout.ep * layout.tp > 1:  # else they share the layer's mesh
+            shard(layer.mlp.experts, world.sparse, frees)
         shard(layer, world.dense, frees)
     shard(decoder, world.dense, options.reshard_after_forward_policy == "always")
 

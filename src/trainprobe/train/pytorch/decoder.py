@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from trainprobe.train.config.model import Model
 from trainprobe.train.pytorch.experts import MixtureOfExperts
+from trainprobe.train.pytorch.loss import SummedLoss
 
-IGNORED = -100  # a label that carries no loss
 Rotation = tuple[Tensor, Tensor]
 
 
@@ -141,11 +141,6 @@ class Backbone(nn.Module):
         for layer in self.layers.values():
             x = layer(x, turn, mask)
         return x if self.norm is None else self.norm(x)
-
-
-class SummedLoss(nn.Module):
-    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), ignore_index=IGNORED, reduction="sum")
 
 
 class Decoder(nn.Module):

@@ -24,6 +24,7 @@ from trainprobe.train.saving import Saver
 
 
 def train(plan: Plan, batches: Iterator[Batch]) -> list[Step]:
+    torch.manual_seed(plan.config.training.seed)
     if plan.config.training.deterministic:
         make_deterministic(plan.config.training.seed)
     with joined(plan) as world, contextlib.closing(Progress(plan)) as progress, torch.enable_grad():
@@ -47,31 +48,28 @@ def _train(plan: Plan, batches: Iterator[Batch], world: World, progress: Progres
         began = time.perf_counter()
         batch, position = next(batches), next(positions)
         # The mean is over the whole step's tokens, however they are spread over ranks and micro-batches.
-        tokens = world.gather_numbers(passes.counted_tokens(batch)).sum()
-        own_loss = passes.run(batch, 1 / max(tokens, 1))
-        gradients.complete()
+        own_loss = passes.run(batch, world.add_up_later(passes.counted_tokens(batch)))
+        pieces = gradients.completed()
 
         own_balance = sum(balance.take_total() for balance in balances)
-        numbers = world.gather_numbers(own_loss, gradients.squared_norm(), own_balance, world.peak_memory())
-        loss, squared_norm, balance, _ = numbers.sum(0)
-        norm = math.sqrt(squared_norm)
-        if not math.isfinite(loss + norm):
-            raise FloatingPointError(
-                f"step {step} has loss {loss:g} and gradient norm {norm:g}; training stops before its update"
-            )
-
-        gradients.clip(norm, training.max_norm)
+        totals = world.add_up(own_loss, gradients.squared_norm(pieces), own_balance)
+        norm = totals[1].sqrt()
+        if training.max_norm:
+            torch._foreach_mul_(pieces, (training.max_norm / (norm + 1e-6)).clamp(max=1))
         rate = config.lr_scheduler.rate(step - 1, training.steps)
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.step()
         optimizer.zero_grad()
+        del pieces
 
+        loss, grad_norm, balance_loss = torch.stack([totals[0], norm, totals[2]]).tolist()
         speed = plan.layout.global_batch * config.source.seq_length / (time.perf_counter() - began)
-        memory, balance_loss = int(numbers[:, -1].max()), float(balance) if plan.layout.has_experts else None
-        # As float32, the terminal and TensorBoard both hold them exactly.
-        history.append(Step(step, float(np.float32(loss)), float(np.float32(norm)), rate, speed, memory, balance_loss))
+        balance_loss = balance_loss if plan.layout.has_experts else None
+        history.append(Step(step, loss, grad_norm, rate, speed, world.peak_memory(), balance_loss))
         progress.step(history[-1])
+        if not math.isfinite(loss + grad_norm):
+            raise FloatingPointError(f"step {step} has loss {loss:g} and gradient norm {grad_norm:g}; it is not saved")
 
         is_last = step == training.steps
         for part, held_out in plan.batches.items():
@@ -88,9 +86,9 @@ def _train(plan: Plan, batches: Iterator[Batch], world: World, progress: Progres
 
 
 def _evaluate(batches: Batches, passes: Passes, world: World) -> float:
-    totals = np.zeros(2)
+    totals, one = np.zeros(2), torch.ones((), device=world.device)
     for sample in range(0, batches.size, batches.layout.global_batch):
         batch = batches.read(Position(0, sample))
         with torch.no_grad():
-            totals += world.gather_numbers(passes.run(batch, 1), passes.counted_tokens(batch)).sum(0)
+            totals += world.add_up(passes.run(batch, one), passes.counted_tokens(batch)).tolist()
     return float(totals[0] / max(totals[1], 1))

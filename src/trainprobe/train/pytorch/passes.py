@@ -14,7 +14,8 @@ from trainprobe.train.config.schema import Config
 from trainprobe.train.data.batches import Batch
 from trainprobe.train.pytorch.context_parallel import stretch_of
 from trainprobe.train.pytorch.data_parallel import prepare_micro_batch, reshard
-from trainprobe.train.pytorch.decoder import IGNORED, Decoder
+from trainprobe.train.pytorch.decoder import Decoder
+from trainprobe.train.pytorch.loss import IGNORED
 from trainprobe.train.pytorch.world import World
 
 
@@ -29,12 +30,12 @@ class Passes:
         """This rank's part of the tokens that carry a loss. Like its part of the loss, it adds up over all ranks."""
         return int(batch["loss_mask"][:, self._stretch].sum()) if self._gives_loss else 0
 
-    def run(self, batch: Batch, scale: float) -> Tensor | float:
-        """Returns this rank's part of the summed loss times `scale`. The gradients are those of that product."""
+    def run(self, batch: Batch, divisor: Tensor) -> Tensor | float:
+        """Returns this rank's part of the summed loss over `divisor`. The gradients are those of that quotient."""
         tokens, columns = self._on_device(batch)
         is_split = self._world.layout.tp > 1 and self._config.parallelism.enable_loss_parallel
         with loss_parallel() if is_split else contextlib.nullcontext():
-            losses = (self._in_turn if self._schedule is None else self._pipelined)(tokens, columns, scale)
+            losses = (self._in_turn if self._schedule is None else self._pipelined)(tokens, columns, divisor)
         if not torch.is_grad_enabled():
             for stage in self._stages:
                 reshard(stage)
@@ -49,23 +50,25 @@ class Passes:
         columns = {name: torch.from_numpy(array).to(self._world.device) for name, array in arrays.items()}
         return columns.pop("input_ids"), columns
 
-    def _in_turn(self, tokens: Tensor, columns: dict[str, Tensor], scale: float) -> list[Tensor]:
+    def _in_turn(self, tokens: Tensor, columns: dict[str, Tensor], divisor: Tensor) -> list[Tensor]:
         decoder, size, losses = self._stages[0], self._world.layout.local_batch, []
         for start in range(0, len(tokens), size):
             rows = slice(start, start + size)
-            prepare_micro_batch(decoder, self._config.parallelism, is_last=rows.stop == len(tokens))
-            loss = decoder(tokens[rows], **{name: column[rows] for name, column in columns.items()}) * scale
+            if len(tokens) > size:
+                prepare_micro_batch(decoder, self._config.parallelism, is_last=rows.stop == len(tokens))
+            loss = decoder(tokens[rows], **{name: column[rows] for name, column in columns.items()})
+            loss = loss / divisor.clamp(min=1)
             if torch.is_grad_enabled():
                 loss.backward()
             losses.append(loss.detach())
         return losses
 
-    def _pipelined(self, tokens: Tensor, columns: dict[str, Tensor], scale: float) -> list[Tensor]:
+    def _pipelined(self, tokens: Tensor, columns: dict[str, Tensor], divisor: Tensor) -> list[Tensor]:
         schedule: Any = self._schedule
         inputs = [] if self._stages[0].model.embed_tokens is None else [tokens]
         losses: list[Tensor] = []
-        scales = torch.full((self._world.layout.micro_batches,), scale, device=self._world.device)
-        ends = {} if self._stages[-1].lm_head is None else {"target": scales, "losses": losses}
+        divisors = divisor.clamp(min=1).repeat(self._world.layout.micro_batches)
+        ends = {} if self._stages[-1].lm_head is None else {"target": divisors, "losses": losses}
         (schedule.step if torch.is_grad_enabled() else schedule.eval)(*inputs, **columns, **ends, return_outputs=False)
         return losses
 
@@ -91,7 +94,7 @@ class Passes:
             )
             for number, decoder in zip(numbers, self._stages, strict=True)
         ]
-        settings = {"loss_fn": lambda loss, scale: loss * scale[0], "scale_grads": False}
+        settings = {"loss_fn": lambda loss, divisor: loss / divisor[0], "scale_grads": False}
         if len(stages) > 1:
             return pipelining.ScheduleInterleaved1F1B(stages, layout.micro_batches, **settings)
         # With fewer micro-batches than stages there is nothing to alternate, and PyTorch's 1F1B refuses.

@@ -26,8 +26,8 @@ class WeightShard:
 
 
 def local(tensor: Tensor) -> Tensor:
-    with torch.no_grad():
-        return tensor.to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    """The same memory, outside autograd."""
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def find_shards(stages: list[Decoder], config: Config, world: World) -> list[WeightShard]:
@@ -57,7 +57,8 @@ def find_shards(stages: list[Decoder], config: Config, world: World) -> list[Wei
 
 class Gradients:
     def __init__(self, shards: list[WeightShard], config: Config, world: World) -> None:
-        self._shards, self._device = shards, world.device
+        self._shards = shards
+        self._split = [s.parameter for s in shards if isinstance(s.parameter, DTensor) and not world.layout.uses_fsdp]
         self._sums: list[tuple[dist.ProcessGroup, list[WeightShard]]] = []
         if world.layout.tp > 1:
             partial = [shard for shard in shards if has_partial_gradient(shard.name, config.parallelism)]
@@ -65,26 +66,21 @@ class Gradients:
         if world.layout.pp > 1 and config.model.tie_word_embeddings:
             self._sums.append((world.pipeline_ends(), [shard for shard in shards if shard.name == EMBEDDING]))
 
-    def complete(self) -> None:
-        """The sums that neither FSDP nor DTensor makes by itself."""
-        for shard in self._shards:
-            gradient = shard.parameter.grad
-            if isinstance(gradient, DTensor) and gradient.placements != shard.parameter.placements:
-                shard.parameter.grad = gradient.redistribute(placements=shard.parameter.placements)
+    def completed(self) -> list[Tensor]:
+        """This rank's pieces, after the sums that neither FSDP nor DTensor makes by itself."""
+        for parameter in self._split:
+            if parameter.grad.placements != parameter.placements:
+                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
         for group, shards in self._sums:
             if gradients := [local(shard.parameter.grad) for shard in shards]:
                 joined = torch.cat([gradient.flatten() for gradient in gradients])
                 dist.all_reduce(joined, group=group)
                 for gradient, summed in zip(gradients, joined.split([g.numel() for g in gradients]), strict=True):
                     gradient.copy_(summed.view_as(gradient))
+        return [local(shard.parameter.grad) for shard in self._shards]
 
-    def squared_norm(self) -> Tensor | float:
+    def squared_norm(self, pieces: list[Tensor]) -> Tensor | float:
         """This rank's part. By rows first: one long sum in float32 loses digits, and differently in each layout."""
-        gradients = (local(shard.parameter.grad) for shard in self._shards if shard.is_original)
-        rows = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
+        counted = (piece for piece, shard in zip(pieces, self._shards, strict=True) if shard.is_original)
+        rows = [torch.linalg.vector_norm(piece, dim=-1).flatten() for piece in counted]
         return torch.cat(rows).square().sum() if rows else 0.0
-
-    def clip(self, norm: float, limit: float) -> None:
-        factor = limit / (norm + 1e-6)
-        if 0 < factor < 1:
-            torch._foreach_mul_([local(shard.parameter.grad) for shard in self._shards], factor)

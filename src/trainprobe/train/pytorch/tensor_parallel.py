@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
@@ -15,6 +16,14 @@ from torch.distributed.tensor.parallel import (
 
 from trainprobe.train.config.schema import Parallelism
 from trainprobe.train.pytorch.decoder import MLP, Decoder
+from trainprobe.train.pytorch.loss import SummedLoss, summed_cross_entropy
+
+
+class _SplitLoss(SummedLoss):
+    """Under `loss_parallel`, each rank works on its part of the vocabulary."""
+
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return summed_cross_entropy(logits.flatten(0, 1), labels.flatten()).to_local()
 
 
 def apply_tensor_parallel(decoder: Decoder, mesh: DeviceMesh, options: Parallelism) -> None:
@@ -47,7 +56,7 @@ def apply_tensor_parallel(decoder: Decoder, mesh: DeviceMesh, options: Paralleli
             input_layouts=between, output_layouts=logits, use_local_output=not options.enable_loss_parallel
         )
         if options.enable_loss_parallel:
-            decoder.loss.register_forward_hook(lambda module, inputs, loss: loss.to_local())
+            decoder.loss = _SplitLoss()
     parallelize_module(decoder, mesh, plan, src_data_rank=None)
     decoder.tie_weights()
 

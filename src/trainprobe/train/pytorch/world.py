@@ -9,11 +9,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
+from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from trainprobe.errors import TrainprobeError
@@ -65,16 +64,17 @@ class World:
             dist.all_gather_object(values, value)
         return values
 
-    def gather_numbers(self, *numbers: torch.Tensor | float) -> NDArray[np.float64]:
-        """[rank, number]. Every rank then adds them up alike, in float64, which not every device has."""
-        table = own = torch.stack(
-            [torch.as_tensor(number, dtype=torch.float32, device=self.device) for number in numbers]
-        )
+    def add_up(self, *numbers: torch.Tensor | float) -> torch.Tensor:
+        """Each over all ranks."""
+        sums = torch.stack([torch.as_tensor(number, dtype=torch.float32, device=self.device) for number in numbers])
         if self.layout.world > 1:
-            table = own.new_zeros(self.layout.world, len(own))
-            table[self.rank] = own
-            dist.all_reduce(table)
-        return np.array(table.tolist(), np.float64, ndmin=2)
+            dist.all_reduce(sums)
+        return sums
+
+    def add_up_later(self, number: float) -> torch.Tensor:
+        """Only the result's first use waits for the other ranks."""
+        own = torch.full((), number, dtype=torch.float32, device=self.device)
+        return all_reduce(own, "sum", dist.group.WORLD) if self.layout.world > 1 else own
 
     def peak_memory(self) -> int:
         if self.device.type != "cpu":
