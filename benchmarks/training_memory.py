@@ -42,7 +42,7 @@ def opening(config):
     plan.batches["training"].read(plan.start.position)
     seconds, peak = time.perf_counter() - began, tracemalloc.get_traced_memory()[1]
     own, mapped = resident("RssAnon") - before[0], resident("RssFile") - before[1]
-    return f"{seconds:.2f} s, peak {peak / 1e6:.1f} MB allocated, {own / 1e6:.1f} MB kept, {mapped / 1e6:.1f} MB of files mapped"
+    return f"{seconds:.2f} s; MB: {peak / 1e6:.1f} at the peak, {own / 1e6:.1f} kept, {mapped / 1e6:.1f} mapped"
 
 
 def peak_of_tensors(config, overrides):

@@ -42,3 +42,12 @@ def record(tmp_path):
         return path
 
     return run
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    from tests.launch.jobs import Cluster
+
+    cluster = Cluster(tmp_path)
+    yield cluster
+    cluster.close()

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.launch.jobs import Cluster, alive, eventually
+from tests.launch.jobs import alive, eventually
 from tests.runs import ROOT, cli
 from tests.train.configs import SOURCE, parallel, tiny
 from tests.train.ranks import figures, on_ranks, train
@@ -58,7 +58,7 @@ def checksums(folder):
     ("world", "model", "layout"),
     [
         (1, "llama", "train_dataset.drop_remainder=false"),
-        (2, "moe", "ep=2 model.compute_dtype=bfloat16"),
+        (2, "moe", "ep=2 model.compute_dtype=bfloat16 training.deterministic=true"),
         pytest.param(8, "tied", "tp=2 pp=2", marks=pytest.mark.acceptance),
     ],
 )
@@ -90,20 +90,16 @@ def test_resuming_under_other_layouts(corpus, tmp_path, model, layouts):
 
 
 @pytest.mark.parametrize("moment", ["writing", pytest.param("publishing", marks=pytest.mark.acceptance)])
-def test_a_job_killed_in_a_checkpoint_restarts_and_ends_the_same(corpus, tmp_path, moment):
+def test_a_job_killed_in_a_checkpoint_restarts_and_ends_the_same(cluster, corpus, tmp_path, moment):
     config = tiny(corpus, "out") | {"checkpoint": {"save_interleaved_steps": 3}}
     config["train_dataset"]["num_parallel_workers"] = 2
     unbroken = train(config | {"output_dir": str(tmp_path / "unbroken")}, 2)
-    cluster = Cluster(tmp_path)
-    try:
-        job = [cluster.script(KILLED_WHILE_SAVING), moment, ROOT / "run_mindformer.py"]
-        settings = cluster.script(yaml.safe_dump(config), "train.yaml")
-        running = cluster.launch("--worker-num", 2, "--max-restarts", 1, *job, "--config", settings)
-        eventually(lambda: "step  1/10" in running.out)
-        processes = psutil.Process(running.process.pid).children(recursive=True)
-        out = running.finish(0).out
-    finally:
-        cluster.close()
+    job = [cluster.script(KILLED_WHILE_SAVING), moment, ROOT / "run_mindformer.py"]
+    settings = cluster.script(yaml.safe_dump(config), "train.yaml")
+    running = cluster.launch("--worker-num", 2, "--max-restarts", 1, *job, "--config", settings)
+    eventually(lambda: "step  1/10" in running.out)
+    processes = psutil.Process(running.process.pid).children(recursive=True)
+    out = running.finish(0).out
     logged = re.findall(r"step +(\d+)/10  loss (\S+)  grad_norm (\S+)", out)
     expected = [(str(step.step), f"{step.loss:#.9g}", f"{step.grad_norm:#.9g}") for step in unbroken]
     assert logged == expected[:6] + expected[3:]
@@ -112,6 +108,30 @@ def test_a_job_killed_in_a_checkpoint_restarts_and_ends_the_same(corpus, tmp_pat
     board = EventAccumulator(str(tmp_path / "out/tensorboard")).Reload().Scalars("loss")
     assert [(event.step, event.value) for event in board] == [(step.step, step.loss) for step in unbroken]
     eventually(lambda: not alive(processes), 10)
+
+
+def test_the_order_of_data_stays_when_the_default_size_would_change(config, tmp_path):
+    del config["train_dataset"]["dataloader"]["sizes"]
+    unbroken = Trainer(config, overrides={"checkpoint.save_interleaved_steps": 6}).train()
+    shutil.rmtree(tmp_path / "out/checkpoints/checkpoint-00000010")
+    halved = {"training": {"global_batch_size": 4, "steps": 8}, "lr_scheduler.learning_rate": 0}
+    first, second = Trainer(config, overrides=halved).train()
+    assert (first.loss + second.loss) / 2 == pytest.approx(unbroken[6].loss, rel=2e-3)
+    index = stored.Checkpoint(stored.newest_checkpoint(str(tmp_path / "out"))).index
+    assert (index.epoch, index.sample, index.data["sizes"]) == (0, 56, 80)
+
+
+def test_a_resumed_model_does_not_fall_back_to_defaults(config):
+    Trainer(config, overrides={"training.steps": 1, "model.rope_theta": 50}).train()
+    with pytest.raises(TrainprobeError, match="rope_theta is not set, and is 50"):
+        Trainer(config).train()
+
+
+def test_only_a_jobs_own_unfinished_checkpoints_are_cleared(config, tmp_path):
+    for name in (".checkpoint-00000007.partial", ".checkpoint-b-00000007.partial"):
+        (tmp_path / "out/checkpoints" / name).mkdir(parents=True)
+    Trainer(config, overrides={"training.steps": 1}).train()
+    assert names_in(tmp_path / "out/checkpoints") == [".checkpoint-b-00000007.partial", "checkpoint-00000001"]
 
 
 def test_old_checkpoints_go_but_never_the_one_that_was_loaded(config, tmp_path):

@@ -43,7 +43,9 @@ class Plan:
                     remarks.append(f"the {what} is not as it was at the checkpoint: {', '.join(changed)} changed")
         size, batch = self.batches["training"].size, self.layout.global_batch
         if (needed := self.config.training.steps * batch) >= size + batch:
-            remarks.append(f"training takes {needed:,} samples, and the data set has {size:,}; they will repeat")
+            remarks.append(
+                f"training takes {needed:,} samples, and the data set has {size:,}; they repeat, unless sizes grows"
+            )
         return remarks
 
 
@@ -82,7 +84,9 @@ def make_plan(config: Config, beside: str, rank: int, world: int) -> Plan:
     cache = Cache(config.folder(source.path_to_cache, "data_cache"))
     files = open_files(source, beside, config.model.vocab_size, cache, rank / world)
     seed = config.training.seed if source.seed is None else source.seed
-    sizes = loader.sizes or [config.training.steps * layout.global_batch]
+    # The order depends on the size, so a resumed job keeps its own, whatever its steps and batch are now.
+    earlier = start.resumed.index.data.get("sizes") if start.resumed else None
+    sizes = loader.sizes or [earlier if isinstance(earlier, int) else config.training.steps * layout.global_batch]
     dataset = build_dataset(files, source, 0, sizes[0], seed, cache)
     drops = config.train_dataset.drop_remainder
     if drops and len(dataset) < layout.global_batch:
@@ -100,6 +104,7 @@ def make_plan(config: Config, beside: str, rank: int, world: int) -> Plan:
         "weights": source.weights,
         "split": list(source.split),
         "sizes": sizes[0],
+        "global_batch_size": layout.global_batch,
         "seq_length": source.seq_length,
         "seed": seed,
         "shuffle": loader.shuffle,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import glob
 import os
+import re
 import shutil
 import time
 import uuid
@@ -71,8 +71,9 @@ class Saver:
         """A folder that cannot be written, or that a node does not share, should not show only hours later."""
 
         def prepare() -> str:
-            for leftover in glob.glob(f"{glob.escape(self._folder)}/.{glob.escape(self._options.prefix)}-*.partial"):
-                shutil.rmtree(leftover)
+            ours = re.compile(rf"\.{re.escape(self._options.prefix)}-[0-9a-f]+\.partial")
+            for leftover in filter(ours.fullmatch, os.listdir(self._folder) if os.path.isdir(self._folder) else ()):
+                shutil.rmtree(os.path.join(self._folder, leftover))
             os.makedirs(self._partial(name := f"{self._options.prefix}-{uuid.uuid4().hex}"))
             return name
 

@@ -59,7 +59,7 @@ def choose_start(config: Config) -> Start:
     own = checkpoints_in(config.save_path, options.prefix)[-1:] if options.enable_save else []
     names_own = location in map(os.path.realpath, [config.save_path, config.folder("", ""), *own])
     if own:
-        return _resume_own(Checkpoint(own[0]), location, names_own and not options.no_load_optim, shapes)
+        return _resume_own(Checkpoint(own[0]), location, names_own and not options.no_load_optim, config)
     if not location or (names_own and not newest_checkpoint(location)):
         return Start(RandomWeights(config.model, config.training.seed))
     folder = local_folder(location, [huggingface.CONFIG, "model*.safetensors"])
@@ -79,14 +79,19 @@ def choose_start(config: Config) -> Start:
     return Start(pretrained, location, None, remarks)
 
 
-def _resume_own(checkpoint: Checkpoint, location: str, is_asked_for: bool, shapes: Shapes) -> Start:
+def _resume_own(checkpoint: Checkpoint, location: str, is_asked_for: bool, config: Config) -> Start:
     """A restarted job goes on by itself. Another job's checkpoints are neither continued nor replaced."""
     remedy = "choose another output_dir or save_path, or move its checkpoints away"
     if not is_asked_for and location not in ("", checkpoint.index.load_path):
         raise TrainprobeError(f"{checkpoint.folder} is from a training with another load_path; {remedy}")
     if not checkpoint.index.has_optimizer:
         raise TrainprobeError(f"{checkpoint.folder} has no optimizer state to resume from; {remedy}")
-    _check_fit(checkpoint.shapes(), shapes, checkpoint.folder, remedy, is_exact=True)
+    _check_fit(checkpoint.shapes(), weight_shapes(config.model), checkpoint.folder, remedy, is_exact=True)
+    before = checkpoint.index.model
+    for name, value in config.model.to_hugging_face(before.get("max_position_embeddings", 0)).items():
+        if name not in config.model.model_fields_set and before.get(name, value) != value:
+            problem = f"is not set, and is {before[name]} in {checkpoint.folder}"
+            raise SettingError(f"model.{name}", f"{problem}; set it, or name that checkpoint in load_path")
     return Start(checkpoint, location or checkpoint.index.load_path, checkpoint)
 
 

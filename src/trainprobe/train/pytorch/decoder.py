@@ -70,7 +70,8 @@ class DotProductAttention(nn.Module):
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         """All are [batch, sequence, heads, head size]."""
         group = queries.shape[2] // keys.shape[2]
-        if mask is not None and group > 1:  # with a mask, the fused kernels take no grouped heads
+        # An accelerator's fused kernels take grouped heads only in half precision, and with no mask.
+        if group > 1 and (mask is not None or (queries.dtype == torch.float32 and not queries.is_cpu)):
             keys, values, group = keys.repeat_interleave(group, 2), values.repeat_interleave(group, 2), 1
         heads_first = (x.transpose(1, 2) for x in (queries, keys, values))
         return F.scaled_dot_product_attention(

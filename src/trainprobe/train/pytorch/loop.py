@@ -27,6 +27,7 @@ def train(plan: Plan, batches: Iterator[Batch]) -> list[Step]:
     torch.manual_seed(plan.config.training.seed)
     if plan.config.training.deterministic:
         make_deterministic(plan.config.training.seed)
+        torch.use_deterministic_algorithms(True)  # where it may only warn, attention keeps its unordered sums
     with joined(plan) as world, contextlib.closing(Progress(plan)) as progress, torch.enable_grad():
         return _train(plan, batches, world, progress)
 
@@ -71,16 +72,16 @@ def _train(plan: Plan, batches: Iterator[Batch], world: World, progress: Progres
         if not math.isfinite(loss + grad_norm):
             raise FloatingPointError(f"step {step} has loss {loss:g} and gradient norm {grad_norm:g}; it is not saved")
 
-        is_last = step == training.steps
-        for part, held_out in plan.batches.items():
-            is_due = part == "validation" and training.eval_interval and step % training.eval_interval == 0
-            if part != "training" and (is_due or is_last):
-                progress.evaluated(step, part, _evaluate(held_out, passes, world))
         if saver.is_due(step):
             progress.flush()
             following = Position(position.epoch, position.sample + plan.layout.global_batch)
             moments = {} if config.checkpoint.no_save_optim else optimizer_pieces(shards, optimizer)
             progress.saved(saver.save(step, following, weight_pieces(shards), moments))
+        is_last = step == training.steps
+        for part, held_out in plan.batches.items():
+            is_due = part == "validation" and training.eval_interval and step % training.eval_interval == 0
+            if part != "training" and (is_due or is_last):
+                progress.evaluated(step, part, _evaluate(held_out, passes, world))
     progress.finished()
     return history
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import functools
 import os
 import sys
@@ -19,6 +20,8 @@ from trainprobe.errors import TrainprobeError
 from trainprobe.train.config.section import SettingError
 from trainprobe.train.layout import Layout
 from trainprobe.train.plan import Plan
+
+_TIMEOUT = datetime.timedelta(minutes=30)  # ranks wait for the slowest one to load and to save
 
 
 class World:
@@ -96,7 +99,7 @@ def joined(plan: Plan) -> Iterator[World]:
             raise TrainprobeError(
                 "WORLD_SIZE is set, but not MASTER_ADDR and MASTER_PORT; start the job with `trainprobe launch`"
             )
-        dist.init_process_group(dist.get_default_backend_for_device(device))
+        dist.init_process_group(dist.get_default_backend_for_device(device), timeout=_TIMEOUT)
     elif dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) != (plan.rank, plan.layout.world):
         raise TrainprobeError("RANK and WORLD_SIZE are not those of the process group; set them before Trainer.train")
     yield World(device, plan.layout, plan.rank)
@@ -107,8 +110,8 @@ def joined(plan: Plan) -> Iterator[World]:
 def _device(plan: Plan) -> torch.device:
     """PyTorch finds the accelerator, also one that a plug-in such as torch_npu brings."""
     found = torch.accelerator.current_accelerator(check_available=True)
-    if found is not None and plan.layout.world > 1 and found.type not in dist.Backend.default_device_backend_map:
-        found = None
+    if found is not None and not hasattr(torch.get_device_module(found), "max_memory_allocated"):
+        found = None  # such as a laptop's, which has no collectives either
     wanted = plan.config.context.device_type
     if wanted == "cpu" or (wanted is None and found is None):
         return torch.device("cpu")

@@ -1,0 +1,239 @@
+"""The YAML file, and the layout that follows from it."""
+
+import contextlib
+import math
+import re
+
+import pytest
+import torch
+import transformers
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.runs import ROOT
+from tests.train.configs import LLAMA, SOURCE, parallel, tiny
+from trainprobe import Trainer, TrainprobeError
+from trainprobe.train.config.loading import KEYS, Settings, parse_overrides
+from trainprobe.train.config.schedule import Schedule
+from trainprobe.train.plan import layout_for, read_config
+
+TEXT = yaml.safe_dump(tiny("corpus", "out"), sort_keys=False)
+
+
+def read(config, overrides=None):
+    return read_config(Settings(config, overrides or {}))
+
+
+def layout(world, text="", model="llama"):
+    return layout_for(read(tiny("corpus", "out", model), parallel(text)), world)
+
+
+def refusal(work, *arguments):
+    with pytest.raises(TrainprobeError) as caught:
+        work(*arguments)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("added", "line", "message"),
+    [
+        ("paralelism:\n  tensor_parallel: 2", 1, "paralelism is not a setting; did you mean parallelism?"),
+        ("parallelism:\n\n  tensor_paralel: 2", 3, "did you mean parallelism.tensor_parallel?"),
+        ("checkpoint:\n  steps: 2", 2, "did you mean training.steps?"),
+        (
+            "parallelism:\n  tensor_parallel: two",
+            2,
+            "parallelism.tensor_parallel is two, and should be a valid integer",
+        ),
+        ("parallelism:\n  tensor_parallel: true", 2, "should be a number"),
+        ("parallelism:\n  data_parallel_shard: 0", 2, "should be 1 or more, or -1"),
+        ("parallelism:\n  data_parallel_shard_strategy: zero", 2, "should be 'no_shard', 'optim',"),
+        ("parallelism:\n  cpu_offload: true", 2, "cpu_offload is not supported with this value; set it to false"),
+        ("parallelism: 4", 1, "parallelism is a section"),
+        ("profiler:\n  start_step: 1\n  enable_profiling: true", 3, "profiler.enable_profiling is not supported"),
+        ("callbacks:\n  - type: MFLossMonitor", 1, "callbacks is not supported"),
+        ("recompute:\n  mode: full\n  full_recompute_layer:\n  - 2-4", 3, "choose from 0-3"),
+        ("recompute:\n  mode: select", 1, "select_module and mode select go together"),
+        ("framework: mindspore", 1, "framework is mindspore, and should be 'pytorch'"),
+        ("mode: 0", 1, "graph mode is not supported"),
+        ("seed: !!python/object/apply:os.getpid []", 1, "training.seed is []"),
+        ("seed: 1\nseed: 2", 2, "seed is set on line 1 too"),
+    ],
+)
+def test_an_error_gives_the_key_the_line_and_a_remedy(tmp_path, added, line, message):
+    (tmp_path / "a.yaml").write_text(f"{added}\n{TEXT}")
+    said = refusal(Trainer, tmp_path / "a.yaml")
+    assert said.startswith(f"{tmp_path}/a.yaml:{line}: ") and message in said
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"model.num_key_value_heads": 3}, "does not divide the 4 heads"),
+        ({"model.num_experts": 8}, "use model_type qwen3_moe"),
+        ({"model.model_type": "qwen3_moe"}, "num_experts is needed"),
+        ({"model.seq_length": 32}, "differs from the data set's 16"),
+        ({"model.attention_dropout": 0.1}, "set it to 0"),
+        ({"model.rope_scaling": {"type": "linear"}}, "factor is needed"),
+        ({"optimizer.type": "Muon"}, "should be 'AdamW'"),
+        ({"optimizer.betas": [0.9]}, "should have more items"),
+        ({"optimizer.weight_decay_exclude": "word_embeddings"}, "matches no weight"),
+        ({"lr_scheduler.power": 2}, "does not apply to CosineWithWarmUpLR"),
+        ({"lr_scheduler.learning_rate": "nan"}, "finite"),
+        ({"training.eval_interval": 2}, "needs validation samples"),
+        ({"train_dataset.dataloader.sizes": [9, 0, 4]}, "no documents to the 4 test samples"),
+        ({"train_dataset.dataloader.column_names": ["input_ids"]}, "write [input_ids, labels, loss_mask,"),
+        ({f"{SOURCE}.data_path": ["1", "a", "b"]}, "has a weight that is missing"),
+        ({f"{SOURCE}.split": "1, -1"}, "shares of training"),
+        ({f"{SOURCE}.eod": -1}, "set eod"),
+    ],
+)
+def test_settings_that_cannot_be_honoured_are_refused(overrides, message):
+    assert message in refusal(read, tiny("corpus", "out"), overrides)
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: ("\ufeff" + text.replace("\n", "\r\n\r\n")).encode(),
+        lambda text: text.encode("utf-16"),
+        lambda text: re.sub(r"(?m)^[ \w]+:|true|llama", lambda match: match[0].upper(), text).encode(),
+        lambda text: (
+            text.replace("steps: 10", "steps: 1e1").replace("0.003", "3.e-3").replace("9,1,0", "9; 1").encode()
+        ),
+        lambda text: (
+            f"{text}parallelism:\n  cpu_offload: False\nswap:\n  enable: no\ncallbacks: []\nrecompute:\n".encode()
+        ),
+    ],
+)
+def test_a_file_as_people_save_it_reads_the_same(tmp_path, resave):
+    (tmp_path / "a.yaml").write_bytes(resave(TEXT))
+    assert read(tmp_path / "a.yaml").model_dump() == read(tiny("corpus", "out")).model_dump()
+
+
+def test_files_past_the_limits_are_refused(tmp_path):
+    bomb = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+    for text, message in ((bomb, "past the limit"), ("a: " + "[" * 5000, "past the limit"), ("", "holds no")):
+        (tmp_path / "a.yaml").write_text(text)
+        assert message in refusal(read, tmp_path / "a.yaml")
+
+
+def test_overrides_win_and_none_falls_back():
+    words = ["--training.steps", "3", "optimizer.betas=[0.5, 0.6]", "--seed=7", "--output-dir", "None"]
+    words += ["--parallelism.data_parallel_shard", "-1", "--training.deterministic", "--recompute.mode", "None"]
+    config = read(tiny("corpus", "out") | {"recompute": {"mode": "full"}}, parse_overrides(words))
+    assert (config.training.steps, config.optimizer.betas, config.training.seed) == (3, (0.5, 0.6), 7)
+    assert (config.output_dir, config.training.deterministic, config.recompute.mode) == ("out", True, "None")
+
+
+SCALARS = st.sampled_from(["", "0", "-1", "2", "1e400", "x", "0-1", "1,2", True, None, 0.5, 10**30])
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(KEYS),
+        st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("mlp"), inner)),
+        max_size=3,
+    ),
+    st.integers(1, 8),
+)
+def test_any_value_is_taken_or_refused_and_never_crashes(overrides, world):
+    try:
+        assert layout_for(read(tiny("corpus", "out", "moe"), overrides), world).world == world
+    except TrainprobeError as error:
+        assert "; " in str(error)
+
+
+def test_every_key_is_documented():
+    docs = (ROOT / "docs/train-settings.md").read_text() + (ROOT / "docs/train-data.md").read_text()
+    assert not [key for key in KEYS if not re.search(rf"[`.]{key.rpartition('.')[2]}`", docs)]
+
+
+@pytest.mark.parametrize(
+    ("world", "text", "degrees", "micro_batches"),
+    [
+        (8, "training.local_batch_size=1", (1, 8, 1, 1, 1), 1),
+        (4, "shard=2", (2, 2, 1, 1, 1), 1),  # replicas divide the batch too
+        (4, "replicate=2 tp=2", (2, 1, 1, 2, 1), 2),
+        (8, "tp=2 cp=2 pp=2 ep=4", (1, 1, 2, 2, 2), 4),
+        (2, "shard=2 ep=2", (1, 2, 1, 1, 1), 2),
+        (1, "tp=2 pp=2 use_parallel.=false", (1, 1, 1, 1, 1), 4),
+    ],
+)
+def test_degrees_are_derived(world, text, degrees, micro_batches):
+    overrides = {key.rstrip("."): value for key, value in parallel(text).items()}
+    derived = layout_for(read(tiny("corpus", "out", "moe"), overrides), world)
+    assert (tuple(derived.degrees.values()), derived.micro_batches) == (degrees, micro_batches)
+
+
+@pytest.mark.parametrize(
+    ("world", "text", "message"),
+    [
+        (4, "tp=2 pp=4", "world_size 4: cp * tp * pp = 1 * 2 * 4 = 8"),
+        (4, "tp=2 pp=4", "use tp=2 pp=2 or pp=4 or dp_shard=2 tp=2, or start a multiple of 8 workers"),
+        (4, "replicate=1 shard=2", "or start 2 workers"),
+        (4, "tp=4", "tensor_parallel 4 does not divide model.num_key_value_heads 2; choose from 1, 2"),
+        (3, "tp=3", "does not divide model.num_attention_heads 4"),
+        (3, "", "8 is no multiple of dp_replicate * dp_shard * local_batch_size = 1 * 3 * 2 = 6; use 6 or 12"),
+        (3, "cp=3", "seq_length 16 is split over cp * tp = 3 * 1 = 3 ranks"),
+        (8, "cp=8 method=ulysses", "which ulysses splits"),
+        (2, "ep=2", "needs a model with experts"),
+        (8, "pp=8", "makes 8 stages of 4 layers"),
+        (2, "pp=2 chunks=2 training.global_batch_size=10", "use a multiple of 4"),
+    ],
+)
+def test_a_layout_that_does_not_fit_shows_the_arithmetic(world, text, message):
+    assert message in refusal(layout, world, text)
+
+
+@given(st.integers(1, 16), st.integers(1, 4), st.integers(1, 4), st.integers(1, 5))
+def test_every_suggested_layout_fits(world, tp, cp, pp):
+    with contextlib.suppress(TrainprobeError):
+        assert math.prod(layout(world, f"tp={tp} cp={cp} pp={pp}").degrees.values()) == world
+        return
+    suggestions = re.search(
+        r"must equal world_size .*; use (.*), or start", refusal(layout, world, f"tp={tp} cp={cp} pp={pp}")
+    )
+    for suggestion in suggestions[1].split(" or ") if suggestions else ():
+        assert layout(world, suggestion.replace("dp_", "")).world == world
+
+
+def test_stages_are_even_or_as_listed():
+    def stages(listed, text):
+        overrides = parallel(text) | {"parallelism.pipeline_parallel_layers_per_stage": listed}
+        config = read(tiny("corpus", "out") | {"model": LLAMA | {"num_hidden_layers": 7}}, overrides)
+        return [list(stage) for stage in layout_for(config, 2).stages]
+
+    assert stages("auto", "pp=2") == [[0, 1, 2, 3], [4, 5, 6]]
+    assert stages([[0, 1], [2, 3, 4, 5, 6]], "pp=2") == [[0, 1], [2, 3, 4, 5, 6]]
+    assert stages(["0,3-5", "1-2,6"], "pp=2 chunks=2") == [[0], [1, 2], [3, 4, 5], [6]]
+    assert "covering 0-6 in order" in refusal(stages, ["0-2", "4-6"], "pp=2")
+
+
+@pytest.mark.parametrize(
+    ("ours", "name", "theirs"),
+    [
+        ({"type": "ConstantWarmUpLR"}, "constant_with_warmup", {}),
+        ({"type": "LinearWithWarmUpLR"}, "linear", {}),
+        ({"type": "CosineWithWarmUpLR", "lr_end": 0.1}, "cosine_with_min_lr", {"min_lr": 0.1}),
+        ({"type": "PolynomialWithWarmUpLR", "power": 2}, "polynomial", {"power": 2}),
+        (
+            {"type": "WarmUpStableDecayLR", "decay_start_ratio": 0.75, "lr_end": 0},
+            "warmup_stable_decay",
+            {"num_decay_steps": 5, "decay_type": "linear"},
+        ),
+    ],
+)
+def test_schedules_are_those_of_transformers(ours, name, theirs):
+    schedule, optimizer = Schedule(learning_rate=2, warmup_ratio=0.2, **ours), torch.optim.SGD([torch.zeros(1)], lr=2)
+    factor = transformers.get_scheduler(name, optimizer, 4, 20, theirs).lr_lambdas[0]
+    assert [schedule.rate(step, 20) for step in range(21)] == pytest.approx([2 * factor(step) for step in range(21)])
+
+
+def test_weight_decay_rules():
+    rules = {"optimizer.weight_decay_include": ["model.norm"], "optimizer.weight_decay_exclude": ["*embed*", "norm"]}
+    decay_of = read(tiny("corpus", "out"), rules).optimizer.decay_of
+    weights = [("model.norm.weight", 1), ("model.embed_tokens.weight", 2), ("lm_head.weight", 2), ("up_proj.bias", 1)]
+    assert [decay_of(*weight) for weight in weights] == [0.1, 0, 0.1, 0]
