@@ -172,7 +172,7 @@ def test_degrees_are_derived(world, text, degrees, micro_batches):
     ("world", "text", "message"),
     [
         (4, "tp=2 pp=4", "world_size 4: cp * tp * pp = 1 * 2 * 4 = 8"),
-        (4, "tp=2 pp=4", "use tp=2 pp=2 or pp=4 or dp_shard=2 tp=2, or start a multiple of 8 workers"),
+        (4, "tp=2 pp=4", "use pp=4 or tp=2 pp=2 or dp_shard=2 tp=2, or start a multiple of 8 workers"),
         (4, "replicate=1 shard=2", "or start 2 workers"),
         (4, "tp=4", "tensor_parallel 4 does not divide model.num_key_value_heads 2; choose from 1, 2"),
         (3, "tp=3", "does not divide model.num_attention_heads 4"),

@@ -222,10 +222,19 @@ class Interceptors:
                     recorder.guarded(recorder.api.after_function, pending, result)
 
         self._patches.set(_SingleLevelFunction, "apply", classmethod(apply))
+        self._patches.wrap(torch.UntypedStorage, "resize_", self._resize_wrapper)
         if torch.distributed.is_available():
             for method in METHODS:
                 self._patches.wrap(torch.distributed.ProcessGroup, method, self._collective_wrapper(method))
             self._patches.wrap(torch._C._distributed_c10d.Work, "wait", self._wait_wrapper)
+
+    def _resize_wrapper(self, original: Any) -> Callable[..., Any]:
+        def resize(storage: Any, size: int) -> Any:
+            if not is_compiling() and size and not storage.nbytes() and (recorder := self._recorder_for_this_thread()):
+                recorder.guarded(recorder.tape.ledger.regrown, storage)
+            return original(storage, size)
+
+        return resize
 
     def _collective_wrapper(self, method: str) -> Callable[[Any], Any]:
         def wrap(original: Any) -> Callable[..., Any]:

@@ -90,8 +90,15 @@ class Ledger:
         """None for a tensor whose data cannot be read."""
         tensor = local(tensor)
         storage = _storage(tensor)
-        if storage is None:
-            return None
+        return None if storage is None else self._memory_of(storage)
+
+    def regrown(self, storage: torch.UntypedStorage) -> None:
+        """FSDP gives a released parameter's storage new memory, which holds garbage until it is gathered into."""
+        memory = self._memory_of(storage)
+        self.invalidate(memory)
+        memory.uninitialised = True
+
+    def _memory_of(self, storage: torch.UntypedStorage) -> Memory:
         memory = self._memories.get(storage._cdata)
         if memory is None:
             memory = self._previous.pop(storage._cdata, None) or Memory(StorageWeakRef(storage))
