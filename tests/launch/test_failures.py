@@ -107,6 +107,7 @@ def test_a_slow_job_is_left_alone(cluster):
     assert diagnose(cluster.logs, code=0) == []
 
 
+@pytest.mark.acceptance
 def test_by_default_a_stall_is_reported_and_the_job_goes_on(cluster):
     driver = cluster.script(
         "import sys\nfrom trainprobe.launch import coordinator\nfrom trainprobe.cli.main import main\n"
@@ -121,6 +122,7 @@ def test_by_default_a_stall_is_reported_and_the_job_goes_on(cluster):
     assert job.finish(0).out == "on\n" and diagnose(cluster.logs, code=0) == []
 
 
+@pytest.mark.acceptance
 def test_every_node_gives_the_same_verdict_without_a_shared_folder(cluster):
     nodes = [
         cluster.node(rank, local, 3, "--log-dir", f"logs{rank}", FAULTY, "exception", 2)

@@ -8,7 +8,7 @@ import pytest
 from tests.launch.jobs import FAULTY, FAULTY_MINDSPORE, WRAPPER, alive, diagnose, eventually, losses
 
 slow = pytest.mark.acceptance
-TORCH, MINDSPORE = pytest.param(FAULTY, id="torch"), pytest.param(FAULTY_MINDSPORE, id="mindspore")
+TORCH = pytest.param(FAULTY, id="torch")
 
 
 def check_trained(cluster, local_ranks):
@@ -50,7 +50,7 @@ def test_six_arguments_join_and_show_the_output(cluster, script):
     assert any(re.search(info, log.read_text()) for log in kept)
 
 
-@pytest.mark.parametrize("script", [TORCH, MINDSPORE])
+@pytest.mark.parametrize("script", [TORCH, pytest.param(FAULTY_MINDSPORE, marks=slow)])
 def test_nine_arguments_with_unequal_nodes(cluster, script):
     def node(rank, local):
         words = (3, local, "127.0.0.1", cluster.port, rank, cluster.logs, "true", 120)

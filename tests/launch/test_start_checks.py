@@ -137,6 +137,7 @@ def test_a_layout_that_does_not_fit(cluster, job):
                             "  expert_parallel: 5\n", "c.yaml")  # fmt: skip
     assert "WORKER_NUM 6: tp * pp = 2 * 2 = 4" in refused(cluster, "--worker-num", 6, job, "--config", config)
     assert "WORKER_NUM 6: tp = 4" in refused(cluster, "--worker-num", 6, job, "--tensor-model-parallel-size", 4)
+    assert "as with pp=2 or tp=2 or" in refused(cluster, "--worker-num", 6, job, "--config", config)
     assert cluster.launch("--worker-num", 4, job, "--config", config).finish(0).out == "ran\n" * 4
 
 

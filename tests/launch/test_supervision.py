@@ -92,6 +92,7 @@ def test_an_exception_that_a_shell_hides_is_a_warning(cluster):
     assert diagnose(cluster.logs)[0]["code"] == "device-out-of-memory"
 
 
+@pytest.mark.acceptance
 def test_a_suspended_launcher_does_not_take_the_job_for_hung(cluster):
     script = cluster.script("import time\nfor step in range(14): print('step', step); time.sleep(0.5)")
     job = cluster.launch("--hang-timeout", 2, script)
@@ -109,6 +110,7 @@ def test_restarts_end_at_their_limit_and_keep_every_log(cluster):
     assert [log.read_text() for log in sorted(cluster.logs.glob("earlier/*/worker_0.log"))] == ["try 0\n", "try 1\n"]
 
 
+@pytest.mark.acceptance
 def test_all_nodes_restart_together(cluster):
     nodes = [cluster.node(rank, 1, 2, "--max-restarts", 1, FAULTY, "once", 1) for rank in (0, 1)]
     for node in nodes:

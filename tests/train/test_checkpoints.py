@@ -150,6 +150,8 @@ def test_load_path_resumes_or_gives_only_weights(config, tmp_path):
     first = Trainer(config, overrides=anew | {"training.steps": 2}).train()
     assert first[0].step == 1 and first[0].loss < unbroken[0].loss
     assert Trainer(config, overrides=anew).train()[0].step == 3  # a restart does not load the weights again
+    with pytest.raises(TrainprobeError, match=r"finished 4 steps already; .*no_load_optim"):
+        Trainer(config, overrides=loaded | {"output_dir": tmp_path / "c", "training.steps": 3}).train()
     with pytest.raises(TrainprobeError, match="another load_path"):
         Trainer(config, overrides=loaded).train()
 

@@ -130,15 +130,29 @@ def _record(config, run, overrides):
         return [step.loss for step in trainprobe.Trainer(config, overrides=overrides).train()]
 
 
-@pytest.mark.parametrize("world", [1, 2])
-def test_it_can_be_recorded_and_compared_down_to_its_own_lines(config, tmp_path, world):
+@pytest.mark.parametrize(
+    ("world", "layout"),
+    [
+        (2, "ep=2"),
+        pytest.param(1, "", marks=pytest.mark.acceptance),
+        *(
+            pytest.param(2, text, marks=pytest.mark.acceptance)
+            for text in ("", "tp=2", "pp=2", "cp=2", "cp=2 method=ulysses")
+        ),
+    ],
+)
+def test_it_can_be_recorded_and_compared_down_to_its_own_lines(corpus, tmp_path, world, layout):
+    config, short = tiny(corpus, tmp_path / "out", "moe"), f"training.steps=2 training.global_batch_size=4 {layout}"
+
     def recorded(name, text=""):
-        overrides = parallel(f"training.steps=2 {text}") | {"output_dir": tmp_path / f"{name}-out"}
+        overrides = parallel(f"{short} {text}") | {"output_dir": tmp_path / f"{name}-out"}
         return on_ranks(world, _record, config, tmp_path / name, overrides)[0]
 
-    assert recorded("a") == recorded("b") == [step.loss for step in train(config, world, {"training.steps": 2})]
+    assert recorded("a") == recorded("b") == [step.loss for step in train(config, world, parallel(short))]
     healthy = trainprobe.compare(tmp_path / "a", tmp_path / "b")
     assert healthy.verdict == "match", healthy.findings
+    if layout == "pp=2":  # compare takes what a stage receives for its batch, and so blames that
+        return
     recorded("c", "model.rms_norm_eps=1e-3")
     origin = trainprobe.compare(tmp_path / "a", tmp_path / "c").origin
     assert origin["module"] == "model.layers.0.input_layernorm" and origin["file"].endswith("pytorch/decoder.py")

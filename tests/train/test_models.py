@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
@@ -109,6 +110,16 @@ def test_a_model_comes_back_unchanged_through_a_layout(config, tmp_path, monkeyp
     tokens = torch.randint(101, (2, 16))
     assert torch.equal(back(tokens).logits, theirs(tokens).logits)
     assert (tmp_path / "exported/model.safetensors.index.json").exists() == (world > 1)
+
+
+def test_an_export_knows_its_end_token_and_its_config_can_be_pasted(config, tmp_path):
+    Trainer(config, overrides={"training.steps": 1}).train()
+    vocabulary = tokenizers.models.WordLevel({"a": 0, "<|endoftext|>": 1}, "a")
+    tokenizers.Tokenizer(vocabulary).save(str(tmp_path / "tokenizer.json"))
+    assert cli("export", tmp_path / "out", "-o", tmp_path / "model", "--tokenizer", tmp_path)[0] == 0
+    described = json.loads((tmp_path / "model/config.json").read_text())
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "model").eos_token_id == described["eos_token_id"] == 1
+    assert Trainer(config | {"model": described | {"transformers_version": "5"}}).train()[0].step == 2
 
 
 def test_export_to_bfloat16_and_its_refusals(config, tmp_path):

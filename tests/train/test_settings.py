@@ -56,6 +56,8 @@ def refusal(work, *arguments):
         ("callbacks:\n  - type: MFLossMonitor", 1, "callbacks is not supported"),
         ("recompute:\n  mode: full\n  full_recompute_layer:\n  - 2-4", 3, "choose from 0-3"),
         ("recompute:\n  mode: select", 1, "select_module and mode select go together"),
+        ("recompute:\n  full_recompute_layer: [0]", 1, "recompute.mode is missing"),
+        ("lr: 0.1", 1, "did you mean lr_scheduler.learning_rate?"),
         ("framework: mindspore", 1, "framework is mindspore, and should be 'pytorch'"),
         ("mode: 0", 1, "graph mode is not supported"),
         ("seed: !!python/object/apply:os.getpid []", 1, "training.seed is []"),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 from typing import Any
 
 from trainprobe.errors import TrainprobeError
@@ -39,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     if path is None:
         raise TrainprobeError(f"there is no checkpoint in {arguments.checkpoint}; name a training's output_dir")
     checkpoint = Checkpoint(path)
-    tokenizer = arguments.tokenizer and os.path.dirname(os.path.abspath(tokenizer_file(arguments.tokenizer)))
+    tokenizer = arguments.tokenizer and tokenizer_file(arguments.tokenizer)
     export(checkpoint, arguments.output, arguments.dtype, tokenizer)
     Screen(stderr=False).line(("EXPORTED", "bold green"), f"  {short_path(path)} to {arguments.output}")
     return 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.report.terminal import Screen
@@ -31,6 +32,8 @@ def dry_run(settings: Settings, world: int | None) -> None:
                     TokenFile(place)
     except TrainprobeError as error:
         screen.field("warning", str(error), style="yellow")
+    if "://" not in (path := config.checkpoint.load_path) and path and not os.path.isdir(os.path.expanduser(path)):
+        screen.field("warning", f"checkpoint.load_path {path} does not exist", style="yellow")
     screen.line()
     rows, ranks = [], layout.world // layout.pp
     for pipeline_rank in range(layout.pp):

@@ -6,7 +6,6 @@ import glob
 import json
 import math
 import os
-import shutil
 import tempfile
 from typing import Any
 
@@ -17,7 +16,7 @@ from safetensors.numpy import save_file
 from trainprobe.errors import TrainprobeError
 from trainprobe.hyperparameters.text import read_text
 from trainprobe.store.checkpoint import Checkpoint, Region, Values, shape_of, whole
-from trainprobe.train.data.tokenizing import TOKENIZER_FILES
+from trainprobe.train.data.tokenizing import copy_tokenizer
 from trainprobe.train.extras import optional_module
 from trainprobe.train.weights import Shapes, is_expert
 
@@ -102,9 +101,8 @@ def export(checkpoint: Checkpoint, folder: str, dtype: str, tokenizer: str | Non
             os.mkdir(built := os.path.join(scratch, "model"))
             _write_weights(checkpoint, built, kind)
             _write_json(built, CONFIG, checkpoint.index.model | {"dtype": dtype, "torch_dtype": dtype})
-            for pattern in TOKENIZER_FILES if tokenizer else ():
-                for path in filter(os.path.isfile, glob.glob(os.path.join(glob.escape(tokenizer or ""), pattern))):
-                    shutil.copyfile(path, os.path.join(built, os.path.basename(path)))
+            if tokenizer:
+                copy_tokenizer(tokenizer, built)
             os.rename(built, os.path.abspath(folder))
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error

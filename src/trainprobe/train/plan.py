@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +33,8 @@ class Plan:
 
     @property
     def model(self) -> dict[str, Any]:
-        return self.config.model.to_hugging_face(self.config.source.seq_length)
+        described, eod = self.config.model.to_hugging_face(self.config.source.seq_length), self.config.source.eod
+        return described | ({"eos_token_id": eod} if described["eos_token_id"] is None and eod >= 0 else {})
 
     def remarks(self) -> list[str]:
         remarks = list(self.start.remarks)
@@ -46,6 +48,8 @@ class Plan:
             remarks.append(
                 f"training takes {needed:,} samples, and the data set has {size:,}; they repeat, unless sizes grows"
             )
+        if any(self.config.source.split[1:]) and len(self.batches) == 1:
+            remarks.append("split holds documents back, and sizes asks for no samples of them, so none is evaluated")
         return remarks
 
 
@@ -100,7 +104,9 @@ def make_plan(config: Config, beside: str, rank: int, world: int) -> Plan:
             held_out = build_dataset(files, source, part, size, seed, cache)
             batches[PARTS[part]] = Batches(held_out, source, layout, rank, min(size, len(held_out)))
     data = {
-        "files": [[len(file.lengths), file.token_count] for file in files],
+        "files": [
+            [len(file.lengths), file.token_count, zlib.crc32(file.document(0)[:4096].tobytes())] for file in files
+        ],
         "weights": source.weights,
         "split": list(source.split),
         "sizes": sizes[0],

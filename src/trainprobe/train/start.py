@@ -24,6 +24,7 @@ class Start:
     load_path: str = ""
     resumed: Checkpoint | None = None  # with the optimizer's state, the step and the position in the data
     remarks: list[str] = field(default_factory=list)
+    is_own: bool = False  # the checkpoint is in this job's save_path
 
     @property
     def step(self) -> int:
@@ -89,10 +90,10 @@ def _resume_own(checkpoint: Checkpoint, location: str, is_asked_for: bool, confi
     _check_fit(checkpoint.shapes(), weight_shapes(config.model), checkpoint.folder, remedy, is_exact=True)
     before = checkpoint.index.model
     for name, value in config.model.to_hugging_face(before.get("max_position_embeddings", 0)).items():
-        if name not in config.model.model_fields_set and before.get(name, value) != value:
+        if name not in {"eos_token_id", *config.model.model_fields_set} and before.get(name, value) != value:
             problem = f"is not set, and is {before[name]} in {checkpoint.folder}"
             raise SettingError(f"model.{name}", f"{problem}; set it, or name that checkpoint in load_path")
-    return Start(checkpoint, location or checkpoint.index.load_path, checkpoint)
+    return Start(checkpoint, location or checkpoint.index.load_path, checkpoint, is_own=True)
 
 
 def _check_fit(stored: Shapes, wanted: Shapes, where: str, remedy: str, *, is_exact: bool) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.report.terminal import short_path
+from trainprobe.store.checkpoint import checkpoints_in
 from trainprobe.train.config.loading import Settings
 from trainprobe.train.data.workers import prefetched
 from trainprobe.train.extras import optional_module
@@ -26,16 +27,20 @@ class Trainer:
     ) -> None:
         if not isinstance(config, str | os.PathLike | Mapping):
             raise TrainprobeError(f"config is {type(config).__name__}; give the path of a YAML file, or a dict")
+        if not isinstance(overrides, Mapping | None):
+            raise TrainprobeError('overrides is no dict; write it as in {"training.steps": 10}')
         self._settings = Settings(config, overrides or {})
         self._config = read_config(self._settings)
 
     def train(self) -> list[Step]:
-        """Returns the steps that it ran."""
+        """Returns the steps that it ran: none, if its checkpoint has finished them all."""
         with self._settings.placing_errors():
             plan = make_plan(self._config, self._settings.folder, *place_in_job())
             if plan.start.resumed and plan.start.step >= self._config.training.steps:
+                finished = f"{short_path(plan.start.resumed.folder)} has finished {plan.start.step} steps already"
+                if not plan.start.is_own:
+                    raise TrainprobeError(f"{finished}; raise training.steps, or set checkpoint.no_load_optim")
                 if plan.rank == 0:
-                    finished = f"{short_path(plan.start.resumed.folder)} has finished {plan.start.step} steps already"
                     notify(f"{finished}; raise training.steps to go on, or choose another --output_dir to start anew")
                 return []
             data = self._config.train_dataset
@@ -46,4 +51,11 @@ class Trainer:
                 optional_module("torch")
                 from trainprobe.train.pytorch.loop import train
 
-                return train(plan, batches)
+                try:
+                    return train(plan, batches)
+                except KeyboardInterrupt:
+                    if plan.rank == 0:
+                        saved = checkpoints_in(self._config.save_path, self._config.checkpoint.prefix)
+                        kept = f"the last checkpoint is {short_path(saved[-1])}" if saved else "nothing is saved yet"
+                        notify(f"stopped; {kept}")
+                    raise

@@ -7,6 +7,7 @@ from typing import Any
 from trainprobe.train.config.section import SettingError
 
 _DATA = "train_dataset.dataloader.config"
+_ANY = "*"
 
 ALIASES = {
     "mode": "context.mode",
@@ -110,7 +111,11 @@ _FIXED: dict[str, dict[str, str]] = {
         "moe_router_load_balancing_type": "seq_aux_loss",
         "moe_router_enable_expert_bias": "false",
         "quantization_config": "",
-        **dict.fromkeys(("torch_dtype", "dtype", "transformers_version", "max_window_layers", "qk_layernorm"), ""),
+        "qk_layernorm": "",
+        "torch_dtype": "float32",
+        "dtype": "float32",
+        # These say nothing of the model, and come along when a config.json is pasted.
+        **dict.fromkeys(("transformers_version", "max_window_layers", "is_llama_config", "_name_or_path"), _ANY),
     },
 }
 FIXED = {
@@ -124,8 +129,8 @@ _REMEDIES = {
     "pretrained_model_dir": "name the folder in checkpoint.load_path",
     "eval_dataset": "validate on a split of train_dataset",
     "parallel_config": "it belongs to graph mode, so use the section parallelism",
-    "model.torch_dtype": "use model.compute_dtype",
-    "model.dtype": "use model.compute_dtype",
+    "model.torch_dtype": "weights are float32, so remove it and see model.compute_dtype",
+    "model.dtype": "weights are float32, so remove it and see model.compute_dtype",
     "model.qk_layernorm": "model_type qwen3 has these norms, and llama has none",
     "model.first_k_dense_replace": "list the dense layers in model.mlp_only_layers",
     "model.add_bias_linear": "use model.attention_bias and model.mlp_bias",
@@ -135,7 +140,9 @@ _REMEDIES = {
 
 def check_fixed(key: str, value: Any) -> None:
     accepted = FIXED[key]
-    if all(_spelled(item) in (*accepted, "") for item in (value if isinstance(value, list) else [value])):
+    if accepted == [_ANY] or all(
+        _spelled(item) in (*accepted, "") for item in (value if isinstance(value, list) else [value])
+    ):
         return
     remedy = _REMEDIES.get(key) or (f"set it to {accepted[0]}, or remove it" if accepted else "remove it")
     raise SettingError(key, f"is not supported{' with this value' if accepted else ''}; {remedy}")

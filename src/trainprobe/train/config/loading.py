@@ -32,6 +32,16 @@ def _keys_of(section: type[Section], prefix: str = "") -> Iterator[str]:
 KEYS = list(_keys_of(Config))
 _KNOWN = {*KEYS, *foreign.ALIASES, *foreign.FIXED}
 _SECTIONS = {key.rsplit(".", depth)[0] for key in _KNOWN for depth in range(1, key.count(".") + 1)}
+_USUAL_WORDS = {
+    "lr": "learning_rate",
+    "min_lr": "lr_end",
+    "batch_size": "local_batch_size",
+    "micro_batch_size": "local_batch_size",
+    "tp": "tensor_parallel",
+    "cp": "context_parallel",
+    "pp": "pipeline_parallel",
+    "ep": "expert_parallel",
+}
 
 
 class Settings:
@@ -59,7 +69,7 @@ class Settings:
 
     def inherit_model(self, described: Mapping[str, Any], path: str) -> None:
         """What a config.json says of the model, where nothing else does."""
-        unused = {"torch_dtype", "dtype", "transformers_version", "max_window_layers", "output_router_logits"}
+        unused = {"torch_dtype", "dtype", "output_router_logits"}
         if not described.get("use_sliding_window"):
             unused.add("sliding_window")
         known = _KNOWN | _SECTIONS
@@ -117,6 +127,8 @@ class Settings:
         rule = str(error["msg"]).removeprefix("Value error, ").removeprefix("Input ").partition(", unable")[0]
         if error["type"] == "missing":
             rule = "should have more items"
+        if self.values[key] is True:  # also what an option with no value gives
+            return SettingError(key, f"{_as_rule(rule)}; give it a value")
         shown = repr(self.values[key]) if isinstance(self.values[key], list | dict) else str(self.values[key])
         return SettingError(key, f"is {shown[:60] or 'empty'}, and {_as_rule(rule)}; correct it")
 
@@ -138,6 +150,7 @@ def _as_rule(message: str) -> str:
 def _nearest(key: str) -> str:
     """A neighbour with a like name, or else a like name anywhere."""
     section, _, name = key[:200].rpartition(".")
+    name = _USUAL_WORDS.get(name, name)
 
     def likeness(other: str) -> float:
         other_section, _, other_name = other.rpartition(".")

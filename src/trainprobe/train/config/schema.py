@@ -122,6 +122,8 @@ class Recompute(Section):
     def parts(self, layers: int) -> dict[int, set[str]]:
         """By layer, the submodules to recompute; "" is the whole layer."""
         if self.mode == "None":
+            if "mode" not in self.model_fields_set and (self.full_recompute_layer or self.select_module):
+                raise SettingError("recompute.mode", "is missing; set it to full or select, or to None for off")
             return {}
         if bool(self.select_module) != (self.mode == "select"):
             raise SettingError("recompute.select_module", "and mode select go together; set both or neither")

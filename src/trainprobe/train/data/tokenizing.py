@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +20,8 @@ from trainprobe.train.extras import optional_module
 from trainprobe.train.hub import local_folder
 
 BYTES = "bytes"
-TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "vocab.json", "merges.txt", "chat_template.jinja"]
+_FILES = ["tokenizer*", "special_tokens_map.json", "vocab.json", "merges.txt", "chat_template.jinja"]
+_USUAL_END = "<|endoftext|>"
 _BATCH_CHARACTERS = 1 << 20
 
 
@@ -37,7 +41,9 @@ class Tokenized:
 
 
 def tokenizer_file(name: str) -> str:
-    path = local_folder(name, TOKENIZER_FILES)
+    if name.lower() == BYTES:
+        raise TrainprobeError("the tokenizer bytes has no files; leave --tokenizer out")
+    path = local_folder(name, _FILES)
     path = os.path.join(path, "tokenizer.json") if os.path.isdir(path) else path
     if not os.path.isfile(path):
         raise TrainprobeError(f"there is no tokenizer at {path}; name a tokenizer.json, its folder, or hf://OWNER/NAME")
@@ -59,8 +65,22 @@ def load_tokenizer(name: str) -> Tokenizer:
     return Tokenizer(
         lambda texts: (encoding.ids for encoding in tokenizer.encode_batch_fast(texts)),
         max(tokenizer.get_vocab().values()) + 1,
-        tokenizer.token_to_id(end) if end else tokenizer.token_to_id("<|endoftext|>"),
+        tokenizer.token_to_id(end or _USUAL_END),
     )
+
+
+def copy_tokenizer(path: str, folder: str) -> None:
+    """GPT-2's leaves its end token to its model's class, which an exported model does not have."""
+    for pattern in _FILES:
+        for file in filter(os.path.isfile, glob.glob(os.path.join(glob.escape(os.path.dirname(path)), pattern))):
+            shutil.copyfile(file, os.path.join(folder, os.path.basename(file)))
+    settings = os.path.join(folder, "tokenizer_config.json")
+    if not _end_token(settings) and load_tokenizer(path).eod is not None:
+        earlier = {}
+        with contextlib.suppress(TrainprobeError, ValueError, TypeError):
+            earlier = dict(json.loads(read_text(settings)))
+        with open(settings, "w", encoding="utf-8") as out:
+            json.dump(earlier | {"eos_token": _USUAL_END}, out)
 
 
 def _end_token(path: str) -> str:

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from trainprobe.train.pytorch.decoder import CausalMask, Decoder, DotProductAttention, visible
+from trainprobe.train.pytorch.exchange import exchange
 
 
 class _StretchMask(CausalMask):
@@ -51,7 +51,8 @@ class _ExchangedAttention(DotProductAttention):
         return self._exchange(super().forward(queries, keys, values, mask), split=1, join=2)
 
     def _exchange(self, x: Tensor, split: int, join: int) -> Tensor:
-        parts = all_to_all_single_autograd(torch.stack(x.chunk(self._mesh.size(), split)), None, None, self._mesh)
+        one_each = [1] * self._mesh.size()
+        parts = exchange(torch.stack(x.chunk(len(one_each), split)), one_each, one_each, self._mesh)
         return torch.cat(parts.unbind(), join)
 
 

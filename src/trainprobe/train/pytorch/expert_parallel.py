@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from trainprobe.train.pytorch.exchange import exchange
 from trainprobe.train.pytorch.experts import Experts, MixtureOfExperts, run_experts, unsorted
 
 
@@ -26,12 +26,12 @@ class _SpreadExperts(nn.Module):
         # [rank, local expert], on the host because it sizes the exchange
         leaving, arriving = torch.stack([counts, arriving]).cpu().view(2, ranks, -1)
         sent, received = leaving.sum(1).tolist(), arriving.sum(1).tolist()
-        rows = all_to_all_single_autograd(rows, received, sent, self._mesh)
+        rows = exchange(rows, sent, received, self._mesh)
         expert_of_row = torch.arange(arriving.shape[1]).repeat(ranks).repeat_interleave(arriving.flatten())
         order = expert_of_row.argsort(stable=True).to(rows.device)
         stacks = (stack.to_local() for stack in (self.gate_proj, self.up_proj, self.down_proj))
         results = run_experts(rows.index_select(0, order), arriving.sum(0).tolist(), *stacks)
-        return all_to_all_single_autograd(unsorted(results, order), sent, received, self._mesh)
+        return exchange(unsorted(results, order), received, sent, self._mesh)
 
 
 def apply_expert_parallel(mixture: MixtureOfExperts, mesh: DeviceMesh) -> None:

@@ -20,7 +20,7 @@ def run_experts(rows: Tensor, counts: list[int], gate: Tensor, up: Tensor, down:
 
 def unsorted(rows: Tensor, order: Tensor) -> Tensor:
     """Undoes rows[order]."""
-    return torch.empty_like(rows).index_copy(0, order, rows)
+    return rows.index_select(0, order.argsort())
 
 
 class Experts(nn.Module):
