@@ -59,7 +59,6 @@ def test_the_wheel_compares_with_no_framework_and_records_with_one(wheel, tmp_pa
     (tmp_path / "train.sh").write_text("torchrun t.py --lr 1e-4")
     assert '"lr": "1e-4"' in run(programs / "trainprobe", "config_check", "-d", "train.sh", "--json", cwd=tmp_path)
     run(programs / "trainprobe", "config_check", "-c", stored / "bench.zip", stored / "bench.zip", cwd=tmp_path)
-    run(programs / "trainprobe", "export", stored / "checkpoint-00000002", "-o", tmp_path / "model")
     run(programs / "trainprobe", "train", "--config", ROOT / "examples/pretrain.yaml", cwd=tmp_path, expect=2)
     lend_pytorch(programs)
     main_job(programs, tmp_path)

@@ -16,7 +16,7 @@ from trainprobe.train.data.cache import Cache
 from trainprobe.train.data.indexed import TokenFile, chunks
 from trainprobe.train.data.samples import Samples
 from trainprobe.train.data.texts import is_text
-from trainprobe.train.data.tokenizing import BYTES, tokenize
+from trainprobe.train.data.tokenizing import tokenize
 
 Dataset = Samples | Blend
 _SURPLUS = 1.005  # Megatron asks each part of a blend for this much more than its share
@@ -71,12 +71,10 @@ def _tokenized(texts: list[str], source: Source, cache: Cache) -> str:
     def build(folder: str) -> None:
         tokenize(texts, os.path.join(folder, "text"), source.tokenizer, eod=source.eod if source.eod >= 0 else None)
 
-    read = texts + (glob.glob(f"{glob.escape(source.tokenizer)}/*.json") or [source.tokenizer]) * (
-        source.tokenizer != BYTES
+    inputs = filter(
+        os.path.isfile, [*texts, source.tokenizer, *sorted(glob.glob(f"{glob.escape(source.tokenizer)}/*.json"))]
     )
-    states = [
-        (os.path.realpath(path), os.path.getsize(path), os.path.getmtime(path)) for path in read if os.path.isfile(path)
-    ]
+    states = [(os.path.realpath(path), os.path.getsize(path), os.path.getmtime(path)) for path in inputs]
     return os.path.join(cache.entry("tokens", [states, source.tokenizer, source.eod], build), "text")
 
 
