@@ -171,7 +171,7 @@ def test_mindspore_transformers_own_command_on_eight_workers(cluster, corpus, tm
     loader = {"type": "BlendedMegatronDatasetDataLoader", "datasets_type": "GPTDataset", "sizes": [1000, 0, 0]}
     loader |= {"column_names": ["input_ids", "labels", "loss_mask", "position_ids"], "shuffle": False, "config": source}
     config = {
-        "model": LLAMA,
+        "model": LLAMA | {"num_hidden_layers": 1},
         "training": {"steps": 10, "local_batch_size": 1, "global_batch_size": 8, "seed": 42},
         "parallelism": {"data_parallel_shard": -1, "data_parallel_shard_strategy": "optim_grads_params"}
         | {f"{kind}_parallel": 1 for kind in ("tensor", "context", "pipeline", "expert")},
@@ -184,7 +184,7 @@ def test_mindspore_transformers_own_command_on_eight_workers(cluster, corpus, tm
         f"run_mindformer.py \\\n--config {cluster.script(yaml.safe_dump(config), 'a.yaml')} \\\n--mode 1",
         8,
     ).finish(0)
-    expected = [step.loss for step in train(config, 1, {"output_dir": tmp_path / "alone"})]
     log = tmp_path / "output/msrun_log/worker_0.log"
     eventually(lambda: "trainprobe export" in log.read_text(), 300)
+    expected = [step.loss for step in train(config, 1, {"output_dir": tmp_path / "alone"})]
     assert list(map(float, losses(log.read_text()))) == pytest.approx(expected, rel=1e-5)
