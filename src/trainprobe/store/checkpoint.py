@@ -60,16 +60,20 @@ def whole(shape: Iterable[int]) -> Region:
     return tuple(slice(0, size) for size in shape)
 
 
+def save_arrays(path: str, arrays: dict[str, Any], metadata: dict[str, str] | None = None) -> None:
+    try:
+        save_file(arrays, path, metadata)
+    except SafetensorError as error:
+        raise OSError(0, str(error)) from error
+    os.chmod(path, os.stat(os.path.dirname(path)).st_mode & 0o666)  # safetensors makes it private
+
+
 def write_pieces(folder: str, file: str, pieces: Mapping[str, tuple[Region, Values]]) -> dict[str, Piece]:
     arrays = {name: np.ascontiguousarray(values) for name, (_, values) in pieces.items() if values.size}
     if arrays:
         os.makedirs(folder, exist_ok=True)
-        try:
-            save_file(arrays, os.path.join(folder, file))
-        except SafetensorError as error:
-            raise OSError(0, str(error)) from error
-        os.chmod(os.path.join(folder, file), os.stat(folder).st_mode & 0o666)  # safetensors makes it private
-        _flush(os.path.join(folder, file))
+        save_arrays(os.path.join(folder, file), arrays)
+        flush(os.path.join(folder, file))
     regions = {name: pieces[name][0] for name in arrays}
     return {
         name: Piece(
@@ -88,13 +92,13 @@ def publish(partial: str, final: str, index: Index, written: Iterable[Mapping[st
                 index.files[piece.file] = os.path.getsize(os.path.join(partial, piece.file))
     with open(os.path.join(partial, INDEX), "w", encoding="utf-8") as file:
         json.dump({"format": FORMAT, "version": VERSION, **vars(index)}, file, default=vars)
-    _flush(os.path.join(partial, INDEX))
-    _flush(partial)
+    flush(os.path.join(partial, INDEX))
+    flush(partial)
     os.rename(partial, final)
-    _flush(os.path.dirname(final))
+    flush(os.path.dirname(final))
 
 
-def _flush(path: str) -> None:
+def flush(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

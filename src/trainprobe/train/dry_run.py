@@ -38,7 +38,7 @@ def dry_run(settings: Settings, world: int | None) -> None:
     rows, ranks = [], layout.world // layout.pp
     for pipeline_rank in range(layout.pp):
         memory = estimate_memory(config, layout, pipeline_rank)
-        layers = [layer for stage in layout.stages[pipeline_rank :: layout.pp] for layer in stage]
+        layers = [layer for stage in layout.stages_of(pipeline_rank) for layer in stage]
         row = {
             "ranks": format_spans(range(pipeline_rank * ranks, (pipeline_rank + 1) * ranks)),
             "layers": format_spans(layers),

@@ -26,7 +26,7 @@ class Memory:
 
 
 def estimate_memory(config: Config, layout: Layout, pipeline_rank: int) -> Memory:
-    model, stages = config.model, layout.stages[pipeline_rank :: layout.pp]
+    model, stages = config.model, layout.stages_of(pipeline_rank)
     layers = [layer for stage in stages for layer in stage]
     width = 2 if model.compute_dtype == "bfloat16" else 4
     is_first, is_last = pipeline_rank == 0, pipeline_rank == layout.pp - 1

@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.hyperparameters.text import read_text
-from trainprobe.store.checkpoint import Checkpoint, Region, Values, shape_of, whole
+from trainprobe.store.checkpoint import Checkpoint, Region, Values, save_arrays, shape_of, whole
 from trainprobe.train.data.tokenizing import copy_tokenizer
 from trainprobe.train.extras import optional_module
-from trainprobe.train.weights import Shapes, is_expert
+from trainprobe.train.weights import Shapes, count_values, is_expert
 
 CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
@@ -49,7 +48,6 @@ def read_config(folder: str) -> dict[str, Any]:
 class PretrainedWeights:
     def __init__(self, folder: str) -> None:
         optional_module("ml_dtypes")  # it gives NumPy bfloat16
-        self.folder = folder
         self._files: dict[str, str] = {}
         self._shapes: Shapes = {}
         paths = glob.glob(f"{glob.escape(folder)}/model*.safetensors") or glob.glob(
@@ -104,9 +102,8 @@ def export(checkpoint: Checkpoint, folder: str, dtype: str, tokenizer: str | Non
             if tokenizer:
                 copy_tokenizer(tokenizer, built)
             os.rename(built, os.path.abspath(folder))
-    except (OSError, SafetensorError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise TrainprobeError(f"cannot write to {folder}: {reason}; choose another folder") from error
+    except OSError as error:
+        raise TrainprobeError(f"cannot write to {folder}: {error.strerror or error}; choose another folder") from error
 
 
 def _write_weights(checkpoint: Checkpoint, folder: str, kind: np.dtype[Any]) -> None:
@@ -128,11 +125,10 @@ def _write_weights(checkpoint: Checkpoint, folder: str, kind: np.dtype[Any]) -> 
             arrays |= (
                 {_expert_name(name, e): part for e, part in enumerate(values)} if is_expert(name) else {name: values}
             )
-        save_file(arrays, os.path.join(folder, file), {"format": "pt"})
-        os.chmod(os.path.join(folder, file), os.stat(folder).st_mode & 0o666)  # safetensors makes it private
+        save_arrays(os.path.join(folder, file), arrays, {"format": "pt"})
         files |= dict.fromkeys(arrays, file)
     if len(groups) > 1:
-        total = sum(map(math.prod, shapes.values())) * kind.itemsize
+        total = count_values(shapes.values()) * kind.itemsize
         _write_json(folder, _INDEX, {"metadata": {"total_size": total}, "weight_map": files})
 
 

@@ -70,6 +70,9 @@ class Layout:
         """Whether any weight's gradient comes from several ranks' tokens."""
         return self.dp * self.cp > 1 or (self.has_experts and self.tp > self.ep)
 
+    def stages_of(self, pipeline_rank: int) -> tuple[range, ...]:
+        return self.stages[pipeline_rank :: self.pp]
+
     def data_rank(self, rank: int) -> int:
         return rank // (self.cp * self.tp) % self.dp
 

@@ -12,7 +12,6 @@ from typing import Any
 from pydantic import ValidationError
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.hyperparameters.documents import MAX_DEPTH
 from trainprobe.hyperparameters.text import read_text
 from trainprobe.train.config import foreign
 from trainprobe.train.config.model import ARCHITECTURES
@@ -32,6 +31,7 @@ def _keys_of(section: type[Section], prefix: str = "") -> Iterator[str]:
 KEYS = list(_keys_of(Config))
 _KNOWN = {*KEYS, *foreign.ALIASES, *foreign.FIXED}
 _SECTIONS = {key.rsplit(".", depth)[0] for key in _KNOWN for depth in range(1, key.count(".") + 1)}
+_NAMES = _KNOWN | _SECTIONS
 _USUAL_WORDS = {
     "lr": "learning_rate",
     "min_lr": "lr_end",
@@ -72,8 +72,7 @@ class Settings:
         unused = {"torch_dtype", "dtype", "output_router_logits"}
         if not described.get("use_sliding_window"):
             unused.add("sliding_window")
-        known = _KNOWN | _SECTIONS
-        model = {key: value for key, value in described.items() if f"model.{key}" in known and key not in unused}
+        model = {key: value for key, value in described.items() if f"model.{key}" in _NAMES and key not in unused}
         if model.get("model_type") == "qwen3":
             model.setdefault("head_dim", 128)
         with self.placing_errors(path):
@@ -84,12 +83,10 @@ class Settings:
                     self.values[key], self._places[key] = value, path
 
     def _leaves(self, tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-        if prefix.count(".") > MAX_DEPTH:
-            raise SettingError(prefix[:60], f"is nested more than {MAX_DEPTH} deep; flatten it")
         for name, value in tree.items():
             key = prefix + plain_key(name)
             section, _, rest = key.partition(".")
-            if key not in _KNOWN | _SECTIONS and section not in foreign.SWITCHES:
+            if key not in _NAMES and section not in foreign.SWITCHES:
                 raise SettingError(key, f"is not a setting; did you mean {_nearest(key)}?")
             if value is None or (isinstance(value, str) and value == "None" and key != "recompute.mode"):
                 continue
@@ -121,7 +118,7 @@ class Settings:
     def _explain(self, error: Mapping[str, Any]) -> SettingError:
         names = [str(name) for name in error["loc"]]
         key = ".".join(names)
-        if error["type"] == "missing" and key in _KNOWN | _SECTIONS:
+        if error["type"] == "missing" and key in _NAMES:
             return SettingError(key, "is missing; add it, as in examples/pretrain.yaml")
         key = next(start for count in range(len(names), 0, -1) if (start := ".".join(names[:count])) in _KNOWN)
         rule = str(error["msg"]).removeprefix("Value error, ").removeprefix("Input ").partition(", unable")[0]

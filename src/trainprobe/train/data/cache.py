@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.store.checkpoint import flush
 from trainprobe.train.data.indexed import Array
 
 _VERSION = 1
@@ -43,8 +44,7 @@ class Cache:
             os.mkdir(built := os.path.join(scratch, "entry"))
             build(built)
             for name in os.listdir(built):
-                with open(os.path.join(built, name), "rb") as file:
-                    os.fsync(file)
+                flush(os.path.join(built, name))
             try:
                 os.rename(built, path)
             except OSError:

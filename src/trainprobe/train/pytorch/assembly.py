@@ -25,7 +25,7 @@ def build_stages(config: Config, world: World) -> list[Decoder]:
     sequence = world.sequence if layout.has_experts and layout.cp * layout.tp > 1 else None
     recomputed = config.recompute.parts(config.model.num_hidden_layers)
     stages = []
-    for layers in layout.stages[layout.pipeline_rank(world.rank) :: layout.pp]:
+    for layers in layout.stages_of(layout.pipeline_rank(world.rank)):
         with torch.device("meta"):
             decoder = Decoder(config.model, layers)
         if layout.tp > 1:
