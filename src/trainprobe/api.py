@@ -30,16 +30,18 @@ def record(
     tensors: bool | str | Iterable[str] = False,
     seed: int | None = None,
     dropout: bool = True,
+    shards: str | Iterable[str] = (),
     overwrite: bool = False,
 ) -> Iterator[None]:
     """Record the training inside the `with` block, as `trainprobe record` would.
 
     Steps count from the start of the block. `tensors` is True, or globs of module paths. A `seed` also
-    turns on deterministic kernels, which stay on afterwards.
+    turns on deterministic kernels, which stay on afterwards. `shards` are hints, as `--shard` takes them.
     """
     globs = ["*"] if tensors is True else [tensors] if isinstance(tensors, str) else list(tensors or ())
     chosen_ranks = None if ranks is None else parse_spans(ranks, "ranks")
-    settings = Settings(os.fspath(run), parse_spans(steps, "steps"), chosen_ranks, level, globs, seed, dropout)
+    hints = [shards] if isinstance(shards, str) else list(shards)
+    settings = Settings(os.fspath(run), parse_spans(steps, "steps"), chosen_ranks, level, globs, seed, dropout, hints)
     try:
         torch = __import__("torch")
     except ImportError as error:

@@ -23,6 +23,7 @@ class Settings:
     tensors: list[str] = dataclasses.field(default_factory=list)
     seed: int | None = None
     dropout: bool = True
+    shards: list[str] = dataclasses.field(default_factory=list)  # hints, as `record --shard` takes them
 
     def __post_init__(self) -> None:
         if self.level not in (None, *LEVELS):

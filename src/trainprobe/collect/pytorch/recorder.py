@@ -24,6 +24,7 @@ from trainprobe.collect.pytorch.names import Names
 from trainprobe.collect.pytorch.tape import Tape
 from trainprobe.collect.pytorch.updates import Updates
 from trainprobe.collect.pytorch.whole import WholeWriter
+from trainprobe.collect.settings import Settings
 from trainprobe.store.folder import Folder
 from trainprobe.store.schema import MAX_CALLS_PER_STEP, Kind
 from trainprobe.store.tables import write_step
@@ -37,7 +38,7 @@ class Recorder:
         self,
         folder: Folder,
         level: str,
-        globs: list[str],
+        settings: Settings,
         names: Names,
         carried: dict[int, Memory],
         on_failure: Callable[[Exception], None],
@@ -47,6 +48,7 @@ class Recorder:
         self._lock = threading.RLock()  # backward runs a thread per device
         self._open = True
         self.level = level
+        globs = settings.tensors
         self.tape = tape = Tape(
             Ledger(carried),
             WholeWriter(folder.write),

@@ -157,7 +157,7 @@ class Session:
         if settings.wants_step(step):
             self._names.refresh()
             folder = self._folder.child(f"step{step}")
-            self.recorder = Recorder(folder, self._level, settings.tensors, self._names, self._carried, self._fail)
+            self.recorder = Recorder(folder, self._level, settings, self._names, self._carried, self._fail)
         elif step:
             self.configuration.close()
         self._shutdown.guard_sigterm(self.recorder is not None)
