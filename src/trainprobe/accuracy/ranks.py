@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 from trainprobe.accuracy.elements import element_statistics
 from trainprobe.accuracy.judge import judge_step
+from trainprobe.accuracy.mapping import Mapping, infer_mapping
+from trainprobe.accuracy.mapping_renames import rename_benchmark
 from trainprobe.accuracy.origins import Origin
 from trainprobe.accuracy.precision import Precision
 from trainprobe.accuracy.side import Side
@@ -20,11 +22,24 @@ from trainprobe.store.whole import WholeTensors
 
 
 def compare_rank(
-    rank: int, bench: Worker, target: Worker, tolerance: float, on_row: Callable[[Row], None] | None = None
+    rank: int,
+    bench: Worker,
+    target: Worker,
+    tolerance: float,
+    on_row: Callable[[Row], None] | None = None,
+    mapping: Mapping | None = None,
 ) -> Tally:
+    """`mapping` is what the user has stated; the rest of the pairing is inferred."""
     tally = Tally(rank, tolerance)
+    mapping, known = mapping or Mapping(), set[str]()
     for number in sorted(bench.steps.keys() & target.steps.keys()):
-        _compare_step(number, Step(bench.steps[number]), Step(target.steps[number]), tally, on_row)
+        ours, theirs = Step(bench.steps[number]), Step(target.steps[number])
+        if not known.issuperset(theirs.tensors.name):  # a later step may use an expert for the first time
+            known.update(theirs.tensors.name)
+            mapping = infer_mapping(ours, theirs, mapping)
+        rename_benchmark(ours, theirs, mapping)
+        _compare_step(number, ours, theirs, tally, on_row)
+        del ours, theirs  # before the next step is read
     return tally
 
 

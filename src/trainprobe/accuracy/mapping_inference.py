@@ -1,0 +1,215 @@
+"""Pairing the modules and weights of two runs that name them differently.
+
+Weights pair by their values, then by their order of use. Modules pair by the weights that they use, then by their
+place among their siblings.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Iterable
+
+from trainprobe.accuracy.distance import GROSS, distance
+from trainprobe.accuracy.operators import canonical
+from trainprobe.accuracy.sequences import align
+from trainprobe.store.schema import Kind, Phase, Role
+from trainprobe.store.step import Step
+
+Names = dict[str, str]  # from the target's to the benchmark's
+_SAME_VALUES = 0.05  # far above any rounding, and far below the distance between two random draws
+_NEARBY = 64
+
+
+@dataclasses.dataclass
+class _Module:
+    """A module's first call."""
+
+    path: str
+    call: int
+    parent: str | None
+    last_call: int
+    weights: set[str] = dataclasses.field(default_factory=set)
+
+
+class _Model:
+    """One run's modules and weights, each in order of first use."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.modules: dict[str, _Module] = {}
+        self.weights: dict[str, int] = {}
+        calls, tensors = step.calls, step.tensors
+        for call in range(calls.count):
+            if calls.forward[call] >= 0:
+                continue
+            parent = calls.module[calls.parent[call]] if calls.parent[call] >= 0 else None
+            if calls.kind[call] == Kind.MODULE:
+                self.modules.setdefault(calls.module[call], _Module(calls.module[call], call, parent, call))
+                continue
+            used = {tensors.name[t]: t for t in calls.inputs[call] if tensors.name[t] and tensors.call[t] < 0}
+            for name, tensor in used.items():
+                self.weights.setdefault(name, tensor)
+            outer = calls.parent[call] if calls.phase[call] == Phase.FORWARD else -1
+            while outer >= 0:
+                module = self.modules.get(calls.module[outer])
+                if module is not None and module.call == outer:
+                    module.last_call = call
+                    module.weights.update(used)
+                outer = calls.parent[outer]
+
+    def outline(self, weight: str) -> Hashable:
+        """What a fingerprint needs to be comparable. Axes of length 1 are one framework's habit."""
+        tensors, tensor = self.step.tensors, self.weights[weight]
+        return tensors.role[tensor] is Role.BUFFER, tuple(length for length in tensors.shape[tensor] if length != 1)
+
+    def result(self, module: _Module) -> int:
+        outputs = self.step.calls.outputs[module.call]
+        return outputs[0] if outputs else -1
+
+
+def infer_names(
+    bench: Step, target: Step, rename: Callable[[str], str], pinned: Collection[str]
+) -> tuple[Names, Names]:
+    """The pairs of modules and of weights. `rename` applies the user's file, which names the `pinned` ones."""
+    if _share_names(bench, target, rename):
+        return {}, {}
+    ours, theirs = _Model(bench), _Model(target)
+    weights = _pair_weights(ours, theirs, _stated(ours.weights, theirs.weights, rename, pinned))
+    modules = _ModulePairs(ours, theirs, weights, _stated(ours.modules, theirs.modules, rename, pinned)).found
+    if all(name == other for name, other in modules.items()):
+        return {}, weights
+    return {path: modules[path] for path in theirs.modules if path in modules and (path or modules[path])}, weights
+
+
+def _share_names(bench: Step, target: Step, rename: Callable[[str], str]) -> bool:
+    """If one run has all of the other's weights by name, values that differ are a finding and not a hint."""
+    ours, theirs = set(bench.tensors.name) - {""}, {rename(name) for name in set(target.tensors.name) if name}
+    return ours <= theirs or theirs <= ours
+
+
+def _stated(
+    ours: Collection[str], theirs: Iterable[str], rename: Callable[[str], str], pinned: Collection[str]
+) -> Names:
+    return {name: rename(name) for name in theirs if (name in pinned or rename(name) != name) and rename(name) in ours}
+
+
+def _is_near(ours: _Model, b: int, theirs: _Model, t: int, limit: float) -> bool:
+    gap = distance(ours.step.tensors, b, theirs.step.tensors, t) if min(b, t) >= 0 else None
+    return gap is not None and gap.relative < limit
+
+
+def _pair_weights(ours: _Model, theirs: _Model, stated: Names) -> Names:
+    pairs = dict(stated)
+
+    def is_equal(bench_name: str, name: str) -> bool:
+        return _is_near(ours, ours.weights[bench_name], theirs, theirs.weights[name], _SAME_VALUES)
+
+    # A name that both runs have, for the same values or in a module that both have, needs no search.
+    for name in theirs.weights.keys() & ours.weights.keys() - pairs.keys() - set(pairs.values()):
+        if is_equal(name, name):
+            pairs[name] = name
+    taken = set(pairs.values())
+    left, right = [n for n in ours.weights if n not in taken], [n for n in theirs.weights if n not in pairs]
+
+    def score(i: int, j: int) -> float:
+        if ours.outline(left[i]) != theirs.outline(right[j]):
+            return 0.0
+        return 1.0 + 4 * is_equal(left[i], right[j]) + (left[i] == right[j])
+
+    keys = [[_rough_key(model, name) for name in names] for model, names in ((ours, left), (theirs, right))]
+    in_order = {right[j]: left[i] for i, j in align(keys[0], keys[1], score)}
+    pairs |= {name: other for name, other in in_order.items() if is_equal(other, name)}
+    # A port may compute its keys before its queries.
+    taken = set(pairs.values())
+    free: dict[Hashable, list[str]] = collections.defaultdict(list)
+    for name in left:
+        if name not in taken:
+            free[ours.outline(name)].append(name)
+    for name in (name for name in right if name not in pairs):
+        candidates = free[theirs.outline(name)]
+        if other := next((other for other in candidates[:_NEARBY] if is_equal(other, name)), None):
+            pairs[name] = other
+            candidates.remove(other)
+    taken = set(pairs.values())
+    return pairs | {name: other for name, other in in_order.items() if name not in pairs and other not in taken}
+
+
+def _rough_key(model: _Model, weight: str) -> Hashable:
+    tensors, tensor = model.step.tensors, model.weights[weight]
+    return model.outline(weight), f"{tensors.norm[tensor]:.3e}", f"{tensors.sketch[tensor, 0]:.1e}"
+
+
+class _ModulePairs:
+    def __init__(self, ours: _Model, theirs: _Model, weights: Names, stated: Names) -> None:
+        self._ours, self._theirs = ours, theirs
+        self.found = dict(stated)
+        paired = set(weights.values())
+        nests: dict[frozenset[str], tuple[list[_Module], list[_Module]]] = collections.defaultdict(lambda: ([], []))
+        for module in ours.modules.values():
+            nests[frozenset(module.weights & paired)][0].append(module)
+        for module in theirs.modules.values():
+            nests[frozenset(weights[name] for name in module.weights if name in weights)][1].append(module)
+        # Modules that use the same weights are wrappers of each other, or share a weight.
+        self._pair_in_order([nest for used, nest in nests.items() if used])
+        siblings: dict[str | None, tuple[list[_Module], list[_Module]]] = collections.defaultdict(lambda: ([], []))
+        identity = {path: path for path in self.found.values()}
+        for side, (model, names) in enumerate(((ours, identity), (theirs, self.found))):
+            for module in nests[frozenset()][side]:
+                siblings[_paired_ancestor(model, module, names)][side].append(module)
+        self._pair_in_order(list(siblings.values()), weightless=True)
+
+    def _pair_in_order(self, groups: list[tuple[list[_Module], list[_Module]]], *, weightless: bool = False) -> None:
+        taken = set(self.found.values())
+        for left, right in groups:
+            self._align(
+                [m for m in left if m.path not in taken], [m for m in right if m.path not in self.found], weightless
+            )
+
+    def _align(self, left: list[_Module], right: list[_Module], weightless: bool) -> None:
+        def score(i: int, j: int) -> float:
+            return self._likeness(left[i], right[j], weightless)
+
+        # No key is equal, so that every pair is weighed.
+        for i, j in align(range(-len(left), 0), range(len(right)), score):
+            self.found[right[j].path] = left[i].path
+
+    def _likeness(self, first: _Module, second: _Module, weightless: bool) -> float:
+        ours, theirs = self._ours, self._theirs
+        b, t = ours.result(first), theirs.result(second)
+        if min(b, t) < 0 or ours.step.tensors.shape[b] != theirs.step.tensors.shape[t]:
+            return 0.0
+        classes = (model.step.calls.op[module.call] for model, module in ((ours, first), (theirs, second)))
+        is_alike = len({canonical(name).rpartition(".")[2].lower() for name in classes}) == 1
+        agrees = _is_near(ours, b, theirs, t, GROSS)
+        # A result that the other run has elsewhere shows that the modules end at different places.
+        if _lies_elsewhere(ours, b, theirs, second) or _lies_elsewhere(theirs, t, ours, first):
+            return 0.0
+        if weightless and not (is_alike or _is_near(ours, b, theirs, t, _SAME_VALUES)):
+            return 0.0
+        return 1.0 + 4 * agrees + 2 * is_alike + (first.path == second.path) + (not first.path) * (not second.path)
+
+
+def _lies_elsewhere(model: _Model, tensor: int, other: _Model, module: _Module) -> bool:
+    """Whether a tensor near the end of `module` is far closer to `tensor` than the module's own result is."""
+    calls = other.step.calls
+    own = distance(model.step.tensors, tensor, other.step.tensors, other.result(module))
+    if own is None or own.relative < 1e-4:
+        return False
+    limit = min(_SAME_VALUES, own.relative / 30)
+    nearby = range(max(module.call, module.last_call - _NEARBY), min(calls.count, module.last_call + _NEARBY))
+    return any(
+        _is_near(model, tensor, other, candidate, limit)
+        for call in nearby
+        if calls.phase[call] == Phase.FORWARD
+        for candidate in calls.outputs[call]
+    )
+
+
+def _paired_ancestor(model: _Model, module: _Module, names: Names) -> str | None:
+    """By the benchmark's name."""
+    seen, path = {module.path}, module.parent
+    while path is not None and path not in names and path not in seen:
+        seen.add(path)
+        path = model.modules[path].parent if path in model.modules else None
+    return names.get(path) if path is not None else None
