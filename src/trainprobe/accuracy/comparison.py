@@ -3,102 +3,136 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 import os
-from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import Executor
-from typing import Any, Literal
+from collections.abc import Callable, Hashable
+from typing import Any
 
 from trainprobe.accuracy.distance import GROSS
-from trainprobe.accuracy.exchanges import unexplained_exchanges
+from trainprobe.accuracy.exchanges import Exchanges
+from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.origins import Cause, Origin
+from trainprobe.accuracy.pools import OpenPool, no_pool
 from trainprobe.accuracy.ranks import compare_rank
+from trainprobe.accuracy.result import Comparison
 from trainprobe.accuracy.table import Row
-from trainprobe.accuracy.tally import Counts, Tally
+from trainprobe.accuracy.tally import Counts, Loss, Tally
 from trainprobe.errors import TrainprobeError
-from trainprobe.findings import Finding, strict_json, worst_first
+from trainprobe.findings import Finding, worst_first
 from trainprobe.spans import format_spans
-from trainprobe.store.reader import Run, open_run
+from trainprobe.store.reader import Run, Worker, open_run
+
+__all__ = ["DEFAULT_TOLERANCE", "Comparison", "compare_runs"]
 
 DEFAULT_TOLERANCE = 5e-7
 _ENOUGH_COMPARED = 0.9
 _LISTED_ORIGINS = 10
 _SPREAD_POINTS = 5
-
-Verdict = Literal["match", "diverged", "inconclusive"]
-
-
-@dataclasses.dataclass
-class Comparison:
-    """`verdict`, `origin`, `findings` and `to_json()` are what `trainprobe compare --json` prints."""
-
-    verdict: Verdict
-    findings: list[Finding]
-    compared: dict[str, Any]
-    losses: list[dict[str, Any]]
-    spread: list[dict[str, Any]]
-    first_origin: Origin | None
-    runs: tuple[Run, Run] = dataclasses.field(repr=False)
-
-    @property
-    def origin(self) -> dict[str, Any] | None:
-        return self.first_origin.summary() if self.first_origin is not None else None
-
-    def to_json(self) -> dict[str, Any]:
-        findings = [finding.to_json() for finding in self.findings]
-        extras = {"compared": self.compared, "losses": self.losses, "spread": self.spread}
-        return {"verdict": self.verdict, "origin": self.origin, "findings": findings, **strict_json(extras)}
+_KEPT = 200  # of distinct origins and remarks, over all ranks
 
 
 def compare_runs(
     bench_path: str | os.PathLike[str],
-    target_path: str | os.PathLike[str],
+    target_path: str | os.PathLike[str] | None,
     *,
     tolerance: float = DEFAULT_TOLERANCE,
-    executor: Callable[[int], Executor] | None = None,
+    mapping: Mapping | None = None,
+    executor: OpenPool | None = None,
     on_row: Callable[[Row], None] | None = None,
 ) -> Comparison:
-    """`executor` makes a pool for so many ranks. Rows for `on_row` are made in this process."""
+    """With no target, a run's ranks are checked against each other."""
     if not 0 <= tolerance < math.inf:
         raise TrainprobeError(f"tolerance {tolerance} is not a relative error; give one such as 1e-4")
-    bench, target = open_run(bench_path), open_run(target_path)
-    ranks = sorted(bench.workers.keys() & target.workers.keys())
-    work = (
-        ranks,
-        [bench.workers[r] for r in ranks],
-        [target.workers[r] for r in ranks],
-        itertools.repeat(tolerance),
-    )
-    if executor is not None and on_row is None and len(ranks) > 2:
-        with executor(len(ranks)) as pool:
-            tallies = list(pool.map(compare_rank, *work))
-    else:
-        tallies = list(map(compare_rank, *work, itertools.repeat(on_row)))
-    return _conclude(bench, target, tallies)
+    bench, open_pool = open_run(bench_path), executor or no_pool
+    assert target_path is not None
+    target = open_run(target_path)
+    ranks, total = sorted(bench.workers.keys() & target.workers.keys()), _Total()
+    jobs = ((rank, bench.workers[rank], target.workers[rank], tolerance, mapping, on_row is not None) for rank in ranks)
+    with open_pool(len(ranks)) as pool:
+        if pool.executor is None:
+            for rank, ours, theirs, *_ in jobs:
+                total.add(compare_rank(rank, ours, theirs, tolerance, on_row, mapping))
+        else:
+            for tally, rows in pool.map(_compare_elsewhere, jobs):
+                total.add(tally)
+                for row in rows if on_row else ():
+                    on_row(row)  # type: ignore[misc]
+    return _conclude(bench, target, total)
 
 
-def _conclude(bench: Run, target: Run, tallies: list[Tally]) -> Comparison:
-    counts = Counts()
-    for tally in tallies:
-        counts.add(tally.counts)
-    origins = _in_order(tallies)
+def _compare_elsewhere(
+    rank: int, bench: Worker, target: Worker, tolerance: float, mapping: Mapping | None, wants_rows: bool
+) -> tuple[Tally, list[Row]]:
+    rows: list[Row] = []
+    return compare_rank(rank, bench, target, tolerance, rows.append if wants_rows else None, mapping), rows
+
+
+class _Total:
+    """The ranks' tallies, folded in one at a time."""
+
+    def __init__(self) -> None:
+        self.ranks: list[int] = []
+        self.counts = Counts()
+        self.mapping = Mapping()
+        self.largest_output_error = 0.0
+        self.losses: list[Loss] = []
+        self.spread: list[tuple[str, int, float]] = []
+        # The ranks of one job mostly say the same.
+        self.doubts: dict[Hashable, Finding] = {}
+        self.remarks: dict[Hashable, Finding] = {}
+        self._origins: dict[Hashable, Origin] = {}
+        self._exchanges = Exchanges()
+        self._shown: tuple[bool, tuple[int, int, int]] | None = None
+
+    def add(self, tally: Tally) -> None:
+        self.ranks.append(tally.rank)
+        self.counts.add(tally.counts)
+        self.mapping.modules |= tally.mapping.modules
+        self.mapping.weights |= tally.mapping.weights
+        self.largest_output_error = max(self.largest_output_error, tally.largest_output_error)
+        for kept, findings in ((self.doubts, tally.doubts.values()), (self.remarks, tally.remarks.values())):
+            for finding in findings:
+                if len(kept) < _KEPT:
+                    kept.setdefault((finding.code, finding.message), finding)
+        for exchange in tally.exchanges:
+            self._exchanges.add(exchange)
+        for origin in tally.origins.values():
+            known = self._origins.get(origin.identity, origin)
+            first = self._origins[origin.identity] = min(known, origin, key=lambda found: found.order)
+            first.evidence["ranks"] = [*known.evidence.get("ranks", []), origin.rank]
+        if len(self._origins) > _KEPT:
+            self._origins = dict(sorted(self._origins.items(), key=lambda item: item[1].order)[:_KEPT])
+        # The losses and the spread are those of the rank where it began, if that rank has any.
+        earliest = min(((not found.is_fault, found.order) for found in tally.origins.values()), default=None)
+        is_first = earliest is not None and (self._shown is None or earliest < self._shown)
+        if is_first:
+            self._shown, self.spread = earliest, tally.spread
+        if tally.losses and (is_first or not self.losses):
+            self.losses = tally.losses
+
+    def origins(self) -> list[Origin]:
+        """Earliest first, without those that a collective brought from another rank."""
+        origins = sorted([*self._origins.values(), *self._exchanges.unexplained()], key=lambda found: found.order)
+        for origin in origins:
+            origin.evidence.setdefault("ranks", [origin.rank])
+        return [origin for origin in origins if origin.cause is not Cause.EXCHANGE or origin is origins[0]]
+
+
+def _conclude(bench: Run, target: Run, total: _Total) -> Comparison:
+    counts, origins = total.counts, total.origins()
     faults = [origin for origin in origins if origin.is_fault]
     doubts = [origin.finding("warning") for origin in origins if not origin.is_fault][:1]
-    doubts += _once(finding for tally in tallies for finding in tally.doubts.values())
     gaps, remarks = _what_was_left_out(bench, target)
-    doubts += gaps
+    doubts += [*total.doubts.values(), *gaps]
     if not origins and not gaps:
-        doubts += _unaccounted(counts, tallies)
-    remarks += _once(finding for tally in tallies for finding in tally.remarks.values())
+        doubts += _unaccounted(counts, total.largest_output_error)
+    remarks += total.remarks.values()
     errors = [origin.finding("error") for origin in faults[:_LISTED_ORIGINS]]
     if any(origin.cause is Cause.MODE for origin in faults):
         remarks = [finding for finding in remarks if finding.code != Cause.MODE.value]
-    first = faults[0] if faults else None
-    shown = next((tally for tally in tallies if first and tally.rank == first.rank), tallies[0] if tallies else None)
-    steps = {s for t in tallies for s in bench.workers[t.rank].steps.keys() & target.workers[t.rank].steps.keys()}
+    steps = {s for rank in total.ranks for s in bench.workers[rank].steps.keys() & target.workers[rank].steps.keys()}
     compared = {
-        "ranks": [tally.rank for tally in tallies],
+        "ranks": total.ranks,
         "steps": sorted(steps),
         "tensors": counts.tensors,
         "paired_calls": counts.paired,
@@ -115,32 +149,12 @@ def _conclude(bench: Run, target: Run, tallies: list[Tally]) -> Comparison:
         "diverged" if faults else "inconclusive" if doubts else "match",
         worst_first([*errors, *doubts, *remarks]),
         compared,
-        [dataclasses.asdict(loss) for loss in shown.losses] if shown else [],
-        _spread(shown.spread) if shown and origins else [],
-        first,
+        [dataclasses.asdict(loss) for loss in total.losses],
+        _spread(total.spread) if origins else [],
+        faults[0] if faults else None,
         (bench, target),
+        mapping=total.mapping,
     )
-
-
-def _in_order(tallies: list[Tally]) -> list[Origin]:
-    """Every rank's origins, earliest first, without those that a collective brought from another rank."""
-    origins = [origin for tally in tallies for origin in tally.origins.values()] + unexplained_exchanges(tallies)
-    distinct: dict[Hashable, Origin] = {}
-    for origin in sorted(origins, key=lambda origin: (origin.step, origin.position, origin.rank)):
-        if origin.cause is Cause.EXCHANGE and distinct:
-            continue
-        first = distinct.setdefault(origin.identity, origin)
-        if origin.rank not in first.evidence.setdefault("ranks", []):
-            first.evidence["ranks"].append(origin.rank)
-    return list(distinct.values())
-
-
-def _once(findings: Iterable[Finding]) -> list[Finding]:
-    """The ranks of one job mostly say the same."""
-    distinct: dict[Hashable, Finding] = {}
-    for finding in findings:
-        distinct.setdefault((finding.code, finding.message), finding)
-    return list(distinct.values())
 
 
 def _what_was_left_out(bench: Run, target: Run) -> tuple[list[Finding], list[Finding]]:
@@ -168,7 +182,7 @@ def _what_was_left_out(bench: Run, target: Run) -> tuple[list[Finding], list[Fin
     return doubts, remarks
 
 
-def _unaccounted(counts: Counts, tallies: list[Tally]) -> list[Finding]:
+def _unaccounted(counts: Counts, error: float) -> list[Finding]:
     """No origin was found. That is a match only if enough was compared, and the results do agree."""
     shares = [
         done / total if total else 0.0
@@ -177,7 +191,6 @@ def _unaccounted(counts: Counts, tallies: list[Tally]) -> list[Finding]:
     if not counts.tensors or max(shares) < _ENOUGH_COMPARED or min(shares) < 1 - _ENOUGH_COMPARED:
         message = f"only {shares[0]:.0%} of the benchmark's model and {shares[1]:.0%} of the target's could be compared"
         return [Finding("warning", "nothing-comparable", message, "Check that both runs train the same model.")]
-    error = max(tally.largest_output_error for tally in tallies)
     if error > GROSS:
         size = f"by {error:.1e}" if math.isfinite(error) else "in kind"
         message = f"the model's outputs differ {size}, though no single call stands out"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import dataclasses
 import math
 from collections.abc import Hashable
 
@@ -12,7 +12,7 @@ from trainprobe.accuracy.operators import canonical
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.regions import Regions
 from trainprobe.accuracy.step_pair import MARGIN, Link, StepPair
-from trainprobe.accuracy.tally import Exchange, Tally
+from trainprobe.accuracy.tally import Exchange
 from trainprobe.store.schema import Kind
 from trainprobe.store.step import parse_arguments
 
@@ -26,7 +26,7 @@ def note_exchange(
     parts = [n for n, name in zip(theirs, target.calls.input_names[t], strict=False) if name != "parameter"]
     rounding = pair.precision.allowed(bench.dtypes(ours), target.dtypes(parts))
     explained = sum(target.error(part) + 2 * rounding * target.tensors.norm[part] for part in parts)
-    exchange = Exchange(_key(pair, t), explained, 0.0, None)
+    exchange = Exchange(*_key(pair, t), explained, 0.0, None)
     if gaps:
         link, gap = max(gaps, key=lambda found: found[1].absolute)
         exchange.error = gap.absolute / gap.doubt
@@ -38,24 +38,49 @@ def note_exchange(
     pair.tally.exchanges.append(exchange)
 
 
-def _key(pair: StepPair, t: int) -> Hashable:
+def _key(pair: StepPair, t: int) -> tuple[Hashable, int]:
+    """With the number of ranks that take part, or 0 if that is not known."""
     calls = pair.target.calls
     if calls.kind[t] == Kind.GRADIENT:
-        return pair.number, calls.micro_step[t], calls.output_names[t]
+        return (pair.number, calls.micro_step[t], calls.output_names[t]), 0
     if canonical(calls.op[t]) in ("send", "recv"):
-        return pair.number
+        return pair.number, 0
     values = parse_arguments(calls.args[t])
-    return pair.number, str(values.get("sequence")), str(values.get("group"))
+    group = str(values.get("group"))
+    return (pair.number, str(values.get("sequence")), group), group_size(group)
 
 
-def unexplained_exchanges(tallies: list[Tally]) -> list[Origin]:
-    """Those whose error no rank's input brought in."""
-    exchanges = [exchange for tally in tallies for exchange in tally.exchanges]
-    explained: dict[Hashable, float] = collections.defaultdict(float)
-    for exchange in exchanges:
-        explained[exchange.key] += exchange.explained
-    return [
-        exchange.origin
-        for exchange in exchanges
-        if exchange.origin is not None and exchange.error > MARGIN * explained[exchange.key] < math.inf
-    ]
+def group_size(group: str) -> int:
+    """A group is written as 0,1,2,3 or, if it is large, as 0..63/64."""
+    count = group.rpartition("/")[2]
+    return int(count) if "/" in group and count.isdecimal() else group.count(",") + 1 if "," in group else 0
+
+
+class Exchanges:
+    """Joins the ranks' views. A collective is forgotten once its whole group has been read."""
+
+    def __init__(self) -> None:
+        self._open: dict[Hashable, tuple[Exchange, int]] = {}
+        self._unexplained: dict[Hashable, Origin] = {}
+
+    def add(self, exchange: Exchange) -> None:
+        joined, count = self._open.pop(exchange.key, (None, 0))
+        if joined is not None:
+            worst = max(joined, exchange, key=lambda view: (view.origin is not None, view.error))
+            exchange = dataclasses.replace(worst, explained=joined.explained + exchange.explained)
+        if count + 1 == exchange.members:
+            self._judge(exchange)
+        else:
+            self._open[exchange.key] = exchange, count + 1
+
+    def unexplained(self) -> list[Origin]:
+        """Those whose error no rank's input brought in."""
+        while self._open:
+            self._judge(self._open.popitem()[1][0])
+        return list(self._unexplained.values())
+
+    def _judge(self, exchange: Exchange) -> None:
+        origin = exchange.origin
+        if origin is not None and exchange.error > MARGIN * exchange.explained < math.inf:
+            known = self._unexplained.get(origin.identity, origin)
+            self._unexplained[origin.identity] = min(known, origin, key=lambda found: found.order)

@@ -143,6 +143,10 @@ class Origin:
         """The same line in another layer, step or rank is the same fault; a wrong mode is one fault anywhere."""
         return self.cause if self.cause is Cause.MODE else (self.cause, self.phase, self.op, self.file, self.line)
 
+    @property
+    def order(self) -> tuple[int, int, int]:
+        return self.step, self.position, self.rank
+
     def summary(self) -> dict[str, Any]:
         """The `origin` object of the JSON contract. An error that has no size, such as a NaN, is null."""
         place = {name: getattr(self, name) for name in ("phase", "step", "rank", "module", "op", "file", "line")}

@@ -36,7 +36,7 @@ def compare_rank(
         ours, theirs = Step(bench.steps[number]), Step(target.steps[number])
         if not known.issuperset(theirs.tensors.name):  # a later step may use an expert for the first time
             known.update(theirs.tensors.name)
-            mapping = infer_mapping(ours, theirs, mapping)
+            mapping = tally.mapping = infer_mapping(ours, theirs, mapping)
         rename_benchmark(ours, theirs, mapping)
         _compare_step(number, ours, theirs, tally, on_row)
         del ours, theirs  # before the next step is read

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable
 
+from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.origins import Origin
 from trainprobe.accuracy.weights import WeightHistory
 from trainprobe.findings import Finding
@@ -18,6 +19,7 @@ class Exchange:
     """One rank's view of a collective. It can be judged only beside the other ranks'."""
 
     key: Hashable
+    members: int
     explained: float  # by this rank's input
     error: float
     origin: Origin | None  # if this rank's input alone does not explain the error
@@ -62,6 +64,7 @@ class Tally:
     parted: bool = False  # the runs took different numbers of updates
     largest_output_error: float = 0.0
     escaped: float = 0.0  # the largest relative error among values that Python has taken out of tensors
+    mapping: Mapping = dataclasses.field(default_factory=Mapping)
     weights: WeightHistory = dataclasses.field(default_factory=WeightHistory)
 
     def add_origin(self, origin: Origin) -> None:
