@@ -56,7 +56,7 @@ def test_the_device_path_agrees_with_the_definition(seed, shape, dtype, data):
 @pytest.mark.parametrize("scale", [1.0, 1e-25, 1e25])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_path_for_large_host_tensors_agrees_with_the_definition(scale, transposed, monkeypatch):
-    monkeypatch.setattr(fingerprints, "_CHUNK", 200_000)
+    monkeypatch.setattr(fingerprints, "CHUNK", 200_000)
     tensor = random(0, 1100, 700) * scale
     tensor = tensor.t() if transposed else tensor
     exact = tensor.double().numpy()

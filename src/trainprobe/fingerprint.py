@@ -43,7 +43,11 @@ def _hash(counters: NDArray[np.uint64], stream: int) -> NDArray[np.uint64]:
 
 def weights(stream: int, start: int, stop: int) -> NDArray[np.float32]:
     """The 8 weights of each index from `start` to `stop`: 256 even levels, mean 0, variance 1."""
-    words = _hash(np.arange(start, stop, dtype=np.uint64), stream).astype("<u8")
+    return weights_at(stream, np.arange(start, stop))
+
+
+def weights_at(stream: int, indices: NDArray[np.int64]) -> NDArray[np.float32]:
+    words = _hash(indices.astype(np.uint64), stream).astype("<u8")
     levels = words.view(np.uint8).reshape(-1, WIDTH).astype(np.float32)
     return (levels - np.float32(127.5)) * np.float32(math.sqrt(12 / (256**2 - 1)))
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from trainprobe.errors import TrainprobeError, notify
 
-_TAKE_A_VALUE = ("-o", "--output", "--steps", "--ranks", "--level", "--seed")
-_PROGRAMS = r".*\.(py|sh)|.*/.*|python[\d.]*|torchrun|accelerate|deepspeed|mpirun|srun|(ba|z)?sh|env|make|uv"
+_TAKE_A_VALUE = ("-o", "--output", "--steps", "--ranks", "--level", "--seed", "--shard")
+_PROGRAMS = r".*\.(py|sh)|.*/.*|python[\d.]*|torchrun|msrun|accelerate|deepspeed|mpirun|srun|(ba|z)?sh|env|make|uv"
 
 
 def add_parser(commands: Any) -> None:
@@ -39,6 +39,12 @@ def add_parser(commands: Any) -> None:
         action="append",
         metavar="GLOB",
         help="also keep the whole tensors of the matching modules, or of all; may be repeated",
+    )
+    parser.add_argument(
+        "--shard",
+        action="append",
+        metavar="GLOB=AXIS[/RANKS[/STRIDE]]",
+        help="how weights that are neither DTensors nor Megatron's are cut, as in '*.fc1=0/2'; may be repeated",
     )
     parser.add_argument("--deterministic", action="store_true", help="seed everything, and use deterministic kernels")
     parser.add_argument("--seed", type=int, metavar="N", help="as --deterministic, with this seed (default: 1234)")
@@ -75,6 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
         tensors=arguments.tensors or [],
         seed=1234 if arguments.seed is None and arguments.deterministic else arguments.seed,
         dropout=not arguments.no_dropout,
+        shards=arguments.shard or [],
     )
     recording = prepare_run(settings, words, overwrite=arguments.overwrite)
     code = run_job(command, settings if recording else None)
@@ -108,6 +115,6 @@ def _summarise(location: str, shown: str) -> None:
         notify(f"no step was recorded in {shown}: the job, or the recording, ended before the chosen --steps")
     elif not is_full:
         notify(
-            "nothing was recorded: no process of the chosen --ranks ran a PyTorch model, or the job's Python "
+            "nothing was recorded: no process of the chosen --ranks ran a model, or the job's Python "
             "does not have trainprobe installed"
         )

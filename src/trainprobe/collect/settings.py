@@ -6,6 +6,7 @@ import dataclasses
 import json
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.hints import Hint, parse_hint
 from trainprobe.spans import Spans, covers
 
 ENVIRONMENT_VARIABLE = "TRAINPROBE_SETTINGS"
@@ -30,6 +31,10 @@ class Settings:
             raise TrainprobeError(f"unknown level {self.level!r}; choose api or module")
         if self.seed is not None and not 0 <= self.seed < 2**32:
             raise TrainprobeError(f"seed {self.seed} is out of range; choose one from 0 to {2**32 - 1}")
+        self.hints()
+
+    def hints(self) -> list[Hint]:
+        return list(map(parse_hint, self.shards))
 
     def wants_step(self, step: int) -> bool:
         return covers(self.steps, step)

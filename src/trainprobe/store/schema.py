@@ -13,6 +13,7 @@ WORKER = "worker.json"
 MARKER = "step.json"
 CALLS = "calls.parquet"
 TENSORS = "tensors.parquet"
+MARGINS = "margins.parquet"
 
 MAX_CALLS_PER_STEP = 2_000_000
 MAX_MODULE_DEPTH = 200

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import functools
+import itertools
 import json
 import math
 import zlib
@@ -23,6 +24,7 @@ from trainprobe.store.schema import Role
 
 T = TypeVar("T")
 _BATCH_ROWS = 32_768
+READ_ERRORS = (OSError, ValueError, RecursionError, KeyError, TypeError, AttributeError, pa.ArrowException)
 
 
 class _Table:
@@ -36,17 +38,29 @@ class _Table:
         return self.file.read([name], use_threads=False)[name]
 
 
-class _Lists:
-    """A column of lists of tensor numbers. Slicing on demand keeps a million calls small."""
+def open_table(folder: Folder, name: str, checksum: int) -> _Table:
+    data = folder.read(name)
+    if zlib.crc32(data) != checksum:
+        raise ValueError("cut short or changed: its checksum is wrong")
+    fields = pq.ParquetFile(pa.BufferReader(data)).schema_arrow
+    texts = [field.name for field in fields if field.type == pa.string()]
+    return _Table(pq.ParquetFile(pa.BufferReader(data), read_dictionary=texts))
 
-    def __init__(self, column: Any) -> None:
+
+class Lists:
+    """A column of lists of numbers. Slicing on demand keeps a million calls small."""
+
+    def __init__(self, column: Any, dtype: type[np.generic] = np.int32) -> None:
         lists = column.combine_chunks()
-        self._values = _compact(_numbers(lists.values, np.int32))
+        self._values = _compact(_numbers(lists.values, dtype))
         self.flat = np.asarray(self._values)
         self._offsets = _compact(_numbers(lists.offsets, np.int32))
 
     def __getitem__(self, row: int) -> Sequence[int]:
         return self._values[self._offsets[row] : self._offsets[row + 1]]
+
+    def arrays(self) -> list[NDArray[Any]]:
+        return [self.flat[start:stop] for start, stop in itertools.pairwise(self._offsets)]
 
 
 def _numbers(column: Any, dtype: type[np.generic]) -> NDArray[Any]:
@@ -112,8 +126,8 @@ class Calls:
         self.forward = _compact(_numbers(table["forward"], np.int32))
         self.micro_step = _compact(_numbers(table["micro_step"], np.int32))
         self.random_state = _compact(_numbers(table["random_state"], np.int64))
-        self.inputs = _Lists(table["inputs"])
-        self.outputs = _Lists(table["outputs"])
+        self.inputs = Lists(table["inputs"])
+        self.outputs = Lists(table["outputs"])
 
 
 class Tensors:
@@ -142,7 +156,7 @@ class Step:
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        marker = read_json(folder, schema.MARKER)
+        self.marker = marker = read_json(folder, schema.MARKER)
         name = schema.MARKER
         try:
             self.complete = bool(marker["complete"])
@@ -157,21 +171,13 @@ class Step:
                 raise ValueError(f"more than {schema.MAX_CALLS_PER_STEP:,} calls")
             checksums = {table: int(marker["crc32"][table]) for table in (schema.CALLS, schema.TENSORS)}
             name = schema.CALLS
-            self.calls = Calls(self._open(name, checksums[name]))
+            self.calls = Calls(open_table(folder, name, checksums[name]))
             name = schema.TENSORS
-            self.tensors = Tensors(self._open(name, checksums[name]))
+            self.tensors = Tensors(open_table(folder, name, checksums[name]))
             pa.default_memory_pool().release_unused()
             self._check_references()
-        except (OSError, ValueError, RecursionError, KeyError, TypeError, AttributeError, pa.ArrowException) as error:
+        except READ_ERRORS as error:
             raise damaged(folder, name, getattr(error, "strerror", None) or error) from error
-
-    def _open(self, name: str, checksum: int) -> _Table:
-        data = self.folder.read(name)
-        if zlib.crc32(data) != checksum:
-            raise ValueError("cut short or changed: its checksum is wrong")
-        fields = pq.ParquetFile(pa.BufferReader(data)).schema_arrow
-        texts = [field.name for field in fields if field.type == pa.string()]
-        return _Table(pq.ParquetFile(pa.BufferReader(data), read_dictionary=texts))
 
     def _check_references(self) -> None:
         calls, order = self.calls, np.arange(self.calls.count)

@@ -1,8 +1,9 @@
-"""Writing a step's two Parquet tables and its marker."""
+"""Writing a step's Parquet tables and its marker."""
 
 from __future__ import annotations
 
 import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from trainprobe.redaction import Redactor
 from trainprobe.store import schema
 from trainprobe.store.folder import Folder
 from trainprobe.store.schema import CallRow, TensorRow
+from trainprobe.store.sharding import Shard, margin_table, outline_of
 from trainprobe.store.writer import write_json
 
 STATISTICS = ("norm", "absmax", "nans", "infs", "extremes", "pattern")
@@ -27,12 +29,15 @@ def write_step(
     fingerprints: NDArray[np.float32],
     digests: NDArray[np.int64],
     marker: dict[str, Any],
+    margins: Mapping[int, NDArray[np.float32]] | None = None,
+    shards: Sequence[Shard] = (),
 ) -> None:
     """`fingerprints` and `digests` have a row per tensor. The marker goes last: it makes the step exist."""
     checksums = {}
     for name, table in (
         (schema.CALLS, _call_table(calls)),
         (schema.TENSORS, _tensor_table(tensors, fingerprints, digests)),
+        (schema.MARGINS, margin_table(margins or {})),
     ):
         sink = pa.BufferOutputStream()
         repetitive = [field.name for field in table.schema if field.type == pa.string()]
@@ -40,7 +45,8 @@ def write_step(
         data = sink.getvalue().to_pybytes()
         folder.write(name, data)
         checksums[name] = zlib.crc32(data)
-    write_json(folder, schema.MARKER, {**marker, "calls": len(calls), "crc32": checksums})
+    layout = {"outline": vars(outline_of(calls, tensors, shards)), "shards": [vars(shard) for shard in shards]}
+    write_json(folder, schema.MARKER, {**marker, "calls": len(calls), "crc32": checksums, **layout})
 
 
 def _texts(values: list[str]) -> Any:

@@ -11,6 +11,7 @@ import torch
 from trainprobe.collect.pytorch import arguments
 from trainprobe.collect.pytorch.arguments import Named
 from trainprobe.collect.pytorch.group_methods import METHODS
+from trainprobe.collect.pytorch.shards import Placements
 from trainprobe.collect.pytorch.tape import Tape
 from trainprobe.store.schema import CallRow, Kind, Phase, Role
 
@@ -25,8 +26,9 @@ class InFlight:
 
 
 class Collectives:
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, placements: Placements) -> None:
         self._tape = tape
+        self._placements = placements
         self._in_flight: dict[int, InFlight] = {}
         self._launched: collections.Counter[tuple[str, bool]] = collections.Counter()
 
@@ -40,6 +42,8 @@ class Collectives:
         values = self._describe(group, args, point_to_point=name in ("send", "recv"))
         if name == "broadcast" and values.get("root") != group.rank():
             inputs = []
+        if not (tape.in_script or tape.backward_depth or name in ("send", "recv")):
+            self._placements.saw_forward_collective(group)
         is_data = tape.in_script and not tape.backward_depth
         # Without inputs, floats may be another rank's results, as between the stages of a pipeline.
         may_be_results = not inputs and name == "recv" and any(t.is_floating_point() for _, t in outputs)

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from trainprobe import fingerprint
 from trainprobe.fingerprint import ABSMAX, COLUMNS, NORM, ROW, ROWS, SKETCH
 
-_NUMPY_SIZE = 1 << 15  # below this, the cost of a call into PyTorch outweighs its speed
-_CHUNK = 1 << 23  # bounds the copies that a cast or a mask needs; smaller pieces only add calls
+NUMPY_SIZE = 1 << 15  # below this, the cost of a call into PyTorch outweighs its speed
+CHUNK = 1 << 23  # bounds the copies that a cast or a mask needs; smaller pieces only add calls
 _CACHED_WEIGHTS = 1 << 18
 _BLOCK_ROWS = 4096
 _NUMPY_FLOATS = (torch.float32, torch.float64)
@@ -74,7 +74,7 @@ def _weights(stream: int, start: int, count: int, device: torch.device) -> torch
 _cached_weights = functools.lru_cache(maxsize=128)(_weights)
 
 
-def _chunks(tensor: torch.Tensor, limit: int, row: int = 0) -> Iterator[tuple[int, int, torch.Tensor]]:
+def chunks(tensor: torch.Tensor, limit: int, row: int = 0) -> Iterator[tuple[int, int, torch.Tensor]]:
     """Pieces of the tensor's matrix with their first row and column. Only a piece is ever copied."""
     columns = tensor.shape[-1] if tensor.dim() else 1
     if tensor.numel() <= limit:
@@ -89,7 +89,7 @@ def _chunks(tensor: torch.Tensor, limit: int, row: int = 0) -> Iterator[tuple[in
         count = max(1, limit // slab)
         for index in range(0, len(tensor), count):
             piece = tensor[index : index + count] if count > 1 else tensor[index]
-            yield from _chunks(piece, limit, row + index * (slab // columns))
+            yield from chunks(piece, limit, row + index * (slab // columns))
 
 
 def _sketch(matrix: torch.Tensor, row: int, column: int) -> torch.Tensor:
@@ -105,7 +105,7 @@ def _ordinary_into(tensor: torch.Tensor, out: NDArray[np.float32]) -> bool:
     """The quick way for floats in host memory, where a look at a value costs nothing. False if it cannot."""
     sketch, squares, absmax = np.zeros(SKETCH), 0.0, 0.0
     limit = min(_limit(tensor.dtype), fingerprint.SAFE_MAGNITUDES[1])
-    for row, column, piece in _chunks(tensor, _CHUNK):
+    for row, column, piece in chunks(tensor, CHUNK):
         matrix = piece.float()
         dense = matrix.t() if matrix.stride(0) == 1 else matrix
         flat = dense.reshape(-1)
@@ -127,7 +127,7 @@ def without_synchronising(tensor: torch.Tensor, chunk: int) -> tuple[torch.Tenso
     # Under TF32 a float32 product would round the tensor to 10 bits before we saw it.
     dtype = torch.float64 if reduced_precision(tensor.device.type) else torch.float32
     sums, norms, peaks, digests = [], [], [], []
-    for row, column, piece in _chunks(tensor, chunk):
+    for row, column, piece in chunks(tensor, chunk):
         matrix = piece.to(dtype)
         special = ~(matrix.abs() < limit)
         nans, infs = matrix.isnan().sum(), matrix.isinf().sum()
@@ -181,7 +181,7 @@ class Fingerprints:
             tensor = torch.view_as_real(tensor.resolve_conj())
         tensor, out = tensor.resolve_neg(), self._blocks[-1][index % _BLOCK_ROWS]
         dtype = tensor.dtype
-        if tensor.is_cpu and tensor.numel() <= _NUMPY_SIZE:
+        if tensor.is_cpu and tensor.numel() <= NUMPY_SIZE:
             is_narrow = dtype.is_floating_point and dtype not in _NUMPY_FLOATS
             tensor = tensor.float() if is_narrow else tensor.clone()
             self._digests[index] = fingerprint.fingerprint_into(to_numpy(tensor), _limit(dtype), out)
@@ -189,7 +189,7 @@ class Fingerprints:
         with torch._C._DisableAutocast():
             is_quick = tensor.is_cpu and dtype.is_floating_point and not reduced_precision("cpu")
             if not (is_quick and _ordinary_into(tensor, out)):
-                row, digest = without_synchronising(tensor, _CHUNK)
+                row, digest = without_synchronising(tensor, CHUNK)
                 self._rows_on_device.setdefault(tensor.device, {})[index] = row
                 if digest is not None:
                     self._digests_on_device.setdefault(tensor.device, {})[index] = digest

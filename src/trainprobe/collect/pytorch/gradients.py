@@ -176,6 +176,8 @@ class Gradients:
             row.outputs, row.output_names = [number], [name]
         if backward.keeps_tensors:
             tape.keep(number, gradient)
+        if tensor in tape.ledger.borders:
+            tape.ledger.add_border(number, gradient)
         backward.arrived[name] = number
         backward.row = -1
 
@@ -199,6 +201,8 @@ class Gradients:
             number = self.read(gradient, backward.row, again=False)
             if backward.keeps_tensors:
                 tape.keep(number, gradient)
+            if target in tape.ledger.borders:
+                tape.ledger.add_border(number, gradient)
             row.outputs.append(number)
             row.output_names.append(name or "other")
             self.parts.setdefault(target, []).append(number)

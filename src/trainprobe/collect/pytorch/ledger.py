@@ -9,6 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from trainprobe.collect.pytorch.fingerprints import Fingerprints
+from trainprobe.collect.pytorch.margins import StepMargins
 from trainprobe.store.schema import Role, TensorRow
 
 _SOURCES = (Role.PARAMETER, Role.BUFFER, Role.INPUT)
@@ -36,7 +37,14 @@ class Memory:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """The part of a distributed tensor that this rank holds."""
-    return tensor if type(tensor) is torch.Tensor else getattr(tensor, "_local_tensor", tensor)
+    if type(tensor) is torch.Tensor:
+        return tensor
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    if type(tensor).__name__ != "AsyncCollectiveTensor":
+        return tensor
+    with torch.no_grad():
+        tensor.trigger_wait()  # a functional collective's result holds garbage until then
+    return tensor.elem
 
 
 def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
@@ -78,6 +86,8 @@ class Ledger:
     def __init__(self, previous: dict[int, Memory]) -> None:
         self.rows: list[TensorRow] = []
         self.fingerprints = Fingerprints()
+        self.margins = StepMargins()
+        self.borders: set[int] = set()  # the tensors whose margins are kept
         self._memories: dict[int, Memory] = {}
         self._previous = previous
 
@@ -143,6 +153,13 @@ class Ledger:
         self.rows.append(TensorRow(role, dtype_name(data.dtype), shape, tensor.requires_grad, fingerprint, call, name))
         self.bind(data, memory, len(self.rows) - 1)
         return len(self.rows) - 1
+
+    def add_border(self, number: int, tensor: torch.Tensor) -> None:
+        """For what is the same in every layout: what enters and leaves a module, a weight, and their gradients."""
+        if number >= 0 and number not in self.borders:
+            self.borders.add(number)
+            if (fingerprint := self.rows[number].fingerprint) >= 0:
+                self.margins.add(fingerprint, local(tensor))
 
     def add_sample(self, values: torch.Tensor, dtype: torch.dtype, call: int = -1) -> int:
         """`dtype` is that of the tensor from which the values were taken."""

@@ -87,8 +87,9 @@ class ModuleCalls:
             row = tape.draft(Kind.MODULE, scope.op, site, scope.args)
             row.module, row.inputs, row.input_names = scope.path, numbers, [name for name, _ in inputs]
             scope.row = tape.append(row)
-        if scope.keeps_tensors:
-            for (_, tensor), number in zip(inputs, numbers, strict=True):
+        for (_, tensor), number in zip(inputs, numbers, strict=True):
+            tape.ledger.add_border(number, tensor)
+            if scope.keeps_tensors:
                 tape.keep(number, tensor)
         tape.scopes.append(scope)
         return scope
@@ -97,6 +98,8 @@ class ModuleCalls:
         tape = self._tape
         outputs = arguments.tensors_in(result)
         numbers = tape.resolve(outputs)
+        for (_, tensor), number in zip(outputs, numbers, strict=True):
+            tape.ledger.add_border(number, tensor)
         while tape.scopes.pop() is not scope:
             pass
         tape.scopes[-1].recent.extend(number for number in numbers if number >= 0)

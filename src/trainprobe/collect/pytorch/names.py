@@ -101,6 +101,15 @@ class Names:
                     taken.add(name)
                     self._weights[id(tensor)] = role, name
 
+    def master_copies(self) -> dict[int, torch.Tensor]:
+        """Megatron's optimizers step float32 copies. By each copy's id, the parameter that it stands for."""
+        roots = (root for reference in self._roots if (root := reference()) is not None)
+        weights = (tensor for root in roots for _, _, tensor in named_weights(root))
+        return {id(copy): weight for weight in weights if (copy := vars(weight).get("main_param")) is not None}
+
+    def stands_for(self, copy: torch.Tensor, original: torch.Tensor) -> None:
+        self._weights[id(copy)] = self._weights[id(original)]
+
     def path(self, module: Module, *, search: bool) -> str | None:
         if search and id(module) not in self._paths:
             self._find_root(module)

@@ -21,6 +21,7 @@ from trainprobe.collect.pytorch.fingerprints import reduced_precision
 from trainprobe.collect.pytorch.ledger import Ledger, Memory
 from trainprobe.collect.pytorch.module_calls import ModuleCalls
 from trainprobe.collect.pytorch.names import Names
+from trainprobe.collect.pytorch.shards import Placements
 from trainprobe.collect.pytorch.tape import Tape
 from trainprobe.collect.pytorch.updates import Updates
 from trainprobe.collect.pytorch.whole import WholeWriter
@@ -61,8 +62,9 @@ class Recorder:
         self.api = ApiCalls(tape)
         self.modules = ModuleCalls(tape, globs)
         self.backward = BackwardCalls(tape, globs, self.api.from_gradients)
-        self.updates = Updates(tape)
-        self.collectives = Collectives(tape)
+        placements = Placements(settings.hints())
+        self.updates = Updates(tape, placements)
+        self.collectives = Collectives(tape, placements)
 
     def guarded(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
         """The one door into the recorder: nothing that goes wrong behind it reaches the job."""
@@ -106,8 +108,12 @@ class Recorder:
             order = np.array([tensor.fingerprint for tensor in tape.ledger.rows], np.int64)
             rows, digests = rows[order], digests[order]
             scales = {id(scale): float(scale) for scale in {id(s): s for s in tape.gradients.scaled.values()}.values()}
+            taken = tape.ledger.margins.collect()
+            margins = {n: taken[order[n]] for n in sorted(tape.ledger.borders) if order[n] in taken}
             for number, scale in tape.gradients.scaled.items():
                 rows[number, : fingerprint.ABSMAX + 1] /= scales[id(scale)]
+                if number in margins:
+                    margins[number] = margins[number] / np.float32(scales[id(scale)])
         add_module_gradients(tape.calls)
         if self.collectives.unfinished():
             tape.notes.add("collectives that nothing waited for in Python were not read")
@@ -122,4 +128,4 @@ class Recorder:
             "reduced_precision": {family: reduced_precision(device, family) for family in ("matmul", "conv")},
             "notes": sorted(tape.notes),
         }
-        write_step(self._folder, tape.calls, tape.ledger.rows, rows, digests, marker)
+        write_step(self._folder, tape.calls, tape.ledger.rows, rows, digests, marker, margins, self.updates.shards)

@@ -133,7 +133,10 @@ class Tape:
         if weight is not None:
             if memory is not None:
                 memory.name = weight[1]
-            return ledger.add(tensor, memory, weight[0])
+            number = ledger.add(tensor, memory, weight[0])
+            if not tensor.requires_grad:  # the others are read when the optimizer takes them
+                ledger.add_border(number, tensor)
+            return number
         if self.backward_depth:
             return -1
         if memory is not None and memory.computed and not memory.views and not memory.uninitialised:

@@ -6,6 +6,7 @@ measured on 64 fixed elements, beside the same elements of the gradient and the 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -17,8 +18,11 @@ from trainprobe.collect.pytorch import arguments
 from trainprobe.collect.pytorch.fingerprints import from_numpy, undisturbed
 from trainprobe.collect.pytorch.ledger import local, readable
 from trainprobe.collect.pytorch.names import owner_of
+from trainprobe.collect.pytorch.shards import Placements, is_partial_sum, placed_sample, placed_sketch
 from trainprobe.collect.pytorch.tape import Tape
+from trainprobe.placement import Placement
 from trainprobe.store.schema import CallRow, Kind, Phase
+from trainprobe.store.sharding import Shard
 
 _INCIDENTAL = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr"}
 
@@ -49,10 +53,30 @@ def _optimizer_name(optimizer: Any) -> str:
     return f"{'torch.optim' if cls.__module__.startswith('torch.optim') else cls.__module__}.{cls.__name__}.step"
 
 
+def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
+    """Megatron adds up and reduces gradients in `main_grad`. What it leaves in `grad` may be a placeholder."""
+    main = vars(parameter).get("main_grad")
+    return main if isinstance(main, torch.Tensor) else parameter.grad
+
+
+@dataclasses.dataclass(slots=True)
+class _Waiting:
+    """A parameter between the start of an optimizer's step and its end."""
+
+    row: CallRow
+    parameter: torch.Tensor
+    before: torch.Tensor
+    shard: Shard | None = None
+    placement: Placement | None = None
+    placed_before: torch.Tensor | None = None
+
+
 class Updates:
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, placements: Placements) -> None:
         self._tape = tape
-        self._waiting: list[tuple[CallRow, torch.Tensor, torch.Tensor]] = []
+        self._placements = placements
+        self._waiting: list[_Waiting] = []
+        self.shards: list[Shard] = []
         self.dtypes: set[torch.dtype] = set()  # those that the optimizer's own calls return
         self.skipped = False
 
@@ -60,36 +84,66 @@ class Updates:
         tape = self._tape
         self._waiting, self.dtypes = [], set()
         site, name = tape.sites.current(), _optimizer_name(optimizer)
-        scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales for itself
+        originals = tape.names.master_copies()
         for group in optimizer.param_groups:
             settings = {key: self._setting(value) for key, value in group.items() if key not in _INCIDENTAL}
             text = arguments.to_json(settings)
             for parameter in filter(_can_sample, group["params"]):
-                if parameter.grad is None:
-                    continue
-                if not (tape.sees_calls or tape.backward_depth):
-                    self._read_again(parameter, site)
-                row = tape.draft(Kind.UPDATE, name, site, text, Phase.OPTIMIZER)
-                row.inputs = tape.resolve([("weight", parameter), ("gradient", parameter.grad)])
-                if row.inputs[1] < 0:  # the optimizer runs inside backward()
-                    row.inputs[1] = tape.gradients.read(parameter.grad, -1, again=False)
-                row.input_names = ["weight", "gradient"]
-                row.module = owner_of(tape.ledger.rows[row.inputs[0]].name)
-                state = optimizer.state.get(parameter, {})
-                before = _sample(parameter)
-                sampled = {"weight": parameter, "gradient": parameter.grad, **state}
-                for key, tensor in sampled.items():
-                    if key != "step" and _can_sample(tensor) and tensor.shape == parameter.shape:
-                        values = before if tensor is parameter else _sample(tensor)
-                        if key == "gradient" and scale is not None:
-                            values = values / scale.to(values.device)
-                        row.inputs.append(tape.ledger.add_sample(values, tensor.dtype))
-                        row.input_names.append(f"sample.{key}")
-                self._waiting.append((row, parameter, before))
+                if (gradient := gradient_of(parameter)) is not None:
+                    row = tape.draft(Kind.UPDATE, name, site, text, Phase.OPTIMIZER)
+                    self._begin(row, optimizer, parameter, gradient, originals.get(id(parameter), parameter))
 
-    def _read_again(self, parameter: torch.Tensor, site: Site) -> None:
+    def _begin(
+        self, row: CallRow, optimizer: Any, parameter: torch.Tensor, gradient: torch.Tensor, original: torch.Tensor
+    ) -> None:
+        tape, ledger = self._tape, self._tape.ledger
+        if original is not parameter:
+            tape.names.stands_for(parameter, original)
+        if not (tape.sees_calls or tape.backward_depth):
+            self._read_again(parameter, gradient, (row.file, row.line))
+        row.inputs = tape.resolve([("weight", parameter), ("gradient", gradient)])
+        if row.inputs[1] < 0:  # the optimizer runs inside backward()
+            row.inputs[1] = tape.gradients.read(gradient, -1, again=False)
+        row.input_names = ["weight", "gradient"]
+        name = ledger.rows[row.inputs[0]].name
+        row.module = owner_of(name)
+        ledger.add_border(row.inputs[0], parameter)
+        ledger.add_border(row.inputs[1], gradient)
+        scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales for itself
+        sampled = {
+            key: tensor
+            for key, tensor in {"weight": parameter, "gradient": gradient, **optimizer.state.get(parameter, {})}.items()
+            if key != "step" and _can_sample(tensor) and tensor.shape == parameter.shape
+        }
+
+        def add(key: str, values: torch.Tensor) -> int:
+            is_scaled = key == "gradient" and scale is not None
+            return ledger.add_sample(values / scale.to(values.device) if is_scaled else values, sampled[key].dtype)
+
+        waiting = _Waiting(row, parameter, _sample(parameter))
+        for key, tensor in sampled.items():
+            row.inputs.append(add(key, waiting.before if tensor is parameter else _sample(tensor)))
+            row.input_names.append(f"sample.{key}")
+        self._waiting.append(waiting)
+        placement, source = self._placements.find(name, original)
+        if original.shape != parameter.shape:  # a stretch of a flattened weight
+            placement, source = None, "flat"
+        if source:
+            whole, start = (list(placement.whole), list(placement.start)) if placement else ([], [])
+            waiting.shard = Shard(-1, source, whole, start, is_partial_sum(gradient), {})
+        elif is_partial_sum(gradient):
+            waiting.shard = Shard(-1, "dtensor", [], [], True, {})
+        if placement and waiting.shard:
+            waiting.placement, waiting.placed_before = placement, placed_sample(parameter, placement)
+            for key, tensor in sampled.items():
+                if tuple(local(tensor).shape) == placement.shape:
+                    waiting.shard.placed[f"sample.{key}"] = add(key, placed_sample(tensor, placement))
+                    if key in ("weight", "gradient"):
+                        waiting.shard.placed[key] = add(key, placed_sketch(tensor, placement))
+
+    def _read_again(self, parameter: torch.Tensor, gradient: torch.Tensor, site: Site) -> None:
         """Clipping is not a module, so at module level it shows only in its effect."""
-        tape, gradient = self._tape, parameter.grad
+        tape = self._tape
         memory = tape.ledger.memory(gradient)
         earlier = tape.ledger.lookup(gradient, memory)[0]
         row = tape.draft(Kind.OPAQUE, "the script's changes to gradients", site, phase=Phase.OPTIMIZER)
@@ -107,10 +161,15 @@ class Updates:
         tape = self._tape
         floats = [dtype for dtype in self.dtypes if dtype.is_floating_point]
         narrowest = max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
-        for row, parameter, before in self._waiting:
+        for waiting in self._waiting:
+            row, parameter, index = waiting.row, waiting.parameter, tape.append(waiting.row)
             with undisturbed():
-                update = _sample(parameter) - before
-            row.outputs = [tape.ledger.add_sample(update, narrowest, tape.append(row))]
+                row.outputs = [tape.ledger.add_sample(_sample(parameter) - waiting.before, narrowest, index)]
+                if waiting.shard and waiting.placement:
+                    update = placed_sample(parameter, waiting.placement) - waiting.placed_before
+                    waiting.shard.placed["sample.update"] = tape.ledger.add_sample(update, narrowest)
+            if waiting.shard:
+                self.shards.append(dataclasses.replace(waiting.shard, call=index))
             row.output_names = [tape.ledger.rows[row.inputs[0]].name or "update"]
             if (memory := tape.ledger.memory(parameter)) is not None:
                 tape.ledger.invalidate(memory)

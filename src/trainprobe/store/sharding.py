@@ -1,0 +1,126 @@
+"""What a step holds for a comparison with another parallel layout."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from trainprobe import margins
+from trainprobe.fingerprint import SKETCH
+from trainprobe.margins import Margins
+from trainprobe.placement import Placement
+from trainprobe.store import schema
+from trainprobe.store.folder import Folder
+from trainprobe.store.manifest import damaged, read_json
+from trainprobe.store.schema import CallRow, Kind, TensorRow
+from trainprobe.store.step import READ_ERRORS, Lists, Step, open_table
+from trainprobe.store.typed import build
+
+
+@dataclasses.dataclass
+class Shard:
+    """A parameter that is part of a larger one. `whole` and `start` are empty where its indices are not known."""
+
+    call: int  # its update
+    source: str
+    whole: list[int]
+    start: list[int]
+    is_partial: bool  # its gradient is yet to be added to other ranks'
+    placed: dict[str, int]  # tensors that hold a sketch or a sample in the whole's indices
+
+
+@dataclasses.dataclass
+class Outline:
+    """Enough to tell whether two runs spread their work alike."""
+
+    passes: int
+    batch: int  # elements in the first argument of those passes
+    weights: int  # elements that the optimizers update
+    cuts: int  # a hash of those weights' sizes and placements
+
+
+def outline_of(calls: list[CallRow], tensors: list[TensorRow], shards: Sequence[Shard]) -> Outline:
+    def size(numbers: list[int]) -> int:
+        return math.prod(tensors[numbers[0]].shape) if numbers else 0
+
+    firsts: dict[int, int] = {}
+    for call in calls:
+        if call.kind == Kind.MODULE and call.parent < 0 and any(tensors[n].requires_grad for n in call.outputs):
+            firsts.setdefault(call.micro_step, size(call.inputs))
+    sizes = sorted(size(call.inputs) for call in calls if call.kind == Kind.UPDATE)
+    cuts = repr([sizes, sorted((shard.whole, shard.start) for shard in shards if shard.source == "dtensor")])
+    return Outline(len(firsts), sum(firsts.values()), sum(sizes), zlib.crc32(cuts.encode()))
+
+
+def read_outline(step: Folder) -> Outline | None:
+    found = read_json(step, schema.MARKER).get("outline")
+    try:
+        return None if found is None else build(Outline, found)
+    except READ_ERRORS as error:
+        raise damaged(step, schema.MARKER, error) from error
+
+
+def margin_table(by_tensor: Mapping[int, NDArray[np.float32]]) -> Any:
+    offsets = np.cumsum([0, *map(len, by_tensor.values())], dtype=np.int32)
+    values = np.concatenate([np.zeros(0, np.float32), *by_tensor.values()])
+    lists = pa.ListArray.from_arrays(pa.array(offsets), pa.array(values))
+    return pa.table({"tensor": pa.array(np.array(list(by_tensor), np.int32)), "margins": lists})
+
+
+class ShardedStep(Step):
+    """A step with its margins and its shards."""
+
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder)
+        try:
+            self.shards = {shard.call: shard for shard in (build(Shard, s) for s in self.marker.get("shards", ()))}
+            for shard in self.shards.values():
+                self._check(shard)
+        except (*READ_ERRORS, IndexError) as error:
+            raise damaged(folder, schema.MARKER, error) from error
+
+    def _check(self, shard: Shard) -> None:
+        shape = self.tensors.shape[self.calls.inputs[shard.call][0]]
+        bounds = zip(shard.start, shape, shard.whole, strict=True) if shard.whole or shard.start else ()
+        fits = all(0 <= start <= whole - length for start, length, whole in bounds)
+        if not (fits and all(0 <= tensor < self.tensors.count for tensor in shard.placed.values())):
+            raise ValueError("a shard lies outside its weight")
+
+    def placement(self, update: int) -> Placement | None:
+        shard = self.shards.get(update)
+        if shard is None or not shard.whole:
+            return None
+        return Placement(tuple(shard.whole), tuple(shard.start), self.tensors.shape[self.calls.inputs[update][0]])
+
+    @functools.cached_property
+    def _margins(self) -> dict[int, NDArray[np.float32]]:
+        if schema.MARGINS not in self.marker["crc32"]:
+            return {}
+        try:
+            table = open_table(self.folder, schema.MARGINS, self.marker["crc32"][schema.MARGINS])
+            lists = Lists(table["margins"], np.float32)
+            return dict(zip(table["tensor"].to_pylist(), lists.arrays(), strict=True))
+        except READ_ERRORS as error:
+            raise damaged(self.folder, schema.MARGINS, getattr(error, "strerror", None) or error) from error
+
+    def margins(self, tensor: int) -> Margins | None:
+        """None where they were not taken, or where NaN or a mask's values have drowned them."""
+        tensors = self.tensors
+        size, shape = tensors.size[tensor], tensors.shape[tensor]
+        is_special = tensors.nans[tensor] or tensors.infs[tensor] or tensors.extremes[tensor]
+        if is_special or not size or tensors.role[tensor] is schema.Role.UNREAD or "complex" in tensors.dtype[tensor]:
+            return None
+        if size <= SKETCH:
+            return margins.margins_of(tensors.sketch[tensor, :size].reshape(shape))
+        values, rows = self._margins.get(tensor), margins.cells(size // shape[-1])
+        if values is None or len(values) != 2 * rows + margins.cells(shape[-1]) or not np.isfinite(values).all():
+            return None
+        return Margins(values[:rows], values[rows : 2 * rows], values[2 * rows :])
