@@ -10,10 +10,13 @@ from typing import Any
 
 from trainprobe.accuracy.distance import GROSS
 from trainprobe.accuracy.exchanges import Exchanges
+from trainprobe.accuracy.layouts.choice import layouts_differ
+from trainprobe.accuracy.layouts.comparison import compare_layouts
 from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.pools import OpenPool, no_pool
 from trainprobe.accuracy.ranks import compare_rank
+from trainprobe.accuracy.replicas.comparison import compare_replicas
 from trainprobe.accuracy.result import Comparison
 from trainprobe.accuracy.table import Row
 from trainprobe.accuracy.tally import Counts, Loss, Tally
@@ -44,8 +47,11 @@ def compare_runs(
     if not 0 <= tolerance < math.inf:
         raise TrainprobeError(f"tolerance {tolerance} is not a relative error; give one such as 1e-4")
     bench, open_pool = open_run(bench_path), executor or no_pool
-    assert target_path is not None
+    if target_path is None:
+        return compare_replicas(bench, tolerance, open_pool)
     target = open_run(target_path)
+    if layouts_differ(bench, target):
+        return compare_layouts(bench, target, tolerance, mapping or Mapping(), open_pool, on_row)
     ranks, total = sorted(bench.workers.keys() & target.workers.keys()), _Total()
     jobs = ((rank, bench.workers[rank], target.workers[rank], tolerance, mapping, on_row is not None) for rank in ranks)
     with open_pool(len(ranks)) as pool:

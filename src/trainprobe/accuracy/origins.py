@@ -31,6 +31,15 @@ class Cause(enum.Enum):
     UPDATE = "update-differs"
     NO_UPDATE = "update-missing"
     EXCHANGE = "collective-differs"
+    # Between two layouts.
+    BORDER = "module-differs"
+    UNSUMMED = "sum-missing"
+    REDUCTION = "gradient-differs"
+    FACTOR = "gradients-scaled"
+    LOSS_WEIGHT = "loss-weight-differs"
+    # Between the ranks of one run.
+    REPLICA = "replicas-differ"
+    CORRUPT = "rank-corrupt"
     # After these the runs differ with no call at fault.
     RANDOM = "random-draw-differs"
     TIE = "near-tie"
@@ -90,6 +99,34 @@ _WORDING = {
     Cause.EXCHANGE: (
         "{op} returns a result that the recorded ranks' inputs do not explain",
         "Check the reduction, the group and any gradient compression; record every rank of the group.",
+    ),
+    Cause.BORDER: (
+        "{op} gives a result that its inputs and rounding do not explain",
+        "Check this module's collectives and its shards' offsets; if only one rank is off, suspect its device.",
+    ),
+    Cause.UNSUMMED: (
+        "{op} leaves each rank with one term of a sum",
+        "Add the all-reduce, or the reduce-scatter, over the ranks that share this module.",
+    ),
+    Cause.REDUCTION: (
+        "the gradient of {tensor} differs when the optimizer takes it",
+        "Check how this gradient is reduced: over which ranks, how often, and by sum or by mean.",
+    ),
+    Cause.FACTOR: (
+        "the optimizer takes scaled gradients",
+        "Check for a sum in place of a mean, and that clipping uses the norm over all ranks.",
+    ),
+    Cause.LOSS_WEIGHT: (
+        "ranks or micro-batches count unequally in the gradient",
+        "Divide each summed loss by the whole step's number of tokens, not by its own.",
+    ),
+    Cause.REPLICA: (
+        "{tensor} differs between ranks that should hold the same",
+        "Check that the ranks start from the same weights and reduce every gradient; if they do, suspect the device.",
+    ),
+    Cause.CORRUPT: (
+        "{op} gives ranks different results from the same inputs",
+        "Run the job with that rank on another device: this is how silent data corruption looks.",
     ),
     Cause.RANDOM: (
         "{op} drew other random numbers, so what follows is not comparable",

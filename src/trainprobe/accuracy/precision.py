@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from trainprobe.accuracy.operators import Family, family
+from trainprobe.findings import Finding
 from trainprobe.rounding import FLOAT32, unit
 from trainprobe.store.schema import Kind, Phase, Role
 from trainprobe.store.step import Step
@@ -58,6 +59,16 @@ class Precision:
             (6e-8 / scale for dtype, scale in zip(self.dtypes, scales, strict=True) if dtype == "float16"),
             default=0.0,
         )
+
+    def remarks(self, names: tuple[str, str] = ("benchmark", "target")) -> Iterator[Finding]:
+        advice = "A fault smaller than that rounding cannot be seen; record both runs in float32 to look closer."
+        if self.run_wide:
+            message = f"the {names[1]} computes in {self.dtypes[1]}, the {names[0]} in {self.dtypes[0]}, throughout"
+            yield Finding("warning", "precision-differs", message, advice)
+        for op, (ours, theirs) in self.reduced.items():
+            if ours != theirs:
+                uses = f"{theirs or 'float32'} in the {names[1]}, {ours or 'float32'} in the {names[0]}"
+                yield Finding("warning", "precision-differs", f"float32 {op} may use {uses}", advice, op=op)
 
     def allowed(self, bench_dtypes: Iterable[str], target_dtypes: Iterable[str]) -> float:
         own = max(map(unit, bench_dtypes), default=FLOAT32)

@@ -9,7 +9,6 @@ from trainprobe.accuracy.judge import judge_step
 from trainprobe.accuracy.mapping import Mapping, infer_mapping
 from trainprobe.accuracy.mapping_renames import rename_benchmark
 from trainprobe.accuracy.origins import Origin
-from trainprobe.accuracy.precision import Precision
 from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.step_pair import StepPair
 from trainprobe.accuracy.table import Row, StepTable
@@ -51,7 +50,8 @@ def _compare_step(number: int, bench: Step, target: Step, tally: Tally, on_row: 
         if origin.step == number:
             _add_evidence(origin, bench, target)
     _count(pair.bench, pair.target, tally)
-    _remark_on_precision(pair.precision, tally)
+    for finding in pair.precision.remarks():
+        tally.remark(finding)
     for name, step in (("benchmark", bench), ("target", target)):
         _remark_on_step(name, number, step, tally)
     if table and on_row:
@@ -97,19 +97,6 @@ def _count(bench: Side, target: Side, tally: Tally) -> None:
             if in_model or calls.phase[call] == Phase.BACKWARD or calls.kind[call] in (Kind.SAVED, Kind.UPDATE):
                 counts.model_calls[which] += 1
                 counts.model_calls_judged[which] += side.accounted[call]
-
-
-def _remark_on_precision(precision: Precision, tally: Tally) -> None:
-    advice = "A fault smaller than that rounding cannot be seen; record both runs in float32 to look closer."
-    if precision.run_wide:
-        message = "the target computes in {1}, the benchmark in {0}, throughout".format(*precision.dtypes)
-        tally.remark(Finding("warning", "precision-differs", message, advice))
-    for family, (ours, theirs) in precision.reduced.items():
-        if ours != theirs:
-            message = (
-                f"float32 {family} may use {theirs or 'float32'} in the target, {ours or 'float32'} in the benchmark"
-            )
-            tally.remark(Finding("warning", "precision-differs", message, advice, op=family))
 
 
 def _remark_on_step(run: str, number: int, step: Step, tally: Tally) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import re
 from typing import Any
@@ -11,6 +12,8 @@ from trainprobe.errors import TrainprobeError
 from trainprobe.store import schema
 from trainprobe.store.folder import Folder, open_folder
 from trainprobe.store.manifest import RANK_FOLDER, STEP_FOLDER, read_json, read_manifest
+
+_MAX_RANKS = 1 << 20
 
 
 @dataclasses.dataclass
@@ -30,6 +33,12 @@ class Run:
     folder: Folder
     manifest: dict[str, Any]
     workers: dict[int, Worker]
+
+    @functools.cached_property
+    def world_size(self) -> int:
+        """Of the job, whichever ranks were recorded."""
+        stated = self.workers[min(self.workers)].describe().get("world_size")
+        return stated if isinstance(stated, int) and 0 < stated <= _MAX_RANKS else max(self.workers) + 1
 
 
 def open_run(location: str | os.PathLike[str]) -> Run:

@@ -44,6 +44,7 @@ class Outline:
     passes: int
     batch: int  # elements in the first argument of those passes
     weights: int  # elements that the optimizers update
+    whole: int  # the same, with each shard counted as its whole weight
     cuts: int  # a hash of those weights' sizes and placements
 
 
@@ -55,9 +56,11 @@ def outline_of(calls: list[CallRow], tensors: list[TensorRow], shards: Sequence[
     for call in calls:
         if call.kind == Kind.MODULE and call.parent < 0 and any(tensors[n].requires_grad for n in call.outputs):
             firsts.setdefault(call.micro_step, size(call.inputs))
-    sizes = sorted(size(call.inputs) for call in calls if call.kind == Kind.UPDATE)
+    updated = {number: size(call.inputs) for number, call in enumerate(calls) if call.kind == Kind.UPDATE}
+    wholes = updated | {shard.call: math.prod(shard.whole) for shard in shards if shard.whole}
+    sizes = sorted(updated.values())
     cuts = repr([sizes, sorted((shard.whole, shard.start) for shard in shards if shard.source == "dtensor")])
-    return Outline(len(firsts), sum(firsts.values()), sum(sizes), zlib.crc32(cuts.encode()))
+    return Outline(len(firsts), sum(firsts.values()), sum(sizes), sum(wholes.values()), zlib.crc32(cuts.encode()))
 
 
 def read_outline(step: Folder) -> Outline | None:

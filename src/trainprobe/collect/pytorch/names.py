@@ -84,11 +84,17 @@ class Names:
         self._roots: list[weakref.ref[Module]] = []
         self._paths: dict[int, str] = {}
         self._weights: dict[int, tuple[Role, str]] = {}
+        self._nameless: set[int] = set()
         self._searches = 0
 
     def refresh(self) -> None:
         """At each step, since the job may have replaced modules and parameters."""
-        self._paths, self._weights, self._searches = {}, {}, 0
+        self._paths, self._weights, self._searches, self._nameless = {}, {}, 0, set()
+        self._learn()
+
+    def _learn(self) -> None:
+        """What was known stays: FSDP swaps a module's shards for whole weights, and back."""
+        seen: set[int] = set()
         taken: set[str] = set()
         for number, reference in enumerate(self._roots, 1):
             if (root := reference()) is None:
@@ -96,7 +102,8 @@ class Names:
             for key, (_, path) in _walk(root).items():
                 self._paths.setdefault(key, path)
             for role, name, tensor in named_weights(root):
-                if id(tensor) not in self._weights:
+                if id(tensor) not in seen:
+                    seen.add(id(tensor))
                     name += f"#{number}" if name in taken else ""  # a second model with the same names
                     taken.add(name)
                     self._weights[id(tensor)] = role, name
@@ -116,8 +123,11 @@ class Names:
         return self._paths.get(id(module))
 
     def weight(self, tensor: torch.Tensor) -> tuple[Role, str] | None:
-        if id(tensor) not in self._weights and isinstance(tensor, torch.nn.Parameter):
-            self._find_root(tensor)
+        if isinstance(tensor, torch.nn.Parameter) and not (id(tensor) in self._weights or id(tensor) in self._nameless):
+            self._learn()
+            if id(tensor) not in self._weights:
+                self._nameless.add(id(tensor))
+                self._find_root(tensor)
         if id(tensor) not in self._weights and tensor.is_leaf and isinstance(tensor, torch.nn.Parameter):
             return Role.PARAMETER, ""
         return self._weights.get(id(tensor))
@@ -142,5 +152,5 @@ class Names:
             self._roots = [reference for reference in self._roots if reference() is not None]
             if not any(reference() is root for reference in self._roots):
                 self._roots.append(weakref.ref(root))
-            self.refresh()
+            self._learn()
         self._searches = searches

@@ -104,6 +104,10 @@ class Updates:
         row.inputs = tape.resolve([("weight", parameter), ("gradient", gradient)])
         if row.inputs[1] < 0:  # the optimizer runs inside backward()
             row.inputs[1] = tape.gradients.read(gradient, -1, again=False)
+        known = tape.names.weight(parameter)
+        if known and not ledger.rows[row.inputs[0]].name and (memory := ledger.memory(parameter)):
+            memory.name = known[1]  # FSDP has read the same memory before, through a plain tensor
+            row.inputs[0] = ledger.add(parameter, memory, known[0])
         row.input_names = ["weight", "gradient"]
         name = ledger.rows[row.inputs[0]].name
         row.module = owner_of(name)

@@ -1,0 +1,1 @@
+"""Comparing a run with one of another parallel layout. Start at comparison.py."""

@@ -1,0 +1,37 @@
+"""Whether two runs differ in layout, and which of them is the reference."""
+
+from __future__ import annotations
+
+from trainprobe.store.reader import Run
+from trainprobe.store.sharding import Outline, read_outline
+
+
+def _outlines(bench: Run, target: Run) -> list[Outline]:
+    """Of the first rank and step that both have. Empty if either run does not tell."""
+    for rank in sorted(bench.workers.keys() & target.workers.keys())[:1]:
+        for step in sorted(bench.workers[rank].steps.keys() & target.workers[rank].steps.keys())[:1]:
+            ours, theirs = (read_outline(run.workers[rank].steps[step]) for run in (bench, target))
+            return [ours, theirs] if ours and theirs else []
+    return []
+
+
+def layouts_differ(bench: Run, target: Run) -> bool:
+    if bench.world_size != target.world_size:
+        return True
+    if not (outlines := _outlines(bench, target)):
+        return False
+    ours, theirs = outlines
+    is_batched_otherwise = ours.passes != theirs.passes and ours.batch == theirs.batch > 0
+    # Fused weights have other sizes with the same total. On several ranks, each may have another share.
+    is_cut_otherwise = ours.cuts != theirs.cuts and min(ours.weights, theirs.weights) > 0
+    is_far_smaller = min(ours.whole, theirs.whole) < 0.8 * max(ours.whole, theirs.whole)
+    is_same_model = ours.whole == theirs.whole or (bench.world_size > 1 and is_far_smaller)
+    return is_batched_otherwise or (is_cut_otherwise and is_same_model)
+
+
+def target_is_reference(bench: Run, target: Run) -> bool:
+    """Whole weights come first, then fewer ranks, then larger batches."""
+    if 1 in (bench.world_size, target.world_size) and bench.world_size != target.world_size:
+        return target.world_size == 1
+    sizes = [(o.weights, o.batch / max(o.passes, 1)) for o in _outlines(bench, target)] or [(0, 0.0), (0, 0.0)]
+    return (sizes[1][0], -target.world_size, sizes[1][1]) > (sizes[0][0], -bench.world_size, sizes[0][1])

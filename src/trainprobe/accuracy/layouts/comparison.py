@@ -1,0 +1,81 @@
+"""Comparing two runs that spread the same training differently over ranks and micro-batches.
+
+The run that holds its tensors whole is the reference. Each rank of the other is laid against it at the modules'
+borders, and the differences are judged along the reference's calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from trainprobe.accuracy.layouts.blame import Gap
+from trainprobe.accuracy.layouts.borders import Side
+from trainprobe.accuracy.layouts.choice import target_is_reference
+from trainprobe.accuracy.layouts.judge import Judge, Terms
+from trainprobe.accuracy.layouts.ranks import Reports, read_rank
+from trainprobe.accuracy.layouts.reference import Reference, forget_reference, load_reference
+from trainprobe.accuracy.layouts.tally import NAMES, Tally, inverse
+from trainprobe.accuracy.mapping import Mapping
+from trainprobe.accuracy.origins import Origin
+from trainprobe.accuracy.pools import OpenPool
+from trainprobe.accuracy.result import Comparison
+from trainprobe.accuracy.table import COLUMNS, Row
+from trainprobe.store.reader import Run
+
+
+def compare_layouts(
+    bench: Run,
+    target: Run,
+    tolerance: float,
+    mapping: Mapping,
+    open_pool: OpenPool,
+    on_row: Callable[[Row], None] | None,
+) -> Comparison:
+    is_swapped = target_is_reference(bench, target)
+    whole, sharded = (target, bench) if is_swapped else (bench, target)
+    if is_swapped:
+        mapping = inverse(mapping)
+    ranks, steps = sorted(sharded.workers), whole.workers[min(whole.workers)].steps
+    shared = sorted(number for number in steps if all(number in worker.steps for worker in sharded.workers.values()))
+    terms, tally = Terms(tolerance, NAMES[is_swapped]), Tally(is_swapped)
+    try:
+        with open_pool(len(ranks)) as pool:
+            for number in shared:
+                reference = load_reference(steps[number])
+                reports = Reports(reference, has_all_ranks=len(ranks) >= sharded.world_size)
+                parts = ((rank, sharded.workers[rank].steps[number]) for rank in ranks)
+                for report in pool.map(
+                    read_rank, ((rank, steps[number], part, mapping, whole.world_size == 1) for rank, part in parts)
+                ):
+                    reports.add(report)
+                judge = Judge(number, reference, reports, terms)
+                tally.add(number, reference, reports, judge, is_alone=whole.world_size == 1)
+                for gap in judge.gaps if on_row else ():
+                    on_row(_row(number, reference, gap, is_swapped, tally.origin))  # type: ignore[misc]
+                if tally.origin is not None:  # all that follows is inherited
+                    break
+    finally:
+        forget_reference()
+    tally.note_what_was_left_out(whole, sharded, shared)
+    return tally.conclude(bench, target, ranks)
+
+
+def _row(number: int, reference: Reference, gap: Gap, is_swapped: bool, origin: Origin | None) -> Row:
+    tensors, key = reference.step.tensors, gap.key
+    status = "differs" if gap.exceeds else "inherited" if gap.measure.error else "equal"
+    cells: dict[str, Any] = {
+        "rank": gap.measure.ranks[0],
+        "step": number,
+        "phase": "weight" if key.side is Side.WEIGHT else "backward" if "gradient" in key.side.value else "forward",
+        "kind": "module",
+        "module": key.module,
+        "tensor": f"{key.side.value} {key.name}",
+        "status": "origin" if origin is not None and gap.origin is origin else status,
+        "error": gap.relative,
+        "expected": gap.explained / gap.norm if gap.norm else None,
+        "shape": str(list(tensors.shape[key.tensors[0]])),
+        "target_norm" if is_swapped else "bench_norm": gap.norm,
+        "where": None if gap.measure.is_exact else "only norms were compared",
+    }
+    return [cells.get(name) for name in COLUMNS]

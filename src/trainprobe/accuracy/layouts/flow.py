@@ -1,0 +1,82 @@
+"""Carrying errors, and suspicions, along the reference's calls from one border to the next."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+
+from trainprobe.accuracy.operators import Family, family, may_reorder_ties
+from trainprobe.accuracy.precision import Precision
+from trainprobe.accuracy.side import Side
+from trainprobe.store.schema import Kind, Phase
+from trainprobe.store.step import Step
+
+
+def common_module(paths: Iterable[str]) -> str:
+    levels = zip(*(path.split(".") for path in paths), strict=False)
+    return ".".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """What has gone into a tensor since the last borders that agreed."""
+
+    suspects: frozenset[int] = frozenset()  # differences that may or may not matter
+    sums: frozenset[str] = frozenset()  # the modules that left a sum spread over the ranks
+    module: str | None = None  # the innermost that holds all the calls that computed
+    chance: int = -1  # a call that draws random numbers, or that may have met a near tie
+
+    def __or__(self, other: Trace) -> Trace:
+        if other is NOTHING or self is NOTHING:
+            return self if other is NOTHING else other
+        modules = [module for module in (self.module, other.module) if module is not None]
+        module = common_module(modules) if modules else None
+        return Trace(self.suspects | other.suspects, self.sums | other.sums, module, max(self.chance, other.chance))
+
+
+NOTHING = Trace()
+
+
+class Flow:
+    def __init__(self, step: Step, precision: Precision) -> None:
+        self.side = Side(step, precision, [-1] * step.calls.count, is_benchmark=True)
+        self._traces: dict[int, Trace] = {}
+
+    def reach(self, tensors: Sequence[int]) -> tuple[float, Trace]:
+        """The error that the earlier borders and rounding explain in the tensors' sum, and its history."""
+        side, calls = self.side, self.side.calls
+        for call in side.predict(tensors):
+            trace = self._own_trace(call)
+            for tensor in calls.inputs[call]:
+                trace |= self._traces.get(tensor, NOTHING)
+            for tensor in side.reads(call)[len(calls.inputs[call]) :]:  # what a backward call saved
+                trace |= Trace(self._traces.get(tensor, NOTHING).suspects)
+            for tensor in calls.outputs[call]:
+                if side.tensors.call[tensor] == call and not side.is_measured(tensor):
+                    self._traces[tensor] = trace
+        trace = NOTHING
+        for tensor in tensors:
+            trace |= self._traces.get(tensor, NOTHING)
+        return sum(map(side.error, tensors)), trace
+
+    def _own_trace(self, call: int) -> Trace:
+        side, calls = self.side, self.side.calls
+        inputs, op = calls.inputs[call], calls.op[call]
+        elements = max((side.tensors.size[tensor] for tensor in inputs), default=0)
+        may_tie = may_reorder_ties(op) and calls.phase[call] == Phase.FORWARD
+        is_chance = calls.random_state[call] or (may_tie and side.relative_error(inputs) * elements > 0.02)
+        computes = calls.kind[call] not in (Kind.SUM, Kind.ALIAS) and family(op) is not Family.MOVE
+        is_model = calls.phase[call] == Phase.BACKWARD or any(
+            side.tensors.requires_grad[n] for n in calls.outputs[call]
+        )
+        if not (is_chance or (computes and is_model)):
+            return NOTHING
+        return Trace(module=calls.module[call] if computes and is_model else None, chance=call if is_chance else -1)
+
+    def settle(self, tensors: Sequence[int], error: float | None, trace: Trace) -> None:
+        """A border has been judged. With no `error`, the prediction stands."""
+        for tensor in tensors:
+            if error is not None and not self.side.is_measured(tensor):
+                self.side.set_error(tensor, error)
+            self._traces[tensor] = trace

@@ -1,0 +1,179 @@
+"""Finding the first border whose difference reaches what must be equal in every layout.
+
+Some tensors rightly differ, such as the rows that reach a rank's experts. So a gross difference is only a suspect,
+until a later border that agrees clears it, or a wrong gradient convicts it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from trainprobe.accuracy import arguments
+from trainprobe.accuracy.distance import GROSS
+from trainprobe.accuracy.layouts.blame import Blame, Gap
+from trainprobe.accuracy.layouts.borders import Key, Measure, Side
+from trainprobe.accuracy.layouts.flow import NOTHING, Flow, Trace
+from trainprobe.accuracy.layouts.ranks import Reports
+from trainprobe.accuracy.layouts.reference import Reference
+from trainprobe.accuracy.origins import Origin
+from trainprobe.accuracy.weighing import samples_of_update, update_bound, weigh
+from trainprobe.accuracy.weights import WeightHistory
+from trainprobe.rounding import FLOAT32, is_float, unit
+
+_MARGIN = 3.0
+
+
+@dataclasses.dataclass
+class Terms:
+    """What holds for all steps of a comparison."""
+
+    tolerance: float
+    reference_name: str
+    history: WeightHistory = dataclasses.field(default_factory=WeightHistory)
+
+
+class Judge:
+    def __init__(self, number: int, reference: Reference, reports: Reports, terms: Terms) -> None:
+        self._number, self._reference, self._reports, self._terms = number, reference, reports, terms
+        self._tensors, self._precision = reference.step.tensors, reports.precision
+        self._flow = Flow(reference.step, reports.precision)
+        self._blame = Blame(reference, reports, terms.reference_name)
+        self._suspects: dict[int, Origin] = {}
+        self._usual = 0.0  # the largest relative error among the activations that agreed
+        self.gaps: list[Gap] = []
+        self.drifted: Gap | None = None  # a weight that differs already when it is first seen
+
+    def origin(self) -> Origin | None:
+        borders = self._reports.borders
+        gradients = []
+        for key in sorted(borders, key=lambda key: (key.side is not Side.WEIGHT, max(key.tensors), borders[key].order)):
+            may_be_sum = key.side not in (Side.WEIGHT, Side.WEIGHT_GRADIENT)
+            measure = borders[key].measure(has_all_ranks=self._reports.has_all_ranks, may_be_sum=may_be_sum)
+            if measure is None or (self._is_void and key.side not in (Side.WEIGHT, Side.INPUT, Side.OUTPUT)):
+                continue
+            if key.side is Side.WEIGHT_GRADIENT:
+                gradients.append((key, measure))
+            elif origin := (self._weight if key.side is Side.WEIGHT else self._activation)(key, measure):
+                return origin
+        if not gradients:  # so nothing can convict
+            return None if self._is_void else next(iter(self._suspects.values()), None)
+        return self._gradients(gradients) or self._updates()
+
+    @property
+    def _is_void(self) -> bool:
+        """Gradients that overflowed under a loss scale say nothing."""
+        return self._reference.step.update_skipped or self._reports.update_skipped
+
+    def _gap(self, key: Key, measure: Measure, explained: float, trace: Trace = NOTHING) -> Gap:
+        norm = math.hypot(*(self._tensors.norm[tensor] for tensor in key.tensors))
+        # The margins are sums too, and each rank has rounded its own terms.
+        rounding = 4 * FLOAT32 + max(unit(self._tensors.dtype[key.tensors[0]]), self._run_wide_rounding(key))
+        explained = explained + rounding * norm if is_float(self._tensors.dtype[key.tensors[0]]) else 1e-6 * norm
+        gap = Gap(key, measure, norm, explained, trace)
+        is_large = measure.error > _MARGIN * measure.doubt * explained and gap.relative > self._terms.tolerance
+        gap.exceeds = is_large or bool(measure.mismatch) or measure.is_incomplete
+        self.gaps.append(gap)
+        return gap
+
+    def _run_wide_rounding(self, key: Key) -> float:
+        return 0.0 if key.side is Side.WEIGHT else self._precision.working * (3 if self._precision.run_wide else 1)
+
+    def _weight(self, key: Key, measure: Measure) -> Origin | None:
+        history, norm = self._terms.history, self._tensors.norm[key.tensors[0]]
+        drift = history.allowance(key.name, self._number, norm)
+        is_unknown = drift == math.inf
+        gap = self._gap(
+            key,
+            measure,
+            (GROSS / _MARGIN * norm if len(self._tensors.shape[key.tensors[0]]) > 1 else drift)
+            if is_unknown
+            else drift,
+        )
+        if is_unknown and not history.has_seen(key.name) and gap.relative > max(1e-3, 20 * self._precision.working):
+            self.drifted = self.drifted or (gap if len(self._tensors.shape[key.tensors[0]]) > 1 else None)
+        # Replicas have taken the same updates, so honest drift does not part them.
+        gap.exceeds |= measure.spread > 4 * unit(self._tensors.dtype[key.tensors[0]]) * norm > 0
+        error = (
+            measure.error * measure.doubt if measure.is_exact else max(measure.error, min(0.05 * drift, GROSS * norm))
+        )
+        history.observe(key.name, self._number, error, norm)
+        self._flow.settle(key.tensors, error, NOTHING)
+        return self._blame.weight(gap) if gap.exceeds else None
+
+    def _reach(self, key: Key, measure: Measure) -> Gap:
+        explained, trace = self._flow.reach(key.tensors)
+        trace = dataclasses.replace(trace, suspects=frozenset(trace.suspects & self._suspects.keys()))
+        norm = math.hypot(*(self._tensors.norm[tensor] for tensor in key.tensors))
+        # A bound that has come a long way, or through tensors that could not be compared, bounds nothing.
+        if trace.suspects or not explained < 1e3 * max(
+            norm, self._largest_gradient if key.side is Side.WEIGHT_GRADIENT else 0.0
+        ):
+            explained = min(explained, min(GROSS / 10, 30 * max(self._usual, self._precision.working)) * norm)
+        return self._gap(key, measure, explained, trace)
+
+    @functools.cached_property
+    def _largest_gradient(self) -> float:
+        keys = (key for key in self._reports.borders if key.side is Side.WEIGHT_GRADIENT)
+        return max(self._tensors.norm[key.tensors[0]] for key in keys)
+
+    def _activation(self, key: Key, measure: Measure) -> Origin | None:
+        gap = self._reach(key, measure)
+        trace = gap.trace
+        if not gap.exceeds and not measure.is_exact:
+            self._flow.settle(key.tensors, None, dataclasses.replace(trace, module=None))
+        elif not gap.exceeds:
+            for suspect in trace.suspects:
+                del self._suspects[suspect]
+            sums = (trace.sums or frozenset([key.module])) if measure.is_sum else frozenset()
+            self._flow.settle(key.tensors, measure.error * measure.doubt, Trace(sums=sums) if sums else NOTHING)
+            self._usual = max(self._usual, min(gap.relative, 1e3 * self._precision.working))
+        else:
+            suspect = min(trace.suspects, default=len(self.gaps))
+            origin = self._suspects.get(suspect) or self._suspects.setdefault(suspect, self._blame.activation(gap))
+            is_exact = is_float(self._tensors.dtype[key.tensors[0]]) and not (measure.mismatch or measure.is_incomplete)
+            if measure.mismatch == "nan" or (is_exact and measure.is_exact and gap.relative < GROSS / 4):
+                return origin  # no layout changes a tensor only slightly
+            self._flow.settle(key.tensors, gap.explained, Trace(trace.suspects | {suspect}))
+        return None
+
+    def _gradients(self, measures: list[tuple[Key, Measure]]) -> Origin | None:
+        gaps = []
+        for key, measure in measures:
+            gaps.append(self._reach(key, measure))
+            self._flow.settle(key.tensors, measure.error * measure.doubt if measure.is_exact else None, NOTHING)
+        wrong = [gap for gap in gaps if gap.exceeds]
+        allowed = 10 * max(self._usual, self._precision.working, self._terms.tolerance) + 1e-5
+        low, high = self._reports.gradient_factors.span()
+        if not wrong and max(abs(low - 1), abs(high - 1)) <= allowed:
+            return None
+        if convicted := [suspect for gap in wrong for suspect in gap.trace.suspects]:
+            return self._suspects[min(convicted)]
+        return self._blame.samples(allowed) or (
+            self._blame.gradients(wrong, len(gaps)) if wrong else self._blame.factor(allowed)
+        )
+
+    def _updates(self) -> Origin | None:
+        step, found = self._reference.step, None
+        for name, weight in self._reference.weights.items():
+            if weight.update < 0:
+                continue
+            bound = update_bound(step, weight.update, np.abs(samples_of_update(step, weight.update)["update"]))
+            for _, update in self._reports.updates.get(name, {}).values():
+                differences = [
+                    difference
+                    for difference in arguments.differences(step.calls.args[weight.update], update.args)
+                    if difference.is_given_in_both and difference.changes_formula
+                ]
+                weighing = None
+                if update.held.any() and {"weight", "gradient"} <= update.samples.keys():
+                    rounding = unit(self._tensors.dtype[weight.tensor])
+                    weighing = weigh(self._flow.side, weight.update, update.samples, rounding, update.held)
+                    bound = max(bound, weighing.bound)
+                if found is None and (differences or (weighing and weighing.is_wrong)):
+                    found = self._blame.update(name, update, weighing, differences)
+            self._terms.history.updated(name, bound)
+        return found or self._blame.lone_update()

@@ -1,0 +1,1 @@
+"""Checking the ranks of one run against each other."""
