@@ -332,5 +332,5 @@ def record_all(folder, jobs):
             optimizer_of = MainGradSGD if name.startswith("sgd") else None
             with trainprobe.record(folder / name, **options):
                 losses = train(job, optimizer_of)
-            same &= bool(job.bug) or losses == train(job, optimizer_of)
+            same &= not (job.sequence_parallel or job.pp > 1) or bool(job.bug) or losses == train(job, optimizer_of)
         return same

@@ -43,6 +43,7 @@ HEALTHY = {
     "tp and pp": (Job(tp=2, pp=2, fused=True), "one"),
 }
 FC1, FC2, DENSE, NORM = "layers.1.mlp.fc1", "layers.0.mlp.fc2", "layers.1.attention.dense", "layers.1.norm2"
+QKV = "layers.1.attention.qkv"
 # The code, phase, module, and the rank if only one is at fault.
 BUGS = [
     (Job(tp=2, bug="no all-reduce", where=FC2), "module-differs", "forward", FC2, None),
@@ -52,11 +53,12 @@ BUGS = [
     (Job(tp=2, bug="shard offset", where=FC1), "weight-differs", "weight", FC1, 1),
     (Job(tp=2, marked=False, bug="shard offset", where=DENSE), "weight-differs", "weight", DENSE, 1),
     (Job(tp=2, bug="vocabulary offset"), "module-differs", "forward", "embedding", None),
-    (Job(tp=2, sequence_parallel=True, bug="unsynchronised", where=NORM), "gradient-differs", "communication", NORM, None),
+    (Job(tp=2, sequence_parallel=True, bug="unsynchronised", where=NORM),
+     "gradient-differs", "communication", NORM, None),
     (Job(tp=2, bug="local norm"), "gradients-scaled", "optimizer", "", None),
     (Job(tp=2, bug="corrupt", where=FC1), "module-differs", "forward", FC1, 1),
     (Job(tp=2, bug="corrupt", where=NORM), "module-differs", "forward", NORM, 1),
-    (Job(tp=2, fused=True, bug="shard offset", where="layers.1.attention.qkv"), "weight-differs", "weight", "layers.1.attention.qkv", 1),
+    (Job(tp=2, fused=True, bug="shard offset", where=QKV), "weight-differs", "weight", QKV, 1),
     (Job(tp=2, dtype=torch.bfloat16, bug="no all-reduce", where=FC2), "module-differs", "forward", FC2, None),
     (Job(dp=2, bug="sum for mean", **UNCLIPPED), "gradients-scaled", "communication", "", None),
     (Job(dp=2, bug="unreduced", where=FC1), "gradient-differs", "communication", FC1, None),
@@ -69,6 +71,7 @@ BUGS = [
     (Job(pp=2, bug="corrupt", where=FC1), "module-differs", "forward", "layers.0.mlp.fc1", 1),
     (Job(tp=2, dp=2, bug="corrupt", where=NORM), "module-differs", "forward", NORM, 1),
     (Job(dp=4, bug="drifting", where=FC1), "weight-differs", "weight", FC1, 3),
+    (Job(tp=4, bug="corrupt", where=NORM), "module-differs", "forward", NORM, 1),
 ]  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from trainprobe.accuracy.distance import GROSS
-from trainprobe.accuracy.exchanges import Exchanges
+from trainprobe.accuracy.exchanges import Exchanges, is_exchange
 from trainprobe.accuracy.layouts.choice import layouts_differ
 from trainprobe.accuracy.layouts.comparison import compare_layouts
 from trainprobe.accuracy.mapping import Mapping
@@ -61,8 +61,9 @@ def compare_runs(
         else:
             for tally, rows in pool.map(_compare_elsewhere, jobs):
                 total.add(tally)
-                for row in rows if on_row else ():
-                    on_row(row)  # type: ignore[misc]
+                if on_row is not None:
+                    for row in rows:
+                        on_row(row)
     return _conclude(bench, target, total)
 
 
@@ -88,7 +89,7 @@ class _Total:
         self.remarks: dict[Hashable, Finding] = {}
         self._origins: dict[Hashable, Origin] = {}
         self._exchanges = Exchanges()
-        self._shown: tuple[bool, tuple[int, int, int]] | None = None
+        self._shown: tuple[bool, tuple[int, bool, int, int]] | None = None
 
     def add(self, tally: Tally) -> None:
         self.ranks.append(tally.rank)
@@ -102,7 +103,11 @@ class _Total:
                     kept.setdefault((finding.code, finding.message), finding)
         for exchange in tally.exchanges:
             self._exchanges.add(exchange)
+        received = [
+            found.origin.order for found in tally.exchanges if found.origin and found.origin.op.endswith(".recv")
+        ]
         for origin in tally.origins.values():
+            origin.is_downstream = bool(received) and min(received) < origin.order
             known = self._origins.get(origin.identity, origin)
             first = self._origins[origin.identity] = min(known, origin, key=lambda found: found.order)
             first.evidence["ranks"] = [*known.evidence.get("ranks", []), origin.rank]
@@ -121,7 +126,7 @@ class _Total:
         origins = sorted([*self._origins.values(), *self._exchanges.unexplained()], key=lambda found: found.order)
         for origin in origins:
             origin.evidence.setdefault("ranks", [origin.rank])
-        return [origin for origin in origins if origin.cause is not Cause.EXCHANGE or origin is origins[0]]
+        return [origin for origin in origins if not is_exchange(origin) or origin is origins[0]]
 
 
 def _conclude(bench: Run, target: Run, total: _Total) -> Comparison:

@@ -153,6 +153,7 @@ class Origin:
     step: int = 0
     rank: int = 0
     position: int = 0  # how far the target had come
+    is_downstream: bool = False  # an earlier stage of a pipeline had already sent this rank an error
     error: float = 0.0
     inherited: float = 0.0
     expected: float = 0.0
@@ -181,8 +182,8 @@ class Origin:
         return self.cause if self.cause is Cause.MODE else (self.cause, self.phase, self.op, self.file, self.line)
 
     @property
-    def order(self) -> tuple[int, int, int]:
-        return self.step, self.position, self.rank
+    def order(self) -> tuple[int, bool, int, int]:
+        return self.step, self.is_downstream, self.position, self.rank
 
     def summary(self) -> dict[str, Any]:
         """The `origin` object of the JSON contract. An error that has no size, such as a NaN, is null."""

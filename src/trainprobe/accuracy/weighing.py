@@ -40,10 +40,17 @@ def samples_of_update(step: Step, call: int) -> Samples:
     return samples_of(step.tensors, [*named, ("sample.update", step.calls.outputs[call][0])])
 
 
-def weigh(bench: Side, b: int, theirs: Samples, weight_unit: float, held: NDArray[np.bool_] | None = None) -> Weighing:
+def weigh(
+    bench: Side,
+    b: int,
+    theirs: Samples,
+    weight_unit: float,
+    held: NDArray[np.bool_] | None = None,
+    leeway: float | NDArray[np.float64] = 0.0,
+) -> Weighing:
     """Element by element, an update may differ as much as that element's gradient and state do.
 
-    With `held`, only those elements are judged.
+    With `held`, only those elements are judged. `leeway` is a further relative difference that is allowed.
     """
     ours = samples_of_update(bench.step, b)
     update, other, weights = ours.pop("update"), theirs["update"], ours.pop("weight")
@@ -52,7 +59,7 @@ def weigh(bench: Side, b: int, theirs: Samples, weight_unit: float, held: NDArra
     # One that works in less than its weights' dtype, as Muon does, iterates and amplifies that rounding.
     working = unit(bench.tensors.dtype[bench.calls.outputs[b][0]])
     gradient_error = bench.relative_error(bench.calls.inputs[b][1:2])
-    moved = np.full(len(update), gradient_error + working * (20 if working > weight_unit else 2))
+    moved = np.full(len(update), gradient_error + working * (20 if working > weight_unit else 2)) + leeway
     for name in ours.keys() & theirs.keys():
         moved += np.abs(ours[name] - theirs[name]) / np.maximum(np.abs(ours[name]), 1e-300)
     size = math.sqrt(float(update @ update) / len(update))

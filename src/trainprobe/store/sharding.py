@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 import zlib
 from collections.abc import Mapping, Sequence
@@ -43,6 +44,7 @@ class Outline:
 
     passes: int
     batch: int  # elements in the first argument of those passes
+    stream: int  # elements in the first result of a module inside the model
     weights: int  # elements that the optimizers update
     whole: int  # the same, with each shard counted as its whole weight
     cuts: int  # a hash of those weights' sizes and placements
@@ -56,11 +58,20 @@ def outline_of(calls: list[CallRow], tensors: list[TensorRow], shards: Sequence[
     for call in calls:
         if call.kind == Kind.MODULE and call.parent < 0 and any(tensors[n].requires_grad for n in call.outputs):
             firsts.setdefault(call.micro_step, size(call.inputs))
+    inner = (call.outputs for call in calls if call.kind == Kind.MODULE and call.parent >= 0 and call.outputs)
+    first_results = min(itertools.islice(inner, 8), default=[])
     updated = {number: size(call.inputs) for number, call in enumerate(calls) if call.kind == Kind.UPDATE}
     wholes = updated | {shard.call: math.prod(shard.whole) for shard in shards if shard.whole}
     sizes = sorted(updated.values())
     cuts = repr([sizes, sorted((shard.whole, shard.start) for shard in shards if shard.source == "dtensor")])
-    return Outline(len(firsts), sum(firsts.values()), sum(sizes), sum(wholes.values()), zlib.crc32(cuts.encode()))
+    return Outline(
+        len(firsts),
+        sum(firsts.values()),
+        size(first_results),
+        sum(sizes),
+        sum(wholes.values()),
+        zlib.crc32(cuts.encode()),
+    )
 
 
 def read_outline(step: Folder) -> Outline | None:
@@ -113,6 +124,9 @@ class ShardedStep(Step):
             return dict(zip(table["tensor"].to_pylist(), lists.arrays(), strict=True))
         except READ_ERRORS as error:
             raise damaged(self.folder, schema.MARGINS, getattr(error, "strerror", None) or error) from error
+
+    def forget_margins(self, tensor: int) -> None:
+        self._margins.pop(tensor, None)
 
     def margins(self, tensor: int) -> Margins | None:
         """None where they were not taken, or where NaN or a mask's values have drowned them."""

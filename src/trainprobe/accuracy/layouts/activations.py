@@ -62,9 +62,6 @@ class Activations:
         passes = {}
         for root, inside in self._own.roots.items():
             paths = [report.mapping.bench_name(step.calls.module[call]) for call in inside]
-            for call, path in zip(inside, paths, strict=True):
-                if path not in report.sites:
-                    report.sites[path] = Site.of(step, call)
             micro_step = self._anchor(inside, paths)
             if micro_step is not None:
                 passes[root] = self._read_pass(inside, paths, micro_step)

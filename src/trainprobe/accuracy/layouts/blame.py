@@ -31,6 +31,7 @@ class Gap:
     norm: float
     explained: float
     trace: Trace
+    inherited: float  # the relative error at the last border that agreed
     exceeds: bool = False
     origin: Origin | None = None  # what it has been taken for a sign of
 
@@ -61,7 +62,7 @@ class Blame:
         origin = self._origin(cause, phase, self._site(module), measure.ranks, *details, *self._signs(gap))
         gap.origin = origin
         origin.error = math.inf if measure.mismatch or measure.is_incomplete else gap.relative
-        origin.expected = origin.inherited = gap.explained / gap.norm if gap.norm else 0.0
+        origin.expected, origin.inherited = gap.explained / gap.norm if gap.norm else 0.0, gap.inherited
         origin.tensor, tensor = gap.key.name, gap.key.tensors[0]
         origin.evidence |= {"shape": list(tensors.shape[tensor]), "dtype": tensors.dtype[tensor]}
         if tensors.call[tensor] >= 0:
@@ -134,6 +135,8 @@ class Blame:
             phase,
             "" if is_everywhere else first.key.module,
         )
+        if is_everywhere and not any(key.side is Side.OUTPUT for key in self._reports.borders):
+            origin.details.append("no activation could be compared, so any module may be the cause")
         if len(wrong) > 1:
             others = ", ".join(gap.key.name for gap in [gap for gap in wrong if gap is not first][:3])
             origin.details.append(f"{len(wrong) - 1} more of {count} gradients differ, such as those of {others}")

@@ -26,12 +26,20 @@ def layouts_differ(bench: Run, target: Run) -> bool:
     is_cut_otherwise = ours.cuts != theirs.cuts and min(ours.weights, theirs.weights) > 0
     is_far_smaller = min(ours.whole, theirs.whole) < 0.8 * max(ours.whole, theirs.whole)
     is_same_model = ours.whole == theirs.whole or (bench.world_size > 1 and is_far_smaller)
+    # Sequence parallelism cuts the activations, and nothing else.
+    is_sequence_cut = ours.batch == theirs.batch and ours.stream != theirs.stream and ours.whole > ours.weights
+    is_cut_otherwise |= is_sequence_cut and ours.whole == theirs.whole
     return is_batched_otherwise or (is_cut_otherwise and is_same_model)
 
 
 def target_is_reference(bench: Run, target: Run) -> bool:
-    """Whole weights come first, then fewer ranks, then larger batches."""
+    """One that has the whole model comes first, then one that cuts least, then fewer ranks."""
     if 1 in (bench.world_size, target.world_size) and bench.world_size != target.world_size:
         return target.world_size == 1
-    sizes = [(o.weights, o.batch / max(o.passes, 1)) for o in _outlines(bench, target)] or [(0, 0.0), (0, 0.0)]
-    return (sizes[1][0], -target.world_size, sizes[1][1]) > (sizes[0][0], -bench.world_size, sizes[0][1])
+    if not (outlines := _outlines(bench, target)):
+        return target.world_size < bench.world_size
+    ours, theirs = (
+        (outline.whole, outline.whole == outline.weights, outline.stream, outline.weights, -run.world_size)
+        for outline, run in zip(outlines, (bench, target), strict=True)
+    )
+    return theirs > ours

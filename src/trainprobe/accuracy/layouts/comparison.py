@@ -9,19 +9,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from trainprobe.accuracy.layouts.assembly import Wholes, assemble, read_shards
 from trainprobe.accuracy.layouts.blame import Gap
 from trainprobe.accuracy.layouts.borders import Side
 from trainprobe.accuracy.layouts.choice import target_is_reference
 from trainprobe.accuracy.layouts.judge import Judge, Terms
-from trainprobe.accuracy.layouts.ranks import Reports, read_rank
+from trainprobe.accuracy.layouts.ranks import Against, Reports, read_rank
 from trainprobe.accuracy.layouts.reference import Reference, forget_reference, load_reference
 from trainprobe.accuracy.layouts.tally import NAMES, Tally, inverse
 from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.origins import Origin
-from trainprobe.accuracy.pools import OpenPool
+from trainprobe.accuracy.pools import OpenPool, Pool
 from trainprobe.accuracy.result import Comparison
 from trainprobe.accuracy.table import COLUMNS, Row
 from trainprobe.store.reader import Run
+from trainprobe.store.sharding import read_outline
 
 
 def compare_layouts(
@@ -42,23 +44,29 @@ def compare_layouts(
     try:
         with open_pool(len(ranks)) as pool:
             for number in shared:
-                reference = load_reference(steps[number])
+                against = Against(steps[number], _wholes(whole, number, pool), mapping, whole.world_size == 1)
+                reference = load_reference(against.folder, against.wholes)
                 reports = Reports(reference, has_all_ranks=len(ranks) >= sharded.world_size)
-                parts = ((rank, sharded.workers[rank].steps[number]) for rank in ranks)
-                for report in pool.map(
-                    read_rank, ((rank, steps[number], part, mapping, whole.world_size == 1) for rank, part in parts)
-                ):
+                for report in pool.map(read_rank, ((n, sharded.workers[n].steps[number], against) for n in ranks)):
                     reports.add(report)
                 judge = Judge(number, reference, reports, terms)
                 tally.add(number, reference, reports, judge, is_alone=whole.world_size == 1)
-                for gap in judge.gaps if on_row else ():
-                    on_row(_row(number, reference, gap, is_swapped, tally.origin))  # type: ignore[misc]
+                if on_row is not None:
+                    for gap in judge.gaps:
+                        on_row(_row(number, reference, gap, is_swapped, tally.origin))
                 if tally.origin is not None:  # all that follows is inherited
                     break
     finally:
         forget_reference()
     tally.note_what_was_left_out(whole, sharded, shared)
     return tally.conclude(bench, target, ranks)
+
+
+def _wholes(run: Run, number: int, pool: Pool) -> Wholes:
+    folders = [worker.steps[number] for worker in run.workers.values() if number in worker.steps]
+    outline = read_outline(folders[0])
+    is_sharded = outline is not None and outline.whole > outline.weights
+    return assemble(pool.map(read_shards, ((folder,) for folder in folders))) if is_sharded else {}
 
 
 def _row(number: int, reference: Reference, gap: Gap, is_swapped: bool, origin: Origin | None) -> Row:

@@ -44,6 +44,8 @@ class Judge:
         self._blame = Blame(reference, reports, terms.reference_name)
         self._suspects: dict[int, Origin] = {}
         self._usual = 0.0  # the largest relative error among the activations that agreed
+        self._weights_drift = 0.0  # the same among the matrices
+        self._latest = 0.0
         self.gaps: list[Gap] = []
         self.drifted: Gap | None = None  # a weight that differs already when it is first seen
 
@@ -73,7 +75,7 @@ class Judge:
         # The margins are sums too, and each rank has rounded its own terms.
         rounding = 4 * FLOAT32 + max(unit(self._tensors.dtype[key.tensors[0]]), self._run_wide_rounding(key))
         explained = explained + rounding * norm if is_float(self._tensors.dtype[key.tensors[0]]) else 1e-6 * norm
-        gap = Gap(key, measure, norm, explained, trace)
+        gap = Gap(key, measure, norm, explained, trace, self._latest)
         is_large = measure.error > _MARGIN * measure.doubt * explained and gap.relative > self._terms.tolerance
         gap.exceeds = is_large or bool(measure.mismatch) or measure.is_incomplete
         self.gaps.append(gap)
@@ -100,8 +102,10 @@ class Judge:
         error = (
             measure.error * measure.doubt if measure.is_exact else max(measure.error, min(0.05 * drift, GROSS * norm))
         )
+        if len(self._tensors.shape[key.tensors[0]]) > 1:
+            self._weights_drift = max(self._weights_drift, gap.relative)
         history.observe(key.name, self._number, error, norm)
-        self._flow.settle(key.tensors, error, NOTHING)
+        self._flow.settle([*key.tensors, *self._reference.uses[key.name]], error, NOTHING)
         return self._blame.weight(gap) if gap.exceeds else None
 
     def _reach(self, key: Key, measure: Measure) -> Gap:
@@ -113,12 +117,15 @@ class Judge:
             norm, self._largest_gradient if key.side is Side.WEIGHT_GRADIENT else 0.0
         ):
             explained = min(explained, min(GROSS / 10, 30 * max(self._usual, self._precision.working)) * norm)
+        if key.side is Side.WEIGHT_GRADIENT and self._reference.is_sharded:  # other ranks made most of it
+            usual = max(self._usual, self._precision.working, self._weights_drift)
+            explained = min(GROSS / 10, 10 * usual) * max(norm, self._largest_gradient / 30)
         return self._gap(key, measure, explained, trace)
 
     @functools.cached_property
     def _largest_gradient(self) -> float:
         keys = (key for key in self._reports.borders if key.side is Side.WEIGHT_GRADIENT)
-        return max(self._tensors.norm[key.tensors[0]] for key in keys)
+        return float(max(self._tensors.norm[key.tensors[0]] for key in keys))
 
     def _activation(self, key: Key, measure: Measure) -> Origin | None:
         gap = self._reach(key, measure)
@@ -130,6 +137,7 @@ class Judge:
                 del self._suspects[suspect]
             sums = (trace.sums or frozenset([key.module])) if measure.is_sum else frozenset()
             self._flow.settle(key.tensors, measure.error * measure.doubt, Trace(sums=sums) if sums else NOTHING)
+            self._latest = gap.relative
             self._usual = max(self._usual, min(gap.relative, 1e3 * self._precision.working))
         else:
             suspect = min(trace.suspects, default=len(self.gaps))
@@ -152,6 +160,8 @@ class Judge:
             return None
         if convicted := [suspect for gap in wrong for suspect in gap.trace.suspects]:
             return self._suspects[min(convicted)]
+        if self._suspects and 2 * len(wrong) > len(gaps):  # the way from it to the gradients was not recorded
+            return self._suspects[min(self._suspects)]
         return self._blame.samples(allowed) or (
             self._blame.gradients(wrong, len(gaps)) if wrong else self._blame.factor(allowed)
         )

@@ -75,6 +75,11 @@ class Parameters:
         key = Key((_tensors(self._reference, counterpart)[side],), side, owner_of(counterpart), counterpart)
         self._report.readings.append((key, tensor, reading))
 
+    def _note_site(self, counterpart: str, name: str) -> None:
+        sites, update = self._report.sites, self._own.weights[name].update
+        site = sites.get(self._report.mapping.bench_name(owner_of(name)))
+        sites.setdefault(owner_of(counterpart), site or Site.of(self._own.step, max(update, 0)))
+
     def _read_weight(self, counterpart: str, name: str) -> None:
         reference, step = self._reference.step, self._own.step
         ours, theirs, update = (
@@ -91,9 +96,7 @@ class Parameters:
             self._report.unpaired_weights.append(name)
             return
         self._paired.add(counterpart)
-        self._report.sites.setdefault(
-            owner_of(counterpart), Site.of(step, max(update, 0))._replace(module=owner_of(name))
-        )
+        self._note_site(counterpart, name)
         memory = self._memory
         if placement and shard:
             found, index = self._stated_window(placement)
@@ -174,11 +177,8 @@ class Parameters:
         self._paired.update(ours)
         for entry in (entry for entries in found for entry in entries):
             self._add(*entry)
-        weight = self._own.weights[theirs[0]]
         for name in ours:
-            self._report.sites[owner_of(name)] = Site.of(self._own.step, max(weight.update, 0))._replace(
-                module=owner_of(theirs[0])
-            )
+            self._note_site(name, theirs[0])
             self._note_update(name, theirs[0], None, is_whole=False)
         return True
 

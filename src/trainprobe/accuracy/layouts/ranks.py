@@ -9,6 +9,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from trainprobe.accuracy.layouts.activations import Activations
+from trainprobe.accuracy.layouts.assembly import Wholes
 from trainprobe.accuracy.layouts.borders import Border, Key
 from trainprobe.accuracy.layouts.naming import names_in_reference
 from trainprobe.accuracy.layouts.parameters import Parameters
@@ -21,12 +22,26 @@ from trainprobe.store.folder import Folder
 from trainprobe.store.sharding import ShardedStep
 
 
-def read_rank(rank: int, whole: Folder, part: Folder, mapping: Mapping, is_alone: bool) -> RankReport:
+@dataclasses.dataclass
+class Against:
+    """What every rank of a step is read against."""
+
+    folder: Folder
+    wholes: Wholes
+    mapping: Mapping
+    is_alone: bool  # the reference has all of its job's samples
+
+
+def read_rank(rank: int, folder: Folder, against: Against) -> RankReport:
     """Ranks are independent, so this can run anywhere."""
-    reference, own = load_reference(whole), Model(ShardedStep(part))
-    report = RankReport(rank, names_in_reference(reference, own, mapping), notes=own.step.notes)
+    reference, own = load_reference(against.folder, against.wholes), Model(ShardedStep(folder))
+    report = RankReport(rank, names_in_reference(reference, own, against.mapping), notes=own.step.notes)
+    for call in (call for inside in own.roots.values() for call in inside):
+        if (path := report.mapping.bench_name(own.step.calls.module[call])) not in report.sites:
+            report.sites[path] = Site.of(own.step, call)
     has_all = Parameters(reference, own, report).read_all()
-    Activations(reference, own, report, is_stage=not has_all, is_alone=is_alone).read_all()
+    if not reference.is_model_cut:
+        Activations(reference, own, report, is_stage=not has_all, is_alone=against.is_alone).read_all()
     report.is_complete, report.update_skipped = own.step.complete, own.step.update_skipped
     report.precision = Precision(reference.step, own.step)
     return report

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import json
 
+from trainprobe.accuracy.layouts.assembly import Wholes, make_whole
 from trainprobe.store.folder import Folder
 from trainprobe.store.manifest import read_json
 from trainprobe.store.schema import MARKER, Kind, Phase, Role
@@ -29,6 +30,7 @@ class Model:
         self.backward: dict[int, int] = {}  # by module call
         self.weights: dict[str, Weight] = {}
         self.used_by: dict[str, dict[str, None]] = collections.defaultdict(dict)  # a module's weights, in order
+        self.uses: dict[str, set[int]] = collections.defaultdict(set)  # FSDP gathers a weight anew for each use
         self.losses: list[int] = []
         root_of: dict[int, int] = {}
         for call in range(calls.count):
@@ -48,6 +50,7 @@ class Model:
                 for tensor in calls.inputs[call]:
                     if tensors.role[tensor] is Role.PARAMETER and (name := tensors.name[tensor]):
                         self.weights.setdefault(name, Weight(tensor))
+                        self.uses[name].add(tensor)
                         self.used_by[calls.module[call]][name] = None
         for root, inside in list(self.roots.items()):
             is_loss = all(tensors.size[tensor] == 1 for tensor in calls.outputs[root])
@@ -56,24 +59,33 @@ class Model:
 
 
 class Reference(Model):
-    def __init__(self, step: ShardedStep) -> None:
+    def __init__(self, step: ShardedStep, wholes: Wholes) -> None:
         super().__init__(step)
+        self.is_sharded = bool(step.shards)
+        self.is_model_cut = False  # its modules compute with shards, so their results are only shards too
+        for name, weight in list(self.weights.items()):
+            if weight.update in step.shards and name in wholes:
+                make_whole(step, weight.update, wholes[name])
+            elif weight.update in step.shards:
+                del self.weights[name]
+            self.is_model_cut |= weight.update in step.shards and weight.tensor in self.uses[name]
         calls = step.calls
         # By path and micro-step.
         self.calls_of: dict[str, dict[int, list[int]]] = collections.defaultdict(dict)
         self.ends: dict[int, tuple[str, str]] = {}  # the first and the last module with weights inside a call
+        has_weights = {*self.used_by, *(name.rpartition(".")[0] for name in self.weights)}
         for call in (call for inside in self.roots.values() for call in inside):
             path = calls.module[call]
             self.calls_of[path].setdefault(calls.micro_step[call], []).append(call)
-            outer = calls.parent[call] if path in self.used_by else -1
+            outer = calls.parent[call] if path in has_weights else -1
             while outer >= 0:
                 self.ends[outer] = self.ends.get(outer, (path,))[0], path
                 outer = calls.parent[outer]
 
 
-def load_reference(folder: Folder) -> Reference:
+def load_reference(folder: Folder, wholes: Wholes) -> Reference:
     """A process reads it once for all the ranks that it is given. The marker tells if it has been replaced."""
-    return _load(_Identity(folder.path, json.dumps(read_json(folder, MARKER)), folder))
+    return _load(_Identity(folder.path, json.dumps(read_json(folder, MARKER)), len(wholes), folder, wholes))
 
 
 def forget_reference() -> None:
@@ -84,9 +96,11 @@ def forget_reference() -> None:
 class _Identity:
     path: str
     marker: str
+    assembled: int
     folder: Folder = dataclasses.field(compare=False)
+    wholes: Wholes = dataclasses.field(compare=False)
 
 
 @functools.lru_cache(maxsize=1)
 def _load(identity: _Identity) -> Reference:
-    return Reference(ShardedStep(identity.folder))
+    return Reference(ShardedStep(identity.folder), identity.wholes)

@@ -71,8 +71,10 @@ class Tally:
         if reports.update_skipped != reference.step.update_skipped:
             message = f"GradScaler skipped step {number} in one run only, so what follows is not comparable"
             self._doubt("update-skipped", message, "Give GradScaler a lower init_scale, and record again.")
-        if gap := judge.drifted:
-            message = f"{gap.key.name} differs by {gap.relative:.1e} at step {number}, when it is first compared"
+        if (drifted := judge.drifted) is not None:
+            message = (
+                f"{drifted.key.name} differs by {drifted.relative:.1e} at step {number}, when it is first compared"
+            )
             self._doubt(
                 "parted-earlier", message, "Record both runs from step 0, or from a checkpoint that they share."
             )
@@ -88,10 +90,15 @@ class Tally:
         has_outputs = any(gap.key.side is Side.OUTPUT for gap in judge.gaps)
         if reports.update_skipped or not reports.is_complete:
             return
-        if len(missed) > (1 - _ENOUGH_COMPARED) * len(wanted) or not (trains or has_outputs):
-            message = f"only {len(wanted) - len(missed)} of {len(wanted)} weights could be compared between the layouts"
+        total = max(len(wanted), len(wanted) - len(missed) + len(reports.unpaired_weights))
+        if len(wanted) - len(missed) < _ENOUGH_COMPARED * total or not (trains or has_outputs):
+            message = f"only {len(wanted) - len(missed)} of {total} weights could be compared between the layouts"
             advice = "Record all ranks of the same model, and pair names that differ with --mapping."
-            self._doubt("nothing-comparable", message if missed else "no module's output could be compared", advice)
+            self._doubt(
+                "nothing-comparable",
+                message if trains or has_outputs else "no module's output could be compared",
+                advice,
+            )
         elif missed or reports.unpaired_weights:
             names = [*missed, *reports.unpaired_weights]
             message = f"{len(names)} weights have no counterpart of their shape, such as {names[0]}"
@@ -99,7 +106,7 @@ class Tally:
                 Finding("warning", "weight-unpaired", message, "Pair them with --mapping, if they only differ in name.")
             )
         if not has_outputs:
-            message = "the runs' batches could not be matched, so only weights, gradients and updates were compared"
+            message = "no activation has a counterpart, so only weights, gradients and updates were compared"
             self._remark(Finding("info", "unseen", message))
 
     def note_what_was_left_out(self, whole: Run, sharded: Run, shared: list[int]) -> None:

@@ -33,7 +33,8 @@ class _Cut:
     length: int
 
     def at(self, positions: Indices) -> Indices:
-        return np.asarray(self.starts)[positions // self.length] + positions % self.length
+        starts: Indices = np.asarray(self.starts)[positions // self.length]
+        return starts + positions % self.length
 
 
 def _cuts(whole: int, own: int, *, blocks_only: bool) -> list[_Cut]:

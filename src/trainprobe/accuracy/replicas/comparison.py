@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.pools import OpenPool
 from trainprobe.accuracy.replicas.claims import Claim, Claims, Subject, read_claims
-from trainprobe.accuracy.result import Comparison
+from trainprobe.accuracy.result import Comparison, Verdict
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding, worst_first
 from trainprobe.spans import format_spans
@@ -142,9 +142,9 @@ def compare_replicas(run: Run, tolerance: float, open_pool: OpenPool) -> Compari
         "equal on all that hold them: {weights:,} weights, {gradients:,} gradients, {collectives:,} results of "
         "collectives and {results:,} of repeated calls".format(**counts),
     ]
-    verdict = "diverged" if origin else "match" if agreed else "inconclusive"
+    verdict: Verdict = "diverged" if origin else "match" if agreed else "inconclusive"
     compared = {"ranks": ranks, "steps": steps, "tensors": agreed.total(), "replicas": counts}
-    return Comparison(verdict, worst_first(findings), compared, [], [], origin, (run,), coverage)  # type: ignore[arg-type]
+    return Comparison(verdict, worst_first(findings), compared, [], [], origin, (run,), coverage)
 
 
 def _origin(run: Run, number: int, split: list[_Vote]) -> Origin:
@@ -163,8 +163,9 @@ def _origin(run: Run, number: int, split: list[_Vote]) -> Origin:
         Subject.COLLECTIVE: (Cause.CORRUPT, Phase.COMMUNICATION),
         Subject.RESULT: (Cause.CORRUPT, Phase.FORWARD if calls.phase[claim.call] == Phase.FORWARD else Phase.BACKWARD),
     }[claim.subject]
-    place = (getattr(calls, name)[claim.call] for name in ("module", "op", "file", "line", "source"))
-    origin = Origin(cause, phase, *place, claim.call, step=number, rank=others[0].ranks[0], error=vote.gap())  # type: ignore[call-arg]
+    call = claim.call
+    place = calls.module[call], calls.op[call], calls.file[call], calls.line[call], calls.source[call]
+    origin = Origin(cause, phase, *place, call, step=number, rank=others[0].ranks[0], error=vote.gap())
     name = step.tensors.name[calls.inputs[claim.call][0]] if cause is Cause.REPLICA else ""
     origin.tensor = f"the gradient of {name}" if claim.subject is Subject.GRADIENT else name
     origin.details.append(f"rank {format_spans(ranks)} against rank {format_spans(right.ranks)}")

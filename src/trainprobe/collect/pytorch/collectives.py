@@ -29,7 +29,8 @@ class Collectives:
     def __init__(self, tape: Tape, placements: Placements) -> None:
         self._tape = tape
         self._placements = placements
-        self._in_flight: dict[int, InFlight] = {}
+        self._in_flight: dict[int, list[InFlight]] = {}
+        self._batched: list[InFlight] = []
         self._launched: collections.Counter[tuple[str, bool]] = collections.Counter()
 
     def before(self, method: str, group: Any, args: tuple[Any, ...]) -> InFlight | None:
@@ -45,8 +46,8 @@ class Collectives:
         if not (tape.in_script or tape.backward_depth or name in ("send", "recv")):
             self._placements.saw_forward_collective(group)
         is_data = tape.in_script and not tape.backward_depth
-        # Without inputs, floats may be another rank's results, as between the stages of a pipeline.
-        may_be_results = not inputs and name == "recv" and any(t.is_floating_point() for _, t in outputs)
+        # Floats that go from one rank to one other are results, as between the stages of a pipeline.
+        may_be_results = name in ("send", "recv") and any(t.is_floating_point() for _, t in (*inputs, *outputs))
         if is_data and not (may_be_results or any(tape.is_computed(t) for _, t in (*inputs, *outputs))):
             for _, tensor in outputs:  # batches, counters and timings
                 tape.ledger.invalidate(tape.ledger.memory(tensor))
@@ -54,9 +55,12 @@ class Collectives:
         op = f"torch.distributed.{name}"
         row = tape.draft(Kind.COLLECTIVE, op, tape.sites.current(), arguments.to_json(values), Phase.COMMUNICATION)
         row.input_names = [input_name for input_name, _ in inputs]
+        is_unseen = may_be_results and not all(tape.is_computed(tensor) for _, tensor in inputs)  # an input's .grad
         row.inputs = [
             number if number >= 0 else self._read(tensor, -1, Role.CARRIED)
-            for number, (_, tensor) in zip(tape.resolve(inputs), inputs, strict=True)
+            for number, (_, tensor) in zip(
+                [-1] * len(inputs) if is_unseen else tape.resolve(inputs), inputs, strict=True
+            )
         ]
         return InFlight(row, outputs)
 
@@ -80,18 +84,25 @@ class Collectives:
 
     def launched(self, collective: InFlight, work: Any) -> None:
         """A result is read after its wait. A back end that has already waited returns no work."""
-        if work is None or not collective.outputs:
+        if work is None and collective.row.op.endswith(".recv"):  # NCCL has one work for a whole batch
+            self._batched.append(collective)
+        elif work is None or not collective.outputs:
             self._finish(collective)
         else:
             collective.work = work
-            self._in_flight[id(work)] = collective
+            self._in_flight[id(work)] = [collective]
+
+    def batch_launched(self, work: Any) -> None:
+        if self._batched and work is not None:
+            self._batched[0].work = work
+            self._in_flight[id(work)], self._batched = self._batched, []
 
     def waited(self, work: Any) -> None:
-        if (collective := self._in_flight.pop(id(work), None)) is not None:
+        for collective in self._in_flight.pop(id(work), ()):
             self._finish(collective)
 
     def unfinished(self) -> bool:
-        return bool(self._in_flight)
+        return bool(self._in_flight or self._batched)
 
     def _finish(self, collective: InFlight) -> None:
         tape, row = self._tape, collective.row

@@ -54,6 +54,8 @@ class Interceptors:
                 self._patches.wrap(Variable, "_execution_engine", lambda real: _Engine(real, self._backward))
             if recorder is not None:
                 self._patch_calls(recorder)
+            elif watching and session.thread is None and torch.distributed.is_available():
+                self._patches.wrap(torch.distributed.ProcessGroup, "recv", self._first_receive_wrapper)
         self.mode.recorder = recorder
         self.mode.place(recorder is not None and self._uses_mode(recorder))
 
@@ -226,6 +228,7 @@ class Interceptors:
         if torch.distributed.is_available():
             for method in METHODS:
                 self._patches.wrap(torch.distributed.ProcessGroup, method, self._collective_wrapper(method))
+            self._patches.wrap(torch.distributed.ProcessGroup, "_end_coalescing", self._batch_wrapper)
             self._patches.wrap(torch._C._distributed_c10d.Work, "wait", self._wait_wrapper)
 
     def _resize_wrapper(self, original: Any) -> Callable[..., Any]:
@@ -249,6 +252,25 @@ class Interceptors:
             return launch
 
         return wrap
+
+    def _first_receive_wrapper(self, original: Any) -> Callable[..., Any]:
+        """A later stage of a pipeline begins its first step by receiving, not by calling a module."""
+
+        def recv(group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._session.safely(lambda: tensors[0].is_floating_point() and tensors[0].dim() > 1):
+                self._session.safely(self._session.start)
+            return self._collective_wrapper("recv")(original)(group, tensors, *args, **kwargs)
+
+        return recv
+
+    def _batch_wrapper(self, original: Any) -> Callable[..., Any]:
+        def end_coalescing(*args: Any, **kwargs: Any) -> Any:
+            work = original(*args, **kwargs)
+            if (recorder := self._recorder_for_this_thread()) is not None:
+                recorder.guarded(recorder.collectives.batch_launched, work)
+            return work
+
+        return end_coalescing
 
     def _wait_wrapper(self, original: Any) -> Callable[..., Any]:
         def wait(work: Any, *args: Any, **kwargs: Any) -> Any:

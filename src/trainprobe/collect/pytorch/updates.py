@@ -121,8 +121,9 @@ class Updates:
         }
 
         def add(key: str, values: torch.Tensor) -> int:
-            is_scaled = key == "gradient" and scale is not None
-            return ledger.add_sample(values / scale.to(values.device) if is_scaled else values, sampled[key].dtype)
+            if key == "gradient" and scale is not None:
+                values = values / scale.to(values.device)
+            return ledger.add_sample(values, sampled[key].dtype)
 
         waiting = _Waiting(row, parameter, _sample(parameter))
         for key, tensor in sampled.items():

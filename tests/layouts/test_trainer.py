@@ -1,0 +1,118 @@
+"""The trainer's layouts, recorded, against one process and against each other."""
+
+import functools
+import itertools
+
+import pytest
+
+import trainprobe
+from tests.runs import codes, place
+from tests.train.configs import SEPARATE_DOCUMENTS, parallel, tiny, write_corpus
+from tests.train.ranks import on_ranks
+from tests.train.test_layouts import MORE, QUICK
+from trainprobe.train.pytorch import context_parallel, passes, shards
+
+ALWAYS = [(2, "llama", ""), (2, "qwen3", "tp=2"), (2, "llama", "cp=2"), (2, "tied", "pp=2"), (2, "moe", "ep=2")]
+
+
+def forget_head_norms():
+    real = shards.has_partial_gradient
+    shards.has_partial_gradient = lambda name, options: real(name, options) and "k_norm" not in name
+
+
+def start_each_stretch_at_zero():
+    real = passes.Passes._on_device
+
+    def on_device(self, batch):
+        tokens, columns = real(self, batch)
+        return tokens, columns | {"position_ids": columns["position_ids"] - columns["position_ids"][:, :1]}
+
+    passes.Passes._on_device = on_device
+
+
+def swap_heads_on_the_way_back():
+    real = context_parallel._ExchangedAttention._exchange
+
+    def exchange(self, x, split, join):
+        return real(self, x, split, join).roll(2 * (join == 2), 2)
+
+    context_parallel._ExchangedAttention._exchange = exchange
+
+
+def _record(config, run, overrides, plant):
+    if plant:
+        plant()
+    with trainprobe.record(run, steps="0-1"):
+        trainprobe.Trainer(config, overrides=overrides).train()
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    folder, numbers = tmp_path_factory.mktemp("trainer"), itertools.count()
+    corpus = write_corpus(folder / "corpus")
+
+    @functools.cache
+    def record(world, model, layout="", plant=None):
+        run, (name, _, documents) = folder / f"run{next(numbers)}", model.partition("+")
+        overrides = parallel(f"training.steps=2 {layout}") | (SEPARATE_DOCUMENTS if documents else {})
+        on_ranks(world, _record, tiny(corpus, f"{run}-output", name), run, overrides, plant)
+        return run
+
+    return record
+
+
+@pytest.mark.parametrize(
+    ("world", "model", "layout"),
+    [*ALWAYS, *(pytest.param(*case, marks=pytest.mark.acceptance) for case in QUICK + MORE if case not in ALWAYS)],
+)
+def test_every_layout_matches_one_process(recorded, world, model, layout):
+    # Settings that change the mathematics are the single process's too; it takes the whole batch at once.
+    shared = [word for word in layout.split() if word.startswith(("model.", "optimizer.", "training.global"))]
+    run = recorded(world, model, layout)
+    comparison = trainprobe.compare(recorded(1, model, " ".join(["training.local_batch_size=8", *shared])), run)
+    assert (comparison.verdict, codes(comparison, "warning")) == ("match", []), comparison.findings
+    counts = comparison.compared["layouts"]
+    assert counts["activations"] - counts["set_aside"] > 300 and counts["gradients"] == counts["weights"] > 70
+    assert [loss["target"] for loss in comparison.losses] == pytest.approx(
+        [loss["bench"] for loss in comparison.losses]
+    )
+    assert trainprobe.compare(run).verdict == "match"
+
+
+def test_two_sharded_layouts_are_compared_by_their_whole_weights(recorded):
+    assert trainprobe.compare(recorded(2, "llama", ""), recorded(2, "llama", "cp=2")).verdict == "match"
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("layout", ["", "pp=2", "tp=2 sequence_parallel=false"])
+def test_tensor_parallelism_against_another_sharded_layout(recorded, layout):
+    assert trainprobe.compare(recorded(2, "qwen3", layout), recorded(2, "qwen3", "tp=2")).verdict == "match"
+    faulty = trainprobe.compare(recorded(2, "qwen3", layout), recorded(2, "qwen3", "tp=2", forget_head_norms))
+    assert faulty.origin["module"] == "model.layers.3.self_attn.k_norm"
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "plant", "expected"),
+    [
+        ("qwen3", "tp=2", forget_head_norms, ("communication", "model.layers.3.self_attn.k_norm", 0)),
+        pytest.param("llama", "cp=2", start_each_stretch_at_zero, ("input", "", 1), marks=pytest.mark.acceptance),
+        pytest.param(
+            "llama",
+            "cp=2 method=ulysses",
+            swap_heads_on_the_way_back,
+            ("forward", "model.layers.0.self_attn.attend", 0),
+            marks=pytest.mark.acceptance,
+        ),
+    ],
+)
+def test_a_bug_in_the_trainer_is_placed(recorded, model, layout, plant, expected):
+    comparison = trainprobe.compare(
+        recorded(1, model, "training.local_batch_size=8"), recorded(2, model, layout, plant)
+    )
+    assert place(comparison, "phase", "module", "rank") == expected, comparison.findings
+
+
+def test_an_error_is_followed_back_through_a_pipeline(recorded):
+    comparison = trainprobe.compare(recorded(2, "tied", "pp=2"), recorded(2, "tied", "pp=2 model.rms_norm_eps=1e-3"))
+    assert place(comparison, "rank", "module") == (0, "model.layers.0.input_layernorm")
+    assert codes(comparison, "error") == ["argument-differs"]
