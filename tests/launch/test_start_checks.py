@@ -210,3 +210,19 @@ def test_the_engine_follows_the_script(cluster, files, engine):
     script, *_ = (str(cluster.script(text, name)) for name, text in files.items())
     assert choose_engine(["python", script], None) == engine
     assert choose_engine(["python", script], "torchrun") == "torchrun"
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "engine"),
+    [
+        ("\ufeffframework: MindSpore\r\nseed: 1\r\n", [], "msrun"),
+        ("framework: mindspore", ["--framework", "pytorch"], "torchrun"),
+        ("framework: mindspore", ["--framework", "None"], "msrun"),
+        ("seed: 1", ["framework=mindspore"], "msrun"),
+        ("export:\n  framework: mindspore", [], "torchrun"),
+    ],
+)
+def test_the_engine_follows_the_trainers_setting(cluster, text, options, engine):
+    path = str(cluster.script(text, "job.yaml"))
+    for program in (["trainprobe", "train"], ["python", "run_mindformer.py"]):
+        assert choose_engine([*program, "--config", path, *options], None) == engine

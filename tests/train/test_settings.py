@@ -58,7 +58,7 @@ def refusal(work, *arguments):
         ("recompute:\n  mode: select", 1, "select_module and mode select go together"),
         ("recompute:\n  full_recompute_layer: [0]", 1, "recompute.mode is missing"),
         ("lr: 0.1", 1, "did you mean lr_scheduler.learning_rate?"),
-        ("framework: mindspore", 1, "framework is mindspore, and should be 'pytorch'"),
+        ("framework: jax", 1, "framework is jax, and should be 'pytorch' or 'mindspore'"),
         ("mode: 0", 1, "graph mode is not supported"),
         ("seed: !!python/object/apply:os.getpid []", 1, "training.seed is []"),
         ("seed: 1\nseed: 2", 2, "seed is set on line 1 too"),

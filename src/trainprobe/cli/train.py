@@ -23,7 +23,7 @@ def add_parser(commands: Any) -> None:
         "train",
         help="pretrain a Llama or Qwen3 model from one YAML file",
         description="Pretrain as the YAML file says. A flag that is unset or None falls back to the file, and any "
-        "other key can be overridden too. For several workers, start it under `trainprobe launch` or torchrun.",
+        "other key can be overridden too. For several workers, start it under `trainprobe launch`, torchrun or msrun.",
         usage="trainprobe train --config X.yaml [options] [--SECTION.KEY VALUE ...]",
         epilog="example: trainprobe train --config examples/pretrain.yaml --training.steps 20",
         allow_abbrev=False,
@@ -59,9 +59,10 @@ def run(arguments: argparse.Namespace) -> int:
     if world is not None and not 1 <= world <= MAX_WORKERS:
         raise TrainprobeError(f"--world-size {world} is out of range; give 1 to {MAX_WORKERS:,}")
     if arguments.dry_run:
-        dry_run(
-            Settings(arguments.config, overrides), world or (place_in_job()[1] if "WORLD_SIZE" in os.environ else None)
-        )
+        started = [
+            name for name, size in (("pytorch", "WORLD_SIZE"), ("mindspore", "MS_WORKER_NUM")) if size in os.environ
+        ]
+        dry_run(Settings(arguments.config, overrides), world or (place_in_job(started[0])[1] if started else None))
     else:
         Trainer(arguments.config, overrides=overrides).train()
     return 0

@@ -35,7 +35,7 @@ def choose_engine(command: Sequence[str], asked: str | None) -> str:
     if nested := next((word for word in command[:3] if os.path.basename(word) in _LAUNCHERS), None):
         raise TrainprobeError(f"launch starts {os.path.basename(nested)} itself; name only the script and its options")
     installed = [engine for engine in FRAMEWORKS if importlib.util.find_spec(_MODULES[engine].partition(".")[0])]
-    engine = asked or _engine_in(command) or (installed or ["torchrun"])[0]
+    engine = asked or _engine_set_in(command) or _engine_in(command) or (installed or ["torchrun"])[0]
     is_own_python = os.path.dirname(interpreter_of(command)) == os.path.dirname(sys.executable)
     if is_own_python and engine not in installed:
         raise TrainprobeError(
@@ -43,6 +43,19 @@ def choose_engine(command: Sequence[str], asked: str | None) -> str:
             "trainprobe in the job's environment, or choose the other --engine"
         )
     return engine
+
+
+def _engine_set_in(command: Sequence[str]) -> str | None:
+    """By a `framework` setting, as the trainer's: on the command line, or else in a YAML file that it names."""
+    if not any("framework" in word.lower() or word.lower().endswith((".yaml", ".yml")) for word in command[1:]):
+        return None  # reading YAML would slow every start
+    from trainprobe.hyperparameters.arguments import plain_name
+    from trainprobe.hyperparameters.files import command_line_settings
+    from trainprobe.redaction import Redactor
+
+    engines = {framework: engine for engine, framework in FRAMEWORKS.items()}
+    named = (s.value for s in command_line_settings(command, Redactor({})) if plain_name(s.name) == "framework")
+    return next(filter(None, (engines.get(str(value).strip().lower()) for value in named)), None)
 
 
 def _engine_in(command: Sequence[str]) -> str | None:

@@ -13,7 +13,6 @@ def optional_module(name: str) -> Any:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         missing = (error.name or name).partition(".")[0]
-        remedy = (
-            "install the build for your device" if missing == "torch" else 'run `pip install ".[train]"` in a clone'
-        )
+        is_framework = missing in ("torch", "mindspore")
+        remedy = "install the build for your device" if is_framework else 'run `pip install ".[train]"` in a clone'
         raise TrainprobeError(f"this needs the package {missing}; {remedy}") from error

@@ -81,6 +81,8 @@ class Layout:
 
 
 def derive_layout(config: Config, world: int) -> Layout:
+    if config.framework == "mindspore":
+        _check_mindspore_runs(config)
     asked = {name: getattr(config.parallelism, key.partition(".")[2]) for name, key in _KEYS.items()}
     given = {name: degree for name, degree in asked.items() if degree > 0}
     if (degrees := _completed(given, world)) is not None:
@@ -99,6 +101,22 @@ def derive_layout(config: Config, world: int) -> Layout:
         f"does not fit world_size {world}: {arithmetic(given)}, and {' * '.join(_KEYS)} must equal world_size "
         f"(expert parallelism is not part of it); {', or '.join(remedies)}",
     )
+
+
+def _check_mindspore_runs(config: Config) -> None:
+    options = config.parallelism
+    exchanges_heads = options.context_parallel > 1 and options.context_parallel_method == "ulysses"
+    for key, is_asked, lacking, instead in (
+        ("pipeline_parallel", options.pipeline_parallel > 1, "send and receive", "1"),
+        ("expert_parallel", options.expert_parallel > 1, "all-to-all", "1"),
+        ("context_parallel_method", exchanges_heads, "all-to-all", "colossal"),
+    ):
+        if is_asked:
+            problem = f"{getattr(options, key)} is not supported on MindSpore, whose CPU build has no {lacking}"
+            raise SettingError(f"parallelism.{key}", f"{problem}; set it to {instead}, or use framework pytorch")
+    vocabulary, tp = config.model.vocab_size, options.tensor_parallel
+    if -(-vocabulary // tp) * (tp - 1) >= vocabulary:
+        raise SettingError(_KEYS["tp"], f"{tp} leaves a rank none of the {vocabulary} tokens; lower it")
 
 
 def _completed(given: Degrees, world: int) -> Degrees | None:

@@ -20,6 +20,8 @@ from trainprobe.train.start import Start, choose_start, describe_loaded_model
 from trainprobe.train.weights import weight_shapes
 
 PARTS = ("training", "validation", "test")
+# Each framework's launcher, and its variables for the rank and the world size.
+_ENGINES = {"pytorch": ("torchrun", "RANK", "WORLD_SIZE"), "mindspore": ("msrun", "MS_NODE_ID", "MS_WORKER_NUM")}
 
 
 @dataclass(frozen=True)
@@ -66,14 +68,28 @@ def read_config(settings: Settings) -> Config:
     return config.model_copy(update={"parallelism": Parallelism()}) if config.use_parallel is False else config
 
 
-def place_in_job() -> tuple[int, int]:
+def place_in_job(framework: str) -> tuple[int, int]:
     """The rank and the world size that the launcher gave this process."""
-    if "WORLD_SIZE" not in os.environ and os.environ.get("MS_WORKER_NUM", "1") != "1":
-        raise TrainprobeError("msrun started this job, and it trains on PyTorch; start it with `trainprobe launch`")
-    rank, world = os.environ.get("RANK", "0"), os.environ.get("WORLD_SIZE", "1")
+    engine, rank_name, world_name = _ENGINES[framework]
+    remedy = f"start it with `trainprobe launch --engine {engine}`"
+    for other, (other_engine, _, size) in _ENGINES.items():
+        if world_name not in os.environ and os.environ.get(size, "1") != "1":
+            raise TrainprobeError(
+                f"{other_engine} started this job, and its framework is {framework}; {remedy}, or set framework {other}"
+            )
+    rank, world = os.environ.get(rank_name, "0"), os.environ.get(world_name, "1")
+    if framework == "mindspore" and world != "1" and rank_name not in os.environ and not is_scheduler():
+        raise TrainprobeError(f"msrun gave this worker no rank; give each node its --node_rank, or {remedy}")
     if not (rank.isdecimal() and world.isdecimal() and int(rank) < int(world) <= MAX_WORKERS):
-        raise TrainprobeError(f"RANK={rank} and WORLD_SIZE={world} do not fit; start the job with `trainprobe launch`")
+        raise TrainprobeError(
+            f"{rank_name}={rank} and {world_name}={world} do not fit; start the job with `trainprobe launch`"
+        )
     return int(rank), int(world)
+
+
+def is_scheduler() -> bool:
+    """msrun runs the job's command once more, to bring the workers together."""
+    return os.environ.get("MS_ROLE") == "MS_SCHED"
 
 
 def layout_for(config: Config, world: int) -> Layout:

@@ -35,7 +35,7 @@ class Trainer:
     def train(self) -> list[Step]:
         """Returns the steps that it ran: none, if its checkpoint has finished them all."""
         with self._settings.placing_errors():
-            plan = make_plan(self._config, self._settings.folder, *place_in_job())
+            plan = make_plan(self._config, self._settings.folder, *place_in_job(self._config.framework))
             if plan.start.resumed and plan.start.step >= self._config.training.steps:
                 finished = f"{short_path(plan.start.resumed.folder)} has finished {plan.start.step} steps already"
                 if not plan.start.is_own:
@@ -48,8 +48,12 @@ class Trainer:
                 plan.batches["training"], plan.start.position, data.num_parallel_workers, data.prefetch_size
             )
             with reading as batches:
-                optional_module("torch")
-                from trainprobe.train.pytorch.loop import train
+                if self._config.framework == "mindspore":
+                    optional_module("mindspore")
+                    from trainprobe.train.mindspore.loop import train
+                else:
+                    optional_module("torch")
+                    from trainprobe.train.pytorch.loop import train
 
                 try:
                     return train(plan, batches)

@@ -187,7 +187,7 @@ class Context(Section):
 
 
 class Config(Section):
-    framework: Literal["pytorch"] = "pytorch"
+    framework: Literal["pytorch", "mindspore"] = "pytorch"
     run_mode: Literal["train"] = "train"
     use_parallel: bool | None = None
     output_dir: str = Field(default="output", min_length=1)

@@ -6,11 +6,9 @@ import contextlib
 import datetime
 import functools
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed._functional_collectives import all_reduce
@@ -19,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from trainprobe.errors import TrainprobeError
 from trainprobe.train.config.section import SettingError
 from trainprobe.train.layout import Layout
+from trainprobe.train.loop import peak_process_memory
 from trainprobe.train.plan import Plan
 
 _TIMEOUT = datetime.timedelta(minutes=30)  # ranks wait for the slowest one to load and to save
@@ -82,11 +81,7 @@ class World:
     def peak_memory(self) -> int:
         if self.device.type != "cpu":
             return int(torch.get_device_module(self.device).max_memory_allocated())
-        if sys.platform != "linux":
-            return int(psutil.Process().memory_info().rss)
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return peak_process_memory()
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""The MindSpore back end, in PyNative mode. Start at loop.py."""

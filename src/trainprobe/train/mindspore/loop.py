@@ -1,0 +1,130 @@
+"""A training step in MindSpore. The loop around it is train/loop.py."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, mint, ops
+
+from trainprobe.train.data.batches import Batch
+from trainprobe.train.loop import run_steps
+from trainprobe.train.mindspore.assembly import build_decoder
+from trainprobe.train.mindspore.data_parallel import Gatherer
+from trainprobe.train.mindspore.experts import Balance
+from trainprobe.train.mindspore.layers import IGNORED
+from trainprobe.train.mindspore.optimizer import AdamW
+from trainprobe.train.mindspore.world import World, join
+from trainprobe.train.plan import Plan
+from trainprobe.train.progress import Step
+from trainprobe.train.saving import Pieces
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def train(plan: Plan, batches: Iterator[Batch]) -> list[Step]:
+    ms.set_seed(plan.config.training.seed)
+    if plan.config.training.deterministic:
+        ms.set_deterministic(True)
+    if (world := join(plan)) is None:
+        return []
+    return run_steps(
+        plan, batches, f"{world.device.lower()} with MindSpore", world.gather, lambda: _Learner(plan, world)
+    )
+
+
+class _Learner:
+    def __init__(self, plan: Plan, world: World) -> None:
+        config, options = plan.config, plan.config.optimizer
+        self._world, self._max_norm, self._gatherer = world, config.training.max_norm, Gatherer(world.shard)
+        self._stretch = world.context.own(config.source.seq_length)
+        self._decoder, shards = build_decoder(config, world, plan.start.weights, self._gatherer)
+        self._balances = [cell for _, cell in self._decoder.cells_and_names() if isinstance(cell, Balance)]
+
+        decays = {shard.name: float(options.decay_of(shard.name, shard.parameter.ndim)) for shard in shards}
+        self._shards = sorted(shards, key=lambda shard: decays[shard.name])  # the optimizer's order
+        groups = [
+            {"params": [shard.parameter for shard in shards if decays[shard.name] == decay], "weight_decay": decay}
+            for decay in sorted(set(decays.values()))
+        ]
+        self._optimizer = AdamW(groups, options.betas, options.eps)
+        if resumed := plan.start.resumed:
+            self._optimizer.steps = plan.start.step
+            for moment in _MOMENTS:
+                for shard, state in zip(self._shards, getattr(self._optimizer, moment), strict=True):
+                    state.set_data(Tensor(resumed.read(f"{shard.name}:{moment}", shard.region)))
+        self._loss_and_gradients = ms.value_and_grad(self._loss, None, self._optimizer.parameters)
+
+    def step(self, batch: Batch, rate: float) -> list[float]:
+        # The mean is over the whole step's tokens, however they are spread over ranks and micro-batches.
+        tokens = max(float(self._world.add_up(self._counted_tokens(batch))[0]), 1.0)
+        own_loss = Tensor(0.0)
+        gradients: list[Tensor] = []
+        for columns in self._micro_batches(batch):
+            loss, parts = self._loss_and_gradients(*columns, tokens)
+            own_loss = own_loss + loss
+            gradients = [total + part for total, part in zip(gradients, parts, strict=True)] if gradients else [*parts]
+        self._gatherer.forget()
+        gradients = self._completed(gradients)
+        own_balance = sum(balance.take_total() for balance in self._balances)
+        totals = self._world.add_up(own_loss, self._squared_norm(gradients), own_balance)
+        norm = mint.sqrt(totals[1])
+        if self._max_norm:
+            scale = ops.minimum(self._max_norm / (norm + 1e-6), 1.0)
+            gradients = [gradient * scale for gradient in gradients]
+        for group in self._optimizer.param_groups:
+            group["lr"] = float(rate)
+        self._optimizer(tuple(gradients))
+        return [float(totals[0]), float(norm), float(totals[2])]
+
+    def evaluate(self, batch: Batch) -> list[float]:
+        loss = sum(self._loss(*columns, 1.0) for columns in self._micro_batches(batch))
+        return self._world.add_up(loss, self._counted_tokens(batch)).asnumpy().tolist()
+
+    def _loss(self, ids: Tensor, positions: Tensor, documents: Tensor | None, labels: Tensor, tokens: float) -> Tensor:
+        """This rank's part. Like its part of the tokens, it adds up over all ranks."""
+        return self._decoder(ids, positions, documents, labels) / (tokens * self._world.layout.tp)
+
+    def _counted_tokens(self, batch: Batch) -> int:
+        return int(batch["loss_mask"][:, self._stretch].sum()) if self._world.tensor.place == 0 else 0
+
+    def _micro_batches(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor | None, Tensor]]:
+        labels, size = np.where(batch["loss_mask"], batch["labels"], IGNORED), self._world.layout.local_batch
+        for start in range(0, len(labels), size):
+            rows = slice(start, start + size)
+            ids, positions, own_labels = (
+                Tensor(np.ascontiguousarray(column[rows, self._stretch]))
+                for column in (batch["input_ids"], batch["position_ids"], labels)
+            )
+            # Whole: the mask reaches back into other ranks' stretches.
+            yield ids, positions, Tensor(batch["documents"][rows]) if "documents" in batch else None, own_labels
+
+    def _completed(self, gradients: list[Tensor]) -> list[Tensor]:
+        """Each added up over its weight's replicas, in one collective for each group of ranks."""
+        for replicas in dict.fromkeys(shard.replicas for shard in self._shards if shard.replicas.size > 1):
+            own = [number for number, shard in enumerate(self._shards) if shard.replicas is replicas]
+            joined = replicas.add_up(mint.cat([gradients[number].reshape(-1) for number in own]))
+            for number, summed in zip(own, ops.split(joined, [gradients[n].size for n in own]), strict=True):
+                gradients[number] = summed.reshape(gradients[number].shape)
+        return gradients
+
+    def _squared_norm(self, gradients: list[Tensor]) -> Tensor | float:
+        """This rank's part. By rows first: one long sum in float32 loses digits, and differently in each layout."""
+        counted = (gradient for gradient, shard in zip(gradients, self._shards, strict=True) if shard.is_original)
+        sums = [mint.square(gradient).sum(-1).sum() for gradient in counted]
+        return ops.stack(sums).sum() if sums else 0.0
+
+    def weights(self) -> Pieces:
+        return {shard.name: (shard.region, shard.parameter.asnumpy()) for shard in self._shards if shard.is_original}
+
+    def moments(self) -> Pieces:
+        return {
+            f"{shard.name}:{moment}": (shard.region, state.asnumpy())
+            for moment in _MOMENTS
+            for shard, state in zip(self._shards, getattr(self._optimizer, moment), strict=True)
+            if shard.is_original
+        }
+
+    def peak_memory(self) -> int:
+        return self._world.peak_memory()

@@ -1,0 +1,171 @@
+"""The MindSpore back end, against PyTorch's."""
+
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import yaml
+
+from tests.launch.jobs import WRAPPER
+from tests.runs import ROOT, cli
+from tests.train.configs import SEPARATE_DOCUMENTS, parallel, tiny
+from tests.train.ranks import train
+from trainprobe import Trainer, TrainprobeError
+from trainprobe.store.checkpoint import Checkpoint, newest_checkpoint, whole
+
+MINDSPORE = {"framework": "mindspore"}
+SMALL = {"model.num_hidden_layers": 2}
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+
+
+def trainings(cluster, workers, *configs):
+    """In processes of their own: MindSpore's settings last as long as its process."""
+    files = cluster.folder / "configs.json", cluster.folder / "results.json"
+    files[0].write_text(json.dumps([(config, overrides | MINDSPORE) for config, overrides in configs]))
+    job = ROOT / "tests/jobs/trainings.py", *files
+    if workers == 1:
+        running = cluster.run(sys.executable, *job).finish(0, 600)
+    else:
+        running = cluster.launch("--worker-num", workers, "--engine", "msrun", *job).finish(0, 1500)
+    assert "ImportError" not in running.out + running.err
+    return json.loads(files[1].read_text()), running.out
+
+
+def losses(log):
+    return [float(loss) for loss in re.findall(r"step +\d+/\d+  loss (\S+)", log)]
+
+
+def assert_same_steps(expected, found):
+    assert [step.step for step in expected] == [step["step"] for step in found]
+    for name in ("loss", "grad_norm", "balance_loss"):
+        assert [step[name] for step in found] == pytest.approx([getattr(step, name) for step in expected], abs=1e-4)
+
+
+def assert_same_checkpoints(*configs):
+    ours, theirs = (Checkpoint(newest_checkpoint(config["output_dir"])) for config in configs)
+    assert ours.index.tensors.keys() == theirs.index.tensors.keys()
+    for name, shape in ours.shapes().items():
+        # Adam makes whole updates of the noise that is a key bias's gradient.
+        for suffix in ("", ":exp_avg", ":exp_avg_sq") if not name.endswith("k_proj.bias") else ():
+            a, b = (checkpoint.read(name + suffix, whole(shape)) for checkpoint in (ours, theirs))
+            assert np.linalg.norm(a - b) <= 1e-3 * np.linalg.norm(a), name + suffix
+
+
+def check(cluster, corpus, workers, cases):
+    ours = [(tiny(corpus, cluster.folder / f"ms{n}", model), both | own) for n, (model, both, own) in enumerate(cases)]
+    for number, ((model, both, _), found) in enumerate(zip(cases, trainings(cluster, workers, *ours)[0], strict=True)):
+        reference = tiny(corpus, cluster.folder / f"pt{number}", model)
+        assert_same_steps(train(reference, overrides=both), found)
+        assert_same_checkpoints(reference, ours[number][0])
+
+
+def test_one_device_gives_pytorchs_steps(cluster, corpus):
+    scaled = {"model.rope_scaling": LLAMA3 | {"original_max_position_embeddings": 32}}
+    cases = [
+        ("tied", SMALL | SEPARATE_DOCUMENTS | scaled, {}),
+        ("moe", SMALL | {"training.local_batch_size": 4}, {"recompute.mode": "full"}),
+    ]
+    check(cluster, corpus, 1, cases)
+
+
+def test_a_training_goes_from_one_back_end_to_the_other_and_back(cluster, corpus, capfd):
+    validated = SMALL | {"train_dataset.dataloader.sizes": [200, 12, 0], "training.eval_interval": 6}
+    expected = Trainer(tiny(corpus, cluster.folder / "whole"), overrides=validated).train()
+    config, log = tiny(corpus, cluster.folder / "parts"), capfd.readouterr().out
+    train(config, overrides=validated | {"training.steps": 3})
+    (middle,), screen = trainings(cluster, 1, (config, validated | {"training.steps": 6}))
+    assert_same_steps(expected[3:], middle + [vars(step) for step in train(config, overrides=validated)])
+    ours, theirs = (float(re.search(r"validation +loss (\S+) after step 6", text)[1]) for text in (log, screen))
+    assert theirs == pytest.approx(ours, abs=1e-4)
+
+
+def test_the_wrapper_starts_msrun_for_such_a_file(cluster, corpus):
+    config = (
+        tiny(corpus, cluster.folder / "out") | MINDSPORE | {"parallelism": {"data_parallel_shard_strategy": "no_shard"}}
+    )
+    config["model"]["num_hidden_layers"] = 1
+    command = f"{ROOT / 'run_mindformer.py'} --config {cluster.script(yaml.safe_dump(config), 'job.yaml')} --mode 1"
+    cluster.run("bash", WRAPPER, command, 2, cluster.port, cluster.logs, "True", 300).finish(0, 300)
+    assert cluster.read("node_0.json")["engine"] == "msrun"
+    expected = train(config, overrides={"framework": "pytorch", "output_dir": str(cluster.folder / "reference")})
+    found = losses(cluster.read("worker_0.log"))
+    assert found == pytest.approx([step.loss for step in expected], abs=1e-4)
+
+
+@pytest.mark.acceptance
+def test_msrun_itself_reports_a_healthy_job_as_healthy(cluster, config):
+    path = cluster.script(yaml.safe_dump(config | MINDSPORE), "job.yaml")
+    options = "--worker_num=2", "--local_worker_num=2", f"--master_port={cluster.port}", f"--log_dir={cluster.logs}"
+    job = ROOT / "run_mindformer.py", "--config", path, "--training.steps", 2
+    cluster.run("msrun", *options, "--join=True", *job).finish(0, 300)
+    assert len(losses(cluster.read("worker_0.log"))) == 2
+
+
+SELECTED = {"recompute.mode": "select", "recompute.select_module": {"self_attn": [0], "mlp": [1]}}
+LAYOUTS = {
+    2: [
+        ("tied", {}, "reshard_after_forward_policy=always"),
+        ("moe", {}, "strategy=optim_grads_params"),
+        ("llama", SELECTED, "strategy=optim_grads"),
+        ("tied", {}, "tp=2"),
+        ("moe", {}, "tp=2 sequence_parallel=false enable_loss_parallel=false"),
+        ("moe", SEPARATE_DOCUMENTS, "cp=2 strategy=no_shard"),
+    ],
+    4: [
+        ("llama", {}, "shard=2 strategy=optim"),
+        ("tied", {"recompute.mode": "full"}, "tp=2"),
+        ("moe", {}, "tp=2 cp=2"),
+    ],
+}
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("workers", LAYOUTS)
+def test_each_layout_gives_the_steps_of_one_pytorch_process(workers, cluster, corpus):
+    batch = SMALL | {"training.local_batch_size": 4 if workers == 2 else 2}
+    check(cluster, corpus, workers, [(model, batch | both, parallel(own)) for model, both, own in LAYOUTS[workers]])
+
+
+@pytest.mark.parametrize(
+    ("layout", "refused"),
+    [
+        ("pp=2", "pipeline_parallel 2 is not supported on MindSpore"),
+        ("ep=2", "expert_parallel 2 is not supported on MindSpore"),
+        ("cp=2 method=ulysses", "context_parallel_method ulysses is not supported on MindSpore"),
+    ],
+)
+def test_other_layouts_are_refused_by_name(layout, refused, corpus, tmp_path):
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(tiny(corpus, tmp_path, "moe")))
+    words = "train", "--config", tmp_path / "job.yaml", "--dry-run", *(f"{k}={v}" for k, v in parallel(layout).items())
+    assert cli(*words)[0] == 0
+    code, _, error = cli(*words, "--framework", "mindspore")
+    assert (code, error.count("\n")) == (2, 1) and refused in error
+
+
+@pytest.mark.parametrize(
+    ("variables", "framework", "refused"),
+    [
+        ({"WORLD_SIZE": "2"}, "mindspore", "torchrun started this job.*--engine msrun"),
+        ({"MS_WORKER_NUM": "2"}, "pytorch", "msrun started this job.*set framework mindspore"),
+        ({"MS_WORKER_NUM": "2", "MS_ROLE": "MS_WORKER"}, "mindspore", "no rank; give each node its --node_rank"),
+    ],
+)
+def test_a_wrong_start_is_refused(variables, framework, refused, config, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(TrainprobeError, match=refused):
+        Trainer(config, overrides={"framework": framework}).train()
+
+
+@pytest.mark.parametrize(
+    ("setting", "refused"),
+    [("model.compute_dtype=bfloat16", "CPU kernels lack"), ("context.device_target=Ascend", "runs on CPU")],
+)
+def test_what_the_cpu_build_lacks_gets_one_line(setting, refused, config, tmp_path):
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(config | MINDSPORE))
+    words = sys.executable, ROOT / "run_mindformer.py", "--config", tmp_path / "job.yaml", setting
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert done.returncode == 2 and refused in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr
