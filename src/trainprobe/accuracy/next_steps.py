@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import shlex
 
-from trainprobe.accuracy.comparison import Comparison
 from trainprobe.accuracy.distance import GROSS
 from trainprobe.accuracy.origins import Cause
+from trainprobe.accuracy.result import Comparison
 from trainprobe.spans import format_spans
 
 
-def next_commands(comparison: Comparison, *, wrote_report: bool) -> list[str]:
+def next_commands(comparison: Comparison, typed: tuple[list[str], list[str]], *, wrote_report: bool) -> list[str]:
+    """`typed` are the paths that `compare` was given, and the options to keep."""
     origin, runs = comparison.first_origin, comparison.runs
+    report = [] if wrote_report else [shlex.join(["trainprobe", "compare", *typed[0], *typed[1], "-o", "report"])]
+    if len(runs) < 2:
+        return report if origin is not None and not runs else []
     paths = [run.folder.path.rstrip("/") for run in runs]
 
     def record_again(suffix: str, *options: str) -> list[str]:
@@ -19,6 +23,7 @@ def next_commands(comparison: Comparison, *, wrote_report: bool) -> list[str]:
         for run, path in zip(runs, paths, strict=True):
             kept = ["--seed", str(run.manifest["seed"])] if run.manifest.get("seed") is not None else []
             kept += ["--no-dropout"] if run.manifest.get("dropout") is False and "--no-dropout" not in options else []
+            kept += [word for hint in run.manifest.get("shards") or () for word in ("--shard", str(hint))]
             command = run.manifest.get("command")
             if not isinstance(command, list):
                 return []  # recorded from Python
@@ -33,7 +38,7 @@ def next_commands(comparison: Comparison, *, wrote_report: bool) -> list[str]:
                 *map(str, command),
             ]
             commands.append(shlex.join(words))
-        compare = ["trainprobe", "compare", *(f"{path}-{suffix}" for path in paths)]
+        compare = ["trainprobe", "compare", *(f"{path}-{suffix}" for path in paths), *typed[1]]
         return [*commands, shlex.join([*compare, *(["-o", "report"] if suffix == "whole" else [])])]
 
     if origin is None:
@@ -52,4 +57,4 @@ def next_commands(comparison: Comparison, *, wrote_report: bool) -> list[str]:
     # A differing argument, weight or line of code speaks for itself; a kernel needs its tensors.
     if commands and origin.cause in (Cause.RESULT, Cause.NAN) and "elements" not in origin.evidence:
         return commands
-    return [] if wrote_report else [shlex.join(["trainprobe", "compare", *paths, "-o", "report"])]
+    return report

@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+import enum
+import math
 import os
-from collections.abc import Callable
-from concurrent.futures import Executor
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from trainprobe.accuracy.comparison import DEFAULT_TOLERANCE, Comparison, compare_runs
-from trainprobe.accuracy.table import Row
+from trainprobe.accuracy import table
+from trainprobe.accuracy.checkpoints import comparison as checkpoints
+from trainprobe.accuracy.comparison import DEFAULT_TOLERANCE, compare_runs
+from trainprobe.accuracy.mapping import Mapping
+from trainprobe.accuracy.pools import OpenPool
+from trainprobe.accuracy.result import Comparison
+from trainprobe.errors import TrainprobeError
+from trainprobe.store.schema import MANIFEST
+from trainprobe.store.tensor_files.formats import is_checkpoint
 
 Location = str | os.PathLike[str]
+
+
+class Subject(enum.Enum):
+    RUN = "a trainprobe run"
+    DUMP = "an msprobe dump"
+    CHECKPOINT = "a checkpoint"
 
 
 def compare_paths(
@@ -18,11 +31,43 @@ def compare_paths(
     target: Location | None,
     *,
     tolerance: float = DEFAULT_TOLERANCE,
-    mapping: Any = None,
-    executor: Callable[[int], Executor] | None = None,
-    on_row: Callable[[Row], None] | None = None,
+    mapping: Mapping | None = None,
+    executor: OpenPool | None = None,
+    on_row: Callable[[table.Row], None] | None = None,
 ) -> Comparison:
     """With no `target`, the ranks of one run are checked against each other."""
-    options: dict[str, Any] = {} if mapping is None else {"mapping": mapping}
-    other: Any = target
-    return compare_runs(bench, other, tolerance=tolerance, executor=executor, on_row=on_row, **options)
+    subject = subject_of(bench, target)
+    if subject is Subject.RUN:
+        return compare_runs(bench, target, tolerance=tolerance, mapping=mapping, executor=executor, on_row=on_row)
+    if target is None:
+        raise TrainprobeError(f"{bench} is {subject.value}, and only a run can be checked alone; name a second one")
+    if not 0 <= tolerance < math.inf:
+        raise TrainprobeError(f"tolerance {tolerance} is not a relative error; give one such as 1e-4")
+    paths = os.path.expanduser(bench), os.path.expanduser(target)
+    return checkpoints.compare_checkpoints(*paths, tolerance, mapping, on_row)
+
+
+def table_of(subject: Subject) -> tuple[str, Sequence[str]]:
+    """The name and the columns of the rows that `on_row` is given."""
+    return ("tensors", checkpoints.COLUMNS) if subject is Subject.CHECKPOINT else ("calls", table.COLUMNS)
+
+
+def subject_of(bench: Location, target: Location | None) -> Subject:
+    """What is none of them counts as the other's kind, whose reader then says what is wrong."""
+    ours, theirs = _recognise(bench), None if target is None else _recognise(target)
+    if ours and theirs and ours is not theirs:
+        raise TrainprobeError(f"{bench} is {ours.value}, and {target} is {theirs.value}; name two of one kind")
+    subject = ours or theirs or Subject.RUN
+    for location in (bench, target):
+        if subject is not Subject.RUN and "://" in os.fspath(location or ""):
+            raise TrainprobeError(f"{subject.value} cannot be read from a URL; download {location}")
+    return subject
+
+
+def _recognise(location: Location) -> Subject | None:
+    path = os.path.expanduser(location)
+    if "://" in path:
+        return None
+    if os.path.isfile(os.path.join(path, MANIFEST)):
+        return Subject.RUN
+    return Subject.CHECKPOINT if is_checkpoint(path) else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from trainprobe.accuracy.comparison import Comparison
+from trainprobe.accuracy.result import Comparison
 from trainprobe.findings import Finding
 from trainprobe.report.terminal import Screen, short_path
 from trainprobe.spans import format_spans
@@ -17,6 +17,10 @@ _LISTED = 5
 def show_comparison(comparison: Comparison, written: list[str], commands: list[str], *, stderr: bool) -> None:
     screen, findings = Screen(stderr=stderr), comparison.findings
     headline = "no call adds more error than rounding explains"
+    if comparison.compared.get("kind") == "checkpoints":
+        headline = "no tensor differs by more than rounding explains"
+    elif len(comparison.runs) == 1:
+        headline = "the ranks agree on what they should share"
     if comparison.verdict != "match":
         headline, first, findings = findings[0].message, findings[0], findings[1:]
     screen.line((comparison.verdict.upper(), _STYLES[comparison.verdict]), "  ", (headline, "bold"))
@@ -27,11 +31,12 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
         points = [f"{_size(point['error'])} after {point['module'] or 'the model'}" for point in comparison.spread]
         screen.field("spread", f"{points[0]}, in step {comparison.spread[0]['step']}", *points[1:])
     screen.field("loss", *_losses(comparison.losses))
-    screen.field("compared", *_coverage(comparison.compared))
+    screen.field("compared", *(comparison.coverage or _coverage(comparison.compared)))
     later = [finding for finding in findings if finding.severity == "error"]
     settings = [finding for finding in findings if "item" in finding.evidence]
     others = [finding for finding in findings if finding.severity != "error" and "item" not in finding.evidence]
-    for title, group in (("Later, independent origins", later), ("Configuration", settings), ("Also", others)):
+    more = "Other tensors" if comparison.compared.get("kind") == "checkpoints" else "Later, independent origins"
+    for title, group in ((more, later), ("Configuration", settings), ("Also", others)):
         if group:
             screen.line()
             screen.line((title, "bold"))
@@ -48,14 +53,14 @@ def _size(error: float) -> str:
 
 def _show_first(screen: Screen, finding: Finding) -> None:
     evidence = finding.evidence
-    if "phase" in evidence:
+    if "phase" in evidence and finding.step is not None:  # a checkpoint has no when and where
         ranks = format_spans(evidence.get("ranks") or [finding.rank])
         micro_step = f", micro-step {evidence['micro_step']}" if evidence.get("micro_step") else ""
         repeats = f" (first of {evidence['repeats'] + 1} such calls)" if evidence.get("repeats") else ""
         screen.field("when", f"{evidence['phase']}, step {finding.step}{micro_step}, rank {ranks}{repeats}")
         screen.field("module", finding.module or "(top level)")
-        screen.field("operator", finding.op or "")
-        screen.field("source", f"{short_path(finding.file or '')}:{finding.line}")
+        screen.field("operator", *filter(None, [finding.op]))
+        screen.field("source", *([f"{short_path(finding.file)}:{finding.line}"] if finding.file else []))
         screen.field("", *filter(None, [evidence["source"]]), style="cyan")
         screen.field("called by", *map(short_path, evidence.get("callers", [])[:2]), style="dim")
         if math.isfinite(evidence["error"]):
