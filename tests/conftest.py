@@ -11,7 +11,7 @@ os.environ["TRAINPROBE_DEBUG"] = "1"
 @pytest.fixture(autouse=True)
 def recorder_never_fails_unnoticed(request, monkeypatch):
     """The recorder swallows its own errors, so a test could pass with half a recording."""
-    from trainprobe.collect.pytorch import session
+    from trainprobe.collect import session
 
     messages = []
     real = session.notify

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +17,7 @@ from trainprobe.spans import parse_spans
 
 if TYPE_CHECKING:
     from trainprobe.accuracy.comparison import Comparison
+    from trainprobe.accuracy.mapping import Mapping
 
 Location = str | os.PathLike[str]
 Selection = str | int | Iterable[int]
@@ -42,17 +45,13 @@ def record(
     chosen_ranks = None if ranks is None else parse_spans(ranks, "ranks")
     hints = [shards] if isinstance(shards, str) else list(shards)
     settings = Settings(os.fspath(run), parse_spans(steps, "steps"), chosen_ranks, level, globs, seed, dropout, hints)
-    try:
-        torch = __import__("torch")
-    except ImportError as error:
-        raise TrainprobeError("recording needs PyTorch; install it in this environment") from error
-    if attach.session is not None:
+    if not any(name in sys.modules or importlib.util.find_spec(name) for name in attach.FRAMEWORKS):
+        raise TrainprobeError("recording needs PyTorch or MindSpore; install one in this environment")
+    if attach.recording is not None:
         notify("this process is being recorded already; the inner trainprobe.record() does nothing")
         yield
         return
-    distributed = torch.distributed
-    rank = distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
-    if not prepare_run(settings, None, overwrite=overwrite, rank=rank):
+    if not prepare_run(settings, None, overwrite=overwrite, rank=_rank_in_job()):
         yield
         return
     attach.start(settings)
@@ -64,22 +63,47 @@ def record(
         attach.stop(failed=failed)
 
 
+def _rank_in_job() -> int | None:
+    """Each process of a job prepares the same run, and must leave the others' folders alone."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    communication = sys.modules.get("mindspore.communication")
+    if communication is not None and communication.GlobalComm.INITED:
+        return int(communication.get_rank())
+    if os.environ.get("MS_ROLE") == "MS_SCHED":
+        return -1  # msrun's scheduler runs the script too, and owns no folder
+    return int(node) if (node := os.environ.get("MS_NODE_ID", "")).isdecimal() else None
+
+
 def save(name: str, value: Any) -> None:
     """Keep a tensor, or a list or dict of them, whole and under `name`. Does nothing in unrecorded steps."""
-    if attach.session is not None:
-        attach.session.save(str(name), value)
+    if attach.recording is not None:
+        attach.recording.save(str(name), value)
 
 
-def compare(bench: Location, target: Location, *, tolerance: float = 5e-7) -> Comparison:
-    """Compare two runs. The result has `verdict`, `origin`, `findings` and `to_json()`."""
-    from trainprobe.accuracy.comparison import compare_runs
+def compare(
+    bench: Location,
+    target: Location | None = None,
+    *,
+    tolerance: float = 5e-7,
+    mapping: Location | Mapping | None = None,
+) -> Comparison:
+    """Compare two runs, dumps or checkpoints, or with no `target` the ranks of one run. `mapping` is a mapping file.
 
-    return with_configuration(compare_runs(bench, target, tolerance=tolerance))
+    The result has `verdict`, `origin`, `findings` and `to_json()`.
+    """
+    from trainprobe.accuracy.mapping import read_mapping
+    from trainprobe.accuracy.subjects import compare_paths
+
+    names = read_mapping(mapping) if isinstance(mapping, str | os.PathLike) else mapping
+    return with_configuration(compare_paths(bench, target, tolerance=tolerance, mapping=names))
 
 
 def with_configuration(comparison: Comparison) -> Comparison:
     from trainprobe.configcheck.beside_runs import configuration_findings
     from trainprobe.findings import worst_first
 
-    comparison.findings = worst_first([*comparison.findings, *configuration_findings(*comparison.runs)])
+    if len(comparison.runs) == 2:
+        comparison.findings = worst_first([*comparison.findings, *configuration_findings(*comparison.runs)])
     return comparison

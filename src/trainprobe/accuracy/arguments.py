@@ -15,6 +15,7 @@ _MASK_VALUE = 6e4  # at or past float16's limit, a fill value means "never", wha
 _FORMULAS = ("approximate",)
 # These number the calls or the ranks, which the pairing has already dealt with.
 _BOOKKEEPING = ("sequence", "group")
+_WEIGHTS = ("weight", "bias")  # named alike in every framework
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Difference:
     target: Any
     changes_formula: bool = False  # as opposed to another way to spell the same call
     gap: float = math.inf  # relative, between two numbers
+    is_dialect: bool = False  # the calls are two frameworks', and only one has the argument
 
     @property
     def is_given_in_both(self) -> bool:
@@ -32,7 +34,7 @@ class Difference:
     @property
     def is_guess(self) -> bool:
         """The inputs of code that was not seen are only the tensors that it might have read."""
-        return self.name.startswith(("recent.", "result."))
+        return self.is_dialect or self.name.startswith(("recent.", "result."))
 
     def __str__(self) -> str:
         return f"{self.name} is {self.target} in the target, {self.bench} in the benchmark"
@@ -79,3 +81,13 @@ def with_tensors(found: list[Difference], ours: Sequence[str], theirs: Sequence[
             name, "a tensor" if name in ours else known.bench, "a tensor" if name in theirs else known.target
         )
     return list(by_name.values())
+
+
+def across_frameworks(found: list[Difference]) -> list[Difference]:
+    """Each framework has arguments of its own, which say nothing about the other's call."""
+    return [
+        difference
+        if difference.is_given_in_both or difference.name in _WEIGHTS
+        else dataclasses.replace(difference, is_dialect=True, changes_formula=False)
+        for difference in sorted(found, key=lambda difference: difference.name not in _WEIGHTS)
+    ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+from collections.abc import Iterator
 
 from trainprobe.accuracy.mapping_inference import infer_names
 from trainprobe.errors import TrainprobeError
@@ -85,7 +86,8 @@ def read_mapping(path: str | os.PathLike[str]) -> Mapping:
             raise refuse(node, "a name is missing", 'write one path, or "" for the model itself')
         return str(node.value)
 
-    def build(roots: list[yaml.Node]) -> Mapping:
+    def build(documents: Iterator[yaml.Node]) -> Mapping:
+        roots = list(documents)
         if len(roots) != 1:
             raise TrainprobeError(f"{path} {'holds several documents' if roots else 'is empty'}; {_REMEDY}")
         sections = entries(roots[0], "the file")

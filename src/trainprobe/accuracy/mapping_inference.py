@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from trainprobe.accuracy.distance import GROSS, distance
 from trainprobe.accuracy.operators import canonical
 from trainprobe.accuracy.sequences import align
-from trainprobe.store.schema import Kind, Phase, Role
+from trainprobe.store.schema import Kind, Phase
 from trainprobe.store.step import Step
 
 Names = dict[str, str]  # from the target's to the benchmark's
@@ -60,8 +60,10 @@ class _Model:
 
     def outline(self, weight: str) -> Hashable:
         """What a fingerprint needs to be comparable. Axes of length 1 are one framework's habit."""
-        tensors, tensor = self.step.tensors, self.weights[weight]
-        return tensors.role[tensor] is Role.BUFFER, tuple(length for length in tensors.shape[tensor] if length != 1)
+        return tuple(length for length in self.step.tensors.shape[self.weights[weight]] if length != 1)
+
+    def trains(self, weight: str) -> bool:
+        return bool(self.step.tensors.requires_grad[self.weights[weight]])
 
     def result(self, module: _Module) -> int:
         outputs = self.step.calls.outputs[module.call]
@@ -72,20 +74,25 @@ def infer_names(
     bench: Step, target: Step, rename: Callable[[str], str], pinned: Collection[str]
 ) -> tuple[Names, Names]:
     """The pairs of modules and of weights. `rename` applies the user's file, which names the `pinned` ones."""
-    if _share_names(bench, target, rename):
+    ours_named, theirs_named = set(bench.tensors.name) - {""}, {rename(n) for n in set(target.tensors.name) if n}
+    if ours_named <= theirs_named or theirs_named <= ours_named:
         return {}, {}
     ours, theirs = _Model(bench), _Model(target)
-    weights = _pair_weights(ours, theirs, _stated(ours.weights, theirs.weights, rename, pinned))
+    stated = _stated(ours.weights, theirs.weights, rename, pinned)
+    if _share_names(ours, theirs, rename):
+        stated |= {name: rename(name) for name in theirs.weights if rename(name) in ours.weights}
+        return {}, _pair_weights(ours, theirs, stated)
+    weights = _pair_weights(ours, theirs, stated)
     modules = _ModulePairs(ours, theirs, weights, _stated(ours.modules, theirs.modules, rename, pinned)).found
     if all(name == other for name, other in modules.items()):
         return {}, weights
     return {path: modules[path] for path in theirs.modules if path in modules and (path or modules[path])}, weights
 
 
-def _share_names(bench: Step, target: Step, rename: Callable[[str], str]) -> bool:
-    """If one run has all of the other's weights by name, values that differ are a finding and not a hint."""
-    ours, theirs = set(bench.tensors.name) - {""}, {rename(name) for name in set(target.tensors.name) if name}
-    return ours <= theirs or theirs <= ours
+def _share_names(ours: _Model, theirs: _Model, rename: Callable[[str], str]) -> bool:
+    """If one run has all of the other's parameters by name, values that differ are a finding and not a hint."""
+    left, right = set(filter(ours.trains, ours.weights)), set(map(rename, filter(theirs.trains, theirs.weights)))
+    return bool(left and right) and (left <= right or right <= left)
 
 
 def _stated(
@@ -105,7 +112,7 @@ def _pair_weights(ours: _Model, theirs: _Model, stated: Names) -> Names:
     def is_equal(bench_name: str, name: str) -> bool:
         return _is_near(ours, ours.weights[bench_name], theirs, theirs.weights[name], _SAME_VALUES)
 
-    # A name that both runs have, for the same values or in a module that both have, needs no search.
+    # A name that both runs have, for the same values, needs no search.
     for name in theirs.weights.keys() & ours.weights.keys() - pairs.keys() - set(pairs.values()):
         if is_equal(name, name):
             pairs[name] = name
@@ -115,7 +122,8 @@ def _pair_weights(ours: _Model, theirs: _Model, stated: Names) -> Names:
     def score(i: int, j: int) -> float:
         if ours.outline(left[i]) != theirs.outline(right[j]):
             return 0.0
-        return 1.0 + 4 * is_equal(left[i], right[j]) + (left[i] == right[j])
+        is_alike = ours.trains(left[i]) == theirs.trains(right[j])
+        return 1.0 + 4 * is_equal(left[i], right[j]) + 2 * is_alike + (left[i] == right[j])
 
     keys = [[_rough_key(model, name) for name in names] for model, names in ((ours, left), (theirs, right))]
     in_order = {right[j]: left[i] for i, j in align(keys[0], keys[1], score)}
@@ -132,7 +140,9 @@ def _pair_weights(ours: _Model, theirs: _Model, stated: Names) -> Names:
             pairs[name] = other
             candidates.remove(other)
     taken = set(pairs.values())
-    return pairs | {name: other for name, other in in_order.items() if name not in pairs and other not in taken}
+    # Only a parameter pairs by its place alone: a mask of the same shape may mean the opposite.
+    rest = {name: other for name, other in in_order.items() if name not in pairs and other not in taken}
+    return pairs | {name: other for name, other in rest.items() if theirs.trains(name) or ours.trains(other)}
 
 
 def _rough_key(model: _Model, weight: str) -> Hashable:

@@ -6,6 +6,8 @@ import enum
 import functools
 import re
 
+from trainprobe.accuracy.mapping_dialects import pytorch_name
+
 _SYNONYMS = {
     "true_divide": "div", "truediv": "div", "divide": "div", "multiply": "mul", "subtract": "sub",
     "concat": "cat", "concatenate": "cat", "view": "reshape", "clip": "clamp", "swish": "silu",
@@ -16,6 +18,7 @@ _SYNONYMS = {
     "layernorm": "layer_norm", "groupnorm": "group_norm", "rmsnorm": "rms_norm", "logsoftmax": "log_softmax",
     "batchnorm1d": "batch_norm", "batchnorm2d": "batch_norm", "batchnorm3d": "batch_norm",
     "crossentropyloss": "cross_entropy", "leakyrelu": "leaky_relu", "maxpool2d": "max_pool2d",
+    "avgpool2d": "avg_pool2d",
 }  # fmt: skip
 
 
@@ -51,7 +54,10 @@ class Family(enum.Enum):
 
 @functools.cache
 def canonical(op: str) -> str:
-    """One name for torch.add, Tensor.add_, Tensor.__iadd__ and torch._foreach_add."""
+    """One name for torch.add, Tensor.add_, Tensor.__iadd__ and torch._foreach_add, and for MindSpore's."""
+    if op.startswith("mindspore.") and not op.startswith("mindspore.jit("):
+        name = pytorch_name(op)
+        return _SYNONYMS.get(name, name)
     if not op.startswith("torch.") or op.startswith(("torch.ops.", "torch.compile")):
         return op.split(".")[3].strip("_") if op.startswith("torch.ops.aten.") else op
     name = op.rpartition(".")[2].lower().removeprefix("_foreach_").strip("_")

@@ -10,7 +10,7 @@ from trainprobe.accuracy.arguments import Difference
 from trainprobe.accuracy.distance import Distance
 from trainprobe.accuracy.exchanges import note_exchange
 from trainprobe.accuracy.gradient_propagation import Crossings
-from trainprobe.accuracy.operators import canonical, may_reorder_ties
+from trainprobe.accuracy.operators import Family, canonical, family, may_reorder_ties
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.regions import Regions
 from trainprobe.accuracy.step_pair import Link, StepPair
@@ -91,12 +91,22 @@ class PairedCalls:
         is_result = not self._trains and self._is_escape(t)
         final = is_result or kind in (Kind.LOSS, Kind.SAVED, Kind.COLLECTIVE)
         open_links = [link for link in links if not self._regions.settle(link, t, final=final, faults_only=is_result)]
+        if links and theirs.phase[t] == Phase.FORWARD and family(theirs.op[t]) is Family.SOFTMAX:
+            open_links += self._differing_scores(links[0], t)
         if kind == Kind.SAVED:
             pair.show(t, links)
         differences = [] if theirs.phase[t] == Phase.BACKWARD else arguments.differences(ours.args[b], theirs.args[t])
         if len(links) < max(len(ours.inputs[b]), len(theirs.inputs[t])):
             differences = arguments.with_tensors(differences, ours.input_names[b], theirs.input_names[t])
-        return open_links, differences
+        return open_links, arguments.across_frameworks(differences) if pair.crosses_frameworks else differences
+
+    def _differing_scores(self, logits: Link, t: int) -> list[Link]:
+        """A large fill value hides any difference in the masked logits' fingerprints."""
+        pair = self._pair
+        scores = Link(logits.name, pair.bench.before_masking(logits.bench), pair.target.before_masking(logits.target))
+        if scores.bench == logits.bench or scores.target == logits.target:
+            return []
+        return [] if self._regions.settle(scores, t, final=False) else [scores]
 
     def _sums_unmeasured_parts(self, t: int) -> bool:
         bench, target = self._pair.bench, self._pair.target
@@ -238,6 +248,8 @@ class PairedCalls:
         origin = self._lower_dtype(t, *gaps[0]) if gaps else None
         if formulas and self._feeds_training(t) and not undoes:
             origin = self._other_arguments(t, formulas)
+        elif pair.crosses_frameworks:
+            pass  # each spells its arguments in its own way
         elif stated and not pair.disturbed and any(target.tensors.role[link.target] is Role.RESULT for link, _ in gaps):
             message = f"{target.calls.op[t]} has other arguments, but the same result: {stated[0]}"
             pair.remark(Cause.ARGUMENT.value, t, message, "Check that both forms mean the same.")

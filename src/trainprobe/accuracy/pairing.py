@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import collections
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 from trainprobe.accuracy.distance import GROSS, distance
 from trainprobe.accuracy.operators import canonical
@@ -19,7 +19,7 @@ def _in_tree(calls: Calls, call: int) -> bool:
     return calls.forward[call] < 0 and calls.kind[call] not in _BY_PARAMETER
 
 
-def _children(calls: Calls, shared_modules: set[str]) -> dict[int, list[int]]:
+def _children(calls: Calls, shared_modules: set[str], lone_roots: set[int]) -> dict[int, list[int]]:
     """The call tree. A module that the other run lacks is dissolved into its parent."""
     children: dict[int, list[int]] = collections.defaultdict(list)
     dissolved: dict[int, int] = {}
@@ -29,7 +29,7 @@ def _children(calls: Calls, shared_modules: set[str]) -> dict[int, list[int]]:
             # A wrapper such as DDP has the path of the module that it wraps.
             is_module = calls.kind[call] == Kind.MODULE
             repeats_parent = is_module and parent >= 0 and calls.module[call] == calls.module[parent]
-            if is_module and (repeats_parent or calls.module[call] not in shared_modules):
+            if is_module and (repeats_parent or call in lone_roots or calls.module[call] not in shared_modules):
                 dissolved[call] = parent
             else:
                 children[parent].append(call)
@@ -50,6 +50,40 @@ def _shared_modules(bench: Step, target: Step) -> set[str]:
     return {"", *(path for path, _ in traits[0] & traits[1])}
 
 
+def _lone_roots(bench: Step, target: Step) -> tuple[set[int], set[int]]:
+    """Calls of the unnamed modules that only one run has: a loss as a module, or a model wrapped with its loss."""
+    roots = [
+        {
+            call: (step.tensors.shape[step.calls.outputs[call][0]] if step.calls.outputs[call] else None)
+            for call in range(step.calls.count)
+            if step.calls.kind[call] == Kind.MODULE and step.calls.forward[call] < 0 and not step.calls.module[call]
+        }
+        for step in (bench, target)
+    ]
+    classes = [{step.calls.op[call] for call in found} for step, found in zip((bench, target), roots, strict=True)]
+    if classes[0] == classes[1]:
+        return set(), set()
+    models = [_models_among(step, found) for step, found in zip((bench, target), roots, strict=True)]
+    shared = {roots[0][call] for call in models[0]} & {roots[1][call] for call in models[1]}
+    ours, theirs = (
+        {call for call, shape in found.items() if call not in model or shape not in shared}
+        for found, model in zip(roots, models, strict=True)
+    )
+    return ours, theirs
+
+
+def _models_among(step: Step, roots: Collection[int]) -> set[int]:
+    """Those with a named module inside, or a weight."""
+    calls = step.calls
+    models: set[int] = set()
+    for call in reversed(range(calls.count)):
+        if calls.parent[call] in roots and (
+            call in models or calls.module[call] or any(step.tensors.name[t] for t in calls.inputs[call])
+        ):
+            models.add(calls.parent[call])
+    return models
+
+
 def _identity(calls: Calls, call: int) -> Hashable:
     """What two calls must share to be paired at all."""
     kind = calls.kind[call]
@@ -63,12 +97,14 @@ def _identity(calls: Calls, call: int) -> Hashable:
 class Pairing:
     """Forward calls are aligned inside each module call. The rest follow their forward call or parameter."""
 
-    def __init__(self, bench: Step, target: Step) -> None:
+    def __init__(self, bench: Step, target: Step, *, crosses_frameworks: bool = False) -> None:
+        self._crosses_frameworks = crosses_frameworks
         self._bench, self._target = bench, target
         self.of_bench = array.array("i", [-1]) * bench.calls.count
         self.of_target = array.array("i", [-1]) * target.calls.count
         shared = _shared_modules(bench, target)
-        trees = _children(bench.calls, shared), _children(target.calls, shared)
+        lone = _lone_roots(bench, target)
+        trees = _children(bench.calls, shared, lone[0]), _children(target.calls, shared, lone[1])
         parents = [(-1, -1)]
         while parents:
             b, t = parents.pop()
@@ -83,6 +119,11 @@ class Pairing:
 
     def _align(self, ours: list[int], theirs: list[int]) -> list[tuple[int, int]]:
         bench, target = self._bench, self._target
+        if self._crosses_frameworks:  # each clips in its own order; the gradients are judged at their updates
+            ours, theirs = (
+                [call for call in calls if step.calls.phase[call] != Phase.OPTIMIZER]
+                for step, calls in ((bench, ours), (target, theirs))
+            )
         identities = [_identity(bench.calls, b) for b in ours], [_identity(target.calls, t) for t in theirs]
         if identities[0] == identities[1]:
             return list(zip(ours, theirs, strict=True))
@@ -115,7 +156,16 @@ class Pairing:
         for t in range(target.count):
             key = _dependent_key(target, t, lambda forward: forward, {})
             if key is not None and (candidates := waiting.get(key)):
-                self._pair(candidates.pop(), t)
+                b = candidates.pop()
+                if not self._crosses_frameworks or self._mean_the_same(b, t):
+                    self._pair(b, t)
+
+    def _mean_the_same(self, b: int, t: int) -> bool:
+        """PyTorch leaves a gradient accumulated and reduced. MindSpore returns it raw, and the script does that."""
+        bench, target = self._bench.calls, self._target.calls
+        if target.kind[t] != Kind.GRADIENT:
+            return True
+        return bench.phase[b] == target.phase[t] and not (bench.micro_step[b] or target.micro_step[t])
 
     def _parameter_names(self) -> dict[str, str]:
         """Weights that paired calls use in the same place, where only one run has the benchmark's name."""

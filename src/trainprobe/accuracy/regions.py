@@ -18,6 +18,8 @@ from trainprobe.accuracy.step_pair import Link, StepPair
 from trainprobe.rounding import FLOAT32, unit
 from trainprobe.store.schema import Kind
 
+_COINCIDENCE = 1e-3  # in a port, calls that only share a name may come this close
+
 
 class Regions:
     def __init__(self, pair: StepPair, sources: Sources) -> None:
@@ -31,17 +33,28 @@ class Regions:
         if pair.is_settled(link) or (gap := pair.distance(link)) is None:
             return True
         if pair.bench.tensors.call[link.bench] < 0 and pair.target.tensors.call[link.target] < 0:
+            if pair.crosses_frameworks and gap.is_gross and not final and self._are_masks(link):
+                return False
             self._sources.judge(link, gap, consumer)
             return True
         explained = self.predict([link.bench], [link.target])
         if pair.exceeds(gap, explained):
-            if not final and (gap.is_gross or pair.target.tensors.call[link.target] in self.held):
+            may_be_chance = gap.is_gross or (pair.crosses_frameworks and gap.relative > _COINCIDENCE)
+            if not final and (may_be_chance or pair.target.tensors.call[link.target] in self.held):
                 return False
             origin = self.suspect([link.bench], [link.target], consumer)
             if origin is not None and (origin.is_fault or not faults_only):
                 pair.report(pair.with_evidence(origin, link, gap, explained))
         pair.accept(link, gap, explained)
         return True
+
+    def _are_masks(self, link: Link) -> bool:
+        """A port may keep its mask in another form: as booleans, or with another value for "never"."""
+        sides = (self._pair.bench.tensors, link.bench), (self._pair.target.tensors, link.target)
+        return all(tensors.name[n] and not tensors.requires_grad[n] for tensors, n in sides) and any(
+            tensors.dtype[n] == "bool" or tensors.infs[n] or tensors.extremes[n] or tensors.absmax[n] >= 1e4
+            for tensors, n in sides
+        )
 
     def predict(self, ours: Sequence[int], theirs: Sequence[int]) -> float:
         """The error to expect where the two runs reach these tensors by different code."""

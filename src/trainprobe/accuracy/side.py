@@ -17,6 +17,7 @@ from trainprobe.store.schema import Kind, Phase, Role
 from trainprobe.store.step import Step, parse_arguments
 
 _UNMEASURED = -1.0
+_MASKED = 1e6
 _BOUNDLESS = 1e100  # bounds multiply along a region, and must not overflow
 
 
@@ -29,7 +30,7 @@ class Side:
         self.tensors = step.tensors
         self.partner = partner  # by call: its counterpart in the other run, or -1
         self.measure_source: Callable[[int], None] = lambda tensor: None
-        self._precision = precision
+        self.precision = precision
         self._measured = array.array("d", [_UNMEASURED]) * step.tensors.count
         self._predicted: dict[int, float] = {}
         self.accounted = bytearray(step.calls.count)  # by call: judged, itself or at its region's border
@@ -139,7 +140,7 @@ class Side:
         return math.hypot(*map(self.error, gradients)) / norm if norm else 0.0
 
     def _forward(self, call: int, rounding: float) -> tuple[Family, Call]:
-        calls, precision = self.calls, self._precision
+        calls, precision = self.calls, self.precision
         op = calls.op[call]
         kind = family(op)
         if kind is Family.PRODUCT or kind is Family.ATTENTION:
@@ -147,7 +148,31 @@ class Side:
         elif kind is Family.OTHER and calls.kind[call] != Kind.API:  # it may work in less than it returns
             rounding = max(rounding, precision.working, precision.products["matmul"])
         terms = self._terms(calls.inputs[call], calls.input_names[call])
+        if kind is Family.SOFTMAX and terms and terms[0].absmax >= _MASKED:
+            terms[0] = self._scores(self.before_masking(calls.inputs[call][0]), terms[0])
         return kind, Call(op, parse_arguments(calls.args[call]), terms, rounding)
+
+    def before_masking(self, logits: int) -> int:
+        """A fill value such as -1e9 makes all of a tensor's norm and rounding, and none of its softmax."""
+        tensors, scores = self.tensors, logits
+        while tensors.absmax[scores] >= _MASKED:
+            call = tensors.call[scores]
+            if call < 0 or family(self.calls.op[call]) not in (Family.ADD, Family.MOVE):
+                return logits
+            size = tensors.size[logits]
+            inputs = [t for t in self.calls.inputs[call] if tensors.size[t] == size and is_float(tensors.dtype[t])]
+            if not inputs or max(inputs) >= scores:
+                return logits
+            scores = min(inputs, key=tensors.absmax.__getitem__)
+        return scores
+
+    def _scores(self, logits: int, term: Term) -> Term:
+        tensors = self.tensors
+        self.predict([logits])
+        scores = self.term(logits, term.name)
+        # A bias may have come with the mask, and the sum is rounded in the scores' own dtype.
+        rounding = unit(tensors.dtype[logits]) * max(scores.norm, math.sqrt(scores.size))
+        return dataclasses.replace(scores, error=math.hypot(scores.error, rounding), shape=term.shape)
 
     def _explain_backward(self, call: int, rounding: float, outputs: list[Term], crossings: Crossings) -> list[float]:
         calls = self.calls
@@ -169,7 +194,7 @@ class Side:
         backward = Backward(
             forward, results[0], gradient, max((out.norm for out in outputs), default=0.0), kinked, crossings
         )
-        underflow = self._precision.smallest_gradient
+        underflow = self.precision.smallest_gradient
         return [backward_error(kind, backward, out) + underflow * math.sqrt(out.size) for out in outputs]
 
 

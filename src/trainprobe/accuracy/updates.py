@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+from numpy.typing import NDArray
+
 from trainprobe.accuracy import arguments
 from trainprobe.accuracy.distance import Distance
 from trainprobe.accuracy.origins import Cause, Origin
@@ -11,6 +14,11 @@ from trainprobe.accuracy.regions import Regions
 from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.step_pair import Link, StepPair
 from trainprobe.accuracy.weighing import Weighing, samples_of_update, weigh
+from trainprobe.store.schema import Role
+from trainprobe.store.step import parse_arguments
+
+_UNSEEN_GRADIENT = 2e-3
+_EARLY_EPSILON = "mindspore.nn.Adam"  # adds epsilon before the bias correction, where the others add it after
 
 
 def judge_update(pair: StepPair, regions: Regions, t: int) -> None:
@@ -54,7 +62,24 @@ def _weigh(bench: Side, b: int, target: Side, t: int, weight_unit: float) -> Wei
         return None
     if _non_finite(target, other_result) > _non_finite(bench, result):
         return Weighing(math.inf, 0.0, True, math.inf)
-    return weigh(bench, b, samples_of_update(target.step, t), weight_unit)
+    return weigh(bench, b, samples_of_update(target.step, t), weight_unit, leeway=_leeway(bench, b, target, t))
+
+
+def _leeway(bench: Side, b: int, target: Side, t: int) -> float | NDArray[np.float64]:
+    """What two healthy updates may differ by, relatively, beyond what their samples show."""
+    calls = (bench, b), (target, t)
+    if any(side.tensors.role[side.calls.inputs[call][1]] is Role.UNREAD for side, call in calls):
+        # In a graph the gradient is unseen. A vector's may be pure noise, as an attention key's bias is.
+        is_matrix = len(bench.tensors.shape[bench.calls.inputs[b][0]]) > 1
+        return max(_UNSEEN_GRADIENT, 30 * bench.precision.working) if is_matrix else 2.0
+    if sum(side.calls.op[call] == _EARLY_EPSILON for side, call in calls) != 1:
+        return 0.0
+    settings, samples = parse_arguments(bench.calls.args[b]), samples_of_update(bench.step, b)
+    match settings.get("eps"), settings.get("betas"):
+        case float(eps), [_, float(beta)] if eps > 0 and "gradient" in samples:
+            variance = beta * samples.get("exp_avg_sq", 0.0) + (1 - beta) * samples["gradient"] ** 2
+            return np.asarray(eps / (np.sqrt(np.abs(variance)) + eps) / 2)
+    return 0.0
 
 
 def _non_finite(side: Side, tensor: int) -> float:

@@ -6,46 +6,110 @@ Nothing more happens until that process imports a framework.
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainprobe.collect.settings import ENVIRONMENT_VARIABLE, WITNESS_VARIABLE, Settings
 from trainprobe.errors import notify
 
-session: Any = None  # the recording of this process, once there is one
+if TYPE_CHECKING:
+    from trainprobe.collect.session import BaseSession
+
+FRAMEWORKS = ("torch", "mindspore")
+recording: Recording | None = None  # of this process, once there is one
 
 
 def install() -> None:
     if any(isinstance(finder, _ImportWatcher) for finder in sys.meta_path):
         return
-    if recording := os.environ.get(ENVIRONMENT_VARIABLE):
-        sys.meta_path.insert(0, _ImportWatcher("torch", lambda: _start_recording(recording)))
+    if settings := os.environ.get(ENVIRONMENT_VARIABLE):
+        start(Settings.from_text(settings))
     if orders := os.environ.get(WITNESS_VARIABLE):
         sys.meta_path.insert(0, _ImportWatcher("torch", lambda: _start_witness(orders, "pytorch")))
         sys.meta_path.insert(0, _ImportWatcher("mindspore", lambda: _start_witness(orders, "mindspore")))
 
 
 def start(settings: Settings) -> None:
-    global session
-    from trainprobe.collect.pytorch.session import Session
-
-    session = Session(settings)
+    global recording
+    recording = Recording(settings)
 
 
 def stop(*, failed: bool) -> None:
-    global session
-    finished, session = session, None
-    finished.close(failed=failed)
+    global recording
+    finished, recording = recording, None
+    if finished is not None:
+        finished.close(failed=failed)
 
 
-def _start_recording(settings: str) -> None:
-    if session is None:
-        start(Settings.from_text(settings))
+class Recording:
+    """A session for each framework that the process imports. The one whose model runs first gets the rank."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._sessions: dict[str, BaseSession[Any]] = {}
+        self._watchers: list[_ImportWatcher] = []
+        for framework in FRAMEWORKS:
+            if framework in sys.modules:
+                _attach_safely(functools.partial(self._open, framework))
+            else:
+                self._watchers.append(_ImportWatcher(framework, functools.partial(self._open, framework)))
+                sys.meta_path.insert(0, self._watchers[-1])
+
+    def _open(self, framework: str) -> None:
+        if framework in self._sessions:
+            return
+        session: BaseSession[Any]
+        if framework == "torch":
+            from trainprobe.collect.pytorch.session import Session
+
+            session = Session(self._settings)
+        else:
+            from trainprobe.collect.mindspore.session import Session as MindSporeSession
+
+            session = MindSporeSession(self._settings)
+        if self._settings.seed is not None and not self._sessions:  # once: a seed that the script has set since wins
+            from trainprobe.collect.seeds import seed_host
+
+            seed_host(self._settings.seed)
+        if self._started() is not None:
+            session.stand_down()
+        session.on_start = functools.partial(self._choose, session)
+        self._sessions[framework] = session
+
+    def _started(self) -> BaseSession[Any] | None:
+        return next((session for session in self._sessions.values() if session.thread is not None), None)
+
+    def _choose(self, chosen: BaseSession[Any]) -> None:
+        for session in self._sessions.values():
+            if session is not chosen:
+                session.stand_down()
+
+    def save(self, name: str, value: Any) -> None:
+        """Before any model has run, the tensors tell which framework is meant."""
+        sessions = self._sessions.values()
+        holder = self._started() or next((session for session in sessions if session.owns(value)), None)
+        if holder is not None:
+            holder.save(name, value)
+
+    def close(self, *, failed: bool) -> None:
+        if self._started() is None and not failed:
+            notify("nothing was recorded: no module was called inside the `with` block")
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in self._watchers]
+        for session in self._sessions.values():
+            session.close(failed=failed)
+
+
+def _attach_safely(attach: Callable[[], object]) -> None:
+    try:
+        attach()
+    except Exception as error:
+        notify(f"cannot attach ({type(error).__name__}: {error}); the job runs unrecorded")
 
 
 def _start_witness(orders: str, framework: str) -> None:
@@ -88,7 +152,4 @@ class _ActAfterLoading:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        try:
-            self._on_import()
-        except Exception as error:
-            notify(f"cannot attach ({type(error).__name__}: {error}); the job runs unrecorded")
+        _attach_safely(self._on_import)

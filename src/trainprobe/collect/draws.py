@@ -80,6 +80,7 @@ class DrawLog:
         self._drawn_on_import: set[str] = set()
         self._used: set[str] = set()
         self._patches = Patches()
+        self._places: list[tuple[Any, str]] = []
         self._watched: dict[int, Watched] = {}  # kept alive, since Numba holds its keys weakly
 
     def watch(self, owner: Any, prefix: str, names: list[str]) -> None:
@@ -90,6 +91,7 @@ class DrawLog:
                 watched = Watched(function, f"{prefix}.{name}", self)
                 self._watched[id(watched)] = watched
                 self._patches.set(owner, name, watched)
+                self._places.append((owner, name))
 
     def watch_host(self) -> None:
         for owner, prefix, public in (
@@ -141,6 +143,11 @@ class DrawLog:
     def close(self) -> None:
         self.is_open = False
         self._patches.undo()
+        # Two logs may close in the order in which they opened; the later has then put the earlier's back.
+        places, self._places = self._places, []
+        for owner, name in places:
+            while isinstance(watched := getattr(owner, name), Watched) and not watched._log.is_open:
+                setattr(owner, name, watched._function)
 
 
 def _generator_of(op: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.configcheck.static import write_static_pack
@@ -15,11 +15,12 @@ from trainprobe.store.config import Setting
 from trainprobe.store.pack import DEFAULT_NAME, PackWriter
 
 if TYPE_CHECKING:
-    from trainprobe.collect.pytorch.pack_configuration import PackConfiguration
+    from trainprobe.collect.pack_configuration import BasePackConfiguration
 
 Location = str | os.PathLike[str]
 
-_hooks: PackConfiguration | None = None
+_PACKAGES = {"pytorch": "torch", "mindspore": "mindspore"}
+_hooks: dict[str, BasePackConfiguration] = {}
 
 
 class ConfigChecker:
@@ -36,44 +37,61 @@ class ConfigChecker:
         output_zip_path: Location | None = None,
         fmk: str | None = None,
     ) -> None:
-        _check_framework(fmk)
+        named_framework = _named_framework(fmk)
         writer = PackWriter(os.fspath(output_zip_path or DEFAULT_NAME))
         named = [shell_path] if isinstance(shell_path, str | os.PathLike) else list(shell_path or ())
         paths = [os.fspath(path) for path in named if path]
         model = None if isinstance(model, str) and not model else model
-        if model is None and "torch" not in sys.modules:
+        framework = named_framework or _framework_of(model)
+        if model is None and _PACKAGES[framework] not in sys.modules:
             write_static_pack(paths, writer)
             return
-        hooks = _open_hooks()
+        hooks = _open_hooks(framework)
         hooks.start(model, _settings(paths, hooks.collector.redactor), writer)
 
     @staticmethod
     def apply_patches(fmk: str | None = None) -> None:
         """Follow seeds and random calls from here on. Call it first, so that the model's initialisation is seen."""
-        _check_framework(fmk)
-        _open_hooks().collector.watch_draws()
+        _open_hooks(_named_framework(fmk) or _framework_of(None)).collector.watch_draws()
 
 
-def _check_framework(fmk: str | None) -> None:
-    name = str(fmk or "pytorch").lower()
-    if name == "mindspore":
-        raise TrainprobeError("ConfigChecker does not support MindSpore; use `trainprobe config_check -d`")
-    if name != "pytorch":
-        raise TrainprobeError(f"unknown fmk {fmk!r}; pass 'pytorch', or leave it out")
+def _named_framework(fmk: str | None) -> str:
+    name = str(fmk or "").lower()
+    if name and name not in _PACKAGES:
+        raise TrainprobeError(f"unknown fmk {fmk!r}; pass 'pytorch' or 'mindspore', or leave it out")
+    return name
 
 
-def _open_hooks() -> PackConfiguration:
+def _framework_of(model: Any) -> str:
+    """The model's; with none, PyTorch unless only MindSpore has been imported."""
+    first = model[0] if isinstance(model, list | tuple) and model else model
+    mindspore = sys.modules.get("mindspore")
+    if mindspore is not None and ("torch" not in sys.modules or isinstance(first, mindspore.nn.Cell)):
+        return "mindspore"
+    return "pytorch"
+
+
+def _open_hooks(framework: str) -> BasePackConfiguration:
     """The hooks that `apply_patches` set, unless an earlier ConfigChecker has taken them."""
-    global _hooks
+    kind: Callable[[], BasePackConfiguration]
     try:
-        from trainprobe.collect.pytorch.pack_configuration import PackConfiguration
+        if framework == "mindspore":
+            from trainprobe.collect.mindspore import pack_configuration as mindspore_hooks
+
+            kind = mindspore_hooks.PackConfiguration
+        else:
+            from trainprobe.collect.pytorch import pack_configuration as pytorch_hooks
+
+            kind = pytorch_hooks.PackConfiguration
     except ImportError as error:
-        raise TrainprobeError(f"ConfigChecker needs PyTorch ({error}); install it in this environment") from error
-    if _hooks is not None and _hooks.writer is not None:
-        _hooks.close()
-    if _hooks is None or not _hooks.is_open:
-        _hooks = PackConfiguration()
-    return _hooks
+        needed = "MindSpore" if framework == "mindspore" else "PyTorch"
+        raise TrainprobeError(f"ConfigChecker needs {needed} ({error}); install it in this environment") from error
+    hooks = _hooks.get(framework)
+    if hooks is not None and hooks.writer is not None:
+        hooks.close()
+    if hooks is None or not hooks.is_open:
+        hooks = _hooks[framework] = kind()
+    return hooks
 
 
 def _settings(paths: list[str], redactor: Redactor) -> list[Setting]:

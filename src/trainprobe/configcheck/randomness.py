@@ -12,7 +12,7 @@ from trainprobe.configcheck.rows import Row, differs
 from trainprobe.store.config import Config, Draw, Generator
 
 COLUMNS = ("op", "rank", "bench_stack", "cmp_stack", "bench_count", "cmp_count", "check_result", "step")
-_HOST = ("python", "numpy", "torch")
+_HOST = ("python", "numpy", "torch", "mindspore")
 _DEVICE = re.compile(r"torch\.(npu|xpu)\.")
 _SHIFTS = "Every later number from that generator shifts with it: initial weights, shuffles and dropout masks."
 # msprobe counts only these, and only before the first forward pass.

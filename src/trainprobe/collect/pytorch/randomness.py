@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import os
-import random
 import zlib
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as functional
 
 from trainprobe.collect.patches import Patches
 from trainprobe.collect.pytorch.fingerprints import to_numpy, undisturbed
 
-_DETERMINISTIC_ENVIRONMENT = {
-    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
-    "HCCL_DETERMINISTIC": "true",
-    "CLOSE_MATMUL_K_SHIFT": "1",
-}
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
 
@@ -33,10 +25,6 @@ def generator_state(device: torch.device | None) -> int:
 
 
 def make_deterministic(seed: int) -> None:
-    for name, value in _DETERMINISTIC_ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-    random.seed(seed)
-    np.random.seed(seed)
     torch.manual_seed(seed)
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.backends.cudnn.deterministic = True

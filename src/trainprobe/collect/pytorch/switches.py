@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import enum
-import numbers
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,37 +9,19 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from trainprobe.collect.configuration import plain_setting, settings_of, type_name
 from trainprobe.collect.pytorch.arguments import autocast_dtype
 from trainprobe.collect.pytorch.fingerprints import reduced_precision
 from trainprobe.collect.pytorch.ledger import dtype_name
 from trainprobe.store.config import Setting, Source
 
 _MEGATRON_HOMES = ("megatron.training.global_vars", "megatron.global_vars")
-_MAX_ITEMS = 1000
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
-    if isinstance(value, enum.Enum):
-        return value.name
-    if value is None or isinstance(value, bool | str):
-        return value
-    if isinstance(value, numbers.Real):
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
+def _plain(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         return value.item()
-    if isinstance(value, list | tuple) and depth < 4:
-        return [_plain(item, depth + 1) for item in value[:_MAX_ITEMS]]
-    return str(value) if isinstance(value, torch.dtype) or hasattr(value, "__fspath__") else f"<{type(value).__name__}>"
-
-
-def _settings(values: Mapping[str, Any], source: str, prefix: str = "", depth: int = 0) -> list[Setting]:
-    settings = []
-    for name, value in list(values.items())[: _MAX_ITEMS * 10]:
-        if isinstance(value, Mapping) and depth < 4:
-            settings += _settings(value, source, f"{prefix}{name}.", depth + 1)
-        else:
-            settings.append(Setting(f"{prefix}{name}", _plain(value), source, source))
-    return settings
+    return str(value) if isinstance(value, torch.dtype) else type_name(value)
 
 
 def framework_settings(models: Iterable[Module], device: str) -> list[Setting]:
@@ -72,26 +52,31 @@ def framework_settings(models: Iterable[Module], device: str) -> list[Setting]:
         values["attention.implementation"] = sorted(map(str, chosen))
     if modules:
         values["training_mode"] = modules[0].training
-    return _settings(values, Source.FRAMEWORK)
+    return settings_of(values, Source.FRAMEWORK, _plain)
 
 
-def optimizer_settings(optimizer: Any, number: int) -> list[Setting]:
-    label = f"optimizer{number + 1 if number else ''}"
-    values: dict[str, Any] = {"class": type(optimizer).__name__}
-    for index, group in enumerate(optimizer.param_groups):
-        plain = {name: value for name, value in group.items() if name not in ("params", "param_names")}
-        values[f"group{index}"] = {**plain, "tensors": len(group["params"])}
-    return _settings(values, Source.OPTIMIZER, f"{label}.")
+def optimizer_groups(optimizer: Any) -> list[dict[str, Any]]:
+    return [
+        {
+            **{
+                name: value if isinstance(value, Mapping) else plain_setting(value, _plain)
+                for name, value in group.items()
+                if name not in ("params", "param_names")
+            },
+            "tensors": len(group["params"]),
+        }
+        for group in optimizer.param_groups
+    ]
 
 
 def megatron_settings() -> list[Setting]:
     """Read where Megatron keeps them, so it does not matter who has patched `get_args`, or when."""
     for home in _MEGATRON_HOMES:
         if (arguments := getattr(sys.modules.get(home), "_GLOBAL_ARGS", None)) is not None:
-            return _settings(vars(arguments), Source.MEGATRON)
+            return settings_of(vars(arguments), Source.MEGATRON, _plain)
     for home in ("megatron.training", *_MEGATRON_HOMES, "megatron"):
         try:
-            return _settings(vars(vars(sys.modules[home])["get_args"]()), Source.MEGATRON)
+            return settings_of(vars(vars(sys.modules[home])["get_args"]()), Source.MEGATRON, _plain)
         except (KeyError, AssertionError, TypeError):  # not loaded, or not yet initialised
             continue
     return []

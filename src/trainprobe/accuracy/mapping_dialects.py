@@ -1,0 +1,66 @@
+"""MindSpore's operators and arguments under PyTorch's names, so that calls pair and compare across the two."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from typing import Any
+
+from trainprobe.store.schema import Kind
+from trainprobe.store.step import Step, parse_arguments
+
+# By the name in lower case, without underscores or a version.
+_OPERATORS = {
+    "dense": "linear", "batchmatmul": "matmul", "biasadd": "add", "realdiv": "div", "addscalar": "add", "muls": "mul",
+    "divs": "div", "subscalar": "sub", "reducemean": "mean", "reducesum": "sum", "reducemax": "amax",
+    "reducemin": "amin", "cast": "to", "astype": "to", "moveto": "to", "stopgradient": "detach",
+    "expanddims": "unsqueeze", "stridedslice": "getitem", "slice": "narrow", "gatherd": "gather",
+    "gatherelements": "gather", "assign": "copy", "assignvalue": "copy", "assignadd": "add", "assignsub": "sub",
+    "asnumpy": "numpy", "grad": "backward", "fastgelu": "silu", "maxpool": "max_pool2d", "avgpool": "avg_pool2d",
+    "nllloss": "nll_loss", "clipbyvalue": "clamp", "constantpadnd": "pad", "unstack": "unbind", "addn": "add",
+    "leakyrelu": "leaky_relu", "logsoftmax": "log_softmax", "flashattentionscore": "flash_attention",
+    **{name: name for name in "gelu relu relu6 silu matmul topk conv1d conv2d conv3d logsumexp cumsum".split()},
+    **{name: name for name in "batchnorm1d batchnorm2d maxpool2d avgpool2d crossentropyloss argmax argmin".split()},
+}  # fmt: skip
+_ARGUMENTS = {"epsilon": "eps", "axis": "dim", "keep_dims": "keepdim", "keepdims": "keepdim", "group": "groups"}
+_NEW_SHARE = "momentum, as the new batch's share,"
+
+
+def pytorch_name(op: str) -> str:
+    """The last part of what PyTorch would call a MindSpore operator."""
+    name = re.sub(r"^Inplace|(_?(View|Ext|V\d|ext|view))+$", "", op.rpartition(".")[2].strip("_")) or "view"
+    name = _OPERATORS.get(name.lower().replace("_", ""), name)
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def is_mindspore(step: Step) -> bool:
+    return any(op.startswith("mindspore.") for op in set(step.calls.op))
+
+
+def align_arguments(step: Step) -> None:
+    """For a comparison across frameworks: what means the same gets one name and one form."""
+    calls = step.calls
+    for call, kind in enumerate(calls.kind):
+        if kind in (Kind.API, Kind.OPAQUE):
+            calls.args[call] = _aligned(calls.op[call], calls.args[call])
+
+
+@functools.lru_cache(maxsize=4096)
+def _aligned(op: str, text: str) -> str:
+    values: dict[str, Any] = {_ARGUMENTS.get(name, name): value for name, value in parse_arguments(text).items()}
+    if isinstance(momentum := values.pop("momentum", None), float):
+        # MindSpore's cells are given the share that the old statistics keep.
+        values[_NEW_SHARE] = round(1 - momentum, 12) if op.startswith("mindspore.nn.BatchNorm") else momentum
+    if isinstance(keep := values.pop("keep_prob", None), float):
+        values.setdefault("p", round(1 - keep, 12))
+    if "alpha" in values and "leaky" in op.lower():
+        values["negative_slope"] = values.pop("alpha")
+    if op == "mindspore.ops.GeLU":
+        values["approximate"] = "tanh"
+    if values.get("pad_mode") in ("same", "valid"):
+        values["padding"] = values["pad_mode"]
+    for name in ("padding", "stride", "dilation", "dim"):
+        if isinstance(sides := values.get(name), list) and sides and sides == sides[:1] * len(sides):
+            values[name] = sides[0]
+    return json.dumps(values, separators=(",", ":"), sort_keys=True)

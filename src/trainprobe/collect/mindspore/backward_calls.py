@@ -1,0 +1,76 @@
+"""Recording a gradient function: the loss that starts it and the gradients that it returns."""
+
+from __future__ import annotations
+
+import numpy as np
+from mindspore import Parameter, Tensor
+
+from trainprobe.collect.arguments import Named
+from trainprobe.collect.callsite import Site
+from trainprobe.collect.mindspore.names import owner_of
+from trainprobe.collect.mindspore.releases import HAS_NODES
+from trainprobe.collect.mindspore.tape import Tape
+from trainprobe.store.schema import CallRow, Kind, Phase, Role
+
+_GRAD = "mindspore.grad"
+_NO_NODES_NOTE = "this release of MindSpore shows the backward pass only in the gradients that it returns"
+
+
+class BackwardCalls:
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self.returned: dict[int, list[int]] = {}  # by the id of a parameter: its gradients in this step
+
+    def begin(self, losses: Named, site: Site) -> None:
+        tape = self._tape
+        row = tape.draft(Kind.LOSS, _GRAD, site)
+        tape.read(row, [(f"loss.{place}", loss) for place, (_, loss) in enumerate(losses)])
+        tape.gradients.loss_row = tape.append(row)
+
+    def end(self, weights: list[Parameter], results: Named, site: Site) -> None:
+        """The `results` end with a gradient for each of the `weights`; those of inputs come first."""
+        tape, loss = self._tape, self._tape.gradients.loss_row
+        first = len(results) - len(weights)
+        pairs = [(w, g) for w, (_, g) in zip(weights, results[max(first, 0) :], strict=False) if w.shape == g.shape]
+        if not HAS_NODES and loss >= 0:
+            tape.notes.add(_NO_NODES_NOTE)
+            row = tape.draft(Kind.OPAQUE, _GRAD, site)
+            tape.read(row, [((tape.names.weight(weight) or (None, ""))[1], weight) for weight, _ in pairs])
+            row.outputs, row.output_names = tape.calls[loss].inputs[:1], [""]
+            self.unseen(tape.append(row), pairs)
+        self.record_gradients(pairs, site)
+        for _, gradient in results:
+            if tape.ledger.entry(gradient) is None:  # of an input, or of a weight that the loss does not use
+                tape.ledger.add(gradient, Role.CARRIED, requires_grad=False)
+        tape.gradients.end_graph()
+
+    def unseen(self, forward: int, pairs: list[tuple[Parameter, Tensor]]) -> None:
+        """The whole backward pass as one call, where only its results can be seen."""
+        tape, call = self._tape, self._tape.calls[forward]
+        place = call.module, -1, call.micro_step, call.file, call.line
+        row = CallRow(Kind.OPAQUE, Phase.BACKWARD, call.op, *place, forward=forward)
+        row.inputs, row.input_names = [tape.ledger.add_values(np.ones((), np.float32), Role.INPUT, "float32")], ["grad"]
+        index = tape.append(row)
+        for weight, gradient in pairs:
+            (number,) = tape.resolve([("", weight)])
+            row.outputs.append(tape.gradients.read(gradient, index, []))
+            row.output_names.append(tape.ledger.rows[number].name)
+            tape.gradients.parts[number] = [(row.outputs[-1], gradient)]
+
+    def record_gradients(self, pairs: list[tuple[Parameter, Tensor]], site: Site) -> None:
+        tape = self._tape
+        for weight, gradient in pairs:
+            parameter = tape.ledger.known(weight)
+            if not (parts := tape.gradients.parts.pop(parameter, None)):
+                continue
+            name = tape.ledger.rows[parameter].name
+            row = tape.draft(Kind.GRADIENT, _GRAD, site, phase=Phase.BACKWARD)
+            row.module, row.parent = owner_of(name), -1
+            row.inputs = [parameter, *(number for number, _ in parts)]
+            row.input_names = ["parameter", *(f"part.{place}" for place in range(len(parts)))]
+            number = tape.gradients.read(gradient, tape.append(row), parts if len(parts) == 1 else [])
+            row.outputs, row.output_names = [number], [name or "grad"]
+            tape.from_gradients[number] = name
+            self.returned.setdefault(id(weight), []).append(number)
+            if tape.is_chosen(row.module):
+                tape.keep(number, gradient)

@@ -1,0 +1,238 @@
+"""Everything that is recorded in one step.
+
+MindSpore runs operators on threads of its own, and a look at a result waits for all of them. So calls are queued
+with their tensors, and put on the tape many at a time: always before anything is written in place.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import mindspore
+from mindspore import Tensor
+
+from trainprobe.collect.arguments import Named, to_json
+from trainprobe.collect.callsite import Site
+from trainprobe.collect.mindspore.backward_calls import BackwardCalls
+from trainprobe.collect.mindspore.collectives import Collectives
+from trainprobe.collect.mindspore.compiled import Contents
+from trainprobe.collect.mindspore.ledger import Ledger
+from trainprobe.collect.mindspore.names import Names
+from trainprobe.collect.mindspore.operators import Operator, draws
+from trainprobe.collect.mindspore.randomness import is_dropout_off, seed_hash
+from trainprobe.collect.mindspore.releases import api
+from trainprobe.collect.mindspore.switches import reduced_precision
+from trainprobe.collect.mindspore.tape import Tape
+from trainprobe.collect.mindspore.updates import Updates
+from trainprobe.collect.mindspore.values import tensors_in
+from trainprobe.collect.module_gradients import add_module_gradients
+from trainprobe.collect.settings import Settings
+from trainprobe.store.folder import Folder
+from trainprobe.store.schema import MAX_CALLS_PER_STEP, CallRow, Kind, Phase, Role
+from trainprobe.store.tables import write_step
+
+T = TypeVar("T")
+_HELD_ELEMENTS = 1 << 23  # about as many are kept alive by the queue
+_QUEUE_LENGTHS = (8, 512)
+
+
+@dataclasses.dataclass(slots=True)
+class Pending:
+    """A call between its start and its place on the tape."""
+
+    operator: Operator
+    site: Site
+    tensors: Named
+    values: dict[str, Any]
+    kind: str = Kind.API
+    row: CallRow | None = None  # once its inputs have been read
+    written: Named = dataclasses.field(default_factory=list)
+
+
+class Recorder:
+    def __init__(
+        self,
+        folder: Folder,
+        level: str,
+        settings: Settings,
+        names: Names,
+        carried: dict[int, weakref.ref[Tensor]],
+        on_failure: Callable[[Exception], None],
+    ) -> None:
+        self._folder = folder
+        self._on_failure = on_failure
+        self._queue: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
+        self._limit = _QUEUE_LENGTHS[0]
+        self.is_open = True
+        self.is_working = False  # its own calls of MindSpore are not the job's
+        self.level = level
+        self.micro_step = 0
+        self.tape = Tape(folder, Ledger(carried), names, settings.tensors, self.later, level)
+        self.backward = BackwardCalls(self.tape)
+        self.updates = Updates(self.tape, self.backward.returned)
+        self.collectives = Collectives(self.tape)
+
+    def later(self, method: Callable[..., object], *args: Any) -> None:
+        if self.is_open:
+            self._queue.append((method, args))
+            # Waiting for the device could wait for a collective whose counterpart has yet to be sent.
+            if len(self._queue) >= self._limit and not self.collectives.unfinished:
+                self.now(lambda: None)
+
+    def now(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
+        """After all that is queued. The one door into the tape: nothing that goes wrong behind it reaches the job."""
+        if not self.is_open or self.is_working:
+            return None
+        self.is_working = True
+        try:
+            self._catch_up()
+            return method(*args, **kwargs)
+        except _JobsOwnError as error:
+            raise error.args[0] from None
+        except Exception as error:
+            self.abandon()
+            self._on_failure(error)
+            return None
+        finally:
+            self.is_working = False
+
+    def _catch_up(self) -> None:
+        queue, self._queue = self._queue, []
+        if not self.collectives.unfinished:
+            try:
+                api._pynative_executor.sync()
+            except Exception as error:
+                raise _JobsOwnError(error) from None
+        if len(self.tape.calls) >= MAX_CALLS_PER_STEP:
+            raise OverflowError(f"a step has over {MAX_CALLS_PER_STEP:,} calls; use --level module")
+        before = self.tape.ledger.elements
+        for method, args in queue:
+            method(*args)
+        if len(queue) >= self._limit:
+            fitting = _HELD_ELEMENTS * len(queue) // max(1, self.tape.ledger.elements - before)
+            self._limit = max(_QUEUE_LENGTHS[0], min(fitting, 4 * self._limit, _QUEUE_LENGTHS[1]))
+
+    def start_call(self, pending: Pending) -> None:
+        """Early, for a call that is about to write to its inputs."""
+        tape = self.tape
+        if pending.row is None and (pending.kind != Kind.API or not tape.is_data(pending.tensors)):
+            row = tape.draft(pending.kind, pending.operator.name, pending.site, to_json(pending.values))
+            tape.read(row, [] if pending.operator.allocates else pending.tensors)
+            pending.row = row
+
+    def finish_call(self, pending: Pending, results: Named) -> None:
+        tape, operator = self.tape, pending.operator
+        if not pending.written:
+            self.start_call(pending)
+        if (row := pending.row) is None or operator.allocates:
+            for _, tensor in pending.written:
+                tape.ledger.forget(tensor)
+            for _, tensor in results if row is not None else ():
+                tape.ledger.add(tensor, Role.UNREAD, requires_grad=False)
+            return
+        # An operator that writes in place returns its target, though perhaps as another object.
+        outputs = [
+            (name, next((target for _, target in pending.written if tape.ledger.is_same(result, target)), result))
+            for name, result in results
+        ]
+        outputs += [named for named in pending.written if not any(named[1] is output for _, output in outputs)]
+        if draws(operator, pending.values):
+            row.random_state = seed_hash()
+        source = next((tape.from_gradients[n] for n in row.inputs if n in tape.from_gradients), None)
+        if source is not None and tape.in_script:
+            row.phase = Phase.OPTIMIZER  # clipping and the like
+        numbers = tape.finish(row, outputs, pending.tensors, pending.written)
+        if operator.rectifies and numbers and tape.ledger.rows[numbers[0]].requires_grad:
+            tape.ledger.add_signs(numbers[0], outputs[0][1])
+        if source is not None and row.phase == Phase.OPTIMIZER:
+            tape.from_gradients |= dict.fromkeys(numbers, source)
+
+    def finish_function(self, pending: Pending, results: Named) -> None:
+        """The calls inside a custom function were seen, but its gradient is its own."""
+        tape, row = self.tape, pending.row
+        tape.gradients.in_function -= 1
+        if row is None or not results:
+            return
+        for place, (_, tensor) in enumerate(results):
+            if (entry := tape.ledger.entry(tensor)) is not None and entry.number not in row.inputs:
+                row.inputs.append(entry.number)
+                row.input_names.append(f"result.{place}")
+        tape.finish(row, results, pending.tensors, fresh=True)
+
+    def start_compiled(self, pending: Pending, contents: Contents) -> None:
+        self.start_call(pending)
+        for optimizer in contents.optimizers:
+            self.updates.before(optimizer, None, pending.site)
+
+    def finish_compiled(self, pending: Pending, contents: Contents, results: Named) -> Named:
+        """Returns the results that are no gradients."""
+        tape, row, weights = self.tape, pending.row, contents.differentiated
+        assert row is not None
+        tape.notes.add("compiled code is seen only at its borders")
+        gradients = results[len(results) - len(weights) :] if 0 < len(weights) <= len(results) else []
+        pairs = [(weight, gradient) for weight, (_, gradient) in zip(weights, gradients, strict=False)]
+        results = results[: len(results) - len(pairs)]
+        if any(cell.training and may_draw(cell) for model in contents.models for _, cell in model.cells_and_names()):
+            row.random_state = seed_hash()
+        index = len(tape.calls)
+        tape.finish(row, results, pending.tensors)
+        if pairs:
+            self.backward.unseen(index, pairs)
+            self.backward.record_gradients(pairs, pending.site)
+        for _, weight in pending.tensors:
+            if isinstance(weight, mindspore.Parameter) and not weight.requires_grad:
+                tape.ledger.forget(weight)  # statistics, which the graph may have written
+        return results
+
+    def save(self, name: str, value: Any, site: Site) -> None:
+        tape, tensors = self.tape, tensors_in(value, "value")
+        row = tape.draft(Kind.SAVED, "trainprobe.save", site, to_json({"name": name}))
+        tape.read(row, tensors)
+        for number, (_, tensor) in zip(row.inputs, tensors, strict=True):
+            tape.keep(number, tensor)
+        tape.append(row)
+
+    def has_work(self) -> bool:
+        """False for the few calls between the last optimizer step and the end of the script."""
+        try:
+            self.now(lambda: None)
+        except Exception:  # the job's last operator has failed; what came before it is still worth writing
+            self._queue.clear()
+        kinds = (Kind.MODULE, Kind.LOSS, Kind.UPDATE, Kind.SAVED)
+        return self.is_open and any(call.kind in kinds for call in self.tape.calls)
+
+    def abandon(self) -> None:
+        self.is_open = False
+        self._queue.clear()
+        self.tape.gradients.end_graph()
+
+    def write(self, *, complete: bool) -> None:
+        self.abandon()
+        tape = self.tape
+        tape.whole.flush()
+        add_module_gradients(tape.calls)
+        if self.collectives.unfinished:
+            tape.notes.add("collectives that nothing waited for in Python were not read")
+        device = mindspore.get_context("device_target")
+        marker = {
+            "complete": complete,
+            "level": self.level,
+            "device": {"Ascend": "npu", "GPU": "cuda"}.get(device, "cpu"),
+            "autocast": None,
+            "loss_scale": None,
+            "update_skipped": self.updates.skipped,
+            "reduced_precision": {family: reduced_precision(family) for family in ("matmul", "conv")},
+            "notes": sorted(tape.notes),
+        }
+        write_step(self._folder, tape.calls, tape.ledger.rows, *tape.ledger.collect(), marker)
+
+
+class _JobsOwnError(Exception):
+    """An operator of the job failed on MindSpore's threads. It is raised once, at the next wait, which was ours."""
+
+
+def may_draw(cell: Any) -> bool:
+    return "Dropout" in type(cell).__name__ and getattr(cell, "p", None) != 0 and not is_dropout_off()

@@ -1,0 +1,133 @@
+"""The recording of a process that has imported MindSpore."""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import mindspore
+from mindspore import Tensor, _c_expression
+
+from trainprobe.collect.mindspore import randomness
+from trainprobe.collect.mindspore.configuration import SITES, Configuration
+from trainprobe.collect.mindspore.interceptors import Interceptors
+from trainprobe.collect.mindspore.names import OPTIMIZERS, Names
+from trainprobe.collect.mindspore.optimizers import parameters_of
+from trainprobe.collect.mindspore.recorder import Recorder
+from trainprobe.collect.mindspore.releases import BytecodeCapture
+from trainprobe.collect.mindspore.values import settle_numpy, tensors_in
+from trainprobe.collect.patches import Patches
+from trainprobe.collect.run_configuration import RunConfiguration
+from trainprobe.collect.session import BaseSession
+from trainprobe.collect.settings import Settings
+from trainprobe.store.folder import Folder
+
+
+class Session(BaseSession[Recorder]):
+    framework = "mindspore"
+    framework_version = str(mindspore.__version__)
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings, parameters_of)
+        self._names = Names()
+        self._carried: dict[int, weakref.ref[Tensor]] = {}
+        self._patches = Patches()
+        if not settings.dropout:
+            randomness.disable_dropout(self._lasting)
+        self.configuration = RunConfiguration(Configuration())
+        if settings.seed is not None:
+            randomness.set_seed(settings.seed)
+        self.interceptors = Interceptors(self)
+        for cls in OPTIMIZERS:
+            self._patches.wrap(cls, "__init__", self._creation_wrapper)
+        self._avoid_compilers()
+        self._refresh_hooks()
+
+    @property
+    def step(self) -> int:
+        return self._clock.step
+
+    def _creation_wrapper(self, original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def __init__(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            self.safely(self.optimizer_created, optimizer)
+
+        return __init__
+
+    def _avoid_compilers(self) -> None:
+        """The hooks come off only for a real compilation: taking them off costs milliseconds."""
+        suspend = self.interceptors.suspend
+
+        def around(before: int, after: int, original: Callable[..., Any]) -> Callable[..., Any]:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                if before:
+                    suspend(before)
+                try:
+                    return original(*args, **kwargs)
+                finally:
+                    if after:
+                        suspend(after)
+
+            return wrapper
+
+        for name in ("GraphExecutor_", "JitExecutor_"):
+            self._patches.wrap(getattr(_c_expression, name, None), "compile", functools.partial(around, 1, -1))
+        self._patches.wrap(BytecodeCapture, "__enter__", functools.partial(around, 1, 0))
+        self._patches.wrap(BytecodeCapture, "__exit__", functools.partial(around, 0, -1))
+
+    def start(self) -> None:
+        if self.thread is None and not self._finished:
+            settle_numpy()
+            if self._settings.seed is not None:
+                randomness.use_deterministic_kernels()
+        super().start()
+
+    def update_skipped(self, optimizer: Any) -> None:
+        self.optimizer_starting(optimizer)
+        if self.recorder is not None:
+            self.recorder.updates.skipped = True
+        self.optimizer_stepped(optimizer)
+
+    def owns(self, value: Any) -> bool:
+        return bool(tensors_in(value))
+
+    def save(self, name: str, value: Any) -> None:
+        if not self.interceptors.muted:
+            with self.interceptors.mute():
+                self.safely(self.start)
+            if self.recorder is not None:
+                self.recorder.now(self.recorder.save, name, value, SITES.current())
+
+    def _is_helper_process(self) -> bool:
+        return os.environ.get("MS_ROLE") == "MS_SCHED"
+
+    def _is_inside_a_call(self) -> bool:
+        return bool(self.interceptors.depth)
+
+    def _new_recorder(self, folder: Folder) -> Recorder:
+        self._names.refresh()
+        return Recorder(folder, self._level, self._settings, self._names, self._carried, self._fail)
+
+    def _set_micro_step(self, recorder: Recorder, micro_step: int) -> None:
+        recorder.micro_step = micro_step
+
+    def _retire(self, recorder: Recorder) -> bool:
+        recorder.abandon()
+        self._carried = recorder.tape.ledger.carried()
+        return recorder.tape.whole.kept_any
+
+    def _refresh_hooks(self) -> None:
+        # Between two recorded steps the operators' wrappers stay on.
+        stays = self._step_is_over and self._settings.wants_step(self.step) and self._settings.wants_step(self.step + 1)
+        self.interceptors.refresh(self._level if self.recorder is not None or stays else None)
+
+    def _finish(self) -> None:
+        # In the reverse of the order in which they went on: the configuration's lie under the operators'.
+        self._finished, self._carried = True, {}
+        self._refresh_hooks()
+        self._patches.undo()
+        super()._finish()

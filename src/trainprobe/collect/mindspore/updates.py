@@ -1,0 +1,81 @@
+"""Recording what an optimizer does to each parameter, on the same 64 elements as in PyTorch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mindspore
+import numpy as np
+from mindspore import Parameter, Tensor
+from numpy.typing import NDArray
+
+from trainprobe.collect.arguments import to_json
+from trainprobe.collect.callsite import Site
+from trainprobe.collect.mindspore import optimizers, values
+from trainprobe.collect.mindspore.names import owner_of
+from trainprobe.collect.mindspore.tape import Tape
+from trainprobe.store.schema import CallRow, Kind, Phase, Role, TensorRow
+
+
+def _can_sample(tensor: Any) -> bool:
+    is_float = isinstance(tensor, Tensor) and tensor.dtype in mindspore.dtype.float_type
+    return is_float and values.is_readable(tensor) and tensor.size > 0
+
+
+class Updates:
+    def __init__(self, tape: Tape, returned: dict[int, list[int]]) -> None:
+        self._tape = tape
+        self._returned = returned
+        self._waiting: list[tuple[CallRow, Parameter, NDArray[Any]]] = []
+        self.skipped = False
+
+    def before(self, optimizer: Any, gradients: Any, site: Site) -> None:
+        """Inside a graph the `gradients` cannot be seen, and are None."""
+        tape, weights = self._tape, optimizers.weights_of(optimizer)
+        if not isinstance(gradients, list | tuple) or len(gradients) != len(weights):
+            gradients = [None] * len(weights)
+        name, states = optimizers.optimizer_name(optimizer), optimizers.states_of(optimizer)
+        settings = optimizers.settings_by_weight(optimizer)
+        texts = {id(group): to_json(group) for group in {id(group): group for group in settings}.values()}
+        for place, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
+            if not _can_sample(weight):
+                continue
+            row = tape.draft(Kind.UPDATE, name, site, texts[id(settings[place])], Phase.OPTIMIZER)
+            tape.read(row, [("weight", weight)])
+            row.module, row.parent = owner_of(tape.ledger.rows[row.inputs[0]].name), -1
+            row.inputs.append(self._gradient(weight, gradient, row))
+            row.input_names.append("gradient")
+            before = values.sample(weight)
+            sampled = {"weight": weight, "gradient": gradient, **{key: state[place] for key, state in states.items()}}
+            for key, tensor in sampled.items():
+                if _can_sample(tensor):
+                    taken = before if tensor is weight else values.sample(tensor)
+                    row.inputs.append(tape.ledger.add_values(taken, Role.SAMPLE, values.dtype_name(tensor.dtype)))
+                    row.input_names.append(f"sample.{key}")
+            self._waiting.append((row, weight, before))
+
+    def _gradient(self, weight: Parameter, gradient: Any, update: CallRow) -> int:
+        tape = self._tape
+        if not isinstance(gradient, Tensor):
+            tape.ledger.rows.append(TensorRow(Role.UNREAD, values.dtype_name(weight.dtype), weight.shape, False, -1))
+            return len(tape.ledger.rows) - 1
+        if tape.ledger.entry(gradient) is not None:
+            return tape.resolve([("gradient", gradient)])[0]
+        if not (earlier := self._returned.get(id(weight))):
+            return tape.ledger.add(gradient, Role.CARRIED, requires_grad=False)
+        # Clipping is not a cell, so at module level it shows only in its effect.
+        site = update.file, update.line
+        row = tape.draft(Kind.OPAQUE, "the script's changes to gradients", site, phase=Phase.OPTIMIZER)
+        row.module, row.inputs, row.input_names = update.module, earlier[:], ["gradient"] * len(earlier)
+        return tape.finish(row, [("", gradient)])[0]
+
+    def after(self) -> None:
+        tape, waiting, self._waiting = self._tape, self._waiting, []
+        for row, weight, before in waiting:
+            with np.errstate(all="ignore"):
+                update = values.sample(weight) - before
+            row.outputs = [
+                tape.ledger.add_values(update, Role.SAMPLE, values.dtype_name(weight.dtype), tape.append(row))
+            ]
+            row.output_names = [tape.ledger.rows[row.inputs[0]].name or "update"]
+            tape.ledger.forget(weight)

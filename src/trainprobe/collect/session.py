@@ -1,0 +1,224 @@
+"""The recording of one process in one framework, from its import to the last recorded step."""
+
+from __future__ import annotations
+
+import abc
+import os
+import platform
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
+
+from trainprobe.collect.patches import Patches
+from trainprobe.collect.run_configuration import RunConfiguration
+from trainprobe.collect.settings import LARGE_JOB, Settings
+from trainprobe.collect.shutdown import Shutdown
+from trainprobe.collect.steps import StepClock
+from trainprobe.errors import notify
+from trainprobe.store.folder import Folder, open_folder
+from trainprobe.store.writer import claim_rank
+
+T = TypeVar("T")
+
+
+class StepRecorder(Protocol):
+    def has_work(self) -> bool: ...
+
+    def abandon(self) -> None: ...
+
+    def write(self, *, complete: bool) -> None: ...
+
+
+R = TypeVar("R", bound=StepRecorder)
+
+
+class BaseSession(abc.ABC, Generic[R]):
+    """Waits for the first forward pass, so that launchers and loader workers never claim a rank."""
+
+    framework: str
+    framework_version: str
+    configuration: RunConfiguration
+
+    def __init__(self, settings: Settings, parameters_of: Callable[[Any], set[int]]) -> None:
+        self.recorder: R | None = None
+        self.thread: int | None = None  # the training thread, once it has shown itself
+        self.on_start: Callable[[], None] = lambda: None
+        self._settings = settings
+        self._clock = StepClock(parameters_of)
+        self._folder: Folder | None = None
+        self._level = "api"
+        self._shutdown: Shutdown | None = None
+        self._finished = False
+        self._step_is_over = False
+        self._kept_tensors = False
+        self._lasting = Patches()  # these hold for the whole job, recorded or not
+        os.register_at_fork(after_in_child=self._forked)
+
+    @abc.abstractmethod
+    def owns(self, value: Any) -> bool:
+        """Whether it holds a tensor of this framework."""
+
+    @abc.abstractmethod
+    def save(self, name: str, value: Any) -> None: ...
+
+    @abc.abstractmethod
+    def _is_helper_process(self) -> bool: ...
+
+    @abc.abstractmethod
+    def _is_inside_a_call(self) -> bool: ...
+
+    @abc.abstractmethod
+    def _new_recorder(self, folder: Folder) -> R: ...
+
+    @abc.abstractmethod
+    def _set_micro_step(self, recorder: R, micro_step: int) -> None: ...
+
+    @abc.abstractmethod
+    def _retire(self, recorder: R) -> bool:
+        """Take over what the next step needs. Returns whether the step kept a whole tensor."""
+
+    @abc.abstractmethod
+    def _refresh_hooks(self) -> None: ...
+
+    @property
+    def is_finished(self) -> bool:
+        return self._finished
+
+    def safely(self, method: Callable[..., T], *args: Any) -> T | None:
+        try:
+            return method(*args)
+        except Exception as error:
+            self._fail(error)
+            return None
+
+    def start(self) -> None:
+        if self.thread is not None or self._finished:
+            return
+        self.thread = threading.get_ident()
+        self.on_start()
+        self.configuration.end_set_up()
+        rank, world_size = self.configuration.collector.rank_and_world_size()
+        if self._is_helper_process() or not self._settings.wants_rank(rank, world_size):
+            self._finish()
+            return
+        self._level = self._settings.level_for(world_size)
+        if world_size > LARGE_JOB and rank == 0 and None in (self._settings.ranks, self._settings.level):
+            chosen = "rank 0" if self._settings.ranks is None else "the chosen ranks"
+            notify(f"{world_size} ranks: recording {chosen} at {self._level} level; --ranks and --level override")
+        worker = {
+            "world_size": world_size,
+            "framework": self.framework,
+            "framework_version": self.framework_version,
+            "python": platform.python_version(),
+            "host": platform.node(),
+        }
+        self._folder = claim_rank(open_folder(self._settings.run), rank, worker)
+        self._shutdown = Shutdown(self._flush)
+        self._begin_step()
+
+    def stand_down(self) -> None:
+        """Another framework's model has run first."""
+        self.safely(self._finish)
+
+    def model_called(self, model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.start()
+        self.end_step_if_due()
+        key = hash(model) if isinstance(model, str) else id(model)
+        if not self._finished and self._clock.model_called(key):
+            self._next_step()
+            self._clock.model_called(key)
+        if self.recorder is not None:
+            self._set_micro_step(self.recorder, self._clock.micro_step)
+        if not self._finished:
+            when, call = (self._clock.step, self._clock.micro_step), {"args": args, "kwargs": kwargs}
+            self.configuration.model_called(model, call, when, sees_calls=self._level == "api")
+            if self.recorder is None:
+                self.configuration.close()
+
+    def optimizer_created(self, optimizer: Any) -> None:
+        self._clock.optimizer_created(optimizer)
+
+    def optimizer_starting(self, optimizer: Any) -> None:
+        self.configuration.optimizer_starting(optimizer)
+        if self._clock.has_stepped(optimizer):
+            self._step_is_over = True
+            self.end_step_if_due()
+
+    def optimizer_stepped(self, optimizer: Any) -> None:
+        self.start()
+        self._step_is_over |= self._clock.optimizer_stepped(optimizer)
+        self.end_step_if_due()
+
+    def end_step_if_due(self) -> None:
+        """An optimizer may step inside backward() or compiled code; the step then ends after it."""
+        if self._step_is_over and not (self._is_inside_a_call() or self._finished):
+            self._next_step()
+
+    def close(self, *, failed: bool) -> None:
+        self._flush(failed)
+        self._lasting.undo()
+
+    def _begin_step(self) -> None:
+        settings, step = self._settings, self._clock.step
+        if self._folder is None or self._shutdown is None or not settings.wants_steps_from(step):
+            self._finish()
+            return
+        if settings.wants_step(step):
+            self.recorder = self._new_recorder(self._folder.child(f"step{step}"))
+        elif step:
+            self.configuration.close()
+        self._shutdown.guard_sigterm(self.recorder is not None)
+        self._refresh_hooks()
+
+    def _next_step(self) -> None:
+        self._write(complete=True)
+        self._step_is_over = False
+        self._clock.advance()
+        self._begin_step()
+
+    def _write(self, *, complete: bool) -> None:
+        """On the training thread, on purpose: once the next step begins, no kill can lose this one."""
+        recorder, self.recorder = self.recorder, None
+        if self._folder is not None and not self._finished:
+            self.configuration.write(self._folder)
+        if recorder is None:
+            return
+        self._refresh_hooks()
+        if has_work := recorder.has_work():
+            recorder.write(complete=complete)
+        kept_any = self._retire(recorder)
+        if has_work and self._settings.tensors and not (self._kept_tensors or kept_any):
+            notify(f"--tensors {' '.join(self._settings.tensors)} matched no module; try a glob like '*.mlp'")
+        self._kept_tensors |= has_work
+
+    def _flush(self, failed: bool) -> None:
+        self.safely(lambda: self._write(complete=not failed))
+        self.safely(self._finish)
+
+    def _finish(self) -> None:
+        self._finished = True
+        recorder, self.recorder = self.recorder, None
+        if recorder is not None:
+            recorder.abandon()
+        if self._shutdown is not None:
+            self._shutdown.cancel()
+        self.configuration.close()
+        self._refresh_hooks()
+
+    def _fail(self, error: Exception) -> None:
+        if self._finished:
+            return
+        self._finished = True
+        if isinstance(error, OSError):
+            cause = f"cannot write to {self._settings.run}: {error.strerror or error}"
+        else:
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        notify(f"recording stopped at step {self._clock.step} ({cause}); training goes on")
+        if os.environ.get("TRAINPROBE_DEBUG"):
+            sys.excepthook(type(error), error, error.__traceback__)
+        self.safely(self._finish)
+
+    def _forked(self) -> None:
+        if self.thread is not None and not self._finished:
+            self.safely(self._finish)
