@@ -229,7 +229,7 @@ def batch(step):
     tokens = torch.randint(VOCABULARY, (BATCH, LENGTH + 1), generator=torch.Generator().manual_seed(step))
     labels = tokens[:, 1:].clone()
     for row in range(BATCH):
-        labels[row, LENGTH - 2 * row :] = -100  # unequal numbers of tokens
+        labels[row, LENGTH - 2 * (row % 4) :] = -100  # unequal numbers of tokens
     return tokens[:, :-1], labels
 
 
@@ -298,6 +298,8 @@ def train(job, optimizer_of=None, steps=2):
     model = GPT(ranks)
     if job.has("own start") and ranks.rank == 1:
         nn.init.normal_(model.get_submodule(job.where).weight, std=0.2)
+    for parameter in model.parameters() if job.has("rounding") else ():
+        parameter.data.mul_(1 + 1.2e-7)
     rate = 2e-3 if job.has("learning rate") and ranks.rank == 1 else 1e-3
     optimizer = optimizer_of(model.parameters()) if optimizer_of else torch.optim.AdamW(model.parameters(), rate)
     for parameter in model.parameters() if job.main_grad else ():
@@ -320,7 +322,7 @@ def train(job, optimizer_of=None, steps=2):
     return losses
 
 
-def record_all(folder, jobs):
+def record_all(folder, jobs, steps=2):
     """`jobs` maps a run's name to its Job and record's options. Returns whether recording left the losses alone."""
     world = max(job.tp * job.dp * job.pp for job, _ in jobs.values())
     with contextlib.ExitStack() as stack:
@@ -331,6 +333,8 @@ def record_all(folder, jobs):
         for name, (job, options) in jobs.items():
             optimizer_of = MainGradSGD if name.startswith("sgd") else None
             with trainprobe.record(folder / name, **options):
-                losses = train(job, optimizer_of)
-            same &= not (job.sequence_parallel or job.pp > 1) or bool(job.bug) or losses == train(job, optimizer_of)
+                losses = train(job, optimizer_of, steps)
+            same &= (
+                not (job.sequence_parallel or job.pp > 1) or bool(job.bug) or losses == train(job, optimizer_of, steps)
+            )
         return same

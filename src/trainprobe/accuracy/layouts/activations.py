@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 from trainprobe.accuracy.distance import GROSS
@@ -13,7 +14,8 @@ from trainprobe.accuracy.layouts.reference import Model, Reference
 from trainprobe.accuracy.layouts.report import RankReport, Site
 from trainprobe.store.step import Calls
 
-_TRIED_TO_ANCHOR = 40
+_TRIED_TO_ANCHOR = 12
+_ALIKE = 4
 
 
 @dataclasses.dataclass
@@ -82,23 +84,25 @@ class Activations:
         known = [(call, by_micro_step) for call, by_micro_step in known if by_micro_step][:_TRIED_TO_ANCHOR]
         if known and len(known[0][1]) == 1 and self._is_alone:
             return next(iter(known[0][1]))
-        scores: collections.Counter[int] = collections.Counter()
-        for call, by_micro_step in known:
-            for side in (Side.INPUT, Side.OUTPUT):
-                gaps: dict[int, dict[int, float]] = collections.defaultdict(dict)
-                for micro_step, calls in by_micro_step.items():
-                    for slot in _slots(ours, calls[0], theirs, call, side):
-                        if (reading := self._read(slot, {})) and not reading.way.is_of_norms:
-                            gaps[slot.tensors[1]][micro_step] = reading.relative
-                for tensor, found in gaps.items():
-                    best = min(found, key=found.__getitem__)
-                    fits = [n for n, gap in found.items() if gap <= 10 * found[best] + 1e-6 and gap < GROSS]
-                    is_data = self._own.step.tensors.requires_grad[tensor]
-                    if len(fits) == 1 and (is_data or (len(found) > 1 and not found[best])):
-                        return best
-                    scores.update(fits if is_data else ())
+        fitting: list[int] | None = None  # narrowed by each tensor that is found in some and not in others
+        computed = 0
+        for (call, by_micro_step), side in itertools.product(known, (Side.INPUT, Side.OUTPUT)):
+            gaps: dict[int, dict[int, float]] = collections.defaultdict(dict)
+            for micro_step in by_micro_step.keys() & (fitting or by_micro_step):
+                for slot in _slots(ours, by_micro_step[micro_step][0], theirs, call, side):
+                    if (reading := self._read(slot, {})) and not reading.way.is_of_norms:
+                        gaps[slot.tensors[1]][micro_step] = reading.relative
+            for tensor, found in gaps.items():
+                least = min(found.values())
+                fits = [n for n, gap in found.items() if gap <= 10 * least + 1e-6 and gap < GROSS]
+                # Positions and masks are the same for other samples too, so alone they prove nothing.
+                is_computed = bool(self._own.step.tensors.requires_grad[tensor])
+                if fits and (is_computed or (len(fits) < len(found) and least < 1e-6)):
+                    fitting, computed = fits, computed + is_computed
+            if fitting and (len(fitting) == 1 or computed >= _ALIKE):
+                break
         # Micro-steps that are all alike, as with synthetic data, are taken in turn.
-        return min(scores, key=lambda n: (-scores[n], n in self._memories), default=None)
+        return min(fitting or (), key=lambda n: (n in self._memories, n), default=None)
 
     def _pair(self, inside: list[int], paths: list[str], micro_step: int) -> Iterator[_Slot]:
         reference, theirs, present = self._reference, self._own.step.calls, set(paths)
@@ -126,17 +130,14 @@ class Activations:
             ),
         )
         seen: set[tuple[int, int]] = set()
-        arguments: list[int] = []
         for slot in slots:
             if slot.tensors not in seen and (reading := self._read(slot, memory)):
                 seen.add(slot.tensors)
                 key = Key(slot.tensors[:1], slot.side, module_of[slot.calls[0]], slot.names[0])
                 self._report.readings.append((key, slot.tensors[1], reading))
-                if slot.calls[1] == inside[0] and slot.side is Side.INPUT:
-                    arguments.append(slot.tensors[1])
             slot.memory = dict(memory)
         # Tensor parallelism may cut a stage's input, but not the labels and positions beside it.
-        tensors = self._own.step.tensors
+        tensors, arguments = self._own.step.tensors, list(self._own.step.calls.inputs[inside[0]])
         samples = [tensor for tensor in arguments if not tensors.requires_grad[tensor]] or arguments
         return (micro_step, tensors.sketch[samples].tobytes()), self._read_gradients(slots)
 

@@ -97,7 +97,7 @@ class Border:
                 found = _of_parts(places, may_be_sum)
                 covered = max(float(cells.mean()) for (other, _), cells in self._covered.items() if other is way)
                 found.error /= math.sqrt(covered)
-                found.is_incomplete = covered < 1 and has_all_ranks and self._places.keys() <= {way, Way.PLACED}
+                found.is_incomplete = covered < 1 and has_all_ranks and len(self._places) == 1
                 if found.is_incomplete:  # so another part is held twice
                     found.ranks = sorted(max(places, key=lambda place: place.count).errors)[1:] or found.ranks
             measures += [found] if found else []

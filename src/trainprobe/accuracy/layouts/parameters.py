@@ -97,17 +97,13 @@ class Parameters:
             return
         self._paired.add(counterpart)
         self._note_site(counterpart, name)
-        memory = self._memory
-        if placement and shard:
-            found, index = self._stated_window(placement)
-            if shard.source == "megatron" and found and self._is_segmented(found, ours, theirs):
-                placement = None
-            elif found and index is not None:
-                memory[found] = index
+        if shard and shard.source == "megatron" and self._is_segmented(whole, ours[Side.WEIGHT], theirs[Side.WEIGHT]):
+            placement = None
         for side in (side for side in theirs if side in ours):
-            # As a gradient, a weight stays in the window that its placement states.
-            stays = side is Side.WEIGHT_GRADIENT or placement is not None
-            reading = read(reference, [ours[side]], step, [theirs[side]], memory, is_gradient=stays)
+            start, is_gradient = placement.start if placement else None, side is Side.WEIGHT_GRADIENT
+            reading = read(
+                reference, [ours[side]], step, [theirs[side]], self._memory, is_gradient=is_gradient, start=start
+            )
             readings = [reading] if reading and not (placement and reading.way.is_of_norms) else []
             if placement and shard and (placed := shard.placed.get(side.value.partition(" ")[0])) is not None:
                 size = math.prod(whole)
@@ -120,22 +116,13 @@ class Parameters:
                 self._add(counterpart, side, theirs[side], reading)
         self._note_update(counterpart, name, placement, is_whole=self._shape(self._own, name) == whole)
 
-    @staticmethod
-    def _stated_window(placement: Placement) -> tuple[Windows | None, int | None]:
-        way, found = cut_of(placement.whole, placement.shape)
-        start = placement.start[-1:] if way is Way.COLUMNS else placement.start[:-1] or (0,)
-        return found, found.blocks.get(start) if found else None
-
-    def _is_segmented(self, found: Windows, ours: dict[Side, int], theirs: dict[Side, int]) -> bool:
+    def _is_segmented(self, whole: tuple[int, ...], ours: int, theirs: int) -> bool:
         """Megatron's attributes do not say that a gated MLP's shard holds a block of each half."""
-        memory = {found: known} if (known := self._memory.get(found)) is not None else {}
-        reading = read(self._reference.step, [ours[Side.WEIGHT]], self._own.step, [theirs[Side.WEIGHT]], memory)
-        is_segmented = bool(reading and reading.relative < GROSS) and memory.get(found) not in (
-            None,
-            *found.blocks.values(),
+        found = cut_of(whole, self._own.step.tensors.shape[theirs])[1]
+        reading = read(self._reference.step, [ours], self._own.step, [theirs], self._memory)
+        return bool(
+            found and reading and reading.relative < GROSS and self._memory.get(found) not in (None, *found.blocks)
         )
-        self._memory |= memory if is_segmented else {}
-        return is_segmented
 
     def _note_update(self, counterpart: str, name: str, placement: Placement | None, *, is_whole: bool) -> None:
         step, call = self._own.step, self._own.weights[name].update

@@ -20,6 +20,7 @@ from trainprobe.store.schema import Role
 from trainprobe.store.sharding import ShardedStep
 
 Vector = NDArray[np.float64]
+Shape = tuple[int, ...]
 Memory = dict[Windows, int]  # the window that a rank has been seen to hold, for each kind of cut
 _CLEARLY = 5.0  # a window fits clearly if the next is this many times further off
 
@@ -119,13 +120,17 @@ def in_window(way: Way, found: Windows, values: Vector, whole: Vector, memory: M
     return Reading(way, values, whole[cells], cells.tobytes(), covers, len(whole), 1.0, found.by, is_sure)
 
 
-def cut_of(whole: tuple[int, ...], own: tuple[int, ...]) -> tuple[Way, Windows | None]:
+def cut_of(whole: Shape, own: Shape, start: Shape | None = None) -> tuple[Way, Windows | None]:
     """The margin in which a shard of this shape shows, and where it may lie in it."""
-    if not (whole and own) or own[-1] > whole[-1]:
+    if not (whole and own) or own[-1] > whole[-1] or (len(own) > 1) != (len(whole) > 1):
         return Way.NORM, None
-    if own[-1] < whole[-1] and own[:-1] == whole[:-1] and (found := windows(whole[-1:], own[-1:])):
+    if (
+        own[-1] < whole[-1]
+        and own[:-1] == whole[:-1]
+        and (found := windows(whole[-1:], own[-1:], start and start[-1:]))
+    ):
         return Way.COLUMNS, found
-    found = windows(whole[:-1] or (1,), own[:-1] or (1,)) if (len(own) > 1) == (len(whole) > 1) else None
+    found = windows(whole[:-1], own[:-1], start and start[:-1]) if len(own) > 1 else None
     return (Way.ROWS if own[-1] == whole[-1] else Way.ROW_NORMS, found) if found else (Way.NORM, None)
 
 
@@ -137,8 +142,12 @@ def read(
     memory: Memory,
     *,
     is_gradient: bool = False,
+    start: Shape | None = None,
 ) -> Reading | None:
-    """Several tensors stand for their sum. None if nothing about them can be compared."""
+    """Several tensors stand for their sum. None if nothing about them can be compared.
+
+    Without `start`, the shard is searched for.
+    """
     whole, own, b, t = reference.tensors, step.tensors, ours[0], theirs[0]
     is_unread = any(whole.role[n] is Role.UNREAD for n in ours) or any(own.role[n] is Role.UNREAD for n in theirs)
     is_mixed = len({whole.shape[n] for n in ours}) > 1 or len({own.shape[n] for n in theirs}) > 1
@@ -151,13 +160,11 @@ def read(
         return None
     if any(own.nans[n] or (is_gradient and own.infs[n]) for n in theirs) and not (whole.nans[b] or whole.infs[b]):
         return Reading(Way.SKETCH, np.zeros(1), np.zeros(1), "nan", mismatch="nan")
-    if own.size[t] == whole.size[b]:
-        gap = distance(whole, b, own, t)
-        if gap is None or gap.mismatch == "shape":
-            return None
+    gap = distance(whole, b, own, t)
+    if gap is not None and gap.mismatch != "shape":
         values, expected = sketch_of(step, theirs, own.size[t]), sketch_of(reference, ours, own.size[t])
         return Reading(Way.SKETCH, values, expected, mismatch=gap.mismatch) if np.isfinite(values).all() else None
-    way, found = cut_of(whole.shape[b], own.shape[t])
+    way, found = cut_of(whole.shape[b], own.shape[t], start)
     if found and (way is not Way.ROW_NORMS or found in memory or len(found.cells) == 1):
         part, margin = margin_of(step, theirs, way, found.by), margin_of(reference, ours, way, found.by)
         if part is not None and margin is not None:

@@ -22,7 +22,7 @@ _MAX_WINDOWS = 4096
 class Windows:
     cells: Indices  # a row for each window
     by: int  # how many rows or columns make a cell
-    blocks: dict[tuple[int, ...], int]  # the windows that are one block, by where it starts
+    blocks: frozenset[int] = frozenset()  # the windows that are one block
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,14 +66,19 @@ def _aligned(ends: Indices, found: Indices, by: int, total: int) -> bool:
 
 
 @functools.lru_cache(maxsize=512)
-def windows(whole: tuple[int, ...], own: tuple[int, ...]) -> Windows | None:
-    """The shapes are those of the leading axes, or of the last. None if no cut keeps the whole's cells intact."""
+def windows(whole: tuple[int, ...], own: tuple[int, ...], start: tuple[int, ...] | None = None) -> Windows | None:
+    """The shapes are those of the leading axes, or of the last. With `start`, there is only that block.
+
+    None if no cut keeps the whole's cells intact.
+    """
     if len(whole) != len(own):
         whole, own = (math.prod(whole),), (math.prod(own),)
     if not all(0 < part <= length for part, length in zip(own, whole, strict=True)):
         return None
     for blocks_only in (False, True):
         choices = [_cuts(length, part, blocks_only=blocks_only) for part, length in zip(own, whole, strict=True)]
+        if start is not None:
+            choices = [[_Cut([first], part)] for first, part in zip(start, own, strict=True)]
         if math.prod(map(len, choices)) <= _MAX_WINDOWS:
             break
     else:
@@ -83,14 +88,14 @@ def windows(whole: tuple[int, ...], own: tuple[int, ...]) -> Windows | None:
     ends = _ends(math.prod(own), by)
     positions = np.unravel_index(ends, own)
     found: dict[bytes, Indices] = {}
-    blocks = {}
+    blocks = set()
     for cuts in itertools.product(*choices):
         rows = np.ravel_multi_index([cut.at(part) for cut, part in zip(cuts, positions, strict=True)], whole)
         if _aligned(ends, rows, by, total) and (key := (rows[0] // by).tobytes()) not in found:
             if all(len(cut.starts) == 1 for cut in cuts):
-                blocks[tuple(cut.starts[0] for cut in cuts)] = len(found)
+                blocks.add(len(found))
             found[key] = rows[0] // by
-    return Windows(np.stack(list(found.values())), by, blocks) if found else None
+    return Windows(np.stack(list(found.values())), by, frozenset(blocks)) if found else None
 
 
 def _fusions(segments: tuple[int, ...]) -> Iterable[Indices]:
@@ -110,7 +115,7 @@ def _of_rows(candidates: Iterable[Indices], length: int, total: int) -> Windows 
     found = {
         rows[ends[0]].tobytes(): rows[ends[0]] // by for rows in candidates if _aligned(ends, rows[ends], by, total)
     }
-    return Windows(np.stack(list(found.values())), by, {}) if found else None
+    return Windows(np.stack(list(found.values())), by) if found else None
 
 
 @functools.lru_cache(maxsize=64)
