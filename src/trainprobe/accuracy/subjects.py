@@ -11,9 +11,11 @@ from trainprobe.accuracy import table
 from trainprobe.accuracy.checkpoints import comparison as checkpoints
 from trainprobe.accuracy.comparison import DEFAULT_TOLERANCE, compare_runs
 from trainprobe.accuracy.mapping import Mapping
-from trainprobe.accuracy.pools import OpenPool
+from trainprobe.accuracy.msprobe.comparison import compare_dumps
+from trainprobe.accuracy.pools import OpenPool, no_pool
 from trainprobe.accuracy.result import Comparison
 from trainprobe.errors import TrainprobeError
+from trainprobe.store.msprobe_dump import is_dump
 from trainprobe.store.schema import MANIFEST
 from trainprobe.store.tensor_files.formats import is_checkpoint
 
@@ -44,6 +46,8 @@ def compare_paths(
     if not 0 <= tolerance < math.inf:
         raise TrainprobeError(f"tolerance {tolerance} is not a relative error; give one such as 1e-4")
     paths = os.path.expanduser(bench), os.path.expanduser(target)
+    if subject is Subject.DUMP:
+        return compare_dumps(*paths, tolerance, mapping, executor or no_pool, on_row)
     return checkpoints.compare_checkpoints(*paths, tolerance, mapping, on_row)
 
 
@@ -70,4 +74,6 @@ def _recognise(location: Location) -> Subject | None:
         return None
     if os.path.isfile(os.path.join(path, MANIFEST)):
         return Subject.RUN
+    if is_dump(path):
+        return Subject.DUMP
     return Subject.CHECKPOINT if is_checkpoint(path) else None

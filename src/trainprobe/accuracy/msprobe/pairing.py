@@ -1,0 +1,121 @@
+"""Which calls of two dumps correspond. Their numbers are ignored: one extra call would shift the rest."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+
+from trainprobe.accuracy.checkpoints.pairing import plain_name
+from trainprobe.accuracy.mapping import Mapping
+from trainprobe.accuracy.msprobe.gaps import Gap, gap_between
+from trainprobe.accuracy.operators import canonical
+from trainprobe.accuracy.sequences import align
+from trainprobe.rounding import is_float
+from trainprobe.store.msprobe_dump import Dump, Dumped, DumpedCall
+
+_SMALLEST_LOSS_SCALE = 2**7  # a smaller factor is more likely a wrong average
+
+
+@dataclasses.dataclass
+class Pair:
+    bench: DumpedCall
+    target: DumpedCall
+    position: int  # in the target
+    inputs: list[Gap]
+    parameters: list[Gap]
+    outputs: list[Gap]
+    lone: tuple[list[DumpedCall], list[DumpedCall]]  # what only the benchmark, and only the target, called just before
+
+
+def pair_calls(
+    bench: Dump, target: Dump, mapping: Mapping
+) -> tuple[list[Pair], tuple[list[DumpedCall], list[DumpedCall]], float]:
+    """The pairs in the target's order, the lone calls after the last one, and the target's relative loss scale."""
+    partner = _partners(bench, target, mapping)
+    taken, after = set(partner.values()), collections.defaultdict(list)
+    waiting: list[DumpedCall] = []
+    for b, call in enumerate(bench.calls):
+        if b in taken:
+            after[b], waiting = waiting, []
+        else:
+            waiting.append(call)
+    scale = _loss_scale([(bench.calls[b], target.calls[t]) for t, b in sorted(partner.items())])
+    pairs: list[Pair] = []
+    lone: list[DumpedCall] = []
+    for t, theirs in enumerate(target.calls):
+        if t not in partner:
+            lone.append(theirs)
+            continue
+        ours, factor = bench.calls[partner[t]], 1.0 if theirs.direction == "forward" else scale
+        by_name = theirs.direction == "parameters_grad"
+        inputs = _gaps(ours.inputs, theirs.inputs, factor)
+        parameters = _gaps(ours.parameters, theirs.parameters, 1.0, by_name=True)
+        outputs = _gaps(ours.outputs, theirs.outputs, factor, by_name=by_name)
+        pairs.append(Pair(ours, theirs, t, inputs, parameters, outputs, (after[partner[t]], lone)))
+        lone = []
+    return pairs, (waiting, lone), scale
+
+
+def _partners(bench: Dump, target: Dump, mapping: Mapping) -> dict[int, int]:
+    ours, theirs = ([n for n, call in enumerate(dump.calls) if call.direction == "forward"] for dump in (bench, target))
+    has_modules = "L1" not in (bench.level, target.level)
+
+    def key(call: DumpedCall, module: str) -> tuple[Hashable, ...]:
+        identity = (call.is_module, module if has_modules else "", "" if call.is_module else canonical(call.op))
+        return identity, call.source, tuple(tensor.shape for tensor in call.outputs[:1] + call.inputs[:1])
+
+    left = [key(bench.calls[b], bench.calls[b].module) for b in ours]
+    right = [key(target.calls[t], mapping.bench_name(target.calls[t].module)) for t in theirs]
+
+    def score(i: int, j: int) -> float:
+        if left[i][0] != right[j][0]:
+            return 0.0
+        a, b = bench.calls[ours[i]], target.calls[theirs[j]]
+        return 1.0 + 2 * (left[i][1] == right[j][1]) + (left[i][2] == right[j][2]) + 4 * _agree(a, b) + 8 * a.is_module
+
+    partner = {theirs[j]: ours[i] for i, j in align(left, right, score)}
+    forward = {target.calls[t].name: bench.calls[b].name for t, b in partner.items()}
+    followers = {(call.direction, call.forward): b for b, call in enumerate(bench.calls) if call.direction != "forward"}
+    for t, call in enumerate(target.calls):
+        if (b := followers.pop((call.direction, forward.get(call.forward, "")), None)) is not None:
+            partner[t] = b
+    return partner
+
+
+def _agree(ours: DumpedCall, theirs: DumpedCall) -> bool:
+    if not (ours.outputs and theirs.outputs):
+        return False
+    a, b = ours.outputs[0], theirs.outputs[0]
+    return a.size == b.size and all(
+        math.isclose(x or 0, y or 0, rel_tol=0.05) for x, y in ((a.norm, b.norm), (a.max, b.max))
+    )
+
+
+def _gaps(ours: list[Dumped], theirs: list[Dumped], scale: float, *, by_name: bool = False) -> list[Gap]:
+    if len(ours) == len(theirs) and not by_name and sorted(t.size for t in ours) != sorted(t.size for t in theirs):
+        pairs = list(zip(ours, theirs, strict=True))
+    else:  # by name, and then in order among those of one size: gradients come in no fixed order
+        pairs, rest = [], list(theirs)
+        tests: tuple[Callable[[Dumped, Dumped], bool], ...] = (
+            lambda a, b: plain_name(a.name) == plain_name(b.name) and (by_name or a.size == b.size),
+            lambda a, b: a.size == b.size and is_float(a.dtype) == is_float(b.dtype) and len(ours) == len(theirs),
+        )
+        for is_same in tests:
+            for a in (a for a in ours if all(a is not paired for paired, _ in pairs)):
+                if (place := next((n for n, b in enumerate(rest) if is_same(a, b)), None)) is not None:
+                    pairs.append((a, rest.pop(place)))
+    return [gap for a, b in pairs if (gap := gap_between(a, b, scale)) is not None]
+
+
+def _loss_scale(pairs: list[tuple[DumpedCall, DumpedCall]]) -> float:
+    for ours, theirs in pairs:
+        if theirs.direction == "backward" and ours.inputs and theirs.inputs:
+            a, b = ours.inputs[0].norm or 0.0, theirs.inputs[0].norm or 0.0
+            if not (0 < a < 1e30 and 0 < b < 1e30):
+                break
+            power = math.log2(b) - math.log2(a)
+            is_scale = abs(power - round(power)) < 0.02 and math.log2(_SMALLEST_LOSS_SCALE) <= abs(round(power)) < 64
+            return 2.0 ** round(power) if is_scale else 1.0
+    return 1.0
