@@ -1,0 +1,1 @@
+"""MindSpore Transformers' name for trainprobe's trainer."""

@@ -1,0 +1,5 @@
+import sys
+
+from trainprobe_compat.command import main
+
+sys.exit(main())

@@ -1,0 +1,5 @@
+"""trainprobe's ConfigChecker takes the same arguments."""
+
+from trainprobe import ConfigChecker
+
+__all__ = ["ConfigChecker"]

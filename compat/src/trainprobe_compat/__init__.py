@@ -1,0 +1,1 @@
+"""What the packages `msprobe` and `mindformers` of this distribution are made of."""
