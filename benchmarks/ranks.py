@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 
 from benchmarks.scaling import aside
 
@@ -51,12 +50,12 @@ def generate(run: pathlib.Path, ranks: int, source: pathlib.Path, last_pair: pat
 
 
 def measure(*words) -> tuple[float, float, dict]:
-    """Seconds, the largest process in GB, and the result."""
-    start, command = time.perf_counter(), [sys.executable, "-m", "trainprobe", "compare", "--json", *words]
+    """Processor seconds of the command and its pool, the largest process in GB, and the result."""
+    command = [sys.executable, "-m", "trainprobe", "compare", "--json", *words]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     output = process.stdout.read()
     usage = os.wait4(process.pid, 0)[2]
-    return time.perf_counter() - start, usage.ru_maxrss / 2**20, json.loads(output)
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 2**20, json.loads(output)
 
 
 def main() -> None:
@@ -66,7 +65,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = pathlib.Path(name)
         print(f"{aside(record_sources, scratch):,} calls in each rank\n")
-        print("| Against | Ranks | Time | Per rank | Largest process |\n|---|---|---|---|---|")
+        print("| Against | Ranks | Processor time | Per rank | Largest process |\n|---|---|---|---|---|")
         for ranks in counts:
             bench = generate(scratch / f"bench{ranks}", ranks, scratch / "bench", scratch / "bench")
             target = generate(scratch / f"target{ranks}", ranks, scratch / "healthy", scratch / "faulty")
@@ -78,9 +77,11 @@ def main() -> None:
                 )
                 if ranks == counts[-1]:
                     with dask_cluster(scratch) as address:
-                        seconds, _, clustered = measure(other, target, "--cluster", address)
-                    assert clustered == result
-                    print(f"| {label}, on Dask | {ranks} | {seconds:.0f} s | {seconds / ranks:.2f} s | |", flush=True)
+                        is_same = measure(other, target, "--cluster", address)[2] == result
+                    print(
+                        f"| {label}, on Dask | {ranks} | {'the same' if is_same else 'ANOTHER'} result | | |",
+                        flush=True,
+                    )
 
 
 if __name__ == "__main__":

@@ -149,11 +149,11 @@ class VocabularyParallel(nn.Module):
 
 class Norm(nn.LayerNorm):
     def __init__(self, ranks, path):
-        super().__init__(WIDTH)
+        super().__init__(WIDTH, eps=1e-2 if ranks.job.has("epsilon", path) else 1e-5)
         self.is_corrupt = ranks.job.has("corrupt", path) and ranks.rank == 1
 
     def forward(self, x):
-        x = F.layer_norm(x, (WIDTH,), self.weight.to(x.dtype), self.bias.to(x.dtype))
+        x = F.layer_norm(x, (WIDTH,), self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
         if self.is_corrupt:
             with torch.no_grad():
                 x.data[0, 1, 2] += 0.01  # behind autograd's back, as a flipped bit would be

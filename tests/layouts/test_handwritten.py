@@ -43,7 +43,7 @@ HEALTHY = {
     "tp and pp": (Job(tp=2, pp=2, fused=True), "one"),
 }
 FC1, FC2, DENSE, NORM = "layers.1.mlp.fc1", "layers.0.mlp.fc2", "layers.1.attention.dense", "layers.1.norm2"
-QKV = "layers.1.attention.qkv"
+QKV, FIRST = "layers.1.attention.qkv", "layers.0.norm1"
 # The code, phase, module, and the rank if only one is at fault.
 BUGS = [
     (Job(tp=2, bug="no all-reduce", where=FC2), "module-differs", "forward", FC2, None),
@@ -72,6 +72,8 @@ BUGS = [
     (Job(tp=2, dp=2, bug="corrupt", where=NORM), "module-differs", "forward", NORM, 1),
     (Job(dp=4, bug="drifting", where=FC1), "weight-differs", "weight", FC1, 3),
     (Job(tp=4, bug="corrupt", where=NORM), "module-differs", "forward", NORM, 1),
+    # The later layers bury this one in bfloat16's noise.
+    (Job(tp=2, dtype=torch.bfloat16, bug="epsilon", where=FIRST), "module-differs", "forward", FIRST, None),
 ]  # fmt: skip
 
 

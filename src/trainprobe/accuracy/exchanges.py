@@ -47,7 +47,7 @@ def _key(pair: StepPair, t: int) -> tuple[Hashable, int]:
         return pair.number, 0
     values = parse_arguments(calls.args[t])
     group = str(values.get("group"))
-    return (pair.number, str(values.get("sequence")), group), _group_size(group)
+    return (pair.number, str(values.get("sequence")), group), group_size(group)
 
 
 def is_exchange(origin: Origin) -> bool:
@@ -57,7 +57,7 @@ def is_exchange(origin: Origin) -> bool:
     )
 
 
-def _group_size(group: str) -> int:
+def group_size(group: str) -> int:
     """A group is written as 0,1,2,3 or, if it is large, as 0..63/64."""
     count = group.rpartition("/")[2]
     return int(count) if "/" in group and count.isdecimal() else group.count(",") + 1 if "," in group else 0

@@ -21,7 +21,7 @@ from trainprobe.placement import Placement
 from trainprobe.store import schema
 from trainprobe.store.folder import Folder
 from trainprobe.store.manifest import damaged, read_json
-from trainprobe.store.schema import CallRow, Kind, TensorRow
+from trainprobe.store.schema import CallRow, Kind, Phase, TensorRow
 from trainprobe.store.step import READ_ERRORS, Lists, Step, open_table
 from trainprobe.store.typed import build
 
@@ -48,6 +48,7 @@ class Outline:
     weights: int  # elements that the optimizers update
     whole: int  # the same, with each shard counted as its whole weight
     cuts: int  # a hash of those weights' sizes and placements
+    is_model_cut: bool  # modules compute with shards, as under tensor parallelism, and not with gathered weights
 
 
 def outline_of(calls: list[CallRow], tensors: list[TensorRow], shards: Sequence[Shard]) -> Outline:
@@ -62,15 +63,17 @@ def outline_of(calls: list[CallRow], tensors: list[TensorRow], shards: Sequence[
     first_results = min(itertools.islice(inner, 8), default=[])
     updated = {number: size(call.inputs) for number, call in enumerate(calls) if call.kind == Kind.UPDATE}
     wholes = updated | {shard.call: math.prod(shard.whole) for shard in shards if shard.whole}
-    sizes = sorted(updated.values())
-    cuts = repr([sizes, sorted((shard.whole, shard.start) for shard in shards if shard.source == "dtensor")])
+    cuts = [sorted(updated.values()), sorted((s.whole, s.start) for s in shards if s.source == "dtensor")]
+    cut = {calls[shard.call].inputs[0] for shard in shards}
+    users = (call for call in calls if call.phase == Phase.FORWARD and not cut.isdisjoint(call.inputs))
     return Outline(
-        len(firsts),
-        sum(firsts.values()),
-        size(first_results),
-        sum(sizes),
-        sum(wholes.values()),
-        zlib.crc32(cuts.encode()),
+        passes=len(firsts),
+        batch=sum(firsts.values()),
+        stream=size(first_results),
+        weights=sum(updated.values()),
+        whole=sum(wholes.values()),
+        cuts=zlib.crc32(repr(cuts).encode()),
+        is_model_cut=bool(cut) and any(tensors[n].requires_grad for call in users for n in call.outputs),
     )
 
 

@@ -6,11 +6,13 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
 
-from trainprobe.accuracy.operators import Family, family, may_reorder_ties
+from trainprobe.accuracy.operators import Family, canonical, family, may_reorder_ties
 from trainprobe.accuracy.precision import Precision
 from trainprobe.accuracy.side import Side
 from trainprobe.store.schema import Kind, Phase
 from trainprobe.store.step import Step
+
+_ROUTING = ("topk", "sort", "argsort", "nonzero", "index_select", "masked_select", "index_add", "index_copy")
 
 
 def common_module(paths: Iterable[str]) -> str:
@@ -25,6 +27,7 @@ class Trace:
     suspects: frozenset[int] = frozenset()  # differences that may or may not matter
     sums: frozenset[str] = frozenset()  # the modules that left a sum spread over the ranks
     module: str | None = None  # the innermost that holds all the calls that computed
+    is_routed: bool = False  # rows have been sorted or picked, as on their way to experts
     chance: int = -1  # a call that draws random numbers, or that may have met a near tie
 
     def __or__(self, other: Trace) -> Trace:
@@ -32,7 +35,8 @@ class Trace:
             return self if other is NOTHING else other
         modules = [module for module in (self.module, other.module) if module is not None]
         module = common_module(modules) if modules else None
-        return Trace(self.suspects | other.suspects, self.sums | other.sums, module, max(self.chance, other.chance))
+        is_routed, chance = self.is_routed or other.is_routed, max(self.chance, other.chance)
+        return Trace(self.suspects | other.suspects, self.sums | other.sums, module, is_routed, chance)
 
 
 NOTHING = Trace()
@@ -70,9 +74,10 @@ class Flow:
         is_model = calls.phase[call] == Phase.BACKWARD or any(
             side.tensors.requires_grad[n] for n in calls.outputs[call]
         )
-        if not (is_chance or (computes and is_model)):
+        module, is_routed = calls.module[call] if computes and is_model else None, canonical(op) in _ROUTING
+        if module is None and not (is_chance or is_routed):
             return NOTHING
-        return Trace(module=calls.module[call] if computes and is_model else None, chance=call if is_chance else -1)
+        return Trace(module=module, is_routed=is_routed, chance=call if is_chance else -1)
 
     def settle(self, tensors: Sequence[int], error: float | None, trace: Trace) -> None:
         """A border has been judged. With no `error`, the prediction stands."""

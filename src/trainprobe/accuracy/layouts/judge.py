@@ -20,6 +20,7 @@ from trainprobe.accuracy.layouts.flow import NOTHING, Flow, Trace
 from trainprobe.accuracy.layouts.ranks import Reports
 from trainprobe.accuracy.layouts.reference import Reference
 from trainprobe.accuracy.origins import Origin
+from trainprobe.accuracy.propagation import ROUNDOFF
 from trainprobe.accuracy.weighing import samples_of_update, update_bound, weigh
 from trainprobe.accuracy.weights import WeightHistory
 from trainprobe.rounding import FLOAT32, is_float, unit
@@ -73,7 +74,9 @@ class Judge:
     def _gap(self, key: Key, measure: Measure, explained: float, trace: Trace = NOTHING) -> Gap:
         norm = math.hypot(*(self._tensors.norm[tensor] for tensor in key.tensors))
         # The margins are sums too, and each rank has rounded its own terms.
-        rounding = 4 * FLOAT32 + max(unit(self._tensors.dtype[key.tensors[0]]), self._run_wide_rounding(key))
+        shape = self._tensors.shape[key.tensors[0]] or (1,)
+        summing = 4 * FLOAT32 + ROUNDOFF * math.sqrt(max(math.prod(shape[:-1]), shape[-1])) / 2
+        rounding = summing + max(unit(self._tensors.dtype[key.tensors[0]]), self._run_wide_rounding(key))
         explained = explained + rounding * norm if is_float(self._tensors.dtype[key.tensors[0]]) else 1e-6 * norm
         gap = Gap(key, measure, norm, explained, trace, self._latest)
         is_large = measure.error > _MARGIN * measure.doubt * explained and gap.relative > self._terms.tolerance
@@ -142,11 +145,20 @@ class Judge:
         else:
             suspect = min(trace.suspects, default=len(self.gaps))
             origin = self._suspects.get(suspect) or self._suspects.setdefault(suspect, self._blame.activation(gap))
-            is_exact = is_float(self._tensors.dtype[key.tensors[0]]) and not (measure.mismatch or measure.is_incomplete)
-            if measure.mismatch == "nan" or (is_exact and measure.is_exact and gap.relative < GROSS / 4):
-                return origin  # no layout changes a tensor only slightly
+            if measure.mismatch == "nan" or not self._may_be_layout(gap):
+                return origin
             self._flow.settle(key.tensors, gap.explained, Trace(trace.suspects | {suspect}))
         return None
+
+    def _may_be_layout(self, gap: Gap) -> bool:
+        """Another layout puts other values in a tensor; it does not change them a little, or scale them."""
+        key, measure = gap.key, gap.measure
+        if not (is_float(self._tensors.dtype[key.tensors[0]]) and measure.is_exact) or measure.is_incomplete:
+            return True
+        # Rows in another order may still be much alike.
+        if gap.trace.suspects or gap.trace.is_routed or "expert" in key.module:
+            return gap.relative > GROSS / 4
+        return gap.relative > 2 * GROSS and (measure.factor is None or key.side not in (Side.INPUT, Side.OUTPUT))
 
     def _gradients(self, measures: list[tuple[Key, Measure]]) -> Origin | None:
         gaps = []

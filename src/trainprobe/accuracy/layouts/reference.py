@@ -11,7 +11,7 @@ from trainprobe.accuracy.layouts.assembly import Wholes, make_whole
 from trainprobe.store.folder import Folder
 from trainprobe.store.manifest import read_json
 from trainprobe.store.schema import MARKER, Kind, Phase, Role
-from trainprobe.store.sharding import ShardedStep
+from trainprobe.store.sharding import ShardedStep, read_outline
 
 
 @dataclasses.dataclass
@@ -62,13 +62,13 @@ class Reference(Model):
     def __init__(self, step: ShardedStep, wholes: Wholes) -> None:
         super().__init__(step)
         self.is_sharded = bool(step.shards)
-        self.is_model_cut = False  # its modules compute with shards, so their results are only shards too
+        outline = read_outline(step.folder)
+        self.is_model_cut = outline is not None and outline.is_model_cut  # so its activations are only shards
         for name, weight in list(self.weights.items()):
             if weight.update in step.shards and name in wholes:
                 make_whole(step, weight.update, wholes[name])
             elif weight.update in step.shards:
                 del self.weights[name]
-            self.is_model_cut |= weight.update in step.shards and weight.tensor in self.uses[name]
         calls = step.calls
         # By path and micro-step.
         self.calls_of: dict[str, dict[int, list[int]]] = collections.defaultdict(dict)

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.accuracy.exchanges import group_size
 from trainprobe.accuracy.operators import Family, canonical, family
 from trainprobe.rounding import FLOAT32, is_float, unit
 from trainprobe.store.folder import Folder
@@ -48,23 +49,29 @@ class Claims:
     knows_replicas: bool
 
 
-def read_claims(rank: int, folder: Folder) -> Claims:
+def read_claims(rank: int, world_size: int, folder: Folder) -> Claims:
     step = ShardedStep(folder)
     calls = step.calls
     collectives = [call for call, kind in enumerate(calls.kind) if kind == Kind.COLLECTIVE]
     inside = {_name(step, call) for call in collectives if calls.parent[call] >= 0} - {"send", "recv"}
     has_own_experts = any(name.startswith("all_to_all") for name in inside)
     knows = bool(step.shards) or not inside
-    # A pipeline's stages may use the same names. A stage is known by whom it talks to.
-    stage = frozenset(
-        parse_arguments(calls.args[c]).get("peer") for c in collectives if _name(step, c) in ("send", "recv")
-    )
+    stage = frozenset(_stage(step, c, rank, world_size) for c in collectives if _name(step, c) in ("send", "recv"))
     claims = [*_weights(step, stage, has_own_experts), *_collectives(step, collectives), *_results(step)]
     return Claims(rank, [claim for claim in claims if step.tensors.role[claim.tensor] is not Role.UNREAD], knows)
 
 
 def _name(step: ShardedStep, call: int) -> str:
     return canonical(step.calls.op[call]).rpartition(".")[2]
+
+
+def _stage(step: ShardedStep, call: int, rank: int, world_size: int) -> Hashable:
+    """A pipeline's stages may use the same names. A stage is known by whom it talks to."""
+    values = parse_arguments(step.calls.args[call])
+    peer = values.get("peer")
+    if isinstance(peer, int) and peer != rank and group_size(str(values.get("group"))) == world_size:
+        return rank // abs(peer - rank)  # the peer is not numbered within a pipeline, but is one stage away
+    return str(peer)
 
 
 def _claim(step: ShardedStep, subject: Subject, key: Hashable, call: int, tensor: int) -> Claim:

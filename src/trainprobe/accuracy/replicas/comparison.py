@@ -123,8 +123,8 @@ def compare_replicas(run: Run, tolerance: float, open_pool: OpenPool) -> Compari
     with open_pool(len(ranks)) as pool:
         for number in sorted({number for worker in run.workers.values() for number in worker.steps}):
             votes = _Votes(tolerance, classes)
-            jobs = ((rank, run.workers[rank].steps[number]) for rank in ranks if number in run.workers[rank].steps)
-            for claims in pool.map(read_claims, jobs):
+            folders = ((rank, worker.steps.get(number)) for rank, worker in sorted(run.workers.items()))
+            for claims in pool.map(read_claims, ((rank, run.world_size, at) for rank, at in folders if at)):
                 votes.add(claims)
             votes.close()
             agreed += votes.agreed
