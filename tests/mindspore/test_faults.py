@@ -110,7 +110,7 @@ FAULTS = {
     ),
     "weight": (lambda m: nudge(m.layers[1].norm1.gamma), ("weight", "layers.1.norm1", "weight-differs")),
     "inexact-gradient": (
-        lambda m: kernel(m.layers[0].ffn.down, "matmul", Scaled(1 + 1e-3)),
+        lambda m: kernel(m.layers[0].ffn.down, "matmul", ops.InsertGradientOf(lambda gradient: gradient * 1.001)),
         ("backward", "layers.0.ffn.down", "wrong-result"),
     ),
     "gradient-in-swapped-rows": (
@@ -122,8 +122,8 @@ FAULTS = {
         ("backward", "layers.0.attention.query", "non-finite"),
     ),
     "custom-bprop": (
-        lambda m: activation(m, Applying(Scaled(0.99))),
-        ("backward", "layers.1.ffn.activation.function", "code-differs"),
+        lambda m: setattr(m.layers[0].ffn.activation.function, "factor", 0.999),
+        ("backward", "layers.0.ffn.activation.function", "wrong-result"),
     ),
     "gradient-hook": (
         lambda m: activation(m, Applying(hooked)),
@@ -140,8 +140,7 @@ FAULTS = {
 def bench(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bench")
     for level in ("api", "module"):
-        model = decoder()
-        activation(model, Applying(lambda x: x))
+        model = planted(None)
         with trainprobe.record(folder / level, steps="0-1", level=level):
             ports.fit(model, tokens, steps=2)
     return folder
@@ -150,6 +149,7 @@ def bench(tmp_path_factory):
 def planted(name):
     model = decoder()
     activation(model, Applying(lambda x: x))
+    model.layers[0].ffn.activation = Applying(Scaled(1.0))
     if name is not None:
         FAULTS[name][0](model)
     return model
@@ -181,8 +181,13 @@ def test_another_learning_rate_is_found(bench, record):
     assert "lr is 0.0011 in the target, 0.001 in the benchmark" in comparison.findings[0].message
 
 
+@ms.jit
+def compiled_identity(x):
+    return x * 1.0
+
+
 def recomputed(model):
-    model.layers[0].recompute()
+    model.layers[1].recompute()
 
 
 HEALTHY = {
@@ -190,7 +195,7 @@ HEALTHY = {
     "a-right-bprop": lambda m: activation(m, Applying(Scaled(1.0))),
     "another-rounding": lambda m: kernel(m.layers[0].ffn.up, "matmul", lambda y: y * 3 / 3),
     "recomputation": recomputed,
-    "a-compiled-part": lambda m: activation(m, Applying(ms.jit(lambda x: x * 1.0))),
+    "a-compiled-part": lambda m: activation(m, Applying(compiled_identity)),
 }
 
 

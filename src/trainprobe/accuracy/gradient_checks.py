@@ -7,8 +7,9 @@ from trainprobe.accuracy.distance import Distance, distance
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.step_pair import StepPair
+from trainprobe.findings import Finding
 from trainprobe.rounding import unit
-from trainprobe.store.schema import Kind, Phase
+from trainprobe.store.schema import Kind, Phase, Role
 
 
 def first_bad_recomputation(side: Side) -> tuple[int, Distance] | None:
@@ -40,9 +41,15 @@ def check_lone_gradients(pair: StepPair) -> None:
     """A parameter that has a gradient, or an update, in one run only."""
     if pair.disturbed or not (pair.bench.step.complete and pair.target.step.complete):
         return
+    unpaired = _unpaired_weights(pair)
     for kind, cause in ((Kind.GRADIENT, Cause.GRADIENT), (Kind.UPDATE, Cause.NO_UPDATE)):
         for side, other in ((pair.bench, pair.target), (pair.target, pair.bench)):
             present = {other.calls.output_names[call] for call in _calls_of(other, kind)}
+            present |= unpaired | {
+                other.calls.output_names[call]
+                for call in _calls_of(other, Kind.UPDATE)
+                if other.tensors.role[other.calls.inputs[call][1]] is Role.UNREAD  # its gradient lay inside a graph
+            }
             lone = [
                 call
                 for call in _calls_of(side, kind)
@@ -59,6 +66,24 @@ def check_lone_gradients(pair: StepPair) -> None:
             origin.details.append(f"only the {side.name} has one for {origin.tensor}{more}")
             pair.report(origin)
             return
+
+
+def _unpaired_weights(pair: StepPair) -> set[tuple[str, ...]]:
+    """Where both runs train weights that the other lacks, they hold them in another form: fused, or transposed."""
+    ours, theirs = (
+        {side.calls.output_names[call] for call in _calls_of(side, Kind.GRADIENT)}
+        - {(name,) for name in set(other.tensors.name)}
+        for side, other in ((pair.bench, pair.target), (pair.target, pair.bench))
+    )
+    if not (ours and theirs):
+        return set()
+    message = (
+        f"{len(theirs)} of the target's weights, such as {min(theirs)[0]}, pair with none of the benchmark's "
+        f"{len(ours)}, such as {min(ours)[0]}; their gradients and updates were not compared"
+    )
+    advice = "If they have the same shapes, pair them in a --mapping file."
+    pair.tally.remark(Finding("warning", "weights-unpaired", message, advice))
+    return ours | theirs
 
 
 def _calls_of(side: Side, kind: str) -> list[int]:

@@ -91,6 +91,9 @@ class Regions:
                 if candidate in self.held:
                     return self.held[candidate]
         origin = blame(bench, regions[0], target, regions[1])
+        sums = [call for call in regions[1] if target.calls.kind[call] == Kind.SUM and target.partner[call] < 0]
+        if origin is None and sums and len(target.calls.inputs[sums[0]]) == 1:
+            origin = Origin.at(Cause.CODE, target, sums[0], "a hook on its result changes the gradient")
         if origin is None:
             origin = Origin.at(Cause.ARGUMENT, target, consumer)
             origin.details.append("it is given another tensor than in the benchmark")

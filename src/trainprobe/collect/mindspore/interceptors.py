@@ -208,9 +208,9 @@ class Interceptors:
             return True
         return False
 
-    def _in_scope(self, cell: nn.Cell, args: Args, kwargs: Kwargs, run: Run) -> Any:
+    def _in_scope(self, cell: nn.Cell, args: Args, kwargs: Kwargs, run: Run, op: str = "") -> Any:
         recorder = self._session.recorder if self.depth < MAX_MODULE_DEPTH else None
-        scope = recorder and self._session.safely(self._enter, recorder, cell, args, kwargs)
+        scope = recorder and self._session.safely(self._enter, recorder, cell, args, kwargs, op)
         result = None
         self.depth += 1
         try:
@@ -226,13 +226,13 @@ class Interceptors:
                 self._safely(self._session.end_step_if_due)
 
     @staticmethod
-    def _enter(recorder: Recorder, cell: nn.Cell, args: Args, kwargs: Kwargs) -> Scope:
+    def _enter(recorder: Recorder, cell: nn.Cell, args: Args, kwargs: Kwargs, op: str) -> Scope:
         name, parameters, own_site = _describe(cell.__class__)
         site = SITES.current()
         settings = {key: value for key, value in vars(cell).items() if type(value) is float and key[0] != "_"}
         # MindSpore's own cells are placed at the line that calls them.
         scope = Scope(
-            op=name, site=own_site if own_site[0] else site, args=to_json(settings | {"training": cell.training})
+            op=op or name, site=own_site if own_site[0] else site, args=to_json(settings | {"training": cell.training})
         )
         inputs = _arguments(parameters, args, kwargs)
         if recorder.tape.sees_calls:
@@ -310,7 +310,7 @@ class Interceptors:
             return [tensor for _, tensor in outputs]
 
         if model is not None and recorder is not None:
-            self._in_scope(model, given, kwargs, sealed)
+            self._in_scope(model, given, kwargs, sealed, name)
         else:
             sealed()
         if recorder is not None and (contents.optimizers or contents.differentiated):

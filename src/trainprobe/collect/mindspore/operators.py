@@ -27,8 +27,8 @@ _COLLECTIVE = re.compile(
 )
 # Tensors go by PyTorch's names, which the rules for errors know, and by which calls pair across frameworks.
 _TENSOR_NAMES = {
-    "self": "input", "tensor": "input", "x": "input", "input_x": "input", "logits": "input", "y": "other", "input_y": "other",
-    "labels": "target", "gamma": "weight", "beta": "bias",
+    "self": "input", "tensor": "input", "x": "input", "input_x": "input", "logits": "input", "y": "other",
+    "input_y": "other", "labels": "target", "gamma": "weight", "beta": "bias",
 }  # fmt: skip
 _BATCH_NORM = ("input", "weight", "bias", "running_mean", "running_var")
 # Where there is no signature to read, or one with other names.

@@ -6,6 +6,7 @@ with their tensors, and put on the tape many at a time: always before anything i
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import weakref
 from collections.abc import Callable
@@ -67,6 +68,7 @@ class Recorder:
         self._queue: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
         self._limit = _QUEUE_LENGTHS[0]
         self.is_open = True
+        self.is_cut_short = False
         self.is_working = False  # its own calls of MindSpore are not the job's
         self.level = level
         self.micro_step = 0
@@ -89,7 +91,7 @@ class Recorder:
         self.is_working = True
         try:
             self._catch_up()
-            return method(*args, **kwargs)
+            return method(*args, **kwargs) if self.is_open else None
         except _JobsOwnError as error:
             raise error.args[0] from None
         except Exception as error:
@@ -100,20 +102,31 @@ class Recorder:
             self.is_working = False
 
     def _catch_up(self) -> None:
-        queue, self._queue = self._queue, []
-        if not self.collectives.unfinished:
-            try:
-                api._pynative_executor.sync()
-            except Exception as error:
-                raise _JobsOwnError(error) from None
         if len(self.tape.calls) >= MAX_CALLS_PER_STEP:
             raise OverflowError(f"a step has over {MAX_CALLS_PER_STEP:,} calls; use --level module")
-        before = self.tape.ledger.elements
-        for method, args in queue:
-            method(*args)
+        queue, self._queue, before = self._queue, [], self.tape.ledger.elements
+        try:
+            if not self.collectives.unfinished:
+                api._pynative_executor.sync()
+        except Exception as error:
+            self._play(queue)
+            raise _JobsOwnError(error) from None
+        self._play(queue)
         if len(queue) >= self._limit:
             fitting = _HELD_ELEMENTS * len(queue) // max(1, self.tape.ledger.elements - before)
             self._limit = max(_QUEUE_LENGTHS[0], min(fitting, 4 * self._limit, _QUEUE_LENGTHS[1]))
+
+    def _play(self, queue: list[tuple[Callable[..., object], tuple[Any, ...]]]) -> None:
+        try:
+            for method, args in queue:
+                method(*args)
+        except Exception as error:
+            if "C++ Call Stack" not in str(error):
+                raise
+            # The result of an operator that failed cannot be read. What came before it is still worth writing.
+            self.tape.notes.add("a step is recorded only up to an operator that failed")
+            self.is_cut_short = True
+            self.abandon()
 
     def start_call(self, pending: Pending) -> None:
         """Early, for a call that is about to write to its inputs."""
@@ -197,12 +210,10 @@ class Recorder:
 
     def has_work(self) -> bool:
         """False for the few calls between the last optimizer step and the end of the script."""
-        try:
+        with contextlib.suppress(Exception):  # the job's last operator may have failed
             self.now(lambda: None)
-        except Exception:  # the job's last operator has failed; what came before it is still worth writing
-            self._queue.clear()
         kinds = (Kind.MODULE, Kind.LOSS, Kind.UPDATE, Kind.SAVED)
-        return self.is_open and any(call.kind in kinds for call in self.tape.calls)
+        return (self.is_open or self.is_cut_short) and any(call.kind in kinds for call in self.tape.calls)
 
     def abandon(self) -> None:
         self.is_open = False
@@ -218,7 +229,7 @@ class Recorder:
             tape.notes.add("collectives that nothing waited for in Python were not read")
         device = mindspore.get_context("device_target")
         marker = {
-            "complete": complete,
+            "complete": complete and not self.is_cut_short,
             "level": self.level,
             "device": {"Ascend": "npu", "GPU": "cuda"}.get(device, "cpu"),
             "autocast": None,
