@@ -313,5 +313,5 @@ def test_a_failure_inside_the_recorder_leaves_the_job_alone(
 
 def test_an_error_of_the_jobs_own_reaches_the_job(record):
     """A kernel fails on another thread, and its error is raised by whoever waits next."""
-    with pytest.raises(RuntimeError, match="(?i)gather"):
+    with pytest.raises(RuntimeError, match=r"(?i)gather"):
         record(fit, network(lambda x: ops.gather(x, Tensor([99] * 6), 0)))

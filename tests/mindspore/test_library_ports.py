@@ -106,12 +106,12 @@ def layer_norm(original):
 
 
 class GptLayer(nn.Cell):
-    """Its weights are the transposes of the original's, whose attention weights it also splits in three."""
+    """Its weights are the transposes of the original's."""
 
     def __init__(self, original, trap):
         super().__init__()
         fused = original.attn.c_attn
-        self.qkv = nn.CellList(list(map(Linear, fused.weight.T.chunk(3), fused.bias.chunk(3))))
+        self.qkv = Linear(fused.weight.T, fused.bias)
         self.out, self.up, self.down = (
             Linear(x.weight.T, x.bias) for x in (original.attn.c_proj, original.mlp.c_fc, original.mlp.c_proj)
         )
@@ -119,7 +119,7 @@ class GptLayer(nn.Cell):
 
     def construct(self, x):
         h = self.first(x)
-        x = x + self.out(attend(*(projection(h) for projection in self.qkv)))
+        x = x + self.out(attend(*self.qkv(h).split(WIDTH, -1)))
         return x + self.down(self.act(self.up(self.second(x))))
 
 

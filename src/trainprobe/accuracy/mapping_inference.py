@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Hashable, Iterable
 
 from trainprobe.accuracy.distance import GROSS, distance
@@ -57,6 +58,24 @@ class _Model:
                     module.last_call = call
                     module.weights.update(used)
                 outer = calls.parent[outer]
+        # What tells a weight from all others, in whatever order its elements lie. Ones and zeros have no such mark.
+        self.marks: dict[str, Hashable] = {}
+        self._marks_by_owner: dict[str, frozenset[Hashable]] = collections.defaultdict(frozenset)
+        for name, tensor in self.weights.items():
+            if (
+                self.trains(name)
+                and tensors.absmax[tensor] * math.sqrt(tensors.size[tensor]) > 1.001 * tensors.norm[tensor]
+            ):
+                self.marks[name] = tensors.size[tensor], tensors.absmax[tensor]
+                self._marks_by_owner[name.rpartition(".")[0]] |= {self.marks[name]}
+
+    def surroundings(self, weight: str) -> frozenset[Hashable]:
+        if weight in self.marks or not self.trains(weight):
+            return frozenset({self.marks[weight]} if weight in self.marks else ())
+        return self._marks_by_owner[weight.rpartition(".")[0]]
+
+    def level(self, weight: str) -> str:
+        return f"{self.step.tensors.norm[self.weights[weight]]:.2e}"
 
     def outline(self, weight: str) -> Hashable:
         """What a fingerprint needs to be comparable. Axes of length 1 are one framework's habit."""
@@ -64,6 +83,10 @@ class _Model:
 
     def trains(self, weight: str) -> bool:
         return bool(self.step.tensors.requires_grad[self.weights[weight]])
+
+    def argument(self, module: _Module) -> int:
+        inputs = self.step.calls.inputs[module.call]
+        return inputs[0] if inputs else -1
 
     def result(self, module: _Module) -> int:
         outputs = self.step.calls.outputs[module.call]
@@ -108,24 +131,34 @@ def _is_near(ours: _Model, b: int, theirs: _Model, t: int, limit: float) -> bool
 
 def _pair_weights(ours: _Model, theirs: _Model, stated: Names) -> Names:
     pairs = dict(stated)
+    shared = {*ours.marks.values()} & {*theirs.marks.values()}
+
+    def may_pair(bench_name: str, name: str) -> bool:
+        """Not if the values of either, or of the weights beside a constant one, are found elsewhere in the other run."""
+        left, right = ours.surroundings(bench_name), theirs.surroundings(name)
+        is_elsewhere = left.isdisjoint(right) and not shared.isdisjoint(left | right)
+        return ours.outline(bench_name) == theirs.outline(name) and not is_elsewhere
 
     def is_equal(bench_name: str, name: str) -> bool:
         return _is_near(ours, ours.weights[bench_name], theirs, theirs.weights[name], _SAME_VALUES)
 
     # A name that both runs have, for the same values, needs no search.
     for name in theirs.weights.keys() & ours.weights.keys() - pairs.keys() - set(pairs.values()):
-        if is_equal(name, name):
+        if is_equal(name, name) and may_pair(name, name):
             pairs[name] = name
     taken = set(pairs.values())
     left, right = [n for n in ours.weights if n not in taken], [n for n in theirs.weights if n not in pairs]
 
     def score(i: int, j: int) -> float:
-        if ours.outline(left[i]) != theirs.outline(right[j]):
+        if not may_pair(left[i], right[j]):
             return 0.0
         is_alike = ours.trains(left[i]) == theirs.trains(right[j])
         return 1.0 + 4 * is_equal(left[i], right[j]) + 2 * is_alike + (left[i] == right[j])
 
-    keys = [[_rough_key(model, name) for name in names] for model, names in ((ours, left), (theirs, right))]
+    keys = [
+        [(model.outline(name), model.surroundings(name) or model.level(name)) for name in names]
+        for model, names in ((ours, left), (theirs, right))
+    ]
     in_order = {right[j]: left[i] for i, j in align(keys[0], keys[1], score)}
     pairs |= {name: other for name, other in in_order.items() if is_equal(other, name)}
     # A port may compute its keys before its queries.
@@ -134,20 +167,19 @@ def _pair_weights(ours: _Model, theirs: _Model, stated: Names) -> Names:
     for name in left:
         if name not in taken:
             free[ours.outline(name)].append(name)
-    for name in (name for name in right if name not in pairs):
+    for name in [name for name in right if name not in pairs]:
         candidates = free[theirs.outline(name)]
-        if other := next((other for other in candidates[:_NEARBY] if is_equal(other, name)), None):
+        if other := next((o for o in candidates[:_NEARBY] if may_pair(o, name) and is_equal(o, name)), None):
             pairs[name] = other
             candidates.remove(other)
+    # A parameter also pairs by its place alone, unless it is the other's transpose. A mask may mean the opposite.
     taken = set(pairs.values())
-    # Only a parameter pairs by its place alone: a mask of the same shape may mean the opposite.
-    rest = {name: other for name, other in in_order.items() if name not in pairs and other not in taken}
-    return pairs | {name: other for name, other in rest.items() if theirs.trains(name) or ours.trains(other)}
-
-
-def _rough_key(model: _Model, weight: str) -> Hashable:
-    tensors, tensor = model.step.tensors, model.weights[weight]
-    return model.outline(weight), f"{tensors.norm[tensor]:.3e}", f"{tensors.sketch[tensor, 0]:.1e}"
+    return pairs | {
+        name: other
+        for name, other in in_order.items()
+        if name not in pairs and other not in taken and theirs.marks.get(name) not in shared
+        if theirs.trains(name) or ours.trains(other)
+    }
 
 
 class _ModulePairs:
@@ -197,7 +229,15 @@ class _ModulePairs:
             return 0.0
         if weightless and not (is_alike or _is_near(ours, b, theirs, t, _SAME_VALUES)):
             return 0.0
-        return 1.0 + 4 * agrees + 2 * is_alike + (first.path == second.path) + (not first.path) * (not second.path)
+        starts_alike = _is_near(ours, ours.argument(first), theirs, theirs.argument(second), GROSS)
+        return (
+            1.0
+            + 4 * agrees
+            + 3 * starts_alike
+            + 2 * is_alike
+            + (first.path == second.path)
+            + (not first.path) * (not second.path)
+        )
 
 
 def _lies_elsewhere(model: _Model, tensor: int, other: _Model, module: _Module) -> bool:

@@ -21,7 +21,7 @@ def rename_benchmark(bench: Step, target: Step, mapping: Mapping) -> None:
 
     @functools.cache
     def module(path: str) -> str:
-        """One that the target lacks counts as part of the nearest that it has, if their names differ."""
+        """A call in one that the target lacks counts as part of the nearest that it has, if their names differ."""
         outer = path
         while outer not in modules:
             outer = outer.rpartition(".")[0]
@@ -31,7 +31,10 @@ def rename_benchmark(bench: Step, target: Step, mapping: Mapping) -> None:
         return weights.get(name, _UNPAIRED + name if name in own_weights else name)
 
     calls = bench.calls
-    calls.module = list(map(module, calls.module))
+    calls.module = [
+        _UNPAIRED + path if kind == Kind.MODULE and mapping.modules and path not in modules else module(path)
+        for kind, path in zip(calls.kind, calls.module, strict=True)
+    ]
     bench.tensors.name = list(map(weight, bench.tensors.name))
     for call, kind in enumerate(calls.kind):
         if kind in (Kind.GRADIENT, Kind.UPDATE):

@@ -33,6 +33,8 @@ def compare_rank(
     mapping, known = mapping or Mapping(), set[str]()
     for number in sorted(bench.steps.keys() & target.steps.keys()):
         ours, theirs = Step(bench.steps[number]), Step(target.steps[number])
+        if not known:
+            _remark_on_mapping(mapping, ours, theirs, tally)
         if not known.issuperset(theirs.tensors.name):  # a later step may use an expert for the first time
             known.update(theirs.tensors.name)
             mapping = tally.mapping = infer_mapping(ours, theirs, mapping)
@@ -57,6 +59,26 @@ def _compare_step(number: int, bench: Step, target: Step, tally: Tally, on_row: 
     if table and on_row:
         for row in table.rows(pair.bench, pair.target):
             on_row(row)
+
+
+def _remark_on_mapping(given: Mapping, bench: Step, target: Step, tally: Tally) -> None:
+    """A line with a misspelt name would otherwise pass for having been applied."""
+    if not (lines := given.modules | given.weights):
+        return
+    ours, theirs = (
+        {
+            ".".join(name.split(".")[:end])
+            for name in {*step.calls.module, *step.tensors.name}
+            for end in range(name.count(".") + 2)
+        }
+        for step in (bench, target)
+    )
+    if unused := [f"{name}: {other}" for name, other in lines.items() if name not in theirs or other not in ours]:
+        more = f" and {len(unused) - 1} more name" if len(unused) > 1 else " names"
+        message = f"the mapping's line `{unused[0]}`{more} what a run does not have"
+        tally.remark(
+            Finding("warning", "mapping-unused", message, "Put the target's name first, then the benchmark's.")
+        )
 
 
 def _add_evidence(origin: Origin, bench: Step, target: Step) -> None:

@@ -11,12 +11,13 @@ import math
 from collections.abc import Sequence
 
 from trainprobe.accuracy.blame import blame
+from trainprobe.accuracy.distance import GROSS, Distance
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.sources import Sources
 from trainprobe.accuracy.step_pair import Link, StepPair
 from trainprobe.rounding import FLOAT32, unit
-from trainprobe.store.schema import Kind
+from trainprobe.store.schema import Kind, Phase
 
 _COINCIDENCE = 1e-3  # in a port, calls that only share a name may come this close
 
@@ -45,8 +46,22 @@ class Regions:
             origin = self.suspect([link.bench], [link.target], consumer)
             if origin is not None and (origin.is_fault or not faults_only):
                 pair.report(pair.with_evidence(origin, link, gap, explained))
+        elif final and self._is_blind(link, gap, explained):
+            place = pair.target.calls.module[consumer] or "the model"
+            message = (
+                f"results differ by {gap.relative:.1e} in {place}, after too long a stretch of unlike code to judge"
+            )
+            pair.doubt("drifted", message, "Pair more of the two runs' modules, in a --mapping file.")
         pair.accept(link, gap, explained)
         return True
+
+    def _is_blind(self, link: Link, gap: Distance, explained: float) -> bool:
+        """Bounds multiply along a region, until they would excuse anything."""
+        pair, call = self._pair, self._pair.target.tensors.call[link.target]
+        if pair.disturbed or pair.number or call < 0 or pair.target.calls.phase[call] != Phase.FORWARD:
+            return False
+        is_boundless = explained > GROSS * pair.bench.tensors.norm[link.bench]
+        return is_boundless and max(1e-4, 30 * pair.precision.working, pair.tally.tolerance) < gap.relative < math.inf
 
     def _are_masks(self, link: Link) -> bool:
         """A port may keep its mask in another form: as booleans, or with another value for "never"."""
