@@ -84,6 +84,8 @@ class Activations:
         known = [(call, by_micro_step) for call, by_micro_step in known if by_micro_step][:_TRIED_TO_ANCHOR]
         if known and len(known[0][1]) == 1 and self._is_alone:
             return next(iter(known[0][1]))
+        if (same := self._with_same_arguments(inside[0], paths[0])) is not None:
+            return same
         fitting: list[int] | None = None  # narrowed by each tensor that is found in some and not in others
         computed = 0
         for (call, by_micro_step), side in itertools.product(known, (Side.INPUT, Side.OUTPUT)):
@@ -103,6 +105,17 @@ class Activations:
                 break
         # Micro-steps that are all alike, as with synthetic data, are taken in turn.
         return min(fitting or (), key=lambda n: (n in self._memories, n), default=None)
+
+    def _with_same_arguments(self, root: int, path: str) -> int | None:
+        """The usual case, and a quick one: the search goes on from where the last pass was found."""
+        ours, theirs, calls = self._reference.step.calls, self._own.step.calls, self._reference.calls_of[path]
+        last = next(reversed(self._memories), -1)
+        for micro_step in sorted(calls, key=lambda n: (n <= last, n)):
+            readings = (self._read(slot, {}) for slot in _slots(ours, calls[micro_step][0], theirs, root, Side.INPUT))
+            same = itertools.takewhile(lambda r: r and not r.way.is_of_norms and r.relative < 1e-6, readings)
+            if 0 < len(theirs.inputs[root]) == len(list(same)):
+                return micro_step
+        return None
 
     def _pair(self, inside: list[int], paths: list[str], micro_step: int) -> Iterator[_Slot]:
         reference, theirs, present = self._reference, self._own.step.calls, set(paths)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -81,7 +82,7 @@ def length(vector: Vector) -> float:
 
 def sketch_of(step: ShardedStep, tensors: Sequence[int], size: int) -> Vector:
     """Of the sum of the tensors, and scaled so that its length estimates their norm."""
-    total: Vector = step.tensors.sketch[list(tensors)].sum(0, np.float64)
+    total: Vector = functools.reduce(np.add, (step.tensors.sketch[tensor].astype(np.float64) for tensor in tensors))
     return total / WIDTH if size > SKETCH else total[:size]
 
 
@@ -93,7 +94,7 @@ def margin_of(step: ShardedStep, tensors: Sequence[int], way: Way, by: int) -> V
     width = step.tensors.shape[tensors[0]][-1]
     own = stretch(width if way is Way.COLUMNS else step.tensors.size[tensors[0]] // width)
     parts = [{Way.ROWS: m.rows, Way.COLUMNS: m.columns, Way.ROW_NORMS: m.row_norms}[way] for m in found]
-    total: Any = np.sum(parts, 0, np.float64)
+    total: Any = functools.reduce(np.add, (part.astype(np.float64) for part in parts))
     return added_up(total**2 if way is Way.ROW_NORMS else total, by // own)  # type: ignore[return-value]
 
 
