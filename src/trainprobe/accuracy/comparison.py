@@ -185,7 +185,7 @@ def _what_was_left_out(bench: Run, target: Run) -> tuple[list[Finding], list[Fin
     for name, run, other in (("benchmark", bench, target), ("target", target, bench)):
         if ranks := run.workers.keys() - other.workers.keys():
             message = f"only the {name} has rank {format_spans(ranks)}, which was not compared"
-            advice = "Record the same ranks of two jobs of one size; copy every node's folder into the run."
+            advice = "Record the same ranks of both jobs, and copy every node's folder into the run."
             on_purpose = shared and other.manifest.get("ranks") is not None
             (remarks if on_purpose else doubts).append(Finding("warning", "rank-missing", message, advice))
         if steps := {s for rank in shared for s in run.workers[rank].steps.keys() - other.workers[rank].steps.keys()}:

@@ -110,12 +110,17 @@ class Activations:
         """The usual case, and a quick one: the search goes on from where the last pass was found."""
         ours, theirs, calls = self._reference.step.calls, self._own.step.calls, self._reference.calls_of[path]
         last = next(reversed(self._memories), -1)
-        for micro_step in sorted(calls, key=lambda n: (n <= last, n)):
+
+        def is_same(micro_step: int) -> bool:
             readings = (self._read(slot, {}) for slot in _slots(ours, calls[micro_step][0], theirs, root, Side.INPUT))
             same = itertools.takewhile(lambda r: r and not r.way.is_of_norms and r.relative < 1e-6, readings)
-            if 0 < len(theirs.inputs[root]) == len(list(same)):
-                return micro_step
-        return None
+            return 0 < len(theirs.inputs[root]) == len(list(same))
+
+        in_turn = sorted(calls, key=lambda n: (n <= last, n))
+        found = next(filter(is_same, in_turn), None)
+        # A stage that is handed its input in another way has the same arguments in every pass.
+        other = next((micro_step for micro_step in in_turn if micro_step != found), None)
+        return found if found is not None and other is not None and not is_same(other) else None
 
     def _pair(self, inside: list[int], paths: list[str], micro_step: int) -> Iterator[_Slot]:
         reference, theirs, present = self._reference, self._own.step.calls, set(paths)
