@@ -25,6 +25,7 @@ acceptance: .venv/.dev build/msprobe/.ready build/s3/bin/weed
 benchmarks: .venv/.dev build/msprobe/.ready
 	$(BIN)/python -m benchmarks.recording
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python -m benchmarks.detection
 	$(BIN)/python -m benchmarks.suite
 	$(BIN)/python -m benchmarks.launching
