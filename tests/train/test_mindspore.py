@@ -169,3 +169,21 @@ def test_what_the_cpu_build_lacks_gets_one_line(setting, refused, config, tmp_pa
     words = sys.executable, ROOT / "run_mindformer.py", "--config", tmp_path / "job.yaml", setting
     done = subprocess.run(words, capture_output=True, text=True)
     assert done.returncode == 2 and refused in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr
+
+
+_FREEING = """
+import mindspore as ms
+from trainprobe.train.mindspore import data_parallel, layers, world
+with world._surviving_numpy_2():
+    ms.Tensor([0.0]).reshape(1, 1)
+for frees in (False, True):
+    group, linear, sums = world.Group(1, 0, ""), layers.Linear(4, 5, False), []
+    group.add_up = lambda x: sums.append(x.shape) or x
+    data_parallel.Gatherer(group).apply(linear, [data_parallel.Sharded(linear, "weight", (5, 4))], frees=frees)
+    ms.grad(lambda x: linear(x).sum())(ms.ops.ones((2, 3, 4)))
+    print(len(sums))
+"""
+
+
+def test_freed_weights_are_gathered_again_for_the_backward_pass():
+    assert subprocess.run([sys.executable, "-c", _FREEING], capture_output=True, text=True).stdout.split() == ["1", "2"]

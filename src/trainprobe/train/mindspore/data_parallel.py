@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import types
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,25 +55,21 @@ class Gatherer:
             for weight, shard in zip(weights, shards, strict=True)
         ]
         flat = ops.split(self._group.add_up(mint.cat(placed)), [part.size for part in placed])
-        return [part.reshape(weight.shape) for weight, part in zip(weights, flat, strict=True)]
+        # Each gets memory of its own, by which it is recognised: a kernel would copy a view, and save the copy.
+        return [part.reshape(weight.shape) * 1.0 for weight, part in zip(weights, flat, strict=True)]
 
     def _not_saving(self, weights: list[Sharded], shards: list[Tensor], wholes: list[Tensor]) -> Any:
-        call, places = object(), [(whole.data_ptr(), whole.size) for whole in wholes]
+        call, numbers = object(), {(whole.data_ptr(), whole.shape): number for number, whole in enumerate(wholes)}
 
-        def again(number: int, start: int, shape: tuple[int, ...]) -> Callable[[], Tensor]:
-            def read() -> Tensor:
-                if self._latest[0] is not call:
-                    self.forget()
-                    self._latest = call, self._gather(weights, [ops.stop_gradient(shard) for shard in shards])
-                return ops.narrow(self._latest[1][number].reshape(-1), 0, start, math.prod(shape)).reshape(shape)
+        def pack(tensor: Tensor) -> Tensor | int:
+            return numbers.get((tensor.data_ptr(), tensor.shape), tensor) if tensor.is_contiguous() else tensor
 
-            return read
+        def unpack(saved: Tensor | int) -> Tensor:
+            if not isinstance(saved, int):
+                return saved
+            if self._latest[0] is not call:
+                self.forget()
+                self._latest = call, self._gather(weights, [ops.stop_gradient(shard) for shard in shards])
+            return self._latest[1][saved]
 
-        def pack(tensor: Tensor) -> Any:
-            if tensor.dtype == ms.float32 and tensor.is_contiguous():
-                for number, (address, size) in enumerate(places):
-                    if 0 <= (start := (tensor.data_ptr() - address) // 4) <= size - tensor.size:
-                        return again(number, start, tensor.shape)
-            return tensor
-
-        return ms.saved_tensors_hooks(pack, lambda saved: saved if isinstance(saved, Tensor) else saved())
+        return ms.saved_tensors_hooks(pack, unpack)
