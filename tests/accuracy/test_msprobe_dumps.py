@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.accuracy.test_checkpoints import compare, errors
-from tests.launch.jobs import marked_line
+from tests.launch.jobs import free_port, marked_line
 from tests.runs import ROOT, cli
 from trainprobe import TrainprobeError
 from trainprobe.accuracy.subjects import compare_paths
@@ -207,3 +207,65 @@ def test_msprobes_own_dumps(framework, mode, level, tmp_path):
         assert origin["file"] == str(script) and (
             line < origin["line"] <= line + 3 if is_later else origin["line"] == line
         )
+
+
+def dump(environment, words, folder, name, task, level):
+    if not (python := ROOT / "build" / environment / "bin/python").exists():
+        pytest.skip(f"needs build/{environment}")
+    (folder / f"{name}.json").write_text(
+        json.dumps({"task": task, "dump_path": str(folder / name), "level": level, task: {}})
+    )
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(list(map(str, [python, *words])), capture_output=True, text=True, env=variables)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return folder / name
+
+
+@pytest.mark.acceptance
+def test_the_rank_at_fault_in_msprobes_own_dumps(tmp_path):
+    def job(name):
+        torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
+        words = *torchrun, ROOT / "tests/jobs/dumped.py", tmp_path / "{}.json", name
+        return dump("msprobe", words, tmp_path, name, "statistics", "mix")
+
+    bench = job("bench")
+    assert compare(bench, job("logging"))["verdict"] == "match"
+    origin = compare(bench, job("extra"))["origin"]
+    assert (origin["rank"], origin["step"], origin["module"]) == (1, 0, "blocks.1")
+
+
+_PYTORCH_TWIN = """
+import sys, numpy as np, torch
+sys.path.insert(0, sys.argv[1])
+from dumped import Block, PrecisionDebugger, nn
+debugger, random = PrecisionDebugger(config_path=sys.argv[2]), np.random.default_rng(0)
+class Model(nn.Module):
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+model = Model()
+model.blocks = nn.ModuleList([Block(None) for _ in range(3)])
+for name, weight in model.named_parameters():
+    weight.data.copy_(torch.tensor(random.normal(name.endswith("norm.weight"), 0.2, weight.shape)))
+optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
+for step in range(2):
+    batch = torch.tensor(random.normal(size=(8, 32))).float()
+    debugger.start(model)
+    model(batch).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    debugger.stop()
+    debugger.step()
+"""
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize(("task", "level"), [("tensor", "L0"), ("statistics", "mix")])
+def test_a_pytorch_dump_against_a_mindspore_one(task, level, tmp_path):
+    jobs = ROOT / "tests/jobs"
+    bench = dump("msprobe", ["-c", _PYTORCH_TWIN, jobs, tmp_path / "bench.json"], tmp_path, "bench", task, level)
+    for name, module in {"same": None, "gelu": "blocks.1.act", "weight": "blocks.1.up"}.items():
+        words = jobs / "dumped_mindspore.py", tmp_path / "{}.json", name
+        result = compare(bench, dump("msprobe-mindspore", words, tmp_path, name, task, level))
+        assert result["origin"]["module"] == module if module else result["verdict"] == "match", result

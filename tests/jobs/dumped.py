@@ -51,11 +51,16 @@ def log(module, inputs, output):
 def train(config, fault):
     seed_all(seed=7, mode=True)
     debugger = PrecisionDebugger(config_path=config)
+    if "RANK" in os.environ:  # under torchrun, only the last rank has the fault
+        torch.distributed.init_process_group("gloo")
+        fault = fault if os.environ["RANK"] == "1" else None
     model = Model(fault)
     if fault == "weight":
         model.blocks[1].up.weight.data.mul_(1.001)
     for module in model.modules() if fault == "logging" else ():
         module.register_forward_hook(log)
+    if "RANK" in os.environ:
+        model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     for step in range(3):
         tokens = torch.randint(50, (4, 9)) // (2 if fault == "batch" and step == 1 else 1)

@@ -67,7 +67,7 @@ def _read(path: str) -> dict[str, Any]:
 def _check(file: str, values: dict[str, Any], allowed: dict[str, list[Any]], prefix: str = "") -> None:
     for key, value in values.items():
         if key not in allowed:
-            raise unsupported(f"{file}: {prefix}{key[:80]!r}")
+            raise unsupported(f"{file}: {(prefix + key)[:80]!r}")
         if value is not None and value not in allowed[key]:
             choices = " or ".join(map(json.dumps, allowed[key]))
             raise unsupported(f"{file}: {prefix}{key} {json.dumps(value, default=str)[:80]}", f"write {choices}")

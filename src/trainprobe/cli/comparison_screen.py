@@ -58,7 +58,7 @@ def _show_first(screen: Screen, finding: Finding) -> None:
         micro_step = f", micro-step {evidence['micro_step']}" if evidence.get("micro_step") else ""
         repeats = f" (first of {evidence['repeats'] + 1} such calls)" if evidence.get("repeats") else ""
         screen.field("when", f"{evidence['phase']}, step {finding.step}{micro_step}, rank {ranks}{repeats}")
-        screen.field("module", finding.module or "(top level)")
+        screen.field("module", *([] if finding.module is None else [finding.module or "(top level)"]))
         screen.field("operator", *filter(None, [finding.op]))
         screen.field("source", *([f"{short_path(finding.file)}:{finding.line}"] if finding.file else []))
         screen.field("", *filter(None, [evidence["source"]]), style="cyan")

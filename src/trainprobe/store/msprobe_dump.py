@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import json
@@ -153,9 +154,13 @@ def read_dump(path: str) -> Dump:
     with reading(stacks):
         place_of = _places(_read_json(stacks)) if os.path.exists(stacks) else {}
     calls = []
+    gradients: collections.Counter[str] = collections.Counter()
     with reading(path):
         for name, entry in content["data"].items():
             if call := _call(name, entry, framework, os.path.join(folder, "dump_tensor_data")):
+                if call.direction == "parameters_grad":  # their numbers go on from step to step
+                    stem = call.forward.rpartition(".")[0]
+                    call.forward, gradients[stem] = f"{stem}.{gradients[stem]}", gradients[stem] + 1
                 call.parent = parent_of.get(call.forward, "")
                 call.file, call.line, call.source, call.in_optimizer = place_of.get(call.forward, ("", 0, "", False))
                 call.in_optimizer |= call.parent in ("optimizer", "clip_grad") or call.op.startswith("mindspore.jit.")

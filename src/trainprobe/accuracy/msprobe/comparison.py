@@ -45,6 +45,7 @@ def compare_dumps(
                 for row in result.rows:
                     on_row(row)
     steps = sorted({step for files in by_rank.values() for step, _, _ in files})
+    steps = [step for step in steps if total.origin is None or step <= total.origin.step]
     doubts, remarks = _left_out(set(bench), set(target))
     remarks += total.remarks.values()
     origin, errors = total.origin, []
@@ -93,6 +94,8 @@ def _add(total: RankResult, result: RankResult) -> None:
 
 def _finding(origin: Origin, message: str) -> Finding:
     finding = origin.finding("error")
+    if origin.evidence["level"] == "L1":
+        finding.module = None
     if message:
         finding.message, finding.advice = message, "Read the code around this line, or record both with trainprobe."
     elif origin.evidence["is_lower_bound"] and origin.cause is Cause.RESULT:
@@ -130,7 +133,6 @@ def _coverage(total: RankResult, steps: list[int], ranks: list[int]) -> list[str
     if not steps:
         return ["nothing"]
     lines = [f"{total.paired:,} pairs of calls, in step {format_spans(steps)} of rank {format_spans(ranks)}"]
-    lines[0] += ", up to the origin's" if total.origin and total.origin.step < steps[-1] else ""
     if total.whole:
         lines.append(f"{total.whole:,} whole tensors")
     if total.tensors > total.whole:

@@ -132,8 +132,13 @@ class StepJudge:
         tensor = gap.target
         if pair.target.direction != "forward" or not is_float(tensor.dtype):
             return False
-        is_vector = len(tensor.shape) == 1 and bool(tensor.requires_grad) and _key(gap) not in self._known
-        return name in WEIGHTS or is_vector or tensor.key in self._weights or tensor.key in self._updated
+        if name in WEIGHTS or tensor.key in self._weights or tensor.key in self._updated:
+            return True
+        # Without modules, only its place tells.
+        kind, is_first = family(pair.target.op), tensor.name == "argument 0"
+        is_matrix = len(tensor.shape) == 2 and kind is (Family.GATHER if is_first else Family.PRODUCT)
+        is_new = tensor.requires_grad is not False and _key(gap) not in self._known
+        return is_new and (is_matrix or len(tensor.shape) == 1)
 
     def _is_border(self, pair: Pair) -> bool:
         """A module whose inside was dumped too, and has been judged."""

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from trainprobe.accuracy.checkpoints.pairing import plain_name
 from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.msprobe.gaps import Gap, gap_between
 from trainprobe.accuracy.operators import canonical
 from trainprobe.accuracy.sequences import align
-from trainprobe.rounding import is_float
 from trainprobe.store.msprobe_dump import Dump, Dumped, DumpedCall
 
+Tensors = list[tuple[Dumped, Dumped]]
 _SMALLEST_LOSS_SCALE = 2**7  # a smaller factor is more likely a wrong average
 
 
@@ -49,10 +50,14 @@ def pair_calls(
             lone.append(theirs)
             continue
         ours, factor = bench.calls[partner[t]], 1.0 if theirs.direction == "forward" else scale
-        by_name = theirs.direction == "parameters_grad"
-        inputs = _gaps(ours.inputs, theirs.inputs, factor)
-        parameters = _gaps(ours.parameters, theirs.parameters, 1.0, by_name=True)
-        outputs = _gaps(ours.outputs, theirs.outputs, factor, by_name=by_name)
+        if theirs.direction == "parameters_grad":
+            results = _by_name(ours.outputs, theirs.outputs)
+        elif theirs.direction == "backward" and ours.op != theirs.op:
+            results = _by_values(ours.outputs, theirs.outputs, scale)
+        else:
+            results = _by_place(ours.outputs, theirs.outputs)
+        inputs, outputs = _gaps(_by_place(ours.inputs, theirs.inputs), factor), _gaps(results, factor)
+        parameters = _gaps(_by_name(ours.parameters, theirs.parameters), 1.0)
         pairs.append(Pair(ours, theirs, t, inputs, parameters, outputs, (after[partner[t]], lone)))
         lone = []
     return pairs, (waiting, lone), scale
@@ -93,20 +98,37 @@ def _agree(ours: DumpedCall, theirs: DumpedCall) -> bool:
     )
 
 
-def _gaps(ours: list[Dumped], theirs: list[Dumped], scale: float, *, by_name: bool = False) -> list[Gap]:
-    if len(ours) == len(theirs) and not by_name and sorted(t.size for t in ours) != sorted(t.size for t in theirs):
-        pairs = list(zip(ours, theirs, strict=True))
-    else:  # by name, and then in order among those of one size: gradients come in no fixed order
-        pairs, rest = [], list(theirs)
-        tests: tuple[Callable[[Dumped, Dumped], bool], ...] = (
-            lambda a, b: plain_name(a.name) == plain_name(b.name) and (by_name or a.size == b.size),
-            lambda a, b: a.size == b.size and is_float(a.dtype) == is_float(b.dtype) and len(ours) == len(theirs),
-        )
-        for is_same in tests:
-            for a in (a for a in ours if all(a is not paired for paired, _ in pairs)):
-                if (place := next((n for n, b in enumerate(rest) if is_same(a, b)), None)) is not None:
-                    pairs.append((a, rest.pop(place)))
-    return [gap for a, b in pairs if (gap := gap_between(a, b, scale)) is not None]
+def _gaps(pairs: Tensors, scale: float) -> list[Gap]:
+    return [gap for ours, theirs in pairs if (gap := gap_between(ours, theirs, scale)) is not None]
+
+
+def _by_name(ours: list[Dumped], theirs: list[Dumped]) -> Tensors:
+    named = {plain_name(tensor.name): tensor for tensor in theirs}
+    return [(tensor, named[name]) for tensor in ours if (name := plain_name(tensor.name)) in named]
+
+
+def _by_place(ours: list[Dumped], theirs: list[Dumped]) -> Tensors:
+    """An argument may be given by keyword in one dump, or stand elsewhere in the other framework."""
+    names, sizes = ([sorted(getattr(t, trait) for t in side) for side in (ours, theirs)] for trait in ("name", "size"))
+    if names[0] == names[1] or len(ours) != len(theirs):
+        return [(a, b) for a, b in _by_name(ours, theirs) if names[0] == names[1] or a.size == b.size]
+    if sizes[0] == sizes[1]:
+        ours, theirs = (sorted(side, key=lambda tensor: -tensor.size) for side in (ours, theirs))
+    return list(zip(ours, theirs, strict=True))
+
+
+def _by_values(ours: list[Dumped], theirs: list[Dumped], scale: float) -> Tensors:
+    """Two frameworks return a call's gradients in different orders, and not for the same inputs."""
+    candidates = [
+        (abs((a.norm or 0.0) - (b.norm or 0.0) / scale), i, j)
+        for (i, a), (j, b) in itertools.product(enumerate(ours), enumerate(theirs))
+        if a.size == b.size
+    ]
+    chosen: dict[int, int] = {}
+    for _, i, j in sorted(candidates):
+        if i not in chosen and j not in chosen.values():
+            chosen[i] = j
+    return [(ours[i], theirs[j]) for i, j in chosen.items()]
 
 
 def _loss_scale(pairs: list[tuple[DumpedCall, DumpedCall]]) -> float:

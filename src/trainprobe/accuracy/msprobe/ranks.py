@@ -16,6 +16,7 @@ from trainprobe.accuracy.msprobe.blame import Suspect
 from trainprobe.accuracy.msprobe.gaps import Gap
 from trainprobe.accuracy.msprobe.judge import StepJudge
 from trainprobe.accuracy.msprobe.pairing import Pair, pair_calls
+from trainprobe.accuracy.operators import Family, family
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.table import COLUMNS, Row
 from trainprobe.findings import Finding
@@ -45,6 +46,9 @@ def compare_rank(
         if result.origin is not None and not wants_rows:
             break
         bench, target = map(read_dump, paths)
+        for call in bench.calls + target.calls:
+            if call.is_module and family(call.op) is Family.OTHER:  # most are the user's own classes
+                call.op = call.op.rpartition(".")[2]
         pairs, last_lone, scale = pair_calls(bench, target, mapping)
         judge = StepJudge(pairs, step, tolerance)
         suspect = None if result.origin else judge.first_suspect()
@@ -53,7 +57,7 @@ def compare_rank(
             _remark(result, pairs, judge, scale, step, rank)
         if suspect is not None:
             result.origin, result.message = _origin(suspect, pairs[suspect.index], step, rank), suspect.message
-            result.origin.evidence["is_first_step"] = step == files[0][0]
+            result.origin.evidence |= {"is_first_step": step == files[0][0], "level": target.level}
         if wants_rows:
             result.rows += ([rank, step, *row[2:]] for row in _rows(pairs, last_lone, judge, suspect))
     return result
