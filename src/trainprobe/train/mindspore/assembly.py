@@ -57,7 +57,7 @@ def build_decoder(
             gatherer.apply(_cell(decoder, path), own, frees=frees)
     for path in recomputed:
         _cell(decoder, path).recompute()
-    return decoder, shards
+    return decoder.set_train(), shards
 
 
 def _cell(decoder: Decoder, path: str) -> nn.Cell:

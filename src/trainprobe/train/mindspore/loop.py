@@ -10,7 +10,7 @@ from mindspore import Tensor, mint, ops
 
 from trainprobe.train.data.batches import Batch
 from trainprobe.train.loop import run_steps
-from trainprobe.train.mindspore.assembly import build_decoder
+from trainprobe.train.mindspore.assembly import WeightShard, build_decoder
 from trainprobe.train.mindspore.data_parallel import Gatherer
 from trainprobe.train.mindspore.experts import Balance
 from trainprobe.train.mindspore.layers import IGNORED
@@ -42,12 +42,11 @@ class _Learner:
         self._decoder, shards = build_decoder(config, world, plan.start.weights, self._gatherer)
         self._balances = [cell for _, cell in self._decoder.cells_and_names() if isinstance(cell, Balance)]
 
-        decays = {shard.name: float(options.decay_of(shard.name, shard.parameter.ndim)) for shard in shards}
-        self._shards = sorted(shards, key=lambda shard: decays[shard.name])  # the optimizer's order
-        groups = [
-            {"params": [shard.parameter for shard in shards if decays[shard.name] == decay], "weight_decay": decay}
-            for decay in sorted(set(decays.values()))
-        ]
+        by_decay: dict[float, list[WeightShard]] = {}
+        for shard in shards:
+            by_decay.setdefault(float(options.decay_of(shard.name, shard.parameter.ndim)), []).append(shard)
+        self._shards = [shard for alike in by_decay.values() for shard in alike]  # in the optimizer's order
+        groups = [{"params": [s.parameter for s in alike], "weight_decay": decay} for decay, alike in by_decay.items()]
         self._optimizer = AdamW(groups, options.betas, options.eps)
         if resumed := plan.start.resumed:
             self._optimizer.steps = plan.start.step
