@@ -27,6 +27,7 @@ class Job:
     fused: bool = False  # one QKV matrix, in groups by head
     marked: bool = True  # with Megatron's attributes on its parameters
     main_grad: bool = False
+    skips_bias: bool = False  # the MLP adds its second layer's
     strided: bool = False  # as DistributedSampler deals the samples
     dtype: torch.dtype = torch.float32
     max_norm: float = 0.5
@@ -129,7 +130,7 @@ class RowParallel(nn.Module):
             x = ranks.cross(x, ranks.scatter_sum, ranks.gather)
         elif not job.has("no all-reduce", self.path):
             x = ranks.cross(x, ranks.average if job.has("mean for sum", self.path) else ranks.add_up, ranks.keep)
-        return x + bias
+        return (x, bias) if job.skips_bias and self.path.endswith("fc2") else x + bias
 
 
 class VocabularyParallel(nn.Module):
@@ -190,7 +191,8 @@ class MLP(nn.Module):
         self.fc2 = RowParallel(ranks, f"{path}.fc2", drawn(f"{path}.fc2", WIDTH, INNER))
 
     def forward(self, x):
-        return self.fc2(self.act(self.fc1(x)))
+        x = self.fc2(self.act(self.fc1(x)))
+        return x[0] + x[1] if isinstance(x, tuple) else x
 
 
 class Layer(nn.Module):

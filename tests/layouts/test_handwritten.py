@@ -26,7 +26,7 @@ SINGLE = {
 HEALTHY = {
     "accumulated": (Job(micro_batches=4), "one"),
     "fused alone": (Job(fused=True), "one"),
-    "tp": (Job(tp=2), "one"),
+    "tp": (Job(tp=2, skips_bias=True), "one"),
     "sp": (Job(tp=2, sequence_parallel=True), "one"),
     "unmarked": (Job(tp=2, marked=False), "one"),
     "hinted": (Job(tp=2, marked=False), "one"),

@@ -44,6 +44,11 @@ def _slots(ours: Calls, b: int, theirs: Calls, t: int, side: Side) -> list[_Slot
     return [_Slot(side, (b, t), (first[0], second[0]), (first[1], second[1])) for first, second in pairs]
 
 
+def _returns_bias(model: Model, call: int) -> bool:
+    """Megatron's layers may leave it to their caller to add."""
+    return any(model.step.tensors.name[tensor] for tensor in model.step.calls.outputs[call])
+
+
 def _gradients(model: Model, call: int, name: str, side: Side) -> Sequence[int]:
     calls, row = model.step.calls, model.backward.get(call)
     if row is None:
@@ -132,7 +137,10 @@ class Activations:
                 b = calls[seen[path] - 1]
                 # A stage of a pipeline has the model's name, but takes or returns something else.
                 for side, end in zip((Side.INPUT, Side.OUTPUT), reference.ends.get(b, (path, path)), strict=True):
-                    if end in present or not self._is_stage:
+                    is_unfinished = side is Side.OUTPUT and _returns_bias(reference, b) != _returns_bias(
+                        self._own, call
+                    )
+                    if (end in present or not self._is_stage) and not is_unfinished:
                         yield from _slots(reference.step.calls, b, theirs, call, side)
 
     def _read_pass(self, inside: list[int], paths: list[str], micro_step: int) -> tuple[object, float | None]:
