@@ -11,7 +11,7 @@ import tempfile
 ROOT = pathlib.Path(__file__).parent.parent
 # Both tools run in msprobe's environment, so that MindSpore and NumPy are the same for both.
 PYTHON = ROOT / "build/msprobe-mindspore/bin/python"
-ROUNDS = {"gpt2": 5, "medium": 15, "tiny": 25}
+ROUNDS = {"gpt2": 3, "medium": 7, "tiny": 7}
 
 
 def workload(model: str, tool: str, folder: pathlib.Path) -> dict[str, list[float]]:

@@ -14,6 +14,7 @@ from mindspore.ops import tanh
 import trainprobe
 from tests import runs
 from tests.runs import calls, codes, marker, place, steps, tensors
+from trainprobe.collect.mindspore import interceptors
 from trainprobe.collect.mindspore.ledger import Ledger
 from trainprobe.store.folder import Folder
 from trainprobe.store.step import Step
@@ -308,6 +309,14 @@ def test_a_failure_inside_the_recorder_leaves_the_job_alone(
     monkeypatch.setattr(Ledger, "_fingerprint", lambda *args: real(*args) if next(budget, None) is not None else 1 / 0)
     record(fit, network())
     assert capsys.readouterr().err.count("recording stopped at step 0") == 1
+    assert record.result == fit(network())
+
+
+@pytest.mark.parametrize("broken", ["is_wrapper", "tensors_in"])
+def test_a_failure_inside_a_hook_leaves_the_job_alone(broken, record, monkeypatch, capsys, recorder_may_fail):
+    monkeypatch.setattr(interceptors, broken, lambda *args: 1 / 0)
+    record(fit, network())
+    assert capsys.readouterr().err.count("recording stopped") == 1
     assert record.result == fit(network())
 
 

@@ -25,6 +25,10 @@ def swap_rows(x):
     return ops.gather(x, Tensor([1, 0, *range(2, x.shape[0])]), 0)
 
 
+def enlarged(x):
+    return x * 1.001
+
+
 def one_nan(x):
     return x * Tensor(np.where(np.arange(x.size).reshape(x.shape) == 5, np.nan, 1), ms.float32)
 
@@ -110,7 +114,7 @@ FAULTS = {
     ),
     "weight": (lambda m: nudge(m.layers[1].norm1.gamma), ("weight", "layers.1.norm1", "weight-differs")),
     "inexact-gradient": (
-        lambda m: kernel(m.layers[0].ffn.down, "matmul", ops.InsertGradientOf(lambda gradient: gradient * 1.001)),
+        lambda m: kernel(m.layers[0].ffn.down, "matmul", ops.InsertGradientOf(enlarged)),
         ("backward", "layers.0.ffn.down", "wrong-result"),
     ),
     "gradient-in-swapped-rows": (

@@ -156,6 +156,7 @@ def compared(record, port, trap=None, attention="eager"):
     return trainprobe.compare(record(fit_original, original), record(fit_port, model))
 
 
+@pytest.mark.acceptance
 @pytest.mark.parametrize(("port", "attention"), [(Llama, "eager"), (Llama, "sdpa"), (Gpt, "sdpa")])
 def test_a_port_of_another_build_matches(port, attention, record):
     comparison = compared(record, port, attention=attention)

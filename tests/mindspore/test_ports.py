@@ -17,6 +17,10 @@ MODELS = {
 }
 
 
+def quick(names, *always):
+    return [name if name in always else pytest.param(name, marks=pytest.mark.acceptance) for name in names]
+
+
 def weights_of(model):
     return [parameter.detach().numpy().copy() for parameter in model.parameters()]
 
@@ -60,14 +64,14 @@ TRAPS = {
 @pytest.mark.parametrize("trap", TRAPS)
 def test_a_trap_is_found_in_the_ports_module(trap, benchmarks, record):
     name, phase, module, words = TRAPS[trap]
-    comparison = trainprobe.compare(benchmarks / name, record(ports.fit, port_of(name, trap), MODELS[name][2], steps=0))
+    comparison = trainprobe.compare(benchmarks / name, record(ports.fit, port_of(name, trap), MODELS[name][2], None, 1))
     assert place(comparison, "phase", "step", "module") == (phase, 0, module), comparison.findings[0]
     assert words in comparison.findings[0].message
 
 
 def test_a_port_left_in_eval_mode_is_found(benchmarks, record):
     """A cell starts in eval mode, and a module in train mode."""
-    port = record(ports.fit, port_of("convnet").set_train(False), originals.images, steps=0)
+    port = record(ports.fit, port_of("convnet").set_train(False), originals.images, None, 1)
     comparison = trainprobe.compare(benchmarks / "convnet", port)
     assert (place(comparison, "module"), comparison.findings[0].code) == (("stem.1",), "mode-differs")
 
@@ -75,7 +79,7 @@ def test_a_port_left_in_eval_mode_is_found(benchmarks, record):
 def test_a_weight_that_was_not_loaded_is_found(benchmarks, record):
     model = port_of("transformer")
     model.layers[1].attention.key.weight.set_data(ports.seeded(nn.Dense, 32, 32).weight)
-    comparison = trainprobe.compare(benchmarks / "transformer", record(ports.fit, model, originals.tokens, steps=0))
+    comparison = trainprobe.compare(benchmarks / "transformer", record(ports.fit, model, originals.tokens, None, 1))
     assert place(comparison, "phase", "module") == ("weight", "layers.1.attention.key")
 
 
@@ -107,13 +111,13 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", quick(OPTIMIZERS, "adam", "decay-in-the-gradient"))
 def test_optimizers_are_judged_by_their_updates(name, record):
     theirs, ours, module = OPTIMIZERS[name]
     original, port = originals.build(originals.Transformer), port_of("transformer")
     comparison = trainprobe.compare(
-        record(originals.fit, original, originals.tokens, theirs(original.parameters())),
-        record(ports.fit, port, originals.tokens, ours(port)),
+        record(originals.fit, original, originals.tokens, theirs(original.parameters()), 2),
+        record(ports.fit, port, originals.tokens, ours(port), 2),
     )
     if module is None:
         assert comparison.verdict == "match", comparison.findings
@@ -121,6 +125,7 @@ def test_optimizers_are_judged_by_their_updates(name, record):
         assert place(comparison, "phase", "step", "module") == ("optimizer", 0, module)
 
 
+@pytest.mark.acceptance
 @pytest.mark.parametrize(
     ("fused", "level", "options"),
     [(True, "api", {}), (False, "module", {}), (False, "api", {"clip": 0.1}), (False, "api", {"parts": 2})],

@@ -134,7 +134,7 @@ def _pair_weights(ours: _Model, theirs: _Model, stated: Names) -> Names:
     shared = {*ours.marks.values()} & {*theirs.marks.values()}
 
     def may_pair(bench_name: str, name: str) -> bool:
-        """Not if the values of either, or of the weights beside a constant one, are found elsewhere in the other run."""
+        """Not if the values of either, or of the weights beside a constant one, lie elsewhere in the other run."""
         left, right = ours.surroundings(bench_name), theirs.surroundings(name)
         is_elsewhere = left.isdisjoint(right) and not shared.isdisjoint(left | right)
         return ours.outline(bench_name) == theirs.outline(name) and not is_elsewhere

@@ -49,6 +49,8 @@ class PairedCalls:
         gaps = [(link, gap) for link in links if (gap := pair.distance(link)) is not None]
         differs = any(gap.absolute or gap.mismatch for _, gap in gaps)
         explained = self._explain(t, differences, gaps) if differs else {}
+        if not differs and gaps and calls.kind[t] in _SUMS and t in self._rewritten:
+            self._regions.predict(pair.bench.reads(target.partner[t]), target.reads(t))  # what led here is right
         if pair.observe is not None:
             for link, gap in gaps:
                 pair.observe(t, link, gap, explained.get(link.bench, 0.0))

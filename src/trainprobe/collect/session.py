@@ -89,7 +89,7 @@ class BaseSession(abc.ABC, Generic[R]):
         try:
             return method(*args)
         except Exception as error:
-            self._fail(error)
+            self.fail(error)
             return None
 
     def start(self) -> None:
@@ -206,7 +206,7 @@ class BaseSession(abc.ABC, Generic[R]):
         self.configuration.close()
         self._refresh_hooks()
 
-    def _fail(self, error: Exception) -> None:
+    def fail(self, error: Exception) -> None:
         if self._finished:
             return
         self._finished = True

@@ -45,16 +45,20 @@ class BackwardCalls:
         tape.gradients.end_graph()
 
     def unseen(self, forward: int, pairs: list[tuple[Parameter, Tensor]]) -> None:
-        """The whole backward pass as one call, where only its results can be seen."""
+        """Where only the results of the backward pass can be seen: a call for each cell's weights, the last first."""
         tape, call = self._tape, self._tape.calls[forward]
-        place = call.module, -1, call.micro_step, call.file, call.line
-        row = CallRow(Kind.OPAQUE, Phase.BACKWARD, call.op, *place, forward=forward)
-        row.inputs, row.input_names = [tape.ledger.add_values(np.ones((), np.float32), Role.INPUT, "float32")], ["grad"]
-        index = tape.append(row)
-        for weight, gradient in pairs:
-            (number,) = tape.resolve([("", weight)])
-            row.outputs.append(tape.gradients.read(gradient, index, []))
-            row.output_names.append(tape.ledger.rows[number].name)
+        seed = tape.ledger.add_values(np.ones((), np.float32), Role.INPUT, "float32")
+        numbers = tape.resolve([("", weight) for weight, _ in pairs])
+        rows: dict[str, int] = {}
+        for number, (_, gradient) in sorted(zip(numbers, pairs, strict=True), key=lambda found: -found[0]):
+            name = tape.ledger.rows[number].name
+            if (owner := owner_of(name)) not in rows:
+                place = owner, -1, call.micro_step, call.file, call.line
+                row = CallRow(Kind.OPAQUE, Phase.BACKWARD, call.op, *place, forward=forward)
+                row.inputs, row.input_names, rows[owner] = [seed], ["grad"], tape.append(row)
+            row = tape.calls[rows[owner]]
+            row.outputs.append(tape.gradients.read(gradient, rows[owner], []))
+            row.output_names.append(name)
             tape.gradients.parts[number] = [(row.outputs[-1], gradient)]
 
     def record_gradients(self, pairs: list[tuple[Parameter, Tensor]], site: Site) -> None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mindspore import Parameter, Tensor
 
 from trainprobe.collect.arguments import Named, to_json
-from trainprobe.collect.mindspore.releases import HAS_NODES
+from trainprobe.collect.mindspore.releases import HAS_NODES, has_id, node_key
 from trainprobe.collect.mindspore.values import to_numpy
 from trainprobe.store.schema import CallRow, Kind, Phase, Role
 
@@ -48,8 +49,9 @@ class Gradients:
     def __init__(self, tape: Tape, later: Callable[..., None]) -> None:
         self._tape = tape
         self._later = later
-        self._claims: dict[int, _Claim] = {}
+        self._claims: dict[Hashable, _Claim] = {}
         self._weights: dict[int, tuple[Parameter, int]] = {}
+        self._by_number: dict[int, Parameter] = {}
         self._unclaimed: list[tuple[Parameter, int]] = []
         # By forward tensor: the gradients on their way to it, which are held so that they can be known again.
         self.parts: dict[int, list[tuple[int, Tensor]]] = {}
@@ -67,15 +69,16 @@ class Gradients:
     def note_weight(self, weight: Tensor, number: int) -> None:
         if isinstance(weight, Parameter):
             self._weights[id(weight)] = weight, number
+            self._by_number[number] = weight
             self._unclaimed.append((weight, number))
 
     def _claim_of(self, node: Any) -> _Claim | None:
-        key = node._unique_id()
-        if key not in self._claims and self._unclaimed and node.is_leaf():
+        key = node_key(node)
+        if key not in self._claims and self._unclaimed and has_id(node) and node.is_leaf():
             weights, self._unclaimed = self._unclaimed, []
             for weight, number in weights:
                 if (own := node_of(weight)) is not None:
-                    self._claims[own._unique_id()] = _Claim(own, None, {0: number})
+                    self._claims[node_key(own)] = _Claim(own, None, {0: number})
                 elif weight.requires_grad:  # this graph has yet to use it
                     self._unclaimed.append((weight, number))
         return self._claims.get(key)
@@ -90,7 +93,7 @@ class Gradients:
             claim = self._claim_of(found)
             if claim is not None and not self._is_batch(claim):
                 return True
-            if (key := found._unique_id()) not in seen:
+            if (key := node_key(found)) not in seen:
                 seen.add(key)
                 nodes += [child for child, _ in found.next_functions if child is not None]
         return False
@@ -107,7 +110,7 @@ class Gradients:
             if node is None or node.is_leaf():
                 continue
             backward = backward or _Backward(forward, self._tape.scopes[-1].keeps_tensors)
-            key, slot = node._unique_id(), tensor._output_index
+            key, slot = node_key(node), tensor._output_index
             if (claim := self._claims.get(key)) is None:
                 claim = self._claims[key] = _Claim(node, backward)
                 fresh.append(node)
@@ -119,16 +122,16 @@ class Gradients:
             self._claim_interior(backward, fresh, inputs)
 
     def _claim_interior(self, backward: _Backward, nodes: list[Any], inputs: Named) -> None:
-        call = self._tape.calls[backward.forward]
+        call, met = self._tape.calls[backward.forward], collections.Counter[Hashable]()
         for node in nodes:  # grows as we go
             exits = []
             for slot, (child, output) in enumerate(node.next_functions):
                 if child is None:
                     continue
-                claim = self._claim_of(child) or self._claim_source(child, output, call, inputs)
+                claim = self._claim_of(child) or self._claim_source(child, output, call, inputs, met)
                 if claim is None:
                     if len(nodes) < _MAX_NODES and not child.is_leaf():
-                        self._claims[child._unique_id()] = _Claim(child, backward)
+                        self._claims[node_key(child)] = _Claim(child, backward)
                         nodes.append(child)
                 elif output in claim.tensors:
                     exits.append((slot, claim.tensors[output]))
@@ -138,15 +141,22 @@ class Gradients:
         if call.kind == Kind.OPAQUE:  # the nodes are all that tells what unseen code did
             backward.nodes = to_json({"nodes": sorted({node.name().replace("LU", "lu") for node in nodes})})
 
-    def _claim_source(self, node: Any, slot: int, call: CallRow, inputs: Named) -> _Claim | None:
+    def _claim_source(
+        self, node: Any, slot: int, call: CallRow, inputs: Named, met: collections.Counter[Hashable]
+    ) -> _Claim | None:
         """The node of a batch: no recorded call made it."""
-        key, rows = node._unique_id(), self._tape.ledger.rows
+        key, rows = node_key(node), self._tape.ledger.rows
         candidates = [(t, n) for (_, t), n in zip(inputs, call.inputs, strict=False) if rows[n].call < 0]
-        for tensor, number in candidates:
-            if (own := node_of(tensor)) is not None and own._unique_id() == key:
-                self._claims[key] = _Claim(node, None, {slot: number})
-                return self._claims[key]
-        return None
+        if node.is_leaf() and not has_id(node):  # told by its name and its turn among the call's inputs
+            candidates += [(self._by_number[n], n) for n in call.inputs if n in self._by_number]
+        found = [*dict.fromkeys(n for t, n in candidates if (own := node_of(t)) is not None and node_key(own) == key)]
+        if not found:
+            return None
+        claim = _Claim(node, None, {slot: found[met[key] % len(found)]})
+        met[key] += 1
+        if has_id(node) or not node.is_leaf():
+            self._claims[key] = claim
+        return claim
 
     def _input_name(self, call: CallRow, number: int) -> str:
         if number in call.inputs:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from trainprobe.collect.mindspore.session import Session
 
 EVALUATION_PASSES = 4  # scripts evaluate on hundreds of batches between two optimizer steps
+_RAISED = object()
 Run = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -89,13 +90,28 @@ class Interceptors:
             self._patches.set(Function, "apply", classmethod(self._hooked(self._function, apply.__func__)))
 
     def _hooked(self, hook: Callable[[Run, Args, Kwargs], Any], original: Run) -> Run:
+        """An error of the hook's own ends the recording, and the job's call goes ahead."""
+
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if self.muted or self.thread not in (None, threading.get_ident()) or jit_context():
                 return original(*args, **kwargs)
             if (recorder := self._session.recorder) is not None and recorder.is_working:
                 return original(*args, **kwargs)
-            return hook(original, args, kwargs)
+            outcome: list[Any] = []
+
+            def run(*args: Any, **kwargs: Any) -> Any:
+                outcome.append(_RAISED)
+                outcome[0] = original(*args, **kwargs)
+                return outcome[0]
+
+            try:
+                return hook(run, args, kwargs)
+            except Exception as error:
+                if (outcome and outcome[0] is _RAISED) or (recorder is not None and error is recorder.jobs_error):
+                    raise
+                self._session.fail(error)
+            return outcome[0] if outcome else original(*args, **kwargs)
 
         return wrapper
 
@@ -144,7 +160,7 @@ class Interceptors:
         finally:
             self.muted -= 1
             self._active = None
-        results = tensors_in(result)
+        results = session.safely(tensors_in, result) or []
         if pending.written or (operator.escapes and "numpy" in operator.name):  # an array shares the memory
             recorder.now(recorder.finish_call, pending, results)
         elif results or operator.escapes:

@@ -95,6 +95,8 @@ class Names:
         self._paths: dict[int, str] = {}
         self._weights: dict[int, tuple[Role, str, weakref.ref[Tensor]]] = {}
         self._searches = 0
+        # A parameter of no cell, such as an accumulator, is looked for only once.
+        self._searched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def refresh(self) -> None:
         """At each step, since the job may have replaced cells and parameters."""
@@ -118,7 +120,8 @@ class Names:
 
     def weight(self, tensor: Tensor) -> tuple[Role, str] | None:
         is_parameter = isinstance(tensor, Parameter)
-        if is_parameter and id(tensor) not in self._weights:
+        if is_parameter and id(tensor) not in self._weights and self._searched.get(id(tensor)) is not tensor:
+            self._searched[id(tensor)] = tensor
             self._find_root(tensor)
         known = self._weights.get(id(tensor))
         if known is not None and known[2]() is tensor:  # a cell may have replaced a tensor that it caches

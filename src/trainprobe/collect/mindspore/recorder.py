@@ -69,6 +69,7 @@ class Recorder:
         self._limit = _QUEUE_LENGTHS[0]
         self.is_open = True
         self.is_cut_short = False
+        self.jobs_error: Exception | None = None
         self.is_working = False  # its own calls of MindSpore are not the job's
         self.level = level
         self.micro_step = 0
@@ -93,6 +94,7 @@ class Recorder:
             self._catch_up()
             return method(*args, **kwargs) if self.is_open else None
         except _JobsOwnError as error:
+            self.jobs_error = error.args[0]
             raise error.args[0] from None
         except Exception as error:
             self.abandon()

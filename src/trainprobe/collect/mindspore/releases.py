@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Hashable
 from typing import Any
 
 from mindspore import Tensor
@@ -19,3 +20,15 @@ BytecodeCapture = getattr(
 )
 Function = getattr(_first_loaded("common._grad_function"), "_Function", None)
 HAS_NODES = hasattr(Tensor, "_grad_node")  # early releases keep the autograd graph to themselves
+
+
+def has_id(node: Any) -> bool:
+    """Without one, a weight's node has only a name, which other weights' may have too."""
+    return hasattr(node, "_unique_id")
+
+
+def node_key(node: Any) -> Hashable:
+    """Each look at an autograd node gives another Python object."""
+    if has_id(node):
+        return node._unique_id()
+    return node.name() if node.is_leaf() else node._sequence_nr()

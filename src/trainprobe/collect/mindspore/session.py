@@ -110,7 +110,7 @@ class Session(BaseSession[Recorder]):
 
     def _new_recorder(self, folder: Folder) -> Recorder:
         self._names.refresh()
-        return Recorder(folder, self._level, self._settings, self._names, self._carried, self._fail)
+        return Recorder(folder, self._level, self._settings, self._names, self._carried, self.fail)
 
     def _set_micro_step(self, recorder: Recorder, micro_step: int) -> None:
         recorder.micro_step = micro_step

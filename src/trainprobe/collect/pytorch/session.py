@@ -75,7 +75,7 @@ class Session(BaseSession[Recorder]):
     def _new_recorder(self, folder: Folder) -> Recorder:
         self._names.refresh()
         self.interceptors.new_step()
-        return Recorder(folder, self._level, self._settings, self._names, self._carried, self._fail)
+        return Recorder(folder, self._level, self._settings, self._names, self._carried, self.fail)
 
     def _set_micro_step(self, recorder: Recorder, micro_step: int) -> None:
         recorder.tape.micro_step = micro_step
