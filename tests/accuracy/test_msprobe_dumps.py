@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import subprocess
 import zlib
@@ -83,6 +84,13 @@ def test_extra_calls_and_rounding_are_no_fault_and_hide_none(mode, tmp_path):
 def test_swapped_rows_need_more_than_statistics(mode, tmp_path):
     result = compare(write(tmp_path / "a", mode), write(tmp_path / "b", mode, lambda x: x[::-1].copy()))
     assert place(result) == (("layers.2", "mindspore.mint.add", 12) if mode == "statistics" else THIRD)
+
+
+def test_checksums_alone(tmp_path):
+    paths = [write(tmp_path / name, "md5", spoil) for name, spoil in {"a": None, "b": None, "c": np.negative}.items()]
+    for file in tmp_path.glob("*/*/*/dump.json"):
+        file.write_text(re.sub(r'("(Max|Min|Mean|Norm)": )[^,]+', r"\1null", file.read_text()))
+    assert (compare(*paths[:2])["verdict"], place(compare(*paths[::2]))) == ("match", THIRD)
 
 
 def test_ranks_paths_and_the_report(tmp_path):

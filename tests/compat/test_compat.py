@@ -8,7 +8,7 @@ import sys
 import pytest
 import yaml
 
-from tests.launch.jobs import marked_line
+from tests.launch.jobs import free_port, marked_line
 from tests.runs import ROOT
 from tests.train.configs import tiny, write_corpus
 from trainprobe import TrainprobeError
@@ -27,7 +27,7 @@ CONFIG = {
 
 
 def python(*words, code=0, cwd=None):
-    environment = os.environ | {"PYTHONPATH": str(SOURCES)}
+    environment = os.environ | {"PYTHONPATH": str(SOURCES), "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run([sys.executable, *map(str, words)], env=environment, cwd=cwd, capture_output=True, text=True)
     assert done.returncode == code and "recording stopped" not in done.stderr, done.stdout + done.stderr
     return done
@@ -66,6 +66,32 @@ def test_a_mindspore_script(tmp_path):
         python(script, config, name)
     result = msprobe_compare(tmp_path, "bench", "weight")
     assert (result["origin"]["module"], result["compared"]["steps"]) == ("blocks.1.up", [0, 1])
+
+
+@pytest.mark.acceptance
+def test_a_script_under_torchrun(tmp_path):
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
+    for name in ("bench", "extra"):
+        python(*torchrun, ROOT / "tests/jobs/dumped.py", configure(tmp_path, [name]), name)
+    assert (tmp_path / "bench/step0/rank1/dump.json").exists()
+    origin = msprobe_compare(tmp_path, "bench", "extra", "step0")["origin"]
+    assert (origin["rank"], origin["module"]) == (1, "blocks.1")
+
+
+_MODEL_TRAIN = """
+import mindspore as ms, numpy as np
+from msprobe.mindspore import MsprobeStep, PrecisionDebugger
+debugger, net = PrecisionDebugger(dump_path="dump", step=[1, 2]), ms.nn.Dense(2, 2)
+data = ms.dataset.NumpySlicesDataset((np.ones((4, 3, 2), "f"), np.zeros((4, 3, 2), "f")), shuffle=False)
+model = ms.Model(net, ms.nn.MSELoss(), ms.nn.SGD(net.trainable_params()))
+model.train(1, data, callbacks=[MsprobeStep(debugger)])
+"""
+
+
+@pytest.mark.acceptance
+def test_the_callback_for_model_train(tmp_path):
+    python("-c", _MODEL_TRAIN, cwd=tmp_path)
+    assert list(open_run(tmp_path / "dump/trainprobe").workers[0].steps) == [1, 2]
 
 
 _COUNTING = """

@@ -160,6 +160,7 @@ def test_a_wrong_start_is_refused(variables, framework, refused, config, monkeyp
         Trainer(config, overrides={"framework": framework}).train()
 
 
+@pytest.mark.acceptance
 @pytest.mark.parametrize(
     ("setting", "refused"),
     [("model.compute_dtype=bfloat16", "CPU kernels lack"), ("context.device_target=Ascend", "runs on CPU")],
