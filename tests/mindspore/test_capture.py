@@ -170,8 +170,8 @@ def with_dropout(model):
     return fit(model)
 
 
-def bytecode(model):
-    model.middle = ms.jit(capture_mode="bytecode")(squashed)
+def captured(model, mode):
+    model.middle = ms.jit(capture_mode=mode)(squashed)
     return fit(model)
 
 
@@ -200,7 +200,8 @@ JOBS = {
     "model-train": fit_model,
     "loss-scale": with_loss_scale,
     "jit-step": lambda model: fit(model, wrap=ms.jit),
-    "bytecode": bytecode,
+    "bytecode": lambda model: captured(model, "bytecode"),
+    "trace": lambda model: captured(model, "trace"),
     "graph-mode": in_graph_mode(fit),
     "graph-mode-model-train": in_graph_mode(fit_model),
 }
@@ -241,6 +242,16 @@ def test_a_graph_is_judged_at_its_borders(record):
     # Its gradients show only in what they do to the weights.
     comparison = trainprobe.compare(bench, record(job, network(doubled_gradient)))
     assert place(comparison, "phase", "module") == ("optimizer", "first")
+
+
+def test_a_compiled_gradient_function_names_the_cell_with_the_wrong_gradient(record):
+    bench, target = (record(JOBS["graph-mode"], network(middle)) for middle in (ops.relu, doubled_gradient))
+    assert place(trainprobe.compare(bench, target), "phase", "module") == ("backward", "first")
+
+
+def test_with_jit_turned_off_a_graph_is_seen_inside(record, monkeypatch):
+    monkeypatch.setenv("MS_JIT", "0")
+    assert calls(record(JOBS["jit-step"], network()), kind="api", phase="backward", module="first")
 
 
 def test_an_overflow_under_a_loss_scale_still_counts_as_a_step(record):

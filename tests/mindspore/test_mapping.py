@@ -120,3 +120,24 @@ def test_a_bad_file_gets_one_line(text, words, tmp_path):
     (path := tmp_path / "pairs.yaml").write_text(text)
     code, _, err = cli("compare", tmp_path, tmp_path, "--mapping", path)
     assert code == 2 and words in err and len(err.splitlines()) == 1
+
+
+class Deep(nn.Module):
+    """So many unlike calls in a row that the error which they might honestly make is boundless."""
+
+    def __init__(self, activation):
+        super().__init__()
+        torch.manual_seed(0)
+        self.weights, self.activation = nn.ParameterList(torch.randn(16, 16) for _ in range(12)), activation
+
+    def forward(self, x):
+        for weight in self.weights:
+            x = self.activation(x, weight)
+        return x
+
+
+def test_a_difference_that_cannot_be_judged_is_no_match(record):
+    bench = record(fit, Deep(lambda x, weight: torch.einsum("ij,jk->ik", x, weight / 4).tanh()), 1)
+    target = record(fit, Deep(lambda x, weight: torch.sigmoid(x @ (weight * 0.501)) * 2 - 1), 1)
+    comparison = trainprobe.compare(bench, target)
+    assert (comparison.verdict, codes(comparison)) == ("inconclusive", ["drifted"])

@@ -46,7 +46,11 @@ class Regions:
             origin = self.suspect([link.bench], [link.target], consumer)
             if origin is not None and (origin.is_fault or not faults_only):
                 pair.report(pair.with_evidence(origin, link, gap, explained))
-        elif final and self._is_blind(link, gap, explained):
+        elif (
+            final
+            and pair.target.calls.kind[consumer] in (Kind.MODULE, Kind.LOSS)
+            and self._is_blind(link, gap, explained)
+        ):
             place = pair.target.calls.module[consumer] or "the model"
             message = (
                 f"results differ by {gap.relative:.1e} in {place}, after too long a stretch of unlike code to judge"
