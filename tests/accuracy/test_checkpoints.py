@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tracemalloc
 import warnings
+import zipfile
 
 import numpy as np
 import pytest
@@ -312,3 +313,15 @@ def test_damage_is_never_a_crash(samples, number, kept, changes):
         assert "\n" not in str(error)
     finally:
         file.write_bytes(original)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"})" + b"\x85" * 400_000 + b"Ns", b"}K\x01" + b"2\x86" * 60 + b"}s", b"\x96" + (1 << 40).to_bytes(8, "little")],
+    ids=["deep key", "doubling key", "claimed length"],
+)
+def test_a_pickle_that_would_exhaust_the_reader_is_refused(tmp_path, body):
+    with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
+        archive.writestr("archive/data.pkl", b"\x80\x02" + body + b".")
+    code, _, errors = cli("compare", tmp_path / "model.pt", tmp_path / "model.pt")
+    assert code == 2 and errors.count("\n") == 1

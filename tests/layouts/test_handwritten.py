@@ -138,6 +138,12 @@ def test_a_lost_rank_is_no_match(runs, tmp_path):
     assert (comparison.verdict, codes(comparison, "warning")) == ("inconclusive", ["rank-missing"])
 
 
+def test_a_lost_rank_is_no_match_within_one_run(runs, tmp_path):
+    run = shutil.copytree(runs / "tp and dp", tmp_path / "run")
+    shutil.rmtree(run / "rank2")
+    assert (trainprobe.compare(run).verdict, codes(trainprobe.compare(run))) == ("inconclusive", ["rank-missing"])
+
+
 def test_the_command_shows_the_sign_and_writes_the_table(runs, tmp_path):
     code, output, screen = cli("compare", runs / "one", runs / name_of(BUGS[7][0]), "--json", "-o", tmp_path)
     assert (code, json.loads(output)["origin"]["module"]) == (1, NORM)

@@ -14,13 +14,13 @@ from tests.train.ranks import on_ranks
 from trainprobe.accuracy import pools
 
 HEALTHY = ["ddp", "zero", "fsdp1", "fsdp2"]
-FAULTY = ["sum", "never synchronised", "corrupt", "batch norm", "dropout", "kernel", "link", "sound"]
+FAULTY = ["sum", "never synchronised", "corrupt", "batch norm", "dropout", "kernel", "link", "sound", "frozen", "nan"]
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wrappers")
-    on_ranks(1, record_all, folder, ["one", "one with batch norm", "one with dropout"])
+    on_ranks(1, record_all, folder, ["one", "one with batch norm", "one with dropout", "one with nan"])
     on_ranks(2, record_all, folder, HEALTHY + FAULTY)
     return folder
 
@@ -57,6 +57,24 @@ def test_corruption_shows_within_one_run(runs):
     assert place(trainprobe.compare(runs / "kernel"), "module", "op", "rank") == ("1", "torch.nn.functional.gelu", 1)
     # Two ranks make no majority, but only one of them holds the sum of what went in.
     assert place(trainprobe.compare(runs / "link"), "op", "rank") == ("torch.distributed.all_reduce", 0)
+
+
+def test_a_frozen_weight_that_differs_on_one_rank(runs):
+    assert place(trainprobe.compare(runs / "frozen"), "phase", "module", "rank") == ("weight", "0", 1)
+
+
+def test_nan_in_both_layouts_is_no_match(runs):
+    comparison = trainprobe.compare(runs / "one with nan", runs / "nan")
+    assert comparison.verdict == "inconclusive" and "non-finite" in codes(comparison)
+
+
+@pytest.mark.parametrize("change", [{"complete": False}, {"update_skipped": True}])
+def test_steps_that_were_cut_short_or_skipped_are_no_match(runs, tmp_path, change):
+    copies = [shutil.copytree(runs / name, tmp_path / name) for name in ("one", "fsdp2")]
+    for marker in tmp_path.glob("*/rank*/step*/step.json"):
+        marker.write_text(json.dumps(json.loads(marker.read_text()) | change))
+    assert trainprobe.compare(*copies).verdict == "inconclusive"
+    assert trainprobe.compare(copies[1]).verdict == ("inconclusive" if "complete" in change else "match")
 
 
 def test_one_rank_cannot_be_checked_against_itself(runs):

@@ -1,6 +1,7 @@
 """A plain model under PyTorch's own wrappers, with its own sampler."""
 
 import contextlib
+import math
 
 import torch
 import torch.distributed as dist
@@ -38,6 +39,7 @@ def train(variant):
     drop = nn.Dropout(0.5 * ("dropout" in variant))
     inner = nn.Sequential(nn.Conv2d(3, 6, 3), norm, nn.ReLU(), nn.Flatten(), nn.Linear(216, 40), drop, nn.Linear(40, 5))
     data = TensorDataset(torch.randn(3 * BATCH, 3, 8, 8), torch.randint(5, (3 * BATCH,)))
+    inner[0].requires_grad_(variant != "frozen")
     model, criterion = wrap(inner, variant) if world > 1 else inner, nn.CrossEntropyLoss()
     if variant == "zero":
         from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -45,9 +47,12 @@ def train(variant):
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=1e-2)
     else:
         optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    if variant == "frozen" and rank == 1:
+        inner[0].weight.data[2] += 1e-3
     if variant == "corrupt" and rank == 1:
         inner[4].register_forward_hook(lambda module, inputs, output: output * 1.0001)
     for images, labels in DataLoader(data, BATCH // world, sampler=DistributedSampler(data, world, rank)):
+        images *= math.nan if "nan" in variant else 1
         with model.no_sync() if variant == "never synchronised" else contextlib.nullcontext():
             criterion(model(images), labels).backward()
         optimizer.step()

@@ -34,6 +34,7 @@ class Terms:
 
     tolerance: float
     reference_name: str
+    has_trained: bool = False
     history: WeightHistory = dataclasses.field(default_factory=WeightHistory)
 
 
@@ -52,19 +53,24 @@ class Judge:
 
     def origin(self) -> Origin | None:
         borders = self._reports.borders
-        gradients = []
+        gradients, has_all = [], self._reports.has_all_ranks and self._reports.is_complete
         for key in sorted(borders, key=lambda key: (key.side is not Side.WEIGHT, max(key.tensors), borders[key].order)):
             may_be_sum = key.side not in (Side.WEIGHT, Side.WEIGHT_GRADIENT)
-            measure = borders[key].measure(has_all_ranks=self._reports.has_all_ranks, may_be_sum=may_be_sum)
+            measure = borders[key].measure(has_all_ranks=has_all, may_be_sum=may_be_sum)
             if measure is None or (self._is_void and key.side not in (Side.WEIGHT, Side.INPUT, Side.OUTPUT)):
                 continue
             if key.side is Side.WEIGHT_GRADIENT:
                 gradients.append((key, measure))
             elif origin := (self._weight if key.side is Side.WEIGHT else self._activation)(key, measure):
                 return origin
-        if not gradients:  # so nothing can convict
-            return None if self._is_void else next(iter(self._suspects.values()), None)
+        if not gradients:  # so nothing can convict; an evaluation after training may be spread in any way
+            return None if self.is_partial or self._terms.has_trained else next(iter(self._suspects.values()), None)
+        self._terms.has_trained = True
         return self._gradients(gradients) or self._updates()
+
+    @property
+    def is_partial(self) -> bool:
+        return self._is_void or not (self._reports.is_complete and self._reference.step.complete)
 
     @property
     def _is_void(self) -> bool:

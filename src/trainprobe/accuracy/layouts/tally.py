@@ -37,6 +37,8 @@ class Tally:
         self._doubts: dict[str, Finding] = {}
         self._remarks: dict[str, Finding] = {}
         self._mapping = Mapping()
+        self._is_covered = False  # some step has been judged in full
+        self._shortfall = ""
 
     def _doubt(self, code: str, message: str, advice: str) -> None:
         self._doubts.setdefault(code, Finding("warning", code, message, advice))
@@ -57,10 +59,8 @@ class Tally:
         if is_alone and reports.has_all_ranks and reports.losses:
             step = reference.step
             own = [float(step.tensors.sketch[n, 0]) for call in reference.losses for n in step.calls.inputs[call][:1]]
-            losses = [math.fsum(own), math.fsum(reports.losses.values())]
-            self._losses.append(
-                {"step": number, "bench": losses[self._is_swapped], "target": losses[not self._is_swapped]}
-            )
+            sums = [math.fsum(own), math.fsum(reports.losses.values())]
+            self._losses.append({"step": number, "bench": sums[self._is_swapped], "target": sums[not self._is_swapped]})
         for finding in reports.precision.remarks((NAMES[self._is_swapped], NAMES[not self._is_swapped])):
             self._remark(finding)
         for note in sorted({*reports.notes, *reference.step.notes}):
@@ -78,7 +78,13 @@ class Tally:
             self._doubt(
                 "parted-earlier", message, "Record both runs from step 0, or from a checkpoint that they share."
             )
-        if self.origin is None:
+        tensors = reference.step.tensors
+        losses = [tensor for call in reference.losses for tensor in reference.step.calls.inputs[call][:1]]
+        if self.origin is None and any(tensors.nans[loss] or tensors.infs[loss] for loss in losses):
+            self._doubt(
+                "non-finite", f"the loss is not finite at step {number}", "Compare with a run that trains well."
+            )
+        elif self.origin is None:
             self._check_coverage(reference, reports, judge)
 
     def _check_coverage(self, reference: Reference, reports: Reports, judge: Judge) -> None:
@@ -86,24 +92,26 @@ class Tally:
         trains = any(weight.update >= 0 for weight in reference.weights.values())
         side = Side.WEIGHT_GRADIENT if trains else Side.WEIGHT
         wanted = {name for name, weight in reference.weights.items() if weight.update >= 0 or not trains}
-        missed = sorted(wanted - {gap.key.name for gap in judge.gaps if gap.key.side is side})
+        nans = reference.step.tensors.nans
+        missed = sorted(wanted - {g.key.name for g in judge.gaps if g.key.side is side and not nans[g.key.tensors[0]]})
         has_outputs = any(gap.key.side is Side.OUTPUT for gap in judge.gaps)
-        if reports.update_skipped or not reports.is_complete:
-            return
         total = max(len(wanted), len(wanted) - len(missed) + len(reports.unpaired_weights))
+        if judge.is_partial or (self._is_covered and not trains):
+            return
         if len(wanted) - len(missed) < _ENOUGH_COMPARED * total or not (trains or has_outputs):
             message = f"only {len(wanted) - len(missed)} of {total} weights could be compared between the layouts"
-            advice = "Record all ranks of the same model, and pair names that differ with --mapping."
-            self._doubt(
-                "nothing-comparable",
-                message if trains or has_outputs else "no module's output could be compared",
-                advice,
-            )
-        elif missed or reports.unpaired_weights:
+            self._shortfall = message if trains or has_outputs else "no module's output could be compared"
+            if self._is_covered:
+                self._doubt("nothing-comparable", message, "Check that both runs train the same weights in every step.")
+            return
+        self._is_covered = True
+        if missed or reports.unpaired_weights:
             names = [*missed, *reports.unpaired_weights]
             message = f"{len(names)} weights have no counterpart of their shape, such as {names[0]}"
             self._remark(
-                Finding("warning", "weight-unpaired", message, "Pair them with --mapping, if they only differ in name.")
+                Finding(
+                    "warning", "weights-unpaired", message, "Pair them with --mapping, if they only differ in name."
+                )
             )
         if not has_outputs:
             message = "no activation has a counterpart, so only weights, gradients and updates were compared"
@@ -137,6 +145,9 @@ class Tally:
 
     def conclude(self, bench: Run, target: Run, ranks: list[int]) -> Comparison:
         origin, counts = self.origin, self._counts
+        if not (origin or self._is_covered or self._doubts):
+            advice = "Record all ranks of the same model for a whole step, and pair names that differ with --mapping."
+            self._doubt("nothing-comparable", self._shortfall or "every step was skipped or left unfinished", advice)
         fault = origin if origin is not None and origin.is_fault else None
         findings = [origin.finding("error" if fault else "warning")] if origin else []
         kinds = {kind: counts[kind] for kind in ("activations", "weights", "gradients", "by_norms", "set_aside")}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import hashlib
+import math
 from collections.abc import Hashable, Iterator
 
 import numpy as np
@@ -47,6 +48,7 @@ class Claims:
     claims: list[Claim]
     # False where shards may be cut in a way that the run does not tell: a weight's name then proves no replica.
     knows_replicas: bool
+    is_complete: bool
 
 
 def read_claims(rank: int, world_size: int, folder: Folder) -> Claims:
@@ -56,9 +58,15 @@ def read_claims(rank: int, world_size: int, folder: Folder) -> Claims:
     inside = {_name(step, call) for call in collectives if calls.parent[call] >= 0} - {"send", "recv"}
     has_own_experts = any(name.startswith("all_to_all") for name in inside)
     knows = bool(step.shards) or not inside
-    stage = frozenset(_stage(step, c, rank, world_size) for c in collectives if _name(step, c) in ("send", "recv"))
-    claims = [*_weights(step, stage, has_own_experts), *_collectives(step, collectives), *_results(step)]
-    return Claims(rank, [claim for claim in claims if step.tensors.role[claim.tensor] is not Role.UNREAD], knows)
+    # Ring attention sends from inside a module, and a pipeline from outside.
+    sent = (call for call in collectives if _name(step, call) in ("send", "recv") and calls.parent[call] < 0)
+    stage = frozenset(_stage(step, call, rank, world_size) for call in sent)
+    claims = [*_weights(step, stage, world_size, has_own_experts), *_collectives(step, collectives), *_results(step)]
+    if not (inside or step.shards):  # otherwise a frozen weight may be a shard
+        claims += _frozen_weights(step, stage)
+    return Claims(
+        rank, [claim for claim in claims if step.tensors.role[claim.tensor] is not Role.UNREAD], knows, step.complete
+    )
 
 
 def _name(step: ShardedStep, call: int) -> str:
@@ -66,12 +74,12 @@ def _name(step: ShardedStep, call: int) -> str:
 
 
 def _stage(step: ShardedStep, call: int, rank: int, world_size: int) -> Hashable:
-    """A pipeline's stages may use the same names. A stage is known by whom it talks to."""
+    """A pipeline's stages may use the same names. A stage is known by its place among them."""
     values = parse_arguments(step.calls.args[call])
     peer = values.get("peer")
     if isinstance(peer, int) and peer != rank and group_size(str(values.get("group"))) == world_size:
         return rank // abs(peer - rank)  # the peer is not numbered within a pipeline, but is one stage away
-    return str(peer)
+    return str(values.get("member"))
 
 
 def _claim(step: ShardedStep, subject: Subject, key: Hashable, call: int, tensor: int) -> Claim:
@@ -83,16 +91,29 @@ def _claim(step: ShardedStep, subject: Subject, key: Hashable, call: int, tensor
     return Claim(subject, (subject, key, tensors.shape[tensor]), call, tensor, values, tolerance)
 
 
-def _weights(step: ShardedStep, stage: Hashable, has_own_experts: bool) -> Iterator[Claim]:
+def _weights(step: ShardedStep, stage: Hashable, world_size: int, has_own_experts: bool) -> Iterator[Claim]:
     for call in (call for call, kind in enumerate(step.calls.kind) if kind == Kind.UPDATE):
         weight, gradient = step.calls.inputs[call][:2]
         name, shard = step.tensors.name[weight], step.shards.get(call)
         is_unplaced = not (shard.whole or shard.is_partial) if shard else has_own_experts and "expert" in name
-        if name and not is_unplaced:
+        placement = step.placement(call)
+        # With replicas, a shard is about twice its even share or more.
+        is_alone = placement is not None and world_size * math.prod(placement.shape) < 1.2 * math.prod(placement.whole)
+        if name and not (is_unplaced or is_alone):
             key = name, stage, tuple(shard.start) if shard else ()
             yield _claim(step, Subject.WEIGHT, key, call, weight)
             if not (shard and shard.is_partial):
                 yield _claim(step, Subject.GRADIENT, key, call, gradient)
+
+
+def _frozen_weights(step: ShardedStep, stage: Hashable) -> Iterator[Claim]:
+    calls, tensors = step.calls, step.tensors
+    seen = {tensors.name[calls.inputs[call][0]] for call, kind in enumerate(calls.kind) if kind == Kind.UPDATE} | {""}
+    for call in range(calls.count):
+        for tensor in calls.inputs[call]:
+            if tensors.role[tensor] is Role.PARAMETER and tensors.name[tensor] not in seen:
+                seen.add(tensors.name[tensor])
+                yield _claim(step, Subject.WEIGHT, (tensors.name[tensor], stage, ()), call, tensor)
 
 
 def _collectives(step: ShardedStep, collectives: list[int]) -> Iterator[Claim]:

@@ -84,6 +84,7 @@ class _Votes:
         self.split: list[_Vote] = []
         self._tolerance, self._classes = tolerance, classes
         self._open: dict[Hashable, _Vote] = collections.defaultdict(_Vote)
+        self._results: dict[Hashable, _Vote] = collections.defaultdict(_Vote)
 
     def add(self, found: Claims) -> None:
         for claim in found.claims if not found.knows_replicas else ():
@@ -94,18 +95,20 @@ class _Votes:
             key = claim.key
             if claim.subject in (Subject.WEIGHT, Subject.GRADIENT) and not found.knows_replicas:
                 key = key, self._classes.get((found.rank, _weight_of(claim)), found.rank)
-            self._open[key].add(found.rank, claim, self._tolerance)
-        self.close(found.rank - _NEIGHBOURS)
+            votes = self._results if claim.subject is Subject.RESULT else self._open
+            votes[key].add(found.rank, claim, self._tolerance)
+        for key in [key for key, vote in self._results.items() if vote.last_rank < found.rank - _NEIGHBOURS]:
+            self._count(self._results.pop(key))
 
-    def close(self, before: float = math.inf) -> None:
-        for key, vote in list(self._open.items()):
-            subject = vote.variants[0].claim.subject
-            if before == math.inf or (subject is Subject.RESULT and vote.last_rank < before):
-                del self._open[key]
-                if len(vote.variants) > 1:
-                    self.split.append(vote)
-                elif vote.variants[0].count > 1:
-                    self.agreed[subject] += 1
+    def close(self) -> None:
+        for vote in (*self._open.values(), *self._results.values()):
+            self._count(vote)
+
+    def _count(self, vote: _Vote) -> None:
+        if len(vote.variants) > 1:
+            self.split.append(vote)
+        elif vote.variants[0].count > 1:
+            self.agreed[vote.variants[0].claim.subject] += 1
 
 
 def _weight_of(claim: Claim) -> Hashable:
@@ -119,13 +122,14 @@ def compare_replicas(run: Run, tolerance: float, open_pool: OpenPool) -> Compari
         raise TrainprobeError(f"{run.folder.path} has only one rank; name a second run, or record a job with several")
     agreed: collections.Counter[Subject] = collections.Counter()
     classes: dict[tuple[int, Hashable], bytes] = {}
-    steps, origin = [], None
+    steps, origin, finished = [], None, collections.Counter[int]()
     with open_pool(len(ranks)) as pool:
         for number in sorted({number for worker in run.workers.values() for number in worker.steps}):
             votes = _Votes(tolerance, classes)
             folders = ((rank, worker.steps.get(number)) for rank, worker in sorted(run.workers.items()))
             for claims in pool.map(read_claims, ((rank, run.world_size, at) for rank, at in folders if at)):
                 votes.add(claims)
+                finished[number] += claims.is_complete
             votes.close()
             agreed += votes.agreed
             steps.append(number)
@@ -136,15 +140,34 @@ def compare_replicas(run: Run, tolerance: float, open_pool: OpenPool) -> Compari
     if not (origin or agreed):
         message = "no two ranks hold a tensor that should be the same on both"
         findings.append(Finding("warning", "nothing-comparable", message, "Compare the run with another."))
+    doubts, remarks = _what_was_left_out(run, [number for number in steps if finished[number] < len(ranks)], steps)
+    findings += doubts + remarks
+    if agreed and not (origin or agreed[Subject.WEIGHT]):
+        findings.append(Finding("info", "unseen", "no weight has a known replica, so none was checked"))
     counts = {subject.name.lower() + "s": agreed[subject] for subject in Subject}
     coverage = [
         f"rank {format_spans(ranks)} against each other, in step {format_spans(steps)}",
         "equal on all that hold them: {weights:,} weights, {gradients:,} gradients, {collectives:,} results of "
         "collectives and {results:,} of repeated calls".format(**counts),
     ]
-    verdict: Verdict = "diverged" if origin else "match" if agreed else "inconclusive"
+    verdict: Verdict = "diverged" if origin else "match" if agreed and not doubts else "inconclusive"
     compared = {"ranks": ranks, "steps": steps, "tensors": agreed.total(), "replicas": counts}
     return Comparison(verdict, worst_first(findings), compared, [], [], origin, (run,), coverage)
+
+
+def _what_was_left_out(run: Run, unfinished: list[int], steps: list[int]) -> tuple[list[Finding], list[Finding]]:
+    """The findings that forbid `match`, and the others."""
+    doubts: list[Finding] = []
+    remarks: list[Finding] = []
+    if absent := set(range(run.world_size)) - run.workers.keys():
+        message, advice = f"the run lacks rank {format_spans(absent)}", "Copy every node's folder into the run."
+        on_purpose = run.manifest.get("ranks") is not None
+        (remarks if on_purpose else doubts).append(Finding("warning", "rank-missing", message, advice))
+    if unfinished:
+        message = f"not all ranks finished step {format_spans(unfinished)}"
+        finding = Finding("warning", "step-unfinished", message, "See the job's log.")
+        (doubts if unfinished == steps else remarks).append(finding)
+    return doubts, remarks
 
 
 def _origin(run: Run, number: int, split: list[_Vote]) -> Origin:
@@ -166,7 +189,8 @@ def _origin(run: Run, number: int, split: list[_Vote]) -> Origin:
     call = claim.call
     place = calls.module[call], calls.op[call], calls.file[call], calls.line[call], calls.source[call]
     origin = Origin(cause, phase, *place, call, step=number, rank=others[0].ranks[0], error=vote.gap())
-    name = step.tensors.name[calls.inputs[claim.call][0]] if cause is Cause.REPLICA else ""
+    weight = calls.inputs[call][0] if claim.subject is Subject.GRADIENT else claim.tensor
+    name = step.tensors.name[weight] if cause is Cause.REPLICA else ""
     origin.tensor = f"the gradient of {name}" if claim.subject is Subject.GRADIENT else name
     origin.details.append(f"rank {format_spans(ranks)} against rank {format_spans(right.ranks)}")
     origin.details += ["no majority tells which is right"] * (not is_known)

@@ -79,7 +79,7 @@ class Collectives:
         if hasattr(options, "rootRank"):
             values["root"] = options.rootRank
         if point_to_point and len(args) > 2:
-            values["peer"] = args[1]
+            values["peer"], values["member"] = args[1], group.rank()
         return values
 
     def launched(self, collective: InFlight, work: Any) -> None:
