@@ -17,13 +17,15 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	MYPYPATH=src $(BIN)/mypy compat/src/trainprobe_compat compat/src/msprobe compat/src/mindformers
 	$(BIN)/lint-imports
 
-acceptance: .venv/.dev build/msprobe/.ready build/s3/bin/weed
+acceptance: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/s3/bin/weed
 	$(BIN)/pytest -m "acceptance or not acceptance"
 
-benchmarks: .venv/.dev build/msprobe/.ready
+benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready
 	$(BIN)/python -m benchmarks.recording
+	$(BIN)/python -m benchmarks.recording_mindspore
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python -m benchmarks.detection
@@ -51,4 +53,11 @@ build/msprobe/.ready: .venv/.dev
 	$(PYTHON) -m venv build/msprobe
 	build/msprobe/bin/pip install --quiet "$(TORCH)"
 	build/msprobe/bin/pip install --quiet mindstudio-probe==26.2.0 $$($(BIN)/pip freeze | grep '^transformers==')
+	touch $@
+
+# msprobe needs NumPy 1 beside MindSpore. The other packages let trainprobe record there too.
+build/msprobe-mindspore/.ready:
+	$(PYTHON) -m venv build/msprobe-mindspore
+	build/msprobe-mindspore/bin/pip install --quiet "numpy<2" mindspore==2.10.0 mindstudio-probe==26.2.0 \
+		fsspec "pyarrow<21" rich tree-sitter tree-sitter-bash
 	touch $@
