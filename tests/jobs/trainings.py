@@ -1,14 +1,17 @@
 """Several trainings in one job, since msrun is slow to start: `trainings.py CONFIGS.json RESULTS.json`."""
 
+import contextlib
 import json
 import os
 import pathlib
 import sys
 
-from trainprobe import Trainer
+from trainprobe import Trainer, record
 
 results = []
 for config, overrides in json.loads(pathlib.Path(sys.argv[1]).read_text()):
-    results.append([vars(step) for step in Trainer(config, overrides=overrides).train()])
+    run = overrides.pop("record", None)
+    with record(run, steps="0-1") if run else contextlib.nullcontext():
+        results.append([vars(step) for step in Trainer(config, overrides=overrides).train()])
 if os.environ.get("MS_NODE_ID", "0") == "0" and os.environ.get("MS_ROLE") != "MS_SCHED":
     pathlib.Path(sys.argv[2]).write_text(json.dumps(results))

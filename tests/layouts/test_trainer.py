@@ -10,6 +10,7 @@ from tests.runs import codes, place
 from tests.train.configs import SEPARATE_DOCUMENTS, parallel, tiny, write_corpus
 from tests.train.ranks import on_ranks
 from tests.train.test_layouts import MORE, QUICK
+from tests.train.test_mindspore import LAYOUTS, SMALL, trainings
 from trainprobe.train.pytorch import context_parallel, passes, shards
 
 ALWAYS = [(2, "llama", ""), (2, "qwen3", "tp=2"), (2, "llama", "cp=2"), (2, "tied", "pp=2"), (2, "moe", "ep=2")]
@@ -116,3 +117,33 @@ def test_an_error_is_followed_back_through_a_pipeline(recorded):
     comparison = trainprobe.compare(recorded(2, "tied", "pp=2"), recorded(2, "tied", "pp=2 model.rms_norm_eps=1e-3"))
     assert place(comparison, "rank", "module") == (0, "model.layers.0.input_layernorm")
     assert codes(comparison, "error") == ["argument-differs"]
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("workers", LAYOUTS)
+def test_every_layout_on_mindspore_matches_one_process(workers, cluster):
+    corpus, short = (
+        write_corpus(cluster.folder / "corpus"),
+        SMALL | {"training.steps": 2, "training.global_batch_size": 4},
+    )
+    for name, count in (("one", 1), ("many", workers)):
+        jobs = [
+            (
+                tiny(corpus, cluster.folder / f"output-{name}{number}", model),
+                short
+                | both
+                | (parallel(own) if count > 1 else {})
+                | {"record": str(cluster.folder / f"{name}{number}")},
+            )
+            for number, (model, both, own) in enumerate(LAYOUTS[workers])
+        ]
+        trainings(
+            cluster,
+            count,
+            *((config, more | {"training.local_batch_size": 1 if count > 1 else 4}) for config, more in jobs),
+        )
+    for number in range(len(jobs)):
+        comparison = trainprobe.compare(cluster.folder / f"one{number}", cluster.folder / f"many{number}")
+        assert comparison.verdict == "match" and comparison.compared["layouts"]["activations"] > 100, (
+            comparison.findings
+        )

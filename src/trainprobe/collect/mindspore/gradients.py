@@ -198,6 +198,8 @@ class Gradients:
             row.outputs, row.output_names = [number], [name]
         if backward.keeps_tensors:
             tape.keep(number, gradient)
+        if tensor in tape.ledger.borders:
+            tape.ledger.add_border(number, gradient)
         if backward.row >= 0:  # the graph is run again
             backward.arrived, backward.row = {}, -1
         backward.arrived[name] = number, gradient
@@ -231,4 +233,6 @@ class Gradients:
                 row.output_names.append(name)
             if backward.keeps_tensors:
                 tape.keep(number, gradient)
+            if target in tape.ledger.borders:
+                tape.ledger.add_border(number, gradient)
             parts.append((number, gradient))

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from trainprobe import fingerprint
 from trainprobe.collect.mindspore import values
+from trainprobe.margins import margins_of
 from trainprobe.store.schema import Role, TensorRow
 
 _SOURCES = (Role.PARAMETER, Role.BUFFER, Role.INPUT)
@@ -56,6 +57,8 @@ class Ledger:
         self._writes: dict[int, list[int]] = {}  # by storage; MindSpore raises no version when it writes in place
         self._blocks: list[NDArray[np.float32]] = []
         self._digests: list[int] = []
+        self.borders: set[int] = set()  # the tensors whose margins are kept
+        self._margins: dict[int, NDArray[np.float32]] = {}  # by fingerprint
         self.elements = 0  # of all that has been read
 
     def entry(self, tensor: Tensor, *, by_memory: bool = True) -> Entry | None:
@@ -142,6 +145,18 @@ class Ledger:
     def add_values(self, array: NDArray[Any], role: Role, dtype: str, call: int = -1) -> int:
         self.rows.append(TensorRow(role, dtype, array.shape, False, self._fingerprint(array, dtype), call))
         return len(self.rows) - 1
+
+    def add_border(self, number: int, tensor: Tensor) -> None:
+        """For what is the same in every layout: what enters and leaves a cell, a weight, and their gradients."""
+        self.borders.add(number)
+        row = self.rows[number]
+        is_new = row.fingerprint >= 0 and row.fingerprint not in self._margins
+        if is_new and tensor.size > fingerprint.SKETCH and "complex" not in row.dtype:
+            self._margins[row.fingerprint] = np.concatenate(margins_of(values.to_numpy(tensor)))
+
+    def margins(self) -> dict[int, NDArray[np.float32]]:
+        indices = {number: self.rows[number].fingerprint for number in sorted(self.borders)}
+        return {number: self._margins[index] for number, index in indices.items() if index in self._margins}
 
     def add_signs(self, number: int, tensor: Tensor) -> None:
         """Give a float tensor a digest of which elements are positive: how many, in each row."""

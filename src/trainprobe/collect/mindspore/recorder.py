@@ -240,7 +240,7 @@ class Recorder:
             "reduced_precision": {family: reduced_precision(family) for family in ("matmul", "conv")},
             "notes": sorted(tape.notes),
         }
-        write_step(self._folder, tape.calls, tape.ledger.rows, *tape.ledger.collect(), marker)
+        write_step(self._folder, tape.calls, tape.ledger.rows, *tape.ledger.collect(), marker, tape.ledger.margins())
 
 
 class _JobsOwnError(Exception):

@@ -202,6 +202,8 @@ class Tape:
         row.module = scope.path
         self.read(row, inputs)
         scope.inputs, scope.row = list(zip(row.input_names, row.inputs, strict=True)), self.append(row)
+        for number, (_, tensor) in zip(row.inputs, inputs, strict=True):
+            self.ledger.add_border(number, tensor)
         self.scopes.append(scope)
         if scope.keeps_tensors:
             self.resolve(inputs)
@@ -213,6 +215,8 @@ class Tape:
 
     def leave(self, scope: Scope, outputs: Named) -> None:
         numbers = self.resolve(outputs)
+        for number, (_, tensor) in zip(numbers, outputs, strict=True):
+            self.ledger.add_border(number, tensor)
         while self.scopes.pop() is not scope:
             pass
         self.scopes[-1].recent.extend(numbers)

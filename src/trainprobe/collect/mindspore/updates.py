@@ -45,6 +45,9 @@ class Updates:
             row.module, row.parent = owner_of(tape.ledger.rows[row.inputs[0]].name), -1
             row.inputs.append(self._gradient(weight, gradient, row))
             row.input_names.append("gradient")
+            for number, tensor in zip(row.inputs, (weight, gradient), strict=True):
+                if isinstance(tensor, Tensor):
+                    tape.ledger.add_border(number, tensor)
             before = values.sample(weight)
             sampled = {"weight": weight, "gradient": gradient, **{key: state[place] for key, state in states.items()}}
             for key, tensor in sampled.items():
