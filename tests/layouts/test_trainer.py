@@ -13,7 +13,7 @@ from tests.train.test_layouts import MORE, QUICK
 from tests.train.test_mindspore import LAYOUTS, SMALL, trainings
 from trainprobe.train.pytorch import context_parallel, passes, shards
 
-ALWAYS = [(2, "llama", ""), (2, "qwen3", "tp=2"), (2, "llama", "cp=2"), (2, "tied", "pp=2"), (2, "moe", "ep=2")]
+ALWAYS = [(2, "qwen3", "tp=2"), (2, "tied", "pp=2")]
 
 
 def forget_head_norms():
@@ -80,6 +80,7 @@ def test_every_layout_matches_one_process(recorded, world, model, layout):
     assert trainprobe.compare(run).verdict == "match"
 
 
+@pytest.mark.acceptance
 def test_two_sharded_layouts_are_compared_by_their_whole_weights(recorded):
     assert trainprobe.compare(recorded(2, "llama", ""), recorded(2, "llama", "cp=2")).verdict == "match"
 

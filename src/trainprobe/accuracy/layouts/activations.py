@@ -12,6 +12,7 @@ from trainprobe.accuracy.layouts.borders import Key, Side
 from trainprobe.accuracy.layouts.readings import Memory, Reading, Way, read
 from trainprobe.accuracy.layouts.reference import Model, Reference
 from trainprobe.accuracy.layouts.report import RankReport, Site
+from trainprobe.rounding import is_float
 from trainprobe.store.step import Calls
 
 _TRIED_TO_ANCHOR = 12
@@ -164,7 +165,7 @@ class Activations:
             slot.memory = dict(memory)
         # Tensor parallelism may cut a stage's input, but not the labels and positions beside it.
         tensors, arguments = self._own.step.tensors, list(self._own.step.calls.inputs[inside[0]])
-        samples = [tensor for tensor in arguments if not tensors.requires_grad[tensor]] or arguments
+        samples = [tensor for tensor in arguments if not is_float(tensors.dtype[tensor])] or arguments
         return (micro_step, tensors.sketch[samples].tobytes()), self._read_gradients(slots)
 
     def _read_gradients(self, slots: list[_Slot]) -> float | None:
