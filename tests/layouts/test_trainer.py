@@ -108,9 +108,9 @@ def test_tensor_parallelism_against_another_sharded_layout(recorded, layout):
     ],
 )
 def test_a_bug_in_the_trainer_is_placed(recorded, model, layout, plant, expected):
-    comparison = trainprobe.compare(
-        recorded(1, model, "training.local_batch_size=8"), recorded(2, model, layout, plant)
-    )
+    # Of a tensor that is cut along both axes, only norms are compared, and those name no rank.
+    reference = recorded(1, model, "" if "cp=2" in layout else "training.local_batch_size=8")
+    comparison = trainprobe.compare(reference, recorded(2, model, layout, plant))
     assert place(comparison, "phase", "module", "rank") == expected, comparison.findings
 
 
