@@ -1,4 +1,4 @@
-"""Find where and why two training runs diverge."""
+"""Find where and why a training job goes wrong."""
 
 from __future__ import annotations
 
@@ -7,10 +7,27 @@ from typing import TYPE_CHECKING, Any
 
 from trainprobe.version import __version__
 
-__all__ = ["ConfigChecker", "Finding", "Trainer", "TrainprobeError", "__version__", "compare", "record", "save"]
+__all__ = [
+    "ConfigChecker",
+    "Finding",
+    "Trainer",
+    "TrainprobeError",
+    "__version__",
+    "compare",
+    "monitor",
+    "overflow",
+    "precheck",
+    "record",
+    "reference",
+    "save",
+]
 
 if TYPE_CHECKING:
-    from trainprobe.api import compare, record, save
+    from trainprobe.api.compare import compare
+    from trainprobe.api.monitor import monitor
+    from trainprobe.api.overflow import overflow
+    from trainprobe.api.precheck import precheck, reference
+    from trainprobe.api.record import record, save
     from trainprobe.configcheck.checker import ConfigChecker
     from trainprobe.errors import TrainprobeError
     from trainprobe.findings import Finding
@@ -21,6 +38,13 @@ _HOMES = {
     "Finding": "findings",
     "Trainer": "train.trainer",
     "TrainprobeError": "errors",
+    "compare": "api.compare",
+    "monitor": "api.monitor",
+    "overflow": "api.overflow",
+    "precheck": "api.precheck",
+    "record": "api.record",
+    "reference": "api.precheck",
+    "save": "api.record",
 }
 
 
@@ -28,4 +52,4 @@ def __getattr__(name: str) -> Any:
     # Lazy, because every Python process of a recorded job imports this package at start-up.
     if name not in __all__:
         raise AttributeError(f"module 'trainprobe' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"trainprobe.{_HOMES.get(name, 'api')}"), name)
+    return getattr(importlib.import_module(f"trainprobe.{_HOMES[name]}"), name)

@@ -126,12 +126,12 @@ class _Switch:
                 session.safely(session._next_step)
 
     def _attach(self) -> list[Any]:
-        from trainprobe.api import _rank_in_job
+        from trainprobe.api.block import rank_in_job
 
         if attach.recording is not None:
             notify("this process is being recorded already; PrecisionDebugger does nothing")
             return []
-        self._rank = _rank_in_job()
+        self._rank = rank_in_job()
         if self._rank is None and os.environ.get("RANK", "").isdecimal():
             self._rank = int(os.environ["RANK"])
         if not prepare_run(self._settings, None, overwrite=True, rank=self._rank):

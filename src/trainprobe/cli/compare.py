@@ -86,7 +86,7 @@ def _compare(arguments: argparse.Namespace, on_row: Callable[[Row], None] | None
     from trainprobe.accuracy.mapping import read_mapping
     from trainprobe.accuracy.pools import cluster_pool, local_pool
     from trainprobe.accuracy.subjects import compare_paths
-    from trainprobe.api import with_configuration
+    from trainprobe.api.compare import with_configuration
 
     if arguments.target is None and (arguments.mapping, arguments.save_mapping) != (None, None):
         raise TrainprobeError("a mapping pairs the names of two runs; name a TARGET too")

@@ -9,7 +9,19 @@ import sys
 from typing import NoReturn
 
 from trainprobe import __version__
-from trainprobe.cli import compare, config_check, diagnose, export, launch, record, tokenize, train
+from trainprobe.cli import (
+    compare,
+    config_check,
+    diagnose,
+    export,
+    launch,
+    monitor,
+    overflow,
+    precheck,
+    record,
+    tokenize,
+    train,
+)
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.findings import Finding
 
@@ -24,7 +36,19 @@ def main(argv: list[str] | None = None) -> int:
     parser = _Parser(prog="trainprobe", description="Find where and why a training job fails or diverges.")
     parser.add_argument("--version", action="version", version=f"trainprobe {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (config_check, launch, diagnose, record, compare, train, tokenize, export):
+    for command in (
+        config_check,
+        launch,
+        diagnose,
+        monitor,
+        record,
+        precheck,
+        overflow,
+        compare,
+        train,
+        tokenize,
+        export,
+    ):
         command.add_parser(commands)
     if not words:
         parser.print_help()

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import os
 import re
 import shlex
 import shutil
-import signal
 from typing import Any
 
+from trainprobe.cli import wrapping
 from trainprobe.errors import TrainprobeError, notify
 
 _TAKE_A_VALUE = ("-o", "--output", "--steps", "--ranks", "--level", "--seed", "--shard")
@@ -67,12 +66,9 @@ def separate_command(words: list[str]) -> list[str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainprobe.collect.job import prepare_run, resolve_command, run_job
     from trainprobe.collect.settings import Settings
     from trainprobe.spans import parse_spans
 
-    words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    command = resolve_command(words)
     settings = Settings(
         run=arguments.output,
         steps=parse_spans(arguments.steps, "--steps"),
@@ -83,15 +79,10 @@ def run(arguments: argparse.Namespace) -> int:
         dropout=not arguments.no_dropout,
         shards=arguments.shard or [],
     )
-    recording = prepare_run(settings, words, overwrite=arguments.overwrite)
-    code = run_job(command, settings if recording else None)
-    if recording:
+    code, is_written = wrapping.collect(wrapping.command_words(arguments), settings, overwrite=arguments.overwrite)
+    if is_written:
         _summarise(settings.run, arguments.output)
-    if code < 0:  # end as the job did
-        if -code != signal.SIGKILL:
-            signal.signal(-code, signal.SIG_DFL)
-        os.kill(os.getpid(), -code)
-    return code if code >= 0 else 128 - code
+    return wrapping.end_as_the_job_did(code)
 
 
 def _summarise(location: str, shown: str) -> None:

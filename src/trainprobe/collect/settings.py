@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from typing import Any
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.hints import Hint, parse_hint
@@ -25,6 +26,8 @@ class Settings:
     seed: int | None = None
     dropout: bool = True
     shards: list[str] = dataclasses.field(default_factory=list)  # hints, as `record --shard` takes them
+    precheck: bool = False  # keep the whole tensors of each distinct call
+    monitor: dict[str, Any] | None = None  # the monitor's options, if it is on
 
     def __post_init__(self) -> None:
         if self.level not in (None, *LEVELS):

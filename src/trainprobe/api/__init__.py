@@ -1,0 +1,1 @@
+"""The Python API. It does what the commands do."""
