@@ -14,7 +14,7 @@ from trainprobe.accuracy.layouts.choice import layouts_differ
 from trainprobe.accuracy.layouts.comparison import compare_layouts
 from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.origins import Cause, Origin
-from trainprobe.accuracy.pools import OpenPool, local_pool, no_pool
+from trainprobe.accuracy.pools import OpenPool, no_pool, open_for_pool
 from trainprobe.accuracy.ranks import compare_rank
 from trainprobe.accuracy.replicas.comparison import compare_replicas
 from trainprobe.accuracy.result import Comparison
@@ -23,8 +23,7 @@ from trainprobe.accuracy.tally import Counts, Loss, Tally
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding, worst_first
 from trainprobe.spans import format_spans
-from trainprobe.store.folder import Folder
-from trainprobe.store.reader import Run, Worker, find_workers, open_run
+from trainprobe.store.reader import Run, Worker
 
 __all__ = ["DEFAULT_TOLERANCE", "Comparison", "compare_runs"]
 
@@ -47,10 +46,10 @@ def compare_runs(
     """With no target, a run's ranks are checked against each other."""
     if not 0 <= tolerance < math.inf:
         raise TrainprobeError(f"tolerance {tolerance} is not a relative error; give one such as 1e-4")
-    bench, open_pool = _open(bench_path, executor), executor or no_pool
+    bench, open_pool = open_for_pool(bench_path, executor), executor or no_pool
     if target_path is None:
         return compare_replicas(bench, tolerance, open_pool)
-    target = _open(target_path, executor)
+    target = open_for_pool(target_path, executor)
     if layouts_differ(bench, target):
         return compare_layouts(bench, target, tolerance, mapping or Mapping(), open_pool, on_row)
     ranks, total = sorted(bench.workers.keys() & target.workers.keys()), _Total()
@@ -66,14 +65,6 @@ def compare_runs(
                     for row in rows:
                         on_row(row)
     return _conclude(bench, target, total)
-
-
-def _open(path: str | os.PathLike[str], executor: OpenPool | None) -> Run:
-    """A cluster's workers have another working folder."""
-    run = open_run(path)
-    if executor not in (None, local_pool) and "://" not in run.folder.path:
-        run.workers = find_workers(Folder(os.path.abspath(run.folder.path)))
-    return run
 
 
 def _compare_elsewhere(

@@ -8,6 +8,18 @@ from trainprobe.accuracy.distance import GROSS
 from trainprobe.accuracy.origins import Cause
 from trainprobe.accuracy.result import Comparison
 from trainprobe.spans import format_spans
+from trainprobe.store.reader import Run
+
+
+def record_command(run: Run, suffix: str, *options: str) -> str:
+    """Records the run's job again, beside it. Empty for a run that was recorded from Python."""
+    kept = ["--seed", str(run.manifest["seed"])] if run.manifest.get("seed") is not None else []
+    kept += ["--no-dropout"] if run.manifest.get("dropout") is False and "--no-dropout" not in options else []
+    kept += [word for hint in run.manifest.get("shards") or () for word in ("--shard", str(hint))]
+    command, path = run.manifest.get("command"), f"{run.folder.path.rstrip('/')}-{suffix}"
+    if not isinstance(command, list):
+        return ""
+    return shlex.join(["trainprobe", "record", "-o", path, *options, *kept, "--", *map(str, command)])
 
 
 def next_commands(comparison: Comparison, typed: tuple[list[str], list[str]], *, wrote_report: bool) -> list[str]:
@@ -19,25 +31,9 @@ def next_commands(comparison: Comparison, typed: tuple[list[str], list[str]], *,
     paths = [run.folder.path.rstrip("/") for run in runs]
 
     def record_again(suffix: str, *options: str) -> list[str]:
-        commands = []
-        for run, path in zip(runs, paths, strict=True):
-            kept = ["--seed", str(run.manifest["seed"])] if run.manifest.get("seed") is not None else []
-            kept += ["--no-dropout"] if run.manifest.get("dropout") is False and "--no-dropout" not in options else []
-            kept += [word for hint in run.manifest.get("shards") or () for word in ("--shard", str(hint))]
-            command = run.manifest.get("command")
-            if not isinstance(command, list):
-                return []  # recorded from Python
-            words = [
-                "trainprobe",
-                "record",
-                "-o",
-                f"{path}-{suffix}",
-                *options,
-                *kept,
-                "--",
-                *map(str, command),
-            ]
-            commands.append(shlex.join(words))
+        commands = [record_command(run, suffix, *options) for run in runs]
+        if not all(commands):
+            return []
         compare = ["trainprobe", "compare", *(f"{path}-{suffix}" for path in paths), *typed[1]]
         return [*commands, shlex.join([*compare, *(["-o", "report"] if suffix == "whole" else [])])]
 

@@ -11,6 +11,8 @@ from concurrent.futures import BrokenExecutor, Executor, Future
 from typing import Any, TypeVar
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.store.folder import Folder
+from trainprobe.store.reader import Run, find_workers, open_run
 from trainprobe.version import __version__
 
 T = TypeVar("T")
@@ -58,7 +60,7 @@ def local_pool(ranks: int) -> Iterator[Pool]:
             yield Pool(executor, workers)
     except BrokenExecutor as error:
         remedy = "free memory, record with --level module, or use --cluster"
-        raise TrainprobeError(f"a process that compared a rank was killed; {remedy}") from error
+        raise TrainprobeError(f"a process that read a rank was killed; {remedy}") from error
 
 
 @contextlib.contextmanager
@@ -77,7 +79,15 @@ def cluster_pool(address: str, ranks: int) -> Iterator[Pool]:
         try:
             yield Pool(client.get_executor(pure=False), sum(client.nthreads().values()))
         except KilledWorker as error:
-            raise TrainprobeError(f"the workers at {address} died comparing a rank; give them more memory") from error
+            raise TrainprobeError(f"the workers at {address} died reading a rank; give them more memory") from error
+
+
+def open_for_pool(path: str | os.PathLike[str], executor: OpenPool | None) -> Run:
+    """A cluster's workers have another working folder."""
+    run = open_run(path)
+    if executor not in (None, local_pool) and "://" not in run.folder.path:
+        run.workers = find_workers(Folder(os.path.abspath(run.folder.path)))
+    return run
 
 
 def _check_workers(client: Any, address: str) -> None:

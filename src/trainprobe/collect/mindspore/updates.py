@@ -1,4 +1,4 @@
-"""Recording what an optimizer does to each parameter, on the same 64 elements as in PyTorch."""
+"""Recording what an optimizer does to each parameter, on the same 64 elements and bounds as in PyTorch."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Updates:
     def __init__(self, tape: Tape, returned: dict[int, list[int]]) -> None:
         self._tape = tape
         self._returned = returned
-        self._waiting: list[tuple[CallRow, Parameter, NDArray[Any]]] = []
+        self._waiting: list[tuple[CallRow, Parameter, NDArray[Any], list[Tensor]]] = []
         self.skipped = False
 
     def before(self, optimizer: Any, gradients: Any, site: Site) -> None:
@@ -55,7 +55,7 @@ class Updates:
                     taken = before if tensor is weight else values.sample(tensor)
                     row.inputs.append(tape.ledger.add_values(taken, Role.SAMPLE, values.dtype_name(tensor.dtype)))
                     row.input_names.append(f"sample.{key}")
-            self._waiting.append((row, weight, before))
+            self._waiting.append((row, weight, before, [s[place] for s in states.values() if _can_sample(s[place])]))
 
     def _gradient(self, weight: Parameter, gradient: Any, update: CallRow) -> int:
         tape = self._tape
@@ -74,11 +74,12 @@ class Updates:
 
     def after(self) -> None:
         tape, waiting, self._waiting = self._tape, self._waiting, []
-        for row, weight, before in waiting:
+        for row, weight, before, states in waiting:
             with np.errstate(all="ignore"):
                 update = values.sample(weight) - before
-            row.outputs = [
-                tape.ledger.add_values(update, Role.SAMPLE, values.dtype_name(weight.dtype), tape.append(row))
-            ]
+            index = tape.append(row)
+            row.outputs = [tape.ledger.add_values(update, Role.SAMPLE, values.dtype_name(weight.dtype), index)]
+            for tensor in filter(_can_sample, (weight, *states)):
+                tape.ledger.add_values(values.bounds(tensor), Role.SAMPLE, values.dtype_name(tensor.dtype), index)
             row.output_names = [tape.ledger.rows[row.inputs[0]].name or "update"]
             tape.ledger.forget(weight)

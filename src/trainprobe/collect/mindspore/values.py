@@ -61,6 +61,13 @@ def sample(tensor: Tensor) -> NDArray[Any]:
 _positions = functools.lru_cache(maxsize=1024)(fingerprint.sample_indices)
 
 
+def bounds(tensor: Tensor) -> NDArray[np.float32]:
+    """The least and the greatest value. One NaN anywhere makes both NaN."""
+    values = to_numpy(tensor)
+    with np.errstate(all="ignore"):
+        return np.array([values.min(), values.max()], np.float32)
+
+
 def number_of(value: Any) -> Any:
     """A setting that is kept in a tensor, with the digits that the script gave it."""
     if isinstance(value, Tensor) and value.size == 1:

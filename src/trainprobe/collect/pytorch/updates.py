@@ -1,7 +1,8 @@
 """Recording what an optimizer does to each parameter.
 
 An update is far smaller than its weight, and would drown in the difference of two fingerprints. So it is
-measured on 64 fixed elements, beside the same elements of the gradient and the optimizer's state.
+measured on 64 fixed elements, beside the same elements of the gradient and the optimizer's state. A NaN could
+lie in any other, so the least and greatest value of the weight and of each state are kept too.
 """
 
 from __future__ import annotations
@@ -48,6 +49,24 @@ def _can_sample(tensor: Any) -> bool:
     return is_float and readable(local(tensor)) and local(tensor).numel() > 0
 
 
+def _bounds(tensor: torch.Tensor) -> torch.Tensor:
+    """The least and the greatest value. One NaN anywhere makes both NaN."""
+    with undisturbed():
+        data = local(tensor).detach()
+        data = data if data.element_size() > 1 else data.float()
+        # Early releases have no aminmax for 16 bits on the CPU.
+        bounds = (data.amin(), data.amax()) if data.is_cpu and data.element_size() == 2 else torch.aminmax(data)
+        return torch.stack(list(bounds)).float()
+
+
+def _states(optimizer: Any, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {
+        key: tensor
+        for key, tensor in optimizer.state.get(parameter, {}).items()
+        if key != "step" and _can_sample(tensor) and tensor.shape == parameter.shape
+    }
+
+
 def _optimizer_name(optimizer: Any) -> str:
     cls = type(optimizer)
     return f"{'torch.optim' if cls.__module__.startswith('torch.optim') else cls.__module__}.{cls.__name__}.step"
@@ -64,6 +83,7 @@ class _Waiting:
     """A parameter between the start of an optimizer's step and its end."""
 
     row: CallRow
+    optimizer: Any
     parameter: torch.Tensor
     before: torch.Tensor
     shard: Shard | None = None
@@ -114,18 +134,17 @@ class Updates:
         ledger.add_border(row.inputs[0], parameter)
         ledger.add_border(row.inputs[1], gradient)
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales for itself
-        sampled = {
-            key: tensor
-            for key, tensor in {"weight": parameter, "gradient": gradient, **optimizer.state.get(parameter, {})}.items()
-            if key != "step" and _can_sample(tensor) and tensor.shape == parameter.shape
-        }
+        sampled = {"weight": parameter}
+        if _can_sample(gradient) and gradient.shape == parameter.shape:
+            sampled["gradient"] = gradient
+        sampled |= _states(optimizer, parameter)
 
         def add(key: str, values: torch.Tensor) -> int:
             if key == "gradient" and scale is not None:
                 values = values / scale.to(values.device)
             return ledger.add_sample(values, sampled[key].dtype)
 
-        waiting = _Waiting(row, parameter, _sample(parameter))
+        waiting = _Waiting(row, optimizer, parameter, _sample(parameter))
         for key, tensor in sampled.items():
             row.inputs.append(add(key, waiting.before if tensor is parameter else _sample(tensor)))
             row.input_names.append(f"sample.{key}")
@@ -173,6 +192,8 @@ class Updates:
                 if waiting.shard and waiting.placement:
                     update = placed_sample(parameter, waiting.placement) - waiting.placed_before
                     waiting.shard.placed["sample.update"] = tape.ledger.add_sample(update, narrowest)
+            for tensor in (parameter, *_states(waiting.optimizer, parameter).values()):
+                tape.ledger.add_sample(_bounds(tensor), tensor.dtype, index)
             if waiting.shard:
                 self.shards.append(dataclasses.replace(waiting.shard, call=index))
             row.output_names = [tape.ledger.rows[row.inputs[0]].name or "update"]

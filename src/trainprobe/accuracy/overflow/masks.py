@@ -1,0 +1,63 @@
+"""Telling a mask's infinity from one that an overflow made. Fingerprints count infinities, but keep no sign."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from trainprobe.accuracy.operators import Family, family
+from trainprobe.accuracy.overflow.reading import Reading, limit_of
+from trainprobe.accuracy.overflow.sources import Mask
+from trainprobe.store.schema import Kind, Phase
+
+_SOFTMAX = re.compile(".*(softmax|attention|logsumexp|logaddexp|cross_?entropy).*", re.IGNORECASE)
+_ARITHMETIC = ("mul", "sub", "rsub", "add", "div", "kl_div")
+_FAR_BELOW = 1 / 64  # beside a value that overflowed, others come close to the limit
+_KEEPERS = (Family.MOVE, Family.JOIN, Family.GATHER, Family.KINK, Family.ADD)
+
+
+def is_softmax(reading: Reading, call: int) -> bool:
+    return bool(_SOFTMAX.fullmatch(reading.name(call).rpartition(".")[2]))
+
+
+def given_mask(reading: Reading, tensor: int, label: str) -> Mask:
+    """For a batch or a buffer, which comes with a name at best."""
+    if reading.has_nan(tensor):
+        return Mask.NO
+    is_partly_filled = reading.is_filled_like_a_mask(tensor) and reading.share(tensor) < 1
+    return Mask.YES if is_partly_filled or "mask" in label.lower() else Mask.MAYBE
+
+
+def made_mask(reading: Reading, call: int, tensor: int) -> Mask:
+    """For a result whose inputs were finite."""
+    calls, name = reading.calls, reading.name(call)
+    if reading.has_nan(tensor) or calls.phase[call] not in (Phase.FORWARD, Phase.RECOMPUTE):
+        return Mask.NO
+    if -math.inf in reading.numbers(call):
+        return Mask.YES
+    if calls.kind[call] == Kind.OPAQUE:
+        if reading.is_filled_like_a_mask(tensor) and (reading.share(tensor) < 1 or not reading.tensors.shape[tensor]):
+            return Mask.YES
+        is_far = reading.share(tensor) < 1 and reading.peak(tensor) < _FAR_BELOW * limit_of(reading.narrowest(call))
+        return Mask.MAYBE if is_far else Mask.NO
+    if name in ("log", "to") and reading.is_filled_like_a_mask(tensor) and reading.share(tensor) < 1:
+        return Mask.MAYBE  # the log of ones and zeros; -1e9 in float16
+    if name in ("add", "sub", "to") and any(map(reading.is_filled_like_a_mask, reading.inputs(call))):
+        return Mask.MAYBE  # the dtype's least value, and a little more
+    return Mask.NO
+
+
+def passes_mask_on(reading: Reading, call: int) -> bool:
+    """Whether an infinity that goes through the call is still a mask."""
+    if reading.calls.kind[call] != Kind.API:
+        return True
+    name = reading.name(call)
+    return family(reading.calls.op[call]) in _KEEPERS or name in _ARITHMETIC or is_softmax(reading, call)
+
+
+def misuses_mask(reading: Reading, call: int, mask: Mask) -> bool:
+    """Whether a NaN that the call makes of a mask is its own doing, not that of whoever wrote the infinity."""
+    if is_softmax(reading, call) or reading.is_backward(call):
+        return True
+    is_own_code = reading.calls.kind[call] != Kind.API and not reading.calls.op[call].startswith("torch.nn.")
+    return mask is Mask.YES and (is_own_code or reading.name(call) in _ARITHMETIC)
