@@ -18,7 +18,7 @@ def recorder_never_fails_unnoticed(request, monkeypatch):
     monkeypatch.setattr(session, "notify", lambda message: (messages.append(message), real(message)))
     yield
     if "recorder_may_fail" not in request.fixturenames:
-        assert not [message for message in messages if "recording stopped" in message]
+        assert not [message for message in messages if "ing stopped at" in message]
 
 
 @pytest.fixture

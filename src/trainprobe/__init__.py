@@ -14,6 +14,7 @@ __all__ = [
     "TrainprobeError",
     "__version__",
     "compare",
+    "load_batch",
     "monitor",
     "overflow",
     "precheck",
@@ -24,7 +25,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from trainprobe.api.compare import compare
-    from trainprobe.api.monitor import monitor
+    from trainprobe.api.monitor import load_batch, monitor
     from trainprobe.api.overflow import overflow
     from trainprobe.api.precheck import precheck, reference
     from trainprobe.api.record import record, save
@@ -39,6 +40,7 @@ _HOMES = {
     "Trainer": "train.trainer",
     "TrainprobeError": "errors",
     "compare": "api.compare",
+    "load_batch": "api.monitor",
     "monitor": "api.monitor",
     "overflow": "api.overflow",
     "precheck": "api.precheck",

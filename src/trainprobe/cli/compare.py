@@ -27,8 +27,8 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "compare",
         help="name the call at which two runs diverge",
-        description="Name the call at which two runs diverge. It also takes two of msprobe's dumps, or two "
-        "checkpoints. Exits with 0 (match), 1 (diverged) or 2 (cannot tell).",
+        description="Name the call at which two runs diverge. It also takes two monitored runs, two of "
+        "msprobe's dumps, or two checkpoints. Exits with 0 (match), 1 (diverged) or 2 (cannot tell).",
     )
     parser.add_argument("bench", metavar="BENCH", help="the run that trains well")
     parser.add_argument(
@@ -57,7 +57,9 @@ def add_parser(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the matrices are 8 by 8; threads only slow the start
     from trainprobe.accuracy.next_steps import next_commands
+    from trainprobe.api.compare import monitored_pair
     from trainprobe.cli.comparison_screen import show_comparison
+    from trainprobe.cli.curves import report_curves
 
     # argparse leaves an optional TARGET over when an option stands before it.
     if arguments.target is None and arguments.other_words and not arguments.other_words[0].startswith("-"):
@@ -66,6 +68,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise TrainprobeError(
             f"unrecognized arguments: {' '.join(arguments.other_words)}; see `trainprobe compare --help`"
         )
+    has_mapping = (arguments.mapping, arguments.save_mapping) != (None, None)
+    if runs := monitored_pair(arguments.bench, arguments.target, has_mapping=has_mapping):
+        return _EXIT_CODES[report_curves(*runs, arguments.output, as_json=arguments.json)]
     written: list[str] = []
     if arguments.output is None:
         comparison = _compare(arguments, None)

@@ -10,7 +10,7 @@ from trainprobe.findings import Finding
 from trainprobe.report.terminal import Screen, short_path
 from trainprobe.spans import format_spans
 
-_STYLES = {"match": "bold green", "diverged": "bold red", "inconclusive": "bold yellow"}
+VERDICT_STYLES = {"match": "bold green", "diverged": "bold red", "inconclusive": "bold yellow"}
 _LISTED = 5
 
 
@@ -23,7 +23,7 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
         headline = "the ranks agree on what they should share"
     if comparison.verdict != "match":
         headline, first, findings = findings[0].message, findings[0], findings[1:]
-    screen.line((comparison.verdict.upper(), _STYLES[comparison.verdict]), "  ", (headline, "bold"))
+    screen.line((comparison.verdict.upper(), VERDICT_STYLES[comparison.verdict]), "  ", (headline, "bold"))
     screen.line()
     if comparison.verdict != "match":
         _show_first(screen, first)

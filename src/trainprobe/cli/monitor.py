@@ -2,8 +2,147 @@
 
 from __future__ import annotations
 
-from typing import Any
+import argparse
+import contextlib
+import json
+import os
+import shlex
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from trainprobe.cli import wrapping
+from trainprobe.errors import TrainprobeError, notify
+
+if TYPE_CHECKING:
+    from trainprobe.health.analysis import Health, Listener
+
+_COLLECTING = ("interval", "ranks", "recordings", "save_batch", "overwrite")
+_LISTED = 10
 
 
 def add_parser(commands: Any) -> None:
-    commands.add_parser("monitor")
+    parser = commands.add_parser(
+        "monitor",
+        help="watch a whole training for spikes, dead layers and drifting ranks",
+        description="With -o, run a training job, unedited, and watch its health; the exit code is the job's. "
+        "Without, report on a monitored run; the exit code is 1 if a rule fired.",
+        usage="trainprobe monitor -o RUN [options] [--] COMMAND...\n       trainprobe monitor RUN [options]",
+        epilog="example: trainprobe monitor -o runs/long --tensorboard board -- torchrun --nproc-per-node 8 train.py",
+        allow_abbrev=False,
+    )
+    parser.add_argument("-o", "--output", metavar="RUN", help="a new folder, or a URL such as s3://...")
+    parser.add_argument("--interval", type=int, metavar="N", help="read the layers every N steps (default: 10)")
+    parser.add_argument("--ranks", help="as in 0,1 (default: all)")
+    parser.add_argument(
+        "--recordings", type=int, metavar="N", help="record the step after each of the first N alarms (default: 3)"
+    )
+    parser.add_argument(
+        "--save-batch", action="store_true", help="keep the batch and the generators of an alarm's step"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace the run that RUN holds")
+    parser.add_argument("--tensorboard", metavar="DIR", help="also write the whole job's curves for TensorBoard")
+    parser.add_argument("--csv", metavar="FILE", help="also write every rank's metrics as CSV")
+    parser.add_argument("--json", action="store_true", help="print one JSON object on stdout, and the rest on stderr")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program, or a .py script")
+    parser.set_defaults(run=run, parser=parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    words = wrapping.command_words(arguments)
+    if arguments.output is not None:
+        return _collect(words, arguments)
+    if not words or words[0].endswith(".py") or words != arguments.command or (words[1:] and words[1][0] != "-"):
+        raise TrainprobeError("name a RUN to report on, or give -o RUN and a command to monitor")
+    arguments.parser.parse_args(words[1:], arguments)  # the options that follow RUN
+    given = [name for name in ("output", *_COLLECTING) if getattr(arguments, name) not in (None, False)]
+    if given or arguments.command:
+        word = f"--{given[0].replace('_', '-')}" if given else arguments.command[0]
+        raise TrainprobeError(f"{word} is for monitoring a job; put -o RUN and the options before its command")
+    return _report(words[0], arguments)
+
+
+@contextlib.contextmanager
+def _exports(arguments: argparse.Namespace) -> Iterator[list[Listener]]:
+    from trainprobe.health.exports import BoardExport, CsvExport
+
+    with contextlib.ExitStack() as stack:
+        listeners: list[Listener] = []
+        for option, export in (("tensorboard", BoardExport), ("csv", CsvExport)):
+            if (path := getattr(arguments, option)) is not None:
+                try:
+                    listeners.append(stack.enter_context(contextlib.closing(export(os.path.expanduser(path)))))
+                except OSError as error:
+                    raise TrainprobeError(
+                        f"cannot write {path}: {error.strerror}; choose another --{option}"
+                    ) from error
+        yield listeners
+
+
+def _collect(words: list[str], arguments: argparse.Namespace) -> int:
+    from trainprobe.api.monitor import monitor_settings
+    from trainprobe.collect.job import prepare_run, resolve_command, run_job
+    from trainprobe.health.following import following
+    from trainprobe.store.folder import open_folder
+    from trainprobe.store.metrics import find_attempts
+
+    if arguments.json:
+        raise TrainprobeError("--json is for reporting on a run; use `trainprobe monitor RUN --json` afterwards")
+    interval, recordings = (10 if arguments.interval is None else arguments.interval), arguments.recordings
+    settings = monitor_settings(
+        arguments.output,
+        arguments.ranks or "all",
+        interval,
+        3 if recordings is None else recordings,
+        save_batch=arguments.save_batch,
+    )
+    command = resolve_command(words)
+    if not prepare_run(settings, words, overwrite=arguments.overwrite):
+        return wrapping.end_as_the_job_did(run_job(command, None))
+    folder = open_folder(settings.run)
+    with _exports(arguments) as listeners, following(folder, listeners):
+        code = run_job(command, settings)
+    with contextlib.suppress(TrainprobeError):
+        if find_attempts(folder):
+            notify(f"next: trainprobe monitor {shlex.quote(arguments.output)}")
+        else:
+            notify("nothing was monitored: no process ran a model, or the job's Python lacks trainprobe")
+    return wrapping.end_as_the_job_did(code)
+
+
+def _report(location: str, arguments: argparse.Namespace) -> int:
+    from trainprobe.health.analysis import analyse, open_monitored
+
+    folder = open_monitored(location)
+    with _exports(arguments) as listeners:
+        health = analyse(folder, listeners)
+    _show(health, location, [path for path in (arguments.tensorboard, arguments.csv) if path], stderr=arguments.json)
+    if arguments.json:
+        print(json.dumps(health.to_json(), allow_nan=False))
+    return int(any(finding.severity == "error" for finding in health.findings))
+
+
+def _show(health: Health, location: str, written: list[str], *, stderr: bool) -> None:
+    from trainprobe.report.terminal import Screen
+    from trainprobe.spans import format_spans
+
+    screen, findings = Screen(stderr=stderr), health.findings
+    if findings:
+        screen.line(("UNHEALTHY", "bold red"), "  ", (f"the first rule fired in step {findings[0].step}", "bold"))
+        screen.line()
+        screen.findings(findings, _LISTED)
+    else:
+        screen.line(("HEALTHY", "bold green"), "  ", ("no rule fired", "bold"))
+    screen.line()
+    attempts = f", in {health.attempts} attempts" if health.attempts > 1 else ""
+    screen.field(
+        "watched",
+        f"{health.steps:,} steps of rank {format_spans(health.ranks)}{attempts}; layers in {health.samples:,}",
+    )
+    for metric, (first, last) in health.curves.items():
+        screen.field(metric, f"{first:.5g} to {last:.5g}")
+    screen.field("recorded", *([f"step {format_spans(health.recorded)}, in full"] if health.recorded else []))
+    screen.field("wrote", *written)
+    codes, commands = {finding.code for finding in findings}, []
+    if health.recorded:
+        commands.append("overflow" if codes & {"not-finite", "steps-skipped"} else "precheck")
+    screen.field("next", *(shlex.join(["trainprobe", command, location]) for command in commands), style="cyan")

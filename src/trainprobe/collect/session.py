@@ -8,7 +8,7 @@ import platform
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from trainprobe.collect.patches import Patches
 from trainprobe.collect.run_configuration import RunConfiguration
@@ -18,6 +18,9 @@ from trainprobe.collect.steps import StepClock
 from trainprobe.errors import notify
 from trainprobe.store.folder import Folder, open_folder
 from trainprobe.store.writer import claim_rank
+
+if TYPE_CHECKING:
+    from trainprobe.collect.monitor.monitor import BaseMonitor
 
 T = TypeVar("T")
 
@@ -39,6 +42,7 @@ class BaseSession(abc.ABC, Generic[R]):
     framework: str
     framework_version: str
     configuration: RunConfiguration
+    monitor: BaseMonitor | None = None
 
     def __init__(self, settings: Settings, parameters_of: Callable[[Any], set[int]]) -> None:
         self.recorder: R | None = None
@@ -103,7 +107,8 @@ class BaseSession(abc.ABC, Generic[R]):
             self._finish()
             return
         self._level = self._settings.level_for(world_size)
-        if world_size > LARGE_JOB and rank == 0 and None in (self._settings.ranks, self._settings.level):
+        is_shrunk = world_size > LARGE_JOB and None in (self._settings.ranks, self._settings.level)
+        if is_shrunk and rank == 0 and self.monitor is None:
             chosen = "rank 0" if self._settings.ranks is None else "the chosen ranks"
             notify(f"{world_size} ranks: recording {chosen} at {self._level} level; --ranks and --level override")
         worker = {
@@ -115,6 +120,8 @@ class BaseSession(abc.ABC, Generic[R]):
         }
         self._folder = claim_rank(open_folder(self._settings.run), rank, worker)
         self._shutdown = Shutdown(self._flush)
+        if self.monitor is not None:
+            self.monitor.open(self._folder, rank, world_size)
         self._begin_step()
 
     def stand_down(self) -> None:
@@ -161,10 +168,14 @@ class BaseSession(abc.ABC, Generic[R]):
 
     def _begin_step(self) -> None:
         settings, step = self._settings, self._clock.step
-        if self._folder is None or self._shutdown is None or not settings.wants_steps_from(step):
+        monitor = self.monitor
+        if monitor is not None:
+            monitor.guarded(monitor.begin_step, step)
+        is_wanted = not self._finished and (monitor is not None or settings.wants_steps_from(step))
+        if self._folder is None or self._shutdown is None or not is_wanted:
             self._finish()
             return
-        if settings.wants_step(step):
+        if settings.wants_step(step) or (monitor is not None and monitor.wants_recording):
             self.recorder = self._new_recorder(self._folder.child(f"step{step}"))
         elif step:
             self.configuration.close()
@@ -173,6 +184,8 @@ class BaseSession(abc.ABC, Generic[R]):
 
     def _next_step(self) -> None:
         self._write(complete=True)
+        if self.monitor is not None:
+            self.monitor.guarded(self.monitor.end_step)
         self._step_is_over = False
         self._clock.advance()
         self._begin_step()
@@ -194,6 +207,8 @@ class BaseSession(abc.ABC, Generic[R]):
 
     def _flush(self, failed: bool) -> None:
         self.safely(lambda: self._write(complete=not failed))
+        if self.monitor is not None:
+            self.monitor.guarded(self.monitor.flush)
         self.safely(self._finish)
 
     def _finish(self) -> None:
@@ -201,6 +216,8 @@ class BaseSession(abc.ABC, Generic[R]):
         recorder, self.recorder = self.recorder, None
         if recorder is not None:
             recorder.abandon()
+        if self.monitor is not None:
+            self.monitor.close()
         if self._shutdown is not None:
             self._shutdown.cancel()
         self.configuration.close()
@@ -214,7 +231,8 @@ class BaseSession(abc.ABC, Generic[R]):
             cause = f"cannot write to {self._settings.run}: {error.strerror or error}"
         else:
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        notify(f"recording stopped at step {self._clock.step} ({cause}); training goes on")
+        activity = "monitoring" if self.monitor else "recording"
+        notify(f"{activity} stopped at step {self._clock.step} ({cause}); training goes on")
         if os.environ.get("TRAINPROBE_DEBUG"):
             sys.excepthook(type(error), error, error.__traceback__)
         self.safely(self._finish)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from typing import Any
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.hints import Hint, parse_hint
@@ -14,6 +13,20 @@ ENVIRONMENT_VARIABLE = "TRAINPROBE_SETTINGS"
 WITNESS_VARIABLE = "TRAINPROBE_WITNESS"  # the launcher's orders to a worker
 LEVELS = ("api", "module")
 LARGE_JOB = 64  # past this many ranks, the defaults shrink
+
+
+@dataclasses.dataclass
+class MonitorOptions:
+    observer: str  # as module:name. Called with the rank, it gives the function that judges each step
+    interval: int = 10
+    recordings: int = 3
+    saves_batches: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.interval, int) or self.interval < 1:
+            raise TrainprobeError(f"interval {self.interval!r} is no number of steps; give 1 or more")
+        if not isinstance(self.recordings, int) or self.recordings < 0:
+            raise TrainprobeError(f"recordings {self.recordings!r} is no count; give 0 or more")
 
 
 @dataclasses.dataclass
@@ -27,7 +40,7 @@ class Settings:
     dropout: bool = True
     shards: list[str] = dataclasses.field(default_factory=list)  # hints, as `record --shard` takes them
     precheck: bool = False  # keep the whole tensors of each distinct call
-    monitor: dict[str, Any] | None = None  # the monitor's options, if it is on
+    monitor: MonitorOptions | None = None
 
     def __post_init__(self) -> None:
         if self.level not in (None, *LEVELS):
@@ -55,11 +68,17 @@ class Settings:
 
     def options(self) -> dict[str, object]:
         """What the manifest keeps."""
-        return {name: value for name, value in vars(self).items() if name != "run"}
+        options = dataclasses.asdict(self)
+        del options["run"]
+        if self.monitor is not None:
+            del options["monitor"]["observer"]
+        return options
 
     def to_text(self) -> str:
-        return json.dumps(vars(self))
+        return json.dumps(dataclasses.asdict(self))
 
     @classmethod
     def from_text(cls, text: str) -> Settings:
-        return cls(**json.loads(text))
+        fields = json.loads(text)
+        monitor = fields.pop("monitor", None)
+        return cls(**fields, monitor=monitor and MonitorOptions(**monitor))

@@ -29,8 +29,11 @@ _WIDTHS = {
 def _csv_cell(value: Any) -> Any:
     if isinstance(value, float):
         return f"{value:.6g}"
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
+    return csv_text(value) if isinstance(value, str) else value
+
+
+def csv_text(text: str) -> str:
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 class TableFiles:

@@ -15,6 +15,7 @@ from trainprobe.collect.arguments import Named, to_json
 from trainprobe.collect.callsite import Site
 from trainprobe.collect.mindspore.compiled import Contents, contents_of, runs_as_graph
 from trainprobe.collect.mindspore.configuration import SITES
+from trainprobe.collect.mindspore.monitor.hooks import launching, own_hooks
 from trainprobe.collect.mindspore.names import OPTIMIZERS, has_weights, is_wrapper, own_weights
 from trainprobe.collect.mindspore.operators import Operator
 from trainprobe.collect.mindspore.randomness import seed_hash
@@ -86,6 +87,9 @@ class Interceptors:
             (getattr(_c_expression, "CommHandle", None), "wait", self._wait),
         ):
             self._patches.wrap(owner, name, functools.partial(self._hooked, hook))
+        if self._session.monitor is not None:
+            for owner, name, hook in own_hooks(self._session.monitor):
+                self._patches.wrap(owner, name, functools.partial(self._hooked, hook))
         if Function is not None and isinstance(apply := vars(Function).get("apply"), classmethod):
             self._patches.set(Function, "apply", classmethod(self._hooked(self._function, apply.__func__)))
 
@@ -136,6 +140,8 @@ class Interceptors:
         """An operator. This runs for every one, and for those inside it."""
         session = self._session
         recorder = session.recorder
+        if (monitor := session.monitor) is not None and monitor.is_sampling and not (self.muted or jit_context()):
+            monitor.guarded(launching, monitor, describe, args, kwargs)
         if recorder is None or recorder.is_working or (self.muted and self._active is None):
             return run(*args, **kwargs)
         operator = session.safely(describe, args)
@@ -192,7 +198,8 @@ class Interceptors:
 
     def _cell(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
         cell, session = args[0], self._session
-        if self.depth and session.recorder is None and not isinstance(cell, OPTIMIZERS):
+        is_sampled = session.monitor is not None and session.monitor.is_sampling
+        if self.depth and session.recorder is None and not (is_sampled or isinstance(cell, OPTIMIZERS)):
             return run(*args, **kwargs)
         if isinstance(cell, OPTIMIZERS):
             return self._optimizer(run, args, kwargs)
@@ -206,6 +213,8 @@ class Interceptors:
             return self._in_scope(cell, args[1:], kwargs, lambda: run(*args, **kwargs))
         if has_weights(cell):
             self._safely(session.model_called, cell, args[1:], kwargs)
+            if (monitor := session.monitor) is not None and monitor.is_sampling and monitor.is_differentiating:
+                monitor.guarded(monitor.model_starts, cell, args[1:], kwargs)
             if self._skips_evaluation(cell):
                 with self.mute():
                     return run(*args, **kwargs)
@@ -231,6 +240,8 @@ class Interceptors:
         self.depth += 1
         try:
             result = run()
+            if (monitor := self._session.monitor) is not None and monitor.is_sampling and monitor.is_differentiating:
+                monitor.watch_result(cell, result)
             return result
         finally:
             self.depth -= 1
@@ -269,14 +280,17 @@ class Interceptors:
     def _optimizer(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
         session, optimizer = self._session, args[0]
         self._safely(session.optimizer_starting, optimizer)
+        gradients, monitor = next(iter((*args[1:], *kwargs.values())), None), session.monitor
         if (recorder := session.recorder) is not None:
-            recorder.now(
-                recorder.updates.before, optimizer, next(iter((*args[1:], *kwargs.values())), None), SITES.current()
-            )
+            recorder.now(recorder.updates.before, optimizer, gradients, SITES.current())
+        if monitor is not None:
+            monitor.guarded(monitor.update_starts, optimizer, gradients)
         with self.mute():
             result = run(*args, **kwargs)
         if recorder is not None:
             recorder.now(recorder.updates.after)
+        if monitor is not None:
+            monitor.guarded(monitor.update_ended)
         self._safely(session.optimizer_stepped, optimizer)
         return result
 
@@ -288,6 +302,8 @@ class Interceptors:
             result = run(*args, **kwargs)
         if recorder is not None:
             recorder.now(recorder.collectives.reduced, args[0], gradients, tensors_in(result), SITES.current())
+        if (monitor := self._session.monitor) is not None:
+            monitor.guarded(monitor.reduced, [t for _, t in gradients], [t for _, t in tensors_in(result)])
         return result
 
     def _jit(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
@@ -312,6 +328,12 @@ class Interceptors:
             recorder = None
         outputs: Named = []
         result = None
+        if (monitor := session.monitor) is not None and (contents.optimizers or contents.differentiated):
+            monitor.guarded(monitor.graph_starts, given, kwargs)
+            if model is not None:
+                monitor.guarded(monitor.model_starts, model, given, kwargs)
+            for optimizer in contents.optimizers:
+                monitor.guarded(monitor.update_starts, optimizer, None)
 
         def sealed() -> Any:
             nonlocal result, outputs
@@ -332,6 +354,9 @@ class Interceptors:
         if recorder is not None and (contents.optimizers or contents.differentiated):
             recorder.now(recorder.backward.begin, [named for named in outputs if named[1].size == 1][:1], site)
             recorder.now(recorder.updates.after)
+        if monitor is not None and (contents.optimizers or contents.differentiated):
+            monitor.guarded(monitor.differentiated, result, None, contents.differentiated, result)
+            monitor.guarded(monitor.update_ended)
         for optimizer in contents.optimizers:
             self._safely(session.optimizer_stepped, optimizer)
         return result
@@ -365,11 +390,15 @@ class Interceptors:
 
     def _new_graph(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
         self._safely(self._session.start)  # a model of bare parameters will never call a cell
+        if (monitor := self._session.monitor) is not None:
+            monitor.guarded(monitor.graph_starts, args[2:], kwargs)
         if (recorder := self._session.recorder) is not None:
             recorder.later(setattr, recorder.tape.gradients, "has_graph", True)
         return run(*args, **kwargs)
 
     def _end_graph(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
+        if (monitor := self._session.monitor) is not None:
+            self._output, monitor.is_differentiating = args[2], False
         if (recorder := self._session.recorder) is not None:
             self._output = args[2]
             recorder.now(setattr, recorder.tape.gradients, "has_graph", True)
@@ -378,17 +407,19 @@ class Interceptors:
     def _grad(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
         """Every form of grad and value_and_grad ends here."""
         recorder, output, self._output = self._session.recorder, self._output, None
-        if recorder is None:
-            with self.mute():
-                return run(*args, **kwargs)
         site, (operation, weights) = SITES.current(), args[2:4]
-        losses = tensors_in(output[0] if getattr(operation, "has_aux", False) and output else output)
-        recorder.now(recorder.backward.begin, losses, site)
+        listed = [weights] if isinstance(weights, Parameter) else list(weights or ())
+        if recorder is not None:
+            losses = tensors_in(output[0] if getattr(operation, "has_aux", False) and output else output)
+            recorder.now(recorder.backward.begin, losses, site)
         result = None
         try:
             with self.mute():
                 result = run(*args, **kwargs)
-            return result
         finally:
-            listed = [weights] if isinstance(weights, Parameter) else list(weights or ())
-            recorder.now(recorder.backward.end, listed, tensors_in(result), site)
+            if recorder is not None:
+                recorder.now(recorder.backward.end, listed, tensors_in(result), site)
+        if (monitor := self._session.monitor) is not None:
+            sens = args[-1] if getattr(operation, "sens_param", False) else None
+            monitor.guarded(monitor.differentiated, output, sens, listed, result)
+        return result

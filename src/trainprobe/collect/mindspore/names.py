@@ -113,6 +113,20 @@ class Names:
                     taken.add(name)
                     self._weights[id(tensor)] = role, name, weakref.ref(tensor)
 
+    def cells_by_path(self) -> dict[str, nn.Cell]:
+        """A second model's duplicate paths end as its weights' names do."""
+        found: dict[str, nn.Cell] = {}
+        for number, reference in enumerate(self._roots, 1):
+            if (root := reference()) is not None:
+                for path, cell in {path: cell for cell, path in walk(root).values()}.items():
+                    found[path if found.get(path, cell) is cell else f"{path}#{number}"] = cell
+        return found
+
+    def parameters_by_model(self) -> list[dict[str, Tensor]]:
+        roots = (root for reference in self._roots if (root := reference()) is not None)
+        weights = ([tensor for role, _, tensor in named_weights(root) if role is Role.PARAMETER] for root in roots)
+        return [{self._weights[id(w)][1]: w for w in own if id(w) in self._weights} for own in weights]
+
     def path(self, cell: nn.Cell, *, search: bool) -> str | None:
         if search and id(cell) not in self._paths:
             self._find_root(cell)

@@ -14,6 +14,7 @@ from mindspore import Tensor, _c_expression
 from trainprobe.collect.mindspore import randomness
 from trainprobe.collect.mindspore.configuration import SITES, Configuration
 from trainprobe.collect.mindspore.interceptors import Interceptors
+from trainprobe.collect.mindspore.monitor.monitor import Monitor
 from trainprobe.collect.mindspore.names import OPTIMIZERS, Names
 from trainprobe.collect.mindspore.optimizers import parameters_of
 from trainprobe.collect.mindspore.recorder import Recorder
@@ -41,6 +42,7 @@ class Session(BaseSession[Recorder]):
         if settings.seed is not None:
             randomness.set_seed(settings.seed)
         self.interceptors = Interceptors(self)
+        self.monitor: Monitor | None = settings.monitor and Monitor(settings.monitor, self.fail, self.interceptors.mute)
         for cls in OPTIMIZERS:
             self._patches.wrap(cls, "__init__", self._creation_wrapper)
         self._avoid_compilers()
@@ -90,6 +92,8 @@ class Session(BaseSession[Recorder]):
         self.optimizer_starting(optimizer)
         if self.recorder is not None:
             self.recorder.updates.skipped = True
+        if self.monitor is not None:
+            self.monitor.guarded(self.monitor.update_skipped)
         self.optimizer_stepped(optimizer)
 
     def owns(self, value: Any) -> bool:
@@ -123,7 +127,8 @@ class Session(BaseSession[Recorder]):
     def _refresh_hooks(self) -> None:
         # Between two recorded steps the operators' wrappers stay on.
         stays = self._step_is_over and self._settings.wants_step(self.step) and self._settings.wants_step(self.step + 1)
-        self.interceptors.refresh(self._level if self.recorder is not None or stays else None)
+        for_monitor = "module" if self.monitor is not None and self.monitor.is_sampling else None
+        self.interceptors.refresh(self._level if self.recorder is not None or stays else for_monitor)
 
     def _finish(self) -> None:
         # In the reverse of the order in which they went on: the configuration's lie under the operators'.

@@ -1,8 +1,9 @@
-"""The per-call hooks. They exist only while a step is recorded, or while forward passes must be counted."""
+"""The per-call hooks. They exist only while a step is recorded or sampled, or while forward passes must be counted."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -16,9 +17,11 @@ from trainprobe.collect.patches import Patches
 from trainprobe.collect.pytorch.api_calls import can_observe
 from trainprobe.collect.pytorch.arguments import tensors_in
 from trainprobe.collect.pytorch.borders import takes_fast_path
+from trainprobe.collect.pytorch.engine import Engine
 from trainprobe.collect.pytorch.function_mode import RecordingMode
 from trainprobe.collect.pytorch.group_methods import METHODS
 from trainprobe.collect.pytorch.modes import is_compiling
+from trainprobe.collect.pytorch.monitor.hooks import watch_functional_collectives
 from trainprobe.collect.pytorch.names import has_weights, uncompiled
 from trainprobe.collect.pytorch.recorder import Recorder
 from trainprobe.collect.pytorch.tape import Scope
@@ -34,7 +37,7 @@ class Interceptors:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._patches = Patches()
-        self._state: tuple[bool, Recorder | None] = (False, None)
+        self._state: tuple[bool, Recorder | None, bool] = (False, None, False)
         self._evaluations = 0
         self._has_compiled = False
         self.mode = RecordingMode(session.configuration.draws)
@@ -44,14 +47,17 @@ class Interceptors:
     def refresh(self) -> None:
         """Make the hooks what the session needs now."""
         session = self._session
-        state = (False, None) if self.suspended else (session.counts_passes, session.recorder)
-        watching, recorder = state
+        state = (False, None, False) if self.suspended else (session.counts_passes, session.recorder, session.samples)
+        watching, recorder, samples = state
         if state != self._state:
             self._state = state
             self._patches.undo()
-            if watching or recorder is not None:
+            if samples and session.monitor is not None:
+                watch_functional_collectives(self._patches, session.monitor)
+            if watching or samples or recorder is not None:
                 self._patches.wrap(Module, "_call_impl", self._module_wrapper)
-                self._patches.wrap(Variable, "_execution_engine", lambda real: _Engine(real, self._backward))
+            if watching or recorder is not None:
+                self._patches.wrap(Variable, "_execution_engine", lambda real: Engine(real, self._backward))
             if recorder is not None:
                 self._patch_calls(recorder)
             elif watching and session.thread is None and torch.distributed.is_available():
@@ -114,9 +120,12 @@ class Interceptors:
         compiled: bool,
     ) -> Any:
         session = self._session
-        if session.thread not in (None, threading.get_ident()) and self._recorder_for_this_thread() is None:
+        monitor = session.monitor
+        is_recomputed = monitor is not None and bool(monitor.backward_depth)
+        is_elsewhere = session.thread not in (None, threading.get_ident())
+        if is_elsewhere and not is_recomputed and self._recorder_for_this_thread() is None:
             return run()
-        is_pass = not self.depth and bool(session.safely(has_weights, module))
+        is_pass = not (self.depth or is_recomputed) and bool(session.safely(has_weights, module))
         if is_pass and can_observe():
             session.safely(session.model_called, module, args, kwargs)
         recorder = self._recorder_for_this_thread() if can_observe() else None
@@ -130,7 +139,10 @@ class Interceptors:
             scope = recorder.guarded(recorder.modules.enter, module, args, kwargs, sealed=sealed)
             if isinstance(model := uncompiled(module), torch.nn.parallel.DistributedDataParallel):
                 recorder.guarded(recorder.backward.will_reduce, model)
-        return self._run_in_scope(recorder, scope, run, sealed=sealed, compiled=compiled)
+        if monitor is None or not monitor.sees_modules or not (self.depth or is_pass or is_recomputed):
+            return self._run_in_scope(recorder, scope, run, sealed=sealed, compiled=compiled)
+        scoped = functools.partial(self._run_in_scope, recorder, scope, run, sealed=sealed, compiled=compiled)
+        return monitor.around_module(module, scoped, (args, kwargs) if is_pass else None)
 
     @staticmethod
     def _takes_results(recorder: Recorder, args: tuple[Any, ...]) -> bool:
@@ -286,19 +298,3 @@ def _is_plumbing(function: type) -> bool:
     """PyTorch's own functions that only carry hooks or hold on to tensors."""
     plumbing = ("_NoopSaveInputs", "BackwardHookFunction", "_DDPSink")
     return function.__name__ in plumbing and function.__module__.startswith("torch.")
-
-
-class _Engine:
-    """Stands in for the autograd engine, which every form of backward() and grad() goes through."""
-
-    def __init__(self, engine: Any, backward: Callable[..., Any]) -> None:
-        self._engine = engine
-        self._backward = backward
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
-
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        if not args:
-            return self._engine.run_backward(**kwargs)
-        return self._backward(self._engine.run_backward, *args, **kwargs)

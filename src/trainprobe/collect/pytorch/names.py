@@ -114,6 +114,20 @@ class Names:
         weights = (tensor for root in roots for _, _, tensor in named_weights(root))
         return {id(copy): weight for weight in weights if (copy := vars(weight).get("main_param")) is not None}
 
+    def modules_by_path(self) -> dict[str, Module]:
+        """Of a wrapper and its model, the model. A second model's duplicate paths end as its weights' names do."""
+        found: dict[str, Module] = {}
+        for number, reference in enumerate(self._roots, 1):
+            if (root := reference()) is not None:
+                for path, module in {path: module for module, path in _walk(root).values()}.items():
+                    found[path if found.get(path, module) is module else f"{path}#{number}"] = module
+        return found
+
+    def parameters_by_model(self) -> list[dict[str, torch.Tensor]]:
+        roots = (root for reference in self._roots if (root := reference()) is not None)
+        weights = ([tensor for role, _, tensor in named_weights(root) if role is Role.PARAMETER] for root in roots)
+        return [{self._weights[id(w)][1]: w for w in own if id(w) in self._weights} for own in weights]
+
     def stands_for(self, copy: torch.Tensor, original: torch.Tensor) -> None:
         self._weights[id(copy)] = self._weights[id(original)]
 

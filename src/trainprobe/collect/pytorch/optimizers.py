@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -93,6 +94,8 @@ class OptimizerWatch:
     def _begin_update(self, optimizer: Any) -> None:
         if (recorder := self._session.recorder) is not None:
             recorder.guarded(recorder.updates.before, optimizer)
+        if (monitor := self._session.monitor) is not None:
+            monitor.guarded(monitor.update_starts, optimizer)
         self._session.interceptors.set_in_optimizer(True)
 
     def _after(self, optimizer: Any) -> None:
@@ -104,6 +107,8 @@ class OptimizerWatch:
                 self._session.interceptors.set_in_optimizer(False)
                 if (recorder := self._session.recorder) is not None:
                     recorder.guarded(recorder.updates.after)
+                if (monitor := self._session.monitor) is not None:
+                    monitor.guarded(monitor.update_ended, optimizer)
                 self._session.optimizer_stepped(optimizer)
         finally:
             self._depth = max(0, self._depth - 1)
@@ -116,12 +121,17 @@ class OptimizerWatch:
     def _scale_wrapper(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def scale(scaler: Any, outputs: Any) -> Any:
-            recorder = self._session.recorder
-            if recorder is None or not scaler.is_enabled():
-                return original(scaler, outputs)
-            with self._session.interceptors.suspension():
+            recorder, monitor = self._session.recorder, self._session.monitor
+            with (
+                self._session.interceptors.suspension()
+                if recorder and scaler.is_enabled()
+                else contextlib.nullcontext()
+            ):
                 scaled = original(scaler, outputs)
-            recorder.guarded(lambda: recorder.backward.loss_scaled(outputs, scaled, scaler._scale))
+            if recorder is not None and scaler.is_enabled():
+                recorder.guarded(lambda: recorder.backward.loss_scaled(outputs, scaled, scaler._scale))
+            if monitor is not None and scaler.is_enabled():
+                monitor.guarded(lambda: monitor.loss_scaled(scaler._scale))
             return scaled
 
         return scale
@@ -129,7 +139,9 @@ class OptimizerWatch:
     def _unscale_wrapper(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def unscale_(scaler: Any, optimizer: Any) -> Any:
-            recorder = self._session.recorder
+            recorder, monitor = self._session.recorder, self._session.monitor
+            if monitor is not None and scaler.is_enabled():
+                monitor.guarded(monitor.gradients.unscaling)
             if recorder is None or not scaler.is_enabled():
                 return original(scaler, optimizer)
             with self._session.interceptors.suspension():
@@ -154,4 +166,6 @@ class OptimizerWatch:
         self._session.optimizer_starting(optimizer)
         if (recorder := self._session.recorder) is not None:
             recorder.updates.skipped = True
+        if (monitor := self._session.monitor) is not None:
+            monitor.guarded(monitor.update_skipped)
         self._session.optimizer_stepped(optimizer)

@@ -13,6 +13,8 @@ from trainprobe.collect.pytorch.arguments import tensors_in
 from trainprobe.collect.pytorch.compiled import watch_compile
 from trainprobe.collect.pytorch.configuration import Configuration
 from trainprobe.collect.pytorch.interceptors import Interceptors
+from trainprobe.collect.pytorch.monitor.hooks import watch_every_step
+from trainprobe.collect.pytorch.monitor.monitor import Monitor
 from trainprobe.collect.pytorch.names import Names
 from trainprobe.collect.pytorch.optimizers import OptimizerWatch
 from trainprobe.collect.pytorch.recorder import Recorder
@@ -20,6 +22,7 @@ from trainprobe.collect.pytorch.updates import parameters_of
 from trainprobe.collect.run_configuration import RunConfiguration
 from trainprobe.collect.session import BaseSession
 from trainprobe.collect.settings import Settings
+from trainprobe.collect.signatures import Signatures
 from trainprobe.store.folder import Folder
 
 if TYPE_CHECKING:
@@ -33,20 +36,31 @@ class Session(BaseSession[Recorder]):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, parameters_of)
         self._names = Names()
+        self._signatures = Signatures()
         self._carried: dict[int, Memory] = {}
         if not settings.dropout:
             randomness.disable_dropout(self._lasting)
         self.configuration = RunConfiguration(Configuration())
         if settings.seed is not None:
             randomness.make_deterministic(settings.seed)
+        self.monitor: Monitor | None = None
+        if settings.monitor is not None:
+            self.monitor = Monitor(settings.monitor, self.fail)
+            watch_every_step(self._lasting, self.monitor, lambda: self.safely(self.end_step_if_due))
         self.interceptors = Interceptors(self)
         self._optimizers = OptimizerWatch(self)
-        watch_compile(self._lasting, self.interceptors, lambda: self.counts_passes or self.recorder is not None)
+        watch_compile(
+            self._lasting, self.interceptors, lambda: bool(self.counts_passes or self.recorder or self.samples)
+        )
         self.interceptors.refresh()
 
     @property
     def counts_passes(self) -> bool:
         return not self._finished and (self.thread is None or not self._clock.has_optimizer)
+
+    @property
+    def samples(self) -> bool:
+        return self.monitor is not None and self.monitor.sees_modules
 
     def model_called(self, model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._optimizers.recover()
@@ -54,6 +68,8 @@ class Session(BaseSession[Recorder]):
 
     def optimizer_created(self, optimizer: Any) -> None:
         super().optimizer_created(optimizer)
+        if self.monitor is not None:
+            self.monitor.weights.add_optimizer(optimizer)
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         if weights and not any(isinstance(weight, torch.nn.Parameter) for weight in weights):
             self.start()  # a model of bare tensors will never call a module
@@ -70,12 +86,12 @@ class Session(BaseSession[Recorder]):
         return torch.utils.data.get_worker_info() is not None
 
     def _is_inside_a_call(self) -> bool:
-        return bool(self.interceptors.depth)
+        return bool(self.interceptors.depth or (self.monitor and self.monitor.backward_depth))
 
     def _new_recorder(self, folder: Folder) -> Recorder:
         self._names.refresh()
         self.interceptors.new_step()
-        return Recorder(folder, self._level, self._settings, self._names, self._carried, self.fail)
+        return Recorder(folder, self._level, self._settings, self._names, self._carried, self.fail, self._signatures)
 
     def _set_micro_step(self, recorder: Recorder, micro_step: int) -> None:
         recorder.tape.micro_step = micro_step

@@ -1,0 +1,55 @@
+"""trainprobe compare, for two monitored runs."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+
+from trainprobe.cli.comparison_screen import VERDICT_STYLES
+from trainprobe.errors import TrainprobeError
+from trainprobe.health.curves.comparison import COLUMNS, CurveComparison, compare_curves
+from trainprobe.report.tables import TableFiles
+from trainprobe.report.terminal import Screen
+from trainprobe.store.folder import Folder, open_folder
+
+
+def report_curves(bench: Folder, target: Folder, output: str | None, *, as_json: bool) -> str:
+    """Returns the verdict."""
+    comparison = compare_curves(bench, target)
+    written = [] if output is None else [os.path.join(output, name) for name in _write(comparison, open_folder(output))]
+    screen, findings, headline = Screen(stderr=as_json), comparison.findings, "the curves do not part"
+    if comparison.verdict != "match":
+        headline, findings = findings[0].message, findings[1:]
+    screen.line((comparison.verdict.upper(), VERDICT_STYLES[comparison.verdict]), "  ", (headline, "bold"))
+    screen.line()
+    if (origin := comparison.origin) is not None:
+        screen.field("when", f"{origin['phase']}, step {origin['step']}")
+        screen.field("module", *([] if origin["module"] is None else [origin["module"] or "(top level)"]))
+    screen.field("advice", *([] if comparison.verdict == "match" else [comparison.findings[0].advice]))
+    if (loss := comparison.gaps.get("loss")) is not None:
+        rows = sorted({0, min(loss.row_at(origin["step"] if origin else 0), len(loss.steps) - 1), len(loss.steps) - 1})
+        screen.field(
+            "loss", *(f"step {loss.steps[r]}: {loss.target[r, 0]:.7g} against {loss.bench[r, 0]:.7g}" for r in rows)
+        )
+    screen.field("compared", f"{comparison.compared['steps']:,} steps and {comparison.compared['layers']:,} layers")
+    screen.findings(findings, len(findings))
+    screen.field("wrote", *written)
+    if as_json:
+        print(json.dumps(comparison.to_json(), allow_nan=False))
+    return comparison.verdict
+
+
+def _write(comparison: CurveComparison, output: Folder) -> list[str]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="trainprobe-") as scratch:
+            table = TableFiles(scratch, "curves", COLUMNS)
+            for row in comparison.rows():
+                table.add(row)
+            table.close(comparison.findings)
+            for name in table.names:
+                output.write(name, Folder(scratch).read(name))
+        output.write("result.json", json.dumps(comparison.to_json(), indent=1).encode())
+    except OSError as error:
+        raise TrainprobeError(f"cannot write to {output.path}: {error.strerror or error}; choose another -o") from error
+    return [*table.names, "result.json"]

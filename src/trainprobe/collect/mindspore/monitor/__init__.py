@@ -1,0 +1,1 @@
+"""The monitor in MindSpore. Start at monitor.py."""

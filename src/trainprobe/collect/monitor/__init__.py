@@ -1,0 +1,1 @@
+"""What the monitor does in any framework. Start at monitor.py."""

@@ -1,0 +1,117 @@
+"""The monitor of one process: which steps are sampled, and what follows when a rule fires."""
+
+from __future__ import annotations
+
+import abc
+import pkgutil
+import time
+from collections.abc import Callable
+from typing import Any
+
+from trainprobe.collect.monitor.batches import HeldBatch
+from trainprobe.collect.monitor.payloads import Payloads
+from trainprobe.collect.monitor.readings import Gauge, Readings
+from trainprobe.collect.monitor.routing import Loads
+from trainprobe.collect.settings import MonitorOptions
+from trainprobe.errors import notify
+from trainprobe.store.folder import Folder
+from trainprobe.store.metrics import Frame, MetricsWriter
+
+MAX_BATCHES = 10
+Observer = Callable[[Frame], bool]  # says whether a rule fired
+
+
+class BaseMonitor(abc.ABC):
+    def __init__(self, options: MonitorOptions, gauge: Gauge, on_failure: Callable[[Exception], None]) -> None:
+        self.options = options
+        self.is_on = False
+        self.is_sampling = False
+        self.wants_recording = False  # of the step that has begun
+        self.is_distributed = False
+        self.seconds = 0.0  # that this step has spent in the monitor
+        self._gauge, self._on_failure = gauge, on_failure
+        self._recordings = self._batches = 0
+        self._has_fired = False
+        self._reset()
+
+    @abc.abstractmethod
+    def guarded(self, method: Callable[..., Any], *args: Any) -> Any:
+        """The one door into the monitor: nothing that goes wrong behind it reaches the job."""
+
+    @abc.abstractmethod
+    def _begin(self) -> None: ...
+
+    @abc.abstractmethod
+    def _end(self) -> None:
+        """Take the step's last readings, and let go of the job's tensors."""
+
+    def _timed(self, method: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        began = time.perf_counter()
+        try:
+            return method(*args)
+        except Exception as error:
+            self.is_on = False
+            self._on_failure(error)
+            return None
+        finally:
+            self.seconds += time.perf_counter() - began
+
+    @property
+    def sees_modules(self) -> bool:
+        return self.is_on and (self.is_sampling or self.options.saves_batches)
+
+    def open(self, folder: Folder, rank: int, world_size: int) -> None:
+        self._folder, self._rank, self._writer = folder, rank, MetricsWriter(folder)
+        self._observe: Observer = pkgutil.resolve_name(self.options.observer)(rank)
+        self.is_on, self.is_distributed, self._began = True, world_size > 1, time.perf_counter()
+
+    def _reset(self) -> None:
+        self.readings = Readings(self._gauge)
+        self.payloads, self.loads, self.held = Payloads(self.readings), Loads(self.readings), HeldBatch()
+        self.has_work = False
+
+    def begin_step(self, step: int) -> None:
+        self._step = step
+        # The step after an alarm is sampled too: it shows which layer the trouble is in.
+        self.is_sampling = step % self.options.interval == 0 or self._has_fired
+        self.wants_recording = self._has_fired and self._recordings < self.options.recordings
+        if self.wants_recording:
+            self._recordings += 1
+            notify(f"rank {self._rank} records step {step} in full")
+        self._begin()
+
+    def update_skipped(self) -> None:
+        self.readings.put("skipped", 1)
+
+    def end_step(self, *, complete: bool = True) -> None:
+        self._end()
+        readings, held, has_work, self._has_fired = self.readings, self.held, self.has_work, False
+        self._reset()
+        if not has_work:
+            return
+        now = time.perf_counter()
+        readings.put("seconds", now - self._began)
+        readings.put("seconds.monitor", self.seconds)
+        self._began, self.seconds = now, 0.0
+        if not complete:
+            readings.put("unfinished", 1)
+        elif self.is_sampling:
+            readings.put("sampled", 1)
+        frame = readings.frame(self._step)
+        self._writer.append(frame)
+        self._has_fired = self._observe(frame)
+        if self._has_fired and held.passes and self._batches < MAX_BATCHES:
+            self._batches += 1
+            held.write(self._folder, self._step)
+            notify(f"rank {self._rank} saved the batch of step {self._step}")
+
+    def flush(self) -> None:
+        """At the job's end. After a crash, the device may be unable to give the last readings."""
+        try:
+            self.end_step(complete=False)
+        finally:
+            self._writer.flush()
+
+    def close(self) -> None:
+        self.is_on = self.is_sampling = self.wants_recording = False
+        self._reset()

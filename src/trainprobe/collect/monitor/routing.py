@@ -1,0 +1,50 @@
+"""Telling the router of a mixture of experts, and how evenly it spreads its tokens."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from trainprobe.collect.monitor.readings import Readings
+from trainprobe.store.metrics import Values
+
+_TOP_K = ("top_k", "topk", "num_experts_per_tok", "k")
+
+
+def find_routers(modules: Mapping[str, Any]) -> dict[str, int]:
+    """Each router's path, with the number of experts that it picks for a token."""
+    mixtures = {parent for parent, _, name in (path.rpartition(".") for path in modules) if "expert" in name}
+    routers = {}
+    for path, module in modules.items():
+        parent, _, name = path.rpartition(".")
+        is_named = parent in mixtures and re.fullmatch("gate|router|gating|wg", name)
+        if is_named or re.search("(Router|TopKGate|MoEGate)$", type(module).__name__):
+            routers[path] = _top_k((module, modules.get(parent)))
+    return routers
+
+
+def _top_k(holders: Iterable[Any]) -> int:
+    settings = (getattr(holder, "__dict__", {}).get(name) for holder in holders for name in _TOP_K)
+    return next((value for value in settings if type(value) is int and value > 0), 1)
+
+
+class Loads:
+    """The tokens that each expert got, over a step's micro-batches."""
+
+    def __init__(self, readings: Readings) -> None:
+        self._readings = readings
+        self._totals: dict[str, Values] = {}
+
+    def add(self, router: str, counts: Any, top_k: int) -> None:
+        def use(values: Values) -> None:
+            earlier = self._totals.get(router, np.zeros(0))
+            total = self._totals[router] = values + earlier if len(earlier) == len(values) else values
+            if total.sum() and len(total) >= 2 * top_k:
+                self._readings.put("routing.choices", float(total.sum() / len(total)), router)
+                self._readings.put("routing.busiest", float(np.sort(total)[-top_k:].sum() / total.sum()), router)
+                self._readings.put("routing.idle", float(np.mean(total == 0)), router)
+
+        self._readings.later([counts], use)

@@ -1,0 +1,1 @@
+"""The monitor in PyTorch. Start at monitor.py."""

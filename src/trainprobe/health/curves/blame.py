@@ -1,0 +1,100 @@
+"""The layer in which two runs' curves part."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from trainprobe.health.curves.gaps import Curves, Gaps
+from trainprobe.health.curves.parting import LEAST, LEAST_GRADIENT, Parting, shifts_at
+from trainprobe.health.layers import owner_of
+from trainprobe.store.schema import Phase
+
+_SHARE = 0.3  # of a metric's largest shift: later layers enlarge a fault
+
+
+@dataclasses.dataclass(frozen=True)
+class Blame:
+    phase: str
+    metric: str
+    name: str | None = None  # of a layer or a weight
+    shift: float = 0.0  # the logarithm of the factor
+
+    @property
+    def module(self) -> str | None:
+        is_weight = self.metric in ("gradient.norm", "weight.norm", "update.ratio")
+        return owner_of(self.name) if is_weight and self.name is not None else self.name
+
+
+def _shifts(found: dict[str, Gaps], metric: str, parting: Parting) -> dict[str, float]:
+    """Those that stand out of their noise."""
+    gaps = found.get(metric)
+    if gaps is None or (row := gaps.row_at(parting.step)) == len(gaps.steps):
+        return {}
+    if parting.is_sudden:
+        shifts, noise = shifts_at(gaps, metric, row, points=3 if metric == "gradient.norm" else 1)
+        least = np.maximum(3 * noise, LEAST.get(metric, LEAST_GRADIENT) / 4)
+    else:  # what had built up by then
+        points = gaps.logs[max(0, row - 2) : row + 3]
+        shifts, least = np.median(points, axis=0), np.maximum(2 * points.std(axis=0), LEAST.get(metric, LEAST_GRADIENT))
+    return {name: float(shift) for name, shift, own in zip(gaps.names, shifts, least, strict=True) if abs(shift) > own}
+
+
+def _largest(shifts: dict[str, float]) -> float:
+    return max(map(abs, shifts.values()), default=0.0)
+
+
+def _leading(shifts: dict[str, float]) -> list[str]:
+    least = _SHARE * _largest(shifts)
+    return [name for name, shift in shifts.items() if abs(shift) >= least]
+
+
+def _batches_part(bench: Curves, target: Curves, step: int) -> bool:
+    steps = sorted(bench.batches.keys() & target.batches.keys()) if bench.ranks == target.ranks else []
+    before, after = [s for s in steps if s < step][-1:], [s for s in steps if s >= step][:1]
+    return [bench.batches[s] == target.batches[s] for s in (*before, *after)] == [True, False]
+
+
+def blame(found: dict[str, Gaps], parting: Parting, bench: Curves, target: Curves) -> Blame:
+    if parting.metric == "lr":
+        logs = found["lr"].logs[found["lr"].row_at(parting.step)]
+        return Blame(Phase.OPTIMIZER, "lr", None, float(logs[np.abs(logs).argmax()]))
+    if _batches_part(bench, target, parting.step):
+        return Blame(Phase.INPUT, "batch")
+    weights, activations, updates, gradients = (
+        _shifts(found, metric, parting) for metric in ("weight.norm", "activation.rms", "update.ratio", "gradient.norm")
+    )
+    own_updates = {name: shift for name, shift in updates.items() if abs(shift) > 2 * abs(gradients.get(name, 0))}
+    if _largest(own_updates) > max(
+        _largest(activations), _largest(gradients), _largest(weights) if parting.is_sudden else 0
+    ):
+        names = _leading(own_updates)
+        name = max(names, key=lambda name: abs(own_updates[name]))
+        return Blame(
+            Phase.OPTIMIZER,
+            "update.ratio",
+            name if len(names) < len(found["update.ratio"].names) / 2 else None,
+            own_updates[name],
+        )
+    if _largest(weights) > 0.7 * max(_largest(activations), 0.5 * _largest(gradients)):
+        name = max(weights, key=lambda name: abs(weights[name]))
+        return Blame(Phase.WEIGHT, "weight.norm", name, weights[name])
+    if activations and (_largest(activations) > 0.15 * _largest(gradients) or _loss_moved(found, parting)):
+        name = _leading(activations)[0]
+        return Blame(Phase.FORWARD, "activation.rms", name, activations[name])
+    if gradients and not _loss_moved(found, parting):
+        name = bench.order.of_weights(_leading(gradients))[-1]
+        return Blame(Phase.BACKWARD, "gradient.norm", name, gradients[name])
+    loss = found.get("loss")
+    row = min(loss.row_at(parting.step), len(loss.steps) - 1) if loss is not None else 0
+    return Blame(Phase.FORWARD, "loss", None, float(loss.logs[row, 0]) if loss is not None else 0.0)
+
+
+def _loss_moved(found: dict[str, Gaps], parting: Parting) -> bool:
+    """A fault of the backward pass leaves the loss of its first step as it was."""
+    loss = found.get("loss")
+    if loss is None or not parting.is_sudden or not 0 < (row := loss.row_at(parting.step)) < len(loss.steps):
+        return False
+    shift, noise = shifts_at(loss, "loss", row, points=1)
+    return bool(abs(shift[0]) > max(1e-4, 8 * noise[0]))

@@ -1,0 +1,31 @@
+"""The rules inside the job."""
+
+from __future__ import annotations
+
+import collections
+
+from trainprobe.errors import notify
+from trainprobe.findings import Finding
+from trainprobe.health.rules import RankRules
+from trainprobe.report.terminal import printable
+from trainprobe.store.metrics import Frame
+
+_TIMES_TOLD = 10  # for each code
+
+
+def tell(finding: Finding) -> None:
+    notify(printable(f"step {finding.step}, rank {finding.rank}: {finding.message} [{finding.code}]. {finding.advice}"))
+
+
+class Observer:
+    def __init__(self, rank: int) -> None:
+        self._rules = RankRules(rank)
+        self._told: collections.Counter[str] = collections.Counter()
+
+    def __call__(self, frame: Frame) -> bool:
+        findings = self._rules.check(frame)
+        for finding in findings:
+            self._told[finding.code] += 1
+            if self._told[finding.code] <= _TIMES_TOLD:
+                tell(finding)
+        return any(finding.step == frame.step for finding in findings)

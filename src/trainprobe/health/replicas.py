@@ -1,0 +1,153 @@
+"""Which ranks hold the same weight, and the rules that compare ranks."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Hashable, Iterator, Mapping
+
+from trainprobe.findings import Finding
+from trainprobe.health.layers import owner_of, some_of
+from trainprobe.health.rules.rule import fault
+from trainprobe.spans import format_spans
+from trainprobe.store.metrics import Frame
+
+Frames = Mapping[int, Frame]  # of one step, by rank
+ByWeight = dict[str, dict[int, float]]  # and by rank
+_DRIFT = 1e-5
+
+
+def _has_stages(frames: Frames) -> bool:
+    return any(name.startswith("send") for frame in frames.values() for name in frame.series("payload.calls").names)
+
+
+def _by_weight(frames: Frames, metric: str) -> ByWeight:
+    found: ByWeight = {}
+    for rank, frame in frames.items():
+        for name, value in frame.named(metric).items():
+            found.setdefault(name, {})[rank] = value
+    return found
+
+
+class Replicas:
+    """Ranks are replicas of a weight if DTensor says so, or if they have once held the same values or gradient.
+
+    Zeros and ones are the same in every shard. They count only where nothing hints that the weight is cut.
+    """
+
+    def __init__(self) -> None:
+        self.groups: dict[str, list[list[int]]] = {}
+        self._aliases: dict[tuple[str, int], int] = {}
+
+    def learn(self, frames: Frames) -> None:
+        probes, gradients = _by_weight(frames, "weight.probe"), _by_weight(frames, "gradient.probe")
+        constants, pieces = _by_weight(frames, "weight.constant"), _by_weight(frames, "weight.piece")
+        cut = {owner_of(name) for name, own in probes.items() if len(set(own.values())) > 1}
+        has_stages = _has_stages(frames)
+        self._learn_ties(probes, gradients)
+        for name, own in probes.items():
+            if name in self.groups:
+                continue
+            keys: Mapping[int, Hashable] = own
+            if min(pieces.get(name, {}).values(), default=0) > 0:
+                keys = pieces[name]
+            elif "expert" in name and len(set(gradients.get(name, {}).values())) != 1:
+                keys = gradients.get(name, {})  # each rank's own experts may start alike
+            elif any(constants.get(name, {}).values()) and (name in pieces or owner_of(name) in cut or has_stages):
+                continue  # a later sample tells
+            elif len(gradients.get(name, ())) == len(own) and len(set(gradients[name].values())) == 1:
+                keys = gradients[name]
+            groups: dict[Hashable, list[int]] = {}
+            for rank, key in keys.items():
+                groups.setdefault(key, []).append(rank)
+            if groups:
+                self.groups[name] = list(groups.values())
+
+    def _learn_ties(self, probes: ByWeight, gradients: ByWeight) -> None:
+        """The two ends of a pipeline hold a tied weight under two names."""
+        holders: dict[tuple[float, float], list[tuple[str, int]]] = {}
+        for name, own in gradients.items():
+            for rank in own.keys() & probes.get(name, {}).keys():
+                holders.setdefault((probes[name][rank], own[rank]), []).append((name, rank))
+        for alike in holders.values():
+            if len({rank for _, rank in alike}) == len(alike):
+                self._aliases |= dict.fromkeys(alike, len({name for name, _ in alike}))
+
+    def copies(self, name: str, rank: int) -> int:
+        replicas = next((len(group) for group in self.groups.get(name, ()) if rank in group), 1)
+        return replicas * self._aliases.get((name, rank), 1)
+
+
+class Drift:
+    def __init__(self, replicas: Replicas) -> None:
+        self._replicas = replicas
+        self._has_fired = False
+
+    def check(self, frames: Frames) -> Iterator[Finding]:
+        if self._has_fired:
+            return
+        probes, norms = _by_weight(frames, "weight.probe"), _by_weight(frames, "weight.norm")
+        apart: dict[str, tuple[float, list[int]]] = {}
+        for name, groups in self._replicas.groups.items():
+            for group in groups:
+                own = {
+                    r: (probes[name][r], norms[name][r])
+                    for r in group
+                    if r in probes.get(name, ()) and r in norms.get(name, ())
+                }
+                if len(own) > 1:
+                    usual = collections.Counter(own.values()).most_common(1)[0][0]
+                    gaps = {r: max(abs(p - usual[0]), abs(n - usual[1]) / (usual[1] or 1)) for r, (p, n) in own.items()}
+                    if odd := [rank for rank, gap in gaps.items() if _DRIFT < gap < math.inf]:
+                        apart[name] = max(gaps[rank] for rank in odd), odd
+        if not apart:
+            return
+        self._has_fired = True
+        weights = sorted(apart, key=lambda name: -apart[name][0])
+        gap, odd = apart[weights[0]]
+        finding = fault(
+            frames[odd[0]],
+            "replicas-drift",
+            f"{some_of(weights)} differs between replicas by about {gap:.1e}, on rank {format_spans(odd)}",
+            "Check that the ranks start from the same weights, and that every gradient is reduced before the update.",
+            owner_of(weights[0]),
+            weights=weights,
+            ranks=odd,
+            distance=gap,
+        )
+        finding.rank = odd[0]
+        yield finding
+
+
+class SameBatch:
+    """The ranks that share a model's work share its batch too. Any more than these read the same data."""
+
+    def __init__(self) -> None:
+        self._earlier: dict[tuple[int, ...], float] = {}
+        self._has_fired = False
+
+    def check(self, frames: Frames) -> Iterator[Finding]:
+        readers: dict[float, list[int]] = {}
+        for rank, frame in frames.items():
+            if "batch" in frame.metrics:
+                readers.setdefault(frame.number("batch"), []).append(rank)
+        earlier, self._earlier = (
+            self._earlier,
+            {
+                tuple(ranks): digest
+                for digest, ranks in readers.items()
+                if len(ranks) > max(frames[rank].number("batch.sharers", 1) for rank in ranks)
+            },
+        )
+        for ranks in (ranks for ranks in self._earlier if ranks in earlier and not self._has_fired):
+            self._has_fired = True
+            finding = fault(
+                frames[ranks[0]],
+                "same-batch",
+                f"ranks {format_spans(ranks)} read the same batch",
+                "Give each data-parallel rank its own part of the data, as DistributedSampler does.",
+                None,
+                ranks=list(ranks),
+            )
+            finding.rank = ranks[0]
+            yield finding
