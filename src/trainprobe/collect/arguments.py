@@ -12,6 +12,8 @@ Named = list[tuple[str, Any]]
 _MAX_DEPTH = 6
 _MAX_VALUES = 16
 _MAX_TEXT = 200
+_MAX_REPLAYED_VALUES = 4096
+_PLAIN_TYPES = frozenset({type(None), bool, int, float})
 to_json = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
 
 
@@ -92,3 +94,30 @@ class Arguments:
             elif len(tensors) == before or len(tensors) - before != len(value):
                 values[name] = self.plain(value)
         return tensors, values
+
+    def encode(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Named, other: Callable[[Any], Any]
+    ) -> dict[str, Any] | None:
+        """The arguments in full, as `replay.calls.Call` rebuilds them. None if one has no such form.
+
+        `other` encodes the framework's own values, as {"constant": name} or {"device": type}, or raises TypeError.
+        """
+        slots = {id(tensor): slot for slot, (_, tensor) in reversed(list(enumerate(tensors)))}
+
+        def encode(value: Any) -> Any:
+            if type(value) in _PLAIN_TYPES:
+                return value
+            if isinstance(value, self.tensor_type):
+                return {"tensor": slots[id(value)]}
+            if isinstance(value, list | tuple) and len(value) <= _MAX_REPLAYED_VALUES:
+                return {"list" if isinstance(value, list) else "tuple": [encode(item) for item in value]}
+            if isinstance(value, slice):
+                return {"slice": [encode(value.start), encode(value.stop), encode(value.step)]}
+            if value is Ellipsis:
+                return {"ellipsis": None}
+            return self.plain(value) if isinstance(value, numbers.Real | str) else other(value)
+
+        try:
+            return {"args": [encode(arg) for arg in args], "kwargs": {key: encode(v) for key, v in kwargs.items()}}
+        except (TypeError, KeyError, RecursionError):
+            return None

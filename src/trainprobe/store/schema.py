@@ -75,7 +75,7 @@ class CallRow:
     outputs: list[int] = dataclasses.field(default_factory=list)
     output_names: list[str] = dataclasses.field(default_factory=list)
     random_state: int = 0  # a hash of the generator's state, if the call drew from it
-    replay: str = ""  # how to make the call again, where its tensors were kept
+    replay: str = ""  # how to make the call again
 
 
 @dataclasses.dataclass(slots=True)

@@ -2,50 +2,76 @@
 
 from __future__ import annotations
 
+import json
+import math
+import mmap
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import safetensors
 from numpy.typing import NDArray
 
+from trainprobe.store.folder import Folder, RemoteFolder
 from trainprobe.store.manifest import damaged
-from trainprobe.store.step import Step
+
+if TYPE_CHECKING:
+    from trainprobe.store.step import Step
 
 _NUMPY_TYPES = {
     "F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1",
-    "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1", "BOOL": "?",
+    "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1", "BOOL": "?", "BF16": "<u2",
 }  # fmt: skip
 _FILES_IN_MEMORY = 3
 
 
-class WholeTensors:
-    """The tensors that `--tensors` or `trainprobe.save` kept in one step."""
+class WholeFolder:
+    """A step's files of whole tensors. A local one is mapped, so that only what is asked for is read."""
 
-    def __init__(self, step: Step) -> None:
-        self._step = step
-        self._files: dict[str, dict[str, Any]] = {}
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._files: dict[str, tuple[dict[str, Any], memoryview]] = {}
 
-    def get(self, tensor: int) -> NDArray[Any] | None:
+    def read(self, name: str, tensor: int) -> NDArray[Any]:
         """bfloat16 comes back as float32, which holds it exactly."""
-        name = self._step.tensors.whole[tensor]
-        if not name:
-            return None
         try:
-            stored = self._load(name)[str(tensor)]
-            if stored["dtype"] == "BF16":
-                values = (np.frombuffer(stored["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
-            else:
-                values = np.frombuffer(stored["data"], _NUMPY_TYPES[stored["dtype"]])
-            return values.reshape(stored["shape"])
-        except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
-            raise damaged(self._step.folder, name, getattr(error, "strerror", None) or error) from error
+            header, data = self._load(name)
+            entry = header[str(tensor)]
+            (start, stop), shape = entry["data_offsets"], entry["shape"]
+            values = np.frombuffer(data[start:stop], _NUMPY_TYPES[entry["dtype"]])
+            if values.size != math.prod(shape):
+                raise ValueError("it ends early")
+            if entry["dtype"] == "BF16":
+                values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+            return values.reshape(shape)
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            raise damaged(self._folder, name, getattr(error, "strerror", None) or error) from error
 
-    def _load(self, name: str) -> dict[str, Any]:
+    def _load(self, name: str) -> tuple[dict[str, Any], memoryview]:
         if not re.fullmatch(r"whole\d+\.safetensors", name):
             raise ValueError("not a file of this step")
-        content = self._files.pop(name, None) or dict(safetensors.deserialize(self._step.folder.read(name)))
-        self._files[name] = content
+        self._files[name] = content = self._files.pop(name, None) or self._open(name)
         if len(self._files) > _FILES_IN_MEMORY:
             del self._files[next(iter(self._files))]
         return content
+
+    def _open(self, name: str) -> tuple[dict[str, Any], memoryview]:
+        if isinstance(self._folder, RemoteFolder):
+            data = memoryview(self._folder.read(name))
+        else:
+            with open(self._folder.child(name).path, "rb") as file:
+                data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        end = 8 + int.from_bytes(data[:8], "little")
+        if end > len(data):
+            raise ValueError("it ends early")
+        return json.loads(bytes(data[8:end])), data[end:]
+
+
+class WholeTensors:
+    """The tensors that `--tensors`, a pre-check or `trainprobe.save` kept in one step."""
+
+    def __init__(self, step: Step) -> None:
+        self._names = step.tensors.whole
+        self._files = WholeFolder(step.folder)
+
+    def get(self, tensor: int) -> NDArray[Any] | None:
+        return self._files.read(self._names[tensor], tensor) if self._names[tensor] else None

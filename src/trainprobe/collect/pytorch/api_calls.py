@@ -12,6 +12,7 @@ from trainprobe.collect.pytorch.arguments import Named
 from trainprobe.collect.pytorch.ledger import Memory, local, version
 from trainprobe.collect.pytorch.operators import Operator
 from trainprobe.collect.pytorch.tape import Tape
+from trainprobe.collect.signatures import Signatures
 from trainprobe.store.schema import CallRow, Kind, Phase, Role
 
 
@@ -27,11 +28,15 @@ class Pending:
     writes: set[str]  # the names of inputs that the call is known to write
     random_state: int = 0
     calls_before: int = 0
+    is_kept: bool = False
+    elements: list[tuple[str, bool]] = dataclasses.field(default_factory=list)  # of lists: replay text, is kept
 
 
 class ApiCalls:
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, signatures: Signatures | None) -> None:
+        """With `signatures`, each distinct call keeps its tensors whole."""
         self._tape = tape
+        self._signatures = signatures
         self.from_gradients: set[int] = set()
 
     def before(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending | None:
@@ -58,14 +63,47 @@ class ApiCalls:
         numbers = iter(tape.resolve([named for place, named in enumerate(tensors) if place not in unread]))
         row.inputs = [-1 if place in unread else next(numbers) for place in range(len(tensors))]
         row.input_names = [name for name, _ in tensors]
-        if tape.scopes[-1].keeps_tensors:
-            row.replay = arguments.replay_text(args, kwargs, tensors)
         if kwargs.get("generator") is not None:
             row.random_state = -1
         pending = Pending(operator, row, tensors, [version(tensor) for _, tensor in tensors], unread, writes)
+        if not (unread or tape.backward_depth or operator.escapes or operator.allocates):
+            if operator.for_each:
+                pending.elements = self._describe_elements(pending, args, kwargs)
+            else:
+                row.replay = arguments.replay_text(args, kwargs, tensors)
+                pending.is_kept = self._keep_if_distinct(row.op, row.replay, tensors, row.inputs)
         if operator.maybe_random:
             pending.random_state = tape.mark_randomness()
         return pending
+
+    def _keep_if_distinct(self, op: str, replay: str, tensors: Named, numbers: list[int]) -> bool:
+        tape = self._tape
+        if self._signatures is None or not replay or any(number in tape.gradients.scaled for number in numbers):
+            return False
+        # An evaluation must not stand for training, whose gradients are to be checked too.
+        trains = torch.is_grad_enabled(), bool(tape.function_depth)
+        signature = op, replay, trains, *((tensor.dtype, tensor.shape, tensor.requires_grad) for _, tensor in tensors)
+        if not self._signatures.admit(signature, [tape.ledger.largest(number) for number in numbers]):
+            return False
+        for number, (_, tensor) in zip(numbers, tensors, strict=True):
+            tape.keep(number, tensor)
+        return True
+
+    def _describe_elements(
+        self, pending: Pending, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[tuple[str, bool]]:
+        """A call on lists of tensors is made again on one element of each."""
+        numbers = {id(tensor): number for (_, tensor), number in zip(pending.tensors, pending.row.inputs, strict=True)}
+        elements = []
+        for place in range(len(args[0]) if args else 0):
+            single = tuple([arg[place]] if isinstance(arg, list | tuple) and place < len(arg) else arg for arg in args)
+            tensors = arguments.tensors_in([*single, *kwargs.values()])
+            if any(isinstance(value, list | tuple) for value in kwargs.values()):
+                break
+            replay = arguments.replay_text(single, kwargs, tensors)
+            known = [numbers[id(tensor)] for _, tensor in tensors]
+            elements.append((replay, self._keep_if_distinct(pending.row.op, replay, tensors, known)))
+        return elements
 
     def _is_uninitialised(self, tensor: torch.Tensor) -> bool:
         memory = self._tape.ledger.memory(tensor)
@@ -102,9 +140,9 @@ class ApiCalls:
         if tape.in_script and not self.from_gradients.isdisjoint(row.inputs):
             row.phase = Phase.OPTIMIZER  # clipping and the like
         if operator.for_each and not tape.backward_depth:
-            self._finish_each(row, outputs, bool(written))
+            self._finish_each(pending, outputs, bool(written))
         else:
-            tape.finish(row, outputs, written=tuple(written), roles=roles)
+            tape.finish(row, outputs, written=tuple(written), roles=roles, keep=pending.is_kept)
         if operator.rectifies and row.outputs and roles == [Role.RESULT] and outputs[0][1].requires_grad:
             fingerprint = tape.ledger.rows[row.outputs[0]].fingerprint
             if fingerprint >= 0 and outputs[0][1].dim():
@@ -132,17 +170,19 @@ class ApiCalls:
                 memory.uninitialised = data.numel() * data.element_size() < data.untyped_storage().nbytes()
         return filled
 
-    def _finish_each(self, row: CallRow, outputs: Named, in_place: bool) -> None:
+    def _finish_each(self, pending: Pending, outputs: Named, in_place: bool) -> None:
         """A row for each element of the lists, as the loop that the call replaces would have."""
+        row = pending.row
         by_element: dict[str, list[tuple[str, int]]] = {}
         for name, number in zip(row.input_names, row.inputs, strict=True):
             group, _, element = name.partition(".")
             by_element.setdefault(element, []).append((group, number))
         for place, (_, tensor) in enumerate(outputs):
             inputs = [*by_element.get(str(place), []), *by_element.get("", [])]
-            single = dataclasses.replace(row, replay="", outputs=[], output_names=[])
+            replay, keep = pending.elements[place] if place < len(pending.elements) else ("", False)
+            single = dataclasses.replace(row, replay=replay, outputs=[], output_names=[])
             single.input_names, single.inputs = [name for name, _ in inputs], [number for _, number in inputs]
-            row.outputs += self._tape.finish(single, [("", tensor)], written=(0,) if in_place else ())
+            row.outputs += self._tape.finish(single, [("", tensor)], written=(0,) if in_place else (), keep=keep)
 
     def before_function(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending | None:
         tape = self._tape
@@ -153,8 +193,12 @@ class ApiCalls:
         row = tape.draft(Kind.FUNCTION, operator.name, tape.sites.current(), arguments.to_json(values))
         read = [named for named in tensors if not self._is_uninitialised(named[1])]
         row.input_names, row.inputs = [name for name, _ in read], tape.resolve(read)
+        pending = Pending(operator, row, tensors, [], [], set(), tape.mark_randomness(), len(tape.calls))
+        if len(read) == len(tensors) and not tape.backward_depth:
+            row.replay = arguments.replay_text(args, kwargs, tensors)
+            pending.is_kept = self._keep_if_distinct(row.op, row.replay, tensors, row.inputs)
         tape.function_depth += 1
-        return Pending(operator, row, tensors, [], [], set(), tape.mark_randomness(), len(tape.calls))
+        return pending
 
     def after_function(self, pending: Pending, result: Any) -> None:
         tape, row = self._tape, pending.row
@@ -180,7 +224,7 @@ class ApiCalls:
                 # A custom kernel may have written it without PyTorch knowing.
                 memory.uninitialised = False
                 memory.fingerprints.clear()
-        tape.finish(row, outputs, written=(), fresh=True)
+        tape.finish(row, outputs, written=(), fresh=True, keep=pending.is_kept)
 
 
 def can_observe() -> bool:

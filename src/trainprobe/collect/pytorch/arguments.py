@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
 
 import torch
 
 from trainprobe.collect.arguments import Arguments
 from trainprobe.collect.arguments import to_json as to_json
-from trainprobe.collect.pytorch.ledger import dtype_name
+from trainprobe.collect.pytorch.ledger import dtype_name, readable
 from trainprobe.collect.pytorch.operators import Operator
 
 Named = list[tuple[str, torch.Tensor]]
@@ -18,6 +17,8 @@ _INCIDENTAL = {
     "device", "non_blocking", "pin_memory", "memory_format", "layout", "inplace", "copy", "requires_grad",
     "_stacklevel", "cudnn_enabled", "dtype", "generator",
 }  # fmt: skip
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_PYTHON_DTYPES = {bool: "bool", int: "int64", float: "float64"}
 _ARGUMENTS = Arguments(torch.Tensor, torch.dtype, dtype_name, frozenset(_INCIDENTAL), (torch.device, torch.dtype))
 tensors_in, plain = _ARGUMENTS.tensors_in, _ARGUMENTS.plain
 
@@ -29,31 +30,29 @@ def split(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def replay_text(args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Named) -> str:
-    """The call in the form that a reproducer rebuilds it from, or "" if an argument has no such form."""
-    slots = {id(tensor): slot for slot, (_, tensor) in reversed(list(enumerate(tensors)))}
-
-    def encode(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return {"tensor": slots[id(value)]}
-        if isinstance(value, list | tuple):
-            return {"list" if isinstance(value, list) else "tuple": [encode(item) for item in value]}
-        if isinstance(value, slice):
-            return {"slice": [encode(value.start), encode(value.stop), encode(value.step)]}
-        if isinstance(value, torch.dtype | torch.memory_format | torch.layout):
-            return {"constant": str(value).rpartition(".")[2]}
-        if isinstance(value, torch.device):
-            return {"device": value.type}
-        if value is Ellipsis:
-            return {"ellipsis": None}
-        if value is None or isinstance(value, numbers.Real | str):
-            return plain(value)
-        raise TypeError
-
-    try:
-        call = {"args": encode(args)["tuple"], "kwargs": {key: encode(item) for key, item in kwargs.items()}}
-    except (TypeError, KeyError, RecursionError):
+    """The call in the form that it is made again from, or "" if it cannot be."""
+    strides = {}
+    for slot, (_, tensor) in enumerate(tensors):
+        # Of a DTensor only the local shard is recorded, on which the same call means something else.
+        if type(tensor) not in _PLAIN_TENSORS and (not readable(tensor) or hasattr(tensor, "_local_tensor")):
+            return ""
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return ""
+        if not tensor.is_contiguous():
+            strides[str(slot)] = tensor.stride()
+    call = _ARGUMENTS.encode(args, kwargs, tensors, _encode_constant)
+    if call is None:
         return ""
-    return to_json({**call, "autocast": autocast_dtype(tensors[0][1].device.type) if tensors else None})
+    call["autocast"] = autocast_dtype(tensors[0][1].device.type) if tensors else None
+    return to_json({**call, "strides": strides} if strides else call)
+
+
+def _encode_constant(value: Any) -> dict[str, str]:
+    if isinstance(value, torch.dtype | torch.memory_format | torch.layout):
+        return {"constant": str(value).rpartition(".")[2]}
+    if isinstance(value, torch.device):
+        return {"device": value.type}
+    return {"constant": _PYTHON_DTYPES[value]}
 
 
 def autocast_dtype(device: str) -> str | None:

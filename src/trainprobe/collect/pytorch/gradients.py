@@ -56,13 +56,14 @@ class Gradients:
     def follow(self, forward: int, outputs: Named, numbers: list[int]) -> None:
         """Claim the nodes that a call made, and hook those where gradients enter and leave it."""
         call = self._tape.calls[forward]
+        keeps_tensors = self._tape.scopes[-1].keeps_tensors or forward in self._tape.kept_calls
         backward = None
         fresh = []
         for place, ((_, tensor), number) in enumerate(zip(outputs, numbers, strict=True)):
             node = tensor.grad_fn
             if node is None:
                 continue
-            backward = backward or _Backward(self._token, forward, self._tape.scopes[-1].keeps_tensors)
+            backward = backward or _Backward(self._token, forward, keeps_tensors)
             # Such a node hands the gradient on unchanged; only a custom function can do more.
             passes_on = number in call.inputs and call.kind != Kind.FUNCTION
             claim = self._claim_of(node)

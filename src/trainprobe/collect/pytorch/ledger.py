@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from trainprobe.collect.pytorch.fingerprints import Fingerprints
+from trainprobe.collect.pytorch.fingerprints import Fingerprints, undisturbed
 from trainprobe.collect.pytorch.margins import StepMargins
+from trainprobe.fingerprint import ABSMAX
 from trainprobe.store.schema import Role, TensorRow
 
 _SOURCES = (Role.PARAMETER, Role.BUFFER, Role.INPUT)
@@ -80,12 +81,23 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.storage_offset(), tensor.shape, strides, tensor.dtype, tensor.is_conj()
 
 
+class _ReadableFingerprints(Fingerprints):
+    def largest(self, index: int) -> float:
+        """A tensor's largest ordinary magnitude, before the step ends. On an accelerator this waits for it."""
+        for rows in self._rows_on_device.values():
+            if index in rows:
+                with undisturbed():
+                    return float(rows[index][ABSMAX])
+        block, row = divmod(index, len(self._blocks[0]))
+        return float(self._blocks[block][row, ABSMAX])
+
+
 class Ledger:
     """The tensors of one step. It holds none of them alive."""
 
     def __init__(self, previous: dict[int, Memory]) -> None:
         self.rows: list[TensorRow] = []
-        self.fingerprints = Fingerprints()
+        self.fingerprints = _ReadableFingerprints()
         self.margins = StepMargins()
         self.borders: set[int] = set()  # the tensors whose margins are kept
         self._memories: dict[int, Memory] = {}
@@ -126,6 +138,10 @@ class Ledger:
     def peek(self, tensor: torch.Tensor) -> int:
         known, fresh = self.lookup(tensor, self.memory(tensor))
         return known if fresh else -1
+
+    def largest(self, number: int) -> float:
+        index = self.rows[number].fingerprint
+        return self.fingerprints.largest(index) if index >= 0 else 0.0
 
     def bind(self, tensor: torch.Tensor, memory: Memory | None, number: int) -> None:
         if memory is not None:

@@ -26,6 +26,7 @@ from trainprobe.collect.pytorch.tape import Tape
 from trainprobe.collect.pytorch.updates import Updates
 from trainprobe.collect.pytorch.whole import WholeWriter
 from trainprobe.collect.settings import Settings
+from trainprobe.collect.signatures import Signatures
 from trainprobe.store.folder import Folder
 from trainprobe.store.schema import MAX_CALLS_PER_STEP, Kind
 from trainprobe.store.tables import write_step
@@ -43,7 +44,10 @@ class Recorder:
         names: Names,
         carried: dict[int, Memory],
         on_failure: Callable[[Exception], None],
+        signatures: Signatures | None = None,
     ) -> None:
+        """`signatures` are those of the earlier steps, for a pre-check."""
+        self._signatures = (signatures or Signatures()) if settings.precheck else None
         self._folder = folder
         self._on_failure = on_failure
         self._lock = threading.RLock()  # backward runs a thread per device
@@ -59,7 +63,7 @@ class Recorder:
             sees_calls=level == "api",
             keeps_all="*" in globs,
         )
-        self.api = ApiCalls(tape)
+        self.api = ApiCalls(tape, self._signatures)
         self.modules = ModuleCalls(tape, globs)
         self.backward = BackwardCalls(tape, globs, self.api.from_gradients)
         placements = Placements(settings.hints())
@@ -115,6 +119,8 @@ class Recorder:
                 if number in margins:
                     margins[number] = margins[number] / np.float32(scales[id(scale)])
         add_module_gradients(tape.calls)
+        if self._signatures is not None:
+            self._signatures.end_step(counts=not self.updates.skipped)
         if self.collectives.unfinished():
             tape.notes.add("collectives that nothing waited for in Python were not read")
         device = tape.device.type if tape.device is not None else "cpu"

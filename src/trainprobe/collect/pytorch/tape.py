@@ -61,6 +61,7 @@ class Tape:
         self.gradients = Gradients(self, guarded)
         self.originals = Originals(self.calls)
         self.notes: set[str] = set()
+        self.kept_calls: set[int] = set()  # those whose tensors and gradients a pre-check keeps whole
         self.micro_step = 0
         self.backward_depth = 0
         self.function_depth = 0
@@ -180,6 +181,7 @@ class Tape:
         written: tuple[int, ...],
         fresh: bool = False,
         roles: list[Role] | None = None,
+        keep: bool = False,
     ) -> list[int]:
         """Put a call on the tape with its outputs, and follow their gradients.
 
@@ -194,6 +196,8 @@ class Tape:
         if self.backward_depth and original < 0:
             return [-1] * len(outputs)
         index = self.append(row)
+        if keep:
+            self.kept_calls.add(index)
         numbers = []
         for place, ((name, tensor), memory) in enumerate(zip(outputs, memories, strict=True)):
             number, unchanged = ledger.lookup(tensor, memory)
@@ -202,7 +206,7 @@ class Tape:
                 number = ledger.add(tensor, memory, role, index)
             if place in written and memory is not None:
                 memory.written(number)
-            if self.scopes[-1].keeps_tensors:
+            if keep or self.scopes[-1].keeps_tensors:
                 self.keep(number, tensor)
             row.outputs.append(number)
             row.output_names.append(name)

@@ -1,0 +1,86 @@
+"""trainprobe.precheck and trainprobe.reference"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from trainprobe.api.block import Location, Selection, collecting, rank_in_job
+from trainprobe.collect.settings import Settings
+from trainprobe.errors import notify
+from trainprobe.findings import Finding
+from trainprobe.replay import references
+from trainprobe.spans import parse_spans
+
+if TYPE_CHECKING:
+    from trainprobe.accuracy.precheck.result import Precheck
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def reference(operator: Any) -> Callable[[F], F]:
+    """Register the decorated function as what `operator` should compute.
+
+    `operator` is a name from the pre-check's table, a `torch.library` operator, or an autograd function's class. The
+    function gets the call's arguments on the CPU, with floats as float64, and must be differentiable.
+    """
+    name = references.name_of(operator)
+
+    def register(function: F) -> F:
+        references.register(name, function)
+        return function
+
+    return register
+
+
+@contextlib.contextmanager
+def precheck(
+    run: Location | None = None,
+    *,
+    steps: Selection = "0-9",
+    ranks: Selection | None = None,
+    dropout: bool = True,
+    overwrite: bool = False,
+) -> Iterator[Precheck]:
+    """Check the calls inside the `with` block, as `trainprobe precheck` would. The result fills when the block ends.
+
+    Each rank checks its own calls. Without a `run`, nothing is kept: no tensors, table or reproducers.
+    """
+    from trainprobe.accuracy.precheck.result import Precheck
+
+    result = Precheck()
+    chosen = parse_spans(steps, "steps"), None if ranks is None else parse_spans(ranks, "ranks")
+    with contextlib.ExitStack() as stack:
+        location = stack.enter_context(tempfile.TemporaryDirectory(prefix="trainprobe-")) if run is None else run
+        settings = Settings(os.fspath(location), *chosen, "api", dropout=dropout, precheck=True)
+        with collecting("precheck", settings, overwrite=overwrite) as is_recording:
+            yield result
+        if is_recording:
+            try:
+                _check(settings, result, keeps_report=run is not None)
+            except Exception as error:  # the job goes on
+                result.notes.append(Finding("warning", "not-checked", f"the pre-check failed: {error}"))
+                notify(result.notes[-1].message)
+
+
+def _check(settings: Settings, result: Precheck, *, keeps_report: bool) -> None:
+    from trainprobe.accuracy.precheck.check import REPORT, check_run, write_report
+    from trainprobe.spans import covers
+    from trainprobe.store.reader import open_run
+
+    rank = rank_in_job()
+    if rank is None and os.environ.get("RANK", "").isdecimal():
+        rank = int(os.environ["RANK"])
+    if rank is not None and settings.ranks is not None and not covers(settings.ranks, rank):
+        return
+    run = open_run(settings.run)
+    report = run.folder.child(REPORT if not rank else f"{REPORT}.{rank}") if keeps_report else None
+    sources = references.Sources(packed=references.pack_registered())
+    found = check_run(run, references=sources, report=report, ranks=None if rank is None else [(rank, rank)])
+    result.checks, result.notes = found.checks, found.notes
+    wrong = [api.op for api in result.apis if api.status == "error"]
+    table = f"; see {write_report(result, report)[0]}" if report is not None else ""
+    notify(f"checked {result.checked} of {result.signatures} signatures; wrong: {', '.join(wrong) or 'none'}{table}")
