@@ -24,13 +24,22 @@ _BUFFERS = ("other", "tensor_list", "gather_list")  # arguments that are only wr
 
 
 @functools.cache
-def _members(group: str) -> tuple[int, ...]:
+def members_of(group: str) -> tuple[int, ...]:
     try:
         if group.endswith("_world_group"):
             return tuple(range(communication.get_group_size()))
         return tuple(communication.get_process_group_ranks(group))
     except (RuntimeError, ValueError, TypeError):
         return ()
+
+
+_members = members_of
+
+
+def collective_name(operator: Operator) -> str:
+    """As PyTorch has it."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", operator.collective).lower()
+    return _NAMES.get(name, name)
 
 
 class Collectives:
@@ -45,7 +54,7 @@ class Collectives:
         return bool(self._in_flight)
 
     def _numbered(self, group: str, *, point_to_point: bool = False) -> dict[str, Any]:
-        ranks = _members(group)
+        ranks = members_of(group)
         members = f"{ranks[0]}..{ranks[-1]}/{len(ranks)}" if len(ranks) > 8 else ",".join(map(str, ranks))
         return self._next(members, point_to_point)
 
@@ -55,8 +64,7 @@ class Collectives:
 
     def before(self, operator: Operator, tensors: Named, given: dict[str, Any], site: Site) -> CallRow | None:
         tape = self._tape
-        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", operator.collective).lower()
-        name = _NAMES.get(name, name)
+        name = collective_name(operator)
         is_direct = name in ("send", "recv")
         values = self._numbered(str(given.get("group", "")), point_to_point=is_direct)
         values |= {_VALUES[key]: value for key, value in given.items() if key in _VALUES}

@@ -106,10 +106,11 @@ class Gradients:
     def follow(self, forward: int, outputs: Named, nodes: list[Any], inputs: Named) -> None:
         """Claim the nodes that a call made, and hook those where gradients enter and leave it."""
         call, backward, fresh = self._tape.calls[forward], None, []
+        keeps_tensors = self._tape.scopes[-1].keeps_tensors or forward in self._tape.kept_calls
         for place, ((_, tensor), node, number) in enumerate(zip(outputs, nodes, call.outputs, strict=True)):
             if node is None or node.is_leaf():
                 continue
-            backward = backward or _Backward(forward, self._tape.scopes[-1].keeps_tensors)
+            backward = backward or _Backward(forward, keeps_tensors)
             key, slot = node_key(node), tensor._output_index
             if (claim := self._claims.get(key)) is None:
                 claim = self._claims[key] = _Claim(node, backward)

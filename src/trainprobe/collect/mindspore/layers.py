@@ -14,7 +14,7 @@ from mindspore import Tensor, nn
 from trainprobe.collect.arguments import Named
 from trainprobe.collect.mindspore.operators import Operator
 from trainprobe.collect.mindspore.randomness import is_dropout_off
-from trainprobe.collect.mindspore.values import plain
+from trainprobe.collect.mindspore.values import plain, replay_of
 
 _AFFINE = {"weight": "weight", "bias": "bias"}
 _SCALED = {"weight": "gamma", "bias": "beta"}
@@ -39,6 +39,13 @@ class Layer(Operator):
             name: plain(value) for name in self.settings or () if (value := getattr(cell, name, None)) is not None
         }
         return tensors, values | (self.more(cell) if self.more else {})
+
+    def replay(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Named) -> dict[str, Any] | None:
+        """Its inputs, and by name its weights and settings."""
+        if "NHWC" in (vars(args[0]).get("data_format"), vars(args[0]).get("format")):
+            return None
+        inputs = [tensor for name, tensor in tensors if name in self.parameters]
+        return replay_of(inputs, dict(tensors[len(inputs) :]) | self.split(args, kwargs)[1], tensors)
 
 
 def _batch_norm(cell: Any) -> dict[str, Any]:

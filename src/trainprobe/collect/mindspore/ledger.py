@@ -164,6 +164,10 @@ class Ledger:
             counts = (values.to_numpy(tensor) > 0).sum(-1).reshape(-1)
             self._digests[index] = int((counts + 1) @ fingerprint.integer_weights(fingerprint.ROWS, 0, len(counts)))
 
+    def largest(self, number: int) -> float:
+        index = self.rows[number].fingerprint
+        return float(self._blocks[index // _BLOCK_ROWS][index % _BLOCK_ROWS, fingerprint.ABSMAX]) if index >= 0 else 0.0
+
     def is_zero(self, number: int) -> bool:
         block, row = divmod(self.rows[number].fingerprint, _BLOCK_ROWS)
         return not self._blocks[block][row].any()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainprobe.collect.arguments import Named
-from trainprobe.collect.mindspore.values import ARGUMENTS
+from trainprobe.collect.mindspore.values import ARGUMENTS, replay_of
 
 _ESCAPES = {"item", "tolist", "numpy", "asnumpy", "__array__", "__float__", "__int__", "__bool__", "__index__"}
 _IN_PLACE = re.compile(
@@ -68,6 +68,15 @@ class Operator:
             args = args[1:]
         tensors, values = ARGUMENTS.split(self.parameters, self.defaults, args, kwargs)
         return [(_TENSOR_NAMES.get(name, name), t) for name, t in tensors], {} if self.only_converts else values
+
+    def replay(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Named) -> dict[str, Any] | None:
+        """For a pre-check. What a primitive was constructed with joins the keyword arguments."""
+        if self.escapes or self.allocates:
+            return None
+        if self.settings is not None:
+            given = args[0].init_attrs
+            args, kwargs = args[1:], {name: given[name] for name in self.settings if name in given} | kwargs
+        return replay_of(args, kwargs, tensors)
 
     def written(self, args: tuple[Any, ...]) -> list[Any]:
         first = int(self.settings is not None)

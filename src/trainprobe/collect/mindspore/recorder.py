@@ -31,6 +31,7 @@ from trainprobe.collect.mindspore.updates import Updates
 from trainprobe.collect.mindspore.values import tensors_in
 from trainprobe.collect.module_gradients import add_module_gradients
 from trainprobe.collect.settings import Settings
+from trainprobe.collect.signatures import Signatures
 from trainprobe.store.folder import Folder
 from trainprobe.store.schema import MAX_CALLS_PER_STEP, CallRow, Kind, Phase, Role
 from trainprobe.store.tables import write_step
@@ -51,6 +52,8 @@ class Pending:
     kind: str = Kind.API
     row: CallRow | None = None  # once its inputs have been read
     written: Named = dataclasses.field(default_factory=list)
+    replay: dict[str, Any] | None = None
+    is_kept: bool = False
 
 
 class Recorder:
@@ -62,7 +65,10 @@ class Recorder:
         names: Names,
         carried: dict[int, weakref.ref[Tensor]],
         on_failure: Callable[[Exception], None],
+        signatures: Signatures | None = None,
     ) -> None:
+        """`signatures` are those of the earlier steps, for a pre-check."""
+        self._signatures = (signatures or Signatures()) if settings.precheck else None
         self._folder = folder
         self._on_failure = on_failure
         self._queue: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
@@ -137,6 +143,22 @@ class Recorder:
             row = tape.draft(pending.kind, pending.operator.name, pending.site, to_json(pending.values))
             tape.read(row, [] if pending.operator.allocates else pending.tensors)
             pending.row = row
+            if pending.replay is not None:
+                row.replay = to_json(pending.replay)
+                pending.is_kept = self._keep_if_distinct(row, pending.tensors)
+
+    def _keep_if_distinct(self, row: CallRow, tensors: Named) -> bool:
+        tape, ledger = self.tape, self.tape.ledger
+        if self._signatures is None:
+            return False
+        # An evaluation must not stand for training, whose gradients are to be checked too.
+        trains = tape.gradients.has_graph, bool(tape.gradients.in_function)
+        inputs = ((found.dtype, found.shape, found.requires_grad) for found in map(ledger.rows.__getitem__, row.inputs))
+        if not self._signatures.admit((row.op, row.replay, trains, *inputs), list(map(ledger.largest, row.inputs))):
+            return False
+        for number, (_, tensor) in zip(row.inputs, tensors, strict=True):
+            tape.keep(number, tensor)
+        return True
 
     def finish_call(self, pending: Pending, results: Named) -> None:
         tape, operator = self.tape, pending.operator
@@ -159,7 +181,7 @@ class Recorder:
         source = next((tape.from_gradients[n] for n in row.inputs if n in tape.from_gradients), None)
         if source is not None and tape.in_script:
             row.phase = Phase.OPTIMIZER  # clipping and the like
-        numbers = tape.finish(row, outputs, pending.tensors, pending.written)
+        numbers = tape.finish(row, outputs, pending.tensors, pending.written, keep=pending.is_kept)
         if operator.rectifies and numbers and tape.ledger.rows[numbers[0]].requires_grad:
             tape.ledger.add_signs(numbers[0], outputs[0][1])
         if source is not None and row.phase == Phase.OPTIMIZER:
@@ -175,7 +197,7 @@ class Recorder:
             if (entry := tape.ledger.entry(tensor)) is not None and entry.number not in row.inputs:
                 row.inputs.append(entry.number)
                 row.input_names.append(f"result.{place}")
-        tape.finish(row, results, pending.tensors, fresh=True)
+        tape.finish(row, results, pending.tensors, fresh=True, keep=pending.is_kept)
 
     def start_compiled(self, pending: Pending, contents: Contents) -> None:
         self.start_call(pending)
@@ -227,6 +249,8 @@ class Recorder:
         tape = self.tape
         tape.whole.flush()
         add_module_gradients(tape.calls)
+        if self._signatures is not None:
+            self._signatures.end_step(counts=not self.updates.skipped)
         if self.collectives.unfinished:
             tape.notes.add("collectives that nothing waited for in Python were not read")
         device = mindspore.get_context("device_target")

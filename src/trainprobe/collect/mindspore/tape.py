@@ -55,6 +55,7 @@ class Tape:
         self.gradients = Gradients(self, later)
         self.from_gradients: dict[int, str] = {}  # what stems from a parameter's gradient, and that one's name
         self.notes: set[str] = set()
+        self.kept_calls: set[int] = set()  # those whose tensors and gradients a pre-check keeps whole
         self.micro_step = 0
         self.site = NOWHERE  # of the call that is being put on the tape
         self.drawn = 0  # a hash of the seed, if unseen code has drawn random numbers
@@ -157,6 +158,7 @@ class Tape:
         written: Named | None = None,
         *,
         fresh: bool = False,
+        keep: bool = False,
     ) -> list[int]:
         """Put a call on the tape with its outputs, and follow their gradients.
 
@@ -164,6 +166,8 @@ class Tape:
         it is to be read `fresh`.
         """
         ledger, index = self.ledger, self.append(row)
+        if keep:
+            self.kept_calls.add(index)
         trains = any(ledger.rows[number].requires_grad for number in row.inputs)
         nodes = []
         for name, tensor in outputs:
@@ -185,7 +189,7 @@ class Tape:
                 )
                 if weight:
                     self.gradients.note_weight(tensor, number)
-            if self.scopes[-1].keeps_tensors:
+            if keep or self.scopes[-1].keeps_tensors:
                 self.keep(number, tensor)
             row.outputs.append(number)
             row.output_names.append(name)

@@ -7,6 +7,7 @@ import functools
 import io
 import math
 import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mindspore
@@ -15,7 +16,7 @@ from mindspore import Tensor
 from numpy.typing import NDArray
 
 from trainprobe import fingerprint
-from trainprobe.collect.arguments import Arguments
+from trainprobe.collect.arguments import Arguments, Named
 from trainprobe.collect.mindspore.releases import api
 
 _LARGEST = {"float16": 65504.0, "bfloat16": 3.3895e38}
@@ -31,6 +32,19 @@ _INCIDENTAL = frozenset({"dtype", "device", "inplace", "non_blocking", "copy", "
 _DTYPE = type(mindspore.float32).__mro__[-3]
 ARGUMENTS = Arguments(Tensor, _DTYPE, dtype_name, _INCIDENTAL, (_DTYPE,))
 tensors_in, plain = ARGUMENTS.tensors_in, ARGUMENTS.plain
+
+
+def replay_of(args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Named) -> dict[str, Any] | None:
+    """A call's arguments in full, or None if one of them cannot be written down."""
+    return ARGUMENTS.encode(args, kwargs, tensors, _constant)
+
+
+def _constant(value: Any) -> dict[str, str]:
+    if isinstance(value, _DTYPE):
+        return {"constant": dtype_name(value)}
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return {"constant": np.dtype(value).name}
+    raise TypeError
 
 
 def extreme_limit(dtype: str) -> float:
