@@ -9,6 +9,7 @@ import trainprobe
 from tests.health.jobs import findings, frames
 from tests.mindspore import ports
 from tests.mindspore.conftest import mindspore_is_ready  # noqa: F401
+from tests.mindspore.test_capture import ScaledStep
 from tests.runs import steps
 
 
@@ -118,7 +119,7 @@ def test_the_frameworks_own_loops(kind, tmp_path):
             return ops.depend(loss, optimizer(gradients))
 
         if kind == "loss scale":
-            cell = nn.TrainOneStepWithLossScaleCell(with_loss, optimizer, nn.FixedLossScaleUpdateCell(256))
+            cell = ScaledStep(with_loss, optimizer, nn.FixedLossScaleUpdateCell(256))
             return [float(cell(*ports.as_tensors(batch(step)))[0]) for step in range(3)]
         step_of = compiled if kind == "jit" else nn.TrainOneStepCell(with_loss, optimizer)
         return [float(step_of(*ports.as_tensors(batch(step)))) for step in range(3)]

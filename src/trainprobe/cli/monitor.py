@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import os
 import shlex
@@ -37,9 +38,9 @@ def add_parser(commands: Any) -> None:
         "--recordings", type=int, metavar="N", help="record the step after each of the first N alarms (default: 3)"
     )
     parser.add_argument(
-        "--save-batch", action="store_true", help="keep the batch and the generators of an alarm's step"
+        "--save-batch", action="store_true", default=None, help="keep the batch and the generators of an alarm's step"
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace the run that RUN holds")
+    parser.add_argument("--overwrite", action="store_true", default=None, help="replace the run that RUN holds")
     parser.add_argument("--tensorboard", metavar="DIR", help="also write the whole job's curves for TensorBoard")
     parser.add_argument("--csv", metavar="FILE", help="also write every rank's metrics as CSV")
     parser.add_argument("--json", action="store_true", help="print one JSON object on stdout, and the rest on stderr")
@@ -54,11 +55,20 @@ def run(arguments: argparse.Namespace) -> int:
     if not words or words[0].endswith(".py") or words != arguments.command or (words[1:] and words[1][0] != "-"):
         raise TrainprobeError("name a RUN to report on, or give -o RUN and a command to monitor")
     arguments.parser.parse_args(words[1:], arguments)  # the options that follow RUN
-    given = [name for name in ("output", *_COLLECTING) if getattr(arguments, name) not in (None, False)]
+    given = [name for name in ("output", *_COLLECTING) if getattr(arguments, name) is not None]
     if given or arguments.command:
         word = f"--{given[0].replace('_', '-')}" if given else arguments.command[0]
         raise TrainprobeError(f"{word} is for monitoring a job; put -o RUN and the options before its command")
     return _report(words[0], arguments)
+
+
+def _check_exports(arguments: argparse.Namespace) -> None:
+    """Before --overwrite removes a run. The files are opened later, since they may lie inside it."""
+    if arguments.tensorboard is not None and importlib.util.find_spec("tensorboard") is None:
+        raise TrainprobeError("--tensorboard needs TensorBoard; pip install tensorboard")
+    for option, is_wrong in (("tensorboard", os.path.isfile), ("csv", os.path.isdir)):
+        if (path := getattr(arguments, option)) is not None and (not path or is_wrong(os.path.expanduser(path))):
+            raise TrainprobeError(f"cannot write {path!r}; choose another --{option}")
 
 
 @contextlib.contextmanager
@@ -93,10 +103,11 @@ def _collect(words: list[str], arguments: argparse.Namespace) -> int:
         arguments.ranks or "all",
         interval,
         3 if recordings is None else recordings,
-        save_batch=arguments.save_batch,
+        save_batch=bool(arguments.save_batch),
     )
     command = resolve_command(words)
-    if not prepare_run(settings, words, overwrite=arguments.overwrite):
+    _check_exports(arguments)
+    if not prepare_run(settings, words, overwrite=bool(arguments.overwrite)):
         return wrapping.end_as_the_job_did(run_job(command, None))
     folder = open_folder(settings.run)
     with _exports(arguments) as listeners, following(folder, listeners):
@@ -113,6 +124,7 @@ def _report(location: str, arguments: argparse.Namespace) -> int:
     from trainprobe.health.analysis import analyse, open_monitored
 
     folder = open_monitored(location)
+    _check_exports(arguments)
     with _exports(arguments) as listeners:
         health = analyse(folder, listeners)
     _show(health, location, [path for path in (arguments.tensorboard, arguments.csv) if path], stderr=arguments.json)

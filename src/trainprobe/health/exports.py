@@ -7,7 +7,6 @@ import os
 import time
 from typing import Any
 
-from trainprobe.errors import TrainprobeError
 from trainprobe.health.replicas import Frames
 from trainprobe.report.tables import csv_text
 from trainprobe.store.metrics import Frame
@@ -39,11 +38,9 @@ class BoardExport:
     """The whole job's values, with each weight's gradient in sampled steps only."""
 
     def __init__(self, folder: str) -> None:
-        try:
-            from tensorboard.compat.proto import event_pb2
-            from tensorboard.summary.writer.event_file_writer import EventFileWriter
-        except ImportError as error:
-            raise TrainprobeError("--tensorboard needs TensorBoard; pip install tensorboard") from error
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
         self._events: Any = event_pb2
         os.makedirs(folder, exist_ok=True)
         self._writer: Any = EventFileWriter(folder, flush_secs=5)

@@ -160,6 +160,7 @@ class Interceptors:
             if operator.collective:
                 return self._collective(recorder, operator, *parts, lambda: run(*args, **kwargs))
             pending = self._active = Pending(operator, SITES.current(), *parts)
+            pending.replay = session.safely(operator.replay, args, kwargs, pending.tensors)
             if operator.writes:
                 self._about_to_write(recorder, pending, operator.written(args))
             result = run(*args, **kwargs)
@@ -379,6 +380,7 @@ class Interceptors:
         if (recorder := self._session.recorder) is None:
             return run(*args, **kwargs)
         pending = Pending(Operator(name), SITES.current(), tensors, {}, Kind.FUNCTION)
+        pending.replay = self._session.safely(pending.operator.replay, args[1:], kwargs, tensors)
         recorder.now(recorder.start_call, pending)
         result = None
         recorder.tape.gradients.in_function += 1

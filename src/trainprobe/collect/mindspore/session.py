@@ -24,6 +24,7 @@ from trainprobe.collect.patches import Patches
 from trainprobe.collect.run_configuration import RunConfiguration
 from trainprobe.collect.session import BaseSession
 from trainprobe.collect.settings import Settings
+from trainprobe.collect.signatures import Signatures
 from trainprobe.store.folder import Folder
 
 
@@ -34,6 +35,7 @@ class Session(BaseSession[Recorder]):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, parameters_of)
         self._names = Names()
+        self._signatures = Signatures()
         self._carried: dict[int, weakref.ref[Tensor]] = {}
         self._patches = Patches()
         if not settings.dropout:
@@ -114,7 +116,7 @@ class Session(BaseSession[Recorder]):
 
     def _new_recorder(self, folder: Folder) -> Recorder:
         self._names.refresh()
-        return Recorder(folder, self._level, self._settings, self._names, self._carried, self.fail)
+        return Recorder(folder, self._level, self._settings, self._names, self._carried, self.fail, self._signatures)
 
     def _set_micro_step(self, recorder: Recorder, micro_step: int) -> None:
         recorder.micro_step = micro_step

@@ -65,18 +65,13 @@ def blame(found: dict[str, Gaps], parting: Parting, bench: Curves, target: Curve
     weights, activations, updates, gradients = (
         _shifts(found, metric, parting) for metric in ("weight.norm", "activation.rms", "update.ratio", "gradient.norm")
     )
+    # An update follows its gradient, so only what exceeds that is the optimizer's doing.
     own_updates = {name: shift for name, shift in updates.items() if abs(shift) > 2 * abs(gradients.get(name, 0))}
-    if _largest(own_updates) > max(
-        _largest(activations), _largest(gradients), _largest(weights) if parting.is_sudden else 0
-    ):
-        names = _leading(own_updates)
-        name = max(names, key=lambda name: abs(own_updates[name]))
-        return Blame(
-            Phase.OPTIMIZER,
-            "update.ratio",
-            name if len(names) < len(found["update.ratio"].names) / 2 else None,
-            own_updates[name],
-        )
+    others = max(LEAST["update.ratio"], 2 * _largest(activations), _largest(gradients), _largest(weights))
+    if _largest(own_updates) > others:
+        name = max(own_updates, key=lambda name: abs(own_updates[name]))
+        is_everywhere = len(_leading(own_updates)) > len(found["update.ratio"].names) / 2
+        return Blame(Phase.OPTIMIZER, "update.ratio", None if is_everywhere else name, own_updates[name])
     if _largest(weights) > 0.7 * max(_largest(activations), 0.5 * _largest(gradients)):
         name = max(weights, key=lambda name: abs(weights[name]))
         return Blame(Phase.WEIGHT, "weight.norm", name, weights[name])

@@ -16,7 +16,7 @@ from trainprobe.store.metrics import Series, Values, find_attempts
 EVERY_STEP = ("lr", "loss", "grad_norm", "gradient.norm")
 EVERY_SAMPLE = ("weight.norm", "activation.rms", "activation_gradient.rms", "update.ratio")
 NOT_FINITE = 100.0  # the gap where only one run has a number
-_NOISE = 1e-4  # of the usual gradient. Adam turns such a gradient, a key bias's, into full-size updates
+_NOISE = 5e-3  # of the usual gradient. A key bias's is all rounding, and Adam turns that into full-size updates
 
 
 class Curves:
@@ -85,8 +85,13 @@ def gaps_between(bench: Curves, target: Curves) -> dict[str, Gaps]:
         noise = {
             name for name, size in zip(gradients.names, usual, strict=True) if 0 < size < _NOISE * np.median(usual)
         }
-        for gaps in (found[metric] for metric in ("weight.norm", "update.ratio") if metric in found):
+        for gaps in (found[metric] for metric in ("gradient.norm", "weight.norm", "update.ratio") if metric in found):
             gaps.logs[:, [name in noise for name in gaps.names]] = 0
+    if (updates := found.get("update.ratio")) is not None and (weights := found.get("weight.norm")) is not None:
+        sizes = [
+            aligned(Series(weights.names, weights.logs[weights.row_at(s)]), updates.names, 0) for s in updates.steps
+        ]
+        updates.logs += np.where(np.isfinite(updates.bench) & (updates.logs != 0), sizes, 0)  # the updates' own sizes
     if len(bench.ranks) != len(target.ranks):
         found.pop("update.ratio", None)  # shards are sampled at other elements
         for gaps in (found[metric] for metric in ("loss", "activation_gradient.rms") if metric in found):

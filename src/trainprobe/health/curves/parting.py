@@ -17,6 +17,7 @@ from trainprobe.store.metrics import Values
 LEAST = {"lr": 1e-3, "loss": 0.01, "weight.norm": 0.02, "activation.rms": 0.02, "update.ratio": 0.2}
 LEAST_GRADIENT = 0.05
 _SUDDEN = 8  # times the gaps before it
+_NOISY = 2e-3  # the usual gap of a gradient, as with other dropout masks
 _FINAL_LOSS_GAP = 0.05
 _SMOOTHED_STEPS = 20
 
@@ -45,14 +46,17 @@ def shifts_at(gaps: Gaps, metric: str, row: int, *, points: int | None = None) -
     return np.median(later, axis=0) - usual, np.maximum(noise, np.median(noise))
 
 
-def _first_jump(gaps: Gaps, metric: str, *, starts_alike: bool) -> int | None:
+def _first_jump(gaps: Gaps, metric: str, *, starts_alike: bool, is_noisy: bool) -> int | None:
     least, (before, after) = LEAST.get(metric, LEAST_GRADIENT), windows_of(metric)
     moves = np.abs(np.diff(gaps.logs, axis=0, prepend=0)).max(axis=1)
     for row in np.flatnonzero(moves > least / 2).tolist():
         if moves[row] > NOT_FINITE / 2 or metric == "lr":
             return int(row)
         later = gaps.logs[row : row + after]
-        if not starts_alike and row < min(before, 10):
+        # Noise takes some samples to show in the weights, and in Adam's updates.
+        if (not starts_alike and row < min(before, 10)) or (
+            0 < row < before and metric in ("weight.norm", "update.ratio") and is_noisy
+        ):
             continue  # too little of the noise has been seen
         if metric == "loss" and row > 2:  # one step is enough: the batch or the weights were other ones
             step, noise = shifts_at(gaps, metric, row, points=1)
@@ -94,7 +98,11 @@ def _exact_step(found: dict[str, Gaps], step: int, reach: int) -> int:
 
 
 def find_parting(found: dict[str, Gaps], *, starts_alike: bool) -> Parting | None:
-    rows = {metric: _first_jump(gaps, metric, starts_alike=starts_alike) for metric, gaps in found.items()}
+    is_noisy = "gradient.norm" in found and np.median(np.abs(found["gradient.norm"].logs[:3])) > _NOISY
+    rows = {
+        metric: _first_jump(gaps, metric, starts_alike=starts_alike, is_noisy=bool(is_noisy))
+        for metric, gaps in found.items()
+    }
     partings = [Parting(int(found[m].steps[row]), m, True) for m, row in rows.items() if row is not None]
     samples = found.get("weight.norm")
     reach = int(np.diff(samples.steps).max()) if samples is not None and len(samples.steps) > 1 else 1

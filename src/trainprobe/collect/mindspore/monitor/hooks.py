@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 from mindspore import amp, ops
 
+from trainprobe.collect.mindspore.collectives import collective_name
 from trainprobe.collect.mindspore.monitor.monitor import Monitor
 from trainprobe.collect.mindspore.surface import Describe
 from trainprobe.collect.mindspore.values import tensors_in
-
-_NAMES = {"isend": "send", "irecv": "recv", "receive": "recv", "allto_all": "all_to_all"}
 
 
 def own_hooks(monitor: Monitor) -> list[tuple[Any, str, Callable[..., Any]]]:
@@ -31,6 +29,5 @@ def own_hooks(monitor: Monitor) -> list[tuple[Any, str, Callable[..., Any]]]:
 def launching(monitor: Monitor, describe: Describe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if (operator := describe(args)) is not None and operator.collective:
         tensors, values = operator.split(args, kwargs)
-        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", operator.collective).lower()
         inputs = [tensor for place, tensor in tensors if place.partition(".")[0] not in ("other", "tensor_list")]
-        monitor.sending(_NAMES.get(name, name), str(values.get("group", "")), inputs)
+        monitor.sending(collective_name(operator), str(values.get("group", "")), inputs)

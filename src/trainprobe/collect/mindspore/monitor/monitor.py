@@ -12,7 +12,7 @@ import mindspore
 from mindspore import Tensor, nn, ops
 
 from trainprobe.collect.mindspore import optimizers
-from trainprobe.collect.mindspore.collectives import _members as members_of
+from trainprobe.collect.mindspore.collectives import members_of
 from trainprobe.collect.mindspore.monitor.accumulation import carried_share
 from trainprobe.collect.mindspore.monitor.batches import Keeper
 from trainprobe.collect.mindspore.monitor.gauge import Gauge, has_floats, has_values
@@ -20,7 +20,7 @@ from trainprobe.collect.mindspore.names import Names
 from trainprobe.collect.mindspore.releases import api
 from trainprobe.collect.mindspore.values import tensors_in
 from trainprobe.collect.monitor.monitor import BaseMonitor
-from trainprobe.collect.monitor.readings import MAX_CALLS, rms
+from trainprobe.collect.monitor.readings import MAX_CALLS, Readings, rms
 from trainprobe.collect.monitor.routing import find_routers
 from trainprobe.collect.monitor.updates import MOMENTS, Update, read_weights
 from trainprobe.collect.settings import MonitorOptions
@@ -176,15 +176,15 @@ class Monitor(BaseMonitor):
                 readings.put("lr", rate, str(len(readings.of("lr"))))
         if gradients:
             name = max(gradients, key=lambda name: min(gradients[name].size, 256))
-            readings.samples({name: gradients[name]}, self._compare_with_last_step)
+            readings.samples({name: gradients[name]}, functools.partial(self._compare_with_last_step, readings))
         if self.is_sampling:
             readings.norms("applied_gradient.norm", gradients)
             self._updates.append((Update(readings, self._named(weights, weights), gradients), optimizer))
 
-    def _compare_with_last_step(self, samples: dict[str, Values]) -> None:
+    def _compare_with_last_step(self, readings: Readings, samples: dict[str, Values]) -> None:
         for name, applied in samples.items():
             if name in self._fresh and (share := carried_share(applied, self._fresh[name], self._applied[name])):
-                self.readings.put("gradient.carried", share * rms(self._applied[name]), name)
+                readings.put("gradient.carried", share * rms(self._applied[name]), name)
             self._applied[name] = applied
 
     def update_ended(self) -> None:
