@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 
+import torch
+
 from trainprobe.accuracy.precheck.check import check_case, clean_process, plan
 from trainprobe.accuracy.precheck.checker import Options
 from trainprobe.accuracy.precheck.result import Precheck
@@ -13,10 +15,10 @@ from trainprobe.store.reader import open_run
 
 
 @contextlib.contextmanager
-def checking(folder, references=None):
+def checking(folder, references=None, framework="pytorch"):
     """Yields check(function, *args, online=True), which records the function and returns its pre-check."""
     numbers = itertools.count()
-    with clean_process(Options("pytorch", references or Sources())) as process:
+    with clean_process(Options(framework, references or Sources())) as process:
 
         def check(function, *args, online=True):
             check.run = str(folder / f"run{next(numbers)}")
@@ -33,3 +35,33 @@ def checking(folder, references=None):
 
 def blamed(result, severity="error"):
     return {(f.op, f.evidence["phase"]) for f in result.findings if f.severity == severity}
+
+
+class _Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.weight = torch.nn.Parameter(torch.zeros(1))  # a module without one starts no recording
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+def call(function, *tensors, around=contextlib.nullcontext):
+    """One pass through `function`, and back from each of its float results with random gradients."""
+    tensors = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in tensors]
+    generator, module = torch.Generator().manual_seed(0), _Calls(function)
+    with around():
+        results = module(*tensors)
+        results = results if isinstance(results, tuple | list) else [results]
+        roots = [result for result in results if isinstance(result, torch.Tensor) and result.requires_grad]
+        if roots:
+            torch.autograd.backward(roots, [torch.randn(r.shape, generator=generator).to(r.dtype) for r in roots])
+
+
+def randn(*shape, dtype=torch.float32, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape))).to(dtype)
+
+
+def statuses(result):
+    return {api.op.rpartition(".")[2]: api.status for api in result.apis}

@@ -25,6 +25,8 @@ _START = (
 )
 # Freed arrays are used again: fresh pages cost more than the arithmetic on them.
 _KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+_IS_LIMITED = "_TRAINPROBE_LIMITED"  # tells a child that its limit is only inherited
+_READY = b"trainprobe is ready\n"
 _LOWER_PRECISION = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
 
 
@@ -104,9 +106,6 @@ class Process:
                 pass
 
 
-_READY = b"trainprobe is ready\n"
-
-
 def _send(stream: Any, message: Any) -> None:
     pickle.dump(message, stream, protocol=5)
     stream.flush()
@@ -134,6 +133,7 @@ def limit_memory() -> None:
         limit = psutil.Process().memory_info().data + free_memory()
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         resource.setrlimit(resource.RLIMIT_DATA, (limit if soft < 0 else min(soft, limit), hard))
+        os.environ[_IS_LIMITED] = "1"
 
 
 def free_memory() -> int:
@@ -150,6 +150,8 @@ def serve() -> None:
     os.dup2(2, 1)
     answers.write(_READY)
     served = None
+    if os.environ.pop(_IS_LIMITED, ""):  # a device's driver maps far more than it uses
+        resource.setrlimit(resource.RLIMIT_DATA, (resource.getrlimit(resource.RLIMIT_DATA)[1],) * 2)
     while requests.peek(1):
         name, arguments = pickle.load(requests)
         try:

@@ -168,6 +168,12 @@ def _recorded(step: Step, name: str, number: int) -> Recorded:
     )
 
 
+def _drops(op: str, arguments: dict[str, Any]) -> bool:
+    """A device may draw from a generator that the recorder does not see."""
+    is_dropout = "dropout" in op and arguments.get("training", arguments.get("train")) is True
+    return bool(arguments.get("p" if is_dropout else "dropout_p"))
+
+
 def _case(step: Step, row: int, backward: int, signature: int, is_stored: bool, when: tuple[int, int]) -> Case:
     calls = step.calls
     op, numbers = calls.op[row], _own_inputs(step, row)
@@ -182,6 +188,7 @@ def _case(step: Step, row: int, backward: int, signature: int, is_stored: bool, 
             arriving[int(name.partition(".")[2] or 0)] = _recorded(step, name, number)
         for name, number in zip(calls.output_names[backward], calls.outputs[backward], strict=True):
             leaving.setdefault(names.index(name), []).append(_recorded(step, name, number))
+    arguments = json.loads(calls.args[row])
     replay = json.loads(calls.replay[row] or '{"args": [], "kwargs": {}}')
     call = Call(
         op,
@@ -202,13 +209,13 @@ def _case(step: Step, row: int, backward: int, signature: int, is_stored: bool, 
     return Case(
         call,
         signature,
-        json.loads(calls.args[row]),
+        arguments,
         inputs,
         outputs,
         arriving,
         leaving,
         is_stored,
-        bool(calls.random_state[row]),
+        bool(calls.random_state[row]) or _drops(op, arguments),
         obstacle,
         step.folder.path,
         step.device,

@@ -83,6 +83,7 @@ def _attention_mask(tensor: Recorded, case: Case) -> Array:
     ahead = np.arange(columns) - np.arange(rows)[:, None] - max(0, columns - rows)
     visible = ahead <= 0
     if not case.arguments.get("sparse_mode"):
-        visible &= -ahead <= case.arguments.get("pre_tockens", rows + columns)
-    marked = visible if tensor.name == "attn_mask" else ~visible  # Ascend's masks mark what is hidden
+        visible &= -ahead <= case.arguments.get("pre_tockens", case.arguments.get("pre_tokens", rows + columns))
+    is_ascends = tensor.name == "atten_mask" or case.call.op.startswith("mindspore.")
+    marked = ~visible if is_ascends else visible  # Ascend's masks mark what is hidden
     return np.broadcast_to(marked, tensor.shape).astype("bool" if tensor.dtype == "bool" else np.uint8)

@@ -2,30 +2,59 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from trainprobe.collect.draws import DrawLog
+from trainprobe.collect.patches import Patches
 from trainprobe.collect.pytorch.draw_mode import note_if_random
 from trainprobe.collect.pytorch.modes import PlacedMode, is_compiling
-from trainprobe.collect.pytorch.operators import describe
+from trainprobe.collect.pytorch.operators import Operator, describe, describe_replacement
 from trainprobe.collect.pytorch.recorder import Recorder
+from trainprobe.collect.pytorch.replacements import replaced_operators
 
 
 class RecordingMode(PlacedMode):
     def __init__(self, draws: DrawLog) -> None:
         super().__init__()
         self._draws = draws
-        self.recorder: Recorder | None = None
+        self._recorder: Recorder | None = None
+        self._patches = Patches()
         self.in_optimizer = False
         self.in_call = False  # what an operator does inside is its own affair
+
+    @property
+    def recorder(self) -> Recorder | None:
+        return self._recorder
+
+    @recorder.setter
+    def recorder(self, recorder: Recorder | None) -> None:
+        """A pre-check judges a replaced operator by the original's meaning, and so must see it as one call."""
+        self._recorder = recorder
+        self._patches.undo()
+        for owner, attribute, name in replaced_operators() if recorder is not None and recorder.prechecks else ():
+            self._patches.wrap(owner, attribute, functools.partial(self._as_one_call, name))
+
+    def _as_one_call(self, name: str, replacement: Callable[..., Any]) -> Callable[..., Any]:
+        operator = describe_replacement(name, replacement)
+
+        @functools.wraps(replacement)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            recorder = None if is_compiling() or self.in_call or operator.ignored else self._recorder
+            if recorder is None or not torch._C._is_torch_function_mode_enabled() or not self.is_placed():
+                return replacement(*args, **kwargs)
+            return self._record(recorder, operator, replacement, args, kwargs)
+
+        return call
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_compiling() or (recorder := self.recorder) is None:
+        if is_compiling() or (recorder := self._recorder) is None or self.in_call:
             return func(*args, **kwargs)
         try:
             operator = describe(func)
@@ -35,6 +64,11 @@ class RecordingMode(PlacedMode):
             return func(*args, **kwargs)
         if operator.maybe_random and not recorder.tape.backward_depth:
             note_if_random(self._draws, func, args, kwargs)
+        return self._record(recorder, operator, func, args, kwargs)
+
+    def _record(
+        self, recorder: Recorder, operator: Operator, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         if self.in_optimizer:
             result = func(*args, **kwargs)
             if type(result) is torch.Tensor:

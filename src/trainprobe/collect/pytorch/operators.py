@@ -69,6 +69,14 @@ def describe(func: Any) -> Operator:
     return dataclasses.replace(_by_name(_full_name(func, short, home), short), parameters=parameters, defaults=defaults)
 
 
+def describe_replacement(name: str, func: Any) -> Operator:
+    """For another library's function that stands where PyTorch's `name` was."""
+    short = name.rpartition(".")[2]
+    parameters, defaults = _signature(func, short)
+    known = _by_name(name, short)
+    return dataclasses.replace(known, parameters=parameters, defaults=defaults, ignored=bool(_IGNORED.fullmatch(short)))
+
+
 @functools.lru_cache(maxsize=8192)
 def operator_name(func: Any) -> str:
     """As `describe` names it, without the cost of its signature. Empty for a call that computes nothing."""

@@ -53,6 +53,7 @@ class Recorder:
         self._lock = threading.RLock()  # backward runs a thread per device
         self._open = True
         self.level = level
+        self.prechecks = settings.precheck
         globs = settings.tensors
         self.tape = tape = Tape(
             Ledger(carried),
