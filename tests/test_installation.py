@@ -40,6 +40,8 @@ def main_job(programs, folder):
     run(programs / "trainprobe", "record", "-o", "target", "train.py", "--ported", cwd=folder)
     result = json.loads(run(programs / "trainprobe", "compare", "bench", "target", "--json", cwd=folder, expect=1))
     assert (result["origin"]["module"], result["origin"]["op"]) == ("blocks.0.mlp.act", "torch.nn.functional.gelu")
+    run(programs / "trainprobe", "monitor", "-o", "watched", "--interval", "1", "--save-batch", "train.py", cwd=folder)
+    assert "HEALTHY" in run(programs / "trainprobe", "monitor", "watched", cwd=folder)
     assert str(programs.parent) in run(programs / "python", "-c", "import trainprobe; print(trainprobe.__file__)")
 
 

@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -14,7 +15,7 @@ from torch import nn
 import trainprobe
 from tests.health.jobs import Decoder, Job, findings, frames, text
 from tests.runs import fit, mlp
-from tests.suite import training
+from tests.suite import models, training
 from trainprobe.collect.monitor.readings import SAMPLED_ELEMENTS, probe, stride_of
 from trainprobe.collect.pytorch.monitor import gauge
 
@@ -212,3 +213,18 @@ def test_probes_differ_by_about_the_relative_distance(seed, size):
     values, noises = (np.random.default_rng(seed).normal(size=shape) for shape in (500, (41, 500)))
     gaps = [probe(values + size * noise) - probe(values) for noise in noises[1:]]
     assert 0.5 * size < np.sqrt(np.mean(np.square(gaps))) < 2 * size
+
+
+@pytest.mark.acceptance
+def test_transformers_trainer_with_accumulation_and_evaluation(tmp_path):
+    rows = [{"input_ids": tokens, "labels": tokens} for tokens in text(0, rows=250)[0]]
+    options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4, "num_train_epochs": 4}
+    options |= {"logging_steps": 1, "eval_strategy": "epoch", "learning_rate": 2e-3, "warmup_steps": 10}
+    arguments = transformers.TrainingArguments(tmp_path / "output", use_cpu=True, save_strategy="no", **options)
+    with trainprobe.monitor(tmp_path / "run"):
+        trainer = transformers.Trainer(models.build("llama"), arguments, train_dataset=rows, eval_dataset=rows[:16])
+        trainer.train()
+    logs, found = [log for log in trainer.state.log_history if "loss" in log], frames(tmp_path / "run")
+    for theirs, ours in (("loss", "loss"), ("grad_norm", "grad_norm"), ("learning_rate", "lr")):
+        assert [frame.number(ours) for frame in found] == pytest.approx([log[theirs] for log in logs], 1e-3)
+    assert findings(tmp_path / "run") == []

@@ -28,8 +28,8 @@ def batch(step):
     return inputs, inputs[:, :4].argmax(1)
 
 
-def train(count, at=None, weights=None, clears=True, scaler=None, model=None):
-    model = model or ports.seeded(Network)
+def train(count, at=None, weights=None, clears=True, scaler=None, build=Network):
+    model = ports.seeded(build)
     optimizer = nn.Adam(weights(model) if weights else model.trainable_params(), 1e-2)
     loss_of = ports.loss_function(model)
     scaled = (lambda *columns: scaler.scale(loss_of(*columns))) if scaler else loss_of
@@ -66,6 +66,28 @@ def test_the_metrics_are_the_jobs_own_and_its_losses_unchanged(scale, tmp_path):
     assert [frame.is_sample for frame in found] == [True, False, True, False, True]
 
 
+class Mixture(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Dense(8, 4), nn.CellList([nn.Dense(8, 4) for _ in range(4)])
+
+    def construct(self, x):
+        weights = ops.softmax(self.gate(x))
+        return sum(expert(x) * weights[:, number : number + 1] for number, expert in enumerate(self.experts))
+
+
+def collapse(model):
+    model.gate.bias.set_data(Tensor([9, 0, 0, 0], ms.float32))
+
+
+def fade(factor, dtype=ms.float32):
+    def plant(model):
+        model.second.to_float(dtype)
+        model.after_second = lambda x: (x := x.float()) * factor + ops.stop_gradient(x) * (1 - factor)
+
+    return plant
+
+
 def enlarge(model):
     model.last.weight.set_data(model.last.weight * -30)
 
@@ -79,10 +101,13 @@ FAULTS = {
     "no-gradient": ("second", 23, {"at": {2: stop_gradient}}),
     "not-in-optimizer": ("first", 11, {"weights": lambda model: model.trainable_params()[2:]}),
     "gradients-not-zeroed": ("second", 21, {"clears": False}),
+    "routing-collapsed": ("gate", 11, {"at": {0: collapse}, "build": Mixture}),
+    "vanishing-gradients": ("second", 11, {"at": {0: fade(1e-7)}}),
+    "float16-underflow": ("second", 11, {"at": {0: fade(1e-4, ms.float16)}}),
 }
 
 
-@pytest.mark.parametrize("code", FAULTS)
+@pytest.mark.parametrize("code", [*FAULTS][:2] + [pytest.param(c, marks=pytest.mark.acceptance) for c in [*FAULTS][2:]])
 def test_a_planted_fault_fires_its_rule(code, tmp_path):
     module, count, options = FAULTS[code]
     with trainprobe.monitor(tmp_path, recordings=int(code == "loss-spike"), save_batch=True):

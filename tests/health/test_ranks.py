@@ -10,9 +10,11 @@ from torch import nn
 
 import trainprobe
 from tests.health.jobs import Decoder, findings, frames, text
+from tests.layouts import test_megatron_core as megatron_core
 from tests.train.configs import parallel, tiny, write_corpus
 from tests.train.ranks import on_ranks
 from tests.train.test_layouts import MORE, QUICK
+from tests.train.test_mindspore import LAYOUTS, SMALL, trainings
 from trainprobe.health.analysis import analyse, open_monitored
 
 
@@ -147,3 +149,33 @@ def test_the_trainers_layouts_are_healthy_and_add_up(world, model, layout, train
     if layout in PAYLOADS:
         assert steps[2].named("payload.rms")[PAYLOADS[layout]] > 0
     assert trainprobe.compare(trained(1, model)[0], run).verdict == "match"
+
+
+@pytest.mark.acceptance
+def test_mindspores_layouts_under_msrun(cluster):
+    corpus, short = write_corpus(cluster.folder / "corpus"), {"training.steps": 5, "training.global_batch_size": 4}
+    jobs = [
+        (
+            tiny(corpus, cluster.folder / f"output{n}", model),
+            SMALL | short | both | parallel(own) | {"watch": f"{cluster.folder}/run{n}"},
+        )
+        for n, (model, both, own) in enumerate(LAYOUTS[2])
+    ]
+    unclipped = [(config, more | {"training.max_norm": 1e9}) for config, more in jobs]
+    for number, history in enumerate(trainings(cluster, 2, *unclipped)[0]):
+        found, steps = whole_job(cluster.folder / f"run{number}")
+        assert found == [], LAYOUTS[2][number]
+        norms = [step.number("grad_norm") for step in steps]
+        assert norms == pytest.approx([own["grad_norm"] for own in history], 1e-3), LAYOUTS[2][number]
+        assert steps[2].series("payload.rms").names and steps[2].series("local_gradient.rms").names
+
+
+@pytest.mark.acceptance
+def test_megatron_cores_tensor_parallelism(tmp_path):
+    for world in (1, 2):
+        on_ranks(
+            world, megatron_core.train, tmp_path / str(world), False, functools.partial(trainprobe.monitor, interval=1)
+        )
+    (found, two), (_, one) = whole_job(tmp_path / "2"), whole_job(tmp_path / "1")
+    assert found == [] and two[2].named("payload.calls")["all_reduce[0-1]"] > 8
+    assert [step.number("grad_norm") for step in two] == pytest.approx([step.number("grad_norm") for step in one], 1e-4)

@@ -6,12 +6,12 @@ import os
 import pathlib
 import sys
 
-from trainprobe import Trainer, record
+from trainprobe import Trainer, monitor, record
 
 results = []
 for config, overrides in json.loads(pathlib.Path(sys.argv[1]).read_text()):
-    run = overrides.pop("record", None)
-    with record(run, steps="0-1") if run else contextlib.nullcontext():
+    run, watched = overrides.pop("record", None), overrides.pop("watch", None)
+    with record(run, steps="0-1") if run else monitor(watched, interval=2) if watched else contextlib.nullcontext():
         results.append([vars(step) for step in Trainer(config, overrides=overrides).train()])
 if os.environ.get("MS_NODE_ID", "0") == "0" and os.environ.get("MS_ROLE") != "MS_SCHED":
     pathlib.Path(sys.argv[2]).write_text(json.dumps(results))

@@ -12,7 +12,7 @@ from tests.train.ranks import on_ranks
 pytestmark = pytest.mark.acceptance
 
 
-def train(run, forgets_all_reduce=False):
+def train(run, forgets_all_reduce=False, collect=trainprobe.record):
     torch.cuda.current_device = lambda: "cpu"
     from megatron.core import parallel_state
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
@@ -39,7 +39,7 @@ def train(run, forgets_all_reduce=False):
     model = GPTModel(config, get_gpt_layer_local_spec(), vocab_size=512, max_sequence_length=32)
     model.decoder.layers[1].mlp.linear_fc2.explicit_expert_comm = forgets_all_reduce
     optimizer, hidden = torch.optim.AdamW(model.parameters()), torch.ones(1, 1, 32, 32).triu(1).bool()
-    with trainprobe.record(run):
+    with collect(run):
         for step in range(3):
             tokens = torch.randint(512, (2, 33), generator=torch.Generator().manual_seed(step))
             model(tokens[:, :-1], torch.arange(32).expand(2, -1), hidden, labels=tokens[:, 1:]).mean().backward()

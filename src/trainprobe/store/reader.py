@@ -45,6 +45,11 @@ def open_run(location: str | os.PathLike[str]) -> Run:
     folder = open_folder(location)
     manifest = read_manifest(folder)
     workers = find_workers(folder)
+    if not workers and manifest.get("monitor"):
+        raise TrainprobeError(
+            f"{folder.path} was monitored, and holds no recorded step; `trainprobe monitor` reports on it, "
+            "and `trainprobe record` records one"
+        )
     if not workers:
         raise TrainprobeError(
             f"{folder.path} holds no recorded step; check that the job reaches the chosen --steps and "

@@ -44,7 +44,9 @@ class Session(BaseSession[Recorder]):
         if settings.seed is not None:
             randomness.set_seed(settings.seed)
         self.interceptors = Interceptors(self)
-        self.monitor: Monitor | None = settings.monitor and Monitor(settings.monitor, self.fail, self.interceptors.mute)
+        self.monitor: Monitor | None = None
+        if settings.monitor is not None:
+            self.monitor = Monitor(settings.monitor, self.fail, self.interceptors.mute)
         for cls in OPTIMIZERS:
             self._patches.wrap(cls, "__init__", self._creation_wrapper)
         self._avoid_compilers()

@@ -101,7 +101,7 @@ class Readings:
         self.gauge = gauge
         self.loss_scale = 1.0  # known once the readings are fetched
         self._waiting: list[tuple[list[Any], Callable[[Values], None]]] = []
-        self._losses = 0
+        self._losses = self._batches = 0
         self._derived: list[tuple[str, Callable[[], Mapping[str, float]]]] = []
         self._extents: dict[str, dict[str, list[Extent]]] = {}
         self._values: dict[str, dict[str, float]] = {}
@@ -176,9 +176,12 @@ class Readings:
 
     def batch(self, tensors: Sequence[Any]) -> None:
         def use(samples: dict[str, Values]) -> None:
-            self.put("batch", zlib.crc32(np.concatenate(list(samples.values())).tobytes()))
+            earlier = int(self.of("batch").get("", 0))
+            self.put("batch", zlib.crc32(np.concatenate(list(samples.values())).tobytes(), earlier))
 
-        self.samples({str(place): tensor for place, tensor in enumerate(tensors)}, use)
+        self._batches += 1
+        if self._batches <= MAX_CALLS:
+            self.samples({str(place): tensor for place, tensor in enumerate(tensors)}, use)
 
     def frame(self, step: int) -> Frame:
         with np.errstate(all="ignore"):  # the job's own settings could make an overflow here raise

@@ -104,8 +104,13 @@ def _finding(parting: Parting, culprit: Blame, rank: int | None) -> Finding:
     advice = _ADVICE.get(
         culprit.metric, f"Record both jobs with --steps {first}-{first + 2}; compare then names the call."
     )
-    evidence = {"phase": culprit.phase, "metric": culprit.metric, "name": culprit.name, "sudden": parting.is_sudden}
-    evidence["factor"] = math.exp(culprit.shift)
+    evidence = {
+        "phase": culprit.phase,
+        "metric": culprit.metric,
+        "name": culprit.name,
+        "sudden": parting.is_sudden,
+        "factor": math.exp(culprit.shift),
+    }
     message = f"the curves {when}: {cause}"
     return Finding("error", "curves-part", message, advice, rank, parting.step, culprit.module, evidence=evidence)
 

@@ -17,7 +17,6 @@ from trainprobe.store.metrics import Values
 LEAST = {"lr": 1e-3, "loss": 0.01, "weight.norm": 0.02, "activation.rms": 0.02, "update.ratio": 0.2}
 LEAST_GRADIENT = 0.05
 _SUDDEN = 8  # times the gaps before it
-_NOISY = 2e-3  # the usual gap of a gradient, as with other dropout masks
 _FINAL_LOSS_GAP = 0.05
 _SMOOTHED_STEPS = 20
 
@@ -46,18 +45,24 @@ def shifts_at(gaps: Gaps, metric: str, row: int, *, points: int | None = None) -
     return np.median(later, axis=0) - usual, np.maximum(noise, np.median(noise))
 
 
-def _first_jump(gaps: Gaps, metric: str, *, starts_alike: bool, is_noisy: bool) -> int | None:
-    least, (before, after) = LEAST.get(metric, LEAST_GRADIENT), windows_of(metric)
+def _background(found: dict[str, Gaps], step: int) -> float:
+    """The gradients' usual gap before a step. A few samples of a layer are too few to show its noise."""
+    gaps = found.get("gradient.norm")
+    if gaps is None or not (row := gaps.row_at(step)):
+        return 0.0
+    return float(np.median(np.quantile(np.abs(gaps.logs[max(0, row - 20) : row]), 0.75, axis=1)))
+
+
+def _first_jump(found: dict[str, Gaps], metric: str, *, starts_alike: bool) -> int | None:
+    gaps, smallest, (before, after) = found[metric], LEAST.get(metric, LEAST_GRADIENT), windows_of(metric)
     moves = np.abs(np.diff(gaps.logs, axis=0, prepend=0)).max(axis=1)
-    for row in np.flatnonzero(moves > least / 2).tolist():
+    for row in np.flatnonzero(moves > smallest / 2).tolist():
         if moves[row] > NOT_FINITE / 2 or metric == "lr":
             return int(row)
-        later = gaps.logs[row : row + after]
-        # Noise takes some samples to show in the weights, and in Adam's updates.
-        if (not starts_alike and row < min(before, 10)) or (
-            0 < row < before and metric in ("weight.norm", "update.ratio") and is_noisy
-        ):
+        if not starts_alike and row < min(before, 10):
             continue  # too little of the noise has been seen
+        later = gaps.logs[row : row + after]
+        least = smallest if metric == "loss" else max(smallest, 3 * _background(found, gaps.steps[row]))
         if metric == "loss" and row > 2:  # one step is enough: the batch or the weights were other ones
             step, noise = shifts_at(gaps, metric, row, points=1)
             if abs(step[0]) > max(least, 4 * _SUDDEN * noise[0]):
@@ -98,11 +103,7 @@ def _exact_step(found: dict[str, Gaps], step: int, reach: int) -> int:
 
 
 def find_parting(found: dict[str, Gaps], *, starts_alike: bool) -> Parting | None:
-    is_noisy = "gradient.norm" in found and np.median(np.abs(found["gradient.norm"].logs[:3])) > _NOISY
-    rows = {
-        metric: _first_jump(gaps, metric, starts_alike=starts_alike, is_noisy=bool(is_noisy))
-        for metric, gaps in found.items()
-    }
+    rows = {metric: _first_jump(found, metric, starts_alike=starts_alike) for metric in found}
     partings = [Parting(int(found[m].steps[row]), m, True) for m, row in rows.items() if row is not None]
     samples = found.get("weight.norm")
     reach = int(np.diff(samples.steps).max()) if samples is not None and len(samples.steps) > 1 else 1

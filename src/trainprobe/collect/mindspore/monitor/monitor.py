@@ -53,7 +53,7 @@ class Monitor(BaseMonitor):
     def _begin(self) -> None:
         self._passes = 0
         self._scale: Tensor | None = None
-        self._has_batch = self._is_read = False
+        self._is_read = False
         self._calls: collections.Counter[str] = collections.Counter()
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._fresh: dict[str, Values] = {}
@@ -76,9 +76,8 @@ class Monitor(BaseMonitor):
         if id(model) not in self._paths and self._names.path(model, search=True) is not None:
             cells = self._names.cells_by_path()
             self._paths, self._routers = {id(cell): path for path, cell in cells.items()}, find_routers(cells)
-        if self.is_sampling and not (self._has_batch or self.payloads.has_received):
+        if self.is_sampling and not self.payloads.has_received:
             self.readings.batch([tensor for _, tensor in tensors_in([args, kwargs]) if has_values(tensor)])
-        self._has_batch = True
 
     def cell_returned(self, cell: nn.Cell, result: Any) -> Tensor | None:
         """Gives the result whose gradient is wanted: a hook can be set only where gradients are on."""

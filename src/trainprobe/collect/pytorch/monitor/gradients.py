@@ -29,11 +29,12 @@ class StepGradients:
         self._readings, self._weights = readings, weights
         self._expected: int = (previous.passes or previous._expected) if previous else 1
         self._waits_for_reduction: bool = previous is not None and previous._was_reduced
-        self._was_reduced = self._is_clipped = False
+        self._was_reduced: bool = False
+        self._is_clipped = False
         self._read: set[str] = set()
         self._stepped: set[str] = set()
         self._found: dict[str, float] = {}
-        self.passes = 0
+        self.passes: int = 0
         self.awaits_unscaling = False
 
     def backward_starts(self, *, is_sampling: bool) -> None:

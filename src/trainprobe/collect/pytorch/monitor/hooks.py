@@ -24,7 +24,6 @@ _FUNCTIONAL = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 
 def watch_every_step(patches: Patches, monitor: Monitor, after_backward: Callable[[], object]) -> None:
-    @torch._disable_dynamo
     def backward(run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         # grad() changes no weight's gradient, and a pass inside a pass is a recomputation.
         if monitor.backward_depth or not (monitor.is_on and kwargs.get("accumulate_grad")):
@@ -56,7 +55,7 @@ def watch_every_step(patches: Patches, monitor: Monitor, after_backward: Callabl
             tensors = [tensor for _, tensor in tensors_in(args[reads])] if is_filled else []
             monitor.sending(op, tensors, lambda: [_ranks(group)[args[1]]] if op == "send" else _ranks(group))
 
-    patches.wrap(Variable, "_execution_engine", lambda real: Engine(real, backward))
+    patches.wrap(Variable, "_execution_engine", lambda real: Engine(real, torch._disable_dynamo(backward)))
     for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"):
         patches.wrap(torch.nn.utils, name, functools.partial(before, lambda *_: monitor.gradients.clipping()))
     for method in METHODS if torch.distributed.is_available() else ():

@@ -43,7 +43,7 @@ class Monitor(BaseMonitor):
         self.backward_depth = 0
         self._layers: Layers | None = None
         self._forward_depth = 0
-        self._is_training = self._has_batch = False
+        self._is_training = False
         self._scale: torch.Tensor | None = None
         self._update: tuple[Update, dict[str, torch.Tensor]] | None = None
 
@@ -60,7 +60,7 @@ class Monitor(BaseMonitor):
 
     def _begin(self) -> None:
         self.gradients = StepGradients(self.readings, self.weights.optimized, self.gradients)
-        self._has_batch, self._scale, self._update = False, None, None
+        self._scale = self._update = None
         if self.is_sampling:
             self._names.refresh()
             self.weights.refresh()
@@ -99,9 +99,8 @@ class Monitor(BaseMonitor):
         if self._layers is None:
             return
         self._layers.learn(model)
-        if not (self._has_batch or self.payloads.has_received):
+        if is_first and not self.payloads.has_received:
             self.readings.batch([part for part in map(own_part, inputs) if part is not None])
-        self._has_batch = True
 
     def loss_scaled(self, scale: torch.Tensor) -> None:
         self._scale, self.gradients.awaits_unscaling = scale, True

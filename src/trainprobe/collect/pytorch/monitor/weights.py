@@ -30,9 +30,8 @@ class Weights:
             for weight in unknown:
                 # Looking for a weight's module searches the heap, so it is tried once.
                 found = None if id(weight) in self._foreign else self._names.weight(originals.get(id(weight), weight))
-                if not (found and found[1]):
-                    found = None, self._foreign.setdefault(id(weight), f"tensor{len(self._foreign)}")
-                self._known[id(weight)] = found[1]
+                name = found[1] if found else ""
+                self._known[id(weight)] = name or self._foreign.setdefault(id(weight), f"tensor{len(self._foreign)}")
         return {self._known[id(weight)]: weight for weight in weights}
 
     def optimized(self) -> dict[str, torch.Tensor]:
