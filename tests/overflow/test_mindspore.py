@@ -1,6 +1,9 @@
 """Planted overflows, masks and loss scaling on MindSpore."""
 
 import math
+import os
+import pathlib
+import sys
 
 import mindspore as ms
 import numpy as np
@@ -10,7 +13,9 @@ from mindspore.experimental import optim
 
 import trainprobe
 from tests.mindspore.conftest import mindspore_is_ready  # noqa: F401
+from tests.mindspore.test_commands import JOB, msrun
 from tests.overflow.test_pytorch import place
+from tests.runs import run_command
 
 FUTURE = np.triu(np.ones((12, 12), bool), 1)
 AND_PADDING = FUTURE | (np.arange(12) < 2)
@@ -165,3 +170,34 @@ def test_a_loss_scale_that_cannot_help(record, train):
     )  # fmt: skip
     trace = trainprobe.overflow(record(train, Net(PLANTED["exp"][0]), 2, 1024))
     assert place(trace) == ("exp-overflow", "forward", "middle", "exp")
+
+
+PARALLEL_JOB = """
+import mindspore as ms, numpy as np
+from mindspore import communication, nn, ops
+communication.init()
+rank = communication.get_rank()
+ms.set_auto_parallel_context(parallel_mode="data_parallel", gradients_mean=True)
+model = nn.SequentialCell(nn.Dense(16, 32), nn.Tanh(), nn.Dense(32, 8))
+optimizer = nn.SGD(model.trainable_params(), 0.01)
+reduce = nn.DistributedGradReducer(optimizer.parameters)
+def loss(x, floor):
+    return ops.sqrt(ops.square(model(x)) * floor).mean()
+for step in range(3):
+    x = ms.Tensor(np.random.default_rng([step, rank]).standard_normal((12, 16)), ms.float32)
+    optimizer(reduce(ms.grad(loss, None, optimizer.parameters)(x, float((step, rank) != (1, 1)))))
+"""
+
+
+@pytest.mark.acceptance
+def test_it_is_followed_to_its_rank_under_msrun(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{pathlib.Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    (script := tmp_path / "train.py").write_text(PARALLEL_JOB)
+    done = run_command("record", "-o", "run", "--", *(script if word == JOB else word for word in msrun(tmp_path)))
+    assert done.returncode == 0, done.stderr
+    trace = trainprobe.overflow("run")
+    assert place(trace) == ("infinite-derivative", "backward", "", "sqrt")
+    assert (trace.origin["step"], trace.findings[0].evidence["ranks"]) == (1, [1])
+    (tmp_path / "run/rank1").rename(tmp_path / "lost")
+    assert trainprobe.overflow("run").findings[0].code == "rank-not-recorded"

@@ -33,9 +33,6 @@ def members_of(group: str) -> tuple[int, ...]:
         return ()
 
 
-_members = members_of
-
-
 def collective_name(operator: Operator) -> str:
     """As PyTorch has it."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", operator.collective).lower()

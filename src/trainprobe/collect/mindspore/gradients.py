@@ -162,7 +162,12 @@ class Gradients:
     def _input_name(self, call: CallRow, number: int) -> str:
         if number in call.inputs:
             return call.input_names[call.inputs.index(number)]
-        return self._tape.ledger.rows[number].name or "other"
+        # A cast to the same dtype gives another tensor, with the first one's data and node.
+        rows, own = self._tape.ledger.rows, self._tape.ledger.rows[number]
+        for name, other in zip(call.input_names, call.inputs, strict=True) if call.kind == Kind.API else ():
+            if (rows[other].fingerprint, rows[other].shape) == (own.fingerprint, own.shape):
+                return name
+        return own.name or ("unseen" if "other" in call.input_names else "other")
 
     def read(self, gradient: Tensor, call: int, sources: list[tuple[int, Tensor]]) -> int:
         """A call may hand on one of the gradients that it got, or a view of it."""

@@ -76,6 +76,8 @@ class Operator:
         if self.settings is not None:
             given = args[0].init_attrs
             args, kwargs = args[1:], {name: given[name] for name in self.settings if name in given} | kwargs
+        elif self.name.endswith(".bprop"):  # the cell's weights follow its arguments
+            args = (*args, *(tensor for _, tensor in tensors[len(ARGUMENTS.tensors_in([*args, *kwargs.values()])) :]))
         return replay_of(args, kwargs, tensors)
 
     def written(self, args: tuple[Any, ...]) -> list[Any]:

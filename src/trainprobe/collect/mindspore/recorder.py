@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -39,6 +40,7 @@ from trainprobe.store.tables import write_step
 T = TypeVar("T")
 _HELD_ELEMENTS = 1 << 23  # about as many are kept alive by the queue
 _QUEUE_LENGTHS = (8, 512)
+_KEEPS_FLOAT32 = re.compile("(?i)batch_?norm|cast$|half$|float16$|type")
 
 
 @dataclasses.dataclass(slots=True)
@@ -182,10 +184,20 @@ class Recorder:
         if source is not None and tape.in_script:
             row.phase = Phase.OPTIMIZER  # clipping and the like
         numbers = tape.finish(row, outputs, pending.tensors, pending.written, keep=pending.is_kept)
+        if pending.replay is not None and (narrowed := self._narrowed_to(row, operator)):
+            row.replay = to_json({**pending.replay, "autocast": narrowed})
         if operator.rectifies and numbers and tape.ledger.rows[numbers[0]].requires_grad:
             tape.ledger.add_signs(numbers[0], outputs[0][1])
         if source is not None and row.phase == Phase.OPTIMIZER:
             tape.from_gradients |= dict.fromkeys(numbers, source)
+
+    def _narrowed_to(self, row: CallRow, operator: Operator) -> str | None:
+        """Under `to_float` and mixed precision, an operator casts its inputs out of sight. Its result tells."""
+        rows = self.tape.ledger.rows
+        if not row.outputs or (dtype := rows[row.outputs[0]].dtype) not in ("float16", "bfloat16"):
+            return None
+        takes_both = operator.only_converts or _KEEPS_FLOAT32.search(operator.name)
+        return dtype if not takes_both and any(rows[number].dtype == "float32" for number in row.inputs) else None
 
     def finish_function(self, pending: Pending, results: Named) -> None:
         """The calls inside a custom function were seen, but its gradient is its own."""
