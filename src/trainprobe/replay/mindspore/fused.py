@@ -80,10 +80,11 @@ def flash_attention_score(
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Each is [batch, heads, length, width]. Neighbouring query heads share a key head."""
         shared = Tensor(np.arange(head_num) * key.shape[1] // head_num)
-        scores = _wide(ops.matmul(query, ops.gather(key, shared, 1).swapaxes(2, 3))) * scalar_value
+        # Not widened: in the job's dtype, this shows how much error an honest kernel may leave.
+        scores = ops.matmul(query, ops.gather(key, shared, 1).swapaxes(2, 3)) * scalar_value
         if attn_mask is not None:
             scores = ops.where(hidden(*scores.shape[2:]), ops.full_like(scores, -np.inf), scores)
-        return ops.matmul(ops.softmax(scores).astype(value.dtype), ops.gather(value, shared, 1))
+        return ops.matmul(ops.softmax(scores), ops.gather(value, shared, 1))
 
     if input_layout == "TND":
         ends = ([0, *map(int, lengths)] for lengths in (actual_seq_qlen, actual_seq_kvlen))
