@@ -30,7 +30,8 @@ def along_calls(reading: Reading, origin: int) -> list[dict[str, Any]]:
     chain: list[int] = []
     call = origin
     while call >= 0 and (tensor := largest_input(reading, call)) >= 0:
-        chain.append(tensor)
+        if reading.tensors.role[tensor] is not Role.VIEW:
+            chain.append(tensor)
         call = reading.tensors.call[tensor] if reading.tensors.call[tensor] < call else -1
     chain.reverse()
     rises = {b: reading.peak(b) / max(reading.peak(a), 1e-45) for a, b in itertools.pairwise(chain)}
