@@ -20,14 +20,15 @@ def checking(folder, references=None, framework="pytorch"):
     numbers = itertools.count()
     with clean_process(Options(framework, references or Sources())) as process:
 
-        def check(function, *args, online=True):
+        def check(function, *args, online=True, only=None):
             check.run = str(folder / f"run{next(numbers)}")
             with collecting("precheck", Settings(check.run, [(0, 9)], precheck=online), overwrite=False):
                 check.returned = function(*args)
-            return again(check.run)
+            return again(check.run, only)
 
-        def again(run):
-            return Precheck([(case, check_case(process, case)) for case in plan(open_run(run), None, None, [])])
+        def again(run, only=None):
+            cases = [case for case in plan(open_run(run), None, None, []) if only is None or case.call.op in only]
+            return Precheck([(case, check_case(process, case)) for case in cases])
 
         check.again = again
         yield check

@@ -17,7 +17,7 @@ import torch
 import trainprobe
 from tests.precheck.checking import call, randn
 from tests.precheck.kernels import FAULTS, run_job
-from tests.runs import cli, fit, mlp, run_command
+from tests.runs import ROOT, cli, fit, mlp, run_command
 from trainprobe.replay.pytorch import allowed
 
 HERE = pathlib.Path(__file__).parent
@@ -99,6 +99,13 @@ def test_a_job_that_fails_leaves_no_pass(tmp_path):
     (tmp_path / "fails.py").write_text("import torch\ntorch.nn.Linear(4, 4)(torch.ones(4))\nraise SystemExit(3)")
     done = run_command("precheck", "-o", tmp_path / "run", tmp_path / "fails.py")
     assert (done.returncode, done.stdout.split()[0]) == (2, "INCONCLUSIVE") and "exit code 3" in done.stdout
+
+
+@pytest.mark.acceptance
+def test_one_ranks_kernel_is_found_and_no_wrapper_is_blamed(tmp_path):
+    torchrun = ("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2)
+    done = run_command("precheck", "-o", tmp_path, "--json", *torchrun, HERE / "parallel_job.py", PYTHONPATH=str(ROOT))
+    assert {op: finding["rank"] for op, finding in errors_in(done.stdout).items()} == {"torch.tanh": 1}
 
 
 def test_the_block_fills_its_result():

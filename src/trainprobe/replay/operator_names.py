@@ -42,7 +42,7 @@ _REDUCTIONS = """
 """
 _PRODUCTS = """
     addbmm addmm addmv addr baddbmm bilinear bmm cross dot einsum grouped_mm inner linear matmul mm multi_dot mv outer
-    rmatmul tensordot vecdot scaled_dot_product_attention multi_head_attention_forward
+    rmatmul tensordot vdot vecdot scaled_dot_product_attention multi_head_attention_forward
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution
     gru gru_cell lstm lstm_cell rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell
     cholesky det inv inverse logdet matrix_exp slogdet solve solve_triangular

@@ -201,7 +201,9 @@ def _case(step: Step, row: int, backward: int, signature: int, is_stored: bool, 
         {int(slot): tuple(strides) for slot, strides in replay.get("strides", {}).items()},
         step.reduced_precision["conv" if "conv" in op.lower() else "matmul"] if is_product(op) else None,
     )
-    obstacle = "" if calls.replay[row] else "the run does not hold its arguments in full"
+    obstacle = (
+        "" if calls.replay[row] else "the run does not hold its arguments in full, as it never does for a DTensor"
+    )
     if any(step.tensors.role[number] == Role.UNREAD for number in (*numbers, *calls.outputs[row])):
         obstacle = "it works on uninitialised memory, or on tensors that cannot be read"
     if any("complex" in tensor.dtype for tensor in (*inputs, *outputs)):

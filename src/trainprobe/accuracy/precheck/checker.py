@@ -96,6 +96,8 @@ class Checker:
             # The CPU goes first: it refuses an index out of range, on which a device may crash.
             try:
                 exact = exactly(cast, gradients)
+            except Unchecked:
+                raise
             except Exception as error:
                 if case.is_stored or tame:
                     raise Unchecked(f"it has no reference on the CPU: {describe(error)}") from error
