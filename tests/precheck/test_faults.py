@@ -76,17 +76,26 @@ def test_what_is_written_in_place_is_judged(check):
 
 
 def test_a_replaced_operator_is_judged_by_the_originals_meaning(check, monkeypatch):
-    def quick_gelu(input):
-        return input * torch.sigmoid(1.702 * input)
+    real_silu, outputs = F.silu, []
 
-    def silu(input, inplace=False):
-        return input * torch.sigmoid(input)
+    def gelu(input):
+        return input * (1 + torch.erf(input * 0.5**0.5)) / 2
 
-    monkeypatch.setattr(F, "gelu", quick_gelu)
+    def silu(input, *, factor=1.01, inplace=False):
+        return real_silu(input) * factor
+
+    def model(x):
+        outputs.append(silu(F.gelu(x)))  # bound early, as transformers binds its activations
+        return outputs[-1]
+
+    monkeypatch.setattr(F, "gelu", gelu)
     monkeypatch.setattr(F, "silu", silu)
-    result = check(call, lambda x: F.silu(F.gelu(x)), randn(8, 32))
-    assert statuses(result) == {"gelu": "error", "silu": "pass"}
-    assert all(verdict.has_backward for _, verdict in result.checks) and F.gelu is quick_gelu
+    result = check(call, model, randn(8, 32))
+    assert statuses(result) == {"gelu": "pass", "silu": "error"}
+    assert all(verdict.has_backward for _, verdict in result.checks)
+    check(call, model, randn(8, 32), online=False)
+    call(model, randn(8, 32))
+    assert all(torch.equal(output, outputs[-1]) for output in outputs) and silu.__code__.co_name == "silu"
 
 
 def test_the_dtype_is_blamed_where_the_cpu_does_no_better(check):

@@ -89,7 +89,8 @@ def zoo(x, y, index):
         x.scatter(1, index[:, None], y[:, :1]),
         torch.where(x > 0, x, y), torch.maximum(x, y), torch.cat([x, y, x]), *x.split([8, 40], 1), x.roll(1, 0),
         F.one_hot(index, 16), F.embedding(index, x), x.to("cpu", torch.float64), x.type_as(index), index / 3,
-        torch.arange(0, 3000, dtype=x.dtype), F.dropout(x.relu(), 0.3), *write_through_views(x, y), *fill_empty(x, y),
+        torch.arange(0, 3000, dtype=x.dtype), *torch._foreach_pow(2.0, [x, y]), *torch._foreach_mul([x, y], [2, 3]),
+        F.dropout(x.relu(), 0.3), *write_through_views(x, y), *fill_empty(x, y),
     )  # fmt: skip
 
 

@@ -118,7 +118,7 @@ def _forward_rows(step: Step) -> Iterator[int]:
 
 
 def _is_gradient(step: Step, tensor: int) -> bool:
-    maker = step.tensors.call[tensor]
+    maker: int = step.tensors.call[tensor]
     return maker >= 0 and (step.calls.phase[maker] == Phase.BACKWARD or step.calls.kind[maker] == Kind.GRADIENT)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -68,59 +69,51 @@ class Checker:
         np.seterr(all="ignore")
 
     def check(self, case: Case) -> Verdict:
+        """Raises Unchecked, with the reason, for a call that is skipped."""
         rate = Dropout.rate_of(case)
         obstacle = _RANDOM if case.is_random and rate is None else self._backend.refusal(case.call.op) or case.obstacle
         if obstacle:
             raise Unchecked(obstacle)
         if _BYTES_PER_ELEMENT * sum(math.prod(t.shape) for t in (*case.inputs, *case.outputs)) > self._memory:
             raise MemoryError
-        device = self._options.device or case.device
-        is_repeated = self._options.device is not None or not case.is_stored
-        if is_repeated and not self._has_device(device):
-            if self._options.device is not None:
-                raise TrainprobeError(f"there is no device {device} here; choose another --device")
-            raise Unchecked(f"its tensors are not stored, and there is no {device[:20]} here; check the job online")
-        call = _as_cast(case)
+        device, call = self._device_for(case), _as_cast(case)
         exactly: Evaluate = functools.partial(self._run, call, None)
         on_cpu: Evaluate | None = functools.partial(self._run, call, "cpu")
-        for tame in (False, True):
-            if case.is_stored:
-                inputs = [self._load(case, tensor) for tensor in case.inputs]
-                gradients, results = self._stored_results(case)
-            else:
-                inputs, gradients = generate(case, tame=tame)
-            cast = [
-                v if a == b else dtypes.rounded(v, b)
-                for v, a, b in zip(inputs, case.call.dtypes, call.dtypes, strict=True)
-            ]
-            # The CPU goes first: it refuses an index out of range, on which a device may crash.
+        # The CPU goes first: it refuses an index out of range, on which a device may crash.
+        if case.is_stored:
+            inputs = [self._load(case, tensor) for tensor in case.inputs]
+            gradients, results = self._stored_results(case)
+            exact = _reference(exactly, _cast(inputs, case, call), gradients)
+        else:
+            inputs, gradients, exact = _valid_inputs(case, call, exactly)
+        if all(values is None or _is_all_nan(values) for values in exact.outputs):
+            raise Unchecked("its exact result is NaN throughout")
+        if device is not None:
             try:
-                exact = exactly(cast, gradients)
-            except Unchecked:
-                raise
-            except Exception as error:
-                if case.is_stored or tame:
-                    raise Unchecked(f"it has no reference on the CPU: {describe(error)}") from error
-                continue
-            if case.is_stored or not _has_nan(exact):
-                break
-        if is_repeated:
-            results = self._device.request("run", case.call, inputs, gradients, device)
+                results = self._device.request("run", case.call, inputs, gradients, device)
+            except Unchecked as error:
+                raise Unchecked(f"it cannot run on {device} here: {error}") from error
         dropout = None if rate is None else Dropout(rate, inputs[0], gradients, results)
         if dropout is not None:
             exactly, on_cpu, exact = dropout, None, dropout(inputs, gradients)
-        if all(
-            values is None or (values.size and np.isnan(values.reshape(-1)[0]) and np.isnan(values).all())
-            for values in exact.outputs
-        ):
-            raise Unchecked("its exact result is NaN throughout")
-        verdict, subject = Judge(case, cast, gradients).judge(results, exact, exactly, on_cpu)
+        verdict, subject = Judge(case, _cast(inputs, case, call), gradients).judge(results, exact, exactly, on_cpu)
         if dropout is not None and (flaw := dropout.wrong_rate()):
             verdict.status, verdict.code, verdict.reason, verdict.phase = "error", "wrong-rate", f"it {flaw}", "forward"
             subject = dataclasses.replace(subject, place=0, result=np.asarray(results.outputs[0]))
         if verdict.status == "error":
-            verdict.reproducer = self._reproducers.write(case, device, inputs, gradients, verdict, subject)
+            where = device or case.device
+            verdict.reproducer = self._reproducers.write(case, where, inputs, gradients, verdict, subject)
         return verdict
+
+    def _device_for(self, case: Case) -> str | None:
+        """None where the stored results are judged."""
+        if (chosen := self._options.device) is not None:
+            if not self._has_device(chosen):
+                raise TrainprobeError(f"there is no device {chosen} here; choose another --device")
+            return chosen
+        if not (case.is_stored or self._has_device(case.device)):
+            raise Unchecked(f"its tensors are not stored, and there is no {case.device[:20]} here; check it online")
+        return None if case.is_stored else case.device
 
     def _run(self, call: Call, device: str | None, inputs: Sequence[Array], gradients: Mapping[int, Array]) -> Results:
         return self._backend.run(call, inputs, gradients, device)
@@ -149,6 +142,34 @@ def _as_cast(case: Case) -> Call:
     if call.autocast and case.is_product and case.outputs[0].dtype == call.autocast:
         call = dataclasses.replace(call, dtypes=tuple(call.autocast if is_float(t) else t for t in call.dtypes))
     return dataclasses.replace(call, autocast=None)
+
+
+def _cast(inputs: Sequence[Array], case: Case, call: Call) -> list[Array]:
+    changes = zip(inputs, case.call.dtypes, call.dtypes, strict=True)
+    return [values if before == after else dtypes.rounded(values, after) for values, before, after in changes]
+
+
+def _reference(exactly: Evaluate, inputs: Sequence[Array], gradients: Mapping[int, Array]) -> Results:
+    try:
+        return exactly(inputs, gradients)
+    except (Unchecked, NotImplementedError):
+        raise
+    except Exception as error:
+        raise Unchecked(f"its reference failed: {describe(error)}") from error
+
+
+def _valid_inputs(case: Case, call: Call, exactly: Evaluate) -> tuple[list[Array], dict[int, Array], Results]:
+    """Generated inputs and gradients that lie in the operator's domain, and their exact results."""
+    with contextlib.suppress(Exception):
+        inputs, gradients = generate(case, tame=False)
+        if not _has_nan(exact := exactly(_cast(inputs, case, call), gradients)):
+            return inputs, gradients, exact
+    inputs, gradients = generate(case, tame=True)
+    return inputs, gradients, _reference(exactly, _cast(inputs, case, call), gradients)
+
+
+def _is_all_nan(values: Array) -> bool:
+    return bool(values.size and np.isnan(values.reshape(-1)[0]) and np.isnan(values).all())
 
 
 def _has_nan(results: Results) -> bool:

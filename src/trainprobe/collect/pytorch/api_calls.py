@@ -94,12 +94,16 @@ class ApiCalls:
     ) -> list[tuple[str, bool]]:
         """A call on lists of tensors is made again on one element of each."""
         numbers = {id(tensor): number for (_, tensor), number in zip(pending.tensors, pending.row.inputs, strict=True)}
+        if (
+            not args
+            or not isinstance(args[0], list | tuple)
+            or any(isinstance(v, list | tuple) for v in kwargs.values())
+        ):
+            return []
         elements = []
-        for place in range(len(args[0]) if args else 0):
+        for place in range(len(args[0])):
             single = tuple([arg[place]] if isinstance(arg, list | tuple) and place < len(arg) else arg for arg in args)
             tensors = arguments.tensors_in([*single, *kwargs.values()])
-            if any(isinstance(value, list | tuple) for value in kwargs.values()):
-                break
             replay = arguments.replay_text(single, kwargs, tensors)
             known = [numbers[id(tensor)] for _, tensor in tensors]
             elements.append((replay, self._keep_if_distinct(pending.row.op, replay, tensors, known)))

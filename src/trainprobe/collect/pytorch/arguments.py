@@ -52,7 +52,9 @@ def _encode_constant(value: Any) -> dict[str, str]:
         return {"constant": str(value).rpartition(".")[2]}
     if isinstance(value, torch.device):
         return {"device": value.type}
-    return {"constant": _PYTHON_DTYPES[value]}
+    if isinstance(value, type) and value in _PYTHON_DTYPES:
+        return {"constant": _PYTHON_DTYPES[value]}
+    raise TypeError
 
 
 def autocast_dtype(device: str) -> str | None:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from trainprobe.collect.draws import DrawLog
-from trainprobe.collect.patches import Patches
 from trainprobe.collect.pytorch.draw_mode import note_if_random
 from trainprobe.collect.pytorch.modes import PlacedMode, is_compiling
 from trainprobe.collect.pytorch.operators import Operator, describe, describe_replacement
 from trainprobe.collect.pytorch.recorder import Recorder
-from trainprobe.collect.pytorch.replacements import replaced_operators
+from trainprobe.collect.pytorch.replacements import Replacements, as_called
 
 
 class RecordingMode(PlacedMode):
@@ -22,7 +21,7 @@ class RecordingMode(PlacedMode):
         super().__init__()
         self._draws = draws
         self._recorder: Recorder | None = None
-        self._patches = Patches()
+        self._replacements = Replacements()
         self.in_optimizer = False
         self.in_call = False  # what an operator does inside is its own affair
 
@@ -34,19 +33,23 @@ class RecordingMode(PlacedMode):
     def recorder(self, recorder: Recorder | None) -> None:
         """A pre-check judges a replaced operator by the original's meaning, and so must see it as one call."""
         self._recorder = recorder
-        self._patches.undo()
-        for owner, attribute, name in replaced_operators() if recorder is not None and recorder.prechecks else ():
-            self._patches.wrap(owner, attribute, functools.partial(self._as_one_call, name))
+        self._replacements.undo()
+        if recorder is not None and recorder.prechecks:
+            self._replacements.divert(self._as_one_call)
 
     def _as_one_call(self, name: str, replacement: Callable[..., Any]) -> Callable[..., Any]:
         operator = describe_replacement(name, replacement)
 
-        @functools.wraps(replacement)
         def call(*args: Any, **kwargs: Any) -> Any:
             recorder = None if is_compiling() or self.in_call or operator.ignored else self._recorder
             if recorder is None or not torch._C._is_torch_function_mode_enabled() or not self.is_placed():
                 return replacement(*args, **kwargs)
-            return self._record(recorder, operator, replacement, args, kwargs)
+            # PyTorch's own function would hand the mode its replacement, which would then run twice.
+            self.place(False)
+            try:
+                return self._record(recorder, operator, replacement, args, kwargs)
+            finally:
+                self.place(True)
 
         return call
 
@@ -54,9 +57,10 @@ class RecordingMode(PlacedMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_compiling() or (recorder := self._recorder) is None or self.in_call:
+        if is_compiling() or (recorder := self._recorder) is None:
             return func(*args, **kwargs)
         try:
+            func = as_called(func) if type(func) is FunctionType else func
             operator = describe(func)
         except Exception:  # an object of another library's that cannot be described goes unseen
             operator = None
