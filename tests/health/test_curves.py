@@ -76,7 +76,7 @@ def test_honest_runs_match(name, seed, steps, tmp_path):
     Job(steps=steps, seed=seed, **shared).monitored(tmp_path / "bench")
     Job(steps=steps, seed=seed, **shared, **own).monitored(tmp_path / "target")
     comparison = trainprobe.compare(tmp_path / "bench", tmp_path / "target")
-    assert (comparison.verdict, comparison.findings) == ("match", [])
+    assert (comparison.verdict, codes(comparison)) == ("match", ["update-skipped"] * ("skipped" in name))
 
 
 def test_another_seed_is_said_to_be_one(bench, tmp_path):

@@ -122,12 +122,8 @@ def test_a_planted_fault_fires_its_rule(code, tmp_path):
 
 @pytest.mark.acceptance
 def test_no_rule_fires_in_300_healthy_steps(tmp_path):
-    def walks(step):
-        tokens = np.random.default_rng(step).integers(1, 3, (8, ports.LENGTH + 1)).cumsum(1) % ports.VOCABULARY
-        return tokens[:, :-1], tokens[:, 1:].reshape(-1)
-
     with trainprobe.monitor(tmp_path):
-        losses = ports.fit(ports.seeded(ports.Decoder), walks, steps=300)
+        losses = train(300)[0]
     assert findings(tmp_path) == [] and losses[-1] < losses[0] / 2
 
 

@@ -35,9 +35,10 @@ def _shifts(found: dict[str, Gaps], metric: str, parting: Parting) -> dict[str, 
     if parting.is_sudden:
         shifts, noise = shifts_at(gaps, metric, row, points=3 if metric == "gradient.norm" else 1)
         least = np.maximum(3 * noise, LEAST.get(metric, LEAST_GRADIENT) / 4)
-    else:  # what had built up by then
-        points = gaps.logs[max(0, row - 2) : row + 3]
-        shifts, least = np.median(points, axis=0), np.maximum(2 * points.std(axis=0), LEAST.get(metric, LEAST_GRADIENT))
+    else:  # what has built up by the next point, and stays on its side
+        points = gaps.logs[row : row + 3]
+        is_steady = np.abs(np.sign(points).sum(axis=0)) == len(points)
+        shifts, least = np.median(points, axis=0), np.where(is_steady, LEAST.get(metric, LEAST_GRADIENT), np.inf)
     return {name: float(shift) for name, shift, own in zip(gaps.names, shifts, least, strict=True) if abs(shift) > own}
 
 

@@ -74,7 +74,7 @@ def compare_curves(bench_run: Folder, target_run: Folder) -> CurveComparison:
     weights = found.get("weight.norm")
     starts_alike = weights is not None and bool(np.mean(np.abs(weights.logs[0]) > 1e-4) < 0.2)
     notes = list(_notes(bench, target, starts_alike=starts_alike, has_layers=weights is not None))
-    if (parting := find_parting(found, starts_alike=starts_alike)) is None:
+    if (parting := find_parting(found, sorted(bench.skipped ^ target.skipped), starts_alike=starts_alike)) is None:
         return CurveComparison("match", None, notes, compared, found)
     culprit = blame(found, parting, bench, target)
     finding = _finding(parting, culprit, bench.ranks[0] if len(target.ranks) == 1 else None)
@@ -119,6 +119,9 @@ def _notes(bench: Curves, target: Curves, *, starts_alike: bool, has_layers: boo
     if bench.steps[-1] != target.steps[-1]:
         message = f"the benchmark ends at step {bench.steps[-1]}, and the target at step {target.steps[-1]}"
         yield Finding("warning", "lengths-differ", message, "The later steps were not compared.")
+    if skips := sorted(bench.skipped ^ target.skipped):
+        message = f"{len(skips)} updates were skipped by only one run's loss scaler, the first in step {skips[0]}"
+        yield Finding("info", "update-skipped", message, "A jump just after one is not judged.")
     if not has_layers:
         yield Finding("warning", "names-differ", "no weight has the same name in both runs, so no layer is compared")
     elif not starts_alike:

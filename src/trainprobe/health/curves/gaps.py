@@ -28,12 +28,15 @@ class Curves:
         self.points: dict[str, dict[int, Series]] = {metric: {} for metric in (*EVERY_STEP, *EVERY_SAMPLE)}
         self.batches: dict[int, float] = {}
         self.steps: list[int] = []
+        self.skipped: set[int] = set()
         for frames in Lockstep().steps(workers, is_over=True):
             if len(frames) < len(workers) or any("unfinished" in frame.metrics for frame in frames.values()):
                 continue
             whole, first = job.frame(frames), frames[self.ranks[0]]
             self.order.learn(whole)
             self.steps.append(whole.step)
+            if "skipped" in whole.metrics:
+                self.skipped.add(whole.step)
             if "batch" in first.metrics:
                 self.batches[whole.step] = first.number("batch")
             # A skipped step has a loss, but its gradients have overflowed on purpose.

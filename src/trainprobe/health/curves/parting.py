@@ -6,6 +6,7 @@ or a loss that ends on one side.
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 
 import numpy as np
@@ -53,12 +54,16 @@ def _background(found: dict[str, Gaps], step: int) -> float:
     return float(np.median(np.quantile(np.abs(gaps.logs[max(0, row - 20) : row]), 0.75, axis=1)))
 
 
-def _first_jump(found: dict[str, Gaps], metric: str, *, starts_alike: bool) -> int | None:
+def _first_jump(found: dict[str, Gaps], metric: str, skips: list[int], *, starts_alike: bool) -> int | None:
     gaps, smallest, (before, after) = found[metric], LEAST.get(metric, LEAST_GRADIENT), windows_of(metric)
     moves = np.abs(np.diff(gaps.logs, axis=0, prepend=0)).max(axis=1)
     for row in np.flatnonzero(moves > smallest / 2).tolist():
-        if moves[row] > NOT_FINITE / 2 or metric == "lr":
+        # An update that one run skips is a jump of its own, and may delay that run's schedule for good.
+        earlier_skips = skips[: bisect.bisect_left(skips, gaps.steps[row])]
+        if moves[row] > NOT_FINITE / 2 or (metric == "lr" and not earlier_skips):
             return int(row)
+        if earlier_skips and (metric == "lr" or gaps.row_at(earlier_skips[-1] + 1) + after > row):
+            continue
         if not starts_alike and row < min(before, 10):
             continue  # too little of the noise has been seen
         later = gaps.logs[row : row + after]
@@ -102,8 +107,8 @@ def _exact_step(found: dict[str, Gaps], step: int, reach: int) -> int:
     return step
 
 
-def find_parting(found: dict[str, Gaps], *, starts_alike: bool) -> Parting | None:
-    rows = {metric: _first_jump(found, metric, starts_alike=starts_alike) for metric in found}
+def find_parting(found: dict[str, Gaps], skips: list[int], *, starts_alike: bool) -> Parting | None:
+    rows = {metric: _first_jump(found, metric, skips, starts_alike=starts_alike) for metric in found}
     partings = [Parting(int(found[m].steps[row]), m, True) for m, row in rows.items() if row is not None]
     samples = found.get("weight.norm")
     reach = int(np.diff(samples.steps).max()) if samples is not None and len(samples.steps) > 1 else 1
