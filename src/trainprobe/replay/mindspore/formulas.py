@@ -168,9 +168,51 @@ def embedding(
     return ops.where((input == padding_idx % len(weight)).expand_dims(-1), ops.stop_gradient(rows), rows)
 
 
-def _cross_entropy(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    labels = target if target.dtype in mindspore.dtype.float_type else target.astype(mindspore.int32)
-    return ops.cross_entropy(input, labels, *args, **kwargs)
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    axis = min(1, input.ndim - 1)
+    costs, classes = -log_softmax(input, axis), input.shape[axis]
+    weights = ops.ones_like(costs) * (1 if weight is None else _by_channel(weight, input))
+    if target.dtype in mindspore.dtype.float_type:  # probabilities
+        losses = (costs * weights * (target * (1 - label_smoothing) + label_smoothing / classes)).sum(axis)
+        count = losses.size
+    else:
+        is_kept = target != ignore_index
+        labels, kept = (target * is_kept.astype(target.dtype)).expand_dims(axis), is_kept.astype(input.dtype)
+        losses = ops.gather_elements(costs * weights, axis, labels).squeeze(axis)
+        if label_smoothing:
+            losses = losses * (1 - label_smoothing) + (costs * weights).mean(axis) * label_smoothing
+        losses = ops.where(is_kept, losses, ops.zeros_like(losses))
+        count = (ops.gather_elements(weights, axis, labels).squeeze(axis) * kept).sum()
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / count
+
+
+def getitem(input: Tensor, index: Any) -> Tensor:
+    """As a gather: the CPU's kernel for the gradient of a slice fails on some strides."""
+    parts = index if isinstance(index, tuple) else (index,)
+    chosen = tuple(part.asnumpy() if isinstance(part, Tensor) else part for part in parts)
+    places = np.arange(input.size).reshape(input.shape)[chosen]
+    return (
+        ops.gather(input.reshape(-1), Tensor(places.flatten()), 0).reshape(places.shape)
+        if places.size
+        else input[index]
+    )
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01) -> Tensor:
+    return ops.where(input > 0, input, input * negative_slope)
+
+
+def var(input: Tensor, dim: Any = None, *, correction: int = 1, keepdim: bool = False) -> Tensor:
+    axes = tuple(range(input.ndim)) if dim is None else (dim,) if isinstance(dim, int) else tuple(dim)
+    mean = input.mean(axes, True)
+    return ops.square(input - mean).sum(axes, keepdims=keepdim) / (input.size // mean.size - correction)
 
 
 def _batch_norm_cell(x: Tensor, *, momentum: float, **given: Any) -> tuple[Tensor, ...]:
@@ -181,17 +223,31 @@ _FUNCTIONAL: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), convolve),
     **{function.__name__: function for function in (layer_norm, group_norm, batch_norm, softplus, gelu, embedding)},
     "log_softmax": log_softmax,
-    "cross_entropy": _cross_entropy,
+    "cross_entropy": cross_entropy,
+    "leaky_relu": leaky_relu,
+    "elu": lambda input, alpha=1.0, inplace=False: ops.where(input > 0, input, ops.expm1(input.clamp(max=0)) * alpha),
+    # In `mint` these have kernels only for Ascend.
+    **{name: getattr(ops, name) for name in "logsigmoid mish relu6 hardtanh mse_loss l1_loss".split()},
+}
+_MINT: dict[str, Callable[..., Any]] = {
+    **{name: _FUNCTIONAL[name] for name in ("gelu", "conv1d", "conv2d", "conv3d")},
+    **{name: getattr(ops, name) for name in "acos asin asinh atan atan2 log10 log2 logaddexp".split()},
+    "cumsum": lambda input, dim, dtype=None: ops.cumsum(input, dim, dtype),
+    "logsumexp": lambda input, dim, keepdim=False: ops.logsumexp(input, dim, keepdim),
+    "var": var,
+    "std": lambda *args, **kwargs: ops.sqrt(var(*args, **kwargs)),
 }
 FORMULAS: dict[str, Callable[..., Any]] = {
     **{f"mindspore.mint.nn.functional.{name}": function for name, function in _FUNCTIONAL.items()},
-    **{f"mindspore.mint.{name}": _FUNCTIONAL[name] for name in ("gelu", "conv1d", "conv2d", "conv3d")},
+    **{f"mindspore.mint.{name}": function for name, function in _MINT.items()},
     **{f"mindspore.ops.{name}": _FUNCTIONAL[name] for name in "layer_norm group_norm softplus embedding".split()},
     **{f"mindspore.{name}{count}d": convolve_by_mode for name in ("ops.conv", "nn.Conv") for count in (1, 2, 3)},
     **{f"mindspore.{name}": log_softmax for name in ("ops.log_softmax", "ops.LogSoftmax", "Tensor.log_softmax")},
     **dict.fromkeys(("mindspore.ops.Conv2D", "mindspore.ops.Conv3D"), _convolution_primitive),
     **dict.fromkeys(("mindspore.nn.LayerNorm", "mindspore.ops.LayerNorm"), _layer_norm_from_axis),
     **dict.fromkeys(("mindspore.nn.BatchNorm1d", "mindspore.nn.BatchNorm2d"), _batch_norm_cell),
+    **dict.fromkeys(("mindspore.nn.CrossEntropyLoss", "mindspore.ops.cross_entropy"), cross_entropy),
+    "mindspore.Tensor.__getitem__": getitem,
     "mindspore.nn.GroupNorm": group_norm,
     "mindspore.ops.Softplus": functools.partial(softplus, threshold=40),
 }

@@ -147,10 +147,19 @@ def evaluate(
         terms = [(outputs[at] * to_tensor(seed, _name(outputs[at]))).sum() for at, seed in seeds.items()]
         return functools.reduce(ops.add, (term.astype(mindspore.float32) for term in terms))
 
-    gradients = []
+    def guarded(*leaves: Tensor) -> Any:
+        try:
+            return forward(*leaves)
+        except Exception as error:  # raised through grad, it would leave MindSpore in the middle of a graph
+            failures.append(error)
+            return leaves[0].sum()
+
+    gradients, failures = [], list[Exception]()
     if seeds and wanted:
-        found = mindspore.grad(forward, tuple(range(len(wanted))))(*(inputs[slot] for slot in wanted))
+        found = mindspore.grad(guarded, tuple(range(len(wanted))))(*(inputs[slot] for slot in wanted))
         gradients = _results_in(found)
+        if failures:
+            raise failures[0]
     else:
         forward()
     arrays = [None if output is NotImplemented else to_array(output) for output in outputs]
