@@ -86,9 +86,11 @@ def _on_small_disk(folder, kilobytes, script):
     return subprocess.run([*shell, f"{mount}; {script}"], capture_output=True, text=True, env=environment)
 
 
-def test_a_disk_that_fills_up_warns_once_and_training_goes_on(tmp_path, plain_output):
+def test_a_disk_that_fills_up_warns_once_and_training_goes_on(bench, tmp_path, plain_output):
     record, compare = command("record", "-o", tmp_path, JOB), command("compare", tmp_path, tmp_path)
-    done = _on_small_disk(tmp_path, 48, f"{' '.join(record)} && {' '.join(compare)} >&2")
+    first = [path for path in bench.rglob("*") if path.is_file() and path.parent.name not in ("step1", "step2")]
+    pages = sum(-(-path.stat().st_size // 4096) for path in first) + 3  # room for one step, and not for two
+    done = _on_small_disk(tmp_path, 4 * pages, f"{' '.join(record)} && {' '.join(compare)} >&2")
     assert (done.returncode, done.stdout) == (0, plain_output)
     assert done.stderr.count("No space left on device") == 1
     assert "MATCH" in done.stderr

@@ -78,7 +78,17 @@ def _compiled_step(model):
     return [step(data(number)).item() for number in range(3)]
 
 
-@pytest.mark.parametrize("job", [_compiled_module, _compiled_in_place, _compiled_loss, _compiled_block, _compiled_step])
+@pytest.mark.parametrize(
+    "job",
+    [
+        _compiled_module,
+        _compiled_loss,
+        *(
+            pytest.param(job, marks=pytest.mark.acceptance)
+            for job in (_compiled_in_place, _compiled_block, _compiled_step)
+        ),
+    ],
+)
 def test_compiled_losses_are_the_same_bit_for_bit(job, record):
     def model():
         torch._dynamo.reset()
@@ -100,6 +110,7 @@ def test_a_function_compiled_before_recording_began_is_left_alone(record):
     assert record.result == plain
 
 
+@pytest.mark.acceptance
 def test_compiled_code_is_compared_at_its_borders(record):
     def model(activation):
         torch._dynamo.reset()

@@ -33,7 +33,7 @@ FAULTS = {
     "finally": ("exception", None),
     "exit-message": ("exit-code", 1),
 }
-QUICK = list(FAULTS)[:8]
+QUICK = list(FAULTS)[:6]
 
 
 def first_finding(cluster, job, code):
@@ -80,9 +80,8 @@ def test_general_mode_with_four_ranks(cluster, fault):
         assert [group["ranks"] for group in finding["evidence"]["stacks"]] == ["2", "0-1,3"]
 
 
-@pytest.mark.parametrize(
-    "fault", ["graph-build", *(pytest.param(fault, marks=slow) for fault in ("exception", "sigkill", "sleeps"))]
-)
+@slow
+@pytest.mark.parametrize("fault", ["graph-build", "exception", "sigkill", "sleeps"])
 def test_mindspore(cluster, fault):
     job = cluster.launch("--mode", "diagnosis", "--worker-num", 2, FAULTY_MINDSPORE, fault, 1)
     finding = first_finding(cluster, job, FAULTS[fault][1])

@@ -93,18 +93,13 @@ def test_tensor_parallelism_against_another_sharded_layout(recorded, layout):
     assert faulty.origin["module"] == "model.layers.3.self_attn.k_norm"
 
 
+@pytest.mark.acceptance
 @pytest.mark.parametrize(
     ("model", "layout", "plant", "expected"),
     [
         ("qwen3", "tp=2", forget_head_norms, ("communication", "model.layers.3.self_attn.k_norm", 0)),
-        pytest.param("llama", "cp=2", start_each_stretch_at_zero, ("input", "", 1), marks=pytest.mark.acceptance),
-        pytest.param(
-            "llama",
-            "cp=2 method=ulysses",
-            swap_heads_on_the_way_back,
-            ("forward", "model.layers.0.self_attn.attend", 0),
-            marks=pytest.mark.acceptance,
-        ),
+        ("llama", "cp=2", start_each_stretch_at_zero, ("input", "", 1)),
+        ("llama", "cp=2 method=ulysses", swap_heads_on_the_way_back, ("forward", "model.layers.0.self_attn.attend", 0)),
     ],
 )
 def test_a_bug_in_the_trainer_is_placed(recorded, model, layout, plant, expected):

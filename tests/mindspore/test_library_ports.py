@@ -164,6 +164,7 @@ def test_a_port_of_another_build_matches(port, attention, record):
     assert codes(comparison) == ["weights-unpaired"] * (port is Gpt)
 
 
+@pytest.mark.acceptance
 @pytest.mark.parametrize(
     ("port", "trap", "module"),
     [(Llama, "epsilon", "blocks.1.ffn_norm"), (Llama, "theta", "blocks.1"), (Gpt, "gelu", "blocks.1.act")],

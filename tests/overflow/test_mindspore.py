@@ -88,26 +88,32 @@ PLANTED = {
 }
 
 
-@pytest.mark.parametrize("name", PLANTED)
+QUICK = ("log of 0", "masked row", "root at 0")
+slow = pytest.mark.acceptance
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name in QUICK else slow) for name in PLANTED])
 def test_a_planted_overflow_is_traced_to_its_call(record, name):
     function, code, phase, op = PLANTED[name]
     trace = trainprobe.overflow(record(fit, Net(function), 1))
     assert place(trace) == (code, phase, "middle", op) and trace.origin["file"] == __file__
 
 
+@slow
 @pytest.mark.parametrize("name", ["log of 0", "root at 0"])
 def test_at_module_level_the_cell_is_named(record, name):
     function, _, phase, _ = PLANTED[name]
     assert place(trainprobe.overflow(record(fit, Net(function), 1, level="module")))[1:3] == (phase, "middle")
 
 
-@pytest.mark.parametrize("level", ["api", "module"])
-@pytest.mark.parametrize("masked", [attend, add_mask])
+@pytest.mark.parametrize("level", ["api", pytest.param("module", marks=slow)])
+@pytest.mark.parametrize("masked", [attend, pytest.param(add_mask, marks=slow)])
 def test_masked_attention_is_no_fault(record, masked, level):
     trace = trainprobe.overflow(record(fit, Net(lambda x: masked(x, FUTURE)), level=level))
     assert all(map(math.isfinite, record.result)) and trace.findings == []
 
 
+@slow
 def test_adams_epsilon_in_float16(record):
     model = Net(ops.relu, ms.float16)
     trace = trainprobe.overflow(record(fit, model, 1, optim.AdamW(model.trainable_params(), 1e-3)))
@@ -126,6 +132,7 @@ def test_one_element_that_the_optimizer_spoils_in_the_last_step(record):
     assert place(trace) == ("epsilon-underflow", "optimizer", "last", "AdamW")
 
 
+@slow
 def test_a_loaded_weight(record):
     model = Net(ops.tanh)
     model.last.bias.set_data(Tensor([0, math.nan, 0, 0, 0, 0, 0, 0], ms.float32))
@@ -155,15 +162,15 @@ def with_a_scaler(model, count, scale):
     return skips
 
 
-@pytest.mark.parametrize("level", ["api", "module"])
-@pytest.mark.parametrize("train", [with_a_scaling_cell, with_a_scaler])
+@pytest.mark.parametrize("level", ["api", pytest.param("module", marks=slow)])
+@pytest.mark.parametrize("train", [pytest.param(with_a_scaling_cell, marks=slow), with_a_scaler])
 def test_a_loss_scale_that_settles(record, train, level):
     trace = trainprobe.overflow(record(train, Net(in_float16(ops.tanh)), 7, 2**24, steps="all", level=level))
     assert [finding for finding in trace.findings if finding.code != "unseen"] == []
     assert 0 < len(trace.read["skipped"]) == record.result < 7
 
 
-@pytest.mark.parametrize("train", [with_a_scaling_cell, with_a_scaler])
+@pytest.mark.parametrize("train", [pytest.param(with_a_scaling_cell, marks=slow), with_a_scaler])
 def test_a_loss_scale_that_cannot_help(record, train):
     assert place(trainprobe.overflow(record(train, Net(root_at_zero), 3, 1024))) == (
         "scaler-stuck", "backward", "middle", "sqrt",
@@ -189,7 +196,7 @@ for step in range(3):
 """
 
 
-@pytest.mark.acceptance
+@slow
 def test_it_is_followed_to_its_rank_under_msrun(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{pathlib.Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

@@ -15,6 +15,7 @@ import trainprobe
 from tests.runs import ROOT, Lambda, cli, data, fit, mlp, run_command
 
 INF = math.inf
+LEVELS = ["api", pytest.param("module", marks=pytest.mark.acceptance)]
 FUTURE = torch.ones(12, 12, dtype=torch.bool).triu(1)
 AND_PADDING = FUTURE | (torch.arange(12) < 2)  # padded on the left, so the first two queries see nothing
 
@@ -131,7 +132,7 @@ HEALTHY = {
 }
 
 
-@pytest.mark.parametrize("level", ["api", "module"])
+@pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("name", HEALTHY)
 def test_what_is_masked_away_is_no_fault(record, name, level):
     trace = trainprobe.overflow(record(fit, mlp(Lambda(HEALTHY[name])), 2, level=level))
@@ -294,7 +295,7 @@ def scaled(model, count, scale, *, autocast=True, fused=False, **options):
     return scaler.get_scale()
 
 
-@pytest.mark.parametrize("level", ["api", "module"])
+@pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_scaler_that_finds_its_scale(record, level, fused):
     train = functools.partial(scaled, mlp(Lambda(HEALTHY["causal mask"])), 9, 2.0**22, fused=fused)

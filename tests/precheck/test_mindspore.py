@@ -42,7 +42,7 @@ def without_backward(result):
     }
 
 
-QUICK = ("product rounded to float16", "norm's gradient in float16")
+QUICK = ("convolution's gradient",)
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=() if name in QUICK else slow) for name in WRONG])
@@ -91,7 +91,7 @@ def set_a_row(x):
     return x
 
 
-LABELS = Tensor([1, 0, 3, 2], ms.int32)
+LABELS, TARGETS = Tensor([1, 0, 3, 2], ms.int32), torch.tensor([1, 0, 3, 2])
 OPERATORS = [
     *(getattr(ops, name) for name in "tanh sigmoid erf silu relu gelu exp cos softplus log_softmax".split()),
     lambda x: ops.rsqrt(x * x + 0.1) / 3 - x**2,
@@ -205,15 +205,31 @@ WRITTEN = {
     ),
     "group norm": (lambda x, w: formulas.group_norm(x, 2, w, w), lambda x, w: F.group_norm(x, 2, w, w), IMAGE, (4,)),
     "gelu": (lambda x: formulas.gelu(formulas.gelu(x), "tanh"), lambda x: F.gelu(F.gelu(x), approximate="tanh"), (9,)),
+    "cross entropy": (
+        lambda x: formulas.cross_entropy(x, LABELS, Tensor(np.arange(1.0, 6)), 3, label_smoothing=0.25),
+        lambda x: F.cross_entropy(x, TARGETS, torch.arange(1.0, 6).double(), ignore_index=3, label_smoothing=0.25),
+        (4, 5),
+    ),
+    "strided slice": (lambda x: formulas.getitem(x, (..., slice(1, 6, 2), 2)), lambda x: x[..., 1:6:2, 2], IMAGE),
+    "soft labels": (formulas.cross_entropy, F.cross_entropy, (4, 5, 3), (4, 5, 3)),
     "embedding": (
         lambda w: formulas.embedding(LABELS, w, 3),
-        lambda w: F.embedding(torch.tensor([1, 0, 3, 2]), w, 3),
+        lambda w: F.embedding(TARGETS, w, 3),
         (5, 3),
     ),
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", WRITTEN)
+for op, *given in [
+    *((f"nn.functional.{name}",) for name in "leaky_relu elu logsigmoid relu6 hardtanh softplus".split()),
+    *((name, 1) for name in "cumsum logsumexp var std".split()),
+    ("asinh",),
+]:
+    pair = formulas.FORMULAS[f"mindspore.mint.{op}"], functools.reduce(getattr, op.split("."), torch)
+    WRITTEN[op] = (*(lambda x, function=function, given=given: function(x, *given) for function in pair), (3, 8))
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in ("band", "convolution") else slow) for n in WRITTEN])
 def test_a_written_reference_agrees_with_pytorch(name):
     ours, theirs, *shapes = WRITTEN[name]
     arrays = [array(*shape, seed=seed) for seed, shape in enumerate(shapes)]

@@ -220,6 +220,7 @@ def _error_of(config, overrides, breaks):
     return str(caught.value)
 
 
+@pytest.mark.acceptance
 def test_a_rank_that_cannot_save_stops_all_and_loses_nothing(config, tmp_path):
     assert all(
         "rank 1 cannot save" in error and "does not see" in error

@@ -130,16 +130,9 @@ def _record(config, run, overrides):
         return [step.loss for step in trainprobe.Trainer(config, overrides=overrides).train()]
 
 
+@pytest.mark.acceptance
 @pytest.mark.parametrize(
-    ("world", "layout"),
-    [
-        (2, "ep=2"),
-        pytest.param(1, "", marks=pytest.mark.acceptance),
-        *(
-            pytest.param(2, text, marks=pytest.mark.acceptance)
-            for text in ("", "tp=2", "pp=2", "cp=2", "cp=2 method=ulysses")
-        ),
-    ],
+    ("world", "layout"), [(1, ""), *((2, text) for text in ("", "ep=2", "tp=2", "pp=2", "cp=2", "cp=2 method=ulysses"))]
 )
 def test_it_can_be_recorded_and_compared_down_to_its_own_lines(corpus, tmp_path, world, layout):
     config, short = tiny(corpus, tmp_path / "out", "moe"), f"training.steps=2 training.global_batch_size=4 {layout}"

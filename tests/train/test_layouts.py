@@ -21,12 +21,13 @@ QUICK = [
     (2, "qwen3+documents", "cp=2 method=ulysses"),
     (2, "tied", "pp=2"),
     (2, "moe", "ep=2"),
+    (4, "tied", "tp=2 pp=2"),
+]
+MORE = [
     (8, "tied", "tp=2 pp=2"),
     (8, "qwen3+documents", "tp=2 cp=2 strategy=optim_grads recompute.mode=full"),
     (4, "moe", "tp=2 ep=2 sequence_parallel=false enable_loss_parallel=false"),
     (8, "moe", "cp=2 pp=2 chunks=2 ep=2 strategy=optim"),
-]
-MORE = [
     (8, "llama", "training.local_batch_size=1"),
     (2, "llama", "strategy=optim"),
     (2, "llama", "strategy=optim_grads"),

@@ -82,6 +82,7 @@ def test_a_training_goes_from_one_back_end_to_the_other_and_back(cluster, corpus
     assert theirs == pytest.approx(ours, abs=1e-4)
 
 
+@pytest.mark.acceptance
 def test_the_wrapper_starts_msrun_for_such_a_file(cluster, corpus):
     config = (
         tiny(corpus, cluster.folder / "out") | MINDSPORE | {"parallelism": {"data_parallel_shard_strategy": "no_shard"}}
