@@ -3,7 +3,10 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint acceptance benchmarks
+# These mostly wait for other processes, so they run beside the rest.
+JOBS := tests/launch tests/layouts tests/train tests/health/test_ranks.py tests/test_installation.py
+
+.PHONY: demo test test-jobs test-rest lint acceptance benchmarks
 
 demo: .venv/.base
 	$(BIN)/trainprobe record -o runs/demo-bench --overwrite examples/demo/train.py
@@ -11,7 +14,13 @@ demo: .venv/.base
 	$(BIN)/trainprobe compare runs/demo-bench runs/demo-ported; test $$? -eq 1
 
 test: lint
-	$(BIN)/pytest
+	$(MAKE) --jobs 2 --keep-going --output-sync test-jobs test-rest
+
+test-jobs:
+	$(BIN)/pytest $(JOBS)
+
+test-rest:
+	$(BIN)/pytest $(JOBS:%=--ignore=%)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -30,6 +39,11 @@ benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready
 	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python -m benchmarks.detection
 	$(BIN)/python -m benchmarks.suite
+	$(BIN)/python -m benchmarks.precheck detection
+	$(BIN)/python -m benchmarks.precheck speed
+	$(BIN)/python -m benchmarks.precheck_floor
+	$(BIN)/python -m benchmarks.monitoring
+	$(BIN)/python -m benchmarks.curves
 	$(BIN)/python -m benchmarks.launching
 	$(BIN)/python -m benchmarks.diagnosing
 	$(BIN)/python -m benchmarks.training

@@ -126,7 +126,7 @@ def test_compiled_code_is_compared_at_its_borders(record):
 def test_a_failure_inside_the_recorder_costs_only_the_recording(record, monkeypatch, capsys, recorder_may_fail):
     from trainprobe.collect.pytorch.fingerprints import Fingerprints
 
-    plain, real, budget = fit(mlp()), Fingerprints.add, iter(range(45))
+    plain, real, budget = fit(mlp()), Fingerprints.add, iter(range(70))  # a step takes about 48
     monkeypatch.setenv("TRAINPROBE_DEBUG", "")
     monkeypatch.setattr(Fingerprints, "add", lambda *args: (next(budget), real(*args))[1])
     run = record(fit, mlp())

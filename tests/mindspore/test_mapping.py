@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import trainprobe
-from tests.runs import cli, codes, fit, place
+from tests.runs import ROOT, cli, codes, fit, place
 from trainprobe.accuracy.mapping import Mapping, read_mapping
 
 
@@ -118,7 +118,8 @@ def test_any_mapping_survives_its_file(tmp_path_factory, theirs, ours):
 )
 def test_a_bad_file_gets_one_line(text, words, tmp_path):
     (path := tmp_path / "pairs.yaml").write_text(text)
-    code, _, err = cli("compare", tmp_path, tmp_path, "--mapping", path)
+    run = ROOT / "tests/store/version1/bench"
+    code, _, err = cli("compare", run, run, "--mapping", path)
     assert code == 2 and words in err and len(err.splitlines()) == 1
 
 

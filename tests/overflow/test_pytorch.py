@@ -359,8 +359,8 @@ def test_the_command(record, tmp_path):
 
 
 def test_a_run_of_the_first_release():
-    runs = [path.parent for path in (ROOT / "tests/store/version1").rglob("run.json")]
-    assert runs and {trainprobe.overflow(run).verdict for run in runs} == {"finite"}
+    for name in ("bench", "target", "prechecked"):
+        assert trainprobe.overflow(ROOT / "tests/store/version1" / name).verdict == "finite"
 
 
 SCRIPT = """

@@ -190,7 +190,5 @@ def test_an_absent_device_and_an_early_run_are_skipped_with_the_reason(check, tm
     marker = pathlib.Path(check.run) / "rank0/step0/step.json"
     marker.write_text(json.dumps(json.loads(marker.read_text()) | {"device": "npu"}))
     assert "there is no npu here" in check.again(check.run).apis[0].reason
-    early = shutil.copytree(
-        next((HERE.parent / "store/version1").glob("*/rank0/step0")).parent.parent, tmp_path / "early"
-    )
+    early = shutil.copytree(HERE.parent / "store/version1/bench", tmp_path / "early")
     assert any("does not hold its arguments" in api.reason for api in check.again(early).apis)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import trainprobe
 from tests.runs import ROOT, cli, codes, fit, mlp, place
 
-# Two runs of one step and two packs, as format version 1 wrote them. Never regenerate these.
+# Runs and packs, as format version 1 wrote them. Never regenerate these.
 VERSION_1 = ROOT / "tests/store/version1"
 
 
@@ -20,6 +20,24 @@ def test_a_run_of_format_version_1_opens(tmp_path):
     comparison = trainprobe.compare(VERSION_1 / "bench", VERSION_1 / "target")
     assert place(comparison, "module", "op") == ("1", "torch.nn.functional.gelu")
     assert comparison.findings[0].evidence["elements"]["cosine"] == pytest.approx(1, abs=1e-6)
+
+
+@pytest.mark.parametrize(("name", "steps"), [("monitored", 20), ("killed", 16)])
+def test_a_monitored_run_of_format_version_1_opens(name, steps):
+    code, out, _ = cli("monitor", VERSION_1 / name, "--json")
+    assert code == 1 and {(f["code"], f["step"]) for f in json.loads(out)["findings"]} == {
+        ("loss-spike", 12),
+        ("gradient-spike", 12),
+    }
+    assert trainprobe.compare(VERSION_1 / "monitored", VERSION_1 / name).compared["steps"] == steps
+    (((inputs,), _, (targets,)),) = trainprobe.load_batch(VERSION_1 / name, step=12)
+    assert inputs.shape == (32, 4) and inputs[:, :1].equal(targets) and 40 < inputs.std() < 60
+
+
+def test_a_prechecked_run_of_format_version_1_opens(tmp_path):
+    code, out, _ = cli("precheck", VERSION_1 / "prechecked", "-o", tmp_path, "--json")
+    result = json.loads(out)
+    assert (code, result["checked"], [f["op"] for f in result["findings"]]) == (1, 4, ["torch.nn.functional.softplus"])
 
 
 def test_a_pack_of_format_version_1_opens(tmp_path):

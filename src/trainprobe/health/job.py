@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -63,8 +62,10 @@ class WholeJob:
         metrics = dict.fromkeys(metric for frame in frames.values() for metric in frame.metrics if metric not in _OWN)
         with np.errstate(all="ignore"):
             whole = Frame(first.step, {metric: self._joined(metric, frames) for metric in metrics})
-            if len(norms := whole.series("gradient.norm").values):
-                whole.metrics["grad_norm"] = Series(("",), np.array([math.sqrt(float(norms @ norms))]))
+            names, norms = whole.series("gradient.norm")
+            if names:
+                squares = norms**2 / [self.replicas.ties.get(name, 1) for name in names]
+                whole.metrics["grad_norm"] = Series(("",), np.sqrt(squares.sum(keepdims=True)))
         return whole
 
     def _joined(self, metric: str, frames: Frames) -> Series:

@@ -37,7 +37,7 @@ class Replicas:
 
     def __init__(self) -> None:
         self.groups: dict[str, list[list[int]]] = {}
-        self._aliases: dict[tuple[str, int], int] = {}
+        self.ties: dict[str, int] = {}  # how many names a weight goes by
 
     def learn(self, frames: Frames) -> None:
         probes, gradients = _by_weight(frames, "weight.probe"), _by_weight(frames, "gradient.probe")
@@ -70,12 +70,11 @@ class Replicas:
             for rank in own.keys() & probes.get(name, {}).keys():
                 holders.setdefault((probes[name][rank], own[rank]), []).append((name, rank))
         for alike in holders.values():
-            if len({rank for _, rank in alike}) == len(alike):
-                self._aliases |= dict.fromkeys(alike, len({name for name, _ in alike}))
+            if len({rank for _, rank in alike}) == len(alike) and len(names := {name for name, _ in alike}) > 1:
+                self.ties |= dict.fromkeys(names, len(names))
 
     def copies(self, name: str, rank: int) -> int:
-        replicas = next((len(group) for group in self.groups.get(name, ()) if rank in group), 1)
-        return replicas * self._aliases.get((name, rank), 1)
+        return next((len(group) for group in self.groups.get(name, ()) if rank in group), 1)
 
 
 class Drift:
