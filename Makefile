@@ -20,7 +20,7 @@ test-jobs:
 	$(BIN)/pytest $(JOBS)
 
 test-rest:
-	$(BIN)/pytest $(JOBS:%=--ignore=%)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(JOBS:%=--ignore=%)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

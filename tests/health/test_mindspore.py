@@ -103,7 +103,7 @@ FAULTS = {
     "gradients-not-zeroed": ("second", 21, {"clears": False}),
     "routing-collapsed": ("gate", 11, {"at": {0: collapse}, "build": Mixture}),
     "vanishing-gradients": ("second", 11, {"at": {0: fade(1e-7)}}),
-    "float16-underflow": ("second", 11, {"at": {0: fade(1e-4, ms.float16)}}),
+    "float16-underflow": ("second", 11, {"at": {0: fade(3e-5, ms.float16)}}),
 }
 
 

@@ -221,12 +221,22 @@ WRITTEN = {
 
 
 for op, *given in [
-    *((f"nn.functional.{name}",) for name in "leaky_relu elu logsigmoid relu6 hardtanh softplus".split()),
+    *((f"nn.functional.{name}",) for name in "leaky_relu elu logsigmoid mish relu6 hardtanh softplus".split()),
     *((name, 1) for name in "cumsum logsumexp var std".split()),
     ("asinh",),
 ]:
     pair = formulas.FORMULAS[f"mindspore.mint.{op}"], functools.reduce(getattr, op.split("."), torch)
     WRITTEN[op] = (*(lambda x, function=function, given=given: function(x, *given) for function in pair), (3, 8))
+for op in "nn.functional.mse_loss nn.functional.l1_loss atan2 logaddexp".split():
+    WRITTEN[op] = (
+        formulas.FORMULAS[f"mindspore.mint.{op}"],
+        functools.reduce(getattr, op.split("."), torch),
+        (3, 8),
+        (3, 8),
+    )
+for op in "acos asin atan log10 log2".split():
+    pair = formulas.FORMULAS[f"mindspore.mint.{op}"], getattr(torch, op)
+    WRITTEN[op] = (*(lambda x, function=function: function(x * x / 32 + 0.25) for function in pair), (3, 8))
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in ("band", "convolution") else slow) for n in WRITTEN])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -45,6 +46,18 @@ class Lockstep:
         return frame
 
 
+@functools.lru_cache(maxsize=8)
+def _cut_into_stages(layouts: tuple[tuple[str, ...], ...]) -> frozenset[str]:
+    """Containers that hold other layers on each stage. Their results there are different things."""
+    inside: dict[str, dict[int, set[str]]] = {}
+    for number, names in enumerate(layouts):
+        for name in filter(None, names):
+            parts = name.split(".")
+            for depth in range(len(parts)):
+                inside.setdefault(".".join(parts[:depth]), {}).setdefault(number, set()).add(name)
+    return frozenset(name for name, held in inside.items() if not set.intersection(*held.values()))
+
+
 class WholeJob:
     """Norms add up over shards, with replicas counted once. Of the rest it takes the largest, or the mean."""
 
@@ -86,6 +99,9 @@ class WholeJob:
             counts[where] += 1
         if not (is_largest or metric in (*_OF_SHARDS, "weight.size")):
             totals /= counts
+        if metric.startswith("activation") and places:
+            cut = _cut_into_stages(tuple(layouts))
+            names, totals = tuple(name for name in names if name not in cut), totals[[n not in cut for n in names]]
         return Series(names, np.sqrt(totals) if is_size else totals)
 
     def _share(self, rank: int, names: tuple[str, ...]) -> Values:

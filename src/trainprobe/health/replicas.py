@@ -32,7 +32,7 @@ def _by_weight(frames: Frames, metric: str) -> ByWeight:
 class Replicas:
     """Ranks are replicas of a weight if DTensor says so, or if they have once held the same values or gradient.
 
-    Zeros and ones are the same in every shard. They count only where nothing hints that the weight is cut.
+    Zeros and ones are the same in every shard. Where something hints that the weight is cut, only gradients count.
     """
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Replicas:
         probes, gradients = _by_weight(frames, "weight.probe"), _by_weight(frames, "gradient.probe")
         constants, pieces = _by_weight(frames, "weight.constant"), _by_weight(frames, "weight.piece")
         cut = {owner_of(name) for name, own in probes.items() if len(set(own.values())) > 1}
-        has_stages = _has_stages(frames)
+        norms, has_stages = _by_weight(frames, "gradient.norm"), _has_stages(frames)
         self._learn_ties(probes, gradients)
         for name, own in probes.items():
             if name in self.groups:
@@ -54,7 +54,9 @@ class Replicas:
             elif "expert" in name and len(set(gradients.get(name, {}).values())) != 1:
                 keys = gradients.get(name, {})  # each rank's own experts may start alike
             elif any(constants.get(name, {}).values()) and (name in pieces or owner_of(name) in cut or has_stages):
-                continue  # a later sample tells
+                keys = {rank: (probe, norms.get(name, {}).get(rank)) for rank, probe in gradients.get(name, {}).items()}
+                if len(keys) < len(own) or len(set(keys.values())) == len(keys):
+                    continue  # a later sample tells
             elif len(gradients.get(name, ())) == len(own) and len(set(gradients[name].values())) == 1:
                 keys = gradients[name]
             groups: dict[Hashable, list[int]] = {}

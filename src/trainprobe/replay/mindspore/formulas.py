@@ -215,6 +215,10 @@ def var(input: Tensor, dim: Any = None, *, correction: int = 1, keepdim: bool = 
     return ops.square(input - mean).sum(axes, keepdims=keepdim) / (input.size // mean.size - correction)
 
 
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    return ops.where(ops.logical_and(input > 0, input < 6), input, ops.stop_gradient(input.clamp(0, 6)))
+
+
 def _batch_norm_cell(x: Tensor, *, momentum: float, **given: Any) -> tuple[Tensor, ...]:
     return batch_norm(x, momentum=1 - momentum, **given)
 
@@ -225,9 +229,11 @@ _FUNCTIONAL: dict[str, Callable[..., Any]] = {
     "log_softmax": log_softmax,
     "cross_entropy": cross_entropy,
     "leaky_relu": leaky_relu,
+    "relu6": relu6,
+    "mish": lambda input, inplace=False: input * ops.tanh(softplus(input, threshold=40)),
     "elu": lambda input, alpha=1.0, inplace=False: ops.where(input > 0, input, ops.expm1(input.clamp(max=0)) * alpha),
     # In `mint` these have kernels only for Ascend.
-    **{name: getattr(ops, name) for name in "logsigmoid mish relu6 hardtanh mse_loss l1_loss".split()},
+    **{name: getattr(ops, name) for name in "logsigmoid hardtanh mse_loss l1_loss".split()},
 }
 _MINT: dict[str, Callable[..., Any]] = {
     **{name: _FUNCTIONAL[name] for name in ("gelu", "conv1d", "conv2d", "conv3d")},
