@@ -99,11 +99,11 @@ class Parameters:
         self._note_site(counterpart, name)
         if shard and shard.source == "megatron" and self._is_segmented(whole, ours[Side.WEIGHT], theirs[Side.WEIGHT]):
             placement = None
+        # Where two groups cut a weight, a window seen on another weight may be the other group's.
+        memory = {} if cut_of(whole, self._shape(self._own, name))[0] is Way.ROW_NORMS else self._memory
         for side in (side for side in theirs if side in ours):
             start, is_gradient = placement.start if placement else None, side is Side.WEIGHT_GRADIENT
-            reading = read(
-                reference, [ours[side]], step, [theirs[side]], self._memory, is_gradient=is_gradient, start=start
-            )
+            reading = read(reference, [ours[side]], step, [theirs[side]], memory, is_gradient=is_gradient, start=start)
             readings = [reading] if reading and not (placement and reading.way.is_of_norms) else []
             if placement and shard and (placed := shard.placed.get(side.value.partition(" ")[0])) is not None:
                 size = math.prod(whole)
