@@ -61,7 +61,7 @@ def measure(name: str, scratch: pathlib.Path, seed: int) -> str:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
-        scratch, seed = pathlib.Path((*sys.argv[1:], temporary)[0]), int((*sys.argv[2:], 100)[0])
+        scratch, seed = pathlib.Path((*sys.argv[1:], temporary)[0]), int((*sys.argv[2:], 300)[0])
         rows = [measure(name, scratch, seed) for name in SETTINGS]
     print(f"| Honest difference | Pairs passed, of 4 | Faults found, of {DRAWS} | Within 10 steps | Right layer |")
     print("|---" * 5 + "|", *rows, sep="\n")

@@ -8,10 +8,11 @@ import sys
 import tempfile
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tests.precheck.checking import blamed, checking
 from tests.precheck.kernels import MODELS, Wrong, job, run_job
+from tests.suite import models
 from tests.suite.faults import noisy, scaled
 
 PLACES = int(sys.argv[1]) if sys.argv[1:] else 20
@@ -50,14 +51,19 @@ class Census(TorchDispatchMode):
         return result
 
 
+def sound_batch(*args):
+    with _disable_current_modes():
+        return models.batch(*args)
+
+
 def places(dtype):
     """Each kernel and phase once, in a model that calls it."""
     found, precision = {}, str(dtype).removeprefix("torch.")
     for model in MODELS:
-        with Census(dtype) as census:
-            run_job(job(model, precision))
+        training, census = job(model, precision).but(batch=sound_batch), Census(dtype)
+        run_job(training, around_step=lambda census=census: census)
         for kernel in sorted(census.kernels):
-            found.setdefault(kernel, []).append(job(model, precision))
+            found.setdefault(kernel, []).append(training)
     chooser = random.Random(precision)
     return [(chooser.choice(found[kernel]), *kernel) for kernel in chooser.sample(sorted(found), PLACES)]
 

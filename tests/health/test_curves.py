@@ -68,7 +68,7 @@ HONEST = {
 
 @pytest.mark.parametrize(
     ("name", "seed", "steps"),
-    [("rounding", 0, 60), ("other dropout masks", 0, 60)]
+    [("rounding", 0, 60), ("other dropout masks", 0, 60), ("other dropout masks", 200, 30)]
     + [pytest.param(name, seed, 300, marks=pytest.mark.acceptance) for name in HONEST for seed in (1, 2, 3)],
 )
 def test_honest_runs_match(name, seed, steps, tmp_path):
@@ -77,6 +77,14 @@ def test_honest_runs_match(name, seed, steps, tmp_path):
     Job(steps=steps, seed=seed, **shared, **own).monitored(tmp_path / "target")
     comparison = trainprobe.compare(tmp_path / "bench", tmp_path / "target")
     assert (comparison.verdict, codes(comparison)) == ("match", ["update-skipped"] * ("skipped" in name))
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_a_bias_that_starts_at_zero_is_as_noisy_as_its_updates(seed, tmp_path):
+    bench = Job(steps=40, seed=seed, build=EXPERTS)
+    target = Job(steps=40, seed=seed, build=EXPERTS, autocast=torch.bfloat16, at={0: nudge})
+    assert trainprobe.compare(bench.monitored(tmp_path / "a"), target.monitored(tmp_path / "b")).verdict == "match"
 
 
 def test_another_seed_is_said_to_be_one(bench, tmp_path):

@@ -42,7 +42,8 @@ def shifts_at(gaps: Gaps, metric: str, row: int, *, points: int | None = None) -
         scatter = gaps.logs[:after].std(axis=0) / 2
         return np.median(later, axis=0), np.maximum(scatter, np.median(scatter))
     usual = np.median(earlier, axis=0)
-    noise = np.abs(earlier - usual).max(axis=0) if row > 2 else np.abs(earlier).max(axis=0)
+    # A few gaps may lie close together by chance, so at first their own size is the noise.
+    noise = np.abs(earlier - usual if row >= after else earlier).max(axis=0)
     return np.median(later, axis=0) - usual, np.maximum(noise, np.median(noise))
 
 
@@ -52,6 +53,14 @@ def _background(found: dict[str, Gaps], step: int) -> float:
     if gaps is None or not (row := gaps.row_at(step)):
         return 0.0
     return float(np.median(np.quantile(np.abs(gaps.logs[max(0, row - 20) : row]), 0.75, axis=1)))
+
+
+def _learnt_share(weights: Gaps, row: int) -> Values:
+    """A bias that starts at zero is nothing but its updates, and as noisy as they are."""
+    first, now = weights.bench[0], weights.bench[row]
+    with np.errstate(all="ignore"):
+        share: Values = np.nan_to_num(np.abs(now - first) / np.maximum(now, first))
+    return share
 
 
 def _first_jump(found: dict[str, Gaps], metric: str, skips: list[int], *, starts_alike: bool) -> int | None:
@@ -77,6 +86,8 @@ def _first_jump(found: dict[str, Gaps], metric: str, skips: list[int], *, starts
         shifts, noise = shifts_at(gaps, metric, row)
         moved = (later - np.median(later, axis=0) + shifts) * np.sign(shifts)
         lasts = (moved[0] > np.abs(shifts) / 2) & (moved.min(axis=0) > np.abs(shifts) / 4)
+        if metric == "weight.norm":
+            noise = np.maximum(noise, _learnt_share(gaps, row) * LEAST["update.ratio"] / _SUDDEN)
         if (lasts & (np.abs(shifts) > np.maximum(least, _SUDDEN * noise))).any():
             return int(row)
     return None
