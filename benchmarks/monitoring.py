@@ -1,6 +1,7 @@
 """The cost of the monitor, beside msprobe's at the same interval. Needs a quiet machine.
 
-Three jobs stay up and take turns of one step, so that they share the machine's moods.
+Three jobs stay up and take turns of one step, so that they share the machine's moods. Two processes can differ for
+good, by where their memory lies, so `turns` switches the monitor on and off in one.
 """
 
 import json
@@ -17,7 +18,7 @@ from trainprobe.store.folder import open_folder
 from trainprobe.store.metrics import MetricsReader
 
 STEPS = {"gpt2": 40, "tiny": 100}
-MEMORY_STEPS = 10_000
+MEMORY_STEPS, ROUNDS = 10_000, 24
 # glibc would hand each large tensor back to the kernel, and the page faults would drown a difference of 3%.
 STEADY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 36), "MALLOC_MMAP_MAX_": "0"}
 
@@ -25,7 +26,7 @@ STEADY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 36), "MALLOC_MMAP_MAX_": "0"}
 def start(model: str, tool: str, scratch: pathlib.Path, environment: dict[str, str]) -> subprocess.Popen:
     job = ["-m", "benchmarks.monitoring_job", model, tool, str(scratch)]
     wrapper = [sys.executable, "-m", "trainprobe", "monitor", "-o", str(scratch / "run"), "--recordings", "0"]
-    command = {"plain": [sys.executable], "trainprobe": [*wrapper, sys.executable], "msprobe": [peer.PYTHON]}[tool]
+    command = {"trainprobe": [*wrapper, sys.executable], "msprobe": [peer.PYTHON]}.get(tool, [sys.executable])
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     return subprocess.Popen([*command, *job], env={**os.environ, **environment}, **pipes)
 
@@ -66,6 +67,17 @@ def measure(model: str, scratch: pathlib.Path) -> dict[str, str]:
     }
 
 
+def turns(scratch: pathlib.Path) -> None:
+    job = start("gpt2", "turns", scratch, STEADY)
+    rounds = [take(job, 1) for _ in range(ROUNDS + 1)][1:]
+    job.communicate()
+    ours = np.array([0.9 * own["ordinary"] + 0.1 * own["sample"] for own in rounds])
+    plain = np.array([own["plain"] for own in rounds])
+    draws = np.random.default_rng(0).integers(ROUNDS, size=(2000, ROUNDS))
+    low, high = np.quantile(ours[draws].sum(1) / plain[draws].sum(1), [0.025, 0.975])
+    print(f"Monitored / plain, in one process: {ours.sum() / plain.sum():.3f} ({low:.3f}–{high:.3f})")
+
+
 def memory(scratch: pathlib.Path) -> None:
     job = start("tiny", "trainprobe", scratch, {"OMP_NUM_THREADS": "1"})
     sizes = [take(job, MEMORY_STEPS // 10)["memory"] / 1e6 for _ in range(10)]
@@ -75,10 +87,10 @@ def memory(scratch: pathlib.Path) -> None:
 
 
 def main() -> None:
-    for name in sys.argv[1:] or [*STEPS, "memory"]:
+    for name in sys.argv[1:] or [*STEPS, "turns", "memory"]:
         with tempfile.TemporaryDirectory() as scratch:
-            if name == "memory":
-                memory(pathlib.Path(scratch))
+            if name in ("turns", "memory"):
+                {"turns": turns, "memory": memory}[name](pathlib.Path(scratch))
             else:
                 print(name, json.dumps(measure(name, pathlib.Path(scratch)), indent=1, ensure_ascii=False), flush=True)
 

@@ -27,12 +27,25 @@ if tool == "msprobe":
     monitor = TrainerMon(str(scratch / "monitor.json"), params_have_main_grad=False)
     monitor.set_monitor(model, optimizer)
 
-for line in sys.stdin:
+
+def steps(count: int) -> float:
     start = time.perf_counter()
-    for _ in range(int(line)):
+    for _ in range(count):
         tokens = torch.randint(model.config.vocab_size, (1, length))
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    seconds, pages = time.perf_counter() - start, int(pathlib.Path("/proc/self/statm").read_text().split()[1])
-    print("\nRESULT", json.dumps({"seconds": seconds, "memory": pages * os.sysconf("SC_PAGE_SIZE")}), flush=True)
+    return time.perf_counter() - start
+
+
+for line in sys.stdin:
+    if tool == "turns":
+        import trainprobe
+
+        with trainprobe.monitor(scratch / "turns", interval=2, recordings=0, overwrite=True):
+            result = {kind: steps(1) for kind in ("first", "ordinary", "sample")}
+        result["plain"] = steps(1)
+    else:
+        seconds, pages = steps(int(line)), int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+        result = {"seconds": seconds, "memory": pages * os.sysconf("SC_PAGE_SIZE")}
+    print("\nRESULT", json.dumps(result), flush=True)
