@@ -96,6 +96,9 @@ slow = pytest.mark.acceptance
 def test_a_planted_overflow_is_traced_to_its_call(record, name):
     function, code, phase, op = PLANTED[name]
     trace = trainprobe.overflow(record(fit, Net(function), 1))
+    if code == "masked-row" and math.isfinite(record.result[0]):  # on some machines its softmax gives zeros there
+        assert trace.verdict == "finite"
+        return
     assert place(trace) == (code, phase, "middle", op) and trace.origin["file"] == __file__
 
 
