@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 # These mostly wait for other processes, so they run beside the rest.
 JOBS := tests/launch tests/layouts tests/train tests/health/test_ranks.py tests/test_installation.py
-# After the tests of graph mode in one process, MindSpore's backward pass of LayerNorm has been seen to fail.
+# First in its process: late in a long one, MindSpore's backward pass of LayerNorm has failed in it.
 JOBS := tests/mindspore/test_faults.py $(JOBS)
 
 .PHONY: demo test test-jobs test-rest lint acceptance benchmarks
