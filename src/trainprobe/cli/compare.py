@@ -89,7 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _compare(arguments: argparse.Namespace, on_row: Callable[[Row], None] | None) -> Comparison:
     from trainprobe.accuracy.mapping import read_mapping
-    from trainprobe.accuracy.pools import cluster_pool, local_pool
+    from trainprobe.pools import cluster_pool, local_pool
     from trainprobe.accuracy.subjects import compare_paths
     from trainprobe.api.compare import with_configuration
 

@@ -21,6 +21,7 @@ from trainprobe.store.writer import claim_rank
 
 if TYPE_CHECKING:
     from trainprobe.collect.monitor.monitor import BaseMonitor
+    from trainprobe.collect.profile.profiler import BaseProfiler
 
 T = TypeVar("T")
 
@@ -43,6 +44,7 @@ class BaseSession(abc.ABC, Generic[R]):
     framework_version: str
     configuration: RunConfiguration
     monitor: BaseMonitor | None = None
+    profiler: BaseProfiler | None = None
 
     def __init__(self, settings: Settings, parameters_of: Callable[[Any], set[int]]) -> None:
         self.recorder: R | None = None
@@ -108,7 +110,7 @@ class BaseSession(abc.ABC, Generic[R]):
             return
         self._level = self._settings.level_for(world_size)
         is_shrunk = world_size > LARGE_JOB and None in (self._settings.ranks, self._settings.level)
-        if is_shrunk and rank == 0 and self.monitor is None:
+        if is_shrunk and rank == 0 and self.monitor is None and self.profiler is None:
             chosen = "rank 0" if self._settings.ranks is None else "the chosen ranks"
             notify(f"{world_size} ranks: recording {chosen} at {self._level} level; --ranks and --level override")
         worker = {
@@ -122,6 +124,9 @@ class BaseSession(abc.ABC, Generic[R]):
         self._shutdown = Shutdown(self._flush)
         if self.monitor is not None:
             self.monitor.open(self._folder, rank, world_size)
+        if self.profiler is not None:
+            self.configuration.close()  # reading the weights would be part of the profile
+            self.profiler.open(self._folder)
         self._begin_step()
 
     def stand_down(self) -> None:
@@ -171,16 +176,22 @@ class BaseSession(abc.ABC, Generic[R]):
         monitor = self.monitor
         if monitor is not None:
             monitor.guarded(monitor.begin_step, step)
-        is_wanted = not self._finished and (monitor is not None or settings.wants_steps_from(step))
+        if self.profiler is not None and not self._finished:
+            self._turn_profiler(self.profiler, step)
+        is_profiling = self.profiler is not None and self.profiler.is_open
+        is_wanted = not self._finished and (is_profiling or monitor is not None or settings.wants_steps_from(step))
         if self._folder is None or self._shutdown is None or not is_wanted:
             self._finish()
             return
-        if settings.wants_step(step) or (monitor is not None and monitor.wants_recording):
+        if settings.records_step(step) or (monitor is not None and monitor.wants_recording):
             self.recorder = self._new_recorder(self._folder.child(f"step{step}"))
         elif step:
             self.configuration.close()
-        self._shutdown.guard_sigterm(self.recorder is not None)
+        self._shutdown.guard_sigterm(self.recorder is not None or is_profiling)
         self._refresh_hooks()
+
+    def _turn_profiler(self, profiler: BaseProfiler, step: int) -> None:
+        profiler.turn(step)
 
     def _next_step(self) -> None:
         self._write(complete=True)
@@ -193,7 +204,7 @@ class BaseSession(abc.ABC, Generic[R]):
     def _write(self, *, complete: bool) -> None:
         """On the training thread, on purpose: once the next step begins, no kill can lose this one."""
         recorder, self.recorder = self.recorder, None
-        if self._folder is not None and not self._finished:
+        if self._folder is not None and not self._finished and self.profiler is None:
             self.configuration.write(self._folder)
         if recorder is None:
             return
@@ -209,6 +220,8 @@ class BaseSession(abc.ABC, Generic[R]):
         self.safely(lambda: self._write(complete=not failed))
         if self.monitor is not None:
             self.monitor.guarded(self.monitor.flush)
+        if self.profiler is not None:
+            self.safely(self.profiler.close)
         self.safely(self._finish)
 
     def _finish(self) -> None:
@@ -222,6 +235,9 @@ class BaseSession(abc.ABC, Generic[R]):
             self._shutdown.cancel()
         self.configuration.close()
         self._refresh_hooks()
+        if self.profiler is not None:
+            self.profiler.unwatch()
+            self.profiler.close()
 
     def fail(self, error: Exception) -> None:
         if self._finished:
@@ -231,12 +247,14 @@ class BaseSession(abc.ABC, Generic[R]):
             cause = f"cannot write to {self._settings.run}: {error.strerror or error}"
         else:
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        activity = "monitoring" if self.monitor else "recording"
+        activity = "monitoring" if self.monitor else "profiling" if self.profiler else "recording"
         notify(f"{activity} stopped at step {self._clock.step} ({cause}); training goes on")
         if os.environ.get("TRAINPROBE_DEBUG"):
             sys.excepthook(type(error), error, error.__traceback__)
         self.safely(self._finish)
 
     def _forked(self) -> None:
+        if self.profiler is not None:
+            self.profiler.forget()
         if self.thread is not None and not self._finished:
             self.safely(self._finish)

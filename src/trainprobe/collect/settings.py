@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from typing import Any
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.hints import Hint, parse_hint
@@ -12,6 +13,10 @@ from trainprobe.spans import Spans, covers
 ENVIRONMENT_VARIABLE = "TRAINPROBE_SETTINGS"
 WITNESS_VARIABLE = "TRAINPROBE_WITNESS"  # the launcher's orders to a worker
 LEVELS = ("api", "module")
+AIC_METRICS = (
+    "PipeUtilization", "ArithmeticUtilization", "Memory", "MemoryL0", "MemoryUB", "MemoryAccess",
+    "ResourceConflictRatio", "L2Cache", "AiCoreNone",
+)  # fmt: skip
 LARGE_JOB = 64  # past this many ranks, the defaults shrink
 
 
@@ -30,6 +35,39 @@ class MonitorOptions:
 
 
 @dataclasses.dataclass
+class ProfileOptions:
+    shapes: bool = True
+    stacks: bool = False
+    memory: bool = False
+    level: int | None = None
+    aic_metrics: str | None = None
+    vendor: dict[str, Any] = dataclasses.field(default_factory=dict)  # passed on as they are
+    window: int = 50  # the most steps in one trace
+    listener: str = ""  # as module:name. Called with the folder of each finished window
+
+    def __post_init__(self) -> None:
+        if self.level not in (None, 0, 1, 2):
+            raise TrainprobeError(f"unknown profiler level {self.level!r}; choose 0, 1 or 2")
+        if self.aic_metrics is not None:
+            spelled = {name.lower(): name for name in AIC_METRICS}.get(str(self.aic_metrics).lower())
+            if spelled is None:
+                choices = ", ".join(AIC_METRICS)
+                raise TrainprobeError(f"unknown AI Core metrics {self.aic_metrics!r}; choose one of {choices}")
+            if self.level == 0 and spelled != "AiCoreNone":
+                raise TrainprobeError("level 0 collects no AI Core metrics; choose level 1 or 2")
+            self.aic_metrics = spelled
+
+    @property
+    def ascend_level(self) -> int:
+        """Level 1 is the first with kernels' types and the collectives' details."""
+        return 1 if self.level is None else self.level
+
+    @property
+    def ascend_metrics(self) -> str:
+        return self.aic_metrics or ("PipeUtilization" if self.ascend_level else "AiCoreNone")
+
+
+@dataclasses.dataclass
 class Settings:
     run: str
     steps: Spans
@@ -41,6 +79,7 @@ class Settings:
     shards: list[str] = dataclasses.field(default_factory=list)  # hints, as `record --shard` takes them
     precheck: bool = False  # keep the whole tensors of each distinct call
     monitor: MonitorOptions | None = None
+    profile: ProfileOptions | None = None  # the steps are profiled, not recorded
 
     def __post_init__(self) -> None:
         if self.level not in (None, *LEVELS):
@@ -54,6 +93,9 @@ class Settings:
 
     def wants_step(self, step: int) -> bool:
         return covers(self.steps, step)
+
+    def records_step(self, step: int) -> bool:
+        return self.profile is None and self.wants_step(step)
 
     def wants_steps_from(self, step: int) -> bool:
         return any(last >= step for _, last in self.steps)
@@ -72,6 +114,10 @@ class Settings:
         del options["run"]
         if self.monitor is not None:
             del options["monitor"]["observer"]
+        if self.profile is None:
+            del options["profile"]
+        else:
+            del options["profile"]["listener"]
         return options
 
     def to_text(self) -> str:
@@ -80,5 +126,7 @@ class Settings:
     @classmethod
     def from_text(cls, text: str) -> Settings:
         fields = json.loads(text)
-        monitor = fields.pop("monitor", None)
-        return cls(**fields, monitor=monitor and MonitorOptions(**monitor))
+        monitor, profile = fields.pop("monitor", None), fields.pop("profile", None)
+        return cls(
+            **fields, monitor=monitor and MonitorOptions(**monitor), profile=profile and ProfileOptions(**profile)
+        )

@@ -19,7 +19,7 @@ from trainprobe.accuracy.layouts.reference import Reference, forget_reference, l
 from trainprobe.accuracy.layouts.tally import NAMES, Tally, inverse
 from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.origins import Origin
-from trainprobe.accuracy.pools import OpenPool, Pool
+from trainprobe.pools import OpenPool, Pool
 from trainprobe.accuracy.result import Comparison
 from trainprobe.accuracy.table import COLUMNS, Row
 from trainprobe.store.reader import Run

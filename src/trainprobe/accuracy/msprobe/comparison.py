@@ -9,7 +9,7 @@ from trainprobe.accuracy.distance import GROSS
 from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.msprobe.ranks import RankResult, compare_rank
 from trainprobe.accuracy.origins import Cause, Origin
-from trainprobe.accuracy.pools import OpenPool
+from trainprobe.pools import OpenPool
 from trainprobe.accuracy.result import Comparison
 from trainprobe.accuracy.table import Row
 from trainprobe.errors import TrainprobeError

@@ -12,7 +12,7 @@ from trainprobe.accuracy.overflow.ranks import Join, Root, trace_rank
 from trainprobe.accuracy.overflow.reading import Reading
 from trainprobe.accuracy.overflow.scaling import judge_skips
 from trainprobe.accuracy.overflow.sources import Attempt, Birth, Harm, RankTrace
-from trainprobe.accuracy.pools import OpenPool, no_pool, open_for_pool
+from trainprobe.pools import OpenPool, no_pool, open_for_pool
 from trainprobe.findings import Finding, strict_json, worst_first
 from trainprobe.spans import format_spans
 from trainprobe.store.reader import Run

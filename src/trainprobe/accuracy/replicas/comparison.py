@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.accuracy.origins import Cause, Origin
-from trainprobe.accuracy.pools import OpenPool
+from trainprobe.pools import OpenPool
 from trainprobe.accuracy.replicas.claims import Claim, Claims, Subject, read_claims
 from trainprobe.accuracy.result import Comparison, Verdict
 from trainprobe.errors import TrainprobeError

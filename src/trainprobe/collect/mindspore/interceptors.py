@@ -25,6 +25,7 @@ from trainprobe.collect.mindspore.surface import Describe, Surface
 from trainprobe.collect.mindspore.tape import Scope
 from trainprobe.collect.mindspore.values import tensors_in
 from trainprobe.collect.patches import Patches
+from trainprobe.collect.profile.profiler import within
 from trainprobe.store.schema import MAX_MODULE_DEPTH, Kind
 
 if TYPE_CHECKING:
@@ -200,6 +201,7 @@ class Interceptors:
     def _cell(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
         cell, session = args[0], self._session
         is_sampled = session.monitor is not None and session.monitor.is_sampling
+        is_sampled |= session.profiler is not None and session.profiler.is_open
         if self.depth and session.recorder is None and not (is_sampled or isinstance(cell, OPTIMIZERS)):
             return run(*args, **kwargs)
         if isinstance(cell, OPTIMIZERS):
@@ -238,6 +240,9 @@ class Interceptors:
         recorder = self._session.recorder if self.depth < MAX_MODULE_DEPTH else None
         scope = recorder and self._session.safely(self._enter, recorder, cell, args, kwargs, op)
         result = None
+        if (profiler := self._session.profiler) is not None and profiler.is_open:
+            end = self._safely(profiler.cell_called, cell, _describe(cell.__class__)[2], not self.depth)
+            run = functools.partial(within, end, run)
         self.depth += 1
         try:
             result = run()
@@ -287,7 +292,7 @@ class Interceptors:
         if monitor is not None:
             monitor.guarded(monitor.update_starts, optimizer, gradients)
         with self.mute():
-            result = run(*args, **kwargs)
+            result = session.in_phase("optimizer", lambda: run(*args, **kwargs))
         if recorder is not None:
             recorder.now(recorder.updates.after)
         if monitor is not None:
@@ -417,7 +422,7 @@ class Interceptors:
         result = None
         try:
             with self.mute():
-                result = run(*args, **kwargs)
+                result = self._session.in_phase("backward", lambda: run(*args, **kwargs))
         finally:
             if recorder is not None:
                 recorder.now(recorder.backward.end, listed, tensors_in(result), site)

@@ -6,7 +6,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mindspore
 from mindspore import Tensor, _c_expression
@@ -21,11 +21,15 @@ from trainprobe.collect.mindspore.recorder import Recorder
 from trainprobe.collect.mindspore.releases import BytecodeCapture
 from trainprobe.collect.mindspore.values import settle_numpy, tensors_in
 from trainprobe.collect.patches import Patches
+from trainprobe.collect.profile.profiler import within
 from trainprobe.collect.run_configuration import RunConfiguration
 from trainprobe.collect.session import BaseSession
 from trainprobe.collect.settings import Settings
 from trainprobe.collect.signatures import Signatures
 from trainprobe.store.folder import Folder
+
+if TYPE_CHECKING:
+    from trainprobe.collect.mindspore.profiler import Profiler
 
 
 class Session(BaseSession[Recorder]):
@@ -47,6 +51,12 @@ class Session(BaseSession[Recorder]):
         self.monitor: Monitor | None = None
         if settings.monitor is not None:
             self.monitor = Monitor(settings.monitor, self.fail, self.interceptors.mute)
+        self.profiler: Profiler | None = None
+        if settings.profile is not None:
+            from trainprobe.collect.mindspore import profiler  # it imports the datasets, which is slow
+
+            self.profiler = profiler.Profiler(settings, settings.profile)
+            self.profiler.watch(self.safely)
         for cls in OPTIMIZERS:
             self._patches.wrap(cls, "__init__", self._creation_wrapper)
         self._avoid_compilers()
@@ -80,10 +90,16 @@ class Session(BaseSession[Recorder]):
 
             return wrapper
 
-        for name in ("GraphExecutor_", "JitExecutor_"):
-            self._patches.wrap(getattr(_c_expression, name, None), "compile", functools.partial(around, 1, -1))
+        def timed(original: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *args, **kwargs: self.in_phase("compile", lambda: original(*args, **kwargs))
+
+        for executor in (getattr(_c_expression, name, None) for name in ("GraphExecutor_", "JitExecutor_")):
+            self._patches.wrap(executor, "compile", lambda original: around(1, -1, timed(original)))
         self._patches.wrap(BytecodeCapture, "__enter__", functools.partial(around, 1, 0))
         self._patches.wrap(BytecodeCapture, "__exit__", functools.partial(around, 0, -1))
+
+    def in_phase(self, name: str, run: Callable[[], Any]) -> Any:
+        return run() if self.profiler is None else within(self.safely(self.profiler.phase, name), run)
 
     def start(self) -> None:
         if self.thread is None and not self._finished:
@@ -130,7 +146,7 @@ class Session(BaseSession[Recorder]):
 
     def _refresh_hooks(self) -> None:
         # Between two recorded steps the operators' wrappers stay on.
-        stays = self._step_is_over and self._settings.wants_step(self.step) and self._settings.wants_step(self.step + 1)
+        stays = self._step_is_over and all(map(self._settings.records_step, (self.step, self.step + 1)))
         for_monitor = "module" if self.monitor is not None and self.monitor.is_sampling else None
         self.interceptors.refresh(self._level if self.recorder is not None or stays else for_monitor)
 

@@ -14,6 +14,7 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.nn import Module
 
 from trainprobe.collect.patches import Patches
+from trainprobe.collect.profile.profiler import within
 from trainprobe.collect.pytorch.api_calls import can_observe
 from trainprobe.collect.pytorch.arguments import tensors_in
 from trainprobe.collect.pytorch.borders import takes_fast_path
@@ -128,6 +129,8 @@ class Interceptors:
         is_pass = not (self.depth or is_recomputed) and bool(session.safely(has_weights, module))
         if is_pass and can_observe():
             session.safely(session.model_called, module, args, kwargs)
+        if (profiler := session.profiler) is not None and profiler.is_open:
+            run = functools.partial(within, session.safely(profiler.module_called, module, not self.depth), run)
         recorder = self._recorder_for_this_thread() if can_observe() else None
         sealed = compiled or bool(recorder and recorder.guarded(takes_fast_path, module))
         if recorder is not None and is_pass and self._skips_evaluation(recorder):

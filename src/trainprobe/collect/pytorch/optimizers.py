@@ -40,6 +40,10 @@ class OptimizerWatch:
         ]
         self._removed = False
 
+    @property
+    def is_stepping(self) -> bool:
+        return self._depth > 0
+
     def remove(self) -> None:
         self._removed = True
         self._patches.undo()

@@ -17,6 +17,7 @@ from trainprobe.collect.pytorch.monitor.hooks import watch_every_step
 from trainprobe.collect.pytorch.monitor.monitor import Monitor
 from trainprobe.collect.pytorch.names import Names
 from trainprobe.collect.pytorch.optimizers import OptimizerWatch
+from trainprobe.collect.pytorch.profiler import Profiler
 from trainprobe.collect.pytorch.recorder import Recorder
 from trainprobe.collect.pytorch.updates import parameters_of
 from trainprobe.collect.run_configuration import RunConfiguration
@@ -26,6 +27,7 @@ from trainprobe.collect.signatures import Signatures
 from trainprobe.store.folder import Folder
 
 if TYPE_CHECKING:
+    from trainprobe.collect.profile.profiler import BaseProfiler
     from trainprobe.collect.pytorch.ledger import Memory
 
 
@@ -47,6 +49,10 @@ class Session(BaseSession[Recorder]):
         if settings.monitor is not None:
             self.monitor = Monitor(settings.monitor, self.fail)
             watch_every_step(self._lasting, self.monitor, lambda: self.safely(self.end_step_if_due))
+        self.profiler: Profiler | None = None
+        if settings.profile is not None:
+            self.profiler = Profiler(settings, settings.profile)
+            self.profiler.watch(self.safely)
         self.interceptors = Interceptors(self)
         self._optimizers = OptimizerWatch(self)
         watch_compile(
@@ -60,10 +66,15 @@ class Session(BaseSession[Recorder]):
 
     @property
     def samples(self) -> bool:
+        """Whether the monitor or the profiler wants the module calls of this step."""
+        if self.profiler is not None:
+            return not self._finished and any(map(self._settings.wants_step, (self._clock.step, self._clock.step + 1)))
         return self.monitor is not None and self.monitor.sees_modules
 
     def model_called(self, model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._optimizers.recover()
+        if self.profiler is not None:
+            self.profiler.catch_up()
         super().model_called(model, args, kwargs)
 
     def optimizer_created(self, optimizer: Any) -> None:
@@ -87,6 +98,12 @@ class Session(BaseSession[Recorder]):
 
     def _is_inside_a_call(self) -> bool:
         return bool(self.interceptors.depth or (self.monitor and self.monitor.backward_depth))
+
+    def _turn_profiler(self, profiler: BaseProfiler, step: int) -> None:
+        if self.profiler is not None and self._optimizers.is_stepping:
+            self.profiler.turn_after_optimizer(step)
+        else:
+            profiler.turn(step)
 
     def _new_recorder(self, folder: Folder) -> Recorder:
         self._names.refresh()

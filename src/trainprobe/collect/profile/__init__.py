@@ -1,0 +1,1 @@
+"""Profiling chosen steps, in any framework."""

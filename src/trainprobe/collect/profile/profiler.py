@@ -1,0 +1,185 @@
+"""The profiling of one process: a window of consecutive steps at a time, each in a folder of its own."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+import functools
+import os
+import pkgutil
+import shutil
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from trainprobe.collect.callsite import CallSites
+from trainprobe.collect.patches import Patches
+from trainprobe.collect.profile.notes import Notes
+from trainprobe.collect.settings import ProfileOptions, Settings
+from trainprobe.errors import notify
+from trainprobe.store import profile
+from trainprobe.store.folder import Folder, RemoteFolder
+from trainprobe.store.writer import write_json
+
+End = Callable[[], object]
+active: BaseProfiler | None = None  # while a step is being traced
+
+
+class BaseProfiler(abc.ABC):
+    """Drives the vendor's profiler. All three have PyTorch's interface: a schedule, start, step and stop."""
+
+    def __init__(self, settings: Settings, options: ProfileOptions, sites: CallSites) -> None:
+        self.options = options
+        self.is_open = False  # from the step that warms the profiler up
+        self.notes: Notes | None = None  # from the first traced step
+        self._settings, self._sites = settings, sites
+        self._vendor: Any = None
+        self._patches = Patches()
+        self._window = profile.Window()
+        self._first = self._last = self._step = -1
+        self._scratch = ""
+        self._is_displaced = False
+        self._is_driving = False  # tells our own use of the vendor's profiler from the script's
+
+    @abc.abstractmethod
+    def _create(self, folder: str, schedule: Callable[[Any], Callable[[int], Any]]) -> Any:
+        """The vendor's profiler, not yet started. `schedule` takes the vendor's enumeration of actions."""
+
+    @abc.abstractmethod
+    def watch(self, safely: Callable[..., Any]) -> None:
+        """Put on the hooks that last until `unwatch`."""
+
+    def unwatch(self) -> None:
+        self._patches.undo()
+
+    @abc.abstractmethod
+    def begin_range(self, name: str) -> End: ...
+
+    @abc.abstractmethod
+    def _uses_ascend(self) -> bool: ...
+
+    def _event_cost_ns(self) -> float:
+        return 0.0
+
+    def open(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def turn(self, step: int) -> None:
+        """The step before `step` is over."""
+        if self.notes is not None:
+            self._window.steps.append(self._step)
+        self._step = step
+        if self.is_open:
+            self._drive(self._vendor.step)
+            if step > self._last:
+                self.close()
+        wanted = self._settings.wants_step
+        if not self.is_open and not self._is_displaced and (wanted(step) or wanted(step + 1)):
+            self._open_window(step if wanted(step) else step + 1)
+        if self.is_open and self.notes is None and step >= self._first:
+            global active
+            active, self.notes = self, Notes(self._sites)
+            self.notes.start()
+
+    def _open_window(self, first: int) -> None:
+        self._first = self._last = first
+        while self._last + 1 - first < self.options.window and self._settings.wants_step(self._last + 1):
+            self._last += 1
+        if not self._uses_ascend() and (self.options.level is not None or self.options.aic_metrics is not None):
+            notify("--level and --aic-metrics are for Ascend, and this job does not use it")
+        self._target = self._folder.child(f"profile{first}")
+        if isinstance(self._target, RemoteFolder):
+            self._scratch = tempfile.mkdtemp(prefix="trainprobe-")
+        self._local = Folder(self._scratch or self._target.path)
+        self._local.claim()
+        self._window = profile.Window(event_cost_ns=self._window.event_cost_ns or self._drive(self._event_cost_ns))
+        self._vendor = self._drive(lambda: self._create(self._local.path, self._schedule))
+        self._vendor.step_num = self._step
+        self.is_open = True
+        self._drive(self._vendor.start)
+
+    def _schedule(self, actions: Any) -> Callable[[int], Any]:
+        began, first, last = self._step, self._first, self._last
+
+        def action(step: int) -> Any:
+            step = max(step, began)  # a new profiler asks about step 0
+            if step < first:
+                return actions.WARMUP if hasattr(actions, "WARMUP") else actions.WARM_UP
+            return actions.RECORD if step < last else actions.RECORD_AND_SAVE if step == last else actions.NONE
+
+        return action
+
+    def _drive(self, call: Callable[[], Any]) -> Any:
+        self._is_driving = True
+        try:
+            return call()
+        finally:
+            self._is_driving = False
+
+    def _making_way(self, safely: Callable[..., Any], start: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(start)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            safely(self.make_way)
+            return start(*args, **kwargs)
+
+        return wrapper
+
+    def make_way(self) -> None:
+        """The script starts a profiler of its own, and a process can run only one."""
+        if not (self._is_driving or self._is_displaced):
+            self._is_displaced = True
+            notify("the script runs a profiler itself, so ours stops; `trainprobe analyze` reads its traces too")
+            self.close()
+
+    def close(self) -> None:
+        """Write the window, however far it has come."""
+        if not self.is_open:
+            return
+        notes = self.forget()
+        vendor, self._vendor = self._vendor, None
+        try:
+            self._drive(vendor.stop)
+            if notes is not None:
+                self._write(notes)
+        finally:
+            if notes is None or self._scratch:
+                shutil.rmtree(self._local.path, ignore_errors=True)
+
+    def forget(self) -> Notes | None:
+        """All that a forked child may do: the vendor's threads and files are its parent's."""
+        global active
+        notes, self.notes, self.is_open, active = self.notes, None, False, None
+        if notes is not None:
+            notes.stop()
+        return notes
+
+    def _write(self, notes: Notes) -> None:
+        self._local.write(profile.NOTES, notes.encode())
+        if isinstance(self._target, RemoteFolder):
+            _upload(self._local.path, self._target)
+        write_json(self._target, profile.MARKER, dataclasses.asdict(self._window))
+        if self.options.listener:
+            pkgutil.resolve_name(self.options.listener)(self._target.path)
+
+    def module_range(self, path: str, own_site: tuple[str, int]) -> End:
+        """A module of the user's is placed at its forward method, one of the framework's at the line that calls it."""
+        file, line = own_site if own_site[0] else self._sites.current()
+        site = f"{profile.SITE}{file}:{line}" if file else ""
+        return self.begin_range(f"{profile.MODULE}{path or profile.MODEL}{site}")
+
+
+def within(end: End | None, run: Callable[[], Any]) -> Any:
+    try:
+        return run()
+    finally:
+        if end is not None:
+            with contextlib.suppress(Exception):
+                end()
+
+
+def _upload(source: str, target: RemoteFolder) -> None:
+    for folder, _, names in os.walk(source):
+        for path in (os.path.join(folder, name) for name in names):
+            with open(path, "rb") as file:
+                target.upload(os.path.relpath(path, source), file, os.path.getsize(path), lambda: None)

@@ -1,0 +1,50 @@
+"""What `trainprobe profile` adds to the vendor's trace. docs/profile-format.md describes it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.store.folder import Folder
+from trainprobe.store.manifest import damaged, read_json
+from trainprobe.store.typed import build
+
+VERSION = 1
+WINDOW_FOLDER = r"profile(\d+)"
+MARKER = "profile.json"
+TRACE = "trace.json"
+NOTES = "notes.json"
+
+# A range is named by one of these and its subject, so that it reads well in any viewer.
+MODULE = "module: "
+PHASE = "phase: "
+MARK = "mark: "
+SPAN = "range: "
+STEP = "ProfilerStep#"
+SITE = " @ "  # between a subject and its file:line
+MODEL = "(model)"  # the outermost module, whose path is empty
+
+# The categories of the notes.
+RANGE, SAMPLE, GC = "trainprobe_range", "trainprobe_sample", "GC"
+
+
+@dataclasses.dataclass
+class Window:
+    """Consecutive steps of one rank."""
+
+    version: int = VERSION
+    steps: list[int] = dataclasses.field(default_factory=list)  # those that ran to their end
+    event_cost_ns: float = 0.0  # what the profiler adds to the host's time for each event
+
+
+def read_window(folder: Folder) -> Window:
+    try:
+        window: Window = build(Window, read_json(folder, MARKER))
+    except (ValueError, TypeError) as error:
+        raise damaged(folder, MARKER, error) from error
+    if window.version > VERSION:
+        raise TrainprobeError(
+            f"{folder.path} has format version {window.version}, and this trainprobe reads up to {VERSION}; "
+            "upgrade trainprobe"
+        )
+    return window
