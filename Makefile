@@ -51,6 +51,11 @@ benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.training_memory
 
+build/trace-peers/.ready:
+	$(PYTHON) -m venv build/trace-peers
+	build/trace-peers/bin/pip install --quiet HolisticTraceAnalysis==0.5.0 msprof-analyze==26.2.0
+	touch $@
+
 # An S3-compatible server. Without it, the test of uploading is skipped.
 build/s3/bin/weed:
 	micromamba create --quiet --yes --prefix $(CURDIR)/build/s3 --channel conda-forge seaweedfs

@@ -18,6 +18,7 @@ from trainprobe.cli import (
     monitor,
     overflow,
     precheck,
+    profile,
     record,
     tokenize,
     train,
@@ -45,6 +46,7 @@ def main(argv: list[str] | None = None) -> int:
         precheck,
         overflow,
         compare,
+        profile,
         train,
         tokenize,
         export,
@@ -76,7 +78,7 @@ def main(argv: list[str] | None = None) -> int:
 def _fail(reason: str, words: list[str]) -> int:
     message = " ".join(reason.splitlines())
     notify(message)
-    if words[0] not in ("record", "launch") and "--json" in words:
+    if words[0] not in ("record", "launch", "profile") and "--json" in words:
         verdict = {"verdict": "inconclusive", "origin": None} if words[0] == "compare" else {}
         print(json.dumps({**verdict, "findings": [Finding("error", "bad-input", message).to_json()]}))
     return 2

@@ -108,6 +108,17 @@ class RemoteFolder(Folder):
 
         self._guarded(copy)
 
+    def find(self) -> list[tuple[str, int, str]]:
+        """The URL, size and version of each file at or below this path."""
+        if not self.exists():
+            raise FileNotFoundError(self.path)
+        root = self._filesystem._strip_protocol(self.path)
+        found = []
+        for key, entry in sorted(self._call("find", self.path, detail=True).items()):
+            version = [entry.get(name) for name in ("ETag", "etag", "mtime", "LastModified", "created")]
+            found.append((self.path + key.removeprefix(root), int(entry.get("size") or 0), str(version)))
+        return found
+
     def download(self, destination: str, is_wanted: Callable[[str], bool]) -> None:
         root = self._filesystem._strip_protocol(self.path)
         for key in self._call("find", self.path):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.store.folder import Folder
-from trainprobe.store.manifest import damaged, read_json
+from trainprobe.store.manifest import RANK_FOLDER, damaged, read_json
 from trainprobe.store.typed import build
 
 VERSION = 1
@@ -48,3 +49,15 @@ def read_window(folder: Folder) -> Window:
             "upgrade trainprobe"
         )
     return window
+
+
+def profiled_steps(run: Folder) -> dict[int, list[int]]:
+    """Of each rank that has a folder."""
+    steps: dict[int, list[int]] = {}
+    for name in run.names():
+        if match := re.fullmatch(RANK_FOLDER, name):
+            rank = run.child(name)
+            windows = [rank.child(name) for name in rank.names() if re.fullmatch(WINDOW_FOLDER, name)]
+            finished = [read_window(window) for window in windows if MARKER in window.names()]
+            steps.setdefault(int(match[1]), []).extend(step for window in finished for step in window.steps)
+    return steps

@@ -1,0 +1,1 @@
+"""What could be made faster, and by how much."""

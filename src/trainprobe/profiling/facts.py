@@ -1,0 +1,97 @@
+"""What a profile says beside its events. Times are in nanoseconds."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+
+class Notice(Struct):
+    """Something about the input that the user should know."""
+
+    code: str
+    message: str
+    advice: str
+
+
+class StepRange(Struct):
+    step: int
+    start: int
+    end: int
+
+
+class ReportedStep(Struct):
+    """A row of Ascend's step_trace_time."""
+
+    step: int
+    compute: int
+    exposed: int
+    overlapped: int
+    free: int
+    bubble: int
+
+
+class Total(Struct):
+    calls: int = 0
+    time: int = 0
+
+    def add(self, other: Total) -> None:
+        self.calls += other.calls
+        self.time += other.time
+
+
+class Transit(Struct):
+    """How long the collectives of one type and group really moved data, by HCCL's own account."""
+
+    step: int | None
+    op: str
+    group: str
+    calls: int
+    elapsed: int
+    transit: int
+    size: int
+
+
+class Link(Struct):
+    step: int | None
+    source: int
+    target: int
+    transport: str
+    size: int
+    time: int
+
+
+class CoreUse(Struct):
+    """The AI Core metrics of one type of kernel. Each is summed over its calls, times their durations."""
+
+    time: int = 0
+    weighted: dict[str, float] = {}
+
+    def add(self, duration: int, metrics: dict[str, float]) -> None:
+        self.time += duration
+        for name, value in metrics.items():
+            self.weighted[name] = self.weighted.get(name, 0.0) + value * duration
+
+    def means(self) -> dict[str, float]:
+        return {name: value / max(self.time, 1) for name, value in self.weighted.items()}
+
+
+class Facts(Struct):
+    path: str
+    rank: int | None = None
+    world_size: int | None = None
+    chosen_ranks: list[tuple[int, int]] | None = None  # where the user profiled only some
+    device: str = "cpu"  # or gpu, or npu
+    device_name: str = ""
+    is_whole: bool = True
+    event_cost: float = 0.0  # what the profiler added for each event, where it was measured
+    finished_steps: list[int] | None = None
+    steps: list[StepRange] = []
+    notices: list[Notice] = []
+    reported_steps: list[ReportedStep] = []
+    reported_kernels: dict[str, Total] = {}
+    transits: list[Transit] = []
+    links: list[Link] = []
+    cores: dict[str, CoreUse] = {}
+
+    def note(self, code: str, message: str, advice: str) -> None:
+        self.notices.append(Notice(code, message, advice))

@@ -1,0 +1,81 @@
+"""What the vendors' names mean."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+BACKWARD_NODE = "autograd::engine::evaluate_function: "
+OPTIMIZER_STEP = r"Optimizer\.step#"
+COLLECTIVE_CALL = r"c10d::|_c10d_functional|record_param_comms|Hccl|(nccl|gloo|hccl|xccl|mpi):"
+DATA_LOADING = r"enumerate\(DataLoader\)|enumerate\(DataPipe\)"
+COMPILING = r".*\(dynamo_timed\)|dynamo$|_compile[.<]|(AscendCL@)?(opCompile|aclopCompile$)"
+POINT_TO_POINT = ("send", "recv", "send_recv")
+
+_COLLECTIVE_KERNEL = re.compile(r"(void )?(\w+::)*(nccl\w*Kernel|nccl[A-Z]\w+|rccl|msccl\w*Kernel|hcom_|hccl|hcclt?:)")
+_WAITING_CALL = re.compile(r"(AscendCL@)?(\w+Synchronize\w*|(cuda|hip|aclrt)Memcpy(WithStream|DtoH|HtoD)?)(_v\d+)?$")
+_COLLECTIVES = {
+    "reducescatter": "reduce_scatter", "allreduce": "all_reduce", "allgather": "all_gather",
+    "alltoall": "all_to_all", "broadcast": "broadcast", "sendrecv": "send_recv", "send": "send", "recv": "recv",
+    "receive": "recv", "barrier": "barrier", "gather": "gather", "scatter": "scatter", "reduce": "reduce",
+}  # fmt: skip
+_FAMILIES = {
+    "attention": "attention|flash|fmha|attn|sdpa",
+    "convolution": "conv(?!ert)|cudnn.*grad|[fwd]prop|[wd]grad|winograd|miopen(?!batch)",
+    "matmul": r"gemm|gemv|matmul|cijk_|nvjet|cutlass|(?<![a-z])(add|b|badd|baddb)?mm(?![a-z])|linear|dense|einsum",
+    "optimizer": "adam|sgd|foreach|multi_tensor|apply(momentum|rms)",
+    "normalization": "norm|bn_|bntraining",
+    "softmax": "softmax|cross_?entropy|nll",
+    "indexing": "embedding|index|gather|scatter|sort|topk",
+    "layout": "trans(data|pose)|copy|cast|cat(?!t)|slice|permute|contiguous|clone|pad|nchw|nhwc",
+    "reduction": "reduce|sum|mean|pool",
+}
+_ELEMENT_BYTES = {
+    "float": 4, "half": 2, "double": 8, "int": 4, "long": 8, "longint": 8, "short": 2, "shortint": 2,
+    "char": 1, "signedchar": 1, "unsignedchar": 1, "byte": 1, "bool": 1,
+}  # fmt: skip
+
+
+def is_collective_kernel(name: str) -> bool:
+    return _COLLECTIVE_KERNEL.match(name) is not None
+
+
+def is_waiting_call(name: str) -> bool:
+    return _WAITING_CALL.match(name) is not None
+
+
+@functools.lru_cache(maxsize=4096)
+def collective_type(name: str) -> str:
+    """Empty where the name does not tell, as with NCCL's generic kernel."""
+    letters = re.sub("[^a-z]", "", name.partition("(")[0].lower())
+    return next((known for spelling, known in _COLLECTIVES.items() if spelling in letters), "")
+
+
+def family(name: str) -> str:
+    """The sort of work that a kernel does. Unlike its name, that can be compared between devices."""
+    text = re.sub("Backward.*", "", name).lower()
+    return next((known for known, pattern in _FAMILIES.items() if re.search(pattern, text)), "elementwise")
+
+
+def element_bytes(dtype: str) -> int:
+    name = re.sub(r"c10::|\s", "", dtype.lower())
+    bits = re.search(r"\d+", name)
+    return max(int(bits[0][:3]) // 8, 1) if bits else _ELEMENT_BYTES.get(name, 0)
+
+
+def operator_name(name: str) -> str:
+    """Without what differs from one call to the next."""
+    return re.sub(r"^.*/|-op\d+$", "", name) if "-op" in name else name.removeprefix(BACKWARD_NODE)
+
+
+def in_any_layer(module: str) -> str:
+    return re.sub(r"(?<=[._])\d+(?=\.|$)|^\d+(?=\.|$)", "*", module)
+
+
+@functools.lru_cache(maxsize=4096)
+def user_site(frame: str) -> str:
+    """A frame as the profilers write it, `file(line): function`, as file:line. Empty for a library's."""
+    match = re.match(r"(.+)\((\d+)\): ", frame)
+    library = r"<|.*(-packages|/lib/python[\d.]+)/|(torch|torch_npu|mindspore|trainprobe|numpy|multiprocessing)/"
+    standard = r"(contextlib|threading|runpy|functools|typing|enum|abc|queue|copy|inspect|os|warnings)\.py$"
+    return f"{match[1]}:{match[2]}" if match and not re.match(f"{library}|{standard}", match[1]) else ""

@@ -1,0 +1,1 @@
+"""The vendors' formats, each read into the one event table."""

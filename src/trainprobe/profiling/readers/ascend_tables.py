@@ -1,0 +1,123 @@
+"""The CSV files of Ascend's profilers: kernel_details, op_summary, op_statistic and step_trace_time."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.profiling import names
+from trainprobe.profiling.events import Detail, EventList, Kind
+from trainprobe.profiling.facts import CoreUse, Facts, ReportedStep, Total
+from trainprobe.profiling.readers.labels import ASCEND_DEVICE
+from trainprobe.profiling.readers.spreadsheet import Table
+
+METRIC = re.compile(r"(?!.*(time|cycles))(aic_|aiv_|cube_|mac_|vec_|scalar_|mte\d_|memory_bound)", re.IGNORECASE)
+_ROUNDED = re.compile(r"\d[.,]?\d{0,13}[eE]")
+
+
+class KernelRow(NamedTuple):
+    name: str
+    step: int
+    stream: str
+    start: int  # -1 where a spreadsheet has rounded it
+    duration: int
+    wait: int
+    detail: Detail
+
+    @property
+    def is_collective(self) -> bool:
+        return self.detail.core.upper() in ("HCCL", "COMMUNICATION") or names.is_collective_kernel(self.name)
+
+
+def _kernel_rows(path: str, facts: Facts) -> Iterator[KernelRow]:
+    table = Table(path)
+    name = table.required("Name", "name", "opname")
+    duration = table.required("Duration(us)", "duration(us)", "taskduration(us)")
+    start = table.required("Start Time(us)", "starttime(us)", "taskstarttime(us)", "taskstarttime")
+    spellings = (
+        ("stepid",), ("streamid",), ("waittime(us)", "taskwaittime(us)"), ("inputshapes",), ("inputdatatypes",),
+        ("inputformats",), ("type", "optype"), ("acceleratorcore", "tasktype"),
+    )  # fmt: skip
+    optional = [table.column(*choices) for choices in spellings]
+    metrics = [(column, title.lower()) for column, title in enumerate(table.titles) if METRIC.match(title)]
+    unreadable = 0
+    for row in table.rows(max(name, duration, start)):
+        step, stream, wait, *described = (
+            "" if column is None or row[column] == "N/A" else row[column].strip('"') for column in optional
+        )
+        is_rounded = _ROUNDED.match(row[start]) is not None
+        began, took = table.time(row[start]), table.time(row[duration])
+        if min(began, took) < 0:
+            unreadable += 1
+            continue
+        detail = Detail(*described)  # type: ignore[arg-type]
+        values = {title: value for column, title in metrics if (value := table.number(row[column])) is not None}
+        if values:
+            facts.cores.setdefault(detail.op or row[name], CoreUse()).add(took, values)
+        number = _step_number(table, step)
+        yield KernelRow(row[name], number, stream, -1 if is_rounded else began, took, max(table.time(wait), 0), detail)
+    if unreadable or not table.is_whole:
+        message = f"{path} has rows that are cut off or hold no times; the others are read"
+        facts.note("unreadable-events", message, "Copy or export the file again if they matter.")
+
+
+def _step_number(table: Table, cell: str) -> int:
+    number = table.number(cell)
+    return int(number) if number is not None and 0 <= number < 2**31 else -1
+
+
+def add_kernels(events: EventList, paths: list[str]) -> None:
+    """Where there is no timeline."""
+    facts, reach, is_estimated = events.facts, 0, False
+    facts.device = "npu"
+    for row in (row for path in paths for row in _kernel_rows(path, facts)):
+        start = reach + row.wait if row.start < 0 else row.start
+        reach, is_estimated = max(reach, start + row.duration), is_estimated or row.start < 0
+        kind, track = Kind.KERNEL, (ASCEND_DEVICE, row.stream)
+        if row.is_collective:
+            kind, track = Kind.COLLECTIVE, ("HCCL", "0")
+        events.add(kind, row.name, track, start, row.duration, detail=row.detail, step=row.step)
+    if not len(events):
+        raise TrainprobeError(f"{paths[0]} lists no kernel; profile with the NPU among the activities")
+    if is_estimated:
+        facts.is_whole = False
+        message = f"a spreadsheet has rounded the start times in {paths[0]}; they are rebuilt from the wait times"
+        facts.note("rounded-times", message, "Kernel totals are exact. For overlap and idle time, use the original.")
+
+
+def describe_kernels(events: EventList, paths: list[str]) -> None:
+    """Gives the timeline's kernels their types and shapes. Not by time, which a spreadsheet may have rounded."""
+    listed: dict[int, collections.deque[int]] = collections.defaultdict(collections.deque)
+    for row in (row for path in paths for row in _kernel_rows(path, events.facts)):
+        if not row.is_collective:
+            listed[events.strings[row.name]].append(events.details[row.detail])
+    kernels = np.flatnonzero(events.column("kind") == Kind.KERNEL)
+    kernels = kernels[np.argsort(events.column("start")[kernels], kind="stable")]
+    details = events.column("detail")
+    for kernel, name in zip(kernels.tolist(), events.column("name")[kernels].tolist(), strict=True):
+        if listed[name]:
+            details[kernel] = listed[name].popleft()
+
+
+def read_statistics(facts: Facts, path: str) -> None:
+    table = Table(path)
+    op, calls = table.required("OP Type", "optype"), table.required("Count", "count")
+    time = table.required("Total Time(us)", "totaltime(us)")
+    for row in table.rows(max(op, calls, time)):
+        total = Total(max(_step_number(table, row[calls]), 0), max(table.time(row[time]), 0))
+        facts.reported_kernels.setdefault(row[op], Total()).add(total)
+
+
+def read_step_times(facts: Facts, path: str) -> None:
+    table = Table(path)
+    titles = ("Computing", "Communication(Not Overlapped)", "Overlapped", "Free", "Bubble")
+    step = table.required("Step", "step")
+    columns = [table.required(title, title.lower().replace(" ", "")) for title in titles]
+    for row in table.rows(max(step, *columns)):
+        times = (max(table.time(row[column]), 0) for column in columns)
+        facts.reported_steps.append(ReportedStep(max(_step_number(table, row[step]), 0), *times))

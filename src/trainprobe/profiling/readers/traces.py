@@ -1,0 +1,193 @@
+"""A JSON trace into events. Kineto, Ascend's profilers and our own notes all write this one format."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import json
+from typing import Any
+
+import numpy as np
+
+from trainprobe.profiling import names
+from trainprobe.profiling.events import Detail, EventList, Kind, Memo, Numbering
+from trainprobe.profiling.intervals import Array
+from trainprobe.profiling.readers.chrome import Arguments, Entry, NotATrace, TraceFile, nanoseconds
+from trainprobe.profiling.readers.labels import ASCEND_DEVICE, Label, classify
+
+_NO_ARGUMENTS = Arguments()
+_LONGEST = 1e12  # microseconds; some collectors write garbage for an event that never ended
+
+
+class TraceReader:
+    """Until the file has ended, the name column holds labels: what a process is may be said last."""
+
+    def __init__(self, events: EventList) -> None:
+        self._events = events
+        self._begin = len(events)
+        self._labels: Numbering[tuple[Any, ...]] = Numbering()
+        self._threads: Numbering[tuple[Any, Any]] = Numbering()
+        self._processes: dict[Any, str] = {}
+        self._inputs = Memo(lambda key: events.details[Detail(_listed(key[0]), _listed(key[1]))])
+        self._sites = Memo(lambda stack: events.strings[_first_user_site(stack)])
+        self._flow_numbers: Numbering[Any] = Numbering()
+        self._flows = {"s": array.array("q"), "f": array.array("q")}  # number, thread, time; again and again
+        self._base_time = 0
+
+    def read(self, paths: list[str]) -> None:
+        """Several files are slices of one trace."""
+        for path in paths:
+            trace, before = TraceFile(path), len(self._events)
+            for entries in trace.entries():
+                self._add([entry for entry in entries if entry.ph == "X"])
+                self._add_others([entry for entry in entries if entry.ph != "X" and entry.cat != "ac2g"])
+            if len(self._events) == before and not (trace.is_whole and self._processes) and not self._begin:
+                reason = "holds no timed event" if trace.is_whole else "ends before its first timed event"
+                raise NotATrace(f"{path} {reason}; name a trace that torch.profiler or Ascend's profiler exported")
+            self._describe(trace)
+        self._follow_flows()
+        self._resolve()
+
+    def _add(self, entries: list[Entry], numbers: list[int] | None = None) -> None:
+        if not entries:
+            return
+        labels, threads, inputs, sites = self._labels, self._threads, self._inputs, self._sites
+        arguments = [entry.args or _NO_ARGUMENTS for entry in entries]
+        details = [inputs[bytes(a.shapes), bytes(a.dtypes)] if a.shapes else 0 for a in arguments]
+        for row in [row for row, a in enumerate(arguments) if a.copied or a.collective or a.count or a.task_type]:
+            details[row] = self._events.details[_detail(arguments[row])]
+        links = numbers or [a.correlation or a.connection_id or (-1 if a.sequence is None else a.sequence) for a in arguments]  # fmt: skip
+        starts, durations = nanoseconds([entry.ts for entry in entries]), np.array([entry.dur for entry in entries])
+        is_timed = (starts >= 0) & (durations >= 0) & (durations < _LONGEST)
+        self._events.extend(
+            len(entries),
+            kind=0,
+            name=[labels[entry.ph, entry.cat, entry.name, entry.pid] for entry in entries],
+            track=[threads[entry.pid, entry.tid] for entry in entries],
+            start=starts,
+            duration=np.rint(np.where(is_timed, durations, -1) * 1000),
+            number=_whole_numbers(links),
+            detail=details,
+            site=[sites[str(a.stack)] if a.stack else 0 for a in arguments],
+            parent=-1,
+            step=-1,
+        )
+
+    def _add_others(self, entries: list[Entry]) -> None:
+        instants = [entry for entry in entries if entry.ph in ("i", "I") and entry.cat == "cpu_instant_event"]
+        self._add(instants, [(entry.args or _NO_ARGUMENTS).allocated or 0 for entry in instants])
+        for entry in entries:
+            if entry.ph == "M" and entry.name == "process_name" and entry.args is not None:
+                self._processes[entry.pid] = str(entry.args.name)
+        for side, flows in self._flows.items():
+            if ends := [entry for entry in entries if entry.cat == "async_npu" and entry.ph == side]:
+                for entry, moment in zip(ends, nanoseconds([entry.ts for entry in ends]).tolist(), strict=True):
+                    flows.extend((self._flow_numbers[entry.id], self._threads[entry.pid, entry.tid], moment))
+
+    def _describe(self, trace: TraceFile) -> None:
+        facts = self._events.facts
+        self._base_time = _whole(trace.property("baseTimeNanoseconds"), 0)
+        if isinstance(job := trace.property("distributedInfo"), dict):
+            facts.rank = rank if (rank := _whole(job.get("rank"), -1)) >= 0 else facts.rank
+            facts.world_size = _whole(job.get("world_size"), 0) or facts.world_size
+        with contextlib.suppress(LookupError, TypeError):
+            facts.device_name = str(trace.property("deviceProperties")[0]["name"])
+        if not trace.is_whole:
+            facts.is_whole = False
+            message = f"{trace.path} is cut off; it is read as far as it goes ({len(self._events):,} events)"
+            facts.note("trace-cut-off", message, "Work that is missing looks like idle time. Copy or export it again.")
+        if trace.skipped:
+            message = f"{trace.skipped} event(s) of {trace.path} cannot be read and are left out"
+            facts.note("unreadable-events", message, "Copy or export the trace again if they matter.")
+
+    def _follow_flows(self) -> None:
+        """On Ascend an arrow leads from the start of an operator to the start of each of its kernels."""
+        track, start = (self._events.column(name)[self._begin :] for name in ("track", "start"))
+        rows = {}
+        for side, flat in self._flows.items():
+            flows = np.frombuffer(flat, np.int64).reshape(-1, 3)
+            rows[side] = np.full(len(self._flow_numbers), -1)
+            for thread in np.unique(flows[:, 1]).tolist():
+                own, here = np.flatnonzero(track == thread), flows[flows[:, 1] == thread]
+                own = own[np.argsort(start[own], kind="stable")]
+                found = np.searchsorted(start[own], here[:, 2], "right") - 1
+                rows[side][here[:, 0]] = np.append(own + self._begin, -1)[found]
+        is_joined = (rows["s"] >= 0) & (rows["f"] >= 0)
+        self._events.column("parent")[rows["f"][is_joined]] = rows["s"][is_joined]
+
+    def _resolve(self) -> None:
+        events = self._events
+        kind, name, track, site, start, detail = (
+            events.column(column)[self._begin :] for column in ("kind", "name", "track", "site", "start", "detail")
+        )
+        meanings = [
+            classify(Label(ph, cat or "", text or "", self._processes.get(pid, "")))
+            for ph, cat, text, pid in self._labels
+        ]
+        kind[:] = np.array([meaning.kind for meaning in meanings], np.uint8)[name]
+        own_site = np.array([events.strings[meaning.site] for meaning in meanings], np.int32)[name]
+        np.copyto(site, own_site, where=own_site > 0)
+        name[:] = np.array([events.strings[meaning.name] for meaning in meanings], np.int32)[name]
+        tracks = [events.tracks[self._process_name(pid), str(tid)] for pid, tid in self._threads]
+        track[:] = np.array(tracks, np.int32)[track]
+        if len(start) and np.median(start[:: len(start) // 1000 + 1]) > 1e15:
+            kind[start == 0] = Kind.IGNORED  # CUPTI lost this record's time
+        start += self._base_time
+        if ASCEND_DEVICE in self._processes.values():
+            events.facts.device = "npu"
+            is_compute = np.array([is_ascend_compute(known.core) for known in events.details])
+            kind[(kind == Kind.KERNEL) & ~is_compute[detail]] = Kind.IGNORED
+        elif (kind == Kind.KERNEL).any() or (kind == Kind.COPY).any():
+            events.facts.device = "gpu"
+
+    def _process_name(self, pid: Any) -> str:
+        known = self._processes.get(pid, "")
+        return known if known in (ASCEND_DEVICE, "HCCL", "Communication", "CANN") else str(pid)
+
+
+def is_ascend_compute(task_type: str) -> bool:
+    """The device's other tasks are the bookkeeping of streams, and the pieces of a collective."""
+    return task_type.upper().startswith(("AI_", "AICPU", "MIX_", "DSA", "DVPP", "KERNEL_", "OTHER", "AIV", "FFTS"))
+
+
+def _whole(value: Any, otherwise: int) -> int:
+    try:
+        return number if abs(number := int(value)) < 2**62 else otherwise
+    except (TypeError, ValueError, OverflowError):
+        return otherwise
+
+
+def _whole_numbers(values: list[Any]) -> Array:
+    try:
+        return np.frombuffer(array.array("q", values), np.int64)
+    except (TypeError, OverflowError):
+        return np.array([_whole(value, -1) for value in values])
+
+
+def _detail(arguments: Arguments) -> Detail:
+    if arguments.task_type:
+        return Detail(core=str(arguments.task_type))
+    dtype = str(arguments.dtype or arguments.data_type or "")
+    elements = max(_whole(count, 0) for count in (arguments.elements_in, arguments.elements_out, arguments.count))
+    return Detail(
+        dtypes=dtype,
+        op=names.collective_type(str(arguments.collective or "")),
+        group=str(arguments.group or ""),
+        group_size=_whole(arguments.group_size, 0),
+        size=min(_whole(arguments.copied, 0) or elements * names.element_bytes(dtype), 2**50),
+    )
+
+
+def _listed(raw: bytes) -> str:
+    """Kineto's `[[4, 8], []]` and Ascend's `"4,8;\\r\\n"` both as `4,8;`."""
+    try:
+        value = json.loads(raw)
+    except (ValueError, RecursionError):
+        return ""
+    if not isinstance(value, list):
+        return str(value).replace("\r\n", "")
+    return ";".join(str(item).strip("[]").replace(", ", ",") for item in value)
+
+
+def _first_user_site(stack: str) -> str:
+    return next(filter(None, (names.user_site(frame.strip()) for frame in stack.split(";"))), "")
