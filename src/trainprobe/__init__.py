@@ -10,43 +10,61 @@ from trainprobe.version import __version__
 __all__ = [
     "ConfigChecker",
     "Finding",
+    "Record",
     "Trainer",
     "TrainprobeError",
     "__version__",
+    "analyze",
     "compare",
     "load_batch",
+    "mark",
     "monitor",
     "overflow",
     "precheck",
+    "profile",
     "record",
+    "records",
     "reference",
     "save",
+    "span",
+    "subscribe",
 ]
 
 if TYPE_CHECKING:
+    from trainprobe.api.analyze import analyze
     from trainprobe.api.compare import compare
     from trainprobe.api.monitor import load_batch, monitor
     from trainprobe.api.overflow import overflow
     from trainprobe.api.precheck import precheck, reference
+    from trainprobe.api.profile import mark, profile, span
     from trainprobe.api.record import record, save
+    from trainprobe.api.records import records, subscribe
     from trainprobe.configcheck.checker import ConfigChecker
     from trainprobe.errors import TrainprobeError
     from trainprobe.findings import Finding
+    from trainprobe.profiling.records import Record
     from trainprobe.train.trainer import Trainer
 
 _HOMES = {
     "ConfigChecker": "configcheck.checker",
     "Finding": "findings",
+    "Record": "profiling.records",
     "Trainer": "train.trainer",
     "TrainprobeError": "errors",
+    "analyze": "api.analyze",
     "compare": "api.compare",
     "load_batch": "api.monitor",
+    "mark": "api.profile",
     "monitor": "api.monitor",
     "overflow": "api.overflow",
     "precheck": "api.precheck",
+    "profile": "api.profile",
     "record": "api.record",
+    "records": "api.records",
     "reference": "api.precheck",
     "save": "api.record",
+    "span": "api.profile",
+    "subscribe": "api.records",
 }
 
 

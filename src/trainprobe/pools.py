@@ -6,13 +6,13 @@ import collections
 import contextlib
 import dataclasses
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from typing import Any, TypeVar
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.store.folder import Folder
-from trainprobe.store.reader import Run, find_workers, open_run
 from trainprobe.version import __version__
 
 T = TypeVar("T")
@@ -48,18 +48,29 @@ def no_pool(ranks: int) -> contextlib.AbstractContextManager[Pool]:
 
 @contextlib.contextmanager
 def local_pool(ranks: int) -> Iterator[Pool]:
-    if ranks <= 2:  # starting processes would take longer
-        yield Pool()
-        return
+    with _processes(ranks, "spawn") if ranks > 2 else no_pool(ranks) as pool:  # starting them takes longer
+        yield pool
+
+
+@contextlib.contextmanager
+def forking_pool(ranks: int) -> Iterator[Pool]:
+    """Starts at once, where it is safe: in a process that has no other thread, and no framework."""
+    can_fork = sys.platform == "linux" and threading.active_count() == 1 and not {"torch", "mindspore"} & {*sys.modules}
+    with _processes(ranks, "fork") if can_fork and ranks > 1 else local_pool(ranks) as pool:
+        yield pool
+
+
+@contextlib.contextmanager
+def _processes(ranks: int, start_method: str) -> Iterator[Pool]:
     import multiprocessing
     from concurrent.futures import ProcessPoolExecutor
 
     workers = min(ranks, os.cpu_count() or 1, _MAX_WORKERS)
     try:
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as executor:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context(start_method)) as executor:
             yield Pool(executor, workers)
     except BrokenExecutor as error:
-        remedy = "free memory, record with --level module, or use --cluster"
+        remedy = "free memory, collect fewer steps or less detail, or use --cluster"
         raise TrainprobeError(f"a process that read a rank was killed; {remedy}") from error
 
 
@@ -80,14 +91,6 @@ def cluster_pool(address: str, ranks: int) -> Iterator[Pool]:
             yield Pool(client.get_executor(pure=False), sum(client.nthreads().values()))
         except KilledWorker as error:
             raise TrainprobeError(f"the workers at {address} died reading a rank; give them more memory") from error
-
-
-def open_for_pool(path: str | os.PathLike[str], executor: OpenPool | None) -> Run:
-    """A cluster's workers have another working folder."""
-    run = open_run(path)
-    if executor not in (None, local_pool) and "://" not in run.folder.path:
-        run.workers = find_workers(Folder(os.path.abspath(run.folder.path)))
-    return run
 
 
 def _check_workers(client: Any, address: str) -> None:

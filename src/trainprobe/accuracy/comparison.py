@@ -14,7 +14,7 @@ from trainprobe.accuracy.layouts.choice import layouts_differ
 from trainprobe.accuracy.layouts.comparison import compare_layouts
 from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.origins import Cause, Origin
-from trainprobe.pools import OpenPool, no_pool, open_for_pool
+from trainprobe.accuracy.pooled import open_for_pool
 from trainprobe.accuracy.ranks import compare_rank
 from trainprobe.accuracy.replicas.comparison import compare_replicas
 from trainprobe.accuracy.result import Comparison
@@ -22,6 +22,7 @@ from trainprobe.accuracy.table import Row
 from trainprobe.accuracy.tally import Counts, Loss, Tally
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding, worst_first
+from trainprobe.pools import OpenPool, no_pool
 from trainprobe.spans import format_spans
 from trainprobe.store.reader import Run, Worker
 

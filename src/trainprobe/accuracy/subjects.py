@@ -12,9 +12,9 @@ from trainprobe.accuracy.checkpoints import comparison as checkpoints
 from trainprobe.accuracy.comparison import DEFAULT_TOLERANCE, compare_runs
 from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.msprobe.comparison import compare_dumps
-from trainprobe.pools import OpenPool, no_pool
 from trainprobe.accuracy.result import Comparison
 from trainprobe.errors import TrainprobeError
+from trainprobe.pools import OpenPool, no_pool
 from trainprobe.store.msprobe_dump import is_dump
 from trainprobe.store.schema import MANIFEST
 from trainprobe.store.tensor_files.formats import is_checkpoint

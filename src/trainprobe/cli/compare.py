@@ -89,9 +89,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _compare(arguments: argparse.Namespace, on_row: Callable[[Row], None] | None) -> Comparison:
     from trainprobe.accuracy.mapping import read_mapping
-    from trainprobe.pools import cluster_pool, local_pool
     from trainprobe.accuracy.subjects import compare_paths
     from trainprobe.api.compare import with_configuration
+    from trainprobe.pools import cluster_pool, local_pool
 
     if arguments.target is None and (arguments.mapping, arguments.save_mapping) != (None, None):
         raise TrainprobeError("a mapping pairs the names of two runs; name a TARGET too")

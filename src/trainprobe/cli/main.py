@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from trainprobe import __version__
 from trainprobe.cli import (
+    analyze,
     compare,
     config_check,
     diagnose,
@@ -47,6 +48,7 @@ def main(argv: list[str] | None = None) -> int:
         overflow,
         compare,
         profile,
+        analyze,
         train,
         tokenize,
         export,

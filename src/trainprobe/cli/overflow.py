@@ -27,8 +27,8 @@ def add_parser(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from trainprobe.accuracy.overflow.tracing import trace_run
-    from trainprobe.pools import cluster_pool, local_pool
     from trainprobe.cli.overflow_screen import show_trace
+    from trainprobe.pools import cluster_pool, local_pool
 
     pool = local_pool if arguments.cluster is None else functools.partial(cluster_pool, arguments.cluster)
     trace = trace_run(arguments.path, pool)

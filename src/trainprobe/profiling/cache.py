@@ -58,6 +58,10 @@ def _store(path: pathlib.Path | None, write: Callable[[pathlib.Path], object]) -
             partial.unlink()
 
 
+def has_summary(source: Source, steps: Spans | None) -> bool:
+    return (path := _path(source, ".summary", steps)) is not None and os.path.exists(path)
+
+
 def cached_summary(source: Source, steps: Spans | None) -> Summary | None:
     with contextlib.suppress(OSError, msgspec.MsgspecError):
         if path := _path(source, ".summary", steps):
@@ -73,7 +77,7 @@ def load_events(source: Source, *, keep: bool = True) -> Events:
     from trainprobe.profiling.readers.reading import read_source
 
     path = _path(source, ".parquet") if keep else None
-    if path is not None and path.exists():
+    if path is not None and os.path.exists(path):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, msgspec.MsgspecError):
             return _read_events(path)
     events = read_source(source)

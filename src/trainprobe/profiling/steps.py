@@ -49,7 +49,9 @@ def _marked(events: Events) -> list[StepRange]:
     # MindSpore's profiler and our notes may both mark a step.
     for row in rows[np.argsort(events.start[rows], kind="stable")].tolist():
         number = int(events.strings[events.name[row]].removeprefix(profile.STEP))
-        steps.setdefault(number, StepRange(number, int(events.start[row]), int(events.start[row] + events.duration[row])))
+        steps.setdefault(
+            number, StepRange(number, int(events.start[row]), int(events.start[row] + events.duration[row]))
+        )
     return list(steps.values())
 
 

@@ -72,7 +72,9 @@ def _join_launches(events: Events) -> None:
     on_host = events.named("(gloo|mpi):", events.rows(Kind.COLLECTIVE))
     asking = events.named("c10d::", events.rows(Kind.OPERATOR))
     asking = asking[np.argsort(events.start[asking])]
-    events.parent[on_host] = lookup(asking, np.searchsorted(events.start[asking], events.start[on_host], "right") - 1, -1)
+    events.parent[on_host] = lookup(
+        asking, np.searchsorted(events.start[asking], events.start[on_host], "right") - 1, -1
+    )
     if events.facts.device != "cpu":
         events.kind[on_host] = Kind.RANGE  # the device does not wait for it, though the host may
     elif len(on_host) < len(work):

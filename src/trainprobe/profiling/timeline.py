@@ -63,7 +63,9 @@ class Timeline:
         if not self.is_on_host:
             return events.rows(Kind.KERNEL)
         rows = events.rows(Kind.OPERATOR)
-        rows = rows[(events.unit[rows] == rows) & ~np.isin(events.phase[rows], [*map(PHASES.index, ("data", "compile"))])]
+        rows = rows[
+            (events.unit[rows] == rows) & ~np.isin(events.phase[rows], [*map(PHASES.index, ("data", "compile"))])
+        ]
         return np.setdiff1d(rows, events.named(names.COLLECTIVE_CALL, rows), assume_unique=True)
 
     def _extent(self, rows: Array) -> tuple[Array, Array]:
@@ -124,7 +126,9 @@ class Timeline:
         launch = events.launch[rows]
         if (launch < 0).all():
             launch = events.parent[rows]
-        launched = lookup(events.start, launch, _NEVER if (launch < 0).all() else 0) + lookup(events.duration, launch, 0)
+        launched = lookup(events.start, launch, _NEVER if (launch < 0).all() else 0) + lookup(
+            events.duration, launch, 0
+        )
         is_queued = (launched < free_since) | (starts - launched > STALL)
         return Intervals.covering(np.maximum(free_since, launched)[is_queued], starts[is_queued])
 

@@ -19,9 +19,9 @@ from trainprobe.accuracy.layouts.reference import Reference, forget_reference, l
 from trainprobe.accuracy.layouts.tally import NAMES, Tally, inverse
 from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.origins import Origin
-from trainprobe.pools import OpenPool, Pool
 from trainprobe.accuracy.result import Comparison
 from trainprobe.accuracy.table import COLUMNS, Row
+from trainprobe.pools import OpenPool, Pool
 from trainprobe.store.reader import Run
 from trainprobe.store.sharding import read_outline
 

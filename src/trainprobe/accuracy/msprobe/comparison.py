@@ -9,11 +9,11 @@ from trainprobe.accuracy.distance import GROSS
 from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.msprobe.ranks import RankResult, compare_rank
 from trainprobe.accuracy.origins import Cause, Origin
-from trainprobe.pools import OpenPool
 from trainprobe.accuracy.result import Comparison
 from trainprobe.accuracy.table import Row
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding, worst_first
+from trainprobe.pools import OpenPool
 from trainprobe.spans import format_spans
 from trainprobe.store.msprobe_dump import find_dumps
 

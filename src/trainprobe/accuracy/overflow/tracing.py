@@ -12,8 +12,9 @@ from trainprobe.accuracy.overflow.ranks import Join, Root, trace_rank
 from trainprobe.accuracy.overflow.reading import Reading
 from trainprobe.accuracy.overflow.scaling import judge_skips
 from trainprobe.accuracy.overflow.sources import Attempt, Birth, Harm, RankTrace
-from trainprobe.pools import OpenPool, no_pool, open_for_pool
+from trainprobe.accuracy.pooled import open_for_pool
 from trainprobe.findings import Finding, strict_json, worst_first
+from trainprobe.pools import OpenPool, no_pool
 from trainprobe.spans import format_spans
 from trainprobe.store.reader import Run
 

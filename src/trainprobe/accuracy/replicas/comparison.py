@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.accuracy.origins import Cause, Origin
-from trainprobe.pools import OpenPool
 from trainprobe.accuracy.replicas.claims import Claim, Claims, Subject, read_claims
 from trainprobe.accuracy.result import Comparison, Verdict
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding, worst_first
+from trainprobe.pools import OpenPool
 from trainprobe.spans import format_spans
 from trainprobe.store.reader import Run
 from trainprobe.store.schema import Phase

@@ -183,3 +183,14 @@ def _upload(source: str, target: RemoteFolder) -> None:
         for path in (os.path.join(folder, name) for name in names):
             with open(path, "rb") as file:
                 target.upload(os.path.relpath(path, source), file, os.path.getsize(path), lambda: None)
+
+
+def user_range(name: str) -> End:
+    """Never raises. A range that outlasts its window is left to the vendor, which has ended it already."""
+    tracing = active
+    if tracing is None:
+        return lambda: None
+    end: End | None = None
+    with contextlib.suppress(Exception):
+        end = tracing.begin_range(" ".join(name.splitlines()))
+    return lambda: within(end, lambda: None)

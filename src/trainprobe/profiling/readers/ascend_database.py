@@ -76,7 +76,9 @@ def _add_host(events: EventList, database: _Database, strings: dict[int, str]) -
     operator = functools.cache(lambda name: labels.host_event(strings[name], is_operator=True))
     callers, has_steps = {}, False
     columns = "startNs, endNs, globalTid, name, type, connectionId, sequenceNumber, inputShapes, inputDtypes, callchainId"  # fmt: skip
-    for start, end, thread, name, sort, link, sequence, shapes, dtypes, chain in database.select(columns, "PYTORCH_API"):
+    for start, end, thread, name, sort, link, sequence, shapes, dtypes, chain in database.select(
+        columns, "PYTORCH_API"
+    ):
         if sort not in (_OPERATOR, _PYTHON):
             # The queue's entry leads to the launch; the operator around it is found by nesting.
             if strings[name].startswith("Enqueue"):
@@ -127,7 +129,9 @@ def _read_metrics(facts: Facts, database: _Database, strings: dict[int, str]) ->
     if "TASK_PMU_INFO" not in database.tables:
         return
     joined = "USING (globalTaskId)"
-    for op, time in database.select("opType, SUM(endNs - startNs)", "TASK", "COMPUTE_TASK_INFO", f"{joined} GROUP BY 1"):
+    for op, time in database.select(
+        "opType, SUM(endNs - startNs)", "TASK", "COMPUTE_TASK_INFO", f"{joined} GROUP BY 1"
+    ):
         facts.cores[strings[op]] = CoreUse(time)
     columns = "opType, TASK_PMU_INFO.name, SUM(value * (endNs - startNs))"
     for op, name, weighted in database.select(

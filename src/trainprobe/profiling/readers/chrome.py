@@ -15,6 +15,7 @@ from msgspec import Raw, Struct, field
 from trainprobe.errors import TrainprobeError
 from trainprobe.profiling.intervals import Array
 from trainprobe.profiling.readers.files import text_blocks
+from trainprobe.profiling.readers.sources import NotATrace
 
 MAX_EVENT_BYTES = 32 << 20
 _NOTHING = Raw(b"")
@@ -27,10 +28,6 @@ _SEPARATOR = re.compile(r"[\s,\x00]*")
 _NAME = re.compile(rf'("name"\s*:\s*)"(.*?)"(?=\s*,\s*{_KEY}|\s*\}}\s*\Z)', re.DOTALL)
 _LONGEST_USUAL_EVENT = 1 << 18
 _LATEST = 2**62
-
-
-class NotATrace(TrainprobeError):
-    pass
 
 
 class Arguments(Struct, gc=False):

@@ -27,6 +27,10 @@ _OUTPUT_FOLDERS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
 _TRACE = r".*\.json(\.gz)?|.*\.trace(\.gz)?"
 
 
+class NotATrace(TrainprobeError):
+    pass
+
+
 class Source(NamedTuple):
     """Consecutive steps of one rank."""
 

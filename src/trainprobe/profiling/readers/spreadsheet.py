@@ -21,7 +21,7 @@ class Table:
     def __init__(self, path: str) -> None:
         self.path = path
         self.is_whole = True
-        lines = (line for line in self._lines() if line.strip(",;\t\r\n \""))
+        lines = (line for line in self._lines() if line.strip(',;\t\r\n "'))
         first = next(lines, "")
         if first.strip('"').lower().startswith("sep="):
             first = next(lines, "")

@@ -12,8 +12,9 @@ import numpy as np
 from trainprobe.profiling import names
 from trainprobe.profiling.events import Detail, EventList, Kind, Memo, Numbering
 from trainprobe.profiling.intervals import Array
-from trainprobe.profiling.readers.chrome import Arguments, Entry, NotATrace, TraceFile, nanoseconds
+from trainprobe.profiling.readers.chrome import Arguments, Entry, TraceFile, nanoseconds
 from trainprobe.profiling.readers.labels import ASCEND_DEVICE, Label, classify
+from trainprobe.profiling.readers.sources import NotATrace
 
 _NO_ARGUMENTS = Arguments()
 _LONGEST = 1e12  # microseconds; some collectors write garbage for an event that never ended

@@ -1,0 +1,55 @@
+"""trainprobe analyze"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+from typing import Any
+
+from trainprobe.errors import TrainprobeError, notify
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "analyze",
+        help="say where a profile's time goes, and what to fix first",
+        description="Say where a step's time goes, and what to fix first. Exits with 0 (nothing costs a tenth of "
+        "a step), 1 (something does) or 2 (cannot tell).",
+        epilog="example: trainprobe analyze runs/npu --against runs/gpu -o report",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "path", metavar="TRACES", help="a run from `trainprobe profile`, PyTorch's traces, or Ascend's output folders"
+    )
+    parser.add_argument("--against", metavar="TRACES", help="explain the difference from this profile")
+    parser.add_argument("--steps", help="as in 5-7,10 (default: all that were finished)")
+    parser.add_argument("--top", type=int, default=5, metavar="N", help="rows of each table on screen (default: 5)")
+    parser.add_argument("-o", "--output", metavar="DIR", help="write every table there, as xlsx and CSV")
+    parser.add_argument("--perfetto", metavar="FILE", help="write all ranks as one timeline for ui.perfetto.dev")
+    parser.add_argument("--json", action="store_true", help="print one JSON object on stdout, and the rest on stderr")
+    parser.add_argument("--cluster", metavar="ADDRESS", help="read the ranks on this Dask scheduler's workers")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from trainprobe.cli.analysis_screen import show_analysis
+    from trainprobe.pools import cluster_pool, forking_pool
+    from trainprobe.profiling.analysis import analyze_profile
+    from trainprobe.spans import parse_spans
+
+    if arguments.top < 0:
+        raise TrainprobeError(f"--top {arguments.top} is no count; give 0 or more")
+    steps = None if arguments.steps is None else parse_spans(arguments.steps, "--steps")
+    pool = forking_pool if arguments.cluster is None else functools.partial(cluster_pool, arguments.cluster)
+    analysis = analyze_profile(arguments.path, arguments.against, steps, pool)
+    show_analysis(analysis, arguments.path, arguments.top, stderr=arguments.json)
+    if arguments.output is not None:
+        analysis.write_tables(arguments.output)
+        notify(f"wrote analysis.xlsx, and a CSV for each table, in {arguments.output}")
+    if arguments.perfetto is not None:
+        analysis.write_perfetto(arguments.perfetto)
+        notify(f"wrote {arguments.perfetto}; open it at ui.perfetto.dev")
+    if arguments.json:
+        print(json.dumps(analysis.to_json(), allow_nan=False))
+    return int(any(finding.severity == "error" for finding in analysis.findings))

@@ -1,0 +1,31 @@
+"""What the detectors share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trainprobe.findings import Severity
+from trainprobe.profiling.costs import Costs
+from trainprobe.profiling.intervals import Array
+from trainprobe.profiling.summary import Chance, Place
+
+
+def chance(
+    costs: Costs,
+    code: str,
+    message: str,
+    advice: str,
+    savings: Array,
+    place: Place,
+    *,
+    ceiling: Severity = "error",
+    is_waiting: bool = False,
+    **evidence: Any,
+) -> Chance:
+    """`savings` has an entry for each chosen step."""
+    by_step = dict(zip(costs.timeline.numbers.tolist(), map(round, savings.clip(min=0).tolist()), strict=True))
+    return Chance(code, message, advice, by_step, place, evidence, ceiling, is_waiting)
+
+
+def each_step(costs: Costs, count: float) -> int:
+    return round(count / len(costs.timeline.numbers))

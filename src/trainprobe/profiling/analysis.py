@@ -1,0 +1,70 @@
+"""The result of `trainprobe analyze`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Any
+
+from trainprobe.findings import Finding, strict_json, worst_first
+from trainprobe.pools import OpenPool, no_pool
+from trainprobe.profiling import difference, tables
+from trainprobe.profiling.advice.peers import slow_ranks
+from trainprobe.profiling.advice.ranking import advise
+from trainprobe.profiling.job import Job, read_job
+from trainprobe.spans import Spans
+
+Location = str | os.PathLike[str]
+
+
+@dataclasses.dataclass
+class Analysis:
+    findings: list[Finding]
+    device: str
+    step: tables.Row  # the mean step, in its parts
+    tables: dict[str, list[tables.Row]]
+    _job: Job = dataclasses.field(repr=False)
+
+    def to_json(self) -> dict[str, Any]:
+        findings = [finding.to_json() for finding in self.findings]
+        return {"findings": findings, "device": self.device, "step": self.step, **strict_json(self.tables)}
+
+    def write_tables(self, folder: Location) -> None:
+        """The findings and every table, as one workbook and as CSV files."""
+        from trainprobe.profiling.exports import write_tables
+
+        write_tables(self.findings, self.tables, folder)
+
+    def write_perfetto(self, file: Location) -> None:
+        from trainprobe.profiling.exports import write_timeline
+
+        write_timeline(self._job, file)
+
+
+def analyze_profile(
+    location: Location, against: Location | None = None, steps: Spans | None = None, pool: OpenPool = no_pool
+) -> Analysis:
+    job = read_job(location, steps, pool)
+    findings = [*advise(job), *job.notices]
+    found = {
+        "steps": tables.step_rows(job),
+        "ranks": tables.rank_rows(job, slow_ranks(job)),
+        "phases": tables.work_rows(job, "phase", lambda work: [work.phase]),
+        "modules": tables.work_rows(job, "module", tables.module_and_parents),
+        "operators": tables.work_rows(job, "operator", lambda work: [work.op]),
+        "kernels": tables.total_rows(job, "kernel", job.kernels),
+        "families": tables.total_rows(job, "family", job.families),
+        "collectives": tables.collective_rows(job),
+        "links": tables.link_rows(job),
+        "cores": tables.core_rows(job),
+    }
+    if against is not None:
+        other = read_job(against, steps, pool)
+        changes = difference.differences(job, other)
+        found |= changes
+        doubts = [notice for notice in other.notices if notice.code not in ("missing-rank", "no-communication")]
+        findings = [difference.verdict(job, other, changes), *findings, *doubts]
+    facts = next(iter(job.ranks.values())).facts
+    return Analysis(
+        worst_first(findings), facts.device_name or facts.device.upper(), tables.breakdown(job.steps), found, job
+    )
