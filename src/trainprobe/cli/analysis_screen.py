@@ -22,7 +22,10 @@ def _time(row: Row, column: str = "time_ms") -> str:
 def show_analysis(analysis: Analysis, path: str, top: int, *, stderr: bool) -> None:
     screen, step, tables = Screen(stderr=stderr), analysis.step, analysis.tables
     steps, ranks = (format_spans({row[name] for row in tables["steps"]}) for name in ("step", "rank"))
-    screen.line((f"A step takes {_time(step, 'duration_ms')}", "bold"), f" on {analysis.device}: {path}, step {steps}, rank {ranks}")  # fmt: skip
+    screen.line(
+        (f"A step takes {_time(step, 'duration_ms')}", "bold"),
+        f" on {analysis.device}: {path}, step {steps}, rank {ranks}",
+    )
     _show_step(screen, step)
     sections: list[tuple[str, list[Row], Callable[[Row], str]]] = [
         ("ranks", _notable_ranks(tables["ranks"]), _rank),
@@ -30,14 +33,14 @@ def show_analysis(analysis: Analysis, path: str, top: int, *, stderr: bool) -> N
         ("operators", tables["operators"], _named("operator")),
         ("kernels", [] if analysis.device == "CPU" else tables["kernels"], _named("kernel")),
         ("traffic", tables["collectives"], _collective),
-        ("links", sorted(tables["links"], key=lambda row: row["bandwidth_gb_s"]), _link),
+        ("links", _slowest_links(tables["links"]), _link),
     ]
     if "changed_parts" in tables:
         titles = {"parts": "part", "modules": "module", "operators": "operator", "families": "family"}
         sections = [(name, tables[f"changed_{name}"], _changed(title)) for name, title in titles.items()]
         screen.line(("Changes", "bold"))
     elif (first := tables["ranks"][0])["launches"]:
-        latency = f"{first['launch_latency_median_us']:.3g} us from launch to start (median)"
+        latency = f"{duration_text(first['launch_latency_median_us'] * 1000)} from launch to start (median)"
         screen.field("launches", f"{first['launches']:,.0f} a step on rank {first['rank']}, {latency}")
     for label, rows, describe in sections:
         screen.field(label, *map(describe, rows[:top]))
@@ -57,7 +60,11 @@ def _show_step(screen: Screen, step: Row) -> None:
     show(
         "compute", "compute_ms", f"hides {_time(step, 'overlapped_ms')} of communication" * bool(step["overlapped_ms"])
     )
-    show("exposed", "exposed_ms", "communication" + f", {_time(step, 'bubble_ms')} of it between stages" * bool(step["bubble_ms"]))  # fmt: skip
+    show(
+        "exposed",
+        "exposed_ms",
+        "communication" + f", {_time(step, 'bubble_ms')} of it between stages" * bool(step["bubble_ms"]),
+    )
     show("copies", "copies_ms")
     show("idle", "idle_ms", ", ".join(f"{cause} {_time(step, f'idle_{cause}_ms')}" for cause in causes))
 
@@ -65,6 +72,11 @@ def _show_step(screen: Screen, step: Row) -> None:
 def _notable_ranks(rows: list[Row]) -> list[Row]:
     """Those that wait least are those that the others wait for."""
     return sorted(rows, key=lambda row: (row["role"] != "slow", row["exposed_ms"])) if len(rows) > 1 else []
+
+
+def _slowest_links(rows: list[Row]) -> list[Row]:
+    """A few bytes are slow on any link."""
+    return sorted((row for row in rows if row["bytes"] > 1e6), key=lambda row: row["bandwidth_gb_s"])
 
 
 def _rank(row: Row) -> str:
@@ -81,7 +93,8 @@ def _named(title: str, column: str = "time_ms") -> Callable[[Row], str]:
 
 
 def _collective(row: Row) -> str:
-    text = f"{_time(row):>9}  {row['collective']}  ×{row['calls']:,g}"
+    group = f" in group {row['group'][-12:]}" if row["group"] else ""
+    text = f"{_time(row):>9}  {row['collective']}{group}  ×{row['calls']:,g}"
     return text + (f", {size_text(row['bytes'])} at {row['bandwidth_gb_s']:.3g} GB/s" if row["bandwidth_gb_s"] else "")
 
 

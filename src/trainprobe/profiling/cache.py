@@ -112,7 +112,7 @@ def _read_events(path: pathlib.Path) -> Events:
 
     def column(name: str) -> Any:
         whole = file.read([name], use_threads=False).column(0).combine_chunks()
-        return np.frombuffer(whole.buffers()[1], whole.type.to_pandas_dtype(), len(whole)).copy()
+        return np.frombuffer(whole.buffers()[1], str(whole.type), len(whole)).copy()
 
     shape = tuple[Facts, list[str], list[Detail], list[tuple[str, str]]]
     rest = msgspec.json.decode(file.schema_arrow.metadata[b"rest"], type=shape)

@@ -169,7 +169,11 @@ def _note_gaps(job: Job) -> None:
                 evidence={"ranks": format_spans(missing)},
             )
         )
-    silent = [number for number, rank in job.ranks.items() if not (rank.traffic or any(s.exposed for s in rank.steps.values()))]  # fmt: skip
+    silent = [
+        number
+        for number, rank in job.ranks.items()
+        if not (rank.traffic or any(s.exposed for s in rank.steps.values()))
+    ]
     if size > 1 and silent:
         kernels = [name for name in job.kernels if re.search("(?i)ccl|all_?(reduce|gather)|reduce_?scatter", name)]
         job.notices.append(

@@ -89,7 +89,11 @@ def _describe_collectives(events: Events) -> None:
     calls = events.named(r"record_param_comms|[nh]ccl:", events.rows(Kind.OPERATOR, Kind.RANGE))
     inner = nearest(events.parent, calls)[collectives]
     outer = outermost(events.parent, calls)[collectives]
-    tellers = [lookup(column, rows, 0).tolist() for rows in (collectives, inner, outer) for column in (events.name, events.detail)]  # fmt: skip
+    tellers = [
+        lookup(column, rows, 0).tolist()
+        for rows in (collectives, inner, outer)
+        for column in (events.name, events.detail)
+    ]
     known: dict[tuple[int, ...], int] = {}
     details: Numbering[Detail] = Numbering()
     for key in set(zip(*tellers, strict=True)):
@@ -142,6 +146,9 @@ def _units(events: Events) -> Array:
     operators = events.rows(Kind.OPERATOR)
     calls = events.named(names.COLLECTIVE_CALL, operators)
     is_container = ancestors(events.parent, np.append(events.rows(Kind.MODULE), calls))
+    # Ascend, and Kineto before 2022, file the script's own ranges under operators.
+    ranges = events.named(r"(?!.*::|Torch-Compiled|.*Backward)", operators[events.number[operators] < 0])
+    is_container[ranges] |= ancestors(events.parent, events.named("aten::", operators))[ranges] if len(ranges) else False
     is_container[calls] = False
     unit = outermost(events.parent, operators[~is_container[operators]])
     work = events.rows(*DEVICE_WORK)
@@ -176,7 +183,11 @@ def _place_in_modules(events: Events) -> None:
     for row, outer in zip(modules.tolist(), lookup(inside, events.parent[modules], -1).tolist(), strict=True):
         name = events.strings[events.name[row]]
         if name.startswith((VENDOR_MODULE, "(")) and name != profile.MODEL:  # it has no path of its own
-            name = ".".join(filter(None, (paths.get(outer, "")[-400:].removeprefix(profile.MODEL), name.removeprefix(VENDOR_MODULE))))  # fmt: skip
+            name = ".".join(
+                filter(
+                    None, (paths.get(outer, "")[-400:].removeprefix(profile.MODEL), name.removeprefix(VENDOR_MODULE))
+                )
+            )
         paths[row] = name
         if name not in numbers:
             numbers[name] = events.add_string(name)

@@ -135,7 +135,11 @@ def collective_rows(job: Job) -> list[Row]:
     for (op, group, group_size), ranks in by_kind.items():
         calls, size, _, transfer = min(ranks, key=lambda total: total[3])
         bandwidth = size / transfer if size and transfer else None
-        bus = bandwidth and group_size > 1 and bandwidth * (_CROSSINGS[op] * (1 - 1 / group_size) if op in _CROSSINGS else 1)  # fmt: skip
+        bus = (
+            bandwidth
+            and group_size > 1
+            and bandwidth * (_CROSSINGS[op] * (1 - 1 / group_size) if op in _CROSSINGS else 1)
+        )
         table.append(
             {
                 "collective": op,

@@ -150,7 +150,9 @@ class Timeline:
         moments, waits = moments[order], np.append(waits, np.zeros_like(self.starts))[order]
         late = self.causes["launch"].within(moments, np.append(moments[1:], self.ends[-1]))
         lead = 0
-        for place, wait, gap in zip(np.searchsorted(self.starts, moments, "right") - 1, waits.tolist(), late.tolist(), strict=True):  # fmt: skip
+        for place, wait, gap in zip(
+            np.searchsorted(self.starts, moments, "right") - 1, waits.tolist(), late.tolist(), strict=True
+        ):
             hidden = min(lead + wait, gap)
             lead += wait - hidden
             lost[place] += hidden

@@ -119,7 +119,7 @@ def unfused_optimizer(costs: Costs) -> Iterator[Chance]:
     advice = "Create the optimizer with fused=True."
     if events.facts.device == "npu":
         advice = "Use a fused optimizer, such as torch_npu.optim.NpuFusedAdamW or NpuFusedSGD."
-    elif not name:
+    elif name not in ("Adam", "AdamW", "SGD", "Adagrad"):
         advice = "Use an optimizer with a fused kernel, or compile the update."
     site = costs.line_during(events.during(updates))[0] or costs.place_of(rows, np.ones(len(rows))).site
     message = f"{name or 'the optimizer'} updates the weights with {count:,} separate operators a step"

@@ -71,7 +71,10 @@ def collector_pauses(costs: Costs) -> Iterator[Chance]:
 def _changing_shapes(costs: Costs) -> tuple[int, int, str]:
     """How many steps bring an input shape that no earlier one had; an operator that gets one, and two of them."""
     events, timeline = costs.events, costs.timeline
-    rows = events.named(r"(?i)(aten::|aclnn)?(linear|addmm|b?mm|(batch)?matmul|conv)", timeline.chosen(events.rows(Kind.OPERATOR, Kind.KERNEL)))  # fmt: skip
+    rows = events.named(
+        r"(?i)(aten::|aclnn)?(linear|addmm|b?mm|(batch)?matmul|conv)",
+        timeline.chosen(events.rows(Kind.OPERATOR, Kind.KERNEL)),
+    )
     rows = rows[np.argsort(timeline.place[rows], kind="stable")]
     firsts = rows[np.unique(events.detail[rows], return_index=True)[1]]
     new = firsts[timeline.place[firsts] > 0]
@@ -161,6 +164,7 @@ def late_launches(costs: Costs) -> Iterator[Chance]:
         "npu": "or set TASK_QUEUE_ENABLE=2 and CPU_AFFINITY_CONF=1",
         "cpu": "or compile the module",
     }[costs.events.facts.device]
+    late = timeline.per_step(timeline.causes.get("launch", timeline.idle))
     is_inflated = bool(costs.events.is_a(Kind.PYTHON).any())
     yield chance(
         costs,
@@ -169,10 +173,7 @@ def late_launches(costs: Costs) -> Iterator[Chance]:
         f"a step, typically of {typical}",
         f"Replace Python loops by operators on whole batches, raise the batch size, {remedy}."
         + (" Tracing Python calls slowed this host down: profile without stacks to be sure." if is_inflated else ""),
-        costs.per_step(delay)
-        * (
-            1 - timeline.lost_to_sync / timeline.per_step(timeline.causes.get("launch", timeline.idle)).clip(min=1)
-        ),  # fmt: skip
+        costs.per_step(delay) * (1 - timeline.lost_to_sync / late.clip(min=1)),
         costs.place_of(costs.rows, delay),
         ceiling="warning" if is_inflated else "error",
         calls_per_step=count,

@@ -34,6 +34,7 @@ def across_ranks(job: Job, chances: Chances) -> Chances:
             for chance in chances.get(code, {}).values():
                 chance.ceiling = "warning"
     _find_straggler(job, chances)
+    _find_uneven_ranks(job, chances)
     _find_absent_straggler(job, chances)
     _find_slow_link(job, chances)
     return chances
@@ -116,6 +117,27 @@ def _extra_compute(slow: Rank, usual: Rank, excess: float) -> tuple[str, str, Pl
         why += " in the same operators"
         advice = "If its inputs are no larger, check that device's clock, temperature and other processes."
     return f"{why}, most in {key[1][:80]}", advice, Place(*key, sites[key])
+
+
+def _find_uneven_ranks(job: Job, chances: Chances) -> None:
+    """Another rank has most to compute in each step."""
+    ranks = {number: rank for number, rank in job.ranks.items() if rank.is_whole}
+    if "straggler" in chances or len(ranks) < 2 or not any(step.exposed for step in job.steps):
+        return
+    even = {
+        step: statistics.fmean(row.compute for row in rows.values()) for step, rows in ranks_by_step(job).items()
+    }
+    chances["uneven-ranks"] = {
+        number: Chance(
+            "uneven-ranks",
+            "the ranks compute for different times, and all wait for the one that has most to do in that step",
+            "Give them equal work in each step: pack or sort the sequences by length, or balance the experts.",
+            {step.step: max(round(step.compute - even[step.step]), 0) for step in rank.steps.values()},
+            Place(),
+            ceiling="warning",
+        )
+        for number, rank in ranks.items()
+    }
 
 
 def _find_absent_straggler(job: Job, chances: Chances) -> None:

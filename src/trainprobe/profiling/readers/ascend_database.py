@@ -75,16 +75,15 @@ def _add_host(events: EventList, database: _Database, strings: dict[int, str]) -
         sites[chain] = sites.get(chain) or names.user_site(strings[frame].strip())
     operator = functools.cache(lambda name: labels.host_event(strings[name], is_operator=True))
     callers, has_steps = {}, False
-    columns = "startNs, endNs, globalTid, name, type, connectionId, sequenceNumber, inputShapes, inputDtypes, callchainId"  # fmt: skip
+    columns = (
+        "startNs, endNs, globalTid, name, type, connectionId, sequenceNumber, inputShapes, inputDtypes, callchainId"
+    )
     for start, end, thread, name, sort, link, sequence, shapes, dtypes, chain in database.select(
         columns, "PYTORCH_API"
     ):
         if sort not in (_OPERATOR, _PYTHON):
-            # The queue's entry leads to the launch; the operator around it is found by nesting.
-            if strings[name].startswith("Enqueue"):
-                callers.update(dict.fromkeys(connections[link], len(events)))
-                events.add(Kind.RUNTIME, "Enqueue", _thread(thread), int(start), int(end) - int(start))
             continue
+        callers.update(dict.fromkeys(connections.get(link, ()), len(events)))
         meaning = operator(name) if sort == _OPERATOR else labels.python_call(strings[name])
         has_steps |= meaning.kind == Kind.STEP
         events.add(
@@ -107,7 +106,8 @@ def _add_device(events: EventList, database: _Database, strings: dict[int, str],
     def add(kind: Kind, name: str, track: tuple[str, str], start: int, end: int, link: int, detail: Detail) -> None:
         events.add(kind, name, track, start, end - start, number=link, detail=detail, parent=callers.get(link, -1))
 
-    columns = "startNs, endNs, streamId, connectionId, name, inputShapes, inputDataTypes, inputFormats, opType, COMPUTE_TASK_INFO.taskType"  # fmt: skip
+    columns = "startNs, endNs, streamId, connectionId, name, inputShapes, inputDataTypes, inputFormats, "
+    columns += "opType, COMPUTE_TASK_INFO.taskType"
     for start, end, stream, link, name, *described in database.select(
         columns, "TASK", "COMPUTE_TASK_INFO", "USING (globalTaskId)"
     ):

@@ -111,7 +111,7 @@ class TraceFile:
             if match := _LIST_START.search(text):
                 self._around = text[: match.start()].decode(errors="replace")
                 return text[match.end() :]
-        reason = "is not a trace (it has no list of traceEvents)" if text.strip() else "is empty"
+        reason = "is not a trace (it has no list of traceEvents)" if text.strip() else "is empty, or cannot be unpacked"
         raise NotATrace(f"{self.path} {reason}; name a file that torch.profiler or Ascend's profiler exported")
 
     def _take(self, text: bytes) -> tuple[list[Entry], bytes]:

@@ -57,7 +57,9 @@ class TraceReader:
         details = [inputs[bytes(a.shapes), bytes(a.dtypes)] if a.shapes else 0 for a in arguments]
         for row in [row for row, a in enumerate(arguments) if a.copied or a.collective or a.count or a.task_type]:
             details[row] = self._events.details[_detail(arguments[row])]
-        links = numbers or [a.correlation or a.connection_id or (-1 if a.sequence is None else a.sequence) for a in arguments]  # fmt: skip
+        links = numbers or [
+            a.correlation or a.connection_id or (-1 if a.sequence is None else a.sequence) for a in arguments
+        ]
         starts, durations = nanoseconds([entry.ts for entry in entries]), np.array([entry.dur for entry in entries])
         is_timed = (starts >= 0) & (durations >= 0) & (durations < _LONGEST)
         self._events.extend(

@@ -1,0 +1,90 @@
+"""Our figures against those of Holistic Trace Analysis and of Ascend's profiler, on real profiles.
+
+python -m benchmarks.trace_agreement FOLDER...
+
+Give it `tests/data` of facebookresearch/HolisticTraceAnalysis and `test` of Ascend/msinsight.
+"""
+
+import json
+import math
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+
+import trainprobe
+from trainprobe.profiling.readers.reading import read_source
+from trainprobe.profiling.readers.sources import find_sources
+
+ROOT = pathlib.Path(__file__).parent.parent
+PEERS = ROOT / "build/trace-peers/bin"
+
+
+def peer_answers(folder: pathlib.Path) -> dict | None:
+    command = [PEERS / "python", ROOT / "benchmarks/trace_peer.py", folder]
+    environment = os.environ | {"HTA_DISABLE_NS_ROUNDING": "1"}  # it would shorten each kernel to whole microseconds
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    return None if done.returncode else json.loads(done.stdout.splitlines()[-1])
+
+
+def gap(ours: float, theirs: float) -> float:
+    return abs(ours - theirs) / max(abs(ours), abs(theirs), 1)
+
+
+def against_peer(trace: pathlib.Path, theirs: dict) -> dict[str, float]:
+    """It leaves out the last step, and the idle time before the first kernel and after the last."""
+    analysis = trainprobe.analyze(trace, steps=theirs["steps"] or None)
+    steps = analysis.tables["steps"]
+
+    def total(*columns: str) -> float:
+        return sum(step[column] for step in steps for column in columns) * 1000
+
+    ours = {
+        "compute": total("compute_ms"),
+        "other": total("exposed_ms", "copies_ms"),
+        "idle": total("idle_ms") - (steps[0]["lead_ms"] + steps[-1]["tail_ms"]) * 1000,
+    }
+    gaps = {name: gap(value, theirs[name]) for name, value in ours.items()}
+    if not math.isnan(theirs["overlap"]):
+        gaps["overlap"] = abs(total("overlapped_ms") / max(total("overlapped_ms", "exposed_ms"), 1) - theirs["overlap"] / 100)
+    kernels = {row["kernel"]: row["time_ms"] * 1000 * len(steps) for row in analysis.tables["kernels"]}
+    named = {name: time for name, time in theirs["kernels"].items() if name != "others"}
+    return gaps | {"kernels": max(gap(kernels.get(name, 0), time) for name, time in named.items())}
+
+
+def against_profiler(source) -> dict[str, float] | None:
+    facts = read_source(source).facts
+    if not (facts.steps and facts.reported_steps):
+        return None
+    steps = {step["step"]: step for step in trainprobe.analyze(source.path).tables["steps"]}
+    gaps: dict[str, float] = {}
+    for theirs in facts.reported_steps:
+        ours = {name: steps[theirs.step][f"{name}_ms"] for name in ("compute", "exposed", "overlapped", "bubble")}
+        ours["free"] = steps[theirs.step]["span_ms"] - ours["compute"] - ours["exposed"]
+        for name, value in ours.items():
+            gaps[name] = max(gaps.get(name, 0), gap(value * 1e6, getattr(theirs, name)))
+    return gaps
+
+
+def show(name: object, gaps: dict[str, float] | None) -> None:
+    text = "the peer gives no answer" if gaps is None else "  ".join(f"{k} {v:.2%}" for k, v in gaps.items())
+    print(f"{str(name)[-70:]:<70}  {text}", flush=True)
+
+
+def main() -> None:
+    for folder in map(pathlib.Path, sys.argv[1:]):
+        for source in find_sources(folder):
+            if source.files.keys() & {"steps", "analysis"}:
+                if (gaps := against_profiler(source)) is not None:
+                    show(source.path, gaps)
+            elif source.files.keys() == {"trace"}:
+                with tempfile.TemporaryDirectory() as alone:
+                    trace = pathlib.Path(source.path)
+                    pathlib.Path(alone, trace.name).symlink_to(trace)
+                    theirs = peer_answers(pathlib.Path(alone))
+                show(trace.relative_to(folder), theirs and against_peer(trace, *theirs.values()))
+
+
+if __name__ == "__main__":
+    main()
