@@ -60,7 +60,7 @@ def against_profiler(source) -> dict[str, float] | None:
     steps = {step["step"]: step for step in trainprobe.analyze(source.path).tables["steps"]}
     gaps: dict[str, float] = {}
     for theirs in facts.reported_steps:
-        ours = {name: steps[theirs.step][f"{name}_ms"] for name in ("compute", "exposed", "overlapped", "bubble")}
+        ours = {name: steps[theirs.step][f"{name}_ms"] for name in ("compute", "exposed", "overlapped")}
         ours["free"] = steps[theirs.step]["span_ms"] - ours["compute"] - ours["exposed"]
         for name, value in ours.items():
             gaps[name] = max(gaps.get(name, 0), gap(value * 1e6, getattr(theirs, name)))

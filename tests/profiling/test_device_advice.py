@@ -96,7 +96,7 @@ def ranks_in_lockstep(folder, extra, loading=lambda rank, step: 0):
                 job.host += loading(rank, step)
             job.layers(time=500 + extra(rank, step) / 20)
             late = [extra(other, step) + loading(other, step) for other in range(4)]
-            job.collective(200 + max(late) - late[rank])
+            job.collective(50 + max(late) - late[rank])
             job.sync()
         job.write_kineto(folder)
     return trainprobe.analyze(folder)

@@ -72,7 +72,7 @@ def test_collectives_and_launches_of_every_vendor_are_known(tmp_path, kernel, la
     text = healthy(0, 2, kernel=kernel).kineto_text().replace("cuLaunchKernelEx", launch)
     analysis = trainprobe.analyze(written(tmp_path, text.replace("cudaLaunchKernel\"", f'{launch}"')))
     assert [(row["collective"], row["calls"]) for row in analysis.tables["collectives"]] == [(op, 4)]
-    assert (analysis.step["exposed_ms"], analysis.tables["ranks"][0]["launches"]) == (pytest.approx(0.253), 45)
+    assert (analysis.step["exposed_ms"], analysis.tables["ranks"][0]["launches"]) == (0.25, 45)
 
 
 def test_a_distributed_trace_without_communication_says_so(tmp_path):
@@ -96,7 +96,7 @@ def test_a_trace_cut_anywhere_is_read_as_far_as_it_goes(tmp_path, share, is_pack
     text = job.kineto_text().encode()
     data = gzip.compress(text, 0) if is_packed else text
     path = written(tmp_path, data[: int(len(data) * share)], f"{share}{is_packed}.json")
-    closed = text[: int(len(data) * share) - 15 * is_packed].count(b"\n  }")
+    closed = text[: int(len(data) * share) - 15 * is_packed].count(b"\n  }") - 1  # one is the device
     assert len(list(trainprobe.records(path))) == closed
     assert "trace-cut-off" in codes(analysis := trainprobe.analyze(path)) and not codes(analysis, "error")
 

@@ -67,6 +67,8 @@ def _show_step(screen: Screen, step: Row) -> None:
     )
     show("copies", "copies_ms")
     show("idle", "idle_ms", ", ".join(f"{cause} {_time(step, f'idle_{cause}_ms')}" for cause in causes))
+    if step["overhead_ms"] > step["duration_ms"] / 20:
+        show("profiler", "overhead_ms", "of the above is its own cost, and is no part of any saving")
 
 
 def _notable_ranks(rows: list[Row]) -> list[Row]:

@@ -41,7 +41,7 @@ class Costs:
         self.work = self.time
         calls = timeline.chosen(events.rows(Kind.OPERATOR))
         count = self._summed(calls, np.ones(len(calls)))
-        profiling = count * events.facts.event_cost
+        profiling = count * timeline.event_cost
         if timeline.is_on_host:
             dispatch = np.minimum(self.time, count * _DISPATCH + profiling)
             self.work, self.delay = self.time - dispatch, self.delay + dispatch

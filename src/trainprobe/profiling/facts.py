@@ -84,6 +84,7 @@ class Facts(Struct):
     device_name: str = ""
     is_whole: bool = True
     event_cost: float = 0.0  # what the profiler added for each event, where it was measured
+    plain_step: int = 0  # a step's time without the profiler
     finished_steps: list[int] | None = None
     steps: list[StepRange] = []
     notices: list[Notice] = []

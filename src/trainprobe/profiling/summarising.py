@@ -41,7 +41,10 @@ def _as_reported(facts: Facts, wanted: Spans | None) -> Summary:
     for row in facts.reported_steps:
         if wanted is None or covers(wanted, row.step):
             span = row.compute + row.exposed + row.free
-            times = (span, row.compute, row.overlapped, row.exposed, 0, {"unknown": row.free}, row.bubble, span)
+            # Its own Bubble counts receives only, and misses batched ones.
+            direct = [t.elapsed for t in facts.transits if t.op in names.POINT_TO_POINT and t.step == row.step]
+            bubble = min(max(row.bubble, sum(direct)), row.exposed)
+            times = (span, row.compute, row.overlapped, row.exposed, 0, {"unknown": row.free}, bubble, span)
             summary.steps.append(Step(row.step, *times))
     for name, total in summary.kernels.items():
         summary.families.setdefault(names.family(name), Total()).add(total)

@@ -81,6 +81,7 @@ class Chance(Struct):
     evidence: dict[str, Any] = {}
     ceiling: Severity = "error"
     is_waiting: bool = False  # saved from the time in communication, and not from the rank's own
+    usual_share: float = 0.01  # of a step. Up to here, healthy jobs have it too
 
 
 class Summary(Struct):

@@ -15,6 +15,7 @@ from trainprobe.profiling.nesting import lookup
 from trainprobe.profiling.summary import Step
 
 STALL = 1_000_000  # the host is this long outside any operator only if it does something else
+_DEAREST_EVENT = 10_000
 _NEVER = 2**62
 
 
@@ -33,6 +34,8 @@ class Timeline:
         self.work = np.concatenate([self.kernels, self.collectives, events.rows(Kind.COPY)])
         self.work = self.work[np.argsort(events.start[self.work], kind="stable")]
         self.starts, self.ends = self._windows(steps)
+        self._traced = self.sum_per_step(events.rows(Kind.OPERATOR, Kind.MODULE, Kind.RANGE))
+        self.event_cost = self._event_cost()
         self.pauses = events.during(events.rows(Kind.GC))
         self.compute = events.during(self.kernels)
         if self.is_on_host:
@@ -93,6 +96,14 @@ class Timeline:
         is_next = self.numbers[1:] == self.numbers[:-1] + 1
         starts[1:] = np.where(is_next, ends[:-1], np.maximum(starts[1:], ends[:-1]))
         return np.minimum(starts, ends), ends
+
+    def _event_cost(self) -> float:
+        """Amid real work an event costs more than in the profiler's trial. The steps before tell how much more."""
+        facts = self.events.facts
+        if not facts.plain_step:
+            return facts.event_cost
+        added = (np.median(self.ends - self.starts) - facts.plain_step) / max(np.median(self._traced), 1)
+        return float(np.clip(added, facts.event_cost, max(facts.event_cost * 4, _DEAREST_EVENT)))
 
     def gaps_before(self, rows: Array) -> tuple[Array, Array]:
         """For work in the order of its start: since when the device had been free, and that start."""
@@ -169,7 +180,6 @@ class Timeline:
             idle["sync"], idle["launch"] = self.lost_to_sync, idle["launch"] - self.lost_to_sync
         first, last = self._extent(self.work)
         first_kernel, last_kernel = self._extent(np.append(self.kernels, self.collectives))
-        traced = np.flatnonzero(events.is_a(Kind.OPERATOR, Kind.MODULE, Kind.RANGE))
         columns = {
             "step": self.numbers,
             "duration": self.ends - self.starts,
@@ -181,7 +191,7 @@ class Timeline:
             "span": (last_kernel - first_kernel).clip(min=0),
             "lead": first.clip(self.starts, self.ends) - self.starts,
             "tail": np.where(last > 0, self.ends - last.clip(self.starts, self.ends), 0),
-            "overhead": self.sum_per_step(traced) * events.facts.event_cost,
+            "overhead": self._traced * self.event_cost,
         }
         return [
             Step(

@@ -35,7 +35,8 @@ class Window:
 
     version: int = VERSION
     steps: list[int] = dataclasses.field(default_factory=list)  # those that ran to their end
-    event_cost_ns: float = 0.0  # what the profiler adds to the host's time for each event
+    event_cost_ns: float = 0.0  # what the profiler adds to the host's time for each event, at least
+    plain_step_ns: int = 0  # what a step took just before the profiler was on; 0 if none was timed
 
 
 def read_window(folder: Folder) -> Window:

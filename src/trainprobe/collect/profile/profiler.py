@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import abc
+import collections
 import contextlib
 import dataclasses
 import functools
 import os
 import pkgutil
 import shutil
+import statistics
 import tempfile
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +43,8 @@ class BaseProfiler(abc.ABC):
         self._first = self._last = self._step = -1
         self._scratch = ""
         self._is_displaced = False
+        self._turned = 0
+        self._plain_steps: collections.deque[int] = collections.deque(maxlen=5)
         self._is_driving = False  # tells our own use of the vendor's profiler from the script's
 
     @abc.abstractmethod
@@ -69,6 +74,8 @@ class BaseProfiler(abc.ABC):
         """The step before `step` is over."""
         if self.notes is not None:
             self._window.steps.append(self._step)
+        elif not self.is_open and self._step > 0:  # the first step is always slow
+            self._plain_steps.append(time.perf_counter_ns() - self._turned)
         self._step = step
         if self.is_open:
             self._drive(self._vendor.step)
@@ -81,6 +88,7 @@ class BaseProfiler(abc.ABC):
             global active
             active, self.notes = self, Notes(self._sites)
             self.notes.start()
+        self._turned = time.perf_counter_ns()
 
     def _open_window(self, first: int) -> None:
         self._first = self._last = first
@@ -94,6 +102,7 @@ class BaseProfiler(abc.ABC):
         self._local = Folder(self._scratch or self._target.path)
         self._local.claim()
         self._window = profile.Window(event_cost_ns=self._window.event_cost_ns or self._drive(self._event_cost_ns))
+        self._window.plain_step_ns = statistics.median_low(self._plain_steps or [0])
         self._vendor = self._drive(lambda: self._create(self._local.path, self._schedule))
         self._vendor.step_num = self._step
         self.is_open = True

@@ -20,11 +20,12 @@ def chance(
     *,
     ceiling: Severity = "error",
     is_waiting: bool = False,
+    usual_share: float = 0.01,
     **evidence: Any,
 ) -> Chance:
     """`savings` has an entry for each chosen step."""
     by_step = dict(zip(costs.timeline.numbers.tolist(), map(round, savings.clip(min=0).tolist()), strict=True))
-    return Chance(code, message, advice, by_step, place, evidence, ceiling, is_waiting)
+    return Chance(code, message, advice, by_step, place, evidence, ceiling, is_waiting, usual_share)
 
 
 def each_step(costs: Costs, count: float) -> int:

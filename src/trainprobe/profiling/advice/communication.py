@@ -15,6 +15,7 @@ from trainprobe.profiling.units import duration_text, size_text
 
 _SMALL = 1 << 20  # below it, a collective's time is mostly latency
 _MANY = 16
+_WELL_HIDDEN = 0.7  # the last bucket of gradients can never be
 _BETWEEN_CALLS = 500_000
 
 
@@ -43,7 +44,7 @@ def _small_collectives(costs: Costs, rows: Array, sizes: Array) -> Chance:
     count = each_step(costs, len(rows))
     bursts = events.during(rows, bridge=_BETWEEN_CALLS) - timeline.compute
     calls = events.parent[rows]
-    profiling = 4 * events.facts.event_cost * count  # the call, its record, the work, and the wait
+    profiling = 4 * timeline.event_cost * count  # the call, its record, the work, and the wait
     is_in_forward = (events.phase[rows] == PHASES.index("forward")).mean() > 0.3
     advice = "Put the tensors into one buffer and reduce that once; under DDP, raise bucket_cap_mb."
     if is_in_forward:  # each waits for the layer before it
@@ -82,7 +83,7 @@ def _poor_overlap(costs: Costs, rows: Array) -> Chance:
         "poor-overlap",
         f"compute hides only {share:.0%} of the communication, most of which is {place.op}",
         advice,
-        np.minimum(exposed, room),
+        np.minimum(exposed, room) * (share < _WELL_HIDDEN),
         place,
         ceiling="warning" if timeline.is_on_host else "error",  # there, both need the same cores
         is_waiting=True,

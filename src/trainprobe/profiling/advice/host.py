@@ -117,7 +117,8 @@ def python_stall(costs: Costs) -> Iterator[Chance]:
     if not place.site:
         advice += " `trainprobe profile` finds the line."
     message = f"the host spends {duration_text(waits.mean())} a step outside any operator"
-    yield chance(costs, "python-stall", message + (f", in {callee[:120]}" if callee else ""), advice, waits, place)
+    message += f", in {callee[:120]}" if callee else ""
+    yield chance(costs, "python-stall", message, advice, waits, place, usual_share=0.03)
 
 
 def needless_syncs(costs: Costs) -> Iterator[Chance]:
@@ -176,5 +177,6 @@ def late_launches(costs: Costs) -> Iterator[Chance]:
         costs.per_step(delay) * (1 - timeline.lost_to_sync / late.clip(min=1)),
         costs.place_of(costs.rows, delay),
         ceiling="warning" if is_inflated else "error",
+        usual_share=0.08 if timeline.is_on_host else 0.03,
         calls_per_step=count,
     )

@@ -14,6 +14,7 @@ from trainprobe.spans import format_spans
 
 Chances = dict[str, dict[int, Chance]]  # by code and rank
 _SLOWER = 0.05  # of a step
+_BALANCE = "Balance the work: the stages' layers, the batches' lengths, or the experts' load."
 _CODES = {
     "data": "starved-loader", "gc": "gc-pauses", "compile": "recompilation", "python": "python-stall",
     "sync": "synchronization", "launch": "host-bound",
@@ -88,6 +89,9 @@ def _find_straggler(job: Job, chances: Chances) -> None:
                 chances[code][rank] = typical
     elif cause == "compute":
         why, advice, place = _extra_compute(worst, usual, excess[cause])
+        if advice == _BALANCE:  # the others then take over what it sheds
+            kept = len(others) / len(job.ranks)
+            slow = {rank: {step: round(late * kept) for step, late in steps.items()} for rank, steps in slow.items()}
     else:
         why = f"its device is idle for {duration_text(excess[cause])} more"
         advice, place = "Check that host's load, its CPU affinity and its disks.", Place()
@@ -109,7 +113,7 @@ def _extra_compute(slow: Rank, usual: Rank, excess: float) -> tuple[str, str, Pl
             sites[key] = work.site
         calls.append(sum(work.calls for work in rank.heaviest) / len(rank.steps))
     why = f"it computes for {duration_text(excess)} more"
-    advice = "Balance the work: the stages' layers, the batches' lengths, or the experts' load."
+    advice = _BALANCE
     if not (slow.heaviest and usual.heaviest):
         return why, advice, Place()
     key = max(extra, key=extra.__getitem__)
@@ -135,6 +139,7 @@ def _find_uneven_ranks(job: Job, chances: Chances) -> None:
             {step.step: max(round(step.compute - even[step.step]), 0) for step in rank.steps.values()},
             Place(),
             ceiling="warning",
+            usual_share=0.08,
         )
         for number, rank in ranks.items()
     }

@@ -55,7 +55,7 @@ def _finding(job: Job, by_rank: dict[int, Chance], step_time: float) -> Finding 
     rank = (min if next(iter(by_rank.values())).is_waiting else max)(totals, key=totals.__getitem__)
     chance, share = by_rank[rank], min(saving / step_time, 1)
     earned = next((severity for severity, least in _SHARES.items() if share >= least), None)
-    if earned is None and chance.ceiling != "info":
+    if share < chance.usual_share and chance.ceiling != "info":
         return None
     worst_step = max(savings, key=savings.__getitem__)
     is_once = len(savings) > 2 and savings[worst_step] > 0.8 * sum(savings.values())

@@ -78,7 +78,8 @@ def _read_identity(facts: Facts, source: Source) -> None:
                 facts.chosen_ranks = [(int(first), int(last)) for first, last in content["ranks"] or [(0, 0)]]
     for file in source.files.get("window", []):
         window = read_window(open_folder(file.folder))
-        facts.finished_steps, facts.event_cost = window.steps, window.event_cost_ns
+        facts.finished_steps, facts.plain_step = window.steps, window.plain_step_ns
+        facts.event_cost = window.event_cost_ns
     if facts.rank is None:
         beside = [file.name for role in ("about", "database") for file in source.files.get(role, [])]
         numbered = r"(?:rank[-_ ]?|profiler_(?:info_)?)(\d{1,6})(?!\d)"
