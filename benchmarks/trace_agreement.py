@@ -5,10 +5,12 @@ python -m benchmarks.trace_agreement FOLDER...
 Give it `tests/data` of facebookresearch/HolisticTraceAnalysis and `test` of Ascend/msinsight.
 """
 
+import gzip
 import json
 import math
 import os
 import pathlib
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,6 +18,7 @@ import tempfile
 import trainprobe
 from trainprobe.profiling.readers.reading import read_source
 from trainprobe.profiling.readers.sources import find_sources
+from trainprobe.profiling.timeline import Timeline
 
 ROOT = pathlib.Path(__file__).parent.parent
 PEERS = ROOT / "build/trace-peers/bin"
@@ -47,10 +50,52 @@ def against_peer(trace: pathlib.Path, theirs: dict) -> dict[str, float]:
     }
     gaps = {name: gap(value, theirs[name]) for name, value in ours.items()}
     if not math.isnan(theirs["overlap"]):
-        gaps["overlap"] = abs(total("overlapped_ms") / max(total("overlapped_ms", "exposed_ms"), 1) - theirs["overlap"] / 100)
+        gaps["overlap"] = abs(
+            total("overlapped_ms") / max(total("overlapped_ms", "exposed_ms"), 1) - theirs["overlap"] / 100
+        )
     kernels = {row["kernel"]: row["time_ms"] * 1000 * len(steps) for row in analysis.tables["kernels"]}
     named = {name: time for name, time in theirs["kernels"].items() if name != "others"}
     return gaps | {"kernels": max(gap(kernels.get(name, 0), time) for name, time in named.items())}
+
+
+def cleaned(trace: pathlib.Path, steps: list[int]) -> bytes:
+    """The trace without what the peer misreads, so that both tools measure the same work in the same time.
+
+    It takes any event with a stream for a kernel: a wait, or the operator that calls Triton. And it drops the
+    work that was launched outside its steps, though that keeps the device busy during them.
+    """
+    content = json.loads(gzip.decompress(trace.read_bytes()))
+    events = read_source(find_sources(trace)[0])
+    timeline = Timeline(events, [step for step in events.facts.steps if step.step in steps or not steps])
+    base = content.get("baseTimeNanoseconds", 0)
+    first, last = (int(timeline.starts[0]) - base) / 1000, (int(timeline.ends[-1]) - base) / 1000
+    kept = []
+    for event in content["traceEvents"]:
+        if event.get("cat") == "cpu_op":
+            event.get("args", {}).pop("stream", None)
+        if event.get("ph") == "X" and "stream" in event.get("args", {}):
+            start, end = max(event["ts"], first), min(event["ts"] + event["dur"], last)
+            event |= {"ts": start, "dur": end - start}
+        if event.get("cat") != "cuda_sync" and "ProfilerStep" not in event.get("name", "") and event.get("dur", 0) >= 0:
+            kept.append(event)
+    return gzip.compress(json.dumps(content | {"traceEvents": kept}, indent=1).encode(), 1)
+
+
+def compare_trace(trace: pathlib.Path, name: object) -> None:
+    with tempfile.TemporaryDirectory() as alone:
+        given = pathlib.Path(shutil.copy(trace, alone))
+        if (answers := peer_answers(given.parent)) is None:
+            return show(name, None)
+        (theirs,) = answers.values()
+        show(name, gaps := against_peer(trace, theirs))
+        if max(gaps.values()) > 0.005:
+            given.write_bytes(cleaned(trace, theirs["steps"]))
+            (again,) = peer_answers(given.parent).values()
+            again["steps"] = theirs["steps"]
+            if gaps["kernels"] <= 0.005:  # these go by launch, and not by time
+                again["kernels"] = theirs["kernels"]
+            show("  without what the peer misreads", against_peer(trace, again))
+    return None
 
 
 def against_profiler(source) -> dict[str, float] | None:
@@ -79,11 +124,7 @@ def main() -> None:
                 if (gaps := against_profiler(source)) is not None:
                     show(source.path, gaps)
             elif source.files.keys() == {"trace"}:
-                with tempfile.TemporaryDirectory() as alone:
-                    trace = pathlib.Path(source.path)
-                    pathlib.Path(alone, trace.name).symlink_to(trace)
-                    theirs = peer_answers(pathlib.Path(alone))
-                show(trace.relative_to(folder), theirs and against_peer(trace, *theirs.values()))
+                compare_trace(pathlib.Path(source.path), os.path.relpath(source.path, folder))
 
 
 if __name__ == "__main__":

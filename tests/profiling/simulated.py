@@ -179,7 +179,9 @@ class Rank:
                 sort = more.get("type", re.sub(r"_.*", "", name))
                 rows.append([event.step, 2, name, sort, core, stamp(event.start) + "\t", event.duration])
                 rows[-1] += [0, '"64,64;64"', more.get("dtype", "FLOAT"), more.get("mac", 0.85), 0.5]
-        entries += [{"name": "process_name", "pid": pid, "args": {"name": n}, "ph": "M"} for n, pid in processes.items()]
+        entries += [
+            {"name": "process_name", "pid": pid, "args": {"name": n}, "ph": "M"} for n, pid in processes.items()
+        ]
         if timeline:
             (output / "trace_view.json").write_text(json.dumps(entries))
         rows.sort(key=lambda row: row[5])
@@ -189,7 +191,9 @@ class Rank:
             row[7], reach = max(start - (reach or start), 0), max(reach or 0, start + row[6])
         titles = "Step Id,Stream ID,Name,Type,Accelerator Core,Start Time(us),Duration(us),Wait Time(us),Input Shapes"
         with open(output / "kernel_details.csv", "w", newline="") as file:
-            csv.writer(file).writerows([[*titles.split(","), "Input Data Types", "aic_mac_ratio", "aic_mte2_ratio"], *rows])
+            csv.writer(file).writerows(
+                [[*titles.split(","), "Input Data Types", "aic_mac_ratio", "aic_mte2_ratio"], *rows]
+            )
         return output
 
     def write_ascend_database(self, folder):
@@ -225,7 +229,12 @@ class Rank:
             else:
                 tasks.append((*times, 2, link, link, name if event.sort == "copy" else text("KERNEL_AICORE")))
             if event.sort == "kernel":
-                described = ('"64,64;64"', more.get("dtype", "FLOAT"), "ND", more.get("type", event.name.partition("_")[0]))
+                described = (
+                    '"64,64;64"',
+                    more.get("dtype", "FLOAT"),
+                    "ND",
+                    more.get("type", event.name.partition("_")[0]),
+                )
                 kernels.append((link, name, *map(text, described), text(more.get("core", "AI_CORE"))))
                 metrics += [(link, text("aic_mac_ratio"), more.get("mac", 0.85)), (link, text("aic_mte2_ratio"), 0.5)]
             if event.caller:

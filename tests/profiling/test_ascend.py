@@ -131,7 +131,11 @@ def test_a_slow_link_is_named(tmp_path, bandwidth):
         waiting_job(tmp_path, rank, 3, 19, [20, 20, bandwidth if rank == 1 else 20])
     analysis = trainprobe.analyze(tmp_path)
     assert [row["bandwidth_gb_s"] for row in analysis.tables["links"]] == [20, 20, 20, bandwidth, 20, 20]
-    found = [(f.evidence["source"], f.evidence["target"], f.evidence["saving_ms"]) for f in analysis.findings if f.code == "slow-link"]
+    found = [
+        (f.evidence["source"], f.evidence["target"], f.evidence["saving_ms"])
+        for f in analysis.findings
+        if f.code == "slow-link"
+    ]
     assert found == [(1, 2, 15)] * (bandwidth == 5)
 
 

@@ -50,7 +50,12 @@ def test_operators_have_their_module_phase_and_line(tmp_path):
     def places(name):
         return [(record.phase, record.module) for record in records if record.name == name]
 
-    assert places("aten::linear") == [("forward", "0"), ("forward", "1.inner"), ("forward", "2"), ("recompute", "1.inner")]
+    assert places("aten::linear") == [
+        ("forward", "0"),
+        ("forward", "1.inner"),
+        ("forward", "2"),
+        ("recompute", "1.inner"),
+    ]
     assert places("AddmmBackward0") == [("backward", "2"), ("backward", "1.inner"), ("backward", "0")]
     assert set(places("aten::addcdiv_")) == {("optimizer", None)}
     sine = next(record for record in records if record.name == "SinBackward0")
@@ -71,7 +76,11 @@ def test_a_slow_loader_is_found_at_its_line(tmp_path):
     with trainprobe.profile(tmp_path, steps="1-3"):
         fit(mlp(), 4, lambda model, _: model(next(batches)).sum())
     first = trainprobe.analyze(tmp_path).findings[0]
-    assert (first.code, first.file, first.line) == ("starved-loader", __file__, SlowRows.__getitem__.__code__.co_firstlineno + 1)
+    assert (first.code, first.file, first.line) == (
+        "starved-loader",
+        __file__,
+        SlowRows.__getitem__.__code__.co_firstlineno + 1,
+    )
 
 
 def test_a_pause_of_the_collector_is_told_from_other_idle_time(tmp_path):

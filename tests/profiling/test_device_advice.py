@@ -142,7 +142,12 @@ def test_an_npu_against_a_gpu(tmp_path):
     gpu, npu = healthy().write_kineto(tmp_path / "gpu"), healthy(time=900).write_ascend(tmp_path / "npu")
     analysis = trainprobe.analyze(npu, against=gpu)
     (finding,) = analysis.findings
-    assert (finding.severity, finding.code, finding.module, finding.op) == ("error", "slower", "layers.*", "aten::linear")
+    assert (finding.severity, finding.code, finding.module, finding.op) == (
+        "error",
+        "slower",
+        "layers.*",
+        "aten::linear",
+    )
     assert (finding.file, finding.line, finding.evidence["change_ms"]) == ("model.py", 7, 8)
     firsts = [next(iter(analysis.tables[f"changed_{name}"][0].items()))[1] for name in ("parts", "families")]
     assert firsts == ["compute", "matmul"]

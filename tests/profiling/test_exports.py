@@ -20,7 +20,12 @@ def test_tables_are_written_and_names_stay_text(tmp_path):
     assert (book["kernels"]["A2"].data_type, book["kernels"]["C2"].value) == ("s", 30)
     assert {path.stem for path in (tmp_path / "report").glob("*.csv")} == set(book.sheetnames) > {"changed_modules"}
     with open(tmp_path / "report/kernels.csv", encoding="utf-8-sig") as file:
-        assert next(csv.DictReader(file)) == {"kernel": f"'{name}", "calls": "40.0", "time_ms": "30.0", "mean_us": "750.0"}
+        assert next(csv.DictReader(file)) == {
+            "kernel": f"'{name}",
+            "calls": "40.0",
+            "time_ms": "30.0",
+            "mean_us": "750.0",
+        }
 
 
 def test_the_timeline_holds_every_event_of_every_rank(tmp_path):

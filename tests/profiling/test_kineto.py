@@ -25,7 +25,9 @@ def test_a_step_is_split_as_worked_out_by_hand(tmp_path):
     job.add("range", "ProfilerStep#1", 0, 10_000)
     job.add("range", "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__", 0, 2000)
     work = [("copy", "Memcpy HtoD", 2000, 500), ("kernel", "gemm", 2500, 3000), ("kernel", "add", 5520, 480)]
-    for link, (sort, name, start, duration) in enumerate([*work, ("collective", "ncclKernel_AllReduce", 5700, 1300)], 1):
+    for link, (sort, name, start, duration) in enumerate(
+        [*work, ("collective", "ncclKernel_AllReduce", 5700, 1300)], 1
+    ):
         job.add("op", "aten::op", 2000 + link, 0.75)
         job.add("launch", "cudaLaunchKernel", 2000 + link, 0.5, link)
         job.add(sort, name, start, duration, link, op="allreduce", size=13_000_000)
@@ -70,7 +72,7 @@ def test_timestamps_keep_their_nanoseconds(tmp_path):
 )
 def test_collectives_and_launches_of_every_vendor_are_known(tmp_path, kernel, launch, op):
     text = healthy(0, 2, kernel=kernel).kineto_text().replace("cuLaunchKernelEx", launch)
-    analysis = trainprobe.analyze(written(tmp_path, text.replace("cudaLaunchKernel\"", f'{launch}"')))
+    analysis = trainprobe.analyze(written(tmp_path, text.replace('cudaLaunchKernel"', f'{launch}"')))
     assert [(row["collective"], row["calls"]) for row in analysis.tables["collectives"]] == [(op, 4)]
     assert (analysis.step["exposed_ms"], analysis.tables["ranks"][0]["launches"]) == (0.25, 45)
 
@@ -129,7 +131,17 @@ json_values = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["name", "ph", "id"]), inner),
     max_leaves=6,
 )
-ARGUMENTS = ["other", "bytes", "Input Dims", "Input type", "Call stack", "Collective name", "Group size", "count", "name"]
+ARGUMENTS = [
+    "other",
+    "bytes",
+    "Input Dims",
+    "Input type",
+    "Call stack",
+    "Collective name",
+    "Group size",
+    "count",
+    "name",
+]
 
 
 @with_fixtures
@@ -138,7 +150,16 @@ def test_any_arguments_and_any_block_size_give_the_same_events(tmp_path, monkeyp
     monkeypatch.setattr(files, "_BLOCK_BYTES", block)
     monkeypatch.setenv("TRAINPROBE_CACHE", "off")
     events = [
-        {"ph": "X", "cat": "cpu_op", "name": f"op{n}", "pid": 1, "tid": 1, "ts": 10 * n + 1, "dur": 5, "args": arguments}
+        {
+            "ph": "X",
+            "cat": "cpu_op",
+            "name": f"op{n}",
+            "pid": 1,
+            "tid": 1,
+            "ts": 10 * n + 1,
+            "dur": 5,
+            "args": arguments,
+        }
         for n in range(12)
     ]
     content = {"traceEvents": events, "deviceProperties": [{"id": 0, "name": "a"}, {"id": 1, "name": "b"}]}
@@ -166,6 +187,16 @@ def test_a_trace_saved_another_way_reads_the_same(tmp_path, saved):
 def test_steps_are_told_by_the_optimizer_where_none_is_marked(tmp_path):
     analysis = trainprobe.analyze(written(tmp_path, healthy().kineto_text().replace("ProfilerStep#", "loop ")))
     assert [row["compute_ms"] for row in analysis.tables["steps"]] == [30.4] * 4
+
+
+@pytest.mark.parametrize("keeps_kernels", [True, False])
+def test_a_device_that_is_still_busy_with_an_untraced_step(tmp_path, keeps_kernels):
+    job = Rank()
+    for _ in job.steps():
+        job.layers()
+    job.events = [event for event in job.events if event.step > 3 or (keeps_kernels and event.sort == "kernel")]
+    steps = trainprobe.analyze(job.write_kineto(tmp_path)).tables["steps"]
+    assert [(step["compute_ms"], round(step["duration_ms"])) for step in steps] == [(10, 10)] * 3
 
 
 def test_a_step_that_was_only_begun_is_left_out(tmp_path):
@@ -237,7 +268,7 @@ def test_the_cache_is_used_until_the_trace_changes(tmp_path, cache, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(reading, "read_source", None)
         assert trainprobe.analyze(path).to_json() == first
-        assert trainprobe.analyze(path, steps=4).tables["steps"] == first["steps"][1:2]
+        assert trainprobe.analyze(path, steps=4).step["duration_ms"] == first["steps"][1]["duration_ms"]
     for file in cache.iterdir():
         file.write_bytes(file.read_bytes()[:100])
     assert (trainprobe.analyze(path).to_json(), list(trainprobe.records(path))) == (first, records)

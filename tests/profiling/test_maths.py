@@ -34,7 +34,9 @@ def test_nesting_equals_a_plain_search(events, data):
     order = sorted(range(len(events)), key=lambda row: (events[row][0], events[row][1], -events[row][2]))
     expected = [-1] * len(events)
     for place, row in enumerate(order):
-        still_open = [r for r in order[:place] if events[r][0] == events[row][0] and sum(events[r][1:]) > events[row][1]]
+        still_open = [
+            r for r in order[:place] if events[r][0] == events[row][0] and sum(events[r][1:]) > events[row][1]
+        ]
         expected[row] = still_open[-1] if still_open else -1
     parent = enclosing(*np.array(events, np.int64).reshape(-1, 3).T)
     assert parent.tolist() == expected

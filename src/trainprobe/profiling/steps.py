@@ -22,13 +22,13 @@ def assign_steps(events: Events) -> None:
         by_step = {step: listed[events.step[listed] == step] for step in np.unique(events.step[listed]).tolist()}
         events.facts.steps = [_around(events, rows, step) for step, rows in by_step.items()]
         return
-    steps = _marked(events) or _between_updates(events, work) or [_around(events, work, 0)]
+    asked = _when_asked_for(events)
+    began = int(asked[work][asked[work] >= 0].min())
+    if not (steps := _marked(events) or _between_updates(events, began)):
+        steps = [StepRange(0, min(began, int(events.start[work].min())), int(events.end(work).max()) + 1)]
+        asked[work] = steps[0].start
     starts, ends = np.array([step.start for step in steps]), np.array([step.end for step in steps])
     ends[:-1] = np.where(starts[1:] - ends[:-1] < _PAUSE, starts[1:], ends[:-1])
-    asked = events.start.copy()
-    launched = work[events.parent[work] >= 0]
-    launched = launched[events.kind[launched] != Kind.OPERATOR]
-    asked[launched] = events.start[events.parent[launched]]
     place = np.searchsorted(starts, asked, "right") - 1
     place[asked >= ends[place]] = -1
     events.step = lookup(np.array([step.step for step in steps], np.int32), place, -1)
@@ -37,6 +37,22 @@ def assign_steps(events: Events) -> None:
         step.end = end
     events.facts.steps = _finished(events, steps, counts)
     events.step[~np.isin(events.step, [step.step for step in events.facts.steps])] = -1
+
+
+def _when_asked_for(events: Events) -> Array:
+    """A device runs behind its host, so its work counts from its launch. -1 for what was launched before the trace."""
+    asked, work = events.start.copy(), events.rows(*DEVICE_WORK)
+    is_launched = events.parent[work] >= 0
+    asked[work[is_launched]] = events.start[events.parent[work[is_launched]]]
+    if is_launched.all() or events.facts.device == "cpu":
+        return asked
+    for stream in np.unique(events.track[work[is_launched]]).tolist():
+        rows = work[events.track[work] == stream]
+        rows = rows[np.argsort(events.start[rows], kind="stable")]
+        # Work whose launch is not recorded goes with the work before it.
+        before = np.maximum.accumulate(np.where(events.parent[rows] >= 0, np.arange(len(rows)), -1))
+        asked[rows] = lookup(asked[rows], before, -1)
+    return asked
 
 
 def _around(events: Events, rows: Array, step: int) -> StepRange:
@@ -55,13 +71,13 @@ def _marked(events: Events) -> list[StepRange]:
     return list(steps.values())
 
 
-def _between_updates(events: Events, work: Array) -> list[StepRange]:
+def _between_updates(events: Events, began: int) -> list[StepRange]:
     updates = events.named(names.OPTIMIZER_STEP, events.rows(Kind.RANGE))
     if not len(updates):
         return []
     last = updates[events.end(updates).argmax()]
     ends = events.during(updates[events.name[updates] == events.name[last]]).ends.tolist()
-    starts = [int(events.start[work].min()), *ends]
+    starts = [began, *ends]
     return [StepRange(number, starts[number], end) for number, end in enumerate(ends) if starts[number] < end]
 
 

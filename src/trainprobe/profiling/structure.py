@@ -148,7 +148,9 @@ def _units(events: Events) -> Array:
     is_container = ancestors(events.parent, np.append(events.rows(Kind.MODULE), calls))
     # Ascend, and Kineto before 2022, file the script's own ranges under operators.
     ranges = events.named(r"(?!.*::|Torch-Compiled|.*Backward)", operators[events.number[operators] < 0])
-    is_container[ranges] |= ancestors(events.parent, events.named("aten::", operators))[ranges] if len(ranges) else False
+    is_container[ranges] |= (
+        ancestors(events.parent, events.named("aten::", operators))[ranges] if len(ranges) else False
+    )
     is_container[calls] = False
     unit = outermost(events.parent, operators[~is_container[operators]])
     work = events.rows(*DEVICE_WORK)

@@ -85,17 +85,26 @@ class Timeline:
         starts, ends = np.array([step.start for step in steps]), np.array([step.end for step in steps])
         if self.is_on_host:
             return starts, ends
-        first, last = self._extent(self.work)
-        ends = np.maximum.accumulate(np.maximum(ends, last))
+        ends = np.maximum.accumulate(np.maximum(ends, self._extent(self.work)[1]))
         for place in np.flatnonzero(np.append(True, self.numbers[1:] != self.numbers[:-1] + 1)).tolist():
-            # The device may still be busy with a step that was not traced or chosen.
-            own = self.work[self.place[self.work] == place][:1]
-            if len(own) and (launch := events.launch[own[0]]) >= 0:
-                lag = first[place] - events.start[launch] - events.duration[launch]
-                starts[place] += lag if lag > STALL else 0
+            starts[place] = self._device_free_at(place, starts[place])
         is_next = self.numbers[1:] == self.numbers[:-1] + 1
         starts[1:] = np.where(is_next, ends[:-1], np.maximum(starts[1:], ends[:-1]))
         return np.minimum(starts, ends), ends
+
+    def _device_free_at(self, place: int, host_start: int) -> int:
+        """The device may still be busy with a step that was not chosen, or not traced."""
+        events = self.events
+        own = self.kernels[self.place[self.kernels] == place]
+        if not len(own):
+            return host_start
+        others = self.work[(self.place[self.work] < 0) & (events.start[self.work] < events.start[own].max())]
+        if len(earlier := others[lookup(events.start, events.parent[others], 0) < host_start]):
+            return int(max(host_start, events.end(earlier).max()))
+        first = own[events.start[own].argmin()]
+        lag = events.start[first] - events.start[events.launch[first]] - events.duration[events.launch[first]]
+        is_first = events.start[first] == events.start[self.work[0]]
+        return int(host_start + lag) if events.launch[first] >= 0 and lag > STALL and is_first else host_start
 
     def _event_cost(self) -> float:
         """Amid real work an event costs more than in the profiler's trial. The steps before tell how much more."""
@@ -178,7 +187,6 @@ class Timeline:
         idle = {name: self.per_step(moments) for name, moments in self.causes.items()}
         if "launch" in idle:
             idle["sync"], idle["launch"] = self.lost_to_sync, idle["launch"] - self.lost_to_sync
-        first, last = self._extent(self.work)
         first_kernel, last_kernel = self._extent(np.append(self.kernels, self.collectives))
         columns = {
             "step": self.numbers,
@@ -189,8 +197,10 @@ class Timeline:
             "copies": self.per_step(self.copies),
             "bubble": self.per_step(self.exposed & events.during(self.point_to_point())),
             "span": (last_kernel - first_kernel).clip(min=0),
-            "lead": first.clip(self.starts, self.ends) - self.starts,
-            "tail": np.where(last > 0, self.ends - last.clip(self.starts, self.ends), 0),
+            "lead": lookup(self.idle.ends, self.idle.holding(self.starts), 0).clip(self.starts, self.ends)
+            - self.starts,
+            "tail": self.ends
+            - lookup(self.idle.starts, self.idle.holding(self.ends - 1), _NEVER).clip(self.starts, self.ends),
             "overhead": self._traced * self.event_cost,
         }
         return [

@@ -128,9 +128,7 @@ def _find_uneven_ranks(job: Job, chances: Chances) -> None:
     ranks = {number: rank for number, rank in job.ranks.items() if rank.is_whole}
     if "straggler" in chances or len(ranks) < 2 or not any(step.exposed for step in job.steps):
         return
-    even = {
-        step: statistics.fmean(row.compute for row in rows.values()) for step, rows in ranks_by_step(job).items()
-    }
+    even = {step: statistics.fmean(row.compute for row in rows.values()) for step, rows in ranks_by_step(job).items()}
     chances["uneven-ranks"] = {
         number: Chance(
             "uneven-ranks",
