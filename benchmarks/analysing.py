@@ -8,6 +8,7 @@ python -m benchmarks.analysing ranks [TRACE]     4 to 64 ranks, here and on a Da
 Without a TRACE, a simulated one is used. Times are of the whole command, with an empty cache unless said.
 """
 
+import compileall
 import gzip
 import json
 import os
@@ -124,6 +125,7 @@ def ranks(scratch: pathlib.Path, trace: str | None = None) -> None:
 
 
 if __name__ == "__main__":
+    compileall.compile_dir(ROOT / "src", quiet=1)  # as an installed package is, and the peers are
     with tempfile.TemporaryDirectory() as temporary:
         {"peer": peer, "ascend": ascend, "large": large, "ranks": ranks}[sys.argv[1]](
             pathlib.Path(temporary), *sys.argv[2:]

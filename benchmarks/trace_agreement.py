@@ -61,8 +61,8 @@ def against_peer(trace: pathlib.Path, theirs: dict) -> dict[str, float]:
 def cleaned(trace: pathlib.Path, steps: list[int]) -> bytes:
     """The trace without what the peer misreads, so that both tools measure the same work in the same time.
 
-    It takes any event with a stream for a kernel: a wait, or the operator that calls Triton. And it drops the
-    work that was launched outside its steps, though that keeps the device busy during them.
+    It takes any event with a stream for a kernel: a wait, or the operator that calls Triton. It drops the
+    copies that name no stream, and the work launched outside its steps, though that keeps the device busy in them.
     """
     content = json.loads(gzip.decompress(trace.read_bytes()))
     events = read_source(find_sources(trace)[0])
@@ -73,6 +73,8 @@ def cleaned(trace: pathlib.Path, steps: list[int]) -> bytes:
     for event in content["traceEvents"]:
         if event.get("cat") == "cpu_op":
             event.get("args", {}).pop("stream", None)
+        if event.get("cat") == "mtia_ccp_events":
+            event["args"].setdefault("stream", event["tid"])
         if event.get("ph") == "X" and "stream" in event.get("args", {}):
             start, end = max(event["ts"], first), min(event["ts"] + event["dur"], last)
             event |= {"ts": start, "dur": end - start}

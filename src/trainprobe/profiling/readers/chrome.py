@@ -33,7 +33,7 @@ _LATEST = 2**62
 class Arguments(Struct, gc=False):
     correlation: Any = None
     connection_id: Any = None
-    sequence: Any = field(default=None, name="Sequence number")
+    sequence: Any = field(default=-1, name="Sequence number")
     shapes: Raw = field(default=_NOTHING, name="Input Dims")
     dtypes: Raw = field(default=_NOTHING, name="Input type")
     stack: Any = field(default=None, name="Call stack")

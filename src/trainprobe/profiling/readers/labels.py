@@ -17,7 +17,6 @@ _OWN_RANGES = {profile.MODULE: Kind.MODULE, profile.MARK: Kind.MARK, profile.SPA
 
 
 class Label(NamedTuple):
-    ph: str
     category: str
     name: str
     process: str
@@ -31,7 +30,7 @@ class Meaning(NamedTuple):
 
 def classify(label: Label) -> Meaning:
     category, name = label.category.lower(), label.name
-    if label.ph != "X":
+    if category == "cpu_instant_event":
         return Meaning(Kind.ALLOCATION if name == "[memory]" else Kind.IGNORED, name)
     if label.process == ASCEND_DEVICE:
         return ascend_task(name)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import array
 import contextlib
+import itertools
 import json
+from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,11 @@ from trainprobe.profiling.readers.labels import ASCEND_DEVICE, Label, classify
 from trainprobe.profiling.readers.sources import NotATrace
 
 _NO_ARGUMENTS = Arguments()
+_LABEL, _DURATION = attrgetter("cat", "name", "pid", "tid"), attrgetter("dur")
+_SHAPES, _INPUTS, _STACK = attrgetter("shapes"), attrgetter("shapes", "dtypes"), attrgetter("stack")
+_DESCRIPTION = attrgetter(
+    "task_type", "copied", "collective", "dtype", "data_type", "group", "group_size", "elements_in", "elements_out", "count"
+)  # fmt: skip
 _LONGEST = 1e12  # microseconds; some collectors write garbage for an event that never ended
 
 
@@ -30,6 +38,7 @@ class TraceReader:
         self._threads: Numbering[tuple[Any, Any]] = Numbering()
         self._processes: dict[Any, str] = {}
         self._inputs = Memo(lambda key: events.details[Detail(_listed(key[0]), _listed(key[1]))])
+        self._details = Memo(lambda key: events.details[_detail(*key)])
         self._sites = Memo(lambda stack: events.strings[_first_user_site(stack)])
         self._flow_numbers: Numbering[Any] = Numbering()
         self._flows = {"s": array.array("q"), "f": array.array("q")}  # number, thread, time; again and again
@@ -41,40 +50,52 @@ class TraceReader:
             trace, before = TraceFile(path), len(self._events)
             for entries in trace.entries():
                 self._add([entry for entry in entries if entry.ph == "X"])
-                self._add_others([entry for entry in entries if entry.ph != "X" and entry.cat != "ac2g"])
+                self._add_others([entry for entry in entries if entry.cat != "ac2g" and entry.ph != "X"])
             if len(self._events) == before and not (trace.is_whole and self._processes) and not self._begin:
                 reason = "holds no timed event" if trace.is_whole else "ends before its first timed event"
                 raise NotATrace(f"{path} {reason}; name a trace that torch.profiler or Ascend's profiler exported")
             self._describe(trace)
+        threads = [self._threads[pid, tid] for _, _, pid, tid in self._labels]
+        labels = self._events.column("name")[self._begin :]
+        self._events.column("track")[self._begin :] = np.array(threads, np.int32)[labels]
         self._follow_flows()
         self._resolve()
 
     def _add(self, entries: list[Entry], numbers: list[int] | None = None) -> None:
-        if not entries:
+        """Most of a reader's time is spent here, so the loops are left to C wherever they can be."""
+        if not (count := len(entries)):
             return
-        labels, threads, inputs, sites = self._labels, self._threads, self._inputs, self._sites
         arguments = [entry.args or _NO_ARGUMENTS for entry in entries]
-        details = [inputs[bytes(a.shapes), bytes(a.dtypes)] if a.shapes else 0 for a in arguments]
+        details, sites = np.zeros(count, np.int32), np.zeros(count, np.int32)
+        if shaped := list(itertools.compress(range(count), map(_SHAPES, arguments))):
+            inputs = b"\0".join(itertools.chain.from_iterable(map(_INPUTS, filter(_SHAPES, arguments)))).split(b"\0")
+            details[shaped] = _numbered(self._inputs, zip(inputs[::2], inputs[1::2], strict=True))
         for row in [row for row, a in enumerate(arguments) if a.copied or a.collective or a.count or a.task_type]:
-            details[row] = self._events.details[_detail(arguments[row])]
-        links = numbers or [
-            a.correlation or a.connection_id or (-1 if a.sequence is None else a.sequence) for a in arguments
-        ]
-        starts, durations = nanoseconds([entry.ts for entry in entries]), np.array([entry.dur for entry in entries])
+            details[row] = self._described(arguments[row])
+        if stacked := list(itertools.compress(range(count), map(_STACK, arguments))):
+            sites[stacked] = _numbered(self._sites, map(str, filter(None, map(_STACK, arguments))))
+        links = numbers or [a.correlation or a.connection_id or a.sequence for a in arguments]
+        starts, durations = nanoseconds([entry.ts for entry in entries]), np.fromiter(map(_DURATION, entries), float)
         is_timed = (starts >= 0) & (durations >= 0) & (durations < _LONGEST)
         self._events.extend(
-            len(entries),
+            count,
             kind=0,
-            name=[labels[entry.ph, entry.cat, entry.name, entry.pid] for entry in entries],
-            track=[threads[entry.pid, entry.tid] for entry in entries],
+            name=_numbered(self._labels, map(_LABEL, entries)),
+            track=0,
             start=starts,
             duration=np.rint(np.where(is_timed, durations, -1) * 1000),
             number=_whole_numbers(links),
             detail=details,
-            site=[sites[str(a.stack)] if a.stack else 0 for a in arguments],
+            site=sites,
             parent=-1,
             step=-1,
         )
+
+    def _described(self, arguments: Arguments) -> int:
+        try:
+            return self._details[_DESCRIPTION(arguments)]
+        except TypeError:  # a list where a number belongs
+            return 0
 
     def _add_others(self, entries: list[Entry]) -> None:
         instants = [entry for entry in entries if entry.ph in ("i", "I") and entry.cat == "cpu_instant_event"]
@@ -124,8 +145,7 @@ class TraceReader:
             events.column(column)[self._begin :] for column in ("kind", "name", "track", "site", "start", "detail")
         )
         meanings = [
-            classify(Label(ph, cat or "", text or "", self._processes.get(pid, "")))
-            for ph, cat, text, pid in self._labels
+            classify(Label(cat or "", text or "", self._processes.get(pid, ""))) for cat, text, pid, _ in self._labels
         ]
         kind[:] = np.array([meaning.kind for meaning in meanings], np.uint8)[name]
         own_site = np.array([events.strings[meaning.site] for meaning in meanings], np.int32)[name]
@@ -167,18 +187,19 @@ def _whole_numbers(values: list[Any]) -> Array:
         return np.array([_whole(value, -1) for value in values])
 
 
-def _detail(arguments: Arguments) -> Detail:
-    if arguments.task_type:
-        return Detail(core=str(arguments.task_type))
-    dtype = str(arguments.dtype or arguments.data_type or "")
-    elements = max(_whole(count, 0) for count in (arguments.elements_in, arguments.elements_out, arguments.count))
-    return Detail(
-        dtypes=dtype,
-        op=names.collective_type(str(arguments.collective or "")),
-        group=str(arguments.group or ""),
-        group_size=_whole(arguments.group_size, 0),
-        size=min(_whole(arguments.copied, 0) or elements * names.element_bytes(dtype), 2**50),
-    )
+def _numbered(numbers: dict[Any, int], keys: Iterable[Any]) -> Array:
+    return np.fromiter(map(numbers.__getitem__, keys), np.int32)
+
+
+def _detail(
+    task_type: Any, copied: Any, op: Any, dtype: Any, data_type: Any, group: Any, size: Any, *counts: Any
+) -> Detail:
+    if task_type:
+        return Detail(core=str(task_type))
+    dtype = str(dtype or data_type or "")
+    moved = _whole(copied, 0) or max(_whole(count, 0) for count in counts) * names.element_bytes(dtype)
+    op = names.collective_type(str(op or ""))
+    return Detail(dtypes=dtype, op=op, group=str(group or ""), group_size=_whole(size, 0), size=min(moved, 2**50))
 
 
 def _listed(raw: bytes) -> str:
