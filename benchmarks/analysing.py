@@ -71,7 +71,9 @@ def peer(scratch: pathlib.Path, *traces: str) -> None:
         for count in (1, 8):
             folder = write_ranks(scratch / f"{number}-{count}", text, count)
             name = f"{os.path.basename(trace or 'simulated')[:35]}, {count} × {len(text) / 1e6:.0f} MB"
-            side_by_side(name, ours(folder), [PEERS / "python", ROOT / "benchmarks/trace_peer.py", folder, "--all"])
+            command = [PEERS / "python", ROOT / "benchmarks/trace_peer.py", folder, "--idle"]
+            side_by_side(name, ours(folder), command)
+            side_by_side("  and the device time of each operator", ours(folder), [*command, "--operators"])
 
 
 def ascend(scratch: pathlib.Path, folder: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import gc
 import json
 from typing import Any
 
@@ -33,6 +34,14 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    gc.disable()  # millions of small objects, and no cycles among them
+    try:
+        return _run(arguments)
+    finally:
+        gc.enable()
+
+
+def _run(arguments: argparse.Namespace) -> int:
     from trainprobe.cli.analysis_screen import show_analysis
     from trainprobe.pools import cluster_pool, forking_pool
     from trainprobe.profiling.analysis import analyze_profile

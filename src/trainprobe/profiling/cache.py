@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import importlib
 import os
 import pathlib
 import time
@@ -73,10 +74,16 @@ def keep_summary(source: Source, steps: Spans | None, summary: Summary) -> None:
     _store(_path(source, ".summary", steps), lambda path: path.write_bytes(msgspec.msgpack.encode(summary)))
 
 
-def load_events(source: Source, *, keep: bool = True) -> Events:
+def import_readers() -> None:
+    """They are slow to import, and a query that the cache answers needs none of them."""
+    for name in ("trainprobe.profiling.readers.reading", "trainprobe.profiling.summarising", "pyarrow.parquet"):
+        importlib.import_module(name)
+
+
+def load_events(source: Source) -> Events:
     from trainprobe.profiling.readers.reading import read_source
 
-    path = _path(source, ".parquet") if keep else None
+    path = _path(source, ".parquet")
     if path is not None and os.path.exists(path):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, msgspec.MsgspecError):
             return _read_events(path)

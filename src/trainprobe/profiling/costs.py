@@ -26,7 +26,9 @@ class Costs:
         rows = events.rows(Kind.OPERATOR)
         work = timeline.chosen(timeline.work)
         work = work[(events.kind[work] != Kind.COLLECTIVE) & (events.unit[work] >= 0)]
-        rows = timeline.chosen(np.union1d(rows[events.unit[rows] == rows], events.unit[work]))
+        is_unit = np.zeros(len(events.kind), bool)
+        is_unit[rows[events.unit[rows] == rows]] = is_unit[events.unit[work]] = True
+        rows = timeline.chosen(np.flatnonzero(is_unit))
         self.rows = rows[np.argsort(events.start[rows], kind="stable")]
         self._index = np.full(len(events.kind), -1, np.int32)
         self._index[self.rows] = np.arange(len(self.rows))
@@ -35,8 +37,7 @@ class Costs:
         """On the device."""
         self.launches = self._summed(work, np.ones(len(work)))
         late = timeline.causes.get("launch", timeline.idle.where(slice(0)))  # type: ignore[arg-type]
-        is_unit = events.unit[timeline.work] >= 0
-        self.delay = self._summed(timeline.work[is_unit], late.within(*timeline.gaps_before(timeline.work))[is_unit])
+        self.delay = self._summed(timeline.work, late.within(*timeline.gaps_before(timeline.work)))
         """How long the device waited for the host to issue it, without the profiler's part."""
         self.work = self.time
         calls = timeline.chosen(events.rows(Kind.OPERATOR))

@@ -118,6 +118,8 @@ def read_job(location: str | os.PathLike[str], steps: Spans | None, pool: OpenPo
     job, sources = Job(os.fspath(location)), find_sources(location)
     unread = [source for source in sources if not cache.has_summary(source, steps)]
     is_large = sum(_unpacked_size(source) for source in unread) > _LARGE_BYTES
+    if unread:
+        cache.import_readers()  # once, and not in each forked process
     refusals, seen = [], set[int]()
     with pool(len(unread) if is_large else 1) as workers:
         for source, summary in zip(sources, workers.map(summarise_source, [(s, steps) for s in sources]), strict=True):

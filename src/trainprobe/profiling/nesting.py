@@ -9,7 +9,7 @@ from trainprobe.profiling.intervals import Array
 
 def enclosing(track: Array, start: Array, duration: Array) -> Array:
     """For each event, the latest one on its track that began no later and has not ended; or -1."""
-    order = np.lexsort((-duration, start, track)).astype(np.int32)
+    order = _in_order(track, start, duration)
     track, start = track[order], start[order]
     end = start + duration[order]
     around = np.arange(-1, len(order) - 1, dtype=np.int32)
@@ -25,6 +25,17 @@ def enclosing(track: Array, start: Array, duration: Array) -> Array:
     return result
 
 
+def _in_order(track: Array, start: Array, duration: Array) -> Array:
+    """By track and start, and the longer first. Traces are nearly sorted, and few events begin together."""
+    order = np.argsort(start, kind="stable").astype(np.int32)
+    order = order[np.argsort(track[order].astype(np.min_scalar_type(track.max(initial=0))), kind="stable")]
+    is_tie = np.diff(start[order]) == 0
+    tied = np.flatnonzero(np.append(is_tie, False) | np.append(False, is_tie)) if len(order) else order
+    rows = order[tied]
+    order[tied] = rows[np.lexsort((-duration[rows], start[rows], track[rows]))]
+    return order
+
+
 def nearest(parent: Array, rows: Array) -> Array:
     """For each event, itself or its closest ancestor among the rows; or -1."""
     if not len(rows):
@@ -32,7 +43,7 @@ def nearest(parent: Array, rows: Array) -> Array:
     found = np.append(parent, np.int32(-1))
     found[rows] = rows
     for _ in range(32):  # each round doubles the reach
-        further = found[found]
+        further = found.take(found)
         if np.array_equal(further, found):
             break
         found = further
@@ -58,7 +69,7 @@ def lookup(column: Array, rows: Array, otherwise: int) -> Array:
     """The column at each row, and `otherwise` for -1."""
     if not len(column):
         return np.full(len(rows), otherwise, column.dtype)
-    values = column[rows]
+    values = column.take(rows)
     values[rows < 0] = otherwise
     return np.asarray(values)
 

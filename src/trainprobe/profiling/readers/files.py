@@ -8,9 +8,10 @@ import json
 import os
 import shutil
 import tempfile
-import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
+
+from isal import isal_zlib as zlib  # twice as fast
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.store.folder import RemoteFolder, open_folder

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import collections
 import contextlib
 import itertools
 import json
@@ -49,8 +50,11 @@ class TraceReader:
         for path in paths:
             trace, before = TraceFile(path), len(self._events)
             for entries in trace.entries():
-                self._add([entry for entry in entries if entry.ph == "X"])
-                self._add_others([entry for entry in entries if entry.cat != "ac2g" and entry.ph != "X"])
+                by_phase = collections.defaultdict(list)
+                for entry in entries:
+                    by_phase[entry.ph].append(entry)
+                self._add(by_phase["X"])
+                self._add_others(by_phase)
             if len(self._events) == before and not (trace.is_whole and self._processes) and not self._begin:
                 reason = "holds no timed event" if trace.is_whole else "ends before its first timed event"
                 raise NotATrace(f"{path} {reason}; name a trace that torch.profiler or Ascend's profiler exported")
@@ -97,14 +101,14 @@ class TraceReader:
         except TypeError:  # a list where a number belongs
             return 0
 
-    def _add_others(self, entries: list[Entry]) -> None:
-        instants = [entry for entry in entries if entry.ph in ("i", "I") and entry.cat == "cpu_instant_event"]
+    def _add_others(self, by_phase: dict[str, list[Entry]]) -> None:
+        instants = [entry for entry in by_phase["i"] + by_phase["I"] if entry.cat == "cpu_instant_event"]
         self._add(instants, [(entry.args or _NO_ARGUMENTS).allocated or 0 for entry in instants])
-        for entry in entries:
-            if entry.ph == "M" and entry.name == "process_name" and entry.args is not None:
+        for entry in by_phase["M"]:
+            if entry.name == "process_name" and entry.args is not None:
                 self._processes[entry.pid] = str(entry.args.name)
         for side, flows in self._flows.items():
-            if ends := [entry for entry in entries if entry.cat == "async_npu" and entry.ph == side]:
+            if ends := [entry for entry in by_phase[side] if entry.cat == "async_npu"]:
                 for entry, moment in zip(ends, nanoseconds([entry.ts for entry in ends]).tolist(), strict=True):
                     flows.extend((self._flow_numbers[entry.id], self._threads[entry.pid, entry.tid], moment))
 

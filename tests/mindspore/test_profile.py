@@ -1,0 +1,55 @@
+import time
+
+import mindspore
+import numpy as np
+import pytest
+from mindspore import dataset, nn
+
+import trainprobe
+from tests.runs import ROOT, run_command
+
+WIDTH = 64
+
+
+class Net(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Dense(WIDTH, WIDTH, "ones", "zeros"), nn.Dense(WIDTH, 1, "ones", "zeros")
+
+    def construct(self, x):
+        return self.down(self.up(x).tanh())
+
+
+def batches(pause):
+    for step in range(5):
+        time.sleep(pause)
+        yield (np.full((32, WIDTH), step / 1000, np.float32),)
+
+
+def train(pause=0.0, is_compiled=False):
+    net = Net()
+    optimizer = nn.SGD(net.trainable_params(), 0.01)
+    gradient = mindspore.value_and_grad(lambda x: net(x).square().mean(), None, optimizer.parameters)
+    gradient = mindspore.jit(gradient) if is_compiled else gradient
+    losses = []
+    for (batch,) in dataset.GeneratorDataset(lambda: batches(pause), ["x"]).create_tuple_iterator(num_epochs=1):
+        loss, gradients = gradient(batch)
+        optimizer(gradients)
+        losses.append(float(loss))
+    return losses
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.acceptance)])
+def test_a_job_is_profiled_and_its_slow_dataset_found(tmp_path, is_compiled):
+    script = tmp_path / "train.py"
+    script.write_text(
+        f"from tests.mindspore.test_profile import train\nprint(train({0.3 + is_compiled}, {is_compiled}))\n"
+    )
+    done = run_command("profile", "-o", tmp_path / "run", "--steps", "3-4", script, PYTHONPATH=str(ROOT))
+    assert "profiled step 3-4 of rank 0" in done.stderr and str(train(0, is_compiled)) in done.stdout
+    analysis = trainprobe.analyze(tmp_path / "run")
+    assert analysis.findings[0].code == "starved-loader" and "num_parallel_workers" in analysis.findings[0].advice
+    assert "matmul" in [row["family"] for row in analysis.tables["families"]]
+    if not is_compiled:
+        assert {"forward", "backward", "optimizer"} <= {row["phase"] for row in analysis.tables["phases"]}
+        assert {"up", "down"} <= {row["module"] for row in analysis.tables["modules"]}
