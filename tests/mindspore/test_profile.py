@@ -21,7 +21,7 @@ class Net(nn.Cell):
 
 
 def batches(pause):
-    for step in range(5):
+    for step in range(12):
         time.sleep(pause)
         yield (np.full((32, WIDTH), step / 1000, np.float32),)
 
@@ -29,9 +29,14 @@ def batches(pause):
 def train(pause=0.0, is_compiled=False):
     net = Net()
     optimizer = nn.SGD(net.trainable_params(), 0.01)
-    gradient = mindspore.value_and_grad(lambda x: net(x).square().mean(), None, optimizer.parameters)
+
+    def loss_of(x):
+        return net(x).square().mean()
+
+    gradient = mindspore.value_and_grad(loss_of, None, optimizer.parameters)
     gradient = mindspore.jit(gradient) if is_compiled else gradient
     losses = []
+    dataset.config.set_prefetch_size(1)
     for (batch,) in dataset.GeneratorDataset(lambda: batches(pause), ["x"]).create_tuple_iterator(num_epochs=1):
         loss, gradients = gradient(batch)
         optimizer(gradients)
@@ -43,10 +48,11 @@ def train(pause=0.0, is_compiled=False):
 def test_a_job_is_profiled_and_its_slow_dataset_found(tmp_path, is_compiled):
     script = tmp_path / "train.py"
     script.write_text(
-        f"from tests.mindspore.test_profile import train\nprint(train({0.3 + is_compiled}, {is_compiled}))\n"
+        f"from tests.mindspore.test_profile import train\nprint(train(0.3, {is_compiled}))\n"
     )
-    done = run_command("profile", "-o", tmp_path / "run", "--steps", "3-4", script, PYTHONPATH=str(ROOT))
-    assert "profiled step 3-4 of rank 0" in done.stderr and str(train(0, is_compiled)) in done.stdout
+    done = run_command("profile", "-o", tmp_path / "run", "--steps", "3-10", script, PYTHONPATH=str(ROOT))
+    assert "profiled step 3-10 of rank 0" in done.stderr and str(train(0, is_compiled)) in done.stdout
+    assert "Invalid" not in done.stderr
     analysis = trainprobe.analyze(tmp_path / "run")
     assert analysis.findings[0].code == "starved-loader" and "num_parallel_workers" in analysis.findings[0].advice
     assert "matmul" in [row["family"] for row in analysis.tables["families"]]

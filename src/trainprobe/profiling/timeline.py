@@ -81,7 +81,6 @@ class Timeline:
 
     def _windows(self, steps: list[StepRange]) -> tuple[Array, Array]:
         """A step lasts until the device has finished it too, and the next one begins there."""
-        events = self.events
         starts, ends = np.array([step.start for step in steps]), np.array([step.end for step in steps])
         if self.is_on_host:
             return starts, ends

@@ -11,7 +11,7 @@ import mindspore
 from mindspore import nn
 from mindspore import profiler as vendor
 from mindspore.dataset.engine.iterators import Iterator
-from mindspore.profiler.schedule import ProfilerAction
+from mindspore.profiler.schedule import ProfilerAction, Schedule
 
 from trainprobe.collect.callsite import Site
 from trainprobe.collect.mindspore.configuration import SITES
@@ -20,6 +20,17 @@ from trainprobe.collect.mindspore.releases import api
 from trainprobe.collect.profile.profiler import BaseProfiler, End, within
 from trainprobe.collect.settings import ProfileOptions, Settings
 from trainprobe.store import profile
+
+
+class _Window(Schedule):
+    """MindSpore takes only its own class of schedule, and asks it about step 0 as the profiler starts."""
+
+    def __init__(self, action: Callable[[int], Any], began: int, first: int, last: int) -> None:
+        super().__init__(wait=0, warmup=1, active=last - first + 1, repeat=1, skip_first=began)
+        self.warmup, self._action = first - began, action
+
+    def __call__(self, step: int) -> Any:
+        return self._action(step)
 
 
 class Profiler(BaseProfiler):
@@ -54,7 +65,7 @@ class Profiler(BaseProfiler):
         return vendor.profile(
             activities=activities,
             start_profile=False,
-            schedule=schedule(ProfilerAction),
+            schedule=_Window(schedule(ProfilerAction), self._step, self._first, self._last),
             on_trace_ready=vendor.tensorboard_trace_handler(folder),
             experimental_config=vendor._ExperimentalConfig(**experimental),
             record_shapes=options.shapes and self._uses_ascend(),

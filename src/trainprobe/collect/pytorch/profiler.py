@@ -126,4 +126,4 @@ class Profiler(BaseProfiler):
 
     def module_called(self, module: Module, is_outermost: bool) -> End:
         path = self._names.path(module, search=is_outermost and has_weights(module))
-        return self.module_range(f"({type(module).__name__})" if path is None else path, _own_site(type(module)))
+        return self.module_range(f"({type(module).__name__})" if path is None else path, _own_site(module.__class__))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,6 +16,8 @@ from trainprobe.profiling.summary import Chance, Place
 from trainprobe.profiling.units import duration_text
 
 _MANY_OPERATORS = 50
+# Allocating, freeing and dispatching between two operators: nothing that a script could leave out.
+_FRAMEWORK_AT_WORK = r"torch\.(_tensor\.backward|nn\.modules\.|optim\.)|mindspore\.(?!dataset|train)"
 
 
 def _idle(costs: Costs, cause: str) -> Intervals | None:
@@ -113,6 +116,8 @@ def python_stall(costs: Costs) -> Iterator[Chance]:
         return
     place, callee, there = _place_during(costs, idle)
     waits = costs.timeline.per_step(there)
+    if re.match(_FRAMEWORK_AT_WORK, callee):
+        return
     advice = "Do that work less often, in another thread or process, or before training starts."
     if not place.site:
         advice += " `trainprobe profile` finds the line."

@@ -60,7 +60,8 @@ def _finding(job: Job, by_rank: dict[int, Chance], step_time: float) -> Finding 
     worst_step = max(savings, key=savings.__getitem__)
     is_once = len(savings) > 2 and savings[worst_step] > 0.8 * sum(savings.values())
     is_doubtful = (is_once and chance.code not in _OCCASIONAL_BY_NATURE) or not job.ranks[rank].is_whole
-    severity = max(earned or "info", chance.ceiling, "warning" if is_doubtful else "error", key=_ORDER.index)
+    limits: list[Severity] = [earned or "info", chance.ceiling, "warning" if is_doubtful else "error"]
+    severity = max(limits, key=_ORDER.index)
     message = chance.message + (f" (almost all in step {worst_step})" if is_once else "")
     if saving:
         message += f"; about {duration_text(saving)} a step to save ({share:.0%})"

@@ -35,7 +35,7 @@ def read_collectives(facts: Facts, file: File) -> None:
     add_transits(facts, rows)
 
 
-def add_transits(facts: Facts, rows: Iterable[tuple[str, str, str, float, float, float]]) -> None:
+def add_transits(facts: Facts, rows: Iterable[tuple[Any, ...]]) -> None:
     totals: dict[tuple[int | None, str, str], Transit] = {}
     for step, name, group, elapsed, transit, size in rows:
         if not name.lower().startswith("total"):

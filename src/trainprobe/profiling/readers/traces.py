@@ -24,7 +24,8 @@ _NO_ARGUMENTS = Arguments()
 _LABEL, _DURATION = attrgetter("cat", "name", "pid", "tid"), attrgetter("dur")
 _SHAPES, _INPUTS, _STACK = attrgetter("shapes"), attrgetter("shapes", "dtypes"), attrgetter("stack")
 _DESCRIPTION = attrgetter(
-    "task_type", "copied", "collective", "dtype", "data_type", "group", "group_size", "elements_in", "elements_out", "count"
+    "task_type", "copied", "collective", "dtype", "data_type", "group", "group_size",
+    "elements_in", "elements_out", "count",
 )  # fmt: skip
 _LONGEST = 1e12  # microseconds; some collectors write garbage for an event that never ended
 
