@@ -47,9 +47,7 @@ def train(pause=0.0, is_compiled=False):
 @pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.acceptance)])
 def test_a_job_is_profiled_and_its_slow_dataset_found(tmp_path, is_compiled):
     script = tmp_path / "train.py"
-    script.write_text(
-        f"from tests.mindspore.test_profile import train\nprint(train(0.3, {is_compiled}))\n"
-    )
+    script.write_text(f"from tests.mindspore.test_profile import train\nprint(train(0.3, {is_compiled}))\n")
     done = run_command("profile", "-o", tmp_path / "run", "--steps", "3-10", script, PYTHONPATH=str(ROOT))
     assert "profiled step 3-10 of rank 0" in done.stderr and str(train(0, is_compiled)) in done.stdout
     assert "Invalid" not in done.stderr

@@ -1,6 +1,8 @@
+import contextlib
 import csv
 import io
 import json
+import sqlite3
 
 import pytest
 
@@ -29,6 +31,15 @@ def test_every_form_of_a_profile_gives_the_same_answers(tmp_path):
         assert analysis.tables["cores"][0] == use
     for path in (job.write_ascend(tmp_path / "csv", timeline=False), text / "kernel_details.csv"):
         assert parts(trainprobe.analyze(path)) == parts(gpu)
+
+
+def test_a_database_of_an_older_release(tmp_path):
+    (path,) = healthy(0, 2).write_ascend_database(tmp_path).glob("*.db")
+    before = parts(trainprobe.analyze(path))
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as database:
+        database.execute("ALTER TABLE COMMUNICATION_OP DROP COLUMN dataType")
+        database.execute("DROP TABLE TASK_PMU_INFO")
+    assert parts(trainprobe.analyze(path)) == before
 
 
 def test_msprofs_own_export(tmp_path):

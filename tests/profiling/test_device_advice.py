@@ -55,6 +55,11 @@ def starved_loader(job, fixed):
     job.layers()
 
 
+def slow_host_call(job, fixed):
+    job.op("aten::unique", 50, host=10 if fixed else 6000)
+    job.layers()
+
+
 def play(body, fixed):
     job = Rank()
     for _ in job.steps():
@@ -65,7 +70,16 @@ def play(body, fixed):
 
 @pytest.mark.parametrize(
     "body",
-    [synchronization, host_bound, unfused_optimizer, poor_overlap, small_collectives, pageable_copy, starved_loader],
+    [
+        synchronization,
+        host_bound,
+        unfused_optimizer,
+        poor_overlap,
+        small_collectives,
+        pageable_copy,
+        starved_loader,
+        slow_host_call,
+    ],
 )
 def test_a_slowdown_comes_first_with_its_true_saving_and_its_fix_is_silent(tmp_path, body):
     slow, fast = play(body, False), play(body, True)

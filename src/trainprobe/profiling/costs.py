@@ -12,7 +12,7 @@ from trainprobe.profiling.events import PHASES, Kind
 from trainprobe.profiling.intervals import Array, Intervals
 from trainprobe.profiling.nesting import lookup
 from trainprobe.profiling.summary import Place
-from trainprobe.profiling.timeline import Timeline
+from trainprobe.profiling.timeline import STALL, Timeline
 
 _DISPATCH = 2_000  # what an operator on the CPU takes with nothing to compute
 
@@ -37,6 +37,10 @@ class Costs:
         """On the device."""
         self.launches = self._summed(work, np.ones(len(work)))
         late = timeline.causes.get("launch", timeline.idle.where(slice(0)))  # type: ignore[arg-type]
+        held = late.within(events.start[self.rows], events.end(self.rows)) * (not timeline.is_on_host)
+        self.blocking = held * (held > STALL * self.launches.clip(min=1))
+        """How long the device waited while this one call kept the host."""
+        late -= events.during(self.rows[self.blocking > 0])
         self.delay = self._summed(timeline.work, late.within(*timeline.gaps_before(timeline.work)))
         """How long the device waited for the host to issue it, without the profiler's part."""
         self.work = self.time

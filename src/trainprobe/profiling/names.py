@@ -27,7 +27,7 @@ _FAMILIES = {
     "normalization": "norm|bn_|bntraining",
     "softmax": "softmax|cross_?entropy|nll",
     "indexing": "embedding|index|gather|scatter|sort|topk",
-    "layout": "trans(data|pose)|copy|cast|cat(?!t)|slice|permute|contiguous|clone|pad|nchw|nhwc",
+    "layout": "trans(data|pose)|copy|(?<![a-z])(cast|cat|pad)|concat|slice|permute|contiguous|clone|nchw|nhwc",
     "reduction": "reduce|sum|mean|pool",
 }
 _ELEMENT_BYTES = {

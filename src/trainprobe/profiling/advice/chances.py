@@ -17,6 +17,7 @@ def find_chances(costs: Costs) -> list[Chance]:
         *host.pageable_copies(costs),
         *fusion.unfused_optimizer(costs),
         *fusion.unfused_sequences(costs),
+        *host.slow_host_calls(costs),
         *host.late_launches(costs),
         *communication.waits(costs),
     ]

@@ -156,6 +156,21 @@ def pageable_copies(costs: Costs) -> Iterator[Chance]:
     )
 
 
+def slow_host_calls(costs: Costs) -> Iterator[Chance]:
+    if costs.blocking.any():
+        place = costs.place_of(costs.rows, costs.blocking)
+        yield chance(
+            costs,
+            "slow-host-call",
+            f"the device waits while {place.op[:80]} runs on the host",
+            "Its tensors may be on the CPU, or it may have no kernel for this device and fall back. "
+            "In a job's first steps, it is the libraries that start: profile later ones.",
+            costs.per_step(costs.blocking),
+            place,
+            usual_share=0.03,
+        )
+
+
 def late_launches(costs: Costs) -> Iterator[Chance]:
     """The optimizer's part is its own advice."""
     timeline = costs.timeline

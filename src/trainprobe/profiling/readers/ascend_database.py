@@ -20,6 +20,7 @@ from trainprobe.profiling.readers.files import on_local_disk
 from trainprobe.store import profile
 
 _OPERATOR, _PYTHON = 50001, 50003  # of ENUM_API_TYPE
+_COLUMNS = "PRAGMA table_info(%s)"
 
 
 class _Database:
@@ -30,6 +31,9 @@ class _Database:
 
     def select(self, columns: str, table: str, joined: str = "", rest: str = "") -> Iterator[Any]:
         if table in self.tables and (not joined or joined in self.tables):
+            known = {row[1] for name in (table, joined or table) for row in self._connection.execute(_COLUMNS % name)}
+            if "JOIN" not in rest:  # older releases lack some columns
+                columns = ", ".join("NULL" if c.isidentifier() and c not in known else c for c in columns.split(", "))
             yield from self._connection.execute(f"SELECT {columns} FROM {table} {joined and 'JOIN'} {joined} {rest}")
 
 
