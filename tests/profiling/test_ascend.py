@@ -87,10 +87,12 @@ def test_start_times_that_a_spreadsheet_rounded(tmp_path):
 
 
 def test_a_rank_with_only_the_profilers_totals(tmp_path):
-    (tmp_path / "step_trace_time.csv").write_text(STEP_TIMES + "13,9000,2000,500,2500,1000,11500,500\n")
+    rows = '13,"9 000,0",2000,500,2500,1000,11500,500\n14,#VALUE!,1,1,1,1,1,1\n'
+    (tmp_path / "step_trace_time.csv").write_text(f"My notes\n{STEP_TIMES}{rows}")
     (tmp_path / "op_statistic.csv").write_text("OP Type,Core Type,Count,Total Time(us)\nMatMul,AI_CORE,3,9000\n")
     analysis = trainprobe.analyze(tmp_path)
     assert parts(analysis) == [[9, 2, 0.5, 12]] and analysis.step["bubble_ms"] == 0.5
+    assert codes(analysis) == ["unreadable-events"]
     assert analysis.tables["kernels"] == [{"kernel": "MatMul", "calls": 3, "time_ms": 9, "mean_us": 3000}]
 
 

@@ -152,7 +152,7 @@ def _why_empty(job: Job, refusals: list[tuple[Source, str]], seen: set[int], cou
         return f"{job.path} holds none of the chosen steps; it has step {format_spans(seen)}"
     if len(refusals) == count:
         return next((reason for source, reason in refusals if source.is_certain), refusals[0][1])
-    cut = next((f" ({notice.message})" for notice in job.notices if notice.code == "trace-cut-off"), "")
+    cut = next((f" ({notice.message})" for notice in job.notices if notice.code != "several-devices"), "")
     return f"{job.path} holds no finished step with an operator or a kernel{cut}; profile some training steps"
 
 

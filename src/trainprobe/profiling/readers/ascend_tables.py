@@ -44,8 +44,8 @@ def _kernel_rows(path: str, facts: Facts) -> Iterator[KernelRow]:
         ("inputformats",), ("type", "optype"), ("acceleratorcore", "tasktype"),
     )  # fmt: skip
     optional = [table.column(*choices) for choices in spellings]
-    metrics = [(column, title.lower()) for column, title in enumerate(table.titles) if METRIC.match(title)]
-    unreadable = 0
+    titles = [title.lower().replace(" ", "_") for title in table.titles]
+    metrics = [(column, title) for column, title in enumerate(titles) if METRIC.match(title)]
     for row in table.rows(max(name, duration, start)):
         step, stream, wait, *described = (
             "" if column is None or row[column] == "N/A" else row[column].strip('"') for column in optional
@@ -53,20 +53,24 @@ def _kernel_rows(path: str, facts: Facts) -> Iterator[KernelRow]:
         is_rounded = _ROUNDED.match(row[start]) is not None
         began, took = table.time(row[start]), table.time(row[duration])
         if min(began, took) < 0:
-            unreadable += 1
+            table.is_whole = False
             continue
         detail = Detail(*described)  # type: ignore[arg-type]
         values = {title: value for column, title in metrics if (value := table.number(row[column])) is not None}
         if values:
             facts.cores.setdefault(detail.op or row[name], CoreUse()).add(took, values)
-        number = _step_number(table, step)
+        number = _count(table, step)
         yield KernelRow(row[name], number, stream, -1 if is_rounded else began, took, max(table.time(wait), 0), detail)
-    if unreadable or not table.is_whole:
-        message = f"{path} has rows that are cut off or hold no times; the others are read"
+    _note_bad_rows(table, facts)
+
+
+def _note_bad_rows(table: Table, facts: Facts) -> None:
+    if not table.is_whole:
+        message = f"{table.path} has rows that are cut off or hold no times; the others are read"
         facts.note("unreadable-events", message, "Copy or export the file again if they matter.")
 
 
-def _step_number(table: Table, cell: str) -> int:
+def _count(table: Table, cell: str) -> int:
     number = table.number(cell)
     return int(number) if number is not None and 0 <= number < 2**31 else -1
 
@@ -109,8 +113,12 @@ def read_statistics(facts: Facts, path: str) -> None:
     op, calls = table.required("OP Type", "optype"), table.required("Count", "count")
     time = table.required("Total Time(us)", "totaltime(us)")
     for row in table.rows(max(op, calls, time)):
-        total = Total(max(_step_number(table, row[calls]), 0), max(table.time(row[time]), 0))
-        facts.reported_kernels.setdefault(row[op], Total()).add(total)
+        total = Total(_count(table, row[calls]), table.time(row[time]))
+        if min(total.calls, total.time) < 0:
+            table.is_whole = False
+        else:
+            facts.reported_kernels.setdefault(row[op], Total()).add(total)
+    _note_bad_rows(table, facts)
 
 
 def read_step_times(facts: Facts, path: str) -> None:
@@ -119,5 +127,10 @@ def read_step_times(facts: Facts, path: str) -> None:
     step = table.required("Step", "step")
     columns = [table.required(title, title.lower().replace(" ", "")) for title in titles]
     for row in table.rows(max(step, *columns)):
-        times = (max(table.time(row[column]), 0) for column in columns)
-        facts.reported_steps.append(ReportedStep(max(_step_number(table, row[step]), 0), *times))
+        times = [table.time(row[column]) for column in columns]
+        if min(times[:3]) < 0 or any(table.number(row[column]) is None for column in columns):
+            table.is_whole = False
+        else:  # its rounding can leave the free time just below zero
+            number = max(_count(table, row[step]), 0)
+            facts.reported_steps.append(ReportedStep(number, *(max(time, 0) for time in times)))
+    _note_bad_rows(table, facts)

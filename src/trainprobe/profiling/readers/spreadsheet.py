@@ -6,6 +6,7 @@ import csv
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 
 from trainprobe.errors import TrainprobeError
@@ -13,6 +14,13 @@ from trainprobe.profiling.readers.chrome import exact_nanoseconds
 from trainprobe.profiling.readers.files import text_blocks
 
 _LONGEST_LINE = 16 << 20
+_TITLE_ROWS = 20  # that people may have put above the header
+_HEADER = re.compile(r"(?i)(?=.*[,;\t|]).*(duration|overlapped|total[\s_]*time)", re.DOTALL)
+
+
+def _text(line: bytes) -> str:
+    """With full-width digits and brackets, and spaces that do not break, as plain ones."""
+    return unicodedata.normalize("NFKC", line.decode(errors="replace"))
 
 
 class Table:
@@ -22,9 +30,7 @@ class Table:
         self.path = path
         self.is_whole = True
         lines = (line for line in self._lines() if line.strip(',;\t\r\n "'))
-        first = next(lines, "")
-        if first.strip('"').lower().startswith("sep="):
-            first = next(lines, "")
+        first = next(filter(_HEADER.match, itertools.islice(lines, _TITLE_ROWS)), "")
         self._separator = max(",;\t|", key=first.count)
         self._rows = self._parse(itertools.chain([first], lines))
         self.titles = [title.strip() for title in next(self._rows, [])]
@@ -38,8 +44,8 @@ class Table:
             *lines, rest = (rest + block).splitlines(keepends=True) or [b""]
             if len(rest) > _LONGEST_LINE:
                 raise TrainprobeError(f"{self.path} has a line of more than 16 MB; export it again")
-            yield from (line.decode(errors="replace") for line in lines)
-        yield rest.decode(errors="replace")
+            yield from map(_text, lines)
+        yield _text(rest)
 
     def _parse(self, lines: Iterator[str]) -> Iterator[list[str]]:
         try:
@@ -65,6 +71,7 @@ class Table:
 
     def plain(self, cell: str) -> str:
         """A number without the separators of its locale."""
+        cell = cell.replace(" ", "")
         if "," not in cell and cell.count(".") < 2:
             return cell.lstrip("'")
         has_decimal_comma = cell.rfind(",") > cell.rfind(".") and cell.count(",") == 1

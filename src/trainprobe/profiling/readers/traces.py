@@ -44,7 +44,7 @@ class TraceReader:
         self._sites = Memo(lambda stack: events.strings[_first_user_site(stack)])
         self._flow_numbers: Numbering[Any] = Numbering()
         self._flows = {"s": array.array("q"), "f": array.array("q")}  # number, thread, time; again and again
-        self._base_time = 0
+        self._base_time = self._untimed = 0
 
     def read(self, paths: list[str]) -> None:
         """Several files are slices of one trace."""
@@ -82,6 +82,7 @@ class TraceReader:
         links = numbers or [a.correlation or a.connection_id or a.sequence for a in arguments]
         starts, durations = nanoseconds([entry.ts for entry in entries]), np.fromiter(map(_DURATION, entries), float)
         is_timed = (starts >= 0) & (durations >= 0) & (durations < _LONGEST)
+        self._untimed += int((starts < 0).sum())
         self._events.extend(
             count,
             kind=0,
@@ -120,13 +121,14 @@ class TraceReader:
             facts.rank = rank if (rank := _whole(job.get("rank"), -1)) >= 0 else facts.rank
             facts.world_size = _whole(job.get("world_size"), 0) or facts.world_size
         with contextlib.suppress(LookupError, TypeError):
-            facts.device_name = str(trace.property("deviceProperties")[0]["name"])
+            facts.device_name = str(trace.property("deviceProperties")[0]["name"] or "")
         if not trace.is_whole:
             facts.is_whole = False
             message = f"{trace.path} is cut off; it is read as far as it goes ({len(self._events):,} events)"
             facts.note("trace-cut-off", message, "Work that is missing looks like idle time. Copy or export it again.")
-        if trace.skipped:
-            message = f"{trace.skipped} event(s) of {trace.path} cannot be read and are left out"
+        skipped, self._untimed = trace.skipped + self._untimed, 0
+        if skipped:
+            message = f"{skipped} event(s) of {trace.path} cannot be read and are left out"
             facts.note("unreadable-events", message, "Copy or export the trace again if they matter.")
 
     def _follow_flows(self) -> None:
