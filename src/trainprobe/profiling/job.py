@@ -84,7 +84,7 @@ class Job:
         self._add_totals(summary)
 
     def _add_totals(self, summary: Summary) -> None:
-        self.detailed_steps += len(summary.steps) if summary.kernels else 0
+        self.detailed_steps += len(summary.steps) if summary.kernels or summary.work else 0
         for work in summary.work:
             if (total := self.work.setdefault((work.module, work.phase, work.op), work)) is not work:
                 total.calls += work.calls
