@@ -34,7 +34,7 @@ lint: .venv/.dev
 acceptance: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/s3/bin/weed
 	$(BIN)/pytest -m "acceptance or not acceptance"
 
-benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready
+benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/trace-peers/.ready
 	$(BIN)/python -m benchmarks.recording
 	$(BIN)/python -m benchmarks.recording_mindspore
 	$(BIN)/python -m benchmarks.scaling
@@ -50,6 +50,10 @@ benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready
 	$(BIN)/python -m benchmarks.diagnosing
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.training_memory
+	$(BIN)/python -m benchmarks.slowdowns
+	$(BIN)/python -m benchmarks.analysing peer
+	$(BIN)/python -m benchmarks.analysing large
+	$(BIN)/python -m benchmarks.analysing ranks
 
 build/trace-peers/.ready:
 	$(PYTHON) -m venv build/trace-peers
