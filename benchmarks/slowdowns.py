@@ -25,7 +25,7 @@ def measure(case: str, folder: str) -> str:
             continue
         firsts.append(findings[0].code == CODES[case])
         estimates += [finding.evidence["saving_ms"] for finding in findings if finding.code == CODES[case]]
-        savings.append(run(case, "--steps", "20")[1] - run(case, "--fixed", "--steps", "20")[1])
+        savings.append(run(case, "--steps", "15")[1] - run(case, "--fixed", "--steps", "15")[1])
     if case in TUNED:
         return f"findings in {ROUNDS} profiles: {', '.join(firsts) or 'none'}"
     estimate, saving = statistics.median(estimates), statistics.median(savings)

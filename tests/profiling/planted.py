@@ -21,6 +21,8 @@ CODES = {
     "logging": "python-stall",
     "pipeline": "pipeline-bubble",
 }
+# Left alone, malloc gives large blocks back in some runs and not in others, which changes a step's time twofold.
+STEADY = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 TUNED = ("tuned", "tuned_ddp")
 
 
@@ -32,7 +34,7 @@ def run(case, *words, profile=None):
         command[1:1] = launcher.split()
     if profile is not None:
         command = [sys.executable, "-m", "trainprobe", "profile", "-o", profile, "--overwrite", "--", *command]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | STEADY)
     assert done.returncode == 0 and "stopped at" not in done.stderr, done.stderr
     loss, time = done.stdout.split()[-2:]
     return loss, float(time)

@@ -30,6 +30,7 @@ class Rank:
     links: list[Link] = dataclasses.field(default_factory=list)
     launches: list[Launches] = dataclasses.field(default_factory=list)
     heaviest: list[Work] = dataclasses.field(default_factory=list)  # only these, so that memory stays small
+    calls: int = 0  # of all operators
     is_whole: bool = True
 
 
@@ -75,6 +76,7 @@ class Job:
         self.sources.append((number, source))
         rank.steps |= {step.step: step for step in summary.steps}
         rank.is_whole &= facts.is_whole
+        rank.calls += sum(work.calls for work in summary.work)
         rank.chances += summary.chances
         rank.traffic += summary.traffic
         rank.transits += facts.transits

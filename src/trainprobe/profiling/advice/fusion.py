@@ -42,6 +42,7 @@ class _Sequence(NamedTuple):
     saved: float = 0.6  # of the rest
 
 
+_SPARED = 1 / 3  # of the work that is kept: it no longer writes and reads the scores
 _SDPA = "Use torch.nn.functional.scaled_dot_product_attention (in transformers, attn_implementation='sdpa')."
 _ATTENTION = {"cpu": _SDPA, "gpu": _SDPA, "npu": "Use torch_npu.npu_fusion_attention, or scaled_dot_product_attention."}
 _SEQUENCES = (
@@ -77,8 +78,11 @@ def unfused_sequences(costs: Costs) -> Iterator[Chance]:
         is_fused = np.zeros(len(costs.rows), bool)
         for first, end in spans:
             is_fused[indexes[first] : indexes[end - 1] + 1] = True
-        is_fused[indexes[np.isin(letters, [*kept.encode()])]] = False
-        savings = costs.with_backward(is_fused & is_forward) * (costs.work + costs.delay) * saved
+        is_fused &= is_forward
+        is_kept = np.zeros(len(costs.rows), bool)
+        is_kept[indexes[np.isin(letters, [*kept.encode()])]] = True
+        shares = costs.with_backward(is_fused & ~is_kept) * saved + costs.with_backward(is_fused & is_kept) * _SPARED
+        savings = shares * (costs.work + costs.delay)
         count = max(each_step(costs, len(spans)), 1)
         message = f"{what} is computed by separate operators, {count} time(s) a step"
         place = costs.place_of(costs.rows, savings)

@@ -94,7 +94,9 @@ def recompilation(costs: Costs) -> Iterator[Chance]:
     steps, row, example = _changing_shapes(costs)
     shapes = f"{steps} of {len(timeline.numbers)} steps bring new input shapes, as {example}" if steps else ""
     if (idle := _idle(costs, "compile")) is not None:
-        waits = timeline.per_step(idle)
+        traced = costs.events.rows(Kind.OPERATOR, Kind.RANGE)
+        traced = traced[idle.holding(costs.events.start[traced]) >= 0]
+        waits = (timeline.per_step(idle) - timeline.sum_per_step(traced) * timeline.event_cost).clip(min=0)
         advice = "TORCH_LOGS=recompiles names the guard that failed. Pass changing numbers as tensors."
         if len(costs.events.named(".*opCompile", costs.events.rows(Kind.RUNTIME))):
             advice = "Use the compiled operators: torch.npu.set_compile_mode(jit_compile=False)."

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import math
 import statistics
 
+from trainprobe.findings import Severity
 from trainprobe.profiling import names
 from trainprobe.profiling.job import Job, Rank
 from trainprobe.profiling.summary import IDLE_CAUSES, Chance, Place, Step
@@ -79,6 +81,7 @@ def _find_straggler(job: Job, chances: Chances) -> None:
     excess = {part: _mean(worst, part) - _mean(usual, part) for part in ("compute", "copies", *IDLE_CAUSES)}
     cause = max(excess, key=excess.__getitem__)
     code = _CODES.get(cause, "")
+    ceiling: Severity = "error"
     if (own := chances.get(code, {}).get(worst.number)) is not None:
         why, advice, place = own.message, own.advice, own.place
         # The slow ranks' part is told once, here.
@@ -92,6 +95,8 @@ def _find_straggler(job: Job, chances: Chances) -> None:
         if advice == _BALANCE:  # the others then take over what it sheds
             kept = len(others) / len(job.ranks)
             slow = {rank: {step: round(late * kept) for step, late in steps.items()} for rank, steps in slow.items()}
+        elif worst.facts.device == "cpu":  # a core's speed changes with whatever else its machine does
+            ceiling = "warning"
     else:
         why = f"its device is idle for {duration_text(excess[cause])} more"
         advice, place = "Check that host's load, its CPU affinity and its disks.", Place()
@@ -99,25 +104,25 @@ def _find_straggler(job: Job, chances: Chances) -> None:
     message = f"rank {format_spans(slow)[:100]} is slow and rank {waiting} waits for it: {why}"
     evidence = {"cause": cause, "waiting": waiting}
     chances["straggler"] = {
-        rank: Chance("straggler", message, advice, lateness, place, evidence) for rank, lateness in slow.items()
+        rank: Chance("straggler", message, advice, lateness, place, evidence, ceiling)
+        for rank, lateness in slow.items()
     }
 
 
 def _extra_compute(slow: Rank, usual: Rank, excess: float) -> tuple[str, str, Place]:
     extra: collections.Counter[tuple[str, str]] = collections.Counter()
-    sites, calls = {}, []
+    sites = {}
     for rank, sign in ((usual, -1), (slow, 1)):
         for work in rank.heaviest:
             key = (names.in_any_layer(work.module), work.op)
             extra[key] += sign * work.time // len(rank.steps)
             sites[key] = work.site
-        calls.append(sum(work.calls for work in rank.heaviest) / len(rank.steps))
     why = f"it computes for {duration_text(excess)} more"
     advice = _BALANCE
     if not (slow.heaviest and usual.heaviest):
         return why, advice, Place()
     key = max(extra, key=extra.__getitem__)
-    if abs(calls[0] - calls[1]) <= 0.01 * calls[0]:
+    if math.isclose(slow.calls / len(slow.steps), usual.calls / len(usual.steps), rel_tol=0.01):
         why += " in the same operators"
         advice = "If its inputs are no larger, check that device's clock, temperature and other processes."
     return f"{why}, most in {key[1][:80]}", advice, Place(*key, sites[key])
