@@ -12,7 +12,7 @@ import tempfile
 import trainprobe
 from tests.profiling.planted import CODES, TUNED, run
 
-ROUNDS = 3
+ROUNDS = 5
 
 
 def measure(case: str, folder: str) -> str:

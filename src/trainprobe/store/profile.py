@@ -1,4 +1,4 @@
-"""What `trainprobe profile` adds to the vendor's trace. docs/profile-format.md describes it."""
+"""What `trainprobe profile` adds to the vendor's trace. docs/profile.md describes it."""
 
 from __future__ import annotations
 

@@ -125,7 +125,7 @@ def _plain(block: bytes, file: BinaryIO) -> Iterator[bytes]:
 
 def _unpacked(packed: bytes, file: BinaryIO) -> Iterator[bytes]:
     unpacker = zlib.decompressobj(31)
-    with contextlib.suppress(zlib.IsalError):
+    with contextlib.suppress(zlib.IsalError):  # type: ignore[arg-type]  # its stub calls it an instance
         while block := unpacker.decompress(packed, _BLOCK_BYTES) or packed:
             if block is not packed:
                 yield block
