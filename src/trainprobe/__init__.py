@@ -16,8 +16,10 @@ __all__ = [
     "__version__",
     "analyze",
     "compare",
+    "explain_memory",
     "load_batch",
     "mark",
+    "memory",
     "monitor",
     "overflow",
     "precheck",
@@ -33,6 +35,7 @@ __all__ = [
 if TYPE_CHECKING:
     from trainprobe.api.analyze import analyze
     from trainprobe.api.compare import compare
+    from trainprobe.api.memory import explain_memory, memory
     from trainprobe.api.monitor import load_batch, monitor
     from trainprobe.api.overflow import overflow
     from trainprobe.api.precheck import precheck, reference
@@ -53,8 +56,10 @@ _HOMES = {
     "TrainprobeError": "errors",
     "analyze": "api.analyze",
     "compare": "api.compare",
+    "explain_memory": "api.memory",
     "load_batch": "api.monitor",
     "mark": "api.profile",
+    "memory": "api.memory",
     "monitor": "api.monitor",
     "overflow": "api.overflow",
     "precheck": "api.precheck",

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import trainprobe
 from tests.profiling.simulated import EPOCH, Rank, codes, healthy
 from tests.runs import cli
-from trainprobe.profiling.readers import files, reading
+from trainprobe.profiling.readers import reading
+from trainprobe.store.foreign import files
 
 with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 

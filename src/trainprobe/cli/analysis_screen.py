@@ -7,9 +7,9 @@ from collections.abc import Callable
 from trainprobe.profiling.analysis import Analysis
 from trainprobe.profiling.summary import IDLE_CAUSES
 from trainprobe.profiling.tables import Row
-from trainprobe.profiling.units import duration_text, size_text
 from trainprobe.report.terminal import Screen
 from trainprobe.spans import format_spans
+from trainprobe.units import duration_text, size_text
 
 _FINDINGS = 10
 _NAME_WIDTH = 90

@@ -49,17 +49,9 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    words = wrapping.command_words(arguments)
     if arguments.output is not None:
-        return _collect(words, arguments)
-    if not words or words[0].endswith(".py") or words != arguments.command or (words[1:] and words[1][0] != "-"):
-        raise TrainprobeError("name a RUN to report on, or give -o RUN and a command to monitor")
-    arguments.parser.parse_args(words[1:], arguments)  # the options that follow RUN
-    given = [name for name in ("output", *_COLLECTING) if getattr(arguments, name) is not None]
-    if given or arguments.command:
-        word = f"--{given[0].replace('_', '-')}" if given else arguments.command[0]
-        raise TrainprobeError(f"{word} is for monitoring a job; put -o RUN and the options before its command")
-    return _report(words[0], arguments)
+        return _collect(wrapping.command_words(arguments), arguments)
+    return _report(wrapping.run_to_report_on(arguments, _COLLECTING, "monitor"), arguments)
 
 
 def _check_exports(arguments: argparse.Namespace) -> None:

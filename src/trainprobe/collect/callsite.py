@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import os
 import sys
+import sysconfig
 
 Site = tuple[str, int]
 NOWHERE: Site = ("", 0)
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+
+
+def is_standard(filename: str) -> bool:
+    return filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
 
 
 class CallSites:
     """Finds the innermost frame that is neither the framework's nor trainprobe's. The trainer counts as a job."""
 
-    def __init__(self, *framework_folders: str) -> None:
+    def __init__(self, *framework_folders: str, hides_standard_library: bool = False) -> None:
+        self._hides_standard_library = hides_standard_library
         own_folder = os.path.dirname(os.path.dirname(__file__))
         self._hidden = tuple(folder + os.sep for folder in (own_folder, *framework_folders))
         self._trainer = os.path.join(own_folder, "train", "")
@@ -23,6 +30,7 @@ class CallSites:
         name = self._shown.get(filename)
         if name is None:
             hidden = filename.startswith(self._hidden) or filename.endswith(os.sep + "contextlib.py")
+            hidden |= self._hides_standard_library and is_standard(filename)
             hidden = hidden and not filename.startswith(self._trainer)
             name = "" if hidden else filename if filename.startswith("<") else os.path.abspath(filename)
             self._shown[filename] = name

@@ -20,6 +20,7 @@ from trainprobe.store.folder import Folder, open_folder
 from trainprobe.store.writer import claim_rank
 
 if TYPE_CHECKING:
+    from trainprobe.collect.memory.tracker import BaseTracker
     from trainprobe.collect.monitor.monitor import BaseMonitor
     from trainprobe.collect.profile.profiler import BaseProfiler
 
@@ -45,6 +46,7 @@ class BaseSession(abc.ABC, Generic[R]):
     configuration: RunConfiguration
     monitor: BaseMonitor | None = None
     profiler: BaseProfiler | None = None
+    tracker: BaseTracker | None = None
 
     def __init__(self, settings: Settings, parameters_of: Callable[[Any], set[int]]) -> None:
         self.recorder: R | None = None
@@ -110,7 +112,7 @@ class BaseSession(abc.ABC, Generic[R]):
             return
         self._level = self._settings.level_for(world_size)
         is_shrunk = world_size > LARGE_JOB and None in (self._settings.ranks, self._settings.level)
-        if is_shrunk and rank == 0 and self.monitor is None and self.profiler is None:
+        if is_shrunk and rank == 0 and not (self.monitor or self.profiler or self.tracker):
             chosen = "rank 0" if self._settings.ranks is None else "the chosen ranks"
             notify(f"{world_size} ranks: recording {chosen} at {self._level} level; --ranks and --level override")
         worker = {
@@ -127,6 +129,8 @@ class BaseSession(abc.ABC, Generic[R]):
         if self.profiler is not None:
             self.configuration.close()  # reading the weights would be part of the profile
             self.profiler.open(self._folder)
+        if self.tracker is not None:
+            self.tracker.open(self._folder, rank)
         self._begin_step()
 
     def stand_down(self) -> None:
@@ -150,6 +154,8 @@ class BaseSession(abc.ABC, Generic[R]):
 
     def optimizer_created(self, optimizer: Any) -> None:
         self._clock.optimizer_created(optimizer)
+        if self.tracker is not None:
+            self.tracker.optimizers.add(optimizer)
 
     def optimizer_starting(self, optimizer: Any) -> None:
         self.configuration.optimizer_starting(optimizer)
@@ -179,7 +185,8 @@ class BaseSession(abc.ABC, Generic[R]):
         if self.profiler is not None and not self._finished:
             self._turn_profiler(self.profiler, step)
         is_profiling = self.profiler is not None and self.profiler.is_open
-        is_wanted = not self._finished and (is_profiling or monitor is not None or settings.wants_steps_from(step))
+        stays_on = monitor is not None or self.tracker is not None
+        is_wanted = not self._finished and (is_profiling or stays_on or settings.wants_steps_from(step))
         if self._folder is None or self._shutdown is None or not is_wanted:
             self._finish()
             return
@@ -187,7 +194,7 @@ class BaseSession(abc.ABC, Generic[R]):
             self.recorder = self._new_recorder(self._folder.child(f"step{step}"))
         elif step:
             self.configuration.close()
-        self._shutdown.guard_sigterm(self.recorder is not None or is_profiling)
+        self._shutdown.guard_sigterm(self.recorder is not None or is_profiling or self.tracker is not None)
         self._refresh_hooks()
 
     def _turn_profiler(self, profiler: BaseProfiler, step: int) -> None:
@@ -197,6 +204,8 @@ class BaseSession(abc.ABC, Generic[R]):
         self._write(complete=True)
         if self.monitor is not None:
             self.monitor.guarded(self.monitor.end_step)
+        if self.tracker is not None:
+            self.tracker.end_step()
         self._step_is_over = False
         self._clock.advance()
         self._begin_step()
@@ -204,7 +213,7 @@ class BaseSession(abc.ABC, Generic[R]):
     def _write(self, *, complete: bool) -> None:
         """On the training thread, on purpose: once the next step begins, no kill can lose this one."""
         recorder, self.recorder = self.recorder, None
-        if self._folder is not None and not self._finished and self.profiler is None:
+        if self._folder is not None and not (self._finished or self.profiler or self.tracker):
             self.configuration.write(self._folder)
         if recorder is None:
             return
@@ -222,6 +231,8 @@ class BaseSession(abc.ABC, Generic[R]):
             self.monitor.guarded(self.monitor.flush)
         if self.profiler is not None:
             self.safely(self.profiler.close)
+        if self.tracker is not None:
+            self.safely(self.tracker.flush)
         self.safely(self._finish)
 
     def _finish(self) -> None:
@@ -231,6 +242,8 @@ class BaseSession(abc.ABC, Generic[R]):
             recorder.abandon()
         if self.monitor is not None:
             self.monitor.close()
+        if self.tracker is not None:
+            self.tracker.close()
         if self._shutdown is not None:
             self._shutdown.cancel()
         self.configuration.close()
@@ -248,6 +261,7 @@ class BaseSession(abc.ABC, Generic[R]):
         else:
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
         activity = "monitoring" if self.monitor else "profiling" if self.profiler else "recording"
+        activity = "memory tracking" if self.tracker else activity
         notify(f"{activity} stopped at step {self._clock.step} ({cause}); training goes on")
         if os.environ.get("TRAINPROBE_DEBUG"):
             sys.excepthook(type(error), error, error.__traceback__)

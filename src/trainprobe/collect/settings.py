@@ -68,6 +68,12 @@ class ProfileOptions:
 
 
 @dataclasses.dataclass
+class MemoryOptions:
+    kept: Spans  # the steps whose every block is stored
+    on_host: bool = False  # although the job has an accelerator
+
+
+@dataclasses.dataclass
 class Settings:
     run: str
     steps: Spans
@@ -80,6 +86,7 @@ class Settings:
     precheck: bool = False  # keep the whole tensors of each distinct call
     monitor: MonitorOptions | None = None
     profile: ProfileOptions | None = None  # the steps are profiled, not recorded
+    memory: MemoryOptions | None = None
 
     def __post_init__(self) -> None:
         if self.level not in (None, *LEVELS):
@@ -118,6 +125,8 @@ class Settings:
             del options["profile"]
         else:
             del options["profile"]["listener"]
+        if self.memory is None:
+            del options["memory"]
         return options
 
     def to_text(self) -> str:
@@ -126,7 +135,6 @@ class Settings:
     @classmethod
     def from_text(cls, text: str) -> Settings:
         fields = json.loads(text)
-        monitor, profile = fields.pop("monitor", None), fields.pop("profile", None)
-        return cls(
-            **fields, monitor=monitor and MonitorOptions(**monitor), profile=profile and ProfileOptions(**profile)
-        )
+        for name, kind in (("monitor", MonitorOptions), ("profile", ProfileOptions), ("memory", MemoryOptions)):
+            fields[name] = fields.get(name) and kind(**fields[name])
+        return cls(**fields)

@@ -31,9 +31,9 @@ class Analysis:
 
     def write_tables(self, folder: Location) -> None:
         """The findings and every table, as one workbook and as CSV files."""
-        from trainprobe.profiling.exports import write_tables
+        from trainprobe.report.sheets import write_tables
 
-        write_tables(self.findings, self.tables, folder)
+        write_tables(self.findings, self.tables, folder, "analysis.xlsx", "saving_ms")
 
     def write_perfetto(self, file: Location) -> None:
         from trainprobe.profiling.exports import write_timeline

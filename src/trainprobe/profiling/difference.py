@@ -10,7 +10,7 @@ from trainprobe.profiling import names
 from trainprobe.profiling.job import Job
 from trainprobe.profiling.summary import IDLE_CAUSES, Work
 from trainprobe.profiling.tables import Row, breakdown
-from trainprobe.profiling.units import duration_text, milliseconds
+from trainprobe.units import duration_text, milliseconds
 
 _PARTS = {"compute": "compute", "exposed": "exposed communication", "copies": "copies"}
 _PARTS |= {f"idle_{cause}": f"idle ({cause})" for cause in IDLE_CAUSES}

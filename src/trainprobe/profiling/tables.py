@@ -10,7 +10,7 @@ from typing import Any
 from trainprobe.profiling.facts import Link, Total
 from trainprobe.profiling.job import Job, Rank
 from trainprobe.profiling.summary import IDLE_CAUSES, Step, Work
-from trainprobe.profiling.units import milliseconds
+from trainprobe.units import milliseconds
 
 Row = dict[str, Any]
 _PARTS = ("duration", "compute", "overlapped", "exposed", "bubble", "copies")

@@ -113,6 +113,9 @@ class Names:
                     taken.add(name)
                     self._weights[id(tensor)] = role, name, weakref.ref(tensor)
 
+    def models(self) -> list[nn.Cell]:
+        return [root for reference in self._roots if (root := reference()) is not None]
+
     def cells_by_path(self) -> dict[str, nn.Cell]:
         """A second model's duplicate paths end as its weights' names do."""
         found: dict[str, nn.Cell] = {}
@@ -123,8 +126,7 @@ class Names:
         return found
 
     def parameters_by_model(self) -> list[dict[str, Tensor]]:
-        roots = (root for reference in self._roots if (root := reference()) is not None)
-        weights = ([tensor for role, _, tensor in named_weights(root) if role is Role.PARAMETER] for root in roots)
+        weights = ([w for role, _, w in named_weights(root) if role is Role.PARAMETER] for root in self.models())
         return [{self._weights[id(w)][1]: w for w in own if id(w) in self._weights} for own in weights]
 
     def path(self, cell: nn.Cell, *, search: bool) -> str | None:

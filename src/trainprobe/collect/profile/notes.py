@@ -6,17 +6,15 @@ import gc
 import json
 import os
 import sys
-import sysconfig
 import threading
 import time
 from types import FrameType
 from typing import Any
 
-from trainprobe.collect.callsite import CallSites
+from trainprobe.collect.callsite import CallSites, is_standard
 from trainprobe.store import profile
 
 SAMPLE_SECONDS = 0.004
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
@@ -61,8 +59,7 @@ class Notes:
         callee = ""
         while frame is not None:
             code = frame.f_code
-            is_standard = code.co_filename.startswith(_STANDARD_LIBRARY) and "-packages" not in code.co_filename
-            if not is_standard and (file := self._sites.shown_name(code.co_filename)):
+            if not is_standard(code.co_filename) and (file := self._sites.shown_name(code.co_filename)):
                 return f"{callee}{profile.SITE}{file}:{frame.f_lineno or 0}"
             if not code.co_filename.startswith(_OWN_FOLDER):
                 callee = f"{frame.f_globals.get('__name__', '')}.{code.co_name}"

@@ -21,6 +21,7 @@ from trainprobe.collect.pytorch.borders import takes_fast_path
 from trainprobe.collect.pytorch.engine import Engine
 from trainprobe.collect.pytorch.function_mode import RecordingMode
 from trainprobe.collect.pytorch.group_methods import METHODS
+from trainprobe.collect.pytorch.memory.buffers import watch_buffers
 from trainprobe.collect.pytorch.modes import is_compiling
 from trainprobe.collect.pytorch.monitor.hooks import watch_functional_collectives
 from trainprobe.collect.pytorch.names import has_weights, uncompiled
@@ -28,6 +29,8 @@ from trainprobe.collect.pytorch.recorder import Recorder
 from trainprobe.collect.pytorch.tape import Scope
 
 if TYPE_CHECKING:
+    from trainprobe.collect.memory.ledger import Call
+    from trainprobe.collect.pytorch.memory.tracker import Tracker
     from trainprobe.collect.pytorch.session import Session
 
 EVALUATION_PASSES = 4  # scripts evaluate on hundreds of batches between two optimizer steps
@@ -57,7 +60,9 @@ class Interceptors:
                 watch_functional_collectives(self._patches, session.monitor)
             if watching or samples or recorder is not None:
                 self._patches.wrap(Module, "_call_impl", self._module_wrapper)
-            if watching or recorder is not None:
+            if samples and session.tracker is not None:
+                watch_buffers(self._patches, session.tracker)
+            if watching or recorder is not None or (samples and session.tracker is not None):
                 self._patches.wrap(Variable, "_execution_engine", lambda real: Engine(real, self._backward))
             if recorder is not None:
                 self._patch_calls(recorder)
@@ -65,10 +70,14 @@ class Interceptors:
                 self._patches.wrap(torch.distributed.ProcessGroup, "recv", self._first_receive_wrapper)
         self.mode.recorder = recorder
         self.mode.place(recorder is not None and self._uses_mode(recorder))
+        if session.tracker is not None:
+            session.tracker.place_mode(samples)
 
     def set_in_optimizer(self, inside: bool) -> None:
         """An optimizer's own calls are not recorded, at either level, but their dtypes are noted."""
         changed, self.mode.in_optimizer = self.mode.in_optimizer != inside, inside
+        if changed and (tracker := self._session.tracker) is not None:
+            self._session.safely(tracker.set_in_optimizer, inside)
         if changed and self.mode.recorder is not None and not self.mode.recorder.tape.sees_calls:
             self.refresh()
 
@@ -122,7 +131,7 @@ class Interceptors:
     ) -> Any:
         session = self._session
         monitor = session.monitor
-        is_recomputed = monitor is not None and bool(monitor.backward_depth)
+        is_recomputed = session.is_in_backward
         is_elsewhere = session.thread not in (None, threading.get_ident())
         if is_elsewhere and not is_recomputed and self._recorder_for_this_thread() is None:
             return run()
@@ -133,6 +142,11 @@ class Interceptors:
             run = functools.partial(within, session.safely(profiler.module_called, module, not self.depth), run)
         recorder = self._recorder_for_this_thread() if can_observe() else None
         sealed = compiled or bool(recorder and recorder.guarded(takes_fast_path, module))
+        if (tracker := session.tracker) is not None and tracker.is_on:
+            sealed = compiled or bool(session.safely(takes_fast_path, module))
+            scoped = functools.partial(self._run_in_scope, None, None, run, sealed=sealed, compiled=compiled)
+            call = session.safely(tracker.module_call, module, (args, kwargs), not self.depth, sealed)
+            return self._tracked(tracker, call, scoped)
         if recorder is not None and is_pass and self._skips_evaluation(recorder):
             recorder, sealed = None, True
         elif recorder is not None and not (self.depth or is_pass or self._takes_results(recorder, args)):
@@ -146,6 +160,15 @@ class Interceptors:
             return self._run_in_scope(recorder, scope, run, sealed=sealed, compiled=compiled)
         scoped = functools.partial(self._run_in_scope, recorder, scope, run, sealed=sealed, compiled=compiled)
         return monitor.around_module(module, scoped, (args, kwargs) if is_pass else None)
+
+    def _tracked(self, tracker: Tracker, call: Call | None, run: Callable[[], Any]) -> Any:
+        """A step that ends inside the call must end after the tracker has left it."""
+        self.depth += 1
+        try:
+            return tracker.within(call, run)
+        finally:
+            self.depth -= 1
+            self._session.safely(self._session.end_step_if_due)
 
     @staticmethod
     def _takes_results(recorder: Recorder, args: tuple[Any, ...]) -> bool:
@@ -166,6 +189,9 @@ class Interceptors:
         session = self._session
         if not self.depth and session.thread in (None, threading.get_ident()):
             session.safely(session.model_called, name, args, kwargs)
+        if (tracker := session.tracker) is not None and tracker.is_on:
+            scoped = functools.partial(self._run_in_scope, None, None, run, sealed=True, compiled=True)
+            return self._tracked(tracker, session.safely(tracker.compiled_call, name), scoped)
         recorder = self._recorder_for_this_thread()
 
         def enter(recorder: Recorder) -> Scope:
@@ -209,6 +235,10 @@ class Interceptors:
         session = self._session
         if not self.depth:
             session.safely(session.start)
+        if (tracker := session.tracker) is not None and tracker.is_on:
+            result = tracker.backward(functools.partial(run, roots, *args, **kwargs))
+            session.safely(session.end_step_if_due)
+            return result
         recorder = self._recorder_for_this_thread() if can_observe() else None
         if recorder is None:
             return run(roots, *args, **kwargs)

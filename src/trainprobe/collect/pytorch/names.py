@@ -108,10 +108,12 @@ class Names:
                     taken.add(name)
                     self._weights[id(tensor)] = role, name
 
+    def models(self) -> list[Module]:
+        return [root for reference in self._roots if (root := reference()) is not None]
+
     def master_copies(self) -> dict[int, torch.Tensor]:
         """Megatron's optimizers step float32 copies. By each copy's id, the parameter that it stands for."""
-        roots = (root for reference in self._roots if (root := reference()) is not None)
-        weights = (tensor for root in roots for _, _, tensor in named_weights(root))
+        weights = (tensor for root in self.models() for _, _, tensor in named_weights(root))
         return {id(copy): weight for weight in weights if (copy := vars(weight).get("main_param")) is not None}
 
     def modules_by_path(self) -> dict[str, Module]:
@@ -124,8 +126,7 @@ class Names:
         return found
 
     def parameters_by_model(self) -> list[dict[str, torch.Tensor]]:
-        roots = (root for reference in self._roots if (root := reference()) is not None)
-        weights = ([tensor for role, _, tensor in named_weights(root) if role is Role.PARAMETER] for root in roots)
+        weights = ([w for role, _, w in named_weights(root) if role is Role.PARAMETER] for root in self.models())
         return [{self._weights[id(w)][1]: w for w in own if id(w) in self._weights} for own in weights]
 
     def stands_for(self, copy: torch.Tensor, original: torch.Tensor) -> None:

@@ -13,6 +13,7 @@ from trainprobe.collect.pytorch.arguments import tensors_in
 from trainprobe.collect.pytorch.compiled import watch_compile
 from trainprobe.collect.pytorch.configuration import Configuration
 from trainprobe.collect.pytorch.interceptors import Interceptors
+from trainprobe.collect.pytorch.memory.tracker import Tracker
 from trainprobe.collect.pytorch.monitor.hooks import watch_every_step
 from trainprobe.collect.pytorch.monitor.monitor import Monitor
 from trainprobe.collect.pytorch.names import Names
@@ -53,6 +54,10 @@ class Session(BaseSession[Recorder]):
         if settings.profile is not None:
             self.profiler = Profiler(settings, settings.profile)
             self.profiler.watch(self.safely)
+        self.tracker: Tracker | None = None
+        if settings.memory is not None:
+            self.configuration.close()  # reading the weights would allocate
+            self.tracker = Tracker(settings.memory, self)
         self.interceptors = Interceptors(self)
         self._optimizers = OptimizerWatch(self)
         watch_compile(
@@ -66,10 +71,16 @@ class Session(BaseSession[Recorder]):
 
     @property
     def samples(self) -> bool:
-        """Whether the monitor or the profiler wants the module calls of this step."""
+        """Whether a collector other than the recorder wants the module calls of this step."""
+        if self.tracker is not None:
+            return self.tracker.is_on
         if self.profiler is not None:
             return not self._finished and any(map(self._settings.wants_step, (self._clock.step, self._clock.step + 1)))
         return self.monitor is not None and self.monitor.sees_modules
+
+    @property
+    def is_in_backward(self) -> bool:
+        return bool((self.monitor and self.monitor.backward_depth) or (self.tracker and self.tracker.backward_depth))
 
     def model_called(self, model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._optimizers.recover()
@@ -97,7 +108,7 @@ class Session(BaseSession[Recorder]):
         return torch.utils.data.get_worker_info() is not None
 
     def _is_inside_a_call(self) -> bool:
-        return bool(self.interceptors.depth or (self.monitor and self.monitor.backward_depth))
+        return bool(self.interceptors.depth) or self.is_in_backward
 
     def _turn_profiler(self, profiler: BaseProfiler, step: int) -> None:
         if self.profiler is not None and self._optimizers.is_stepping:
@@ -126,6 +137,8 @@ class Session(BaseSession[Recorder]):
         super()._finish()
 
     def _forked(self) -> None:
+        if self.tracker is not None:
+            self.safely(self.interceptors.refresh)  # it has stopped for the fork
         super()._forked()
         if not self._finished and any(
             frame.f_code.co_filename == dataloader.__file__ for frame, _ in traceback.walk_stack(None)

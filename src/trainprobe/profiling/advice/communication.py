@@ -11,7 +11,7 @@ from trainprobe.profiling.costs import Costs
 from trainprobe.profiling.events import PHASES
 from trainprobe.profiling.intervals import Array
 from trainprobe.profiling.summary import Chance
-from trainprobe.profiling.units import duration_text, size_text
+from trainprobe.units import duration_text, size_text
 
 _SMALL = 1 << 20  # below it, a collective's time is mostly latency
 _MANY = 16

@@ -13,7 +13,7 @@ from trainprobe.profiling.costs import Costs
 from trainprobe.profiling.events import Kind
 from trainprobe.profiling.intervals import Intervals
 from trainprobe.profiling.summary import Chance, Place
-from trainprobe.profiling.units import duration_text
+from trainprobe.units import duration_text
 
 _MANY_OPERATORS = 50
 # Allocating, freeing and dispatching between two operators: nothing that a script could leave out.

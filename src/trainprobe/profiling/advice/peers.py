@@ -11,8 +11,8 @@ from trainprobe.profiling import names
 from trainprobe.profiling.job import Job, Rank
 from trainprobe.profiling.summary import IDLE_CAUSES, Chance, Place, Step
 from trainprobe.profiling.tables import link_totals
-from trainprobe.profiling.units import duration_text
 from trainprobe.spans import format_spans
+from trainprobe.units import duration_text
 
 Chances = dict[str, dict[int, Chance]]  # by code and rank
 _SLOWER = 0.05  # of a step

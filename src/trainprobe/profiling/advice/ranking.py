@@ -11,8 +11,8 @@ from trainprobe.findings import Finding, Severity
 from trainprobe.profiling.advice import peers
 from trainprobe.profiling.job import Job
 from trainprobe.profiling.summary import Chance
-from trainprobe.profiling.units import duration_text, milliseconds
 from trainprobe.spans import format_spans
+from trainprobe.units import duration_text, milliseconds
 
 _SHARES: dict[Severity, float] = {"error": 0.10, "warning": 0.03, "info": 0.01}  # of a step
 _ORDER = list(_SHARES)

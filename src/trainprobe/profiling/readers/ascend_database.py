@@ -16,8 +16,8 @@ from trainprobe.profiling.events import Detail, EventList, Kind
 from trainprobe.profiling.facts import CoreUse, Facts, ReportedStep
 from trainprobe.profiling.readers import ascend_links, labels
 from trainprobe.profiling.readers.ascend_tables import METRIC
-from trainprobe.profiling.readers.files import on_local_disk
 from trainprobe.store import profile
+from trainprobe.store.foreign.files import on_local_disk
 
 _OPERATOR, _PYTHON = 50001, 50003  # of ENUM_API_TYPE
 _COLUMNS = "PRAGMA table_info(%s)"

@@ -8,7 +8,7 @@ from typing import Any
 
 from trainprobe.profiling import names
 from trainprobe.profiling.facts import Facts, Link, Transit
-from trainprobe.profiling.readers.files import File, read_object
+from trainprobe.store.foreign.files import File, read_object
 
 _MILLION = 1e6  # nanoseconds in a millisecond, and bytes in HCCL's MB
 

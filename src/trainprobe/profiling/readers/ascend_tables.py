@@ -14,7 +14,7 @@ from trainprobe.profiling import names
 from trainprobe.profiling.events import Detail, EventList, Kind
 from trainprobe.profiling.facts import CoreUse, Facts, ReportedStep, Total
 from trainprobe.profiling.readers.labels import ASCEND_DEVICE
-from trainprobe.profiling.readers.spreadsheet import Table
+from trainprobe.store.foreign.spreadsheet import Table
 
 METRIC = re.compile(r"(?!.*(time|cycles))(aic_|aiv_|cube_|mac_|vec_|scalar_|mte\d_|memory_bound)", re.IGNORECASE)
 _ROUNDED = re.compile(r"\d[.,]?\d{0,13}[eE]")

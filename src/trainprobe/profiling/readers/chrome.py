@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import decimal
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -14,8 +13,9 @@ from msgspec import Raw, Struct, field
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.profiling.intervals import Array
-from trainprobe.profiling.readers.files import text_blocks
 from trainprobe.profiling.readers.sources import NotATrace
+from trainprobe.store.foreign.files import text_blocks
+from trainprobe.units import LATEST_NS, exact_nanoseconds
 
 MAX_EVENT_BYTES = 32 << 20
 _NOTHING = Raw(b"")
@@ -27,7 +27,6 @@ _LIST_END = re.compile(r'\]\s*(\Z|\}\s*\Z|,\s*\Z|,\s*"\w)')
 _SEPARATOR = re.compile(r"[\s,\x00]*")
 _NAME = re.compile(rf'("name"\s*:\s*)"(.*?)"(?=\s*,\s*{_KEY}|\s*\}}\s*\Z)', re.DOTALL)
 _LONGEST_USUAL_EVENT = 1 << 18
-_LATEST = 2**62
 
 
 class Arguments(Struct, gc=False):
@@ -180,14 +179,6 @@ def nanoseconds(stamps: Sequence[Any]) -> Array:
             digits, scale = text, 1000
         elif signs == b".," * len(stamps) and widths.max() <= 20 and (letters[commas - 4] == ord(".")).all():
             digits = text.replace(b".", b"") if widths.min() >= 4 else b""
-        if digits and (numbers := np.fromstring(digits[:-1], np.uint64, sep=",")).max() < _LATEST // scale:
+        if digits and (numbers := np.fromstring(digits[:-1], np.uint64, sep=",")).max() < LATEST_NS // scale:
             return numbers.astype(np.int64) * scale
     return np.array([exact_nanoseconds(bytes(stamp).decode(errors="replace")) for stamp in stamps], np.int64)
-
-
-def exact_nanoseconds(microseconds: str) -> int:
-    try:
-        value = decimal.Decimal(microseconds.strip('" \t')).scaleb(3)
-        return round(value) if 0 <= value < _LATEST else -1
-    except ArithmeticError:
-        return -1

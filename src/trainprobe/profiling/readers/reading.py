@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from trainprobe.profiling.events import EventList, Events, Kind
 from trainprobe.profiling.facts import Facts
 from trainprobe.profiling.readers import ascend_links, ascend_tables
-from trainprobe.profiling.readers.files import File, read_object
 from trainprobe.profiling.readers.sources import Source
 from trainprobe.profiling.readers.traces import TraceReader
 from trainprobe.profiling.structure import add_structure
 from trainprobe.store.folder import open_folder
+from trainprobe.store.foreign.files import File, read_object
 from trainprobe.store.profile import read_window
 
 

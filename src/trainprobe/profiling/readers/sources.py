@@ -8,8 +8,8 @@ import re
 from typing import NamedTuple
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.profiling.readers.files import File, list_files
 from trainprobe.store import profile, schema
+from trainprobe.store.foreign.files import File, list_files
 from trainprobe.store.manifest import RANK_FOLDER
 
 _ASCEND_FILES = {

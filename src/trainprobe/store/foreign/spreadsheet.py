@@ -10,12 +10,12 @@ import unicodedata
 from collections.abc import Iterator
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.profiling.readers.chrome import exact_nanoseconds
-from trainprobe.profiling.readers.files import text_blocks
+from trainprobe.store.foreign.files import text_blocks
+from trainprobe.units import exact_nanoseconds
 
 _LONGEST_LINE = 16 << 20
 _TITLE_ROWS = 20  # that people may have put above the header
-_HEADER = re.compile(r"(?i)(?=.*[,;\t|]).*(duration|overlapped|total[\s_]*time)", re.DOTALL)
+_HEADER = re.compile(r"(?i)(?=.*[,;\t|]).*(duration|overlapped|total[\s_]*(time|allocated))", re.DOTALL)
 
 
 def _text(line: bytes) -> str:

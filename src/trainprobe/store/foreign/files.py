@@ -1,4 +1,4 @@
-"""The files of a profile, local or behind an fsspec URL."""
+"""The files that a profiler wrote, local or behind an fsspec URL."""
 
 from __future__ import annotations
 

@@ -1,0 +1,1 @@
+"""Tracking memory, in any framework."""

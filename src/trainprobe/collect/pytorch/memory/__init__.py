@@ -1,0 +1,1 @@
+"""Tracking the memory of a PyTorch job."""

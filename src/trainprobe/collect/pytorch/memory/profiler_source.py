@@ -1,0 +1,105 @@
+"""The events that PyTorch's allocators report to its profiler: on the CPU, CUDA, ROCm and XPU."""
+
+from __future__ import annotations
+
+import collections
+import operator
+import os
+from typing import Any
+
+import torch
+from torch._C import _autograd, _profiler
+
+from trainprobe.collect.memory.ledger import Call, Ledger
+from trainprobe.collect.memory.tracker import Action
+
+_NODE = "autograd::engine::evaluate_function: "
+# A mark is an allocation of this size. A range would do, but the profiler would then record the job's ranges too,
+# and it writes to freed memory when one of them outlasts a restart.
+_MARK_BYTES = 509
+_Event = tuple[int, Any, bool]  # its time; an allocation's fields or a node's call; whether a call begins
+
+
+class ProfilerSource:
+    def __init__(self) -> None:
+        self.waiting = 0
+        self._marks: collections.deque[tuple[int, Action, Any]] = collections.deque()
+        self._is_marking = False
+
+    def start(self) -> None:
+        options = (False, True, False, False, False)  # shapes, memory, stacks, flops, modules
+        config = _profiler.ProfilerConfig(_profiler.ProfilerState.KINETO, *options, _profiler._ExperimentalConfig())
+        activities = {_profiler.ProfilerActivity.CPU}
+        is_set = "KINETO_LOG_LEVEL" in os.environ
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints two lines for each step
+        try:
+            _autograd._prepare_profiler(config, activities)
+        finally:
+            if not is_set:
+                del os.environ["KINETO_LOG_LEVEL"]
+        _autograd._enable_profiler(config, activities, {_profiler.RecordScope.BACKWARD_FUNCTION})
+
+    def mark(self, action: Action, argument: Any) -> None:
+        # The collector may start in the middle of a mark, and its own mark would overtake that one.
+        if _autograd._profiler_enabled() and not self._is_marking:
+            self._is_marking = True
+            try:
+                self._marks.append((torch.UntypedStorage(_MARK_BYTES).data_ptr(), action, argument))
+                self.waiting += 1
+            except (MemoryError, RuntimeError):
+                pass
+            finally:
+                self._is_marking = False
+
+    def drain(self, ledger: Ledger) -> None:
+        self._finish(ledger, restarts=True)
+
+    def stop(self, ledger: Ledger) -> None:
+        self._finish(ledger, restarts=False)
+
+    def _finish(self, ledger: Ledger, *, restarts: bool) -> None:
+        if not _autograd._profiler_enabled():
+            return
+        result = _autograd._disable_profiler()
+        marks, self._marks, self.waiting = self._marks, collections.deque(), 0
+        if restarts:
+            self.start()
+        events: list[_Event] = []
+        _flatten(result.experimental_event_tree(), events)
+        events.sort(key=operator.itemgetter(0))  # an accelerator's backward pass has a thread of its own
+        _replay(events, marks, ledger)
+
+
+def _flatten(tree: list[Any], events: list[_Event]) -> None:
+    for event in tree:
+        fields = event.extra_fields
+        if type(fields) is _profiler._ExtraFields_Allocation:
+            events.append((event.start_time_ns, fields, False))
+        elif (name := event.name).startswith(_NODE):
+            call = Call(name[len(_NODE) :], phase="backward", sequence=fields.sequence_number, is_node=True)
+            events.append((event.start_time_ns, call, True))
+            _flatten(event.children, events)
+            events.append((max(event.end_time_ns, events[-1][0]), call, False))
+        else:
+            _flatten(event.children, events)
+
+
+def _replay(events: list[_Event], marks: collections.deque[tuple[int, Action, Any]], ledger: Ledger) -> None:
+    marked = 0
+    for time_ns, fields, begins in events:
+        if type(fields) is Call:
+            (ledger.enter if begins else ledger.leave)(fields)
+            continue
+        size, address = fields.alloc_size, fields.ptr
+        if size == _MARK_BYTES and marks and address == marks[0][0]:
+            marked, action, argument = marks.popleft()
+            action(argument)
+        elif size == -_MARK_BYTES and address == marked:
+            marked = 0
+        elif ledger.follows(str(fields.device)):
+            if size > 0:
+                ledger.allocate(address, size, time_ns, fields.total_allocated, fields.total_reserved)
+            else:
+                ledger.free(address, time_ns, fields.total_allocated, fields.total_reserved)
+    for _, action, argument in marks:
+        action(argument)

@@ -1,0 +1,1 @@
+"""Files that other programs wrote, as people really save them."""
