@@ -13,12 +13,15 @@ _LIBRARY = re.compile(r"/(torch|torch_npu)/|/lib/python[\d.]+/(?!(site|dist)-pac
 _OPERATOR = re.compile(r"at::_ops::(\w+?)(_[A-Z]\w*|_memory_format|_dtype\w*)?::call|generated::(\w+)::apply")
 # The first that fits any frame, as "file function", gives the phase and the kind.
 _RULES = [
-    (re.compile(r"c10d::Reducer|torch/distributed/|nn/parallel/distributed\.py _(ddp_init_helper|pre_forward)"), "", "communication"),
-    (re.compile(r"autograd::Engine::|torch/autograd/\w+\.py (backward|grad|_engine_run_backward)$"), "backward", "temporary"),
-    (re.compile(r"nn/modules/module\.py _call_impl$"), "forward", "temporary"),
-    (re.compile(r"torch/optim/"), "optimizer", "temporary"),
-    (re.compile(r"nn/modules/\w+\.py (_apply|__init__)$"), "setup", "parameter"),
-]  # fmt: skip
+    (re.compile(pattern), phase, kind)
+    for pattern, phase, kind in (
+        (r"c10d::Reducer|torch/distributed/|/distributed\.py _(ddp_init_helper|pre_forward)", "", "communication"),
+        (r"autograd::Engine::|torch/autograd/\w+\.py (backward|grad|_engine_run_backward)$", "backward", "temporary"),
+        (r"nn/modules/module\.py _call_impl$", "forward", "temporary"),
+        (r"torch/optim/", "optimizer", "temporary"),
+        (r"nn/modules/\w+\.py (_apply|__init__)$", "setup", "parameter"),
+    )
+]
 _Described = tuple[str, None, str, str, str, int]
 
 

@@ -137,7 +137,7 @@ def _granted_sizes(
 
     Returns how often the padding contradicts the file, and each block's size.
     """
-    ends = {s["address"] + s["total_size"] for s in segments}
+    ends = {s["address"] + s["total_size"] for s in segments if not s.get("is_expandable")}
     for entry in reversed(entries):
         if entry.action in ("segment_alloc", "segment_free"):
             (ends.discard if entry.action == "segment_alloc" else ends.add)(entry.address + entry.size)

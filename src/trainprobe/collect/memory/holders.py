@@ -6,14 +6,17 @@ import collections
 import contextlib
 import gc
 import inspect
+import itertools
 import os
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from trainprobe.collect.callsite import CallSites
+
 MAX_OBJECTS = 5_000_000
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_HIDDEN_NAMES = ("_modules", "_buffers", "_parameters", "_cells")
 _NOT_ENTERED = (types.ModuleType, types.FrameType, types.CodeType)
 
 
@@ -34,16 +37,28 @@ def _attributes(holder: Any) -> dict[str, Any]:
 
 def _name_in(names: dict[Any, Any], child: Any) -> str | None:
     key = next((key for key, value in list(dict.items(names)) if value is child), None)
-    return key if type(key) is str and key.isidentifier() and len(key) <= 60 else None
+    return key if type(key) is str and f"_{key}".isidentifier() and len(key) <= 60 else None
+
+
+@contextlib.contextmanager
+def without_collector() -> Iterator[None]:
+    """A search makes enough objects to start a collection, which would free the cycles that it looks for."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Search:
-    def __init__(self, is_tensor: Callable[[type], bool]) -> None:
-        self._is_tensor = is_tensor
+    def __init__(self, is_tensor: Callable[[type], bool], sites: CallSites) -> None:
+        self._is_tensor, self._sites = is_tensor, sites
         self._parents: dict[int, tuple[Any, Any]] = {}  # an object, and its holder; or for a root, its name and place
 
     def tensors(self, thread: int) -> Iterator[Any]:
-        """Those that the running functions can reach come first, then the modules', then the unreachable."""
+        """Those that the job's running functions can reach come first, then the modules', then the unreachable."""
         modules = [module for module in list(sys.modules.values()) if issubclass(type(module), types.ModuleType)]
         spaces = [_attributes(module) for module in modules]
         closed = {id(object.__getattribute__(module, "__dict__")) for module in modules}
@@ -51,7 +66,7 @@ class Search:
         for _, frame in sorted(sys._current_frames().items(), key=lambda item: item[0] != thread):
             current: types.FrameType | None = frame
             while current is not None:
-                if not current.f_code.co_filename.startswith(_OWN_FOLDER):
+                if self._sites.shown_name(current.f_code.co_filename):
                     homes.append(current.f_globals)
                     if current.f_code.co_name != "<module>":
                         place = f"{current.f_code.co_name}() in {os.path.basename(current.f_code.co_filename)}"
@@ -103,7 +118,7 @@ class Search:
             chain.append(root)
         chain.reverse()
         path, is_namespace = str(root.name), False
-        for holder, child in zip(chain, chain[1:], strict=False):
+        for holder, child in itertools.pairwise(chain):
             piece, is_namespace = _link(holder, child, is_namespace)
             path += piece
         return path, root.place
@@ -119,7 +134,7 @@ def _link(holder: Any, child: Any, is_namespace: bool) -> tuple[str, bool]:
     kind = type(holder)
     if issubclass(kind, dict):
         name = _name_in(holder, child)
-        if name in ("_modules", "_buffers", "_parameters", "_cells"):
+        if name in _HIDDEN_NAMES:
             return "", True
         return (f".{name}" if is_namespace else f"[{name!r}]") if name else "[...]", False
     if issubclass(kind, list | tuple | set | frozenset | collections.deque):
@@ -130,7 +145,7 @@ def _link(holder: Any, child: Any, is_namespace: bool) -> tuple[str, bool]:
         return "", False
     attributes = _attributes(holder)
     if name := _name_in(attributes, child):
-        return ("", True) if name in ("_modules", "_buffers", "_parameters", "_cells") else (f".{name}", False)
+        return ("", True) if name in _HIDDEN_NAMES else (f".{name}", False)
     if type(child) is dict and child.keys() == attributes.keys():
         return "", True
     return f".<{kind.__name__}>", False

@@ -39,6 +39,7 @@ class Call:
     sequence: int = -1  # the number of the next autograd node; for a node, its own
     is_module: bool = False
     is_node: bool = False
+    made_node: bool = False
     frees_as: str = ""
     begin: int = 0
     touched: list[Held] = dataclasses.field(default_factory=list)
@@ -147,7 +148,7 @@ class Ledger:
         self._retire(address, self.tick)
         kind = call.kind or _FIRST_KIND.get(call.phase, "other" if call.file else "unknown")
         block = Held(address, size, kind, call.module, call.phase, call.op, call.file, call.line, self.step, self.tick)
-        block.sequence = call.sequence
+        block.sequence = call.sequence if call.made_node else -1
         self.live[address] = block
         self._blocks.append(block)
         if not call.is_module:
@@ -169,8 +170,13 @@ class Ledger:
     def adopt(self, address: int, size: int, exists: Callable[[], bool]) -> None:
         """Memory from before the tracking began, or from no allocator, such as a mapped file's."""
         if address not in self.live:
-            self.live[address] = Held(address, size, "other", phase="setup", exists=exists)
+            self.live[address] = Held(address, size, "other", phase="setup", op="(untracked)", exists=exists)
             self._blocks.append(self.live[address])
+
+    def forget(self, address: int) -> None:
+        """A block that was adopted at an address that it has left since."""
+        if (block := self.live.get(address)) is not None and not block.born:
+            self._retire(address, 0)
 
     def tag(self, tags: Iterable[Tag]) -> None:
         for address, kind, module in tags:

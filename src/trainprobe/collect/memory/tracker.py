@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
-from trainprobe.collect.memory.holders import Search
+from trainprobe.collect.callsite import CallSites
+from trainprobe.collect.memory.holders import Search, without_collector
 from trainprobe.collect.memory.ledger import Call, Held, Ledger, Tag
 from trainprobe.collect.settings import MemoryOptions
 from trainprobe.errors import notify
@@ -61,7 +62,7 @@ def _series(values: dict[str, Any]) -> Series:
 class BaseTracker(abc.ABC):
     source: Source
 
-    def __init__(self, options: MemoryOptions, session: BaseSession[Any]) -> None:
+    def __init__(self, options: MemoryOptions, session: BaseSession[Any], sites: CallSites) -> None:
         self.is_on = False
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.ledger = Ledger(on_host=options.on_host)
@@ -69,7 +70,7 @@ class BaseTracker(abc.ABC):
         self.backward_depth = 0
         self.sees_uses = True  # in this step
         self.extended: set[Origin] = set()  # calls that have added to an earlier step's graph
-        self._options, self._session = options, session
+        self._options, self._session, self._sites = options, session, sites
         self._thread = 0
         self._folder: Folder | None = None
         self._is_closed = False
@@ -228,7 +229,8 @@ class BaseTracker(abc.ABC):
                 self._rises[origin] += 1
                 is_due |= self._rises[origin] in (_RISES_TO_SEARCH * 4**power for power in range(12))
         if is_due:
-            self._find_holders({origin for origin, rises in self._rises.items() if rises >= _RISES_TO_SEARCH - 1})
+            with without_collector():
+                self._find_holders({origin for origin, rises in self._rises.items() if rises >= _RISES_TO_SEARCH - 1})
 
     def _find_holders(self, origins: set[Origin]) -> None:
         """Of the oldest block of each origin, since the newest is held by a loop's variable too."""
@@ -240,7 +242,7 @@ class BaseTracker(abc.ABC):
         by_sequence = collections.defaultdict(list)
         for block in oldest.values():
             by_sequence[block.sequence].append(block)
-        search, holders = Search(self._is_tensor), []
+        search, holders = Search(self._is_tensor, self._sites), []
         seen: set[Any] = set()
         for tensor in search.tensors(threading.get_ident()):
             address = self.address_of(tensor)

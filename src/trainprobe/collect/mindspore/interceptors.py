@@ -143,6 +143,9 @@ class Interceptors:
         recorder = session.recorder
         if (monitor := session.monitor) is not None and monitor.is_sampling and not (self.muted or jit_context()):
             monitor.guarded(launching, monitor, describe, args, kwargs)
+        if session.tracker is not None and not (self.muted or jit_context()):
+            with self.mute():
+                return session.tracker.operator(describe, run, args, kwargs)
         if recorder is None or recorder.is_working or (self.muted and self._active is None):
             return run(*args, **kwargs)
         operator = session.safely(describe, args)
@@ -201,7 +204,7 @@ class Interceptors:
     def _cell(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
         cell, session = args[0], self._session
         is_sampled = session.monitor is not None and session.monitor.is_sampling
-        is_sampled |= session.profiler is not None and session.profiler.is_open
+        is_sampled |= session.tracker is not None or (session.profiler is not None and session.profiler.is_open)
         if self.depth and session.recorder is None and not (is_sampled or isinstance(cell, OPTIMIZERS)):
             return run(*args, **kwargs)
         if isinstance(cell, OPTIMIZERS):
@@ -243,6 +246,8 @@ class Interceptors:
         if (profiler := self._session.profiler) is not None and profiler.is_open:
             end = self._safely(profiler.cell_called, cell, _describe(cell.__class__)[2], not self.depth)
             run = functools.partial(within, end, run)
+        if (tracker := self._session.tracker) is not None:
+            run = functools.partial(tracker.watch, self._safely(tracker.cell_call, cell, not self.depth), args, run)
         self.depth += 1
         try:
             result = run()
@@ -348,7 +353,7 @@ class Interceptors:
             if recorder is not None:
                 recorder.now(recorder.start_compiled, pending, contents)
             with self.mute():
-                result = run(*args, **kwargs)
+                result = session.in_graph(name, lambda: run(*args, **kwargs))
             if recorder is not None:
                 outputs = recorder.now(recorder.finish_compiled, pending, contents, tensors_in(result)) or []
             return [tensor for _, tensor in outputs]
@@ -426,6 +431,8 @@ class Interceptors:
         finally:
             if recorder is not None:
                 recorder.now(recorder.backward.end, listed, tensors_in(result), site)
+        if (tracker := self._session.tracker) is not None:
+            self._safely(tracker.differentiated, listed, result)
         if (monitor := self._session.monitor) is not None:
             sens = args[-1] if getattr(operation, "sens_param", False) else None
             monitor.guarded(monitor.differentiated, output, sens, listed, result)

@@ -14,6 +14,7 @@ from mindspore import Tensor, _c_expression
 from trainprobe.collect.mindspore import randomness
 from trainprobe.collect.mindspore.configuration import SITES, Configuration
 from trainprobe.collect.mindspore.interceptors import Interceptors
+from trainprobe.collect.mindspore.memory import Tracker
 from trainprobe.collect.mindspore.monitor.monitor import Monitor
 from trainprobe.collect.mindspore.names import OPTIMIZERS, Names
 from trainprobe.collect.mindspore.optimizers import parameters_of
@@ -57,6 +58,10 @@ class Session(BaseSession[Recorder]):
 
             self.profiler = profiler.Profiler(settings, settings.profile)
             self.profiler.watch(self.safely)
+        self.tracker: Tracker | None = None
+        if settings.memory is not None:
+            self.configuration.close()
+            self.tracker = Tracker(settings.memory, self)
         for cls in OPTIMIZERS:
             self._patches.wrap(cls, "__init__", self._creation_wrapper)
         self._avoid_compilers()
@@ -99,7 +104,12 @@ class Session(BaseSession[Recorder]):
         self._patches.wrap(BytecodeCapture, "__exit__", functools.partial(around, 0, -1))
 
     def in_phase(self, name: str, run: Callable[[], Any]) -> Any:
+        if self.tracker is not None:
+            return self.tracker.watch(self.tracker.phase_call(name), (), run)
         return run() if self.profiler is None else within(self.safely(self.profiler.phase, name), run)
+
+    def in_graph(self, name: str, run: Callable[[], Any]) -> Any:
+        return run() if self.tracker is None else self.tracker.watch(self.tracker.phase_call("forward", name), (), run)
 
     def start(self) -> None:
         if self.thread is None and not self._finished:
@@ -148,7 +158,8 @@ class Session(BaseSession[Recorder]):
         # Between two recorded steps the operators' wrappers stay on.
         stays = self._step_is_over and all(map(self._settings.records_step, (self.step, self.step + 1)))
         for_monitor = "module" if self.monitor is not None and self.monitor.is_sampling else None
-        self.interceptors.refresh(self._level if self.recorder is not None or stays else for_monitor)
+        for_others = "api" if self.tracker is not None and self.tracker.is_on else for_monitor
+        self.interceptors.refresh(self._level if self.recorder is not None or stays else for_others)
 
     def _finish(self) -> None:
         # In the reverse of the order in which they went on: the configuration's lie under the operators'.

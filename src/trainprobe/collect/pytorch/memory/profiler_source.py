@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import operator
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,23 +15,33 @@ from torch._C import _autograd, _profiler
 from trainprobe.collect.memory.ledger import Call, Ledger
 from trainprobe.collect.memory.tracker import Action
 
-_NODE = "autograd::engine::evaluate_function: "
 # A mark is an allocation of this size. A range would do, but the profiler would then record the job's ranges too,
 # and it writes to freed memory when one of them outlasts a restart.
 _MARK_BYTES = 509
 _Event = tuple[int, Any, bool]  # its time; an allocation's fields or a node's call; whether a call begins
 
 
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            stack.callback(os.close, saved := os.dup(2))
+            stack.callback(os.dup2, saved, 2)
+            os.dup2(stack.enter_context(open(os.devnull, "wb")).fileno(), 2)
+        yield
+
+
 class ProfilerSource:
     def __init__(self) -> None:
         self.waiting = 0
         self._marks: collections.deque[tuple[int, Action, Any]] = collections.deque()
-        self._is_marking = False
+        self._is_marking = self._has_started = False
 
     def start(self) -> None:
         options = (False, True, False, False, False)  # shapes, memory, stacks, flops, modules
         config = _profiler.ProfilerConfig(_profiler.ProfilerState.KINETO, *options, _profiler._ExperimentalConfig())
         activities = {_profiler.ProfilerActivity.CPU}
+        earlier = None if self._has_started else torch.UntypedStorage(1)
         is_set = "KINETO_LOG_LEVEL" in os.environ
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints two lines for each step
         try:
@@ -38,6 +50,10 @@ class ProfilerSource:
             if not is_set:
                 del os.environ["KINETO_LOG_LEVEL"]
         _autograd._enable_profiler(config, activities, {_profiler.RecordScope.BACKWARD_FUNCTION})
+        if earlier is not None:
+            self._has_started = True
+            with _without_stderr():  # PyTorch warns at the first release of an older block, and here that is expected
+                del earlier
 
     def mark(self, action: Action, argument: Any) -> None:
         # The collector may start in the middle of a mark, and its own mark would overtake that one.
@@ -75,13 +91,11 @@ def _flatten(tree: list[Any], events: list[_Event]) -> None:
         fields = event.extra_fields
         if type(fields) is _profiler._ExtraFields_Allocation:
             events.append((event.start_time_ns, fields, False))
-        elif (name := event.name).startswith(_NODE):
-            call = Call(name[len(_NODE) :], phase="backward", sequence=fields.sequence_number, is_node=True)
+        elif type(fields) is _profiler._ExtraFields_TorchOp:
+            call = Call(event.name.rpartition(" ")[2], phase="backward", sequence=fields.sequence_number, is_node=True)
             events.append((event.start_time_ns, call, True))
             _flatten(event.children, events)
             events.append((max(event.end_time_ns, events[-1][0]), call, False))
-        else:
-            _flatten(event.children, events)
 
 
 def _replay(events: list[_Event], marks: collections.deque[tuple[int, Action, Any]], ledger: Ledger) -> None:

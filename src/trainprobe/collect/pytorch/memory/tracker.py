@@ -73,7 +73,7 @@ class _Mode(PlacedMode):
 
 class Tracker(BaseTracker):
     def __init__(self, options: MemoryOptions, session: Session) -> None:
-        super().__init__(options, session)
+        super().__init__(options, session, _SITES)
         self.source = ProfilerSource()
         self._refresh = lambda: session.interceptors.refresh()
         self._mode = _Mode(self)
@@ -153,10 +153,11 @@ class Tracker(BaseTracker):
                 self._session.safely(self.raised, error)
                 raise
         call = self._session.safely(self._operator_call, name, args, kwargs)
-        if call is None or self._open_calls or self.backward_depth:
-            return self.within(call, lambda: func(*args, **kwargs))
         result = self.within(call, lambda: func(*args, **kwargs))
-        if _next_sequence() > call.sequence and self._folder is not None:
+        if call is None:
+            return result
+        call.made_node = _next_sequence() > call.sequence
+        if call.made_node and not self._open_calls and self._folder is not None:
             call.phase = "forward"  # a loss, computed outside the model
             self._made[Origin(call.file, call.line, call.op)] = self.ledger.step, call.sequence, _next_sequence()
         return result
