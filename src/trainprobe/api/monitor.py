@@ -20,8 +20,16 @@ if TYPE_CHECKING:
     from trainprobe.collect.monitor.batches import Pass
 
 
-def monitor_settings(run: Location, ranks: Selection, interval: int, recordings: int, *, save_batch: bool) -> Settings:
-    options = MonitorOptions("trainprobe.health.live:Observer", interval, recordings, save_batch)
+def monitor_settings(
+    run: Location,
+    ranks: Selection = "all",
+    interval: int = 10,
+    recordings: int = 3,
+    *,
+    save_batch: bool = False,
+    light: bool = False,
+) -> Settings:
+    options = MonitorOptions("trainprobe.health.live:Observer", interval, recordings, save_batch, light)
     return Settings(os.fspath(run), [], parse_spans(ranks, "ranks"), monitor=options)
 
 
@@ -33,10 +41,11 @@ def monitor(
     ranks: Selection = "all",
     recordings: int = 3,
     save_batch: bool = False,
+    light: bool = False,
     overwrite: bool = False,
 ) -> Iterator[None]:
     """Monitor the training inside the `with` block, as `trainprobe monitor -o` would."""
-    settings = monitor_settings(run, ranks, interval, recordings, save_batch=save_batch)
+    settings = monitor_settings(run, ranks, interval, recordings, save_batch=save_batch, light=light)
     with collecting("monitor", settings, overwrite=overwrite):
         yield
 

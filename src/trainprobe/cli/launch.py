@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import os
 import re
 import shlex
 import signal
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
+from trainprobe.cli import serving
 from trainprobe.errors import TrainprobeError
 
 if TYPE_CHECKING:
@@ -61,6 +65,12 @@ def add_parser(commands: Any) -> None:
     option(logs, "--log-dir", default="output/msrun_log", metavar="DIR", help="or s3://... (default: output/msrun_log)")
     option(logs, "--job-id", metavar="ID", help="lay the logs out as ModelArts does, under modelarts-job-ID")
     option(logs, "--show-ranks", metavar="RANKS", help="whose output to show, as in 0,8 or none (default: all)")
+    live = parser.add_argument_group("watching it")
+    either = live.add_mutually_exclusive_group()
+    either.add_argument("--watch", metavar="RUN", help="report each rank's pace and loss there, for `trainprobe watch`")
+    either.add_argument("--monitor", metavar="RUN", help="the same, with all that `trainprobe monitor` reads")
+    serving.add_options(live)
+    live.add_argument("--overwrite", action="store_true", help="replace the run that RUN holds")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a .py script, or a program")
     parser.set_defaults(run=run)
@@ -104,11 +114,30 @@ def run(arguments: argparse.Namespace) -> int:
         raise TrainprobeError("launch needs Linux; start the job with torchrun, then use `trainprobe diagnose`")
     from trainprobe.launch.launcher import Launcher
 
-    code = Launcher(_plan(arguments), joins=arguments.join).run()
+    plan = _plan(arguments)
+    code = Launcher(plan, joins=arguments.join).run(_watching(plan, arguments))
     if code == 128 + signal.SIGINT:  # so that a shell's loop ends too
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         os.kill(os.getpid(), signal.SIGINT)
     return code
+
+
+def _watching(plan: Plan, arguments: argparse.Namespace) -> Callable[[], AbstractContextManager[object]]:
+    """Gives the workers the monitor. Returns what runs beside them."""
+    location = arguments.monitor if arguments.watch is None else arguments.watch
+    if location is None:
+        if given := [name for name in ("serve", "control", "overwrite") if getattr(arguments, name)]:
+            raise TrainprobeError(f"--{given[0]} is for a watched job; add --watch RUN")
+        return contextlib.nullcontext
+    from trainprobe.api.monitor import monitor_settings
+    from trainprobe.collect.job import prepare_run
+    from trainprobe.collect.settings import ENVIRONMENT_VARIABLE
+
+    settings, serve = monitor_settings(location, light=arguments.watch is not None), serving.listen(arguments)
+    if not prepare_run(settings, plan.command, overwrite=arguments.overwrite):
+        return contextlib.nullcontext
+    plan.variables[ENVIRONMENT_VARIABLE] = settings.to_text()
+    return lambda: serve(settings.run)
 
 
 def _plan(arguments: argparse.Namespace) -> Plan:

@@ -24,6 +24,7 @@ from trainprobe.cli import (
     record,
     tokenize,
     train,
+    watch,
 )
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.findings import Finding
@@ -44,6 +45,7 @@ def main(argv: list[str] | None = None) -> int:
         launch,
         diagnose,
         monitor,
+        watch,
         record,
         precheck,
         overflow,

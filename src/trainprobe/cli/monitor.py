@@ -11,13 +11,13 @@ import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from trainprobe.cli import wrapping
+from trainprobe.cli import serving, wrapping
 from trainprobe.errors import TrainprobeError, notify
 
 if TYPE_CHECKING:
     from trainprobe.health.analysis import Health, Listener
 
-_COLLECTING = ("interval", "ranks", "recordings", "save_batch", "overwrite")
+_COLLECTING = ("interval", "ranks", "recordings", "save_batch", "light", "serve", "control", "overwrite")
 _LISTED = 10
 
 
@@ -40,6 +40,10 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--save-batch", action="store_true", default=None, help="keep the batch and the generators of an alarm's step"
     )
+    parser.add_argument(
+        "--light", action="store_true", default=None, help="read only the loss and the times, as `watch` needs"
+    )
+    serving.add_options(parser)
     parser.add_argument("--overwrite", action="store_true", default=None, help="replace the run that RUN holds")
     parser.add_argument("--tensorboard", metavar="DIR", help="also write the whole job's curves for TensorBoard")
     parser.add_argument("--csv", metavar="FILE", help="also write every rank's metrics as CSV")
@@ -96,13 +100,15 @@ def _collect(words: list[str], arguments: argparse.Namespace) -> int:
         interval,
         3 if recordings is None else recordings,
         save_batch=bool(arguments.save_batch),
+        light=bool(arguments.light),
     )
     command = resolve_command(words)
     _check_exports(arguments)
+    serve = serving.listen(arguments)
     if not prepare_run(settings, words, overwrite=bool(arguments.overwrite)):
         return wrapping.end_as_the_job_did(run_job(command, None))
     folder = open_folder(settings.run)
-    with _exports(arguments) as listeners, following(folder, listeners):
+    with _exports(arguments) as listeners, following(folder, listeners), serve(settings.run):
         code = run_job(command, settings)
     with contextlib.suppress(TrainprobeError):
         if find_attempts(folder):

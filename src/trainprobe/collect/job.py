@@ -44,6 +44,10 @@ def prepare_run(settings: Settings, command: list[str] | None, *, overwrite: boo
     command = command and Redactor().command(command)
     try:
         create_run(folder, {"command": command, **settings.options()}, overwrite=overwrite, only_rank=rank)
+        if settings.monitor is not None:
+            from trainprobe.store.live import create_token
+
+            create_token(folder)
     except OSError as error:
         reason = f"cannot write to {folder.path}: {error.strerror or error}"
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):

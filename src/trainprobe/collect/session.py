@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from trainprobe.collect.patches import Patches
 from trainprobe.collect.run_configuration import RunConfiguration
-from trainprobe.collect.settings import LARGE_JOB, Settings
+from trainprobe.collect.settings import LARGE_JOB, ProfileOptions, Settings
 from trainprobe.collect.shutdown import Shutdown
 from trainprobe.collect.steps import StepClock
 from trainprobe.errors import notify
@@ -20,6 +20,7 @@ from trainprobe.store.folder import Folder, open_folder
 from trainprobe.store.writer import claim_rank
 
 if TYPE_CHECKING:
+    from trainprobe.collect.live.heart import Heart
     from trainprobe.collect.memory.tracker import BaseTracker
     from trainprobe.collect.monitor.monitor import BaseMonitor
     from trainprobe.collect.profile.profiler import BaseProfiler
@@ -55,6 +56,7 @@ class BaseSession(abc.ABC, Generic[R]):
         self._settings = settings
         self._clock = StepClock(parameters_of)
         self._folder: Folder | None = None
+        self._heart: Heart | None = None
         self._level = "api"
         self._shutdown: Shutdown | None = None
         self._finished = False
@@ -88,6 +90,9 @@ class BaseSession(abc.ABC, Generic[R]):
 
     @abc.abstractmethod
     def _refresh_hooks(self) -> None: ...
+
+    @abc.abstractmethod
+    def _new_profiler(self, settings: Settings) -> BaseProfiler: ...
 
     @property
     def is_finished(self) -> bool:
@@ -125,7 +130,12 @@ class BaseSession(abc.ABC, Generic[R]):
         self._folder = claim_rank(open_folder(self._settings.run), rank, worker)
         self._shutdown = Shutdown(self._flush)
         if self.monitor is not None:
+            from trainprobe.collect.live.heart import Heart
+
             self.monitor.open(self._folder, rank, world_size)
+            run = open_folder(self._settings.run)
+            self._heart = Heart(run, self._folder, (rank, world_size), self.monitor.stopwatch)
+            self.monitor.on_frame = self._heart.step_ended
         if self.profiler is not None:
             self.configuration.close()  # reading the weights would be part of the profile
             self.profiler.open(self._folder)
@@ -180,8 +190,10 @@ class BaseSession(abc.ABC, Generic[R]):
     def _begin_step(self) -> None:
         settings, step = self._settings, self._clock.step
         monitor = self.monitor
+        if self._heart is not None and not self._finished:
+            self._follow_orders(self._heart, step)
         if monitor is not None:
-            monitor.guarded(monitor.begin_step, step)
+            monitor.guarded(monitor.begin_step, step, self.profiler is not None and self.profiler.wants(step))
         if self.profiler is not None and not self._finished:
             self._turn_profiler(self.profiler, step)
         is_profiling = self.profiler is not None and self.profiler.is_open
@@ -194,8 +206,25 @@ class BaseSession(abc.ABC, Generic[R]):
             self.recorder = self._new_recorder(self._folder.child(f"step{step}"))
         elif step:
             self.configuration.close()
+        if self._heart is not None:
+            self._heart.step_begins(step, is_captured=self.recorder is not None or self.profiler is not None)
         self._shutdown.guard_sigterm(self.recorder is not None or is_profiling or self.tracker is not None)
         self._refresh_hooks()
+
+    def _follow_orders(self, heart: Heart, step: int) -> None:
+        """A watcher may ask a monitored rank for a profile or a recording."""
+        if self.profiler is not None and not (self.profiler.is_open or self.profiler.wants_steps_from(step)):
+            self.profiler.unwatch()
+            self.profiler = None
+        order = heart.orders.due(step, is_busy=self.profiler is not None)
+        if order is None or self._folder is None:
+            return
+        steps = [(order.first_step, order.first_step + order.steps - 1)]
+        if order.action == "record":
+            self._settings.steps = steps
+        else:
+            self.profiler = self._new_profiler(Settings(self._settings.run, steps, profile=ProfileOptions()))
+            self.profiler.open(self._folder)
 
     def _turn_profiler(self, profiler: BaseProfiler, step: int) -> None:
         profiler.turn(step)
@@ -233,6 +262,8 @@ class BaseSession(abc.ABC, Generic[R]):
             self.safely(self.profiler.close)
         if self.tracker is not None:
             self.safely(self.tracker.flush)
+        if self._heart is not None:
+            self._heart.stop(failed=failed)
         self.safely(self._finish)
 
     def _finish(self) -> None:
@@ -242,6 +273,8 @@ class BaseSession(abc.ABC, Generic[R]):
             recorder.abandon()
         if self.monitor is not None:
             self.monitor.close()
+        if self._heart is not None:
+            self._heart.stop(failed=False)
         if self.tracker is not None:
             self.tracker.close()
         if self._shutdown is not None:

@@ -26,6 +26,7 @@ class MonitorOptions:
     interval: int = 10
     recordings: int = 3
     saves_batches: bool = False
+    is_light: bool = False  # the loss and the times, and layers only after an alarm
 
     def __post_init__(self) -> None:
         if not isinstance(self.interval, int) or self.interval < 1:

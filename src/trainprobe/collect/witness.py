@@ -6,19 +6,18 @@ import atexit
 import contextlib
 import faulthandler
 import fcntl
-import gc
 import importlib
 import json
 import os
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable, Iterable
-from types import FrameType, TracebackType
+from collections.abc import Callable
+from types import TracebackType
 from typing import Any
 
 from trainprobe.collect.trail import Trail
+from trainprobe.collect.whereabouts import whereabouts
 from trainprobe.errors import notify
 from trainprobe.store import witness as files
 from trainprobe.store.folder import Folder
@@ -45,31 +44,6 @@ def start_witness(text: str, framework: str) -> None:
         faulthandler.enable(2)
     faulthandler.register(files.STACK_SIGNAL, claim, all_threads=False)
     _Witness(orders)
-
-
-def _whereabouts(thread: int) -> dict[str, Any]:
-    """The thread's stack, and the exception that it is handling: a `finally` may wait for ever in a barrier."""
-    # Before Python 3.11.9, a collection inside these calls can deadlock the process.
-    pauses = sys.version_info < (3, 11, 9) and gc.isenabled()
-    if pauses:
-        gc.disable()
-    try:
-        top = sys._current_frames().get(thread)
-        error: Any = sys._current_exceptions().get(thread)
-    finally:
-        if pauses:
-            gc.enable()
-    error = error[1] if isinstance(error, tuple) else error
-    handling = None
-    if isinstance(error, Exception):
-        words = next((word for word in error.args if isinstance(word, str)), "")  # str() could run the user's code
-        text = f"{type(error).__name__}: {words[:400]}"
-        handling = {"text": text, "stack": _frames(traceback.walk_tb(error.__traceback__))}
-    return {"stack": _frames(traceback.walk_stack(top))[::-1] if top else [], "handling": handling}
-
-
-def _frames(walk: Iterable[tuple[FrameType, int]]) -> list[list[object]]:
-    return [[frame.f_code.co_filename, line or 0, frame.f_code.co_name] for frame, line in walk]
 
 
 def _fatal_exception() -> BaseException | None:
@@ -136,7 +110,7 @@ class _Witness:
             self._trail.read_host_memory()
         pulse = {
             "pid": self._pid,
-            **_whereabouts(self._main_thread),
+            **whereabouts(self._main_thread),
             "counters": counters,
             "waiting": is_waiting,
             "step": self._trail and self._trail.clock.step,

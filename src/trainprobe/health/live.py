@@ -22,10 +22,10 @@ class Observer:
         self._rules = RankRules(rank)
         self._told: collections.Counter[str] = collections.Counter()
 
-    def __call__(self, frame: Frame) -> bool:
+    def __call__(self, frame: Frame) -> list[Finding]:
         findings = self._rules.check(frame)
         for finding in findings:
             self._told[finding.code] += 1
             if self._told[finding.code] <= _TIMES_TOLD:
                 tell(finding)
-        return any(finding.step == frame.step for finding in findings)
+        return findings

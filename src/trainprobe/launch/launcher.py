@@ -11,6 +11,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.launch import master_port
@@ -50,12 +51,16 @@ class Launcher:
         self._signals: list[int] = []
         self._set_aside: list[str] = []
 
-    def run(self) -> int:
-        """The job's exit code."""
+    def run(self, beside: Callable[[], AbstractContextManager[object]] = nullcontext) -> int:
+        """The job's exit code. `beside` may start threads, so it is entered after the launcher has forked."""
         self._check()
         opened = master_port.open_port(self._plan) if self._plan.node == 0 else None
         if not self._joins:
             self._detachment = Detachment()
+        with beside():
+            return self._run(opened)
+
+    def _run(self, opened: tuple[socket.socket, bool] | None) -> int:
         for number in (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, lambda number, _: self._events.put((None, {"kind": "signal", "number": number})))

@@ -30,6 +30,7 @@ class Plan:
     shown_ranks: Spans | None = None
     engine_options: list[str] = dataclasses.field(default_factory=list)
     force: bool = False
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)  # for the ranks
 
     def __post_init__(self) -> None:
         if not 1024 <= self.port <= 65535:

@@ -140,7 +140,7 @@ class Workers:
         variables |= engines.corrections(plan, worker.rank, self._restarts)
         if worker.rank is not None:
             orders = Orders(worker.folder, engines.FRAMEWORKS[plan.engine], plan.types)
-            variables[WITNESS_VARIABLE] = json.dumps(vars(orders))
+            variables |= {WITNESS_VARIABLE: json.dumps(vars(orders)), **plan.variables}
         channel.send("order", command=plan.command, variables=variables, log=worker.log)
 
     def _ended(self, worker: Worker, code: int, when: float) -> None:

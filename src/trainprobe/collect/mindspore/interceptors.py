@@ -310,10 +310,11 @@ class Interceptors:
         if recorder is not None:
             recorder.now(recorder.tape.resolve, gradients)
         with self.mute():
-            result = run(*args, **kwargs)
+            reduce, monitor = functools.partial(run, *args, **kwargs), self._session.monitor
+            result = reduce() if monitor is None else monitor.reducing(reduce)
         if recorder is not None:
             recorder.now(recorder.collectives.reduced, args[0], gradients, tensors_in(result), SITES.current())
-        if (monitor := self._session.monitor) is not None:
+        if monitor is not None:
             monitor.guarded(monitor.reduced, [t for _, t in gradients], [t for _, t in tensors_in(result)])
         return result
 

@@ -15,6 +15,7 @@ from trainprobe.collect.mindspore import randomness
 from trainprobe.collect.mindspore.configuration import SITES, Configuration
 from trainprobe.collect.mindspore.interceptors import Interceptors
 from trainprobe.collect.mindspore.memory import Tracker
+from trainprobe.collect.mindspore.monitor.hooks import watch_datasets
 from trainprobe.collect.mindspore.monitor.monitor import Monitor
 from trainprobe.collect.mindspore.names import OPTIMIZERS, Names
 from trainprobe.collect.mindspore.optimizers import parameters_of
@@ -52,12 +53,7 @@ class Session(BaseSession[Recorder]):
         self.monitor: Monitor | None = None
         if settings.monitor is not None:
             self.monitor = Monitor(settings.monitor, self.fail, self.interceptors.mute)
-        self.profiler: Profiler | None = None
-        if settings.profile is not None:
-            from trainprobe.collect.mindspore import profiler  # it imports the datasets, which is slow
-
-            self.profiler = profiler.Profiler(settings, settings.profile)
-            self.profiler.watch(self.safely)
+        self.profiler: Profiler | None = None if settings.profile is None else self._new_profiler(settings)
         self.tracker: Tracker | None = None
         if settings.memory is not None:
             self.configuration.close()
@@ -116,6 +112,8 @@ class Session(BaseSession[Recorder]):
             settle_numpy()
             if self._settings.seed is not None:
                 randomness.use_deterministic_kernels()
+            if self.monitor is not None:
+                watch_datasets(self._lasting, self.monitor)
         super().start()
 
     def update_skipped(self, optimizer: Any) -> None:
@@ -141,6 +139,14 @@ class Session(BaseSession[Recorder]):
 
     def _is_inside_a_call(self) -> bool:
         return bool(self.interceptors.depth)
+
+    def _new_profiler(self, settings: Settings) -> Profiler:
+        from trainprobe.collect.mindspore.profiler import Profiler  # it imports the datasets, which is slow
+
+        assert settings.profile is not None
+        profiler = Profiler(settings, settings.profile)
+        profiler.watch(self.safely)
+        return profiler
 
     def _new_recorder(self, folder: Folder) -> Recorder:
         self._names.refresh()

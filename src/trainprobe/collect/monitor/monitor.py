@@ -8,17 +8,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from trainprobe.collect.live.stopwatch import Stopwatch
 from trainprobe.collect.monitor.batches import HeldBatch
 from trainprobe.collect.monitor.payloads import Payloads
 from trainprobe.collect.monitor.readings import Gauge, Readings
 from trainprobe.collect.monitor.routing import Loads
 from trainprobe.collect.settings import MonitorOptions
 from trainprobe.errors import notify
+from trainprobe.findings import Finding
 from trainprobe.store.folder import Folder
 from trainprobe.store.metrics import Frame, MetricsWriter
 
 MAX_BATCHES = 10
-Observer = Callable[[Frame], bool]  # says whether a rule fired
+Observer = Callable[[Frame], list[Finding]]  # gives what is new
 
 
 class BaseMonitor(abc.ABC):
@@ -29,6 +31,8 @@ class BaseMonitor(abc.ABC):
         self.wants_recording = False  # of the step that has begun
         self.is_distributed = False
         self.seconds = 0.0  # that this step has spent in the monitor
+        self.stopwatch = Stopwatch()
+        self.on_frame: Callable[[Frame, list[Finding]], None] = lambda frame, findings: None
         self._gauge, self._on_failure = gauge, on_failure
         self._recordings = self._batches = 0
         self._has_fired = False
@@ -44,6 +48,9 @@ class BaseMonitor(abc.ABC):
     @abc.abstractmethod
     def _end(self) -> None:
         """Take the step's last readings, and let go of the job's tensors."""
+
+    @abc.abstractmethod
+    def device_bytes(self) -> int | None: ...
 
     def _timed(self, method: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         began = time.perf_counter()
@@ -70,10 +77,13 @@ class BaseMonitor(abc.ABC):
         self.payloads, self.loads, self.held = Payloads(self.readings), Loads(self.readings), HeldBatch()
         self.has_work = False
 
-    def begin_step(self, step: int) -> None:
+    def begin_step(self, step: int, is_profiled: bool) -> None:
+        """The monitor's own operators would be part of a profile."""
         self._step = step
         # The step after an alarm is sampled too: it shows which layer the trouble is in.
-        self.is_sampling = step % self.options.interval == 0 or self._has_fired
+        is_light = self.options.is_light or is_profiled
+        self.is_sampling = (step % self.options.interval == 0 and not is_light) or self._has_fired
+        self.readings.reads_norms = self.is_sampling or not is_light
         self.wants_recording = self._has_fired and self._recordings < self.options.recordings
         if self.wants_recording:
             self._recordings += 1
@@ -89,21 +99,32 @@ class BaseMonitor(abc.ABC):
         self._reset()
         if not has_work:
             return
-        now = time.perf_counter()
-        readings.put("seconds", now - self._began)
         readings.put("seconds.monitor", self.seconds)
-        self._began, self.seconds = now, 0.0
+        self.seconds = 0.0
+        # These are read after the fetch, which waits for the device.
+        readings.finally_put("seconds", self._lap)
+        readings.finally_put("seconds.data", lambda: {"": self.stopwatch.take("data")})
+        readings.finally_put("seconds.communication", lambda: {"": self.stopwatch.take("communication")})
+        if (used := self.device_bytes()) is not None:
+            readings.put("memory", used)
         if not complete:
             readings.put("unfinished", 1)
         elif self.is_sampling:
             readings.put("sampled", 1)
-        frame = readings.frame(self._step)
+        with self.stopwatch.behind_the_device():
+            frame = readings.frame(self._step)
         self._writer.append(frame)
-        self._has_fired = self._observe(frame)
+        findings = self._observe(frame)
+        self._has_fired = any(finding.step == frame.step for finding in findings)
+        self.on_frame(frame, findings)
         if self._has_fired and held.passes and self._batches < MAX_BATCHES:
             self._batches += 1
             held.write(self._folder, self._step)
             notify(f"rank {self._rank} saved the batch of step {self._step}")
+
+    def _lap(self) -> dict[str, float]:
+        began, self._began = self._began, time.perf_counter()
+        return {"": self._began - began}
 
     def flush(self) -> None:
         """At the job's end. After a crash, the device may be unable to give the last readings."""

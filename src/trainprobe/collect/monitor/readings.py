@@ -99,6 +99,7 @@ class Extent:
 class Readings:
     def __init__(self, gauge: Gauge) -> None:
         self.gauge = gauge
+        self.reads_norms = True
         self.loss_scale = 1.0  # known once the readings are fetched
         self._waiting: list[tuple[list[Any], Callable[[Values], None]]] = []
         self._losses = self._batches = 0
@@ -137,7 +138,7 @@ class Readings:
             norms = np.sqrt(squares) / (self.loss_scale if scaled else 1.0)
             self.put_each(metric, dict(zip(names, norms.tolist(), strict=True)))
 
-        if names:
+        if names and self.reads_norms:
             self.later(self.gauge.squares(list(tensors.values())), use)
 
     def samples(self, tensors: Tensors, use: Callable[[dict[str, Values]], None]) -> None:

@@ -67,6 +67,12 @@ class BaseProfiler(abc.ABC):
     def _event_cost_ns(self) -> float:
         return 0.0
 
+    def wants(self, step: int) -> bool:
+        return self._settings.wants_step(step)
+
+    def wants_steps_from(self, step: int) -> bool:
+        return self._settings.wants_steps_from(step)
+
     def open(self, folder: Folder) -> None:
         self._folder = folder
 

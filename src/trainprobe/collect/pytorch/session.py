@@ -50,10 +50,7 @@ class Session(BaseSession[Recorder]):
         if settings.monitor is not None:
             self.monitor = Monitor(settings.monitor, self.fail)
             watch_every_step(self._lasting, self.monitor, lambda: self.safely(self.end_step_if_due))
-        self.profiler: Profiler | None = None
-        if settings.profile is not None:
-            self.profiler = Profiler(settings, settings.profile)
-            self.profiler.watch(self.safely)
+        self.profiler: Profiler | None = None if settings.profile is None else self._new_profiler(settings)
         self.tracker: Tracker | None = None
         if settings.memory is not None:
             self.configuration.close()  # reading the weights would allocate
@@ -74,8 +71,8 @@ class Session(BaseSession[Recorder]):
         """Whether a collector other than the recorder wants the module calls of this step."""
         if self.tracker is not None:
             return self.tracker.is_on
-        if self.profiler is not None:
-            return not self._finished and any(map(self._settings.wants_step, (self._clock.step, self._clock.step + 1)))
+        if self.profiler is not None and any(map(self.profiler.wants, (self._clock.step, self._clock.step + 1))):
+            return not self._finished
         return self.monitor is not None and self.monitor.sees_modules
 
     @property
@@ -115,6 +112,12 @@ class Session(BaseSession[Recorder]):
             self.profiler.turn_after_optimizer(step)
         else:
             profiler.turn(step)
+
+    def _new_profiler(self, settings: Settings) -> Profiler:
+        assert settings.profile is not None
+        profiler = Profiler(settings, settings.profile)
+        profiler.watch(self.safely)
+        return profiler
 
     def _new_recorder(self, folder: Folder) -> Recorder:
         self._names.refresh()

@@ -50,6 +50,10 @@ class Monitor(BaseMonitor):
         with self._mute(), api._no_grad():
             return self._timed(method, args)
 
+    def device_bytes(self) -> int | None:
+        is_on_host = mindspore.get_context("device_target") == "CPU"
+        return None if is_on_host else mindspore.runtime.max_memory_allocated()
+
     def _begin(self) -> None:
         self._passes = 0
         self._scale: Tensor | None = None
@@ -151,6 +155,19 @@ class Monitor(BaseMonitor):
         if self.is_sampling and op != "recv":
             readable = list(filter(has_values, tensors))
             self.payloads.add(op, members_of(group or "_world_group"), readable, in_forward=self.is_differentiating)
+
+    def reducing(self, reduce: Callable[[], Any]) -> Any:
+        """Operators run behind Python, so only a wait on either side tells their time from the reduction's."""
+
+        def reduce_and_wait() -> Any:
+            result = reduce()
+            api._pynative_executor.sync()
+            return result
+
+        if not self.is_on:
+            return reduce()
+        api._pynative_executor.sync()
+        return self.stopwatch.time("communication", reduce_and_wait)
 
     def reduced(self, gradients: list[Tensor], results: list[Tensor]) -> None:
         self.sending("all_reduce", "", gradients)

@@ -16,6 +16,7 @@ from trainprobe.collect.pytorch.arguments import tensors_in
 from trainprobe.collect.pytorch.engine import Engine
 from trainprobe.collect.pytorch.group_methods import METHODS
 from trainprobe.collect.pytorch.modes import is_compiling
+from trainprobe.collect.pytorch.monitor.waits import final_wait, watch_waits
 
 if TYPE_CHECKING:
     from trainprobe.collect.pytorch.monitor.monitor import Monitor
@@ -31,7 +32,8 @@ def watch_every_step(patches: Patches, monitor: Monitor, after_backward: Callabl
         monitor.guarded(monitor.backward_starts, roots)
         monitor.backward_depth += 1
         try:
-            result = run(roots, *args, **kwargs)
+            with final_wait(monitor, roots):
+                result = run(roots, *args, **kwargs)
         finally:
             monitor.backward_depth -= 1
         monitor.guarded(monitor.gradients.backward_ended)
@@ -55,6 +57,7 @@ def watch_every_step(patches: Patches, monitor: Monitor, after_backward: Callabl
             tensors = [tensor for _, tensor in tensors_in(args[reads])] if is_filled else []
             monitor.sending(op, tensors, lambda: [_ranks(group)[args[1]]] if op == "send" else _ranks(group))
 
+    watch_waits(patches, monitor.stopwatch)
     patches.wrap(Variable, "_execution_engine", lambda real: Engine(real, torch._disable_dynamo(backward)))
     for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"):
         patches.wrap(torch.nn.utils, name, functools.partial(before, lambda *_: monitor.gradients.clipping()))

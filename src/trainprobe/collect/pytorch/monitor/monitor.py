@@ -18,6 +18,7 @@ from trainprobe.collect.pytorch.monitor.batches import Keeper, mark_results, tar
 from trainprobe.collect.pytorch.monitor.gauge import Gauge, floats, own_part
 from trainprobe.collect.pytorch.monitor.gradients import StepGradients, gradients_of
 from trainprobe.collect.pytorch.monitor.layers import Layers
+from trainprobe.collect.pytorch.monitor.waits import accelerator
 from trainprobe.collect.pytorch.monitor.weights import Weights, piece_of
 from trainprobe.collect.pytorch.names import Names
 from trainprobe.collect.settings import MonitorOptions
@@ -57,6 +58,10 @@ class Monitor(BaseMonitor):
                 return self._timed(method, args)
             finally:
                 torch._C._set_grad_enabled(was_enabled)
+
+    def device_bytes(self) -> int | None:
+        self.stopwatch.device = backend = accelerator()
+        return None if backend is None else backend.max_memory_allocated()
 
     def _begin(self) -> None:
         self.gradients = StepGradients(self.readings, self.weights.optimized, self.gradients)

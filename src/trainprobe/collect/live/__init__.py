@@ -1,0 +1,1 @@
+"""What a monitored rank tells its watchers, and what they may ask of it."""
