@@ -4,11 +4,11 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
 # These mostly wait for other processes, so they run beside the rest.
-JOBS := tests/launch tests/layouts tests/train tests/health/test_ranks.py tests/test_installation.py
+JOBS := tests/watching tests/launch tests/layouts tests/train tests/health/test_ranks.py tests/test_installation.py
 # First in its process: late in a long one, MindSpore's backward pass of LayerNorm has failed in it.
 JOBS := tests/mindspore/test_faults.py $(JOBS)
 
-.PHONY: demo test test-jobs test-rest lint acceptance benchmarks
+.PHONY: demo test test-jobs test-rest lint acceptance benchmarks servers
 
 demo: .venv/.base
 	$(BIN)/trainprobe record -o runs/demo-bench --overwrite examples/demo/train.py
@@ -31,7 +31,7 @@ lint: .venv/.dev
 	MYPYPATH=src $(BIN)/mypy compat/src/trainprobe_compat compat/src/msprobe compat/src/mindformers
 	$(BIN)/lint-imports
 
-acceptance: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/s3/bin/weed
+acceptance: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready servers
 	$(BIN)/pytest -m "acceptance or not acceptance"
 
 benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/trace-peers/.ready
@@ -54,11 +54,21 @@ benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build
 	$(BIN)/python -m benchmarks.analysing peer
 	$(BIN)/python -m benchmarks.analysing large
 	$(BIN)/python -m benchmarks.analysing ranks
+	$(BIN)/python -m benchmarks.memory accuracy
+	$(BIN)/python -m benchmarks.memory cost
+	$(BIN)/python -m benchmarks.watching cost
+	$(BIN)/python -m benchmarks.watching ranks
 
 build/trace-peers/.ready:
 	$(PYTHON) -m venv build/trace-peers
 	build/trace-peers/bin/pip install --quiet HolisticTraceAnalysis==0.5.0 msprof-analyze==26.2.0
 	touch $@
+
+servers: build/prometheus/bin/prometheus build/s3/bin/weed
+
+# Without it, the test of the alert rules is skipped.
+build/prometheus/bin/prometheus:
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/prometheus --channel conda-forge prometheus
 
 # An S3-compatible server. Without it, the test of uploading is skipped.
 build/s3/bin/weed:

@@ -52,7 +52,7 @@ def test_each_kind_has_its_true_size_module_and_line(track):
     report = trainprobe.explain_memory(track(train))
     weights = list(leaky.Model().parameters())
     size = sum(weight.nbytes for weight in weights)
-    assert report.peak["phase"] == "optimizer" and "activation" not in kinds(report)
+    assert report.peak["phase"] == "optimizer" and kinds(report)["activation"] == 4  # the loss
     assert [kinds(report)[kind] for kind in ("parameter", "gradient")] == [size, size]
     assert kinds(report)["optimizer_state"] == 2 * size + 4 * len(weights)
     by_module = {(row["module"], row["kind"]): row["bytes"] for row in report.tables["modules"]}

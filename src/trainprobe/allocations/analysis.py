@@ -49,7 +49,7 @@ class _Rank:
             totals |= {kind: kinds.get(kind, 0) for kind in KINDS}
             self.steps.append({"step": frame.step, **{f"{name}_bytes": _bytes(size) for name, size in totals.items()}})
         self.findings = [*usage.findings, *leaks.findings(usage.notes.holders)]
-        peaks = {row["step"]: row["peak_bytes"] for row in self.steps}
+        peaks: dict[int | None, int] = {row["step"]: row["peak_bytes"] for row in self.steps}
         peaks = {step: peaks.get(step) or read().peak for step, read in usage.timelines.items()}
         self.peak = max(peaks.values())
         # Of steps that are about as high, a later one is more typical than the first.

@@ -54,8 +54,9 @@ def _recomputed(timeline: Timeline, calls: list[ModuleCall], births: list[int]) 
         saved = [b for b in made if b.died > call.end >= b.last_forward_use and b.freed_by == "backward"]
         if not saved:
             continue
-        # They are back for the first node that frees one, and the inputs stay until the last.
-        needed, size = min(block.died for block in saved) - 1, sum(block.bytes for block in saved)
+        # They are back as the first node that reads one begins, and the inputs stay until the last has ended.
+        needed = min(block.idle_until if block.idle_until > call.end else block.died - 1 for block in saved)
+        size = sum(block.bytes for block in saved)
         absent.append((call.end, needed, size))
         second_passes.append((needed, int(allocated[call.begin : call.end + 1].max() - allocated[call.begin]) - size))
         last = max(block.died for block in saved)

@@ -28,7 +28,7 @@ def _place(row: Row) -> str:
 
 
 def _line(row: Row) -> str:
-    return _place(row) + f"  ({_kind(row)})" * (row["kind"] != "unknown")
+    return _place(row) if row["kind"] == "unknown" else f"{_place(row)}  ({_kind(row)})"
 
 
 _LABELS: dict[str, Callable[[Row], str]] = {"kinds": _kind, "modules": _module, "lines": _line}

@@ -49,8 +49,17 @@ class Costs:
         profiling = count * timeline.event_cost
         if timeline.is_on_host:
             dispatch = np.minimum(self.time, count * _DISPATCH + profiling)
-            self.work, self.delay = self.time - dispatch, self.delay + dispatch
+            self.work, self.delay = (self.time - dispatch) * self._share_without_profiler(), self.delay + dispatch
         self.delay = (self.delay - profiling).clip(min=0)
+
+    def _share_without_profiler(self) -> float:
+        """On a CPU the profiler shares the operators' heap and caches, and can slow them far beyond its events' cost."""
+        timeline, plain = self.timeline, self.events.facts.plain_step
+        duration = float(np.median(timeline.ends - timeline.starts))
+        excess = duration - plain - timeline.typical_overhead
+        if not plain or excess < duration / 10:
+            return 1.0
+        return max(1 - excess / max(float(np.median(self.per_step(self.time))), 1), 0.25)
 
     def index_of(self, rows: Array) -> Array:
         """Of the operator that each event is part of; or -1."""

@@ -113,6 +113,10 @@ class Timeline:
         added = (np.median(self.ends - self.starts) - facts.plain_step) / max(np.median(self._traced), 1)
         return float(np.clip(added, facts.event_cost, max(facts.event_cost * 4, _DEAREST_EVENT)))
 
+    @property
+    def typical_overhead(self) -> float:
+        return float(np.median(self._traced)) * self.event_cost
+
     def gaps_before(self, rows: Array) -> tuple[Array, Array]:
         """For work in the order of its start: since when the device had been free, and that start."""
         starts = self.events.start[rows]

@@ -114,7 +114,8 @@ class Timeline:
 
     @property
     def peak_tick(self) -> int:
-        return int(self.allocated.argmax())
+        tick = int(self.allocated.argmax())
+        return tick or int(len(self.allocated) > 1 and self.allocated[1] == self.allocated[0])
 
     @property
     def peak(self) -> int:

@@ -27,7 +27,8 @@ _MAX_REPLY_BYTES = 64 << 20
 
 
 class Source(Protocol):
-    token: str | None
+    @property
+    def token(self) -> str | None: ...
 
     def pulses(self) -> Iterator[Pulse]:
         """The latest of each rank that can be read just now."""

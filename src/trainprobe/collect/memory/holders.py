@@ -78,9 +78,11 @@ class Search:
             self._globals([space for space in spaces if not str(space.get("__name__")).startswith("trainprobe")]),
         ):
             yield from self._spread(named, closed)
-        yield from (
-            found for found in gc.get_objects() if self._is_tensor(type(found)) and id(found) not in self._parents
-        )
+        # One that no Python object refers to is held by C++, as a graph's saved inputs are, and by no cycle.
+        unreached = [found for found in gc.get_objects() if id(found) not in self._parents]
+        for found in gc.get_referents(*unreached):
+            if self._is_tensor(type(found)) and id(found) not in self._parents:
+                yield found
 
     @staticmethod
     def _globals(spaces: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:

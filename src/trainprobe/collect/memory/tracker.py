@@ -42,7 +42,8 @@ _OUT_OF_MEMORY = re.compile(r"(?i)out of memory|can.?t allocate memory|memory (i
 class Source(Protocol):
     """An allocator's events, in order with the marks made among them."""
 
-    waiting: int
+    @property
+    def waiting(self) -> int: ...
 
     def start(self) -> None: ...
 
@@ -165,7 +166,7 @@ class BaseTracker(abc.ABC):
         latest = self.ledger.cut()
         latest.facts.sees_uses = self.sees_uses and self._part is None
         self._read_allocator(latest.facts)
-        if self._part is None or latest.peak > self._part.peak:
+        if self._part is None or (latest.peak > self._part.peak and self._part.facts.failure is None):
             self._part = latest
         self._part.facts.sees_uses = latest.facts.sees_uses
         return latest
@@ -278,7 +279,7 @@ class BaseTracker(abc.ABC):
 
     def _place_failure(self, failure: Failure) -> None:
         call = self.ledger.stack[-1]
-        if call.phase == "backward" and not call.is_node:
+        if call.op == "backward":  # the node that failed has ended by now
             call = self.ledger.last_node or call
         failure.module, failure.phase, failure.op = call.module, call.phase, call.op
         failure.file, failure.line = call.file, call.line

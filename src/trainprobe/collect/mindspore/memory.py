@@ -113,7 +113,9 @@ class Tracker(BaseTracker):
 
     def operator(self, describe: Describe, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         operator = self._session.safely(describe, args)
-        call = operator and Call(operator.name, *_SITES.current(), kind="communication" if operator.collective else "")
+        if operator is None:
+            return run(*args, **kwargs)
+        call = Call(operator.name, *_SITES.current(), kind="communication" if operator.collective else "")
         return self.watch(call, args, lambda: run(*args, **kwargs))
 
     def cell_call(self, cell: nn.Cell, is_outermost: bool) -> Call:

@@ -75,7 +75,7 @@ class Tracker(BaseTracker):
     def __init__(self, options: MemoryOptions, session: Session) -> None:
         super().__init__(options, session, _SITES)
         self.source = ProfilerSource()
-        self._refresh = lambda: session.interceptors.refresh()
+        self._refresh: Callable[[], None] = lambda: session.interceptors.refresh()
         self._mode = _Mode(self)
         self._names = Names()
         self._patches = Patches()
