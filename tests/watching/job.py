@@ -1,4 +1,4 @@
-"""job.py FOLDER: a DDP training that files in FOLDER slow down, hold up and end. It sleeps, so ranks share two cores."""
+"""job.py FOLDER: a DDP training that files in FOLDER slow down, hold up and end. It mostly sleeps."""
 
 import os
 import pathlib

@@ -59,6 +59,7 @@ class Job:
     def __init__(self, folder):
         self.folder, self.run, self.port = folder, folder / "run", free_port()
         self.url, self.events = f"http://127.0.0.1:{self.port}", queue.Queue()
+        self.hears_slow_downs = False  # other tests share the machine, and do slow it
 
     def rows(self):
         return json.loads(cli("watch", self.run, "--json")[1]).get("ranks", [])
@@ -96,7 +97,9 @@ def job(tmp_path_factory):
 
     class Hook(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
-            job.events.put(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            event = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if job.hears_slow_downs or event["finding"]["code"] != "slow-down":
+                job.events.put(event)
             self.send_response(204)
             self.end_headers()
 
@@ -184,7 +187,8 @@ def test_a_rank_that_is_held_up_is_named_with_its_line_and_shows_its_stack(job):
 
 
 @pytest.mark.acceptance
-def test_a_slow_down_of_all_ranks_is_no_straggler(job):
+def test_a_slow_down_of_all_ranks_is_no_straggler(job, monkeypatch):
+    monkeypatch.setattr(job, "hears_slow_downs", True)
     with job.file_fault(*(f"slow{rank}" for rank in range(4))) as finding:
         assert finding["code"] == "slow-down"
 

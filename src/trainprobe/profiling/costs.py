@@ -53,7 +53,7 @@ class Costs:
         self.delay = (self.delay - profiling).clip(min=0)
 
     def _share_without_profiler(self) -> float:
-        """On a CPU the profiler shares the operators' heap and caches, and can slow them far beyond its events' cost."""
+        """On a CPU the profiler shares the operators' heap and caches, and can slow them beyond its events' cost."""
         timeline, plain = self.timeline, self.events.facts.plain_step
         duration = float(np.median(timeline.ends - timeline.starts))
         excess = duration - plain - timeline.typical_overhead
