@@ -79,6 +79,6 @@ def test_the_oldest_pytorch(wheel, tmp_path):
     programs = environment_with(tmp_path / "env", OLDEST_TORCH, "numpy<2", "pytest", "hypothesis", wheel)
     main_job(programs, tmp_path)
     tests = ["tests/collect/test_capture.py", "tests/collect/test_distributed.py", "tests/test_fingerprint.py"]
-    tests.append("tests/configcheck/test_checker.py")
+    tests += ["tests/configcheck/test_checker.py", "tests/memory/test_leaks.py", "tests/watching/test_detectors.py"]
     tests += [f"tests/launch/test_failures.py::test_diagnosis_mode[{fault}]" for fault in ("sigkill", "shapes")]
     run(programs / "python", "-m", "pytest", "-p", "no:cacheprovider", *tests, cwd=ROOT)

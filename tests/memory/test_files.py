@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 
 import pytest
 from hypothesis import given
@@ -183,12 +184,15 @@ def test_ascends_tables_give_their_own_totals(tmp_path, saving):
 
 
 def test_the_operators_table_is_enough(tmp_path):
-    report = ascend(tmp_path, operator_memory=OPERATORS)
+    report = ascend(tmp_path, operator_memory=OPERATORS + "Total,8704,,,110.5,1526.75,102,1452,\n")
     assert report.peak["bytes"] == 108.5 * MIB and [row["op"] for row in report.tables["lines"]] == ["aten::mm"]
 
 
-def test_rounded_times_keep_the_totals_and_are_told(tmp_path):
-    import re
+def test_a_cell_that_is_no_number_is_told(tmp_path):
+    (finding,) = ascend(tmp_path, operator_memory=OPERATORS.replace("6656.0", "6.5 MB")).findings[:1]
+    assert finding.code == "unreadable-cells" and "6.5 MB" in finding.message
 
+
+def test_rounded_times_keep_the_totals_and_are_told(tmp_path):
     report = ascend(tmp_path, lambda text: re.sub(r"17364\d+\.150\t", "1.73641E+15", text).encode())
     assert report.peak["bytes"] == 110.5 * MIB and report.findings[0].code == "rounded-times"

@@ -141,6 +141,7 @@ def test_a_model_from_before_the_block_and_a_loader_with_workers(track):
 
     report = trainprobe.explain_memory(track(train))
     assert track.result == [False] * 3 and len(report.tables["steps"]) == 3
+    assert report.peak["reserved_bytes"] is None
     assert kinds(report)["parameter"] == sum(weight.nbytes for weight in job.model.parameters())
 
 

@@ -41,11 +41,14 @@ def is_ascend_table(file: File) -> bool:
 class _Rows:
     def __init__(self, table: Table, devices: dict[int, _Device]) -> None:
         self.table, self._devices = table, devices
+        self.unreadable = ""  # the first cell that is no number
 
     def amount(self, row: list[str], name: str) -> int | None:
         for unit, scale in _UNITS.items():
             if (column := self.table.column(name + unit)) is not None:
                 number = self.table.number(row[column])
+                if number is None and row[column].upper() not in ("", "N/A"):
+                    self.unreadable = self.unreadable or row[column]
                 return None if number is None or abs(number * scale) >= 2**53 else round(abs(number) * scale)
         return None
 
@@ -80,6 +83,8 @@ def _read_operators(rows: _Rows) -> None:
     size, died = table.required("Size(KB)", *(f"size{unit}" for unit in _UNITS)), table.column("releasetime(us)")
     for device, row in rows.each(born, max(name, born, size)):
         totals = rows.total(row, born, "allocation"), rows.total(row, died, "release")
+        if max(total.time_ns for total in totals) < 0 or re.fullmatch(r"(?i)(grand )?total:?|sum", row[name]):
+            continue  # a row of sums
         if (amount := rows.amount(row, "size")) is not None:
             device.blocks.append((row[name], amount, totals[0].time_ns, totals[1].time_ns))
         if not row[name].startswith("cann::"):  # their totals are of the graph engine's own pool
@@ -88,7 +93,7 @@ def _read_operators(rows: _Rows) -> None:
 
 def read_ascend(files: list[File]) -> list[Usage]:
     devices: dict[int, _Device] = {}
-    cut_off = []
+    flaws = []
     for file in files:
         rows = _Rows(Table(file.path), devices)
         if (component := rows.table.column("component")) is not None:
@@ -96,11 +101,14 @@ def read_ascend(files: list[File]) -> list[Usage]:
         else:
             _read_operators(rows)
         if not rows.table.is_whole:
-            cut_off.append(Finding("warning", "file-cut-off", f"{file.path} has a short row, which is left out"))
+            flaws.append(Finding("warning", "file-cut-off", f"{file.path} has a short row, which is left out"))
+        if rows.unreadable:
+            message = f"{file.path} has cells that are no numbers, such as {rows.unreadable[:40]!r}; they are left out"
+            flaws.append(Finding("warning", "unreadable-cells", message))
     usages = [usage for number, device in sorted(devices.items()) if (usage := _usage(number, device))]
     if not usages:
         raise TrainprobeError(f"{files[0].path} holds no allocator's totals; profile with profile_memory=True")
-    usages[0].findings += cut_off
+    usages[0].findings += flaws
     return usages
 
 

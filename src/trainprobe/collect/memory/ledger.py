@@ -222,7 +222,7 @@ class Ledger:
             Facts(self.device, self.step),
             moments,
             np.array(allocated, np.int64) if self.device != "cpu" and any(allocated) else own_total,
-            np.array(reserved, np.int64),
+            np.array(reserved, np.int64) * (self.device != "cpu"),  # shared memory reports a block's size as reserved
             list(phases),
             list(blocks),
             calls,

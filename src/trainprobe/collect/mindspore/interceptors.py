@@ -354,7 +354,7 @@ class Interceptors:
             if recorder is not None:
                 recorder.now(recorder.start_compiled, pending, contents)
             with self.mute():
-                result = session.in_graph(name, lambda: run(*args, **kwargs))
+                result = session.in_graph(name, contents.models, lambda: run(*args, **kwargs))
             if recorder is not None:
                 outputs = recorder.now(recorder.finish_compiled, pending, contents, tensors_in(result)) or []
             return [tensor for _, tensor in outputs]

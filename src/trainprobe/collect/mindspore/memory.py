@@ -122,8 +122,13 @@ class Tracker(BaseTracker):
         path = self._names.path(cell, search=is_outermost and has_weights(cell))
         return Call(type(cell).__name__, *_SITES.current(), module=path, phase="forward", is_module=True)
 
-    def phase_call(self, phase: str, op: str = "") -> Call | None:
-        return None if phase == "compile" else Call(op or phase, *_SITES.current(), phase=phase)
+    def graph_call(self, name: str, models: list[nn.Cell]) -> Call:
+        for model in models:
+            self._names.path(model, search=True)
+        return Call(name, *_SITES.current(), phase="forward")
+
+    def phase_call(self, phase: str) -> Call | None:
+        return None if phase == "compile" else Call(phase, *_SITES.current(), phase=phase)
 
     def differentiated(self, weights: list[Any], result: Any) -> None:
         owners = {id(weight): module for weight, kind, module in self._weights() if kind == "parameter"}

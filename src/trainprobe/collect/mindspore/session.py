@@ -104,8 +104,10 @@ class Session(BaseSession[Recorder]):
             return self.tracker.watch(self.tracker.phase_call(name), (), run)
         return run() if self.profiler is None else within(self.safely(self.profiler.phase, name), run)
 
-    def in_graph(self, name: str, run: Callable[[], Any]) -> Any:
-        return run() if self.tracker is None else self.tracker.watch(self.tracker.phase_call("forward", name), (), run)
+    def in_graph(self, name: str, models: list[Any], run: Callable[[], Any]) -> Any:
+        if self.tracker is None:
+            return run()
+        return self.tracker.watch(self.safely(self.tracker.graph_call, name, models), (), run)
 
     def start(self) -> None:
         if self.thread is None and not self._finished:
