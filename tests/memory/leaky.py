@@ -177,7 +177,7 @@ LEAKS = {  # the finding's code, and a part of its message
     "loss_with_graph": ("leak", "validation[...]"),
     "summed_loss": ("leak", "job.total"),
     "hook": ("leak", "<closure of <lambda>>[...]"),
-    "repeated_hook": ("leak", "<closure of <lambda>>"),
+    "repeated_hook": ("leak", "._backward_hooks[...].<closure of <lambda>>"),
     "cache": ("leak", "table.<_lru_cache_wrapper>[...]"),
     "global_list": ("leak", "KEPT[...]['weights'], a global of leaky.py"),
     "joined": ("leak", "job.history"),

@@ -30,9 +30,12 @@ def _variables(frame: types.FrameType) -> dict[str, Any]:
 
 
 def _attributes(holder: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
     with contextlib.suppress(Exception):
-        return dict(object.__getattribute__(holder, "__dict__"))
-    return {}
+        found |= object.__getattribute__(holder, "__dict__")
+        if type(hooks := getattr(type(holder), "_backward_hooks", None)) is types.GetSetDescriptorType:
+            found["_backward_hooks"] = hooks.__get__(holder)
+    return found
 
 
 def _name_in(names: dict[Any, Any], child: Any) -> str | None:
@@ -102,10 +105,12 @@ class Search:
                     queue.append(value)
         while queue and len(parents) < MAX_OBJECTS:
             holder = queue.popleft()
+            children = gc.get_referents(holder)
             if self._is_tensor(type(holder)):
                 yield holder
+                children += _attributes(holder).values()  # older tensors hide them from the collector
             if not issubclass(type(holder), _NOT_ENTERED):
-                for child in gc.get_referents(holder):
+                for child in children:
                     is_leaf = not gc.is_tracked(child) and type(child) not in (dict, tuple)
                     if not is_leaf and id(child) not in parents and id(child) not in closed:
                         parents[id(child)] = child, holder
