@@ -2,6 +2,8 @@ PYTHON ?= python3
 # The release that the tests run on. Elsewhere the project pins no framework.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# glibc would hand each large tensor back to the kernel, and the page faults would drown a small difference.
+STEADY_HEAP := MALLOC_TRIM_THRESHOLD_=68719476736 MALLOC_MMAP_MAX_=0
 
 # These mostly wait for other processes, so they run beside the rest.
 JOBS := tests/watching tests/launch tests/layouts tests/train tests/health/test_ranks.py tests/test_installation.py
@@ -55,8 +57,8 @@ benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build
 	$(BIN)/python -m benchmarks.analysing large
 	$(BIN)/python -m benchmarks.analysing ranks
 	$(BIN)/python -m benchmarks.memory accuracy
-	$(BIN)/python -m benchmarks.memory cost
-	$(BIN)/python -m benchmarks.watching cost
+	$(STEADY_HEAP) $(BIN)/python -m benchmarks.memory cost
+	$(STEADY_HEAP) $(BIN)/python -m benchmarks.watching cost
 	$(BIN)/python -m benchmarks.watching ranks
 
 build/trace-peers/.ready:

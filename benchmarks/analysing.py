@@ -73,7 +73,6 @@ def peer(scratch: pathlib.Path, *traces: str) -> None:
             name = f"{os.path.basename(trace or 'simulated')[:35]}, {count} × {len(text) / 1e6:.0f} MB"
             command = [PEERS / "python", ROOT / "benchmarks/trace_peer.py", folder, "--idle"]
             side_by_side(name, ours(folder), command)
-            side_by_side("  and the device time of each operator", ours(folder), [*command, "--operators"])
 
 
 def ascend(scratch: pathlib.Path, folder: str) -> None:

@@ -13,10 +13,6 @@ def answers(folder: str) -> dict:
     temporal = analysis.get_temporal_breakdown(visualize=False).set_index("rank")
     overlap = analysis.get_comm_comp_overlap(visualize=False).set_index("rank")
     kernels = analysis.get_gpu_kernel_breakdown(visualize=False, duration_ratio=1, num_kernels=100_000)[1]
-    if "--operators" in sys.argv:  # the device time of each operator
-        from hta.common.trace_call_graph import CallGraph
-
-        CallGraph(analysis.t)
     if "--idle" in sys.argv:
         analysis.get_idle_time_breakdown(ranks=ranks, visualize=False)
         analysis.get_cuda_kernel_launch_stats(ranks=ranks, visualize=False)

@@ -34,6 +34,11 @@ def watcher(run: pathlib.Path, *words: str) -> subprocess.Popen:
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
+def pulse_seconds() -> float:
+    threads = (thread for thread in threading.enumerate() if thread.name == "trainprobe-pulse")
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads)
+
+
 def cost(scratch: pathlib.Path) -> None:
     """The watcher runs all along, as it would on another machine; what is switched is the job's side."""
     import torch
@@ -67,18 +72,18 @@ def cost(scratch: pathlib.Path) -> None:
                 if is_watched and outside is None:
                     outside = watcher(run, "--serve", "0", "--patience", "1000")
                     threading.Thread(target=scrape, args=[outside.stderr.readline().split()[-1]], daemon=True).start()
-                others = time.process_time() - time.thread_time()
+                beating = pulse_seconds()
                 times[turn, is_watched] = steps(STEPS)
-                others = time.process_time() - time.thread_time() - others
+                beating = pulse_seconds() - beating
                 if is_watched:
                     frames = list(MetricsReader(Folder(f"{run}/rank0")).frames())[1:]
-                    inside.append(sum(frame.number("seconds.monitor") for frame in frames) + others)
+                    inside.append(sum(frame.number("seconds.monitor") for frame in frames) + beating)
     outside.kill()
     draws = times[np.random.default_rng(0).integers(ROUNDS, size=(2000, ROUNDS))].sum(1)
     low, high = np.quantile(draws[:, 1] / draws[:, 0], [0.025, 0.975])
     plain, watched = times.sum(0)
     print(f"plain {plain / ROUNDS / STEPS:.2f} s; watched {watched / plain:.3f} times ({low:.3f} to {high:.3f})")
-    print(f"from the time in the monitor and in other threads: {1 + sum(inside) / plain:.4f}")
+    print(f"from the time in the monitor and in the pulse's thread: {1 + sum(inside) / plain:.4f}")
 
 
 def report(run: pathlib.Path, core: int) -> None:

@@ -60,7 +60,7 @@ class Search:
         self._is_tensor, self._sites = is_tensor, sites
         self._parents: dict[int, tuple[Any, Any]] = {}  # an object, and its holder; or for a root, its name and place
 
-    def tensors(self, thread: int) -> Iterator[Any]:
+    def tensors(self, thread: int, is_enough: Callable[[], bool]) -> Iterator[Any]:
         """Those that the job's running functions can reach come first, then the modules', then the unreachable."""
         modules = [module for module in list(sys.modules.values()) if issubclass(type(module), types.ModuleType)]
         spaces = [_attributes(module) for module in modules]
@@ -81,6 +81,8 @@ class Search:
             self._globals([space for space in spaces if not str(space.get("__name__")).startswith("trainprobe")]),
         ):
             yield from self._spread(named, closed)
+            if is_enough():
+                return
         # One that no Python object refers to is held by C++, as a graph's saved inputs are, and by no cycle.
         unreached = [found for found in gc.get_objects() if id(found) not in self._parents]
         for found in gc.get_referents(*unreached):

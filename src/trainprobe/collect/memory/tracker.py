@@ -221,7 +221,7 @@ class BaseTracker(abc.ABC):
         return Frame(self.ledger.step, {name: _series(values) for name, values in metrics.items() if values})
 
     def _look_for_holders(self, changed: dict[Origin, tuple[int, int]]) -> None:
-        """A search takes about a second, so a job whose memory is steady never pays for one."""
+        """A search can take seconds, so a job whose memory is steady never pays for one."""
         is_due = False
         for origin, (count, size) in changed.items():
             most, largest = self._records.get(origin, (0, 0))
@@ -243,9 +243,11 @@ class BaseTracker(abc.ABC):
         by_sequence = collections.defaultdict(list)
         for block in oldest.values():
             by_sequence[block.sequence].append(block)
-        search, holders = Search(self._is_tensor, self._sites), []
+        search = Search(self._is_tensor, self._sites)
+        holders: list[Holder] = []
         seen: set[Any] = set()
-        for tensor in search.tensors(threading.get_ident()):
+        # What a graph has saved can be reached from nowhere, and the search of all modules takes seconds.
+        for tensor in search.tensors(threading.get_ident(), lambda: any(holder.has_graph for holder in holders)):
             address = self.address_of(tensor)
             in_graph = [block for number in self._graph_of(tensor, seen) for block in by_sequence.pop(number, ())]
             held = [block for block in (by_address.get(address), *in_graph) if block and oldest.pop(block.origin, None)]
