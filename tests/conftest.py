@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -51,3 +52,10 @@ def cluster(tmp_path):
     cluster = Cluster(tmp_path)
     yield cluster
     cluster.close()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Every recording searches the collector's objects for its model, and the imported libraries are millions."""
+    gc.collect()
+    gc.freeze()

@@ -11,7 +11,7 @@ from tests.layouts.cluster import dask_cluster
 from tests.layouts.wrapped import record_all
 from tests.runs import cli, codes, place
 from tests.train.ranks import on_ranks
-from trainprobe.accuracy import pools
+from trainprobe import pools
 
 HEALTHY = ["ddp", "zero", "fsdp1", "fsdp2"]
 FAULTY = ["sum", "never synchronised", "corrupt", "batch norm", "dropout", "kernel", "link", "sound", "frozen", "nan"]

@@ -23,6 +23,7 @@ from trainprobe.redaction import Redactor
 
 MAX_COMMANDS = 50_000
 MAX_ROUNDS = 2000
+MAX_SUBSTITUTIONS = 32  # inside each other. Frameworks raise the recursion limit, so that cannot be the bound
 _SIMPLE = ("command", "variable_assignment", "variable_assignments", "declaration_command", "unset_command")
 _ESCAPED_BLANK = re.compile(rb"[ \t]*\\[ \t]")
 # Examples ship with lines such as DATA=<Specify path>, which bash refuses.
@@ -65,7 +66,7 @@ class Interpreter:
         self._redactor = redactor
         self._parser = Parser(Language(tree_sitter_bash.language()))
         self._sources: dict[Node, bytes] = {}
-        self._spent = 0
+        self._spent = self._substitutions = 0
         self._keeps_line = False
 
     @property
@@ -131,6 +132,9 @@ class Interpreter:
             self.paths.variables, self.functions, self.paths.waiting = variables, functions, waiting
 
     def output_of(self, commands: str, spelled: str) -> str:
+        if self._substitutions >= MAX_SUBSTITUTIONS:
+            raise TooLarge(f"it nests over {MAX_SUBSTITUTIONS} command substitutions")
+        self._substitutions += 1
         outer, printed, forks = self.output, list[str](), self.paths.forks
         self.output, self.paths.forks = printed, 0
         waiting, self.paths.waiting = self.paths.waiting, []
@@ -138,6 +142,7 @@ class Interpreter:
             self.subshell(lambda: self.evaluate(commands))
         finally:
             self.output, self.paths.forks, self.paths.waiting = outer, forks, waiting
+            self._substitutions -= 1
         text = "".join(printed).rstrip("\n")
         return self.unknowns.derived(spelled, text) if MARKS.search(text) or commands.lstrip()[:1] == "<" else text
 

@@ -44,6 +44,8 @@ def _address(tensor: Any) -> int:
     """Without making a storage object: one more holder of a gradient's would keep autograd from reusing it."""
     try:
         tensor = _local(tensor)
+        if type(tensor) not in _PLAIN and type(tensor).__name__ in ("FakeTensor", "FunctionalTensor"):
+            return 0  # the compiler's, which warn when they are asked
         return tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
     except Exception:  # sparse, nested, fake, or inside vmap
         return 0
