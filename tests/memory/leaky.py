@@ -60,6 +60,7 @@ def train(case, steps=12):
         return [step(number) for number in range(steps)]
     finally:
         KEPT.clear()
+        gc.enable()
 
 
 def loss_with_graph(job):
@@ -152,10 +153,10 @@ def cycle(job):
 
 
 def uncollected_cycle(job):
+    gc.disable()  # as large jobs do
+
     def step(number):
-        meter = Meter()
-        gc.collect(1)  # it is now in the oldest generation
-        meter.callback()
+        Meter().callback()
         return job.step()
 
     return step

@@ -42,7 +42,8 @@ def test_a_failed_request_is_placed(tmp_path, case, severity):
     assert (failure.code, failure.severity, failure.line) == ("out-of-memory", severity, line_of(case))
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp", marks=pytest.mark.acceptance)])
+@pytest.mark.acceptance
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_each_rank_has_its_own_peak_and_buffers(tmp_path, wrapper):
     launcher = "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2".split()
     done = tracked(tmp_path / "run", *launcher, JOB, "ranks", wrapper)
