@@ -52,6 +52,7 @@ def test_every_mode_gives_the_engines_own_losses(cluster, script):
         assert len(own) == 6 and all(any(each.startswith(loss) for each in expected) for loss in own)
 
 
+@pytest.mark.acceptance
 def test_a_launched_job_can_be_recorded(cluster):
     words = ("launch", "--mode", "diagnosis", "--master-port", cluster.port, "--worker-num", 2, FAULTY)
     cluster.run("trainprobe", "record", "-o", "run", "--", "trainprobe", *words).finish(0)

@@ -89,7 +89,8 @@ def test_resuming_under_other_layouts(corpus, tmp_path, model, layouts):
     assert figures(history) == [pytest.approx(step, rel=1e-5) for step in figures(unbroken)]
 
 
-@pytest.mark.parametrize("moment", ["writing", pytest.param("publishing", marks=pytest.mark.acceptance)])
+@pytest.mark.acceptance
+@pytest.mark.parametrize("moment", ["writing", "publishing"])
 def test_a_job_killed_in_a_checkpoint_restarts_and_ends_the_same(cluster, corpus, tmp_path, moment):
     config = tiny(corpus, "out") | {"checkpoint": {"save_interleaved_steps": 3}}
     config["train_dataset"]["num_parallel_workers"] = 2

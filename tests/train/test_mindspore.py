@@ -62,6 +62,7 @@ def check(cluster, corpus, workers, cases):
         assert_same_checkpoints(reference, ours[number][0])
 
 
+@pytest.mark.acceptance
 def test_one_device_gives_pytorchs_steps(cluster, corpus):
     scaled = {"model.rope_scaling": LLAMA3 | {"original_max_position_embeddings": 32}}
     cases = [

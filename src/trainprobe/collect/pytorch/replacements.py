@@ -53,7 +53,13 @@ def as_called(func: types.FunctionType) -> types.FunctionType:
 
 @functools.cache
 def _function_of(code: types.CodeType) -> types.FunctionType | None:
-    return next((found for found in gc.get_referrers(code) if type(found) is types.FunctionType), None)
+    is_frozen = bool(gc.get_freeze_count())  # a job's gc.freeze() hides everything that it has imported
+    gc.unfreeze()
+    try:
+        return next((found for found in gc.get_referrers(code) if type(found) is types.FunctionType), None)
+    finally:
+        if is_frozen:
+            gc.freeze()
 
 
 def _replaced_operators() -> Iterator[tuple[str, types.FunctionType]]:
