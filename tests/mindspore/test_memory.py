@@ -7,21 +7,13 @@ import pytest
 from mindspore import nn, ops
 
 import trainprobe
+from tests.mindspore.test_profile import Net
 
 WIDTH = 128
 
 
-class Net(nn.Cell):
-    def __init__(self):
-        super().__init__()
-        self.up, self.down = nn.Dense(WIDTH, WIDTH, "ones", "zeros"), nn.Dense(WIDTH, 1, "ones", "zeros")
-
-    def construct(self, x):
-        return self.down(self.up(x).tanh())
-
-
 def train(leaks, is_compiled=False):
-    net, kept, losses = Net(), [], []
+    net, kept, losses = Net(WIDTH), [], []
     optimizer = nn.Adam(net.trainable_params(), 0.01)
 
     def loss_of(x):

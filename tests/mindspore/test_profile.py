@@ -12,9 +12,9 @@ WIDTH = 64
 
 
 class Net(nn.Cell):
-    def __init__(self):
+    def __init__(self, width=WIDTH):
         super().__init__()
-        self.up, self.down = nn.Dense(WIDTH, WIDTH, "ones", "zeros"), nn.Dense(WIDTH, 1, "ones", "zeros")
+        self.up, self.down = nn.Dense(width, width, "ones", "zeros"), nn.Dense(width, 1, "ones", "zeros")
 
     def construct(self, x):
         return self.down(self.up(x).tanh())

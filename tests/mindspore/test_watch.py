@@ -8,7 +8,7 @@ import pytest
 from mindspore import dataset, nn
 
 import trainprobe
-from tests.mindspore.test_memory import WIDTH, Net
+from tests.mindspore.test_profile import WIDTH, Net
 from tests.runs import run_command, steps
 from tests.watching.test_live import eventually
 

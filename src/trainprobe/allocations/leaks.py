@@ -108,8 +108,11 @@ class Leaks:
         elif rates:
             groups[None] = None, rates
         for found, own in sorted(groups.values(), key=lambda group: -sum(group[1].values())):
-            if sum(own.values()) >= max(_LEAST_BYTES, _LEAST_SHARE * self._peak) or (found and found.has_graph):
+            if self._is_large(sum(own.values())) or (found and found.has_graph):
                 yield self._leak(found, own)
+
+    def _is_large(self, rate: float) -> bool:
+        return rate >= max(_LEAST_BYTES, _LEAST_SHARE * self._peak)
 
     def _leak(self, holder: Holder | None, rates: dict[str, float]) -> Finding:
         rate = sum(rates.values())
@@ -126,7 +129,6 @@ class Leaks:
         else:
             reason = f"{kept} are kept by {holder.path}, {holder.root}"
             advice = "Keep .item() or .detach() of it." if is_graph else "Bound what holds them, or empty it each step."
-        is_large = rate >= max(_LEAST_BYTES, _LEAST_SHARE * self._peak)
         evidence = {
             "bytes": round(sum(self._growth[name].bytes for name in rates)),
             "bytes_per_step": round(rate),
@@ -137,7 +139,7 @@ class Leaks:
             ],
         }
         finding = Finding(
-            "error" if holder is not None and is_large else "warning",
+            "error" if holder is not None and self._is_large(rate) else "warning",
             "leak",
             f"memory grows by {memory_text(rate)} a step: {reason}",
             advice,

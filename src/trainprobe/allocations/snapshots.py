@@ -144,7 +144,7 @@ def _granted_sizes(
     is_expandable = any(segment.get("is_expandable") for segment in segments)
     borders = sorted([*ends, *(block.address for block in blocks if not block.born), 2**63])
     sizes, conflicts, tested = [], 0, 0
-    deaths = {block.died: block for block in blocks}
+    deaths = {block.died for block in blocks}
     done = 0
     for row, block in enumerate(blocks):
         for tick in range(done + 1, block.born):

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 _INHERITED = object()
+
+
+def like(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """The wrapper, under the original's name if that is a Python function."""
+    return functools.wraps(original)(wrapper) if inspect.isfunction(original) else wrapper
 
 
 class Patches:

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from trainprobe.collect.patches import Patches
+from trainprobe.collect.patches import Patches, like
 from trainprobe.collect.pytorch.group_methods import METHODS
 from trainprobe.collect.pytorch.modes import is_compiling
 
 if TYPE_CHECKING:
     from trainprobe.collect.pytorch.memory.tracker import Tracker
-
-
-def _like(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(original)(wrapper) if inspect.isfunction(original) else wrapper
 
 
 def watch_buffers(patches: Patches, tracker: Tracker) -> None:
@@ -28,7 +23,7 @@ def watch_buffers(patches: Patches, tracker: Tracker) -> None:
             call = None if is_compiling() else tracker.call_here(op, phase, kind)
             return tracker.within(call, lambda: original(*args, **kwargs))
 
-        return _like(original, wrapper)
+        return like(original, wrapper)
 
     def collective(original: Callable[..., Any]) -> Callable[..., Any]:
         def launch(group: Any, *args: Any, **kwargs: Any) -> Any:

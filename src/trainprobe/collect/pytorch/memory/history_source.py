@@ -17,11 +17,14 @@ class HistorySource:
     """The clock is the allocator's own count of allocations and releases. A mark also takes its totals."""
 
     def __init__(self, backend: Any, name: str) -> None:
-        self.waiting = 0
         self._backend, self._name = backend, name
         self._marks: collections.deque[tuple[int, int, int, int, Action, Any]] = collections.deque()
         self._began = self._allocated = self._reserved = 0
         self._is_recording = False
+
+    @property
+    def waiting(self) -> int:
+        return len(self._marks)
 
     def start(self) -> None:
         """Asking earlier would set a device up before the job has chosen its own."""
@@ -41,7 +44,6 @@ class HistorySource:
             self.start()
         count, allocated, reserved = self._read() if self._is_recording else (0, 0, 0)
         self._marks.append((count, allocated, reserved, time.time_ns(), action, argument))
-        self.waiting += 1
 
     def drain(self, ledger: Ledger) -> None:
         self._finish(ledger, restarts=True)
@@ -50,7 +52,7 @@ class HistorySource:
         self._finish(ledger, restarts=False)
 
     def _finish(self, ledger: Ledger, *, restarts: bool) -> None:
-        marks, self._marks, self.waiting = self._marks, collections.deque(), 0
+        marks, self._marks = self._marks, collections.deque()
         count, allocated, reserved, now = self._began, self._allocated, self._reserved, time.time_ns()
         trace = []
         if self._is_recording:

@@ -33,9 +33,12 @@ def _without_stderr() -> Iterator[None]:
 
 class ProfilerSource:
     def __init__(self) -> None:
-        self.waiting = 0
         self._marks: collections.deque[tuple[int, Action, Any]] = collections.deque()
         self._is_marking = self._has_started = False
+
+    @property
+    def waiting(self) -> int:
+        return len(self._marks)
 
     def start(self) -> None:
         options = (False, True, False, False, False)  # shapes, memory, stacks, flops, modules
@@ -61,7 +64,6 @@ class ProfilerSource:
             self._is_marking = True
             try:
                 self._marks.append((torch.UntypedStorage(_MARK_BYTES).data_ptr(), action, argument))
-                self.waiting += 1
             except (MemoryError, RuntimeError):
                 pass
             finally:
@@ -77,7 +79,7 @@ class ProfilerSource:
         if not _autograd._profiler_enabled():
             return
         result = _autograd._disable_profiler()
-        marks, self._marks, self.waiting = self._marks, collections.deque(), 0
+        marks, self._marks = self._marks, collections.deque()
         if restarts:
             self.start()
         events: list[_Event] = []

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd import Variable
 
-from trainprobe.collect.patches import Patches
+from trainprobe.collect.patches import Patches, like
 from trainprobe.collect.pytorch.arguments import tensors_in
 from trainprobe.collect.pytorch.engine import Engine
 from trainprobe.collect.pytorch.group_methods import METHODS
@@ -46,7 +46,7 @@ def watch_every_step(patches: Patches, monitor: Monitor, after_backward: Callabl
                 monitor.guarded(notice, *args)
             return original(*args, **kwargs)
 
-        return functools.wraps(original)(wrapper) if inspect.isfunction(original) else wrapper
+        return like(original, wrapper)
 
     def launching(method: str, group: Any, *args: Any) -> None:
         op, reads, _ = METHODS[method]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from torch.autograd import Variable
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainprobe.collect.live.stopwatch import Activity, Stopwatch
-from trainprobe.collect.patches import Patches
+from trainprobe.collect.patches import Patches, like
 from trainprobe.collect.pytorch.group_methods import METHODS
 from trainprobe.collect.pytorch.modes import is_compiling
 
@@ -34,7 +33,7 @@ def watch_waits(patches: Patches, stopwatch: Stopwatch) -> None:
                 return original(*args, **kwargs)
             return stopwatch.time(activity, lambda: original(*args, **kwargs))
 
-        return functools.wraps(original)(wrapper) if inspect.isfunction(original) else wrapper
+        return like(original, wrapper)
 
     patches.wrap(_BaseDataLoaderIter, "__next__", functools.partial(timed, "data"))
     if torch.distributed.is_available():
