@@ -23,34 +23,37 @@ _OPERATOR, _PYTHON = 50001, 50003  # of ENUM_API_TYPE
 _COLUMNS = "PRAGMA table_info(%s)"
 
 
-class _Database:
+class Database:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
         # Only tables: a view could hold any query.
         self.tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
 
+    def columns(self, table: str) -> list[str]:
+        return [row[1] for row in self._connection.execute(_COLUMNS % table)] if table in self.tables else []
+
     def select(self, columns: str, table: str, joined: str = "", rest: str = "") -> Iterator[Any]:
         if table in self.tables and (not joined or joined in self.tables):
-            known = {row[1] for name in (table, joined or table) for row in self._connection.execute(_COLUMNS % name)}
+            known = {*self.columns(table), *self.columns(joined)}
             if "JOIN" not in rest:  # older releases lack some columns
                 columns = ", ".join("NULL" if c.isidentifier() and c not in known else c for c in columns.split(", "))
             yield from self._connection.execute(f"SELECT {columns} FROM {table} {joined and 'JOIN'} {joined} {rest}")
 
 
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[_Database]:
+def open_database(path: str) -> Iterator[Database]:
     try:
         with on_local_disk(path) as local:
             address = f"file:{urllib.parse.quote(local, errors='surrogateescape')}?mode=ro&immutable=1"
             with contextlib.closing(sqlite3.connect(address, uri=True)) as connection:
                 connection.text_factory = lambda text: text.decode(errors="replace")
-                yield _Database(connection)
+                yield Database(connection)
     except (sqlite3.Error, ValueError, TypeError, OverflowError, AttributeError) as error:
         raise TrainprobeError(f"{path} cannot be read as Ascend's database ({error}); export it again") from error
 
 
 def read_database(events: EventList, path: str) -> None:
-    with _opened(path) as database:
+    with open_database(path) as database:
         if "STRING_IDS" not in database.tables:
             raise ValueError("it has no table STRING_IDS")
         strings = collections.defaultdict(str, database.select("id, value", "STRING_IDS"))
@@ -69,7 +72,7 @@ def _thread(number: int) -> tuple[str, str]:
     return str(number >> 32), str(number & 0xFFFFFFFF)
 
 
-def _add_host(events: EventList, database: _Database, strings: dict[int, str]) -> dict[int, int]:
+def _add_host(events: EventList, database: Database, strings: dict[int, str]) -> dict[int, int]:
     """Returns the row of the operator behind each connection to the device."""
     connections = collections.defaultdict(list)
     for number, connection in database.select("id, connectionId", "CONNECTION_IDS"):
@@ -106,7 +109,7 @@ def _add_host(events: EventList, database: _Database, strings: dict[int, str]) -
     return callers
 
 
-def _add_device(events: EventList, database: _Database, strings: dict[int, str], callers: dict[int, int]) -> None:
+def _add_device(events: EventList, database: Database, strings: dict[int, str], callers: dict[int, int]) -> None:
     def add(kind: Kind, name: str, track: tuple[str, str], start: int, end: int, link: int, detail: Detail) -> None:
         events.add(kind, name, track, start, end - start, number=link, detail=detail, parent=callers.get(link, -1))
 
@@ -129,7 +132,7 @@ def _add_device(events: EventList, database: _Database, strings: dict[int, str],
         add(Kind.COLLECTIVE, strings[name], ("HCCL", "0"), start, end, link, detail)
 
 
-def _read_metrics(facts: Facts, database: _Database, strings: dict[int, str]) -> None:
+def _read_metrics(facts: Facts, database: Database, strings: dict[int, str]) -> None:
     if "TASK_PMU_INFO" not in database.tables:
         return
     joined = "USING (globalTaskId)"
@@ -148,7 +151,7 @@ def _read_metrics(facts: Facts, database: _Database, strings: dict[int, str]) ->
 
 def read_analysis(facts: Facts, path: str) -> None:
     """analysis.db holds what the text form has in step_trace_time.csv and the two communication files."""
-    with _opened(path) as database:
+    with open_database(path) as database:
         columns = "step, computing, communication_not_overlapped, overlapped, free, bubble"
         facts.reported_steps = [
             ReportedStep(int(step or 0), *(round(float(time or 0) * 1000) for time in times))

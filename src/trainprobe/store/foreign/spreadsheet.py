@@ -15,7 +15,7 @@ from trainprobe.units import exact_nanoseconds
 
 _LONGEST_LINE = 16 << 20
 _TITLE_ROWS = 20  # that people may have put above the header
-_HEADER = re.compile(r"(?i)(?=.*[,;\t|]).*(duration|overlapped|total[\s_]*(time|allocated))", re.DOTALL)
+_USUAL_TITLES = r"duration|overlapped|total[\s_]*(time|allocated)"
 
 
 def _text(line: bytes) -> str:
@@ -26,11 +26,13 @@ def _text(line: bytes) -> str:
 class Table:
     """Columns are named in lower case, without spaces or underscores: `Start Time(us)` is `starttime(us)`."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, known_titles: str = _USUAL_TITLES) -> None:
+        """The header is the first line with one of `known_titles`, a pattern."""
         self.path = path
         self.is_whole = True
         lines = (line for line in self._lines() if line.strip(',;\t\r\n "'))
-        first = next(filter(_HEADER.match, itertools.islice(lines, _TITLE_ROWS)), "")
+        header = re.compile(rf"(?i)(?=.*[,;\t|]).*({known_titles})", re.DOTALL)
+        first = next(filter(header.match, itertools.islice(lines, _TITLE_ROWS)), "")
         self._separator = max(",;\t|", key=first.count)
         self._rows = self._parse(itertools.chain([first], lines))
         self.titles = [title.strip() for title in next(self._rows, [])]
