@@ -1,0 +1,1 @@
+"""Requests and batches of an inference service."""
