@@ -27,7 +27,7 @@ def read_service(path: str) -> Service | None:
     if exported := [file for file in files if file.name in ascend.EXPORTED]:
         return _completed(ascend.read_export(exported))
     if any(ascend.RAW.fullmatch(file.name) for file in files):
-        remedy = "run `msserviceprofiler parse --input-path` on its folder, and name the output"
+        remedy = "run `python -m ms_service_profiler.parse --input-path FOLDER`, and name the output"
         raise TrainprobeError(f"{path} holds the raw data of Ascend's service profiler; {remedy}")
     service = read_marked(find_sources(path))
     return service and _completed(service)

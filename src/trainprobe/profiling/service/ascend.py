@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import dataclasses
 import os
 import re
+from typing import NamedTuple
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.profiling.readers.ascend_database import open_database
@@ -18,15 +19,25 @@ EXPORTED = ("request.csv", "batch.csv", "profiler.db")
 RAW = re.compile(r"ms_service_.+\.db")
 # One batch has a row for each of several stages. The first of these that the table has is the one shown.
 _STAGES = ("modelexec", "execute", "modelrunnerexec", "batchschedule", "batchframeworkprocessing", "schedule")
+_MILLISECOND = 10**6
 _MEMBER = re.compile(r"""['"]rid['"]: *['"]?([^'",}]+)""")
 _PLAIN_MEMBER = re.compile(r"""[^\s,\[\]'"]+""")
 
 
-@dataclasses.dataclass
 class _Stage:
-    batches: list[Batch] = dataclasses.field(default_factory=list)
-    first_batch: dict[str, int] = dataclasses.field(default_factory=dict)  # its start, for each request
-    copies: Copies = dataclasses.field(default_factory=Copies)
+    def __init__(self) -> None:
+        self.batches: list[Batch] = []
+        self.of_request: dict[str, list[Batch]] = collections.defaultdict(list)
+        self.copies = Copies()
+
+
+class _Reported(NamedTuple):
+    """Times from the request's arrival. Ascend writes 0 for one that it does not know."""
+
+    request: Request
+    queue: int
+    first: int
+    whole: int | None
 
 
 def read_export(files: list[File]) -> Service:
@@ -42,7 +53,7 @@ def read_export(files: list[File]) -> Service:
         # Dates are finer than the stamps and survive a spreadsheet. They are local, so the two do not mix.
         by_date = all(sheet.date_column for sheet in found.values() if sheet)
         stage = _read_batches(batches, by_date) if batches else _Stage()
-        arrived = _read_requests(requests, by_date, stage.first_batch) if requests else []
+        arrived = _read_requests(requests, by_date, stage) if requests else []
     if not (arrived or stage.batches):
         remedy = "profile while requests run, with the domains Request, Schedule and ModelExecute on"
         raise TrainprobeError(f"{next(iter(paths.values()))} holds no request and no batch; {remedy}")
@@ -75,10 +86,9 @@ def _read_batches(sheet: Sheet, by_date: bool) -> _Stage:
             stages.pop(later, None)
         stage = stages[name]
         if stage.copies.is_new(sheet.text(row, "profid"), hash((listed, kind, size))):
-            stage.batches.append(Batch(start, start + duration, kind, size))
+            stage.batches.append(batch := Batch(start, start + duration, kind, size))
             for member in members:
-                if start < stage.first_batch.setdefault(member, start):
-                    stage.first_batch[member] = start
+                stage.of_request[member].append(batch)
     return next((stage for stage in stages.values() if stage.batches), _Stage())
 
 
@@ -92,25 +102,44 @@ def _kind(sheet: Sheet, row: Row) -> BatchKind | None:
     return None
 
 
-def _read_requests(sheet: Sheet, by_date: bool, first_batch: dict[str, int]) -> list[Request]:
+def _read_requests(sheet: Sheet, by_date: bool, stage: _Stage) -> list[Request]:
     for titles in (("start_time", "start_datetime"), ("http_rid",), ("execution_time",)):
         sheet.require(*titles)
-    requests = []
+    rows = []
     for row in sheet.rows:
-        if (arrived := sheet.start(row, by_date=by_date)) is None:
-            continue
-        name = re.sub(r"^(\d+)\.0$", r"\1", sheet.text(row, "httprid"))
-        whole = sheet.duration(row, "executiontime")
-        first = sheet.duration(row, "firsttokenlatency") or None  # 0 stands for unknown
-        if whole is not None and first is not None:
-            whole = max(whole, first)  # only the whole is cut to milliseconds
-        if name in first_batch:
-            wait: int | None = max(first_batch[name] - arrived, 0)
-        else:
-            wait = sheet.duration(row, "queuewaittime") or None
-        if wait is not None and wait > (first or whole or wait):
-            wait = None  # Ascend's queue time also counts the waits between tokens
-        started, answered, finished = (None if time is None else arrived + time for time in (wait, first, whole))
-        tokens = sheet.count(row, "recvtokensize"), sheet.count(row, "replytokensize")
-        requests.append(Request(name, arrived, started, answered, finished, *tokens))
-    return requests
+        if (arrived := sheet.start(row, by_date=by_date)) is not None:
+            request = Request(re.sub(r"^(\d+)\.0$", r"\1", sheet.text(row, "httprid")), arrived)
+            request.input_tokens = sheet.count(row, "recvtokensize")
+            request.output_tokens = sheet.count(row, "replytokensize")
+            queue, first = (sheet.duration(row, name) or 0 for name in ("queuewaittime", "firsttokenlatency"))
+            rows.append(_Reported(request, queue, first, sheet.duration(row, "executiontime")))
+    if _is_divided_twice(rows):
+        rows = [row._replace(queue=row.queue * 1000, first=row.first * 1000) for row in rows]
+    return [_timed(row, stage.of_request.get(row.request.name, [])) for row in rows]
+
+
+def _is_divided_twice(rows: list[_Reported]) -> bool:
+    """`msserviceprofiler analyze` leaves seconds in two columns of milliseconds.
+
+    Then every first token seems to take under a thousandth of its request, and less than a later token does.
+    """
+    known = [(row.first, row.whole, row.request.output_tokens or 1) for row in rows if row.first and row.whole]
+    fits = all(first * 1000 <= whole + _MILLISECOND for first, whole, _ in known)
+    return fits and 2 * sum(first for first, _, _ in known) < sum(whole / tokens for _, whole, tokens in known)
+
+
+def _timed(row: _Reported, batches: list[Batch]) -> Request:
+    request, batches = row.request, sorted(batches, key=lambda batch: batch.start)
+    arrived = request.arrived
+    request.first_token = arrived + row.first if row.first else None
+    if row.whole is not None:
+        request.finished = arrived + max(row.whole, row.first)  # only the whole is cut to milliseconds
+    decodes = [batch for batch in batches[1:] if batch.kind == "decode"]
+    if len(decodes) > 2 and arrived + row.first > decodes[-1].start:
+        # Not streamed, so Ascend's first token is the whole reply. One was there when the second batch began.
+        request.first_token = max(arrived, next(batch.start for batch in batches[1:] if batch.kind != "prefill"))
+    if batches or row.queue:
+        start = max(arrived, batches[0].start) if batches else arrived + row.queue
+        if start <= (request.first_token or request.finished or start):  # Ascend's queue time includes later waits
+            request.prefill_start = start
+    return request

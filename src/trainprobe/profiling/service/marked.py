@@ -55,20 +55,19 @@ def _once_each(workers: list[list[Range]]) -> list[Range]:
 
 def follow_requests(ranges: Iterable[Range]) -> Service:
     """A request whose arrival is not among the ranges counts only in the sizes of its batches."""
-    requests, batches, sources = [], [], {}
+    requests, batches, sources = [], [], set()
     running: dict[str, Request] = {}
     decodes: collections.Counter[str] = collections.Counter()
     for start, end, meaning in sorted(ranges, key=lambda each: (each.start, not each.meaning.arrive, -each.end)):
-        sources[meaning.source] = None
+        sources.add(meaning.source)
         if meaning.kind:
             batches.append(Batch(start, end, meaning.kind, meaning.size))
         for name in meaning.arrive:
             running[name], decodes[name] = Request(name, start, input_tokens=meaning.tokens), 0
             requests.append(running[name])
         for request in filter(None, map(running.get, meaning.prefill)):
-            if request.prefill_start is None and not decodes[request.name]:
-                request.prefill_start = start
-            if not decodes[request.name]:  # the last chunk gives the token; a prefill after a preemption is no first
+            if not decodes[request.name]:  # a prefill after a preemption gives no first token
+                request.prefill_start = start if request.prefill_start is None else request.prefill_start
                 request.first_token = end
         decodes.update(meaning.decode)
         for request in filter(None, [running.pop(name, None) for name in meaning.finish]):

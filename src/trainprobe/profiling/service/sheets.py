@@ -21,7 +21,7 @@ _MISSING = ("", "nan", "none", "null", "n/a", "na", "<na>", "nat", "-")
 _LONGEST_CELL = 16 << 20
 _ROWS_TRIED = 10_000  # requests that arrived before the profile began have no time
 _EPOCH, _SECOND = datetime.datetime(1970, 1, 1), datetime.timedelta(seconds=1)
-_AGAIN = "export it again with `msserviceprofiler parse`"
+_AGAIN = "export it again with `python -m ms_service_profiler.parse`"
 
 
 class Sheet:
