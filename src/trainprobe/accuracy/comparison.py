@@ -13,6 +13,7 @@ from trainprobe.accuracy.exchanges import Exchanges, is_exchange
 from trainprobe.accuracy.layouts.choice import layouts_differ
 from trainprobe.accuracy.layouts.comparison import compare_layouts
 from trainprobe.accuracy.mapping import Mapping
+from trainprobe.accuracy.marks import Marks
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.pooled import open_for_pool
 from trainprobe.accuracy.ranks import compare_rank
@@ -43,6 +44,7 @@ def compare_runs(
     mapping: Mapping | None = None,
     executor: OpenPool | None = None,
     on_row: Callable[[Row], None] | None = None,
+    keeps_marks: bool = False,
 ) -> Comparison:
     """With no target, a run's ranks are checked against each other."""
     if not 0 <= tolerance < math.inf:
@@ -54,14 +56,17 @@ def compare_runs(
     if layouts_differ(bench, target):
         return compare_layouts(bench, target, tolerance, mapping or Mapping(), open_pool, on_row)
     ranks, total = sorted(bench.workers.keys() & target.workers.keys()), _Total()
-    jobs = ((rank, bench.workers[rank], target.workers[rank], tolerance, mapping, on_row is not None) for rank in ranks)
+    wanted = on_row is not None, keeps_marks
+    jobs = ((rank, bench.workers[rank], target.workers[rank], tolerance, mapping, *wanted) for rank in ranks)
     with open_pool(len(ranks)) as pool:
         if pool.executor is None:
             for rank, ours, theirs, *_ in jobs:
-                total.add(compare_rank(rank, ours, theirs, tolerance, on_row, mapping))
+                marks: dict[int, Marks] = {}
+                on_marks = marks.__setitem__ if keeps_marks else None
+                total.add(compare_rank(rank, ours, theirs, tolerance, on_row, mapping, on_marks), marks)
         else:
-            for tally, rows in pool.map(_compare_elsewhere, jobs):
-                total.add(tally)
+            for tally, rows, marks in pool.map(_compare_elsewhere, jobs):
+                total.add(tally, marks)
                 if on_row is not None:
                     for row in rows:
                         on_row(row)
@@ -69,10 +74,18 @@ def compare_runs(
 
 
 def _compare_elsewhere(
-    rank: int, bench: Worker, target: Worker, tolerance: float, mapping: Mapping | None, wants_rows: bool
-) -> tuple[Tally, list[Row]]:
+    rank: int,
+    bench: Worker,
+    target: Worker,
+    tolerance: float,
+    mapping: Mapping | None,
+    wants_rows: bool,
+    wants_marks: bool,
+) -> tuple[Tally, list[Row], dict[int, Marks]]:
     rows: list[Row] = []
-    return compare_rank(rank, bench, target, tolerance, rows.append if wants_rows else None, mapping), rows
+    marks: dict[int, Marks] = {}
+    on_row, on_marks = rows.append if wants_rows else None, marks.__setitem__ if wants_marks else None
+    return compare_rank(rank, bench, target, tolerance, on_row, mapping, on_marks), rows, marks
 
 
 class _Total:
@@ -85,6 +98,7 @@ class _Total:
         self.largest_output_error = 0.0
         self.losses: list[Loss] = []
         self.spread: list[tuple[str, int, float]] = []
+        self.marks: dict[int, dict[int, Marks]] = {}
         # The ranks of one job mostly say the same.
         self.doubts: dict[Hashable, Finding] = {}
         self.remarks: dict[Hashable, Finding] = {}
@@ -92,7 +106,7 @@ class _Total:
         self._exchanges = Exchanges()
         self._shown: tuple[bool, tuple[int, bool, int, int]] | None = None
 
-    def add(self, tally: Tally) -> None:
+    def add(self, tally: Tally, marks: dict[int, Marks]) -> None:
         self.ranks.append(tally.rank)
         self.counts.add(tally.counts)
         self.mapping.modules |= tally.mapping.modules
@@ -119,6 +133,8 @@ class _Total:
         is_first = earliest is not None and (self._shown is None or earliest < self._shown)
         if is_first:
             self._shown, self.spread = earliest, tally.spread
+        if marks and (is_first or not self.marks):
+            self.marks = {tally.rank: marks}
         if tally.losses and (is_first or not self.losses):
             self.losses = tally.losses
 
@@ -166,6 +182,7 @@ def _conclude(bench: Run, target: Run, total: _Total) -> Comparison:
         faults[0] if faults else None,
         (bench, target),
         mapping=total.mapping,
+        marks=total.marks,
     )
 
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from trainprobe.accuracy.distance import Distance
 from trainprobe.accuracy.elements import element_statistics
 from trainprobe.accuracy.judge import judge_step
 from trainprobe.accuracy.mapping import Mapping, infer_mapping
 from trainprobe.accuracy.mapping_renames import rename_benchmark
+from trainprobe.accuracy.marks import Marker, Marks
 from trainprobe.accuracy.origins import Origin
 from trainprobe.accuracy.side import Side
-from trainprobe.accuracy.step_pair import StepPair
+from trainprobe.accuracy.step_pair import Link, StepPair
 from trainprobe.accuracy.table import Row, StepTable
 from trainprobe.accuracy.tally import Tally
 from trainprobe.findings import Finding
@@ -27,6 +29,7 @@ def compare_rank(
     tolerance: float,
     on_row: Callable[[Row], None] | None = None,
     mapping: Mapping | None = None,
+    on_marks: Callable[[int, Marks], None] | None = None,
 ) -> Tally:
     """`mapping` is what the user has stated; the rest of the pairing is inferred."""
     tally = Tally(rank, tolerance)
@@ -39,15 +42,31 @@ def compare_rank(
             known.update(theirs.tensors.name)
             mapping = tally.mapping = infer_mapping(ours, theirs, mapping)
         rename_benchmark(ours, theirs, mapping)
-        _compare_step(number, ours, theirs, tally, on_row)
+        _compare_step(number, ours, theirs, tally, on_row, on_marks)
         del ours, theirs  # before the next step is read
     return tally
 
 
-def _compare_step(number: int, bench: Step, target: Step, tally: Tally, on_row: Callable[[Row], None] | None) -> None:
+def _compare_step(
+    number: int,
+    bench: Step,
+    target: Step,
+    tally: Tally,
+    on_row: Callable[[Row], None] | None,
+    on_marks: Callable[[int, Marks], None] | None,
+) -> None:
     table = StepTable(tally.rank, number, bench, target) if on_row else None
-    pair = StepPair(number, bench, target, tally, table.observe if table else None)
+    marker = Marker(bench, target) if on_marks else None
+    observers = [observer for observer in (table, marker) if observer]
+
+    def observe(t: int, link: Link, gap: Distance, explained: float) -> None:
+        for observer in observers:
+            observer.observe(t, link, gap, explained)
+
+    pair = StepPair(number, bench, target, tally, observe if observers else None)
     judge_step(pair)
+    if marker and on_marks:
+        on_marks(number, marker.finish(pair))
     for origin in tally.origins.values():
         if origin.step == number:
             _add_evidence(origin, bench, target)

@@ -11,6 +11,7 @@ from trainprobe.store.reader import Run
 
 if TYPE_CHECKING:
     from trainprobe.accuracy.mapping import Mapping
+    from trainprobe.accuracy.marks import Marks
 
 Verdict = Literal["match", "diverged", "inconclusive"]
 
@@ -28,6 +29,8 @@ class Comparison:
     runs: tuple[Run, ...] = dataclasses.field(repr=False)  # none for dumps and checkpoints
     coverage: list[str] = dataclasses.field(default_factory=list)  # in words, where it is not pairs of calls
     mapping: Mapping | None = dataclasses.field(default=None, repr=False)
+    # By rank and step, if they were asked for. Only the rank where it began is kept.
+    marks: dict[int, dict[int, Marks]] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def origin(self) -> dict[str, Any] | None:

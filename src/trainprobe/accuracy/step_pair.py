@@ -36,9 +36,7 @@ class Link(NamedTuple):
 Observer = Callable[[int, Link, Distance, float], None]
 
 
-def _matched(
-    names: Sequence[str], ours: Sequence[int], other_names: Sequence[str], theirs: Sequence[int]
-) -> list[Link]:
+def matched(names: Sequence[str], ours: Sequence[int], other_names: Sequence[str], theirs: Sequence[int]) -> list[Link]:
     """Tensors pair up by name, where both calls have that name equally often."""
     names, other_names = names or [""] * len(ours), other_names or [""] * len(theirs)
     if len(ours) == len(theirs) and (names == other_names or set(names).isdisjoint(other_names)):
@@ -75,11 +73,11 @@ class StepPair:
 
     def inputs(self, t: int) -> list[Link]:
         ours, theirs, b = self.bench.calls, self.target.calls, self.target.partner[t]
-        return _matched(ours.input_names[b], ours.inputs[b], theirs.input_names[t], theirs.inputs[t])
+        return matched(ours.input_names[b], ours.inputs[b], theirs.input_names[t], theirs.inputs[t])
 
     def outputs(self, t: int) -> list[Link]:
         ours, theirs, b = self.bench.calls, self.target.calls, self.target.partner[t]
-        return _matched(ours.output_names[b], ours.outputs[b], theirs.output_names[t], theirs.outputs[t])
+        return matched(ours.output_names[b], ours.outputs[b], theirs.output_names[t], theirs.outputs[t])
 
     def distance(self, link: Link) -> Distance | None:
         return distance(self.bench.tensors, link.bench, self.target.tensors, link.target)

@@ -36,11 +36,20 @@ def compare_paths(
     mapping: Mapping | None = None,
     executor: OpenPool | None = None,
     on_row: Callable[[table.Row], None] | None = None,
+    keeps_marks: bool = False,
 ) -> Comparison:
     """With no `target`, the ranks of one run are checked against each other."""
     subject = subject_of(bench, target)
     if subject is Subject.RUN:
-        return compare_runs(bench, target, tolerance=tolerance, mapping=mapping, executor=executor, on_row=on_row)
+        return compare_runs(
+            bench,
+            target,
+            tolerance=tolerance,
+            mapping=mapping,
+            executor=executor,
+            on_row=on_row,
+            keeps_marks=keeps_marks,
+        )
     if target is None:
         raise TrainprobeError(f"{bench} is {subject.value}, and only a run can be checked alone; name a second one")
     if not 0 <= tolerance < math.inf:
@@ -58,7 +67,7 @@ def table_of(subject: Subject) -> tuple[str, Sequence[str]]:
 
 def subject_of(bench: Location, target: Location | None) -> Subject:
     """What is none of them counts as the other's kind, whose reader then says what is wrong."""
-    ours, theirs = _recognise(bench), None if target is None else _recognise(target)
+    ours, theirs = recognise(bench), None if target is None else recognise(target)
     if ours and theirs and ours is not theirs:
         raise TrainprobeError(f"{bench} is {ours.value}, and {target} is {theirs.value}; name two of one kind")
     subject = ours or theirs or Subject.RUN
@@ -68,7 +77,7 @@ def subject_of(bench: Location, target: Location | None) -> Subject:
     return subject
 
 
-def _recognise(location: Location) -> Subject | None:
+def recognise(location: Location) -> Subject | None:
     path = os.path.expanduser(location)
     if "://" in path:
         return None

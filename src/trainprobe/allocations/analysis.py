@@ -27,6 +27,8 @@ class MemoryReport:
     findings: list[Finding]
     peak: Row
     tables: dict[str, list[Row]]
+    timeline: Timeline = dataclasses.field(repr=False)
+    kept_steps: list[int]
     against: Row | None = None
 
     def to_json(self) -> dict[str, Any]:
@@ -91,7 +93,11 @@ def explain(
     chosen = _choose(ranks, rank)
     usage, timeline = chosen.usage, chosen.timeline(step)
     figures = {f"{name}_bytes": size for name, size in usage.figures.items()}
-    report = MemoryReport([], {"rank": usage.rank, **describe_peak(timeline), **figures}, peak_tables(timeline))
+    peak, kept = (
+        {"rank": usage.rank, **describe_peak(timeline), **figures},
+        [s for s in usage.timelines if s is not None],
+    )
+    report = MemoryReport([], peak, peak_tables(timeline), timeline, kept)
     report.tables["recomputation"] = savings.recomputation(timeline)
     report.tables["steps"] = chosen.steps
     report.tables["ranks"] = [{"rank": own.usage.rank, "step": own.step, "peak_bytes": own.peak} for own in ranks]

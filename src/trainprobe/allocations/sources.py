@@ -19,6 +19,10 @@ from trainprobe.store.metrics import MetricsReader, find_attempts
 _COLLECT = "collect it with `trainprobe memory -o RUN COMMAND`"
 
 
+def is_snapshot(file: File) -> bool:
+    return bool(re.search(r"(snap|mem).*\.(pickle|pkl)$", file.path.lower()))
+
+
 def find_usages(location: str | os.PathLike[str]) -> list[Usage]:
     folder = open_folder(location)
     try:
@@ -31,7 +35,7 @@ def find_usages(location: str | os.PathLike[str]) -> list[Usage]:
     files = list_files(location)
     is_one_file = len(files) == 1 and files[0].path.endswith(os.path.basename(folder.path) or "/")
     tables = [file for file in files if is_ascend_table(file) or (is_one_file and file.name.endswith(".csv"))]
-    snapshots = [file for file in files if is_one_file or re.search(r"(snap|mem).*\.(pickle|pkl)$", file.path.lower())]
+    snapshots = [file for file in files if is_one_file or is_snapshot(file)]
     if tables:
         folders = dict.fromkeys(file.folder for file in tables)
         groups = [[file for file in tables if file.folder == folder] for folder in folders]

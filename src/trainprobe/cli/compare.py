@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _EXIT_CODES = {"match": 0, "diverged": 1, "inconclusive": 2}
 _TOLERANCE = 5e-7
+PAGE = "report.html"
 
 
 def add_parser(commands: Any) -> None:
@@ -37,7 +38,9 @@ def add_parser(commands: Any) -> None:
         nargs="?",
         help="the run to check; without it, BENCH's ranks are checked against each other",
     )
-    parser.add_argument("-o", "--output", metavar="DIR", help="write the per-call table, and a reproducer if possible")
+    parser.add_argument(
+        "-o", "--output", metavar="DIR", help="write a page, the per-call table, and a reproducer if it can"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object on stdout, and the rest on stderr")
     parser.add_argument(
         "--tolerance",
@@ -102,6 +105,7 @@ def _compare(arguments: argparse.Namespace, on_row: Callable[[Row], None] | None
         mapping=None if arguments.mapping is None else read_mapping(arguments.mapping),
         executor=local_pool if arguments.cluster is None else functools.partial(cluster_pool, arguments.cluster),
         on_row=on_row,
+        keeps_marks=on_row is not None,
     )
     return with_configuration(comparison) if len(comparison.runs) == 2 else comparison
 
@@ -143,8 +147,9 @@ def _compare_with_report(arguments: argparse.Namespace) -> tuple[Comparison, lis
             finally:
                 table.close(findings)
             staged.write("result.json", json.dumps(comparison.to_json(), indent=1).encode())
+            staged.write(PAGE, _page(arguments, comparison))
             reproducible = _write_reproducer(comparison, staged)
-            for name in [*table.names, "result.json", *(FILES if reproducible else ())]:
+            for name in [PAGE, *table.names, "result.json", *(FILES if reproducible else ())]:
                 output.write(name, staged.read(name))
         if not reproducible and FILES[1] in output.names() and "://" not in output.path:
             for name in FILES:  # an earlier comparison's
@@ -152,7 +157,17 @@ def _compare_with_report(arguments: argparse.Namespace) -> tuple[Comparison, lis
                     os.unlink(output.child(name).path)
     except OSError as error:
         raise TrainprobeError(f"cannot write to {output.path}: {error.strerror or error}; choose another -o") from error
-    return comparison, [*table.names, "result.json", *(FILES[:1] if reproducible else ())]
+    return comparison, [PAGE, *table.names, "result.json", *(FILES[:1] if reproducible else ())]
+
+
+def _page(arguments: argparse.Namespace, comparison: Comparison) -> bytes:
+    from trainprobe.viewer.answers.accuracy import compared
+    from trainprobe.viewer.report import report
+    from trainprobe.viewer.site import Site
+
+    site = Site(_words(arguments)[0], mapping=arguments.mapping, tolerance=arguments.tolerance)
+    compared(site, comparison)
+    return report(site)
 
 
 def _write_reproducer(comparison: Comparison, folder: Folder) -> bool:

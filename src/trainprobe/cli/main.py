@@ -24,6 +24,7 @@ from trainprobe.cli import (
     record,
     tokenize,
     train,
+    view,
     watch,
 )
 from trainprobe.errors import TrainprobeError, notify
@@ -53,6 +54,7 @@ def main(argv: list[str] | None = None) -> int:
         profile,
         analyze,
         memory,
+        view,
         train,
         tokenize,
         export,

@@ -23,7 +23,7 @@ class Analysis:
     device: str
     step: tables.Row  # the mean step, in its parts
     tables: dict[str, list[tables.Row]]
-    _job: Job = dataclasses.field(repr=False)
+    job: Job = dataclasses.field(repr=False)
 
     def to_json(self) -> dict[str, Any]:
         findings = [finding.to_json() for finding in self.findings]
@@ -38,7 +38,7 @@ class Analysis:
     def write_perfetto(self, file: Location) -> None:
         from trainprobe.profiling.exports import write_timeline
 
-        write_timeline(self._job, file)
+        write_timeline(self.job, file)
 
 
 def analyze_profile(

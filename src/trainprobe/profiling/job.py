@@ -10,10 +10,11 @@ from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
 from trainprobe.pools import OpenPool
 from trainprobe.profiling import cache
-from trainprobe.profiling.facts import CoreUse, Facts, Link, Total, Transit
+from trainprobe.profiling.facts import CoreUse, Facts, Link, StepRange, Total, Transit
 from trainprobe.profiling.readers.sources import NotATrace, Source, find_sources
 from trainprobe.profiling.summary import Chance, Launches, Step, Summary, Traffic, Work
 from trainprobe.spans import Spans, covers, format_spans
+from trainprobe.store.cache import prune
 
 _LARGE_BYTES = 8 << 20  # with less in all, starting processes would take longer than reading
 _HEAVIEST = 200
@@ -45,6 +46,7 @@ class Job:
     detailed_steps: int = 0  # over all ranks, those that the totals above come from
     notices: list[Finding] = dataclasses.field(default_factory=list)
     sources: list[tuple[int, Source]] = dataclasses.field(default_factory=list)
+    step_ranges: list[list[StepRange]] = dataclasses.field(default_factory=list)  # of each source
 
     @property
     def steps(self) -> list[Step]:
@@ -74,6 +76,7 @@ class Job:
                 "name one profile, and give the other with --against"
             )
         self.sources.append((number, source))
+        self.step_ranges.append(facts.steps)
         rank.steps |= {step.step: step for step in summary.steps}
         rank.is_whole &= facts.is_whole
         rank.calls += sum(work.calls for work in summary.work)
@@ -131,7 +134,7 @@ def read_job(location: str | os.PathLike[str], steps: Spans | None, pool: OpenPo
                 job.add(source, summary)
                 seen |= {step.step for step in summary.facts.steps} | {s.step for s in summary.facts.reported_steps}
     if unread:
-        cache.prune()
+        prune()
     if not job.ranks:
         raise TrainprobeError(_why_empty(job, refusals, seen, len(sources)))
     job.ranks = dict(sorted(job.ranks.items()))

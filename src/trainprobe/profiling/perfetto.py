@@ -12,8 +12,8 @@ from trainprobe.errors import TrainprobeError
 from trainprobe.profiling import cache
 from trainprobe.profiling.events import DEVICE_WORK, PHASES, Events, Kind
 from trainprobe.profiling.job import Job
+from trainprobe.profiling.lanes import DRAWN, track_title
 
-_SHOWN = [kind for kind in Kind if kind not in (Kind.IGNORED, Kind.SAMPLE, Kind.ALLOCATION)]
 _BEGIN, _END = 1, 2  # TrackEvent.Type
 _NEW_STATE, _NEEDS_STATE = 1, 2  # TracePacket.SequenceFlags
 _PACKETS_AT_ONCE = 20_000
@@ -78,7 +78,7 @@ class _Writer:
     def add(self, events: Events, rank: int, steps: list[int]) -> None:
         self._sequence += 1
         interned = self._trace.packet.add(trusted_packet_sequence_id=self._sequence, sequence_flags=_NEW_STATE)
-        rows = events.rows(*_SHOWN)
+        rows = events.rows(*DRAWN)
         rows = rows[np.isin(events.step[rows], steps)]
         for name in np.unique(events.name[rows]).tolist():
             interned.interned_data.event_names.add(iid=name + 1, name=events.strings[name])
@@ -87,9 +87,7 @@ class _Writer:
         is_work = events.is_a(*DEVICE_WORK)
         for track in np.unique(events.track[rows]).tolist():
             own = rows[events.track[rows] == track]
-            thread = events.tracks[track][1]
-            title = f"{'stream' if is_work[own].all() and events.facts.device != 'cpu' else 'thread'} {thread}"
-            title = {"HCCL": "collectives", "CANN": f"runtime {thread}"}.get(events.tracks[track][0], title)
+            title = track_title(events, track, is_device=bool(is_work[own].all()))
             for time, lane, row in _borders(events, own):
                 uuid = self._track(rank, title, lane)
                 packet = self._trace.packet.add(

@@ -51,7 +51,7 @@ def _as_reported(facts: Facts, wanted: Spans | None) -> Summary:
     return summary
 
 
-def _groups(*columns: Array) -> tuple[Array, Array]:
+def groups(*columns: Array) -> tuple[Array, Array]:
     """One member of each group of equal rows, and the group of each row."""
     key = np.zeros(len(columns[0]), np.int64)
     for column in columns:
@@ -61,7 +61,7 @@ def _groups(*columns: Array) -> tuple[Array, Array]:
 
 def _work(costs: Costs) -> list[Work]:
     events, rows = costs.events, costs.rows
-    members, group = _groups(events.module[rows], costs.phase, events.name[rows])
+    members, group = groups(events.module[rows], costs.phase, events.name[rows])
     on_host = events.duration[rows] * (events.kind[rows] == Kind.OPERATOR)
     sums = (np.bincount(group, amounts).astype(np.int64).tolist() for amounts in (None, costs.time, on_host))
     merged: dict[tuple[str, str, str], Work] = {}
@@ -74,7 +74,7 @@ def _work(costs: Costs) -> list[Work]:
 
 def _add_kernels(summary: Summary, costs: Costs) -> None:
     events, rows = costs.events, costs.timeline.chosen(costs.timeline.work)
-    members, group = _groups(events.name[rows], events.detail[rows] * (events.facts.device == "npu"))
+    members, group = groups(events.name[rows], events.detail[rows] * (events.facts.device == "npu"))
     sums = (np.bincount(group, amounts).astype(np.int64).tolist() for amounts in (None, events.duration[rows]))
     for row, calls, time in zip(rows[members].tolist(), *sums, strict=True):
         kind, name = events.kind[row], events.strings[events.name[row]]

@@ -1,0 +1,115 @@
+"""What the recorded steps give: a comparison, a trace of NaN, and the pre-check's report."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from trainprobe.accuracy.layouts import choice
+from trainprobe.accuracy.layouts.borders import Side
+from trainprobe.accuracy.overflow.tracing import trace_run
+from trainprobe.accuracy.precheck.check import REPORT
+from trainprobe.accuracy.result import Comparison
+from trainprobe.accuracy.subjects import compare_paths
+from trainprobe.accuracy.table import COLUMNS, Row
+from trainprobe.errors import TrainprobeError
+from trainprobe.findings import Finding
+from trainprobe.pools import local_pool
+from trainprobe.store.folder import open_folder
+from trainprobe.store.manifest import damaged, read_json
+from trainprobe.store.reader import Run, open_run
+from trainprobe.store.typed import build
+from trainprobe.viewer.holdings import Data
+from trainprobe.viewer.site import Site
+
+_STEP, _PHASE, _MODULE, _TENSOR, _ERROR = map(COLUMNS.index, ("step", "phase", "module", "tensor", "error"))
+
+
+@dataclasses.dataclass
+class Compared:
+    comparison: Comparison | None = None
+    # Between two layouts, only modules' borders are compared: the largest error by step, phase and module.
+    borders: dict[tuple[int, str, str], float] = dataclasses.field(default_factory=dict)
+
+    def add_row(self, row: Row) -> None:
+        if row[_ERROR] is not None and row[_TENSOR].startswith((Side.OUTPUT.value, Side.INPUT_GRADIENT.value)):
+            key = row[_STEP], row[_PHASE], row[_MODULE]
+            self.borders[key] = max(self.borders.get(key, 0.0), row[_ERROR])
+
+
+def runs(site: Site) -> list[Run]:
+    return site.remember("runs", None, lambda: [open_run(holding.path) for holding in site.having(Data.RECORDING)])
+
+
+def layouts_differ(site: Site) -> bool:
+    return site.remember("layouts", None, lambda: len(runs(site)) == 2 and choice.layouts_differ(*runs(site)))
+
+
+def compared(site: Site, made: Comparison | None = None) -> Compared:
+    """`made` spares the work to a caller that has just done it."""
+
+    def compare() -> Compared:
+        if made is not None and not layouts_differ(site):
+            return Compared(made)
+        found, paths = Compared(), [held.path for held in site.having(Data.RECORDING) or site.having(Data.TENSORS)]
+        if len(paths) == 2 or not runs(site) or len(runs(site)[0].workers) > 1:
+            found.comparison = compare_paths(
+                paths[0],
+                paths[1] if paths[1:] else None,
+                tolerance=site.tolerance,
+                mapping=site.mapping,
+                executor=local_pool,
+                on_row=found.add_row if layouts_differ(site) else None,
+                keeps_marks=True,
+            )
+        return found
+
+    return site.remember("comparison", None, compare)
+
+
+def differences(site: Site) -> list[Finding]:
+    """Monitored runs record a step after an alarm, so theirs may have none in common."""
+    comparison = compared(site).comparison
+    if comparison is None or (comparison.verdict == "inconclusive" and site.having(Data.METRICS)):
+        return []
+    return [finding for finding in comparison.findings if "item" not in finding.evidence]
+
+
+def summary(site: Site) -> dict[str, Any] | None:
+    if not (site.having(Data.RECORDING) or site.having(Data.TENSORS)):
+        return None
+    if (comparison := compared(site).comparison) is None:
+        return None
+    origin = comparison.first_origin
+    return {
+        "verdict": comparison.verdict,
+        "losses": comparison.losses,
+        "since": origin and [origin.step, origin.position],
+    }
+
+
+def recorded(site: Site) -> dict[int, list[int]]:
+    """The target's steps, by rank."""
+    return {rank: list(worker.steps) for run in runs(site)[-1:] for rank, worker in run.workers.items()}
+
+
+def overflows(site: Site) -> list[Finding]:
+    findings = trace_run(site.path_of(Data.RECORDING), local_pool).findings
+    return [finding for finding in findings if finding.code not in ("unseen", "restarted", "rank-missing")]
+
+
+def precheck_report(site: Site) -> tuple[list[Finding], dict[str, str]]:
+    """The findings and each operator's status. It is read, not made: that needs the job's framework and device."""
+    folder = open_folder(site.path_of(Data.RECORDING)).child(REPORT)
+    if not folder.child("result.json").exists():
+        return [], {}
+    report = read_json(folder, "result.json")
+    try:
+        findings = [build(Finding, finding) for finding in report["findings"]]
+        return findings, {str(api["op"]): str(api["status"]) for api in report["apis"]}
+    except (KeyError, TypeError, ValueError, TrainprobeError) as error:
+        raise damaged(folder, "result.json", error) from error
+
+
+def wrong_operators(site: Site) -> list[Finding]:
+    return precheck_report(site)[0]

@@ -1,0 +1,59 @@
+"""How two configurations differ, or what one holds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trainprobe.configcheck.beside_runs import configuration_findings
+from trainprobe.configcheck.comparison import ConfigComparison, compare_configs
+from trainprobe.configcheck.loading import load
+from trainprobe.configcheck.rows import Row, shown
+from trainprobe.findings import Finding
+from trainprobe.spans import format_spans
+from trainprobe.viewer.answers.accuracy import runs
+from trainprobe.viewer.holdings import Data
+from trainprobe.viewer.site import Site
+
+_MAX_ROWS = 2000
+_NAMES = ("cmp_env_name", "bench_env_name", "package", "cmp_para", "bench_para", "weight_name", "tag", "op")
+_VALUES = (("bench_value", "cmp_value"), ("bench version", "cmp version"))
+
+
+def _compare(site: Site) -> ConfigComparison:
+    bench, target = (load(holding.path).ranks for holding in site.having(Data.CONFIGURATION))
+    return compare_configs(bench, target)
+
+
+def findings(site: Site) -> list[Finding]:
+    if len(site.having(Data.CONFIGURATION)) < 2:
+        load(site.path_of(Data.CONFIGURATION))  # so that a damaged one is told at once
+        return []
+    return configuration_findings(*runs(site)) if len(runs(site)) == 2 else _compare(site).findings
+
+
+def _difference(row: Row) -> dict[str, Any]:
+    name = next((row.cells[key] for key in _NAMES if row.cells.get(key)), "")
+    values = next(([shown(row.cells.get(key)) for key in keys] for keys in _VALUES if keys[0] in row.cells), None)
+    return {
+        "level": row.level,
+        "name": name,
+        "values": values,
+        "message": row.message.replace(" in cmp", " in target").replace("only cmp", "only target"),
+        "why": row.why,
+        "ranks": format_spans(row.ranks),
+        "site": row.file and f"{row.file}:{row.line or ''}".rstrip(":"),
+    }
+
+
+def configuration(site: Site) -> dict[str, Any]:
+    if len(site.having(Data.CONFIGURATION)) == 2:
+        items = _compare(site).items.items()
+        return {"differences": {name: rows and [*map(_difference, rows[:_MAX_ROWS])] for name, rows in items}}
+    ranks = load(site.path_of(Data.CONFIGURATION)).ranks
+    config = ranks[min(ranks)]
+    held = {
+        "hyperparameters": [(setting.name, setting.value) for setting in config.settings],
+        "env": (config.variables or {}).items(),
+        "pip": ((config.stack or {}) | (config.packages or {})).items(),
+    }
+    return {"values": {item: [{"name": n, "value": shown(value)} for n, value in own] for item, own in held.items()}}

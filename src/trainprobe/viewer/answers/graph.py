@@ -1,0 +1,237 @@
+"""One phase of one step, as columns: the tree, the dataflow, and what was found at each node."""
+
+from __future__ import annotations
+
+import array
+import dataclasses
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from trainprobe.accuracy.mapping import Mapping, infer_mapping
+from trainprobe.accuracy.mapping_dialects import is_mindspore
+from trainprobe.accuracy.mapping_renames import rename_benchmark
+from trainprobe.accuracy.marks import Marks
+from trainprobe.accuracy.pairing import Pairing
+from trainprobe.accuracy.ranks import compare_rank
+from trainprobe.profiling.events import Numbering
+from trainprobe.store.schema import Kind, Phase
+from trainprobe.store.step import Step
+from trainprobe.viewer.answers import accuracy
+from trainprobe.viewer.site import Site, one_of
+from trainprobe.viewer.tiers import BENCH, PHASES, TARGET, Half, Node, Tiers
+
+_AT_CALLS = ("compare", "overflow", "precheck")
+
+
+class Flag(enum.IntEnum):
+    """graph-model.js has the same."""
+
+    IN_BENCH = 1
+    IN_TARGET = 2
+    ORIGIN = 4
+    INHERITS = 8
+    NAN = 16
+    INF = 32
+    NAN_ORIGIN = 64
+    PASSED = 128
+    DOUBTFUL = 256
+    WRONG = 512
+
+
+def read_steps(site: Site, rank: int, step: int) -> dict[int, Step]:
+    """The benchmark's is left out if it has none to stand beside the target's."""
+
+    def read() -> dict[int, Step]:
+        *others, target = accuracy.runs(site)
+        worker = target.workers[one_of(rank, list(target.workers), "rank")]
+        steps = {TARGET: Step(worker.steps[one_of(step, list(worker.steps), "recorded step")])}
+        for bench in others:
+            beside = min(bench.workers) if accuracy.layouts_differ(site) and rank not in bench.workers else rank
+            if beside in bench.workers and step in bench.workers[beside].steps:
+                steps[BENCH] = Step(bench.workers[beside].steps[step])
+        return steps
+
+    return site.remember("steps", (rank, step), read, most=2)
+
+
+def graph(site: Site, rank: int, step: int, phase: str) -> dict[str, Any]:
+    one_of(phase, PHASES, "phase")
+    scene = site.remember("scene", (rank, step), lambda: _Scene(site, rank, step), most=1)
+    return scene.columns(phase)
+
+
+def _marks(site: Site, rank: int, number: int, steps: dict[int, Step]) -> Marks:
+    count = steps[TARGET].calls.count
+    unknown = array.array("f", [math.nan]) * count
+    if BENCH not in steps:
+        return Marks([-1] * count, unknown, unknown)
+    compared, (bench, target) = accuracy.compared(site), accuracy.runs(site)
+    if accuracy.layouts_differ(site):
+        ours, theirs = Step(steps[BENCH].folder), steps[TARGET]
+        rename_benchmark(ours, theirs, infer_mapping(ours, theirs, site.mapping or Mapping()))
+        pairing = Pairing(ours, theirs, crosses_frameworks=is_mindspore(ours) != is_mindspore(theirs))
+        errors, calls = unknown[:], theirs.calls
+        for call in (call for call, kind in enumerate(calls.kind) if kind == Kind.MODULE):
+            names = [calls.module[call], *(steps[BENCH].calls.module[b] for b in [pairing.of_target[call]] if b >= 0)]
+            found = (compared.borders.get((number, calls.phase[call], name)) for name in names)
+            errors[call] = next((error for error in found if error is not None), math.nan)
+        return Marks(pairing.of_target, errors, unknown)
+
+    def compare() -> dict[int, Marks]:
+        marks: dict[int, Marks] = {}
+        workers = bench.workers[rank], target.workers[rank]
+        compare_rank(rank, *workers, site.tolerance, None, site.mapping, marks.__setitem__)
+        return marks
+
+    kept = compared.comparison.marks if compared.comparison else {}
+    return (kept.get(rank) or site.remember("marks", rank, compare))[number]
+
+
+@dataclasses.dataclass
+class _Place:
+    """Where a finding is."""
+
+    finding: int
+    side: int
+    call: int
+
+
+class _Scene:
+    def __init__(self, site: Site, rank: int, number: int) -> None:
+        steps, overview = read_steps(site, rank, number), site.ask("overview")
+        self._marks = marks = _marks(site, rank, number, steps)
+        self._halves = {TARGET: Half(steps[TARGET], marks.partner)}
+        if BENCH in steps:
+            inverse = array.array("i", [-1]) * steps[BENCH].calls.count
+            for t, b in enumerate(marks.partner):
+                if b >= 0:
+                    inverse[b] = t
+            self._halves[BENCH] = Half(steps[BENCH], inverse)
+        self._flags: dict[tuple[int, int], int] = {}
+        for side, origins in ((BENCH, marks.bench_origins), (TARGET, marks.target_origins)):
+            self._flags |= {(side, call): Flag.ORIGIN for call in origins}
+        self._places = list(self._place_findings(overview["findings"], rank, number))
+        self._mark_prechecks(site)
+        since, position = (overview["comparison"] or {}).get("since") or (math.inf, 0)
+        origins = [call for (side, call), flags in self._flags.items() if side == TARGET and flags & Flag.ORIGIN]
+        self._inherits_from = math.inf if number < since else 0 if number > since else min(origins, default=position)
+
+    def _place_findings(self, findings: list[dict[str, Any]], rank: int, number: int) -> Iterator[_Place]:
+        for index, finding in enumerate(findings):
+            ranks = finding["evidence"].get("ranks") or []
+            is_here = finding["step"] == number and (finding["rank"] in (rank, None) or rank in list(ranks))
+            if finding["source"] not in _AT_CALLS or not is_here or not (finding["op"] or finding["module"]):
+                continue
+            score, side, call = max(self._likenesses(finding), key=lambda found: found[0], default=(0, TARGET, -1))
+            if score:
+                yield _Place(index, side, call)
+                if finding["severity"] == "error" and finding["source"] != "precheck":
+                    flag = Flag.ORIGIN if finding["source"] == "compare" else Flag.NAN_ORIGIN
+                    self._flags[side, call] = self._flags.get((side, call), 0) | flag
+
+    def _likenesses(self, finding: dict[str, Any]) -> Iterator[tuple[int, int, int]]:
+        """A finding names a place, which several calls may share; the first of the likeliest is taken."""
+        evidence, op, module = finding["evidence"], finding["op"], finding["module"]
+        phase = {Phase.WEIGHT: Phase.FORWARD, Phase.INPUT: Phase.FORWARD}.get(
+            evidence.get("phase"), evidence.get("phase")
+        )
+        for side, half in self._halves.items():
+            calls = half.calls
+            for call in range(calls.count):
+                is_module = calls.module[call] == module and calls.kind[call] == Kind.MODULE
+                if calls.op[call] != op and not is_module:
+                    continue
+                is_marked = self._flags.get((side, call), 0) & Flag.ORIGIN and finding["source"] == "compare"
+                likeness = (
+                    calls.op[call] == op
+                    and calls.line[call] == finding["line"]
+                    and calls.file[call] == finding["file"],
+                    phase in (calls.phase[call], half.phases[call]),
+                    calls.module[call] == module,
+                    bool(is_marked or (finding["source"] == "overflow" and _health(half.step, call)[1])),
+                    calls.micro_step[call] == evidence.get("micro_step", 0),
+                    True,
+                )
+                yield sum(is_alike << place for place, is_alike in enumerate(reversed(likeness))), side, call
+
+    def _mark_prechecks(self, site: Site) -> None:
+        """Calls that fail alike are one finding: those of an operator, in a phase and a dtype."""
+        findings, statuses = accuracy.precheck_report(site)
+        failures = {
+            (finding.op, finding.evidence.get("phase")): (finding.severity, finding.evidence.get("dtype"))
+            for finding in reversed(findings)
+        }
+        half = self._halves[TARGET]
+        calls, dtypes = half.calls, half.step.tensors.dtype
+        for call in range(calls.count) if statuses else ():
+            if calls.kind[call] in (Kind.API, Kind.FUNCTION) and statuses.get(calls.op[call], "skipped") != "skipped":
+                severity, dtype = failures.get((calls.op[call], calls.phase[call]), ("info", None))
+                is_alike = any(dtypes[tensor] == dtype for tensor in (*calls.inputs[call], *calls.outputs[call]))
+                flag = {"error": Flag.WRONG, "warning": Flag.DOUBTFUL}.get(severity) if is_alike else None
+                self._flags[TARGET, call] = self._flags.get((TARGET, call), 0) | (flag or Flag.PASSED)
+
+    def columns(self, phase: str) -> dict[str, Any]:
+        strings: Numbering[str] = Numbering()
+        parents: list[int] = []
+        nodes: list[Node] = []
+        numbers: list[dict[int, int]] = [{}, {}]
+        for parent, node in Tiers(self._halves, phase).walk():
+            for side, call in enumerate(node.calls):
+                numbers[side][call] = len(nodes)
+            parents.append(parent)
+            nodes.append(node)
+        target, marks = self._halves[TARGET].step, self._marks
+        calls = [node.calls[TARGET] for node in nodes]
+        healths = [_health(target, call) if call >= 0 else (math.nan, 0) for call in calls]
+        return {
+            "is_paired": BENCH in self._halves,
+            "phases": [known for known in PHASES if any(known in half.phases for half in self._halves.values())],
+            "parent": parents,
+            **{name: [strings[getattr(node, name)] for node in nodes] for name in ("label", "op", "module")},
+            "strings": list(strings),
+            "calls": [[node.calls[BENCH] for node in nodes], calls],
+            "error": _rounded(marks.errors, calls),
+            "expected": _rounded(marks.expected, calls),
+            "largest": [float(f"{largest:.3g}") for largest, _ in healths],
+            "flags": [self._flags_of(node) | flags for node, (_, flags) in zip(nodes, healths, strict=True)],
+            "edges": [list(self._edges(side, nodes, numbers[side])) for side in (BENCH, TARGET)],
+            "found": {
+                place.finding: [self._halves[place.side].phases[place.call], numbers[place.side].get(place.call)]
+                for place in self._places
+            },
+        }
+
+    def _flags_of(self, node: Node) -> int:
+        flags = Flag.IN_BENCH * node.sides[BENCH] | Flag.IN_TARGET * node.sides[TARGET]
+        flags |= self._flags.get((BENCH, node.calls[BENCH]), 0) | self._flags.get((TARGET, node.calls[TARGET]), 0)
+        return int(flags | Flag.INHERITS * (node.calls[TARGET] >= self._inherits_from))
+
+    def _edges(self, side: int, nodes: list[Node], numbers: dict[int, int]) -> Iterator[int]:
+        """From and to, in turn. A gradient that is handed on unchanged comes from the call that last did so."""
+        if (half := self._halves.get(side)) is None:
+            return
+        makers: dict[int, int] = {}
+        for call in sorted(node.calls[side] for node in nodes if node.calls[side] >= 0 and not node.children):
+            for maker in {makers[tensor] for tensor in half.calls.inputs[call] if tensor in makers}:
+                yield maker
+                yield numbers[call]
+            for tensor in half.calls.outputs[call]:
+                makers[tensor] = numbers[call]
+
+
+def _health(step: Step, call: int) -> tuple[float, int]:
+    """The largest magnitude among its results, and whether any holds NaN or Inf."""
+    tensors, largest, flags = step.tensors, math.nan, 0
+    for tensor in step.calls.outputs[call]:
+        largest = max(tensors.absmax[tensor], largest)
+        if tensors.nans[tensor] or tensors.infs[tensor]:
+            flags |= Flag.NAN if tensors.nans[tensor] else Flag.INF
+    return largest, flags
+
+
+def _rounded(values: Sequence[float], calls: list[int]) -> list[float]:
+    """JSON has no infinity, so a difference in kind is -1."""
+    found = (values[call] if call >= 0 else math.nan for call in calls)
+    return [-1 if value == math.inf else value and float(f"{value:.3g}") for value in found]

@@ -1,0 +1,36 @@
+"""A monitored job's ranks, just now."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Any
+
+from trainprobe.viewer.holdings import Data
+from trainprobe.viewer.site import Site
+from trainprobe.watching.sources import open_source
+from trainprobe.watching.watcher import Watcher
+
+_LOOK_SECONDS = 0.8
+
+
+class _Lookout:
+    """The watcher counts looks, so several open pages must not make it look more often."""
+
+    def __init__(self, path: str) -> None:
+        self.watcher, self.lock, self.looked = Watcher(open_source([path])), threading.Lock(), 0.0
+
+
+def live(site: Site, side: str = "target") -> dict[str, Any]:
+    path = site.path_of(Data.METRICS, side)
+    lookout = site.remember("lookout", path, lambda: _Lookout(path))
+    with lookout.lock:
+        watcher, now = lookout.watcher, time.monotonic()
+        if now - lookout.looked >= _LOOK_SECONDS:
+            watcher.look(is_only_look=now - lookout.looked > 10 * _LOOK_SECONDS)
+            lookout.looked = now
+        return {
+            "is_over": watcher.is_over or not watcher.cluster.pulses,
+            "ranks": [watcher.cluster.row(rank) for rank in sorted(watcher.cluster.pulses)],
+            "findings": [f.to_json() for f in watcher.active.values() if f.evidence.get("source") != "monitor"],
+        }

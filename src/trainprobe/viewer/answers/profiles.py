@@ -1,0 +1,52 @@
+"""A profile's tables: operators, shapes, and ranks."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+from trainprobe.findings import Finding
+from trainprobe.pools import forking_pool
+from trainprobe.profiling.analysis import Analysis, analyze_profile
+from trainprobe.units import milliseconds
+from trainprobe.viewer.holdings import Data
+from trainprobe.viewer.site import Site, one_of
+
+_MAX_ROWS = 5000
+_OF_RANKS = ("steps", "ranks", "collectives", "links")
+
+
+def analysis(site: Site, side: str = "target") -> Analysis:
+    """The target's is against the benchmark's, if there is one."""
+    path, bench = site.path_of(Data.PROFILE, side), site.path_of(Data.PROFILE, "bench")
+    against = None if path == bench else bench
+    return site.remember("analysis", path, lambda: analyze_profile(path, against, None, forking_pool))
+
+
+def findings(site: Site) -> list[Finding]:
+    return analysis(site).findings
+
+
+def operators(site: Site, side: str = "target") -> dict[str, Any]:
+    found = analysis(site, side)
+    tables = {name: rows[:_MAX_ROWS] for name, rows in found.tables.items() if name not in _OF_RANKS}
+    return {"device": found.device, "step": found.step, "ranks": list(found.job.ranks), "tables": tables}
+
+
+def shapes(site: Site, rank: int, side: str = "target") -> list[dict[str, Any]]:
+    from trainprobe.profiling.shapes import shape_rows
+
+    job = analysis(site, side).job
+    one_of(rank, list(job.ranks), "rank")
+    return shape_rows(source for number, source in job.sources if number == rank)[:_MAX_ROWS]
+
+
+def cluster(site: Site, side: str = "target") -> dict[str, Any]:
+    """`waits` is each rank's time in each kind of collective: the rank that the others wait for spends least."""
+    found = analysis(site, side)
+    waits: dict[str, dict[int, float]] = collections.defaultdict(lambda: collections.defaultdict(float))
+    for number, rank in found.job.ranks.items():
+        times = [(row.op, row.time) for row in rank.traffic] or [(row.op, row.elapsed) for row in rank.transits]
+        for op, time in times:
+            waits[op or "collective"][number] += milliseconds(time / len(rank.steps))
+    return {name: found.tables[name] for name in _OF_RANKS[1:]} | {"waits": waits}

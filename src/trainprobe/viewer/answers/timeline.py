@@ -1,0 +1,164 @@
+"""The timeline, window by window. Times are nanoseconds from the first step's start, which a double holds exactly."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import numpy as np
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.profiling.events import PHASES, Kind
+from trainprobe.profiling.lanes import Lanes, load_lanes
+from trainprobe.profiling.readers.sources import Source, find_sources
+from trainprobe.viewer.holdings import Data
+from trainprobe.viewer.site import Site, one_of
+
+if TYPE_CHECKING:
+    from trainprobe.profiling.intervals import Array
+
+Moment = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]
+MAX_COLUMNS = 100_000
+_OPEN_SOURCES = 32
+_MAX_LANES, _MAX_ARROWS, _MAX_TOTALS = 2000, 150, 500
+
+
+def _sources(site: Site, side: str) -> list[Source]:
+    path = site.path_of(Data.PROFILE, side)
+    return site.remember("sources", path, lambda: find_sources(path))
+
+
+def timeline(site: Site, side: str = "target") -> dict[str, Any]:
+    from trainprobe.viewer.answers.profiles import analysis
+
+    job, numbers = analysis(site, side).job, {source.path: n for n, source in enumerate(_sources(site, side))}
+    origin = min((step.start for steps in job.step_ranges for step in steps), default=0)
+    groups = [
+        {"source": numbers[source.path], "rank": rank}
+        | {"steps": [[step.step, step.start - origin, step.end - origin] for step in steps]}
+        for (rank, source), steps in zip(job.sources, job.step_ranges, strict=True)
+        if steps
+    ]
+    return {"origin": str(origin), "groups": sorted(groups, key=lambda group: (group["rank"], group["steps"]))}
+
+
+def _open(site: Site, side: str, source: int) -> tuple[Lanes, int]:
+    """With the moment from which the page counts."""
+    about = site.remember("timeline", side, lambda: site.ask("timeline", side=side))
+    one_of(source, [group["source"] for group in about["groups"]], "trace")
+    found = _sources(site, side)[source]
+    return site.remember("lanes", found.path, lambda: load_lanes(found), most=_OPEN_SOURCES), int(about["origin"])
+
+
+def _numbers(text: str) -> list[int]:
+    if not re.fullmatch(r"\d{1,9}(\D\d{1,9})*", text, re.ASCII) or len(text) > 20 * _MAX_LANES:
+        raise TrainprobeError("this address is wrong; go back to the findings")
+    return list(map(int, re.split(r"\D", text)))
+
+
+def tracks(site: Site, source: int, side: str = "target") -> dict[str, Any]:
+    lanes, origin = _open(site, side, source)
+    return {
+        "extent": [moment - origin for moment in lanes.extent()],
+        "tracks": [
+            {"title": own.title, "is_device": own.is_device, "depth": len(own.bounds) - 1}
+            | {"events": own.bounds[-1] - own.bounds[0]}
+            for own in lanes.legend.tracks
+        ],
+    }
+
+
+def slices(site: Site, lanes: str, start: Moment, end: Moment, columns: int, side: str = "target") -> dict[str, Any]:
+    """`lanes` lists a source, a track and a depth for each. A lane gets at most two slices for each of the columns."""
+    numbers = _numbers(lanes)[: 3 * _MAX_LANES]
+    offsets = np.linspace(start, max(end, start + 1), min(max(columns, 1), MAX_COLUMNS) + 1).astype(np.int64)
+    drawn, arrows = {}, []
+    names: dict[int, dict[int, str]] = {}
+    for source, track, depth in zip(numbers[::3], numbers[1::3], numbers[2::3], strict=False):
+        found, origin = _open(site, side, source)
+        own = found.legend.tracks[one_of(track, range(len(found.legend.tracks)), "track")]
+        rows, counts = found.slices(track, one_of(depth, range(len(own.bounds) - 1), "depth"), offsets + origin)
+        last, starts, labels = rows + counts - 1, found.start[rows], found.name[rows + counts // 2]
+        drawn[f"{source}.{track}.{depth}"] = {
+            "row": rows.tolist(),
+            "count": counts.tolist(),
+            "start": (starts - origin).tolist(),
+            "duration": (found.start[last] + found.duration[last] - starts).tolist(),
+            "name": labels.tolist(),
+            "kind": found.columns["kind"][rows + counts // 2].tolist(),
+        }
+        names.setdefault(source, {}).update({name: found.legend.strings[name] for name in set(labels.tolist())})
+        if own.is_device:
+            alone = rows[counts == 1]
+            arrows += _arrows(found, origin, source, alone[found.columns["link"][alone] >= 0][: _MAX_ARROWS + 1])
+    return {"lanes": drawn, "names": names, "arrows": arrows if len(arrows) <= _MAX_ARROWS else []}
+
+
+def _arrows(lanes: Lanes, origin: int, source: int, rows: Array) -> list[Any]:
+    """For each of the rows: the lane and the time of its link, then its own."""
+    ends = (
+        zip(
+            (f"{source}.{t}.{d}" for t, d in lanes.places(own).T.tolist()),
+            (lanes.start[own] - origin).tolist(),
+            strict=True,
+        )
+        for own in (lanes.columns["link"][rows], rows)
+    )
+    return list(zip(*ends, strict=True))
+
+
+def event(site: Site, source: int, row: int, side: str = "target") -> dict[str, Any]:
+    lanes, origin = _open(site, side, source)
+    one_of(row, range(len(lanes.start)), "event")
+    cells = {name: int(column[row]) for name, column in lanes.columns.items()}
+    strings, detail, rows = lanes.legend.strings, lanes.legend.details[cells["detail"]], np.array([row])
+    track, depth = lanes.places(rows)[:, 0].tolist()
+    link = cells["link"]
+    return {
+        **{name: strings[cells[name]] for name in ("name", "module", "site")},
+        **{name: getattr(detail, name) for name in ("shapes", "dtypes", "formats", "core", "group", "size")},
+        "source": source,
+        "row": row,
+        "lane": f"{source}.{track}.{depth}",
+        "is_device": lanes.legend.tracks[track].is_device,
+        "kind": Kind(cells["kind"]).name.lower(),
+        "phase": PHASES[cells["phase"]],
+        "step": None if cells["step"] < 0 else cells["step"],
+        "start": cells["start"] - origin,
+        "duration": cells["duration"],
+        "link": None if link < 0 else {"row": link, "name": strings[lanes.name[link]]},
+        "arrow": None if link < 0 else _arrows(lanes, origin, source, rows)[0],
+    }
+
+
+def totals(site: Site, sources: str, start: Moment, end: Moment, side: str = "target") -> list[dict[str, Any]]:
+    sums: dict[tuple[str, bool], Array] = collections.defaultdict(lambda: np.zeros(3, np.int64))
+    for lanes, origin in (_open(site, side, source) for source in _numbers(sources)):
+        for key, amounts in lanes.totals(start + origin, max(end, start) + origin).items():
+            sums[key] += amounts
+    return [
+        {"name": name, "on": "device" if is_device else "host"}
+        | dict(zip(("calls", "time_ns", "self_ns"), amounts.tolist(), strict=True))
+        for (name, is_device), amounts in sorted(sums.items(), key=lambda item: -item[1][2])[:_MAX_TOTALS]
+    ]
+
+
+def search(site: Site, sources: str, text: str, after: Moment, skip: int, side: str = "target") -> dict[str, Any]:
+    """Of the matches in order of time, the one that is `skip` past the first at or after a moment. It wraps around."""
+
+    def find() -> Array:
+        parts = []
+        for source in _numbers(sources):
+            lanes, origin = _open(site, side, source)
+            rows = lanes.search(text)
+            parts.append([lanes.start[rows] - origin, np.full(len(rows), source), rows])
+        matches = np.concatenate(parts, axis=1)
+        return matches[:, np.argsort(matches[0], kind="stable")]
+
+    starts, found_in, rows = site.remember("matches", (side, sources, text), find, most=1)
+    if not len(rows):
+        return {"count": 0}
+    place = (int(np.searchsorted(starts, after)) + skip) % len(rows)
+    return {"count": len(rows), "place": place, "event": event(site, int(found_in[place]), int(rows[place]), side)}

@@ -1,0 +1,35 @@
+// Why a job failed: the rank that was first, its log, and where the others stood.
+
+import { ask } from "./api.js";
+import { card, empty, facts, h } from "./dom.js";
+import { describe, evidence } from "./findings.js";
+import { count, shortPath } from "./format.js";
+
+function log({ excerpt, evidence: { log: path, log_line: marked } }) {
+  const lines = excerpt.map(([number, text]) => h(`div.${number === marked ? "marked" : ""}`, h("span", `${number}`), text));
+  return excerpt.length > 0 && [h("h3", { title: path }, shortPath(path)), h("div.log", { tabindex: 0 }, lines)];
+}
+
+function stacks(groups = []) {
+  const each = groups.map(({ ranks, at, in: inside, stack }, n) =>
+    h("details", { open: n === 0 }, h("summary", `Rank ${ranks}: ${shortPath(at)}${inside && `, in ${inside}`}`), h("pre", stack.join("\n"))));
+  return each.length > 0 && [h("h3", "Where each rank stood"), each];
+}
+
+export async function show({ root, finding: chosen }) {
+  const { findings, logs, ranks, remark } = await ask("failure");
+  const read = `${count(logs, "log")} of ${count(ranks, "rank")}`;
+  if (!findings.length) return root.append(empty("No failure", `Read ${read}: ${remark}.`));
+  const isChosen = (finding) => finding.message === chosen?.message && finding.rank === chosen.rank;
+  for (const finding of findings.toSorted((a, b) => isChosen(b) - isChosen(a))) {
+    const { said, host, died_of_it: victims, exit_code: code, last_operator: operator } = finding.evidence;
+    const title = finding !== findings[0] ? "Also" : finding.rank == null ? "The cause" : `The cause is on rank ${finding.rank}`;
+    root.append(card(title,
+      !isChosen(finding) && describe(finding),
+      facts([["it said", said && h("code", said)], ["host", host], ["exit code", code != null && `${code}`], ["last operator", operator], ["died of it", victims && `rank ${victims}`]]),
+      evidence(finding, ["said", "host", "died_of_it", "exit_code", "last_operator", "stacks", "log", "log_line"]),
+      log(finding),
+      stacks(finding.evidence.stacks)));
+  }
+  root.append(h("p.hint", `Read ${read}.`));
+}

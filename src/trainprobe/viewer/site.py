@@ -1,0 +1,139 @@
+"""One or two paths, and the answers that the page gets about them."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import importlib
+import inspect
+import json
+import threading
+import typing
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.findings import strict_json
+from trainprobe.store import cache
+from trainprobe.viewer.holdings import Data, Holding, examine
+
+T = TypeVar("T")
+# Each answer's module. They are imported when asked, since a cached answer needs none of them.
+_KEPT = {
+    "overview": "overview",
+    "graph": "graph",
+    "nodes": "nodes",
+    "timeline": "timeline",
+    "operators": "profiles",
+    "shapes": "profiles",
+    "cluster": "profiles",
+    "service": "service",
+    "memory": "memory",
+    "health": "health",
+    "heat": "health",
+    "configuration": "configuration",
+    "failure": "failure",
+}
+_FRESH = {"live": "live", **dict.fromkeys(("tracks", "slices", "event", "totals", "search"), "timeline")}
+ANSWERS = _KEPT | _FRESH
+_WORTH_KEEPING_BYTES = 1 << 20
+_REMEMBERED = 4  # of each kind; a step of a million calls takes 0.5 GB
+
+
+class Site:
+    """With two paths that hold the same kind of data, the first is the benchmark."""
+
+    def __init__(self, paths: Sequence[str], *, mapping: str | None = None, tolerance: float = 5e-7) -> None:
+        self.paths, self.tolerance = list(paths), tolerance
+        self.holdings = list(map(examine, paths))
+        self.mapping = None
+        if mapping is not None:
+            from trainprobe.accuracy.mapping import read_mapping
+
+            self.mapping = read_mapping(mapping)
+        self._lock = threading.Lock()
+        self._memory: dict[str, dict[Hashable, _Once]] = collections.defaultdict(dict)
+
+    def refresh(self) -> None:
+        """A running job adds files."""
+        holdings = list(map(examine, self.paths))
+        if holdings != self.holdings:
+            self.holdings, self._memory = holdings, collections.defaultdict(dict)
+
+    def having(self, data: Data) -> list[Holding]:
+        return [holding for holding in self.holdings if data in holding.data]
+
+    def path_of(self, data: Data, side: str = "target") -> str:
+        if not (found := self.having(data)):
+            raise TrainprobeError(f"nothing here holds a {data.name.lower()}; go back to the findings")
+        return found[0 if side == "bench" else -1].path
+
+    def remember(self, kind: str, key: Hashable, compute: Callable[[], T], *, most: int = _REMEMBERED) -> T:
+        """Requests that need the same thing wait for one another."""
+        with self._lock:
+            known = self._memory[kind]
+            once = known[key] = known.pop(key) if key in known else _Once()
+            while len(known) > most:
+                del known[next(iter(known))]
+        return typing.cast(T, once.get(compute))
+
+    def answer(self, name: str, query: Mapping[str, object] = {}) -> bytes:
+        words = {key: str(value) for key, value in sorted(query.items())}
+        if name in _FRESH:
+            return self._work_out(name, words)
+        return self.remember(f"answer {name}", repr(words), lambda: self._cached(name, words))
+
+    def ask(self, name: str, **query: object) -> Any:
+        return json.loads(self.answer(name, query))
+
+    def _cached(self, name: str, query: dict[str, str]) -> bytes:
+        if sum(holding.size for holding in self.holdings) < _WORTH_KEEPING_BYTES:
+            return self._work_out(name, query)
+        held = [(holding.path, holding.stamp) for holding in self.holdings]
+        path = cache.path_for((held, self.mapping, self.tolerance, cache.code_version(""), name, query), ".answer")
+        with contextlib.suppress(OSError, ValueError):
+            if path is not None:
+                msgspec.json.decode(answer := path.read_bytes(), type=msgspec.Raw)  # whole, that is
+                return answer
+        answer = self._work_out(name, query)
+        cache.keep(path, lambda partial: partial.write_bytes(answer))
+        if name == "overview":
+            cache.prune()
+        return answer
+
+    def _work_out(self, name: str, query: dict[str, str]) -> bytes:
+        function = getattr(importlib.import_module(f"trainprobe.viewer.answers.{ANSWERS[name]}"), name)
+        try:
+            types = typing.get_type_hints(function)
+            arguments = {key: msgspec.convert(text, types[key], strict=False) for key, text in query.items()}
+            inspect.signature(function).bind(self, **arguments)
+        except (KeyError, TypeError, msgspec.ValidationError) as error:
+            raise TrainprobeError(f"this address is wrong ({error}); go back to the findings") from error
+        return _encoded(function(self, **arguments))
+
+
+class _Once:
+    def __init__(self) -> None:
+        self._lock, self._result = threading.Lock(), list[Any]()
+
+    def get(self, compute: Callable[[], Any]) -> Any:
+        with self._lock:
+            if not self._result:
+                self._result.append(compute())
+            return self._result[0]
+
+
+def _encoded(answer: Any) -> bytes:
+    """What is not finite becomes null."""
+    try:
+        return msgspec.json.encode(answer)
+    except UnicodeError:  # a path that is not UTF-8
+        return json.dumps(strict_json(answer), default=vars).encode()
+
+
+def one_of(value: T, choices: Sequence[T], what: str) -> T:
+    if value not in choices:
+        raise TrainprobeError(f"there is no {what} {str(value)[:60]}; choose another")
+    return value
