@@ -16,6 +16,7 @@ demo: .venv/.base
 	$(BIN)/trainprobe record -o runs/demo-bench --overwrite examples/demo/train.py
 	$(BIN)/trainprobe record -o runs/demo-ported --overwrite examples/demo/train.py --ported
 	$(BIN)/trainprobe compare runs/demo-bench runs/demo-ported; test $$? -eq 1
+	@echo "To see it: $(BIN)/trainprobe view runs/demo-bench runs/demo-ported"
 
 test: lint
 	$(MAKE) --jobs 2 --keep-going --output-sync test-jobs test-rest
@@ -60,6 +61,8 @@ benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build
 	$(STEADY_HEAP) $(BIN)/python -m benchmarks.memory cost
 	$(STEADY_HEAP) $(BIN)/python -m benchmarks.watching cost
 	$(BIN)/python -m benchmarks.watching ranks
+	$(BIN)/python -m benchmarks.viewing timeline
+	$(BIN)/python -m benchmarks.viewing graph
 
 build/trace-peers/.ready:
 	$(PYTHON) -m venv build/trace-peers

@@ -85,14 +85,16 @@ def ascend(scratch: pathlib.Path, folder: str) -> None:
     side_by_side("compare", ours(first, "--against", second), [tool, "compare", "-d", first, "-bp", second, *out])
 
 
-def write_large(path: str, trace: str = "") -> None:
-    """The trace again and again, each time later and with other numbers."""
+def write_large(path: str, trace: str = "", count: int = 0) -> None:
+    """The trace again and again, each time later and with other numbers, up to 2 GB or a count of slices."""
     content = json.loads(text_of(trace or None))
     events = [event for event in content.pop("traceEvents") if event.get("ts") and event.get("cat") != "Trace"]
     period = int(max(e["ts"] + e.get("dur", 0) for e in events) - min(e["ts"] for e in events if e["ph"] == "X")) + 1
     with open(path, "w") as file:
         file.write(json.dumps(content)[:-1] + ', "traceEvents": [\n{"ph": "M"}')
-        while file.tell() < 2e9:
+        slices, written = sum(event["ph"] == "X" for event in events), 0
+        while written < count if count else file.tell() < 2e9:
+            written += slices
             file.write(",\n" + json.dumps(events)[1:-1])
             for event in events:
                 event["ts"] += period

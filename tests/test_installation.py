@@ -58,6 +58,7 @@ def test_the_wheel_compares_with_no_framework_and_records_with_one(wheel, tmp_pa
     stored = ROOT / "tests/store/version1"
     run(programs / "trainprobe", "compare", stored / "bench", stored / "target", "-o", tmp_path / "report", expect=1)
     assert (tmp_path / "report/reproduce.py").exists()
+    assert "page/graph.js" in (tmp_path / "report/report.html").read_text()
     (tmp_path / "train.sh").write_text("torchrun t.py --lr 1e-4")
     assert '"lr": "1e-4"' in run(programs / "trainprobe", "config_check", "-d", "train.sh", "--json", cwd=tmp_path)
     run(programs / "trainprobe", "config_check", "-c", stored / "bench.zip", stored / "bench.zip", cwd=tmp_path)

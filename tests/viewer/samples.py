@@ -45,13 +45,14 @@ def takes_a_root(model):
 
 def blows_up(model, step):
     if step in (30, 31):
-        model.blocks[1].mlp.down.weight.data *= 256 if step == 30 else 1 / 256
+        model.blocks[1].mlp.down.weight.data *= -4096 if step == 30 else -1 / 4096
 
 
 def marked_up(function):
     """Its module, and the file that calls the operator, have markup for names."""
     model = mlp()
-    model.add_module(MARKUP, Lambda(eval(compile(f"lambda x: x.{function}()", f"/{MARKUP}.py", "eval"))))
+    last = Lambda(eval(compile(f"lambda x: x.{function}()", f"/{MARKUP}.py", "eval")))
+    model.add_module(MARKUP, torch.nn.Sequential(torch.nn.Linear(8, 8), last))
     fit(model, 2)
 
 
@@ -74,7 +75,7 @@ class Samples:
 
 
 def prechecked(folder):
-    with trainprobe.record(folder, tensors=True), WrongKernels(Wrong(None, "gelu", scaled(1.01), "gelu")):
+    with trainprobe.record(folder, tensors=True), WrongKernels(Wrong(None, "gelu", scaled(0.01), "gelu")):
         fit(mlp(), 1)
     assert cli("precheck", folder)[0] == 1
 
@@ -108,6 +109,8 @@ MAKERS = {
     "slower": collected("profile", train, steps=4, rows=32, options={"steps": "2-3"}),
     "leak": collected("memory", leaky.train, "hook"),
     "calm": collected("monitor", train, steps=40, rows=1, options={"interval": 1, "recordings": 0}),
-    "spike": collected("monitor", train, steps=40, rows=1, before_step=blows_up, options={"interval": 1, "recordings": 0}),
+    "spike": collected(
+        "monitor", train, steps=40, rows=1, before_step=blows_up, options={"interval": 1, "recordings": 0}
+    ),
     **{make.__name__: make for make in (prechecked, served, gpu, npu)},
 }

@@ -16,10 +16,13 @@ import time
 import urllib.parse
 
 import pytest
+from playwright.sync_api import expect
 
 import trainprobe
 from tests.runs import ROOT, cli, command, steps
+from tests.viewer.browser import chromium, serving, tab
 from trainprobe.store import live
+from trainprobe.viewer.site import Site
 from trainprobe.watching.sources import request
 
 JOB = pathlib.Path(__file__).with_name("job.py")
@@ -137,8 +140,15 @@ def test_a_healthy_job_shows_its_parts_and_no_finding(job):
     ("name", "cause"), [("slow2", "computes"), pytest.param("starve2", "waits for data", marks=pytest.mark.acceptance)]
 )
 def test_a_slowed_rank_is_named(job, name, cause):
-    with job.file_fault(name) as finding:
-        assert (finding["code"], finding["rank"]) == ("straggler", 2) and cause in finding["message"]
+    with chromium() as browser, serving(job.run) as server, tab(browser) as page:
+        page.goto(f"{server.link}#/cluster")
+        now = page.get_by_role("region", name="Now")
+        expect(now.locator("tbody tr")).to_have_count(4, timeout=60_000)
+        with job.file_fault(name) as finding:
+            assert (finding["code"], finding["rank"]) == ("straggler", 2) and cause in finding["message"]
+            # The open page follows the job.
+            expect(now.locator("tr.marked td").first).to_have_text("2", timeout=60_000)
+            expect(now.locator(".message").first).to_contain_text(cause)
 
 
 def test_a_stopped_rank_is_named_and_a_real_prometheus_fires(job, tmp_path):
@@ -225,6 +235,8 @@ def test_a_profile_of_chosen_ranks_opens_in_analyze(job, monkeypatch):
         (rank, step) for rank in (1, 3) for step in asked
     ]
     assert "0" in {row["module"] for row in analysis.tables["modules"]} and analysis.step["idle_data_ms"] >= 20
+    cluster = Site([str(job.run)]).ask("cluster")
+    assert [row["rank"] for row in cluster["ranks"]] == [1, 3] and cluster["waits"]["all_reduce"].keys() == {"1", "3"}
 
 
 def test_a_recording_starts_at_one_step_on_all_ranks(job):

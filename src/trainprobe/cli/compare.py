@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 _EXIT_CODES = {"match": 0, "diverged": 1, "inconclusive": 2}
 _TOLERANCE = 5e-7
-PAGE = "report.html"
 
 
 def add_parser(commands: Any) -> None:
@@ -135,6 +134,7 @@ def _compare_with_report(arguments: argparse.Namespace) -> tuple[Comparison, lis
     from trainprobe.replay.reproducer import FILES
     from trainprobe.report.tables import TableFiles
     from trainprobe.store.folder import Folder, open_folder
+    from trainprobe.viewer.report import PAGE, comparison_report
 
     output, subject = open_folder(arguments.output), subject_of(arguments.bench, arguments.target)
     try:
@@ -147,7 +147,9 @@ def _compare_with_report(arguments: argparse.Namespace) -> tuple[Comparison, lis
             finally:
                 table.close(findings)
             staged.write("result.json", json.dumps(comparison.to_json(), indent=1).encode())
-            staged.write(PAGE, _page(arguments, comparison))
+            staged.write(
+                PAGE, comparison_report(_words(arguments)[0], comparison, arguments.mapping, arguments.tolerance)
+            )
             reproducible = _write_reproducer(comparison, staged)
             for name in [PAGE, *table.names, "result.json", *(FILES if reproducible else ())]:
                 output.write(name, staged.read(name))
@@ -158,16 +160,6 @@ def _compare_with_report(arguments: argparse.Namespace) -> tuple[Comparison, lis
     except OSError as error:
         raise TrainprobeError(f"cannot write to {output.path}: {error.strerror or error}; choose another -o") from error
     return comparison, [PAGE, *table.names, "result.json", *(FILES[:1] if reproducible else ())]
-
-
-def _page(arguments: argparse.Namespace, comparison: Comparison) -> bytes:
-    from trainprobe.viewer.answers.accuracy import compared
-    from trainprobe.viewer.report import report
-    from trainprobe.viewer.site import Site
-
-    site = Site(_words(arguments)[0], mapping=arguments.mapping, tolerance=arguments.tolerance)
-    compared(site, comparison)
-    return report(site)
 
 
 def _write_reproducer(comparison: Comparison, folder: Folder) -> bool:

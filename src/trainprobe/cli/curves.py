@@ -17,7 +17,11 @@ from trainprobe.store.folder import Folder, open_folder
 def report_curves(bench: Folder, target: Folder, output: str | None, *, as_json: bool) -> str:
     """Returns the verdict."""
     comparison = compare_curves(bench, target)
-    written = [] if output is None else [os.path.join(output, name) for name in _write(comparison, open_folder(output))]
+    written = (
+        []
+        if output is None
+        else [os.path.join(output, name) for name in _write(comparison, [bench.path, target.path], open_folder(output))]
+    )
     screen, findings, headline = Screen(stderr=as_json), comparison.findings, "the curves do not part"
     if comparison.verdict != "match":
         headline, findings = findings[0].message, findings[1:]
@@ -40,7 +44,10 @@ def report_curves(bench: Folder, target: Folder, output: str | None, *, as_json:
     return comparison.verdict
 
 
-def _write(comparison: CurveComparison, output: Folder) -> list[str]:
+def _write(comparison: CurveComparison, paths: list[str], output: Folder) -> list[str]:
+    from trainprobe.viewer.report import PAGE, report
+    from trainprobe.viewer.site import Site
+
     try:
         with tempfile.TemporaryDirectory(prefix="trainprobe-") as scratch:
             table = TableFiles(scratch, "curves", COLUMNS)
@@ -50,6 +57,7 @@ def _write(comparison: CurveComparison, output: Folder) -> list[str]:
             for name in table.names:
                 output.write(name, Folder(scratch).read(name))
         output.write("result.json", json.dumps(comparison.to_json(), indent=1).encode())
+        output.write(PAGE, report(Site(paths)))
     except OSError as error:
         raise TrainprobeError(f"cannot write to {output.path}: {error.strerror or error}; choose another -o") from error
-    return [*table.names, "result.json"]
+    return [PAGE, *table.names, "result.json"]

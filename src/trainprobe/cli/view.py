@@ -70,7 +70,8 @@ def _read(site: Site) -> None:
     slow = threading.Timer(_PATIENCE_SECONDS, notify, ["reading; the next time is quick"])
     slow.start()
     try:
-        site.answer("overview")
+        if failure := site.ask("overview")["failure"]:
+            raise TrainprobeError(failure)
     finally:
         slow.cancel()
 

@@ -15,6 +15,11 @@ _ITEMS = ("env", "pip", "hyperparameters", "random")
 _LISTED = 50
 
 
+def about_target(message: str) -> str:
+    """`config_check` calls it cmp, as msprobe does."""
+    return message.replace(" in cmp", " in target").replace("only cmp", "only target")
+
+
 def configuration_findings(bench: Run, target: Run) -> list[Finding]:
     """Worst first, but all as information: the calls decide the verdict, and healthy ports differ in settings."""
     try:
@@ -28,7 +33,7 @@ def configuration_findings(bench: Run, target: Run) -> list[Finding]:
             finding,
             severity="info",
             evidence={**finding.evidence, "level": finding.severity},
-            message=finding.message.replace(" in cmp", " in target").replace("only cmp", "only target"),
+            message=about_target(finding.message),
         )
         for finding in compare_configs(*ranks, _ITEMS).findings
         if finding.code != "not-collected"

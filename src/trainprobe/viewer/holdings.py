@@ -44,7 +44,7 @@ class Holding:
     stamp: str  # changes with any of its files
 
 
-def examine(path: str) -> Holding:
+def examine(path: str, known: Data | None = None) -> Holding:
     folder = open_folder(path)
     try:
         if not folder.exists():
@@ -53,7 +53,7 @@ def examine(path: str) -> Holding:
     except OSError as error:
         raise TrainprobeError(f"cannot read {path}: {error.strerror or error}; check the path") from error
     files = list_files(path)
-    data = _of_run(path, files) if is_run else _of_other(folder.path, files)
+    data = _of_run(path, files) if is_run else {known} if known else _of_other(folder.path, files)
     if not data:
         raise TrainprobeError(
             f"{path} holds nothing to show; name a run with a finished step, a profile, a memory snapshot, "

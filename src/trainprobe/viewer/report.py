@@ -12,12 +12,16 @@ import urllib.parse
 from collections.abc import Iterable
 from typing import Any
 
+from trainprobe.accuracy.result import Comparison
 from trainprobe.errors import TrainprobeError
-from trainprobe.viewer.answers.nodes import PAGE
+from trainprobe.viewer.answers.accuracy import compared
+from trainprobe.viewer.answers.nodes import NODES_A_PAGE
 from trainprobe.viewer.answers.timeline import MAX_COLUMNS
+from trainprobe.viewer.holdings import Data
 from trainprobe.viewer.routes import page_files, refusal
 from trainprobe.viewer.site import Site
 
+PAGE = "report.html"  # in the folder of `compare -o`
 # What a report holds beyond its findings' pictures, so that it stays small enough to attach.
 _MAX_STEPS, _MAX_NODES, _MAX_DESCRIBED = 6, 300_000, 6000
 _MAX_TRACES, _MAX_SLICES = 8, 200_000
@@ -61,6 +65,12 @@ def report(site: Site) -> bytes:
     return _page(answers.held)
 
 
+def comparison_report(paths: list[str], made: Comparison, mapping: str | None, tolerance: float) -> bytes:
+    site = Site(paths, mapping=mapping, tolerance=tolerance, known=Data.TENSORS)
+    compared(site, made)
+    return report(site)
+
+
 def _add_graphs(answers: _Answers, overview: dict[str, Any]) -> None:
     """The findings' steps come first, then the other steps of the first one's rank."""
     recorded = {int(rank): steps for rank, steps in overview["recorded"].items()}
@@ -75,8 +85,8 @@ def _add_graphs(answers: _Answers, overview: dict[str, Any]) -> None:
         for phase in first["phases"]:
             graph = answers.ask("graph", rank=rank, step=step, phase=phase)
             count = len(graph["parent"])
-            pages = {node // PAGE for _, node in graph["found"].values() if node is not None}
-            pages |= {*range(-(-min(count, max(0, _MAX_DESCRIBED - described)) // PAGE))}
+            pages = {node // NODES_A_PAGE for _, node in graph["found"].values() if node is not None}
+            pages |= {*range(-(-min(count, max(0, _MAX_DESCRIBED - described)) // NODES_A_PAGE))}
             for page in pages:
                 answers.ask("nodes", rank=rank, step=step, phase=phase, page=page)
             nodes, described = nodes + count, described + count

@@ -45,9 +45,12 @@ _REMEMBERED = 4  # of each kind; a step of a million calls takes 0.5 GB
 class Site:
     """With two paths that hold the same kind of data, the first is the benchmark."""
 
-    def __init__(self, paths: Sequence[str], *, mapping: str | None = None, tolerance: float = 5e-7) -> None:
+    def __init__(
+        self, paths: Sequence[str], *, mapping: str | None = None, tolerance: float = 5e-7, known: Data | None = None
+    ) -> None:
+        """`known` is what the paths hold, if the caller has read them."""
         self.paths, self.tolerance = list(paths), tolerance
-        self.holdings = list(map(examine, paths))
+        self.holdings = [examine(path, known) for path in paths]
         self.mapping = None
         if mapping is not None:
             from trainprobe.accuracy.mapping import read_mapping

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
-from trainprobe.configcheck.beside_runs import configuration_findings
+from trainprobe.configcheck.beside_runs import about_target, configuration_findings
 from trainprobe.configcheck.comparison import ConfigComparison, compare_configs
 from trainprobe.configcheck.loading import load
 from trainprobe.configcheck.rows import Row, shown
@@ -28,7 +29,9 @@ def findings(site: Site) -> list[Finding]:
     if len(site.having(Data.CONFIGURATION)) < 2:
         load(site.path_of(Data.CONFIGURATION))  # so that a damaged one is told at once
         return []
-    return configuration_findings(*runs(site)) if len(runs(site)) == 2 else _compare(site).findings
+    if len(runs(site)) == 2:
+        return configuration_findings(*runs(site))
+    return [dataclasses.replace(finding, message=about_target(finding.message)) for finding in _compare(site).findings]
 
 
 def _difference(row: Row) -> dict[str, Any]:
@@ -38,7 +41,7 @@ def _difference(row: Row) -> dict[str, Any]:
         "level": row.level,
         "name": name,
         "values": values,
-        "message": row.message.replace(" in cmp", " in target").replace("only cmp", "only target"),
+        "message": about_target(row.message),
         "why": row.why,
         "ranks": format_spans(row.ranks),
         "site": row.file and f"{row.file}:{row.line or ''}".rstrip(":"),

@@ -19,6 +19,7 @@ from trainprobe.profiling.events import Numbering
 from trainprobe.store.schema import Kind, Phase
 from trainprobe.store.step import Step
 from trainprobe.viewer.answers import accuracy
+from trainprobe.viewer.holdings import Data
 from trainprobe.viewer.site import Site, one_of
 from trainprobe.viewer.tiers import BENCH, PHASES, TARGET, Half, Node, Tiers
 
@@ -44,6 +45,7 @@ def read_steps(site: Site, rank: int, step: int) -> dict[int, Step]:
     """The benchmark's is left out if it has none to stand beside the target's."""
 
     def read() -> dict[int, Step]:
+        site.path_of(Data.RECORDING)
         *others, target = accuracy.runs(site)
         worker = target.workers[one_of(rank, list(target.workers), "rank")]
         steps = {TARGET: Step(worker.steps[one_of(step, list(worker.steps), "recorded step")])}
@@ -225,7 +227,8 @@ def _health(step: Step, call: int) -> tuple[float, int]:
     """The largest magnitude among its results, and whether any holds NaN or Inf."""
     tensors, largest, flags = step.tensors, math.nan, 0
     for tensor in step.calls.outputs[call]:
-        largest = max(tensors.absmax[tensor], largest)
+        if tensors.nans[tensor] < tensors.size[tensor]:
+            largest = max(tensors.absmax[tensor], largest)
         if tensors.nans[tensor] or tensors.infs[tensor]:
             flags |= Flag.NAN if tensors.nans[tensor] else Flag.INF
     return largest, flags

@@ -15,7 +15,7 @@ from trainprobe.viewer.answers.graph import read_steps
 from trainprobe.viewer.site import Site
 from trainprobe.viewer.tiers import BENCH, TARGET
 
-PAGE = 128  # graph-node.js has the same
+NODES_A_PAGE = 128  # graph-node.js has the same
 _MAX_TENSORS = 64  # a fused optimizer takes thousands
 
 
@@ -24,7 +24,7 @@ def nodes(site: Site, rank: int, step: int, phase: str, page: int) -> list[list[
         "calls", (rank, step, phase), lambda: site.ask("graph", rank=rank, step=step, phase=phase)["calls"]
     )
     steps, described = read_steps(site, rank, step), []
-    for pair in zip(*(own[page * PAGE : (page + 1) * PAGE] for own in calls), strict=True):
+    for pair in zip(*(own[page * NODES_A_PAGE : (page + 1) * NODES_A_PAGE] for own in calls), strict=True):
         errors = _errors(steps, *pair) if min(pair) >= 0 and not accuracy.layouts_differ(site) else {}
         described.append(
             [

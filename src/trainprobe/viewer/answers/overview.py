@@ -39,20 +39,19 @@ _MAX_FINDINGS = 2000
 
 def overview(site: Site) -> dict[str, Any]:
     searches = [search for search in _SEARCHES if any(map(site.having, search[2]))]
-    findings, failures = [], []
+    findings, failures = [], {}
     homes: dict[int, dict[str, str]] = {}
     for source, view, _, search in searches:
         try:
             found = search(site)
         except TrainprobeError as error:
-            failures.append(error)
+            failures[source] = str(error)
             cause, _, remedy = str(error).rpartition("; ")
             found = [Finding("warning", "unreadable", cause or remedy, cause and f"{remedy[:1].upper()}{remedy[1:]}.")]
         findings += found
         homes |= {id(finding): {"source": source, "view": _VIEW_OF_CODE.get(finding.code, view)} for finding in found}
     views = dict(_views(site))
-    if failures and len({data for holding in site.holdings for data in holding.data} - {Data.CONFIGURATION}) <= 1:
-        raise failures[0]
+    kinds = {data for holding in site.holdings for data in holding.data} - {Data.CONFIGURATION}
     listed = [finding.to_json() | homes[id(finding)] for finding in worst_first(findings)[:_MAX_FINDINGS]]
     for finding in listed:
         if not views[finding["view"]]:
@@ -62,8 +61,10 @@ def overview(site: Site) -> dict[str, Any]:
         "runs": [{"name": name, "path": path} for name, path in zip(_names(site), site.paths, strict=True)],
         "views": views,
         "findings": listed,
-        "comparison": None if failures else accuracy.summary(site),
+        "comparison": None if "compare" in failures else accuracy.summary(site),
         "recorded": accuracy.recorded(site),
+        # Where that leaves nothing to show, the command ends with it.
+        "failure": next(iter(failures.values()), None) if len(kinds) <= 1 else None,
         "has_metrics": bool(site.having(Data.METRICS)),
         "has_profile": bool(site.having(Data.PROFILE)),
     }

@@ -3,19 +3,19 @@
 import { ask, isReport } from "./api.js";
 import { card, empty, fill, h, largest, tabs } from "./dom.js";
 import { describe } from "./findings.js";
-import { bytes, column, count, duration, number } from "./format.js";
+import { bytes, column, duration, number } from "./format.js";
 import { heatmap, rising } from "./heatmap.js";
 import { among, go } from "./route.js";
 import { explain } from "./shell.js";
 import { milliseconds, partsOf } from "./step.js";
 import { legendOf, stack, table } from "./table.js";
 
-const MEASURES = { bandwidth_gb_s: "Bandwidth", bytes: "Size", time_ms: "Time" };
+const MEASURES = { bytes: "Size", time_ms: "Time", bandwidth_gb_s: "Bandwidth" };
 const MOST_RANKS = 256; // in a matrix; the tables hold all
 const chip = (text, tone) => text && h(`span.chip.${tone}`, text);
 
-function links(rows, params) {
-  const measure = among(params.measure, Object.keys(MEASURES));
+function links(rows, params, finding) {
+  const measure = among(params.measure ?? (finding?.code === "slow-link" ? "bandwidth_gb_s" : null), Object.keys(MEASURES));
   const ranks = [...new Set(rows.flatMap((row) => [row.source, row.target]))].sort((a, b) => a - b).slice(0, MOST_RANKS);
   const byPair = new Map(rows.toSorted((a, b) => a.bytes - b.bytes).map((row) => [`${row.source} ${row.target}`, row]));
   const cells = ranks.map((source) => ranks.map((target) => (source === target ? null : byPair.get(`${source} ${target}`))));
@@ -52,11 +52,11 @@ function profiled({ ranks, collectives, links: between, waits: times }, params, 
     names: ["rank", ...(ranks.some(isSlow) ? ["role"] : []), "parts", "duration_ms", "compute_ms", "exposed_ms", "overlapped_ms", "idle_ms"],
     titles: { role: "", parts: "", duration_ms: "step" },
     cells: { role: (row) => isSlow(row) && chip("slow", "origin"), parts: (row) => stack(partsOf(row), longest, milliseconds) },
-    classOf: (row) => (row.rank === finding?.rank ? "marked" : ""),
+    classOf: (row) => (isSlow(row) ? "marked" : ""),
   });
   return [
-    card([`A step on each of ${count(ranks.length, "rank")}`.replace("each of 1 rank", "the one rank"), legendOf(partsOf(ranks[0]))], steps),
-    between.length > 0 ? links(between, params) : Object.keys(times).length > 0 && waits(times, ranks.map((row) => row.rank)),
+    card(["A step on each rank", legendOf(partsOf(ranks[0]))], steps),
+    between.length > 0 ? links(between, params, finding) : Object.keys(times).length > 0 && waits(times, ranks.map((row) => row.rank)),
     collectives.length > 0 && card("Collectives", table(collectives, { key: "collectives", bar: "time_ms" })),
   ];
 }

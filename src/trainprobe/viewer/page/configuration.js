@@ -11,14 +11,15 @@ const TITLES = { hyperparameters: "Settings", env: "Environment", pip: "Packages
 const LEVELS = { error: "origin", warning: "inherited", pass: "plain" };
 
 function differences(item, rows, finding) {
-  const listed = rows.map((row) => ({ ...row, benchmark: row.values?.[0], target: row.values?.[1], what: row.values ? row.name : row.message }));
+  const listed = rows.map((row) => ({ ...row, benchmark: row.values?.[0], target: row.values?.[1], what: row.values ? row.name : row.message, ranks: row.ranks || "all" }));
   const cells = {
     level: (row) => h(`span.chip.${LEVELS[row.level]}`, row.level === "pass" ? "harmless" : row.level),
     what: (row) => [row.values ? h("code", row.what) : row.what, row.site && h("small", shortPath(row.site))],
     why: (row) => withCode(row.why),
   };
-  const isShown = (row) => finding?.message.replace(" in cmp", " in target").replace("only cmp", "only target") === row.message;
-  return table(listed, { key: item, names: ["level", "what", "benchmark", "target", "why", "ranks"], cells, classOf: (row) => (isShown(row) ? "marked" : "") });
+  const isShown = (row) => finding?.message === row.message;
+  const names = ["level", "what", "benchmark", "target", "why", "ranks"];
+  return h("div.differences", table(listed, { key: item, names, cells, classOf: (row) => (isShown(row) ? "marked" : "") }));
 }
 
 export async function show({ root, params, finding, whenShown }) {

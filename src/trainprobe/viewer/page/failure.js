@@ -7,12 +7,12 @@ import { count, shortPath } from "./format.js";
 
 function log({ excerpt, evidence: { log: path, log_line: marked } }) {
   const lines = excerpt.map(([number, text]) => h(`div.${number === marked ? "marked" : ""}`, h("span", `${number}`), text));
-  return excerpt.length > 0 && [h("h3", { title: path }, shortPath(path)), h("div.log", { tabindex: 0 }, lines)];
+  return excerpt.length > 0 && [h("h3", { title: path }, shortPath(path)), h("div.log", lines)];
 }
 
 function stacks(groups = []) {
-  const each = groups.map(({ ranks, at, in: inside, stack }, n) =>
-    h("details", { open: n === 0 }, h("summary", `Rank ${ranks}: ${shortPath(at)}${inside && `, in ${inside}`}`), h("pre", stack.join("\n"))));
+  const each = groups.map(({ ranks, at, in: inside, stack }) =>
+    h("details", { open: groups.length === 1 }, h("summary", `Rank ${ranks}: ${shortPath(at)}${inside && `, in ${inside}`}`), h("pre", stack.join("\n"))));
   return each.length > 0 && [h("h3", "Where each rank stood"), each];
 }
 
@@ -28,8 +28,8 @@ export async function show({ root, finding: chosen }) {
       !isChosen(finding) && describe(finding),
       facts([["it said", said && h("code", said)], ["host", host], ["exit code", code != null && `${code}`], ["last operator", operator], ["died of it", victims && `rank ${victims}`]]),
       evidence(finding, ["said", "host", "died_of_it", "exit_code", "last_operator", "stacks", "log", "log_line"]),
-      log(finding),
-      stacks(finding.evidence.stacks)));
+      stacks(finding.evidence.stacks),
+      log(finding)));
   }
   root.append(h("p.hint", `Read ${read}.`));
 }

@@ -1,7 +1,7 @@
 // Findings: as a list, and as the line above the picture that shows one.
 
 import { card, empty, facts, h } from "./dom.js";
-import { count, site } from "./format.js";
+import { count, number, site } from "./format.js";
 import { link } from "./route.js";
 
 const VERDICTS = { match: "The runs match.", inconclusive: "The runs cannot be judged as they are." };
@@ -32,7 +32,11 @@ export function banner(findings, index) {
 
 export function evidence(finding, without = []) {
   const pairs = Object.entries(finding.evidence).filter(([name]) => !without.includes(name));
-  const text = (value) => (typeof value === "object" ? value && Object.keys(value).length > 0 && JSON.stringify(value) : `${value}`);
+  const text = (value) => {
+    if (Array.isArray(value)) return value.map(text).join(typeof value[0] === "object" ? "; " : ", ");
+    if (typeof value === "number") return number(value);
+    return typeof value === "object" ? Object.entries(value ?? {}).map(([name, own]) => `${name} ${text(own)}`).join(", ") : `${value}`;
+  };
   return facts(pairs.map(([name, value]) => [name.replaceAll("_", " "), text(value)]));
 }
 

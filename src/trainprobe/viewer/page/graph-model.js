@@ -89,12 +89,17 @@ export class Graph {
     if (mode === "nan") return held & Flag.NAN ? ["inherited", "NaN"] : held & Flag.INF ? ["rounding", "Inf"] : ["plain"];
     if (this.is_paired && (this.flags[members[0]] & 3) !== 3) return ["lone", "only here"];
     const tone = !this.errorOf(members) ? "plain" : held & Flag.INHERITS ? "inherited" : "rounding";
-    return [tone, held & Flag.LONE ? "differs inside" : ""];
+    return [tone, held & Flag.LONE ? "unpaired inside" : ""];
+  }
+
+  /** A bare number says little, so it keeps the name of its list. */
+  nameOf(node) {
+    return /^\d+$/.test(this.text("label", node)) ? this.text("module", node).split(".").slice(-2).join(".") : this.text("label", node);
   }
 
   labelOf({ type, members }) {
     if (type === "more") return `${members.length.toLocaleString("en")} more`;
-    const [first, last] = [members[0], members.at(-1)].map((node) => this.text("label", node));
+    const [first, last] = [members[0], members.at(-1)].map((node) => this.nameOf(node));
     return type === "fold" ? `${first}–${last.match(/\d+/g).at(-1)}` : first;
   }
 }

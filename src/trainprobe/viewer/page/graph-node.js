@@ -12,7 +12,7 @@ function tensor(own, other) {
   const faults = [own.nans > 0 && `${number(own.nans)} NaN`, own.infs > 0 && `${number(own.infs)} Inf`].filter(Boolean);
   return h("div.tensor",
     h(`code.${differs("dtype")}`, own.dtype), h(`code.${differs("shape")}`, `[${own.shape.join(", ")}]`),
-    "norm" in own && h("span", `norm ${number(own.norm)}`), "absmax" in own && h("span", `max ${number(own.absmax)}`),
+    "norm" in own && h("span", `norm ${number(own.norm)}, largest ${number(own.absmax)}`),
     faults.length > 0 && h("strong.changed", faults.join(", ")));
 }
 
@@ -24,7 +24,7 @@ function tensors(title, bench, target) {
     const [other] = at >= 0 ? others.splice(at, 1) : bench?.length === shown.length && target ? [bench[n]] : [];
     const size = typeof own.error === "string" ? `other ${own.error}` : own.error != null && `error ${error(own.error)}`;
     const lines = other ? facts([["benchmark", tensor(other, own)], ["target", tensor(own, other)]]) : tensor(own);
-    return h("li", h("div.between", h("strong", own.name || `${n}`), h("span", size)), lines);
+    return h("li", h("div.between", h("strong", own.name || (shown.length > 1 ? `${n}` : "tensor")), h("span", size)), lines);
   });
   return items.length > 0 && [h("h3", title), h("ul.tensors", items)];
 }
@@ -53,7 +53,7 @@ export function describer(graph, query) {
     const [calls, [tone, word]] = [pair.filter(Boolean), graph.tone([node], mode)];
     const status = tone === "lone" ? `only in the ${NAMES[(graph.flags[node] & 3) - 1]}` : word || { inherited: "inherited", rounding: "rounding" }[tone];
     return [
-      h("header", h("h2", graph.text("label", node)), status && h(`span.chip.${tone}`, status)),
+      h("header", h("h2", graph.nameOf(node)), status && h(`span.chip.${tone}`, status)),
       facts([
         ["module", graph.text("module", node)],
         ["operator", [...new Set(calls.map((call) => call.op))].join(" in the benchmark; ") || graph.text("op", node)],

@@ -39,17 +39,18 @@ function flows(graph, side, solid) {
 
 function arrows(graph, side, rows, shape, chosen) {
   const solid = rows.filter((row) => row.type === "more" || (!["open", "end"].includes(row.type) && graph.flags[row.node] & (1 << side)));
-  const [centre, outward, lanes] = [shape.lefts[side] + shape.column / 2, side ? 1 : -1, new Uint16Array(solid.length)];
+  const [centre, lanes] = [shape.lefts[side] + shape.column / 2, new Uint16Array(solid.length)];
   return flows(graph, side, solid).map(([from, to]) => {
     const [a, b] = [solid[from], solid[to]];
     let path = `M${centre} ${a.y + NODE}V${b.y - 1}`;
     if (to !== from + 1) {
       const passed = lanes.subarray(Math.min(from, to), Math.max(from, to));
-      const lane = Math.min(Math.log2((passed.reduce((all, used) => all | used, 0) + 1) & ~passed.reduce((all, used) => all | used, 0)), 7);
+      const taken = passed.reduce((all, used) => all | used, 0);
+      const lane = Math.min(Math.log2((taken + 1) & ~taken), 7); // the first free one
       passed.forEach((used, n) => (passed[n] = used | (1 << lane)));
-      const [edge, down] = [centre + (outward * shape.node) / 2, Math.sign(to - from)];
-      const [far, top, bottom] = [edge + outward * (13 + lane * 5), a.y + NODE / 2 + 4, b.y + NODE / 2 - 4];
-      path = `M${edge} ${top}Q${far} ${top} ${far} ${top + 10 * down}V${bottom - 8 * down}Q${far} ${bottom} ${far - outward * 6} ${bottom}H${edge + outward}`;
+      const [edge, down] = [centre + shape.node / 2, Math.sign(to - from)];
+      const [far, top, bottom] = [edge + 13 + lane * 5, a.y + NODE / 2 + 4, b.y + NODE / 2 - 4];
+      path = `M${edge} ${top}Q${far} ${top} ${far} ${top + 10 * down}V${bottom - 8 * down}Q${far} ${bottom} ${far - 6} ${bottom}H${edge + 1}`;
     }
     return h(`path.flow.${[a, b].some((row) => row.node === chosen) ? "near" : ""}`, { d: path, "marker-end": "url(#head)" });
   });
@@ -63,7 +64,7 @@ function boxOf(graph, row, side, shape, mode, chosen, onPress) {
   let [tone, word] = type === "more" ? ["plain"] : graph.tone(members, mode);
   // The benchmark is what the target is judged by, so only a fault's place is marked in it.
   const isMuted = !side && (mode !== "error" || !["origin", "lone"].includes(tone)) && graph.flags[node] & 2;
-  if (isMuted) [tone, word] = [mode === "error" && tone !== "holds" ? tone : "plain", ""];
+  if (isMuted) [tone, word] = [mode !== "error" || type === "open" ? "plain" : tone === "holds" ? "inherited" : tone, ""];
   const [label, kind] = [graph.labelOf(row), graph.text("op", node).split(".").at(-1)];
   const remark = type === "fold" ? `×${members.length}` : ["open", "closed"].includes(type) && kind !== label && kind;
   const attributes = {

@@ -34,8 +34,9 @@ async function open({ overview, params, finding }) {
 function course(graph, mode, chosen, onPick) {
   const showsError = mode === "error" && graph.is_paired;
   const values = showsError ? graph.error : graph.largest;
-  const nodes = graph.where((node) => values[node] != null && graph.calls[1][node] >= 0 && (graph.isLeaf(node) || graph.flags[node] & ORIGINS[mode]));
-  if (!nodes.length) nodes.push(...graph.where((node) => values[node] != null && graph.calls[1][node] >= 0).slice(0, 50000));
+  const known = graph.where((node) => values[node] != null && graph.calls[1][node] >= 0);
+  // Between two layouts only modules are compared, and then the innermost stand for the calls.
+  const nodes = known.filter((node, n) => !(known[n + 1] < graph.end[node]) || graph.flags[node] & ORIGINS[mode]);
   nodes.sort((a, b) => graph.calls[1][a] - graph.calls[1][b]);
   const series = Object.fromEntries(Object.entries(DOT_COLOURS).map(([tone, colour]) => [tone, { x: [], y: [], colour, style: "dots", radius: tone === "origin" ? 4.5 : 2.5 }]));
   nodes.forEach((node, place) => {
@@ -150,7 +151,7 @@ export async function show(context) {
   whenShown(() => {
     // The model and its stack of layers are opened, since one closed box says nothing.
     const biggest = (nodes) => nodes.reduce((a, b) => (graph.end[b] - b > graph.end[a] - a ? b : a), nodes[0]);
-    for (let node = biggest(graph.children(-1)); graph.end[node] - node > graph.size / 2; node = biggest(graph.children(node))) graph.opened.add(node);
+    for (let node = biggest(graph.children(-1)); graph.end[node] - node > graph.size / 3; node = biggest(graph.children(node))) graph.opened.add(node);
     addEventListener("resize", draw, { signal });
     if (chosen in graph.parent) return jump(chosen);
     draw();

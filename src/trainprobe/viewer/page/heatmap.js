@@ -29,7 +29,7 @@ export function diverging(values, format) {
 }
 
 /** A value of null is missing, and one below zero is not finite. */
-export function heatmap({ label, rows, columns, values, scale, describe, onPick, marked = () => ({}), rowHeight = 14, columnWidth = Infinity, cellText }) {
+export function heatmap({ label, rows, columns, values, scale, describe, onPick, marked = () => ({}), rowHeight = 12, columnWidth = Infinity, cellText }) {
   const tall = clamp(Math.floor(900 / rows.length), Math.min(3, 16000 / rows.length), rowHeight);
   const [left, top] = [clamp(largest(rows.map((name) => name.length)) * 6.2 + 14, 50, 270), 20];
   let wide = 1;

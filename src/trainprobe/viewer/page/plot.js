@@ -36,7 +36,7 @@ function verticalScale({ series, log, fromZero, yTicks }, [left, right], height)
   if (fromZero) low = 0;
   const pad = (high - low || Math.abs(high) || 1) * 0.06;
   [low, high] = [fromZero ? 0 : low - pad, high + pad];
-  return { place: (value) => bottom - ((value - low) / (high - low)) * (bottom - top), values: ticks(low, high, (bottom - top) / 36, yTicks).values };
+  return { place: (value) => bottom - ((value - low) / (high - low)) * (bottom - top), values: ticks(low, high, (bottom - top) / 24, yTicks).values };
 }
 
 function drawSeries(pen, { x, y, colour: name, style, radius = 2 }, px, py, height) {
@@ -81,7 +81,7 @@ export function plot(options) {
     py = vertical.place;
     for (const value of vertical.values) {
       box(pen, "grid", MARGIN.left, Math.round(py(value)), inner, 1);
-      write(pen, yFormat(value), MARGIN.left - 8, py(value), "right");
+      write(pen, options.log && value && yFormat === number ? `1e${Math.round(Math.log10(value))}` : yFormat(value), MARGIN.left - 8, py(value), "right");
     }
     const { step, values } = ticks(...range, inner / 100, { least: 1 });
     for (const value of values) write(pen, xFormat(value, step), Math.min(px(value), width - 24), height - 9, "center");

@@ -72,7 +72,7 @@ export async function show({ root, side, sides }) {
   root.append(...[
     figures([
       ["Requests", number(requests.length || null), `from ${service.source}`],
-      ["Batches", number(batches.length || null), batches.length > 0 && `${number(batches.reduce((sum, batch) => sum + batch.size, 0) / batches.length)} requests on average`],
+      ["Batches", number(batches.length || null), batches.length > 0 && `${(batches.reduce((sum, batch) => sum + batch.size, 0) / batches.length).toFixed(1)} requests on average`],
       ["Tokens a second", tokens ? number(Math.round((tokens / end) * 1e9)) : null, `over ${duration(end)}`],
     ]),
     latencies.length > 0 && card("Latency", table(latencies)),

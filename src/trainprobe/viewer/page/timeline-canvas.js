@@ -8,6 +8,7 @@ import { GROUP, LANE, RULER, draw, plainName, sliceAt } from "./timeline-picture
 
 const NARROWEST = 200; // nanoseconds
 const USUAL_DEPTH = 24;
+const hostFirst = ([, a], [, b]) => a.is_device - b.is_device || a.title.localeCompare(b.title, "en", { numeric: true });
 
 /** `listener` is told when the window has moved, a slice or a range is chosen, or something has failed. */
 export class Timeline {
@@ -23,6 +24,7 @@ export class Timeline {
     this.labels = h("div.labels");
     this.element = h("div.lanes", { onscroll: () => this.moved() }, this.labels, h("div.window", this.canvas));
     this.followPointer();
+    new ResizeObserver(() => this.element.isConnected && this.isLoaded && this.moved()).observe(this.element);
   }
 
   get sources() {
@@ -56,11 +58,11 @@ export class Timeline {
       labels.push(label("group", group.source, title, Boolean(group.isOpen), () => (group.isOpen ? (group.isOpen = false) : this.open(group))));
       group.top = top;
       top += GROUP;
-      for (const [number, track] of group.isOpen ? group.tracks.entries() : []) {
+      for (const [number, track] of group.isOpen ? [...group.tracks.entries()].sort(hostFirst) : []) {
         const isWhole = track.shown === track.depth;
         labels.push(label("track", `${group.source}.${number}`, track.title, track.depth > 1 ? isWhole : null, () => (track.shown = isWhole ? 1 : track.depth)));
         for (let depth = 0; depth < track.shown; depth++) this.tops.set(`${group.source}.${number}.${depth}`, top + depth * LANE);
-        top += track.shown * LANE + 6;
+        top += track.shown * LANE + (track.is_device ? 6 : 14);
       }
     }
     fill(this.labels, labels).style.height = `${RULER + top}px`;

@@ -7,6 +7,7 @@ export const [LANE, GROUP, RULER] = [18, 26, 28];
 // By the numbers of profiling.events.Kind. Operators and kernels get one of several colours, by their names.
 const KIND_COLOURS = { 2: "range", 3: "range", 4: "module", 5: "range", 6: "runtime", 7: "waiting", 8: "error", 11: "collective", 12: "copy", 14: "waiting" };
 export const LEGEND = [["operator or kernel", "work-0"], ["module", "module"], ["collective", "collective"], ["copy", "copy"], ["wait", "waiting"]];
+const MODULE = 4;
 const hues = new Map();
 
 function colourOf(kind, name) {
@@ -19,13 +20,15 @@ export const plainName = (name) => name.replace(/^(module|range|phase|mark): (.*
 function arrow(pen, [[fromLane, fromTime], [toLane, toTime]], x, tops, scrolled) {
   if (!tops.has(fromLane) || !tops.has(toLane)) return;
   const [x0, x1] = [x(fromTime), x(toTime)];
-  const [y0, y1] = [fromLane, toLane].map((lane) => RULER + tops.get(lane) - scrolled + LANE / 2);
+  // From edge to edge, so that it does not run through the names.
+  const down = tops.get(toLane) > tops.get(fromLane) ? 1 : -1;
+  const [y0, y1] = [[fromLane, down], [toLane, -down]].map(([lane, edge]) => RULER + tops.get(lane) - scrolled + ((1 + edge) * (LANE - 1)) / 2);
   pen.beginPath();
   pen.moveTo(x0, y0);
-  pen.bezierCurveTo(x0, (y0 + y1) / 2, x1 - 24, y1, x1 - 4, y1);
+  pen.bezierCurveTo(x0, y0 + 12 * down, x1, y1 - 18 * down, x1, y1 - 3 * down);
   pen.stroke();
   pen.beginPath();
-  for (const [dx, dy] of [[0, 0], [-6, -3], [-6, 3]]) pen.lineTo(x1 + dx, y1 + dy);
+  for (const [dx, dy] of [[0, 0], [-3, -5], [3, -5]]) pen.lineTo(x1 + dx, y1 + dy * down);
   pen.fill();
 }
 
@@ -35,7 +38,7 @@ function drawLane(pen, lane, names, top, width, x, { start, end, sought }) {
     const name = names[lane.name[n]];
     pen.globalAlpha = sought && !name.toLowerCase().includes(sought) ? 0.25 : 1;
     box(pen, colourOf(lane.kind[n], name), left, top, right < 0 ? 0 : right - left > 3 ? right - left - 1 : Math.max(right - left, 1), LANE - 1);
-    if (right - left > 26 && lane.count[n] === 1) write(pen, fitted(plainName(name), right - left - 8), left + 4, top + LANE / 2, "left", "text");
+    if (right - left > 26 && lane.count[n] === 1) write(pen, fitted(plainName(name), right - left - 8, lane.kind[n] === MODULE), left + 4, top + LANE / 2, "left", "text");
   }
   pen.globalAlpha = 1;
 }
@@ -60,7 +63,7 @@ export function draw(pen, width, height, state) {
     if (top > 0 && top < height) drawLane(pen, lane, slices.names[key.split(".")[0]], top, width, x, state);
   }
   Object.assign(pen, { strokeStyle: colour("muted"), fillStyle: colour("muted"), globalAlpha: 0.5 });
-  for (const own of slices.arrows) arrow(pen, own, x, tops, scrolled);
+  for (const own of slices.arrows) if (own[0][1] >= start) arrow(pen, own, x, tops, scrolled);
   Object.assign(pen, { strokeStyle: colour("text"), fillStyle: colour("text"), globalAlpha: 1, lineWidth: 1.5 });
   if (event?.arrow) arrow(pen, event.is_device ? event.arrow : event.arrow.toReversed(), x, tops, scrolled);
   if (event && tops.has(event.lane)) {

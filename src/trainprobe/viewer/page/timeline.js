@@ -39,6 +39,7 @@ export async function show({ root, params, finding, side, sides, keys, whenShown
 
   function mark(event, range) {
     Object.assign(timeline, { event, range });
+    noteWindow();
     note({ event: event?.lane && `${event.source}.${event.row}`, range: range?.map(Math.round).join("_") });
     timeline.canvas.paint();
   }
