@@ -117,7 +117,7 @@ B = "backward"
 SDPA = "scaled_dot_product_attention"
 
 # fmt: off
-
+# ruff: noqa: E501  (a table reads better with a row to a line)
 FAULTS = {
     "tanh-gelu": Wrong(job("bert"), "gelu", lambda result, args: F.gelu(args[0], approximate="tanh"), "gelu"),
     "silu-scaled": Wrong(job("llama"), "silu", scaled(1e-4), "silu"),

@@ -191,7 +191,7 @@ T5_ATTENTION = "encoder.block.0.layer.0.SelfAttention"
 BLOCK = "convnext.encoder.stages.1.layers.0"
 
 # fmt: off
-
+# ruff: noqa: E501  (a table reads better with a row to a line)
 FAULTS = {
     # Under ten times the healthy pair's error.
     "subtle-silu": Fault(LLAMA, subtle("silu", f"{MLP}.act_fn", scaled), "forward", f"{MLP}.act_fn", SILU, "silu(", times=6),

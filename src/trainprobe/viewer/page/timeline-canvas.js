@@ -49,7 +49,7 @@ export class Timeline {
         await this.arrange();
         this.labels.querySelector(`[data-key="${key}"]`).focus({ preventScroll: true });
       }).catch(this.listener.failed);
-      return h(`button.${kind}`, { style: px({ top: RULER + top }), title: text, "data-key": key, "aria-expanded": isOpen != null && `${isOpen}`, disabled: isOpen == null, onclick }, text);
+      return h(`button.${kind}`, { style: px({ top: RULER + top }), title: text, "aria-label": text, "data-key": key, "aria-expanded": isOpen != null && `${isOpen}`, disabled: isOpen == null, onclick }, text);
     };
     const labels = [];
     for (const group of this.groups) {
