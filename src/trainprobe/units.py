@@ -37,3 +37,7 @@ def exact_nanoseconds(microseconds: str) -> int:
         return round(value) if 0 <= value < LATEST_NS else -1
     except ArithmeticError:
         return -1
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

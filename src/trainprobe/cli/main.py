@@ -17,6 +17,7 @@ from trainprobe.cli import (
     export,
     launch,
     memory,
+    migrate,
     monitor,
     overflow,
     precheck,
@@ -42,6 +43,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"trainprobe {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (
+        migrate,
         config_check,
         launch,
         diagnose,
@@ -65,7 +67,7 @@ def main(argv: list[str] | None = None) -> int:
         return 2
     arguments = argparse.Namespace()
     try:
-        _, other_words = parser.parse_known_args(record.separate_command(words), arguments)
+        _, other_words = parser.parse_known_args(migrate.without_separator(record.separate_command(words)), arguments)
         if other_words and "other_words" not in arguments:
             parser.error(f"unrecognized arguments: {' '.join(other_words)}")
         arguments.other_words = other_words

@@ -1,6 +1,6 @@
 """The way into a job's processes.
 
-`trainprobe.pth` calls `install` in every Python process that has the recorder's or the launcher's variable.
+`trainprobe.pth` calls `install` in every Python process that has one of the variables in `settings.py`.
 Nothing more happens until that process imports a framework.
 """
 
@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from trainprobe.collect.settings import ENVIRONMENT_VARIABLE, WITNESS_VARIABLE, Settings
+from trainprobe.collect.settings import ENVIRONMENT_VARIABLE, REDIRECT_VARIABLE, WITNESS_VARIABLE, Settings
 from trainprobe.errors import notify
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ recording: Recording | None = None  # of this process, once there is one
 def install() -> None:
     if any(isinstance(finder, _ImportWatcher) for finder in sys.meta_path):
         return
+    if os.environ.get(REDIRECT_VARIABLE):  # first, so that the collectors see what really runs
+        sys.meta_path.insert(0, _ImportWatcher("torch", _redirect))
     if settings := os.environ.get(ENVIRONMENT_VARIABLE):
         start(Settings.from_text(settings))
     if orders := os.environ.get(WITNESS_VARIABLE):
@@ -110,6 +112,15 @@ def _attach_safely(attach: Callable[[], object]) -> None:
         attach()
     except Exception as error:
         notify(f"cannot attach ({type(error).__name__}: {error}); the job runs unrecorded")
+
+
+def _redirect() -> None:
+    try:
+        from trainprobe.collect.pytorch.redirect.patching import redirect
+
+        redirect()
+    except Exception as error:
+        notify(f"cannot redirect CUDA calls ({type(error).__name__}: {error}); the job runs as it is")
 
 
 def _start_witness(orders: str, framework: str) -> None:

@@ -12,6 +12,7 @@ from trainprobe.spans import Spans, covers
 
 ENVIRONMENT_VARIABLE = "TRAINPROBE_SETTINGS"
 WITNESS_VARIABLE = "TRAINPROBE_WITNESS"  # the launcher's orders to a worker
+REDIRECT_VARIABLE = "TRAINPROBE_REDIRECT"
 LEVELS = ("api", "module")
 AIC_METRICS = (
     "PipeUtilization", "ArithmeticUtilization", "Memory", "MemoryL0", "MemoryUB", "MemoryAccess",

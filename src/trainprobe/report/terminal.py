@@ -12,7 +12,7 @@ from rich.text import Text
 
 from trainprobe.findings import Finding
 
-_STYLES = {"error": "bold red", "warning": "yellow", "info": "dim"}
+SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "info": "dim"}
 _LABEL_WIDTH = 11
 
 
@@ -53,7 +53,7 @@ class Screen:
         advised = ""
         for finding in findings[:limit]:
             self.line(
-                (f"  {finding.severity:<{_LABEL_WIDTH}}", _STYLES[finding.severity]),
+                (f"  {finding.severity:<{_LABEL_WIDTH}}", SEVERITY_STYLES[finding.severity]),
                 finding.message,
                 (f" [{finding.code}]", "dim"),
             )

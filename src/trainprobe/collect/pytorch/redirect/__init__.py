@@ -1,0 +1,1 @@
+"""`migrate --run`: CUDA calls go to the device at hand."""

@@ -1,0 +1,73 @@
+"""YAML, JSON, TOML and INI files, Dockerfiles and lists of requirements."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+import yaml
+
+from trainprobe.migrate.libraries import library_of_package, library_place
+from trainprobe.migrate.places import Goal, Place
+from trainprobe.migrate.settings import VARIABLE, value_place, variable_place
+
+_SETTING = re.compile(
+    r"""(?m)^[ \t]*(?:ENV +|export +)?["']?([\w.-]+)["']?[ \t]*[=: ][ \t]*["']?([^\s"',]*)["']?(.*)"""
+)
+_REQUIREMENT = re.compile(r"(?m)^[ \t]*([\w.-]+)")
+_LONG_STRING = re.compile(r'(?s)""".*?"""|\'\'\'.*?\'\'\'')
+_MAX_DEPTH = 200
+
+
+def examine_yaml(text: str, goal: Goal) -> list[Place]:
+    """Also for JSON. Only tokens are read, so nothing is built, and no alias expands."""
+    try:
+        return list(filter(None, _scalars(text, goal)))
+    except yaml.YAMLError:  # a template, perhaps
+        places = examine_settings(text, goal)
+        for place in places:
+            place.edits = []
+        return places
+
+
+def _scalars(text: str, goal: Goal) -> Iterator[Place | None]:
+    key, previous, depth = "", None, 0
+    for token in yaml.scan(text.replace("\t", " ")):
+        depth += isinstance(token, yaml.FlowMappingStartToken | yaml.FlowSequenceStartToken)
+        depth -= isinstance(token, yaml.FlowMappingEndToken | yaml.FlowSequenceEndToken)
+        if depth > _MAX_DEPTH:
+            raise RecursionError
+        if isinstance(token, yaml.ScalarToken):
+            start, end, value = token.start_mark.index, token.end_mark.index, token.value
+            offset, is_key = start + (not token.plain), isinstance(previous, yaml.KeyToken)
+            name = value.partition("=")[0]
+            if token.style in ("|", ">"):  # a script or prose: listed, and not edited
+                for found in VARIABLE.finditer(text, start, end):
+                    if place := variable_place(found[0], found.start(), text, goal):
+                        place.edits = []
+                        yield place
+            elif not text.startswith(value, offset):
+                pass  # it has escapes
+            elif VARIABLE.fullmatch(name):
+                yield variable_place(name, offset, text, goal)
+            elif isinstance(previous, yaml.ValueToken):
+                yield value_place(key, value, offset, goal)
+            key = value if is_key else ""
+        if not isinstance(token, yaml.AnchorToken):
+            previous = token
+
+
+def examine_settings(text: str, goal: Goal) -> list[Place]:
+    """A name and its value on each line."""
+    places = []
+    for line in _SETTING.finditer(_LONG_STRING.sub(lambda found: " " * len(found[0]), text)):
+        if VARIABLE.fullmatch(line[1]):
+            places.append(variable_place(line[1], line.start(1), text, goal))
+        elif re.fullmatch(r",?\s*([#;].*)?", line[3]):
+            places.append(value_place(line[1], line[2], line.start(2), goal))
+    return list(filter(None, places))
+
+
+def examine_requirements(text: str, goal: Goal) -> list[Place]:
+    named = ((library_of_package(line[1]), line.start(1)) for line in _REQUIREMENT.finditer(text))
+    return [library_place(library, offset, is_optional=True) for library, offset in named if library]

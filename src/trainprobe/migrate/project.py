@@ -1,0 +1,125 @@
+"""A whole project."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.findings import Finding, worst_first
+from trainprobe.migrate.files import MAX_BYTES, Examined, examine_file, kind_of
+from trainprobe.migrate.places import Goal
+from trainprobe.migrate.python.owners import classes_with_cuda
+from trainprobe.migrate.text import decode
+from trainprobe.pools import OpenPool, no_pool
+
+MAX_FILES = 1_000_000
+_BYTES_PER_JOB = 200_000
+_NOT_THE_PROJECT = re.compile(r"\.(git|hg|svn|tox|nox|ipynb_checkpoints|\w+_cache)|__pycache__|node_modules")
+
+
+@dataclasses.dataclass
+class Migration:
+    root: str
+    goal: Goal
+    files: list[Examined]
+    recorded: list[Finding] = dataclasses.field(default_factory=list)
+    is_rewritten: bool = False
+
+    @property
+    def changed(self) -> dict[str, bytes]:
+        return {file.path: file.rewritten for file in self.files if file.rewritten is not None}
+
+    @property
+    def mendable(self) -> list[Finding]:
+        return [found for file in self.files for found in file.findings if found.evidence.get("rewritable")]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """After a rewrite, what is left."""
+        places = (found for file in self.files for found in file.findings)
+        left = (found for found in places if not (self.is_rewritten and found.evidence.get("rewritable")))
+        return worst_first([*left, *self.recorded])
+
+    def to_json(self) -> dict[str, Any]:
+        release = self.goal.release
+        return {
+            "findings": [finding.to_json() for finding in self.findings],
+            "to": self.goal.to,
+            "release": release.tag,
+            "source": release.source,
+            "files": len(self.files),
+            "lines": sum(file.lines for file in self.files),
+            "changed": list(self.changed) if self.is_rewritten else [],
+            "rewritten": [finding.to_json() for finding in self.mendable] if self.is_rewritten else [],
+        }
+
+
+def walk(root: str, *, without: str | None = None) -> Iterator[tuple[str, list[str]]]:
+    """Each folder, with its files and links. Version control, caches and environments are left out."""
+
+    def is_kept(path: str) -> bool:
+        is_environment = any(os.path.exists(os.path.join(path, name)) for name in ("pyvenv.cfg", "conda-meta"))
+        is_output = without is not None and os.path.realpath(path) == os.path.realpath(without)
+        return not (is_environment or is_output or _NOT_THE_PROJECT.fullmatch(os.path.basename(path)))
+
+    def refuse(error: OSError) -> None:
+        raise TrainprobeError(f"cannot read {error.filename}: {error.strerror}; check its permissions")
+
+    count = 0
+    for folder, inner, names in os.walk(root, onerror=refuse):
+        if (count := count + len(names) + 1) > MAX_FILES:
+            raise TrainprobeError(f"{root} holds more than {MAX_FILES:,} files; name the folder of the source")
+        links = [name for name in inner if os.path.islink(os.path.join(folder, name))]
+        inner[:] = sorted(name for name in inner if name not in links and is_kept(os.path.join(folder, name)))
+        yield folder, sorted(names + links)
+
+
+def examine_project(
+    root: str, goal: Goal, open_pool: OpenPool = no_pool, on_progress: Callable[[int, int], None] | None = None
+) -> Migration:
+    sources = _sources(root)
+    goal = goal._replace(own_classes=frozenset(_own_classes([path for path, kind in sources if kind == "python"])))
+    jobs: list[list[tuple[str, str]]] = []
+    size = _BYTES_PER_JOB
+    for source in sources:
+        if size >= _BYTES_PER_JOB:
+            jobs.append([])
+            size = 0
+        jobs[-1].append(source)
+        size += os.path.getsize(source[0])
+    files: list[Examined] = []
+    with open_pool(len(jobs)) as pool:
+        for examined in pool.map(_examine_all, ((job, goal) for job in jobs)):
+            files += examined
+            if on_progress:
+                on_progress(len(files), len(sources))
+    return Migration(root, goal, files)
+
+
+def _examine_all(sources: list[tuple[str, str]], goal: Goal) -> list[Examined]:
+    return [examine_file(path, kind, goal) for path, kind in sources]
+
+
+def _sources(root: str) -> list[tuple[str, str]]:
+    if not os.path.exists(root):
+        raise TrainprobeError(f"{root} does not exist; name a project's folder, or one of its files")
+    paths = [root]
+    if os.path.isdir(root):
+        everything = (os.path.join(folder, name) for folder, names in walk(root) for name in names)
+        paths = [path.removeprefix(f".{os.sep}") for path in everything if not os.path.islink(path)]
+    sources = [(path, kind) for path in paths if os.path.isfile(path) and (kind := kind_of(path))]
+    if not sources:
+        raise TrainprobeError(f"{root} holds no Python, notebook, shell script or config; name the project's folder")
+    return sources
+
+
+def _own_classes(paths: list[str]) -> Iterator[str]:
+    for path in paths:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if b"def cuda" in (data := file.read(MAX_BYTES["python"])):
+                yield from classes_with_cuda(decode(data)[0])

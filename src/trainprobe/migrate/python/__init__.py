@@ -1,0 +1,1 @@
+"""Python source: `examining.py` runs the rules on the `tree.py` of what the `sieve.py` keeps."""

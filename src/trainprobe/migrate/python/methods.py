@@ -1,0 +1,79 @@
+"""`.cuda()`, `.is_cuda` and `.pin_memory()`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from trainprobe.migrate.places import Edit, Goal, Place
+from trainprobe.migrate.python.owners import owner_of
+from trainprobe.migrate.python.preamble import Helpers
+from trainprobe.migrate.python.tree import Tree, last_word
+
+
+def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
+    targets = [own.target for own in tree.all(cst.AssignTarget, cst.AnnAssign)]  # type: ignore[attr-defined]
+    defined = {own.name.value for own in tree.all(cst.FunctionDef)} | set(map(last_word, targets))
+    has_own_cuda = any(name.value in goal.own_classes for name in tree.all(cst.Name))
+    has_own_cuda |= any(
+        own.name.value == "cuda" and tree.enclosing(own, cst.ClassDef) for own in tree.all(cst.FunctionDef)
+    )
+    for node in tree.all(cst.Attribute):
+        word, call = node.attr.value, tree.call_of(node)
+        if word not in ("cuda", "is_cuda", "pin_memory") or bool(call) == (word == "is_cuda"):
+            continue
+        if tree.name(node).startswith("torch.") or (owner := owner_of(tree, goal, node.value)) == "user":
+            continue
+        start = tree.start(node.attr)
+        if word == "pin_memory":
+            if goal.to == "any" and call and not call.args and (word not in defined or owner == "torch"):
+                edits = _pinned(tree, node, call, helpers)
+                message = "pinned memory needs an accelerator"
+                yield Place(start, "warning", "cuda-api", message, "Pin only then.", "pin_memory", edits)
+            continue
+        name = ".cuda()" if call else ".is_cuda"
+        place = Place(start, "error", "cuda-method", f"{name} needs CUDA", op=name, asks=not call)
+        if owner == "unknown" and (has_own_cuda if call else word in defined):
+            place.withhold(
+                "warning", "unsure", "may be PyTorch's or the project's own", "If PyTorch's, port it by hand."
+            )
+        elif goal.to == "npu":
+            new = word.replace("cuda", "npu")
+            place.edits, place.advice = tree.replace(node.attr, new), f"Use .{new}{'()' * bool(call)}."
+        elif call:
+            place.edits, place.advice = _moved(tree, node, call, helpers), "Use .to() with the device at hand."
+        else:
+            place.edits, place.advice = _asked(tree, node, helpers), "Compare .device.type with the device at hand."
+        yield place
+
+
+def _pinned(tree: Tree, method: cst.Attribute, call: cst.Call, helpers: Helpers) -> list[Edit]:
+    start, end = tree.span(call)
+    dot = tree.lines.text.rindex(".", start, tree.start(method.attr))
+    return [Edit(start, start, start - end, f"{helpers['pinned']}("), Edit(dot, end, 0, ")")]
+
+
+def _asked(tree: Tree, node: cst.Attribute, helpers: Helpers) -> list[Edit]:
+    edits = tree.replace(node.attr, f"device.type == {helpers['DEVICE']}")
+    is_loose = tree.is_free_standing(node) or isinstance(tree.parents[node], cst.BooleanOperation | cst.IfExp)
+    return edits if is_loose else edits + tree.wrap(node, "(", ")")
+
+
+def _moved(tree: Tree, method: cst.Attribute, call: cst.Call, helpers: Helpers) -> list[Edit]:
+    """`.cuda(device, non_blocking)`. In `.to()` the second place is the dtype's."""
+    if any(argument.star for argument in call.args) or sum(not argument.keyword for argument in call.args) > 2:
+        return []
+    edits, has_device = tree.replace(method.attr, "to"), False
+    for number, argument in enumerate(call.args):
+        name, value = last_word(argument.keyword) or ("device", "non_blocking")[number], argument.value
+        if name == "device":
+            has_device = True
+            fallback = "" if isinstance(value, cst.Integer) else f" or {helpers['DEVICE']}"  # for None
+            edits += tree.wrap(value, f"{helpers['device']}(", f"){fallback}")
+        elif not argument.keyword:
+            edits.append(Edit(tree.start(argument), tree.start(argument), -(1 << 20), "non_blocking="))
+    if not has_device:
+        start = tree.start(call.args[0]) if call.args else tree.span(call)[1] - 1
+        edits.append(Edit(start, start, 0, helpers["DEVICE"] + ", " * bool(call.args)))
+    return edits

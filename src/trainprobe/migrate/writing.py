@@ -1,0 +1,108 @@
+"""Putting the rewritten files on disk. Each appears by rename, so none is ever seen half-written."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.migrate.project import Migration, walk
+
+
+def check_output(root: str, output: str) -> None:
+    if not output or "://" in output:
+        raise TrainprobeError(f"-o {output!r} is not a local folder; name a new one")
+    if os.path.realpath(output) == os.path.realpath(root):
+        raise TrainprobeError(f"-o {output} is the source itself; name a new folder, or use --in-place")
+    if os.path.lexists(output) and (not os.path.isdir(output) or os.listdir(output)):
+        raise TrainprobeError(f"{output} exists, and is not an empty folder; remove it, or choose another -o")
+
+
+def copy_of(path: str, root: str, output: str) -> str:
+    return os.path.join(output, os.path.relpath(path, root) if os.path.isdir(root) else os.path.basename(path))
+
+
+def write_copy(migration: Migration, output: str) -> None:
+    """The whole project, so that it runs from there. It is built aside, and moved into place at the end."""
+    root, target = migration.root, os.path.realpath(output)
+    changed = {os.path.normpath(path): data for path, data in migration.changed.items()}
+    is_folder, exists = os.path.isdir(root), os.path.isdir(target)
+    folders = list(walk(root, without=target)) if is_folder else [(os.path.dirname(root), [os.path.basename(root)])]
+    with _writing(output):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", ".", target if exists else os.path.dirname(target)) as aside:
+            staged = os.path.join(aside, "project")
+            for folder, names in folders:
+                os.makedirs(copy_of(folder, root, staged) if is_folder else staged, exist_ok=True)
+                for path in (os.path.join(folder, name) for name in names):
+                    copy = copy_of(path, root, staged)
+                    if (data := changed.get(os.path.normpath(path))) is not None:
+                        _write_like(path, copy, data)
+                    elif is_folder and os.path.islink(path):
+                        os.symlink(_link_target(path, root), copy)
+                    elif os.path.isfile(path):
+                        shutil.copy2(path, copy)
+            for name in os.listdir(staged) if exists else ():
+                os.rename(os.path.join(staged, name), os.path.join(target, name))
+            if not exists:
+                os.rename(staged, target)
+
+
+def write_in_place(migration: Migration) -> None:
+    """All files are written aside first, so that a full disk changes nothing."""
+    asides: dict[str, str] = {}
+    try:
+        for path, data in migration.changed.items():
+            folder, name = os.path.split(real := os.path.realpath(path))
+            asides[real] = os.path.join(folder, f".{name}.partial")
+            with _writing(path):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(asides[real])
+                _write_like(real, asides[real], data)
+        for real, aside in asides.items():
+            with _writing(real):
+                os.replace(aside, real)
+    finally:
+        for aside in asides.values():
+            with contextlib.suppress(OSError):
+                os.unlink(aside)
+
+
+def diff(migration: Migration) -> Iterator[bytes]:
+    """In the files' own bytes, for `patch -p1` or `git apply` in the project's folder."""
+    for path, data in migration.changed.items():
+        name = os.fsencode(copy_of(path, migration.root, ""))
+        with open(path, "rb") as file:
+            old = file.readlines()
+        *whole, last = data.split(b"\n")
+        new = [line + b"\n" for line in whole] + [last] * bool(last)
+        end = b"\t" * (b" " in name)
+        for line in difflib.diff_bytes(difflib.unified_diff, old, new, b"a/" + name + end, b"b/" + name + end):
+            yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
+
+
+def _write_like(original: str, path: str, data: bytes) -> None:
+    with open(path, "xb") as file:
+        file.write(data)
+    shutil.copymode(original, path)
+
+
+def _link_target(link: str, root: str) -> str:
+    """A link that leaves the project must still reach its target from the copy."""
+    inside = os.path.realpath(root)
+    real = os.path.realpath(link)
+    is_inner = os.path.commonpath([inside, real]) == inside
+    return os.path.relpath(real, os.path.realpath(os.path.dirname(link))) if is_inner else real
+
+
+@contextlib.contextmanager
+def _writing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot write {path}: {error.strerror or error}"
+        raise TrainprobeError(f"{cause}; check the space and the permissions") from error
