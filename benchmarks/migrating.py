@@ -70,7 +70,8 @@ def sample(count: int, seed: int, checkouts: list[pathlib.Path]) -> None:
     for to, place in random.Random(seed).sample(places, count):
         lines = decode(pathlib.Path(place["file"]).read_bytes())[0].splitlines()
         print(f"--- {to} {place['file']}:{place['line']} {place['op']}")
-        print("\n".join(lines[max(place["line"] - 3, 0) : place["line"] + 2]))
+        print(*(line.strip() for line in lines[max(place["line"] - 3, 0) : place["line"] + 2]), sep="\n")
+        print("=>", place["evidence"].get("becomes"))
 
 
 if __name__ == "__main__":

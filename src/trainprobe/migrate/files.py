@@ -113,6 +113,11 @@ def _finding(path: str, lines: Lines, notebook: Notebook | None, place: Place) -
     line, start = lines.number(place.offset), lines.start_of(place.offset)
     evidence: dict[str, Any] = {"column": place.offset - start + 1, "rewritable": bool(place.edits)}
     evidence["source"] = lines.text[start : start + 10 * _MAX_SOURCE].partition("\n")[0].strip()[:_MAX_SOURCE]
+    if place.edits:
+        first, last = lines.start_of(min(place.edits).start), lines.end_of(max(edit.end for edit in place.edits))
+        if last - first < 10 * _MAX_SOURCE:
+            moved = (edit._replace(start=edit.start - first, end=edit.end - first) for edit in place.edits)
+            evidence["becomes"] = apply(lines.text[first:last], moved).strip()
     if notebook:
         evidence["cell"], line = notebook.locate(place.offset)
     return Finding(

@@ -53,8 +53,8 @@ class Notebook:
             for line in _SHELL.finditer(cell.code):
                 found = self._shell(start + line.start(1), line[1], goal)
                 if goal.to == "any" and "env" in cell.code[line.start() : line.start(1)]:
-                    for edit, place in ((edit, place) for place in found for edit in place.edits):
-                        place.edits = [edit._replace(text=f"\n%env{edit.text}")]  # it sets one variable
+                    for place in found:  # it sets one variable
+                        place.edits = [edit._replace(text=f"\n%env{edit.text}") for edit in place.edits]
                 places += found
         return places + examine_python("".join(python), goal)
 

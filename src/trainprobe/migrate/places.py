@@ -43,7 +43,8 @@ class Place:
 
 
 def apply(text: str, edits: Iterable[Edit]) -> str:
-    pieces, done = [], 0
+    pieces: list[str] = []
+    done = 0
     for edit in sorted(set(edits)):
         if edit.start < done:
             raise ValueError("two edits overlap")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -102,7 +103,12 @@ def examine_project(
 
 
 def _examine_all(sources: list[tuple[str, str]], goal: Goal) -> list[Examined]:
-    return [examine_file(path, kind, goal) for path, kind in sources]
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)  # the trees are many small objects, and few are garbage
+    try:
+        return [examine_file(path, kind, goal) for path, kind in sources]
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _sources(root: str) -> list[tuple[str, str]]:

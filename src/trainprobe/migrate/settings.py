@@ -21,7 +21,7 @@ _ADVICE = {
     "NCCL_BUFFSIZE": "HCCL_BUFFSIZE is in megabytes, not bytes.",
     "NCCL_ALGO": "HCCL_ALGO takes other values.",
     "NCCL_TIMEOUT": "See HCCL_EXEC_TIMEOUT and HCCL_CONNECT_TIMEOUT.",
-    "CUBLAS_WORKSPACE_CONFIG": "For repeatable results, call torch.use_deterministic_algorithms and set HCCL_DETERMINISTIC.",
+    "CUBLAS_WORKSPACE_CONFIG": "Call torch.use_deterministic_algorithms, and set HCCL_DETERMINISTIC.",
 }
 
 

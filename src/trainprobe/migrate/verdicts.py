@@ -5,6 +5,8 @@ from __future__ import annotations
 from trainprobe.migrate.places import Place
 from trainprobe.migrate.support import Release
 
+DTYPE_ALIASES = {"double": "float64", "float": "float32", "half": "float16", "long": "int64", "int": "int32"}
+DTYPE_ALIASES |= {"short": "int16", "cfloat": "complex64", "cdouble": "complex128"}
 _TRY_IT = "Run `trainprobe precheck` on the NPU to see whether it works there."
 _READ_IT = "Read its note in the vendor's table."
 

@@ -10,9 +10,8 @@ import libcst as cst
 from trainprobe.migrate.libraries import COUNTERPARTS, library_of, library_place
 from trainprobe.migrate.places import Goal, Place
 from trainprobe.migrate.python.preamble import Helpers
-from trainprobe.migrate.python.sieve import DTYPE_ALIASES
 from trainprobe.migrate.python.tree import Tree, keyword, last_word, module_of
-from trainprobe.migrate.verdicts import api_verdict, dtype_verdict
+from trainprobe.migrate.verdicts import DTYPE_ALIASES, api_verdict, dtype_verdict
 
 _JUDGED_ELSEWHERE = ("torch.cuda.", "torch.npu.", "torch.profiler.", "torch.version.", "torch.utils.cpp_extension.")
 _FLOAT64 = "An NPU computes it in float32, or on the CPU. Use float32 where that is enough."
@@ -62,7 +61,7 @@ def _builds_cuda(tree: Tree, name: str, call: cst.Call) -> bool:
 
 
 def _libraries(tree: Tree) -> Iterator[Place]:
-    for statement in [*tree.all(cst.Import), *tree.all(cst.ImportFrom)]:
+    for statement in tree.imports:
         prefix = f"{module_of(statement)}." if isinstance(statement, cst.ImportFrom) else ""
         names = ["*"] if isinstance(statement.names, cst.ImportStar) else [a.evaluated_name for a in statement.names]
         is_optional = any(isinstance(outer, cst.Try | cst.If | cst.FunctionDef) for outer in tree.ancestors(statement))

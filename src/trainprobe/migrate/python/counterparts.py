@@ -35,8 +35,8 @@ class _Counterparts:
         self._moves_profiler = goal.to == "npu" and self._profiler_is_portable()
 
     def places(self) -> Iterator[Place]:
-        for statement in self._tree.all(cst.Import, cst.ImportFrom):
-            yield from self._import(statement)  # type: ignore[arg-type]
+        for statement in self._tree.imports:
+            yield from self._import(statement)
         for chain in self._tree.chains:
             if chain[-1].name.startswith("torch.cuda.") or chain[-1].name == "torch.cuda":
                 yield from self._cuda(chain)
@@ -53,7 +53,7 @@ class _Counterparts:
         if written == name or member in _ANSWERED_OTHERWISE:
             return None
         if self._goal.to == "any" and member.startswith("nvtx."):
-            is_known = f"{member[5:]}" in re.findall(r"\w+", cpu_stand_ins()["nvtx"])
+            is_known = member[5:] in re.findall(r"\w+", cpu_stand_ins()["nvtx"])
             return f"{self._helpers['nvtx']}{member[4:]}" if is_known else None
         if member == "nvtx.range" and not release.defines("npu.mstx.range_push"):
             return None  # it came with the context manager
@@ -86,7 +86,7 @@ class _Counterparts:
         for bound, new in moved.items():
             home, _, member = new.rpartition(".")
             if self._goal.to == "any" or home.endswith("mstx"):
-                lines += [f"from torch_npu.npu import mstx"] * (self._goal.to == "npu")  # noqa: F541
+                lines += ["from torch_npu.npu import mstx"] * (self._goal.to == "npu")
                 lines.append(f"{bound} = {new.removeprefix('torch_npu.npu.')}")
             else:
                 homes.setdefault(home, []).append(member if member == bound else f"{member} as {bound}")
@@ -199,15 +199,15 @@ class _Counterparts:
             place = self._moved(node, name, "torch.distributed.is_hccl_available", edits)
             place.asks = True
             yield place
-        elif re.search(r"NCCL|is_nccl|\._C\._cud|\.Tensor\.cuda$|\.Module\.cuda$", name) and "super" not in name:
+        elif re.search(r"NCCL|is_nccl|\._C\._cud|\.Tensor\.cuda$|\.Module\.cuda$", name):
             yield self._stuck(node, name)
         elif any(link.name == "torch.version.cuda" for link in chain):
             place = self._stuck(node, "torch.version.cuda", "It is None on any other device.")
             place.severity = "warning"
             place.needs_cuda = not isinstance(tree.parents[node], cst.Arg | cst.FormattedStringExpression)
             yield place
-        elif call and not is_npu and (pin := keyword(call, "pin_memory")) and ".data." not in name:
-            if last_word(pin) == "True":
+        elif call and not is_npu and (pin := keyword(call, "pin_memory")):
+            if last_word(pin) == "True" and ".data." not in name:  # a loader only warns
                 edits = tree.replace(pin, f'{self._helpers["DEVICE"]} != "cpu"')
                 message = "pinned memory needs an accelerator"
                 yield Place(tree.start(pin), "warning", "cuda-api", message, "Pin only then.", "pin_memory", edits)

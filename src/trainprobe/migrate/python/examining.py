@@ -10,7 +10,7 @@ import libcst as cst
 from trainprobe.migrate.places import Goal, Place, apply
 from trainprobe.migrate.python import apis, branches, counterparts, hints, indices, methods, strings, variables
 from trainprobe.migrate.python.preamble import Helpers, import_torch_npu
-from trainprobe.migrate.python.sieve import Sieve
+from trainprobe.migrate.python.sieve import sieve, whole
 from trainprobe.migrate.python.tree import Tree
 from trainprobe.migrate.text import LINE_END, Lines
 
@@ -22,17 +22,13 @@ def examine_python(text: str, goal: Goal, *, sieves: bool = True) -> list[Place]
     """Raises SyntaxError. A place without a code only carries the imports that the other edits need."""
     code = LINE_END.sub("\n", text)
     module = _parsed(code)
-    roots, kept = set(re.findall(r"\w+", code)) if module is None or not sieves else set(), code
-    if module is not None and sieves:
-        sieve = Sieve(code, module, goal)
-        if (sieved := sieve.kept()) is None:
-            return []
-        roots, kept = sieve.roots, sieved
+    sieved = sieve(code, module, goal) if module is not None and sieves else whole(code)
+    if sieved is None:
+        return []
     try:
-        # LibCST forgets a form feed at the start of a line, and would miscount its columns.
-        tree = Tree(Lines(text), re.sub(r"(?m)^\f(?=\n)", "", kept), roots)
+        tree = Tree(Lines(text), sieved)
     except cst.ParserSyntaxError as error:
-        raise SyntaxError("LibCST cannot parse it", (None, error.raw_line, 0, "")) from error
+        raise SyntaxError("LibCST cannot parse it", (None, sieved.numbers[error.raw_line - 1] + 1, 0, "")) from error
     helpers = Helpers(tree)
     places = [place for rule in _RULES for place in rule.places(tree, goal, helpers) if not helpers.holds(place.offset)]
     branches.leave_what_is_meant_for_cuda(tree, places, goal)

@@ -21,6 +21,7 @@ FUSED = {
     "torch.optim.SGD": "torch_npu.optim.NpuFusedSGD",
 }
 _SIZED_BY_DATA = ("nonzero", "unique", "masked_select", "argwhere")
+_MATRIX_PRODUCT = re.compile(r"\b(matmul|bmm|baddbmm|einsum)\(|[\w)] @ ")
 _FIXED_SIZE = "Each new shape costs time on an NPU. Keep the size fixed, with a mask or with padding."
 _MEAN_SQUARE = re.compile(
     r"(pow\((\w+, *)?2(\.0)?\)|\*\* ?2\)|square\(\w*\))\.mean\(|mean\([^\n]*(\*\* ?2|pow\(|square)"
@@ -52,12 +53,12 @@ def _patterns(tree: Tree) -> Iterator[tuple[Node, str]]:
         elif name == "torch.nn.functional.silu" and _is_product(tree.parents[call]):
             yield call, "SwiGLU"
         elif function and word == "rsqrt":
-            code = tree.text(function)
+            code = _code_of(tree, function)
             if _MEAN_SQUARE.search(code) and code.count("mean(") == 1:  # a layer norm takes two
                 yield call, "RMS norm"
         elif function:
-            products = [tree.start(own) for own in descendants(function) if _multiplies_matrices(own)]
-            if len(products) > 1 and min(products) <= tree.span(call)[1] and "transpose" in _words(function):
+            code = _code_of(tree, function)
+            if len(_MATRIX_PRODUCT.findall(code)) > 1 and re.search(r"transpose|\.m?T\b|einsum", code):
                 yield call, "attention"
     for node in tree.all(cst.BinaryOperation):
         if isinstance(node.operator, cst.Add) and _is_product(node.left) and _is_product(node.right):
@@ -66,10 +67,12 @@ def _patterns(tree: Tree) -> Iterator[tuple[Node, str]]:
                 yield node, "rotary embedding"
 
 
-def _multiplies_matrices(node: Node) -> bool:
-    if isinstance(node, cst.BinaryOperation):
-        return isinstance(node.operator, cst.MatrixMultiply)
-    return isinstance(node, cst.Call) and last_word(node.func) in ("matmul", "bmm", "baddbmm", "einsum")
+def _code_of(tree: Tree, function: cst.FunctionDef) -> str:
+    """From the file, since the tree has only what the sieve kept: up to the next line that is no deeper."""
+    text, start = tree.lines.text, tree.start(function)
+    depth = start - tree.lines.start_of(start)
+    end = re.compile(rf"[\r\n][ \t]{{0,{depth}}}[\w@]").search(text, start)
+    return text[start : end.start() if end else None]
 
 
 def _dynamic_shapes(tree: Tree) -> Iterator[tuple[Node, str]]:

@@ -41,7 +41,7 @@ _NAMES = "|".join([*_DEFINITIONS, "Cpu"])
 def cpu_stand_ins() -> dict[str, str]:
     """The source of each member of the class that `migrate --run` uses too."""
     source = importlib.resources.files("trainprobe").joinpath("collect/pytorch/redirect/cpu.py").read_text()
-    members = {}
+    members: dict[str, str] = {}
     for member in next(node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)).body:
         for node in ast.walk(member):
             for field in {"annotation", "returns"} & set(node._fields):
@@ -102,7 +102,7 @@ def import_torch_npu(tree: Tree, edits: list[Edit]) -> list[Edit]:
     """PyTorch loads it unasked, so a file that has no import of torch, and does not name it, needs none."""
     statements = [
         statement
-        for statement in tree.all(cst.Import, cst.ImportFrom)
+        for statement in tree.imports
         if not any(isinstance(outer, cst.FunctionDef | cst.ClassDef) for outer in tree.ancestors(statement))
     ]
     if any(("torch_npu", "torch_npu") in imported(statement) for statement in statements):
@@ -124,10 +124,16 @@ def _imports_torch(statement: Node) -> bool:
     return is_import and any(name.partition(".")[0] == "torch" for _, name in imported(statement))  # type: ignore[arg-type]
 
 
+def _holds_import_of_torch(statement: Node) -> bool:
+    return not isinstance(statement, cst.FunctionDef | cst.ClassDef) and any(
+        map(_imports_torch, descendants(statement))
+    )
+
+
 def _insert(tree: Tree, code: str, first_use: int, *, needs_torch: bool) -> list[Edit]:
     """After the imports around the first one of torch, since a script may set variables before that."""
     earlier = [statement for statement in tree.module.body if tree.span(statement)[1] <= first_use]
-    with_torch = (number for number, own in enumerate(earlier) if any(map(_imports_torch, descendants(own))))
+    with_torch = (number for number, own in enumerate(earlier) if _holds_import_of_torch(own))
     count = next(with_torch, -1) + 1
     while count < len(earlier) and _is_heading(earlier[count], is_first=count == 0):
         count += 1

@@ -11,12 +11,17 @@ import libcst as cst
 from libcst import metadata
 
 from trainprobe.migrate.places import Edit
+from trainprobe.migrate.python.sieve import Sieved
 from trainprobe.migrate.text import Lines
 
 Node = cst.CSTNode
 N = TypeVar("N", bound=Node)
 _LAYOUT = ("whitespace", "lpar", "rpar", "comma", "leading_lines", "trailing_", "lines_after", "header", "footer")
 _MAX_ALIASES = 8
+_NEVER_BIND = (
+    *(cst.Attribute, cst.Call, cst.Arg, cst.Subscript, cst.Index, cst.Annotation, cst.Decorator, cst.BinaryOperation),
+    *(cst.ImportAlias, cst.ImportFrom, cst.Comparison, cst.ComparisonTarget, cst.Return, cst.If, cst.Assign),
+)
 
 
 class Link(NamedTuple):
@@ -27,12 +32,13 @@ class Link(NamedTuple):
 
 
 class Tree:
-    def __init__(self, lines: Lines, code: str, roots: set[str]) -> None:
-        """`code` has the text's lines and columns. Only `roots` can be names of imported things."""
+    def __init__(self, lines: Lines, sieved: Sieved) -> None:
         self.lines = lines
-        self.module = cst.parse_module(code)
+        self.module = cst.parse_module(sieved.code)
         self._metadata = metadata.MetadataWrapper(self.module, unsafe_skip_copy=True)
-        self._roots = roots
+        self._roots = sieved.roots
+        starts = [*lines.starts, len(lines.text)]
+        self._starts = [starts[number] for number in sieved.numbers]
         self._names: dict[Node, str] = {}
         self.parents: dict[Node, Node] = {}
         self._by_type: dict[type[Node], list[Any]] = {}
@@ -46,6 +52,10 @@ class Tree:
 
     def all(self, *kinds: type[N]) -> list[N]:
         return [node for kind in kinds for node in self._by_type.get(kind, ())]
+
+    @property
+    def imports(self) -> list[cst.Import | cst.ImportFrom]:
+        return [*self.all(cst.Import), *self.all(cst.ImportFrom)]
 
     def ancestors(self, node: Node) -> Iterator[Node]:
         while node in self.parents:
@@ -69,7 +79,7 @@ class Tree:
 
     def span(self, node: Node) -> tuple[int, int]:
         """Without the node's own parentheses."""
-        place, starts = self._positions[node], self.lines.starts
+        place, starts = self._positions[node], self._starts
         return starts[place.start.line - 1] + place.start.column, starts[place.end.line - 1] + place.end.column
 
     def start(self, node: Node) -> int:
@@ -115,9 +125,24 @@ class Tree:
             return owner and f"{owner}.{node.attr.value}"
         if not isinstance(node, cst.Name) or node.value not in self._roots or depth > _MAX_ALIASES:
             return ""
+        if node.value in self._only_imported:
+            return self._only_imported[node.value]
         if node not in self._names:
             self._names[node] = self._resolve(node, depth)
         return self._names[node]
+
+    @functools.cached_property
+    def _only_imported(self) -> dict[str, str]:
+        """Names that nothing else binds. Most files have no others, and their scopes need not be worked out."""
+        meanings: dict[str, set[str]] = {}
+        for bound, name in (pair for statement in self.imports for pair in imported(statement)):
+            meanings.setdefault(bound, set()).add(name)
+        for node in self.all(cst.Name):
+            holder = self.parents[node]
+            is_alias = isinstance(holder, cst.AsName) and isinstance(self.parents[holder], cst.ImportAlias)
+            if node.value in meanings and not is_alias and not isinstance(holder, _NEVER_BIND):
+                del meanings[node.value]
+        return {bound: names.pop() for bound, names in meanings.items() if len(names) == 1}
 
     def _resolve(self, node: cst.Name, depth: int) -> str:
         values = [value for value in self.values(node) if not (isinstance(value, cst.Name) and value.value == "None")]
@@ -193,7 +218,7 @@ def descendants(node: Node) -> Iterator[Node]:
 def _children(node: Node) -> list[Node]:
     """LibCST's own `children` rebuilds the node, and includes the white space."""
     found: list[Node] = []
-    for field in _fields(type(node)):  # type: ignore[arg-type]
+    for field in _fields(type(node)):
         value = getattr(node, field)
         if isinstance(value, tuple | list):
             found += value

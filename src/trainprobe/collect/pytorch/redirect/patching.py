@@ -17,9 +17,10 @@ from trainprobe.collect.pytorch.redirect.cpu import Cpu
 from trainprobe.errors import notify
 
 _QUESTIONS = ("is_available", "is_initialized", "device_count", "is_bf16_supported")
-_FACTORIES = """arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_strided eye full full_like
-hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like randint randint_like
-randn randn_like randperm scalar_tensor sparse_coo_tensor tensor tril_indices triu_indices zeros zeros_like""".split()
+_FACTORIES = """arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_strided eye full
+full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like randint
+randint_like randn randn_like randperm scalar_tensor sparse_coo_tensor tensor tril_indices triu_indices zeros
+zeros_like""".split()
 _METHODS = "new_empty new_full new_ones new_tensor new_zeros".split()
 _DEVICE_OPTIONS = ("device", "device_type", "map_location", "device_id")
 
