@@ -9,50 +9,75 @@ from collections.abc import Iterator
 import libcst as cst
 
 from trainprobe.migrate.places import Goal, Place
-from trainprobe.migrate.python.tree import Node, Tree, descendants, last_word, string_of
+from trainprobe.migrate.python.tree import Node, Tree, dotted, last_word, string_of
 
 Span = tuple[int, int]
 _ABOUT_CUDA = re.compile(r"(?i)(?!test)(.*_)?(cuda|nccl|nvidia|rocm)(_.*)?")
-_ASKS_FOR_NPU = re.compile(r"is_\w*npu\w*|\w*npu_available")
+_OTHERS = "npu|hccl|xpu|hpu|mlu|musa|xla|rocm|hip"
+_ASKS_FOR_OTHER = re.compile(rf"(?i)_?(is_(\w+_)?({_OTHERS})(_\w+)?|(\w+_)?({_OTHERS})_available)")
+_KNOWS_ITS_DEVICES = re.compile(r"\bis_\w*npu_available\(|[\"']CUDAExecutionProvider|(import|from) executorch")
+_KERNELS = re.compile(
+    r"(?i)triton|helion|cublas|cusolver|cutlass|cudart|nvshmem|nixl|tensorrt|gesvd|deep_?gemm"
+    r"|(cuda|custom|fused|get|load)[_ ]\w*kernel|_cuda_(obj|ext)|cpp_extension|\bkernels\b"
+)
 _TRANSPARENT = cst.Element | cst.Tuple | cst.List | cst.Set | cst.ComparisonTarget | cst.BooleanOperation
 
 
 def leave_what_is_meant_for_cuda(tree: Tree, places: list[Place], goal: Goal) -> None:
     if not any(place.edits for place in places):
         return
-    stuck = sorted(place.offset for place in places if place.needs_cuda)
-
-    def is_stuck(span: Span) -> bool:
-        return bisect.bisect_left(stuck, span[0]) < bisect.bisect_left(stuck, span[1])
 
     def inside(spans: list[Span]) -> list[Place]:
         return [place for place in places if place.edits and any(start <= place.offset < end for start, end in spans)]
 
-    leaves = {tree.start(node): node for node in tree.all(cst.Name, cst.SimpleString, cst.FormattedString)}
-    for_cuda: list[Span] = []
-    for question in [place for place in places if place.asks and place.edits]:
-        test, is_positive = _whole_test(tree, leaves[question.offset])
+    for place in inside([*_behind_questions(tree, places, goal), *_behind_own_checks(tree)]):
+        advice = "Another device skips this branch. Port it by hand, if the job needs it."
+        place.withhold("warning", "cuda-branch", "belongs to a branch that only CUDA can run", advice)
+    for place in inside(list(_choices_of_device(tree))):
+        advice = "Check that an NPU is among them."
+        place.withhold("warning", "cuda-branch", "is in code that chooses among kinds of accelerator", advice)
+    options = sorted(place.offset for place in places if place.needs_cuda and "NCCL" in (place.op or ""))
+    for place in inside([span for span in map(tree.span, tree.all(cst.FunctionDef)) if _any_inside(options, [span])]):
+        if place.code == "nccl-backend":
+            place.withhold("error", place.code, "is given options of its own here", "Port both to hccl by hand.")
+
+
+def _behind_questions(tree: Tree, places: list[Place], goal: Goal) -> Iterator[Span]:
+    """Where a yes to "is this CUDA?" leads to something that stays CUDA's."""
+    nodes = {tree.start(node): node for node in tree.all(cst.Name, cst.SimpleString, cst.FormattedString)}
+    stuck = sorted(place.offset for place in places if place.needs_cuda or place.code == "unsure")
+    moved = sorted(place.offset for place in places if place.edits and not place.asks)
+    has_kernels = any(place.code == "cuda-library" for place in places) or _KERNELS.search(tree.lines.text)
+    for question in [place for place in places if place.asks and place.offset in nodes]:
+        test, is_positive = _whole_test(tree, nodes[question.offset])
         spans, holder = [tree.span(test), *_guarded(tree, test, is_positive)], tree.parents[test]
         function = tree.enclosing(test, cst.FunctionDef)
         is_answer = isinstance(holder, cst.Return) and function and _ABOUT_CUDA.fullmatch(function.name.value)
-        if is_answer or any(map(is_stuck, spans)):
-            for_cuda += spans
-        elif goal.to == "any" and _fails_if_true(tree, test, is_positive):
-            question.withhold(
-                "warning", "unsure", "must be false here, and the CPU would make it true", "Port it by hand."
-            )
+        if question.op == ".is_cuda" or re.search(r"device\.type\b", tree.text(test)):
+            is_one_of_many = isinstance(test, cst.BooleanOperation) and isinstance(test.left, cst.BooleanOperation)
+            may_choose_kernel = (has_kernels or is_one_of_many) and not isinstance(holder, cst.Assert)
+        elif not moved and tree.enclosing(test, cst.ClassDef):  # it asks on behalf of something out of sight
+            may_choose_kernel = isinstance(holder, cst.If)
+        else:
+            may_choose_kernel = isinstance(holder, cst.If) and function and _KERNELS.search(tree.code_of(function))
+        if is_answer or _any_inside(stuck, spans) or (may_choose_kernel and not _any_inside(moved, spans[1:])):
+            yield from spans
+        elif goal.to == "any" and question.edits and _fails_if_true(tree, test, is_positive):
+            why = "must be false here, and the CPU would make it true"
+            question.withhold("warning", "unsure", why, "Port it by hand.")
+
+
+def _any_inside(offsets: list[int], spans: list[Span]) -> bool:
+    return any(bisect.bisect_left(offsets, start) < bisect.bisect_left(offsets, end) for start, end in spans)
+
+
+def _behind_own_checks(tree: Tree) -> Iterator[Span]:
+    """What follows `if has_cuda():`, and a table's entry for "cuda"."""
     for call in tree.all(cst.Call):
-        if (
-            _ABOUT_CUDA.fullmatch(word := last_word(call.func))
-            and word != "cuda"
-            and "torch." not in tree.name(call.func)[:6]
-        ):
-            for_cuda += _guarded(tree, *_whole_test(tree, call))
-    for place in inside(for_cuda):
-        advice = "Another device skips this branch. Port it by hand, if the job needs it."
-        place.withhold("warning", "cuda-branch", "belongs to a branch that only CUDA can run", advice)
-    for place in inside(list(_aware_of_npus(tree))):
-        place.withhold("warning", "cuda-branch", "is in code that already provides for an NPU", "Check that it does.")
+        word = last_word(call.func)
+        if _ABOUT_CUDA.fullmatch(word) and word != "cuda" and not tree.name(call.func).startswith("torch."):
+            yield from _guarded(tree, *_whole_test(tree, call))
+    yield from (tree.span(entry.value) for entry in tree.all(cst.DictElement) if string_of(entry.key) == "cuda")
 
 
 def _whole_test(tree: Tree, node: Node) -> tuple[Node, bool]:
@@ -100,15 +125,18 @@ def _fails_if_true(tree: Tree, test: Node, is_positive: bool) -> bool:
     return isinstance(holder, cst.Assert) and not is_positive
 
 
-def _aware_of_npus(tree: Tree) -> Iterator[Span]:
-    """Functions, and statements outside any, that choose between CUDA and an NPU."""
-    signs: list[Node] = [node for node in tree.all(cst.SimpleString) if string_of(node) in ("npu", "hccl")]
-    signs += [node for node in tree.all(cst.Name) if _ASKS_FOR_NPU.fullmatch(node.value)]
-    signs += [node for node in tree.all(cst.Attribute) if last_word(node.value) == "npu" and "avail" in node.attr.value]
+def _choices_of_device(tree: Tree) -> Iterator[Span]:
+    """Functions, and statements outside any, that also name another maker's device."""
+    if _KNOWS_ITS_DEVICES.search(tree.lines.text):
+        yield 0, len(tree.lines.text)
+    others = _OTHERS.split("|")
+    signs: list[Node] = [node for node in tree.all(cst.SimpleString) if string_of(node) in others]
+    signs += [node for node in tree.all(cst.Name) if _ASKS_FOR_OTHER.fullmatch(node.value) and node.value != "is_npu"]
+    for node in tree.all(cst.Attribute):
+        is_asked = last_word(node.value) in others and node.attr.value == "is_available"
+        signs += [node] * (is_asked or dotted(node).endswith("version.hip"))
     for sign in signs:
-        outwards = list(tree.ancestors(sign))
-        statements = [
-            own for own in outwards if isinstance(own, cst.BaseStatement) and not isinstance(own, cst.ClassDef)
-        ]
-        if statements and not any(isinstance(own, cst.ImportAlias) for own in descendants(outwards[0])):
+        outwards = [own for own in tree.ancestors(sign) if not isinstance(own, cst.ClassDef)]
+        statements = [own for own in outwards if isinstance(own, cst.BaseStatement)]
+        if statements and not isinstance(outwards[0], cst.ImportAlias):
             yield tree.span(statements[-1])

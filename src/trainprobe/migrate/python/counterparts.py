@@ -17,7 +17,13 @@ _NAMESPACE = re.compile(
 _MODULES = re.compile(r"^(memory|random|streams|graphs)\.|(?<=^amp\.)(autocast_mode|grad_scaler)\.")
 _RENAMED = {"CUDAGraph": "NPUGraph", "nvtx.range": "mstx"}
 _PORTABLE = ("OutOfMemoryError",)
-_ANSWERED_OTHERWISE = ("get_device_capability", "current_blas_handle", "change_current_allocator", "MemPool")
+_ANSWERED_OTHERWISE = (
+    "get_device_capability",
+    "current_blas_handle",
+    "change_current_allocator",
+    "MemPool",
+    "use_mem_pool",
+)
 _PROFILER = ("profile", "schedule", "tensorboard_trace_handler", "ProfilerActivity", "ProfilerAction")
 _PROFILER_OPTIONS = {"activities", "schedule", "on_trace_ready", "record_shapes", "profile_memory"}
 _PROFILER_OPTIONS |= {"with_stack", "with_flops", "with_modules"}
@@ -139,7 +145,9 @@ class _Counterparts:
             return
         new = self._counterpart(name)
         is_replaced = isinstance(tree.parents[node], cst.AssignTarget)
-        if new is None or is_replaced:
+        call = tree.call_of(node)
+        is_external = name.endswith(".Event") and call is not None and keyword(call, "external") is not None
+        if new is None or is_replaced or is_external:
             yield self._stuck(node, name)
         elif name.endswith(".get_device_properties") and not self._reads_common_properties(node):
             yield self._stuck(node, name, "An NPU has `name` and `total_memory`, and few of the other properties.")
@@ -165,7 +173,8 @@ class _Counterparts:
         calls = [tree.call_of(own[-1].node) for own in tree.chains if own[-1].name == "torch.profiler.profile"]
         options = {last_word(argument.keyword) for call in calls if call for argument in call.args}
         reads_back = any(last_word(call.func) in ("key_averages", "events") for call in tree.all(cst.Call))
-        return options <= _PROFILER_OPTIONS and not reads_back
+        activities = {own[-1].name.partition(".ProfilerActivity.")[2] for own in tree.chains}
+        return options <= _PROFILER_OPTIONS and activities <= {"", "CPU", "CUDA"} and not reads_back
 
     def _profiler(self, chain: list[Link]) -> Iterator[Place]:
         tree, last = self._tree, chain[-1]

@@ -53,11 +53,11 @@ def _patterns(tree: Tree) -> Iterator[tuple[Node, str]]:
         elif name == "torch.nn.functional.silu" and _is_product(tree.parents[call]):
             yield call, "SwiGLU"
         elif function and word == "rsqrt":
-            code = _code_of(tree, function)
+            code = tree.code_of(function)
             if _MEAN_SQUARE.search(code) and code.count("mean(") == 1:  # a layer norm takes two
                 yield call, "RMS norm"
         elif function:
-            code = _code_of(tree, function)
+            code = tree.code_of(function)
             if len(_MATRIX_PRODUCT.findall(code)) > 1 and re.search(r"transpose|\.m?T\b|einsum", code):
                 yield call, "attention"
     for node in tree.all(cst.BinaryOperation):
@@ -65,14 +65,6 @@ def _patterns(tree: Tree) -> Iterator[tuple[Node, str]]:
             left, right = _words(node.left), _words(node.right)
             if "cos" in left and "sin" in right and right & {"rotate", "rotated", "rot"}:
                 yield node, "rotary embedding"
-
-
-def _code_of(tree: Tree, function: cst.FunctionDef) -> str:
-    """From the file, since the tree has only what the sieve kept: up to the next line that is no deeper."""
-    text, start = tree.lines.text, tree.start(function)
-    depth = start - tree.lines.start_of(start)
-    end = re.compile(rf"[\r\n][ \t]{{0,{depth}}}[\w@]").search(text, start)
-    return text[start : end.start() if end else None]
 
 
 def _dynamic_shapes(tree: Tree) -> Iterator[tuple[Node, str]]:

@@ -11,6 +11,8 @@ from trainprobe.migrate.python.owners import owner_of
 from trainprobe.migrate.python.preamble import Helpers
 from trainprobe.migrate.python.tree import Tree, last_word
 
+_OPTIONS = {"", "device", "non_blocking", "memory_format"}
+
 
 def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
     targets = [own.target for own in tree.all(cst.AssignTarget, cst.AnnAssign)]  # type: ignore[attr-defined]
@@ -24,6 +26,8 @@ def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
         if word not in ("cuda", "is_cuda", "pin_memory") or bool(call) == (word == "is_cuda"):
             continue
         if tree.name(node).startswith("torch.") or (owner := owner_of(tree, goal, node.value)) == "user":
+            continue
+        if call and not {last_word(argument.keyword) for argument in call.args} <= _OPTIONS:
             continue
         start = tree.start(node.attr)
         if word == "pin_memory":

@@ -21,8 +21,7 @@ _CLOSING = "# End of the device's definitions."
 _DEFINITIONS = {
     "DEVICE": '_DEVICE = torch.accelerator.current_accelerator().type if torch.accelerator.device_count() else "cpu"',
     "BACKEND": "_BACKEND = torch.distributed.get_default_backend_for_device(_DEVICE)",
-    "ACTIVITY": "_ACTIVITY = getattr(torch.profiler.ProfilerActivity, _DEVICE.upper(), "
-    "torch.profiler.ProfilerActivity.PrivateUse1)",
+    "ACTIVITY": '_ACTIVITY = getattr(torch.profiler.ProfilerActivity, "PrivateUse1" if _DEVICE == "npu" else "CUDA")',
     "device": """def _device(index):
     if not str(index).isdigit():
         return index

@@ -18,7 +18,7 @@ from trainprobe.migrate.verdicts import DTYPE_ALIASES, api_verdict, dtype_verdic
 
 # The patterns are for lower case. What may be edited, or decides whether something is:
 _MOVING = r"cuda|nccl|cublas_|cudnn_|nvte_|nvidia_|nvtx|profiler|pin_memory"
-_BESIDE_MOVING = r"key_averages|\.events\(|npu|hccl|rocm|nvidia|kernel\w*\[|\bglobal "
+_BESIDE_MOVING = r"key_averages|\.events\(|(?<![a-z])(?:npu|xpu|hpu|mlu|musa|xla|hip)(?![a-z])|hccl|rocm|nvidia|kernel\w*\[|\bglobal "
 _INDEX = r"(?:rank|gpu|(?:gpu|dev|device)_i(?:d|dx|ndex))\b"
 _NUMBERED = (
     rf"device_ids?\b|output_device|(?:\.to\(|device\(|device ?=|map_location ?=)\s*[\w.]*(?:{_INDEX}|\b\d|\bint\()"
@@ -47,6 +47,8 @@ def whole(code: str) -> Sieved:
 
 def sieve(code: str, module: ast.Module, goal: Goal) -> Sieved | None:
     """None if nothing in the file can matter."""
+    if any(word in code for word in ("def cuda", *goal.own_classes)) and ".cuda" in code:
+        return whole(code)  # any statement may tell whose method it is
     return _Sieve(code, module, goal).result()
 
 

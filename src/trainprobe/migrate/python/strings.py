@@ -16,7 +16,7 @@ _DEVICE = re.compile(r"cuda(:(\d*|%[dis]|\{\w*\}))?")
 _BACKENDS = re.compile(r"(?i)nccl|(cpu:gloo,)?cuda:nccl(,cpu:gloo)?")
 _TENSOR_TYPE = re.compile(r"torch\.cuda\.(\w+Tensor)")
 _ONLY_WORDS = re.compile(
-    r"print|debug|info|warn|warning|error|log|write|(has|get|set)attr|add_argument|\w+Error|skip\w*"
+    r"print|debug|info|warn|warning|error|log|write|(has|get|set)attr|add_argument|\w*(Error|Exception)|skip\w*"
 )
 _String = cst.SimpleString | cst.FormattedString
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -87,6 +88,13 @@ class Tree:
 
     def text(self, node: Node) -> str:
         return self.lines.text[slice(*self.span(node))]
+
+    def code_of(self, function: cst.FunctionDef) -> str:
+        """All of it, though the tree has only what the sieve kept: up to the next line that is no deeper."""
+        text, start = self.lines.text, self.start(function)
+        depth = start - self.lines.start_of(start)
+        end = re.compile(rf"[\r\n][ \t]{{0,{depth}}}[\w@]").search(text, start)
+        return text[start : end.start() if end else None]
 
     def replace(self, node: Node, text: str) -> list[Edit]:
         return [Edit(*self.span(node), 0, text)]
