@@ -27,8 +27,8 @@ JOBS = [
     ("examples/distributed/ddp-tutorial-series", "single_gpu.py 1 1"),
     ("examples/distributed/ddp-tutorial-series", f"{TORCHRUN} multigpu_torchrun.py 1 1"),
     (
-        "moco",
-        "main_moco.py images -a resnet18 -j 0 -b 4 --epochs 1 --moco-k 16 --seed 1 --multiprocessing-distributed "
+        "moco",  # its accuracy() calls view() in a way that PyTorch now allows for a batch of one only
+        "main_moco.py images -a resnet18 -j 0 -b 1 --epochs 1 --moco-k 16 --seed 1 --multiprocessing-distributed "
         "--world-size 1 --rank 0 --dist-url tcp://127.0.0.1:29617",
     ),
 ]
@@ -56,7 +56,8 @@ def check(source: pathlib.Path, job: str, scratch: pathlib.Path) -> None:
     shutil.copytree(source, scratch / "source")
     add_data(scratch / "source")
     run(["migrate", "source", "--to", "any", "-o", "ported"], scratch)
-    assert run(["record", "-o", "../plain", "--", *job.split()], scratch / "source").returncode, "it needs no CUDA"
+    run(["record", "-o", "../plain", "--", *job.split()], scratch / "source")
+    assert not list(scratch.glob("plain/rank0/step1")), "it trains without CUDA"
     for name, before in (("ported", []), ("source", [*TRAINPROBE, "migrate", "--run", "--"])):
         done = run(["record", "--deterministic", "-o", f"../{name}-run", "--", *before, *job.split()], scratch / name)
         assert done.returncode == 0, f"{name}: {done.stderr[-4000:]}"

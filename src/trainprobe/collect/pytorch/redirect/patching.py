@@ -66,8 +66,10 @@ class _Redirection:
         self._wrap(torch.Tensor, "to", place=1)
         self._wrap(torch.nn.Module, "to", place=1)
         self._wrap(torch, "load", place=1)
-        for name in ("set_default_device", "get_device_module", "is_autocast_enabled", "get_autocast_dtype"):
-            self._wrap(torch, name, place=0)
+        self._wrap(torch, "set_default_device", place=0)
+        for name in ("get_device_module", "is_autocast_enabled", "get_autocast_dtype"):
+            if original := getattr(torch, name, None):
+                setattr(torch, name, self._for_callers(original, original, is_question=False))
         for name in ("custom_fwd", "custom_bwd"):
             self._wrap(torch.amp, name)
         for kind in (torch.autocast, getattr(torch.amp, "GradScaler", None), DeviceContext):
