@@ -60,14 +60,13 @@ def check(checkout: pathlib.Path, to: str) -> None:
     )
 
 
-def sample(count: int, seed: int, checkouts: list[pathlib.Path]) -> None:
-    places = [
-        (to, place)
-        for checkout in checkouts
-        for to in ("npu", "any")
-        for place in migrate(checkout, "--to", to, "--diff")["rewritten"]
-    ]
-    for to, place in random.Random(seed).sample(places, count):
+def sample(count: int, checkouts: list[pathlib.Path]) -> None:
+    """Equally from each, since one may have most of the edits."""
+    drawn = []
+    for number, checkout in enumerate(checkouts):
+        places = [(to, own) for to in ("npu", "any") for own in migrate(checkout, "--to", to, "--diff")["rewritten"]]
+        drawn += random.Random(0).sample(places, len(range(number, count, len(checkouts))))
+    for to, place in drawn:
         lines = decode(pathlib.Path(place["file"]).read_bytes())[0].splitlines()
         print(f"--- {to} {place['file']}:{place['line']} {place['op']}")
         print(*(line.strip() for line in lines[max(place["line"] - 3, 0) : place["line"] + 2]), sep="\n")
@@ -77,7 +76,7 @@ def sample(count: int, seed: int, checkouts: list[pathlib.Path]) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     if sys.argv[1] == "--sample":
-        sample(int(sys.argv[2]), 0, list(map(pathlib.Path, sys.argv[3:])))
+        sample(int(sys.argv[2]), list(map(pathlib.Path, sys.argv[3:])))
     else:
         for name in sys.argv[1:]:
             for target in ("npu", "any"):

@@ -1,5 +1,6 @@
 """A job with the two ConfigChecker snippets. Each argument after the first names a pack, and what to plant in it."""
 
+import gc
 import os
 import pathlib
 import sys
@@ -48,4 +49,5 @@ scratch.mkdir(exist_ok=True)
 for name in sys.argv[2:]:
     train(scratch, name)
 if "RANK" in os.environ:
+    gc.collect()  # while DDP holds the group, gloo's threads outlive the interpreter, and may abort it
     torch.distributed.destroy_process_group()

@@ -112,7 +112,7 @@ class _Witness:
             "pid": self._pid,
             **whereabouts(self._main_thread),
             "counters": counters,
-            "waiting": is_waiting,
+            "waiting": is_waiting and time.monotonic(),  # when it was last seen to
             "step": self._trail and self._trail.clock.step,
             "snapshot": snapshot,
             "answered": self._answered,

@@ -5,12 +5,19 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from trainprobe.launch.workers import Worker
 from trainprobe.store.witness import PULSE
 
 _BUSY_CORES = 0.1  # the threads of an idle rank stay well below this
 _BUSY_BYTES_PER_SECOND = 200_000
+_FRESH_SECONDS = 1.5
+
+
+def _is_waiting(pulse: dict[str, Any]) -> bool:
+    """A long call that holds the GIL keeps the rank from saying that its last wait is over."""
+    return bool(pulse.get("waiting")) and time.monotonic() - pulse["waiting"] < _FRESH_SECONDS
 
 
 class Progress:
@@ -28,7 +35,7 @@ class Progress:
             self._usage.clear()
             return True
         # A device's collective spins while it waits, so a rank that has one under way is not working.
-        working = [self._is_working(worker) for worker, pulse in pulses.items() if not pulse.get("waiting")]
+        working = [self._is_working(worker) for worker, pulse in pulses.items() if not _is_waiting(pulse)]
         return any(working)
 
     def _is_working(self, worker: Worker) -> bool:
