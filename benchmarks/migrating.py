@@ -65,7 +65,7 @@ def sample(count: int, checkouts: list[pathlib.Path]) -> None:
     drawn = []
     for number, checkout in enumerate(checkouts):
         places = [(to, own) for to in ("npu", "any") for own in migrate(checkout, "--to", to, "--diff")["rewritten"]]
-        drawn += random.Random(0).sample(places, len(range(number, count, len(checkouts))))
+        drawn += random.Random(2).sample(places, len(range(number, count, len(checkouts))))
     for to, place in drawn:
         lines = decode(pathlib.Path(place["file"]).read_bytes())[0].splitlines()
         print(f"--- {to} {place['file']}:{place['line']} {place['op']}")

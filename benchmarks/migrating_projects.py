@@ -45,7 +45,9 @@ def add_data(project: pathlib.Path) -> None:
 
         (project / "images/train/a").mkdir(parents=True)
         for number in range(16):
-            Image.fromarray(numbers.integers(0, 256, (64, 64, 3), np.uint8)).save(project / f"images/train/a/{number}.png")
+            Image.fromarray(numbers.integers(0, 256, (64, 64, 3), np.uint8)).save(
+                project / f"images/train/a/{number}.png"
+            )
 
 
 def run(words: list, folder: pathlib.Path) -> subprocess.CompletedProcess:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from trainprobe.migrate.places import Goal, Place
+from trainprobe.migrate.places import Edit, Goal, Place
 from trainprobe.migrate.python.tree import Node, Tree, dotted, last_word, string_of
 
 Span = tuple[int, int]
@@ -17,7 +17,7 @@ _OTHERS = "npu|hccl|xpu|hpu|mlu|musa|xla|rocm|hip"
 _ASKS_FOR_OTHER = re.compile(rf"(?i)_?(is_(\w+_)?({_OTHERS})(_\w+)?|(\w+_)?({_OTHERS})_available)")
 _KNOWS_ITS_DEVICES = re.compile(r"\bis_\w*npu_available\(|[\"']CUDAExecutionProvider|(import|from) executorch")
 _KERNELS = re.compile(
-    r"(?i)triton|helion|cublas|cusolver|cutlass|cudart|nvshmem|nixl|tensorrt|gesvd|deep_?gemm"
+    r"(?i)triton|helion|cublas|cusolver|cutlass|cudart|nvshmem|nixl|tensorrt|torch\.numa|nvml|gesvd|deep_?gemm"
     r"|(cuda|custom|fused|get|load)[_ ]\w*kernel|_cuda_(obj|ext)|cpp_extension|\bkernels\b"
 )
 _TRANSPARENT = cst.Element | cst.Tuple | cst.List | cst.Set | cst.ComparisonTarget | cst.BooleanOperation
@@ -53,7 +53,8 @@ def _behind_questions(tree: Tree, places: list[Place], goal: Goal) -> Iterator[S
         spans, holder = [tree.span(test), *_guarded(tree, test, is_positive)], tree.parents[test]
         function = tree.enclosing(test, cst.FunctionDef)
         is_answer = isinstance(holder, cst.Return) and function and _ABOUT_CUDA.fullmatch(function.name.value)
-        if question.op == ".is_cuda" or re.search(r"device\.type\b", tree.text(test)):
+        is_of_tensor = question.op == ".is_cuda" or bool(re.search(r"\.device\.type\b", tree.text(test)))
+        if is_of_tensor or "device.type" in tree.text(test):
             is_one_of_many = isinstance(test, cst.BooleanOperation) and isinstance(test.left, cst.BooleanOperation)
             may_choose_kernel = (has_kernels or is_one_of_many) and not isinstance(holder, cst.Assert)
         elif not moved and tree.enclosing(test, cst.ClassDef):  # it asks on behalf of something out of sight
@@ -62,9 +63,18 @@ def _behind_questions(tree: Tree, places: list[Place], goal: Goal) -> Iterator[S
             may_choose_kernel = isinstance(holder, cst.If) and function and _KERNELS.search(tree.code_of(function))
         if is_answer or _any_inside(stuck, spans) or (may_choose_kernel and not _any_inside(moved, spans[1:])):
             yield from spans
-        elif goal.to == "any" and question.edits and _fails_if_true(tree, test, is_positive):
-            why = "must be false here, and the CPU would make it true"
-            question.withhold("warning", "unsure", why, "Port it by hand.")
+        elif goal.to == "any" and not _fails_on(tree, test, not is_positive):
+            is_skip = bool(re.match(r"skip", last_word(getattr(tree.parents.get(holder), "func", None))))
+            guards_other_code = isinstance(holder, cst.If) and not _any_inside(moved, spans[1:])
+            is_compared = question.code == "nccl-backend" or (question.code == "cuda-device" and guards_other_code)
+            if is_of_tensor or is_skip or is_compared or _fails_on(tree, test, is_positive):
+                question.edits = list(map(_false_on_cpu, question.edits))
+
+
+def _false_on_cpu(edit: Edit) -> Edit:
+    """The code has a path for the answer no, and that is the one that a CPU can run."""
+    text = re.sub(r"(_DEVICE|_BACKEND)\b", r"\1_UNLESS_CPU", edit.text)
+    return edit._replace(text=re.sub(r"\w+_accelerator\.|\b_accelerator\.", "torch.accelerator.", text))
 
 
 def _any_inside(offsets: list[int], spans: list[Span]) -> bool:
@@ -115,14 +125,15 @@ def _last_statement(branch: Node) -> Node:
     return branch
 
 
-def _fails_if_true(tree: Tree, test: Node, is_positive: bool) -> bool:
+def _fails_on(tree: Tree, test: Node, outcome: bool) -> bool:
     holder = tree.parents[test]
     if isinstance(holder, cst.Arg):
-        return last_word(getattr(tree.parents[holder], "func", None)) == ("assertTrue", "assertFalse")[is_positive]
+        call = last_word(getattr(tree.parents[holder], "func", None))
+        return call == "assertFalse" if outcome else call in ("assertTrue", "assertEqual")
     if isinstance(holder, cst.If):
-        is_alone = not isinstance(test, cst.BooleanOperation)
-        return is_positive and is_alone and isinstance(_last_statement(holder), cst.Raise)
-    return isinstance(holder, cst.Assert) and not is_positive
+        branch = holder if outcome else holder.orelse
+        return isinstance(branch, cst.If | cst.Else) and isinstance(_last_statement(branch), cst.Raise)
+    return isinstance(holder, cst.Assert) and not outcome
 
 
 def _choices_of_device(tree: Tree) -> Iterator[Span]:

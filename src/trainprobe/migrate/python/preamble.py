@@ -21,6 +21,8 @@ _CLOSING = "# End of the device's definitions."
 _DEFINITIONS = {
     "DEVICE": '_DEVICE = torch.accelerator.current_accelerator().type if torch.accelerator.device_count() else "cpu"',
     "BACKEND": "_BACKEND = torch.distributed.get_default_backend_for_device(_DEVICE)",
+    "DEVICE_UNLESS_CPU": '_DEVICE_UNLESS_CPU = "none" if _DEVICE == "cpu" else _DEVICE',
+    "BACKEND_UNLESS_CPU": '_BACKEND_UNLESS_CPU = "none" if _DEVICE == "cpu" else _BACKEND',
     "ACTIVITY": '_ACTIVITY = getattr(torch.profiler.ProfilerActivity, "PrivateUse1" if _DEVICE == "npu" else "CUDA")',
     "device": """def _device(index):
     if not str(index).isdigit():
@@ -72,7 +74,7 @@ class Helpers:
     def definitions(self, edits: list[Edit]) -> list[Edit]:
         pattern = re.compile(rf"(?<![\w.]){self._prefix}({_NAMES})\b(?:\.(\w+))?")
         lines = self._tree.lines
-        users = [edit for edit in edits if pattern.search(edit.text)]
+        users = [edit for edit in edits if pattern.search(edit.text) or "torch.accelerator." in edit.text]
         if not users:
             return []
         used = pattern.findall("\n".join([edit.text for edit in users] + [lines.text] * bool(self._block)))
@@ -84,6 +86,7 @@ class Helpers:
 
 def _block(used: list[tuple[str, str]]) -> str:
     names = {"DEVICE"} | {name for name, _ in used}
+    names |= {name.removesuffix("_UNLESS_CPU") for name in names}
     members = {member for name, member in used if name == "accelerator"} | ({"nvtx"} & names)
     stand_ins = cpu_stand_ins()
     for _ in range(2):
