@@ -112,7 +112,8 @@ LEFT_ALONE = [
     "def f():\n    torch = Mine()\n    return torch.cuda.synchronize()",
     "from mine import cuda\ncuda.synchronize()",
     "import mine\nmine.cuda()",
-    "class Job:\n    def cuda(self):\n        pass\n    def run(self):\n        self.cuda()\nJob().cuda()\njob = Job()\njob.cuda()",
+    "class Job:\n    def cuda(self):\n        pass\n    def run(self):\n        self.cuda()\n"
+    "Job().cuda()\njob = Job()\njob.cuda()",
     "quantizer.cuda(x, meta=m)",
     "x.to(torch.float16); x.to(dtype); x.to(other.device)",
     "try:\n    f()\nexcept torch.cuda.OutOfMemoryError:\n    pass",
@@ -225,7 +226,8 @@ def test_every_stand_in_runs_from_the_written_definitions():
             y = cuda.FloatTensor([[1, 2]]) @ torch.ones(2, 1, device=cuda.current_device())
         end.record()
         cuda.set_rng_state(cuda.get_rng_state())
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]):
+        kinds = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
+        with torch.profiler.profile(activities=kinds):
             memory = cuda.get_device_properties(0).total_memory, cuda.max_memory_allocated()
         took = start.elapsed_time(end)
     """

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import libcst as cst
 
 from trainprobe.migrate.places import Edit, Goal, Place
+from trainprobe.migrate.python.methods import pinning_place
 from trainprobe.migrate.python.preamble import Helpers, cpu_stand_ins
 from trainprobe.migrate.python.tree import Link, Node, Tree, imported, keyword, last_word, module_of
 
@@ -215,8 +216,7 @@ class _Counterparts:
             place.severity = "warning"
             place.needs_cuda = not isinstance(tree.parents[node], cst.Arg | cst.FormattedStringExpression)
             yield place
-        elif call and not is_npu and (pin := keyword(call, "pin_memory")):
-            if last_word(pin) == "True" and ".data." not in name:  # a loader only warns
-                edits = tree.replace(pin, f'{self._helpers["DEVICE"]} != "cpu"')
-                message = "pinned memory needs an accelerator"
-                yield Place(tree.start(pin), "warning", "cuda-api", message, "Pin only then.", "pin_memory", edits)
+        elif call and (pin := keyword(call, "pin_memory")) and last_word(pin) == "True":
+            edits = tree.replace(pin, f'{self._helpers["DEVICE"]} != "cpu"')
+            if not is_npu and ".data." not in name:  # a loader only warns
+                yield pinning_place(tree.start(pin), edits)

@@ -32,9 +32,7 @@ def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
         start = tree.start(node.attr)
         if word == "pin_memory":
             if goal.to == "any" and call and not call.args and (word not in defined or owner == "torch"):
-                edits = _pinned(tree, node, call, helpers)
-                message = "pinned memory needs an accelerator"
-                yield Place(start, "warning", "cuda-api", message, "Pin only then.", "pin_memory", edits)
+                yield pinning_place(start, _pinned(tree, node, call, helpers))
             continue
         name = ".cuda()" if call else ".is_cuda"
         place = Place(start, "error", "cuda-method", f"{name} needs CUDA", op=name, asks=not call)
@@ -50,6 +48,11 @@ def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
         else:
             place.edits, place.advice = _asked(tree, node, helpers), "Compare .device.type with the device at hand."
         yield place
+
+
+def pinning_place(offset: int, edits: list[Edit]) -> Place:
+    message = "pinned memory needs an accelerator"
+    return Place(offset, "warning", "cuda-api", message, "Pin only where there is one.", "pin_memory", edits)
 
 
 def _pinned(tree: Tree, method: cst.Attribute, call: cst.Call, helpers: Helpers) -> list[Edit]:

@@ -18,7 +18,10 @@ from trainprobe.migrate.verdicts import DTYPE_ALIASES, api_verdict, dtype_verdic
 
 # The patterns are for lower case. What may be edited, or decides whether something is:
 _MOVING = r"cuda|nccl|cublas_|cudnn_|nvte_|nvidia_|nvtx|profiler|pin_memory"
-_BESIDE_MOVING = r"key_averages|\.events\(|(?<![a-z])(?:npu|xpu|hpu|mlu|musa|xla|hip)(?![a-z])|hccl|rocm|nvidia|kernel\w*\[|\bglobal "
+_BESIDE_MOVING = (
+    r"key_averages|\.events\(|kernel\w*\[|\bglobal |hccl|rocm|nvidia"
+    r"|(?<![a-z])(?:npu|xpu|hpu|mlu|musa|xla|hip)(?![a-z])"
+)
 _INDEX = r"(?:rank|gpu|(?:gpu|dev|device)_i(?:d|dx|ndex))\b"
 _NUMBERED = (
     rf"device_ids?\b|output_device|(?:\.to\(|device\(|device ?=|map_location ?=)\s*[\w.]*(?:{_INDEX}|\b\d|\bint\()"
@@ -27,7 +30,8 @@ _NUMBERED = (
 _FOLLOWED = r"""["'](?:cuda|nccl|torch\.cuda|cpu:gloo)|\.cuda\s*\(|\.is_cuda|\.pin_memory\(|get_device_properties"""
 _HINTS = (
     r"rsqrt|silu\(|softmax\(|\bsin\b|_sin\b|\bsin_|\.double\(|nonzero\(|unique\(|masked_select\(|argwhere\(|where\("
-    r"|pad_sequence|padding ?= ?(?:true|.longest)|dataloader\(|optim\.(?:adamw?|sgd)\(|[\w)\]]\[[^\]\n]*(?:[<>]|[=!]=| in | is )"
+    r"|pad_sequence|padding ?= ?(?:true|.longest)|dataloader\(|optim\.(?:adamw?|sgd)\("
+    r"|[\w)\]]\[[^\]\n]*(?:[<>]|[=!]=| in | is )"
 )
 _DOTTED = re.compile(r"(?<![\w.])(\w+)((?:\s*\.\s*\w+)*)(\s*\()?")
 _DTYPE = re.compile(r"dtype\s*=\s*\w+\.(\w+)")
@@ -117,15 +121,13 @@ class _Sieve:
             if any(name.partition(".")[0] in ("torch", "numba", "nvidia") or library_of(name) for name in meanings)
         }
         text = self._index.text
-        dtypes = {DTYPE_ALIASES.get(name, name) for name in _DTYPE.findall(text)}
         for word in re.finditer(rf"(?<![\w.])(?:{'|'.join(map(re.escape, roots))})\b", text):
             root, tail, call = _DOTTED.match(text, word.start()).groups()  # type: ignore[union-attr]
             for name in (meaning + "".join(tail.split()) for meaning in roots[root]):
                 is_bound = not call and (not tail or text[max(word.start() - 2, 0) : word.start()] == "= ")
                 is_listed = library_of(name) or re.search(f"{_MOVING}|{_HINTS}", f"{name.lower()}(")
-                if is_bound or is_listed or (call and api_verdict(name, release)):
-                    yield self._index.number(word.start())
-                elif call and dtypes and self._has_doubtful_dtype(name, word.start()):
+                is_doubtful = call and (api_verdict(name, release) or self._has_doubtful_dtype(name, word.start()))
+                if is_bound or is_listed or is_doubtful:
                     yield self._index.number(word.start())
         yield from self._found(r"dtype\s*=\s*\w+\.(float64|double)")
         yield from self._found(rf"(?:from|import) (?:{'|'.join(map(re.escape, map(str.lower, COUNTERPARTS)))})\b")
@@ -180,7 +182,8 @@ class _Sieve:
         blocks = list(_blocks(statement))
         inner = sum(_count_between(self._notable, _first_line(own[0]), own[-1].end_lineno or 0) for own in blocks)
         has_notable_heading = _count_between(self._notable, first, last) > inner
-        return any([self._sift(block) for block in blocks]) or has_notable_heading or not blocks
+        kept = [self._sift(block) for block in blocks]
+        return any(kept) or has_notable_heading or not blocks
 
 
 def _count_between(numbers: list[int], first: int, last: int) -> int:
