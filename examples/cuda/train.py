@@ -42,4 +42,5 @@ for step in range(args.steps):
         print(f"step {step}: loss {loss.item():.6f} on {loss.device.type}")
 
 if dist.is_initialized():
+    dist.barrier()
     dist.destroy_process_group()

@@ -68,6 +68,12 @@ def test_a_config(migrated, name, text):
     assert migrated(name, text.format("cuda", "nccl")) == text.format("npu", "hccl")
 
 
+def test_a_config_that_does_not_parse_is_listed_and_kept(migrated):
+    text = '// why: `this`\n{"device": "CUDA", "backend": "nccl"}'
+    assert migrated("a.json", text) == text
+    assert migrated.listed == [("cuda-device", "CUDA", 2), ("nccl-backend", "nccl", 2)]
+
+
 def test_requirements_and_kernels_are_listed(migrated):
     migrated("requirements-dev.txt", "numpy\n# apex\nFlash-Attn==2.5\ncupy-cuda12x\n")
     assert migrated.listed == [("cuda-library", "flash_attn", 3), ("cuda-library", "cupy", 4)]

@@ -23,8 +23,8 @@ def examine_yaml(text: str, goal: Goal) -> list[Place]:
     """Also for JSON. Only tokens are read, so nothing is built, and no alias expands."""
     try:
         return list(filter(None, _scalars(text, goal)))
-    except yaml.YAMLError:  # a template, perhaps
-        places = examine_settings(text, goal)
+    except yaml.YAMLError:  # a template, or JSON with comments
+        places = examine_settings(re.sub(r"[{,]", "\n", text), goal)
         for place in places:
             place.edits = []
         return places
@@ -60,10 +60,10 @@ def _scalars(text: str, goal: Goal) -> Iterator[Place | None]:
 def examine_settings(text: str, goal: Goal) -> list[Place]:
     """A name and its value on each line."""
     places = []
-    for line in _SETTING.finditer(_LONG_STRING.sub(lambda found: " " * len(found[0]), text)):
+    for line in _SETTING.finditer(_LONG_STRING.sub(lambda found: " " * len(found[0]), text.replace("\r", "\n"))):
         if VARIABLE.fullmatch(line[1]):
             places.append(variable_place(line[1], line.start(1), text, goal))
-        elif re.fullmatch(r",?\s*([#;].*)?", line[3]):
+        elif re.fullmatch(r"[,}\s]*([#;].*)?", line[3]):
             places.append(value_place(line[1], line[2], line.start(2), goal))
     return list(filter(None, places))
 

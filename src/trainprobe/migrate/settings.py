@@ -56,7 +56,7 @@ def variable_place(name: str, offset: int, text: str, goal: Goal) -> Place | Non
 
 def value_place(name: str, value: str, offset: int, goal: Goal) -> Place | None:
     """For `--device cuda` or `backend: nccl`, outside Python."""
-    if re.fullmatch(r"cuda(:(\d+|\$.*))?", value) and is_named(DEVICE_NAME, name):
+    if re.fullmatch(r"cuda(:(\d+|\$.*))?", value.lower()) and is_named(DEVICE_NAME, name):
         code, kind, word = "cuda-device", "device", "npu"
     elif value.lower() == "nccl" and is_named(BACKEND_NAME, name):
         code, kind, word = "nccl-backend", "back end", "hccl"

@@ -60,7 +60,9 @@ def _behind_questions(tree: Tree, places: list[Place], goal: Goal) -> Iterator[S
         elif not moved and tree.enclosing(test, cst.ClassDef):  # it asks on behalf of something out of sight
             may_choose_kernel = isinstance(holder, cst.If)
         else:
-            may_choose_kernel = isinstance(holder, cst.If) and function and _KERNELS.search(tree.code_of(function))
+            may_choose_kernel = isinstance(holder, cst.If) and bool(
+                function and _KERNELS.search(tree.code_of(function))
+            )
         if is_answer or _any_inside(stuck, spans) or (may_choose_kernel and not _any_inside(moved, spans[1:])):
             yield from spans
         elif goal.to == "any" and not _fails_on(tree, test, not is_positive):

@@ -92,7 +92,8 @@ class _Sieve:
             value: ast.expr = statement.value
             tail = ""
             while isinstance(value, ast.Attribute):
-                value, tail = value.value, f".{value.attr}{tail}"
+                tail = f".{value.attr}{tail}"
+                value = value.value
             known = self._meanings.get(value.id, ()) if isinstance(value, ast.Name) else ()
             for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
                 if known and isinstance(target, ast.Name):
