@@ -34,7 +34,7 @@ lint: .venv/.dev
 	MYPYPATH=src $(BIN)/mypy compat/src/trainprobe_compat compat/src/msprobe compat/src/mindformers
 	$(BIN)/lint-imports
 
-acceptance: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready servers
+acceptance: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/stacks/.ready servers
 	$(BIN)/pytest -m "acceptance or not acceptance"
 
 benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/trace-peers/.ready
@@ -67,6 +67,14 @@ benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build
 build/trace-peers/.ready:
 	$(PYTHON) -m venv build/trace-peers
 	build/trace-peers/bin/pip install --quiet HolisticTraceAnalysis==0.5.0 msprof-analyze==26.2.0
+	touch $@
+
+# Beside the tests' environment, and on top of it: other libraries change their ways when these are installed.
+build/stacks/.ready: .venv/.dev
+	$(PYTHON) -m venv build/stacks
+	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/*/site-packages)')" \
+		> "$$(echo build/stacks/lib/*/site-packages)/tests.pth"
+	build/stacks/bin/pip install --quiet deepspeed lightning ninja peft
 	touch $@
 
 servers: build/prometheus/bin/prometheus build/s3/bin/weed

@@ -130,13 +130,14 @@ def _watching(plan: Plan, arguments: argparse.Namespace) -> Callable[[], Abstrac
             raise TrainprobeError(f"--{given[0]} is for a watched job; add --watch RUN")
         return contextlib.nullcontext
     from trainprobe.api.monitor import monitor_settings
+    from trainprobe.collect.collectors import Collectors
     from trainprobe.collect.job import prepare_run
     from trainprobe.collect.settings import ENVIRONMENT_VARIABLE
 
     settings, serve = monitor_settings(location, light=arguments.watch is not None), serving.listen(arguments)
     if not prepare_run(settings, plan.command, overwrite=arguments.overwrite):
         return contextlib.nullcontext
-    plan.variables[ENVIRONMENT_VARIABLE] = settings.to_text()
+    plan.variables[ENVIRONMENT_VARIABLE] = Collectors.joined_by(settings).to_text()
     return lambda: serve(settings.run)
 
 

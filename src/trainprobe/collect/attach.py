@@ -15,6 +15,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from trainprobe.collect.collectors import Collectors
 from trainprobe.collect.settings import ENVIRONMENT_VARIABLE, REDIRECT_VARIABLE, WITNESS_VARIABLE, Settings
 from trainprobe.errors import notify
 
@@ -31,15 +32,15 @@ def install() -> None:
     if os.environ.get(REDIRECT_VARIABLE):  # first, so that the collectors see what really runs
         sys.meta_path.insert(0, _ImportWatcher("torch", _redirect))
     if settings := os.environ.get(ENVIRONMENT_VARIABLE):
-        start(Settings.from_text(settings))
+        start(*Collectors.from_text(settings).parts)
     if orders := os.environ.get(WITNESS_VARIABLE):
         sys.meta_path.insert(0, _ImportWatcher("torch", lambda: _start_witness(orders, "pytorch")))
         sys.meta_path.insert(0, _ImportWatcher("mindspore", lambda: _start_witness(orders, "mindspore")))
 
 
-def start(settings: Settings) -> None:
+def start(*settings: Settings) -> None:
     global recording
-    recording = Recording(settings)
+    recording = Recording(Collectors(settings))
 
 
 def stop(*, failed: bool) -> None:
@@ -52,8 +53,8 @@ def stop(*, failed: bool) -> None:
 class Recording:
     """A session for each framework that the process imports. The one whose model runs first gets the rank."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, collectors: Collectors) -> None:
+        self._collectors = collectors
         self._sessions: dict[str, BaseSession[Any]] = {}
         self._watchers: list[_ImportWatcher] = []
         for framework in FRAMEWORKS:
@@ -70,15 +71,16 @@ class Recording:
         if framework == "torch":
             from trainprobe.collect.pytorch.session import Session
 
-            session = Session(self._settings)
+            session = Session(self._collectors)
         else:
             from trainprobe.collect.mindspore.session import Session as MindSporeSession
 
-            session = MindSporeSession(self._settings)
-        if self._settings.seed is not None and not self._sessions:  # once: a seed that the script has set since wins
+            session = MindSporeSession(self._collectors)
+        seed = self._collectors.first.seed
+        if seed is not None and not self._sessions:  # once: a seed that the script has set since wins
             from trainprobe.collect.seeds import seed_host
 
-            seed_host(self._settings.seed)
+            seed_host(seed)
         if self._started() is not None:
             session.stand_down()
         session.on_start = functools.partial(self._choose, session)

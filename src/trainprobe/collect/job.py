@@ -10,6 +10,7 @@ import subprocess
 import sys
 from types import FrameType
 
+from trainprobe.collect.collectors import Collectors
 from trainprobe.collect.settings import ENVIRONMENT_VARIABLE, Settings
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.redaction import Redactor
@@ -36,6 +37,8 @@ def resolve_command(words: list[str]) -> list[str]:
 
 def prepare_run(settings: Settings, command: list[str] | None, *, overwrite: bool, rank: int | None = None) -> bool:
     """Create the run. False if the disk is full, which must not keep the job from training."""
+    if command is not None:
+        Collectors.joined_by(settings)  # it may refuse, and --overwrite must not have removed a run by then
     folder = open_folder(settings.run)
     # The job may change its working directory.
     settings.run = folder.path if "://" in folder.path else os.path.abspath(folder.path)
@@ -61,7 +64,7 @@ def run_job(command: list[str], settings: Settings | None) -> int:
     """Returns the job's exit code, which is negative if a signal ended it."""
     environment = dict(os.environ)
     if settings is not None:
-        environment[ENVIRONMENT_VARIABLE] = settings.to_text()
+        environment[ENVIRONMENT_VARIABLE] = Collectors.joined_by(settings).to_text()
         if settings.seed is not None:
             environment["PYTHONHASHSEED"] = str(settings.seed)  # read only at an interpreter's start
     try:

@@ -46,12 +46,13 @@ class RunConfiguration:
             self.collector.add_optimizer(optimizer)
             self._is_written = False
 
-    def write(self, folder: Folder) -> None:
-        if not self._is_written:
+    def write(self, folders: list[Folder]) -> None:
+        if folders and not self._is_written:
             self._is_written = True
             if self.collector.config.variables is None:  # the job calls no module
                 self._describe([], None)
-            folder.write(IN_RUN, self.collector.config.encode())
+            for folder in folders:
+                folder.write(IN_RUN, self.collector.config.encode())
 
     def close(self) -> None:
         self.collector.close()

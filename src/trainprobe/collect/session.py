@@ -10,12 +10,14 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
+from trainprobe.collect.collectors import Collectors
 from trainprobe.collect.patches import Patches
 from trainprobe.collect.run_configuration import RunConfiguration
-from trainprobe.collect.settings import LARGE_JOB, ProfileOptions, Settings
+from trainprobe.collect.settings import LARGE_JOB, MemoryOptions, ProfileOptions, Settings
 from trainprobe.collect.shutdown import Shutdown
 from trainprobe.collect.steps import StepClock
 from trainprobe.errors import notify
+from trainprobe.spans import Spans, covers
 from trainprobe.store.folder import Folder, open_folder
 from trainprobe.store.writer import claim_rank
 
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from trainprobe.collect.profile.profiler import BaseProfiler
 
 T = TypeVar("T")
+_ACTIVITIES = {"record": "recording", "monitor": "monitoring", "profile": "profiling", "memory": "memory tracking"}
 
 
 class StepRecorder(Protocol):
@@ -49,13 +52,15 @@ class BaseSession(abc.ABC, Generic[R]):
     profiler: BaseProfiler | None = None
     tracker: BaseTracker | None = None
 
-    def __init__(self, settings: Settings, parameters_of: Callable[[Any], set[int]]) -> None:
+    def __init__(self, collectors: Collectors, parameters_of: Callable[[Any], set[int]]) -> None:
         self.recorder: R | None = None
         self.thread: int | None = None  # the training thread, once it has shown itself
         self.on_start: Callable[[], None] = lambda: None
-        self._settings = settings
+        self._collectors, self._settings = collectors, collectors.first
+        self._ordered: Spans = []  # the steps that a watcher wants recorded
         self._clock = StepClock(parameters_of)
-        self._folder: Folder | None = None
+        self._folders: dict[str, Folder] = {}  # the rank's, in each collector's run
+        self._rank = 0
         self._heart: Heart | None = None
         self._level = "api"
         self._shutdown: Shutdown | None = None
@@ -94,6 +99,21 @@ class BaseSession(abc.ABC, Generic[R]):
     @abc.abstractmethod
     def _new_profiler(self, settings: Settings) -> BaseProfiler: ...
 
+    @abc.abstractmethod
+    def _new_tracker(self, options: MemoryOptions) -> BaseTracker: ...
+
+    def _set_up_measuring(self) -> None:
+        """The profiler, and the tracker if it need not wait for its turn."""
+        collectors = self._collectors
+        self.profiler = collectors.profile and self._new_profiler(collectors.profile)
+        if collectors.memory and collectors.memory.memory and not collectors.first_tracked_step:
+            if not collectors.monitor:
+                self.configuration.close()  # reading the weights would allocate
+            self.tracker = self._new_tracker(collectors.memory.memory)
+
+    def _records(self, step: int) -> bool:
+        return bool(self._collectors.record and self._collectors.record.wants_step(step))
+
     @property
     def is_finished(self) -> bool:
         return self._finished
@@ -112,12 +132,13 @@ class BaseSession(abc.ABC, Generic[R]):
         self.on_start()
         self.configuration.end_set_up()
         rank, world_size = self.configuration.collector.rank_and_world_size()
-        if self._is_helper_process() or not self._settings.wants_rank(rank, world_size):
+        parts, self._rank = self._collectors.parts, rank
+        if self._is_helper_process() or not any(part.wants_rank(rank, world_size) for part in parts):
             self._finish()
             return
         self._level = self._settings.level_for(world_size)
         is_shrunk = world_size > LARGE_JOB and None in (self._settings.ranks, self._settings.level)
-        if is_shrunk and rank == 0 and not (self.monitor or self.profiler or self.tracker):
+        if is_shrunk and rank == 0 and self._collectors.record:
             chosen = "rank 0" if self._settings.ranks is None else "the chosen ranks"
             notify(f"{world_size} ranks: recording {chosen} at {self._level} level; --ranks and --level override")
         worker = {
@@ -127,20 +148,21 @@ class BaseSession(abc.ABC, Generic[R]):
             "python": platform.python_version(),
             "host": platform.node(),
         }
-        self._folder = claim_rank(open_folder(self._settings.run), rank, worker)
+        self._folders = {part.kind: claim_rank(open_folder(part.run), rank, worker) for part in parts}
         self._shutdown = Shutdown(self._flush)
-        if self.monitor is not None:
+        if self.monitor is not None and self._collectors.monitor:
             from trainprobe.collect.live.heart import Heart
 
-            self.monitor.open(self._folder, rank, world_size)
-            run = open_folder(self._settings.run)
-            self._heart = Heart(run, self._folder, (rank, world_size), self.monitor.stopwatch)
+            self.monitor.open(self._folders["monitor"], rank, world_size)
+            run = open_folder(self._collectors.monitor.run)
+            self._heart = Heart(run, self._folders["monitor"], (rank, world_size), self.monitor.stopwatch)
             self.monitor.on_frame = self._heart.step_ended
         if self.profiler is not None:
-            self.configuration.close()  # reading the weights would be part of the profile
-            self.profiler.open(self._folder)
+            if self._settings.kind == "profile":
+                self.configuration.close()  # reading the weights would be part of the profile
+            self.profiler.open(self._folders["profile"])
         if self.tracker is not None:
-            self.tracker.open(self._folder, rank)
+            self.tracker.open(self._folders["memory"], rank)
         self._begin_step()
 
     def stand_down(self) -> None:
@@ -188,8 +210,7 @@ class BaseSession(abc.ABC, Generic[R]):
         self._lasting.undo()
 
     def _begin_step(self) -> None:
-        settings, step = self._settings, self._clock.step
-        monitor = self.monitor
+        collectors, step, monitor = self._collectors, self._clock.step, self.monitor
         if self._heart is not None and not self._finished:
             self._follow_orders(self._heart, step)
         if monitor is not None:
@@ -197,13 +218,18 @@ class BaseSession(abc.ABC, Generic[R]):
         if self.profiler is not None and not self._finished:
             self._turn_profiler(self.profiler, step)
         is_profiling = self.profiler is not None and self.profiler.is_open
-        stays_on = monitor is not None or self.tracker is not None
-        is_wanted = not self._finished and (is_profiling or stays_on or settings.wants_steps_from(step))
-        if self._folder is None or self._shutdown is None or not is_wanted:
+        stays_on = monitor is not None or collectors.memory is not None
+        has_steps_left = any(part.wants_steps_from(step) for part in collectors.parts)
+        if self._shutdown is None or self._finished or not (is_profiling or stays_on or has_steps_left):
             self._finish()
             return
-        if settings.records_step(step) or (monitor is not None and monitor.wants_recording):
-            self.recorder = self._new_recorder(self._folder.child(f"step{step}"))
+        if self.tracker is None and collectors.memory and step >= collectors.first_tracked_step:
+            self._begin_tracking(collectors.memory, step)
+        is_asked_for = monitor is not None and (monitor.wants_recording or covers(self._ordered, step))
+        if self._records(step):
+            self.recorder = self._new_recorder(self._folders["record"].child(f"step{step}"))
+        elif is_asked_for and self.tracker is None:
+            self.recorder = self._new_recorder(self._folders["monitor"].child(f"step{step}"))
         elif step:
             self.configuration.close()
         if self._heart is not None:
@@ -211,20 +237,27 @@ class BaseSession(abc.ABC, Generic[R]):
         self._shutdown.guard_sigterm(self.recorder is not None or is_profiling or self.tracker is not None)
         self._refresh_hooks()
 
+    def _begin_tracking(self, settings: Settings, step: int) -> None:
+        assert settings.memory is not None
+        self.tracker = tracker = self._new_tracker(settings.memory)
+        tracker.ledger.step = step
+        tracker.optimizers.update(self._clock.optimizers)
+        tracker.open(self._folders["memory"], self._rank)
+
     def _follow_orders(self, heart: Heart, step: int) -> None:
         """A watcher may ask a monitored rank for a profile or a recording."""
         if self.profiler is not None and not (self.profiler.is_open or self.profiler.wants_steps_from(step)):
             self.profiler.unwatch()
             self.profiler = None
-        order = heart.orders.due(step, is_busy=self.profiler is not None)
-        if order is None or self._folder is None:
+        order = heart.orders.due(step, is_busy=self.profiler is not None or self._collectors.memory is not None)
+        if order is None:
             return
         steps = [(order.first_step, order.first_step + order.steps - 1)]
         if order.action == "record":
-            self._settings.steps = steps
+            self._ordered = steps
         else:
             self.profiler = self._new_profiler(Settings(self._settings.run, steps, profile=ProfileOptions()))
-            self.profiler.open(self._folder)
+            self.profiler.open(self._folders["monitor"])
 
     def _turn_profiler(self, profiler: BaseProfiler, step: int) -> None:
         profiler.turn(step)
@@ -242,8 +275,8 @@ class BaseSession(abc.ABC, Generic[R]):
     def _write(self, *, complete: bool) -> None:
         """On the training thread, on purpose: once the next step begins, no kill can lose this one."""
         recorder, self.recorder = self.recorder, None
-        if self._folder is not None and not (self._finished or self.profiler or self.tracker):
-            self.configuration.write(self._folder)
+        if not self._finished:
+            self.configuration.write([self._folders[kind] for kind in ("record", "monitor") if kind in self._folders])
         if recorder is None:
             return
         self._refresh_hooks()
@@ -293,8 +326,7 @@ class BaseSession(abc.ABC, Generic[R]):
             cause = f"cannot write to {self._settings.run}: {error.strerror or error}"
         else:
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        activity = "monitoring" if self.monitor else "profiling" if self.profiler else "recording"
-        activity = "memory tracking" if self.tracker else activity
+        activity = " and ".join(_ACTIVITIES[part.kind] for part in self._collectors.parts)
         notify(f"{activity} stopped at step {self._clock.step} ({cause}); training goes on")
         if os.environ.get("TRAINPROBE_DEBUG"):
             sys.excepthook(type(error), error, error.__traceback__)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from typing import Any
 
 from trainprobe.errors import TrainprobeError
@@ -103,9 +102,6 @@ class Settings:
     def wants_step(self, step: int) -> bool:
         return covers(self.steps, step)
 
-    def records_step(self, step: int) -> bool:
-        return self.profile is None and self.wants_step(step)
-
     def wants_steps_from(self, step: int) -> bool:
         return any(last >= step for _, last in self.steps)
 
@@ -131,12 +127,12 @@ class Settings:
             del options["memory"]
         return options
 
-    def to_text(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+    @property
+    def kind(self) -> str:
+        return next((name for name in ("monitor", "profile", "memory") if getattr(self, name)), "record")
 
     @classmethod
-    def from_text(cls, text: str) -> Settings:
-        fields = json.loads(text)
+    def from_fields(cls, fields: dict[str, Any]) -> Settings:
         for name, kind in (("monitor", MonitorOptions), ("profile", ProfileOptions), ("memory", MemoryOptions)):
             fields[name] = fields.get(name) and kind(**fields[name])
         return cls(**fields)

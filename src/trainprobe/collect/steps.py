@@ -22,6 +22,10 @@ class StepClock:
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._models_called: set[int] = set()
 
+    @property
+    def optimizers(self) -> list[Any]:
+        return [*self._awaited, *self._stepped]
+
     def optimizer_created(self, optimizer: Any) -> None:
         self.has_optimizer = True
         self._awaited.add(optimizer)

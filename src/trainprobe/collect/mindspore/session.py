@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import mindspore
 from mindspore import Tensor, _c_expression
 
+from trainprobe.collect.collectors import Collectors
 from trainprobe.collect.mindspore import randomness
 from trainprobe.collect.mindspore.configuration import SITES, Configuration
 from trainprobe.collect.mindspore.interceptors import Interceptors
@@ -26,7 +27,7 @@ from trainprobe.collect.patches import Patches
 from trainprobe.collect.profile.profiler import within
 from trainprobe.collect.run_configuration import RunConfiguration
 from trainprobe.collect.session import BaseSession
-from trainprobe.collect.settings import Settings
+from trainprobe.collect.settings import MemoryOptions, Settings
 from trainprobe.collect.signatures import Signatures
 from trainprobe.store.folder import Folder
 
@@ -38,8 +39,9 @@ class Session(BaseSession[Recorder]):
     framework = "mindspore"
     framework_version = str(mindspore.__version__)
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings, parameters_of)
+    def __init__(self, collectors: Collectors) -> None:
+        super().__init__(collectors, parameters_of)
+        settings = collectors.first
         self._names = Names()
         self._signatures = Signatures()
         self._carried: dict[int, weakref.ref[Tensor]] = {}
@@ -51,13 +53,11 @@ class Session(BaseSession[Recorder]):
             randomness.set_seed(settings.seed)
         self.interceptors = Interceptors(self)
         self.monitor: Monitor | None = None
-        if settings.monitor is not None:
-            self.monitor = Monitor(settings.monitor, self.fail, self.interceptors.mute)
-        self.profiler: Profiler | None = None if settings.profile is None else self._new_profiler(settings)
+        if options := collectors.monitor and collectors.monitor.monitor:
+            self.monitor = Monitor(options, self.fail, self.interceptors.mute)
+        self.profiler: Profiler | None = None
         self.tracker: Tracker | None = None
-        if settings.memory is not None:
-            self.configuration.close()
-            self.tracker = Tracker(settings.memory, self)
+        self._set_up_measuring()
         for cls in OPTIMIZERS:
             self._patches.wrap(cls, "__init__", self._creation_wrapper)
         self._avoid_compilers()
@@ -150,6 +150,9 @@ class Session(BaseSession[Recorder]):
         profiler.watch(self.safely)
         return profiler
 
+    def _new_tracker(self, options: MemoryOptions) -> Tracker:
+        return Tracker(options, self)
+
     def _new_recorder(self, folder: Folder) -> Recorder:
         self._names.refresh()
         return Recorder(folder, self._level, self._settings, self._names, self._carried, self.fail, self._signatures)
@@ -164,7 +167,7 @@ class Session(BaseSession[Recorder]):
 
     def _refresh_hooks(self) -> None:
         # Between two recorded steps the operators' wrappers stay on.
-        stays = self._step_is_over and all(map(self._settings.records_step, (self.step, self.step + 1)))
+        stays = self._step_is_over and all(map(self._records, (self.step, self.step + 1)))
         for_monitor = "module" if self.monitor is not None and self.monitor.is_sampling else None
         for_others = "api" if self.tracker is not None and self.tracker.is_on else for_monitor
         self.interceptors.refresh(self._level if self.recorder is not None or stays else for_others)

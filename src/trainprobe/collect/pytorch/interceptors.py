@@ -41,7 +41,7 @@ class Interceptors:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._patches = Patches()
-        self._state: tuple[bool, Recorder | None, bool] = (False, None, False)
+        self._state: tuple[object, ...] = ()
         self._evaluations = 0
         self._has_compiled = False
         self.mode = RecordingMode(session.configuration.draws)
@@ -53,8 +53,8 @@ class Interceptors:
         session = self._session
         state = (False, None, False) if self.suspended else (session.counts_passes, session.recorder, session.samples)
         watching, recorder, samples = state
-        if state != self._state:
-            self._state = state
+        if (*state, session.tracker) != self._state:
+            self._state = *state, session.tracker
             self._patches.undo()
             if samples and session.monitor is not None:
                 watch_functional_collectives(self._patches, session.monitor)
@@ -142,11 +142,9 @@ class Interceptors:
             run = functools.partial(within, session.safely(profiler.module_called, module, not self.depth), run)
         recorder = self._recorder_for_this_thread() if can_observe() else None
         sealed = compiled or bool(recorder and recorder.guarded(takes_fast_path, module))
-        if (tracker := session.tracker) is not None and tracker.is_on:
+        tracker = session.tracker if session.tracker is not None and session.tracker.is_on else None
+        if tracker is not None:
             sealed = compiled or bool(session.safely(takes_fast_path, module))
-            scoped = functools.partial(self._run_in_scope, None, None, run, sealed=sealed, compiled=compiled)
-            call = session.safely(tracker.module_call, module, (args, kwargs), not self.depth, sealed)
-            return self._tracked(tracker, call, scoped)
         if recorder is not None and is_pass and self._skips_evaluation(recorder):
             recorder, sealed = None, True
         elif recorder is not None and not (self.depth or is_pass or self._takes_results(recorder, args)):
@@ -156,9 +154,12 @@ class Interceptors:
             scope = recorder.guarded(recorder.modules.enter, module, args, kwargs, sealed=sealed)
             if isinstance(model := uncompiled(module), torch.nn.parallel.DistributedDataParallel):
                 recorder.guarded(recorder.backward.will_reduce, model)
-        if monitor is None or not monitor.sees_modules or not (self.depth or is_pass or is_recomputed):
-            return self._run_in_scope(recorder, scope, run, sealed=sealed, compiled=compiled)
         scoped = functools.partial(self._run_in_scope, recorder, scope, run, sealed=sealed, compiled=compiled)
+        if tracker is not None:
+            call = session.safely(tracker.module_call, module, (args, kwargs), not self.depth, sealed)
+            scoped = functools.partial(self._tracked, tracker, call, scoped)
+        if monitor is None or not monitor.sees_modules or not (self.depth or is_pass or is_recomputed):
+            return scoped()
         return monitor.around_module(module, scoped, (args, kwargs) if is_pass else None)
 
     def _tracked(self, tracker: Tracker, call: Call | None, run: Callable[[], Any]) -> Any:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import dataloader
 
+from trainprobe.collect.collectors import Collectors
 from trainprobe.collect.pytorch import randomness
 from trainprobe.collect.pytorch.arguments import tensors_in
 from trainprobe.collect.pytorch.compiled import watch_compile
@@ -23,7 +24,7 @@ from trainprobe.collect.pytorch.recorder import Recorder
 from trainprobe.collect.pytorch.updates import parameters_of
 from trainprobe.collect.run_configuration import RunConfiguration
 from trainprobe.collect.session import BaseSession
-from trainprobe.collect.settings import Settings
+from trainprobe.collect.settings import MemoryOptions, Settings
 from trainprobe.collect.signatures import Signatures
 from trainprobe.store.folder import Folder
 
@@ -36,8 +37,9 @@ class Session(BaseSession[Recorder]):
     framework = "pytorch"
     framework_version = str(torch.__version__)
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings, parameters_of)
+    def __init__(self, collectors: Collectors) -> None:
+        super().__init__(collectors, parameters_of)
+        settings = collectors.first
         self._names = Names()
         self._signatures = Signatures()
         self._carried: dict[int, Memory] = {}
@@ -47,14 +49,12 @@ class Session(BaseSession[Recorder]):
         if settings.seed is not None:
             randomness.make_deterministic(settings.seed)
         self.monitor: Monitor | None = None
-        if settings.monitor is not None:
-            self.monitor = Monitor(settings.monitor, self.fail)
+        if options := collectors.monitor and collectors.monitor.monitor:
+            self.monitor = Monitor(options, self.fail)
             watch_every_step(self._lasting, self.monitor, lambda: self.safely(self.end_step_if_due))
-        self.profiler: Profiler | None = None if settings.profile is None else self._new_profiler(settings)
+        self.profiler: Profiler | None = None
         self.tracker: Tracker | None = None
-        if settings.memory is not None:
-            self.configuration.close()  # reading the weights would allocate
-            self.tracker = Tracker(settings.memory, self)
+        self._set_up_measuring()
         self.interceptors = Interceptors(self)
         self._optimizers = OptimizerWatch(self)
         watch_compile(
@@ -69,8 +69,8 @@ class Session(BaseSession[Recorder]):
     @property
     def samples(self) -> bool:
         """Whether a collector other than the recorder wants the module calls of this step."""
-        if self.tracker is not None:
-            return self.tracker.is_on
+        if self.tracker is not None and self.tracker.is_on:
+            return True
         if self.profiler is not None and any(map(self.profiler.wants, (self._clock.step, self._clock.step + 1))):
             return not self._finished
         return self.monitor is not None and self.monitor.sees_modules
@@ -118,6 +118,9 @@ class Session(BaseSession[Recorder]):
         profiler = Profiler(settings, settings.profile)
         profiler.watch(self.safely)
         return profiler
+
+    def _new_tracker(self, options: MemoryOptions) -> Tracker:
+        return Tracker(options, self)
 
     def _new_recorder(self, folder: Folder) -> Recorder:
         self._names.refresh()

@@ -1,0 +1,55 @@
+"""The collectors of one job. Commands nest, as in `monitor -o A -- trainprobe profile -o B train.py`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Iterable
+
+from trainprobe.collect.settings import ENVIRONMENT_VARIABLE, Settings
+from trainprobe.errors import TrainprobeError
+
+
+class Collectors:
+    """Each writes a run of its own. None may measure another, so they take turns, but for the monitor."""
+
+    def __init__(self, parts: Iterable[Settings]) -> None:
+        self.parts = list(parts)
+        by_kind = {part.kind: part for part in self.parts}
+        self.record, self.monitor = by_kind.get("record"), by_kind.get("monitor")
+        self.profile, self.memory = by_kind.get("profile"), by_kind.get("memory")
+        self.first = self.record or self.monitor or self.parts[0]  # whose options a recorded step has
+
+    @classmethod
+    def from_text(cls, text: str) -> Collectors:
+        return cls(map(Settings.from_fields, json.loads(text)))
+
+    @classmethod
+    def joined_by(cls, settings: Settings) -> Collectors:
+        """Those of the commands around this one, and one more."""
+        text = os.environ.get(ENVIRONMENT_VARIABLE)
+        outer = cls.from_text(text).parts if text else []
+        if any(part.kind == settings.kind for part in outer):
+            raise TrainprobeError(f"this command runs inside another `{settings.kind}` already; leave one of them out")
+        joined = cls([*outer, settings])
+        joined._check_turns()
+        return joined
+
+    def _check_turns(self) -> None:
+        recorded, profiled = (part.steps if part else [] for part in (self.record, self.profile))
+        if any(first <= end and start <= last for first, last in recorded for start, end in profiled):
+            raise TrainprobeError("a profile of a recorded step would time the recorder; give them other --steps")
+        if self.memory and self.first_tracked_step > sys.maxsize:
+            raise TrainprobeError("memory is tracked after the recorded and profiled steps; give their --steps an end")
+
+    @property
+    def first_tracked_step(self) -> int:
+        """The tracker would count a recorder's tensors, and on the host it needs PyTorch's one profiler."""
+        recorded, profiled = (part.steps if part else [] for part in (self.record, self.profile))
+        # A profiler stops only once the step after its last has begun.
+        return max([0, *(last + 1 for _, last in recorded), *(last + 2 for _, last in profiled)])
+
+    def to_text(self) -> str:
+        return json.dumps([dataclasses.asdict(part) for part in self.parts])

@@ -1,0 +1,82 @@
+"""The collectors on training loops that others wrote: each alone, and all four together."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+import trainprobe
+from tests.runs import ROOT, calls, cli, steps
+from trainprobe.health.analysis import analyse, open_monitored
+
+PYTHON = ROOT / "build/stacks/bin/python"
+TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+COLLECTORS = {"monitor": ["--interval=2"], "memory": [], "profile": ["--steps=4-5"], "record": ["--steps=0-1"]}
+
+
+def train(stack, folder, *collectors):
+    """Returns each rank's checksum of its weights."""
+    python = sys.executable if stack == "trainer" else PYTHON
+    words = [python, *TWO_RANKS * stack.startswith(("zero", "megatron", "lora")), ROOT / "tests/jobs/stacks.py", stack]
+    if stack == "megatron":
+        words = [python, "-m", "trainprobe", "migrate", "--run", "--", *words]
+    for name in collectors:
+        words = [python, "-m", "trainprobe", name, "-o", folder / name, *COLLECTORS[name], "--", *words]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PATH": f"{PYTHON.parent}:{os.environ['PATH']}"}
+    done = subprocess.run(words, capture_output=True, text=True, env=environment, timeout=600)
+    assert done.returncode == 0 and " stopped at step" not in done.stderr, done.stderr[-6000:]
+    checksums = sorted(re.findall(r"weights \d \w+", done.stdout))
+    assert checksums
+    return checksums
+
+
+def check_runs(folder):
+    assert steps(folder / "record") == [0, 1]
+    recorded = calls(folder / "record", 1)
+    assert {"forward", "backward", "optimizer"} <= {call["phase"] for call in recorded}
+    assert {call["micro_step"] for call in recorded} == {0, 1}
+    assert any(re.search(r"layers\.1\.mlp", call["module"]) for call in recorded)
+    assert trainprobe.overflow(folder / "record").verdict == "finite"
+
+    health = analyse(open_monitored(folder / "monitor"), [])
+    assert (health.steps, health.findings) == (12, []) and {"loss", "grad_norm"} <= set(health.curves)
+
+    assert cli("analyze", folder / "profile", "--steps=4-5")[0] in (0, 1)
+
+    memory = trainprobe.explain_memory(folder / "memory")
+    assert not [finding for finding in memory.findings if finding.severity == "error"]
+    assert {"parameter", "optimizer_state"} <= {kind for kind, size in memory.peak["kinds"].items() if size}
+
+
+def test_four_collectors_share_a_job_of_the_trainer(tmp_path):
+    train("trainer", tmp_path, *COLLECTORS)
+    check_runs(tmp_path)
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("stack", ["trainer", "lora", "lightning", "zero2", "zero3", "megatron"])
+def test_each_collector_alone_and_all_together_change_no_bit(stack, tmp_path):
+    plain = train(stack, tmp_path)
+    for name in COLLECTORS:
+        assert train(stack, tmp_path / "alone", name) == plain, name
+    check_runs(tmp_path / "alone")
+    assert train(stack, tmp_path / "together", *COLLECTORS) == plain
+    check_runs(tmp_path / "together")
+    comparison = trainprobe.compare(tmp_path / "alone/record", tmp_path / "together/record")
+    assert comparison.verdict == "match", comparison.findings
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "cause"),
+    [
+        (["record"], ["precheck"], "inside another `record`"),
+        (["record", "--steps=0-5"], ["profile"], "other --steps"),
+        (["memory"], ["record", "--steps=all"], "give their --steps an end"),
+    ],
+)
+def test_collectors_that_cannot_share_a_job_say_so(tmp_path, capfd, outer, inner, cause):
+    words = [sys.executable, "-m", "trainprobe", *inner, "-o", tmp_path / "b", "--", sys.executable, "-c", ""]
+    assert cli(*outer, "-o", tmp_path / "a", "--", *words)[0] == 2
+    assert cause in capfd.readouterr().err and not (tmp_path / "b").exists()
