@@ -47,7 +47,7 @@ def check_runs(folder):
 
     memory = trainprobe.explain_memory(folder / "memory")
     assert not [finding for finding in memory.findings if finding.severity == "error"]
-    assert {"parameter", "optimizer_state"} <= {kind for kind, size in memory.peak["kinds"].items() if size}
+    assert {"parameter", "optimizer_state"} <= {row["kind"] for row in memory.to_json()["tables"]["kinds"]}
 
 
 def test_four_collectors_share_a_job_of_the_trainer(tmp_path):

@@ -1,11 +1,17 @@
 """How trainprobe speaks up: one error for bad input, one line for a warning."""
 
 import contextlib
+import re
 import sys
 
 
 class TrainprobeError(Exception):
     """Bad input. The message is one line that names the cause and the remedy."""
+
+
+def printable(text: str) -> str:
+    """Here, and not beside rich: to import that in a job would draw from its random generator."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
 
 
 def notify(message: str) -> None:

@@ -1,6 +1,8 @@
 """Recording never changes training, and never ends it."""
 
 import gc
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -228,3 +230,21 @@ def test_unusual_tensors_and_transforms_pass_through(record):
     torch.use_deterministic_algorithms(False)
     assert record.result == plain
     assert trainprobe.compare(*runs).verdict == "match"
+
+
+def test_no_collector_draws_from_the_jobs_generators(tmp_path):
+    script = """
+import random, sys, numpy, torch, trainprobe
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def states():
+    return random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+before = states()
+for name in ("monitor", "record", "profile", "memory"):
+    with getattr(trainprobe, name)(f"{sys.argv[1]}/{name}"):
+        for step in range(11):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+    assert states() == before, name
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)

@@ -1,7 +1,8 @@
-"""Twelve steps in somebody else's training loop, named by the first argument. It prints its weights' checksum."""
+"""Twelve steps in somebody else's training loop, named by the first argument. It prints a checksum of its state."""
 
 import hashlib
 import os
+import random
 import sys
 import tempfile
 
@@ -137,9 +138,11 @@ def megatron():
 
 
 torch.manual_seed(0)
+random.seed(0)
 name = sys.argv[1]
 trained = zero(int(name[-1])) if name.startswith("zero") else globals()[name]()
 weights = (getattr(weight, "ds_tensor", weight).detach().float().numpy().tobytes() for weight in trained.parameters())
-print(f"\nweights {os.environ.get('RANK', 0)} {hashlib.sha1(b''.join(weights)).hexdigest()}\n", end="", flush=True)
+checksum = hashlib.sha1(b"".join(weights) + random.randbytes(4)).hexdigest()
+print(f"\nweights {os.environ.get('RANK', 0)} {checksum}\n", end="", flush=True)
 if torch.distributed.is_initialized():
     torch.distributed.barrier()

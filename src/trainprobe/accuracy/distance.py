@@ -50,7 +50,8 @@ def distance(bench: Tensors, b: int, target: Tensors, t: int) -> Distance | None
     exact = not (is_float(bench.dtype[b]) or is_float(target.dtype[t]))
     if exact and bench.digest[b] == target.digest[t]:
         return EQUAL
-    difference = np.subtract(bench.sketch[b], target.sketch[t], dtype=np.float64)
+    with np.errstate(invalid="ignore"):
+        difference = np.subtract(bench.sketch[b], target.sketch[t], dtype=np.float64)
     squares = float(difference @ difference)
     if not (squares or exact):
         return EQUAL

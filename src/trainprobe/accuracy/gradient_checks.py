@@ -75,6 +75,7 @@ def _unpaired_weights(pair: StepPair) -> set[tuple[str, ...]]:
         - {(name,) for name in set(other.tensors.name)}
         for side, other in ((pair.bench, pair.target), (pair.target, pair.bench))
     )
+    ours, theirs = ours - theirs, theirs - ours  # those without a name are in both
     if not (ours and theirs):
         return set()
     message = (

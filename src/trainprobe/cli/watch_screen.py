@@ -12,8 +12,9 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from trainprobe.errors import printable
 from trainprobe.findings import Finding
-from trainprobe.report.terminal import Screen, place_of, printable, short_path
+from trainprobe.report.terminal import Screen, place_of, short_path
 from trainprobe.spans import Spans, covers, format_spans
 from trainprobe.store.live import Stack
 from trainprobe.units import duration_text, memory_text

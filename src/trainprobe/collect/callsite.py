@@ -8,6 +8,7 @@ import sysconfig
 
 Site = tuple[str, int]
 NOWHERE: Site = ("", 0)
+_ONLY_WRAP = ("contextlib.py", "typing_extensions.py")
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 
@@ -29,7 +30,7 @@ class CallSites:
         """The file's absolute path, or "" if it is not the user's."""
         name = self._shown.get(filename)
         if name is None:
-            hidden = filename.startswith(self._hidden) or filename.endswith(os.sep + "contextlib.py")
+            hidden = filename.startswith(self._hidden) or os.path.basename(filename) in _ONLY_WRAP
             hidden |= self._hides_standard_library and is_standard(filename)
             hidden = hidden and not filename.startswith(self._trainer)
             name = "" if hidden else filename if filename.startswith("<") else os.path.abspath(filename)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import collections
 
-from trainprobe.errors import notify
+from trainprobe.errors import notify, printable
 from trainprobe.findings import Finding
 from trainprobe.health.rules import RankRules
-from trainprobe.report.terminal import printable
 from trainprobe.store.metrics import Frame
 
 _TIMES_TOLD = 10  # for each code

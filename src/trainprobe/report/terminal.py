@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
 from typing import TextIO
 
 from rich.console import Console
 from rich.text import Text
 
+from trainprobe.errors import printable
 from trainprobe.findings import Finding
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "info": "dim"}
 _LABEL_WIDTH = 11
-
-
-def printable(text: str) -> str:
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
 
 
 def short_path(path: str) -> str:

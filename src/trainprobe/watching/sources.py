@@ -12,7 +12,7 @@ from typing import Protocol
 
 import msgspec
 
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, printable
 from trainprobe.store import live
 from trainprobe.store.folder import Folder, RemoteFolder, open_folder
 from trainprobe.store.live import Pulse
@@ -150,8 +150,6 @@ class Nodes:
 
 
 def _refusal(url: urllib.parse.SplitResult, body: bytes) -> str:
-    from trainprobe.report.terminal import printable
-
     return f"{url.netloc} refuses: {printable(body[:200].decode(errors='replace').strip())}"
 
 

@@ -51,6 +51,8 @@ class ApiCalls:
         is_data = tape.in_script and not (tape.function_depth or tape.backward_depth)
         if is_data and not any(tape.is_computed(tensor) for _, tensor in tensors) and not operator.allocates:
             return None
+        if operator.slices and len(tensors) == 1 and self._may_be_scratch(tensors[0][1]):
+            return None  # the slice is recorded if something reads it
         row = tape.draft(Kind.API, operator.name, tape.sites.current(), arguments.to_json(values))
         writes = {name for name, _ in tensors if name.partition(".")[0] == "out"}
         if (operator.in_place or kwargs.get("inplace")) and tensors:
@@ -60,13 +62,17 @@ class ApiCalls:
             writes |= {"running_mean", "running_var"}
         # Garbage must not be compared. Whether a call reads it or only fills it shows in the result.
         unread = [place for place, (_, tensor) in enumerate(tensors) if self._is_uninitialised(tensor)]
-        numbers = iter(tape.resolve([named for place, named in enumerate(tensors) if place not in unread]))
-        row.inputs = [-1 if place in unread else next(numbers) for place in range(len(tensors))]
+        ignored = self._ignored_scratch(operator, tensors, kwargs, unread)
+        unread, skipped = [place for place in unread if place not in ignored], {*ignored, *unread}
+        numbers = iter(tape.resolve([named for place, named in enumerate(tensors) if place not in skipped]))
+        row.inputs = [-1 if place in skipped else next(numbers) for place in range(len(tensors))]
+        for place in ignored:
+            row.inputs[place] = tape.ledger.add(tensors[place][1], None, Role.UNREAD)
         row.input_names = [name for name, _ in tensors]
         if kwargs.get("generator") is not None:
             row.random_state = -1
         pending = Pending(operator, row, tensors, [version(tensor) for _, tensor in tensors], unread, writes)
-        if not (unread or tape.backward_depth or operator.escapes or operator.allocates):
+        if not (skipped or tape.backward_depth or operator.escapes or operator.allocates):
             if operator.for_each:
                 pending.elements = self._describe_elements(pending, args, kwargs)
             else:
@@ -108,6 +114,24 @@ class ApiCalls:
             known = [numbers[id(tensor)] for _, tensor in tensors]
             elements.append((replay, self._keep_if_distinct(pending.row.op, replay, tensors, known)))
         return elements
+
+    def _ignored_scratch(
+        self, operator: Operator, tensors: Named, kwargs: dict[str, Any], unread: list[int]
+    ) -> list[int]:
+        """The places of buffers whose old values the call makes no use of."""
+        places = [place for place, (name, _) in enumerate(tensors) if name == "out"] if "out" in kwargs else []
+        places = [place for place in places + [0] * (operator.overwrites and bool(tensors)) if place not in unread]
+        places += [0] * (operator.adds_product and kwargs.get("beta", 1) == 0)
+        return [place for place in places if self._may_be_scratch(tensors[place][1])]
+
+    def _may_be_scratch(self, tensor: torch.Tensor) -> bool:
+        """A buffer that was allocated out of sight, as DeepSpeed's and Megatron's are, is garbage where unused."""
+        if tensor.requires_grad or not tensor.is_floating_point():
+            return False
+        memory = self._tape.ledger.memory(tensor)
+        if memory is None or memory.name or self._tape.names.weight(tensor):
+            return False
+        return self._tape.ledger.lookup(tensor, memory)[0] < 0
 
     def _is_uninitialised(self, tensor: torch.Tensor) -> bool:
         memory = self._tape.ledger.memory(tensor)

@@ -45,6 +45,8 @@ class Operator:
     escapes: bool = False  # hands the tensor's values to Python
     shares: bool = False  # and lets Python write to them
     allocates: bool = False  # returns uninitialised memory
+    slices: bool = False  # returns a view, and reads nothing
+    adds_product: bool = False  # to its first tensor, times `beta`
     in_place: bool = False
     overwrites: bool = False  # in place, whatever was there before
     maybe_random: bool = False
@@ -94,6 +96,8 @@ def _by_name(name: str, short: str) -> Operator:
         escapes=short in _ESCAPES,
         shares=short in ("numpy", "__array__"),
         allocates=bool(re.fullmatch(r"(new_)?empty(_like|_strided|_permuted)?", short)),
+        slices=short in ("narrow", "view", "select", "split", "chunk", "__getitem__"),
+        adds_product=short in ("addmm", "baddbmm", "addbmm", "addmv", "addr"),
         in_place=bool(re.fullmatch(r".*[^_]_", short) or _IN_PLACE_METHODS.fullmatch(short)),
         overwrites=bool(_OVERWRITES.fullmatch(short)),
         maybe_random=bool(_MAYBE_RANDOM.search(short)),

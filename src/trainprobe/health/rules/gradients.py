@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -16,6 +17,7 @@ from trainprobe.store.metrics import Frame
 
 STEPS_WITHOUT_GRADIENT = 20
 _VANISHED_SHARE = 1e-5  # of the largest layer's gradient
+_STILL_ZERO = 1e-2  # of the weights of the layer before
 _VANISHED_SIZE = 1e-12  # of an element, whatever the other layers have
 
 
@@ -47,6 +49,15 @@ class NoGradient(Rule):
             )
 
 
+def _behind_zeros(frame: Frame, layers: list[str]) -> list[str]:
+    """The next layer began at zero, as LoRA's second does, and passes gradient on only as it grows."""
+    sizes, typical = frame.named("weight.size"), dict[str, float]()
+    for name, norm in frame.named("weight.norm").items():
+        typical[owner_of(name)] = max(typical.get(owner_of(name), 0.0), norm / math.sqrt(max(sizes.get(name, 1), 1)))
+    pairs = itertools.pairwise(layer for layer in layers if layer in typical)
+    return [layer for layer, following in pairs if typical[following] < _STILL_ZERO * typical[layer]]
+
+
 class Vanishing(Rule):
     """Only the first layers count: a branch with a small gate, or a key's bias, has a tiny gradient by design."""
 
@@ -59,6 +70,8 @@ class Vanishing(Rule):
             size = norms[name] / math.sqrt(max(sizes[name], 1))
             layers[owner_of(name)] = max(layers.get(owner_of(name), 0.0), size)
         largest = max(layers.values(), default=0.0)
+        for layer in _behind_zeros(frame, list(layers)):
+            del layers[layer]
         least = max(largest * _VANISHED_SHARE, 0 if abs(frame.number("loss")) < 1e-4 else _VANISHED_SIZE)
         first = []
         for layer, size in layers.items():

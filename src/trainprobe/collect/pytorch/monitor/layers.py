@@ -75,7 +75,8 @@ class Layers:
     def watch_own_gradients(self, module: Module) -> None:
         """FSDP puts whole weights into a module for the length of its call."""
         if (path := self._paths.get(id(module))) is not None:
-            own = ((name, getattr(module, name, None)) for name in {"weight", "bias", *module._parameters})
+            # Not through getattr: ZeRO-3 would gather the weight, and change its plan of prefetches.
+            own = [*((name, vars(module).get(name)) for name in ("weight", "bias")), *module._parameters.items()]
             self.watch_gradients({f"{path}.{n}".lstrip("."): w for n, w in own if isinstance(w, torch.Tensor)})
 
     def _local_gradient(self, name: str, gradient: torch.Tensor) -> None:
