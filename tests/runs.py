@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import pyarrow.parquet as pq
+import pytest
 import torch
 
 from trainprobe.cli.main import main
@@ -90,3 +91,13 @@ def place(comparison, *names):
 def codes(comparison, severity=None):
     """Without the differences in configuration."""
     return [f.code for f in comparison.findings if severity in (None, f.severity) and "item" not in f.evidence]
+
+
+def on_small_disk(folder, kilobytes, script):
+    """Runs a shell script with a real, tiny file system at `folder`, in a mount namespace of its own."""
+    mount = f"mount -t tmpfs -o size={kilobytes}k tmpfs {folder}"
+    shell = ["unshare", "--mount", "--map-root-user", "sh", "-c"]
+    if subprocess.run([*shell, mount], capture_output=True).returncode:
+        pytest.skip("this system does not allow a private mount")
+    environment = {**os.environ, "TRAINPROBE_DEBUG": "", "OMP_NUM_THREADS": "1"}
+    return subprocess.run([*shell, f"{mount}; {script}"], capture_output=True, text=True, env=environment)

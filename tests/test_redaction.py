@@ -74,3 +74,7 @@ def test_in_code_only_literals_are_secrets():
 @given(st.text("ab=:/@'\" -&token", max_size=40), st.text("ab=:/@'\" -", max_size=10))
 def test_a_known_secret_never_survives(before, after):
     assert SECRET not in Redactor({"API_KEY": SECRET}).text(before + SECRET + after)
+
+
+def test_a_name_with_many_digits_is_judged_at_once():
+    assert Redactor({}).text(f"--a{'9' * 60}-node 3").endswith("-node 3")

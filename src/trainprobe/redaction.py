@@ -60,7 +60,7 @@ def _secrecy(name: str, is_variable: bool) -> str:
     plain = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
     if _ALWAYS.search(plain):
         return "certain"
-    plain = re.sub(r"(_?\d+|_b64|_base64|_value|_str)+$", "", plain[-200:])
+    plain = re.sub(r"(_?\d|_b64|_base64|_value|_str)+$", "", plain[-200:])
     if _HARMLESS.search(plain):
         return ""
     is_named_so = plain.rpartition("_")[2] in _LAST_WORDS or plain.endswith("token")

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import trainprobe
-from tests.runs import ROOT, calls, cli, codes, command, marker, place, run_command, steps
+from tests.runs import ROOT, calls, cli, codes, command, marker, on_small_disk, place, run_command, steps
 
 JOB = ROOT / "tests/jobs/plain.py"
 
@@ -76,21 +76,11 @@ def test_the_jobs_own_exception_is_left_as_it_is(tmp_path):
     assert [marker(tmp_path, step)["complete"] for step in steps(tmp_path)] == [True, False]
 
 
-def _on_small_disk(folder, kilobytes, script):
-    """Runs a shell script with a real, tiny file system at `folder`, in a mount namespace of its own."""
-    mount = f"mount -t tmpfs -o size={kilobytes}k tmpfs {folder}"
-    shell = ["unshare", "--mount", "--map-root-user", "sh", "-c"]
-    if subprocess.run([*shell, mount], capture_output=True).returncode:
-        pytest.skip("this system does not allow a private mount")
-    environment = {**os.environ, "TRAINPROBE_DEBUG": "", "OMP_NUM_THREADS": "1"}
-    return subprocess.run([*shell, f"{mount}; {script}"], capture_output=True, text=True, env=environment)
-
-
 def test_a_disk_that_fills_up_warns_once_and_training_goes_on(bench, tmp_path, plain_output):
     record, compare = command("record", "-o", tmp_path, JOB), command("compare", tmp_path, tmp_path)
     first = [path for path in bench.rglob("*") if path.is_file() and path.parent.name not in ("step1", "step2")]
     pages = sum(-(-path.stat().st_size // 4096) for path in first) + 3  # room for one step, and not for two
-    done = _on_small_disk(tmp_path, 4 * pages, f"{' '.join(record)} && {' '.join(compare)} >&2")
+    done = on_small_disk(tmp_path, 4 * pages, f"{' '.join(record)} && {' '.join(compare)} >&2")
     assert (done.returncode, done.stdout) == (0, plain_output)
     assert done.stderr.count("No space left on device") == 1
     assert "MATCH" in done.stderr
@@ -98,7 +88,7 @@ def test_a_disk_that_fills_up_warns_once_and_training_goes_on(bench, tmp_path, p
 
 def test_a_disk_that_is_full_from_the_start(tmp_path, plain_output):
     record = " ".join(command("record", "-o", tmp_path / "run", JOB))
-    done = _on_small_disk(tmp_path, 4, f"head -c 4096 /dev/zero > {tmp_path}/filler; {record}")
+    done = on_small_disk(tmp_path, 4, f"head -c 4096 /dev/zero > {tmp_path}/filler; {record}")
     assert (done.returncode, done.stdout) == (0, plain_output)
     (line,) = done.stderr.splitlines()
     assert "No space left on device" in line

@@ -44,6 +44,8 @@ def read_window(folder: Folder) -> Window:
         window: Window = build(Window, read_json(folder, MARKER))
     except (ValueError, TypeError) as error:
         raise damaged(folder, MARKER, error) from error
+    if not 0 <= window.event_cost_ns < 1e9:
+        raise damaged(folder, MARKER, "event_cost_ns is no time")
     if window.version > VERSION:
         raise TrainprobeError(
             f"{folder.path} has format version {window.version}, and this trainprobe reads up to {VERSION}; "

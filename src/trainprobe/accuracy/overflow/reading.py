@@ -33,8 +33,7 @@ class Reading:
         counts = np.asarray(self.tensors.nans) + np.asarray(self.tensors.infs)
         self.non_finite: set[int] = set(np.flatnonzero(counts).tolist())
         # GradScaler's. It has been taken out of the gradients' fingerprints.
-        stated = step.marker["loss_scale"]
-        self.scale = None if stated is None else float(stated)
+        self.scale = None if step.marker["loss_scale"] is None else step.loss_scale
 
     def name(self, call: int) -> str:
         return canonical(self.calls.op[call])

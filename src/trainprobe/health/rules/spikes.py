@@ -160,7 +160,7 @@ class Spikes(Rule):
 
 def _jumped(factors: dict[str, float]) -> list[tuple[str, float]]:
     """Those that have a good part of the largest jump. A lone small weight's noise does not set the bar."""
-    finite = sorted(factor for factor in factors.values() if math.isfinite(factor))
+    finite = sorted(factor for factor in factors.values() if 0 <= factor < math.inf)
     least = max(_LAYER_JUMP, math.sqrt(finite[-2:][0])) if finite else math.inf
     return [(name, factor) for name, factor in factors.items() if least <= factor < math.inf]
 
