@@ -13,6 +13,7 @@ from concurrent.futures import BrokenExecutor, Executor, Future
 from typing import Any, TypeVar
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.progress import bar
 from trainprobe.version import __version__
 
 T = TypeVar("T")
@@ -24,9 +25,16 @@ _CONNECT_SECONDS = 10
 class Pool:
     executor: Executor | None = None  # without one, the work is done in this process
     workers: int = 1
+    ranks: int = 0
 
     def map(self, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]) -> Iterator[T]:
         """In order, with only a few results waiting: memory must not grow with the ranks."""
+        with bar(self.ranks, "ranks") as draw:
+            for done, result in enumerate(self._results(function, jobs), 1):
+                draw(min(done, self.ranks))
+                yield result
+
+    def _results(self, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]) -> Iterator[T]:
         if self.executor is None:
             yield from (function(*job) for job in jobs)
             return
@@ -68,10 +76,10 @@ def _processes(ranks: int, start_method: str) -> Iterator[Pool]:
     workers = min(ranks, os.cpu_count() or 1, _MAX_WORKERS)
     try:
         with ProcessPoolExecutor(workers, multiprocessing.get_context(start_method)) as executor:
-            yield Pool(executor, workers)
+            yield Pool(executor, workers, ranks)
     except BrokenExecutor as error:
         remedy = "free memory, collect fewer steps or less detail, or use --cluster"
-        raise TrainprobeError(f"a process that read a rank was killed; {remedy}") from error
+        raise TrainprobeError(f"a reading process was killed; {remedy}") from error
 
 
 @contextlib.contextmanager
@@ -88,7 +96,7 @@ def cluster_pool(address: str, ranks: int) -> Iterator[Pool]:
     with client:
         _check_workers(client, address)
         try:
-            yield Pool(client.get_executor(pure=False), sum(client.nthreads().values()))
+            yield Pool(client.get_executor(pure=False), sum(client.nthreads().values()), ranks)
         except KilledWorker as error:
             raise TrainprobeError(f"the workers at {address} died reading a rank; give them more memory") from error
 

@@ -17,6 +17,7 @@ from trainprobe.accuracy.step_pair import Link, StepPair
 from trainprobe.accuracy.tally import Loss
 from trainprobe.accuracy.updates import judge_update
 from trainprobe.findings import Finding
+from trainprobe.progress import tracked
 from trainprobe.rounding import is_float
 from trainprobe.store.schema import Kind, Phase
 from trainprobe.store.step import Calls, Tensors, parse_arguments
@@ -29,7 +30,7 @@ def judge_step(pair: StepPair) -> None:
     recomputation = first_bad_recomputation(pair.target)
     last_inside = _last_calls_inside(calls)
     modules: list[int] = []
-    for t in range(calls.count):
+    for t in tracked(range(calls.count), "calls"):
         pair.position, kind = t, calls.kind[t]
         if recomputation is not None and t == recomputation[0]:
             report_recomputation(pair, *recomputation)

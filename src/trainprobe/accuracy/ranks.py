@@ -16,6 +16,7 @@ from trainprobe.accuracy.step_pair import Link, StepPair
 from trainprobe.accuracy.table import Row, StepTable
 from trainprobe.accuracy.tally import Tally
 from trainprobe.findings import Finding
+from trainprobe.progress import tracked
 from trainprobe.store.reader import Worker
 from trainprobe.store.schema import Kind, Phase
 from trainprobe.store.step import Step
@@ -34,7 +35,7 @@ def compare_rank(
     """`mapping` is what the user has stated; the rest of the pairing is inferred."""
     tally = Tally(rank, tolerance)
     mapping, known = mapping or Mapping(), set[str]()
-    for number in sorted(bench.steps.keys() & target.steps.keys()):
+    for number in tracked(sorted(bench.steps.keys() & target.steps.keys()), "steps"):
         ours, theirs = Step(bench.steps[number]), Step(target.steps[number])
         if not known:
             _remark_on_mapping(mapping, ours, theirs, tally)

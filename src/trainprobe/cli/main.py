@@ -12,6 +12,7 @@ from trainprobe import __version__
 from trainprobe.cli import (
     analyze,
     compare,
+    completion,
     config_check,
     diagnose,
     export,
@@ -30,6 +31,9 @@ from trainprobe.cli import (
 )
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.findings import Finding
+from trainprobe.progress import show_bars
+
+_SPELLINGS = {"config-check": "config_check", "analyse": "analyze"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,7 +43,12 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
-    parser = _Parser(prog="trainprobe", description="Find where and why a training job fails or diverges.")
+    words = [_SPELLINGS.get(word, word) for word in words[:1]] + words[1:]
+    parser = _Parser(
+        prog="trainprobe",
+        description="Find where and why a training job fails or diverges. The commands stand in the order of a port.",
+        epilog="`trainprobe COMMAND --help` has its options, and an example.",
+    )
     parser.add_argument("--version", action="version", version=f"trainprobe {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (
@@ -62,6 +71,7 @@ def main(argv: list[str] | None = None) -> int:
         export,
     ):
         command.add_parser(commands)
+    completion.add_parser(commands, parser)
     if not words:
         parser.print_help()
         return 2
@@ -71,6 +81,7 @@ def main(argv: list[str] | None = None) -> int:
         if other_words and "other_words" not in arguments:
             parser.error(f"unrecognized arguments: {' '.join(other_words)}")
         arguments.other_words = other_words
+        show_bars()
         return int(arguments.run(arguments))
     except TrainprobeError as error:
         return _fail(str(error), words)

@@ -86,7 +86,6 @@ def _examine(arguments: argparse.Namespace) -> Migration:
     from trainprobe.migrate.project import Migration, examine_project
     from trainprobe.migrate.support import choose_release
     from trainprobe.pools import forking_pool
-    from trainprobe.report.progress import progress_line
     from trainprobe.store.schema import MANIFEST
 
     path, goal = arguments.path, Goal(arguments.to or "npu", choose_release(arguments.release))
@@ -97,8 +96,7 @@ def _examine(arguments: argparse.Namespace) -> Migration:
             raise TrainprobeError(f"{path} is a run, with no source to rewrite; name the project, and give --recorded")
         migration, runs = Migration(path, goal, []), [path, *runs]
     else:
-        with progress_line("files") as on_progress:
-            migration = examine_project(path, goal, forking_pool, on_progress)
+        migration = examine_project(path, goal, forking_pool)
     for recorded in runs:
         from trainprobe.migrate.recorded import examine_run
 

@@ -124,7 +124,7 @@ def _stdout_to_stderr(is_wanted: bool) -> Iterator[None]:
 
 def _check(location: str, output: str | None, references: Sources, arguments: argparse.Namespace, code: int) -> int:
     from trainprobe.accuracy.precheck.check import REPORT, check_run, write_report
-    from trainprobe.cli.precheck_screen import show_precheck, with_progress
+    from trainprobe.cli.precheck_screen import show_precheck
     from trainprobe.findings import Finding
     from trainprobe.store.folder import open_folder
     from trainprobe.store.reader import open_run
@@ -139,7 +139,6 @@ def _check(location: str, output: str | None, references: Sources, arguments: ar
         steps=steps,
         ranks=ranks,
         device=arguments.device,
-        progress=with_progress,
     )
     if code:
         advice = "Only the calls made until then were checked."

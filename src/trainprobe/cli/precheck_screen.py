@@ -4,23 +4,11 @@ from __future__ import annotations
 
 import collections
 import shlex
-import sys
-from collections.abc import Iterable
 
-from trainprobe.accuracy.precheck.cases import Case
 from trainprobe.accuracy.precheck.result import Precheck
 from trainprobe.report.terminal import Screen, short_path
 
 _SHOWN = 12
-
-
-def with_progress(cases: list[Case]) -> Iterable[Case]:
-    if not sys.stderr.isatty():
-        return cases
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(cases, "checking calls", console=Console(stderr=True), transient=True)
 
 
 def show_precheck(result: Precheck, written: list[str], *, can_tell: bool, stderr: bool) -> None:

@@ -7,7 +7,7 @@ import dataclasses
 import gc
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from trainprobe.errors import TrainprobeError
@@ -17,6 +17,7 @@ from trainprobe.migrate.places import Goal
 from trainprobe.migrate.python.owners import classes_with_cuda
 from trainprobe.migrate.text import decode
 from trainprobe.pools import OpenPool, no_pool
+from trainprobe.progress import bar
 
 MAX_FILES = 1_000_000
 _BYTES_PER_JOB = 200_000
@@ -80,9 +81,7 @@ def walk(root: str, *, without: str | None = None) -> Iterator[tuple[str, list[s
         yield folder, sorted(names + links)
 
 
-def examine_project(
-    root: str, goal: Goal, open_pool: OpenPool = no_pool, on_progress: Callable[[int, int], None] | None = None
-) -> Migration:
+def examine_project(root: str, goal: Goal, open_pool: OpenPool = no_pool) -> Migration:
     sources = _sources(root)
     goal = goal._replace(own_classes=frozenset(_own_classes([path for path, kind in sources if kind == "python"])))
     jobs: list[list[tuple[str, str]]] = []
@@ -94,11 +93,10 @@ def examine_project(
         jobs[-1].append(source)
         size += os.path.getsize(source[0])
     files: list[Examined] = []
-    with open_pool(len(jobs)) as pool:
+    with bar(len(sources), "files") as draw, open_pool(len(jobs)) as pool:
         for examined in pool.map(_examine_all, ((job, goal) for job in jobs)):
             files += examined
-            if on_progress:
-                on_progress(len(files), len(sources))
+            draw(len(files))
     return Migration(root, goal, files)
 
 

@@ -10,6 +10,7 @@ from trainprobe.accuracy.overflow.flow import Flow
 from trainprobe.accuracy.overflow.harms import Harms
 from trainprobe.accuracy.overflow.reading import Reading
 from trainprobe.accuracy.overflow.sources import Arrival, Birth, RankTrace, Taint
+from trainprobe.progress import tracked
 from trainprobe.store.reader import Run, Worker
 
 
@@ -17,7 +18,7 @@ def trace_rank(rank: int, worker: Worker, is_alone: bool) -> RankTrace:
     """Up to the first step in which harm is done: what follows only inherits it."""
     trace = RankTrace(rank)
     earlier: dict[Hashable, Taint] = {}
-    for number, folder in worker.steps.items():
+    for number, folder in tracked(worker.steps.items(), "steps"):
         flow = Flow(Reading(rank, number, folder), earlier if number - 1 in worker.steps else {})
         harms = Harms(flow, is_alone=is_alone)
         trace.steps.append(number)

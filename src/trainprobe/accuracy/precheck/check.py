@@ -7,7 +7,7 @@ import importlib.util
 import json
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 
 from trainprobe.accuracy.precheck import reproducers
 from trainprobe.accuracy.precheck.cases import Case, Planner
@@ -16,6 +16,7 @@ from trainprobe.accuracy.precheck.judge import Verdict
 from trainprobe.accuracy.precheck.result import COLUMNS, Precheck
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
+from trainprobe.progress import tracked
 from trainprobe.replay.calls import Unchecked
 from trainprobe.replay.process import Process
 from trainprobe.replay.references import Sources
@@ -38,7 +39,6 @@ def check_run(
     steps: Spans | None = None,
     ranks: Spans | None = None,
     device: str | None = None,
-    progress: Callable[[list[Case]], Iterable[Case]] = iter,
 ) -> Precheck:
     is_online = run.manifest.get("precheck") is True
     needs_device = device is not None or not (is_online or run.manifest.get("tensors"))
@@ -48,7 +48,7 @@ def check_run(
         cases = plan(run, steps, ranks, result.notes)
         if report is not None:
             _remove_reproducers(report)
-        result.checks = [(case, check_case(process, case)) for case in progress(cases)]
+        result.checks = [(case, check_case(process, case)) for case in tracked(cases, "calls")]
     return result
 
 

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 from isal import isal_zlib as zlib  # twice as fast
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.progress import bar
 from trainprobe.store.folder import RemoteFolder, open_folder
 
 MAX_FILES = 1_000_000
@@ -104,17 +105,24 @@ def on_local_disk(path: str) -> Iterator[str]:
 
 def text_blocks(path: str) -> Iterator[bytes]:
     """As UTF-8, unpacked and without a BOM. A damaged archive gives what it can."""
-    with opened(path) as file:
-        first = file.read(_BLOCK_BYTES)
-        blocks = _unpacked(first, file) if first.startswith(b"\x1f\x8b") else _plain(first, file)
-        first = next(blocks, b"")
-        if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            decoder = codecs.getincrementaldecoder("utf-16")("replace")
-            yield decoder.decode(first).encode()
-            yield from (decoder.decode(block).encode() for block in blocks)
-        else:
-            yield first.removeprefix(codecs.BOM_UTF8)
-            yield from blocks
+    with opened(path) as file, bar(file.seek(0, os.SEEK_END) >> 20, "MiB") as draw:
+        for block in _decoded_blocks(file):
+            draw(file.tell() >> 20)
+            yield block
+
+
+def _decoded_blocks(file: BinaryIO) -> Iterator[bytes]:
+    file.seek(0)
+    first = file.read(_BLOCK_BYTES)
+    blocks = _unpacked(first, file) if first.startswith(b"\x1f\x8b") else _plain(first, file)
+    first = next(blocks, b"")
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        decoder = codecs.getincrementaldecoder("utf-16")("replace")
+        yield decoder.decode(first).encode()
+        yield from (decoder.decode(block).encode() for block in blocks)
+    else:
+        yield first.removeprefix(codecs.BOM_UTF8)
+        yield from blocks
 
 
 def _plain(block: bytes, file: BinaryIO) -> Iterator[bytes]:

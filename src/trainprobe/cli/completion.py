@@ -1,0 +1,29 @@
+"""trainprobe completion"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+_NO_PATHS = ("N", "S", "STEPS", "RANKS", "PORT", "HOST", "ERROR", "ADDRESS", "URL", "[HOST:]PORT")
+
+
+def add_parser(commands: Any, root: argparse.ArgumentParser) -> None:
+    parser = commands.add_parser(
+        "completion",
+        help="print a shell's completion script",
+        description="Print the script that completes commands, options and paths.",
+        epilog='example: eval "$(trainprobe completion bash)"',
+    )
+    parser.add_argument("shell", choices=("bash", "zsh", "tcsh"))
+    parser.set_defaults(run=lambda arguments: _print_script(root, commands.choices.values(), arguments.shell))
+
+
+def _print_script(root: argparse.ArgumentParser, commands: Any, shell: str) -> int:
+    import shtab
+
+    for action in (action for command in commands for action in command._actions):
+        if action.nargs != 0 and not action.choices and action.metavar not in _NO_PATHS:
+            action.complete = shtab.FILE
+    print(shtab.complete(root, shell))
+    return 0

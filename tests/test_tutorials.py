@@ -1,0 +1,45 @@
+"""Every command of the tutorials, as a reader would type it."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.launch.jobs import free_port
+from tests.runs import ROOT, cli
+
+
+@pytest.mark.parametrize("framework", ["pytorch", "mindspore"])
+def test_a_tutorial(framework, tmp_path):
+    page = (ROOT / f"docs/tutorial-{framework}.md").read_text()
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    programs = os.environ.get("TUTORIAL_PROGRAMS", os.path.dirname(sys.executable))
+    environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+    said = ""
+    for line in "".join(re.findall(r"(?s)```sh\n(.*?)```", page)).splitlines():
+        typed = line.replace(" launch ", f" launch --master-port {free_port()} ")  # other tests launch too
+        done = subprocess.run(["bash", "-c", typed], cwd=tmp_path, env=environment, capture_output=True, text=True)
+        print(f"$ {line}\n{done.stdout}{done.stderr}")
+        assert str(done.returncode) in (line.partition("# exits with")[2].split() or ["0"]), line
+        assert " stopped at step" not in done.stderr
+        said += done.stdout
+    assert "is called with other arguments" in said and "HEALTHY" in said and "MATCH" in said
+    assert "called with other arguments" in (tmp_path / "report.html").read_text()
+
+
+def test_bash_completes_commands_options_and_paths(tmp_path):
+    (tmp_path / "runs").mkdir()
+    script = cli("completion", "bash")[1]
+    function = re.search(r"complete .*-F (\w+)", script)[1]
+
+    def offers(*words):
+        asking = f'COMP_WORDS=(trainprobe "$@"); COMP_CWORD=$#; {function}; echo "${{COMPREPLY[@]}}"'
+        done = subprocess.run(["bash", "-c", f"{script}\n{asking}", "-", *words], cwd=tmp_path, capture_output=True)
+        return done.stdout.decode().split()
+
+    assert offers("prec") == ["precheck"]
+    assert offers("record", "--det") == ["--deterministic"]
+    assert offers("migrate", "--to", "a") == ["any"]
+    assert offers("compare", "ru") == ["runs"]
