@@ -22,10 +22,10 @@ def resnet(images=8, side=224, **size):
 
 
 def recompute(model, pattern):
-    from trainprobe.allocations.savings import pattern_of
+    from trainprobe.module_paths import in_any_layer
 
     for name, module in model.named_modules():
-        if pattern_of(name) == pattern:
+        if in_any_layer(name) == pattern:
             module.forward = lambda *a, run=module.forward, **k: checkpoint(run, *a, use_reentrant=False, **k)
 
 

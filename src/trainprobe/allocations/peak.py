@@ -7,14 +7,14 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from trainprobe.allocations.savings import pattern_of
+from trainprobe.module_paths import in_any_layer
 from trainprobe.store.memory import Block, Timeline
 
 Row = dict[str, Any]
 _GROUPS: dict[str, tuple[tuple[str, ...], Callable[[Block], tuple[Any, ...]]]] = {
     "modules": (
         ("module", "kind"),
-        lambda b: (None if b.module is None else pattern_of(b.module) or "(model)", b.kind),
+        lambda b: (None if b.module is None else in_any_layer(b.module) or "(model)", b.kind),
     ),
     "lines": (("file", "line", "op", "kind"), lambda b: (b.file or None, b.line or None, b.op or None, b.kind)),
     "phases": (("phase",), lambda b: (b.phase or None,)),

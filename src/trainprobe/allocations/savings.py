@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import bisect
 import collections
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from trainprobe.findings import Finding
+from trainprobe.module_paths import in_any_layer
 from trainprobe.store.memory import Block, ModuleCall, Timeline, total_of
 from trainprobe.units import memory_text
 
@@ -21,11 +21,6 @@ _WASTES = {
 }
 
 
-def pattern_of(module: str) -> str:
-    """Repeated layers are one pattern: `layers.*.mlp`."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", module)
-
-
 def _saving(timeline: Timeline, absent: list[Span]) -> int:
     return timeline.peak - int((timeline.allocated - total_of(absent, len(timeline.allocated))).max())
 
@@ -34,7 +29,7 @@ def recomputation(timeline: Timeline) -> list[dict[str, Any]]:
     """For each pattern of modules, what its calls keep for the backward pass, and what checkpointing them saves."""
     calls: dict[str, list[ModuleCall]] = collections.defaultdict(list)
     for call in timeline.calls:
-        calls[pattern_of(call.module)].append(call)
+        calls[in_any_layer(call.module)].append(call)
     births = [block.born for block in timeline.blocks]
     rows = [
         {"module": pattern, "calls": len(own), **_recomputed(timeline, own, births)} for pattern, own in calls.items()

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import gc
 import json
 from typing import Any
 
+from trainprobe.cli import options
 from trainprobe.errors import TrainprobeError, notify
 
 
@@ -28,8 +28,8 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--top", type=int, default=5, metavar="N", help="rows of each table on screen (default: 5)")
     parser.add_argument("-o", "--output", metavar="DIR", help="write every table there, as xlsx and CSV")
     parser.add_argument("--perfetto", metavar="FILE", help="write all ranks as one timeline for ui.perfetto.dev")
-    parser.add_argument("--json", action="store_true", help="print one JSON object on stdout, and the rest on stderr")
-    parser.add_argument("--cluster", metavar="ADDRESS", help="read the ranks on this Dask scheduler's workers")
+    options.add_json(parser)
+    options.add_cluster(parser)
     parser.set_defaults(run=run)
 
 
@@ -43,14 +43,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     from trainprobe.cli.analysis_screen import show_analysis
-    from trainprobe.pools import cluster_pool, forking_pool
+    from trainprobe.pools import forking_pool
     from trainprobe.profiling.analysis import analyze_profile
     from trainprobe.spans import parse_spans
 
     if arguments.top < 0:
         raise TrainprobeError(f"--top {arguments.top} is no count; give 0 or more")
     steps = None if arguments.steps is None else parse_spans(arguments.steps, "--steps")
-    pool = forking_pool if arguments.cluster is None else functools.partial(cluster_pool, arguments.cluster)
+    pool = options.pool(arguments, forking_pool)
     analysis = analyze_profile(arguments.path, arguments.against, steps, pool)
     show_analysis(analysis, arguments.path, arguments.top, stderr=arguments.json)
     if arguments.output is not None:

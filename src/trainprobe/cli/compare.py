@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import functools
 import json
 import os
 import shlex
@@ -12,6 +11,7 @@ import tempfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from trainprobe.cli import options
 from trainprobe.errors import TrainprobeError
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "-o", "--output", metavar="DIR", help="write a page, the per-call table, and a reproducer if it can"
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object on stdout, and the rest on stderr")
+    options.add_json(parser)
     parser.add_argument(
         "--tolerance",
         type=float,
@@ -52,7 +52,7 @@ def add_parser(commands: Any) -> None:
         "--mapping", metavar="FILE", help="which of the benchmark's modules and weights the target's are"
     )
     parser.add_argument("--save-mapping", metavar="FILE", help="write the pairing of names that was used, to edit")
-    parser.add_argument("--cluster", metavar="ADDRESS", help="compare the ranks on this Dask scheduler's workers")
+    options.add_cluster(parser)
     parser.set_defaults(run=run, other_words=[])
 
 
@@ -93,7 +93,7 @@ def _compare(arguments: argparse.Namespace, on_row: Callable[[Row], None] | None
     from trainprobe.accuracy.mapping import read_mapping
     from trainprobe.accuracy.subjects import compare_paths
     from trainprobe.api.compare import with_configuration
-    from trainprobe.pools import cluster_pool, local_pool
+    from trainprobe.pools import local_pool
 
     if arguments.target is None and (arguments.mapping, arguments.save_mapping) != (None, None):
         raise TrainprobeError("a mapping pairs the names of two runs; name a TARGET too")
@@ -102,7 +102,7 @@ def _compare(arguments: argparse.Namespace, on_row: Callable[[Row], None] | None
         arguments.target,
         tolerance=arguments.tolerance,
         mapping=None if arguments.mapping is None else read_mapping(arguments.mapping),
-        executor=local_pool if arguments.cluster is None else functools.partial(cluster_pool, arguments.cluster),
+        executor=options.pool(arguments, local_pool),
         on_row=on_row,
         keeps_marks=on_row is not None,
     )

@@ -8,6 +8,8 @@ import os
 import shlex
 from typing import Any
 
+from trainprobe.cli import options
+
 _STYLES = {"pass": "bold green", "warning": "bold yellow", "error": "bold red"}
 _LISTED = 4
 
@@ -33,7 +35,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "-o", "--output", metavar="PATH", help="default: config_check_pack.zip with -d, config_check_result with -c"
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object on stdout, and the rest on stderr")
+    options.add_json(parser)
     parser.set_defaults(
         run=lambda arguments: _collect(arguments) if arguments.dump is not None else _compare(arguments)
     )

@@ -6,6 +6,8 @@ import argparse
 import json
 from typing import Any
 
+from trainprobe.cli import options
+
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
@@ -17,7 +19,7 @@ def add_parser(commands: Any) -> None:
         allow_abbrev=False,
     )
     parser.add_argument("logs", metavar="LOG_DIR", help="a folder, one log, or a URL such as s3://...")
-    parser.add_argument("--json", action="store_true", help="print one JSON object on stdout, and the rest on stderr")
+    options.add_json(parser)
     parser.set_defaults(run=run)
 
 

@@ -7,7 +7,7 @@ import json
 import shlex
 from typing import Any
 
-from trainprobe.cli import wrapping
+from trainprobe.cli import options, wrapping
 from trainprobe.errors import TrainprobeError, notify
 
 _COLLECTING = ("steps", "ranks", "host", "overwrite")
@@ -38,9 +38,7 @@ def add_parser(commands: Any) -> None:
     report.add_argument("--against-step", type=int, metavar="N", help="or from this step's")
     report.add_argument("--top", type=int, default=5, metavar="N", help="rows of each table on screen (default: 5)")
     report.add_argument("--tables", metavar="DIR", help="write every table there, as xlsx and CSV")
-    report.add_argument(
-        "--json", action="store_true", default=None, help="print one JSON object on stdout, and the rest on stderr"
-    )
+    options.add_json(report, default=None)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program, or a .py script")
     parser.set_defaults(run=run, parser=parser)
 

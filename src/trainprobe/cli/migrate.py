@@ -9,7 +9,7 @@ import signal
 import sys
 from typing import TYPE_CHECKING, Any
 
-from trainprobe.cli import wrapping
+from trainprobe.cli import options, wrapping
 from trainprobe.errors import TrainprobeError
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--release", help="of torch_npu, or its PyTorch version, as in 2.7.1 (default: the newest)")
     parser.add_argument("--recorded", metavar="RUN", help="also check the APIs and dtypes that ran in this run")
     parser.add_argument("--all", action="store_true", help="list every place, and not the first few of each kind")
-    parser.add_argument("--json", action="store_true", help="print one JSON object on stdout, and the rest on stderr")
+    options.add_json(parser)
     parser.add_argument(
         "--run", dest="command", nargs=argparse.REMAINDER, help="run COMMAND, with its CUDA calls redirected"
     )
@@ -109,8 +109,8 @@ def _run_redirected(arguments: argparse.Namespace) -> int:
     from trainprobe.collect.job import resolve_command, run_job
     from trainprobe.collect.settings import REDIRECT_VARIABLE
 
-    options = ("path", "output", "diff", "in_place", "to", "release", "recorded", "all", "json")
-    if any(getattr(arguments, name) for name in options):
+    others = ("path", "output", "diff", "in_place", "to", "release", "recorded", "all", "json")
+    if any(getattr(arguments, name) for name in others):
         raise TrainprobeError("--run edits and lists nothing; give it alone, as in `trainprobe migrate --run train.py`")
     if not arguments.command:
         raise TrainprobeError("no command to run; add one, as in `trainprobe migrate --run train.py`")

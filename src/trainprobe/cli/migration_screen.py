@@ -14,7 +14,11 @@ from trainprobe.units import counted
 
 _KINDS_SHOWN = {"error": 30, "warning": 12, "info": 6}
 _PLACES_SHOWN = 3
-_FIRST_HINTS = ("fused-operator", "dynamic-shape")
+_SUMMED_UP = {
+    "limited-api": "supported with limits",
+    "unknown-api": "unknown to the support table",
+    "cuda-variable": "without effect on an NPU",
+}
 
 
 def show_migration(migration: Migration, arguments: argparse.Namespace) -> None:
@@ -30,7 +34,14 @@ def show_migration(migration: Migration, arguments: argparse.Namespace) -> None:
     screen.line((title, "bold red" if errors else "bold green"), f"  {summary}")
     screen.line()
     for severity, limit in _KINDS_SHOWN.items():
-        _show_kinds(screen, [own for own in findings if own.severity == severity], None if arguments.all else limit)
+        own = [found for found in findings if found.severity == severity]
+        is_brief = severity == "info" and not arguments.all
+        listed = [found for found in own if not (is_brief and found.code in _SUMMED_UP)]
+        _show_kinds(screen, listed, None if arguments.all else limit)
+        for code, words in _SUMMED_UP.items() if is_brief else ():
+            if names := list(dict.fromkeys(found.op or "" for found in own if found.code == code)):
+                more = f" and {len(names) - _PLACES_SHOWN:,} more; --all lists them" * (len(names) > _PLACES_SHOWN)
+                screen.line((f"  {'info':<11}", "dim"), f"{words}: {', '.join(names[:_PLACES_SHOWN])}{more}")
     if findings:
         screen.line()
     if migration.files:
@@ -50,7 +61,7 @@ def _show_kinds(screen: Screen, findings: list[Finding], limit: int | None) -> N
     for finding in findings:
         kinds.setdefault((finding.message, bool(finding.evidence.get("rewritable"))), []).append(finding)
     # What needs a person comes first.
-    order = sorted(kinds, key=lambda kind: (kind[1], kinds[kind][0].code not in _FIRST_HINTS, -len(kinds[kind])))
+    order = sorted(kinds, key=lambda kind: (kind[1], -len(kinds[kind])))
     for kind in order[:limit]:
         first, places = kinds[kind][0], list(dict.fromkeys(map(_place, kinds[kind])))
         shown = places if limit is None else places[:_PLACES_SHOWN]

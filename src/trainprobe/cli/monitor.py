@@ -11,7 +11,7 @@ import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from trainprobe.cli import serving, wrapping
+from trainprobe.cli import options, serving, wrapping
 from trainprobe.errors import TrainprobeError, notify
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--overwrite", action="store_true", default=None, help="replace the run that RUN holds")
     parser.add_argument("--tensorboard", metavar="DIR", help="also write the whole job's curves for TensorBoard")
     parser.add_argument("--csv", metavar="FILE", help="also write every rank's metrics as CSV")
-    parser.add_argument("--json", action="store_true", help="print one JSON object on stdout, and the rest on stderr")
+    options.add_json(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program, or a .py script")
     parser.set_defaults(run=run, parser=parser)
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import json
 from typing import Any
+
+from trainprobe.cli import options
 
 _EXIT_CODES = {"finite": 0, "non-finite": 1, "inconclusive": 2}
 
@@ -20,17 +21,17 @@ def add_parser(commands: Any) -> None:
         allow_abbrev=False,
     )
     parser.add_argument("path", metavar="RUN", help="a run from `trainprobe record` or `trainprobe monitor`")
-    parser.add_argument("--json", action="store_true", help="print one JSON object on stdout, and the rest on stderr")
-    parser.add_argument("--cluster", metavar="ADDRESS", help="read the ranks on this Dask scheduler's workers")
+    options.add_json(parser)
+    options.add_cluster(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from trainprobe.accuracy.overflow.tracing import trace_run
     from trainprobe.cli.overflow_screen import show_trace
-    from trainprobe.pools import cluster_pool, local_pool
+    from trainprobe.pools import local_pool
 
-    pool = local_pool if arguments.cluster is None else functools.partial(cluster_pool, arguments.cluster)
+    pool = options.pool(arguments, local_pool)
     trace = trace_run(arguments.path, pool)
     show_trace(trace, stderr=arguments.json)
     if arguments.json:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from trainprobe.cli import wrapping
+from trainprobe.cli import options, wrapping
 from trainprobe.errors import TrainprobeError, notify
 
 if TYPE_CHECKING:
@@ -38,9 +38,10 @@ def add_parser(commands: Any) -> None:
     add("--ranks", help="as in 0,1 (default: all; past 64 ranks, rank 0)")
     add("--references", action="append", metavar="FILE", help="a Python file that registers some; may be repeated")
     add("--device", help="make the calls again on this device, as in npu:1, and judge that")
+    options.add_seeding(parser)
     add("--no-dropout", action="store_true", help="turn dropout off, so that attention can be checked")
     add("--overwrite", action="store_true", help="replace the run that -o holds")
-    add("--json", action="store_true", help="print one JSON object on stdout, and the rest on stderr")
+    options.add_json(parser)
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program, a .py script, or a RUN")
     parser.set_defaults(run=run, parser=parser)
 
@@ -54,8 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
     is_offline = wrapping.names_a_run(words)
     if is_offline:
         arguments.parser.parse_args(words[1:], arguments)  # the options after RUN
-        if arguments.command or arguments.no_dropout:
-            extra = arguments.command[0] if arguments.command else "--no-dropout"
+        for_jobs = {"--no-dropout": arguments.no_dropout, "a seed": options.seed(arguments) is not None}
+        if extra := next(iter(arguments.command + [name for name in for_jobs if for_jobs[name]]), None):
             raise TrainprobeError(
                 f"{words[0]} is a recorded run, so {extra} has no use; see `trainprobe precheck --help`"
             )
@@ -93,7 +94,9 @@ def _record(words: list[str], references: Sources, arguments: argparse.Namespace
         raise TrainprobeError(f"there is no run or command {words[0]}; check the path")
     location = time.strftime("precheck-%Y%m%d-%H%M%S") if arguments.output is None else arguments.output
     steps, ranks = parse_spans(arguments.steps or _STEPS, "--steps"), _spans(arguments.ranks, "--ranks")
-    settings = Settings(location, steps, ranks, "api", dropout=not arguments.no_dropout, precheck=True)
+    settings = Settings(
+        location, steps, ranks, "api", seed=options.seed(arguments), dropout=not arguments.no_dropout, precheck=True
+    )
     with tempfile.TemporaryDirectory(prefix="trainprobe-") as handover, _stdout_to_stderr(arguments.json):
         os.environ[HANDOVER_VARIABLE] = handover
         try:

@@ -9,7 +9,7 @@ import shlex
 import shutil
 from typing import Any
 
-from trainprobe.cli import wrapping
+from trainprobe.cli import options, wrapping
 from trainprobe.errors import TrainprobeError, notify
 
 _TAKE_A_VALUE = ("-o", "--output", "--steps", "--ranks", "--level", "--seed", "--shard")
@@ -45,8 +45,7 @@ def add_parser(commands: Any) -> None:
         metavar="GLOB=AXIS[/RANKS[/STRIDE]]",
         help="how weights that are neither DTensors nor Megatron's are cut, as in '*.fc1=0/2'; may be repeated",
     )
-    parser.add_argument("--deterministic", action="store_true", help="seed everything, and use deterministic kernels")
-    parser.add_argument("--seed", type=int, metavar="N", help="as --deterministic, with this seed (default: 1234)")
+    options.add_seeding(parser)
     parser.add_argument("--no-dropout", action="store_true", help="turn dropout off: devices draw different masks")
     parser.add_argument("--overwrite", action="store_true", help="replace the run that RUN holds")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program, or a .py script")
@@ -75,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
         ranks=None if arguments.ranks is None else parse_spans(arguments.ranks, "--ranks"),
         level=arguments.level,
         tensors=arguments.tensors or [],
-        seed=1234 if arguments.seed is None and arguments.deterministic else arguments.seed,
+        seed=options.seed(arguments),
         dropout=not arguments.no_dropout,
         shards=arguments.shard or [],
     )

@@ -105,7 +105,8 @@ class BaseSession(abc.ABC, Generic[R]):
     def _set_up_measuring(self) -> None:
         """The profiler, and the tracker if it need not wait for its turn."""
         collectors = self._collectors
-        self.profiler = collectors.profile and self._new_profiler(collectors.profile)
+        if collectors.profile:
+            self.profiler = self._new_profiler(collectors.profile)
         if collectors.memory and collectors.memory.memory and not collectors.first_tracked_step:
             if not collectors.monitor:
                 self.configuration.close()  # reading the weights would allocate
@@ -239,6 +240,9 @@ class BaseSession(abc.ABC, Generic[R]):
 
     def _begin_tracking(self, settings: Settings, step: int) -> None:
         assert settings.memory is not None
+        if self.profiler is not None:
+            self.profiler.unwatch()  # or it would take the tracker for a profiler of the script's
+            self.profiler = None
         self.tracker = tracker = self._new_tracker(settings.memory)
         tracker.ledger.step = step
         tracker.optimizers.update(self._clock.optimizers)

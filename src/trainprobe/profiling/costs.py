@@ -7,6 +7,7 @@ import functools
 
 import numpy as np
 
+from trainprobe.module_paths import in_any_layer
 from trainprobe.profiling import names
 from trainprobe.profiling.events import PHASES, Kind
 from trainprobe.profiling.intervals import Array, Intervals
@@ -90,7 +91,7 @@ class Costs:
         by_module = np.bincount(events.module[rows], weights + 1e-9)
         layers = collections.defaultdict(list)
         for module in np.flatnonzero(by_module).tolist():
-            layers[names.in_any_layer(events.strings[module])].append(module)
+            layers[in_any_layer(events.strings[module])].append(module)
         pattern, modules = max(layers.items(), key=lambda item: by_module[item[1]].sum())
         is_there = np.isin(events.module[rows], modules)
         rows, weights = rows[is_there], weights[is_there] + 1e-9

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Callable
 
 from trainprobe.findings import Finding, Severity
-from trainprobe.profiling import names
+from trainprobe.module_paths import in_any_layer
 from trainprobe.profiling.job import Job
 from trainprobe.profiling.summary import IDLE_CAUSES, Work
 from trainprobe.profiling.tables import Row, breakdown
@@ -44,7 +44,7 @@ def _compared(titles: tuple[str, ...], ours: Amounts, theirs: Amounts) -> list[R
 
 
 def _module(work: Work) -> str:
-    return names.in_any_layer(work.module) or f"({work.phase})"
+    return in_any_layer(work.module) or f"({work.phase})"
 
 
 def differences(job: Job, other: Job) -> dict[str, list[Row]]:

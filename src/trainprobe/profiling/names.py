@@ -68,10 +68,6 @@ def operator_name(name: str) -> str:
     return re.sub(r"^.*/|-op\d+$", "", name) if "-op" in name else name.removeprefix(BACKWARD_NODE)
 
 
-def in_any_layer(module: str) -> str:
-    return re.sub(r"(?<=[._])\d+(?=\.|$)|^\d+(?=\.|$)", "*", module)
-
-
 @functools.lru_cache(maxsize=4096)
 def user_site(frame: str) -> str:
     """A frame as the profilers write it, `file(line): function`, as file:line. Empty for a library's."""

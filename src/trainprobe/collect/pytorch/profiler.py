@@ -16,6 +16,7 @@ from torch.nn import Module
 
 from trainprobe.collect.callsite import NOWHERE, CallSites, Site
 from trainprobe.collect.profile.profiler import BaseProfiler, End
+from trainprobe.collect.pytorch.kineto import starting_quietly
 from trainprobe.collect.pytorch.modes import is_compiling
 from trainprobe.collect.pytorch.names import Names, has_weights
 from trainprobe.collect.settings import ProfileOptions, Settings
@@ -115,7 +116,7 @@ class Profiler(BaseProfiler):
             return time.perf_counter_ns() - began
 
         plain = min(trial(), trial(), trial())
-        with torch.autograd.profiler.profile(**self._shared_options()):
+        with starting_quietly(), torch.autograd.profiler.profile(**self._shared_options()):
             profiled = min(trial(), trial(), trial())
         return max(profiled - plain, 1) / _TRIAL_CALLS
 

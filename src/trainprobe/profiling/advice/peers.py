@@ -7,6 +7,7 @@ import math
 import statistics
 
 from trainprobe.findings import Severity
+from trainprobe.module_paths import in_any_layer
 from trainprobe.profiling import names
 from trainprobe.profiling.job import Job, Rank
 from trainprobe.profiling.summary import IDLE_CAUSES, Chance, Place, Step
@@ -114,7 +115,7 @@ def _extra_compute(slow: Rank, usual: Rank, excess: float) -> tuple[str, str, Pl
     sites = {}
     for rank, sign in ((usual, -1), (slow, 1)):
         for work in rank.heaviest:
-            key = (names.in_any_layer(work.module), work.op)
+            key = (in_any_layer(work.module), work.op)
             extra[key] += sign * work.time // len(rank.steps)
             sites[key] = work.site
     why = f"it computes for {duration_text(excess)} more"

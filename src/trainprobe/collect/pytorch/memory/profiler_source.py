@@ -14,6 +14,7 @@ from torch._C import _autograd, _profiler
 
 from trainprobe.collect.memory.ledger import Call, Ledger
 from trainprobe.collect.memory.tracker import Action
+from trainprobe.collect.pytorch.kineto import starting_quietly
 
 # A mark is an allocation of this size. A range would do, but the profiler would then record the job's ranges too,
 # and it writes to freed memory when one of them outlasts a restart.
@@ -45,13 +46,8 @@ class ProfilerSource:
         config = _profiler.ProfilerConfig(_profiler.ProfilerState.KINETO, *options, _profiler._ExperimentalConfig())
         activities = {_profiler.ProfilerActivity.CPU}
         earlier = None if self._has_started else torch.UntypedStorage(1)
-        is_set = "KINETO_LOG_LEVEL" in os.environ
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints two lines for each step
-        try:
+        with starting_quietly():
             _autograd._prepare_profiler(config, activities)
-        finally:
-            if not is_set:
-                del os.environ["KINETO_LOG_LEVEL"]
         _autograd._enable_profiler(config, activities, {_profiler.RecordScope.BACKWARD_FUNCTION})
         if earlier is not None:
             self._has_started = True

@@ -94,8 +94,14 @@ class Cpu:
             pass
 
     class amp:
-        autocast = torch.cpu.amp.autocast
-        GradScaler = getattr(torch.cpu.amp, "GradScaler", None)
+        class autocast(torch.autocast):
+            def __init__(self, enabled: bool = True, dtype: Any = None, cache_enabled: bool = True) -> None:
+                super().__init__("cpu", dtype, enabled, cache_enabled)
+
+        class GradScaler(getattr(torch.amp, "GradScaler", object)):  # type: ignore[misc]
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__("cpu", *args, **kwargs)
+
         custom_fwd = staticmethod(lambda fwd=None, **kwargs: torch.amp.custom_fwd(fwd, device_type="cpu", **kwargs))
         custom_bwd = staticmethod(lambda bwd: torch.amp.custom_bwd(bwd, device_type="cpu"))
 
