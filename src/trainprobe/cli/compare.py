@@ -113,8 +113,8 @@ def _words(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
     """What was compared, and the options that a later comparison should keep."""
     kept = {"--mapping": arguments.mapping, "--cluster": arguments.cluster}
     kept["--tolerance"] = None if arguments.tolerance == _TOLERANCE else str(arguments.tolerance)
-    options = [word for name, value in kept.items() if value is not None for word in (name, value)]
-    return [path for path in (arguments.bench, arguments.target) if path is not None], options
+    words = [word for name, value in kept.items() if value is not None for word in (name, value)]
+    return [path for path in (arguments.bench, arguments.target) if path is not None], words
 
 
 def _save_mapping(comparison: Comparison, path: str) -> str:

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainprobe import fingerprint
+from trainprobe import fingerprint, margins
 from trainprobe.fingerprint import ABSMAX, COLUMNS, NORM, ROW, ROWS, SKETCH
 
 NUMPY_SIZE = 1 << 15  # below this, the cost of a call into PyTorch outweighs its speed
 CHUNK = 1 << 23  # bounds the copies that a cast or a mask needs; smaller pieces only add calls
 _CACHED_WEIGHTS = 1 << 18
+_SHORTEST_ROW = 256  # so that what is kept of each row stays under a hundredth of the tensor
 _BLOCK_ROWS = 4096
 _NUMPY_FLOATS = (torch.float32, torch.float64)
 _NOTHING = contextlib.nullcontext()
@@ -101,10 +102,21 @@ def _sketch(matrix: torch.Tensor, row: int, column: int) -> torch.Tensor:
     return left @ torch.nn.functional.linear(matrix, right)
 
 
-def _ordinary_into(tensor: torch.Tensor, out: NDArray[np.float32]) -> bool:
-    """The quick way for floats in host memory, where a look at a value costs nothing. False if it cannot."""
+@functools.lru_cache(maxsize=128)
+def _weights_with_margin(count: int) -> torch.Tensor:
+    """A ninth row costs the product nothing, since it is bound by memory."""
+    host = torch.device("cpu")
+    return torch.cat([_weights(COLUMNS, 0, count, host), from_numpy(margins.weights(COLUMNS, count), host)[None]])
+
+
+def _ordinary_into(tensor: torch.Tensor, out: NDArray[np.float32], by_row: list[NDArray[np.float32]]) -> bool:
+    """The quick way for floats in host memory, where a look at a value costs nothing. False if it cannot.
+
+    If the rows lie in order, `by_row` gets each piece's two margins of rows, which fall out on the way.
+    """
     sketch, squares, absmax = np.zeros(SKETCH), 0.0, 0.0
     limit = min(_limit(tensor.dtype), fingerprint.SAFE_MAGNITUDES[1])
+    has_rows = tensor.is_contiguous() and _SHORTEST_ROW <= tensor.shape[-1] <= _CACHED_WEIGHTS
     for row, column, piece in chunks(tensor, CHUNK):
         matrix = piece.float()
         dense = matrix.t() if matrix.stride(0) == 1 else matrix
@@ -113,8 +125,15 @@ def _ordinary_into(tensor: torch.Tensor, out: NDArray[np.float32]) -> bool:
         absmax = max(-low.item(), high.item(), absmax)
         if not absmax < limit:
             return False
-        squares += torch.dot(flat, flat).item()
-        sketch += to_numpy(_sketch(matrix, row, column)).reshape(-1)
+        if has_rows:
+            product = torch.nn.functional.linear(matrix, _weights_with_margin(matrix.shape[1]))
+            norms = to_numpy(torch.linalg.vector_norm(matrix, dim=1))
+            by_row.append(np.stack([to_numpy(product)[:, -1], norms * norms]))
+            squares += float(by_row[-1][1].sum(dtype=np.float64))
+            sketch += to_numpy(_cached_weights(ROWS, row, len(matrix), matrix.device) @ product[:, :-1]).reshape(-1)
+        else:
+            squares += torch.dot(flat, flat).item()
+            sketch += to_numpy(_sketch(matrix, row, column)).reshape(-1)
     if 0 < absmax < fingerprint.SAFE_MAGNITUDES[0]:
         return False
     out[:SKETCH], out[NORM], out[ABSMAX] = sketch, math.sqrt(squares), absmax
@@ -163,6 +182,7 @@ class Fingerprints:
         # In blocks: small arrays that outlive the big ones around them would fragment the heap.
         self._blocks: list[NDArray[np.float32]] = []
         self._digests: list[int] = []
+        self.by_row: dict[int, NDArray[np.float32]] = {}
         self._rows_on_device: dict[torch.device, dict[int, torch.Tensor]] = {}
         self._digests_on_device: dict[torch.device, dict[int, torch.Tensor]] = {}
 
@@ -188,7 +208,11 @@ class Fingerprints:
             return
         with torch._C._DisableAutocast():
             is_quick = tensor.is_cpu and dtype.is_floating_point and not reduced_precision("cpu")
-            if not (is_quick and _ordinary_into(tensor, out)):
+            by_row: list[NDArray[np.float32]] = []
+            if is_quick and _ordinary_into(tensor, out, by_row):
+                if by_row:
+                    self.by_row[index] = np.concatenate(by_row, 1)
+            else:
                 row, digest = without_synchronising(tensor, CHUNK)
                 self._rows_on_device.setdefault(tensor.device, {})[index] = row
                 if digest is not None:

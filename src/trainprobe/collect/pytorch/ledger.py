@@ -175,7 +175,7 @@ class Ledger:
         if number >= 0 and number not in self.borders:
             self.borders.add(number)
             if (fingerprint := self.rows[number].fingerprint) >= 0:
-                self.margins.add(fingerprint, local(tensor))
+                self.margins.add(fingerprint, local(tensor), self.fingerprints.by_row.pop(fingerprint, None))
 
     def add_sample(self, values: torch.Tensor, dtype: torch.dtype, call: int = -1) -> int:
         """`dtype` is that of the tensor from which the values were taken."""

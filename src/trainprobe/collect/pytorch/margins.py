@@ -23,19 +23,22 @@ def _added_up(values: torch.Tensor) -> torch.Tensor:
     return values if by == 1 else torch.nn.functional.pad(values, (0, -len(values) % by)).view(-1, by).sum(1)
 
 
-def on_device(tensor: torch.Tensor, chunk: int) -> torch.Tensor:
-    """The three margins, end to end. Never reads a value on the host."""
+def on_device(tensor: torch.Tensor, chunk: int, by_row: NDArray[np.float32] | None = None) -> torch.Tensor:
+    """The three margins, end to end. Never reads a value on the host. The fingerprint may have left the first two."""
     width = tensor.shape[-1]
     height = tensor.numel() // width
     left, right = _weights(ROWS, height, tensor.device), _weights(COLUMNS, width, tensor.device)
     rows, squares, columns = torch.zeros(2 * height + width, dtype=torch.float32, device=tensor.device).split(
         [height, height, width]
     )
+    if by_row is not None:
+        rows, squares = from_numpy(by_row, tensor.device)
     for row, column, piece in chunks(tensor, chunk):
         matrix = piece.float()
         down, across = slice(row, row + matrix.shape[0]), slice(column, column + matrix.shape[1])
-        rows[down] += torch.mv(matrix, right[across])
-        squares[down] += torch.linalg.vector_norm(matrix, dim=1).square()
+        if by_row is None:
+            rows[down] += torch.mv(matrix, right[across])
+            squares[down] += torch.linalg.vector_norm(matrix, dim=1).square()
         columns[across] += torch.mv(matrix.t(), left[down])
     return torch.cat([_added_up(rows), _added_up(squares).sqrt(), _added_up(columns)])
 
@@ -46,7 +49,7 @@ class StepMargins:
     def __init__(self) -> None:
         self._found: dict[int, NDArray[np.float32] | torch.Tensor] = {}
 
-    def add(self, fingerprint: int, tensor: torch.Tensor) -> None:
+    def add(self, fingerprint: int, tensor: torch.Tensor, by_row: NDArray[np.float32] | None = None) -> None:
         if fingerprint in self._found or tensor.numel() <= SKETCH or tensor.is_complex():
             return  # a small tensor is stored whole
         with undisturbed():
@@ -57,7 +60,7 @@ class StepMargins:
                 )
                 return
             with torch._C._DisableAutocast():
-                self._found[fingerprint] = on_device(tensor, CHUNK)
+                self._found[fingerprint] = on_device(tensor, CHUNK, by_row)
 
     def collect(self) -> dict[int, NDArray[np.float32]]:
         by_device: dict[torch.device, dict[int, torch.Tensor]] = {}
