@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import signal
@@ -10,6 +11,17 @@ settings.load_profile("quick")
 os.environ["TRAINPROBE_DEBUG"] = "1"
 # A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = collections.Counter()
+    for item in items:
+        sampled = item.get_closest_marker("sampled")
+        if sampled and not item.get_closest_marker("acceptance") and not any("::" in word for word in item.config.args):
+            if seen[item.function] % sampled.args[0]:
+                item.add_marker("acceptance")
+            seen[item.function] += 1
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """A small model that trains only on CUDA, for `trainprobe migrate` to port. It runs alone or under torchrun."""
 
 import argparse
+import gc
 import os
 
 import torch
@@ -42,5 +43,6 @@ for step in range(args.steps):
         print(f"step {step}: loss {loss.item():.6f} on {loss.device.type}")
 
 if dist.is_initialized():
-    dist.barrier()
+    del model  # it holds the group, whose threads must end before Python does
+    gc.collect()
     dist.destroy_process_group()

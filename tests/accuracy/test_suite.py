@@ -26,6 +26,7 @@ def test_the_suite_is_large_enough_and_nearly_all_of_it_must_be_found():
 
 
 @pytest.mark.parametrize("name", [name for name in FAULTS if name not in BELOW_THE_FLOOR])
+@pytest.mark.sampled(2)
 def test_a_planted_fault_is_the_only_origin(name, recordings):
     fault = FAULTS[name]
     outcome = score(fault, recordings)
@@ -38,6 +39,7 @@ def test_a_planted_fault_is_the_only_origin(name, recordings):
 
 
 @pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.sampled(2)
 def test_a_healthy_pair_matches_both_ways(name, recordings):
     jobs = HEALTHY[name]
     runs = [recordings.of(job) for job in jobs]

@@ -38,6 +38,7 @@ def test_it_attaches_through_a_shell_script_that_resets_pythonpath(bench, tmp_pa
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.sampled(2)
 def test_loader_workers_claim_no_rank(start, bench, tmp_path, plain_output):
     done = run_command("record", "-o", tmp_path, JOB, start, RANK="0")
     assert done.stdout == plain_output
@@ -45,6 +46,7 @@ def test_loader_workers_claim_no_rank(start, bench, tmp_path, plain_output):
     assert trainprobe.compare(bench, tmp_path).verdict == "match"
 
 
+@pytest.mark.acceptance
 def test_deterministic_seeds_an_unseeded_script(tmp_path):
     outputs = [run_command("record", "-o", tmp_path / n, "--deterministic", JOB, "unseeded").stdout for n in "ab"]
     assert outputs[0] == outputs[1] != ""

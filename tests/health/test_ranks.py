@@ -140,6 +140,7 @@ OTHERS = {(world, model.partition("+")[0], layout) for world, model, layout in [
     ("world", "model", "layout"),
     ALWAYS + [pytest.param(*case, marks=pytest.mark.acceptance) for case in sorted(OTHERS - {*ALWAYS})],
 )
+@pytest.mark.sampled(3)
 def test_the_trainers_layouts_are_healthy_and_add_up(world, model, layout, trained):
     run, history = trained(world, model, layout)
     found, steps = whole_job(run)

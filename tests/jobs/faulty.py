@@ -2,6 +2,7 @@
 
 import ctypes
 import datetime
+import gc
 import os
 import resource
 import signal
@@ -118,4 +119,6 @@ for step, batch in enumerate(loader):  # stuck-loader
     optimizer.zero_grad()
     print(f"step {step} loss {total[0].item().hex()}")
 dist.barrier()  # fewer-batches
+del model  # while DDP holds the group, gloo's threads outlive the interpreter, and may abort it
+gc.collect()
 dist.destroy_process_group()

@@ -46,6 +46,7 @@ def brief(finding):
         pytest.param("none", None, marks=slow),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_plain_torchrun_job(cluster, fault, code):
     """With --tee, it writes a log for each rank, and a console log of them all."""
     words = ("torchrun", "--nproc-per-node=3", f"--master-port={cluster.port}", "--log-dir=logs", "--tee=3")

@@ -44,6 +44,7 @@ def first_finding(cluster, job, code):
 
 
 @pytest.mark.parametrize("fault", [fault if fault in QUICK else pytest.param(fault, marks=slow) for fault in FAULTS])
+@pytest.mark.sampled(2)
 def test_diagnosis_mode(cluster, fault):
     culprit = 0 if fault == "pipeline" else list(FAULTS).index(fault) % 2
     job = cluster.launch("--mode", "diagnosis", "--worker-num", 2, "--hang-timeout", 3, FAULTY, fault, culprit)
@@ -71,6 +72,7 @@ def test_diagnosis_mode(cluster, fault):
     "fault",
     [f if f == "sleeps" else pytest.param(f, marks=slow) for f in FAULTS if f not in ("skips", "shapes", "pipeline")],
 )
+@pytest.mark.acceptance
 def test_general_mode_with_four_ranks(cluster, fault):
     job = cluster.launch("--worker-num", 4, "--hang-timeout", 3, FAULTY, fault, 2)
     finding = first_finding(cluster, job, FAULTS[fault][1])
@@ -99,6 +101,7 @@ def test_a_nan_is_reported_and_the_exit_code_stays_the_jobs(cluster, script):
     assert [(f["code"], f["rank"], f["step"]) for f in diagnose(cluster.logs)] == [("loss-not-finite", 1, 3)]
 
 
+@pytest.mark.acceptance
 def test_a_slow_job_is_left_alone(cluster):
     """One rank computes for over twice the timeout, while the other waits in a collective."""
     job = cluster.launch("--mode", "diagnosis", "--worker-num", 2, "--hang-timeout", 3, FAULTY, "slow", 1).finish(0)

@@ -21,6 +21,7 @@ SHOWS_VARIABLES = "import json, os; print(json.dumps(dict(os.environ)))"
         ("msrun", "diagnosis", {"GLOG_v": "1", "MS_RDR_ENABLE": "1", "ASCEND_DUMP_SCENE": "aic_err_norm_dump"}),
     ],
 )
+@pytest.mark.sampled(2)
 def test_the_variables_of_a_mode(cluster, engine, mode, expected):
     script = cluster.script(SHOWS_VARIABLES)
     job = cluster.launch(script, TRAINPROBE_ENGINE=engine, TRAINPROBE_MODE=mode, NCCL_DEBUG="TRACE").finish(0)

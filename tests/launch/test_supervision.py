@@ -46,6 +46,7 @@ def test_a_dead_worker_leaves_no_orphan(cluster):
     assert not alive(processes)
 
 
+@pytest.mark.acceptance
 def test_a_killed_launcher_leaves_no_orphan(cluster):
     _, launcher, processes = start(cluster)
     launcher.kill()

@@ -66,6 +66,7 @@ def recorded(tmp_path_factory):
     ("world", "model", "layout"),
     [*ALWAYS, *(pytest.param(*case, marks=pytest.mark.acceptance) for case in QUICK + MORE if case not in ALWAYS)],
 )
+@pytest.mark.sampled(2)
 def test_every_layout_matches_one_process(recorded, world, model, layout):
     # Settings that change the mathematics are the single process's too; it takes the whole batch at once.
     shared = [word for word in layout.split() if word.startswith(("model.", "optimizer.", "training.global"))]

@@ -14,6 +14,7 @@ from trainprobe.store.metrics import Frame, Series
 
 
 @pytest.mark.parametrize("case", leaky.LEAKS)
+@pytest.mark.sampled(2)
 def test_a_leak_is_named_by_its_line_and_its_holder(track, case):
     first, *rest = trainprobe.explain_memory(track(leaky.train, case)).findings
     code, holder = leaky.LEAKS[case]

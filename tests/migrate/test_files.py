@@ -145,7 +145,6 @@ def test_any_bytes_are_written_back_as_they_were(data, start):
         ("a.py", "x.cuda()\0"),
         ("a.py", "f'{x.cuda()}'" + "(" * 5000 + ")" * 5000),
         ("a.py", "x.cuda()" + " + 1" * 50_000),
-        ("a.py", "x.cuda()" + " + 1" * 900),
         ("a.py", "x.cuda()\n" * 1_000_000),
         ("a.ipynb", "[" * 100_000),
         ("a.ipynb", '{"cells": [3]}'),

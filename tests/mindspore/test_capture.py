@@ -208,6 +208,7 @@ JOBS = {
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.sampled(2)
 def test_losses_stay_the_same_and_the_run_matches_itself(name, record):
     run = record(JOBS[name], network())
     assert record.result == JOBS[name](network())

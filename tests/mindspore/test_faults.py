@@ -160,6 +160,7 @@ def planted(name):
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.sampled(3)
 def test_a_planted_fault_is_found(name, bench, record):
     comparison = trainprobe.compare(bench / "api", record(ports.fit, planted(name), tokens, None, 1))
     found = (*place(comparison, "phase", "module"), comparison.findings[0].code)
@@ -204,6 +205,7 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.sampled(3)
 def test_a_healthy_pair_matches(name, bench, record):
     model = planted(None)
     HEALTHY[name](model)

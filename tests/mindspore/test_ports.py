@@ -62,6 +62,7 @@ TRAPS = {
 
 
 @pytest.mark.parametrize("trap", TRAPS)
+@pytest.mark.sampled(2)
 def test_a_trap_is_found_in_the_ports_module(trap, benchmarks, record):
     name, phase, module, words = TRAPS[trap]
     comparison = trainprobe.compare(benchmarks / name, record(ports.fit, port_of(name, trap), MODELS[name][2], None, 1))

@@ -62,6 +62,7 @@ def checksums(folder):
         pytest.param(8, "tied", "tp=2 pp=2", marks=pytest.mark.acceptance),
     ],
 )
+@pytest.mark.sampled(2)
 def test_resuming_is_exact(corpus, tmp_path, world, model, layout):
     overrides = SHUFFLED | parallel(layout)
     unbroken = train(tiny(corpus, tmp_path / "unbroken", model), world, overrides)

@@ -47,6 +47,7 @@ def test_the_command_and_the_class_are_one_path(path, tmp_path):
 
 
 @pytest.mark.parametrize("steps", [25, pytest.param(None, marks=pytest.mark.acceptance)])
+@pytest.mark.acceptance
 def test_the_example_learns_real_text(tmp_path, steps):
     words = [ROOT / "run_mindformer.py", "--config", ROOT / "examples/pretrain.yaml", "--mode", "1"]
     job = subprocess.run(

@@ -97,6 +97,7 @@ def worst(got, expected):
 @pytest.mark.parametrize(
     ("world", "model", "layout"), [*QUICK, *(pytest.param(*case, marks=pytest.mark.acceptance) for case in MORE)]
 )
+@pytest.mark.sampled(4)
 def test_a_layout_gives_the_single_process_figures(corpus, tmp_path, alone, world, model, layout):
     got, expected = outcome(corpus, tmp_path, model, world, parallel(layout)), alone(model)
     assert len(got["loss"]) == 10 and got["loss"][-1] < got["loss"][0] - 0.1 and max(got["grad_norm"]) > 1

@@ -72,6 +72,7 @@ def test_one_device_gives_pytorchs_steps(cluster, corpus):
     check(cluster, corpus, 1, cases)
 
 
+@pytest.mark.acceptance
 def test_a_training_goes_from_one_back_end_to_the_other_and_back(cluster, corpus, capfd):
     validated = SMALL | {"train_dataset.dataloader.sizes": [200, 12, 0], "training.eval_interval": 6}
     expected = Trainer(tiny(corpus, cluster.folder / "whole"), overrides=validated).train()

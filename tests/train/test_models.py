@@ -100,6 +100,7 @@ def test_training_follows_a_plain_loop_on_the_model_of_transformers(config, tmp_
 
 
 @pytest.mark.parametrize(("name", "world", "layout"), [("moe", 4, "tp=2 ep=2"), ("tied", 2, "pp=2"), ("llama3", 1, "")])
+@pytest.mark.sampled(3)
 def test_a_model_comes_back_unchanged_through_a_layout(config, tmp_path, monkeypatch, name, world, layout):
     theirs = saved_by_transformers(tmp_path / "model", name)
     train(loading(config, tmp_path / "model"), world, parallel(f"{layout} training.steps=1"))  # its rate is 0

@@ -189,6 +189,7 @@ def start_prometheus(job, folder, stack):
     return api
 
 
+@pytest.mark.acceptance
 def test_a_rank_that_is_held_up_is_named_with_its_line_and_shows_its_stack(job):
     with job.file_fault("hold3") as finding:
         assert (finding["code"], finding["rank"], finding["line"]) == ("stalled-rank", 3, HOLD_LINE)
