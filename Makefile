@@ -64,6 +64,7 @@ benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build
 	$(BIN)/python -m benchmarks.watching ranks
 	$(BIN)/python -m benchmarks.viewing timeline
 	$(BIN)/python -m benchmarks.viewing graph
+	$(BIN)/python -m benchmarks.tenfold
 
 build/trace-peers/.ready:
 	$(PYTHON) -m venv build/trace-peers
