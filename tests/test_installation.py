@@ -77,9 +77,11 @@ def test_installing_from_a_git_url(tmp_path):
 @pytest.mark.acceptance
 def test_the_oldest_pytorch(wheel, tmp_path):
     """PyTorch 2.1 has wheels for Python 3.8 to 3.11. The recorder's own tests run on it too."""
-    programs = environment_with(tmp_path / "env", OLDEST_TORCH, "numpy<2", "pytest", "hypothesis", wheel)
+    programs = environment_with(tmp_path / "env", OLDEST_TORCH, "numpy<2", "pytest", "hypothesis", f"{wheel}[watch]")
     main_job(programs, tmp_path)
     tests = ["tests/collect/test_capture.py", "tests/collect/test_distributed.py", "tests/test_fingerprint.py"]
-    tests += ["tests/configcheck/test_checker.py", "tests/memory/test_leaks.py", "tests/watching/test_detectors.py"]
+    # The checker's come last: there, torch.compile turns the optimizers' hooks off for good.
+    tests[:0] = ["tests/memory/test_leaks.py", "tests/watching/test_detectors.py"]
+    tests += ["tests/configcheck/test_checker.py"]
     tests += [f"tests/launch/test_failures.py::test_diagnosis_mode[{fault}]" for fault in ("sigkill", "shapes")]
     run(programs / "python", "-m", "pytest", "-p", "no:cacheprovider", *tests, cwd=ROOT)
