@@ -14,7 +14,7 @@ from mindspore.ops import tanh
 import trainprobe
 from tests import runs
 from tests.runs import calls, codes, marker, place, steps, tensors
-from trainprobe.collect.mindspore import interceptors
+from trainprobe.collect.mindspore import cell_hooks, gradient_hooks, operator_hooks
 from trainprobe.collect.mindspore.ledger import Ledger
 from trainprobe.store.folder import Folder
 from trainprobe.store.step import Step
@@ -324,9 +324,9 @@ def test_a_failure_inside_the_recorder_leaves_the_job_alone(
     assert record.result == fit(network())
 
 
-@pytest.mark.parametrize("broken", ["is_wrapper", "tensors_in"])
-def test_a_failure_inside_a_hook_leaves_the_job_alone(broken, record, monkeypatch, capsys, recorder_may_fail):
-    monkeypatch.setattr(interceptors, broken, lambda *args: 1 / 0)
+@pytest.mark.parametrize("hooks", [cell_hooks, gradient_hooks, operator_hooks])
+def test_a_failure_inside_a_hook_leaves_the_job_alone(hooks, record, monkeypatch, capsys, recorder_may_fail):
+    monkeypatch.setattr(hooks, "tensors_in", lambda *args: 1 / 0)
     record(fit, network())
     assert capsys.readouterr().err.count("recording stopped") == 1
     assert record.result == fit(network())

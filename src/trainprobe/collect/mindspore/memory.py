@@ -56,7 +56,7 @@ class Tracker(BaseTracker):
     def __init__(self, options: MemoryOptions, session: Session) -> None:
         super().__init__(options, session, _SITES)
         self.source = _Marks()
-        self._mute = session.interceptors.mute
+        self._mute = session.gate.mute
         self._names = Names()
         self._seen: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self._views: collections.Counter[int] = collections.Counter()  # the tensors of each storage

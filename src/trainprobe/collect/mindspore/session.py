@@ -14,6 +14,7 @@ from mindspore import Tensor, _c_expression
 from trainprobe.collect.collectors import Collectors
 from trainprobe.collect.mindspore import randomness
 from trainprobe.collect.mindspore.configuration import SITES, Configuration
+from trainprobe.collect.mindspore.gate import Gate
 from trainprobe.collect.mindspore.interceptors import Interceptors
 from trainprobe.collect.mindspore.memory import Tracker
 from trainprobe.collect.mindspore.monitor.hooks import watch_datasets
@@ -51,10 +52,11 @@ class Session(BaseSession[Recorder]):
         self.configuration = RunConfiguration(Configuration())
         if settings.seed is not None:
             randomness.set_seed(settings.seed)
+        self.gate = Gate(self)
         self.interceptors = Interceptors(self)
         self.monitor: Monitor | None = None
         if options := collectors.monitor and collectors.monitor.monitor:
-            self.monitor = Monitor(options, self.fail, self.interceptors.mute)
+            self.monitor = Monitor(options, self.fail, self.gate.mute)
         self.profiler: Profiler | None = None
         self.tracker: Tracker | None = None
         self._set_up_measuring()
@@ -130,8 +132,8 @@ class Session(BaseSession[Recorder]):
         return bool(tensors_in(value))
 
     def save(self, name: str, value: Any) -> None:
-        if not self.interceptors.muted:
-            with self.interceptors.mute():
+        if not self.gate.muted:
+            with self.gate.mute():
                 self.safely(self.start)
             if self.recorder is not None:
                 self.recorder.now(self.recorder.save, name, value, SITES.current())
@@ -140,7 +142,7 @@ class Session(BaseSession[Recorder]):
         return os.environ.get("MS_ROLE") == "MS_SCHED"
 
     def _is_inside_a_call(self) -> bool:
-        return bool(self.interceptors.depth)
+        return bool(self.gate.depth)
 
     def _new_profiler(self, settings: Settings) -> Profiler:
         from trainprobe.collect.mindspore.profiler import Profiler  # it imports the datasets, which is slow

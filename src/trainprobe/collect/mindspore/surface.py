@@ -12,16 +12,18 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from mindspore import Tensor, ops
 
+from trainprobe.collect.mindspore.gate import Args, Gate, Kwargs, Run
 from trainprobe.collect.mindspore.layers import LAYERS, describe_layer
 from trainprobe.collect.mindspore.names import subclasses
 from trainprobe.collect.mindspore.operators import Operator, describe_function, describe_primitive
 from trainprobe.collect.patches import Patches
 
 Describe = Callable[[tuple[Any, ...]], Operator | None]
+Call = Callable[[Describe, Run, Args, Kwargs], Any]
 _NAMESPACES = ("ops", "ops.functional", "mint", "mint.nn.functional", "mint.special", "mint.linalg")
 _COMPUTING = re.compile(
     r"mindspore\.(mint.*|graph\..*|ops\.(auto_generate\..*|functional_overload|composite\.math_ops|.*\.ops_def"
@@ -39,18 +41,10 @@ _IGNORED_PRIMITIVES = re.compile(
 )
 
 
-class Listener(Protocol):
-    thread: int | None
-
-    def call(
-        self, describe: Describe, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any: ...
-
-
 class _Current:
     """Wrappers are made once, and outlive their session if the script has bound one."""
 
-    listener: Listener | None = None
+    listener: tuple[Gate, Call] | None = None
 
 
 _wrappers: dict[tuple[int, str], tuple[Any, Any]] = {}
@@ -59,9 +53,10 @@ _wrappers: dict[tuple[int, str], tuple[Any, Any]] = {}
 def _wrapper(original: Any, describe: Describe) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         listener = _Current.listener
-        if listener is None or listener.thread != threading.get_ident():
+        if listener is None or listener[0].thread != threading.get_ident():
             return original(*args, **kwargs)
-        return listener.call(describe, original, args, kwargs)
+        _, call = listener
+        return call(describe, original, args, kwargs)
 
     return functools.wraps(original)(wrapper) if inspect.isfunction(original) else wrapper
 
@@ -118,9 +113,9 @@ def _everything() -> list[Place]:
 
 
 class Surface:
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, gate: Gate, call: Call) -> None:
         self.level: str | None = None
-        self._listener = listener
+        self._listener = gate, call
         self._patches = Patches()
 
     def set_level(self, level: str | None) -> None:

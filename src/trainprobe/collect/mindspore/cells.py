@@ -1,0 +1,28 @@
+"""What a cell's class, and a call of it, are recorded as."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+from trainprobe.collect.arguments import Named
+from trainprobe.collect.callsite import Site
+from trainprobe.collect.mindspore.configuration import SITES
+from trainprobe.collect.mindspore.gate import Args, Kwargs
+from trainprobe.collect.mindspore.values import tensors_in
+
+
+@functools.lru_cache(maxsize=4096)
+def describe_cell(cls: Any) -> tuple[str, tuple[str, ...], Site]:
+    """A cell class's name, its construct's parameters, and where that is written."""
+    home = next((h for h in ("mindspore.nn", "mindspore.mint.nn") if cls.__module__.startswith(h)), cls.__module__)
+    code = getattr(inspect.unwrap(cls.construct), "__code__", None)
+    if code is None:
+        return f"{home}.{cls.__name__}", (), ("", 0)
+    site = SITES.shown_name(code.co_filename), code.co_firstlineno
+    return f"{home}.{cls.__name__}", code.co_varnames[1 : code.co_argcount], site
+
+
+def named_tensors(names: tuple[str, ...], args: Args, kwargs: Kwargs) -> Named:
+    return tensors_in({names[i] if i < len(names) else f"arg{i}": arg for i, arg in enumerate(args)} | kwargs)
