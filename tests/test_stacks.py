@@ -1,5 +1,6 @@
 """The collectors on training loops that others wrote: each alone, and all four together."""
 
+import json
 import os
 import re
 import subprocess
@@ -53,6 +54,9 @@ def check_runs(folder):
 def test_four_collectors_share_a_job_of_the_trainer(tmp_path):
     train("trainer", tmp_path, *COLLECTORS)
     check_runs(tmp_path)
+    for name in COLLECTORS:  # `compare` proposes to run this again
+        command = json.loads((tmp_path / name / "run.json").read_text())["command"]
+        assert command == [sys.executable, str(ROOT / "tests/jobs/stacks.py"), "trainer"]
 
 
 @pytest.mark.acceptance

@@ -11,6 +11,7 @@ import pytest
 
 import trainprobe
 from tests.runs import ROOT, calls, marker, place, run_command, steps
+from tests.test_stacks import COLLECTORS
 
 JOB = ROOT / "tests/jobs/recorded_mindspore.py"
 
@@ -66,3 +67,18 @@ def test_a_job_under_msrun(tmp_path, monkeypatch):
     kernel, summed = (trainprobe.compare(tmp_path / "bench", tmp_path / name) for name in ("kernel", "sum"))
     assert place(kernel, "phase", "rank", "module") == ("forward", 1, "first")
     assert place(summed, "phase", "module") == ("communication", "first")
+
+
+@pytest.mark.acceptance
+def test_four_collectors_share_a_job_and_change_no_loss(tmp_path):
+    words = job = [sys.executable, ROOT / "examples/mindspore/train.py", "--steps=12"]
+    for name, options in COLLECTORS.items():
+        words = [sys.executable, "-m", "trainprobe", name, "-o", tmp_path / name, *options, "--", *words]
+    plain, collected = (subprocess.run(own, capture_output=True, text=True, check=True) for own in (job, words))
+    losses = [line for line in collected.stdout.splitlines() if line.startswith("step")]  # the profiler prints too
+    assert len(losses) == 12 and losses == plain.stdout.splitlines()
+    assert " stopped at step" not in collected.stderr
+    assert steps(tmp_path / "record") == [0, 1] and calls(tmp_path / "record", 1, kind="gradient")
+    assert [row["step"] for row in trainprobe.analyze(tmp_path / "profile").tables["steps"]] == [4, 5]
+    assert trainprobe.explain_memory(tmp_path / "memory").peak["bytes"] > 0
+    assert "12 steps" in run_command("monitor", tmp_path / "monitor").stdout

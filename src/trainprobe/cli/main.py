@@ -41,9 +41,7 @@ class _Parser(argparse.ArgumentParser):
         raise TrainprobeError(f"{message}; see `{self.prog} --help`")
 
 
-def main(argv: list[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else argv
-    words = [_SPELLINGS.get(word, word) for word in words[:1]] + words[1:]
+def command_line() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="trainprobe",
         description="Find where and why a training job fails or diverges. The commands stand in the order of a port.",
@@ -72,15 +70,27 @@ def main(argv: list[str] | None = None) -> int:
     ):
         command.add_parser(commands)
     completion.add_parser(commands, parser)
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    arguments, other_words = parser.parse_known_args(migrate.without_separator(record.separate_command(words)))
+    if other_words and "other_words" not in arguments:
+        parser.error(f"unrecognized arguments: {' '.join(other_words)}")
+    arguments.other_words = other_words
+    return arguments
+
+
+def main(argv: list[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    words = [_SPELLINGS.get(word, word) for word in words[:1]] + words[1:]
+    parser = command_line()
     if not words:
         parser.print_help()
         return 2
     arguments = argparse.Namespace()
     try:
-        _, other_words = parser.parse_known_args(migrate.without_separator(record.separate_command(words)), arguments)
-        if other_words and "other_words" not in arguments:
-            parser.error(f"unrecognized arguments: {' '.join(other_words)}")
-        arguments.other_words = other_words
+        arguments = parse(parser, words)
         show_bars()
         return int(arguments.run(arguments))
     except TrainprobeError as error:

@@ -105,7 +105,7 @@ def _collect(words: list[str], arguments: argparse.Namespace) -> int:
     command = resolve_command(words)
     _check_exports(arguments)
     serve = serving.listen(arguments)
-    if not prepare_run(settings, words, overwrite=bool(arguments.overwrite)):
+    if not prepare_run(settings, wrapping.innermost(words), overwrite=bool(arguments.overwrite)):
         return wrapping.end_as_the_job_did(run_job(command, None))
     folder = open_folder(settings.run)
     with _exports(arguments) as listeners, following(folder, listeners), serve(settings.run):

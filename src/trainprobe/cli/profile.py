@@ -9,7 +9,7 @@ import shlex
 from typing import Any
 
 from trainprobe.cli import wrapping
-from trainprobe.errors import TrainprobeError, notify
+from trainprobe.errors import TrainprobeError
 
 
 def add_parser(commands: Any) -> None:
@@ -60,6 +60,7 @@ def _vendor_option(text: str) -> tuple[str, Any]:
 def run(arguments: argparse.Namespace) -> int:
     from trainprobe.collect.settings import ProfileOptions, Settings
     from trainprobe.spans import parse_spans
+    from trainprobe.store.profile import profiled_steps
 
     settings = Settings(
         run=arguments.output,
@@ -74,30 +75,5 @@ def run(arguments: argparse.Namespace) -> int:
             vendor=dict(map(_vendor_option, arguments.option or [])),
         ),
     )
-    code, is_written = wrapping.collect(wrapping.command_words(arguments), settings, overwrite=arguments.overwrite)
-    if is_written:
-        _summarise(settings.run, arguments.output)
-    return wrapping.end_as_the_job_did(code)
-
-
-def _summarise(location: str, shown: str) -> None:
-    from trainprobe.spans import format_spans
-    from trainprobe.store.folder import open_folder
-    from trainprobe.store.profile import profiled_steps
-
-    try:
-        by_rank = profiled_steps(open_folder(location))
-    except (OSError, TrainprobeError) as error:
-        notify(f"cannot read the run back: {error}")
-        return
-    if steps := {step for steps in by_rank.values() for step in steps}:
-        ranks = format_spans(rank for rank in by_rank if by_rank[rank])
-        notify(f"profiled step {format_spans(steps)} of rank {ranks} in {shown}")
-        notify(f"next: trainprobe analyze {shlex.quote(shown)}")
-    elif by_rank:
-        notify(f"no step was profiled in {shown}: the job, or the profiling, ended before the chosen --steps")
-    else:
-        notify(
-            "nothing was profiled: no process of the chosen --ranks ran a model, or the job's Python "
-            "does not have trainprobe installed"
-        )
+    following = f"trainprobe analyze {shlex.quote(arguments.output)}"
+    return wrapping.collect_steps(arguments, settings, ("profiled", "profiling"), profiled_steps, following)

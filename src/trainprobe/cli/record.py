@@ -6,11 +6,13 @@ import argparse
 import itertools
 import re
 import shlex
-import shutil
-from typing import Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
 
 from trainprobe.cli import options, wrapping
-from trainprobe.errors import TrainprobeError, notify
+
+if TYPE_CHECKING:
+    from trainprobe.store.folder import Folder
 
 _TAKE_A_VALUE = ("-o", "--output", "--steps", "--ranks", "--level", "--seed", "--shard")
 _PROGRAMS = r".*\.(py|sh)|.*/.*|python[\d.]*|torchrun|msrun|accelerate|deepspeed|mpirun|srun|(ba|z)?sh|env|make|uv"
@@ -78,33 +80,11 @@ def run(arguments: argparse.Namespace) -> int:
         dropout=not arguments.no_dropout,
         shards=arguments.shard or [],
     )
-    code, is_written = wrapping.collect(wrapping.command_words(arguments), settings, overwrite=arguments.overwrite)
-    if is_written:
-        _summarise(settings.run, arguments.output)
-    return wrapping.end_as_the_job_did(code)
+    following = f"trainprobe compare BENCH {shlex.quote(arguments.output)}"
+    return wrapping.collect_steps(arguments, settings, ("recorded", "recording"), _recorded_steps, following)
 
 
-def _summarise(location: str, shown: str) -> None:
-    from trainprobe.spans import format_spans
-    from trainprobe.store.folder import open_folder
+def _recorded_steps(folder: Folder) -> dict[int, Collection[int]]:
     from trainprobe.store.reader import find_workers
 
-    try:
-        folder = open_folder(location)
-        workers = find_workers(folder)
-        attached = any(name.startswith("rank") for name in folder.names())
-        is_full = "://" not in location and shutil.disk_usage(location).free == 0
-    except (OSError, TrainprobeError) as error:
-        notify(f"cannot read the run back: {error}")
-        return
-    if workers:
-        steps = format_spans({step for worker in workers.values() for step in worker.steps})
-        notify(f"recorded step {steps} of rank {format_spans(workers)} in {shown}")
-        notify(f"next: trainprobe compare BENCH {shlex.quote(shown)}")
-    elif attached:
-        notify(f"no step was recorded in {shown}: the job, or the recording, ended before the chosen --steps")
-    elif not is_full:
-        notify(
-            "nothing was recorded: no process of the chosen --ranks ran a model, or the job's Python "
-            "does not have trainprobe installed"
-        )
+    return {rank: worker.steps for rank, worker in find_workers(folder).items()}

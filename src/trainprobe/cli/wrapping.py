@@ -4,18 +4,33 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import signal
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, notify
 
 if TYPE_CHECKING:
     from trainprobe.collect.settings import Settings
+    from trainprobe.store.folder import Folder
+
+_COLLECTORS = ("record", "precheck", "monitor", "profile", "memory")
 
 
 def command_words(arguments: argparse.Namespace) -> list[str]:
     words: list[str] = arguments.command
     return words[1:] if words[:1] == ["--"] else words
+
+
+def innermost(words: list[str]) -> list[str]:
+    """The job without the collectors nested around it, which would refuse to run again into the same folders."""
+    own = words[2:] if words[1:2] == ["-m"] else words
+    if own[2:] and os.path.basename(own[0]) == "trainprobe" and own[1] in _COLLECTORS:
+        from trainprobe.cli.main import command_line, parse
+
+        return innermost(command_words(parse(command_line(), own[1:])))
+    return words
 
 
 def names_a_run(words: list[str]) -> bool:
@@ -41,8 +56,41 @@ def collect(words: list[str], settings: Settings, *, overwrite: bool) -> tuple[i
     from trainprobe.collect.job import prepare_run, resolve_command, run_job
 
     command = resolve_command(words)
-    is_written = prepare_run(settings, words, overwrite=overwrite)
+    is_written = prepare_run(settings, innermost(words), overwrite=overwrite)
     return run_job(command, settings if is_written else None), is_written
+
+
+def collect_steps(
+    arguments: argparse.Namespace,
+    settings: Settings,
+    verb: tuple[str, str],
+    steps_by_rank: Callable[[Folder], Mapping[int, Collection[int]]],
+    following: str,
+) -> int:
+    """Runs the job, then says which steps the run holds, or why none. `verb` is as in ("recorded", "recording")."""
+    from trainprobe.spans import format_spans
+    from trainprobe.store.folder import open_folder
+
+    (done, doing), shown = verb, arguments.output
+    code, is_written = collect(command_words(arguments), settings, overwrite=arguments.overwrite)
+    if not is_written:
+        return end_as_the_job_did(code)
+    try:
+        folder = open_folder(settings.run)
+        if by_rank := {rank: steps for rank, steps in steps_by_rank(folder).items() if steps}:
+            steps = format_spans({step for steps in by_rank.values() for step in steps})
+            notify(f"{done} step {steps} of rank {format_spans(by_rank)} in {shown}")
+            notify(f"next: {following}")
+        elif any(name.startswith("rank") for name in folder.names()):
+            notify(f"no step was {done} in {shown}: the job, or the {doing}, ended before the chosen --steps")
+        elif "://" in settings.run or shutil.disk_usage(settings.run).free:  # of a full disk the job has told
+            notify(
+                f"nothing was {done}: no process of the chosen --ranks ran a model, or the job's Python "
+                "does not have trainprobe installed"
+            )
+    except (OSError, TrainprobeError) as error:
+        notify(f"cannot read the run back: {error}")
+    return end_as_the_job_did(code)
 
 
 def end_as_the_job_did(code: int) -> int:
