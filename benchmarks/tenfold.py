@@ -19,28 +19,28 @@ torch.manual_seed(0)
 model = demo["Transformer"](gelu="none")
 optimizer = torch.optim.AdamW(model.parameters())
 for step in range(int(sys.argv[2])):
-    tokens = torch.randint(128, (1, 17))
+    tokens = torch.randint(128, (1, 65))
     torch.nn.functional.cross_entropy(model(tokens[:, :-1])[0], tokens[0, 1:]).backward()
     optimizer.step()
     optimizer.zero_grad()
 """
 
 
-def timed(*words) -> str:
+def timed(*words, codes=(0, 1)) -> str:
     began = time.perf_counter()
     words = [sys.executable, "-m", "trainprobe", *map(str, words)]
     environment = os.environ | {"TRAINPROBE_CACHE": "off"}
     process = subprocess.Popen(words, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
-    assert process.returncode in (0, 1), words
+    assert process.returncode in codes, words
     return f"{time.perf_counter() - began:.1f} s, {usage.ru_maxrss >> 10} MB"
 
 
 def measure(times: int, folder: pathlib.Path) -> dict[str, str]:
     def collect(name, steps, *options):
         job = [sys.executable, "-c", JOB, ROOT / "examples/demo/train.py", steps * times + 1]
-        timed(name, "-o", folder / name, *options, "--", *job)
+        timed(name, "-o", folder / name, *options, "--", *job, codes=[0])
         return folder / name
 
     recorded = collect("record", 3, f"--steps=1-{3 * times}")

@@ -8,6 +8,7 @@ import json
 from typing import Any
 
 from trainprobe.cli import options
+from trainprobe.cli.overhead import cut_overhead
 from trainprobe.errors import TrainprobeError, notify
 
 
@@ -34,6 +35,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    cut_overhead()
     gc.disable()  # millions of small objects, and no cycles among them
     try:
         return _run(arguments)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.cli import options
+from trainprobe.cli.overhead import cut_overhead
 from trainprobe.errors import TrainprobeError
 
 if TYPE_CHECKING:
@@ -57,11 +58,10 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the matrices are 8 by 8; threads only slow the start
+    cut_overhead()
     from trainprobe.accuracy.next_steps import next_commands
     from trainprobe.api.compare import monitored_pair
     from trainprobe.cli.comparison_screen import show_comparison
-    from trainprobe.cli.curves import report_curves
 
     # argparse leaves an optional TARGET over when an option stands before it.
     if arguments.target is None and arguments.other_words and not arguments.other_words[0].startswith("-"):
@@ -72,6 +72,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
     has_mapping = (arguments.mapping, arguments.save_mapping) != (None, None)
     if runs := monitored_pair(arguments.bench, arguments.target, has_mapping=has_mapping):
+        from trainprobe.cli.curves import report_curves
+
         return _EXIT_CODES[report_curves(*runs, arguments.output, as_json=arguments.json)]
     written: list[str] = []
     if arguments.output is None:

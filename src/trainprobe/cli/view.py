@@ -9,6 +9,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
+from trainprobe.cli.overhead import cut_overhead
 from trainprobe.errors import TrainprobeError, notify
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    cut_overhead()
     from trainprobe.viewer.site import Site
 
     # argparse leaves a second RUN over when an option stands before it.
