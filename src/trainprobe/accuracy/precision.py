@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Iterator
 
+from trainprobe.accuracy.mapping_dialects import is_mindspore
 from trainprobe.accuracy.operators import Family, family
 from trainprobe.findings import Finding
 from trainprobe.rounding import FLOAT32, unit
@@ -12,6 +13,8 @@ from trainprobe.store.schema import Kind, Phase, Role
 from trainprobe.store.step import Step
 
 _RUN_WIDE_SHARE = 0.8
+_FAST_EXPONENTIAL = 6e-7  # the error of MindSpore's CPU kernels that hold one, measured against float64
+EXPONENTIALS = (Family.EXP, Family.SMOOTH, Family.SOFTMAX, Family.LOG_SOFTMAX, Family.CROSS_ENTROPY, Family.ATTENTION)
 
 
 def _applies_weight_matrix(step: Step, call: int) -> bool:
@@ -53,6 +56,8 @@ class Precision:
         settings = [step.reduced_precision for step in (bench, target)]
         self.reduced = {name: [setting.get(name) for setting in settings] for name in ("matmul", "conv")}
         self.products = {name: max(unit(str(kind)) for kind in kinds) for name, kinds in self.reduced.items()}
+        is_coarse = [step.device == "cpu" and is_mindspore(step) for step in (bench, target)]
+        self.exponential = _FAST_EXPONENTIAL if is_coarse[0] != is_coarse[1] else 0.0  # on both sides it cancels
         # Below this, float16 has fewer digits; a loss scale moves gradients away from it.
         scales = [step.loss_scale for step in (bench, target)]
         self.smallest_gradient = max(

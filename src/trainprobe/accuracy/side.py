@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from trainprobe.accuracy.gradient_propagation import Backward, Crossings, backward_error
 from trainprobe.accuracy.operators import Family, family, has_kink
-from trainprobe.accuracy.precision import Precision
+from trainprobe.accuracy.precision import EXPONENTIALS, Precision
 from trainprobe.accuracy.propagation import Call, Term, add_parts, forward_error
 from trainprobe.rounding import FLOAT32, is_float, unit
 from trainprobe.store.schema import Kind, Phase, Role
@@ -147,6 +147,8 @@ class Side:
             rounding = max(rounding, precision.products["conv" if "conv" in op.lower() else "matmul"])
         elif kind is Family.OTHER and calls.kind[call] != Kind.API:  # it may work in less than it returns
             rounding = max(rounding, precision.working, precision.products["matmul"])
+        if kind in EXPONENTIALS:
+            rounding = max(rounding, precision.exponential)
         terms = self._terms(calls.inputs[call], calls.input_names[call])
         if kind is Family.SOFTMAX and terms and terms[0].absmax >= _MASKED:
             terms[0] = self._scores(self.before_masking(calls.inputs[call][0]), terms[0])
