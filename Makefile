@@ -23,10 +23,10 @@ test: lint
 	$(MAKE) --jobs 2 --keep-going --output-sync test-jobs test-rest
 
 test-jobs:
-	$(BIN)/pytest $(JOBS)
+	$(BIN)/pytest $(CHOSEN) $(JOBS)
 
 test-rest:
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(JOBS:%=--ignore=%)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(CHOSEN) $(JOBS:%=--ignore=%)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -36,7 +36,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 acceptance: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/stacks/.ready servers
-	$(BIN)/pytest -m "acceptance or not acceptance"
+	$(MAKE) --jobs 2 --keep-going --output-sync test-jobs test-rest CHOSEN="-m 'acceptance or not acceptance'"
 
 benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/trace-peers/.ready
 	$(BIN)/python -m benchmarks.recording
