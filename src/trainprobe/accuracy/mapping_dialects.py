@@ -34,10 +34,6 @@ def pytorch_name(op: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
-def is_mindspore(step: Step) -> bool:
-    return any(op.startswith("mindspore.") for op in set(step.calls.op))
-
-
 def align_arguments(step: Step) -> None:
     """For a comparison across frameworks: what means the same gets one name and one form."""
     calls = step.calls

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Iterator
 
-from trainprobe.accuracy.mapping_dialects import is_mindspore
 from trainprobe.accuracy.operators import Family, family
 from trainprobe.findings import Finding
 from trainprobe.rounding import FLOAT32, unit
@@ -56,7 +55,7 @@ class Precision:
         settings = [step.reduced_precision for step in (bench, target)]
         self.reduced = {name: [setting.get(name) for setting in settings] for name in ("matmul", "conv")}
         self.products = {name: max(unit(str(kind)) for kind in kinds) for name, kinds in self.reduced.items()}
-        is_coarse = [step.device == "cpu" and is_mindspore(step) for step in (bench, target)]
+        is_coarse = [step.device == "cpu" and step.is_mindspore for step in (bench, target)]
         self.exponential = _FAST_EXPONENTIAL if is_coarse[0] != is_coarse[1] else 0.0  # on both sides it cancels
         # Below this, float16 has fewer digits; a loss scale moves gradients away from it.
         scales = [step.loss_scale for step in (bench, target)]

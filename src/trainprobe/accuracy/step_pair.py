@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from trainprobe.accuracy.arguments import Difference
 from trainprobe.accuracy.distance import Distance, distance
-from trainprobe.accuracy.mapping_dialects import align_arguments, is_mindspore
+from trainprobe.accuracy.mapping_dialects import align_arguments
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.pairing import Pairing
 from trainprobe.accuracy.precision import Precision
@@ -52,7 +52,7 @@ class StepPair:
     """Paired calls are named by the target's, `t`; the benchmark's is `target.partner[t]`."""
 
     def __init__(self, number: int, bench: Step, target: Step, tally: Tally, observe: Observer | None) -> None:
-        self.crosses_frameworks = is_mindspore(bench) != is_mindspore(target)
+        self.crosses_frameworks = bench.is_mindspore != target.is_mindspore
         if self.crosses_frameworks:
             align_arguments(bench)
             align_arguments(target)

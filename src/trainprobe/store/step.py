@@ -179,6 +179,10 @@ class Step:
         except READ_ERRORS as error:
             raise damaged(folder, name, getattr(error, "strerror", None) or error) from error
 
+    @functools.cached_property
+    def is_mindspore(self) -> bool:
+        return any(op.startswith("mindspore.") for op in set(self.calls.op))
+
     def _check_references(self) -> None:
         calls, order = self.calls, np.arange(self.calls.count)
         for tensors in (calls.inputs.flat, calls.outputs.flat):

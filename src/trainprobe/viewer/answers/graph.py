@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trainprobe.accuracy.mapping import Mapping, infer_mapping
-from trainprobe.accuracy.mapping_dialects import is_mindspore
 from trainprobe.accuracy.mapping_renames import rename_benchmark
 from trainprobe.accuracy.marks import Marks
 from trainprobe.accuracy.pairing import Pairing
@@ -73,7 +72,7 @@ def _marks(site: Site, rank: int, number: int, steps: dict[int, Step]) -> Marks:
     if accuracy.layouts_differ(site):
         ours, theirs = Step(steps[BENCH].folder), steps[TARGET]
         rename_benchmark(ours, theirs, infer_mapping(ours, theirs, site.mapping or Mapping()))
-        pairing = Pairing(ours, theirs, crosses_frameworks=is_mindspore(ours) != is_mindspore(theirs))
+        pairing = Pairing(ours, theirs, crosses_frameworks=ours.is_mindspore != theirs.is_mindspore)
         errors, calls = unknown[:], theirs.calls
         for call in (call for call, kind in enumerate(calls.kind) if kind == Kind.MODULE):
             names = [calls.module[call], *(steps[BENCH].calls.module[b] for b in [pairing.of_target[call]] if b >= 0)]
