@@ -68,10 +68,7 @@ def test_diagnosis_mode(cluster, fault):
         assert sorted(group["ranks"] for group in finding["evidence"]["stacks"]) == ["0", "1"]
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [f if f == "sleeps" else pytest.param(f, marks=slow) for f in FAULTS if f not in ("skips", "shapes", "pipeline")],
-)
+@pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault not in ("skips", "shapes", "pipeline")])
 @pytest.mark.acceptance
 def test_general_mode_with_four_ranks(cluster, fault):
     job = cluster.launch("--worker-num", 4, "--hang-timeout", 3, FAULTY, fault, 2)

@@ -324,9 +324,12 @@ def test_a_failure_inside_the_recorder_leaves_the_job_alone(
     assert record.result == fit(network())
 
 
-@pytest.mark.parametrize("hooks", [cell_hooks, gradient_hooks, operator_hooks])
-def test_a_failure_inside_a_hook_leaves_the_job_alone(hooks, record, monkeypatch, capsys, recorder_may_fail):
-    monkeypatch.setattr(hooks, "tensors_in", lambda *args: 1 / 0)
+@pytest.mark.parametrize(
+    ("hooks", "broken"),
+    [(cell_hooks, "is_wrapper"), *((hooks, "tensors_in") for hooks in (cell_hooks, gradient_hooks, operator_hooks))],
+)
+def test_a_failure_inside_a_hook_leaves_the_job_alone(hooks, broken, record, monkeypatch, capsys, recorder_may_fail):
+    monkeypatch.setattr(hooks, broken, lambda *args: 1 / 0)
     record(fit, network())
     assert capsys.readouterr().err.count("recording stopped") == 1
     assert record.result == fit(network())

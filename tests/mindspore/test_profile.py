@@ -44,7 +44,7 @@ def train(pause=0.0, is_compiled=False):
     return losses
 
 
-@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.acceptance)])
+@pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.acceptance
 def test_a_job_is_profiled_and_its_slow_dataset_found(tmp_path, is_compiled):
     script = tmp_path / "train.py"

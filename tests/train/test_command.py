@@ -46,7 +46,7 @@ def test_the_command_and_the_class_are_one_path(path, tmp_path):
     assert "has finished 10 steps already" in cli("train", "--config", path)[2]
 
 
-@pytest.mark.parametrize("steps", [25, pytest.param(None, marks=pytest.mark.acceptance)])
+@pytest.mark.parametrize("steps", [25, None])
 @pytest.mark.acceptance
 def test_the_example_learns_real_text(tmp_path, steps):
     words = [ROOT / "run_mindformer.py", "--config", ROOT / "examples/pretrain.yaml", "--mode", "1"]
