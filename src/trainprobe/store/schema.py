@@ -6,7 +6,7 @@ import dataclasses
 import enum
 
 FORMAT = "trainprobe-run"
-VERSION = 1
+VERSION = 2
 
 MANIFEST = "run.json"
 WORKER = "worker.json"
