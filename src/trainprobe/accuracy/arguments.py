@@ -58,7 +58,10 @@ def _gap(ours: Any, theirs: Any) -> float | None:
 def differences(bench_text: str, target_text: str) -> list[Difference]:
     if bench_text == target_text:
         return []
-    bench, target = parse_arguments(bench_text), parse_arguments(target_text)
+    return differences_between(parse_arguments(bench_text), parse_arguments(target_text))
+
+
+def differences_between(bench: dict[str, Any], target: dict[str, Any]) -> list[Difference]:
     found = []
     for name in dict.fromkeys([*bench, *target]):
         ours, theirs = bench.get(name, _ABSENT), target.get(name, _ABSENT)

@@ -12,6 +12,7 @@ from trainprobe.accuracy.gradient_checks import (
 from trainprobe.accuracy.origins import Cause
 from trainprobe.accuracy.paired_calls import PairedCalls
 from trainprobe.accuracy.regions import Regions
+from trainprobe.accuracy.settings import check_settings, check_unseen_settings
 from trainprobe.accuracy.sources import Sources
 from trainprobe.accuracy.step_pair import Link, StepPair
 from trainprobe.accuracy.tally import Loss
@@ -20,7 +21,7 @@ from trainprobe.findings import Finding
 from trainprobe.progress import tracked
 from trainprobe.rounding import is_float
 from trainprobe.store.schema import Kind, Phase
-from trainprobe.store.step import Calls, Tensors, parse_arguments
+from trainprobe.store.step import Tensors, parse_arguments
 
 
 def judge_step(pair: StepPair) -> None:
@@ -28,7 +29,7 @@ def judge_step(pair: StepPair) -> None:
     paired_calls = PairedCalls(pair, regions)
     calls, partner = pair.target.calls, pair.target.partner
     recomputation = first_bad_recomputation(pair.target)
-    last_inside = _last_calls_inside(calls)
+    check_unseen_settings(pair)
     modules: list[int] = []
     for t in tracked(range(calls.count), "calls"):
         pair.position, kind = t, calls.kind[t]
@@ -48,7 +49,7 @@ def judge_step(pair: StepPair) -> None:
             if kind == Kind.LOSS:
                 _note_loss(pair, t)
         paired_calls.note_escape(t)
-        while modules and last_inside.get(modules[-1], 0) <= t:
+        while modules and pair.target.last_inside.get(modules[-1], 0) <= t:
             _leave_module(pair, regions, modules.pop())
     check_lone_gradients(pair)
     paired_calls.remark_on_undone_differences()
@@ -85,14 +86,6 @@ def _settle_written_weights(pair: StepPair, regions: Regions) -> None:
         pair.tally.weights.written(name)
 
 
-def _last_calls_inside(calls: Calls) -> dict[int, int]:
-    last: dict[int, int] = {}
-    for call in reversed(range(calls.count)):
-        if (parent := calls.parent[call]) >= 0:
-            last[parent] = max(last.get(parent, 0), last.get(call, call))
-    return last
-
-
 def _enter_module(pair: StepPair, regions: Regions, t: int) -> None:
     for link in pair.inputs(t):
         regions.settle(link, t, final=False)
@@ -110,6 +103,7 @@ def _leave_module(pair: StepPair, regions: Regions, t: int) -> None:
     links = pair.outputs(t)
     for link in links:
         regions.settle(link, t, final=True)
+    check_settings(pair, t)
     pair.show(t, links)
     is_model = target.calls.parent[t] < 0
     is_spreading = bool(tally.origins) and not tally.spread_is_complete

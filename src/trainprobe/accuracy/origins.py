@@ -19,6 +19,7 @@ class Cause(enum.Enum):
     RESULT = "wrong-result"
     NAN = "non-finite"
     ARGUMENT = "argument-differs"
+    SETTING = "setting-differs"
     MODE = "mode-differs"
     DTYPE = "lower-precision"
     CODE = "code-differs"
@@ -58,6 +59,7 @@ _WORDING = {
         "{op} is called with other arguments",
         "Make the arguments the same, then record again.",
     ),
+    Cause.SETTING: ("{module} has other settings", "Make the settings the same, then record again."),
     Cause.MODE: ("{op} is in train mode in one run, and eval mode in the other", "Call train(), or eval(), in both."),
     Cause.DTYPE: (
         "{op} works in lower precision than in the benchmark",
@@ -139,6 +141,10 @@ _WORDING = {
 }
 
 
+def module_words(path: str) -> str:
+    return f"the module `{path}`" if path else "the model"
+
+
 @dataclasses.dataclass
 class Origin:
     cause: Cause
@@ -195,7 +201,7 @@ class Origin:
         template, advice = _WORDING[self.cause]
         follows_forward = self.cause in (Cause.RESULT, Cause.NAN) and self.phase == Phase.BACKWARD
         op = f"the backward pass of {self.op}" if follows_forward else self.op
-        message = template.format(op=op, tensor=self.tensor or "a tensor")
+        message = template.format(op=op, tensor=self.tensor or "a tensor", module=module_words(self.module))
         if follows_forward and self.tensor:
             message += f" (gradient for `{self.tensor}`)"
         if self.details:

@@ -37,6 +37,15 @@ class Side:
         self.blamed: set[int] = set()  # calls known to be wrong; their gradients are no news
         self.origins: set[int] = set()
 
+    @functools.cached_property
+    def last_inside(self) -> dict[int, int]:
+        """By module call."""
+        last: dict[int, int] = {}
+        for call in reversed(range(self.calls.count)):
+            if (parent := self.calls.parent[call]) >= 0:
+                last[parent] = max(last.get(parent, 0), last.get(call, call))
+        return last
+
     def is_measured(self, tensor: int) -> bool:
         return self._measured[tensor] != _UNMEASURED
 

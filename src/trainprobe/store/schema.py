@@ -15,6 +15,8 @@ CALLS = "calls.parquet"
 TENSORS = "tensors.parquet"
 MARGINS = "margins.parquet"
 
+DROPOUT_OFF = "dropout_off"  # in a module row's `args`: the rates that `--no-dropout` turned off in its own code
+
 MAX_CALLS_PER_STEP = 2_000_000
 MAX_MODULE_DEPTH = 200
 

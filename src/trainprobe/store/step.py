@@ -167,6 +167,7 @@ class Step:
             self.loss_scale = float(marker["loss_scale"] or 1.0)
             self.update_skipped = bool(marker["update_skipped"])
             self.reduced_precision = {name: marker["reduced_precision"][name] for name in ("matmul", "conv")}
+            self.module_settings = {path: dict(found) for path, found in marker.get("module_settings", {}).items()}
             if marker["calls"] > 2 * schema.MAX_CALLS_PER_STEP:
                 raise ValueError(f"more than {schema.MAX_CALLS_PER_STEP:,} calls")
             checksums = {table: int(marker["crc32"][table]) for table in (schema.CALLS, schema.TENSORS)}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import fnmatch
 import functools
 import inspect
+import json
 from typing import Any
 
 from torch.nn import Module
@@ -13,8 +15,9 @@ from trainprobe.collect.callsite import Site
 from trainprobe.collect.pytorch import arguments
 from trainprobe.collect.pytorch.arguments import Named
 from trainprobe.collect.pytorch.names import uncompiled
+from trainprobe.collect.pytorch.randomness import TurnedOff
 from trainprobe.collect.pytorch.tape import Scope, Tape
-from trainprobe.store.schema import MAX_MODULE_DEPTH, Kind
+from trainprobe.store.schema import DROPOUT_OFF, MAX_MODULE_DEPTH, Kind
 
 
 def matches(path: str, globs: list[str]) -> bool:
@@ -36,7 +39,7 @@ def _describe(cls: type) -> tuple[str, tuple[str, ...], Site]:
     )
 
 
-def _settings(module: Module) -> str:
+def _settings(module: Module) -> dict[str, Any]:
     """The attributes that change what a module computes, such as an epsilon."""
     constants = getattr(type(module), "__constants__", ())
     values = {
@@ -45,13 +48,15 @@ def _settings(module: Module) -> str:
         if name == "training" or (isinstance(value, float) and name[0] != "_") or name in constants
     }
     values.pop("inplace", None)
-    return arguments.to_json(values)
+    return values
 
 
 class ModuleCalls:
     def __init__(self, tape: Tape, globs: list[str]) -> None:
         self._tape = tape
         self._globs = globs
+        self._dropout_rates: dict[int, set[float]] = collections.defaultdict(set)  # by the module's row
+        self.unseen_settings: dict[str, dict[str, Any]] = {}
 
     def enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], *, sealed: bool) -> Scope | None:
         """`sealed` says that nothing inside the module will be seen."""
@@ -66,9 +71,13 @@ class ModuleCalls:
         # PyTorch's own modules are placed at the line that calls them.
         own_site = (shown, line) if (shown := filename and tape.sites.shown_name(filename)) else site
         keeps = outer.keeps_tensors or matches(path, self._globs)
-        scope = Scope(-1, path, name, own_site, _settings(module), keeps)
+        scope = Scope(-1, path, name, own_site, arguments.to_json(_settings(module)), keeps)
         given = {parameters[i] if i < len(parameters) else f"arg{i}": arg for i, arg in enumerate(args)}
         self.open(scope, site, arguments.tensors_in({**given, **kwargs}))
+        if sealed and not tape.backward_depth:
+            for inner in module.modules():
+                if inner is not module and (inner_path := tape.names.path(inner, search=False)) not in (None, path):
+                    self.unseen_settings.setdefault(str(inner_path), _settings(inner))
         if sealed or not tape.sees_calls:
             # Buffers are read before the call can write them, parameters after a hook has gathered them.
             buffers = list(module.named_buffers(recurse=sealed))
@@ -78,6 +87,8 @@ class ModuleCalls:
 
     def open(self, scope: Scope, site: Site, inputs: Named) -> Scope:
         tape = self._tape
+        if TurnedOff.is_active:
+            self._dropout_rates[tape.scopes[-1].row] |= TurnedOff.take()
         numbers = tape.resolve(inputs)
         scope.inputs = [(name, number) for (name, _), number in zip(inputs, numbers, strict=True)]
         if tape.in_script:
@@ -106,3 +117,6 @@ class ModuleCalls:
         if scope.row >= 0:
             row = tape.calls[scope.row]
             row.outputs, row.output_names = numbers, [name or "output" for name, _ in outputs]
+            if TurnedOff.is_active:
+                rates = sorted(self._dropout_rates.pop(scope.row, set()) | TurnedOff.take())
+                row.args = arguments.to_json({**json.loads(row.args), DROPOUT_OFF: rates})

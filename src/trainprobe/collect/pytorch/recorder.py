@@ -133,6 +133,7 @@ class Recorder:
             "loss_scale": max(scales.values(), default=None),
             "update_skipped": self.updates.skipped,
             "reduced_precision": {family: reduced_precision(device, family) for family in ("matmul", "conv")},
+            "module_settings": self.modules.unseen_settings,
             "notes": sorted(tape.notes),
         }
         write_step(self._folder, tape.calls, tape.ledger.rows, rows, digests, marker, margins, self.updates.shards)
