@@ -6,6 +6,7 @@ import mindspore as ms
 import pytest
 from mindspore import nn, ops
 
+from tests.mindspore import test_capture
 from tests.mindspore.test_capture import JOBS, fit, network
 from tests.runs import cli
 from trainprobe import ConfigChecker, TrainprobeError
@@ -70,3 +71,11 @@ def test_a_model_of_another_kind_is_refused(collect, tmp_path):
     with pytest.raises(TrainprobeError, match=r"model is a int; pass a mindspore\.nn\.Cell"):
         ConfigChecker(model=3, output_zip_path=tmp_path / "a.zip", fmk="mindspore")
     checker._hooks["mindspore"].close()
+
+
+@pytest.mark.parametrize("name", ["jit-step", "graph-mode-model-train"])
+def test_batches_are_compared_across_modes(name, collect, tmp_path, monkeypatch):
+    eager, graph = collect("eager"), collect("graph", JOBS[name])
+    assert "batch-differs" not in compare(tmp_path, eager, graph)[1] | compare(tmp_path, graph, eager)[1]
+    monkeypatch.setattr(test_capture, "batch", lambda step, real=test_capture.batch: real(step + 1))
+    assert "args.0 differs" in compare(tmp_path, eager, collect("other", JOBS[name]))[1]["batch-differs"]

@@ -9,6 +9,7 @@ from trainprobe.accuracy.gradient_checks import (
     first_bad_recomputation,
     report_recomputation,
 )
+from trainprobe.accuracy.graphs import check_batches, check_statistics
 from trainprobe.accuracy.origins import Cause
 from trainprobe.accuracy.paired_calls import PairedCalls
 from trainprobe.accuracy.regions import Regions
@@ -31,6 +32,7 @@ def judge_step(pair: StepPair) -> None:
     recomputation = first_bad_recomputation(pair.target)
     check_unseen_settings(pair)
     modules: list[int] = []
+    check_batches(pair)
     for t in tracked(range(calls.count), "calls"):
         pair.position, kind = t, calls.kind[t]
         if recomputation is not None and t == recomputation[0]:
@@ -51,6 +53,7 @@ def judge_step(pair: StepPair) -> None:
         paired_calls.note_escape(t)
         while modules and pair.target.last_inside.get(modules[-1], 0) <= t:
             _leave_module(pair, regions, modules.pop())
+    check_statistics(pair)
     check_lone_gradients(pair)
     paired_calls.remark_on_undone_differences()
     _settle_written_weights(pair, regions)

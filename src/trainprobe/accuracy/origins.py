@@ -26,6 +26,7 @@ class Cause(enum.Enum):
     MISSING = "call-missing"
     WEIGHT = "weight-differs"
     INPUT = "input-differs"
+    STATISTIC = "statistic-differs"
     SAVED = "saved-tensor-differs"
     RECOMPUTE = "recomputation-differs"
     GRADIENT = "gradient-missing"
@@ -80,6 +81,10 @@ _WORDING = {
     Cause.INPUT: (
         "the batch differs ({tensor})",
         "Check the data, its order and its preparation; --deterministic seeds the shuffling.",
+    ),
+    Cause.STATISTIC: (
+        "the running statistic `{tensor}` is updated differently",
+        "Compare this module's momentum and mode, and what it is given; `MS_JIT=0` shows the calls inside a graph.",
     ),
     Cause.SAVED: ("the tensor saved as {tensor} differs", "Check the code that makes it, outside PyTorch."),
     Cause.RECOMPUTE: (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -65,7 +66,11 @@ def _apart(ours: Tensors, theirs: Tensors) -> float:
 def compare_batches(bench: Config, cmp: Config) -> list[Row]:
     rows: list[Row] = []
     for step, (ours, theirs) in enumerate(zip(bench.micro_steps, cmp.micro_steps, strict=False)):
-        if ours.batch is not None and theirs.batch is not None:
+        if ours.batch is None or theirs.batch is None:
+            continue
+        if _is_of_graph(ours.batch) != _is_of_graph(theirs.batch):
+            rows += _rows_across_modes(step, bench.rank, ours.batch, theirs.batch)
+        else:
             # One script may pass by position what the other passes by name.
             alone = [
                 [name for name in one if name not in other]
@@ -75,6 +80,34 @@ def compare_batches(bench: Config, cmp: Config) -> list[Row]:
             batch = {renamed.get(name, name): tensor for name, tensor in theirs.batch.items()}
             rows += _rows("batch", "tag", step, bench.rank, ours.batch, batch)
     return rows
+
+
+def _is_of_graph(batch: Tensors) -> bool:
+    return any(name.startswith("graph.") for name in batch)
+
+
+def _rows_across_modes(step: int, rank: int, bench: Tensors, cmp: Tensors) -> Iterator[Row]:
+    """A graph's arguments hold the model's among others, such as the labels, and in any order."""
+    graph, eager = (bench, cmp) if _is_of_graph(bench) else (cmp, bench)
+    for name, tensor in eager.items():
+        alike = [other for other in graph.values() if other.shape == tensor.shape]
+        alike = alike or [other for other in graph.values() if _has_other_batch_size(other, tensor)]
+        if not alike:
+            what = f"{name} is made inside the other job's graph, so it was not compared"
+            yield Row("warning", "batch-differs", what, "", {"step": step, "rank": rank, "tag": name}, [rank], step)
+            continue
+        twin = min(alike, key=functools.partial(_unlikeness, tensor))
+        ours, theirs = (twin, tensor) if graph is bench else (tensor, twin)
+        yield from _rows("batch", "tag", step, rank, {name: ours}, {name: theirs})
+
+
+def _has_other_batch_size(ours: TensorSummary, theirs: TensorSummary) -> bool:
+    return bool(ours.shape and theirs.shape and (ours.dtype, ours.shape[1:]) == (theirs.dtype, theirs.shape[1:]))
+
+
+def _unlikeness(ours: TensorSummary, theirs: TensorSummary) -> tuple[bool, bool, float]:
+    judged = judge(ours, theirs)
+    return judged.level == "error", ours.dtype != theirs.dtype, judged.error or 0.0
 
 
 def _rows(kind: str, column: str, step: int, rank: int, bench: Tensors, cmp: Tensors) -> Iterator[Row]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from mindspore import nn
 
 from trainprobe.collect.arguments import Named, to_json
-from trainprobe.collect.mindspore.cells import describe_cell, named_tensors
+from trainprobe.collect.mindspore.cells import cell_settings, describe_cell, named_tensors
 from trainprobe.collect.mindspore.compiled import Contents, contents_of, runs_as_graph
 from trainprobe.collect.mindspore.configuration import SITES
 from trainprobe.collect.mindspore.gate import Args, Kwargs, Run
@@ -73,7 +73,7 @@ class CellHooks:
 
     def _in_scope(self, cell: nn.Cell, args: Args, kwargs: Kwargs, run: Run, op: str = "") -> Any:
         recorder = self._session.recorder if self._gate.depth < MAX_MODULE_DEPTH else None
-        scope = recorder and self._session.safely(self._enter, recorder, cell, args, kwargs, op)
+        scope = recorder and self._enter(recorder, cell, args, kwargs, op)  # it may meet an error of the job's own
         result = None
         if (profiler := self._session.profiler) is not None and profiler.is_open:
             end = self._gate.safely(profiler.cell_called, cell, describe_cell(cell.__class__)[2], not self._gate.depth)
@@ -101,11 +101,8 @@ class CellHooks:
     def _enter(recorder: Recorder, cell: nn.Cell, args: Args, kwargs: Kwargs, op: str) -> Scope:
         name, parameters, own_site = describe_cell(cell.__class__)
         site = SITES.current()
-        settings = {key: value for key, value in vars(cell).items() if type(value) is float and key[0] != "_"}
         # MindSpore's own cells are placed at the line that calls them.
-        scope = Scope(
-            op=op or name, site=own_site if own_site[0] else site, args=to_json(settings | {"training": cell.training})
-        )
+        scope = Scope(op=op or name, site=own_site if own_site[0] else site, args=to_json(cell_settings(cell)))
         inputs = named_tensors(parameters, args, kwargs)
         if recorder.tape.sees_calls:
             recorder.later(recorder.tape.enter, cell, scope, site, inputs, recorder.micro_step)
@@ -168,7 +165,8 @@ class CellHooks:
             self._gate.safely(session.optimizer_starting, optimizer)
         model = contents.models[0] if contents.models and not self._gate.depth else None
         if model is not None:
-            self._gate.safely(session.model_called, model, given, kwargs)
+            with session.batch_of_graph():
+                self._gate.safely(session.model_called, model, given, kwargs)
         recorder, site = session.recorder, SITES.current()
         if model is not None and not (contents.optimizers or contents.differentiated) and self._skips_evaluation(model):
             recorder = None

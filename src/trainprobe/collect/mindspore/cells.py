@@ -6,10 +6,13 @@ import functools
 import inspect
 from typing import Any
 
+from mindspore import nn
+
 from trainprobe.collect.arguments import Named
 from trainprobe.collect.callsite import Site
 from trainprobe.collect.mindspore.configuration import SITES
 from trainprobe.collect.mindspore.gate import Args, Kwargs
+from trainprobe.collect.mindspore.layers import dropout_rate
 from trainprobe.collect.mindspore.values import tensors_in
 
 
@@ -22,6 +25,19 @@ def describe_cell(cls: Any) -> tuple[str, tuple[str, ...], Site]:
         return f"{home}.{cls.__name__}", (), ("", 0)
     site = SITES.shown_name(code.co_filename), code.co_firstlineno
     return f"{home}.{cls.__name__}", code.co_varnames[1 : code.co_argcount], site
+
+
+def cell_settings(cell: Any) -> dict[str, Any]:
+    """Its mode, its public floats, and the settings that choose a formula."""
+    settings: dict[str, Any] = {
+        key: value for key, value in vars(cell).items() if type(value) is float and key[0] != "_"
+    }
+    if isinstance(approximate := vars(cell).get("approximate"), bool | str):
+        settings["approximate"] = approximate if isinstance(approximate, str) else ("none", "tanh")[approximate]
+    if isinstance(cell, nn.Dropout):  # it takes its rate in two forms, and keeps the default of the other
+        settings.pop("keep_prob", None)
+        settings["p"] = dropout_rate(cell)
+    return settings | {"training": cell.training}
 
 
 def named_tensors(names: tuple[str, ...], args: Args, kwargs: Kwargs) -> Named:

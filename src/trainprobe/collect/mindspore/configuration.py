@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import base64
 import collections
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import mindspore
@@ -37,7 +38,21 @@ class Configuration(BaseConfiguration):
     def __init__(self) -> None:
         super().__init__(DrawLog(SITES, generators, bool))
         self._patches = Patches()
+        self._is_graph = False
         self.watch_draws()
+
+    @contextlib.contextmanager
+    def batch_of_graph(self, is_graph: bool = True) -> Iterator[None]:
+        """A graph takes more than its model does, such as the labels. Its batch is named so that this is known."""
+        self._is_graph = is_graph
+        try:
+            yield
+        finally:
+            self._is_graph = False
+
+    def add_pass(self, models: Sequence[Any], call: Call | None, *, weights: bool, sees_draws: bool = True) -> None:
+        named = {"graph": call} if self._is_graph and call is not None else call
+        super().add_pass(models, named, weights=weights, sees_draws=sees_draws)
 
     def rank_and_world_size(self) -> tuple[int, int]:
         if communication.GlobalComm.INITED:

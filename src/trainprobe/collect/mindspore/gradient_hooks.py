@@ -60,6 +60,7 @@ class GradientHooks:
         if (monitor := self._session.monitor) is not None:
             monitor.guarded(monitor.graph_starts, args[2:], kwargs)
         if (recorder := self._session.recorder) is not None:
+            recorder.later(recorder.note_batch, tensors_in([args[2:], kwargs]))
             recorder.later(setattr, recorder.tape.gradients, "has_graph", True)
         return run(*args, **kwargs)
 

@@ -54,8 +54,12 @@ def _batch_norm(cell: Any) -> dict[str, Any]:
     return {"momentum": round(1 - cell.momentum, 12), "training": cell.training if forced is None else forced}
 
 
+def dropout_rate(cell: Any) -> float:
+    return float(round(1 - cell.keep_prob, 12) if cell.p is None else cell.p)
+
+
 def _dropout(cell: Any) -> dict[str, Any]:
-    return {"p": float(round(1 - cell.keep_prob, 12) if cell.p is None else cell.p), "training": cell.training}
+    return {"p": dropout_rate(cell), "training": cell.training}
 
 
 def _layer(name: str, weights: dict[str, str], *settings: str, **others: Any) -> tuple[type, Layer]:

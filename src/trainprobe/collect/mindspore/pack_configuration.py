@@ -21,7 +21,8 @@ class PackConfiguration(BasePackConfiguration):
     model_name = "mindspore.nn.Cell"
 
     def __init__(self) -> None:
-        super().__init__(Configuration())
+        super().__init__(collector := Configuration())
+        self._batch_of_graph = collector.batch_of_graph
         self._patches.wrap(nn.Cell, "__call__", functools.partial(self._wrapper, self._cell_contents))
         self._patches.wrap(api._JitExecutor, "__call__", functools.partial(self._wrapper, _function_contents))
         self._optimizer_patches = Patches()
@@ -53,7 +54,8 @@ class PackConfiguration(BasePackConfiguration):
             self._is_in_pass = True
             try:
                 given = args[1:] if getattr(callee, "obj", None) is not None else args
-                self._safely(self._collect_pass, {"args": given, "kwargs": kwargs})
+                with self._batch_of_graph(callee is not model):
+                    self._safely(self._collect_pass, {"args": given, "kwargs": kwargs})
                 for optimizer in found.optimizers:
                     self._optimizer_starting(optimizer)
                 return original(callee, *args, **kwargs)

@@ -19,10 +19,11 @@ from mindspore import Tensor
 from trainprobe.collect.arguments import Named, to_json
 from trainprobe.collect.callsite import Site
 from trainprobe.collect.mindspore.backward_calls import BackwardCalls
+from trainprobe.collect.mindspore.cells import cell_settings
 from trainprobe.collect.mindspore.collectives import Collectives
 from trainprobe.collect.mindspore.compiled import Contents
 from trainprobe.collect.mindspore.ledger import Ledger
-from trainprobe.collect.mindspore.names import Names
+from trainprobe.collect.mindspore.names import Names, is_wrapper, walk
 from trainprobe.collect.mindspore.operators import Operator, draws
 from trainprobe.collect.mindspore.randomness import is_dropout_off, seed_hash
 from trainprobe.collect.mindspore.releases import api
@@ -81,6 +82,7 @@ class Recorder:
         self.is_working = False  # its own calls of MindSpore are not the job's
         self.level = level
         self.micro_step = 0
+        self._unseen_settings: dict[str, dict[str, Any]] = {}  # by path, of the cells inside graphs
         self.tape = Tape(folder, Ledger(carried), names, settings.tensors, self.later, level)
         self.backward = BackwardCalls(self.tape)
         self.updates = Updates(self.tape, self.backward.returned)
@@ -213,6 +215,9 @@ class Recorder:
 
     def start_compiled(self, pending: Pending, contents: Contents) -> None:
         self.start_call(pending)
+        for cell, _ in (found for model in contents.models for found in walk(model).values()):
+            if not is_wrapper(cell) and (path := self.tape.names.path(cell, search=False)) is not None:
+                self._unseen_settings.setdefault(path, cell_settings(cell))
         for optimizer in contents.optimizers:
             self.updates.before(optimizer, None, pending.site)
 
@@ -233,8 +238,21 @@ class Recorder:
             self.backward.record_gradients(pairs, pending.site)
         for _, weight in pending.tensors:
             if isinstance(weight, mindspore.Parameter) and not weight.requires_grad:
-                tape.ledger.forget(weight)  # statistics, which the graph may have written
+                self._read_again(weight, index)
         return results
+
+    def _read_again(self, weight: Tensor, graph: int) -> None:
+        """The graph may have written it. A frozen matrix is too large to read twice, and is no statistic."""
+        ledger, (role, name) = self.tape.ledger, self.tape.names.weight(weight) or (None, "")
+        ledger.forget(weight)
+        if name and (role is Role.BUFFER or weight.ndim < 2):
+            ledger.add(weight, Role.RESULT, graph, name, requires_grad=False)
+            ledger.forget(weight)
+
+    def note_batch(self, tensors: Named) -> None:
+        """What a gradient function is given. In graph mode, that is all that is seen of the batch."""
+        if self.tape.is_data(tensors):
+            self.tape.resolve(tensors)
 
     def save(self, name: str, value: Any, site: Site) -> None:
         tape, tensors = self.tape, tensors_in(value, "value")
@@ -275,6 +293,7 @@ class Recorder:
             "update_skipped": self.updates.skipped,
             "reduced_precision": {family: reduced_precision(family) for family in ("matmul", "conv")},
             "notes": sorted(tape.notes),
+            "module_settings": self._unseen_settings,
         }
         write_step(self._folder, tape.calls, tape.ledger.rows, *tape.ledger.collect(), marker, tape.ledger.margins())
 

@@ -49,7 +49,8 @@ class Session(BaseSession[Recorder]):
         self._patches = Patches()
         if not settings.dropout:
             randomness.disable_dropout(self._lasting)
-        self.configuration = RunConfiguration(Configuration())
+        self.configuration = RunConfiguration(collector := Configuration())
+        self.batch_of_graph = collector.batch_of_graph
         if settings.seed is not None:
             randomness.set_seed(settings.seed)
         self.gate = Gate(self)
