@@ -102,18 +102,34 @@ def test_a_compiled_model_is_compiled_once_and_read_at_its_borders(whole, tmp_pa
     assert last.named("gradient.norm")["blocks.1.key.weight"] > 0
 
 
-def test_a_scripts_own_loss_scale_is_divided_out(tmp_path):
+@pytest.mark.parametrize(
+    ("factors", "afterwards", "is_scale"),
+    [
+        ((1024, torch.tensor(2048.0), 4, 1000), "unscales", True),
+        ((4, 4), "unscales, and clips", True),
+        ((1024, 512), "unscales, and clips by hand", True),
+        ((4, 3, 1024), "", False),
+        ((4, 1024), "clips", False),
+        ((4, 4), "clips by hand", False),
+    ],
+)
+def test_a_factor_is_a_loss_scale_only_if_the_gradients_lose_it_again(factors, afterwards, is_scale, tmp_path):
+    model = mlp()
+    loss = model(torch.ones(2, 16)).square().mean()
+    norm = torch.cat([g.reshape(-1) for g in torch.autograd.grad(loss, model.parameters())]).norm().item()
     with trainprobe.monitor(tmp_path):
-        model, losses = mlp(), []
         optimizer = torch.optim.SGD(model.parameters(), 0)
-        for factor in (1024, torch.tensor(2048.0), 3):
-            losses.append(model(torch.ones(2, 16)).square().mean())
-            (losses[-1] * factor).backward()
+        for factor in factors:
+            (model(torch.ones(2, 16)).square().mean() * factor).backward()
+            for weight in model.parameters():
+                weight.grad /= (factor if "unscales" in afterwards else 1) * (77 if "by hand" in afterwards else 1)
+            if afterwards.endswith("clips"):
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
             optimizer.step()
             optimizer.zero_grad()
-    found = frames(tmp_path)
-    assert [frame.number("loss") / losses[0].item() for frame in found] == pytest.approx([1, 1, 3])
-    assert found[0].number("grad_norm") == pytest.approx(found[1].number("grad_norm"))
+    expected = [1 if is_scale else factor for factor in factors]
+    assert [frame.number("loss") / loss.item() for frame in frames(tmp_path)] == pytest.approx(expected)
+    assert [frame.number("grad_norm") / norm for frame in frames(tmp_path)] == pytest.approx(expected, 1e-5)
 
 
 def by_closure(model, optimizer, tokens, labels):

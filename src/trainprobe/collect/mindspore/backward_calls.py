@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from mindspore import Parameter, Tensor
 
 from trainprobe.collect.arguments import Named
 from trainprobe.collect.callsite import Site
+from trainprobe.collect.mindspore.loss_scales import scale_in
 from trainprobe.collect.mindspore.names import owner_of
 from trainprobe.collect.mindspore.releases import HAS_NODES
 from trainprobe.collect.mindspore.tape import Tape
@@ -20,12 +23,19 @@ class BackwardCalls:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
         self.returned: dict[int, list[int]] = {}  # by the id of a parameter: its gradients in this step
+        self.largest_scale: float | None = None
 
-    def begin(self, losses: Named, site: Site) -> None:
+    def begin(self, losses: Named, site: Site, sens: Any = None) -> None:
         tape = self._tape
         row = tape.draft(Kind.LOSS, _GRAD, site)
         tape.read(row, [(f"loss.{place}", loss) for place, (_, loss) in enumerate(losses)])
         tape.gradients.loss_row = tape.append(row)
+        self.note_scale(max((tape.ledger.scale_of(loss) for _, loss in losses), default=1.0) * scale_in(sens))
+
+    def note_scale(self, scale: float) -> None:
+        self._tape.gradients.loss_scale = scale
+        if scale != 1:
+            self.largest_scale = max(scale, self.largest_scale or 0)
 
     def end(self, weights: list[Parameter], results: Named, site: Site) -> None:
         """The `results` end with a gradient for each of the `weights`; those of inputs come first."""
@@ -41,7 +51,7 @@ class BackwardCalls:
         self.record_gradients(pairs, site)
         for _, gradient in results:
             if tape.ledger.entry(gradient) is None:  # of an input, or of a weight that the loss does not use
-                tape.ledger.add(gradient, Role.CARRIED, requires_grad=False)
+                tape.ledger.add(gradient, Role.CARRIED, requires_grad=False, scale=tape.gradients.loss_scale)
         tape.gradients.end_graph()
 
     def unseen(self, forward: int, pairs: list[tuple[Parameter, Tensor]]) -> None:
@@ -57,7 +67,7 @@ class BackwardCalls:
                 row = CallRow(Kind.OPAQUE, Phase.BACKWARD, call.op, *place, forward=forward)
                 row.inputs, row.input_names, rows[owner] = [seed], ["grad"], tape.append(row)
             row = tape.calls[rows[owner]]
-            row.outputs.append(tape.gradients.read(gradient, rows[owner], []))
+            row.outputs.append(tape.gradients.read(gradient, rows[owner], [], number))
             row.output_names.append(name)
             tape.gradients.parts[number] = [(row.outputs[-1], gradient)]
 
@@ -72,7 +82,7 @@ class BackwardCalls:
             row.module, row.parent = owner_of(name), -1
             row.inputs = [parameter, *(number for number, _ in parts)]
             row.input_names = ["parameter", *(f"part.{place}" for place in range(len(parts)))]
-            number = tape.gradients.read(gradient, tape.append(row), parts if len(parts) == 1 else [])
+            number = tape.gradients.read(gradient, tape.append(row), parts if len(parts) == 1 else [], parameter)
             row.outputs, row.output_names = [number], [name or "grad"]
             tape.from_gradients[number] = name
             self.returned.setdefault(id(weight), []).append(number)

@@ -43,6 +43,9 @@ class CellHooks:
             return self._optimizer(run, args, kwargs)
         if isinstance(cell, nn.DistributedGradReducer):
             return self._reducer(run, args, kwargs)
+        if isinstance(cell, nn.DynamicLossScaleUpdateCell | nn.FixedLossScaleUpdateCell):
+            with self._gate.mute():
+                return run(*args, **kwargs)
         if runs_as_graph():
             return self._compiled(describe_cell(cell.__class__)[0], contents_of(cell), run, args, kwargs, first=1)
         if is_wrapper(cell):
@@ -113,9 +116,11 @@ class CellHooks:
 
     def _wrapper_cell(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
         """A loss scale's wrapper leaves the optimizer out after an overflow. That step still counts."""
-        step = self._session.step
+        step, is_scaling = self._session.step, isinstance(args[0], nn.TrainOneStepWithLossScaleCell)
+        if is_scaling and (monitor := self._session.monitor) is not None:
+            monitor.sens_is_scale = True
         result = run(*args, **kwargs)
-        if isinstance(args[0], nn.TrainOneStepWithLossScaleCell) and self._session.step == step:
+        if is_scaling and self._session.step == step:
             self._gate.safely(self._session.update_skipped, args[0].optimizer)
         return result
 
@@ -153,13 +158,20 @@ class CellHooks:
         executor = args[0]
         if self._gate.depth and self._session.recorder is None:
             return run(*args, **kwargs)
+        if executor.fn.__module__ == "mindspore.amp":  # all_finite
+            with self._gate.mute():
+                return run(*args, **kwargs)
         contents = self._gate.safely(contents_of, executor.fn, executor.obj) or Contents()
         name = f"mindspore.jit({executor.fn.__name__})"
         return self._compiled(name, contents, run, args, kwargs, first=1 + (executor.obj is not None))
 
     def _compiled(self, name: str, contents: Contents, run: Run, args: Args, kwargs: Kwargs, *, first: int) -> Any:
         """A graph is one call. If it holds an optimizer, it is a step too."""
-        session, given = self._session, args[first:]
+        session, given, sens = self._session, args[first:], None
+        if contents.takes_sens and given:
+            given, sens = given[:-1], given[-1]
+        if contents.models and not self._gate.depth:
+            session.scalers.pass_starts()
         for optimizer in contents.optimizers:
             self._gate.safely(session.optimizer_created, optimizer)
             self._gate.safely(session.optimizer_starting, optimizer)
@@ -178,6 +190,8 @@ class CellHooks:
                 monitor.guarded(monitor.model_starts, model, given, kwargs)
             for optimizer in contents.optimizers:
                 monitor.guarded(monitor.update_starts, optimizer, None)
+            if contents.scales:
+                monitor.guarded(monitor.graph_scales, contents.scales[0], contents.optimizers)
 
         def sealed() -> Any:
             nonlocal result, outputs
@@ -188,7 +202,7 @@ class CellHooks:
             with self._gate.mute():
                 result = session.in_graph(name, contents.models, lambda: run(*args, **kwargs))
             if recorder is not None:
-                outputs = recorder.now(recorder.finish_compiled, pending, contents, tensors_in(result)) or []
+                outputs = recorder.now(recorder.finish_compiled, pending, contents, tensors_in(result), sens) or []
             return [tensor for _, tensor in outputs]
 
         if model is not None and recorder is not None:
@@ -196,11 +210,13 @@ class CellHooks:
         else:
             sealed()
         if recorder is not None and (contents.optimizers or contents.differentiated):
-            recorder.now(recorder.backward.begin, [named for named in outputs if named[1].size == 1][:1], site)
-            recorder.now(recorder.updates.after)
+            recorder.now(recorder.backward.begin, [named for named in outputs if named[1].size == 1][:1], site, sens)
+            recorder.now(recorder.updates.after, may_be_skipped=bool(contents.scales))
         if monitor is not None and (contents.optimizers or contents.differentiated):
-            monitor.guarded(monitor.differentiated, result, None, contents.differentiated, result)
+            monitor.guarded(monitor.differentiated, result, sens, contents.differentiated, result)
             monitor.guarded(monitor.update_ended)
+        if contents.models:
+            session.scalers.pass_ended()
         for optimizer in contents.optimizers:
             self._gate.safely(session.optimizer_stepped, optimizer)
         return result

@@ -7,10 +7,11 @@ import inspect
 import os
 from typing import Any
 
-from mindspore import Parameter, context, nn
+from mindspore import Parameter, amp, context, nn
 
 from trainprobe.collect.mindspore.names import OPTIMIZERS, children, is_wrapper, models_in, named_weights
 
+SCALERS = (amp.DynamicLossScaler, amp.StaticLossScaler)
 _MAX_DEPTH = 6
 
 
@@ -19,6 +20,8 @@ class Contents:
     models: list[nn.Cell] = dataclasses.field(default_factory=list)
     optimizers: list[Any] = dataclasses.field(default_factory=list)
     differentiated: list[Parameter] = dataclasses.field(default_factory=list)  # if it is a gradient function
+    scales: list[Parameter] = dataclasses.field(default_factory=list)  # of the loss scalers
+    takes_sens: bool = False
 
     def weights(self) -> list[tuple[str, Any]]:
         return [(name, tensor) for model in self.models for _, name, tensor in named_weights(model)]
@@ -32,7 +35,11 @@ def contents_of(function: Any, owner: Any = None) -> Contents:
         if id(value) in seen or depth > _MAX_DEPTH:
             return
         seen.add(id(value))
-        if isinstance(value, OPTIMIZERS):
+        if isinstance(value, nn.TrainOneStepWithLossScaleCell):
+            contents.scales.append(value.scale_sense)
+        if isinstance(value, SCALERS):
+            contents.scales.append(value.scale_value)
+        elif isinstance(value, OPTIMIZERS):
             contents.optimizers.append(value)
         elif isinstance(value, nn.Cell) and not is_wrapper(value):
             contents.models += models_in(value)
@@ -45,6 +52,7 @@ def contents_of(function: Any, owner: Any = None) -> Contents:
     if getattr(function, "__name__", "") == "after_grad":
         weights = _closure(function).get("weights")
         contents.differentiated = [weights] if isinstance(weights, Parameter) else list(weights or ())
+        contents.takes_sens = bool(getattr(_closure(function).get("grad_"), "sens_param", False))
     return contents
 
 
@@ -60,7 +68,7 @@ def _closure(function: Any) -> dict[str, Any]:
 
 def _reached(value: Any) -> list[Any]:
     if isinstance(value, nn.Cell):
-        return [child for _, child in children(value)]
+        return [*(child for _, child in children(value)), *(v for v in vars(value).values() if isinstance(v, SCALERS))]
     if inspect.ismethod(value):
         return [value.__self__]
     if inspect.isfunction(value):

@@ -97,7 +97,11 @@ class Configuration(BaseConfiguration):
     def _optimizer_groups(self, optimizer: Any) -> list[dict[str, Any]]:
         settings = optimizers.settings_by_weight(optimizer)
         counts = collections.Counter(map(id, settings))
-        return [{**group, "tensors": counts[key]} for key, group in {id(group): group for group in settings}.items()]
+        scale = {"loss_scale": factor} if (factor := optimizers.loss_scale_of(optimizer)) != 1 else {}
+        return [
+            {**group, **scale, "tensors": counts[key]}
+            for key, group in {id(group): group for group in settings}.items()
+        ]
 
     def _weights(self, model: nn.Cell) -> Iterable[tuple[Role, str, Any]]:
         return named_weights(model)

@@ -57,6 +57,7 @@ class GradientHooks:
 
     def new_graph(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
         self._gate.safely(self._session.start)  # a model of bare parameters will never call a cell
+        self._session.scalers.pass_starts()
         if (monitor := self._session.monitor) is not None:
             monitor.guarded(monitor.graph_starts, args[2:], kwargs)
         if (recorder := self._session.recorder) is not None:
@@ -77,9 +78,10 @@ class GradientHooks:
         recorder, output, self._output = self._session.recorder, self._output, None
         site, (operation, weights) = SITES.current(), args[2:4]
         listed = [weights] if isinstance(weights, Parameter) else list(weights or ())
+        sens = args[-1] if getattr(operation, "sens_param", False) else None
         if recorder is not None:
             losses = tensors_in(output[0] if getattr(operation, "has_aux", False) and output else output)
-            recorder.now(recorder.backward.begin, losses, site)
+            recorder.now(recorder.backward.begin, losses, site, sens)
         result = None
         try:
             with self._gate.mute():
@@ -87,9 +89,9 @@ class GradientHooks:
         finally:
             if recorder is not None:
                 recorder.now(recorder.backward.end, listed, tensors_in(result), site)
+        self._session.scalers.pass_ended()
         if (tracker := self._session.tracker) is not None:
             self._gate.safely(tracker.differentiated, listed, result)
         if (monitor := self._session.monitor) is not None:
-            sens = args[-1] if getattr(operation, "sens_param", False) else None
             monitor.guarded(monitor.differentiated, output, sens, listed, result)
         return result

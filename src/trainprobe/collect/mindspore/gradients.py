@@ -56,6 +56,7 @@ class Gradients:
         # By forward tensor: the gradients on their way to it, which are held so that they can be known again.
         self.parts: dict[int, list[tuple[int, Tensor]]] = {}
         self.loss_row = -1
+        self.loss_scale = 1.0  # of the backward pass in progress
         self.has_graph = False  # a gradient function is running
         self.in_function = 0  # a custom function's node goes on the very tensors that the calls inside it made
         self.on_collective: Callable[[CallRow], None] = lambda row: None
@@ -169,14 +170,18 @@ class Gradients:
                 return name
         return own.name or ("unseen" if "other" in call.input_names else "other")
 
-    def read(self, gradient: Tensor, call: int, sources: list[tuple[int, Tensor]]) -> int:
-        """A call may hand on one of the gradients that it got, or a view of it."""
-        ledger = self._tape.ledger
+    def read(self, gradient: Tensor, call: int, sources: list[tuple[int, Tensor]], of: int) -> int:
+        """The gradient `of` a tensor. A call may hand on one of the gradients that it got, or a view of it."""
+        ledger, scale = self._tape.ledger, self._scale(of)
         for number, other in sources:
             if ledger.is_same(gradient, other):
-                return ledger.bind(gradient, number).number
+                return ledger.bind(gradient, number, scale=scale).number
         role = Role.VIEW if ledger.shares_memory(gradient, sources) else Role.RESULT
-        return ledger.add(gradient, role, call, requires_grad=False)
+        return ledger.add(gradient, role, call, requires_grad=False, scale=scale)
+
+    def _scale(self, tensor: int) -> float:
+        """What is computed from a scaled loss has the scale in its value, and so not in its gradient."""
+        return self.loss_scale / self._tape.ledger.scales.get(tensor, 1.0)
 
     def _row(self, kind: str, backward: _Backward) -> CallRow:
         call = self._tape.calls[backward.forward]
@@ -189,15 +194,15 @@ class Gradients:
             return
         parts = self.parts.pop(tensor, [])
         if len(parts) == 1 and tape.ledger.is_same(gradient, parts[0][1]):
-            number = tape.ledger.bind(gradient, parts[0][0]).number
+            number = tape.ledger.bind(gradient, parts[0][0], scale=self._scale(tensor)).number
         elif not parts and self.loss_row >= 0 and tensor in (loss := tape.calls[self.loss_row]).inputs:
-            number = self.read(gradient, self.loss_row, [])
+            number = self.read(gradient, self.loss_row, [], tensor)
             loss.outputs.append(number)
             loss.output_names.append(f"grad.{loss.inputs.index(tensor)}")
         else:
             row = self._row(Kind.SUM, backward)
             row.inputs, row.input_names = [n for n, _ in parts], [f"part.{place}" for place in range(len(parts))]
-            number = tape.ledger.add(gradient, Role.RESULT, requires_grad=False)
+            number = tape.ledger.add(gradient, Role.RESULT, requires_grad=False, scale=self._scale(tensor))
             if not parts and tape.ledger.is_zero(number):
                 return  # a stand-in for a result that nothing used
             tape.ledger.rows[number].call = tape.append(row)
@@ -231,10 +236,10 @@ class Gradients:
             if parts and parts[-1][0] in earlier and name in row.output_names and parts[-1][1].shape == gradient.shape:
                 # An operator that is made of several uses its input more than once, but has one gradient for it.
                 gradient = Tensor(to_numpy(parts.pop()[1]) + to_numpy(gradient), gradient.dtype)
-                number = row.outputs[row.output_names.index(name)] = self.read(gradient, backward.row, [])
+                number = row.outputs[row.output_names.index(name)] = self.read(gradient, backward.row, [], target)
                 earlier.add(number)
             else:
-                number = self.read(gradient, backward.row, arrived)
+                number = self.read(gradient, backward.row, arrived, target)
                 row.outputs.append(number)
                 row.output_names.append(name)
             if backward.keeps_tensors:

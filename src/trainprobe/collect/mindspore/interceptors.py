@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from mindspore import _c_expression, nn
 
 from trainprobe.collect.mindspore.cell_hooks import CellHooks
+from trainprobe.collect.mindspore.compiled import SCALERS
 from trainprobe.collect.mindspore.gradient_hooks import GradientHooks
 from trainprobe.collect.mindspore.monitor.hooks import own_hooks
 from trainprobe.collect.mindspore.operator_hooks import OperatorHooks
@@ -50,6 +51,11 @@ class Interceptors:
             (api._PyNativeExecutor, "end_graph", self._gradients.end_graph),
             (api._PyNativeExecutor, "grad", self._gradients.grad),
             (getattr(_c_expression, "CommHandle", None), "wait", self._operators.wait),
+            *(
+                (scaler, name, getattr(self._session.scalers, name))
+                for scaler in SCALERS
+                for name in ("scale", "unscale", "adjust")
+            ),
         ):
             self._patches.wrap(owner, name, functools.partial(hooked, hook))
         if self._session.monitor is not None:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from trainprobe import fingerprint
 from trainprobe.collect.mindspore import values
 from trainprobe.margins import margins_of
+from trainprobe.rounding import is_float
 from trainprobe.store.schema import Role, TensorRow
 
 _SOURCES = (Role.PARAMETER, Role.BUFFER, Role.INPUT)
@@ -29,6 +30,7 @@ class Entry:
     number: int
     storage: int
     since: int  # how many tensors had been recorded; a later write to the storage outdates it
+    scale: float = 1.0  # the tensor is this many times what is recorded: a loss scale
 
 
 def _storage(tensor: Tensor) -> int:
@@ -59,6 +61,8 @@ class Ledger:
         self._digests: list[int] = []
         self.borders: set[int] = set()  # the tensors whose margins are kept
         self._margins: dict[int, NDArray[np.float32]] = {}  # by fingerprint
+        self.scales: dict[int, float] = {}  # by number: the loss scale that was divided out of it
+        self.has_scales = False
         self.elements = 0  # of all that has been read
 
     def entry(self, tensor: Tensor, *, by_memory: bool = True) -> Entry | None:
@@ -69,7 +73,7 @@ class Ledger:
         if by_memory and values.is_readable(tensor) and (storage := _storage(tensor)):
             twin = self._twin(_layout(tensor, storage))
             if twin is not None and self.rows[twin.number].shape == tensor.shape:
-                return self.bind(tensor, twin.number, storage)
+                return self.bind(tensor, twin.number, storage, scale=twin.scale)
         return None
 
     def _twin(self, layout: Hashable) -> Entry | None:
@@ -98,10 +102,24 @@ class Ledger:
         made = {key: e.reference for key, e in self._entries.items() if self.rows[e.number].role not in _SOURCES}
         return {key: reference for key, reference in (self._carried | made).items() if reference() is not None}
 
-    def bind(self, tensor: Tensor, number: int, storage: int | None = None) -> Entry:
+    def bind(self, tensor: Tensor, number: int, storage: int | None = None, *, scale: float = 1.0) -> Entry:
         storage = _storage(tensor) if storage is None else storage
-        entry = self._entries[id(tensor)] = Entry(weakref.ref(tensor), number, storage, len(self.rows))
+        self.has_scales |= scale != 1
+        entry = self._entries[id(tensor)] = Entry(weakref.ref(tensor), number, storage, len(self.rows), scale)
         return entry
+
+    def scale_of(self, tensor: Tensor) -> float:
+        entry = self._entries.get(id(tensor))
+        return entry.scale if entry is not None and entry.reference() is tensor else 1.0
+
+    def divide(self, entry: Entry, scale: float) -> None:
+        """It turns out to carry a loss scale."""
+        entry.scale = self.scales[entry.number] = scale
+        self.has_scales = True
+        if (index := self.rows[entry.number].fingerprint) >= 0:
+            self._blocks[index // _BLOCK_ROWS][index % _BLOCK_ROWS, : fingerprint.ABSMAX + 1] /= scale
+            if index in self._margins:
+                self._margins[index] /= np.float32(scale)
 
     def forget(self, tensor: Tensor) -> None:
         """It has been written, or given other memory."""
@@ -110,9 +128,17 @@ class Ledger:
             entry.storage = 0
 
     def add(
-        self, tensor: Tensor, role: Role, call: int = -1, name: str = "", *, requires_grad: bool, written: bool = False
+        self,
+        tensor: Tensor,
+        role: Role,
+        call: int = -1,
+        name: str = "",
+        *,
+        requires_grad: bool,
+        written: bool = False,
+        scale: float = 1.0,
     ) -> int:
-        """Record the tensor as it is now."""
+        """Record the tensor as it is now, without the loss `scale` that it carries."""
         number, dtype = len(self.rows), values.dtype_name(tensor.dtype)
         if role is Role.UNREAD or not values.is_readable(tensor):
             self.rows.append(TensorRow(Role.UNREAD, dtype, tensor.shape, requires_grad, -1, call, name))
@@ -122,10 +148,16 @@ class Ledger:
         if written and storage:
             self._writes[storage] = [*self._writes.get(storage, [])[-_WRITES:], number]
         layout = _layout(tensor, storage) if storage else None
-        twin = self._twin(layout)
+        scale = scale if is_float(dtype) else 1.0
+        if (twin := self._twin(layout)) is not None and twin.scale != scale:
+            twin = None
         index = self.rows[twin.number].fingerprint if twin else self._fingerprint(values.to_numpy(tensor), dtype)
         self.rows.append(TensorRow(role, dtype, tensor.shape, requires_grad, index, call, name))
-        entry = self.bind(tensor, number, storage)
+        entry = self.bind(tensor, number, storage, scale=scale)
+        if scale != 1 and twin is None:
+            self.divide(entry, scale)
+        elif scale != 1:
+            self.scales[number] = scale
         if storage and (twin is None or self.rows[twin.number].shape != tensor.shape):
             self._layouts[layout] = entry
         return number
@@ -153,6 +185,7 @@ class Ledger:
         is_new = row.fingerprint >= 0 and row.fingerprint not in self._margins
         if is_new and tensor.size > fingerprint.SKETCH and "complex" not in row.dtype:
             self._margins[row.fingerprint] = np.concatenate(margins_of(values.to_numpy(tensor)))
+            self._margins[row.fingerprint] /= np.float32(self.scale_of(tensor))
 
     def margins(self) -> dict[int, NDArray[np.float32]]:
         indices = {number: self.rows[number].fingerprint for number in sorted(self.borders)}

@@ -47,15 +47,30 @@ def settings_by_weight(optimizer: Any) -> list[dict[str, Any]]:
     shared = {name: number_of(getattr(optimizer, key)) for key, name in _SETTINGS.items() if hasattr(optimizer, key)}
     if hasattr(optimizer, "beta1") and hasattr(optimizer, "beta2"):
         shared["betas"] = number_of([optimizer.beta1, optimizer.beta2])
-    if optimizer.loss_scale != 1:
-        shared["loss_scale"] = optimizer.loss_scale
     count = len(weights_of(optimizer))
     rates, decays = (_each(optimizer, value, count) for value in (optimizer.learning_rate, optimizer.weight_decay))
     # Outside groups, a weight with "beta" or "gamma" in its name is spared; nn.SGD has the decay in its kernel.
     flags = [True] * count if isinstance(optimizer, nn.SGD) else optimizer.decay_flags
-    pairs = [(rate, decay if flag else 0.0) for rate, decay, flag in zip(rates, decays, flags, strict=True)]
+    pairs = [
+        (rate, _unscaled(decay, optimizer) if flag else 0.0)
+        for rate, decay, flag in zip(rates, decays, flags, strict=True)
+    ]
     distinct = {repr(pair): {**shared, "lr": pair[0], "weight_decay": pair[1]} for pair in pairs}
     return [distinct[repr(pair)] for pair in pairs]
+
+
+def loss_scale_of(optimizer: Any) -> float:
+    """What it divides the gradients by."""
+    return float(optimizer.loss_scale) if isinstance(optimizer, nn.Optimizer) else 1.0
+
+
+def _unscaled(decay: Any, optimizer: Any) -> Any:
+    """The decay is added before the gradient is unscaled, so the optimizer keeps it scaled."""
+    return (
+        float(f"{decay / optimizer.loss_scale:.12g}")
+        if isinstance(decay, float) and optimizer.loss_scale != 1
+        else decay
+    )
 
 
 def _each(optimizer: Any, setting: Any, count: int) -> list[Any]:

@@ -23,6 +23,7 @@ from trainprobe.collect.mindspore.cells import cell_settings
 from trainprobe.collect.mindspore.collectives import Collectives
 from trainprobe.collect.mindspore.compiled import Contents
 from trainprobe.collect.mindspore.ledger import Ledger
+from trainprobe.collect.mindspore.loss_scales import LossScales, scalar_in, scale_in
 from trainprobe.collect.mindspore.names import Names, is_wrapper, walk
 from trainprobe.collect.mindspore.operators import Operator, draws
 from trainprobe.collect.mindspore.randomness import is_dropout_off, seed_hash
@@ -86,6 +87,7 @@ class Recorder:
         self.tape = Tape(folder, Ledger(carried), names, settings.tensors, self.later, level)
         self.backward = BackwardCalls(self.tape)
         self.updates = Updates(self.tape, self.backward.returned)
+        self.loss_scales = LossScales(self.tape)
         self.collectives = Collectives(self.tape)
 
     def later(self, method: Callable[..., object], *args: Any) -> None:
@@ -166,6 +168,8 @@ class Recorder:
 
     def finish_call(self, pending: Pending, results: Named) -> None:
         tape, operator = self.tape, pending.operator
+        if tape.in_script and self.loss_scales.absorbs(operator.name, pending.tensors, pending.values, results):
+            return
         if not pending.written:
             self.start_call(pending)
         if (row := pending.row) is None or operator.allocates:
@@ -221,7 +225,7 @@ class Recorder:
         for optimizer in contents.optimizers:
             self.updates.before(optimizer, None, pending.site)
 
-    def finish_compiled(self, pending: Pending, contents: Contents, results: Named) -> Named:
+    def finish_compiled(self, pending: Pending, contents: Contents, results: Named, sens: Any) -> Named:
         """Returns the results that are no gradients."""
         tape, row, weights = self.tape, pending.row, contents.differentiated
         assert row is not None
@@ -232,8 +236,13 @@ class Recorder:
         if any(cell.training and may_draw(cell) for model in contents.models for _, cell in model.cells_and_names()):
             row.random_state = seed_hash()
         index = len(tape.calls)
+        # A gradient function that names a scaler returns the loss, which comes first, and the gradients scaled.
+        scale = (scalar_in(contents.scales[0]) if contents.scales and weights else None) or 1.0
         tape.finish(row, results, pending.tensors)
+        if scale != 1 and results and (loss := tape.ledger.entry(results[0][1])) is not None:
+            tape.ledger.divide(loss, scale)
         if pairs:
+            self.backward.note_scale(scale * scale_in(sens))
             self.backward.unseen(index, pairs)
             self.backward.record_gradients(pairs, pending.site)
         for _, weight in pending.tensors:
@@ -289,7 +298,7 @@ class Recorder:
             "level": self.level,
             "device": {"Ascend": "npu", "GPU": "cuda"}.get(device, "cpu"),
             "autocast": None,
-            "loss_scale": None,
+            "loss_scale": self.backward.largest_scale,
             "update_skipped": self.updates.skipped,
             "reduced_precision": {family: reduced_precision(family) for family in ("matmul", "conv")},
             "notes": sorted(tape.notes),

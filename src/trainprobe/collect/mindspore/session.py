@@ -23,6 +23,7 @@ from trainprobe.collect.mindspore.names import OPTIMIZERS, Names
 from trainprobe.collect.mindspore.optimizers import parameters_of
 from trainprobe.collect.mindspore.recorder import Recorder
 from trainprobe.collect.mindspore.releases import BytecodeCapture
+from trainprobe.collect.mindspore.scaler_hooks import ScalerHooks
 from trainprobe.collect.mindspore.values import settle_numpy, tensors_in
 from trainprobe.collect.patches import Patches
 from trainprobe.collect.profile.profiler import within
@@ -54,6 +55,7 @@ class Session(BaseSession[Recorder]):
         if settings.seed is not None:
             randomness.set_seed(settings.seed)
         self.gate = Gate(self)
+        self.scalers = ScalerHooks(self)
         self.interceptors = Interceptors(self)
         self.monitor: Monitor | None = None
         if options := collectors.monitor and collectors.monitor.monitor:
@@ -121,13 +123,25 @@ class Session(BaseSession[Recorder]):
                 watch_datasets(self._lasting, self.monitor)
         super().start()
 
-    def update_skipped(self, optimizer: Any) -> None:
-        self.optimizer_starting(optimizer)
+    def optimizer_stepped(self, optimizer: Any) -> None:
+        self.scalers.updated()
+        super().optimizer_stepped(optimizer)
+
+    def update_skipped(self, optimizer: Any = None) -> None:
+        """Where it is not known whose update that was, it was that of all that have yet to step."""
+        step, known = self.step, [optimizer] if optimizer is not None else self._clock.optimizers
+        for waiting in [found for found in known if found is optimizer or not self._clock.has_stepped(found)]:
+            self.optimizer_starting(waiting)
+            self.note_skip()
+            self.optimizer_stepped(waiting)
+            if self.step != step:
+                break
+
+    def note_skip(self) -> None:
         if self.recorder is not None:
             self.recorder.updates.skipped = True
         if self.monitor is not None:
             self.monitor.guarded(self.monitor.update_skipped)
-        self.optimizer_stepped(optimizer)
 
     def owns(self, value: Any) -> bool:
         return bool(tensors_in(value))

@@ -60,6 +60,7 @@ class Tape:
         self.site = NOWHERE  # of the call that is being put on the tape
         self.drawn = 0  # a hash of the seed, if unseen code has drawn random numbers
         self._globs = globs
+        self._inherited_scales: dict[int, float] = {}  # by the id of a row: the loss scale that its inputs carry
 
     @property
     def in_script(self) -> bool:
@@ -81,6 +82,8 @@ class Tape:
         row = self.ledger.rows[number]
         if not row.whole and row.role is not Role.UNREAD and "complex" not in row.dtype:
             copy = np.array(values.to_numpy(tensor), order="C")
+            if (scale := self.ledger.scale_of(tensor)) != 1:
+                copy = np.asarray(copy / np.float32(scale), np.promote_types(copy.dtype, np.float32))
             self.whole.add(number, row, copy, copy.nbytes)
 
     def is_data(self, tensors: Named) -> bool:
@@ -97,6 +100,9 @@ class Tape:
 
     def read(self, row: CallRow, tensors: Named) -> None:
         row.inputs, row.input_names = self.resolve(tensors), [name for name, _ in tensors]
+        if self.ledger.has_scales:
+            scales = [scale for _, tensor in tensors if (scale := self.ledger.scale_of(tensor)) != 1]
+            self._inherited_scales[id(row)] = max(scales, default=1.0)
 
     def resolve(self, tensors: Named) -> list[int]:
         """The numbers of tensors that are about to be read, with an account of any that are new."""
@@ -159,13 +165,15 @@ class Tape:
         *,
         fresh: bool = False,
         keep: bool = False,
+        scale: float | None = None,
     ) -> list[int]:
         """Put a call on the tape with its outputs, and follow their gradients.
 
         Where the call's `inputs` are given, an output that is one of them, unchanged, keeps its number, unless
-        it is to be read `fresh`.
+        it is to be read `fresh`. The outputs carry the loss scale of the inputs, unless another `scale` is given.
         """
         ledger, index = self.ledger, self.append(row)
+        inherited = self._inherited_scales.pop(id(row), 1.0)
         if keep:
             self.kept_calls.add(index)
         trains = any(ledger.rows[number].requires_grad for number in row.inputs)
@@ -186,6 +194,7 @@ class Tape:
                     weight[1] if weight else "",
                     requires_grad=trains and self.gradients.differentiates(tensor, nodes[-1]),
                     written=is_written,
+                    scale=scale or inherited,
                 )
                 if weight:
                     self.gradients.note_weight(tensor, number)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from trainprobe.collect.arguments import to_json
 from trainprobe.collect.callsite import Site
 from trainprobe.collect.mindspore import optimizers, values
+from trainprobe.collect.mindspore.loss_scales import is_same_scale
 from trainprobe.collect.mindspore.names import owner_of
 from trainprobe.collect.mindspore.tape import Tape
 from trainprobe.store.schema import CallRow, Kind, Phase, Role, TensorRow
@@ -36,6 +37,7 @@ class Updates:
             gradients = [None] * len(weights)
         name, states = optimizers.optimizer_name(optimizer), optimizers.states_of(optimizer)
         settings = optimizers.settings_by_weight(optimizer)
+        scale = optimizers.loss_scale_of(optimizer)
         texts = {id(group): to_json(group) for group in {id(group): group for group in settings}.values()}
         for place, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
             if not _can_sample(weight):
@@ -43,7 +45,7 @@ class Updates:
             row = tape.draft(Kind.UPDATE, name, site, texts[id(settings[place])], Phase.OPTIMIZER)
             tape.read(row, [("weight", weight)])
             row.module, row.parent = owner_of(tape.ledger.rows[row.inputs[0]].name), -1
-            row.inputs.append(self._gradient(weight, gradient, row))
+            row.inputs.append(self._gradient(weight, gradient, row, scale))
             row.input_names.append("gradient")
             for number, tensor in zip(row.inputs, (weight, gradient), strict=True):
                 if isinstance(tensor, Tensor):
@@ -53,27 +55,36 @@ class Updates:
             for key, tensor in sampled.items():
                 if _can_sample(tensor):
                     taken = before if tensor is weight else values.sample(tensor)
+                    taken = taken / np.float32(scale) if key == "gradient" else taken
                     row.inputs.append(tape.ledger.add_values(taken, Role.SAMPLE, values.dtype_name(tensor.dtype)))
                     row.input_names.append(f"sample.{key}")
             self._waiting.append((row, weight, before, [s[place] for s in states.values() if _can_sample(s[place])]))
 
-    def _gradient(self, weight: Parameter, gradient: Any, update: CallRow) -> int:
+    def _gradient(self, weight: Parameter, gradient: Any, update: CallRow, scale: float) -> int:
+        """As the optimizer applies it, which is after dividing it by its own loss `scale`."""
         tape = self._tape
         if not isinstance(gradient, Tensor):
             tape.ledger.rows.append(TensorRow(Role.UNREAD, values.dtype_name(weight.dtype), weight.shape, False, -1))
             return len(tape.ledger.rows) - 1
-        if tape.ledger.entry(gradient) is not None:
-            return tape.resolve([("gradient", gradient)])[0]
-        if not (earlier := self._returned.get(id(weight))):
-            return tape.ledger.add(gradient, Role.CARRIED, requires_grad=False)
         # Clipping is not a cell, so at module level it shows only in its effect.
-        site = update.file, update.line
-        row = tape.draft(Kind.OPAQUE, "the script's changes to gradients", site, phase=Phase.OPTIMIZER)
+        op, earlier = "the script's changes to gradients", self._returned.get(id(weight))
+        if tape.ledger.entry(gradient) is not None:
+            earlier, carried = tape.resolve([("gradient", gradient)]), tape.ledger.scale_of(gradient)
+            if is_same_scale(carried, scale):
+                return earlier[0]
+            op = f"a factor of {carried / scale:g} that the loss scale leaves in the gradients"
+        if not earlier:
+            return tape.ledger.add(gradient, Role.CARRIED, requires_grad=False, scale=scale)
+        row = tape.draft(Kind.OPAQUE, op, (update.file, update.line), phase=Phase.OPTIMIZER)
         row.module, row.inputs, row.input_names = update.module, earlier[:], ["gradient"] * len(earlier)
-        return tape.finish(row, [("", gradient)])[0]
+        return tape.finish(row, [("", gradient)], scale=scale)[0]
 
-    def after(self) -> None:
+    def after(self, *, may_be_skipped: bool = False) -> None:
+        """A graph that holds a loss scaler has skipped its update if no weight has changed."""
         tape, waiting, self._waiting = self._tape, self._waiting, []
+        if may_be_skipped and waiting and all(np.array_equal(values.sample(w), before) for _, w, before, _ in waiting):
+            self.skipped = True
+            return
         for row, weight, before, states in waiting:
             with np.errstate(all="ignore"):
                 update = values.sample(weight) - before

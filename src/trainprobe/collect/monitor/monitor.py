@@ -10,6 +10,7 @@ from typing import Any
 
 from trainprobe.collect.live.stopwatch import Stopwatch
 from trainprobe.collect.monitor.batches import HeldBatch
+from trainprobe.collect.monitor.loss_scale import ScaleEvidence
 from trainprobe.collect.monitor.payloads import Payloads
 from trainprobe.collect.monitor.readings import Gauge, Readings
 from trainprobe.collect.monitor.routing import Loads
@@ -36,6 +37,7 @@ class BaseMonitor(abc.ABC):
         self._gauge, self._on_failure = gauge, on_failure
         self._recordings = self._batches = 0
         self._has_fired = False
+        self._scale_evidence = ScaleEvidence()
         self._reset()
 
     @abc.abstractmethod
@@ -73,7 +75,7 @@ class BaseMonitor(abc.ABC):
         self.is_on, self.is_distributed, self._began = True, world_size > 1, time.perf_counter()
 
     def _reset(self) -> None:
-        self.readings = Readings(self._gauge)
+        self.readings = Readings(self._gauge, self._scale_evidence)
         self.payloads, self.loads, self.held = Payloads(self.readings), Loads(self.readings), HeldBatch()
         self.has_work = False
 

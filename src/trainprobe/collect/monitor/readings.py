@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from trainprobe import fingerprint
+from trainprobe.collect.monitor.loss_scale import ScaleEvidence
 from trainprobe.store.metrics import Frame, Series, Values
 
 SAMPLED_ELEMENTS = 1024
@@ -97,8 +98,11 @@ class Extent:
 
 
 class Readings:
-    def __init__(self, gauge: Gauge) -> None:
+    def __init__(self, gauge: Gauge, evidence: ScaleEvidence) -> None:
         self.gauge = gauge
+        self._evidence = evidence
+        self._gradient_sizes: dict[bool, float] = {}  # of one gradient, by whether it was about to be applied
+        self._first: list[tuple[list[Any], Callable[[Values], None]]] = []
         self.reads_norms = True
         self.loss_scale = 1.0  # known once the readings are fetched
         self._waiting: list[tuple[list[Any], Callable[[Values], None]]] = []
@@ -131,11 +135,11 @@ class Readings:
     def of(self, metric: str) -> dict[str, float]:
         return self._values.get(metric, {})
 
-    def norms(self, metric: str, tensors: Tensors, *, scaled: bool = False) -> None:
+    def norms(self, metric: str, tensors: Tensors, *, scaled: bool = False, divisor: float = 1.0) -> None:
         names = list(tensors)
 
         def use(squares: Values) -> None:
-            norms = np.sqrt(squares) / (self.loss_scale if scaled else 1.0)
+            norms = np.sqrt(squares) / (self.loss_scale if scaled else divisor)
             self.put_each(metric, dict(zip(names, norms.tolist(), strict=True)))
 
         if names and self.reads_norms:
@@ -160,12 +164,28 @@ class Readings:
     def note(self, kind: str, name: str, extent: Extent) -> None:
         self._extents.setdefault(kind, {}).setdefault(name, []).append(extent)
 
+    def scale_evidence(self, gradient: Any, *, is_applied: bool, divisor: float = 1.0) -> None:
+        """One gradient after the backward pass, and again before it is clipped or applied."""
+
+        def use(sample: Values) -> None:
+            self._gradient_sizes[is_applied] = rms(sample) / divisor
+
+        self._first.append((self.gauge.samples([gradient]), use))
+
+    def _shrinkage(self) -> float | None:
+        before, after = (self._gradient_sizes.get(is_applied, 0.0) for is_applied in (False, True))
+        return after / before if 0 < before < math.inf and 0 < after < math.inf else None
+
     def loss(self, loss: Any, scale: Any, *, is_scaled: bool, is_guess: bool = False) -> None:
-        """A guessed scale is any factor that the loss ends with. It counts if it is a power of two."""
+        """A guessed scale is any factor that the loss ends with. It counts if there is evidence for it."""
 
         def use(values: Values) -> None:
             factor = float(values[-1]) if scale is not None else 1.0
-            if scale is not None and factor > 0 and not (is_guess and (factor <= 1 or math.frexp(factor)[0] != 0.5)):
+            if (
+                scale is not None
+                and factor > 0
+                and (not is_guess or self._evidence.is_scale(factor, self._shrinkage()))
+            ):
                 self.loss_scale = factor
                 self.put("loss_scale", factor)
             self.add("loss", float(values[0]) / (self.loss_scale if is_scaled else 1.0))
@@ -185,6 +205,7 @@ class Readings:
             self.samples({str(place): tensor for place, tensor in enumerate(tensors)}, use)
 
     def frame(self, step: int) -> Frame:
+        self._waiting, self._first = [*self._first, *self._waiting], []
         with np.errstate(all="ignore"):  # the job's own settings could make an overflow here raise
             fetched = iter(self.gauge.fetch([piece for pieces, _ in self._waiting for piece in pieces]))
             for pieces, use in self._waiting:

@@ -1,4 +1,4 @@
-"""The monitor's own ways into MindSpore: loss scalers, clipping and collectives."""
+"""The monitor's own ways into MindSpore: clipping and collectives."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from mindspore import _c_expression, amp, ops
+from mindspore import _c_expression, ops
 
 from trainprobe.collect.mindspore.collectives import collective_name
 from trainprobe.collect.mindspore.monitor.monitor import Monitor
@@ -16,10 +16,6 @@ from trainprobe.collect.patches import Patches
 
 
 def own_hooks(monitor: Monitor) -> list[tuple[Any, str, Callable[..., Any]]]:
-    def scale(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        monitor.loss_scaled(args[0].scale_value)
-        return run(*args, **kwargs)
-
     def clip(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         monitor.guarded(lambda: monitor.completed([tensor for _, tensor in tensors_in(args[:1])], scaled=False))
         return run(*args, **kwargs)
@@ -28,8 +24,7 @@ def own_hooks(monitor: Monitor) -> list[tuple[Any, str, Callable[..., Any]]]:
         return monitor.stopwatch.time("communication", lambda: run(*args, **kwargs))
 
     waits = [(getattr(_c_expression, "CommHandle", None), "wait", wait)]
-    scalers = [(cls, "scale", scale) for cls in (amp.DynamicLossScaler, amp.StaticLossScaler)]
-    return [*waits, *scalers, (ops, "clip_by_global_norm", clip), (ops, "clip_by_norm", clip)]
+    return [*waits, (ops, "clip_by_global_norm", clip), (ops, "clip_by_norm", clip)]
 
 
 def watch_datasets(patches: Patches, monitor: Monitor) -> None:

@@ -42,6 +42,7 @@ class Monitor(BaseMonitor):
         self._optimized: dict[int, set[int]] = {}  # the weights of each optimizer that has stepped
         self._applied: dict[str, Values] = {}  # a sample of one gradient, as the optimizer last got it
         self.is_differentiating = False
+        self.sens_is_scale = False  # a scaler is known to supply it
         self._begin()
 
     def guarded(self, method: Callable[..., Any], *args: Any) -> Any:
@@ -58,6 +59,8 @@ class Monitor(BaseMonitor):
         self._passes = 0
         self._scale: Tensor | None = None
         self._is_read = False
+        self._watched = ""  # the gradient that shows whether the script divides by `sens` again
+        self._before_graph: tuple[dict[str, Tensor], dict[str, Values]] | None = None
         self._calls: collections.Counter[str] = collections.Counter()
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._fresh: dict[str, Values] = {}
@@ -122,6 +125,27 @@ class Monitor(BaseMonitor):
     def loss_scaled(self, scale: Tensor) -> None:
         self._scale = scale
 
+    def graph_scales(self, scale: Tensor, stepping: list[Any]) -> None:
+        """A gradient function returns the scaled loss. A whole step has skipped its update if nothing changes."""
+        if not stepping:
+            self._scale = scale
+            return
+        self.readings.samples({"": scale}, functools.partial(self._put_scale, self.readings))
+        weights = optimizers.weights_of(stepping[0])
+        watched = (getattr(stepping[0], "global_step", None), *weights[:1], *weights[-2:])
+        tensors, before = {str(place): t for place, t in enumerate(watched) if has_values(t)}, dict[str, Values]()
+        self.readings.samples(tensors, before.update)
+        self._before_graph = tensors, before
+
+    @staticmethod
+    def _put_scale(readings: Readings, samples: dict[str, Values]) -> None:
+        readings.put("loss_scale", float(samples[""][0]))
+
+    @staticmethod
+    def _note_skip(readings: Readings, before: dict[str, Values], after: dict[str, Values]) -> None:
+        if all((before[name] == sample).all() for name, sample in after.items()):
+            readings.put("skipped", 1)
+
     def differentiated(self, output: Any, sens: Any, weights: Sequence[Any], result: Any) -> None:
         """`result` ends with the weights' gradients."""
         readings, self.has_work, self.is_differentiating = self.readings, True, False
@@ -131,12 +155,17 @@ class Monitor(BaseMonitor):
             if self._scale is not None:
                 readings.loss(loss, self._scale, is_scaled=True)
             else:
-                readings.loss(loss, sens if has_floats(sens) else None, is_scaled=False, is_guess=True)
+                readings.loss(
+                    loss, sens if has_floats(sens) else None, is_scaled=False, is_guess=not self.sens_is_scale
+                )
         returned = [tensor for _, tensor in tensors_in(result)]
         if not weights or len(returned) < len(weights):
             return
         gradients = self._named(weights, returned[-len(weights) :])
         self._shapes = {name: gradient.shape for name, gradient in gradients.items()}
+        if sens is not None and gradients:
+            self._watched = max(gradients, key=lambda name: min(gradients[name].size, 256))
+            readings.scale_evidence(gradients[self._watched], is_applied=False)
         # Only one pass of one process gives the step's whole gradient; any other is added up later.
         self._is_read = self._passes == 1 and not self.is_distributed
         if self._is_read:
@@ -171,13 +200,25 @@ class Monitor(BaseMonitor):
 
     def reduced(self, gradients: list[Tensor], results: list[Tensor]) -> None:
         self.sending("all_reduce", "", gradients)
-        self.completed(results, scaled=self._scale is None)  # a script unscales before it reduces
+        self.completed(
+            results, scaled=self._scale is None and not self.sens_is_scale
+        )  # a scaler unscales before it reduces
 
     def completed(self, gradients: list[Tensor], *, scaled: bool) -> None:
         """After a reduction, or before clipping. Their shapes tell whether these are the last pass's gradients."""
-        if not self._is_read and list(self._shapes.values()) == [tensor.shape for tensor in gradients]:
+        if list(self._shapes.values()) != [tensor.shape for tensor in gradients]:
+            return
+        named = dict(zip(self._shapes, gradients, strict=True))
+        if not scaled:
+            self._note_applied(named, 1.0)
+        if not self._is_read:
             self._is_read = True
-            self.readings.norms("gradient.norm", dict(zip(self._shapes, gradients, strict=True)), scaled=scaled)
+            self.readings.norms("gradient.norm", named, scaled=scaled)
+
+    def _note_applied(self, gradients: dict[str, Tensor], divisor: float) -> None:
+        if self._watched in gradients:
+            self.readings.scale_evidence(gradients[self._watched], is_applied=True, divisor=divisor)
+            self._watched = ""
 
     def update_starts(self, optimizer: Any, given: Any) -> None:
         """Inside a graph the gradients cannot be seen, and `given` is None."""
@@ -185,8 +226,10 @@ class Monitor(BaseMonitor):
         self._optimized[id(optimizer)] = set(map(id, weights))
         is_seen = isinstance(given, list | tuple) and len(given) == len(weights)
         gradients = self._named(weights, given) if is_seen else {}
+        scale = optimizers.loss_scale_of(optimizer)
+        self._note_applied(gradients, scale)
         if not self._is_read:
-            readings.norms("gradient.norm", gradients)
+            readings.norms("gradient.norm", gradients, divisor=scale)
         for settings in {id(own): own for own in optimizers.settings_by_weight(optimizer)}.values():
             if isinstance(rate := settings.get("lr"), int | float):
                 readings.put("lr", rate, str(len(readings.of("lr"))))
@@ -194,7 +237,7 @@ class Monitor(BaseMonitor):
             name = max(gradients, key=lambda name: min(gradients[name].size, 256))
             readings.samples({name: gradients[name]}, functools.partial(self._compare_with_last_step, readings))
         if self.is_sampling:
-            readings.norms("applied_gradient.norm", gradients)
+            readings.norms("applied_gradient.norm", gradients, divisor=scale)
             self._updates.append((Update(readings, self._named(weights, weights), gradients), optimizer))
 
     def _compare_with_last_step(self, readings: Readings, samples: dict[str, Values]) -> None:
@@ -204,6 +247,9 @@ class Monitor(BaseMonitor):
             self._applied[name] = applied
 
     def update_ended(self) -> None:
+        if self._before_graph is not None:
+            (tensors, before), self._before_graph = self._before_graph, None
+            self.readings.samples(tensors, functools.partial(self._note_skip, self.readings, before))
         while self._updates:
             update, optimizer = self._updates.pop()
             weights, states = optimizers.weights_of(optimizer), optimizers.states_of(optimizer)

@@ -36,6 +36,8 @@ class StepGradients:
         self._found: dict[str, float] = {}
         self.passes: int = 0
         self.awaits_unscaling = False
+        self.may_be_scaled = False  # the script multiplies its loss by something
+        self._watched: dict[str, torch.Tensor] = {}  # the weight whose gradient shows whether it divides by that again
 
     def backward_starts(self, *, is_sampling: bool) -> None:
         """What a weight's gradient held before each pass. Two optimizers may each clear theirs before one of them."""
@@ -57,6 +59,12 @@ class StepGradients:
     def backward_ended(self) -> None:
         self.passes += 1
         self._read, self._is_clipped = set(self._stepped), False
+        if self.may_be_scaled and self.passes >= self._expected:
+            for name, weight in reversed(list(self._weights().items())):
+                if weight.ndim > 1 and (gradient := floats(gradient_of(weight))) is not None:
+                    self._watched = {name: weight}
+                    self._readings.scale_evidence(gradient, is_applied=False)
+                    break
         if self.passes >= self._expected and not self._waits_for_reduction:
             self._take(self._weights(), scaled=True)
 
@@ -73,7 +81,13 @@ class StepGradients:
         small = {name: weight for name, weight in self._weights().items() if weight.numel() == tensor.numel()}
         return any(gradient.data_ptr() == tensor.data_ptr() for gradient in gradients_of(small).values())
 
+    def _note_applied(self) -> None:
+        watched, self._watched = self._watched, {}
+        for gradient in gradients_of(watched).values():
+            self._readings.scale_evidence(gradient, is_applied=True)
+
     def clipping(self) -> None:
+        self._note_applied()
         self._take(self._weights(), scaled=self.awaits_unscaling)
         self._is_clipped = True
 
@@ -82,6 +96,7 @@ class StepGradients:
         self.awaits_unscaling = False
 
     def stepping(self, weights: Weights) -> None:
+        self._note_applied()
         self._take(weights, scaled=self.awaits_unscaling)
         self._stepped |= weights.keys()
         readings = self._readings

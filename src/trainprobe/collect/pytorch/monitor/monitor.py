@@ -116,6 +116,7 @@ class Monitor(BaseMonitor):
             if (loss := floats(root)) is not None:
                 scale = _last_factor(root) if self._scale is None else self._scale
                 self.readings.loss(loss, scale, is_scaled=True, is_guess=self._scale is None)
+                self.gradients.may_be_scaled |= self._scale is None and scale is not None
             for target in targets_of(root) if self.options.saves_batches else ():
                 self.held.add_target(_KEEPER, target)
         self.gradients.backward_starts(is_sampling=self.is_sampling)
