@@ -140,7 +140,7 @@ DAMAGE = {
     "Not a directory": lambda run: (shutil.rmtree(run), run.write_text("")),
     "it has no run.json": lambda run: (run / "run.json").unlink(),
     "another program's": lambda run: _edit_manifest(run, format="other"),
-    "upgrade trainprobe": lambda run: _edit_manifest(run, version=2),
+    "upgrade trainprobe": lambda run: _edit_manifest(run, version=3),
     "no recorded step": lambda run: shutil.rmtree(run / "rank0"),
     "run.json is damaged": lambda run: _cut(run / "run.json"),
     "not a JSON object": lambda run: (run / "run.json").write_text("[]"),

@@ -23,8 +23,8 @@ def plain_output():
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory, plain_output):
     run = tmp_path_factory.mktemp("bench") / "run"
-    done = run_command("record", "-o", os.path.relpath(run), JOB, "exit")
-    assert (done.returncode, done.stdout) == (7, plain_output)
+    done = run_command("record", "-o", os.path.relpath(run), JOB)
+    assert (done.returncode, done.stdout) == (0, plain_output)
     assert "recorded step 0-2 of rank 0" in done.stderr
     return run
 
@@ -42,7 +42,7 @@ def test_it_attaches_through_a_shell_script_that_resets_pythonpath(bench, tmp_pa
 def test_loader_workers_claim_no_rank(start, bench, tmp_path, plain_output):
     done = run_command("record", "-o", tmp_path, JOB, start, RANK="0")
     assert done.stdout == plain_output
-    assert sorted(os.listdir(tmp_path)) == ["rank0", "run.json"]
+    assert sorted(os.listdir(tmp_path)) == ["exits", "rank0", "run.json"]
     assert trainprobe.compare(bench, tmp_path).verdict == "match"
 
 
@@ -58,7 +58,15 @@ def test_sigkill_leaves_every_finished_step(bench, tmp_path):
     assert run_command("record", "-o", tmp_path, JOB, "kill").returncode == -signal.SIGKILL
     assert steps(tmp_path) == [0, 1]
     comparison = trainprobe.compare(bench, tmp_path)
-    assert (comparison.verdict, comparison.compared["steps"], codes(comparison)) == ("match", [0, 1], ["step-missing"])
+    assert (comparison.verdict, comparison.compared["steps"]) == ("inconclusive", [0, 1])
+    assert codes(comparison) == ["job-failed", "step-missing"]
+    assert comparison.findings[0].message == "the target was killed by SIGKILL"
+
+
+def test_the_exit_code_passes_through_and_is_stored(bench, tmp_path):
+    assert run_command("record", "-o", tmp_path, JOB, "exit").returncode == 7
+    code, out, _ = cli("compare", bench, tmp_path)
+    assert code == 2 and "the target exited with code 7" in out
 
 
 def test_sigterm_reaches_the_job_and_flushes_the_step_in_progress(tmp_path):
@@ -69,6 +77,9 @@ def test_sigterm_reaches_the_job_and_flushes_the_step_in_progress(tmp_path):
         assert job.wait(60) == -signal.SIGTERM
     assert [marker(tmp_path, step)["complete"] for step in steps(tmp_path)] == [True, False]
     assert calls(tmp_path, 1, op="torch.nn.functional.gelu")
+    comparison = trainprobe.compare(tmp_path, tmp_path)
+    assert (comparison.verdict, codes(comparison)[0]) == ("inconclusive", "step-missing")
+    assert "interrupted by SIGTERM" in comparison.findings[0].message
 
 
 def test_the_jobs_own_exception_is_left_as_it_is(tmp_path):
@@ -76,6 +87,9 @@ def test_the_jobs_own_exception_is_left_as_it_is(tmp_path):
     assert done.returncode == 1
     assert "ValueError: the job's own error" in done.stderr
     assert [marker(tmp_path, step)["complete"] for step in steps(tmp_path)] == [True, False]
+    found = trainprobe.compare(tmp_path, tmp_path).findings[0]
+    assert (found.code, found.step, found.file) == ("job-failed", 1, str(JOB))
+    assert "`ValueError`" in found.message and found.evidence["source"].startswith("raise ValueError")
 
 
 def test_a_disk_that_fills_up_warns_once_and_training_goes_on(bench, tmp_path, plain_output):
@@ -83,9 +97,9 @@ def test_a_disk_that_fills_up_warns_once_and_training_goes_on(bench, tmp_path, p
     first = [path for path in bench.rglob("*") if path.is_file() and path.parent.name not in ("step1", "step2")]
     pages = sum(-(-path.stat().st_size // 4096) for path in first) + 3  # room for one step, and not for two
     done = on_small_disk(tmp_path, 4 * pages, f"{' '.join(record)} && {' '.join(compare)} >&2")
-    assert (done.returncode, done.stdout) == (0, plain_output)
+    assert (done.returncode, done.stdout) == (2, plain_output)
     assert done.stderr.count("No space left on device") == 1
-    assert "MATCH" in done.stderr
+    assert "INCONCLUSIVE" in done.stderr and "lacks step 1-2" in done.stderr
 
 
 def test_a_disk_that_is_full_from_the_start(tmp_path, plain_output):

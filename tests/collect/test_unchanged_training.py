@@ -138,10 +138,16 @@ def test_a_failure_inside_the_recorder_costs_only_the_recording(record, monkeypa
     assert "recording stopped at step 1" in line
 
 
+def _engine_under_the_loss_hook():
+    """One hook on backward() stays for the whole job."""
+    engine = torch.autograd.Variable._execution_engine
+    return getattr(engine, "_engine", engine)
+
+
 def _hooks():
     return (
         nn.Module._call_impl,
-        torch.autograd.Variable._execution_engine,
+        _engine_under_the_loss_hook(),
         torch.autograd.function._SingleLevelFunction.__dict__.get("apply"),
         torch.distributed.ProcessGroup.__dict__["allreduce"],
         torch._C._len_torch_function_stack(),

@@ -38,6 +38,9 @@ def next_commands(comparison: Comparison, typed: tuple[list[str], list[str]], *,
         return [*commands, shlex.join([*compare, *(["-o", "report"] if suffix == "whole" else [])])]
 
     if origin is None:
+        for finding in comparison.findings:
+            if (there := finding.evidence.get("record_steps")) is not None:
+                return record_again(f"steps{there}", "--steps", there)
         drew = any(finding.code == Cause.RANDOM.value for finding in comparison.findings)
         return record_again("nodropout", "--no-dropout", "--deterministic") if drew else []
     if (

@@ -13,6 +13,7 @@ from trainprobe.accuracy.comparison import DEFAULT_TOLERANCE, compare_runs
 from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.msprobe.comparison import compare_dumps
 from trainprobe.accuracy.result import Comparison
+from trainprobe.accuracy.whole_job import judge_whole_job
 from trainprobe.errors import TrainprobeError
 from trainprobe.pools import OpenPool, no_pool
 from trainprobe.store.msprobe_dump import is_dump
@@ -41,7 +42,7 @@ def compare_paths(
     """With no `target`, the ranks of one run are checked against each other."""
     subject = subject_of(bench, target)
     if subject is Subject.RUN:
-        return compare_runs(
+        comparison = compare_runs(
             bench,
             target,
             tolerance=tolerance,
@@ -50,6 +51,7 @@ def compare_paths(
             on_row=on_row,
             keeps_marks=keeps_marks,
         )
+        return judge_whole_job(comparison)
     if target is None:
         raise TrainprobeError(f"{bench} is {subject.value}, and only a run can be checked alone; name a second one")
     if not 0 <= tolerance < math.inf:

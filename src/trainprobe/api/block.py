@@ -30,12 +30,12 @@ def collecting(name: str, settings: Settings, *, overwrite: bool) -> Iterator[bo
         yield False
         return
     attach.start(settings)
-    failed = True
     try:
         yield True
-        failed = False
-    finally:
-        attach.stop(failed=failed)
+    except BaseException as error:
+        attach.stop(error)
+        raise
+    attach.stop(None)
 
 
 def rank_in_job() -> int | None:

@@ -137,7 +137,9 @@ def _show(health: Health, location: str, written: list[str], *, stderr: bool) ->
 
     screen, findings = Screen(stderr=stderr), health.findings
     if findings:
-        screen.line(("UNHEALTHY", "bold red"), "  ", (f"the first rule fired in step {findings[0].step}", "bold"))
+        first = findings[0]
+        headline = first.message if first.code == "job-failed" else f"the first rule fired in step {first.step}"
+        screen.line(("UNHEALTHY", "bold red"), "  ", (headline, "bold"))
         screen.line()
         screen.findings(findings, _LISTED)
     else:
@@ -148,8 +150,9 @@ def _show(health: Health, location: str, written: list[str], *, stderr: bool) ->
         "watched",
         f"{health.steps:,} steps of rank {format_spans(health.ranks)}{attempts}; layers in {health.samples:,}",
     )
-    for metric, (first, last) in health.curves.items():
-        screen.field(metric, f"{first:.5g} to {last:.5g}")
+    screen.field("the job", *([health.ending.text] if health.ending else []))
+    for metric, (start, last) in health.curves.items():
+        screen.field(metric, f"{start:.5g} to {last:.5g}")
     screen.field("recorded", *([f"step {format_spans(health.recorded)}, in full"] if health.recorded else []))
     screen.field("wrote", *written)
     codes, commands = {finding.code for finding in findings}, []

@@ -43,11 +43,11 @@ def start(*settings: Settings) -> None:
     recording = Recording(Collectors(settings))
 
 
-def stop(*, failed: bool) -> None:
+def stop(error: BaseException | None) -> None:
     global recording
     finished, recording = recording, None
     if finished is not None:
-        finished.close(failed=failed)
+        finished.close(error)
 
 
 class Recording:
@@ -101,12 +101,12 @@ class Recording:
         if holder is not None:
             holder.save(name, value)
 
-    def close(self, *, failed: bool) -> None:
-        if self._started() is None and not failed:
+    def close(self, error: BaseException | None) -> None:
+        if self._started() is None and error is None:
             notify("nothing was recorded: no module was called inside the `with` block")
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in self._watchers]
         for session in self._sessions.values():
-            session.close(failed=failed)
+            session.block_ended(error)
 
 
 def _attach_safely(attach: Callable[[], object]) -> None:

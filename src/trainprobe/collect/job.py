@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from types import FrameType
 
 from trainprobe.collect.collectors import Collectors
 from trainprobe.collect.settings import ENVIRONMENT_VARIABLE, Settings
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.redaction import Redactor
+from trainprobe.store import schema
+from trainprobe.store.ending import INTERRUPTS, CommandEnd
 from trainprobe.store.folder import open_folder
-from trainprobe.store.writer import create_run
+from trainprobe.store.writer import create_run, write_json
 
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_SAME_MOMENT_SECONDS = 0.05  # a terminal signals the job too, which may act on it before we do
 
 
 def resolve_command(words: list[str]) -> list[str]:
@@ -64,6 +69,7 @@ def run_job(command: list[str], settings: Settings | None) -> int:
     """Returns the job's exit code, which is negative if a signal ended it."""
     environment = dict(os.environ)
     if settings is not None:
+        settings.command_id = os.urandom(8).hex()
         environment[ENVIRONMENT_VARIABLE] = Collectors.joined_by(settings).to_text()
         if settings.seed is not None:
             environment["PYTHONHASHSEED"] = str(settings.seed)  # read only at an interpreter's start
@@ -72,17 +78,31 @@ def run_job(command: list[str], settings: Settings | None) -> int:
     except OSError as error:
         raise TrainprobeError(f"cannot run {command[0]}: {error.strerror}; put its interpreter first") from error
 
+    end = CommandEnd(0)
+
     def forward(number: int, frame: FrameType | None) -> None:
+        if number in INTERRUPTS and not end.interrupt:
+            end.interrupt, end.interrupted_at = int(number), time.time() - _SAME_MOMENT_SECONDS
         # A terminal sends Ctrl-C to the job as well; a second one would cut its clean-up short.
         if number not in (signal.SIGINT, signal.SIGQUIT) or not _owns_terminal():
             job.send_signal(number)
 
     previous = {name: signal.signal(getattr(signal, name), forward) for name in _FORWARDED}
     try:
-        return job.wait()
+        end.code = job.wait()
+        if settings is not None and settings.keeps_ending:
+            _store_end(settings, end)
+        return end.code
     finally:
         for name, handler in previous.items():
             signal.signal(getattr(signal, name), handler)
+
+
+def _store_end(settings: Settings, end: CommandEnd) -> None:
+    with contextlib.suppress(OSError):  # the job has told of a full disk
+        run = open_folder(settings.run)
+        if any(name.startswith("rank") for name in run.names()):
+            write_json(run.child(schema.EXITS), f"{settings.command_id}.json", vars(end))
 
 
 def _owns_terminal() -> bool:

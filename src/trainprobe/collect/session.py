@@ -1,16 +1,20 @@
-"""The recording of one process in one framework, from its import to the last recorded step."""
+"""The recording of one process in one framework, from its import to the end of the job."""
 
 from __future__ import annotations
 
 import abc
+import contextlib
+import dataclasses
 import os
 import platform
+import re
 import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from trainprobe.collect.collectors import Collectors
+from trainprobe.collect.losses import Arriving, LossLog
 from trainprobe.collect.patches import Patches
 from trainprobe.collect.run_configuration import RunConfiguration
 from trainprobe.collect.settings import LARGE_JOB, MemoryOptions, ProfileOptions, Settings
@@ -18,8 +22,10 @@ from trainprobe.collect.shutdown import Shutdown
 from trainprobe.collect.steps import StepClock
 from trainprobe.errors import notify
 from trainprobe.spans import Spans, covers
+from trainprobe.store import schema
+from trainprobe.store.ending import RankEnd, this_process
 from trainprobe.store.folder import Folder, open_folder
-from trainprobe.store.writer import claim_rank
+from trainprobe.store.writer import claim_rank, write_json
 
 if TYPE_CHECKING:
     from trainprobe.collect.live.heart import Heart
@@ -29,6 +35,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _ACTIVITIES = {"record": "recording", "monitor": "monitoring", "profile": "profiling", "memory": "memory tracking"}
+_TRIAL = "trial"  # the folder of a step that is recorded on trial
+_NUMBERED_BY_STEP = r"trial|(step|profile)\d+|batch\d+\.safetensors|metrics|losses\.csv"  # in a rank's folder
 
 
 class StepRecorder(Protocol):
@@ -51,6 +59,8 @@ class BaseSession(abc.ABC, Generic[R]):
     monitor: BaseMonitor | None = None
     profiler: BaseProfiler | None = None
     tracker: BaseTracker | None = None
+    # Whether the session goes on counting steps after the chosen ones. It then calls `note_loss` in each.
+    follows_whole_job = False
 
     def __init__(self, collectors: Collectors, parameters_of: Callable[[Any], set[int]]) -> None:
         self.recorder: R | None = None
@@ -60,12 +70,15 @@ class BaseSession(abc.ABC, Generic[R]):
         self._ordered: Spans = []  # the steps that a watcher wants recorded
         self._clock = StepClock(parameters_of)
         self._folders: dict[str, Folder] = {}  # the rank's, in each collector's run
-        self._rank = 0
+        self._rank, self._world_size = 0, 1
         self._heart: Heart | None = None
         self._level = "api"
         self._shutdown: Shutdown | None = None
+        self._losses: LossLog | None = None
         self._finished = False
         self._step_is_over = False
+        self._restart_is_due = False  # the passes so far came before the first optimizer
+        self._is_on_trial = False  # the recorder's step was not chosen, but may turn out to be step 0
         self._kept_tensors = False
         self._lasting = Patches()  # these hold for the whole job, recorded or not
         os.register_at_fork(after_in_child=self._forked)
@@ -102,6 +115,10 @@ class BaseSession(abc.ABC, Generic[R]):
     @abc.abstractmethod
     def _new_tracker(self, options: MemoryOptions) -> BaseTracker: ...
 
+    def _has_trained_by_hand(self) -> bool:
+        """Whether the passes before the first optimizer were training too."""
+        return self._clock.backward_passes > 1
+
     def _set_up_measuring(self) -> None:
         """The profiler, and the tracker if it need not wait for its turn."""
         collectors = self._collectors
@@ -118,6 +135,23 @@ class BaseSession(abc.ABC, Generic[R]):
     @property
     def is_finished(self) -> bool:
         return self._finished
+
+    @property
+    def keeps_losses(self) -> bool:
+        """Reading one would be part of a profile."""
+        return self._losses is not None and not (self.profiler is not None and self.profiler.is_open)
+
+    def note_loss(self, loss: float | Arriving) -> None:
+        """The loss of one backward pass, without the loss scale. A step's loss is the sum of these.
+
+        Where reading it would wait for the device, give a function that reads it once it has arrived.
+        """
+        if self._losses is not None:
+            self._losses.add(loss)
+
+    def note_skipped_update(self) -> None:
+        if self._losses is not None:
+            self._losses.update_skipped()
 
     def safely(self, method: Callable[..., T], *args: Any) -> T | None:
         try:
@@ -147,10 +181,14 @@ class BaseSession(abc.ABC, Generic[R]):
             "framework": self.framework,
             "framework_version": self.framework_version,
             "python": platform.python_version(),
-            "host": platform.node(),
         }
-        self._folders = {part.kind: claim_rank(open_folder(part.run), rank, worker) for part in parts}
-        self._shutdown = Shutdown(self._flush)
+        self._folders = {
+            part.kind: claim_rank(open_folder(part.run), rank, worker | vars(this_process(part.command_id)))
+            for part in parts
+        }
+        self._world_size, self._shutdown = world_size, Shutdown(self._flush, self._note_end)
+        if self._collectors.record:
+            self._losses = LossLog(self._folders["record"])
         if self.monitor is not None and self._collectors.monitor:
             from trainprobe.collect.live.heart import Heart
 
@@ -172,6 +210,8 @@ class BaseSession(abc.ABC, Generic[R]):
 
     def model_called(self, model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.start()
+        if self._restart_is_due:
+            self._restart(keeps_step=False)
         self.end_step_if_due()
         key = hash(model) if isinstance(model, str) else id(model)
         if not self._finished and self._clock.model_called(key):
@@ -185,13 +225,79 @@ class BaseSession(abc.ABC, Generic[R]):
             if self.recorder is None:
                 self.configuration.close()
 
+    def training_may_begin(self) -> None:
+        """A pass builds a graph, after others that have used up the chosen steps. It is recorded on trial."""
+        if self.recorder is None and self._records(0) and not (self._finished or self._clock.is_training):
+            self.recorder, self._is_on_trial = self._new_recorder(self._folders["record"].child(_TRIAL)), True
+            self._refresh_hooks()
+
+    def training_begins(self) -> None:
+        """The step of the first backward pass is step 0."""
+        if self._restart_is_due or (self._clock.step and not self._clock.is_training):
+            self._restart(keeps_step=True)
+
+    def backward_starting(self) -> None:
+        """Before each backward pass that leaves gradients in the weights."""
+        self.training_begins()
+        self._clock.backward_called()
+
+    def _restart(self, *, keeps_step: bool) -> None:
+        """An evaluation or a dummy pass before the training must not use up the chosen steps."""
+        self._restart_is_due, clock = False, self._clock
+        number, was_counted, had_gradients = clock.step, clock.step > 0, clock.backward_passes > 0
+        if self._finished or (keeps_step and not was_counted):
+            return
+        clock.restart(keeps_passes=keeps_step)
+        if self.recorder is not None and not (keeps_step and self._records(0)):
+            self.recorder.abandon()
+            self.recorder = None
+        kept = "" if self.recorder is None else _TRIAL if self._is_on_trial else f"step{number}"
+        self._is_on_trial = False
+        restarts_monitor = self.monitor is not None and had_gradients and not keeps_step
+        if self.monitor is not None and not keeps_step:
+            self.monitor.guarded(self.monitor.end_step)
+        if self._losses is not None and not keeps_step:
+            self._losses.close(wait=False)
+            self._losses = LossLog(self._folders["record"])
+        if was_counted:
+            self._stop_measuring()
+        for kind, folder in self._folders.items():
+            for name in folder.names() if kind != "monitor" or restarts_monitor else ():
+                if (name != kept and re.fullmatch(_NUMBERED_BY_STEP, name)) or (name == "memory" and was_counted):
+                    folder.child(name).remove()
+        if self.recorder is not None:
+            self._move_recorder(self.recorder, self._folders["record"].child("step0"))
+        if self.monitor is not None and restarts_monitor:
+            self.monitor.open(self._folders["monitor"], self._rank, self._world_size)
+        if self._collectors.profile and self.profiler is None:
+            self.profiler = self._new_profiler(self._collectors.profile)
+            self.profiler.open(self._folders["profile"])
+        self._begin_step(is_under_way=keeps_step)
+
+    def _stop_measuring(self) -> None:
+        if self.profiler is not None:
+            self.profiler.unwatch()
+            self.profiler.close()
+        if self.tracker is not None:
+            self.tracker.close()
+        self.profiler = self.tracker = None
+
+    def _move_recorder(self, recorder: R, folder: Folder) -> None:
+        """Only a session that calls `backward_starting` keeps a step through a restart."""
+        raise NotImplementedError
+
     def optimizer_created(self, optimizer: Any) -> None:
-        self._clock.optimizer_created(optimizer)
+        clock = self._clock
+        if self.follows_whole_job and not clock.has_optimizer and clock.has_passes:
+            self._restart_is_due = not self._has_trained_by_hand()
+        clock.optimizer_created(optimizer)
         if self.tracker is not None:
             self.tracker.optimizers.add(optimizer)
 
     def optimizer_starting(self, optimizer: Any) -> None:
         self.configuration.optimizer_starting(optimizer)
+        if self._restart_is_due:
+            self._restart(keeps_step=True)
         if self._clock.has_stepped(optimizer):
             self._step_is_over = True
             self.end_step_if_due()
@@ -210,24 +316,55 @@ class BaseSession(abc.ABC, Generic[R]):
         self._flush(failed)
         self._lasting.undo()
 
-    def _begin_step(self) -> None:
+    def block_ended(self, error: BaseException | None) -> None:
+        """The Python API's `with` block stands for the job."""
+        if self._shutdown is not None:
+            self.safely(self._shutdown.end, error)
+        self.close(failed=error is not None)
+
+    def _note_end(self, end: RankEnd) -> None:
+        clock = self._clock
+        steps = None if self._finished else clock.steps_done if end.how == "finished" else clock.step
+        end = dataclasses.replace(end, steps=steps, has_optimizer=clock.saw_optimizer)
+        for part in self._collectors.parts:
+            if part.keeps_ending:
+                with contextlib.suppress(OSError):  # a full disk has been told of
+                    write_json(self._folders[part.kind], schema.END, vars(end))
+
+    @property
+    def _has_steps_left(self) -> bool:
+        """Whether a collector has any use for this step's number, other than for its loss."""
+        collectors = self._collectors
+        if self.monitor is not None or collectors.memory or (self.profiler is not None and self.profiler.is_open):
+            return True
+        return any(part.wants_steps_from(self._clock.step) for part in collectors.parts)
+
+    def _begin_step(self, *, is_under_way: bool = False) -> None:
         collectors, step, monitor = self._collectors, self._clock.step, self.monitor
+        awaits_training = self.follows_whole_job and not self._clock.is_training
         if self._heart is not None and not self._finished:
             self._follow_orders(self._heart, step)
-        if monitor is not None:
-            monitor.guarded(monitor.begin_step, step, self.profiler is not None and self.profiler.wants(step))
+        if monitor is not None and not is_under_way:
+            # It writes nothing of a step without gradients, so its first is the training's step 0.
+            number = 0 if awaits_training else step
+            monitor.guarded(monitor.begin_step, number, self.profiler is not None and self.profiler.wants(step))
         if self.profiler is not None and not self._finished:
             self._turn_profiler(self.profiler, step)
         is_profiling = self.profiler is not None and self.profiler.is_open
-        stays_on = monitor is not None or collectors.memory is not None
-        has_steps_left = any(part.wants_steps_from(step) for part in collectors.parts)
-        if self._shutdown is None or self._finished or not (is_profiling or stays_on or has_steps_left):
+        has_steps_left = self._has_steps_left
+        # An optimizer may yet be built, and begin the count again.
+        stays_on = self.follows_whole_job and (self._losses is not None or not self._clock.has_optimizer)
+        if self._shutdown is None or self._finished or not (has_steps_left or stays_on):
             self._finish()
             return
+        if not has_steps_left:
+            self._stop_measuring()
         if self.tracker is None and collectors.memory and step >= collectors.first_tracked_step:
             self._begin_tracking(collectors.memory, step)
         is_asked_for = monitor is not None and (monitor.wants_recording or covers(self._ordered, step))
-        if self._records(step):
+        if is_under_way:
+            pass  # half of a step cannot be compared
+        elif self._records(step):
             self.recorder = self._new_recorder(self._folders["record"].child(f"step{step}"))
         elif is_asked_for and self.tracker is None:
             self.recorder = self._new_recorder(self._folders["monitor"].child(f"step{step}"))
@@ -268,6 +405,8 @@ class BaseSession(abc.ABC, Generic[R]):
 
     def _next_step(self) -> None:
         self._write(complete=True)
+        if self._losses is not None:
+            self._losses.end_step(self._clock.step)
         if self.monitor is not None:
             self.monitor.guarded(self.monitor.end_step)
         if self.tracker is not None:
@@ -284,6 +423,12 @@ class BaseSession(abc.ABC, Generic[R]):
         if recorder is None:
             return
         self._refresh_hooks()
+        if self._is_on_trial:
+            self._is_on_trial = False
+            recorder.abandon()
+            if (trial := self._folders["record"].child(_TRIAL)).exists():
+                trial.remove()
+            return
         if has_work := recorder.has_work():
             recorder.write(complete=complete)
         kept_any = self._retire(recorder)
@@ -293,6 +438,10 @@ class BaseSession(abc.ABC, Generic[R]):
 
     def _flush(self, failed: bool) -> None:
         self.safely(lambda: self._write(complete=not failed))
+        if (losses := self._losses) is not None:
+            if self._clock.steps_done > self._clock.step and not failed:
+                self.safely(losses.end_step, self._clock.step)
+            self.safely(lambda: losses.close(wait=not failed))
         if self.monitor is not None:
             self.monitor.guarded(self.monitor.flush)
         if self.profiler is not None:
@@ -315,7 +464,11 @@ class BaseSession(abc.ABC, Generic[R]):
         if self.tracker is not None:
             self.tracker.close()
         if self._shutdown is not None:
-            self._shutdown.cancel()
+            self._shutdown.guard_sigterm(False)
+        losses, self._losses = self._losses, None
+        if losses is not None:
+            with contextlib.suppress(Exception):
+                losses.close(wait=False)
         self.configuration.close()
         self._refresh_hooks()
         if self.profiler is not None:
@@ -339,5 +492,8 @@ class BaseSession(abc.ABC, Generic[R]):
     def _forked(self) -> None:
         if self.profiler is not None:
             self.profiler.forget()
+        self._losses = None
+        if self._shutdown is not None:
+            self._shutdown.cancel()
         if self.thread is not None and not self._finished:
             self.safely(self._finish)

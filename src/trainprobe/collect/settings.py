@@ -88,6 +88,7 @@ class Settings:
     monitor: MonitorOptions | None = None
     profile: ProfileOptions | None = None  # the steps are profiled, not recorded
     memory: MemoryOptions | None = None
+    command_id: str = ""  # of the command around the job on this node, which will store the job's exit code
 
     def __post_init__(self) -> None:
         if self.level not in (None, *LEVELS):
@@ -116,7 +117,7 @@ class Settings:
     def options(self) -> dict[str, object]:
         """What the manifest keeps."""
         options = dataclasses.asdict(self)
-        del options["run"]
+        del options["run"], options["command_id"]
         if self.monitor is not None:
             del options["monitor"]["observer"]
         if self.profile is None:
@@ -130,6 +131,11 @@ class Settings:
     @property
     def kind(self) -> str:
         return next((name for name in ("monitor", "profile", "memory") if getattr(self, name)), "record")
+
+    @property
+    def keeps_ending(self) -> bool:
+        """Only these runs get a verdict on the job."""
+        return self.kind in ("record", "monitor")
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Settings:

@@ -13,6 +13,7 @@ from trainprobe.findings import Finding, strict_json, worst_first
 from trainprobe.health.job import Lockstep, WholeJob
 from trainprobe.health.replicas import Drift, Frames, SameBatch
 from trainprobe.health.rules import RankRules
+from trainprobe.store.ending import Ending, read_endings
 from trainprobe.store.folder import Folder, open_folder
 from trainprobe.store.manifest import read_manifest
 from trainprobe.store.metrics import Frame, find_attempts
@@ -33,6 +34,9 @@ def open_monitored(location: str | os.PathLike[str]) -> Folder:
 
 
 def no_steps(run: Folder) -> TrainprobeError:
+    for ending in read_endings(run, find_attempts(run)).values():
+        if ending.how == "failed":
+            return TrainprobeError(f"{run.path} holds no monitored step: the job {ending.text}; see its log")
     return TrainprobeError(f"{run.path} holds no monitored step; check that the job reaches a backward pass")
 
 
@@ -47,11 +51,14 @@ class Health:
     recorded: list[int] = dataclasses.field(default_factory=list)
     seconds: float = 0.0
     own_seconds: float = 0.0
+    last_steps: dict[int, int] = dataclasses.field(default_factory=dict)  # by attempt
+    ending: Ending | None = None  # of the last attempt
 
     def to_json(self) -> dict[str, Any]:
         watched = {"steps": self.steps, "samples": self.samples, "ranks": sorted(self.ranks), "attempts": self.attempts}
         findings = [finding.to_json() for finding in self.findings]
-        return {"findings": findings, "watched": watched, "curves": strict_json(self.curves), "recorded": self.recorded}
+        extras = {"curves": strict_json(self.curves), "recorded": self.recorded, "job": self.ending and self.ending.how}
+        return {"findings": findings, "watched": watched, **extras}
 
     def count(self, frames: Frames, whole: Frame) -> None:
         self.steps += 1
@@ -99,6 +106,7 @@ class Analysis:
                 whole = attempt.job.frame(frames)
                 self.health.count(frames, whole)
                 self.health.attempts = len(self._attempts)
+                self.health.last_steps[number] = whole.step
                 for listener in self._listeners:
                     listener(number, frames, whole)
                 for finding in attempt.check(frames):
@@ -117,6 +125,15 @@ def analyse(run: Folder, listeners: Sequence[Listener] = ()) -> Health:
         first = alike.setdefault((finding.code, finding.step, finding.module, finding.evidence.get("attempt")), finding)
         if first is not finding:
             first.evidence.setdefault("ranks", [first.rank]).append(finding.rank)
-    health.findings = worst_first(alike.values())
+    endings, failures = read_endings(run, find_attempts(run)), []
+    for number, health.ending in endings.items():
+        if health.ending.how == "failed":
+            subject = "the job" if len(endings) == 1 else f"attempt {number} of the job"
+            advice = "See its log; `trainprobe diagnose` reads it."
+            failures.append(health.ending.finding("error" if number == max(endings) else "warning", subject, advice))
+            if failures[-1].step is None:
+                failures[-1].step = health.last_steps.get(number, -1) + 1
+            failures[-1].evidence |= {"attempt": number} if number else {}
+    health.findings = worst_first([*alike.values(), *failures])
     health.recorded = sorted({step for worker in find_workers(run).values() for step in worker.steps})
     return health

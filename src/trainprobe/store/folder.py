@@ -53,7 +53,10 @@ class Folder:
         return True
 
     def remove(self) -> None:
-        shutil.rmtree(self.path)
+        if os.path.isfile(self.path):
+            os.unlink(self.path)
+        else:
+            shutil.rmtree(self.path)
 
 
 class RemoteFolder(Folder):

@@ -10,7 +10,9 @@ from typing import Any
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.store import schema
+from trainprobe.store.ending import Ending, read_ending
 from trainprobe.store.folder import Folder, open_folder
+from trainprobe.store.losses import Losses, read_losses
 from trainprobe.store.manifest import RANK_FOLDER, STEP_FOLDER, read_json, read_manifest
 
 _MAX_RANKS = 1 << 20
@@ -40,6 +42,24 @@ class Run:
         stated = self.workers[min(self.workers)].describe().get("world_size")
         return stated if isinstance(stated, int) and 0 < stated <= _MAX_RANKS else max(self.workers) + 1
 
+    @functools.cached_property
+    def ending(self) -> Ending | None:
+        """Ranks that died before they had written a step count too."""
+        compared = {rank: worker.folder for rank, worker in self.workers.items()}
+        return read_ending(self.folder, self.manifest, _first_attempts(self.folder) | compared)
+
+    @functools.cached_property
+    def losses(self) -> Losses:
+        """The mean over the ranks that have a loss, in the steps that all of those reached."""
+        ranks = [own for worker in self.workers.values() if (own := read_losses(worker.folder)).by_step]
+        steps = set.intersection(*(set(own.by_step) for own in ranks)) if ranks else set()
+        means = {step: sum(own.by_step[step] for own in ranks) / len(ranks) for step in sorted(steps)}
+        return Losses(means, {step for own in ranks for step in own.skipped})
+
+
+def _first_attempts(run: Folder) -> dict[int, Folder]:
+    return {int(m[1]): run.child(m[0]) for name in run.names() if (m := re.fullmatch(RANK_FOLDER, name)) and not m[2]}
+
 
 def open_run(location: str | os.PathLike[str]) -> Run:
     folder = open_folder(location)
@@ -50,6 +70,8 @@ def open_run(location: str | os.PathLike[str]) -> Run:
             f"{folder.path} was monitored, and holds no recorded step; `trainprobe monitor` reports on it, "
             "and `trainprobe record` records one"
         )
+    if not workers and (ending := read_ending(folder, manifest, _first_attempts(folder))) and ending.how == "failed":
+        raise TrainprobeError(f"{folder.path} holds no recorded step: the job {ending.text}; see its log")
     if not workers:
         raise TrainprobeError(
             f"{folder.path} holds no recorded step; check that the job reaches the chosen --steps and "

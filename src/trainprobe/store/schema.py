@@ -10,6 +10,9 @@ VERSION = 2
 
 MANIFEST = "run.json"
 WORKER = "worker.json"
+END = "end.json"
+LOSSES = "losses.csv"
+EXITS = "exits"
 MARKER = "step.json"
 CALLS = "calls.parquet"
 TENSORS = "tensors.parquet"

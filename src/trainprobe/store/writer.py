@@ -30,6 +30,9 @@ def create_run(folder: Folder, options: dict[str, Any], *, overwrite: bool, only
     for name in recorded:
         with contextlib.suppress(FileNotFoundError):
             folder.child(name).remove()
+    if schema.EXITS in names and recorded and len(recorded) == len(ranks):  # a rank names its own, so this is tidying
+        with contextlib.suppress(FileNotFoundError):
+            folder.child(schema.EXITS).remove()
     manifest = {
         "format": schema.FORMAT,
         "version": schema.VERSION,

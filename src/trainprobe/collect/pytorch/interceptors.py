@@ -42,6 +42,7 @@ class Interceptors:
         self._session = session
         self._patches = Patches()
         self._state: tuple[object, ...] = ()
+        self._trackers: list[Tracker] = []  # a restart replaces one, and inside backward() its mode cannot be removed
         self._evaluations = 0
         self._has_compiled = False
         self.mode = RecordingMode(session.configuration.draws)
@@ -53,13 +54,16 @@ class Interceptors:
         session = self._session
         state = (False, None, False) if self.suspended else (session.counts_passes, session.recorder, session.samples)
         watching, recorder, samples = state
-        if (*state, session.tracker) != self._state:
-            self._state = *state, session.tracker
+        waits = not self.suspended and session.awaits_training
+        if (*state, waits, session.tracker) != self._state:
+            self._state = *state, waits, session.tracker
             self._patches.undo()
             if samples and session.monitor is not None:
                 watch_functional_collectives(self._patches, session.monitor)
             if watching or samples or recorder is not None:
                 self._patches.wrap(Module, "_call_impl", self._module_wrapper)
+            elif waits:
+                self._patches.wrap(Module, "_call_impl", self._waiting_wrapper)
             if samples and session.tracker is not None:
                 watch_buffers(self._patches, session.tracker)
             if watching or recorder is not None or (samples and session.tracker is not None):
@@ -70,8 +74,10 @@ class Interceptors:
                 self._patches.wrap(torch.distributed.ProcessGroup, "recv", self._first_receive_wrapper)
         self.mode.recorder = recorder
         self.mode.place(recorder is not None and self._uses_mode(recorder))
-        if session.tracker is not None:
-            session.tracker.place_mode(samples)
+        if session.tracker is not None and session.tracker not in self._trackers:
+            self._trackers.append(session.tracker)
+        for tracker in self._trackers:
+            tracker.place_mode(samples and tracker is session.tracker)
 
     def set_in_optimizer(self, inside: bool) -> None:
         """An optimizer's own calls are not recorded, at either level, but their dtypes are noted."""
@@ -117,6 +123,16 @@ class Interceptors:
                 return original(module, *args, **kwargs)
             compiled = isinstance(module, torch.jit.ScriptModule) or uncompiled(module) is not module
             return self.call_module(module, lambda: original(module, *args, **kwargs), args, kwargs, compiled)
+
+        _call_impl.__wrapped__ = original  # type: ignore[attr-defined]
+        return _call_impl
+
+    def _waiting_wrapper(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """An evaluation may be followed by training. Until then it costs an inference next to nothing."""
+        watched = self._module_wrapper(original)
+
+        def _call_impl(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+            return (watched if torch.is_grad_enabled() else original)(module, *args, **kwargs)
 
         _call_impl.__wrapped__ = original  # type: ignore[attr-defined]
         return _call_impl
@@ -236,6 +252,10 @@ class Interceptors:
         session = self._session
         if not self.depth:
             session.safely(session.start)
+        if kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() < 0:
+            was_placed = self.mode.is_placed()
+            session.safely(session.training_begins)
+            self.mode.place(was_placed)  # PyTorch puts back the modes that it has taken off
         if (tracker := session.tracker) is not None and tracker.is_on:
             result = tracker.backward(functools.partial(run, roots, *args, **kwargs))
             session.safely(session.end_step_if_due)

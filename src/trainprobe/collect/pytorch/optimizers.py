@@ -132,6 +132,7 @@ class OptimizerWatch:
                 else contextlib.nullcontext()
             ):
                 scaled = original(scaler, outputs)
+            self._session.losses.scale = scaler._scale if scaler.is_enabled() else None
             if recorder is not None and scaler.is_enabled():
                 recorder.guarded(lambda: recorder.backward.loss_scaled(outputs, scaled, scaler._scale))
             if monitor is not None and scaler.is_enabled():
@@ -168,6 +169,7 @@ class OptimizerWatch:
 
     def _skipped(self, optimizer: Any) -> None:
         self._session.optimizer_starting(optimizer)
+        self._session.note_skipped_update()
         if (recorder := self._session.recorder) is not None:
             recorder.updates.skipped = True
         if (monitor := self._session.monitor) is not None:

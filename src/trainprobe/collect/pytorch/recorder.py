@@ -57,7 +57,7 @@ class Recorder:
         globs = settings.tensors
         self.tape = tape = Tape(
             Ledger(carried),
-            WholeWriter(folder.write),
+            WholeWriter(lambda name, data: self._folder.write(name, data)),
             names,
             _SITES,
             self.guarded,
@@ -99,6 +99,14 @@ class Recorder:
     def has_work(self) -> bool:
         """False for the few calls between the last optimizer step and the end of the script."""
         return any(call.kind in (Kind.MODULE, Kind.LOSS, Kind.UPDATE, Kind.SAVED) for call in self.tape.calls)
+
+    def move(self, folder: Folder) -> None:
+        """The step has been given another number. Whole tensors may have been written already."""
+        earlier, self._folder = self._folder, folder
+        if earlier.exists():
+            for name in earlier.names():
+                folder.write(name, earlier.read(name))
+            earlier.remove()
 
     def abandon(self) -> None:
         self._open = False

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import traceback
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +15,10 @@ from trainprobe.collect.pytorch import randomness
 from trainprobe.collect.pytorch.arguments import tensors_in
 from trainprobe.collect.pytorch.compiled import watch_compile
 from trainprobe.collect.pytorch.configuration import Configuration
+from trainprobe.collect.pytorch.fingerprints import undisturbed
 from trainprobe.collect.pytorch.interceptors import Interceptors
+from trainprobe.collect.pytorch.ledger import local, readable
+from trainprobe.collect.pytorch.losses import LossWatch
 from trainprobe.collect.pytorch.memory.tracker import Tracker
 from trainprobe.collect.pytorch.monitor.hooks import watch_every_step
 from trainprobe.collect.pytorch.monitor.monitor import Monitor
@@ -33,9 +38,21 @@ if TYPE_CHECKING:
     from trainprobe.collect.pytorch.ledger import Memory
 
 
+_TRIALS = 4  # a script that builds graphs in more passes than these without a backward pass only infers
+
+
+def _some_weights(model: torch.nn.Module) -> torch.Tensor:
+    """A few numbers that change when the model is trained."""
+    with torch._C.DisableTorchFunction(), undisturbed(), torch.no_grad():
+        weights = [local(weight) for weight in model.parameters() if weight.requires_grad][-4:]
+        parts = [weight.reshape(-1)[:64] for weight in weights if readable(weight) and weight.is_contiguous()]
+        return torch.cat([part.to(parts[0].device, copy=True).float() for part in parts] or [torch.zeros(0)])
+
+
 class Session(BaseSession[Recorder]):
     framework = "pytorch"
     framework_version = str(torch.__version__)
+    follows_whole_job = True
 
     def __init__(self, collectors: Collectors) -> None:
         super().__init__(collectors, parameters_of)
@@ -43,6 +60,10 @@ class Session(BaseSession[Recorder]):
         self._names = Names()
         self._signatures = Signatures()
         self._carried: dict[int, Memory] = {}
+        self._model: weakref.ref[torch.nn.Module] | None = None  # the last one that was called
+        self._first_weights: tuple[weakref.ref[torch.nn.Module], torch.Tensor] | None = None
+        self._trials = 0
+        self.losses = LossWatch(self, self._lasting)
         if not settings.dropout:
             randomness.disable_dropout(self._lasting)
         self.configuration = RunConfiguration(Configuration())
@@ -64,7 +85,14 @@ class Session(BaseSession[Recorder]):
 
     @property
     def counts_passes(self) -> bool:
-        return not self._finished and (self.thread is None or not self._clock.has_optimizer)
+        if self._finished or self.thread is None or self._restart_is_due:
+            return not self._finished
+        return not self._clock.has_optimizer and (self._has_steps_left or self.recorder is not None)
+
+    @property
+    def awaits_training(self) -> bool:
+        """The chosen steps are used up, and none of them has trained."""
+        return not (self._finished or self._clock.is_training) and self._records(0) and self._trials < _TRIALS
 
     @property
     def samples(self) -> bool:
@@ -84,9 +112,49 @@ class Session(BaseSession[Recorder]):
         if self.profiler is not None:
             self.profiler.catch_up()
         super().model_called(model, args, kwargs)
+        if isinstance(model, torch.nn.Module) and not self._clock.has_optimizer:
+            self._model = weakref.ref(model)
+        if self.recorder is None and self.awaits_training and torch.is_grad_enabled():
+            self._trials += 1
+            self.training_may_begin()
+
+    def backward_starting(self) -> None:
+        is_first = not self._clock.is_training
+        super().backward_starting()
+        if is_first and self._model is not None and (model := self._model()) is not None:
+            self._first_weights = weakref.ref(model), _some_weights(model)
+            # An optimizer may be older than the Python API's block. Unknown, it would not join its micro-steps.
+            weights = set(map(id, model.parameters()))
+            for found in gc.get_objects():
+                is_optimizer = issubclass(type(found), torch.optim.Optimizer) and "param_groups" in vars(found)
+                if is_optimizer and not weights.isdisjoint(parameters_of(found)):
+                    self._clock.optimizer_created(found)
+
+    def backward_ended(self) -> None:
+        """After the chosen steps no hook sees forward passes, so without an optimizer this ends the step."""
+        if not (self._finished or self._clock.has_optimizer or self.counts_passes or self.thread is None):
+            self._step_is_over = True
+            self.end_step_if_due()
+
+    def _has_trained_by_hand(self) -> bool:
+        if not super()._has_trained_by_hand():
+            return False
+        if self._first_weights is None or (model := self._first_weights[0]()) is None:
+            return True
+        return not torch.equal(self._first_weights[1], _some_weights(model))
+
+    def _restart(self, *, keeps_step: bool) -> None:
+        if not keeps_step:
+            self._names, self._signatures, self._carried = Names(), Signatures(), {}
+        super()._restart(keeps_step=keeps_step)
+
+    def _move_recorder(self, recorder: Recorder, folder: Folder) -> None:
+        recorder.move(folder)
 
     def optimizer_created(self, optimizer: Any) -> None:
         super().optimizer_created(optimizer)
+        if self._restart_is_due:
+            self._refresh_hooks()
         if self.monitor is not None:
             self.monitor.weights.add_optimizer(optimizer)
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -133,6 +201,12 @@ class Session(BaseSession[Recorder]):
     def _retire(self, recorder: Recorder) -> bool:
         self._carried = recorder.tape.ledger.computed_memories()
         return recorder.tape.whole.kept_any
+
+    def _next_step(self) -> None:
+        self.losses.scale = None
+        if self._carried and not self._has_steps_left:
+            self._carried = {}
+        super()._next_step()
 
     def _refresh_hooks(self) -> None:
         self.interceptors.refresh()

@@ -13,7 +13,9 @@ from trainprobe.findings import Finding, strict_json
 from trainprobe.health.curves.blame import Blame, blame
 from trainprobe.health.curves.gaps import NOT_FINITE, Curves, Gaps, gaps_between
 from trainprobe.health.curves.parting import Parting, find_parting
+from trainprobe.store.ending import read_endings
 from trainprobe.store.folder import Folder
+from trainprobe.store.metrics import find_attempts
 
 COLUMNS = ("step", "metric", "name", "bench", "target", "ratio")
 _WHAT = {
@@ -74,8 +76,10 @@ def compare_curves(bench_run: Folder, target_run: Folder) -> CurveComparison:
     weights = found.get("weight.norm")
     starts_alike = weights is not None and bool(np.mean(np.abs(weights.logs[0]) > 1e-4) < 0.2)
     notes = list(_notes(bench, target, starts_alike=starts_alike, has_layers=weights is not None))
+    failures, stops = _endings(bench_run, target_run)
+    notes = [*failures, *notes, *stops]
     if (parting := find_parting(found, sorted(bench.skipped ^ target.skipped), starts_alike=starts_alike)) is None:
-        return CurveComparison("match", None, notes, compared, found)
+        return CurveComparison("inconclusive" if failures else "match", None, notes, compared, found)
     culprit = blame(found, parting, bench, target)
     finding = _finding(parting, culprit, bench.ranks[0] if len(target.ranks) == 1 else None)
     origin = {
@@ -84,6 +88,18 @@ def compare_curves(bench_run: Folder, target_run: Folder) -> CurveComparison:
     }
     origin |= {"error": abs(math.expm1(culprit.shift)), "inherited": None}
     return CurveComparison("diverged", origin, [finding, *notes], compared, found)
+
+
+def _endings(*runs: Folder) -> tuple[list[Finding], list[Finding]]:
+    """Of each job's first attempt, whose curves are compared: the findings that forbid `match`, and the others."""
+    failures, stops = [], []
+    for name, run in zip(("the benchmark", "the target"), runs, strict=True):
+        ending = read_endings(run, find_attempts(run)).get(0)
+        if ending is not None and ending.how == "failed":
+            failures.append(ending.finding("warning", name, "See the job's log. Fix that, and monitor it again."))
+        elif ending is not None and ending.how != "finished":
+            stops.append(ending.finding("warning", name, "Only the steps that it reached were compared."))
+    return failures, stops
 
 
 def _finding(parting: Parting, culprit: Blame, rank: int | None) -> Finding:

@@ -1,0 +1,121 @@
+"""What `match` needs beyond the compared calls: that each job trained, has the steps that were asked for, and ended
+well, and that the losses stayed together afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from trainprobe.accuracy.later_losses import later_divergence
+from trainprobe.accuracy.result import Comparison
+from trainprobe.findings import Finding, worst_first
+from trainprobe.spans import Spans, covers, format_spans
+from trainprobe.store import schema
+from trainprobe.store.ending import Ending
+from trainprobe.store.manifest import damaged, read_json
+from trainprobe.store.reader import Run
+from trainprobe.store.sharding import read_outline
+
+_LISTED_STEPS = 1000
+
+
+def judge_whole_job(comparison: Comparison) -> Comparison:
+    """Adds its findings to a comparison of two recorded runs, or of one run's ranks."""
+    runs = comparison.runs
+    names = ("benchmark", "target") if len(runs) == 2 else ("job",)
+    doubts: list[Finding] = []
+    remarks: list[Finding] = []
+    for name, run in zip(names, runs, strict=True):
+        if (ending := run.ending) is None or run.manifest.get("monitor"):
+            continue
+        if ending.how == "failed":
+            doubts.append(ending.finding("warning", f"the {name}", "See the job's log. Fix that, and record it again."))
+        elif ending.how != "finished":
+            remarks.append(ending.finding("warning", f"the {name}", "Only the steps that it reached were judged."))
+    for name, run in zip(names, runs, strict=True):
+        if (ending := run.ending) is not None and not run.manifest.get("monitor"):
+            others = [other for other in runs if other is not run]
+            doubts += [*_missing_steps(name, run, ending, others), *_nothing_trained(name, run, ending)]
+    if len(runs) == 2 and comparison.first_origin is None:
+        # After other random draws the losses differ anyway, and only NaN says more.
+        later = later_divergence(*runs, comparison.compared["steps"], only_non_finite=comparison.verdict != "match")
+        doubts += [later] if later else []
+    findings = comparison.findings
+    if any(finding.code == "step-missing" for finding in doubts):
+        findings = [finding for finding in findings if finding.code != "step-missing"]
+    # The first finding is the headline. A job's failure explains what else is missing, but not an origin.
+    first = findings[:1] if comparison.first_origin is not None else []
+    if comparison.verdict == "inconclusive" and not any(finding.code == "job-failed" for finding in doubts):
+        first = findings[:1]
+    comparison.findings = worst_first([*first, *doubts, *findings[len(first) :], *remarks])
+    if doubts and comparison.verdict == "match":
+        comparison.verdict = "inconclusive"
+    return comparison
+
+
+def _asked_steps(run: Run) -> Spans:
+    try:
+        return [(int(first), int(last)) for first, last in run.manifest.get("steps") or ()]
+    except (TypeError, ValueError, OverflowError) as error:
+        raise damaged(run.folder, schema.MANIFEST, "`steps` is not a list of ranges") from error
+
+
+def _missing_steps(name: str, run: Run, ending: Ending, others: Sequence[Run]) -> Iterator[Finding]:
+    """They are no loss only if both jobs were that short."""
+    asked = _asked_steps(run)
+    last = max(step for each in (run, *others) for worker in each.workers.values() for step in worker.steps)
+    # `all` and `5-` ask for as many steps as there are.
+    ends = [(first, min(end, last if end >= 2**53 else first + _LISTED_STEPS)) for first, end in asked]
+    wanted = {step for first, end in ends for step in range(first, min(end, first + _LISTED_STEPS) + 1)}
+    wanted |= {step for other in others for w in other.workers.values() for step in w.steps if covers(asked, step)}
+    missing = {rank: wanted - worker.steps.keys() for rank, worker in run.workers.items()}
+    for rank, worker in run.workers.items() if ending.how != "finished" else ():
+        final = max(worker.steps)
+        if not read_json(worker.steps[final], schema.MARKER).get("complete") and any(
+            end < 2**53 and first <= final <= end for first, end in asked
+        ):
+            missing[rank].add(final)
+    steps = set().union(*missing.values())
+    if not steps or (ending.how == "finished" and all(_is_as_short(other, ending, steps) for other in others)):
+        return
+    length = "" if ending.steps is None else f" after {ending.steps} step{'s' * (ending.steps != 1)}"
+    reason = f"it {ending.text}{length}"
+    if ending.how == "finished" and not length:
+        reason = "the recording stopped early"
+    ranks = [rank for rank, own in missing.items() if own]
+    where = f" of rank {format_spans(ranks)}" if len(ranks) < len(missing) else ""
+    message = f"the {name} lacks step {format_spans(steps)}{where}, which `--steps` asked for: {reason}"
+    advice = "Let both jobs run through those steps, or choose --steps that both reach."
+    yield Finding("warning", "step-missing", message, advice, ranks[0], min(steps))
+
+
+def _is_as_short(other: Run, ending: Ending, missing: set[int]) -> bool:
+    theirs = other.ending
+    if theirs is not None and theirs.how != "finished":
+        return False
+    if theirs is not None and theirs.steps is not None:
+        return theirs.steps == ending.steps
+    # Its length is not known: it is of format version 1, or its count stopped after the chosen steps.
+    return ending.steps is not None and all(missing.isdisjoint(worker.steps) for worker in other.workers.values())
+
+
+def _nothing_trained(name: str, run: Run, ending: Ending) -> Iterator[Finding]:
+    if ending.own is None or not ending.own.has_optimizer:
+        return
+    steps = [step for worker in run.workers.values() for step in worker.steps.values()]
+    if any((outline := read_outline(step)) is None or outline.weights for step in steps):
+        return
+    numbers = {number for worker in run.workers.values() for number in worker.steps}
+    message = f"the {name} has an optimizer, but no weight was updated in step {format_spans(numbers)}"
+    advice, evidence = "Check that the job calls `backward()` and then `optimizer.step()`.", {}
+    if any(read_json(step, schema.MARKER).get("update_skipped") for step in steps):
+        first = min(_first_update(run, max(numbers) + 1), ending.steps or 2**53)
+        message += ": its loss scaler skipped the update"
+        advice, evidence = f"Record both jobs with --steps 0-{first + 1}.", {"record_steps": f"0-{first + 1}"}
+    yield Finding("warning", "nothing-trained", message, advice, evidence=evidence)
+
+
+def _first_update(run: Run, step: int) -> int:
+    skipped = run.losses.skipped
+    while step in skipped:
+        step += 1
+    return step

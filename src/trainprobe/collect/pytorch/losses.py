@@ -1,0 +1,92 @@
+"""The hook on `backward()` that lasts for the whole job. It reads each loss, and never waits for the device."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd import Variable
+
+from trainprobe.collect.losses import Arriving
+from trainprobe.collect.patches import Patches
+from trainprobe.collect.pytorch.api_calls import can_observe
+from trainprobe.collect.pytorch.engine import Engine
+from trainprobe.collect.pytorch.fingerprints import to_numpy, undisturbed
+from trainprobe.collect.pytorch.ledger import local, readable
+
+if TYPE_CHECKING:
+    from trainprobe.collect.pytorch.session import Session
+
+_SLOTS = 4096
+_NOT_YET = 0x7FA5A5A5  # a signalling NaN, which no arithmetic returns
+
+
+class _Mailbox:
+    """Host memory that a device copies losses into. A slot shows by itself when its copy has arrived."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self._values = torch.empty(_SLOTS, dtype=torch.float32, device="cpu")
+            with contextlib.suppress(RuntimeError):  # a copy to memory that is not pinned may wait
+                self._values = self._values.pin_memory()
+        self._numbers = to_numpy(self._values)
+        self._bits = self._numbers.view("int32")
+        self._bits[:] = _NOT_YET
+        self._used = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._used == _SLOTS
+
+    def send(self, loss: torch.Tensor) -> Arriving:
+        slot, self._used = self._used, self._used + 1
+        self._values[slot].copy_(loss, non_blocking=True)
+
+        def arrived(wait: bool) -> float | None:
+            if self._bits[slot] != _NOT_YET:
+                return float(self._numbers[slot])
+            with torch._C.DisableTorchFunction(), undisturbed():
+                return loss.item() if wait else None
+
+        return arrived
+
+
+class LossWatch:
+    def __init__(self, session: Session, patches: Patches) -> None:
+        self.scale: torch.Tensor | None = None  # GradScaler's, from `scale()` to the end of the step
+        self._session = session
+        self._mailbox: _Mailbox | None = None
+        # A job may compile its whole step; the hook must still run as Python.
+        backward = torch._disable_dynamo(lambda *args, **kwargs: self._backward(*args, **kwargs))
+        patches.wrap(Variable, "_execution_engine", lambda real: Engine(real, backward))
+
+    def _backward(self, run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+        session = self._session
+        # grad() trains nothing, and a pass inside a pass is a recomputation.
+        if session.is_finished or not kwargs.get("accumulate_grad") or torch._C._current_graph_task_id() >= 0:
+            return run(roots, *args, **kwargs)
+        session.safely(session.backward_starting)
+        if session.keeps_losses and not session.interceptors.mode.in_optimizer:  # nor are a line search's losses kept
+            session.safely(self._read, roots)
+        result = run(roots, *args, **kwargs)
+        session.safely(session.backward_ended)
+        return result
+
+    def _read(self, roots: Any) -> None:
+        with torch._C.DisableTorchFunction(), undisturbed():
+            for root in roots if can_observe() else ():
+                if not isinstance(root, torch.Tensor) or root.numel() != 1 or not root.is_floating_point():
+                    continue
+                if not readable(loss := local(root)) or not loss.numel():
+                    continue
+                if loss.is_cpu and (self.scale is None or self.scale.is_cpu):
+                    self._session.note_loss(loss.item() if self.scale is None else loss.item() / self.scale.item())
+                    continue
+                loss = loss.detach().reshape(()).float()
+                if self._mailbox is None or self._mailbox.is_full:
+                    self._mailbox = _Mailbox()
+                if self.scale is not None:
+                    loss = loss / self.scale.reshape(()).to(loss.device, non_blocking=True)
+                self._session.note_loss(self._mailbox.send(loss))

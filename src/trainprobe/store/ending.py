@@ -1,0 +1,191 @@
+"""How a job ended: each rank's own account, and the exit code of the command that ran it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import platform
+import re
+import signal
+import time
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+from trainprobe.findings import Finding
+from trainprobe.store import schema
+from trainprobe.store.folder import Folder
+from trainprobe.store.live import PULSE
+from trainprobe.store.manifest import damaged, read_json, read_manifest
+from trainprobe.store.typed import build
+
+T = TypeVar("T")
+# What a user or a scheduler sends to stop a job.
+INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_SILENT_SECONDS = 600  # a monitored rank writes a heartbeat every few seconds, even while it hangs
+
+
+@dataclasses.dataclass
+class RankEnd:
+    """A rank's `end.json`. A process that is killed, or crashes outside Python, writes none."""
+
+    how: Literal["finished", "exception", "exit", "signal"]
+    time: float
+    code: int = 0  # of an exit, or a signal's number
+    exception: str = ""
+    file: str = ""
+    line: int = 0
+    source: str = ""
+    steps: int | None = None  # of the whole job, if they were counted to its end
+    has_optimizer: bool = False
+
+
+@dataclasses.dataclass
+class CommandEnd:
+    """`exits/<id>.json`, which the command around the job writes on each node."""
+
+    code: int  # negative after a signal
+    interrupt: int = 0  # the first signal that asked the command to stop
+    interrupted_at: float = 0.0
+
+
+@dataclasses.dataclass
+class Process:
+    """The part of `worker.json` that tells whether a rank is still running."""
+
+    host: str = ""
+    pid: int = 0
+    pid_namespace: str = ""
+    started: float = 0.0
+    command_id: str = ""
+
+
+@dataclasses.dataclass
+class Ending:
+    """Of one rank, or of the rank that stands for the job."""
+
+    how: Literal["failed", "interrupted", "running", "finished"]
+    text: str  # follows "the job"
+    rank: int
+    own: RankEnd | None = None
+
+    @property
+    def steps(self) -> int | None:
+        return self.own.steps if self.own else None
+
+    def finding(self, severity: Literal["error", "warning"], subject: str, advice: str) -> Finding:
+        own = self.own or RankEnd("finished", 0.0)
+        when = "" if own.steps is None or own.how == "finished" else f" in step {own.steps}"
+        when += f", at {os.path.basename(own.file)}:{own.line}" if own.file else ""
+        message, evidence = f"{subject} {self.text}{when}", {"source": own.source} if own.source else {}
+        place = {"rank": self.rank, "step": own.steps, "file": own.file or None, "line": own.line or None}
+        return Finding(severity, f"job-{self.how}", message, advice, evidence=evidence, **place)  # type: ignore[arg-type]
+
+
+def this_process(command_id: str) -> Process:
+    import psutil
+
+    return Process(platform.node(), os.getpid(), _pid_namespace(), psutil.Process().create_time(), command_id)
+
+
+def _pid_namespace() -> str:
+    """Two containers may have one host name, and not see each other's processes."""
+    try:
+        return os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""
+
+
+def read_ending(run: Folder, manifest: dict[str, Any], workers: Mapping[int, Folder]) -> Ending | None:
+    """The worst ending among these ranks, and of those the first. None for format version 1, which kept none."""
+    if manifest["version"] < 2 or not workers:
+        return None
+    commands: dict[str, CommandEnd | None] = {}
+    endings = []
+    for rank, folder in workers.items():
+        process = _read(Process, folder, schema.WORKER) or Process()
+        if not re.fullmatch(r"[0-9a-f]*", process.command_id):
+            raise damaged(folder, schema.WORKER, "`command_id` is not hexadecimal")
+        if process.command_id not in commands:
+            commands[process.command_id] = _read(CommandEnd, run.child(schema.EXITS), f"{process.command_id}.json")
+        endings.append(_judge(rank, folder, process, commands[process.command_id]))
+    order = ("failed", "interrupted", "running", "finished")
+
+    def precedence(ending: Ending) -> tuple[int, bool, float]:
+        # A rank that finished, or that its launcher stopped, is not the cause.
+        own = ending.own
+        return order.index(ending.how), own is not None and own.how in ("finished", "signal"), own.time if own else 0
+
+    worst = min(endings, key=precedence)
+    raised = [ending for ending in endings if ending.how == "failed" and ending.own and ending.own.exception]
+    if worst.own is None and raised:
+        # Either may be the cause: a launcher kills the other ranks of one that has raised.
+        first = min(raised, key=precedence)
+        return dataclasses.replace(first, text=f"lost rank {worst.rank}, and rank {first.rank} {first.text}")
+    return worst
+
+
+def read_endings(run: Folder, attempts: Mapping[int, Mapping[int, Folder]]) -> dict[int, Ending]:
+    """By attempt."""
+    manifest = read_manifest(run)
+    return {number: found for number, own in attempts.items() if (found := read_ending(run, manifest, own))}
+
+
+def _read(kind: type[T], folder: Folder, name: str) -> T | None:
+    try:
+        if not folder.child(name).exists():
+            return None
+        found: T = build(kind, read_json(folder, name))
+    except (OSError, ValueError, TypeError) as error:
+        raise damaged(folder, name, error) from error
+    return found
+
+
+def _judge(rank: int, folder: Folder, process: Process, command: CommandEnd | None) -> Ending:
+    is_running = _is_running(process, folder, command)  # first, since it may end at any moment
+    own = _read(RankEnd, folder, schema.END)
+    if own is None and is_running:
+        return Ending("running", "is still running, or was copied before it ended", rank)
+    # What fails after Ctrl-C fails because of it.
+    if command and command.interrupt and not (own and own.time < command.interrupted_at):
+        return Ending("interrupted", f"was interrupted by {_signal_name(command.interrupt)}", rank, own)
+    if own and own.how == "exception":
+        return Ending("failed", f"raised `{own.exception}`", rank, own)
+    if own and own.how == "exit":
+        return Ending("failed", f"exited with code {own.code}", rank, own)
+    code = command.code if command else 0
+    number = -code if code < 0 else code - 128  # as a shell reports it
+    if code and number not in INTERRUPTS:
+        is_signal = code < 0 or 0 < number < signal.SIGRTMIN
+        text = f"was killed by {_signal_name(number)}" if is_signal else f"exited with code {code}"
+        return Ending("failed", text, rank, own)
+    if code or (own and own.how == "signal"):
+        number = own.code if own and own.how == "signal" else number
+        return Ending("interrupted", f"was interrupted by {_signal_name(number)}", rank, own)
+    if own is None:
+        return Ending(
+            "failed", "ended without a trace: it was killed, crashed outside Python, or filled its disk", rank
+        )
+    return Ending("finished", "finished", rank, own)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _is_running(process: Process, folder: Folder, command: CommandEnd | None) -> bool:
+    """Of a rank on another machine, only the command's end or an old heartbeat says that it is gone."""
+    if (process.host, process.pid_namespace) == (platform.node(), _pid_namespace()):
+        import psutil
+
+        with contextlib.suppress(psutil.NoSuchProcess, ValueError, OverflowError):
+            found = psutil.Process(process.pid)
+            return abs(found.create_time() - process.started) < 60 and found.status() != psutil.STATUS_ZOMBIE
+        return False
+    if command is not None:
+        return False
+    beat = read_json(folder, PULSE).get("time") if folder.child(PULSE).exists() else None
+    return not isinstance(beat, int | float) or time.time() - beat < _SILENT_SECONDS
