@@ -154,13 +154,15 @@ def test_passes_inside_an_optimizers_closure_are_seen(optimizer, record):
 def test_a_long_evaluation_is_cut_short_and_says_so(record):
     def loss_of(model, batch):
         with torch.no_grad():
-            for _ in range(30):
-                model(batch)
-        return model(batch).sum()
+            model.eval()
+            total = sum(nn.MSELoss()(model(data(number)), batch[:, :8]) for number in range(30))
+        total.item()
+        return model.train()(batch).sum()
 
     run = record(fit, mlp(), 1, loss_of)
-    assert len(calls(run, kind="module", module="", phase="forward")) == 5
+    assert len(calls(run, kind="module", op="torch.nn.Sequential", phase="forward")) == 5
     assert marker(run)["notes"] == ["only the first 4 passes of an evaluation are recorded"]
+    assert trainprobe.compare(run, record(fit, mlp(), 1, loss_of)).verdict == "match"
 
 
 def test_paths_are_those_of_the_whole_model_when_only_its_parts_are_called(record):
@@ -381,3 +383,105 @@ def test_an_exception_flushes_the_step_in_progress(tmp_path):
         fit(mlp(), 3, lambda model, batch: model(batch).sum() * weights.pop())
     assert [marker(tmp_path, step)["complete"] for step in steps(tmp_path)] == [True, False]
     assert "step-unfinished" in codes(trainprobe.compare(tmp_path, tmp_path))
+
+
+@pytest.mark.parametrize("level", ["api", "module"])
+@pytest.mark.parametrize("kinds", ["nn", "rr", "nr", "np", "pr", "N", "R"])
+def test_one_input_goes_twice_through_a_checkpointed_module_with_dropout(kinds, level, record):
+    """p is plain, r reentrant and n not. A capital is one checkpoint around both passes."""
+
+    def job(kinds):
+        model = mlp(nn.Dropout(0.3))
+
+        def loss_of(model, batch):
+            batch.requires_grad_()
+            if kinds in "NR":
+                total = checkpoint(lambda x: 0 + model(x) + model(x), batch, use_reentrant=kinds == "R")
+                return total.square().mean()
+            passes = (model(batch) if k == "p" else checkpoint(model, batch, use_reentrant=k == "r") for k in kinds)
+            return sum(passes).square().mean()
+
+        fit(model, 2, loss_of)
+
+    comparison = trainprobe.compare(record(job, "pp", level=level), record(job, kinds, level=level))
+    assert (comparison.verdict, codes(comparison)) == ("match", [])
+
+
+@pytest.mark.parametrize("has_optimizer", [True, False])
+@pytest.mark.parametrize("make", [nn.Parameter, torch.Tensor.requires_grad_])
+def test_a_script_without_modules_has_its_forward_pass_recorded(make, has_optimizer, record):
+    def job(activation, rate=0.1):
+        weight = make(data(9).t().clone())
+        optimizer = torch.optim.SGD([weight], lr=rate) if has_optimizer else None
+        for step in range(5):
+            activation(data(step) @ weight).mean().backward()
+            if optimizer is not None:
+                optimizer.step()
+            else:
+                with torch.no_grad():
+                    weight.sub_(weight.grad, alpha=rate)
+            weight.grad = None
+
+    bench = record(job, torch.tanh)
+    assert [len(calls(bench, step, op="torch.tanh", phase="forward")) for step in steps(bench)] == [1, 1, 1]
+    assert codes(trainprobe.compare(bench, record(job, torch.tanh))) == []
+    assert place(trainprobe.compare(bench, record(job, torch.sin)), "step", "op") == (0, "torch.sin")
+    assert place(trainprobe.compare(bench, record(job, torch.tanh, 0.2)), "step", "phase") == (0, "optimizer")
+    assert torch._C._len_torch_function_stack() == 0
+
+
+class Legacy(nn.Module):
+    """Its memory comes from a constructor that no mode sees."""
+
+    def __init__(self, garbage):
+        super().__init__()
+        memory = torch.Tensor(8, 8)
+        memory.numpy()[:] = garbage
+        self.weight = nn.Parameter(memory)
+        self.weight.data.uniform_(-0.1, 0.1)
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+def _orthogonal(garbage):
+    layer = nn.Linear(8, 8)
+    memory = torch.empty(8, 8)
+    memory.numpy()[:] = garbage
+    layer.weight = nn.Parameter(memory)
+    nn.init.orthogonal_(layer.weight)
+    return layer
+
+
+def _initialised_before_it_is_registered(garbage):
+    layer = nn.Linear(8, 8)
+    layer.weight = nn.init.xavier_uniform_(nn.Parameter(torch.full((8, 8), garbage)))
+    return layer
+
+
+BUILT = {
+    "linear": lambda garbage: nn.Linear(8, 8),
+    "lazy": lambda garbage: nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d()),
+    "attention": lambda garbage: nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0),
+    "recurrent": lambda garbage: nn.GRUCell(8, 8),
+    "legacy": Legacy,
+    "orthogonal": _orthogonal,
+    "unregistered": _initialised_before_it_is_registered,
+}
+
+
+@pytest.mark.parametrize("name", BUILT)
+def test_memory_that_an_initialiser_will_overwrite_is_not_compared(name, record):
+    def job(garbage, seed=0):
+        def loss_of(model, batch):
+            output = model(batch)
+            torch.manual_seed(seed)
+            for size in (8, 24, 64, 192):  # the allocator hands these out again
+                [torch.Tensor(size).numpy().fill(garbage) for _ in range(8)]
+            return BUILT[name](garbage)(output).sin().mean()
+
+        fit(mlp(), 2, loss_of)
+
+    bench = record(job, 1.0)
+    assert codes(trainprobe.compare(bench, record(job, float("nan")))) == []
+    assert trainprobe.compare(bench, record(job, 1.0, 1)).verdict != "match"

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import trainprobe
-from tests.runs import Lambda, calls, data, fit, marker, mlp, place, steps
+from tests.runs import Lambda, calls, codes, data, fit, marker, mlp, place, steps
 from tests.suite.training import Job, prepare, train
 
 JOBS = {
@@ -254,3 +254,84 @@ for name in ("monitor", "record", "profile", "memory"):
     assert states() == before, name
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+
+@pytest.mark.parametrize("job", [_compiled_module, _compiled_in_place, _compiled_loss, _compiled_block])
+@pytest.mark.parametrize("variable", ["TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE"])
+def test_compiled_code_is_open_while_the_compiler_is_off(variable, job, record, monkeypatch, request):
+    torch._dynamo.reset()
+    monkeypatch.setenv(variable, "1")
+    if variable == "TORCH_COMPILE_DISABLE":  # read when PyTorch is imported
+        torch._dynamo.config.disable = True
+        request.addfinalizer(lambda: setattr(torch._dynamo.config, "disable", False))
+    eager = record(fit, mlp(nn.Sequential(nn.GELU())))
+    healthy = trainprobe.compare(eager, record(job, mlp(nn.Sequential(nn.GELU()))))
+    assert (healthy.verdict, codes(healthy)) == ("match", [])
+    faulty = trainprobe.compare(eager, record(job, mlp(nn.Sequential(nn.GELU("tanh")))))
+    assert place(faulty, "module", "op") == ("1.0", "torch.nn.functional.gelu")
+
+
+def test_steps_are_counted_in_a_compiled_job(record):
+    """On PyTorch 2.1, compiling takes the optimizers' hooks off."""
+    model = mlp()
+    run = record(lambda: fit(torch.compile(model, backend="eager"), 4))
+    assert [len(calls(run, step, kind="update")) for step in steps(run)] == [4, 4, 4]
+
+
+DEEP_GRAPHS = """
+import sys, threading, torch, trainprobe
+from torch.utils.checkpoint import checkpoint
+
+class Twice(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, gradient: gradient * 2)
+
+def job(collector, options, link):
+    with getattr(trainprobe, collector)(sys.argv[1], overwrite=True, **options):
+        cell = torch.nn.Linear(2, 2)
+        optimizer, kept = torch.optim.SGD(cell.parameters(), 0.1), []
+        for backward in (None, {}, {"retain_graph": True}):
+            state = cell(torch.ones(2))
+            for _ in range(700):
+                state = link(cell, state)
+            if backward is not None:
+                state.sum().backward(**backward)
+            kept.append(state)
+        optimizer.step()
+    kept.clear()
+    print(collector, flush=True)
+
+torch.optim.SGD([torch.ones(1)], 0.1)  # its imports need more stack than the graphs are given
+threading.stack_size(128 << 10)
+for collector, options, link in [
+    ("record", {}, lambda cell, x: cell(x).tanh()),
+    ("record", {"level": "module"}, lambda cell, x: cell(x).tanh()),
+    ("record", {}, lambda cell, x: Twice.apply(x).tanh().add_(1)),
+    ("record", {}, lambda cell, x: checkpoint(torch.sin, x.tanh(), use_reentrant=False)),
+    ("monitor", {}, lambda cell, x: cell(x).tanh()),
+    ("memory", {}, lambda cell, x: cell(x).tanh()),
+][: int(sys.argv[2])]:
+    thread = threading.Thread(target=job, args=(collector, options, link))
+    thread.start()
+    thread.join()
+"""
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(6, marks=pytest.mark.acceptance)])
+def test_a_deep_graph_is_freed_without_overflowing_the_stack(count, tmp_path):
+    """On a small stack, a few thousand calls do what 40,000 do on the usual one."""
+    words = [sys.executable, "-c", DEEP_GRAPHS, tmp_path, str(count)]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert (done.returncode, len(done.stdout.split()), done.stderr) == (0, count, "")
+
+
+def test_a_graph_that_outlives_its_step_keeps_no_records_alive(record):
+    from trainprobe.collect.pytorch.tape import Tape
+
+    def tapes():
+        gc.collect()
+        return sum(type(found) is Tape for found in gc.get_objects())
+
+    kept, before = [], tapes()
+    record(fit, mlp(), 3, lambda model, batch: kept.append(model(batch).sum()) or kept[-1])
+    assert tapes() <= before

@@ -16,6 +16,8 @@ def record_command(run: Run, suffix: str, *options: str) -> str:
     kept = ["--seed", str(run.manifest["seed"])] if run.manifest.get("seed") is not None else []
     kept += ["--no-dropout"] if run.manifest.get("dropout") is False and "--no-dropout" not in options else []
     kept += [word for hint in run.manifest.get("shards") or () for word in ("--shard", str(hint))]
+    if run.manifest.get("budget") is not None and "--budget" not in options:
+        kept += ["--budget", str(run.manifest["budget"])]
     command, path = run.manifest.get("command"), f"{run.folder.path.rstrip('/')}-{suffix}"
     if not isinstance(command, list):
         return ""
@@ -39,6 +41,10 @@ def next_commands(comparison: Comparison, typed: tuple[list[str], list[str]], *,
 
     if origin is None:
         for finding in comparison.findings:
+            if (budget := finding.evidence.get("record_budget")) is not None:
+                level = ("--level", finding.evidence["record_level"])
+                steps = format_spans(comparison.compared["steps"])
+                return record_again("full", "--steps", steps, "--budget", str(budget), *level)
             if (there := finding.evidence.get("record_steps")) is not None:
                 return record_again(f"steps{there}", "--steps", there)
         drew = any(finding.code == Cause.RANDOM.value for finding in comparison.findings)

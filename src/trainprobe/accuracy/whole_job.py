@@ -3,6 +3,7 @@ well, and that the losses stayed together afterwards."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from trainprobe.accuracy.later_losses import later_divergence
@@ -14,6 +15,7 @@ from trainprobe.store.ending import Ending
 from trainprobe.store.manifest import damaged, read_json
 from trainprobe.store.reader import Run
 from trainprobe.store.sharding import read_outline
+from trainprobe.store.typed import build
 
 _LISTED_STEPS = 1000
 
@@ -35,6 +37,7 @@ def judge_whole_job(comparison: Comparison) -> Comparison:
         if (ending := run.ending) is not None and not run.manifest.get("monitor"):
             others = [other for other in runs if other is not run]
             doubts += [*_missing_steps(name, run, ending, others), *_nothing_trained(name, run, ending)]
+    doubts += _unrecorded_passes(names, runs, comparison.compared["steps"])
     if len(runs) == 2 and comparison.first_origin is None:
         # After other random draws the losses differ anyway, and only NaN says more.
         later = later_divergence(*runs, comparison.compared["steps"], only_non_finite=comparison.verdict != "match")
@@ -112,6 +115,47 @@ def _nothing_trained(name: str, run: Run, ending: Ending) -> Iterator[Finding]:
         message += ": its loss scaler skipped the update"
         advice, evidence = f"Record both jobs with --steps 0-{first + 1}.", {"record_steps": f"0-{first + 1}"}
     yield Finding("warning", "nothing-trained", message, advice, evidence=evidence)
+
+
+@dataclasses.dataclass
+class _Unrecorded:
+    """The key `unrecorded` of `step.json`."""
+
+    passes: int
+    is_trained_on: bool
+    budget: int | None  # if it was used up
+    calls: int  # an estimate, had all passes been recorded
+
+
+def _unrecorded_passes(names: Sequence[str], runs: Sequence[Run], steps: Sequence[int]) -> Iterator[Finding]:
+    found = []
+    for name, run in zip(names, runs, strict=True):
+        for rank, worker in run.workers.items():
+            for number in sorted(worker.steps.keys() & set(steps)):
+                marker = read_json(worker.steps[number], schema.MARKER)
+                try:
+                    if marker.get("unrecorded") is not None:
+                        found.append(
+                            (name, rank, number, marker.get("level"), build(_Unrecorded, marker["unrecorded"]))
+                        )
+                except (TypeError, ValueError) as error:
+                    raise damaged(worker.steps[number], schema.MARKER, error) from error
+    if not found:
+        return
+    name, rank, number, level, first = found[0]
+    message = f"{first.passes:,} forward passes without gradients were not recorded in step {number} of the {name}"
+    if not first.passes:
+        message = f"step {number} of the {name} takes results of earlier forward passes that were not recorded"
+    elif first.budget is not None:
+        message += f", since they exceed the budget of {first.budget:,} calls"
+    message += ", and the training uses their results" if first.is_trained_on and first.passes else ""
+    # With room to spare, since the estimate is an average. Modules are a small part of the calls.
+    needed = max(1000, 2 * max(own.calls for *_, own in found))
+    budget = min(schema.MAX_BUDGET, round(needed, 2 - len(str(needed))))
+    level = "module" if level == "module" or needed > 1.8 * schema.MAX_BUDGET else "api"
+    advice = f"Record both jobs with --budget {budget}{' --level module' * (level == 'module')}."
+    evidence = {"record_budget": budget, "record_level": level}
+    yield Finding("warning", "passes-unrecorded", message, advice, rank, number, evidence=evidence)
 
 
 def _first_update(run: Run, step: int) -> int:

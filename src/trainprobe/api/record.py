@@ -24,17 +24,20 @@ def record(
     seed: int | None = None,
     dropout: bool = True,
     shards: str | Iterable[str] = (),
+    budget: int | None = None,
     overwrite: bool = False,
 ) -> Iterator[None]:
     """Record the training inside the `with` block, as `trainprobe record` would.
 
     Steps count from the start of the block. `tensors` is True, or globs of module paths. A `seed` also
-    turns on deterministic kernels, which stay on afterwards. `shards` are hints, as `--shard` takes them.
+    turns on deterministic kernels, which stay on afterwards. `shards` are hints, as `--shard` takes them,
+    and `budget` is `--budget`.
     """
     globs = ["*"] if tensors is True else [tensors] if isinstance(tensors, str) else list(tensors or ())
     chosen_ranks = None if ranks is None else parse_spans(ranks, "ranks")
     hints = [shards] if isinstance(shards, str) else list(shards)
-    settings = Settings(os.fspath(run), parse_spans(steps, "steps"), chosen_ranks, level, globs, seed, dropout, hints)
+    chosen_steps = parse_spans(steps, "steps")
+    settings = Settings(os.fspath(run), chosen_steps, chosen_ranks, level, globs, seed, dropout, hints, budget=budget)
     with collecting("record", settings, overwrite=overwrite):
         yield
 

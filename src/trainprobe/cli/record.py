@@ -14,7 +14,7 @@ from trainprobe.cli import options, wrapping
 if TYPE_CHECKING:
     from trainprobe.store.folder import Folder
 
-_TAKE_A_VALUE = ("-o", "--output", "--steps", "--ranks", "--level", "--seed", "--shard")
+_TAKE_A_VALUE = ("-o", "--output", "--steps", "--ranks", "--level", "--seed", "--shard", "--budget")
 _PROGRAMS = r".*\.(py|sh)|.*/.*|python[\d.]*|torchrun|msrun|accelerate|deepspeed|mpirun|srun|(ba|z)?sh|env|make|uv"
 
 
@@ -46,6 +46,13 @@ def add_parser(commands: Any) -> None:
         action="append",
         metavar="GLOB=AXIS[/RANKS[/STRIDE]]",
         help="how weights that are neither DTensors nor Megatron's are cut, as in '*.fc1=0/2'; may be repeated",
+    )
+    parser.add_argument(
+        "--budget",
+        type=int,
+        metavar="CALLS",
+        help="record up to this many calls of a step's passes without gradients, evaluations included "
+        "(default: 250000 of decoding and second models, and 4 passes of an evaluation)",
     )
     options.add_seeding(parser)
     parser.add_argument("--no-dropout", action="store_true", help="turn dropout off: devices draw different masks")
@@ -79,6 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
         seed=options.seed(arguments),
         dropout=not arguments.no_dropout,
         shards=arguments.shard or [],
+        budget=arguments.budget,
     )
     following = f"trainprobe compare BENCH {shlex.quote(arguments.output)}"
     return wrapping.collect_steps(arguments, settings, ("recorded", "recording"), _recorded_steps, following)

@@ -16,6 +16,15 @@ class Originals:
         self._by_key: dict[tuple[object, ...], list[int]] = {}
         self._repeated: set[int] = set()
         self._last = -1
+        self._is_placed = False
+
+    def position(self, *, is_repeating: bool) -> int:
+        """Where the calls of a checkpoint that begins now will lie. One checkpoint may be repeating another."""
+        return self._last + 1 if is_repeating else len(self._calls)
+
+    def repeat_from(self, position: int) -> None:
+        """Two checkpoints may begin with the same call on the same input, so the keys alone do not tell which it is."""
+        self._last, self._is_placed = position - 1, True
 
     def add(self, index: int) -> None:
         self._forward.append(index)
@@ -38,6 +47,8 @@ class Originals:
             return -1
         # Backward visits the checkpoints last to first, and the calls inside each first to last.
         following = [index for index in candidates if index in nearby and index not in self._repeated]
+        if self._is_placed:
+            following = [index for index in candidates if index > self._last]
         remaining = [index for index in candidates if index not in self._repeated]
         self._last = following[0] if following else (remaining or candidates)[-1]
         self._repeated.add(self._last)

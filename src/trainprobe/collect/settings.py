@@ -8,6 +8,7 @@ from typing import Any
 from trainprobe.errors import TrainprobeError
 from trainprobe.hints import Hint, parse_hint
 from trainprobe.spans import Spans, covers
+from trainprobe.store.schema import MAX_BUDGET
 
 ENVIRONMENT_VARIABLE = "TRAINPROBE_SETTINGS"
 WITNESS_VARIABLE = "TRAINPROBE_WITNESS"  # the launcher's orders to a worker
@@ -17,6 +18,7 @@ AIC_METRICS = (
     "PipeUtilization", "ArithmeticUtilization", "Memory", "MemoryL0", "MemoryUB", "MemoryAccess",
     "ResourceConflictRatio", "L2Cache", "AiCoreNone",
 )  # fmt: skip
+DEFAULT_BUDGET = 250_000  # calls in one step's forward passes without gradients
 LARGE_JOB = 64  # past this many ranks, the defaults shrink
 
 
@@ -88,6 +90,7 @@ class Settings:
     monitor: MonitorOptions | None = None
     profile: ProfileOptions | None = None  # the steps are profiled, not recorded
     memory: MemoryOptions | None = None
+    budget: int | None = None
     command_id: str = ""  # of the command around the job on this node, which will store the job's exit code
 
     def __post_init__(self) -> None:
@@ -95,6 +98,8 @@ class Settings:
             raise TrainprobeError(f"unknown level {self.level!r}; choose api or module")
         if self.seed is not None and not 0 <= self.seed < 2**32:
             raise TrainprobeError(f"seed {self.seed} is out of range; choose one from 0 to {2**32 - 1}")
+        if self.budget is not None and not (isinstance(self.budget, int) and 0 < self.budget <= MAX_BUDGET):
+            raise TrainprobeError(f"budget {self.budget!r} is out of range; choose 1 to {MAX_BUDGET:,} calls")
         self.hints()
 
     def hints(self) -> list[Hint]:

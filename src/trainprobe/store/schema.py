@@ -21,6 +21,7 @@ MARGINS = "margins.parquet"
 DROPOUT_OFF = "dropout_off"  # in a module row's `args`: the rates that `--no-dropout` turned off in its own code
 
 MAX_CALLS_PER_STEP = 2_000_000
+MAX_BUDGET = 1_800_000  # of those, in forward passes without gradients
 MAX_MODULE_DEPTH = 200
 
 

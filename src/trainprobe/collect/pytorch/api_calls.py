@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,8 +29,13 @@ class Pending:
     writes: set[str]  # the names of inputs that the call is known to write
     random_state: int = 0
     calls_before: int = 0
+    first_original: int = 0  # where the calls lie that a checkpoint will repeat
     is_kept: bool = False
     elements: list[tuple[str, bool]] = dataclasses.field(default_factory=list)  # of lists: replay text, is kept
+
+
+# For a call that is not recorded, but whose results take over a mark from its inputs.
+Passing = Callable[[Named], None]
 
 
 class ApiCalls:
@@ -38,8 +44,42 @@ class ApiCalls:
         self._tape = tape
         self._signatures = signatures
         self.from_gradients: set[int] = set()
+        self._has_new_weights = False
 
-    def before(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending | None:
+    def weight_made(self, weight: torch.Tensor) -> None:
+        """A module is being built in the middle of the step."""
+        memory = self._tape.ledger.memory(weight)
+        if memory is not None and not memory.views:
+            self._has_new_weights = memory.is_new = True
+            memory.is_weight |= isinstance(weight, torch.nn.Parameter)
+
+    def _mark_new(self, results: Named) -> None:
+        for _, tensor in results:
+            if (memory := self._tape.ledger.memory(tensor)) is not None and not memory.views:
+                memory.is_new, memory.uninitialised = True, False
+
+    def _initialises(self, operator: Operator, tensors: Named, in_script: bool) -> bool:
+        """As before the first step, that is not recorded. The weight is compared when it is first used."""
+        memory = self._tape.ledger.memory(tensors[0][1]) if tensors else None
+        if memory is None or not memory.is_new or memory.views:
+            return False
+        if not in_script and not isinstance(tensors[0][1], torch.nn.Parameter) and not memory.is_weight:
+            return False
+        if any(self._tape.is_computed(tensor) for _, tensor in tensors[1:]):
+            return False
+        if operator.in_place or operator.detaches:
+            return True
+        is_view = operator.slices or operator.name.endswith((".view_as", ".t", ".flatten", ".reshape"))
+        builds_graph = torch.is_grad_enabled() and tensors[0][1].requires_grad
+        return not builds_graph and (operator.only_converts or (is_view and in_script))
+
+    def _follows_unrecorded(self, tensors: Named) -> bool:
+        """Such as an evaluation's metrics. A call that joins them to the model's graph is recorded."""
+        if not any(self._tape.is_unrecorded(tensor) for _, tensor in tensors):
+            return False
+        return not (torch.is_grad_enabled() and any(tensor.requires_grad for _, tensor in tensors))
+
+    def before(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending | Passing | None:
         tape = self._tape
         if not can_observe():
             return None
@@ -49,6 +89,11 @@ class ApiCalls:
         if operator.shares and any(self._is_uninitialised(tensor) for _, tensor in tensors):
             return None  # about to be filled from outside PyTorch
         is_data = tape.in_script and not (tape.function_depth or tape.backward_depth)
+        if is_data and self._follows_unrecorded(tensors):
+            written = tensors[:1] if operator.in_place else []
+            return lambda results: tape.mark_unrecorded([*results, *written], but=tensors[len(written) :])
+        if self._has_new_weights and self._initialises(operator, tensors, is_data):
+            return self._mark_new
         if is_data and not any(tape.is_computed(tensor) for _, tensor in tensors) and not operator.allocates:
             return None
         if operator.slices and len(tensors) == 1 and self._may_be_scratch(tensors[0][1]):
@@ -122,7 +167,14 @@ class ApiCalls:
         places = [place for place, (name, _) in enumerate(tensors) if name == "out"] if "out" in kwargs else []
         places = [place for place in places + [0] * (operator.overwrites and bool(tensors)) if place not in unread]
         places += [0] * (operator.adds_product and kwargs.get("beta", 1) == 0)
-        return [place for place in places if self._may_be_scratch(tensors[place][1])]
+        is_filled = operator.overwrites and not operator.name.endswith(".copy_")
+        return [
+            p for p in places if self._may_be_scratch(tensors[p][1]) or (is_filled and self._is_unseen(tensors[p][1]))
+        ]
+
+    def _is_unseen(self, tensor: torch.Tensor) -> bool:
+        memory = self._tape.ledger.memory(tensor)
+        return memory is not None and not memory.views
 
     def _may_be_scratch(self, tensor: torch.Tensor) -> bool:
         """A buffer that was allocated out of sight, as DeepSpeed's and Megatron's are, is garbage where unused."""
@@ -137,14 +189,19 @@ class ApiCalls:
         memory = self._tape.ledger.memory(tensor)
         return memory is not None and memory.uninitialised
 
-    def after(self, pending: Pending, result: Any) -> None:
+    def after(self, pending: Pending | Passing, result: Any) -> None:
+        if not isinstance(pending, Pending):
+            pending(arguments.tensors_in(result))
+            return
         tape, row, operator = self._tape, pending.row, pending.operator
         if operator.maybe_random and tape.mark_randomness() != pending.random_state:
             row.random_state = pending.random_state
         outputs = arguments.tensors_in(result)
         if operator.allocates:
             for _, tensor in outputs:
-                if not tape.in_script and (memory := tape.ledger.memory(tensor)) is not None:
+                if tape.in_script and not (tape.function_depth or tape.backward_depth):
+                    self.weight_made(tensor)  # or a batch, whose preparation is not recorded either
+                elif not tape.in_script and (memory := tape.ledger.memory(tensor)) is not None:
                     memory.uninitialised = True
             return
         written = []
@@ -222,11 +279,16 @@ class ApiCalls:
         read = [named for named in tensors if not self._is_uninitialised(named[1])]
         row.input_names, row.inputs = [name for name, _ in read], tape.resolve(read)
         pending = Pending(operator, row, tensors, [], [], set(), tape.mark_randomness(), len(tape.calls))
+        pending.first_original = tape.originals.position(is_repeating=bool(tape.backward_depth))
         if len(read) == len(tensors) and not tape.backward_depth:
             row.replay = arguments.replay_text(args, kwargs, tensors)
             pending.is_kept = self._keep_if_distinct(row.op, row.replay, tensors, row.inputs)
         tape.function_depth += 1
         return pending
+
+    def began_inside_function(self, given: Any, result: Any) -> None:
+        """The step began at a module that a custom function called, so that function is a checkpoint."""
+        self._tape.gradients.pass_through(arguments.tensors_in(given), arguments.tensors_in(result), 0)
 
     def after_function(self, pending: Pending, result: Any) -> None:
         tape, row = self._tape, pending.row
@@ -234,7 +296,7 @@ class ApiCalls:
         inside = tape.calls[pending.calls_before :]
         try:
             if row.op.endswith("CheckpointFunction") or any(call.kind == Kind.MODULE for call in inside):
-                tape.gradients.pass_through(outputs, tape.resolve(outputs))
+                tape.gradients.pass_through(pending.tensors, outputs, pending.first_original)
                 return
         finally:
             tape.function_depth -= 1

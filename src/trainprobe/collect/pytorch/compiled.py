@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from trainprobe.collect.patches import Patches
 from trainprobe.collect.pytorch.interceptors import Interceptors
-from trainprobe.collect.pytorch.modes import is_compiling
+from trainprobe.collect.pytorch.modes import compiler_is_off, is_compiling
 
 
 def watch_compile(patches: Patches, interceptors: Interceptors, is_active: Callable[[], bool]) -> None:
@@ -29,6 +29,7 @@ def watch_compile(patches: Patches, interceptors: Interceptors, is_active: Calla
         if is_whole_module:
             model = types.MethodType(inspect.unwrap(model.__func__), owner)
         compiled = original(model, *args, **kwargs)
+        is_disabled = bool(kwargs.get("disable"))
         name = f"torch.compile({getattr(model, '__qualname__', type(model).__name__)})"
 
         @functools.wraps(compiled)
@@ -36,9 +37,10 @@ def watch_compile(patches: Patches, interceptors: Interceptors, is_active: Calla
             if is_compiling() or interceptors.suspended or not is_active():
                 return compiled(*args, **kwargs)
             run = functools.partial(compiled, *args, **kwargs)
+            is_off = is_disabled or compiler_is_off()
             if is_whole_module:
-                return interceptors.call_module(owner, run, args, kwargs, True)
-            return interceptors.call_compiled(name, run, args, kwargs)
+                return interceptors.call_module(owner, run, args, kwargs, not is_off)
+            return run() if is_off else interceptors.call_compiled(name, run, args, kwargs)
 
         return border
 

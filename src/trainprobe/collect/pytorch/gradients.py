@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from trainprobe.collect.pytorch.arguments import Named, to_json
+from trainprobe.collect.pytorch.graphs import keep_freeing_flat
 from trainprobe.store.schema import CallRow, Kind, Phase, Role
 
 if TYPE_CHECKING:
@@ -40,15 +41,30 @@ class _Claim:
     tensors: dict[int, int] = dataclasses.field(default_factory=dict)
 
 
+class _Door:
+    """All that a hook holds of the recorder. A graph that outlives the step must not keep the step's records."""
+
+    def __init__(self, gradients: Gradients, guarded: Callable[..., object]) -> None:
+        self.behind: tuple[Gradients, Callable[..., object]] | None = gradients, guarded
+
+    def __call__(self, method: Callable[..., None], *args: Any) -> None:
+        if (behind := self.behind) is not None:
+            behind[1](method, behind[0], *args)
+
+
 class Gradients:
     def __init__(self, tape: Tape, guarded: Callable[..., object]) -> None:
         self._tape = tape
-        self._guarded = guarded
+        self._door = _Door(self, guarded)
         self._token = object()
         self.parts: dict[int, list[int]] = {}  # by forward tensor: the gradients on their way to it
         self.leaves: dict[int, torch.Tensor] = {}  # the parameters that this step's graphs reach
         self.loss_scale: torch.Tensor | None = None
         self.scaled: dict[int, torch.Tensor] = {}  # the gradients that carry a loss scale
+
+    def close(self) -> None:
+        self._door.behind = None
+        self.leaves.clear()
 
     def scale_of(self, number: int) -> torch.Tensor | None:
         return self.scaled.get(number)
@@ -60,7 +76,10 @@ class Gradients:
         backward = None
         fresh = []
         for place, ((_, tensor), number) in enumerate(zip(outputs, numbers, strict=True)):
-            node = tensor.grad_fn
+            try:
+                node = tensor.grad_fn
+            except RuntimeError:  # a view that was made and written without gradients, as initialisers do
+                continue
             if node is None:
                 continue
             backward = backward or _Backward(self._token, forward, keeps_tensors)
@@ -70,7 +89,7 @@ class Gradients:
             # An earlier call's inner node: part of its gradient comes from inside that call, unrecorded.
             is_inner = claim is not None and claim.backward is not backward
             if claim is None:
-                claim = node.metadata[_CLAIM] = _Claim(backward)
+                claim = _put_claim(node, _Claim(backward))
                 if not passes_on:
                     fresh.append(node)
             if tensor.output_nr not in claim.tensors:
@@ -80,27 +99,34 @@ class Gradients:
                     entry = claim.backward, tensor.output_nr, _NO_PARTS if is_inner else number
                     self._hook(
                         node.register_prehook,
-                        self._enter,
+                        Gradients._enter,
                         *entry,
                         f"inner{len(claim.tensors)}" if is_inner else name,
                     )
         if backward is not None and fresh:
             self._claim_interior(backward, fresh)
 
-    def pass_through(self, outputs: Named, numbers: list[int]) -> None:
+    def pass_through(self, inputs: Named, outputs: Named, first_original: int) -> None:
         """For a reentrant checkpoint: the recomputed calls, not its node, account for the gradient."""
-        for (_, tensor), number in zip(outputs, numbers, strict=True):
+        for _, tensor in inputs:  # the recomputation sees only detached copies of these
+            if tensor.requires_grad and tensor.is_leaf and (number := self._tape.ledger.peek(tensor)) >= 0:
+                self._note_leaf(number, tensor)
+        for (_, tensor), number in zip(outputs, self._tape.resolve(outputs), strict=True):
             if (node := tensor.grad_fn) is not None:
-                claim = self._claim_of(node) or _Claim(_Backward(self._token, -1, False))
-                node.metadata[_CLAIM] = claim
+                if (claim := self._claim_of(node)) is None:
+                    claim = _put_claim(node, _Claim(_Backward(self._token, -1, False)))
+                    self._hook(node.register_prehook, Gradients._repeat_from, first_original)
                 claim.tensors[tensor.output_nr] = number
+
+    def _repeat_from(self, position: int, _arrived: object) -> None:
+        self._tape.originals.repeat_from(position)
 
     def _claim_of(self, node: Any) -> _Claim | None:
         claim = node.metadata.get(_CLAIM)
         return claim if claim is not None and claim.backward.owner is self._token else None
 
     def _hook(self, register: Callable[..., object], method: Callable[..., None], *args: Any) -> None:
-        register(functools.partial(self._guarded, method, *args))
+        register(functools.partial(self._door, method, *args))
 
     def _claim_interior(self, backward: _Backward, nodes: list[Any]) -> None:
         call = self._tape.calls[backward.forward]
@@ -113,13 +139,13 @@ class Gradients:
                     exits.append((slot, self._leaf_number(leaf, call)))
                 elif (claim := self._claim_of(child)) is None:
                     if _CLAIM not in child.metadata and len(nodes) < _MAX_NODES:
-                        child.metadata[_CLAIM] = _Claim(backward)
+                        _put_claim(child, _Claim(backward))
                         nodes.append(child)
                 elif output_nr in claim.tensors or claim.backward is not backward:
                     exits.append((slot, claim.tensors.get(output_nr, -1)))
             if exits:
                 named = [(slot, target, self._input_name(call, target)) for slot, target in exits]
-                self._hook(node.register_hook, self._leave, backward, named)
+                self._hook(node.register_hook, Gradients._leave, backward, named)
         if call.kind == Kind.OPAQUE:  # the nodes are all that tells what unseen code did
             backward.nodes = to_json({"nodes": sorted({node.name() for node in nodes})})
 
@@ -135,9 +161,13 @@ class Gradients:
         if call.kind == Kind.OPAQUE and number not in call.inputs and not tape.backward_depth:
             call.inputs.append(number)
             call.input_names.append(tape.ledger.rows[number].name or "leaf")
-        if tape.ledger.rows[number].call < 0 or isinstance(leaf, torch.nn.Parameter):
-            self.leaves[number] = leaf
+        self._note_leaf(number, leaf)
         return number
+
+    def _note_leaf(self, number: int, leaf: torch.Tensor) -> None:
+        is_copy = self._tape.backward_depth and number in self.leaves
+        if isinstance(leaf, torch.nn.Parameter) or (self._tape.ledger.rows[number].call < 0 and not is_copy):
+            self.leaves[number] = leaf
 
     @staticmethod
     def _input_name(call: CallRow, number: int) -> str:
@@ -207,6 +237,12 @@ class Gradients:
             row.outputs.append(number)
             row.output_names.append(name or "other")
             self.parts.setdefault(target, []).append(number)
+
+
+def _put_claim(node: Any, claim: _Claim) -> _Claim:
+    node.metadata[_CLAIM] = claim
+    keep_freeing_flat(node)
+    return claim
 
 
 def _leaf_behind(node: Any, *, claimed: bool) -> torch.Tensor | None:

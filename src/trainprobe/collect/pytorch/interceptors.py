@@ -12,6 +12,7 @@ import torch
 from torch.autograd import Variable
 from torch.autograd.function import _SingleLevelFunction
 from torch.nn import Module
+from torch.utils import checkpoint
 
 from trainprobe.collect.patches import Patches
 from trainprobe.collect.profile.profiler import within
@@ -19,21 +20,22 @@ from trainprobe.collect.pytorch.api_calls import can_observe
 from trainprobe.collect.pytorch.arguments import tensors_in
 from trainprobe.collect.pytorch.borders import takes_fast_path
 from trainprobe.collect.pytorch.engine import Engine
+from trainprobe.collect.pytorch.first_use import FirstUseMode
 from trainprobe.collect.pytorch.function_mode import RecordingMode
+from trainprobe.collect.pytorch.graphs import keep_freeing_flat
 from trainprobe.collect.pytorch.group_methods import METHODS
 from trainprobe.collect.pytorch.memory.buffers import watch_buffers
-from trainprobe.collect.pytorch.modes import is_compiling
+from trainprobe.collect.pytorch.modes import compiler_is_off, is_compiling
 from trainprobe.collect.pytorch.monitor.hooks import watch_functional_collectives
 from trainprobe.collect.pytorch.names import has_weights, uncompiled
 from trainprobe.collect.pytorch.recorder import Recorder
-from trainprobe.collect.pytorch.tape import Scope
+from trainprobe.collect.pytorch.tape import Scope, Tape
 
 if TYPE_CHECKING:
     from trainprobe.collect.memory.ledger import Call
     from trainprobe.collect.pytorch.memory.tracker import Tracker
     from trainprobe.collect.pytorch.session import Session
 
-EVALUATION_PASSES = 4  # scripts evaluate on hundreds of batches between two optimizer steps
 _COMPILED_NOTE = "compiled code is seen only at its borders"
 
 
@@ -43,9 +45,9 @@ class Interceptors:
         self._patches = Patches()
         self._state: tuple[object, ...] = ()
         self._trackers: list[Tracker] = []  # a restart replaces one, and inside backward() its mode cannot be removed
-        self._evaluations = 0
         self._has_compiled = False
         self.mode = RecordingMode(session.configuration.draws)
+        self.first_use = FirstUseMode(session)
         self.depth = 0  # of module calls and backward passes
         self.suspended = 0
 
@@ -68,10 +70,13 @@ class Interceptors:
                 watch_buffers(self._patches, session.tracker)
             if watching or recorder is not None or (samples and session.tracker is not None):
                 self._patches.wrap(Variable, "_execution_engine", lambda real: Engine(real, self._backward))
+            if recorder is not None or (watching and session.is_recording_job):
+                self._patch_functions()
             if recorder is not None:
-                self._patch_calls(recorder)
+                self._patch_calls()
             elif watching and session.thread is None and torch.distributed.is_available():
                 self._patches.wrap(torch.distributed.ProcessGroup, "recv", self._first_receive_wrapper)
+        self.first_use.place(not self.suspended and session.looks_for_bare_weights)
         self.mode.recorder = recorder
         self.mode.place(recorder is not None and self._uses_mode(recorder))
         if session.tracker is not None and session.tracker not in self._trackers:
@@ -93,7 +98,6 @@ class Interceptors:
         return is_safe and (recorder.tape.sees_calls or self.mode.in_optimizer)
 
     def new_step(self) -> None:
-        self._evaluations = 0
         self._has_compiled = False
 
     @contextlib.contextmanager
@@ -121,7 +125,10 @@ class Interceptors:
         def _call_impl(module: Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or self.suspended:
                 return original(module, *args, **kwargs)
-            compiled = isinstance(module, torch.jit.ScriptModule) or uncompiled(module) is not module
+            is_wrapper = uncompiled(module) is not module
+            if is_wrapper and compiler_is_off():
+                return original(module, *args, **kwargs)
+            compiled = is_wrapper or isinstance(module, torch.jit.ScriptModule)
             return self.call_module(module, lambda: original(module, *args, **kwargs), args, kwargs, compiled)
 
         _call_impl.__wrapped__ = original  # type: ignore[attr-defined]
@@ -161,7 +168,8 @@ class Interceptors:
         tracker = session.tracker if session.tracker is not None and session.tracker.is_on else None
         if tracker is not None:
             sealed = compiled or bool(session.safely(takes_fast_path, module))
-        if recorder is not None and is_pass and self._skips_evaluation(recorder):
+        if recorder is not None and is_pass and not recorder.guarded(recorder.passes.admits, module, args, kwargs):
+            run = functools.partial(self._unrecorded, recorder, run, (args, kwargs))
             recorder, sealed = None, True
         elif recorder is not None and not (self.depth or is_pass or self._takes_results(recorder, args)):
             recorder = None  # a data transform
@@ -182,24 +190,30 @@ class Interceptors:
         """A step that ends inside the call must end after the tracker has left it."""
         self.depth += 1
         try:
-            return tracker.within(call, run)
+            result = tracker.within(call, run)
+            if isinstance(result, torch.Tensor):  # the tracker reads the nodes between the script's calls
+                with torch._C.DisableTorchFunction(), contextlib.suppress(RuntimeError):
+                    keep_freeing_flat(result.grad_fn)
+            return result
         finally:
             self.depth -= 1
             self._session.safely(self._session.end_step_if_due)
 
     @staticmethod
     def _takes_results(recorder: Recorder, args: tuple[Any, ...]) -> bool:
-        return bool(recorder.guarded(lambda: any(recorder.tape.is_computed(t) for _, t in tensors_in(args))))
+        def takes(tape: Tape) -> bool:
+            tensors = [tensor for _, tensor in tensors_in(args)]
+            if any(map(tape.is_unrecorded, tensors)):
+                return any(tensor.requires_grad for tensor in tensors)
+            return any(map(tape.is_computed, tensors))
 
-    def _skips_evaluation(self, recorder: Recorder) -> bool:
-        if torch.is_grad_enabled():
-            self._evaluations = 0
-            return False
-        self._evaluations += 1
-        if self._evaluations > EVALUATION_PASSES and recorder.tape.micro_step >= EVALUATION_PASSES:
-            recorder.tape.notes.add(f"only the first {EVALUATION_PASSES} passes of an evaluation are recorded")
-            return True
-        return False
+        return bool(recorder.guarded(takes, recorder.tape))
+
+    @staticmethod
+    def _unrecorded(recorder: Recorder, run: Callable[[], Any], given: Any) -> Any:
+        result = run()
+        recorder.guarded(recorder.passes.skipped, given, result)
+        return result
 
     def call_compiled(self, name: str, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A compiled function is recorded as a module of its own, inside the one that calls it."""
@@ -244,6 +258,8 @@ class Interceptors:
             self.depth -= 1
             if recorder is not None and scope is not None:
                 recorder.guarded(recorder.modules.leave, scope, result)
+                if not self.depth:
+                    recorder.passes.returned()
             if not self.depth:
                 self._session.safely(self._session.end_step_if_due)
 
@@ -274,28 +290,66 @@ class Interceptors:
             self.mode.place(was_placed)
             recorder.guarded(recorder.backward.end, accumulated=bool(kwargs.get("accumulate_grad")))
 
-    def _patch_calls(self, recorder: Recorder) -> None:
+    def _patch_functions(self) -> None:
         # Function.apply never reaches a mode. This base class is below it even if `apply` was bound early.
         def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             run = super(_SingleLevelFunction, function).apply  # type: ignore[misc]
-            if is_compiling() or self._recorder_for_this_thread() is None or _is_plumbing(function):
+            if is_compiling() or _is_plumbing(function):
                 return run(*args, **kwargs)
-            pending = recorder.guarded(recorder.api.before_function, function, args, kwargs)
+            earlier, recorder = self._session.recorder, self._recorder_for_this_thread()
+            pending = recorder and recorder.guarded(recorder.api.before_function, function, args, kwargs)
             result = None
             try:
                 result = run(*args, **kwargs)
                 return result
             finally:
-                if pending is not None:
+                if recorder is not None and pending is not None:
                     recorder.guarded(recorder.api.after_function, pending, result)
+                if self._session.recorder is not earlier and (begun := self._recorder_for_this_thread()) is not None:
+                    begun.guarded(begun.api.began_inside_function, (args, kwargs), result)
 
         self._patches.set(_SingleLevelFunction, "apply", classmethod(apply))
+
+    def _patch_calls(self) -> None:
+        self._patches.wrap(Module, "register_parameter", self._registration_wrapper)
+        if hasattr(checkpoint, "_checkpoint_hook") and hasattr(checkpoint, "_recomputation_hook"):
+            self._patches.wrap(checkpoint._checkpoint_hook, "__init__", self._checkpoint_wrapper)
+            self._patches.wrap(checkpoint._recomputation_hook, "__init__", self._recomputation_wrapper)
         self._patches.wrap(torch.UntypedStorage, "resize_", self._resize_wrapper)
         if torch.distributed.is_available():
             for method in METHODS:
                 self._patches.wrap(torch.distributed.ProcessGroup, method, self._collective_wrapper(method))
             self._patches.wrap(torch.distributed.ProcessGroup, "_end_coalescing", self._batch_wrapper)
             self._patches.wrap(torch._C._distributed_c10d.Work, "wait", self._wait_wrapper)
+
+    def _registration_wrapper(self, original: Any) -> Callable[..., Any]:
+        def register_parameter(module: Module, name: str, param: Any) -> None:
+            is_first = name not in vars(module).get("_parameters", ())  # FSDP and its like swap theirs in every step
+            original(module, name, param)
+            if is_first and param is not None and not is_compiling() and (recorder := self._recorder_for_this_thread()):
+                recorder.guarded(recorder.api.weight_made, param)
+
+        return register_parameter
+
+    def _checkpoint_wrapper(self, original: Any) -> Callable[..., Any]:
+        """A checkpoint that is not reentrant has no node of its own. Its frame links a repetition to its first run."""
+
+        def __init__(hook: Any, frame: Any, *args: Any, **kwargs: Any) -> None:
+            original(hook, frame, *args, **kwargs)
+            if (recorder := self._recorder_for_this_thread()) is not None:
+                tape = recorder.tape
+                frame.trainprobe_position = id(tape), tape.originals.position(is_repeating=bool(tape.backward_depth))
+
+        return __init__
+
+    def _recomputation_wrapper(self, original: Any) -> Callable[..., Any]:
+        def __init__(hook: Any, frame: Any, *args: Any, **kwargs: Any) -> None:
+            original(hook, frame, *args, **kwargs)
+            owner, position = getattr(frame() if callable(frame) else frame, "trainprobe_position", (0, 0))
+            if (recorder := self._session.recorder) is not None:  # the step may have begun inside the checkpoint
+                recorder.tape.originals.repeat_from(position if owner == id(recorder.tape) else 0)
+
+        return __init__
 
     def _resize_wrapper(self, original: Any) -> Callable[..., Any]:
         def resize(storage: Any, size: int) -> Any:

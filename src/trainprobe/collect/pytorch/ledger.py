@@ -30,6 +30,9 @@ class Memory:
     writes: list[int] = dataclasses.field(default_factory=list)  # the latest results written into it
     uninitialised: bool = False
     computed: bool = False
+    unrecorded: bool = False  # holds a result of a pass that was not recorded, or what the script made of one
+    is_new: bool = False  # made in this step, by the script or for a module, and maybe waiting for its initialiser
+    is_weight: bool = False  # for a module
     name: str = ""
 
     def written(self, number: int) -> None:
@@ -106,7 +109,14 @@ class Ledger:
     def computed_memories(self) -> dict[int, Memory]:
         """What the next step needs to tell a carried tensor from a new batch."""
         alive = {**self._previous, **self._memories}.items()
-        return {key: Memory(m.pin, computed=True) for key, m in alive if m.computed and not m.pin.expired()}
+        kept = ((key, memory) for key, memory in alive if memory.computed and not memory.pin.expired())
+        return {key: Memory(memory.pin, computed=True, unrecorded=memory.unrecorded) for key, memory in kept}
+
+    def rename(self, names: dict[str, str]) -> None:
+        for row in self.rows:
+            row.name = names.get(row.name, row.name) if row.name else ""
+        for memory in self._memories.values():
+            memory.name = names.get(memory.name, memory.name) if memory.name else ""
 
     def memory(self, tensor: torch.Tensor) -> Memory | None:
         """None for a tensor whose data cannot be read."""

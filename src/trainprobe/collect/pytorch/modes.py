@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Callable
 
 import torch
@@ -10,7 +12,18 @@ from torch.overrides import TorchFunctionMode
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
 
+def compiler_is_off() -> bool:
+    """`torch.compile` still wraps what it is given then, but runs it as it is."""
+    if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+        return True
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    is_disabled = getattr(sys.modules.get("torch._dynamo.config"), "disable", False)
+    return bool(is_disabled) or getattr(stance, "stance", "") == "force_eager"
+
+
 class PlacedMode(TorchFunctionMode):
+    is_outer = False  # sees each call before our other modes do, and so may place them
+
     def place(self, on: bool) -> None:
         """Put the mode on this thread's stack, or take it off.
 
@@ -20,7 +33,8 @@ class PlacedMode(TorchFunctionMode):
         stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
         stack = [mode for mode in reversed(stack) if mode is not self]
         if on:
-            stack.insert(int(bool(stack) and hasattr(stack[0], "old_device")), self)
+            own = [place + 1 for place, mode in enumerate(stack) if self.is_outer and isinstance(mode, PlacedMode)]
+            stack.insert(max([int(bool(stack) and hasattr(stack[0], "old_device")), *own]), self)
         for mode in stack:
             torch._C._push_on_torch_function_stack(mode)
 

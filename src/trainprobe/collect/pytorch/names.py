@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
+import itertools
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -14,6 +17,7 @@ from trainprobe.store.schema import Role
 _WRAPPED_ATTRIBUTES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "Float16Module"}
 _SEARCHES_PER_STEP = 4
+OPTIMIZERS: weakref.WeakSet[Any] = weakref.WeakSet()  # the job's; they tell which of its models is trained
 
 
 def _children(module: Module) -> list[tuple[str, Module]]:
@@ -79,9 +83,40 @@ def owner_of(weight: str) -> str:
     return weight.rpartition(".")[0]
 
 
+def _parameters(root: Module) -> list[torch.Tensor]:
+    return [weight for role, _, weight in named_weights(root) if role is Role.PARAMETER]
+
+
+def is_trainable(root: Module) -> bool:
+    return any(weight.requires_grad for weight in _parameters(root))
+
+
+def _optimized() -> set[int]:
+    groups = (group for optimizer in OPTIMIZERS for group in optimizer.param_groups)
+    return {id(weight) for group in groups for weight in group["params"]}
+
+
+def _holds_any(root: Module, weights: set[int]) -> bool:
+    return not weights.isdisjoint(map(id, _parameters(root)))
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}".strip(".")
+
+
+@dataclasses.dataclass
+class _Root:
+    """A module that no other holds."""
+
+    reference: weakref.ref[Module]
+    prefix: str  # of its modules' paths and its weights' names
+    is_trained: bool
+
+
 class Names:
     def __init__(self) -> None:
-        self._roots: list[weakref.ref[Module]] = []
+        self._roots: list[_Root] = []
+        self._trained: set[int] = set()  # the modules of trained models
         self._paths: dict[int, str] = {}
         self._weights: dict[int, tuple[Role, str]] = {}
         self._nameless: set[int] = set()
@@ -89,27 +124,52 @@ class Names:
 
     def refresh(self) -> None:
         """At each step, since the job may have replaced modules and parameters."""
-        self._paths, self._weights, self._searches, self._nameless = {}, {}, 0, set()
+        self._paths, self._weights, self._searches, self._nameless, self._trained = {}, {}, 0, set(), set()
         self._learn()
 
     def _learn(self) -> None:
         """What was known stays: FSDP swaps a module's shards for whole weights, and back."""
         seen: set[int] = set()
-        taken: set[str] = set()
-        for number, reference in enumerate(self._roots, 1):
-            if (root := reference()) is None:
-                continue
+        for root, known in self._alive():
             for key, (_, path) in _walk(root).items():
-                self._paths.setdefault(key, path)
+                self._paths.setdefault(key, _joined(known.prefix, path))
+                if known.is_trained:
+                    self._trained.add(key)
             for role, name, tensor in named_weights(root):
                 if id(tensor) not in seen:
                     seen.add(id(tensor))
-                    name += f"#{number}" if name in taken else ""  # a second model with the same names
-                    taken.add(name)
-                    self._weights[id(tensor)] = role, name
+                    self._weights[id(tensor)] = role, _joined(known.prefix, name)
+
+    def _alive(self) -> list[tuple[Module, _Root]]:
+        """The trained ones first: what a teacher shares with them has their name."""
+        alive = [(root, known) for known in self._roots if (root := known.reference()) is not None]
+        return sorted(alive, key=lambda pair: bool(pair[1].prefix))
 
     def models(self) -> list[Module]:
-        return [root for reference in self._roots if (root := reference()) is not None]
+        return [root for root, _ in self._alive()]
+
+    def is_trained(self, module: Module) -> bool:
+        self.path(module, search=True)
+        return id(module) in self._trained
+
+    def put_first(self, trained: list[Module]) -> tuple[dict[str, str], dict[str, str]] | None:
+        """Where no optimizer told, a teacher that was called first has taken the trained model's names.
+
+        Returns the new name for each old one, and by its class the new path of the model that had none.
+        """
+        alive = self._alive()
+        own = [known for root, known in alive if not _walk(root).keys().isdisjoint(map(id, trained))]
+        first = [(root, known) for root, known in alive if not known.prefix and _parameters(root)]
+        if not own or not all(known.prefix for known in own) or len(first) != 1:
+            return None
+        before, (teacher, other) = self._all_names(), first[0]
+        other.prefix, other.is_trained, own[0].prefix, own[0].is_trained = own[0].prefix, False, "", True
+        self.refresh()
+        after = self._all_names()
+        return {name: after.get(key, name) for key, name in before.items()}, {type(teacher).__name__: other.prefix}
+
+    def _all_names(self) -> dict[int, str]:
+        return self._paths | {key: name for key, (_, name) in self._weights.items()}
 
     def master_copies(self) -> dict[int, torch.Tensor]:
         """Megatron's optimizers step float32 copies. By each copy's id, the parameter that it stands for."""
@@ -117,12 +177,11 @@ class Names:
         return {id(copy): weight for weight in weights if (copy := vars(weight).get("main_param")) is not None}
 
     def modules_by_path(self) -> dict[str, Module]:
-        """Of a wrapper and its model, the model. A second model's duplicate paths end as its weights' names do."""
+        """Of a wrapper and its model, the model. The parts of one model may share a path, such as the empty one."""
         found: dict[str, Module] = {}
-        for number, reference in enumerate(self._roots, 1):
-            if (root := reference()) is not None:
-                for path, module in {path: module for module, path in _walk(root).values()}.items():
-                    found[path if found.get(path, module) is module else f"{path}#{number}"] = module
+        for number, (root, known) in enumerate(self._alive(), 1):
+            for path, module in {_joined(known.prefix, path): module for module, path in _walk(root).values()}.items():
+                found[path if found.get(path, module) is module else f"{path}#{number}"] = module
         return found
 
     def parameters_by_model(self) -> list[dict[str, torch.Tensor]]:
@@ -164,8 +223,29 @@ class Names:
         ]
         if holders:
             root = max(holders, key=lambda holder: holder[0])[1]
-            self._roots = [reference for reference in self._roots if reference() is not None]
-            if not any(reference() is root for reference in self._roots):
-                self._roots.append(weakref.ref(root))
+            if not any(known is root for known in self.models()):
+                self._add_root(root, [other for other in candidates if other is not root])
             self._learn()
         self._searches = searches
+
+    def _add_root(self, root: Module, others: list[Module]) -> None:
+        """The trained model has no prefix, whichever is called first. Nor have its parts, if their names differ."""
+        inside, alive = _walk(root), self._alive()
+        self._roots = [known for earlier, known in alive if id(earlier) not in inside]  # it may have been built on one
+        for key in inside if len(self._roots) < len(alive) else ():
+            self._paths.pop(key, None)
+        alive, optimized = self._alive(), _optimized()
+        others = [*others, *(earlier for earlier, _ in alive)]
+        if _holds_any(root, optimized) or not _parameters(root):
+            is_trained = True
+        elif optimized and any(_holds_any(other, optimized) for other in others):
+            is_trained = False
+        else:  # there is no optimizer yet, or it steps copies of the weights
+            rivals = others if optimized else [earlier for earlier, _ in alive]
+            is_trained = is_trainable(root) or not any(map(is_trainable, rivals))
+        taken = {name for earlier, known in alive if not known.prefix for _, name, _ in named_weights(earlier)}
+        has_frozen_first = any(not known.prefix and _parameters(m) and not is_trainable(m) for m, known in alive)
+        clashes = any(name in taken for _, name, _ in named_weights(root)) or (has_frozen_first and is_trainable(root))
+        used = {known.prefix for _, known in alive} | {name.partition(".")[0] for name in taken}
+        free = next(prefix for number in itertools.count(2) if (prefix := f"model{number}") not in used)
+        self._roots.append(_Root(weakref.ref(root), "" if is_trained and not clashes else free, is_trained))

@@ -25,7 +25,10 @@ _MAYBE_RANDOM = re.compile(
     "dropout|rand|bernoulli|normal_?$|uniform|multinomial|poisson|exponential|gumbel|rrelu|attention"
     "|cauchy|geometric|gamma|dirichlet|binomial|lstm|gru|rnn"
 )
-_OVERWRITES = re.compile(r"(copy|fill|zero|normal|uniform|bernoulli|random|exponential)_")
+_OVERWRITES = re.compile(
+    r"(copy|fill|zeros?|ones|constant|eye|dirac|orthogonal|sparse|bernoulli|random|exponential"
+    r"|(kaiming_|xavier_|trunc_)?(normal|uniform))_"
+)
 _IN_PLACE_METHODS = re.compile(r"__(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))__")
 # Where torch.overrides has no signature, or one that is out of date.
 _PARAMETERS = {
@@ -46,6 +49,7 @@ class Operator:
     shares: bool = False  # and lets Python write to them
     allocates: bool = False  # returns uninitialised memory
     slices: bool = False  # returns a view, and reads nothing
+    detaches: bool = False  # returns the same memory without its graph
     adds_product: bool = False  # to its first tensor, times `beta`
     in_place: bool = False
     overwrites: bool = False  # in place, whatever was there before
@@ -61,7 +65,8 @@ def describe(func: Any) -> Operator:
     short = getattr(func, "__name__", type(func).__name__)
     if short == "__get__":
         short = getattr(getattr(func, "__self__", None), "__name__", "")
-        return Operator(f"torch.Tensor.{short}", ("input",), ignored=short not in _TENSOR_PROPERTIES)
+        is_ignored = short not in _TENSOR_PROPERTIES
+        return Operator(f"torch.Tensor.{short}", ("input",), ignored=is_ignored, detaches=short == "data")
     if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return _describe_registered(func)
     home = getattr(func, "__module__", None) or ""
@@ -97,6 +102,7 @@ def _by_name(name: str, short: str) -> Operator:
         shares=short in ("numpy", "__array__"),
         allocates=bool(re.fullmatch(r"(new_)?empty(_like|_strided|_permuted)?", short)),
         slices=short in ("narrow", "view", "select", "split", "chunk", "__getitem__"),
+        detaches=short == "detach",
         adds_product=short in ("addmm", "baddbmm", "addbmm", "addmv", "addr"),
         in_place=bool(re.fullmatch(r".*[^_]_", short) or _IN_PLACE_METHODS.fullmatch(short)),
         overwrites=bool(_OVERWRITES.fullmatch(short)),

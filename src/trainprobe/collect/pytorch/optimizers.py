@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,12 @@ if TYPE_CHECKING:
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+def _calls_hooks(step: Any) -> bool:
+    """Whether it is the wrapper that PyTorch puts around `step()`, or ours."""
+    code = getattr(step, "__code__", None)
+    return code is not None and (code.co_filename == __file__ or "_global_optimizer_pre_hooks" in code.co_names)
+
+
 class OptimizerWatch:
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -34,10 +41,13 @@ class OptimizerWatch:
         self._patches.wrap(scaler, "unscale_", self._unscale_wrapper)
         self._patches.wrap(scaler, "step", self._scaler_step_wrapper)
         # A job may compile its optimizer; the hooks must still run as Python.
+        self._pre_hook = torch._disable_dynamo(lambda *a: session.safely(self._before, *a))
+        self._post_hook = torch._disable_dynamo(lambda *a: session.safely(self._after, a[0]))
         self._handles = [
-            register_optimizer_step_pre_hook(torch._disable_dynamo(lambda *a: session.safely(self._before, *a))),
-            register_optimizer_step_post_hook(torch._disable_dynamo(lambda *a: session.safely(self._after, a[0]))),
+            register_optimizer_step_pre_hook(self._pre_hook),
+            register_optimizer_step_post_hook(self._post_hook),
         ]
+        self._checked: dict[type, object] = {}  # each class's `step`, when it was last seen to call the hooks
         self._removed = False
 
     @property
@@ -51,6 +61,26 @@ class OptimizerWatch:
         if not self._depth:
             for handle in self._handles:
                 handle.remove()
+
+    def keep_hooked(self, optimizers: list[Any]) -> None:
+        """In early releases, `torch.compile` takes the hooks off PyTorch's optimizers for good. Only ours come back."""
+        for optimizer in optimizers:
+            cls: Any = type(optimizer)
+            if self._checked.get(cls) is not cls.step and not self._removed:
+                step = inspect.unwrap(cls.step, stop=_calls_hooks)
+                if not _calls_hooks(step) and getattr(step, "__module__", "").startswith("torch.optim"):
+                    self._patches.wrap(cls, "step", self._step_wrapper)
+                self._checked[cls] = cls.step
+
+    def _step_wrapper(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = self._pre_hook(args[0], args, kwargs) or (args, kwargs)
+            result = original(*args, **kwargs)
+            self._post_hook(args[0])
+            return result
+
+        return wrapper
 
     def _creation_wrapper(self, original: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(original)

@@ -21,6 +21,7 @@ from trainprobe.collect.pytorch.fingerprints import reduced_precision
 from trainprobe.collect.pytorch.ledger import Ledger, Memory
 from trainprobe.collect.pytorch.module_calls import ModuleCalls
 from trainprobe.collect.pytorch.names import Names
+from trainprobe.collect.pytorch.no_grad_passes import NoGradPasses
 from trainprobe.collect.pytorch.shards import Placements
 from trainprobe.collect.pytorch.tape import Tape
 from trainprobe.collect.pytorch.updates import Updates
@@ -65,6 +66,7 @@ class Recorder:
             keeps_all="*" in globs,
         )
         self.api = ApiCalls(tape, self._signatures)
+        self.passes = NoGradPasses(tape, settings.budget)
         self.modules = ModuleCalls(tape, globs)
         self.backward = BackwardCalls(tape, globs, self.api.from_gradients)
         placements = Placements(settings.hints())
@@ -110,7 +112,7 @@ class Recorder:
 
     def abandon(self) -> None:
         self._open = False
-        self.tape.gradients.leaves.clear()
+        self.tape.gradients.close()
 
     def write(self, *, complete: bool) -> None:
         self.abandon()
@@ -143,5 +145,6 @@ class Recorder:
             "reduced_precision": {family: reduced_precision(device, family) for family in ("matmul", "conv")},
             "module_settings": self.modules.unseen_settings,
             "notes": sorted(tape.notes),
+            "unrecorded": self.passes.left_out(),
         }
         write_step(self._folder, tape.calls, tape.ledger.rows, rows, digests, marker, margins, self.updates.shards)

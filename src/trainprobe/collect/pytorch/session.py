@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import threading
 import traceback
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,7 @@ from trainprobe.collect.pytorch.losses import LossWatch
 from trainprobe.collect.pytorch.memory.tracker import Tracker
 from trainprobe.collect.pytorch.monitor.hooks import watch_every_step
 from trainprobe.collect.pytorch.monitor.monitor import Monitor
-from trainprobe.collect.pytorch.names import Names
+from trainprobe.collect.pytorch.names import OPTIMIZERS, Names, is_trainable
 from trainprobe.collect.pytorch.optimizers import OptimizerWatch
 from trainprobe.collect.pytorch.profiler import Profiler
 from trainprobe.collect.pytorch.recorder import Recorder
@@ -63,6 +64,10 @@ class Session(BaseSession[Recorder]):
         self._model: weakref.ref[torch.nn.Module] | None = None  # the last one that was called
         self._first_weights: tuple[weakref.ref[torch.nn.Module], torch.Tensor] | None = None
         self._trials = 0
+        self._calls_models = self._is_loader_worker = False
+        self._has_bare_start = False  # a bare weight has begun the recording, and nothing has trained since
+        self._trained: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # called with gradients, before training
+        OPTIMIZERS.clear()
         self.losses = LossWatch(self, self._lasting)
         if not settings.dropout:
             randomness.disable_dropout(self._lasting)
@@ -95,6 +100,29 @@ class Session(BaseSession[Recorder]):
         return not (self._finished or self._clock.is_training) and self._records(0) and self._trials < _TRIALS
 
     @property
+    def is_recording_job(self) -> bool:
+        return self._collectors.record is not None
+
+    @property
+    def looks_for_bare_weights(self) -> bool:
+        """Until a model is called. Once it has an optimizer, a script needs no forward pass to end its steps."""
+        if self._finished or self._calls_models or self._is_loader_worker or not self.is_recording_job:
+            return False
+        return self.thread is None or (not self._clock.has_optimizer and self._has_steps_left)
+
+    @property
+    def awaits_forward_pass(self) -> bool:
+        is_due = self.thread is None or (self._clock.has_gradients and self.thread == threading.get_ident())
+        return is_due and self.looks_for_bare_weights and not (self.interceptors.depth or self.interceptors.suspended)
+
+    def bare_weight_used(self) -> None:
+        if self.thread is None:
+            self._has_bare_start = True
+            self.start()
+        else:
+            self._next_step()
+
+    @property
     def samples(self) -> bool:
         """Whether a collector other than the recorder wants the module calls of this step."""
         if self.tracker is not None and self.tracker.is_on:
@@ -111,14 +139,22 @@ class Session(BaseSession[Recorder]):
         self._optimizers.recover()
         if self.profiler is not None:
             self.profiler.catch_up()
+        if not self._calls_models:
+            self._calls_models = True
+            # What began the recording was the set-up of a job with modules after all.
+            self._restart_is_due |= self._has_bare_start and not self._clock.backward_passes
+            self._refresh_hooks()
         super().model_called(model, args, kwargs)
         if isinstance(model, torch.nn.Module) and not self._clock.has_optimizer:
             self._model = weakref.ref(model)
+            if not self._clock.is_training and torch.is_grad_enabled() and is_trainable(model):
+                self._trained.add(model)
         if self.recorder is None and self.awaits_training and torch.is_grad_enabled():
             self._trials += 1
             self.training_may_begin()
 
     def backward_starting(self) -> None:
+        self._optimizers.keep_hooked(self._clock.optimizers)
         is_first = not self._clock.is_training
         super().backward_starting()
         if is_first and self._model is not None and (model := self._model()) is not None:
@@ -129,6 +165,10 @@ class Session(BaseSession[Recorder]):
                 is_optimizer = issubclass(type(found), torch.optim.Optimizer) and "param_groups" in vars(found)
                 if is_optimizer and not weights.isdisjoint(parameters_of(found)):
                     self._clock.optimizer_created(found)
+                    OPTIMIZERS.add(found)
+            # Only now is it known which model is trained.
+            if (renamed := self._names.put_first(list(self._trained))) and (recorder := self.recorder) is not None:
+                recorder.guarded(recorder.tape.rename, *renamed)
 
     def backward_ended(self) -> None:
         """After the chosen steps no hook sees forward passes, so without an optimizer this ends the step."""
@@ -153,6 +193,8 @@ class Session(BaseSession[Recorder]):
 
     def optimizer_created(self, optimizer: Any) -> None:
         super().optimizer_created(optimizer)
+        OPTIMIZERS.add(optimizer)
+        self._optimizers.keep_hooked([optimizer])
         if self._restart_is_due:
             self._refresh_hooks()
         if self.monitor is not None:
@@ -224,3 +266,5 @@ class Session(BaseSession[Recorder]):
             frame.f_code.co_filename == dataloader.__file__ for frame, _ in traceback.walk_stack(None)
         ):
             self.safely(self.configuration.close)  # a loader worker would keep the hooks of the set-up for good
+            self._is_loader_worker = True
+            self.safely(self.interceptors.first_use.place, False)

@@ -62,6 +62,7 @@ class Tape:
         self.originals = Originals(self.calls)
         self.notes: set[str] = set()
         self.kept_calls: set[int] = set()  # those whose tensors and gradients a pre-check keeps whole
+        self.reads_unrecorded = False  # the training takes results of a pass that was not recorded
         self.micro_step = 0
         self.backward_depth = 0
         self.function_depth = 0
@@ -92,6 +93,27 @@ class Tape:
         memory = self.ledger.memory(tensor)
         return memory is not None and (memory.computed or bool(memory.name) or bool(self.names.weight(tensor)))
 
+    def is_unrecorded(self, tensor: torch.Tensor) -> bool:
+        return (memory := self.ledger.memory(tensor)) is not None and memory.unrecorded
+
+    def mark_unrecorded(self, results: Named, but: Named) -> None:
+        """They must not pass for a batch. `but` are the inputs, which a call may hand back unchanged."""
+        unchanged = {id(self.ledger.memory(tensor)) for _, tensor in but}
+        for _, tensor in results:
+            if (memory := self.ledger.memory(tensor)) is not None and not memory.name and id(memory) not in unchanged:
+                memory.unrecorded = memory.computed = True
+
+    def rename(self, names: dict[str, str], roots: dict[str, str]) -> None:
+        """Models have exchanged their prefixes. `roots` gives, by its class, the new path of one that had none."""
+        for row in self.calls:
+            if row.module:
+                row.module = names.get(row.module, row.module)
+            elif row.parent >= 0:
+                row.module = self.calls[row.parent].module
+            elif row.kind == Kind.MODULE and not any(self.ledger.rows[n].requires_grad for n in row.outputs):
+                row.module = roots.get(row.op.rpartition(".")[2], "")
+        self.ledger.rename(names)
+
     def resolve(self, tensors: Named) -> list[int]:
         """The numbers of tensors that are about to be read, with an account of any that are new.
 
@@ -102,6 +124,11 @@ class Tape:
         for place, (_, tensor) in enumerate(tensors):
             memory = self.ledger.memory(tensor)
             known, fresh = self.ledger.lookup(tensor, memory)
+            if memory is not None and memory.unrecorded:
+                joins_graph = not self.in_script or any(other.requires_grad for _, other in tensors)
+                self.reads_unrecorded |= joins_graph and torch.is_grad_enabled()
+                if not fresh:
+                    known, fresh = self.ledger.add(tensor, memory, Role.CARRIED), True
             if not fresh or (self.ledger.rows[known].role is Role.UNREAD and known >= 0):
                 number = self._explain(tensor, memory, known)
                 if number < 0:
