@@ -126,12 +126,12 @@ class SquaredError(Fused):
 def _agrees(plain, fused, *shapes):
     """Libraries have many variants under one name. Only those that compute the same are replaced."""
     generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(shape, generator=generator) for shape in shapes]
+    inputs = [torch.randn(shape, generator=generator) + 0.5 for shape in shapes]
     try:
-        torch.testing.assert_close(fused(*inputs), plain(*inputs), check_dtype=False, rtol=0.02, atol=0.02)
-    except (AssertionError, RuntimeError, TypeError):
+        ours, theirs = (torch.cat([*function(*inputs)]).float() for function in (plain, fused))
+        return bool((ours - theirs).norm() < 0.01 * ours.norm())
+    except (RuntimeError, TypeError):
         return False
-    return True
 
 
 def _norms(model):

@@ -19,6 +19,7 @@ from trainprobe.accuracy.pooled import open_for_pool
 from trainprobe.accuracy.ranks import compare_rank
 from trainprobe.accuracy.replicas.comparison import compare_replicas
 from trainprobe.accuracy.result import Comparison
+from trainprobe.accuracy.sharpness import Sharpness
 from trainprobe.accuracy.table import Row
 from trainprobe.accuracy.tally import Counts, Loss, Tally
 from trainprobe.errors import TrainprobeError
@@ -94,6 +95,7 @@ class _Total:
     def __init__(self) -> None:
         self.ranks: list[int] = []
         self.counts = Counts()
+        self.sharpness = Sharpness()
         self.mapping = Mapping()
         self.largest_output_error = 0.0
         self.losses: list[Loss] = []
@@ -109,6 +111,7 @@ class _Total:
     def add(self, tally: Tally, marks: dict[int, Marks]) -> None:
         self.ranks.append(tally.rank)
         self.counts.add(tally.counts)
+        self.sharpness.add(tally.sharpness)
         self.mapping.modules |= tally.mapping.modules
         self.mapping.weights |= tally.mapping.weights
         self.largest_output_error = max(self.largest_output_error, tally.largest_output_error)
@@ -183,6 +186,7 @@ def _conclude(bench: Run, target: Run, total: _Total) -> Comparison:
         (bench, target),
         mapping=total.mapping,
         marks=total.marks,
+        sharpness=None if origins else total.sharpness.summary(),
     )
 
 

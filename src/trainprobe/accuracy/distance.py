@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainprobe.fingerprint import SKETCH, WIDTH
 from trainprobe.rounding import is_float
@@ -13,6 +15,10 @@ from trainprobe.store.schema import Role
 from trainprobe.store.step import Tensors
 
 _DOUBT_OF_NOISE = 1.1
+_SUM_ROUNDING = 0.2 * 2.0**-24  # of a running float32 sum, for each root of its length
+_NORM_ROUNDING = 2.0**-24 / 1000  # for each element
+_DOUBT_OF_LOW_RANK = 1.5
+_REST_BESIDE_A_FACTOR = 0.25
 GROSS = 0.2  # a relative error past this is another value, not a perturbed one
 
 
@@ -21,6 +27,17 @@ class Distance(NamedTuple):
     relative: float
     doubt: float = 1.0  # the true distance may be this many times larger or smaller
     mismatch: str = ""  # "shape", "nan", "mask" or "integer": a difference in kind
+    blur: float = 0.0  # what the fingerprints' own rounding can add to `absolute`
+    norms_apart: float = 0.0  # the distance is at least this, whatever the sketches say
+
+    @property
+    def least(self) -> float:
+        return max(self.absolute / self.doubt, self.norms_apart)
+
+    @property
+    def is_shared_by_rows(self) -> bool:
+        """Or it lies in a few of them. Either way it does not average out."""
+        return self.doubt > _DOUBT_OF_LOW_RANK
 
     @property
     def is_noise(self) -> bool:
@@ -50,20 +67,59 @@ def distance(bench: Tensors, b: int, target: Tensors, t: int) -> Distance | None
     exact = not (is_float(bench.dtype[b]) or is_float(target.dtype[t]))
     if exact and bench.digest[b] == target.digest[t]:
         return EQUAL
+    gap = _between(bench.sketch[b], target.sketch[t], bench.shape[b], bench.norm[b] or target.norm[t])
+    if exact or not gap.absolute:
+        return gap._replace(mismatch="integer") if exact else gap
+    # A float32 sum of squares stalls as it grows, so a large tensor's norm is less exact than its sketch.
+    apart = abs(bench.norm[b] - target.norm[t]) - gap.blur - _NORM_ROUNDING * size * bench.norm[b]
+    return gap._replace(norms_apart=min(apart, gap.absolute * gap.doubt))
+
+
+def distance_of_sums(bench: Tensors, ours: Sequence[int], target: Tensors, theirs: Sequence[int]) -> Distance | None:
+    """A sketch is linear, so parts can be added up though no run did so. None unless all are ordinary and alike."""
+    parts = [(bench, n) for n in ours] + [(target, n) for n in theirs]
+    if len({(side.size[n], side.shape[n][-1:]) for side, n in parts}) != 1 or any(
+        side.role[n] is Role.UNREAD or side.nans[n] or side.infs[n] or side.extremes[n] for side, n in parts
+    ):
+        return None
+    sums = bench.sketch[list(ours)].sum(0, np.float64), target.sketch[list(theirs)].sum(0, np.float64)
+    return _between(*sums, bench.shape[ours[0]], norm_of_sum(bench, ours))
+
+
+def norm_of_sum(tensors: Tensors, parts: Sequence[int]) -> float:
+    if len(parts) == 1:
+        return float(tensors.norm[parts[0]])
+    estimate = float(np.linalg.norm(tensors.sketch[list(parts)].sum(0, np.float64)))
+    return estimate / WIDTH if tensors.size[parts[0]] > SKETCH else estimate
+
+
+def common_factor(bench: Tensors, b: int, target: Tensors, t: int) -> float | None:
+    """The constant by which the target's tensor is the benchmark's, if that is nearly all of their difference."""
+    ours, theirs = bench.sketch[b].astype(np.float64), target.sketch[t].astype(np.float64)
+    with np.errstate(all="ignore"):
+        factor = float(ours @ theirs / (ours @ ours))
+        rest, whole = np.linalg.norm(theirs - factor * ours), np.linalg.norm(theirs - ours)
+    if not (rest < _REST_BESIDE_A_FACTOR * min(whole, np.linalg.norm(theirs)) and bench.norm[b]):
+        return None
+    return math.copysign(target.norm[t] / bench.norm[b], factor)
+
+
+def _between(ours: NDArray[Any], theirs: NDArray[Any], shape: tuple[int, ...], norm: float) -> Distance:
     with np.errstate(invalid="ignore"):
-        difference = np.subtract(bench.sketch[b], target.sketch[t], dtype=np.float64)
-    squares = float(difference @ difference)
-    if not (squares or exact):
+        difference = np.subtract(ours, theirs, dtype=np.float64)
+    squares, size = float(difference @ difference), math.prod(shape)
+    if not squares:
         return EQUAL
     if not math.isfinite(squares):  # values so large that a sketch overflowed
-        same = np.array_equal(bench.sketch[b], target.sketch[t], equal_nan=True)
+        same = np.array_equal(ours, theirs, equal_nan=True)
         return EQUAL if same else Distance(math.inf, math.inf, mismatch="mask")
-    absolute, doubt = math.sqrt(squares), 1.0
-    if size > SKETCH and squares:
+    absolute, doubt, blur = math.sqrt(squares), 1.0, 0.0
+    if size > SKETCH:
         absolute /= WIDTH
         doubt = _doubt(difference / math.sqrt(squares))
-    relative = absolute / (bench.norm[b] or target.norm[t] or 1.0)
-    return Distance(absolute, relative, doubt, "integer" if exact else "")
+        # A sketch is two matrix products in float32, which each device sums in its own order.
+        blur = _SUM_ROUNDING * math.sqrt(shape[-1] + size / shape[-1]) * norm
+    return Distance(absolute, absolute / (norm or 1.0), doubt, "", blur)
 
 
 def _doubt(unit_difference: np.ndarray) -> float:

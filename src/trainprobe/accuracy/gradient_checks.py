@@ -37,11 +37,12 @@ def report_recomputation(pair: StepPair, t: int, gap: Distance) -> None:
     pair.gradients_are_void = True  # they now rest on activations that were never compared
 
 
-def check_lone_gradients(pair: StepPair) -> None:
-    """A parameter that has a gradient, or an update, in one run only."""
+def check_lone_gradients(pair: StepPair, fused: set[str]) -> None:
+    """A parameter that has a gradient, or an update, in one run only. The `fused` ones have been judged."""
     if pair.disturbed or not (pair.bench.step.complete and pair.target.step.complete):
         return
-    unpaired = _unpaired_weights(pair)
+    judged: set[tuple[str, ...]] = {(name,) for name in fused}
+    unpaired = judged | _unpaired_weights(pair, judged)
     for kind, cause in ((Kind.GRADIENT, Cause.GRADIENT), (Kind.UPDATE, Cause.NO_UPDATE)):
         for side, other in ((pair.bench, pair.target), (pair.target, pair.bench)):
             present = {other.calls.output_names[call] for call in _calls_of(other, kind)}
@@ -68,14 +69,14 @@ def check_lone_gradients(pair: StepPair) -> None:
             return
 
 
-def _unpaired_weights(pair: StepPair) -> set[tuple[str, ...]]:
+def _unpaired_weights(pair: StepPair, judged: set[tuple[str, ...]]) -> set[tuple[str, ...]]:
     """Where both runs train weights that the other lacks, they hold them in another form: fused, or transposed."""
     ours, theirs = (
         {side.calls.output_names[call] for call in _calls_of(side, Kind.GRADIENT)}
         - {(name,) for name in set(other.tensors.name)}
         for side, other in ((pair.bench, pair.target), (pair.target, pair.bench))
     )
-    ours, theirs = ours - theirs, theirs - ours  # those without a name are in both
+    ours, theirs = ours - theirs - judged, theirs - ours - judged  # those without a name are in both
     if not (ours and theirs):
         return set()
     message = (

@@ -1,15 +1,16 @@
-"""The error that a healthy backward call may put out. Its inputs include what the forward call saved."""
+"""The error that a healthy backward call puts out. Its inputs include what the forward call saved."""
 
 from __future__ import annotations
 
 import dataclasses
 import enum
+import math
 from collections.abc import Callable
 from math import hypot, sqrt
 
 from trainprobe.accuracy import propagation
 from trainprobe.accuracy.operators import Family, canonical
-from trainprobe.accuracy.propagation import Call, Term
+from trainprobe.accuracy.terms import ROUNDOFF, Allowance, Call, Term
 from trainprobe.rounding import FLOAT32
 
 
@@ -28,7 +29,7 @@ class Backward:
     result: Term  # of the forward call
     gradient: Term  # of that result
     largest_output: float  # the largest norm among the gradients that the call returns
-    has_kink: bool
+    has_kink: bool | None  # None if its code was not seen
     crossings: Crossings
 
     def subject(self, out: Term) -> Term | None:
@@ -36,25 +37,42 @@ class Backward:
         return self.forward.named(out.name)
 
 
-def _linear(call: Backward, out: Term) -> float:
+def _linear(call: Backward, out: Term) -> Allowance:
     """The gradient is only moved, copied, or summed over a broadcast."""
     gradient = call.gradient
-    if gradient.size > out.size:
-        return propagation.reduction(gradient, out, gradient.size / out.size, call.forward.rounding)
-    return max(gradient.error, gradient.relative * out.norm)
+    if gradient.size > out.size and canonical(call.forward.op) not in ("pad", "cat"):
+        likely = propagation.reduction(gradient, out, gradient.size / out.size, call.forward.rounding)
+        return Allowance(likely, 1.2 * _outliers(call, gradient, out))
+    return Allowance(max(gradient.relative * out.norm, min(gradient.error, 2 * gradient.relative * out.norm)))
 
 
-def _join(call: Backward, out: Term) -> float:
-    return call.gradient.error
+def _join(call: Backward, out: Term) -> Allowance:
+    return Allowance(max(propagation.moved(call.gradient, out), call.gradient.relative * out.norm), 1.3)
 
 
-def _gather(call: Backward, out: Term) -> float:
-    gradient = call.gradient
+def _gather(call: Backward, out: Term) -> Allowance:
+    gradient, rounding = call.gradient, call.forward.rounding
+    if not call.forward.has_indices:
+        return Allowance(gradient.error)
     repeats = gradient.size / (gradient.shape[-1] if len(out.shape) > 1 and gradient.shape else 1)
-    return max(
-        propagation.reduction(gradient, out, max(1.0, repeats / 16), call.forward.rounding),
-        (gradient.relative + call.forward.rounding * sqrt(repeats) / 8) * out.norm,
-    )
+    summed = propagation.reduction(gradient, out, max(1.0, repeats / 16), rounding)
+    return Allowance(hypot(summed, rounding * sqrt(repeats) / 8 * out.norm), 1.2)
+
+
+def _scatter_add(call: Backward, out: Term) -> Allowance:
+    return Allowance(call.gradient.relative * out.norm, 1.3)
+
+
+def _sum(call: Backward, out: Term) -> Allowance:
+    forward, gradient, name = call.forward, call.gradient, canonical(call.forward.op)
+    if name == "cumsum":
+        return propagation.cumulated(gradient, out, forward.length_along(gradient), forward.rounding)
+    saved = 0.0
+    if name == "logsumexp":
+        saved = hypot(propagation.logit_error(forward.inputs[0], forward.rounding), call.result.error_rms)
+    elif name == "norm":
+        saved = hypot(forward.inputs[0].relative, call.result.relative)
+    return Allowance(hypot(gradient.relative, saved) * out.norm, 1.2 if saved else 1.0)
 
 
 def _flips(call: Backward, scale: float) -> float:
@@ -69,56 +87,91 @@ def _flips(call: Backward, scale: float) -> float:
     return (sqrt(min(1.0, max(moved, call.result.relative))) + one_element / 2) * scale
 
 
-def _kink(call: Backward, out: Term) -> float:
-    return 1.5 * _linear(call, out) + 1.5 * _flips(call, call.gradient.norm)
+def _kink(call: Backward, out: Term) -> Allowance:
+    likely = _linear(call, out).likely
+    if _passes_all(call, out):
+        return Allowance(likely)
+    return Allowance(1.2 * likely + 1.5 * _flips(call, call.gradient.norm))
 
 
-def _smooth(call: Backward, out: Term) -> float:
-    gradient, argument = call.gradient, call.forward.inputs[0]
-    slope_error = hypot(0.7 * argument.error_rms * argument.unevenness, call.forward.rounding / 2)
-    return hypot(propagation.typical_slope(call.forward, call.result) * gradient.error, slope_error * gradient.norm)
+def _passes_all(call: Backward, out: Term) -> bool:
+    """A bound that no element reaches leaves both the values and their gradient as they are."""
+    is_bound = canonical(call.forward.op).startswith(("clamp", "hardtanh")) and len(call.forward.inputs) == 1
+    limits = [abs(value) for value in call.forward.args.values() if isinstance(value, int | float)]
+    is_inside = all(limit == 0 or limit > 1.1 * call.result.absmax for limit in limits) and any(limits)
+    return is_bound and is_inside and out.norm == call.gradient.norm
 
 
-def _multiply(call: Backward, out: Term) -> float:
+def _smooth(call: Backward, out: Term) -> Allowance:
+    forward, gradient, argument = call.forward, call.gradient, call.forward.inputs[0]
+    name = canonical(forward.op)
+    slope = min(propagation.typical_slope(forward, call.result) * gradient.norm, 1.3 * out.norm) or gradient.norm
+    if name in ("sigmoid", "tanh"):  # their slope is computed from the rounded result
+        slope_error = (0.5 if name == "sigmoid" else 2 * call.result.rms) * call.result.error_rms
+        curved = hypot(slope_error, forward.rounding * call.result.rms**2) * gradient.norm
+    else:
+        curved = hypot(argument.error_rms, forward.rounding * 0.7) * min(
+            0.7 * gradient.norm, slope * (1.4 - 0.4 * (name == "softplus"))
+        )
+    return Allowance(hypot(gradient.relative * max(out.norm, slope), curved), argument.unevenness)
+
+
+def _exp(call: Backward, out: Term) -> Allowance:
+    return propagation.elementwise_product(call.gradient, call.result, out)
+
+
+def _multiply(call: Backward, out: Term) -> Allowance:
     forward, gradient = call.forward, call.gradient
     others = [term for term in forward.inputs if term.name != out.name]
     if canonical(forward.op) in ("pow", "square"):
-        return _unknown(call, out)
+        if len(forward.inputs) > 1 or forward.inputs[0].name == "exponent":
+            return _unknown(call, out)
+        exponent = forward.args.get("exponent")
+        power = abs(exponent - 1) if isinstance(exponent, int | float) else 1
+        return Allowance(hypot(gradient.relative, power * forward.inputs[0].relative) * out.norm, 1.2)
     if not others:
-        return gradient.relative * out.norm
+        return Allowance(gradient.relative * out.norm)
     return _times(call, others[0], out, max(1.0, gradient.size / out.size))
 
 
-def _times(call: Backward, factor: Term, out: Term, length: float) -> float:
-    error = propagation.product(call.gradient, factor, out, length, call.forward)
-    subject = call.subject(out)
-    return error * _outliers(factor, out, length) if subject is not None and subject.is_weight else error
+def _times(call: Backward, factor: Term, out: Term, length: float) -> Allowance:
+    likely, slack = propagation.product(call.gradient, factor, out, length, call.forward)
+    return Allowance(likely, slack * _outliers(call, factor, out))
 
 
-def _outliers(activations: Term, out: Term, tokens: float) -> float:
+def _outliers(call: Backward, activations: Term, out: Term) -> float:
     """A weight's gradient is a sum over tokens, and an outlier channel has one sign in all of them.
 
     In a vector, that one channel can be all of the error.
     """
-    uneven = activations.unevenness
-    return (
-        uneven * max(1.0, sqrt(tokens) / 2)
-        if uneven > 1 and len(out.shape) < 2
-        else uneven * max(1.0, sqrt(tokens) / 10)
-    )
+    subject = call.subject(out)
+    if subject is None or not subject.is_weight:
+        return 1.0
+    return 1.3 * activations.unevenness * (1.5 if len(out.shape) < 2 else 1)
 
 
-def _divide(call: Backward, out: Term) -> float:
-    forward, gradient = call.forward, call.gradient
-    if (slope := propagation.steepest_slope(forward, call.result)) is not None:
-        # The slope is a power of the result, whose largest elements are the ones that count.
-        return slope * gradient.error + 3 * call.result.relative * out.norm * call.result.crest
-    if len(forward.inputs) == 1 and canonical(forward.op) == "div":
-        return gradient.relative * out.norm
-    return _unknown(call, out) * forward.inputs[-1].crest
+def _divide(call: Backward, out: Term) -> Allowance:
+    forward, gradient, name = call.forward, call.gradient, canonical(call.forward.op)
+    divisor = forward.inputs[-1]
+    if len(forward.inputs) == 1 and name == "div":
+        return Allowance(gradient.relative * out.norm)
+    slack = propagation.divisor_slack(forward, call.result)
+    if len(forward.inputs) == 1:  # the slope is a power of the argument
+        power = {"rsqrt": 1.5, "sqrt": 0.5, "reciprocal": 2, "rdiv": 2}.get(name, 1)
+        saved = 3 * call.result.relative if name == "rsqrt" else power * divisor.relative
+        # The gradient's error may lie where the slope is steep, and its norm where the slope is flat.
+        if name == "rsqrt" and out.norm:
+            slack = max(slack, min(2.0, gradient.rms * call.result.absmax**2 * call.result.norm / 2 / out.norm))
+        return Allowance(hypot(gradient.relative, saved) * out.norm, max(slack, 1.5 * name.startswith("log")))
+    length = max(1.0, gradient.size / out.size)
+    is_divisor = out.name == divisor.name
+    saved = hypot(divisor.relative, call.result.relative * is_divisor)
+    independent = gradient.norm / divisor.rms * (call.result.rms if is_divisor else 1) if divisor.norm else 0.0
+    likely = hypot(gradient.relative, saved, forward.rounding) * max(out.norm, independent * (length > 1))
+    return Allowance(likely, slack)
 
 
-def _product(call: Backward, out: Term) -> float:
+def _product(call: Backward, out: Term) -> Allowance:
     if (found := propagation.factors(call.forward)) is None:
         return _unknown(call, out)
     first, second, bias, length = found
@@ -128,97 +181,123 @@ def _product(call: Backward, out: Term) -> float:
     return _times(call, other, out, length * call.gradient.size / out.size)
 
 
-def _softmax(call: Backward, out: Term) -> float:
+def _softmax(call: Backward, out: Term) -> Allowance:
     gradient, result = call.gradient, call.result
-    relative = hypot(gradient.relative * gradient.unevenness, 1.5 * result.relative, call.forward.rounding)
-    return relative * max(out.norm, gradient.rms * result.norm)
+    relative = hypot(gradient.relative, 1.5 * result.relative, call.forward.rounding)
+    return Allowance(relative * max(out.norm, gradient.rms * result.norm), sqrt(gradient.unevenness))
 
 
-def _log_softmax(call: Backward, out: Term) -> float:
-    logits = call.forward.inputs[0]
+def _log_softmax(call: Backward, out: Term) -> Allowance:
+    logits, gradient = call.forward.inputs[0], call.gradient
     moved = hypot(propagation.logit_error(logits, call.forward.rounding), call.result.error_rms)
-    return 2 * call.gradient.error + (2 * moved + propagation.long_sum(logits)) * call.gradient.norm
+    return Allowance(hypot(gradient.error, (moved + propagation.long_sum(logits)) * gradient.norm), 1.2)
 
 
-def _cross_entropy(call: Backward, out: Term) -> float:
-    logits, rounding = call.forward.inputs[0], call.forward.rounding
+def _cross_entropy(call: Backward, out: Term) -> Allowance:
+    """The gradient is the probabilities less the labels, and only the probabilities have an error."""
+    logits, rounding, rows = call.forward.inputs[0], call.forward.rounding, propagation.rows_of(call.forward.inputs[0])
+    classes = logits.size / rows
+    # The norm of a row of probabilities, for bell-shaped logits.
+    sharpness = min(0.6, math.exp(min(logits.rms, 5) ** 2 / 2) / sqrt(classes) * logits.unevenness)
     # The log-probabilities in between are rounded too, and they are several units large.
-    moved = 3 * propagation.logit_error(logits, rounding) + 2 * rounding + propagation.long_sum(logits)
+    moved = hypot(propagation.logit_error(logits, rounding), rounding * math.log(classes), propagation.long_sum(logits))
     # Near a perfect fit the gradient is p - 1 with p close to 1: small, but no more exact than p.
-    rows = logits.size / (logits.shape[1] if len(logits.shape) > 1 else logits.size)
-    return (call.gradient.relative + moved) * out.norm + rounding * call.gradient.rms / sqrt(rows)
+    rounded = rounding * call.gradient.rms / sqrt(rows)
+    return Allowance(hypot(call.gradient.relative, 1.5 * moved * max(sharpness, 0.15)) * out.norm + rounded, 1.5)
 
 
-def _normalise(call: Backward, out: Term) -> float:
+def _squared_error(call: Backward, out: Term) -> Allowance:
+    forward = call.forward
+    if canonical(forward.op) != "mse_loss":
+        return _unknown(dataclasses.replace(call, has_kink=True), out)
+    terms = forward.inputs[0].size if forward.args.get("reduction") == "sum" else 1
+    gap = sqrt(call.result.rms / terms)
+    relative = hypot(*(term.error_rms for term in forward.inputs)) / gap if gap else math.inf
+    return Allowance(hypot(call.gradient.relative, relative) * out.norm if gap else math.inf)
+
+
+def _normalise(call: Backward, out: Term) -> Allowance:
     forward, gradient, term = call.forward, call.gradient, call.forward.inputs[0]
-    # Some kernels add up a scale's and a shift's gradients in the working dtype.
-    accumulated = (
-        sqrt(gradient.size / out.size) / 3 * (propagation.ROUNDOFF if forward.rounding == FLOAT32 else forward.rounding)
-    )
-    if out.name == "bias":
-        return _linear(call, out) + accumulated * max(out.norm, gradient.norm)
-    uneven = max(term.unevenness, gradient.unevenness) * propagation.centring(forward)
-    if out.name == "weight":
-        relative = hypot(gradient.relative, term.relative, forward.rounding, accumulated)
-        return 1.5 * relative * max(out.norm, gradient.norm) * uneven * _outliers(term, out, gradient.size / out.size)
+    slack = propagation.centring(forward)
+    if out.name in ("weight", "bias"):
+        # Some kernels add up a scale's and a shift's gradients in the working dtype.
+        count, unit = gradient.size / out.size, ROUNDOFF if forward.rounding == FLOAT32 else forward.rounding
+        relative = hypot(gradient.relative, term.relative * (out.name == "weight"), sqrt(count) / 3 * unit)
+        is_stalling = forward.sums_in_its_dtype and canonical(forward.op) == "layer_norm" and unit > ROUNDOFF
+        stalled = min(0.5, count / 12 * unit) * out.norm * is_stalling
+        return Allowance(hypot(relative * max(out.norm, gradient.norm), stalled), _outliers(call, term, out))
     scale = forward.named("weight")
     relative = hypot(gradient.relative, term.relative, scale.relative if scale else 0.0, forward.rounding)
     typical = gradient.norm * (scale.rms if scale else call.result.rms) / term.rms if term.norm else 0.0
-    return relative * max(out.norm, typical) * uneven
+    return Allowance(relative * max(out.norm, typical), slack)
 
 
-def _attention(call: Backward, out: Term) -> float:
+def _attention(call: Backward, out: Term) -> Allowance:
     forward, gradient = call.forward, call.gradient
     if len(forward.inputs) < 3:
         return _unknown(call, out)
     query, key, value = forward.inputs[:3]
     moved = propagation.attention_logit_error(forward)
-    relative = hypot(moved, gradient.relative, 1.5 * forward.rounding, propagation.long_sum_of_keys(forward))
-    if out.name != query.name and len(query.shape) > 1:
-        # Trained heads park their attention on one key, where the errors of all queries add up.
-        relative = hypot(relative, gradient.relative * sqrt(query.shape[-2]) / 2)
+    relative = hypot(moved, gradient.relative, forward.rounding, propagation.long_sum_of_keys(forward))
+    # Trained heads park their attention on one key, where the errors of all queries add up.
+    slack = sqrt(max(gradient.unevenness, value.unevenness)) * (1.0 if out.name == query.name else 1.3)
+    if out.name != query.name and gradient.is_low_rank and len(query.shape) > 1:
+        relative = hypot(relative, gradient.relative * sqrt(query.shape[-2]) / 4)
     if out.name == value.name:
-        return relative * max(out.norm, 0.5 * gradient.norm) * gradient.unevenness
+        return Allowance(relative * max(out.norm, 0.5 * gradient.norm), slack)
     width = query.shape[-1]
     score_gradient = gradient.norm * value.rms  # the size of dP, from which dS is a difference
     partner = key.rms if out.name == query.name else query.rms if out.name == key.name else None
     typical = score_gradient * (1 if partner is None else partner * sqrt(width) * forward.number("scale", width**-0.5))
-    uneven = max(gradient.unevenness, value.unevenness)
-    return hypot(relative, value.relative, key.relative, query.relative) * max(out.norm, 0.3 * typical) * uneven
+    relative = hypot(relative, value.relative, key.relative, query.relative)
+    return Allowance(relative * max(out.norm, 0.2 * typical), slack)
 
 
-def _unknown(call: Backward, out: Term) -> float:
+def _unknown(call: Backward, out: Term) -> Allowance:
     forward, gradient = call.forward, call.gradient
+    deep = propagation.depth(forward.inputs)
     saved = propagation.worst_relative([*forward.inputs, call.result], min(call.result.rms, 1.0))
-    relative = hypot(gradient.relative, saved, max(forward.rounding / 2, 3 * FLOAT32))
-    typical = max(out.norm, 0.1 * call.largest_output)
-    subject = call.subject(out)
-    if subject is not None and not subject.is_weight and subject.norm:
-        typical = max(typical, min(gradient.norm * call.result.rms / subject.rms, 30 * out.norm))
-    gain = propagation.unknown_gain([gradient, *forward.inputs])
-    return gain * relative * typical + (_flips(call, typical) if call.has_kink else 0.0)
+    relative = hypot(gradient.relative, saved, max(forward.rounding, 2 * FLOAT32) * sqrt(deep))
+    subject, typical = call.subject(out), out.norm
+    if subject is not None and not subject.is_weight and subject.norm and subject.size == gradient.size:
+        typical = max(typical, min(gradient.norm * call.result.rms / subject.rms, 1.5 * out.norm))
+    elif subject is None or subject.is_weight:  # a sum over tokens, which may cancel
+        typical = max(typical, (0.1 if deep > 1 or len(out.shape) < 2 else 0.03) * call.largest_output)
+    likely, flips = propagation.unknown_gain(forward) * relative * typical, _flips(call, typical)
+    slack = propagation.unknown_slack([gradient, *forward.inputs[:3]]) * _outliers(call, gradient, out)
+    if call.has_kink is None and likely:  # the flips are possible, and no more
+        return Allowance(likely, slack + flips / likely)
+    return Allowance(likely + flips * bool(call.has_kink), slack)
 
 
-_RULES: dict[Family, Callable[[Backward, Term], float]] = {
+_RULES: dict[Family, Callable[[Backward, Term], Allowance]] = {
     Family.MOVE: _linear,
     Family.JOIN: _join,
     Family.GATHER: _gather,
     Family.KINK: _kink,
     Family.ADD: _linear,
-    Family.SCATTER_ADD: _gather,
-    Family.MEAN: _linear,
+    Family.SCATTER_ADD: _scatter_add,
+    Family.SUM: _sum,
+    Family.MEAN: lambda call, out: Allowance(call.gradient.relative * out.norm),
     Family.MULTIPLY: _multiply,
     Family.DIVIDE: _divide,
     Family.SMOOTH: _smooth,
+    Family.EXP: _exp,
     Family.PRODUCT: _product,
     Family.SOFTMAX: _softmax,
     Family.LOG_SOFTMAX: _log_softmax,
     Family.CROSS_ENTROPY: _cross_entropy,
+    Family.LOG_SPACE: lambda call, out: Allowance(
+        hypot(call.gradient.relative, propagation.log_space_error(call.forward, call.result)) * out.norm, 1.5
+    ),
+    Family.DISTANCE: _squared_error,
     Family.NORMALISE: _normalise,
     Family.ATTENTION: _attention,
 }
 
 
-def backward_error(kind: Family, call: Backward, out: Term) -> float:
+def backward_error(kind: Family, call: Backward, out: Term) -> Allowance:
+    if 0 in out.shape:
+        return Allowance(0.0)
     rule = _RULES.get(kind, _unknown) if call.forward.inputs else _unknown
-    return hypot(rule(call, out), call.forward.rounding * out.norm)
+    return propagation.with_rounding(rule(call, out), call.forward.rounding, out)

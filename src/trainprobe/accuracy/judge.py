@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from trainprobe.accuracy.averages import judge_averages
 from trainprobe.accuracy.gradient_checks import (
     check_lone_gradients,
     first_bad_recomputation,
@@ -18,6 +19,7 @@ from trainprobe.accuracy.sources import Sources
 from trainprobe.accuracy.step_pair import Link, StepPair
 from trainprobe.accuracy.tally import Loss
 from trainprobe.accuracy.updates import judge_update
+from trainprobe.accuracy.weight_forms import find_tie, judge_fused
 from trainprobe.findings import Finding
 from trainprobe.progress import tracked
 from trainprobe.rounding import is_float
@@ -31,10 +33,14 @@ def judge_step(pair: StepPair) -> None:
     calls, partner = pair.target.calls, pair.target.partner
     recomputation = first_bad_recomputation(pair.target)
     check_unseen_settings(pair)
+    due = judge_averages(pair) | find_tie(pair)
     modules: list[int] = []
     check_batches(pair)
     for t in tracked(range(calls.count), "calls"):
         pair.position, kind = t, calls.kind[t]
+        if t in due:
+            pair.report(due[t])
+            pair.gradients_are_void |= due[t].cause is Cause.TIED  # they add up in other places
         if recomputation is not None and t == recomputation[0]:
             report_recomputation(pair, *recomputation)
         elif partner[t] < 0:
@@ -54,7 +60,7 @@ def judge_step(pair: StepPair) -> None:
         while modules and pair.target.last_inside.get(modules[-1], 0) <= t:
             _leave_module(pair, regions, modules.pop())
     check_statistics(pair)
-    check_lone_gradients(pair)
+    check_lone_gradients(pair, judge_fused(pair, regions))
     paired_calls.remark_on_undone_differences()
     _settle_written_weights(pair, regions)
     skipped = [side.name for side in (pair.bench, pair.target) if side.step.update_skipped]

@@ -27,7 +27,7 @@ class Family(enum.Enum):
 
     MOVE = (
         "reshape(_as)?|view_as|transpose|swapaxes|permute|movedim|m?t|(un)?squeeze|expand(_as)?|broadcast_to"
-        "|(un)?flatten|contiguous|clone|copy|to|detach|data|split|chunk|unbind|narrow|select|roll|flip|neg"
+        "|(un)?flatten|contiguous|clone|copy|to|detach|data|split|chunk|unbind|narrow|select|roll|flip|neg|pixel_(un)?shuffle|unfold|diagonal|rearrange"
         "|repeat(_interleave)?|tile|where|masked_fill|tri[lu]|identity|zero|fill|.*_like|new_.*"
     )
     JOIN = "cat|[hv]?stack|pad|setitem|scatter|index_put|index_copy|masked_scatter|memory written in place"
@@ -40,13 +40,15 @@ class Family(enum.Enum):
     SUM = "sum|cumsum|norm|logsumexp"
     MEAN = "mean|.*avg_?pool.*|nll_loss"
     MULTIPLY = "mul|outer|dropout.?d?|square|pow"
-    DIVIDE = "r?div|reciprocal|r?sqrt|log|log2|log10"
+    DIVIDE = "r?div|reciprocal|r?sqrt|log|log2|log10|log1p"
     SMOOTH = "gelu|silu|mish|tanh|sigmoid|softplus|logsigmoid|elu|erf|sin|cos"
     EXP = "exp"
-    PRODUCT = "linear|r?matmul|addmm|baddbmm|conv[123]d|dot|mv|grouped_mm"
+    PRODUCT = "linear|r?matmul|addmm|baddbmm|conv(_transpose)?[123]d|einsum|dot|mv|grouped_mm"
     SOFTMAX = "softmax"
     LOG_SOFTMAX = "log_softmax"
     CROSS_ENTROPY = "cross_entropy"
+    LOG_SPACE = "ctc_loss|rnnt_loss|logcumsumexp"
+    DISTANCE = "(mse|l1|smooth_l1|huber)_loss"
     NORMALISE = "(layer|rms|group|batch|instance)_norm|normalize"
     ATTENTION = "scaled_dot_product_attention"
     OTHER = ".*"
@@ -75,7 +77,9 @@ def may_reorder_ties(op: str) -> bool:
     return bool(re.fullmatch("topk|sort|argsort|max|min|median|mode|kthvalue|.*max_pool.*", canonical(op)))
 
 
-def has_kink(nodes: list[str]) -> bool:
-    """Whether autograd nodes include one whose derivative jumps, or one that hides what it does."""
-    pattern = "Relu|Threshold|Hardtanh|Hard|Abs|Clamp|Max|Min|Amax|Amin|Topk|Sort|Where|Compiled|Differentiable"
-    return any(re.search(pattern, str(node)) for node in nodes)
+def has_kink(nodes: list[str]) -> bool | None:
+    """Whether autograd nodes include one whose derivative jumps. None if one hides what it does."""
+    text = " ".join(map(str, nodes))
+    if re.search("Relu|Threshold|Hardtanh|Hard|Abs|Clamp|Max|Min|Amax|Amin|Topk|Sort|Where", text):
+        return True
+    return None if re.search("Compiled|Differentiable", text) else False

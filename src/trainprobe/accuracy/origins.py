@@ -32,6 +32,9 @@ class Cause(enum.Enum):
     GRADIENT = "gradient-missing"
     UPDATE = "update-differs"
     NO_UPDATE = "update-missing"
+    STATE = "state-differs"
+    AVERAGE = "average-differs"
+    TIED = "tying-differs"
     EXCHANGE = "collective-differs"
     # Between two layouts.
     BORDER = "module-differs"
@@ -45,6 +48,7 @@ class Cause(enum.Enum):
     # After these the runs differ with no call at fault.
     RANDOM = "random-draw-differs"
     TIE = "near-tie"
+    RESUMED = "resumed"
 
 
 _WORDING = {
@@ -103,6 +107,18 @@ _WORDING = {
         "a parameter gets an update in only one of the runs",
         "Check which parameters each optimizer was given.",
     ),
+    Cause.STATE: (
+        "the optimizer's state for {tensor} differs",
+        "Check how the state is made, saved and loaded; load_state_dict() casts it to the weights' dtype.",
+    ),
+    Cause.AVERAGE: (
+        "the moving average of {tensor} is updated differently",
+        "Check its decay and its sign; the training is not affected, but the saved average is.",
+    ),
+    Cause.TIED: (
+        "two weights are tied in only one of the runs",
+        "Tie them again after to_empty(), loading or casting, and before the optimizer is built.",
+    ),
     Cause.EXCHANGE: (
         "{op} returns a result that the recorded ranks' inputs do not explain",
         "Check the reduction, the group and any gradient compression; record every rank of the group.",
@@ -139,6 +155,10 @@ _WORDING = {
         "{op} drew other random numbers, so what follows is not comparable",
         "Record both runs with --no-dropout --deterministic: one seed gives other masks on other devices.",
     ),
+    Cause.RESUMED: (
+        "the runs start from different points of the training",
+        "Resume both runs from one checkpoint, and record them again.",
+    ),
     Cause.TIE: (
         "{op} broke a near tie the other way, so what follows is not comparable",
         "Record both runs in float32, or on another batch.",
@@ -171,6 +191,7 @@ class Origin:
     tensor: str = ""
     tensors: tuple[int, int] | None = None  # the pair that showed it
     follows_from_any_error: bool = False  # such as a tie: no news once the runs have parted
+    is_constant: bool = False  # the argument that differs is a setting, and was taken from no tensor
     details: list[str] = dataclasses.field(default_factory=list)
     evidence: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -183,9 +204,14 @@ class Origin:
         place = calls.module[call], calls.op[call], calls.file[call], calls.line[call], calls.source[call]
         return cls(cause, phase, *place, call, side.is_benchmark, details=list(details))
 
+    def scale_by(self, factor: float) -> None:
+        digits = min(9, 3 + max(0, -math.floor(math.log10(abs(factor - 1) or 1))))
+        self.details.append(f"the target's is {factor:.{digits}g} times the benchmark's")
+        self.evidence["factor"] = factor
+
     @property
     def is_fault(self) -> bool:
-        return self.cause not in (Cause.RANDOM, Cause.TIE)
+        return self.cause not in (Cause.RANDOM, Cause.TIE, Cause.RESUMED)
 
     @property
     def identity(self) -> Hashable:
@@ -211,6 +237,7 @@ class Origin:
             message += f" (gradient for `{self.tensor}`)"
         if self.details:
             message += f": {self.details[0]}"
+        message += "".join(f"; {detail}" for detail in self.details[1:] if detail.endswith("times the benchmark's"))
         evidence = {
             "phase": self.phase,
             "source": self.source,

@@ -10,10 +10,12 @@ from trainprobe.accuracy.arguments import Difference
 from trainprobe.accuracy.distance import Distance
 from trainprobe.accuracy.exchanges import note_exchange
 from trainprobe.accuracy.gradient_propagation import Crossings
+from trainprobe.accuracy.masks import before_masking
 from trainprobe.accuracy.operators import Family, canonical, family, may_reorder_ties
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.regions import Regions
-from trainprobe.accuracy.step_pair import Link, StepPair
+from trainprobe.accuracy.step_pair import Limits, Link, StepPair
+from trainprobe.accuracy.terms import Allowance
 from trainprobe.rounding import FLOAT32, is_float, unit
 from trainprobe.store.schema import Kind, Phase, Role
 
@@ -48,7 +50,9 @@ class PairedCalls:
         links = [link for link in pair.outputs(t) if not pair.is_settled(link)]
         gaps = [(link, gap) for link in links if (gap := pair.distance(link)) is not None]
         differs = any(gap.absolute or gap.mismatch for _, gap in gaps)
-        explained = self._explain(t, differences, gaps) if differs else {}
+        is_sharpened = pair.tally.sharpness.wants(pair.number, calls.module[t])
+        limits = self._explain(t, differences, gaps) if differs or (gaps and is_sharpened) else {}
+        explained = {tensor: found.of_an_origin for tensor, found in limits.items()}
         if not differs and gaps and calls.kind[t] in _SUMS and t in self._rewritten:
             self._regions.predict(pair.bench.reads(target.partner[t]), target.reads(t))  # what led here is right
         if pair.observe is not None:
@@ -63,7 +67,9 @@ class PairedCalls:
         elif differences or (differs and calls.phase[t] == Phase.FORWARD):
             self._check_silent_differences(t, gaps, differences, undoes=bool(open_links))
         for link, gap in gaps:
-            pair.accept(link, gap, explained.get(link.bench, 0.0))
+            if limits and calls.phase[t] != Phase.COMMUNICATION and not self._is_plain_view(t, link, gap):
+                pair.note_judged(t, link, gap, limits[link.bench])
+            pair.accept(link, gap)
 
     def remark_on_undone_differences(self) -> None:
         for t, difference in () if self._pair.disturbed else self._held_constants:
@@ -87,6 +93,7 @@ class PairedCalls:
         ours, theirs = pair.bench.calls, pair.target.calls
         kind = theirs.kind[t]
         if kind in _SUMS:  # parts arrive in no fixed order
+            self._regions.settle_parts(t)
             return [], []
         links = pair.inputs(t)
         # With no loss, what the script takes out of the model is the result.
@@ -105,9 +112,10 @@ class PairedCalls:
     def _differing_scores(self, logits: Link, t: int) -> list[Link]:
         """A large fill value hides any difference in the masked logits' fingerprints."""
         pair = self._pair
-        scores = Link(logits.name, pair.bench.before_masking(logits.bench), pair.target.before_masking(logits.target))
-        if scores.bench == logits.bench or scores.target == logits.target:
+        ours, theirs = before_masking(pair.bench.step, logits.bench), before_masking(pair.target.step, logits.target)
+        if ours is None or theirs is None or ours.factor != theirs.factor:
             return []
+        scores = Link(logits.name, ours.tensor, theirs.tensor)
         return [] if self._regions.settle(scores, t, final=False) else [scores]
 
     def _sums_unmeasured_parts(self, t: int) -> bool:
@@ -118,13 +126,13 @@ class PairedCalls:
             for tensor in side.calls.inputs[call]
         )
 
-    def _explain(self, t: int, differences: list[Difference], gaps: Gaps) -> dict[int, float]:
+    def _explain(self, t: int, differences: list[Difference], gaps: Gaps) -> dict[int, Limits]:
         """By the benchmark's output tensor."""
         pair, bench, target = self._pair, self._pair.bench, self._pair.target
         b, is_backward = target.partner[t], target.calls.forward[t] >= 0
         ours, theirs = bench.calls.outputs[b], target.calls.outputs[t]
         if target.calls.forward[t] in target.blamed:
-            return dict.fromkeys(ours, math.inf)
+            return dict.fromkeys(ours, Limits(math.inf, math.inf))
         if is_backward:  # a gradient is computed in the dtype in which it arrives
             dtypes = (
                 bench.dtypes([*ours, *bench.calls.inputs[b]]),
@@ -138,21 +146,23 @@ class PairedCalls:
         if t in self._rewritten or not all(map(bench.is_measured, bench.reads(b))):
             self._regions.predict(bench.reads(b), target.reads(t))
         errors = bench.explain(b, rounding, self._crossings(t, gaps) if is_backward else Crossings.UNKNOWN)
-        explained = dict(zip(ours, errors, strict=False))
+        allowances = dict(zip(ours, errors, strict=False))
         if t in self._rewritten:
             others = dict(zip(theirs, target.explain(t, rounding), strict=False))
             for link in pair.outputs(t):
-                explained[link.bench] = max(explained[link.bench], others[link.target])
+                both = allowances[link.bench], others[link.target]
+                allowances[link.bench] = Allowance(*map(max, *both))
         if is_backward:
             forward = bench.calls.args[bench.calls.forward[b]], target.calls.args[target.calls.forward[t]]
             differences = arguments.differences(*forward)
         inherited = sum(difference.gap for difference in differences if self._is_inherited(difference))
-        return {tensor: error + inherited * bench.tensors.norm[tensor] for tensor, error in explained.items()}
+        widened = {n: Allowance(likely + inherited * bench.tensors.norm[n], s) for n, (likely, s) in allowances.items()}
+        return {link.bench: pair.limits(link, widened[link.bench]) for link, _ in gaps}
 
     def _crossings(self, t: int, gaps: Gaps) -> Crossings:
         bench, target = self._pair.bench, self._pair.target
         signs = [
-            [side.tensors.digest[tensor] for tensor in side.calls.outputs[side.calls.forward[call]]]
+            [side.tensors.digest[tensor] for tensor in side.calls.outputs[side.calls.forward[call]][-1:]]
             for side, call in ((bench, target.partner[t]), (target, t))
         ]
         if all(signs[0]) and all(signs[1]):
@@ -163,11 +173,12 @@ class PairedCalls:
         return difference.gap <= 4 * self._pair.tally.escaped
 
     def _is_wrong(self, t: int, link: Link, gap: Distance, explained: dict[int, float]) -> bool:
+        return not self._is_plain_view(t, link, gap) and self._pair.exceeds(gap, explained[link.bench])
+
+    def _is_plain_view(self, t: int, link: Link, gap: Distance) -> bool:
         tensors = self._pair.bench.tensors, self._pair.target.tensors
         runs_no_kernel = tensors[0].role[link.bench] is tensors[1].role[link.target] is Role.VIEW
-        if runs_no_kernel and t not in self._rewritten and not gap.is_gross:
-            return False
-        return self._pair.exceeds(gap, explained[link.bench])
+        return runs_no_kernel and t not in self._rewritten and not gap.is_gross
 
     def _blame_or_hold(
         self,
@@ -228,7 +239,10 @@ class PairedCalls:
 
     def _other_arguments(self, t: int, differences: list[Difference]) -> Origin:
         is_mode = self._pair.tally.modes_differ and all(difference.name in _SET_BY_MODE for difference in differences)
-        return Origin.at(Cause.MODE if is_mode else Cause.ARGUMENT, self._pair.target, t, *map(str, differences))
+        origin = Origin.at(Cause.MODE if is_mode else Cause.ARGUMENT, self._pair.target, t, *map(str, differences))
+        origin.is_constant = differences[0].changes_formula and self._pair.target.calls.parent[t] >= 0
+        origin.is_constant &= not self._pair.tally.escaped
+        return origin
 
     def _may_be_tie(self, t: int, link: Link, gap: Distance) -> bool:
         """An error of r in a call's input flips about that share of its discrete results."""

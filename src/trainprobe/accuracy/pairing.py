@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import collections
+import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 
 from trainprobe.accuracy.distance import GROSS, distance
@@ -136,10 +137,20 @@ class Pairing:
         def score(i: int, j: int) -> float:
             if left[i][0] != right[j][0]:
                 return 0.0
+            if left[i][1] != right[j][1] and self._only_share_a_name(ours[i], theirs[j]):
+                return 0.0
             likeness = 1.0 + 2 * (left[i][1] == right[j][1]) + (left[i][2] == right[j][2])
             return likeness + 4 * self._agree(ours[i], theirs[j]) + 8 * (bench.calls.kind[ours[i]] == Kind.MODULE)
 
         return [(ours[i], theirs[j]) for i, j in align(left, right, score)]
+
+    def _only_share_a_name(self, b: int, t: int) -> bool:
+        """For calls on different lines: one lies inside a custom function, or they work on other tensors."""
+        ours, theirs = _outline(self._bench, b), _outline(self._target, t)
+        if self._bench.calls.kind[b] != Kind.API or ours is None or theirs is None:
+            return False
+        is_inside_function = ours[1] != theirs[1] and not self._crosses_frameworks
+        return is_inside_function or math.prod(ours[0]) != math.prod(theirs[0])
 
     def _agree(self, b: int, t: int) -> bool:
         ours, theirs = self._bench.calls.outputs[b], self._target.calls.outputs[t]
@@ -180,7 +191,7 @@ class Pairing:
         return names
 
 
-def _outline(step: Step, call: int) -> Hashable:
+def _outline(step: Step, call: int) -> tuple[tuple[int, ...], int] | None:
     outputs: Sequence[int] = step.calls.outputs[call]
     return (step.tensors.shape[outputs[0]], step.tensors.requires_grad[outputs[0]]) if outputs else None
 

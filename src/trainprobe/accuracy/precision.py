@@ -52,6 +52,7 @@ class Precision:
         self.working = max(map(unit, self.dtypes))
         # Autocast keeps different operators in float32 on different kinds of device.
         self.other_policy = bench.device != target.device
+        self.has_cpu = "cpu" in (bench.device, target.device)
         settings = [step.reduced_precision for step in (bench, target)]
         self.reduced = {name: [setting.get(name) for setting in settings] for name in ("matmul", "conv")}
         self.products = {name: max(unit(str(kind)) for kind in kinds) for name, kinds in self.reduced.items()}

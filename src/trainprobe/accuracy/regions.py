@@ -11,14 +11,17 @@ import math
 from collections.abc import Sequence
 
 from trainprobe.accuracy.blame import blame
-from trainprobe.accuracy.distance import GROSS, Distance
+from trainprobe.accuracy.distance import distance_of_sums, norm_of_sum
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.sources import Sources
 from trainprobe.accuracy.step_pair import Link, StepPair
+from trainprobe.accuracy.terms import Allowance
 from trainprobe.rounding import FLOAT32, unit
-from trainprobe.store.schema import Kind, Phase
+from trainprobe.store.schema import Kind
 
+_SLACK = 1.2  # the least, for any estimate through code that only one run has
+_PLAIN_OVER_FUSED = 3.0
 _COINCIDENCE = 1e-3  # in a port, calls that only share a name may come this close
 
 
@@ -38,34 +41,44 @@ class Regions:
                 return False
             self._sources.judge(link, gap, consumer)
             return True
-        explained = self.predict([link.bench], [link.target])
-        if pair.exceeds(gap, explained):
+        limits = pair.limits(link, self.predict([link.bench], [link.target]))
+        if pair.exceeds(gap, limits.of_an_origin):
             may_be_chance = gap.is_gross or (pair.crosses_frameworks and gap.relative > _COINCIDENCE)
             if not final and (may_be_chance or pair.target.tensors.call[link.target] in self.held):
                 return False
             origin = self.suspect([link.bench], [link.target], consumer)
             if origin is not None and (origin.is_fault or not faults_only):
-                pair.report(pair.with_evidence(origin, link, gap, explained))
-        elif (
-            final
-            and pair.target.calls.kind[consumer] in (Kind.MODULE, Kind.LOSS)
-            and self._is_blind(link, gap, explained)
-        ):
-            place = pair.target.calls.module[consumer] or "the model"
-            message = (
-                f"results differ by {gap.relative:.1e} in {place}, after too long a stretch of unlike code to judge"
-            )
-            pair.doubt("drifted", message, "Pair more of the two runs' modules, in a --mapping file.")
-        pair.accept(link, gap, explained)
+                pair.report(pair.with_evidence(origin, link, gap, limits.of_an_origin))
+        elif not final and gap.is_gross and pair.exceeds(gap, limits.of_a_match):
+            return False
+        else:
+            maker = pair.target.tensors.call[link.target]
+            pair.note_judged(maker if maker >= 0 else consumer, link, gap, limits)
+        pair.accept(link, gap)
         return True
 
-    def _is_blind(self, link: Link, gap: Distance, explained: float) -> bool:
-        """Bounds multiply along a region, until they would excuse anything."""
-        pair, call = self._pair, self._pair.target.tensors.call[link.target]
-        if pair.disturbed or pair.number or call < 0 or pair.target.calls.phase[call] != Phase.FORWARD:
-            return False
-        is_boundless = explained > GROSS * pair.bench.tensors.norm[link.bench]
-        return is_boundless and max(1e-4, 30 * pair.precision.working, pair.tally.tolerance) < gap.relative < math.inf
+    def settle_parts(self, t: int) -> None:
+        """Of a sum of gradients, the parts that came by different code. The others would dilute their error."""
+        pair, bench, target = self._pair, self._pair.bench, self._pair.target
+        (ours, ours_known), (theirs, theirs_known) = _parts(bench, target.partner[t]), _parts(target, t)
+        gap = distance_of_sums(bench.tensors, ours, target.tensors, theirs) if ours and theirs else None
+        if gap is None or sorted(map(bench.error, ours_known)) != sorted(map(target.error, theirs_known)):
+            return
+        if any(target.tensors.call[part] in self.held for part in theirs):
+            return
+        link = Link("", ours[-1], theirs[-1])
+        limits = pair.limits(link, self.predict(ours, theirs))
+        if any(side.tensors.call[n] < 0 for side, parts in ((bench, ours), (target, theirs)) for n in parts):
+            pass  # an earlier step left it, and it was judged there
+        elif not pair.exceeds(gap, limits.of_an_origin):
+            maker = max(target.tensors.call[link.target], 0)
+            pair.note_judged(maker, link, gap, limits, norm=norm_of_sum(bench.tensors, ours))
+        elif not gap.is_gross and (origin := self.suspect(ours, theirs, t)) is not None:
+            pair.report(pair.with_evidence(origin, link, gap, limits.of_an_origin))
+        else:
+            return  # it is judged with the sum, and may be held open
+        for side, parts in ((bench, ours), (target, theirs)):
+            side.assume(parts, Allowance(gap.absolute * gap.doubt))
 
     def _are_masks(self, link: Link) -> bool:
         """A port may keep its mask in another form: as booleans, or with another value for "never"."""
@@ -75,27 +88,30 @@ class Regions:
             for tensors, n in sides
         )
 
-    def predict(self, ours: Sequence[int], theirs: Sequence[int]) -> float:
-        """The error to expect where the two runs reach these tensors by different code."""
+    def predict(self, ours: Sequence[int], theirs: Sequence[int]) -> Allowance:
+        """The error to expect in the sum of these tensors, which the two runs reach by different code."""
         bench, target, precision = self._pair.bench, self._pair.target, self._pair.precision
         region = bench.predict(ours)
         made = [tensor for call in region for tensor in bench.calls.outputs[call]]
         coarsest = max(map(unit, bench.dtypes([*ours, *made])), default=FLOAT32)
-        if precision.run_wide or precision.other_policy or any(bench.calls.kind[c] == Kind.OPAQUE for c in region):
+        is_hidden = any(bench.calls.kind[call] in (Kind.OPAQUE, Kind.FUNCTION) for call in region)
+        if precision.run_wide or precision.other_policy or is_hidden:
             coarsest = max(coarsest, precision.working)
-        errors, opaque = [], []
-        for side, tensors, calls in (
-            (bench, ours, region),
-            (target, theirs, target.predict(theirs, coarsest)),
-        ):
+        estimates, guessed = [], []
+        for side, tensors, calls in ((bench, ours, region), (target, theirs, target.predict(theirs, coarsest))):
             for call in calls:
                 side.accounted[call] = True
-            errors.append(max(map(side.error, tensors), default=0.0))
-            opaque.append(any(n >= 0 and side.calls.kind[n] == Kind.OPAQUE for n in _producers(side, tensors)))
-        # A bound carried through a whole model is worthless; a run that saw only its borders has a better one.
-        if opaque[0] != opaque[1] and len(region) + len(calls) > 16:
-            return errors[opaque[1]]
-        return errors[0] if errors[0] == errors[1] else math.hypot(*errors)
+            each = [side.allowance(tensor) for tensor in tensors]
+            slack = max((allowance.slack for allowance in each), default=1.0)
+            estimates.append(Allowance(math.hypot(*(allowance.likely for allowance in each)), slack))
+            guessed.append(not side.guessed.isdisjoint(tensors))
+        if guessed[0] != guessed[1]:
+            allowance = _by_plain_form(estimates[guessed[0]], estimates[guessed[1]])
+            for side, tensors in ((bench, ours), (target, theirs)):
+                side.assume([tensor for tensor in tensors if not side.is_measured(tensor)], allowance)
+            return allowance
+        slack = max(estimate.slack for estimate in estimates)
+        return Allowance(max(estimate.likely for estimate in estimates), max(_SLACK, slack))
 
     def suspect(self, ours: Sequence[int], theirs: Sequence[int], consumer: int) -> Origin | None:
         """What made these tensors differ. None if it is a fault that has been reported."""
@@ -119,5 +135,16 @@ class Regions:
         return origin
 
 
-def _producers(side: Side, tensors: Sequence[int]) -> list[int]:
-    return [side.tensors.call[tensor] for tensor in tensors]
+def _parts(side: Side, call: int) -> tuple[list[int], list[int]]:
+    """Those that have not been compared, and those that have."""
+    named = zip(side.calls.input_names[call], side.calls.inputs[call], strict=False)
+    parts = [tensor for name, tensor in named if name != "parameter"]
+    return [n for n in parts if not side.is_measured(n)], [n for n in parts if side.is_measured(n)]
+
+
+def _by_plain_form(plain: Allowance, fused: Allowance) -> Allowance:
+    """A fused kernel is judged by the other run's plain code, unless that is so long that its estimate has run away."""
+    likely = min(plain.likely, _PLAIN_OVER_FUSED * fused.likely)
+    if not 0 < likely < math.inf:
+        return Allowance(likely)
+    return Allowance(likely, max(_SLACK, min(plain.widest, _PLAIN_OVER_FUSED * fused.widest) / likely))

@@ -31,6 +31,7 @@ class Comparison:
     mapping: Mapping | None = dataclasses.field(default=None, repr=False)
     # By rank and step, if they were asked for. Only the rank where it began is kept.
     marks: dict[int, dict[int, Marks]] = dataclasses.field(default_factory=dict, repr=False)
+    sharpness: dict[str, Any] | None = None  # the smallest relative errors that would have been seen
 
     @property
     def origin(self) -> dict[str, Any] | None:
@@ -38,5 +39,5 @@ class Comparison:
 
     def to_json(self) -> dict[str, Any]:
         findings = [finding.to_json() for finding in self.findings]
-        extras = {"compared": self.compared, "losses": self.losses, "spread": self.spread}
+        extras = {"compared": self.compared, "losses": self.losses, "spread": self.spread, "sharpness": self.sharpness}
         return {"verdict": self.verdict, "origin": self.origin, "findings": findings, **strict_json(extras)}

@@ -9,15 +9,21 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from trainprobe.accuracy.gradient_propagation import Backward, Crossings, backward_error
-from trainprobe.accuracy.operators import Family, family, has_kink
+from trainprobe.accuracy.masks import before_masking, is_plain_mask
+from trainprobe.accuracy.operators import Family, canonical, family, has_kink
 from trainprobe.accuracy.precision import EXPONENTIALS, Precision
-from trainprobe.accuracy.propagation import Call, Term, add_parts, forward_error
+from trainprobe.accuracy.propagation import add_parts, forward_error, with_rounding
+from trainprobe.accuracy.terms import UNBOUNDED, Allowance, Call, Term
 from trainprobe.rounding import FLOAT32, is_float, unit
 from trainprobe.store.schema import Kind, Phase, Role
 from trainprobe.store.step import Step, parse_arguments
 
 _UNMEASURED = -1.0
-_MASKED = 1e6
+_SLACK_PER_CALL = 1.01  # an estimate that rests on another is less sure
+_ONLY_MOVE = (Family.MOVE, Family.JOIN, Family.GATHER)
+_FEW_ELEMENTS = 0.25  # the largest element's share of the norm, past which that says little about the others
+_HIDDEN_BY_FEW = 30.0
+_EXACT = Allowance(0.0)
 _BOUNDLESS = 1e100  # bounds multiply along a region, and must not overflow
 
 
@@ -32,7 +38,10 @@ class Side:
         self.measure_source: Callable[[int], None] = lambda tensor: None
         self.precision = precision
         self._measured = array.array("d", [_UNMEASURED]) * step.tensors.count
-        self._predicted: dict[int, float] = {}
+        self._predicted: dict[int, Allowance] = {}
+        self._bulk: dict[int, float] = {}
+        self.low_rank: set[int] = set()
+        self.guessed: set[int] = set()  # predicted through code that has no rule
         self.accounted = bytearray(step.calls.count)  # by call: judged, itself or at its region's border
         self.blamed: set[int] = set()  # calls known to be wrong; their gradients are no news
         self.origins: set[int] = set()
@@ -51,10 +60,24 @@ class Side:
 
     def set_error(self, tensor: int, error: float) -> None:
         self._measured[tensor] = max(self._measured[tensor], error)
+        self._note_bulk(tensor)
+
+    def _note_bulk(self, tensor: int) -> None:
+        """That a few large elements agree may be luck. The others keep the relative error that came in."""
+        term, call = self.term(tensor, ""), self.tensors.call[tensor]
+        hidden = _HIDDEN_BY_FEW if term.peak > _FEW_ELEMENTS and term.size > 16 else term.unevenness**2
+        if hidden > 1 and call >= 0 and term.norm:
+            inputs = (self.term(n, "") for n in self.calls.inputs[call] if not self.tensors.name[n])
+            came_in = max((each.relative for each in inputs if each.norm), default=0.0)
+            self._bulk[tensor] = min(came_in, hidden * term.error / term.norm)
 
     def error(self, tensor: int) -> float:
         measured = self._measured[tensor]
-        return self._predicted.get(tensor, 0.0) if measured == _UNMEASURED else measured
+        return self._predicted.get(tensor, _EXACT).likely if measured == _UNMEASURED else measured
+
+    def allowance(self, tensor: int) -> Allowance:
+        measured = self._measured[tensor]
+        return self._predicted.get(tensor, _EXACT) if measured == _UNMEASURED else Allowance(measured)
 
     def relative_error(self, tensors: Iterable[int]) -> float:
         """The largest among the tensors. A bias that is all noise does not count."""
@@ -95,13 +118,60 @@ class Side:
         for call in region:
             outputs = self.calls.outputs[call]
             rounding = min(coarsest, max(map(unit, self.dtypes(outputs)), default=FLOAT32))
-            for tensor, error in zip(outputs, self.explain(call, rounding), strict=True):
-                if self.tensors.call[tensor] == call:
+            computes = family(self.calls.op[call]) not in _ONLY_MOVE
+            is_guess = self._has_no_rule(call) or any(tensor in self.guessed for tensor in self._sources(call))
+            if not computes and self.dtypes(outputs[:1]) == self.dtypes(self.calls.inputs[call][:1]):
+                rounding = 0.0
+            for tensor, (likely, slack) in zip(outputs, self.explain(call, rounding), strict=True):
+                if self.tensors.call[tensor] == call and not self.is_measured(tensor):
                     # Most rules scale with a result's norm, which an unread result lacks.
-                    is_blind = not error and self.tensors.role[tensor] is Role.UNREAD
+                    is_blind = not likely and self.tensors.role[tensor] is Role.UNREAD
                     inherits = is_blind and any(map(self.error, self.reads(call)))
-                    self._predicted[tensor] = math.inf if inherits else error
+                    slack *= _SLACK_PER_CALL if computes else 1.0
+                    self._predicted[tensor] = UNBOUNDED if inherits else Allowance(likely, slack)
+                    self._note_bulk(tensor)
+                    if is_guess:
+                        self.guessed.add(tensor)
         return region
+
+    def _has_no_rule(self, call: int) -> bool:
+        calls = self.calls
+        is_own_code = calls.kind[call] in (Kind.FUNCTION, Kind.OPAQUE) and family(calls.op[call]) is Family.OTHER
+        return is_own_code and not self._returned_results(call)
+
+    def _returned_results(self, call: int) -> list[int]:
+        """What a custom function returns, if the calls that were seen inside it made all of that."""
+        calls, sketch = self.calls, self.tensors.sketch
+        if calls.kind[call] != Kind.FUNCTION or calls.phase[call] != Phase.FORWARD:
+            return []
+        named = zip(calls.input_names[call], calls.inputs[call], strict=False)
+        results, outputs = [tensor for name, tensor in named if name.startswith("result.")], calls.outputs[call]
+        is_seen = len(results) == len(outputs) and (sketch[results] == sketch[list(outputs)]).all()
+        return results if is_seen else []
+
+    def _has_kink_inside(self, function: int) -> bool | None:
+        """By the calls that a custom function's forward pass made. None if they were not seen."""
+        calls, stack, seen = self.calls, self._returned_results(function), set[int]()
+        if not stack:
+            return None
+        arguments = set(calls.inputs[function]) - set(stack)
+        while stack:
+            tensor = stack.pop()
+            if (call := self.tensors.call[tensor]) >= 0 and tensor not in arguments and call not in seen:
+                if calls.kind[call] != Kind.API:
+                    return None
+                seen.add(call)
+                stack += calls.inputs[call]
+        return any(family(calls.op[call]) is Family.KINK or canonical(calls.op[call]) == "where" for call in seen)
+
+    def assume(self, parts: Sequence[int], allowance: Allowance) -> None:
+        """The other run's code gives a better estimate for the sum of these tensors."""
+        for tensor in parts:
+            self._predicted[tensor] = allowance if tensor == parts[-1] else _EXACT
+            self.guessed.discard(tensor)
+
+    def _sources(self, call: int) -> list[int]:
+        return [tensor for tensor in self.reads(call) if not self.is_measured(tensor)]
 
     def term(self, tensor: int, name: str) -> Term:
         tensors = self.tensors
@@ -113,33 +183,42 @@ class Side:
             tensors.size[tensor] or 1,
             tensors.shape[tensor],
             tensors.role[tensor] is Role.PARAMETER,
+            self._bulk.get(tensor, 0.0),
+            tensor in self.low_rank,
         )
 
     def _terms(self, tensors: Sequence[int], names: Sequence[str]) -> list[Term]:
         dtype, size = self.tensors.dtype, self.tensors.size
         return [self.term(t, n) for t, n in zip(tensors, names, strict=False) if is_float(dtype[t]) and size[t]]
 
-    def explain(self, call: int, rounding: float, crossings: Crossings = Crossings.UNKNOWN) -> list[float]:
+    def explain(self, call: int, rounding: float, crossings: Crossings = Crossings.UNKNOWN) -> list[Allowance]:
         """For each output, the error that the inputs' errors and honest rounding account for."""
+        reads = self.reads(call)
+        if any(self.error(tensor) > _BOUNDLESS for tensor in reads):
+            return [UNBOUNDED] * len(self.calls.outputs[call])
+        if results := self._returned_results(call):
+            return list(map(self.allowance, results))
+        inherited = max((self.allowance(tensor).slack for tensor in reads), default=1.0)
+        return [Allowance(likely, max(slack, inherited)) for likely, slack in self._by_rule(call, rounding, crossings)]
+
+    def _by_rule(self, call: int, rounding: float, crossings: Crossings) -> list[Allowance]:
         calls = self.calls
         outputs = [self.term(t, n) for t, n in _padded(calls.outputs[call], calls.output_names[call])]
-        if any(self.error(tensor) > _BOUNDLESS for tensor in self.reads(call)):
-            return [math.inf] * len(outputs)
         kind = calls.kind[call]
         if kind in (Kind.SUM, Kind.GRADIENT, Kind.COLLECTIVE):
             terms = self._terms(calls.inputs[call], calls.input_names[call])
             parts = [term for term in terms if term.name != "parameter"]
             if kind == Kind.SUM and not parts:  # what sent this gradient was not seen
-                return [math.inf] * len(outputs)
-            return [add_parts(parts, rounding) + rounding * out.norm for out in outputs]
+                return [UNBOUNDED] * len(outputs)
+            return [Allowance(math.hypot(add_parts(parts, rounding), rounding * out.norm)) for out in outputs]
         if kind == Kind.LOSS:
-            return [self.relative_error(calls.inputs[call]) * out.norm for out in outputs]
+            return [Allowance(self.relative_error(calls.inputs[call]) * out.norm) for out in outputs]
         if calls.phase[call] == Phase.BACKWARD and calls.forward[call] >= 0:
             return self._explain_backward(call, rounding, outputs, crossings)
         kind_of_operator, forward = self._forward(call, rounding)
         # Unseen clipping scales each gradient by the norm of them all.
         shared = self._error_of_all_gradients if (kind, calls.phase[call]) == (Kind.OPAQUE, Phase.OPTIMIZER) else 0.0
-        return [forward_error(kind_of_operator, forward, out) + shared * out.norm for out in outputs]
+        return [with_rounding(forward_error(kind_of_operator, forward, out), shared, out) for out in outputs]
 
     @functools.cached_property
     def _error_of_all_gradients(self) -> float:
@@ -150,7 +229,7 @@ class Side:
 
     def _forward(self, call: int, rounding: float) -> tuple[Family, Call]:
         calls, precision = self.calls, self.precision
-        op = calls.op[call]
+        op, inputs = calls.op[call], calls.inputs[call]
         kind = family(op)
         if kind is Family.PRODUCT or kind is Family.ATTENTION:
             rounding = max(rounding, precision.products["conv" if "conv" in op.lower() else "matmul"])
@@ -158,40 +237,50 @@ class Side:
             rounding = max(rounding, precision.working, precision.products["matmul"])
         if kind in EXPONENTIALS:
             rounding = max(rounding, precision.exponential)
-        terms = self._terms(calls.inputs[call], calls.input_names[call])
-        if kind is Family.SOFTMAX and terms and terms[0].absmax >= _MASKED:
-            terms[0] = self._scores(self.before_masking(calls.inputs[call][0]), terms[0])
-        return kind, Call(op, parse_arguments(calls.args[call]), terms, rounding)
+        terms = self._terms(inputs, calls.input_names[call])
+        has_indices = calls.kind[call] != Kind.API or len(terms) < len(inputs)
+        forward = Call(op, parse_arguments(calls.args[call]), terms, rounding, has_indices)
+        forward.sums_in_its_dtype, forward.is_opaque = precision.has_cpu, calls.kind[call] == Kind.OPAQUE
+        if kind in EXPONENTIALS or kind is Family.SUM:
+            floats = [t for t in inputs if is_float(self.tensors.dtype[t]) and self.tensors.size[t]]
+            for place, (tensor, term) in enumerate(zip(floats, terms, strict=False)):
+                if term.name == "attn_mask" or (not place and _takes_logits(op)):
+                    terms[place] = self._without_mask(tensor, term)
+                    forward.mask = max(forward.mask, term.absmax * (terms[place] is not term))
+            forward.is_proportional = kind is Family.EXP and bool(floats) and self._is_proportional(floats[0])
+        return kind, forward
 
-    def before_masking(self, logits: int) -> int:
-        """A fill value such as -1e9 makes all of a tensor's norm and rounding, and none of its softmax."""
-        tensors, scores = self.tensors, logits
-        while tensors.absmax[scores] >= _MASKED:
-            call = tensors.call[scores]
-            if call < 0 or family(self.calls.op[call]) not in (Family.ADD, Family.MOVE):
-                return logits
-            size = tensors.size[logits]
-            inputs = [t for t in self.calls.inputs[call] if tensors.size[t] == size and is_float(tensors.dtype[t])]
-            if not inputs or max(inputs) >= scores:
-                return logits
-            scores = min(inputs, key=tensors.absmax.__getitem__)
-        return scores
+    def _is_proportional(self, tensor: int) -> bool:
+        """A product's error is in proportion to each element. A difference's is as large as its terms."""
+        calls = self.calls
+        while (call := self.tensors.call[tensor]) >= 0:
+            kind, floats = family(calls.op[call]), [t for t in calls.inputs[call] if is_float(self.tensors.dtype[t])]
+            keeps = kind in _ONLY_MOVE or kind is Family.MULTIPLY or canonical(calls.op[call]) in ("cumsum", "div")
+            if len(floats) != 1 or not keeps or floats[0] >= tensor:
+                return kind in (Family.MULTIPLY, Family.EXP, Family.SMOOTH)
+            tensor = floats[0]
+        return True
 
-    def _scores(self, logits: int, term: Term) -> Term:
-        tensors = self.tensors
-        self.predict([logits])
-        scores = self.term(logits, term.name)
+    def _without_mask(self, tensor: int, term: Term) -> Term:
+        if (found := before_masking(self.step, tensor)) is None:
+            is_mask = term.name == "attn_mask" and is_plain_mask(self.step, tensor)
+            return dataclasses.replace(term, error=0.0, norm=0.0, absmax=0.0) if is_mask else term
+        self.predict([found.tensor])
+        scores, factor = self.term(found.tensor, term.name), found.factor
         # A bias may have come with the mask, and the sum is rounded in the scores' own dtype.
-        rounding = unit(tensors.dtype[logits]) * max(scores.norm, math.sqrt(scores.size))
-        return dataclasses.replace(scores, error=math.hypot(scores.error, rounding), shape=term.shape)
+        rounding = unit(self.tensors.dtype[found.tensor]) * max(scores.norm, math.sqrt(scores.size) / 4)
+        sizes = math.hypot(scores.error, rounding) * factor, scores.norm * factor, scores.absmax * factor
+        return Term(term.name, *sizes, term.size, term.shape)
 
-    def _explain_backward(self, call: int, rounding: float, outputs: list[Term], crossings: Crossings) -> list[float]:
+    def _explain_backward(
+        self, call: int, rounding: float, outputs: list[Term], crossings: Crossings
+    ) -> list[Allowance]:
         calls = self.calls
         source = calls.forward[call]
         gradients = self._terms(calls.inputs[call], calls.input_names[call])
         results = self._terms(calls.outputs[source], [""] * len(calls.outputs[source]))
         if not (gradients and results):
-            return [math.inf] * len(outputs)
+            return [UNBOUNDED] * len(outputs)
         kind, forward = self._forward(source, rounding)
         gradient = dataclasses.replace(
             gradients[0],
@@ -201,12 +290,21 @@ class Side:
             size=sum(term.size for term in gradients),
         )
         nodes = parse_arguments(calls.args[call]).get("nodes")
-        kinked = has_kink(nodes) if nodes else kind is Family.OTHER
-        backward = Backward(
-            forward, results[0], gradient, max((out.norm for out in outputs), default=0.0), kinked, crossings
+        kinked = has_kink(nodes) if nodes else self._has_kink_inside(source)
+        largest = max((out.norm for out in outputs), default=0.0)
+        backward = Backward(forward, results[0], gradient, largest, kinked, crossings)
+        allowances, underflow = (
+            (backward_error(kind, backward, out) for out in outputs),
+            self.precision.smallest_gradient,
         )
-        underflow = self.precision.smallest_gradient
-        return [backward_error(kind, backward, out) + underflow * math.sqrt(out.size) for out in outputs]
+        return [
+            Allowance(likely + underflow * math.sqrt(out.size), slack)
+            for out, (likely, slack) in zip(outputs, allowances, strict=True)
+        ]
+
+
+def _takes_logits(op: str) -> bool:
+    return canonical(op) in ("softmax", "log_softmax", "cross_entropy", "exp", "logsumexp")
 
 
 def _padded(tensors: Sequence[int], names: Sequence[str]) -> Iterator[tuple[int, str]]:

@@ -6,6 +6,7 @@ import functools
 import math
 
 from trainprobe.accuracy.distance import GROSS, Distance
+from trainprobe.accuracy.optimizer_state import resumed_run
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.step_pair import Link, StepPair
@@ -41,7 +42,10 @@ class Sources:
             return
         ours, theirs, calls = pair.bench.tensors, pair.target.tensors, pair.target.calls
         name = theirs.name[link.target] or ours.name[link.bench]
-        if name or theirs.role[link.target] is Role.PARAMETER:
+        if name and (resumed := resumed_run(pair)):
+            detail = f"only the {resumed} was resumed, and {name} differs"
+            origin = Origin.at(Cause.RESUMED, pair.target, consumer, detail, phase=Phase.WEIGHT)
+        elif name or theirs.role[link.target] is Role.PARAMETER:
             origin = Origin.at(Cause.WEIGHT, pair.target, consumer, phase=Phase.WEIGHT)
             origin.module = name.rpartition(".")[0] if name else origin.module
         elif calls.kind[consumer] == Kind.SAVED:

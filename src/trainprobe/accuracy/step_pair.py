@@ -8,19 +8,26 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from trainprobe.accuracy.arguments import Difference
-from trainprobe.accuracy.distance import Distance, distance
+from trainprobe.accuracy.distance import Distance, common_factor, distance
 from trainprobe.accuracy.mapping_dialects import align_arguments
-from trainprobe.accuracy.origins import Cause, Origin
+from trainprobe.accuracy.origins import Cause, Origin, module_words
 from trainprobe.accuracy.pairing import Pairing
 from trainprobe.accuracy.precision import Precision
 from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.tally import Tally
+from trainprobe.accuracy.terms import Allowance
 from trainprobe.findings import Finding
-from trainprobe.store.schema import Phase
+from trainprobe.rounding import is_float
+from trainprobe.store.schema import Kind, Phase, Role
 from trainprobe.store.step import Step
 
 MARGIN = 2.2  # an origin's error is at least this many times what is explained
 _LATER_MARGIN = 8.0  # on top, once a fault is about: its error is not noise, and travels differently
+_SLACK_OF_A_MATCH = 2.0  # an error that needs more to be excused forbids `match`
+_COARSE = 1e-3  # past this relative error, what many layers put out says little about any one of them
+_ONE_DRAW = 2.0
+UNSURE = "bound-too-wide"
+_WHATEVER_THE_DATA = (Cause.SETTING, Cause.MODE, Cause.DTYPE, Cause.TIED, Cause.RECOMPUTE)
 _SOURCES = (Cause.WEIGHT, Cause.INPUT, Cause.SAVED)
 
 
@@ -30,6 +37,13 @@ class Link(NamedTuple):
     name: str
     bench: int
     target: int
+
+
+class Limits(NamedTuple):
+    """The errors that are explained, before the margin."""
+
+    of_a_match: float
+    of_an_origin: float
 
 
 # Told of each compared output: the target's call, the link, its distance, and the error that was explained.
@@ -69,6 +83,7 @@ class StepPair:
         self.gradients_are_void = bench.update_skipped or (
             target.update_skipped and bench.loss_scale != target.loss_scale
         )
+        self.gradients_are_void |= any(origin.cause is Cause.TIED for origin in tally.origins.values())
         self._settled: set[int] = set()
 
     def inputs(self, t: int) -> list[Link]:
@@ -85,23 +100,59 @@ class StepPair:
     def is_settled(self, link: Link) -> bool:
         return link.bench << 32 | link.target in self._settled
 
-    def accept(self, link: Link, gap: Distance, explained: float = 0.0) -> None:
-        """From here on, this error is inherited. One that lies in few rows also adds up more in a sum."""
+    def accept(self, link: Link, gap: Distance) -> None:
+        """From here on, this error is inherited. One that lies in few rows is less surely known."""
         self._settled.add(link.bench << 32 | link.target)
         self.tally.counts.tensors += 1
-        error = math.inf if gap.mismatch else gap.absolute * gap.doubt**1.5
-        tensors = self.bench.tensors
-        if 4 * tensors.absmax[link.bench] > tensors.norm[link.bench]:
-            # A few elements make this norm. That they agree may be luck, and says little about the rest.
-            error = max(error, min(explained, 30 * error))
-        self.bench.set_error(link.bench, error)
-        self.target.set_error(link.target, error)
+        error = math.inf if gap.mismatch else gap.absolute * max(gap.doubt**0.5, 1.1 * (gap.doubt > 1))
+        for side, tensor in ((self.bench, link.bench), (self.target, link.target)):
+            side.set_error(tensor, error)
+            if gap.is_shared_by_rows:
+                side.low_rank.add(tensor)
+
+    def limits(self, link: Link, allowance: Allowance) -> Limits:
+        """The error of a few elements is a few draws, and not their average."""
+        likely = allowance.likely * math.hypot(1, _ONE_DRAW * self.bench.term(link.bench, "").peak)
+        return Limits(likely * min(allowance.slack, _SLACK_OF_A_MATCH), likely * allowance.slack)
 
     def exceeds(self, gap: Distance, explained: float) -> bool:
         if gap.mismatch:
             return explained < math.inf
         margin = MARGIN * (_LATER_MARGIN if self.disturbed else 1)
-        return gap.relative > self.tally.tolerance and gap.absolute / gap.doubt > margin * explained
+        return gap.relative > self.tally.tolerance and gap.least > margin * max(explained, gap.blur)
+
+    def note_judged(self, t: int, link: Link, gap: Distance, limits: Limits, *, norm: float | None = None) -> None:
+        """For a difference that is no origin. `t` is the target's call that made it."""
+        calls, norm = self.target.calls, self.bench.tensors.norm[link.bench] if norm is None else norm
+        if self.disturbed or (self.gradients_are_void and calls.phase[t] != Phase.FORWARD):
+            return
+        if not gap.mismatch and self.exceeds(gap, limits.of_a_match):
+            message = (
+                f"{module_words(calls.module[t])} differs by {gap.relative:.1e} in the {calls.phase[t]} pass, after "
+                f"{calls.op[t]}; that is more than rounding usually gives, and too little is known of that code to tell"
+            )
+            advice = "Record both runs in float32, or make this module's code the same in both."
+            self._doubt_at(t, UNSURE, message, advice)
+        if gap.absolute and self._is_deep_and_unseen(link) and MARGIN * limits.of_a_match > _COARSE * norm:
+            message = (
+                f"{module_words(calls.module[t])} is compiled, so only its results are seen; they differ by "
+                f"{gap.relative:.1e}, and rounding in this dtype could hide a fault inside it"
+            )
+            advice = "Record both runs with TORCH_COMPILE_DISABLE=1, or MS_JIT=0 on MindSpore, or in float32."
+            self._doubt_at(t, UNSURE, message, advice)
+        # A result that is nothing but noise, as an attention key's bias gradient is, has no relative error to give.
+        if norm and not gap.is_gross and is_float(self.target.tensors.dtype[link.target]):
+            floor = MARGIN * max(gap.doubt, 1.1) * max(limits.of_a_match, gap.blur) / norm
+            self.tally.sharpness.note(self.number, calls.module[t], max(floor, self.tally.tolerance))
+
+    def _is_deep_and_unseen(self, link: Link) -> bool:
+        for side, tensor in ((self.bench, link.bench), (self.target, link.target)):
+            call, tensors = side.tensors.call[tensor], side.tensors
+            if call >= 0 and side.calls.kind[call] == Kind.OPAQUE and side.step.module_settings:
+                weights = (n for n in side.calls.inputs[call] if tensors.role[n] is Role.PARAMETER)
+                if sum(len(tensors.shape[n]) > 1 for n in weights) > 1:
+                    return True
+        return False
 
     def show(self, t: int, links: list[Link]) -> None:
         """For the table: tensors that were judged where they were made."""
@@ -118,11 +169,20 @@ class StepPair:
             if origin.call in side.blamed:
                 return
             side.blamed.add(origin.call)
-        if self.disturbed and origin.follows_from_any_error:
+        if (self.disturbed and origin.follows_from_any_error) or self._follows_from_chance(origin):
             return
         side.origins.add(origin.call)
         self.disturbed = True
         self.tally.add_origin(self.placed(origin))
+
+    def _follows_from_chance(self, origin: Origin) -> bool:
+        """After other draws or choices, the runs take other paths with other data."""
+        earlier = {found.cause for found in self.tally.origins.values() if not found.is_fault}
+        if not earlier or origin.cause in _WHATEVER_THE_DATA or not origin.is_fault:
+            return False
+        if origin.cause is Cause.ARGUMENT:  # a size or a number that was taken from a tensor is no setting
+            return Cause.RESUMED in earlier or not origin.is_constant
+        return Cause.RESUMED in earlier or origin.cause not in (Cause.RESULT, Cause.NAN, Cause.WEIGHT)
 
     def placed(self, origin: Origin) -> Origin:
         origin.step, origin.rank, origin.position = self.number, self.tally.rank, self.position
@@ -152,14 +212,22 @@ class StepPair:
             origin.details.append("other elements are masked" if counts[0] == counts[1] else differ)
             if origin.cause is Cause.RESULT and theirs.nans[t] + theirs.infs[t] > ours.nans[b] + ours.infs[b]:
                 origin.cause = Cause.NAN
+        elif not gap.mismatch and (factor := common_factor(ours, b, theirs, t)) is not None:
+            origin.scale_by(factor)
         if ours.dtype[b] != theirs.dtype[t] and not (origin.details and origin.cause is Cause.DTYPE):
             origin.details.append(str(Difference("the dtype", ours.dtype[b], theirs.dtype[t])))
         return origin
 
     def remark(self, code: str, t: int, message: str, advice: str) -> None:
+        self.tally.remark(self._warning_at(t, code, message, advice))
+
+    def _doubt_at(self, t: int, code: str, message: str, advice: str) -> None:
+        self.tally.doubts.setdefault(code, self._warning_at(t, code, message, advice))
+
+    def _warning_at(self, t: int, code: str, message: str, advice: str) -> Finding:
         calls = self.target.calls
         place = self.tally.rank, self.number, calls.module[t], calls.op[t], calls.file[t], calls.line[t]
-        self.tally.remark(Finding("warning", code, message, advice, *place))
+        return Finding("warning", code, message, advice, *place)
 
     def doubt(self, code: str, message: str, advice: str) -> None:
         self.tally.doubts.setdefault(code, Finding("warning", code, message, advice, self.tally.rank, self.number))

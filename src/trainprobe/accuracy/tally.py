@@ -7,6 +7,7 @@ from collections.abc import Hashable
 
 from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.origins import Origin
+from trainprobe.accuracy.sharpness import Sharpness
 from trainprobe.accuracy.weights import WeightHistory
 from trainprobe.findings import Finding
 
@@ -65,6 +66,7 @@ class Tally:
     largest_output_error: float = 0.0
     escaped: float = 0.0  # the largest relative error among values that Python has taken out of tensors
     mapping: Mapping = dataclasses.field(default_factory=Mapping)
+    sharpness: Sharpness = dataclasses.field(default_factory=Sharpness)
     weights: WeightHistory = dataclasses.field(default_factory=WeightHistory)
 
     def add_origin(self, origin: Origin) -> None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from trainprobe.accuracy import arguments
 from trainprobe.accuracy.distance import Distance
+from trainprobe.accuracy.optimizer_state import judge_state
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.regions import Regions
 from trainprobe.accuracy.side import Side
@@ -44,11 +45,14 @@ def judge_update(pair: StepPair, regions: Regions, t: int) -> None:
         if difference.is_given_in_both and not (difference.name == "lr" and difference.gap <= 4 * pair.tally.escaped)
     ]
     is_clear = not pair.disturbed or (weighing.error > 0.5 > 20 * weighing.expected and not pair.tally.parted)
-    if any(difference.changes_formula for difference in differences) or (weighing.is_wrong and is_clear):
+    if (state := judge_state(pair, t)) is not None:
+        pair.report(state)
+    elif any(difference.changes_formula for difference in differences) or (weighing.is_wrong and is_clear):
         origin = Origin.at(Cause.ARGUMENT if differences else Cause.UPDATE, target, t, *map(str, differences))
         if bench.calls.op[b] != target.calls.op[t]:
             origin.details.append(f"the benchmark uses {bench.calls.op[b]}")
         origin.tensor, origin.error, origin.expected = name, weighing.error, weighing.expected
+        origin.is_constant = any(difference.name != "lr" for difference in differences) or not pair.number
         origin.inherited = bench.relative_error([gradient.bench])
         pair.report(origin)
 

@@ -23,6 +23,14 @@ class WeightHistory:
 
     def __init__(self) -> None:
         self._weights: dict[str, _Weight] = {}
+        self._states: dict[str, tuple[int, float]] = {}  # the step, and the relative errors that went into the state
+
+    def state_allowance(self, name: str, step: int) -> float:
+        seen, error = self._states.get(name, (-1, 0.0))
+        return error if seen == step - 1 else math.inf
+
+    def observe_state(self, name: str, step: int, error: float) -> None:
+        self._states[name] = step, error
 
     def allowance(self, name: str, step: int, norm: float) -> float:
         seen = self._weights.get(name)

@@ -32,6 +32,9 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
         screen.field("spread", f"{points[0]}, in step {comparison.spread[0]['step']}", *points[1:])
     screen.field("loss", *_losses(comparison.losses))
     screen.field("compared", *(comparison.coverage or _coverage(comparison.compared)))
+    if sharpness := comparison.sharpness:
+        worst = f"{_size(sharpness['worst'])} in the worst, {sharpness['worst_module'] or 'the top level'}"
+        screen.field("would see", f"an error from {_size(sharpness['median'])} in the median module", f"from {worst}")
     later = [finding for finding in findings if finding.severity == "error"]
     settings = [finding for finding in findings if "item" in finding.evidence]
     others = [finding for finding in findings if finding.severity != "error" and "item" not in finding.evidence]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from trainprobe.store.reader import Run
 from trainprobe.store.sharding import Outline, read_outline
-from trainprobe.store.step import Step
 
 
 def _outlines(bench: Run, target: Run) -> list[Outline]:
@@ -30,15 +29,8 @@ def layouts_differ(bench: Run, target: Run) -> bool:
     # Sequence parallelism cuts the activations, and nothing else.
     is_sequence_cut = ours.batch == theirs.batch and ours.stream != theirs.stream and ours.whole > ours.weights
     is_cut_otherwise |= is_sequence_cut and ours.whole == theirs.whole
-    if bench.world_size == 1 and is_cut_otherwise and is_same_model and not is_batched_otherwise:
-        return _share_names(bench, target)  # or else it is a port, whose calls tell more than its borders
-    return is_batched_otherwise or (is_cut_otherwise and is_same_model)
-
-
-def _share_names(bench: Run, target: Run) -> bool:
-    firsts = (next(iter(run.workers[min(run.workers)].steps.values())) for run in (bench, target))
-    ours, theirs = (set(Step(folder).tensors.name) - {""} for folder in firsts)
-    return 3 * len(ours & theirs) >= max(len(ours), len(theirs))
+    # One process has no shards. Its weights may be fused, and then its calls tell more than its borders.
+    return is_batched_otherwise or (is_cut_otherwise and is_same_model and bench.world_size > 1)
 
 
 def target_is_reference(bench: Run, target: Run) -> bool:

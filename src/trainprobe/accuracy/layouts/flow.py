@@ -62,7 +62,7 @@ class Flow:
         trace = NOTHING
         for tensor in tensors:
             trace |= self._traces.get(tensor, NOTHING)
-        return sum(map(side.error, tensors)), trace
+        return sum(side.allowance(tensor).widest for tensor in tensors), trace
 
     def _own_trace(self, call: int) -> Trace:
         side, calls = self.side, self.side.calls

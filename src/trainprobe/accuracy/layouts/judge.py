@@ -20,7 +20,7 @@ from trainprobe.accuracy.layouts.flow import NOTHING, Flow, Trace
 from trainprobe.accuracy.layouts.ranks import Reports
 from trainprobe.accuracy.layouts.reference import Reference
 from trainprobe.accuracy.origins import Origin
-from trainprobe.accuracy.propagation import ROUNDOFF
+from trainprobe.accuracy.terms import ROUNDOFF
 from trainprobe.accuracy.weighing import samples_of_update, update_bound, weigh
 from trainprobe.accuracy.weights import WeightHistory
 from trainprobe.rounding import FLOAT32, is_float, unit

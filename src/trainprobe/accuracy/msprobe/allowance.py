@@ -9,7 +9,8 @@ import re
 from trainprobe.accuracy.gradient_propagation import Backward, Crossings, backward_error
 from trainprobe.accuracy.msprobe.gaps import Gap
 from trainprobe.accuracy.operators import Family, canonical, family
-from trainprobe.accuracy.propagation import Call, Term, forward_error
+from trainprobe.accuracy.propagation import forward_error
+from trainprobe.accuracy.terms import Allowance, Call, Term
 from trainprobe.store.msprobe_dump import DumpedCall
 
 # Of the float tensors, in order.
@@ -39,12 +40,13 @@ def term(gap: Gap, name: str, error: float, *, is_weight: bool = False) -> Term:
 
 
 def forward_allowance(call: Call, out: Gap) -> float:
+    call = dataclasses.replace(call, is_opaque=True)
     return _relative(forward_error(family(call.op), call, term(out, "", 0.0)), out)
 
 
 def backward_allowance(call: Call, result: Term, gradients: list[Term], out: Gap, largest: float) -> float:
     """The dump does not say whose gradient an output is, so it may be that of any input of its size."""
-    kind = family(call.op)
+    kind, call = family(call.op), dataclasses.replace(call, is_opaque=True, sums_in_its_dtype=True)
     gradient = dataclasses.replace(
         gradients[0],
         error=math.hypot(*(each.error for each in gradients)),
@@ -53,10 +55,11 @@ def backward_allowance(call: Call, result: Term, gradients: list[Term], out: Gap
     backward = Backward(call, result, gradient, largest, kind in (Family.KINK, Family.OTHER), Crossings.UNKNOWN)
     names = [each.name for each in call.inputs if each.size == out.bench.size]
     errors = (backward_error(kind if names else Family.OTHER, backward, term(out, name, 0.0)) for name in names or [""])
-    return _relative(max(errors), out)
+    return _relative(max(errors, key=lambda error: error.widest), out)
 
 
-def _relative(error: float, out: Gap) -> float:
+def _relative(allowance: Allowance, out: Gap) -> float:
     """Against nothing, any error is 1."""
+    error = allowance.widest
     scale = out.norm or abs(out.target.norm or 0.0)
     return error / scale if scale else 0.0

@@ -21,7 +21,7 @@ from trainprobe.accuracy.msprobe.gaps import Gap
 from trainprobe.accuracy.msprobe.pairing import Pair
 from trainprobe.accuracy.operators import Family, canonical, family
 from trainprobe.accuracy.origins import Cause
-from trainprobe.accuracy.propagation import Call, Term
+from trainprobe.accuracy.terms import Call, Term
 from trainprobe.rounding import FLOAT32, is_float, unit
 
 _MARGIN = {True: 4.0, False: 10.0}  # with whole tensors, and with statistics: one element stands for all

@@ -1,0 +1,137 @@
+"""A fault in any one call of any model, planted below the recorder."""
+
+import collections
+import dataclasses
+import math
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tests.suite.fused import Fused
+from trainprobe.accuracy.judge import judge_step
+from trainprobe.accuracy.step_pair import StepPair
+from trainprobe.accuracy.tally import Tally
+from trainprobe.collect.pytorch.operators import describe
+from trainprobe.rounding import is_float, unit
+from trainprobe.store.reader import open_run
+from trainprobe.store.schema import Role
+from trainprobe.store.step import Step
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    phase: str
+    module: str
+    op: str
+    occurrence: int  # among the module's calls of that operator
+    noise: float  # the healthy pair's relative error there, and at least the dtype's rounding
+    is_fused: bool
+
+    def is_named_by(self, origin):
+        """Code that only one run has is named by its module."""
+        wanted = ("phase", "module") if self.is_fused else ("phase", "module", "op")
+        return origin is not None and all(origin[name] == getattr(self, name) for name in wanted)
+
+
+class _Measured(StepPair):
+    def __init__(self, bench, target):
+        super().__init__(0, *(Step(open_run(run).workers[0].steps[0]) for run in (bench, target)), Tally(0, 0.0), None)
+        self.errors = {}
+        judge_step(self)
+
+    def accept(self, link, gap):
+        self.errors[link.target] = gap.relative
+        super().accept(link, gap)
+
+    def error_at(self, tensor):
+        """Or, if only the target has that tensor, at the first one after it that both runs have."""
+        calls = self.target.calls
+        for call in range(self.target.tensors.call[tensor] + 1, calls.count):
+            if tensor in self.errors:
+                break
+            if tensor in calls.inputs[call] and calls.outputs[call] and calls.kind[call] != "module":
+                tensor = calls.outputs[call][0]
+        return self.errors.get(tensor, math.inf)
+
+
+def places(bench, target):
+    """In a healthy pair's step 0: each shared call that computes floats, and each of the target's fused functions."""
+    pair = _Measured(bench, target)
+    calls, tensors = pair.target.calls, pair.target.tensors
+    seen, occurrences = collections.Counter(), {}
+    for call in range(calls.count):
+        phase, key = calls.phase[call], (calls.module[call], calls.op[call])
+        if calls.kind[call] not in ("api", "function") or not calls.outputs[call]:
+            continue
+        result, is_fused = max(calls.outputs[call], key=tensors.size.__getitem__), key[1].startswith(Fused.__module__)
+        is_ordinary = is_float(tensors.dtype[result]) and tensors.norm[result] > 0
+        is_ordinary &= not (tensors.infs[result] or tensors.extremes[result])
+        if phase == "forward" and (calls.parent[call] >= 0 or is_fused):
+            seen[key] += 1
+            is_computed = tensors.role[result] is Role.RESULT and tensors.call[result] == call
+            if (
+                is_computed
+                and tensors.requires_grad[result]
+                and calls.kind[call] == ("function" if is_fused else "api")
+            ):
+                occurrences[call] = seen[key] - 1
+        source = call if phase == "forward" else calls.forward[call]
+        if source in occurrences and is_ordinary and (is_fused or pair.target.partner[call] >= 0):
+            noise = max(pair.error_at(result), unit(tensors.dtype[result]))
+            if math.isfinite(noise):
+                yield Place(phase, *key, occurrences[source], noise, is_fused)
+
+
+def _first_tensor(result):
+    while isinstance(result, tuple | list) and result:
+        result = result[0]
+    return result if isinstance(result, torch.Tensor) else None
+
+
+class Planted(TorchFunctionMode):
+    old_device = None  # the recorder then stays above this mode, and sees only the wrong result
+
+    def __init__(self, model, place, corrupt):
+        super().__init__()
+        self._place, self._corrupt = place, corrupt
+        self._paths, self._seen = [""], 0
+        self._patch = mock.patch.object(Fused, "observe", self._in_fused)
+        for path, module in model.named_modules():
+            module.register_forward_pre_hook(lambda *_, path=path: self._paths.append(path))
+            module.register_forward_hook(lambda *_: self._paths.pop() and None)
+
+    def __enter__(self):
+        self._patch.start()
+        return super().__enter__()
+
+    def __exit__(self, *details):
+        self._patch.stop()
+        return super().__exit__(*details)
+
+    def _is_next(self, op):
+        if (self._paths[-1], op) != (self._place.module, self._place.op):
+            return False
+        self._seen += 1
+        return self._seen - 1 == self._place.occurrence
+
+    def _wrong(self, tensor):
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            return self._corrupt(tensor, None).to(tensor.dtype)
+
+    def _in_fused(self, function, ctx, phase, result):
+        if phase == "forward":
+            ctx.is_wrong = self._is_next(f"{function.__module__}.{function.__qualname__}")
+        return self._wrong(result) if ctx.is_wrong and phase == self._place.phase else result
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        tensor = _first_tensor(result)
+        if tensor is not None and self._is_next(describe(func).name):
+            if self._place.phase == "forward":
+                tensor.data.copy_(self._wrong(tensor))
+            else:
+                tensor.grad_fn.register_hook(
+                    lambda gradients, _: tuple(None if g is None else self._wrong(g) for g in gradients)
+                )
+        return result
