@@ -1,8 +1,10 @@
 """Small trainings that leak, waste memory or are healthy. Each case returns what the loop does in a step."""
 
+import collections
 import functools
 import gc
 import queue
+import random
 import threading
 
 import torch
@@ -174,6 +176,26 @@ def running_total(job):
     return step
 
 
+def endless_queue(job):
+    recent = collections.deque(maxlen=10**6)
+
+    def step(number):
+        recent.append(torch.ones(256, WIDTH))  # planted: endless_queue
+        return job.step()
+
+    return step
+
+
+def list_in_a_queue(job):
+    recent = collections.deque([[]], maxlen=2)
+
+    def step(number):
+        recent[-1].append(torch.ones(256, WIDTH))  # planted: list_in_a_queue
+        return job.step()
+
+    return step
+
+
 LEAKS = {  # the finding's code, and a part of its message
     "loss_with_graph": ("leak", "validation[...]"),
     "summed_loss": ("leak", "job.total"),
@@ -186,6 +208,8 @@ LEAKS = {  # the finding's code, and a part of its message
     "cycle": ("reference-cycle", "reference cycle"),
     "uncollected_cycle": ("leak", "reference cycle"),
     "running_total": ("growing-graph", "graph"),
+    "endless_queue": ("leak", "(at most 1000000 items)"),
+    "list_in_a_queue": ("leak", "recent[...][...], "),
 }
 
 
@@ -201,6 +225,33 @@ def bounded_cache(job):
 def filled_cache(job):
     table = functools.cache(lambda length: torch.zeros(256, WIDTH))
     return lambda number: job.update(job.loss() + table(number % 8).sum())
+
+
+def filling_cache(job):
+    table = functools.lru_cache(maxsize=64)(lambda length: torch.zeros(256, WIDTH))
+    return lambda number: job.update(job.loss() + table(number).sum())
+
+
+def filling_queue(job):
+    job.recent = collections.deque(maxlen=50)
+
+    def step(number):
+        job.recent.append({"keys": torch.ones(256, WIDTH), "step": number})
+        return job.step()
+
+    return step
+
+
+def cache_by_length(job):
+    tables, draws = {}, random.Random(0)
+
+    def step(number):
+        for length in (draws.randrange(60) for _ in range(12)):
+            if length not in tables:
+                tables[length] = torch.zeros(16 + length // 4, WIDTH)
+        return job.step()
+
+    return step
 
 
 def list_of_losses(job):
@@ -256,6 +307,9 @@ HEALTHY = (
     "plain",
     "bounded_cache",
     "filled_cache",
+    "filling_cache",
+    "filling_queue",
+    "cache_by_length",
     "list_of_losses",
     "growing_batches",
     "emptied_list",

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
+import re
 from collections.abc import Iterator
 
 from trainprobe.findings import Finding
@@ -15,6 +17,8 @@ RISES = 4
 _LEAST_BYTES, _LEAST_SHARE = 4096, 1e-4  # a step; a list of losses stays under one or the other
 _GARBAGE_SHARE = 0.01
 _JOINING = ("cat", "concat", "concatenate", "stack", "hstack", "vstack", "pad")
+_BOUNDED = re.compile(r".* \(at most (\d{1,18}) items\)")  # the path to a tensor in an `lru_cache` or a `deque`
+_HARMLESS_BYTES = 1 << 30  # of a full cache, unless the job's peak is larger
 
 
 @dataclasses.dataclass
@@ -45,13 +49,25 @@ class _Growth:
     bytes: float = 0
     first_bytes: float = 0
     has_shrunk: bool = False
+    gains: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # each step with more blocks, and how many
 
     def note(self, step: int, blocks: float, size: float) -> None:
         self.first_bytes = self.first_bytes or size
         self.has_shrunk |= size < self.bytes
         self.blocks, self.bytes = blocks, size
+        if self.count.rises and blocks > self.count.highest:
+            self.gains.append((step, round(blocks - self.count.highest)))
         self.count.note(step, blocks)
         self.size.note(step, size)
+
+    def levels_off(self, step: int) -> bool:
+        """A cache gains ever fewer entries, as more of its keys come round again. A leak keeps its pace."""
+        start, entry = self.count.first_step, math.gcd(*(gain for _, gain in self.gains)) or 1
+        thirds = [0, 0, 0]
+        for when, gain in self.gains:
+            thirds[min(2, 3 * (when - start - 1) // max(1, step - start))] += gain // entry
+        early, middle, late = thirds
+        return early > middle > late and early - late >= max(early / 2, 2 * math.sqrt(early + late))
 
     def rate(self, step: int, op: str) -> float:
         """Bytes a step. A tensor that only gets larger may be a longer batch, unless it is joined to its past."""
@@ -109,7 +125,23 @@ class Leaks:
             groups[None] = None, rates
         for found, own in sorted(groups.values(), key=lambda group: -sum(group[1].values())):
             if self._is_large(sum(own.values())) or (found and found.has_graph):
-                yield self._leak(found, own)
+                leak = self._leak(found, own)
+                yield leak if found is None else self._as_cache(leak, found, own) or leak
+
+    def _as_cache(self, leak: Finding, holder: Holder, rates: dict[str, float]) -> Finding | None:
+        growths = [self._growth[name] for name in rates]
+        if bounded := _BOUNDED.fullmatch(holder.path):
+            full = int(bounded[1]) * sum(growth.bytes / (growth.blocks or 1) for growth in growths)
+            if full > max(_HARMLESS_BYTES, self._peak):
+                return None
+            outlook = f"it will hold about {memory_text(full)} when it is full"
+        elif holder.root and all(growth.levels_off(self._step) for growth in growths):
+            outlook = f"it holds {memory_text(leak.evidence['bytes'])}, and grows ever more slowly"
+        else:
+            return None
+        message = f"the cache {holder.path}, {holder.root}, is still filling: {outlook}"
+        advice = "Leave room for it, or give it a lower limit."
+        return dataclasses.replace(leak, severity="info", code="cache-filling", message=message, advice=advice)
 
     def _is_large(self, rate: float) -> bool:
         return rate >= max(_LEAST_BYTES, _LEAST_SHARE * self._peak)

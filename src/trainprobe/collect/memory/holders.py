@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import gc
 import inspect
 import itertools
@@ -18,6 +19,7 @@ from trainprobe.collect.callsite import CallSites
 MAX_OBJECTS = 5_000_000
 _HIDDEN_NAMES = ("_modules", "_buffers", "_parameters", "_cells")
 _NOT_ENTERED = (types.ModuleType, types.FrameType, types.CodeType)
+_LRU_CACHE: Any = type(functools.cache(len))
 
 
 def _variables(frame: types.FrameType) -> dict[str, Any]:
@@ -130,7 +132,25 @@ class Search:
         for holder, child in itertools.pairwise(chain):
             piece, is_namespace = _link(holder, child, is_namespace)
             path += piece
-        return path, root.place
+        # The limit must be that of what grows: a short queue may hold a list that does.
+        bounded = next((at for at in reversed(range(len(chain))) if _limit(chain[at]) is not None), 0)
+        limit = _limit(max(chain[bounded:], key=_length))
+        return path + ("" if limit is None else f" (at most {limit} items)"), root.place
+
+
+def _length(holder: Any) -> int:
+    if type(holder) is _LRU_CACHE:
+        return int(_LRU_CACHE.cache_info(holder).currsize)
+    if type(holder) is dict and all(type(key) is str for key in holder):  # attributes, or the fields of one item
+        return 0
+    kind: Any = next((kind for kind in (dict, list, set, collections.deque) if issubclass(type(holder), kind)), None)
+    return kind.__len__(holder) if kind else 0
+
+
+def _limit(holder: Any) -> int | None:
+    if type(holder) is _LRU_CACHE:
+        return _LRU_CACHE.cache_info(holder).maxsize  # type: ignore[no-any-return]
+    return holder.maxlen if type(holder) is collections.deque else None
 
 
 class _Root:
