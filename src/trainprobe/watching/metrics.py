@@ -33,7 +33,7 @@ GAUGES: dict[str, tuple[str, _Reading]] = {
         "How long the collective in progress has lasted",
         lambda pulse: pulse.activity_age * (pulse.activity == "communication"),
     ),
-    "capturing": ("1 while a profile or a recording slows the rank", lambda pulse: pulse.is_capturing),
+    "capturing": ("1 while a profile, a recording or a checkpoint slows the rank", lambda pulse: pulse.is_capturing),
     "loss": ("The last step's; NaN if not finite", lambda pulse: pulse.loss if pulse.loss_is_finite else math.nan),
     "device_memory_bytes": ("The allocator's peak", lambda pulse: pulse.device_bytes),
     "host_memory_bytes": ("The process's resident size", lambda pulse: pulse.host_bytes),

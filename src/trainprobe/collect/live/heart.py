@@ -18,6 +18,7 @@ import psutil
 
 from trainprobe.collect.callsite import CallSites
 from trainprobe.collect.live.orders import Orders
+from trainprobe.collect.live.saving import Saving
 from trainprobe.collect.live.stopwatch import Stopwatch
 from trainprobe.collect.whereabouts import whereabouts
 from trainprobe.findings import Finding
@@ -52,6 +53,7 @@ class Heart:
         self._sites = CallSites(*folders, hides_standard_library=True)
         self._step, self._began = 0, time.monotonic()
         self._is_captured, self._capture_ended = False, -math.inf
+        self._saving = Saving()
         self._laps: collections.deque[_Lap] = collections.deque(maxlen=1000)
         self._paced_step = 0
         self._pace: Pace | None = None
@@ -104,10 +106,13 @@ class Heart:
         pulse = Pulse(live.VERSION, *self._place, platform.node(), time.time(), self._interval, self._step, now - began)
         pulse.state = "running" if not is_last else "failed" if self._has_failed else "finished"
         pulse.activity, pulse.activity_age = activity, now - since
+        stack = self._stack() if pulse.step_age > _LONG_STEP_SECONDS and not is_last else []
+        places = ((self._sites.shown_name(file), line) for file, line, _ in reversed(stack))
+        pulse.file, pulse.line = next((place for place in places if place[0]), ("", 0))
+        # A rank that waits for the others inside a save is not the one that holds them up.
+        if self._saving.is_under_way(stack if activity == "compute" else [], now):
+            self._capture_ended = now
         pulse.is_capturing = self._is_captured or now < self._capture_ended + _AFTER_CAPTURE_SECONDS
-        if pulse.step_age > _LONG_STEP_SECONDS and not is_last:
-            places = ((self._sites.shown_name(file), line) for file, line, _ in reversed(self._stack()))
-            pulse.file, pulse.line = next((place for place in places if place[0]), ("", 0))
         if self._paced_step != self._step:
             self._paced_step, self._pace = self._step, self._new_pace()
         pulse.pace = self._pace
