@@ -217,7 +217,9 @@ def test_other_names_pair_by_values_and_a_mapping_overrides(save, tmp_path):
     assert compare(bench, target := save(renamed), "--save-mapping", mapping)["verdict"] == "match"
     assert '"blocks.2.1.w": "2.1.weight"' in mapping.read_text()
     renamed["blocks.2.0.w"].neg_()
-    assert errors(compare(bench, save(renamed))) == ["blocks.2.0.w (2.0.weight in the benchmark) differs by 2.0e+00"]
+    assert errors(compare(bench, save(renamed))) == [
+        "blocks.2.0.w (2.0.weight in the benchmark) differs by 2.0e+00: it is -1 times the benchmark's"
+    ]
     mapping.write_text("version: 1\nweights: {blocks.1.0.w: 2.0.weight, blocks.2.0.w: 1.0.weight}")
     assert len(errors(compare(bench, "--mapping", mapping, target))) == 2
     mapping.write_text("version: 1\nweights: {blocks.9.w: 2.0.weight}")
@@ -325,3 +327,16 @@ def test_a_pickle_that_would_exhaust_the_reader_is_refused(tmp_path, body):
         archive.writestr("archive/data.pkl", b"\x80\x02" + body + b".")
     code, _, errors = cli("compare", tmp_path / "model.pt", tmp_path / "model.pt")
     assert code == 2 and errors.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("factor", "dtype"), [(2, torch.bfloat16), (-1, torch.float32), (1.0002, torch.float32), (None, torch.float32)]
+)
+def test_a_constant_factor_is_named(factor, dtype, tmp_path):
+    tensors = weights()
+    torch.save(tensors, tmp_path / "a.pt")
+    tensors["1.0.weight"] = (tensors["1.0.weight"] * (factor or torch.linspace(1, 2, 12))).to(dtype)
+    torch.save(tensors, tmp_path / "b.pt")
+    finding = compare(tmp_path / "a.pt", tmp_path / "b.pt")["findings"][0]
+    assert finding["evidence"].get("factor") == (factor and pytest.approx(factor, 1e-3))
+    assert (f"it is {factor} times" if factor else "differs by") in finding["message"]

@@ -277,3 +277,55 @@ def test_a_pytorch_dump_against_a_mindspore_one(task, level, tmp_path):
         words = jobs / "dumped_mindspore.py", tmp_path / "{}.json", name
         result = compare(bench, dump("msprobe-mindspore", words, tmp_path, name, task, level))
         assert result["origin"]["module"] == module if module else result["verdict"] == "match", result
+
+
+@pytest.mark.parametrize("mode", ["statistics", "tensor"])
+def test_a_constant_factor_is_named(mode, tmp_path):
+    bench = write(tmp_path / "bench", mode)
+    for factor in (0.5, -2, 1.001):
+        finding = compare(bench, write(tmp_path / str(factor), mode, lambda x, f=factor: x * f))["findings"][0]
+        assert finding["evidence"]["factor"] == pytest.approx(factor) and f"{factor} times" in finding["message"]
+    assert "factor" not in compare(bench, write(tmp_path / "a", mode, lambda x: x + 0.3))["findings"][0]["evidence"]
+
+
+def write_backward(path, factor, source=None, dtype="float32", hidden_factor=1):
+    """A loss and its gradient, in PyTorch's form. The `source` line multiplies the loss by `factor`."""
+    (folder := path / "step0/rank0").mkdir(parents=True)
+    logits = np.random.default_rng(0).normal(size=(16, 24))
+
+    def described(values, trains=True):
+        statistics = np.max(values), np.min(values), np.mean(values), np.linalg.norm(values)
+        entry = {"type": "torch.Tensor", "dtype": f"torch.{dtype}", "shape": np.shape(values), "requires_grad": trains}
+        return entry | dict(zip(("Max", "Min", "Mean", "Norm"), map(float, statistics), strict=True))
+
+    loss, seed = np.square(logits).mean(), factor * hidden_factor
+    data = {"Functional.mse_loss.0.forward": {"input_args": [described(logits)], "output": [described(loss)]}}
+    if source:
+        operands = [described(loss), described(factor, trains=False)]
+        data["Tensor.__mul__.0.forward"] = {"input_args": operands, "output": [described(loss * factor)]}
+        data["Tensor.__mul__.0.backward"] = {"input": [described(1)], "output": [described(factor)]}
+    data["Functional.mse_loss.0.backward"] = {"input": [described(seed)], "output": [described(seed * logits / 192)]}
+    stacks = {name: [f"File /job/train.py, line 9, in main, \n {source if 'mul' in name else 'loss'}"] for name in data}
+    for name, content in {"dump": {"task": "statistics", "level": "L1", "data": data}, "stack": stacks}.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return path
+
+
+SCALER = "scaler.scale(loss).backward()"
+
+
+@pytest.mark.parametrize(
+    ("bench", "target", "verdict", "factor"),
+    [
+        ((1,), (65536, SCALER), "match", None),
+        ((1000, SCALER), (4, SCALER), "match", None),
+        ((1,), (128,), "diverged", 128),
+        ((1,), (128, "(loss * world_size).backward()"), "diverged", 128),
+        ((1,), (64, SCALER, "float32", 128), "diverged", 128),
+        ((1, None, "float16"), (1024, None, "float16"), "inconclusive", None),
+    ],
+)
+def test_only_a_scalers_factor_is_a_loss_scale(bench, target, verdict, factor, tmp_path):
+    result = compare(write_backward(tmp_path / "a", *bench), write_backward(tmp_path / "b", *target))
+    assert (result["verdict"], result["findings"][0]["evidence"].get("factor")) == (verdict, factor), result
+    assert factor is None or "128 times" in result["findings"][0]["message"]

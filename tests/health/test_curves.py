@@ -90,3 +90,9 @@ def test_a_bias_that_starts_at_zero_is_as_noisy_as_its_updates(seed, tmp_path):
 def test_another_seed_is_said_to_be_one(bench, tmp_path):
     comparison = trainprobe.compare(bench, Job(steps=STEPS, seed=3).monitored(tmp_path))
     assert (comparison.verdict, codes(comparison)) == ("match", ["start-differs"])
+
+
+@pytest.mark.parametrize("factor", [4, 0.25])
+def test_a_factor_on_the_loss_is_named(factor, bench, tmp_path):
+    (finding, _) = trainprobe.compare(bench, Job(steps=30, loss_weight=factor).monitored(tmp_path)).findings
+    assert f"the loss is {factor}" in finding.message and finding.evidence["factor"] == pytest.approx(factor)

@@ -298,6 +298,8 @@ def complete_gradients(ranks, model):
 def train(job, optimizer_of=None, steps=2):
     ranks = Ranks(job)
     model = GPT(ranks)
+    if job.has("scaled start") and ranks.rank == 1:
+        model.get_submodule(job.where).weight.data *= 0.5
     if job.has("own start") and ranks.rank == 1:
         nn.init.normal_(model.get_submodule(job.where).weight, std=0.2)
     for parameter in model.parameters() if job.has("rounding") else ():

@@ -74,6 +74,7 @@ BUGS = [
     (Job(tp=4, bug="corrupt", where=NORM), "module-differs", "forward", NORM, 1),
     # The later layers bury this one in bfloat16's noise.
     (Job(tp=2, dtype=torch.bfloat16, bug="epsilon", where=FIRST), "module-differs", "forward", FIRST, None),
+    (Job(dp=2, bug="scaled start", where=FC1), "weight-differs", "weight", FC1, 1),
 ]  # fmt: skip
 
 
@@ -171,3 +172,13 @@ def test_replicas_that_differ_show_without_a_benchmark(runs, job, phase, module,
     comparison = trainprobe.compare(runs / name_of(job))
     assert (*place(comparison, "phase", "module"), codes(comparison)) == (phase, module, ["replicas-differ"])
     assert rank in (None, comparison.origin["rank"])
+
+
+def test_a_constant_factor_is_given_as_the_target_s_over_the_benchmark_s(runs):
+    for bug, reference, factor in ((BUGS[13][0], "unclipped", 2), (BUGS[-1][0], "one", 0.5)):
+        pair = runs / reference, runs / name_of(bug)
+        factors = [trainprobe.compare(*order).findings[0].evidence["factor"] for order in (pair, pair[::-1])]
+        assert factors == pytest.approx([factor, 1 / factor], 1e-4)
+    between_replicas = trainprobe.compare(runs / name_of(BUGS[-1][0])).findings[0]
+    assert between_replicas.evidence["factor"] == 0.5 and "rank 1 has 0.5 times" in between_replicas.message
+    assert "factor" not in trainprobe.compare(runs / name_of(BUGS[15][0])).findings[0].evidence

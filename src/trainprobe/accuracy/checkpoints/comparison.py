@@ -12,6 +12,7 @@ from typing import Any
 from trainprobe.accuracy.checkpoints.gaps import Gap, as_real, measure
 from trainprobe.accuracy.checkpoints.pairing import Pairing, is_training_state, unstack_experts
 from trainprobe.accuracy.elements import element_statistics
+from trainprobe.accuracy.factors import factor_between, factor_text
 from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.result import Comparison
@@ -82,7 +83,9 @@ class _Judge:
             message = f"{label} differs by {gap.error:.1e}"
             if is_transposed and not measure(a, b.T, dtypes).exceeds(self._tolerance):
                 message += ": it is transposed"
-            self._fault(Cause.WEIGHT, name, message, gap.error, expected=gap.rounding, elements=elements)
+            if (factor := factor_between(a, b) if gap.rounding else None) is not None:
+                message += f": it is {factor_text(factor)} times the benchmark's"
+            self._fault(Cause.WEIGHT, name, message, gap.error, expected=gap.rounding, elements=elements, factor=factor)
         elif gap.nans[0] and not self._doubts:
             advice = "Compare with a checkpoint from before the first NaN."
             self._doubts.append(Finding("warning", Cause.NAN.value, f"{label} has NaN in both checkpoints", advice))
@@ -113,12 +116,13 @@ class _Judge:
 
     def _fault(
         self, cause: Cause, name: str, message: str, error: float, *, advice: str = _ADVICE, expected: float = 0.0,
-        elements: dict[str, Any] | None = None,
+        elements: dict[str, Any] | None = None, factor: float | None = None,
     ) -> None:  # fmt: skip
         phase = Phase.OPTIMIZER if is_training_state(name) else Phase.WEIGHT
         origin = Origin(cause, phase, name.rpartition(".")[0], "", "", 0, "", 0, tensor=name)
         origin.error, origin.expected = error, expected
         origin.evidence = {"tensor": name} | ({"elements": elements} if elements else {})
+        origin.evidence |= {"factor": factor} if factor is not None else {}
         placeless: dict[str, Any] = dict.fromkeys(("rank", "step", "op", "file", "line"))
         finding = dataclasses.replace(origin.finding("error"), message=message, advice=advice, **placeless)
         self._faults.append((origin, finding))

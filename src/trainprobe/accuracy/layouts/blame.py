@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from trainprobe.accuracy.arguments import Difference
+from trainprobe.accuracy.factors import factor_text
 from trainprobe.accuracy.layouts.borders import Key, Measure, Side
 from trainprobe.accuracy.layouts.flow import Trace, common_module
 from trainprobe.accuracy.layouts.parameters import owner_of
@@ -39,11 +40,23 @@ class Gap:
     def relative(self) -> float:
         return self.measure.error / self.norm if self.norm else float(self.measure.error > 0)
 
+    @property
+    def factor(self) -> float | None:
+        """The multiple of the reference that it is, if that is the whole difference."""
+        measure = self.measure  # the mean of replicas that differ is nobody's factor
+        factors = None if measure.spread > 0.1 * measure.error else measure.factor, measure.worst_factor
+        return next((f for f in factors if f is not None and abs(f - 1) > 0.9 * self.relative), None)
+
 
 class Blame:
     def __init__(self, reference: Reference, reports: Reports, reference_name: str) -> None:
         self._reference, self._reports = reference, reports
         self._theirs = f"the {reference_name}'s"
+        self._is_swapped = reference_name == "target"
+
+    def _of_target(self, factor: float) -> float:
+        """Evidence gives the target's values over the benchmark's, whichever of them is the reference."""
+        return 1 / factor if self._is_swapped and factor else factor
 
     def _site(self, module: str) -> Site:
         """In the sharded run, where it has that module."""
@@ -65,6 +78,8 @@ class Blame:
         origin.expected, origin.inherited = gap.explained / gap.norm if gap.norm else 0.0, gap.inherited
         origin.tensor, tensor = gap.key.name, gap.key.tensors[0]
         origin.evidence |= {"shape": list(tensors.shape[tensor]), "dtype": tensors.dtype[tensor]}
+        if gap.factor is not None:
+            origin.evidence["factor"] = self._of_target(gap.factor)
         if tensors.call[tensor] >= 0:
             origin.evidence["micro_step"] = self._reference.step.calls.micro_step[tensors.call[tensor]]
         return origin
@@ -76,8 +91,9 @@ class Blame:
             signs.append("two ranks hold the same part of it, and none holds another")
         elif _CLEARLY * measure.sum_error < measure.error:
             signs.append(f"the ranks' values add up to {self._theirs}, so a sum over the ranks is missing")
-        elif measure.factor is not None and abs(measure.factor - 1) > 0.9 * gap.relative:
-            signs.append(f"it is {measure.factor:.4g} times {self._theirs}")
+        elif gap.factor is not None:
+            where = "" if gap.factor == measure.factor else f" on rank {format_spans(measure.ranks)}"
+            signs.append(f"it is {factor_text(gap.factor)} times {self._theirs}{where}")
         elif measure.spread > 0.1 * measure.error > 0:
             signs.append(f"its replicas differ, and that of rank {format_spans(measure.ranks)} is off")
         return signs + ["only norms could be compared"] * (not measure.is_exact)
@@ -160,6 +176,7 @@ class Blame:
         phase = Phase.OPTIMIZER if by_rank or abs(count - round(count)) > allowed * count else Phase.COMMUNICATION
         origin = self._origin(Cause.FACTOR, phase, site._replace(module=""), [rank], f"they are {size}")
         origin.error = max(abs(low - 1), abs(high - 1))
+        origin.evidence |= {} if by_rank else {"factor": self._of_target(low)}
         return origin
 
     def update(self, name: str, update: Update, weighing: Weighing | None, differences: list[Difference]) -> Origin:

@@ -45,13 +45,14 @@ class Measure:
     spread: float = 0.0  # between replicas
     mismatch: str = ""
     is_incomplete: bool = False  # no rank holds some part of it
+    worst_factor: float | None = None  # the same for the part that is furthest off, on its worst rank
 
 
 class _Place:
     """The ranks that hold one part of the tensor."""
 
     def __init__(self, reading: Reading) -> None:
-        self.first = reading
+        self.first = self.worst = reading
         self.total: Vector = np.zeros_like(reading.values)
         self.count = 0
         self.shares = 0.0
@@ -65,6 +66,7 @@ class _Place:
         apart = length(reading.values - self.first.values)
         self.spread = max(self.spread, apart)
         error = math.inf if reading.mismatch else length(reading.values - reading.reference)
+        self.worst = reading if error > max(self.errors.values(), default=0.0) else self.worst
         self.errors[rank] = max(self.errors.get(rank, 0.0), apart if reading.way is Way.PLACED else error)
         if len(self.errors) > _RANKS_KEPT:
             del self.errors[min(reversed(self.errors), key=self.errors.__getitem__)]
@@ -132,9 +134,11 @@ def _of_parts(places: list[_Place], may_be_sum: bool) -> Measure:
     spread = 0.0 if is_sum or not all(p.first.is_sure for p in places) else max(place.spread for place in places)
     # Rows that share a cell may err alike, and then their errors add up faster than noise would.
     doubt = 1.5 * first.by**0.25
-    return Measure(
+    measure = Measure(
         summed if is_sum else own, doubt, True, _standing_out(places), is_sum, summed, joined.factor(), spread
     )
+    measure.worst_factor = max(places, key=lambda place: max(place.errors.values())).worst.factor()
+    return measure
 
 
 def _of_placed(places: list[_Place]) -> Measure | None:

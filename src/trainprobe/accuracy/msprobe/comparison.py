@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from trainprobe.accuracy.distance import GROSS
 from trainprobe.accuracy.mapping import Mapping
-from trainprobe.accuracy.msprobe.ranks import RankResult, compare_rank
+from trainprobe.accuracy.msprobe.ranks import UNPROVEN_SCALE, RankResult, compare_rank
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.result import Comparison
 from trainprobe.accuracy.table import Row
@@ -18,6 +18,7 @@ from trainprobe.spans import format_spans
 from trainprobe.store.msprobe_dump import find_dumps
 
 _ENOUGH_PAIRED = 0.5  # of the smaller dump; one without dataflow cannot account for the rest
+_DOUBTS = (Cause.NAN.value, UNPROVEN_SCALE)
 _RECORD = "Statistics hide much: the fault may lie a little earlier. `trainprobe record` sees more."
 _ADVICE = {Cause.RANDOM: "Dump both with dropout off.", Cause.TIE: "Dump both in float32, or on another batch."}
 
@@ -50,7 +51,8 @@ def compare_dumps(
     remarks += total.remarks.values()
     origin, errors = total.origin, []
     if origin is None:
-        doubts += _unaccounted(total) + [remarks.pop(n) for n, r in enumerate(remarks) if r.code == Cause.NAN.value]
+        doubts += _unaccounted(total) + [remark for remark in remarks if remark.code in _DOUBTS]
+        remarks = [remark for remark in remarks if remark.code not in _DOUBTS]
     elif not origin.is_fault:
         doubts.append(dataclasses.replace(origin.finding("warning"), advice=_ADVICE[origin.cause]))
     elif origin.cause is Cause.WEIGHT and origin.step and origin.evidence["is_first_step"]:
@@ -97,6 +99,7 @@ def _finding(origin: Origin, message: str) -> Finding:
     if origin.evidence["level"] == "L1":
         finding.module = None
     if message:
+        message += f": {origin.details[-1]}" if "factor" in origin.evidence else ""
         finding.message, finding.advice = message, "Read the code around this line, or record both with trainprobe."
     elif origin.evidence["is_lower_bound"] and origin.cause is Cause.RESULT:
         finding.advice += f" {_RECORD}"

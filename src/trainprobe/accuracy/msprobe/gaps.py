@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from trainprobe.accuracy.checkpoints.gaps import as_real, measure
+from trainprobe.accuracy.factors import factor_between
 from trainprobe.rounding import FLOAT32, is_float, unit
 from trainprobe.store.msprobe_dump import Dumped
 from trainprobe.store.tensor_files.stored import Array
@@ -24,6 +25,27 @@ class Gap:
     error: float = 0.0  # relative; infinite with a mismatch
     is_exact: bool = False
     mismatch: str = ""  # "shape", "nan", "mask", "integer" or "checksum"
+    scale: float = 1.0  # how much larger the target's values are meant to be
+
+    def factor(self) -> float | None:
+        """The constant by which the target's tensor is off, if that is what the difference is."""
+        ours, theirs = self.bench, self.target
+        if self.mismatch or not (self.error and is_float(ours.dtype)):
+            return None
+        if ours.size > 1 and (values := ours.values()) is not None and (others := theirs.values()) is not None:
+            return factor_between(as_real(values), as_real(others) / np.float64(self.scale))
+        right, other = (np.array([t.max, t.min, t.mean, t.norm], np.float64) for t in (ours, theirs))
+        with np.errstate(all="ignore"):
+            size = other[3] / right[3] / self.scale
+            # Any two numbers are in proportion, so a scalar's factor says something only if it is a count.
+            count = max(size, 1 / size)
+            if not 0 < size < math.inf or (ours.size == 1 and not (count > 1.5 and abs(count - round(count)) < 1e-2)):
+                return None
+            for factor, expected in ((size, right[:3]), (-size, right[[1, 0, 2]])):
+                rest = np.abs(other[:3] / self.scale - factor * expected).max()
+                if rest < 0.03 * min(size, abs(factor - 1)) * self.absmax:
+                    return float(factor)
+        return None
 
     @property
     def bits_differ(self) -> bool:
@@ -37,7 +59,9 @@ def gap_between(bench: Dumped, target: Dumped, scale: float = 1.0) -> Gap | None
     finite = [abs(value) for value in (bench.max, bench.min) if value is not None and _is_plain(value, bench)]
     absmax = max(finite, default=0.0)
     has_norm = len(finite) == 2 and absmax / 2 <= abs(bench.norm or 0.0) < math.inf  # it may overflow, or underflow
-    gap = Gap(bench, target, abs(bench.norm or 0.0) if has_norm else absmax * math.sqrt(bench.size) / 3, absmax)
+    gap = Gap(
+        bench, target, abs(bench.norm or 0.0) if has_norm else absmax * math.sqrt(bench.size) / 3, absmax, scale=scale
+    )
     if "bool" in (bench.dtype, target.dtype) and bench.dtype != target.dtype:
         return None  # two forms of a mask; what it does to the results is judged
     if bench.size != target.size:

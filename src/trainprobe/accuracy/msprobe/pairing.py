@@ -11,12 +11,12 @@ from collections.abc import Hashable
 from trainprobe.accuracy.checkpoints.pairing import plain_name
 from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.msprobe.gaps import Gap, gap_between
+from trainprobe.accuracy.msprobe.loss_scales import LossScale, relative_scale, take_out_scaling
 from trainprobe.accuracy.operators import canonical
 from trainprobe.accuracy.sequences import align
 from trainprobe.store.msprobe_dump import Dump, Dumped, DumpedCall
 
 Tensors = list[tuple[Dumped, Dumped]]
-_SMALLEST_LOSS_SCALE = 2**7  # a smaller factor is more likely a wrong average
 
 
 @dataclasses.dataclass
@@ -32,8 +32,9 @@ class Pair:
 
 def pair_calls(
     bench: Dump, target: Dump, mapping: Mapping
-) -> tuple[list[Pair], tuple[list[DumpedCall], list[DumpedCall]], float]:
+) -> tuple[list[Pair], tuple[list[DumpedCall], list[DumpedCall]], LossScale]:
     """The pairs in the target's order, the lone calls after the last one, and the target's relative loss scale."""
+    scales = [take_out_scaling(dump) for dump in (bench, target)]
     partner = _partners(bench, target, mapping)
     taken, after = set(partner.values()), collections.defaultdict(list)
     waiting: list[DumpedCall] = []
@@ -42,7 +43,9 @@ def pair_calls(
             after[b], waiting = waiting, []
         else:
             waiting.append(call)
-    scale = _loss_scale([(bench.calls[b], target.calls[t]) for t, b in sorted(partner.items())])
+    paired = [(bench.calls[b], target.calls[t]) for t, b in sorted(partner.items())]
+    loss_scale = relative_scale((bench, target), scales, paired)
+    scale = loss_scale.ratio
     pairs: list[Pair] = []
     lone: list[DumpedCall] = []
     for t, theirs in enumerate(target.calls):
@@ -60,7 +63,7 @@ def pair_calls(
         parameters = _gaps(_by_name(ours.parameters, theirs.parameters), 1.0)
         pairs.append(Pair(ours, theirs, t, inputs, parameters, outputs, (after[partner[t]], lone)))
         lone = []
-    return pairs, (waiting, lone), scale
+    return pairs, (waiting, lone), loss_scale
 
 
 def _partners(bench: Dump, target: Dump, mapping: Mapping) -> dict[int, int]:
@@ -129,15 +132,3 @@ def _by_values(ours: list[Dumped], theirs: list[Dumped], scale: float) -> Tensor
         if i not in chosen and j not in chosen.values():
             chosen[i] = j
     return [(ours[i], theirs[j]) for i, j in chosen.items()]
-
-
-def _loss_scale(pairs: list[tuple[DumpedCall, DumpedCall]]) -> float:
-    for ours, theirs in pairs:
-        if theirs.direction == "backward" and ours.inputs and theirs.inputs:
-            a, b = ours.inputs[0].norm or 0.0, theirs.inputs[0].norm or 0.0
-            if not (0 < a < 1e30 and 0 < b < 1e30):
-                break
-            power = math.log2(b) - math.log2(a)
-            is_scale = abs(power - round(power)) < 0.02 and math.log2(_SMALLEST_LOSS_SCALE) <= abs(round(power)) < 64
-            return 2.0 ** round(power) if is_scale else 1.0
-    return 1.0

@@ -11,10 +11,12 @@ from typing import Any
 from trainprobe.accuracy.arguments import Difference
 from trainprobe.accuracy.checkpoints.gaps import as_real
 from trainprobe.accuracy.elements import element_statistics
+from trainprobe.accuracy.factors import factor_text
 from trainprobe.accuracy.mapping import Mapping
 from trainprobe.accuracy.msprobe.blame import Suspect
 from trainprobe.accuracy.msprobe.gaps import Gap
 from trainprobe.accuracy.msprobe.judge import StepJudge
+from trainprobe.accuracy.msprobe.loss_scales import LossScale
 from trainprobe.accuracy.msprobe.pairing import Pair, pair_calls
 from trainprobe.accuracy.operators import Family, family
 from trainprobe.accuracy.origins import Cause, Origin
@@ -22,6 +24,8 @@ from trainprobe.accuracy.table import COLUMNS, Row
 from trainprobe.findings import Finding
 from trainprobe.store.msprobe_dump import DumpedCall, read_dump
 from trainprobe.store.schema import Phase
+
+UNPROVEN_SCALE = "loss-scale-unproven"
 
 
 @dataclasses.dataclass
@@ -74,7 +78,7 @@ def _count(result: RankResult, pairs: list[Pair], ours: int, theirs: int) -> Non
     result.last_error = max([result.last_error, *last[len(last) // 2 :][:1]])
 
 
-def _remark(result: RankResult, pairs: list[Pair], judge: StepJudge, scale: float, step: int, rank: int) -> None:
+def _remark(result: RankResult, pairs: list[Pair], judge: StepJudge, scale: LossScale, step: int, rank: int) -> None:
     def add(code: str, message: str, advice: str, *place: Any) -> None:
         result.remarks.setdefault(code, Finding("warning", code, message, advice, *place))
 
@@ -82,8 +86,12 @@ def _remark(result: RankResult, pairs: list[Pair], judge: StepJudge, scale: floa
         coarser = "target" if judge.working[1] > judge.working[0] else "benchmark"
         advice = "A fault smaller than that rounding cannot be seen; dump both in float32 to look closer."
         add("precision-differs", f"the {coarser} computes in a lower precision throughout", advice)
-    if scale != 1:
-        add("loss-scale", f"the target's gradients are {scale:g} times as large, which is taken for a loss scale", "")
+    larger = f"the target's gradients are {scale.ratio:g} times the benchmark's"
+    if not scale.is_proven:
+        advice = "Dump both at level L1 or mix, with the scaler's calls between `start` and `stop`."
+        add(UNPROVEN_SCALE, f"{larger}: that may be a loss scale for float16, but the dumps show no scaler", advice)
+    elif scale.ratio != 1:
+        add("loss-scale", f"{larger} because of a loss scale, which was divided out", "")
     for pair in pairs:
         call = pair.target
         place = rank, step, call.module, call.op, call.file, call.line
@@ -124,6 +132,9 @@ def _origin(suspect: Suspect, pair: Pair, step: int, rank: int) -> Origin:
         name: [getattr(gap.bench, name), getattr(gap.target, name)] for name in ("max", "min", "mean", "norm")
     }
     origin.evidence = {"call": call.name, "statistics": statistics, "is_lower_bound": not gap.is_exact}
+    if (factor := gap.factor()) is not None:
+        origin.evidence["factor"] = factor
+        origin.details.append(f"the target's values are {factor_text(factor)} times the benchmark's")
     if elements := _elements(gap):
         origin.evidence["elements"] = elements
     return origin

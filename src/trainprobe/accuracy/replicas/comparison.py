@@ -10,6 +10,7 @@ from collections.abc import Hashable
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.accuracy.factors import factor_between, factor_text
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.replicas.claims import Claim, Claims, Subject, read_claims
 from trainprobe.accuracy.result import Comparison, Verdict
@@ -192,7 +193,10 @@ def _origin(run: Run, number: int, split: list[_Vote]) -> Origin:
     weight = calls.inputs[call][0] if claim.subject is Subject.GRADIENT else claim.tensor
     name = step.tensors.name[weight] if cause is Cause.REPLICA else ""
     origin.tensor = f"the gradient of {name}" if claim.subject is Subject.GRADIENT else name
-    origin.details.append(f"rank {format_spans(ranks)} against rank {format_spans(right.ranks)}")
+    factor = factor_between(right.claim.values[:-1], claim.values[:-1]) if step.tensors.size[claim.tensor] > 1 else None
+    relation = "against" if factor is None else f"has {factor_text(factor)} times the values of"
+    origin.details.append(f"rank {format_spans(ranks)} {relation} rank {format_spans(right.ranks)}")
     origin.details += ["no majority tells which is right"] * (not is_known)
     origin.evidence = {"ranks": ranks, "micro_step": calls.micro_step[claim.call], "repeats": len(split) - 1}
+    origin.evidence |= {"factor": factor} if factor is not None else {}
     return origin

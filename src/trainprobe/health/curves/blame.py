@@ -58,6 +58,25 @@ def _batches_part(bench: Curves, target: Curves, step: int) -> bool:
 
 
 def blame(found: dict[str, Gaps], parting: Parting, bench: Curves, target: Curves) -> Blame:
+    culprit = _culprit(found, parting, bench, target)
+    gaps = found.get(culprit.metric)
+    if gaps is None or not parting.is_sudden or culprit.metric in ("lr", "update.ratio"):
+        return culprit
+    # The gaps are taken above a floor, which is right for finding one and makes its factor a little too small.
+    column, row = gaps.names.index(culprit.name or ""), min(gaps.row_at(parting.step), len(gaps.steps) - 1)
+    with np.errstate(all="ignore"):
+        logs = np.log(np.abs(gaps.target[: row + 1, column] / gaps.bench[: row + 1, column]))[-6:]
+        shift = float(logs[-1] - (np.median(logs[:-1]) if row else 0.0))
+    return dataclasses.replace(culprit, shift=shift) if abs(shift - culprit.shift) < abs(culprit.shift) / 4 else culprit
+
+
+def _scales_all_gradients(found: dict[str, Gaps], parting: Parting, gradients: dict[str, float]) -> bool:
+    """A factor on the loss is in each gradient too."""
+    shift = _shifts(found, "loss", parting).get("", 0.0)
+    return bool(gradients) and abs(float(np.median(list(gradients.values()))) - shift) < abs(shift) / 5
+
+
+def _culprit(found: dict[str, Gaps], parting: Parting, bench: Curves, target: Curves) -> Blame:
     if parting.metric == "lr":
         logs = found["lr"].logs[found["lr"].row_at(parting.step)]
         return Blame(Phase.OPTIMIZER, "lr", None, float(logs[np.abs(logs).argmax()]))
@@ -79,7 +98,7 @@ def blame(found: dict[str, Gaps], parting: Parting, bench: Curves, target: Curve
     if activations and (_largest(activations) > 0.15 * _largest(gradients) or _loss_moved(found, parting)):
         name = _leading(activations)[0]
         return Blame(Phase.FORWARD, "activation.rms", name, activations[name])
-    if gradients and not _loss_moved(found, parting):
+    if gradients and not (_loss_moved(found, parting) or _scales_all_gradients(found, parting, gradients)):
         name = bench.order.of_weights(_leading(gradients))[-1]
         return Blame(Phase.BACKWARD, "gradient.norm", name, gradients[name])
     loss = found.get("loss")
