@@ -8,11 +8,16 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from trainprobe.health.replicas import Frames, Replicas
+from trainprobe.health.stages import Renames, stage_names
 from trainprobe.store.folder import Folder
 from trainprobe.store.metrics import Frame, MetricsReader, Series, Values
 
 _OWN = ("batch", "batch.sharers", "weight.probe", "gradient.probe", "weight.piece", "weight.constant", "grad_norm")
 _OF_SHARDS = ("gradient.norm", "applied_gradient.norm", "weight.norm")
+_BY_LAYER = (
+    "activation", "activation_gradient", "applied_gradient", "gradient", "local_gradient", "moment1", "moment2",
+    "routing", "update", "weight",
+)  # fmt: skip
 
 
 class Lockstep:
@@ -63,34 +68,42 @@ class WholeJob:
 
     def __init__(self) -> None:
         self.replicas = Replicas()
+        self._renames: Renames = {}
         self._shares: dict[tuple[int, tuple[str, ...]], Values] = {}
 
     def frame(self, frames: Frames) -> Frame:
         first = next(iter(frames.values()))
         if len(frames) == 1:
             return Frame(first.step, {m: s for m, s in first.metrics.items() if m not in _OWN or m == "grad_norm"})
+        if all("averaged" in frame.metrics for frame in frames.values()):
+            self.replicas.averaged = frames
         if all(frame.is_sample for frame in frames.values()):
             self.replicas.learn(frames)
-            self._shares = {}
+            self._shares, self._renames = {}, stage_names(frames, self.replicas)
         metrics = dict.fromkeys(metric for frame in frames.values() for metric in frame.metrics if metric not in _OWN)
         with np.errstate(all="ignore"):
             whole = Frame(first.step, {metric: self._joined(metric, frames) for metric in metrics})
             names, norms = whole.series("gradient.norm")
             if names:
-                squares = norms**2 / [self.replicas.ties.get(name, 1) for name in names]
+                ties = self.replicas.ties
+                ties = ties | {own[name]: ties[name] for own in self._renames.values() for name in own.keys() & ties}
+                squares = norms**2 / [ties.get(name, 1) for name in names]
                 whole.metrics["grad_norm"] = Series(("",), np.sqrt(squares.sum(keepdims=True)))
         return whole
 
     def _joined(self, metric: str, frames: Frames) -> Series:
         parts = {rank: frame.metrics[metric] for rank, frame in frames.items() if metric in frame.metrics}
-        layouts = dict.fromkeys(part.names for part in parts.values())
+        shown = {rank: part.names for rank, part in parts.items()}
+        for rank in parts.keys() & self._renames.keys() if metric.partition(".")[0] in _BY_LAYER else ():
+            shown[rank] = tuple(self._renames[rank].get(name, name) for name in shown[rank])
+        layouts = dict.fromkeys(shown.values())
         names = tuple(dict.fromkeys(name for layout in layouts for name in layout))
         places = {name: place for place, name in enumerate(names)} if len(layouts) > 1 else {}
         columns = {layout: [places[name] for name in layout] if places else slice(None) for layout in layouts}
         is_size, is_largest = metric in _OF_SHARDS or metric.endswith(".rms"), metric.endswith(".absmax")
         totals, counts = np.zeros(len(names)), np.zeros(len(names))
         for rank, (own, values) in parts.items():
-            where = columns[own]
+            where = columns[shown[rank]]
             if is_largest:
                 totals[where] = np.maximum(totals[where], values)
             else:

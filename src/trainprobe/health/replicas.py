@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sized
+
+import numpy as np
 
 from trainprobe.findings import Finding
 from trainprobe.health.layers import owner_of, some_of
@@ -15,6 +17,7 @@ from trainprobe.store.metrics import Frame
 Frames = Mapping[int, Frame]  # of one step, by rank
 ByWeight = dict[str, dict[int, float]]  # and by rank
 _DRIFT = 1e-5
+_PERIODS = 3  # without averaging, after which it has stopped
 
 
 def _has_stages(frames: Frames) -> bool:
@@ -38,6 +41,7 @@ class Replicas:
     def __init__(self) -> None:
         self.groups: dict[str, list[list[int]]] = {}
         self.ties: dict[str, int] = {}  # how many names a weight goes by
+        self.averaged: Frames | None = None  # the latest step that began with an averaging of the weights
 
     def learn(self, frames: Frames) -> None:
         probes, gradients = _by_weight(frames, "weight.probe"), _by_weight(frames, "gradient.probe")
@@ -80,13 +84,31 @@ class Replicas:
 
 
 class Drift:
+    """Under local SGD, replicas drift apart on purpose. They are then judged where they have just been averaged."""
+
     def __init__(self, replicas: Replicas) -> None:
         self._replicas = replicas
-        self._has_fired = False
+        self._reported: Finding | None = None
+        self._rejoined = self._period = 0  # the last step in which they were seen to agree again; the longest wait
 
-    def check(self, frames: Frames) -> Iterator[Finding]:
-        if self._has_fired:
+    def _is_general(self, weights: Sized) -> bool:
+        """Local steps move all weights apart. A few that go astray are a fault, even if a later copy mends them."""
+        return 2 * len(weights) > sum(max(map(len, groups)) > 1 for groups in self._replicas.groups.values())
+
+    def _note_agreement(self, frames: Frames) -> None:
+        """Drift that was reported before the first averaging is taken back."""
+        step, reported = next(iter(frames.values())).step, self._reported
+        probes = [frame.series("weight.probe").values for frame in frames.values()]
+        if not all(len(own) and np.isfinite(own).all() for own in probes):
             return
+        if reported is not None:
+            if not (reported.step and self._is_general(reported.evidence["weights"])):
+                return
+            reported.severity, reported.code, reported.advice = "info", "replicas-averaged", ""
+            reported.message = f"the replicas drift apart and agree again by step {step}, as under local SGD"
+        self._reported, self._period, self._rejoined = None, max(self._period, step - self._rejoined), step
+
+    def _apart(self, frames: Frames) -> dict[str, tuple[float, list[int]]]:
         probes, norms = _by_weight(frames, "weight.probe"), _by_weight(frames, "weight.norm")
         apart: dict[str, tuple[float, list[int]]] = {}
         for name, groups in self._replicas.groups.items():
@@ -101,9 +123,21 @@ class Drift:
                     gaps = {r: max(abs(p - usual[0]), abs(n - usual[1]) / (usual[1] or 1)) for r, (p, n) in own.items()}
                     if odd := [rank for rank, gap in gaps.items() if _DRIFT < gap < math.inf]:
                         apart[name] = max(gaps[rank] for rank in odd), odd
-        if not apart:
+        return apart
+
+    def check(self, frames: Frames) -> Iterator[Finding]:
+        averaged, self._replicas.averaged = self._replicas.averaged, None
+        if averaged is not None and averaged is not frames:
+            yield from self._judge(averaged, is_averaged=True)
+        yield from self._judge(frames, is_averaged=averaged is frames)
+
+    def _judge(self, frames: Frames, *, is_averaged: bool) -> Iterator[Finding]:
+        apart = self._apart(frames)
+        if not apart and (is_averaged or self._reported is not None):
+            self._note_agreement(frames)
+        is_between = not is_averaged and next(iter(frames.values())).step < self._rejoined + _PERIODS * self._period
+        if not apart or self._reported is not None or (is_between and self._is_general(apart)):
             return
-        self._has_fired = True
         weights = sorted(apart, key=lambda name: -apart[name][0])
         gap, odd = apart[weights[0]]
         finding = fault(
@@ -116,7 +150,7 @@ class Drift:
             ranks=odd,
             distance=gap,
         )
-        finding.rank = odd[0]
+        finding.rank, self._reported = odd[0], finding
         yield finding
 
 

@@ -11,6 +11,7 @@ from trainprobe.collect.monitor.readings import Readings, Tensors, probe, rms
 from trainprobe.store.metrics import Values
 
 MOMENTS = {"exp_avg": "moment1.rms", "exp_avg_sq": "moment2.rms"}
+_MOSTLY = 0.9
 
 
 def read_weights(readings: Readings, weights: Tensors) -> dict[str, Values]:
@@ -29,6 +30,15 @@ def read_weights(readings: Readings, weights: Tensors) -> dict[str, Values]:
     return samples
 
 
+def _note_motion(readings: Readings, weights: Values, changes: Values) -> None:
+    """Rounding to the nearest moves only the smallest weights. Stochastic rounding moves all as far on average."""
+    sizes, moved = np.abs(weights), np.abs(changes)
+    small, large = np.quantile(sizes, [0.1, 0.5])
+    if large > 3 * small:
+        readings.add("update.motion", float(moved[sizes <= small].mean()) * len(sizes), "small")
+        readings.add("update.motion", float(moved[sizes >= large].mean()) * len(sizes), "large")
+
+
 class Update:
     """Made as an optimizer starts. An update is measured on sampled elements: a copy of the weights would not fit."""
 
@@ -38,8 +48,10 @@ class Update:
         self._gradients: dict[str, Values] = {}
         readings.samples(gradients, self._gradients.update)
 
-    def finish(self, states: Mapping[str, Tensors], *, keeps_remainders: bool = False) -> None:
-        """`states` are the optimizer's, by their names in PyTorch."""
+    def finish(self, states: Mapping[str, Tensors], *, loses_nothing: bool = False) -> None:
+        """`states` are the optimizer's, by their names in PyTorch. One that keeps remainders, or rounds stochastically,
+        `loses_nothing` of an update on average.
+        """
         readings = self._readings
         narrow = {name for name, weight in self._weights.items() if readings.gauge.dtype(weight).endswith("float16")}
 
@@ -50,8 +62,10 @@ class Update:
                 if gradient is None or gradient.shape != change.shape or not gradient.any():
                     continue
                 readings.put("gradient.probe", probe(gradient), name)
-                if name in narrow and not keeps_remainders:
-                    readings.put("update.lost", float(np.mean(change[gradient != 0] == 0)), name)
+                if name in narrow and not loses_nothing:
+                    readings.put("update.lost", lost := float(np.mean(change[gradient != 0] == 0)), name)
+                    if lost > _MOSTLY:
+                        _note_motion(readings, before[gradient != 0], change[gradient != 0])
 
         readings.samples(self._weights, use)
         for state, metric in MOMENTS.items():

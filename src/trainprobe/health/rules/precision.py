@@ -12,6 +12,7 @@ from trainprobe.store.metrics import Frame
 
 _UNDERFLOW = 0.05  # the relative error that it adds
 _LOST = 0.9  # of the elements that have a gradient
+_KEPT = 0.3  # of the smallest weights' motion, by the larger ones
 _SKIPS = 25  # a scaler needs 16 to come down from its usual start to 1
 
 
@@ -96,11 +97,15 @@ class LostUpdates(Rule):
     def __init__(self, order: Order) -> None:
         super().__init__(order)
         self._rate = math.inf
+        self._motion = {"small": 0.0, "large": 0.0}  # of the smallest and the larger weights, over all samples
 
     def check(self, frame: Frame) -> Iterator[Finding]:
         rate = max(frame.series("lr").values, default=0.0)
         is_warming_up, self._rate = rate > self._rate or not rate, rate
-        shares = {} if is_warming_up else frame.named("update.lost")
+        for kind in self._motion:
+            self._motion[kind] += frame.named("update.motion").get(kind, 0.0)
+        rounds_stochastically = self._motion["large"] > _KEPT * self._motion["small"] > 0
+        shares = {} if is_warming_up or rounds_stochastically else frame.named("update.lost")
         weights = self.twice_running(name for name, share in shares.items() if share > _LOST)
         if self.is_news(weights):
             yield fault(

@@ -21,9 +21,11 @@ from trainprobe.collect.pytorch.monitor.layers import Layers
 from trainprobe.collect.pytorch.monitor.waits import accelerator
 from trainprobe.collect.pytorch.monitor.weights import Weights, piece_of
 from trainprobe.collect.pytorch.names import Names
+from trainprobe.collect.pytorch.randomness import generator_state
 from trainprobe.collect.settings import MonitorOptions
 
 _KEEPER = Keeper()
+_FEW_NUMBERS = 64  # metrics
 
 
 def _parts(weights: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -45,6 +47,8 @@ class Monitor(BaseMonitor):
         self._layers: Layers | None = None
         self._forward_depth = 0
         self._is_training = False
+        self._draws_before = 0
+        self._sent_since_update: int | None = None  # elements of sums, until the next backward pass
         self._scale: torch.Tensor | None = None
         self._update: tuple[Update, dict[str, torch.Tensor]] | None = None
 
@@ -112,6 +116,7 @@ class Monitor(BaseMonitor):
 
     def backward_starts(self, roots: Any) -> None:
         self.has_work = True
+        self._read_if_averaged()
         for root in (root for root in roots if isinstance(root, torch.Tensor) and root.numel() == 1):
             if (loss := floats(root)) is not None:
                 scale = _last_factor(root) if self._scale is None else self._scale
@@ -123,11 +128,21 @@ class Monitor(BaseMonitor):
         if self._layers is not None and self.is_distributed:
             self._layers.watch_gradients(self.weights.optimized())
 
+    def _read_if_averaged(self) -> None:
+        """Under local SGD, replicas agree only just after their weights were summed, which a sample may never be."""
+        sent, self._sent_since_update = self._sent_since_update, None
+        weights = _parts(self.weights.optimized()) if sent and sent > _FEW_NUMBERS else {}
+        if weights and self.readings.reads_norms and 2 * (sent or 0) >= sum(w.numel() for w in weights.values()):
+            self.readings.put("averaged", 1)
+            read_weights(self.readings, weights)
+
     def sending(self, op: str, tensors: list[torch.Tensor], ranks: Callable[[], list[int]]) -> None:
         parts = [part for part in map(own_part, tensors) if part is not None]
         is_in_pass = bool(self._forward_depth or self.backward_depth)
         if op.startswith(("all_reduce", "reduce")) and parts and parts[0].is_floating_point() and not is_in_pass:
             self.gradients.reducing(parts[0])
+            if self._sent_since_update is not None:
+                self._sent_since_update += sum(part.numel() for part in parts)
         if self.is_sampling:
             readable = [part for part in parts if not part.is_floating_point() or part.element_size() > 1]
             self.payloads.add(op, ranks(), readable, in_forward=bool(self._forward_depth))
@@ -137,6 +152,7 @@ class Monitor(BaseMonitor):
 
     def update_starts(self, optimizer: Any) -> None:
         readings, self.has_work = self.readings, True
+        self._sent_since_update = self._sent_since_update or 0
         self.weights.add_optimizer(optimizer)
         weights = self.weights.of(optimizer)
         self.gradients.stepping(weights)
@@ -151,6 +167,7 @@ class Monitor(BaseMonitor):
             readings.put_each("weight.piece", {name: piece for name, w in trained.items() if (piece := piece_of(w))})
             dense = {name: part for name, part in gradients.items() if not getattr(trained[name].grad, "is_sparse", 0)}
             self._update = Update(readings, _parts(trained), dense), trained
+            self._draws_before = _draws(trained)
 
     def _note_rate(self, rate: Any) -> None:
         readings, group = self.readings, str(len(self.readings.of("lr")))
@@ -167,7 +184,9 @@ class Monitor(BaseMonitor):
             keys = " ".join({str(key) for state in states.values() for key in state})
             update.finish(
                 {key: _parts({name: state.get(key) for name, state in states.items()}) for key in MOMENTS},
-                keeps_remainders=any(word in keys for word in ("kahan", "compensation", "master")),
+                loses_nothing=any(word in keys for word in ("kahan", "compensation", "master"))
+                or _rounds_stochastically(optimizer)
+                or _draws(weights) != self._draws_before,
             )
 
     def _end(self) -> None:
@@ -188,6 +207,18 @@ class Monitor(BaseMonitor):
     def close(self) -> None:
         super().close()
         self._close_layers()
+
+
+def _draws(weights: dict[str, torch.Tensor]) -> int:
+    """An optimizer of 16-bit weights that draws random numbers does so to round them."""
+    narrow = next((weight for weight in weights.values() if weight.element_size() == 2), None)
+    return 0 if narrow is None else generator_state(narrow.device)
+
+
+def _rounds_stochastically(optimizer: Any) -> bool:
+    """A fused kernel draws out of sight, but the optimizer has a setting for it."""
+    settings = (item for holder in (vars(optimizer), *optimizer.param_groups) for item in holder.items())
+    return any(value is True and "stochastic" in str(name) for name, value in settings)
 
 
 def _last_factor(loss: torch.Tensor) -> torch.Tensor | None:
