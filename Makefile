@@ -76,7 +76,7 @@ build/stacks/.ready: .venv/.dev
 	$(PYTHON) -m venv build/stacks
 	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/*/site-packages)')" \
 		> "$$(echo build/stacks/lib/*/site-packages)/tests.pth"
-	build/stacks/bin/pip install --quiet deepspeed lightning ninja peft
+	build/stacks/bin/pip install --quiet deepspeed lightning ninja peft trl
 	touch $@
 
 servers: build/prometheus/bin/prometheus build/s3/bin/weed

@@ -80,8 +80,8 @@ def test_the_oldest_pytorch(wheel, tmp_path):
     programs = environment_with(tmp_path / "env", OLDEST_TORCH, "numpy<2", "pytest", "hypothesis", f"{wheel}[watch]")
     main_job(programs, tmp_path)
     tests = ["tests/collect/test_capture.py", "tests/collect/test_distributed.py", "tests/test_fingerprint.py"]
-    # The checker's come last: there, torch.compile turns the optimizers' hooks off for good.
-    tests[:0] = ["tests/memory/test_leaks.py", "tests/watching/test_detectors.py"]
-    tests += ["tests/configcheck/test_checker.py"]
+    # This one comes first: there, torch.compile turns the optimizers' hooks off for the rest of the process.
+    tests[:0] = ["tests/collect/test_compiler.py"]
+    tests += ["tests/memory/test_leaks.py", "tests/watching/test_detectors.py", "tests/configcheck/test_checker.py"]
     tests += [f"tests/launch/test_failures.py::test_diagnosis_mode[{fault}]" for fault in ("sigkill", "shapes")]
     run(programs / "python", "-m", "pytest", "-p", "no:cacheprovider", *tests, cwd=ROOT)

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import trainprobe
-from tests.runs import ROOT, calls, cli, steps
+from tests.runs import ROOT, calls, cli, codes, place, steps
 from trainprobe.health.analysis import analyse, open_monitored
 
 PYTHON = ROOT / "build/stacks/bin/python"
@@ -70,6 +70,23 @@ def test_each_collector_alone_and_all_together_change_no_bit(stack, tmp_path):
     check_runs(tmp_path / "together")
     comparison = trainprobe.compare(tmp_path / "alone/record", tmp_path / "together/record")
     assert comparison.verdict == "match", comparison.findings
+
+
+@pytest.mark.acceptance
+def test_trls_grpo_matches_itself_and_faults_in_its_other_passes_are_placed(tmp_path):
+    def recorded(name, fault):
+        words = [PYTHON, "-m", "trainprobe", "record", "-o", tmp_path / name, ROOT / "tests/jobs/grpo.py", fault]
+        done = subprocess.run(words, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0 and " stopped at step" not in done.stderr, done.stderr[-6000:]
+        return tmp_path / name
+
+    bench = recorded("bench", "none")
+    healthy = trainprobe.compare(bench, recorded("again", "none"))
+    assert (healthy.verdict, codes(healthy)) == ("match", [])
+    for fault, module in (("reference", "model2.model.layers.1.self_attn"), ("decoding", "model.layers.1.self_attn")):
+        faulty = trainprobe.compare(bench, recorded(fault, fault))
+        assert place(faulty, "phase", "step", "module") == ("forward", 0, module)
+        assert faulty.findings[0].evidence["micro_step"] > 4
 
 
 @pytest.mark.parametrize(

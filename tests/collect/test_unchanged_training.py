@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import trainprobe
-from tests.runs import Lambda, calls, codes, data, fit, marker, mlp, place, steps
+from tests.runs import Lambda, calls, data, fit, marker, mlp, place, steps
 from tests.suite.training import Job, prepare, train
 
 JOBS = {
@@ -254,28 +254,6 @@ for name in ("monitor", "record", "profile", "memory"):
     assert states() == before, name
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
-
-
-@pytest.mark.parametrize("job", [_compiled_module, _compiled_in_place, _compiled_loss, _compiled_block])
-@pytest.mark.parametrize("variable", ["TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE"])
-def test_compiled_code_is_open_while_the_compiler_is_off(variable, job, record, monkeypatch, request):
-    torch._dynamo.reset()
-    monkeypatch.setenv(variable, "1")
-    if variable == "TORCH_COMPILE_DISABLE":  # read when PyTorch is imported
-        torch._dynamo.config.disable = True
-        request.addfinalizer(lambda: setattr(torch._dynamo.config, "disable", False))
-    eager = record(fit, mlp(nn.Sequential(nn.GELU())))
-    healthy = trainprobe.compare(eager, record(job, mlp(nn.Sequential(nn.GELU()))))
-    assert (healthy.verdict, codes(healthy)) == ("match", [])
-    faulty = trainprobe.compare(eager, record(job, mlp(nn.Sequential(nn.GELU("tanh")))))
-    assert place(faulty, "module", "op") == ("1.0", "torch.nn.functional.gelu")
-
-
-def test_steps_are_counted_in_a_compiled_job(record):
-    """On PyTorch 2.1, compiling takes the optimizers' hooks off."""
-    model = mlp()
-    run = record(lambda: fit(torch.compile(model, backend="eager"), 4))
-    assert [len(calls(run, step, kind="update")) for step in steps(run)] == [4, 4, 4]
 
 
 DEEP_GRAPHS = """

@@ -69,9 +69,8 @@ class ApiCalls:
             return False
         if operator.in_place or operator.detaches:
             return True
-        is_view = operator.slices or operator.name.endswith((".view_as", ".t", ".flatten", ".reshape"))
         builds_graph = torch.is_grad_enabled() and tensors[0][1].requires_grad
-        return not builds_graph and (operator.only_converts or (is_view and in_script))
+        return not builds_graph and (in_script or operator.only_converts)
 
     def _follows_unrecorded(self, tensors: Named) -> bool:
         """Such as an evaluation's metrics. A call that joins them to the model's graph is recorded."""
