@@ -40,6 +40,7 @@ acceptance: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build
 
 benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/trace-peers/.ready
 	$(BIN)/python -m benchmarks.recording
+	$(BIN)/python -m benchmarks.later_steps
 	$(BIN)/python -m benchmarks.recording_mindspore
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.ranks

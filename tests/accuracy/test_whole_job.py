@@ -93,12 +93,21 @@ def test_a_job_that_is_still_running_can_match(record, tmp_path):
     assert (found[0].verdict, codes(found[0])) == ("match", ["job-running"])
 
 
-def test_a_run_of_format_version_1_keeps_its_verdict(record):
-    old = record(train, 2)
-    manifest = json.loads((old / "run.json").read_text())
-    (old / "run.json").write_text(json.dumps({**manifest, "version": 1}))
+def as_version_1(run):
+    manifest = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps({**manifest, "version": 1}))
     for name in ("end.json", "losses.csv"):
-        (old / "rank0" / name).unlink()
+        (run / "rank0" / name).unlink(missing_ok=True)
+    return run
+
+
+def test_an_evaluation_that_version_1_took_for_the_steps_is_no_fault(record):
+    comparison = trainprobe.compare(as_version_1(record(_evaluate, mlp())), record(train))
+    assert (comparison.verdict, codes(comparison)[0], comparison.origin) == ("inconclusive", "nothing-comparable", None)
+
+
+def test_a_run_of_format_version_1_keeps_its_verdict(record):
+    old = as_version_1(record(train, 2))
     assert [trainprobe.compare(old, record(train, count)).verdict for count in (2, 9)] == ["match", "match"]
     assert trainprobe.compare(VERSION_1 / "bench", VERSION_1 / "bench").verdict == "match"
 
@@ -323,6 +332,21 @@ def test_another_summation_order_stays_a_match(dtype, record):
     runs = record(job, False), record(job, True)
     assert losses(runs[0]) != losses(runs[1])
     assert trainprobe.compare(*runs).verdict == "match"
+
+
+def test_a_loss_scale_that_the_script_applies_itself_may_change(record):
+    def job(halved_at):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(20):
+            scale = 1024.0 if step < halved_at else 512.0
+            (model(data(step)).square().mean() * scale).backward()
+            for weight in model.parameters():
+                weight.grad /= scale
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert trainprobe.compare(record(job, 99), record(job, 9)).verdict == "match"
 
 
 def test_a_loss_that_is_only_rounding_noise_does_not_diverge(record):

@@ -466,6 +466,8 @@ BUILT = {
     "recurrent": lambda garbage: nn.GRUCell(8, 8),
     "legacy": Legacy,
     "orthogonal": _orthogonal,
+    "inside-a-module": lambda garbage: Lambda(lambda x: nn.Linear(8, 8)(x) + nn.Embedding(2, 8, 0).weight.sum(0)),
+    "noise": lambda garbage: Lambda(lambda x: x + x.new(x.size()).normal_()),
     "unregistered": _initialised_before_it_is_registered,
 }
 
@@ -476,7 +478,7 @@ def test_memory_that_an_initialiser_will_overwrite_is_not_compared(name, record)
         def loss_of(model, batch):
             output = model(batch)
             torch.manual_seed(seed)
-            for size in (8, 24, 64, 192):  # the allocator hands these out again
+            for size in (8, 16, 24, 64, 96, 192):  # the allocator hands these out again
                 [torch.Tensor(size).numpy().fill(garbage) for _ in range(8)]
             return BUILT[name](garbage)(output).sin().mean()
 

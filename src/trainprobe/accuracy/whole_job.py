@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from trainprobe.accuracy.later_losses import later_divergence
+from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.result import Comparison
 from trainprobe.findings import Finding, worst_first
 from trainprobe.spans import Spans, covers, format_spans
@@ -14,10 +15,14 @@ from trainprobe.store import schema
 from trainprobe.store.ending import Ending
 from trainprobe.store.manifest import damaged, read_json
 from trainprobe.store.reader import Run
+from trainprobe.store.schema import Kind
 from trainprobe.store.sharding import read_outline
+from trainprobe.store.step import Step
 from trainprobe.store.typed import build
 
 _LISTED_STEPS = 1000
+_OF_MISSING_PASSES = (Cause.INPUT, Cause.MODE, Cause.CODE, Cause.MISSING, Cause.GRADIENT)
+_CUT_IN_VERSION_1 = "only the first 4 passes of an evaluation are recorded"
 
 
 def judge_whole_job(comparison: Comparison) -> Comparison:
@@ -37,7 +42,17 @@ def judge_whole_job(comparison: Comparison) -> Comparison:
         if (ending := run.ending) is not None and not run.manifest.get("monitor"):
             others = [other for other in runs if other is not run]
             doubts += [*_missing_steps(name, run, ending, others), *_nothing_trained(name, run, ending)]
-    doubts += _unrecorded_passes(names, runs, comparison.compared["steps"])
+    cut = list(_unrecorded_passes(names, runs, comparison.compared["steps"]))
+    doubts += cut
+    is_explained = any(finding.code == "job-failed" for finding in doubts)
+    if (origin := comparison.first_origin) is not None and len(runs) == 2:
+        recorded_otherwise = list(_recorded_otherwise(names, runs, origin))
+        # Where a pass is missing, so is the account of what was computed from it.
+        if recorded_otherwise or (cut and (cut[0].step or 0) <= origin.step and origin.cause in _OF_MISSING_PASSES):
+            doubts = [*recorded_otherwise, *doubts]
+            comparison.findings = [finding for finding in comparison.findings if finding.severity != "error"]
+            comparison.verdict, comparison.first_origin, comparison.spread = "inconclusive", None, []
+            is_explained = True
     if len(runs) == 2 and comparison.first_origin is None:
         # After other random draws the losses differ anyway, and only NaN says more.
         later = later_divergence(*runs, comparison.compared["steps"], only_non_finite=comparison.verdict != "match")
@@ -47,7 +62,7 @@ def judge_whole_job(comparison: Comparison) -> Comparison:
         findings = [finding for finding in findings if finding.code != "step-missing"]
     # The first finding is the headline. A job's failure explains what else is missing, but not an origin.
     first = findings[:1] if comparison.first_origin is not None else []
-    if comparison.verdict == "inconclusive" and not any(finding.code == "job-failed" for finding in doubts):
+    if comparison.verdict == "inconclusive" and not is_explained:
         first = findings[:1]
     comparison.findings = worst_first([*first, *doubts, *findings[len(first) :], *remarks])
     if doubts and comparison.verdict == "match":
@@ -156,6 +171,25 @@ def _unrecorded_passes(names: Sequence[str], runs: Sequence[Run], steps: Sequenc
     advice = f"Record both jobs with --budget {budget}{' --level module' * (level == 'module')}."
     evidence = {"record_budget": budget, "record_level": level}
     yield Finding("warning", "passes-unrecorded", message, advice, rank, number, evidence=evidence)
+
+
+def _recorded_otherwise(names: Sequence[str], runs: Sequence[Run], origin: Origin) -> Iterator[Finding]:
+    """Format version 1 cut decoding and second models short, and counted passes before the training as steps."""
+    for name, old, new in zip(names, runs, runs[::-1], strict=True):
+        if old.ending is not None or new.ending is None or not all(origin.rank in run.workers for run in runs):
+            continue
+        steps = [run.workers[origin.rank].steps for run in (old, new)]
+        pairs = [(steps[0][n], steps[1][n]) for n in sorted(steps[0].keys() & steps[1].keys()) if n <= origin.step]
+        for ours, theirs in pairs:
+            is_cut = [_CUT_IN_VERSION_1 in str(read_json(step, schema.MARKER).get("notes")) for step in (ours, theirs)]
+            before, now = read_outline(ours), read_outline(theirs)
+            is_early = bool(
+                before and now and now.weights and not before.weights and Kind.LOSS not in Step(ours).calls.kind
+            )
+            if is_early or (is_cut == [True, False] and origin.cause in _OF_MISSING_PASSES):
+                message = f"an earlier trainprobe recorded the {name}, and kept other forward passes of its steps"
+                yield Finding("warning", "nothing-comparable", message, f"Record the {name} again.")
+                return
 
 
 def _first_update(run: Run, step: int) -> int:

@@ -82,6 +82,8 @@ class ApiCalls:
         tape = self._tape
         if not can_observe():
             return None
+        if operator.name == "torch.Tensor.new" and all(isinstance(size, int | torch.Size) for size in args[1:]):
+            operator = dataclasses.replace(operator, allocates=True)  # given a list, it copies that
         tensors, values = arguments.split(operator, args, kwargs)
         if operator.allocates:
             tensors = []

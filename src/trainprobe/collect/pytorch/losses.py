@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from trainprobe.collect.pytorch.ledger import local, readable
 if TYPE_CHECKING:
     from trainprobe.collect.pytorch.session import Session
 
+_LEAST_FIRST_SCALE = 128
 _SLOTS = 4096
 _NOT_YET = 0x7FA5A5A5  # a signalling NaN, which no arithmetic returns
 
@@ -57,6 +59,7 @@ class LossWatch:
     def __init__(self, session: Session, patches: Patches) -> None:
         self.scale: torch.Tensor | None = None  # GradScaler's, from `scale()` to the end of the step
         self._session = session
+        self._scales_itself: bool | None = None
         self._mailbox: _Mailbox | None = None
         # A job may compile its whole step; the hook must still run as Python.
         backward = torch._disable_dynamo(lambda *args, **kwargs: self._backward(*args, **kwargs))
@@ -81,12 +84,29 @@ class LossWatch:
                     continue
                 if not readable(loss := local(root)) or not loss.numel():
                     continue
-                if loss.is_cpu and (self.scale is None or self.scale.is_cpu):
-                    self._session.note_loss(loss.item() if self.scale is None else loss.item() / self.scale.item())
+                scale = self._own_scale(root) if self.scale is None else self.scale
+                if loss.is_cpu and (scale is None or scale.is_cpu):
+                    self._session.note_loss(loss.item() / (1.0 if scale is None else scale.item() or 1.0))
                     continue
                 loss = loss.detach().reshape(()).float()
                 if self._mailbox is None or self._mailbox.is_full:
                     self._mailbox = _Mailbox()
-                if self.scale is not None:
-                    loss = loss / self.scale.reshape(()).to(loss.device, non_blocking=True)
+                if scale is not None:
+                    loss = loss / scale.detach().reshape(())
                 self._session.note_loss(self._mailbox.send(loss))
+
+    def _own_scale(self, root: torch.Tensor) -> torch.Tensor | None:
+        """Megatron and DeepSpeed multiply the loss by a power of two, which starts large and then changes."""
+        if self._scales_itself is False:
+            return None
+        node, factor = root.grad_fn, None
+        if node is not None and node.name() == "MulBackward0":
+            is_constant = [earlier is None for earlier, _ in node.next_functions]
+            if any(is_constant):
+                factor = node._saved_self if is_constant[0] else node._saved_other
+        if factor is not None and (factor.numel() != 1 or not readable(factor)):
+            factor = None
+        if self._scales_itself is None:
+            first = 0.0 if factor is None else float(factor)  # this waits, once
+            self._scales_itself = first >= _LEAST_FIRST_SCALE and math.frexp(first)[0] == 0.5
+        return factor if self._scales_itself else None
