@@ -14,6 +14,9 @@ from trainprobe.accuracy.terms import ROUNDOFF, Allowance, Call, Term
 from trainprobe.rounding import FLOAT32
 
 
+_FINE = 1e-5  # the rounding of float32, and of no narrower type
+
+
 class Crossings(enum.Enum):
     """How many elements lie on other sides of a kink in the two runs."""
 
@@ -37,11 +40,22 @@ class Backward:
         return self.forward.named(out.name)
 
 
+def _shared_gain(call: Backward, tokens: float) -> float:
+    """In a sum over tokens, the part of an error that they share adds up, where noise cancels.
+
+    In float32 the kernels' small biases are much of the error, and in the narrow dtypes rounding drowns them.
+    """
+    share = 0.6 if call.gradient.is_low_rank else 0.25 if call.forward.rounding <= _FINE else 0.06
+    return max(1.0, share * sqrt(tokens))
+
+
 def _linear(call: Backward, out: Term) -> Allowance:
     """The gradient is only moved, copied, or summed over a broadcast."""
     gradient = call.gradient
     if gradient.size > out.size and canonical(call.forward.op) not in ("pad", "cat"):
         likely = propagation.reduction(gradient, out, gradient.size / out.size, call.forward.rounding)
+        if out.shape[-1:] == gradient.shape[-1:] or out.name == "bias":
+            likely = max(likely, gradient.error * _shared_gain(call, gradient.size / out.size))
         return Allowance(likely, 1.2 * _outliers(call, gradient, out))
     return Allowance(max(gradient.relative * out.norm, min(gradient.error, 2 * gradient.relative * out.norm)))
 
@@ -131,11 +145,13 @@ def _multiply(call: Backward, out: Term) -> Allowance:
         return Allowance(hypot(gradient.relative, power * forward.inputs[0].relative) * out.norm, 1.2)
     if not others:
         return Allowance(gradient.relative * out.norm)
-    return _times(call, others[0], out, max(1.0, gradient.size / out.size))
+    length = max(1.0, gradient.size / out.size)
+    return _times(call, others[0], out, length, over_tokens=out.shape[-1:] == gradient.shape[-1:])
 
 
-def _times(call: Backward, factor: Term, out: Term, length: float) -> Allowance:
-    likely, slack = propagation.product(call.gradient, factor, out, length, call.forward)
+def _times(call: Backward, factor: Term, out: Term, length: float, *, over_tokens: bool) -> Allowance:
+    gain = _shared_gain(call, length) if over_tokens else 1.0
+    likely, slack = propagation.product(call.gradient, factor, out, length, call.forward, gain)
     return Allowance(likely, slack * _outliers(call, factor, out))
 
 
@@ -160,7 +176,7 @@ def _divide(call: Backward, out: Term) -> Allowance:
         power = {"rsqrt": 1.5, "sqrt": 0.5, "reciprocal": 2, "rdiv": 2}.get(name, 1)
         saved = 3 * call.result.relative if name == "rsqrt" else power * divisor.relative
         # The gradient's error may lie where the slope is steep, and its norm where the slope is flat.
-        if name == "rsqrt" and out.norm:
+        if name == "rsqrt" and out.norm and call.result.crest > 1.5:
             slack = max(slack, min(2.0, gradient.rms * call.result.absmax**2 * call.result.norm / 2 / out.norm))
         return Allowance(hypot(gradient.relative, saved) * out.norm, max(slack, 1.5 * name.startswith("log")))
     length = max(1.0, gradient.size / out.size)
@@ -178,7 +194,7 @@ def _product(call: Backward, out: Term) -> Allowance:
     if bias is not None and out.name == bias.name:
         return _linear(call, out)
     other = second if out.name == first.name else first
-    return _times(call, other, out, length * call.gradient.size / out.size)
+    return _times(call, other, out, length * call.gradient.size / out.size, over_tokens=other is first)
 
 
 def _softmax(call: Backward, out: Term) -> Allowance:
@@ -224,8 +240,9 @@ def _normalise(call: Backward, out: Term) -> Allowance:
         count, unit = gradient.size / out.size, ROUNDOFF if forward.rounding == FLOAT32 else forward.rounding
         relative = hypot(gradient.relative, term.relative * (out.name == "weight"), sqrt(count) / 3 * unit)
         is_stalling = forward.sums_in_its_dtype and canonical(forward.op) == "layer_norm" and unit > ROUNDOFF
-        stalled = min(0.5, count / 12 * unit) * out.norm * is_stalling
-        return Allowance(hypot(relative * max(out.norm, gradient.norm), stalled), _outliers(call, term, out))
+        stalled = count / 12 * unit * out.norm * is_stalling
+        likely = max(relative * max(out.norm, gradient.norm), gradient.error * _shared_gain(call, count))
+        return Allowance(hypot(likely, stalled), _outliers(call, term, out))
     scale = forward.named("weight")
     relative = hypot(gradient.relative, term.relative, scale.relative if scale else 0.0, forward.rounding)
     typical = gradient.norm * (scale.rms if scale else call.result.rms) / term.rms if term.norm else 0.0
@@ -241,8 +258,8 @@ def _attention(call: Backward, out: Term) -> Allowance:
     relative = hypot(moved, gradient.relative, forward.rounding, propagation.long_sum_of_keys(forward))
     # Trained heads park their attention on one key, where the errors of all queries add up.
     slack = sqrt(max(gradient.unevenness, value.unevenness)) * (1.0 if out.name == query.name else 1.3)
-    if out.name != query.name and gradient.is_low_rank and len(query.shape) > 1:
-        relative = hypot(relative, gradient.relative * sqrt(query.shape[-2]) / 4)
+    if out.name != query.name and len(query.shape) > 1:
+        relative = max(relative, gradient.relative * _shared_gain(call, query.shape[-2]))
     if out.name == value.name:
         return Allowance(relative * max(out.norm, 0.5 * gradient.norm), slack)
     width = query.shape[-1]
@@ -257,14 +274,18 @@ def _unknown(call: Backward, out: Term) -> Allowance:
     forward, gradient = call.forward, call.gradient
     deep = propagation.depth(forward.inputs)
     saved = propagation.worst_relative([*forward.inputs, call.result], min(call.result.rms, 1.0))
-    relative = hypot(gradient.relative, saved, max(forward.rounding, 2 * FLOAT32) * sqrt(deep))
+    relative = hypot(gradient.relative, saved, max(forward.rounding, 3 * FLOAT32) * sqrt(deep))
     subject, typical = call.subject(out), out.norm
     if subject is not None and not subject.is_weight and subject.norm and subject.size == gradient.size:
         typical = max(typical, min(gradient.norm * call.result.rms / subject.rms, 1.5 * out.norm))
     elif subject is None or subject.is_weight:  # a sum over tokens, which may cancel
         typical = max(typical, (0.1 if deep > 1 or len(out.shape) < 2 else 0.03) * call.largest_output)
+        if subject is not None and gradient.shape:
+            relative = max(
+                relative, gradient.relative * _shared_gain(call, gradient.size / (gradient.shape[-1] or 1)) / 2
+            )
     likely, flips = propagation.unknown_gain(forward) * relative * typical, _flips(call, typical)
-    slack = propagation.unknown_slack([gradient, *forward.inputs[:3]]) * _outliers(call, gradient, out)
+    slack = propagation.unknown_slack(forward, [gradient, *forward.inputs[:3]]) * _outliers(call, gradient, out)
     if call.has_kink is None and likely:  # the flips are possible, and no more
         return Allowance(likely, slack + flips / likely)
     return Allowance(likely + flips * bool(call.has_kink), slack)

@@ -199,20 +199,18 @@ def _contracted(call: Call, pair: list[Term]) -> int:
     return math.prod(length for letter, length in lengths.items() if letter not in kept) if lengths else 0
 
 
-def product(first: Term, second: Term, out: Term, length: float, call: Call) -> Allowance:
+def product(first: Term, second: Term, out: Term, length: float, call: Call, gain: float = 1.0) -> Allowance:
+    """`gain` is how much more than noise its terms' errors add up to."""
     if length <= 1:
         return elementwise_product(first, second, out)
-    independent = first.rms * second.rms * sqrt(length * out.size)
+    independent = first.rms * second.rms * sqrt(length * out.size) * call.number("alpha", 1)
     # A weight drifts along the very activations that it is then multiplied with.
     errors = [term.relative * (max(1.0, sqrt(length) / 3) if term.is_weight else 1) for term in (first, second)]
     # One running float32 sum is the least exact honest order; convolution transforms lose more.
     accumulated = ROUNDOFF * sqrt(length) * (1.0 if "conv" in call.op.lower() else 0.3)
     likely = max(out.norm, independent) * hypot(*errors, call.rounding, accumulated)
-    slack = sqrt(max(first.unevenness, second.unevenness))
-    # Trained heads park their attention on one key, where an error that all queries share adds up.
-    if first.is_low_rank and second.unevenness > 1 and not second.is_weight:
-        slack *= min(2.0, max(1.0, sqrt(length) / 3))
-    return Allowance(likely, slack)
+    likely = max(likely, independent * gain * first.relative)
+    return Allowance(likely, sqrt(max(first.unevenness, second.unevenness)))
 
 
 def _product(call: Call, out: Term) -> Allowance:
@@ -260,7 +258,7 @@ def _cross_entropy(call: Call, out: Term) -> Allowance:
     logits, rows = call.inputs[0], rows_of(call.inputs[0])
     each = 1.4 * logit_error(logits, call.rounding) * _averaged(rows / out.size) + long_sum(logits)
     terms = rows if call.args.get("reduction") == "sum" else sqrt(out.size)
-    summed = ROUNDOFF * sqrt(rows) / 2 + call.rounding / 2 + sum(term.relative for term in call.inputs[1:])
+    summed = ROUNDOFF * sqrt(rows) / 4 + sum(term.relative for term in call.inputs[1:])
     return Allowance(hypot(each * terms, summed * out.norm))
 
 
@@ -341,19 +339,19 @@ def depth(terms: list[Term]) -> float:
 
 def unknown(call: Call, out: Term) -> Allowance:
     deep = depth(call.inputs)
-    relative = hypot(worst_relative(call.inputs, min(out.rms, 1.0)), max(call.rounding, 2 * FLOAT32) * sqrt(deep))
-    return Allowance(unknown_gain(call) * relative * out.norm, unknown_slack(call.inputs[:3]))
+    relative = hypot(worst_relative(call.inputs, min(out.rms, 1.0)), max(call.rounding, 3 * FLOAT32) * sqrt(deep))
+    return Allowance(unknown_gain(call) * relative * out.norm, unknown_slack(call, call.inputs[:3]))
 
 
 def unknown_gain(call: Call) -> float:
-    return (3.0 if call.is_opaque else 1.2) * sqrt(depth(call.inputs))
+    return (3.3 if call.is_opaque else 1.2) * sqrt(depth(call.inputs))
 
 
-def unknown_slack(terms: list[Term]) -> float:
+def unknown_slack(call: Call, terms: list[Term]) -> float:
     """It may hold an exponential, which turns an absolute error into a relative one."""
     uneven = max((term.unevenness for term in terms), default=1.0)
     size = max((term.rms for term in terms if not term.is_weight), default=1.0)
-    return _UNKNOWN_SLACK * max(sqrt(uneven), min(size, 4.0))
+    return max(_UNKNOWN_SLACK * max(sqrt(uneven), min(size, 4.0)), 2.0 * call.is_opaque)
 
 
 _RULES: dict[Family, Callable[[Call, Term], Allowance]] = {

@@ -22,7 +22,7 @@ _UNMEASURED = -1.0
 _SLACK_PER_CALL = 1.01  # an estimate that rests on another is less sure
 _ONLY_MOVE = (Family.MOVE, Family.JOIN, Family.GATHER)
 _FEW_ELEMENTS = 0.25  # the largest element's share of the norm, past which that says little about the others
-_HIDDEN_BY_FEW = 30.0
+_OUTLIER = 4.0  # times the root mean square
 _EXACT = Allowance(0.0)
 _BOUNDLESS = 1e100  # bounds multiply along a region, and must not overflow
 
@@ -65,11 +65,11 @@ class Side:
     def _note_bulk(self, tensor: int) -> None:
         """That a few large elements agree may be luck. The others keep the relative error that came in."""
         term, call = self.term(tensor, ""), self.tensors.call[tensor]
-        hidden = _HIDDEN_BY_FEW if term.peak > _FEW_ELEMENTS and term.size > 16 else term.unevenness**2
-        if hidden > 1 and call >= 0 and term.norm:
+        is_few = term.peak > _FEW_ELEMENTS and term.crest > _OUTLIER
+        if (is_few or term.unevenness > 1) and call >= 0 and term.norm:
             inputs = (self.term(n, "") for n in self.calls.inputs[call] if not self.tensors.name[n])
             came_in = max((each.relative for each in inputs if each.norm), default=0.0)
-            self._bulk[tensor] = min(came_in, hidden * term.error / term.norm)
+            self._bulk[tensor] = came_in if is_few else min(came_in, term.unevenness**2 * term.error / term.norm)
 
     def error(self, tensor: int) -> float:
         measured = self._measured[tensor]

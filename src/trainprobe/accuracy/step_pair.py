@@ -25,6 +25,7 @@ MARGIN = 2.2  # an origin's error is at least this many times what is explained
 _LATER_MARGIN = 8.0  # on top, once a fault is about: its error is not noise, and travels differently
 _SLACK_OF_A_MATCH = 2.0  # an error that needs more to be excused forbids `match`
 _COARSE = 1e-3  # past this relative error, what many layers put out says little about any one of them
+_UNITS_OF_NOISE, _IRREGULAR = 30.0, 2.5
 _ONE_DRAW = 2.0
 UNSURE = "bound-too-wide"
 _WHATEVER_THE_DATA = (Cause.SETTING, Cause.MODE, Cause.DTYPE, Cause.TIED, Cause.RECOMPUTE)
@@ -113,6 +114,10 @@ class StepPair:
     def limits(self, link: Link, allowance: Allowance) -> Limits:
         """The error of a few elements is a few draws, and not their average."""
         likely = allowance.likely * math.hypot(1, _ONE_DRAW * self.bench.term(link.bench, "").peak)
+        if (call := self.target.tensors.call[link.target]) >= 0:
+            # An error far above the rounding is amplified or biased, and travels less regularly than noise.
+            units = self.target.relative_error(self.target.calls.inputs[call]) / self.precision.coarsest
+            likely *= min(_IRREGULAR, math.sqrt(max(1.0, units / _UNITS_OF_NOISE)))
         return Limits(likely * min(allowance.slack, _SLACK_OF_A_MATCH), likely * allowance.slack)
 
     def exceeds(self, gap: Distance, explained: float) -> bool:
