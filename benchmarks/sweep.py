@@ -21,8 +21,8 @@ import trainprobe
 from benchmarks.architectures import SEEN, UNSEEN, Built, tf
 from tests.suite import fused
 from tests.suite.device import OtherDevice
-from tests.suite.faults import noisy, scaled
-from tests.suite.planting import Place, Planted, places
+from tests.suite.faults import scaled
+from tests.suite.planting import Place, Planted, exact_noise, places
 
 MULTIPLE = 10
 HEALTHY_STEPS = 2
@@ -104,7 +104,7 @@ def score(label: str, bench: Job, target: Job, faults: int, folder: pathlib.Path
         print(f"  {label}, healthy: {healthy.verdict}, {healthy.findings[0].module}: {healthy.findings[0].message}")
     chance = random.Random(f"{label}{bench.seed}")
     for place in draw(list(places(*runs)), faults, chance):
-        kind = chance.choice((noisy, scaled))
+        kind = chance.choice((exact_noise, scaled))
         faulty = target.record(folder / "faulty", 1, (place, kind(MULTIPLE * place.noise)))
         result = trainprobe.compare(runs[0], faulty)
         otherwise = {"match": "Missed", "diverged": "Misplaced", "inconclusive": "`inconclusive`"}[result.verdict]

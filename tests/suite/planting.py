@@ -25,7 +25,7 @@ class Place:
     module: str
     op: str
     occurrence: int  # among the module's calls of that operator
-    noise: float  # the healthy pair's relative error there, and at least the dtype's rounding
+    noise: float  # the healthy pair's relative error there, and at least the rounding of the run's dtype
     is_fused: bool
 
     def is_named_by(self, origin):
@@ -78,9 +78,19 @@ def places(bench, target):
                 occurrences[call] = seen[key] - 1
         source = call if phase == "forward" else calls.forward[call]
         if source in occurrences and is_ordinary and (is_fused or pair.target.partner[call] >= 0):
-            noise = max(pair.error_at(result), unit(tensors.dtype[result]))
+            noise = max(pair.error_at(result), unit(tensors.dtype[result]), pair.precision.working)
             if math.isfinite(noise):
                 yield Place(phase, *key, occurrences[source], noise, is_fused)
+
+
+def exact_noise(size):
+    """Also for a tensor of one element, its relative size is `size`."""
+
+    def corrupt(result, args):
+        noise = torch.randn(result.shape, generator=torch.Generator().manual_seed(7))
+        return result + noise * (size * result.float().norm() / noise.norm())
+
+    return corrupt
 
 
 def _first_tensor(result):
@@ -99,7 +109,7 @@ class Planted(TorchFunctionMode):
         self._patch = mock.patch.object(Fused, "observe", self._in_fused)
         for path, module in model.named_modules():
             module.register_forward_pre_hook(lambda *_, path=path: self._paths.append(path))
-            module.register_forward_hook(lambda *_: self._paths.pop() and None)
+            module.register_forward_hook(lambda *_: self._paths.__delitem__(-1))
 
     def __enter__(self):
         self._patch.start()

@@ -22,13 +22,14 @@ _SAME_SHARE = 1e-3  # 1 - 0.9999 has only four digits in float32
 
 class Average(NamedTuple):
     calls: list[int]
-    old: float  # the factor of the earlier average
+    old: float | None  # the factor of the earlier average, if that was seen
     new: float  # and of the weight
     dtype: str
 
     @property
     def formula(self) -> str:
-        return f"{self.old:.7g} × average {'-' if self.new < 0 else '+'} {abs(self.new):.4g} × weight"
+        old = "" if self.old is None else f"{self.old:.7g} × "
+        return f"{old}average {'-' if self.new < 0 else '+'} {abs(self.new):.4g} × weight"
 
 
 def judge_averages(pair: StepPair) -> dict[int, Origin]:
@@ -53,7 +54,8 @@ def judge_averages(pair: StepPair) -> dict[int, Origin]:
 
 
 def _difference(pair: StepPair, ours: Average, theirs: Average) -> str:
-    if max(abs(ours.old - theirs.old), abs(ours.new - theirs.new)) > _SAME_SHARE * abs(ours.new) + 2e-7:
+    old = 0.0 if ours.old is None or theirs.old is None else abs(ours.old - theirs.old)
+    if max(old, abs(ours.new - theirs.new)) > _SAME_SHARE * abs(ours.new) + 2e-7:
         return str(Difference("it", ours.formula, theirs.formula))
     is_lower = unit(theirs.dtype) > unit(ours.dtype) and not pair.precision.run_wide
     return str(Difference("its dtype", ours.dtype, theirs.dtype)) if is_lower else ""
@@ -62,7 +64,7 @@ def _difference(pair: StepPair, ours: Average, theirs: Average) -> str:
 def _averages(side: Side) -> dict[str, list[Average]]:
     """By weight: the script's results that mix it with one other tensor, and that no call reads."""
     calls, tensors = side.calls, side.tensors
-    trained = {calls.output_names[call][0] for call, kind in enumerate(calls.kind) if kind == Kind.UPDATE}
+    trained = side.updates
     mixtures: dict[int, tuple[Mixture, list[int]]] = {}
     read: set[int] = set()
     for call in (call for call, parent in enumerate(calls.parent) if parent < 0 and calls.forward[call] < 0):
@@ -84,8 +86,10 @@ def _averages(side: Side) -> dict[str, list[Average]]:
         others = [tensor for tensor in mixture if tensor not in weights]
         is_written_back = tensors.name[result] in trained
         if len(weights) == len(others) == 1 and mixture[weights[0]] and result not in read and not is_written_back:
-            average = Average(steps, mixture[others[0]], mixture[weights[0]], tensors.dtype[result])
-            if math.isfinite(average.old + average.new) and tensors.role[others[0]] is not Role.UNREAD:
+            old, new, role = mixture[others[0]], mixture[weights[0]], tensors.role[others[0]]
+            if math.isfinite(old + new) and role is not Role.UNREAD:
+                # Until it has met a weight, the average passes for data, and calls on data are not recorded.
+                average = Average(steps, None if role is Role.INPUT and old == 1 else old, new, tensors.dtype[result])
                 found.setdefault(tensors.name[weights[0]], []).append(average)
     return found
 

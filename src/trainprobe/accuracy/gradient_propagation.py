@@ -13,7 +13,6 @@ from trainprobe.accuracy.operators import Family, canonical
 from trainprobe.accuracy.terms import ROUNDOFF, Allowance, Call, Term
 from trainprobe.rounding import FLOAT32
 
-
 _FINE = 1e-5  # the rounding of float32, and of no narrower type
 
 
@@ -163,7 +162,7 @@ def _outliers(call: Backward, activations: Term, out: Term) -> float:
     subject = call.subject(out)
     if subject is None or not subject.is_weight:
         return 1.0
-    return 1.3 * activations.unevenness * (1.5 if len(out.shape) < 2 else 1)
+    return 1.3 * activations.unevenness ** (2 if len(out.shape) < 2 else 1)
 
 
 def _divide(call: Backward, out: Term) -> Allowance:

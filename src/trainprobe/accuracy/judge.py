@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from trainprobe.accuracy.averages import judge_averages
+from trainprobe.accuracy.fused_weights import FusedWeights
 from trainprobe.accuracy.gradient_checks import (
     check_lone_gradients,
     first_bad_recomputation,
@@ -18,8 +19,8 @@ from trainprobe.accuracy.settings import check_settings, check_unseen_settings
 from trainprobe.accuracy.sources import Sources
 from trainprobe.accuracy.step_pair import Link, StepPair
 from trainprobe.accuracy.tally import Loss
+from trainprobe.accuracy.tied_weights import find_tie
 from trainprobe.accuracy.updates import judge_update
-from trainprobe.accuracy.weight_forms import find_tie, judge_fused
 from trainprobe.findings import Finding
 from trainprobe.progress import tracked
 from trainprobe.rounding import is_float
@@ -60,7 +61,7 @@ def judge_step(pair: StepPair) -> None:
         while modules and pair.target.last_inside.get(modules[-1], 0) <= t:
             _leave_module(pair, regions, modules.pop())
     check_statistics(pair)
-    check_lone_gradients(pair, judge_fused(pair, regions))
+    check_lone_gradients(pair, FusedWeights(pair, regions).judge())
     paired_calls.remark_on_undone_differences()
     _settle_written_weights(pair, regions)
     skipped = [side.name for side in (pair.bench, pair.target) if side.step.update_skipped]
@@ -80,12 +81,7 @@ def _settle_written_weights(pair: StepPair, regions: Regions) -> None:
     """What the script writes into a weight is judged now; in the next step it would pass for drift."""
     sides = pair.bench, pair.target
     latest = [{name: tensor for tensor, name in enumerate(side.tensors.name) if name} for side in sides]
-    updated = {
-        side.calls.output_names[call][0]
-        for side in sides
-        for call, kind in enumerate(side.calls.kind)
-        if kind == Kind.UPDATE
-    }
+    updated = {*pair.bench.updates, *pair.target.updates}
     for name in dict.fromkeys([*latest[1], *latest[0]]):
         writers = [side.tensors.call[last[name]] for side, last in zip(sides, latest, strict=True) if name in last]
         if max(writers) < 0:

@@ -137,7 +137,8 @@ class Pairing:
         def score(i: int, j: int) -> float:
             if left[i][0] != right[j][0]:
                 return 0.0
-            if left[i][1] != right[j][1] and self._only_share_a_name(ours[i], theirs[j]):
+            is_elsewhere = left[i][1] != right[j][1] or bench.calls.module[ours[i]] != target.calls.module[theirs[j]]
+            if is_elsewhere and self._only_share_a_name(ours[i], theirs[j]):
                 return 0.0
             likeness = 1.0 + 2 * (left[i][1] == right[j][1]) + (left[i][2] == right[j][2])
             return likeness + 4 * self._agree(ours[i], theirs[j]) + 8 * (bench.calls.kind[ours[i]] == Kind.MODULE)
@@ -145,7 +146,7 @@ class Pairing:
         return [(ours[i], theirs[j]) for i, j in align(left, right, score)]
 
     def _only_share_a_name(self, b: int, t: int) -> bool:
-        """For calls on different lines: one lies inside a custom function, or they work on other tensors."""
+        """For calls in different places: only one lies inside a custom function, or their results differ in size."""
         ours, theirs = _outline(self._bench, b), _outline(self._target, t)
         if self._bench.calls.kind[b] != Kind.API or ours is None or theirs is None:
             return False

@@ -11,17 +11,18 @@ import math
 from collections.abc import Sequence
 
 from trainprobe.accuracy.blame import blame
-from trainprobe.accuracy.distance import distance_of_sums, norm_of_sum
+from trainprobe.accuracy.distance import GROSS, distance_of_sums, norm_of_sum
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.sources import Sources
-from trainprobe.accuracy.step_pair import Link, StepPair
+from trainprobe.accuracy.step_pair import Limits, Link, StepPair
 from trainprobe.accuracy.terms import Allowance
 from trainprobe.rounding import FLOAT32, unit
-from trainprobe.store.schema import Kind
+from trainprobe.store.schema import Kind, Phase
 
 _SLACK = 1.2  # the least, for any estimate through code that only one run has
-_PLAIN_OVER_FUSED = 3.0
+_FORMS_APART = 3.0  # how far two estimates of one error can honestly differ
+_LEAST_DRIFT, _UNITS_OF_DRIFT = 5e-5, 15.0  # what no healthy stretch of code adds up to, before the margin
 _COINCIDENCE = 1e-3  # in a port, calls that only share a name may come this close
 
 
@@ -53,9 +54,19 @@ class Regions:
             return False
         else:
             maker = pair.target.tensors.call[link.target]
-            pair.note_judged(maker if maker >= 0 else consumer, link, gap, limits)
+            pair.note_judged(maker if maker >= 0 else consumer, link, gap, self._within_reason(link, limits))
         pair.accept(link, gap)
         return True
+
+    def _within_reason(self, link: Link, limits: Limits) -> Limits:
+        """Estimates compound along a region, until they would excuse anything."""
+        pair, tensors = self._pair, self._pair.bench.tensors
+        norm, call = tensors.norm[link.bench], tensors.call[link.bench]
+        # A gradient may cancel to pure noise, and in later steps the weights have drifted.
+        may_be_noise = pair.number or call < 0 or pair.bench.calls.phase[call] != Phase.FORWARD
+        if limits.of_a_match <= GROSS * norm or (may_be_noise and limits.of_a_match < math.inf):
+            return limits
+        return limits._replace(of_a_match=max(_LEAST_DRIFT, _UNITS_OF_DRIFT * pair.precision.coarsest) * norm)
 
     def settle_parts(self, t: int) -> None:
         """Of a sum of gradients, the parts that came by different code. The others would dilute their error."""
@@ -110,8 +121,7 @@ class Regions:
             for side, tensors in ((bench, ours), (target, theirs)):
                 side.assume([tensor for tensor in tensors if not side.is_measured(tensor)], allowance)
             return allowance
-        slack = max(estimate.slack for estimate in estimates)
-        return Allowance(max(estimate.likely for estimate in estimates), max(_SLACK, slack))
+        return _by_both_forms(*sorted(estimates), coarsest * math.hypot(*(bench.tensors.norm[n] for n in ours)))
 
     def suspect(self, ours: Sequence[int], theirs: Sequence[int], consumer: int) -> Origin | None:
         """What made these tensors differ. None if it is a fault that has been reported."""
@@ -142,9 +152,17 @@ def _parts(side: Side, call: int) -> tuple[list[int], list[int]]:
     return [n for n in parts if not side.is_measured(n)], [n for n in parts if side.is_measured(n)]
 
 
+def _by_both_forms(smaller: Allowance, larger: Allowance, rounding: float) -> Allowance:
+    """Both estimate the same inherited error. The longer code adds more rounding, and more doubt."""
+    likely = min(larger.likely, _FORMS_APART * math.hypot(smaller.likely, rounding))
+    if not 0 < likely < math.inf:
+        return larger
+    return Allowance(likely, max(_SLACK, min(smaller.slack, larger.slack), larger.likely / likely))
+
+
 def _by_plain_form(plain: Allowance, fused: Allowance) -> Allowance:
     """A fused kernel is judged by the other run's plain code, unless that is so long that its estimate has run away."""
-    likely = min(plain.likely, _PLAIN_OVER_FUSED * fused.likely)
+    likely = min(plain.likely, _FORMS_APART * fused.likely)
     if not 0 < likely < math.inf:
         return Allowance(likely)
-    return Allowance(likely, max(_SLACK, min(plain.widest, _PLAIN_OVER_FUSED * fused.widest) / likely))
+    return Allowance(likely, max(_SLACK, min(plain.widest, _FORMS_APART * fused.widest) / likely))

@@ -55,6 +55,21 @@ class Side:
                 last[parent] = max(last.get(parent, 0), last.get(call, call))
         return last
 
+    @functools.cached_property
+    def updates(self) -> dict[str, int]:
+        """By the weight's name."""
+        calls = self.calls
+        return {calls.output_names[call][0]: call for call, kind in enumerate(calls.kind) if kind == Kind.UPDATE}
+
+    @functools.cached_property
+    def trained(self) -> dict[str, int]:
+        """Each weight that takes a gradient, as it was first read."""
+        tensors, found = self.tensors, dict[str, int]()
+        for tensor, name in enumerate(tensors.name):
+            if name and tensors.role[tensor] is Role.PARAMETER and tensors.requires_grad[tensor]:
+                found.setdefault(name, tensor)
+        return found
+
     def is_measured(self, tensor: int) -> bool:
         return self._measured[tensor] != _UNMEASURED
 
@@ -280,7 +295,8 @@ class Side:
         gradients = self._terms(calls.inputs[call], calls.input_names[call])
         results = self._terms(calls.outputs[source], [""] * len(calls.outputs[source]))
         if not (gradients and results):
-            return [UNBOUNDED] * len(outputs)
+            is_empty = calls.inputs[call] and not any(self.tensors.size[tensor] for tensor in calls.inputs[call])
+            return [_EXACT if is_empty else UNBOUNDED] * len(outputs)
         kind, forward = self._forward(source, rounding)
         gradient = dataclasses.replace(
             gradients[0],

@@ -10,6 +10,7 @@ from trainprobe.accuracy.optimizer_state import resumed_run
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.step_pair import Link, StepPair
+from trainprobe.accuracy.weighing import samples_of_update, update_bound
 from trainprobe.rounding import FLOAT32, is_float
 from trainprobe.store.schema import Kind, Phase, Role
 from trainprobe.store.step import parse_arguments
@@ -33,6 +34,23 @@ class Sources:
             gap = pair.distance(link)
             if gap is not None and gap.mismatch != "shape" and not pair.is_settled(link):
                 self.judge(link, gap, pair.position)
+        elif name and pair.number and side.tensors.requires_grad[tensor]:
+            side.set_error(tensor, self._drift_of_unpaired(side, tensor))
+
+    def _drift_of_unpaired(self, side: Side, tensor: int) -> float:
+        """A matrix drifts as the paired ones do. A vector's gradient may be pure noise, and so its whole update."""
+        if len(side.tensors.shape[tensor]) > 1:
+            return float(self._drift_of_matrices * side.tensors.norm[tensor])
+        if (call := side.updates.get(side.tensors.name[tensor])) is None:
+            return 0.0
+        return self._pair.number * update_bound(side.step, call, abs(samples_of_update(side.step, call)["update"]))
+
+    @functools.cached_property
+    def _drift_of_matrices(self) -> float:
+        pair, (ours, theirs) = self._pair, self._weights
+        matrices = (name for name, n in theirs.items() if name in ours and len(pair.target.tensors.shape[n]) > 1)
+        gaps = (pair.distance(Link(name, ours[name], theirs[name])) for name in matrices)
+        return max((gap.relative for gap in gaps if gap is not None and not gap.is_gross), default=0.0)
 
     def judge(self, link: Link, gap: Distance, consumer: int) -> None:
         pair = self._pair

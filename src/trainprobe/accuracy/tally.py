@@ -62,7 +62,7 @@ class Tally:
     spread: list[tuple[str, int, float]] = dataclasses.field(default_factory=list)  # module, step and error
     spread_is_complete: bool = False
     modes_differ: bool = False
-    parted: bool = False  # the runs took different numbers of updates
+    parted: bool = False  # the optimizers no longer make the same updates
     largest_output_error: float = 0.0
     escaped: float = 0.0  # the largest relative error among values that Python has taken out of tensors
     mapping: Mapping = dataclasses.field(default_factory=Mapping)

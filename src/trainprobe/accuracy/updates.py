@@ -47,6 +47,7 @@ def judge_update(pair: StepPair, regions: Regions, t: int) -> None:
     is_clear = not pair.disturbed or (weighing.error > 0.5 > 20 * weighing.expected and not pair.tally.parted)
     if (state := judge_state(pair, t)) is not None:
         pair.report(state)
+        pair.tally.parted = True
     elif any(difference.changes_formula for difference in differences) or (weighing.is_wrong and is_clear):
         origin = Origin.at(Cause.ARGUMENT if differences else Cause.UPDATE, target, t, *map(str, differences))
         if bench.calls.op[b] != target.calls.op[t]:

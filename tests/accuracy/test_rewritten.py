@@ -1,0 +1,267 @@
+"""Plain code against fused kernels, in bfloat16 and float32, with another summation order."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import trainprobe
+from tests.runs import Lambda, cli, codes, fit, mlp, place
+from tests.suite import fused
+from tests.suite.device import Kernel, OtherDevice
+
+DTYPES = [torch.bfloat16, torch.float32]
+
+
+def _normalised(x, weight):
+    wide = x.float()
+    return weight * (wide * (wide.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
+
+
+def _angles(x):
+    angles = torch.outer(torch.arange(x.shape[-2]), 0.8 ** torch.arange(32)).repeat(1, 2)
+    return angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+
+
+def _rotary(x, weight):
+    cos, sin = _angles(x)
+    return x * cos + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin
+
+
+class NormWithoutMean(fused.Norm):
+    @staticmethod
+    def differentiate(ctx, gradient):
+        _, scale, weight = ctx.saved_tensors
+        return (gradient * weight * scale).to(weight.dtype), *fused.Norm.differentiate(ctx, gradient)[1:]
+
+
+class NormOfOneSample(fused.Norm):
+    """A partial sum of the weight's gradient is lost."""
+
+    @staticmethod
+    def differentiate(ctx, gradient):
+        right = fused.Norm.differentiate(ctx, gradient)
+        return right[0], (gradient * ctx.saved_tensors[0])[:, :-4].sum((0, 1)).to(right[1].dtype), *right[2:]
+
+
+class SiluAsGate(fused.Silu):
+    @staticmethod
+    def differentiate(ctx, gradient):
+        return ((gradient * ctx.saved_tensors[0].sigmoid()).to(ctx.saved_tensors[0].dtype),)
+
+
+class RotaryOneWay(fused.Rotary):
+    @staticmethod
+    def differentiate(ctx, gradient):
+        return fused.Rotary.compute(ctx, gradient, *ctx.saved_tensors).bfloat16(), None, None
+
+
+def _norm(function):
+    return lambda x, weight: function.apply(x, weight, None, 1e-6, False, 0)
+
+
+# Plain code, a right kernel, and one whose backward pass is wrong.
+PARTS = {
+    "norm": (_normalised, _norm(fused.Norm), _norm(NormWithoutMean)),
+    "norm-weight": (lambda x, w: F.rms_norm(x, (64,), w, 1e-6), _norm(fused.Norm), _norm(NormOfOneSample)),
+    "activation": (lambda x, _: F.silu(x), lambda x, _: fused.Silu.apply(x), lambda x, _: SiluAsGate.apply(x)),
+    "rotary": (
+        _rotary,
+        lambda x, _: fused.Rotary.apply(x, *_angles(x)),
+        lambda x, _: RotaryOneWay.apply(x, *_angles(x)),
+    ),
+}
+
+
+class Part(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight = function, nn.Parameter(torch.ones(64))
+
+    def forward(self, x):
+        return self.function(x, self.weight)
+
+
+class Block(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.part, self.up, self.down = Part(function), nn.Linear(64, 96), nn.Linear(96, 64)
+
+    def forward(self, x):
+        return x + self.down(self.up(self.part(x)).tanh())
+
+
+def train(model, dtype, *, other=False, hidden=False, kernel=None, loss_of=F.cross_entropy, **options):
+    model.to(dtype)
+    optimizer = torch.optim.AdamW(model.parameters(), **{"lr": 1e-4, **options})
+    device = OtherDevice(model, kernel) if other else contextlib.nullcontext()
+    with device, fused.rewritten([], hidden=hidden):
+        for step in range(2):
+            tokens = torch.randint(100, (2, 24), generator=torch.Generator().manual_seed(step))
+            loss_of(model(tokens).flatten(0, 1).float(), tokens.roll(1).flatten()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def around(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Embedding(100, 64), *(build() for build in middle), nn.Linear(64, 100))
+
+
+@pytest.mark.parametrize("hidden", [True, False])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", PARTS)
+def test_a_fused_kernel_is_judged_by_the_plain_code(name, dtype, hidden, record):
+    plain, right, wrong = (
+        record(lambda n=n, f=f: train(around(lambda: Block(f)), dtype, other=bool(n), hidden=hidden))
+        for n, f in enumerate(PARTS[name])
+    )
+    for runs in ((plain, right), (right, plain)):
+        assert trainprobe.compare(*runs).verdict == "match", trainprobe.compare(*runs).findings
+    for runs in ((plain, wrong), (wrong, plain)):
+        assert place(trainprobe.compare(*runs), "phase", "module") == ("backward", "1.part")
+
+
+def _chunked(weigh):
+    def loss_of(logits, labels):
+        chunks = list(zip(logits.split(32), labels.split(32), strict=True))
+        return sum(fused.CrossEntropy.apply(*chunk) * weigh(len(chunk[1])) for chunk in chunks)
+
+    return loss_of
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_chunked_loss_that_takes_a_mean_of_means(dtype, record):
+    plain = record(train, around(), dtype)
+    right, wrong = (
+        record(lambda w=weigh: train(around(), dtype, other=True, loss_of=_chunked(w)))
+        for weigh in (lambda count: count / 48, lambda count: 0.5)
+    )
+    assert trainprobe.compare(plain, right).verdict == "match"
+    assert trainprobe.compare(plain, wrong).verdict == "diverged"
+
+
+@pytest.mark.parametrize(("op", "function"), [("softplus", F.softplus), ("sigmoid", torch.sigmoid), ("exp", torch.exp)])
+def test_a_kernel_that_is_a_tenth_off_where_its_result_is_tiny(op, function, record):
+    def job(**options):
+        train(
+            around(lambda: nn.Linear(64, 64), lambda: Lambda(lambda x: x * function(x - 4))), torch.bfloat16, **options
+        )
+
+    bench = record(job)
+    assert trainprobe.compare(bench, record(lambda: job(other=True))).verdict == "match"
+    wrong = trainprobe.compare(bench, record(lambda: job(other=True, kernel=Kernel(op, "2", lambda y, _: y * 1.1))))
+    assert place(wrong, "phase", "module") == ("forward", "2")
+    assert wrong.findings[0].evidence["factor"] == pytest.approx(1.1, abs=0.01)
+    assert "times the benchmark's" in wrong.findings[0].message
+
+
+def test_an_error_that_only_a_wide_bound_excuses_is_no_match(record):
+    """Of a hidden kernel in both runs, not even whether its derivative jumps is known."""
+
+    def job(function, other):
+        train(
+            around(lambda: nn.Linear(64, 64), lambda: Lambda(function.apply)), torch.bfloat16, other=other, hidden=True
+        )
+
+    tenth = type("Silu", (fused.Silu,), {"differentiate": lambda ctx, g: fused.Silu.differentiate(ctx, g * 1.1)})
+    tenth.__module__, bench = fused.Silu.__module__, record(job, fused.Silu, False)
+    assert trainprobe.compare(bench, record(job, fused.Silu, True)).verdict == "match"
+    comparison = trainprobe.compare(bench, record(job, tenth, True))
+    assert (comparison.verdict, codes(comparison)) == ("inconclusive", ["bound-too-wide"])
+    assert comparison.findings[0].module == "2"
+
+
+def test_compiled_layers_match_only_where_rounding_hides_nothing(record):
+    def job(dtype, other):
+        model = around(lambda: nn.Linear(64, 64), nn.Tanh)
+        if other:
+            model[1].forward = lambda x: (
+                sum(map(F.linear, x.chunk(2, -1), model[1].weight.chunk(2, -1))) + model[1].bias
+            )
+        train(torch.compile(model, backend="eager") if other else model, dtype)
+
+    verdicts = [trainprobe.compare(record(job, dtype, False), record(job, dtype, True)) for dtype in DTYPES]
+    assert [comparison.verdict for comparison in verdicts] == ["inconclusive", "match"]
+    assert "TORCH_COMPILE_DISABLE" in verdicts[0].findings[0].advice
+
+
+class Attention(nn.Module):
+    def __init__(self, fuses=False, swaps=False, scale=0.125, fill=None, lowers=False):
+        super().__init__()
+        parts = [nn.Linear(64, 64) for _ in range(3)]
+        self.settings = fuses, swaps, scale, fill, lowers
+        if fuses:
+            self.qkv = nn.utils.skip_init(nn.Linear, 64, 192)
+            self.qkv.load_state_dict(
+                {key: torch.cat([p.state_dict()[key] for p in parts]) for key in ("weight", "bias")}
+            )
+        else:
+            self.q, self.k, self.v = parts
+
+    def forward(self, x):
+        fuses, swaps, scale, fill, lowers = self.settings
+        q, k, v = self.qkv(x).chunk(3, -1) if fuses else (self.q(x), self.k(x), self.v(x))
+        q, k = (k, q) if swaps else (q, k)
+        if fill is None:
+            return x + F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+        weights = (q @ k.mT * torch.tensor(scale) + torch.full((24, 24), fill).triu(1)).softmax(-1)
+        return x + (weights.half().float() if lowers else weights) @ v
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_fused_weights_are_judged_call_by_call(dtype, record):
+    def job(swaps=False, **options):
+        train(around(lambda: Attention(True, swaps), lambda: Attention(True)), dtype, other=True, **options)
+
+    bench = record(train, around(Attention, Attention), dtype)
+    assert codes(trainprobe.compare(bench, record(job))) == []
+    assert place(trainprobe.compare(bench, record(job, True)), "phase", "module") == ("forward", "1")
+    rows_lost = Kernel(
+        "mm", "2.qkv", lambda result, _: result * (torch.arange(len(result)) % 4 > 0)[:, None], 0, True, 1
+    )
+    wrong = trainprobe.compare(bench, record(lambda: job(kernel=rows_lost)))
+    assert place(wrong, "phase", "module") == ("backward", "2.qkv")
+
+
+@pytest.mark.parametrize("fill", [-100.0, -1e4, -1e9])
+def test_a_large_finite_mask_hides_nothing(fill, record):
+    def job(**options):
+        train(around(lambda: Attention(**options)), torch.float32, other=bool(options))
+
+    bench = record(job)
+    assert trainprobe.compare(bench, record(lambda: job(fill=fill))).verdict == "match"
+    for fault in ({"scale": 0.126}, {"lowers": True}):
+        assert place(trainprobe.compare(bench, record(lambda f=fault: job(fill=fill, **f))), "module") == ("1",)
+
+
+def test_wide_weights_whose_fingerprints_are_summed_in_another_order(record, monkeypatch):
+    def job():
+        torch.manual_seed(0)
+        fit(nn.Sequential(nn.Linear(16, 16384), nn.Linear(16384, 8)), 1)
+
+    bench = record(job)
+    real = F.linear
+
+    def one_running_sum(x, weight, bias=None):
+        is_fingerprint = len(weight) == 9 and bias is None
+        return sum(map(real, x.split(4, -1), weight.split(4, -1))) if is_fingerprint else real(x, weight, bias)
+
+    monkeypatch.setattr(F, "linear", one_running_sum)
+    assert trainprobe.compare(bench, record(job)).verdict == "match"
+
+
+def test_a_match_says_how_sharp_it_is(record):
+    def job(size):
+        model = mlp()
+        with OtherDevice(model, Kernel("gelu", "1", lambda result, _: result.double() * (1 + size))):
+            fit(model)
+
+    runs = record(fit, mlp()), record(job, 0.0)
+    sharpness = trainprobe.compare(*runs).to_json()["sharpness"]
+    assert 5e-7 <= sharpness["median"] <= sharpness["worst"] < 1e-5 and sharpness["worst_module"] in ("", "0", "1", "2")
+    assert f"{sharpness['median']:.1e} in the median module" in cli("compare", *runs)[1]
+    assert trainprobe.compare(runs[0], record(job, 1.5 * sharpness["worst"])).verdict == "diverged"
+    assert trainprobe.compare(runs[0], record(job, sharpness["median"] / 5)).verdict == "match"
