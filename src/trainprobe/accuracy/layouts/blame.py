@@ -43,8 +43,7 @@ class Gap:
     @property
     def factor(self) -> float | None:
         """The multiple of the reference that it is, if that is the whole difference."""
-        measure = self.measure  # the mean of replicas that differ is nobody's factor
-        factors = None if measure.spread > 0.1 * measure.error else measure.factor, measure.worst_factor
+        factors = self.measure.worst_factor, self.measure.factor  # a mean over ranks that differ is nobody's factor
         return next((f for f in factors if f is not None and abs(f - 1) > 0.9 * self.relative), None)
 
 
@@ -92,7 +91,8 @@ class Blame:
         elif _CLEARLY * measure.sum_error < measure.error:
             signs.append(f"the ranks' values add up to {self._theirs}, so a sum over the ranks is missing")
         elif gap.factor is not None:
-            where = "" if gap.factor == measure.factor else f" on rank {format_spans(measure.ranks)}"
+            is_everywhere = abs(gap.factor - (measure.factor or 1)) < 0.05 * abs(gap.factor - 1)
+            where = "" if is_everywhere else f" on rank {format_spans(measure.ranks)}"
             signs.append(f"it is {factor_text(gap.factor)} times {self._theirs}{where}")
         elif measure.spread > 0.1 * measure.error > 0:
             signs.append(f"its replicas differ, and that of rank {format_spans(measure.ranks)} is off")

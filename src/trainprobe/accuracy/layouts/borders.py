@@ -137,7 +137,8 @@ def _of_parts(places: list[_Place], may_be_sum: bool) -> Measure:
     measure = Measure(
         summed if is_sum else own, doubt, True, _standing_out(places), is_sum, summed, joined.factor(), spread
     )
-    measure.worst_factor = max(places, key=lambda place: max(place.errors.values())).worst.factor()
+    if not is_sum:
+        measure.worst_factor = max(places, key=lambda place: max(place.errors.values())).worst.factor()
     return measure
 
 
