@@ -36,7 +36,7 @@ def test_an_unedited_job_is_seeded_and_loses_its_dropout(tmp_path):
     # The step in which the job died is there, up to its end.
     assert steps(tmp_path / "failed") == [0, 1] and not marker(tmp_path / "failed", 1)["complete"]
     assert calls(tmp_path / "failed", 1, kind="gradient")
-    assert trainprobe.compare(tmp_path / "whole", tmp_path / "failed").verdict == "match"
+    assert trainprobe.compare(tmp_path / "whole", tmp_path / "failed").verdict == "inconclusive"
 
 
 def msrun(folder, *words):

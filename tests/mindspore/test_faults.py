@@ -38,13 +38,13 @@ class Scaled(nn.Cell):
 
     def __init__(self, factor):
         super().__init__()
-        self.factor = factor
+        self.gain = factor
 
     def construct(self, x):
         return x * 1.0
 
     def bprop(self, x, out, dout):
-        return (dout * self.factor,)
+        return (dout * self.gain,)
 
 
 class Applying(nn.Cell):
@@ -126,7 +126,7 @@ FAULTS = {
         ("backward", "layers.0.attention.query", "non-finite"),
     ),
     "custom-bprop": (
-        lambda m: setattr(m.layers[0].ffn.activation.function, "factor", 0.999),
+        lambda m: setattr(m.layers[0].ffn.activation.function, "gain", 0.999),
         ("backward", "layers.0.ffn.activation.function", "wrong-result"),
     ),
     "gradient-hook": (

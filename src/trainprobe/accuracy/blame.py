@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trainprobe.accuracy.dense_experts import without_twins
 from trainprobe.accuracy.operators import Family, canonical, family
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.side import Side
@@ -19,6 +20,7 @@ def blame(bench: Side, ours: list[int], target: Side, theirs: list[int]) -> Orig
     ours, theirs = _computing(bench, ours), _computing(target, theirs)
     if cut := cut_gradient(bench, ours, target) or cut_gradient(target, theirs, bench):
         return cut
+    ours, theirs = without_twins(bench.step, ours, target.step, theirs)
     coarsest = max((_unit(bench, call) for call in ours), default=0.0)
     narrowing = [call for call in theirs if _narrows(target, call) and _unit(target, call) > coarsest]
     if narrowing:

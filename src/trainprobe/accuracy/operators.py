@@ -17,8 +17,8 @@ _SYNONYMS = {
     # Modules, which stand for their operator when only modules are recorded.
     "layernorm": "layer_norm", "groupnorm": "group_norm", "rmsnorm": "rms_norm", "logsoftmax": "log_softmax",
     "batchnorm1d": "batch_norm", "batchnorm2d": "batch_norm", "batchnorm3d": "batch_norm",
-    "crossentropyloss": "cross_entropy", "leakyrelu": "leaky_relu", "maxpool2d": "max_pool2d",
-    "avgpool2d": "avg_pool2d",
+    "crossentropyloss": "cross_entropy", "leakyrelu": "leaky_relu",
+    **{f"{kind}{gap}pool{axes}d": f"{kind}_pool" for kind in ("max", "avg") for gap in ("", "_") for axes in "123"},
 }  # fmt: skip
 
 

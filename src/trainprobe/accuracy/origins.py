@@ -48,6 +48,7 @@ class Cause(enum.Enum):
     # After these the runs differ with no call at fault.
     RANDOM = "random-draw-differs"
     TIE = "near-tie"
+    MASKED_ROW = "masked-row"
     RESUMED = "resumed"
 
 
@@ -159,6 +160,10 @@ _WORDING = {
         "the runs start from different points of the training",
         "Resume both runs from one checkpoint, and record them again.",
     ),
+    Cause.MASKED_ROW: (
+        "{op} is given fully masked rows, which MindSpore's CPU kernel sets to zero and other kernels do not",
+        "What follows is not comparable. Let each row keep one element, or zero these rows after the softmax in both.",
+    ),
     Cause.TIE: (
         "{op} broke a near tie the other way, so what follows is not comparable",
         "Record both runs in float32, or on another batch.",
@@ -211,7 +216,7 @@ class Origin:
 
     @property
     def is_fault(self) -> bool:
-        return self.cause not in (Cause.RANDOM, Cause.TIE, Cause.RESUMED)
+        return self.cause not in (Cause.RANDOM, Cause.TIE, Cause.MASKED_ROW, Cause.RESUMED)
 
     @property
     def identity(self) -> Hashable:

@@ -7,6 +7,7 @@ import math
 
 from trainprobe.accuracy import arguments
 from trainprobe.accuracy.arguments import Difference
+from trainprobe.accuracy.coarse_kernels import spoilt_rows, zeroed_rows
 from trainprobe.accuracy.distance import Distance
 from trainprobe.accuracy.exchanges import note_exchange
 from trainprobe.accuracy.gradient_propagation import Crossings
@@ -230,12 +231,15 @@ class PairedCalls:
             return Origin.at(Cause.RANDOM, target, t, f"the generators {seeds}")
         if gap.mismatch in ("integer", "shape") and self._may_be_tie(t, link, gap):
             return Origin.at(Cause.TIE, target, t)
+        if calls.phase[t] == Phase.FORWARD and (rows := zeroed_rows(bench.step, b, target.step, t)):
+            return Origin.at(Cause.MASKED_ROW, target, t, f"there are {rows} of them")
         if calls.kind[t] in _SUMS and t in self._rewritten:
             return self._regions.suspect(bench.calls.inputs[b], calls.inputs[t], t)
         if calls.phase[t] == Phase.BACKWARD:
             return dataclasses.replace(Origin.at(Cause.RESULT, target, t), tensor=link.name)
         lower = unit(target.tensors.dtype[link.target]) > unit(bench.tensors.dtype[link.bench])
-        return Origin.at(Cause.DTYPE if lower and not self._pair.precision.run_wide else Cause.RESULT, target, t)
+        cause = Cause.DTYPE if lower and not self._pair.precision.run_wide else Cause.RESULT
+        return Origin.at(cause, target, t, *spoilt_rows(bench.step, b, target.step, t))
 
     def _other_arguments(self, t: int, differences: list[Difference]) -> Origin:
         is_mode = self._pair.tally.modes_differ and all(difference.name in _SET_BY_MODE for difference in differences)

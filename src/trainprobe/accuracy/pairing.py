@@ -7,6 +7,7 @@ import collections
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 
+from trainprobe.accuracy.dense_experts import calls_in_rerouted_experts
 from trainprobe.accuracy.distance import GROSS, distance
 from trainprobe.accuracy.operators import canonical
 from trainprobe.accuracy.sequences import align
@@ -106,6 +107,9 @@ class Pairing:
         shared = _shared_modules(bench, target)
         lone = _lone_roots(bench, target)
         trees = _children(bench.calls, shared, lone[0]), _children(target.calls, shared, lone[1])
+        for tree, unpaired in zip(trees, calls_in_rerouted_experts(bench, target), strict=True):
+            for siblings in tree.values() if unpaired else ():
+                siblings[:] = [call for call in siblings if call not in unpaired]
         parents = [(-1, -1)]
         while parents:
             b, t = parents.pop()

@@ -25,6 +25,7 @@ _SETTING = re.compile(
 _EPSILON = re.compile(r"(.*_)?eps(ilon)?")
 _SCALE = re.compile(r"((softmax|sm|attn|attention|qk)_)?(scale|scaling|multiplier|scale_value)")
 _DROPOUT = re.compile(r"p|.*drop.*")
+_RECURRENT = ("mode", "batch_first", "bidirectional", "num_layers")
 _LARGEST_EPSILON = 1e-3
 _SAME = 1e-6  # a constant written with seven digits is the same constant
 _NEAR_SCALE = 0.2  # a larger gap shows in the results, or comes from a factor that was not followed
@@ -39,16 +40,20 @@ def check_settings(pair: StepPair, t: int) -> None:
     if is_same_code and ours.settings == theirs.settings:
         return
     found = _by_name(pair, ours.settings, theirs.settings) or [*_by_meaning(ours, theirs)]
-    if not found:
+    # A script may transpose for a recurrent layer, so its form only explains a difference that has been found.
+    explains = found or _recurrent_form(ours.settings, theirs.settings)
+    if not explains:
         return
     for origin in pair.tally.origins.values():
         inside = (b, last[0]) if origin.in_benchmark else (t, last[1])
         if origin.step == pair.number and inside[0] < origin.call <= inside[1] and origin.is_fault:
             if origin.cause in (Cause.CODE, Cause.MISSING, Cause.RESULT) and origin.module == target.calls.module[t]:
                 origin.cause = Cause.SETTING
-                origin.details.insert(0, str(found[0]))
+                origin.details.insert(0, str(explains[0]))
             return
-    if not (any(b < call <= last[0] for call in bench.blamed) or any(t < call <= last[1] for call in target.blamed)):
+    if found and not (
+        any(b < call <= last[0] for call in bench.blamed) or any(t < call <= last[1] for call in target.blamed)
+    ):
         is_mode = ours.settings.get("training") != theirs.settings.get("training") and pair.tally.modes_differ
         pair.report(Origin.at(Cause.MODE if is_mode else Cause.SETTING, target, t, *map(str, found)))
 
@@ -81,7 +86,9 @@ def _settings_by_path(side: Side) -> dict[str, Settings]:
 def _by_name(pair: StepPair, ours: Settings, theirs: Settings) -> list[Difference]:
     names = [name for name in theirs if name in ours and _SETTING.fullmatch(name)]
     if pair.crosses_frameworks:  # the others mean different things under one name
-        names = [name for name in names if _EPSILON.fullmatch(name) or _SCALE.fullmatch(name) or name == "p"]
+        names = [
+            name for name in names if _EPSILON.fullmatch(name) or _SCALE.fullmatch(name) or name in ("p", "approximate")
+        ]
     if not (ours.get("training", True) or theirs.get("training", True)):
         names = [name for name in names if not _DROPOUT.fullmatch(name)]
     return [
@@ -91,6 +98,11 @@ def _by_name(pair: StepPair, ours: Settings, theirs: Settings) -> list[Differenc
         and difference.gap > max(_SAME, 4 * pair.tally.escaped)
         and not (_SCALE.fullmatch(difference.name) and _is_same_scale(difference.bench, difference.target))
     ]
+
+
+def _recurrent_form(ours: Settings, theirs: Settings) -> list[Difference]:
+    names = _RECURRENT if all(name in ours and name in theirs for name in _RECURRENT) else ()
+    return [Difference(name, ours[name], theirs[name], True) for name in names if ours[name] != theirs[name]]
 
 
 def _is_same_scale(ours: Any, theirs: Any) -> bool:

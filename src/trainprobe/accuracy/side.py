@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from trainprobe.accuracy.coarse_kernels import tanh_rounding
 from trainprobe.accuracy.gradient_propagation import Backward, Crossings, backward_error
 from trainprobe.accuracy.masks import before_masking, is_plain_mask
 from trainprobe.accuracy.operators import Family, canonical, family, has_kink
@@ -24,6 +25,7 @@ _ONLY_MOVE = (Family.MOVE, Family.JOIN, Family.GATHER)
 _FEW_ELEMENTS = 0.25  # the largest element's share of the norm, past which that says little about the others
 _OUTLIER = 4.0  # times the root mean square
 _EXACT = Allowance(0.0)
+_UNLIKELY = 0.003  # so few crossings of a kink are expected that there are none
 _BOUNDLESS = 1e100  # bounds multiply along a region, and must not overflow
 
 
@@ -253,6 +255,8 @@ class Side:
         if kind in EXPONENTIALS:
             rounding = max(rounding, precision.exponential)
         terms = self._terms(inputs, calls.input_names[call])
+        if precision.exponential and terms and canonical(op) == "tanh":
+            rounding = max(rounding, tanh_rounding(terms[0]))
         has_indices = calls.kind[call] != Kind.API or len(terms) < len(inputs)
         forward = Call(op, parse_arguments(calls.args[call]), terms, rounding, has_indices)
         forward.sums_in_its_dtype, forward.is_opaque = precision.has_cpu, calls.kind[call] == Kind.OPAQUE
@@ -305,6 +309,8 @@ class Side:
             absmax=max(term.absmax for term in gradients),
             size=sum(term.size for term in gradients),
         )
+        if kind is Family.KINK and crossings is not Crossings.SOME and self._crosses_no_kink(source, forward):
+            crossings = Crossings.NONE
         nodes = parse_arguments(calls.args[call]).get("nodes")
         kinked = has_kink(nodes) if nodes else self._has_kink_inside(source)
         largest = max((out.norm for out in outputs), default=0.0)
@@ -317,6 +323,13 @@ class Side:
             Allowance(likely + underflow * math.sqrt(out.size), slack)
             for out, (likely, slack) in zip(outputs, allowances, strict=True)
         ]
+
+    def _crosses_no_kink(self, call: int, forward: Call) -> bool:
+        """Both runs chose the same indices, or a rectifier's few elements have all moved too little to change sign."""
+        if indices := [tensor for tensor in self.calls.outputs[call] if not is_float(self.tensors.dtype[tensor])]:
+            return all(self.is_measured(tensor) and not self.error(tensor) for tensor in indices)
+        expected = sum(term.relative * term.size for term in forward.inputs)
+        return canonical(forward.op) in ("relu", "leaky_relu") and expected < _UNLIKELY
 
 
 def _takes_logits(op: str) -> bool:

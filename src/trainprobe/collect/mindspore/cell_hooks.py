@@ -50,6 +50,8 @@ class CellHooks:
             return self._compiled(describe_cell(cell.__class__)[0], contents_of(cell), run, args, kwargs, first=1)
         if is_wrapper(cell):
             return self._wrapper_cell(run, args, kwargs)
+        if self._gate.depth and type(cell).__name__.startswith("_Dynamic"):  # one layer and direction of an RNN
+            return run(*args, **kwargs)
         if self._gate.depth:
             return self._in_scope(cell, args[1:], kwargs, lambda: run(*args, **kwargs))
         if has_weights(cell):

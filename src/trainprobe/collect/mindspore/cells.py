@@ -15,6 +15,8 @@ from trainprobe.collect.mindspore.gate import Args, Kwargs
 from trainprobe.collect.mindspore.layers import dropout_rate
 from trainprobe.collect.mindspore.values import tensors_in
 
+_RECURRENCES = ("LSTM", "GRU", "RNN_RELU", "RNN_TANH", "")  # by PyTorch's names
+
 
 @functools.lru_cache(maxsize=4096)
 def describe_cell(cls: Any) -> tuple[str, tuple[str, ...], Site]:
@@ -37,6 +39,13 @@ def cell_settings(cell: Any) -> dict[str, Any]:
     if isinstance(cell, nn.Dropout):  # it takes its rate in two forms, and keeps the default of the other
         settings.pop("keep_prob", None)
         settings["p"] = dropout_rate(cell)
+    if "momentum" in settings and type(cell).__module__ == nn.BatchNorm2d.__module__:  # it keeps the complement
+        settings["given_momentum"] = round(1 - settings.pop("momentum"), 12)
+    if isinstance(cell, nn.RNN | nn.GRU | nn.LSTM):
+        settings |= {name: getattr(cell, name) for name in ("batch_first", "bidirectional", "num_layers")}
+        settings["mode"] = next(
+            mode for mode in _RECURRENCES if mode.replace("_", "") in type(cell.rnn).__name__.upper()
+        )
     return settings | {"training": cell.training}
 
 

@@ -57,7 +57,7 @@ class OperatorHooks:
         finally:
             self._gate.muted -= 1
             self._active = None
-        results = session.safely(tensors_in, result) or []
+        results = (session.safely(tensors_in, result) or [])[: operator.results]
         if pending.written or (operator.escapes and "numpy" in operator.name):  # an array shares the memory
             recorder.now(recorder.finish_call, pending, results)
         elif results or operator.escapes:

@@ -11,6 +11,7 @@ from typing import Any
 
 from trainprobe.collect.arguments import Named
 from trainprobe.collect.mindspore.values import ARGUMENTS, replay_of
+from trainprobe.workspaces import RESULTS
 
 _ESCAPES = {"item", "tolist", "numpy", "asnumpy", "__array__", "__float__", "__int__", "__bool__", "__index__"}
 _IN_PLACE = re.compile(
@@ -60,6 +61,7 @@ class Operator:
     rectifies: bool = False  # its derivative jumps where its result changes sign
     only_converts: bool = False  # its arguments say no more than its result's dtype does
     collective: str = ""
+    results: int | None = None  # how many of its outputs are results, where the others are its kernel's workspace
 
     def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Named, dict[str, Any]]:
         """A call's tensors, and its other arguments by name."""
@@ -149,6 +151,7 @@ def _describe_primitive(cls: Any, attributes: dict[str, Any]) -> Operator:
         defaults=_defaults(signature),
         settings=tuple(p.name for p in _signature(cls.__init__)[1:] if not p.name.lower().startswith("seed")),
         writes=writes,
+        results=None if writes else RESULTS.get(short),  # what it writes is listed after all of its outputs
         collective=match[match.lastindex or 0] if match else "",
     )
 

@@ -14,7 +14,8 @@ _OWN_NAMES = """
     pow_tensor_scalar pow_scalar_tensor fast_gelu hswish hsigmoid swish selu l2_normalize
     reduce_sum reduce_mean reduce_max reduce_min reduce_prod reduce_all reduce_any reduce_std argmax_with_value
     argmin_with_value max_dim min_dim lp_norm linalg_vector_norm
-    dense batch_matmul conv2d_transpose max_pool avg_pool max_pool_with_argmax resize_bilinear resize_nearest_neighbor
+    dense batch_matmul conv2d_transpose max_pool avg_pool max_pool_with_argmax max_pool3d_with_argmax
+    resize_bilinear resize_nearest_neighbor
     softmax_cross_entropy_with_logits sparse_softmax_cross_entropy_with_logits sigmoid_cross_entropy_with_logits
     bce_with_logits_loss kl_div_loss cross_entropy_loss
     swiglu rotary_position_embedding flash_attention_score add_rms_norm add_layer_norm

@@ -13,6 +13,7 @@ import mindspore
 from trainprobe.replay.calls import Array, Call, Results, Unchecked
 from trainprobe.replay.mindspore import formulas, fused, kernels
 from trainprobe.replay.mindspore.allowed import LISTED
+from trainprobe.workspaces import RESULTS
 
 _CASTS = tuple(f"mindspore.Tensor.{name}" for name in ("float", "half", "bfloat16"))
 _NO_KERNEL = re.compile(r"(?i)unsupported op|unregistered|not support|kernel select failed|only support")
@@ -92,7 +93,10 @@ def _evaluate(
 
     def make_call(tensors: list[Any]) -> Any:
         args, kwargs = call.rebuild(tensors, lambda name: kernels.dtype_of(widened(name)), None)
-        return function(*args, **kwargs)
+        returned, count = function(*args, **kwargs), RESULTS.get(call.op.removeprefix("mindspore.ops."))
+        if count is None or not isinstance(returned, tuple):
+            return returned
+        return [*returned[:count], *[NotImplemented] * (len(returned) - count)]
 
     tensors = [kernels.to_tensor(values, widened(dtype)) for values, dtype in zip(inputs, call.dtypes, strict=True)]
     # MindSpore gives an integer input a gradient of zeros.

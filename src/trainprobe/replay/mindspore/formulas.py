@@ -219,6 +219,26 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     return ops.where(ops.logical_and(input > 0, input < 6), input, ops.stop_gradient(input.clamp(0, 6)))
 
 
+def lstm(
+    x: Tensor, hidden: Tensor, cell: Tensor, weights: Tensor, *, input_size: int, hidden_size: int, **settings: Any
+) -> tuple[Tensor, ...]:
+    """One layer in one direction, which is how `nn.LSTM` calls it. The CPU's kernel reads float64 as float32."""
+    if settings.get("num_layers") != 1 or settings.get("bidirectional") or settings.get("proj_size"):
+        raise NotImplementedError("it has a reference only for one layer in one direction, with no projection")
+    gates, packed = 4 * hidden_size, weights.reshape(-1)
+    ends = gates * input_size, gates * (input_size + hidden_size)
+    incoming, recurrent = packed[: ends[0]].reshape(gates, -1), packed[ends[0] : ends[1]].reshape(gates, -1)
+    bias = packed[ends[1] :].reshape(-1, gates).sum(0) if settings.get("has_bias") else 0
+    hidden, cell, results = hidden[0], cell[0], []
+    for step in range(x.shape[0]):
+        total = ops.matmul(x[step], incoming.T) + ops.matmul(hidden, recurrent.T) + bias
+        admit, forget, candidate, emit = (total[:, at : at + hidden_size] for at in range(0, gates, hidden_size))
+        cell = ops.sigmoid(forget) * cell + ops.sigmoid(admit) * ops.tanh(candidate)
+        hidden = ops.sigmoid(emit) * ops.tanh(cell)
+        results.append(hidden)
+    return ops.stack(results), hidden[None], cell[None]
+
+
 def _batch_norm_cell(x: Tensor, *, momentum: float, **given: Any) -> tuple[Tensor, ...]:
     return batch_norm(x, momentum=1 - momentum, **given)
 
@@ -255,5 +275,6 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("mindspore.nn.CrossEntropyLoss", "mindspore.ops.cross_entropy"), cross_entropy),
     "mindspore.Tensor.__getitem__": getitem,
     "mindspore.nn.GroupNorm": group_norm,
+    "mindspore.ops.LSTM": lstm,
     "mindspore.ops.Softplus": functools.partial(softplus, threshold=40),
 }
