@@ -4,6 +4,7 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 
 import torch
 import transformers
@@ -12,6 +13,19 @@ import trainprobe
 
 SIZES = {"tiny": (32, 16, 40), "small": (256, 128, 10)}  # width, tokens, rounds
 STEPS = 10
+
+
+def _added_seconds(folder: str) -> float:
+    """On a model so small that the difference stands out of the noise."""
+    model, batch = torch.nn.Linear(2, 2), torch.ones(2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+
+    def fastest() -> float:
+        return min(timeit.repeat(lambda: (model(batch).sum().backward(), optimizer.step()), number=100, repeat=30))
+
+    plain = fastest()
+    with trainprobe.record(f"{folder}/smallest", steps="0"):
+        return (fastest() - plain) / 100
 
 
 def measure(name: str) -> str:
@@ -44,12 +58,13 @@ def measure(name: str) -> str:
             steps(3)
             plain.append((before + steps(STEPS)) / 2)
             ratios.append(kept / plain[-1])
+        added = _added_seconds(folder)
     low, middle, high = statistics.quantiles(ratios, n=4)
-    return f"| {name} | {statistics.median(plain) * 1e3:.3g} ms | {middle:.3f} ({low:.3f}–{high:.3f}) |"
+    return f"| {name} | {statistics.median(plain) * 1e3:.3g} ms | {middle:.3f} ({low:.3f}–{high:.3f}) | {added * 1e6:.0f} µs |"
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    print("| Model | Plain step | Later step / plain step, with quartiles |\n|---|---|---|")
+    print("| Model | Plain step | Later step / plain step, with quartiles | Added time |\n|---|---|---|---|")
     for size in sys.argv[1:] or SIZES:
         print(measure(size), flush=True)

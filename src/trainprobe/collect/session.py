@@ -78,6 +78,7 @@ class BaseSession(abc.ABC, Generic[R]):
         self._finished = False
         self._step_is_over = False
         self._restart_is_due = False  # the passes so far came before the first optimizer
+        self._only_keeps_losses = False
         self._is_on_trial = False  # the recorder's step was not chosen, but may turn out to be step 0
         self._kept_tensors = False
         self._lasting = Patches()  # these hold for the whole job, recorded or not
@@ -357,6 +358,7 @@ class BaseSession(abc.ABC, Generic[R]):
         if self._shutdown is None or self._finished or not (has_steps_left or stays_on):
             self._finish()
             return
+        self._only_keeps_losses = not (has_steps_left or is_under_way) and self._clock.has_optimizer
         if not has_steps_left:
             self._stop_measuring()
         if self.tracker is None and collectors.memory and step >= collectors.first_tracked_step:
@@ -404,6 +406,11 @@ class BaseSession(abc.ABC, Generic[R]):
         profiler.turn(step)
 
     def _next_step(self) -> None:
+        if self._losses is not None and self._only_keeps_losses:  # for the rest of the job, so it must be quick
+            self._losses.end_step(self._clock.step)
+            self._step_is_over = False
+            self._clock.advance()
+            return
         self._write(complete=True)
         if self._losses is not None:
             self._losses.end_step(self._clock.step)

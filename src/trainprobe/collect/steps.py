@@ -76,6 +76,8 @@ class StepClock:
     def optimizer_stepped(self, optimizer: Any) -> bool:
         self.has_optimizer = self.saw_optimizer = True
         self._stepped.add(optimizer)
+        if len(self._awaited) == 1 and optimizer in self._awaited:  # the usual case, and cheap to tell
+            return True
         others = [other for other in self._awaited if other not in self._stepped]
         if not others:
             return True
@@ -88,4 +90,5 @@ class StepClock:
         self.micro_step, self.has_gradients = 0, False
         self._models_called.clear()
         # An optimizer that sat this step out is not waited for in the next.
-        self._awaited, self._stepped = self._stepped, weakref.WeakSet()
+        self._awaited, self._stepped = self._stepped, self._awaited
+        self._stepped.clear()

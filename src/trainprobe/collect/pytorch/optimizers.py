@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from trainprobe.collect.pytorch.session import Session
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
+COMPILER_MAY_UNHOOK = torch.__version__ < "2.6"  # 2.1 does; the later ones of these are checked at run time
 
 
 def _calls_hooks(step: Any) -> bool:

@@ -24,7 +24,7 @@ from trainprobe.collect.pytorch.memory.tracker import Tracker
 from trainprobe.collect.pytorch.monitor.hooks import watch_every_step
 from trainprobe.collect.pytorch.monitor.monitor import Monitor
 from trainprobe.collect.pytorch.names import OPTIMIZERS, Names, is_trainable
-from trainprobe.collect.pytorch.optimizers import OptimizerWatch
+from trainprobe.collect.pytorch.optimizers import COMPILER_MAY_UNHOOK, OptimizerWatch
 from trainprobe.collect.pytorch.profiler import Profiler
 from trainprobe.collect.pytorch.recorder import Recorder
 from trainprobe.collect.pytorch.updates import parameters_of
@@ -154,7 +154,8 @@ class Session(BaseSession[Recorder]):
             self.training_may_begin()
 
     def backward_starting(self) -> None:
-        self._optimizers.keep_hooked(self._clock.optimizers)
+        if COMPILER_MAY_UNHOOK:
+            self._optimizers.keep_hooked(self._clock.optimizers)
         is_first = not self._clock.is_training
         super().backward_starting()
         if is_first and self._model is not None and (model := self._model()) is not None:
@@ -194,7 +195,8 @@ class Session(BaseSession[Recorder]):
     def optimizer_created(self, optimizer: Any) -> None:
         super().optimizer_created(optimizer)
         OPTIMIZERS.add(optimizer)
-        self._optimizers.keep_hooked([optimizer])
+        if COMPILER_MAY_UNHOOK:
+            self._optimizers.keep_hooked([optimizer])
         if self._restart_is_due:
             self._refresh_hooks()
         if self.monitor is not None:
@@ -246,9 +248,9 @@ class Session(BaseSession[Recorder]):
 
     def _next_step(self) -> None:
         self.losses.scale = None
+        super()._next_step()
         if self._carried and not self._has_steps_left:
             self._carried = {}
-        super()._next_step()
 
     def _refresh_hooks(self) -> None:
         self.interceptors.refresh()
