@@ -60,7 +60,8 @@ def measure(name: str) -> str:
             ratios.append(kept / plain[-1])
         added = _added_seconds(folder)
     low, middle, high = statistics.quantiles(ratios, n=4)
-    return f"| {name} | {statistics.median(plain) * 1e3:.3g} ms | {middle:.3f} ({low:.3f}–{high:.3f}) | {added * 1e6:.0f} µs |"
+    ratio = f"{middle:.3f} ({low:.3f}–{high:.3f})"
+    return f"| {name} | {statistics.median(plain) * 1e3:.3g} ms | {ratio} | {added * 1e6:.0f} µs |"
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def runs(tmp_path_factory):
 def test_the_command_attaches_to_each_chosen_rank(runs, tmp_path):
     done = run_command("record", "-o", tmp_path, "--ranks", "1", "torchrun", *LAUNCH, **LOOPBACK)
     assert done.returncode == 0, done.stderr
-    assert sorted(os.listdir(tmp_path)) == ["rank1", "run.json"]
+    assert sorted(os.listdir(tmp_path)) == ["exits", "rank1", "run.json"]
     comparison = trainprobe.compare(runs / "plain", tmp_path)
     assert (comparison.verdict, comparison.compared["ranks"], codes(comparison)) == ("match", [1], ["rank-missing"])
 
