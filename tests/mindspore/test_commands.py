@@ -30,6 +30,7 @@ def test_an_unedited_job_is_seeded_and_loses_its_dropout(tmp_path):
     failed, first_losses = record(tmp_path, "failed", *options, "exception")
     assert (done.returncode, failed.returncode) == (0, 1)
     assert first_losses["0"] == losses["0"][:1]
+    assert trainprobe.compare(tmp_path / "whole", tmp_path / "whole").verdict == "match"
     assert "Traceback" not in done.stderr and "deprecated" not in done.stderr
     assert json.loads((tmp_path / "whole/rank0/worker.json").read_text())["framework"] == "mindspore"
     assert not [call for call in calls(tmp_path / "whole") if call["random_state"]]

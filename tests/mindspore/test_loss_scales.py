@@ -102,6 +102,17 @@ def test_unequal_scales_match_and_hide_no_fault(name, record):
     assert place(faulty, "step") == (0,) and faulty.origin["phase"] in ("backward", "optimizer")
 
 
+def test_at_module_level_a_loss_may_be_divided_after_it_is_scaled(record):
+    def job(model, scale):
+        scaler, optimizer = amp.StaticLossScaler(scale), optimizer_of(model)
+        gradient_of = ms.grad(lambda x: scaler.scale(model(x).square().mean()) / 2, None, optimizer.parameters)
+        first, second = (gradient_of(Tensor(batch(part)[0])) for part in range(2))
+        optimizer(scaler.unscale(tuple(a + b for a, b in zip(first, second, strict=True))))
+
+    comparison = trainprobe.compare(*(record(job, network(), scale, level="module") for scale in (8, 512)))
+    assert comparison.verdict == "match", comparison.findings
+
+
 def test_a_scale_that_is_not_divided_out_is_a_fault(record):
     runs = (record(with_manager, network(), 256.0, 1, divides) for divides in (True, False))
     comparison = trainprobe.compare(*runs)

@@ -138,7 +138,7 @@ class Deep(nn.Module):
 
 
 def test_a_difference_that_cannot_be_judged_is_no_match(record):
-    bench = record(fit, Deep(lambda x, weight: torch.tensordot(x, weight / 4, 1).tanh()), 1)
+    bench = record(fit, Deep(lambda x, weight: torch.einsum("ij,jk->ik", x, weight / 4).tanh()), 1)
     target = record(fit, Deep(lambda x, weight: torch.sigmoid(x @ (weight * 0.501)) * 2 - 1), 1)
     comparison = trainprobe.compare(bench, target)
     assert (comparison.verdict, codes(comparison)) == ("inconclusive", ["drifted"])

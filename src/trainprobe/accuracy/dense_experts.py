@@ -10,6 +10,8 @@ from trainprobe.accuracy.operators import canonical
 from trainprobe.store.schema import Kind
 from trainprobe.store.step import Step
 
+_PICKS = ("where", "nonzero", "getitem", "index_select", "gather", "split", "masked_select")
+
 
 def calls_in_rerouted_experts(bench: Step, target: Step) -> tuple[set[int], set[int]]:
     """Their tensors have other rows in each run, so they pair with nothing, and are judged by the mixture's result."""
@@ -19,7 +21,9 @@ def calls_in_rerouted_experts(bench: Step, target: Step) -> tuple[set[int], set[
         for container in ours.keys() & theirs.keys()
         if _is_dense_form(ours[container], theirs[container]) or _is_dense_form(theirs[container], ours[container])
     }
-    return _calls_within(bench, mixtures), _calls_within(target, mixtures)
+    counts = {rows for name in mixtures for rows, _ in (*ours[name].values(), *theirs[name].values())}
+    counts -= {max(rows for rows, _ in (*ours[name].values(), *theirs[name].values())) for name in mixtures}
+    return _calls_within(bench, mixtures, counts), _calls_within(target, mixtures, counts)
 
 
 Inputs = dict[str, tuple[int, int]]  # by module: the rows and the width of its input, as it is first called
@@ -49,9 +53,20 @@ def _is_dense_form(dense: Inputs, sparse: Inputs) -> bool:
     return is_routed and {found for _, found in sparse.values()} == {width} and min(counts) < tokens >= max(counts)
 
 
-def _calls_within(step: Step, containers: set[str]) -> set[int]:
-    prefixes = tuple(f"{container}." for container in containers)
-    return {call for call, path in enumerate(step.calls.module) if path.startswith(prefixes)} if prefixes else set()
+def _calls_within(step: Step, containers: set[str], counts: set[int]) -> set[int]:
+    """With the mixture's own calls that pick or weigh one expert's tokens, of which there are `counts`."""
+    calls, shapes = step.calls, step.tensors.shape
+    prefixes, mixtures = tuple(f"{path}." for path in containers), {path.rpartition(".")[0] for path in containers}
+    found, picked = set[int](), set[int]()
+    for call, path in enumerate(calls.module if containers else ()):
+        if path.startswith(prefixes):
+            found.add(call)
+        elif path in mixtures and calls.kind[call] == Kind.API and calls.forward[call] < 0:
+            is_picking = canonical(calls.op[call]) in _PICKS or not picked.isdisjoint(calls.inputs[call])
+            if is_picking and (own := [t for t in calls.outputs[call] if shapes[t] and shapes[t][0] in counts]):
+                found.add(call)
+                picked.update(own)
+    return found
 
 
 def without_twins(bench: Step, ours: list[int], target: Step, theirs: list[int]) -> tuple[list[int], list[int]]:

@@ -66,6 +66,8 @@ def _check_input(pair: StepPair, side: Side, graph: int, candidates: list[Link])
         origin = Origin.at(Cause.INPUT, side, graph, phase=Phase.INPUT)
         origin.tensor = link.name
         pair.report(pair.with_evidence(origin, link, gap, explained))
+        pair.accept(link, gap)  # what follows has inherited it
+        pair.tally.parted = True  # and so have the gradients, unseen
 
 
 def _losses_differ(pair: StepPair) -> bool:

@@ -255,7 +255,7 @@ class Side:
         if kind in EXPONENTIALS:
             rounding = max(rounding, precision.exponential)
         terms = self._terms(inputs, calls.input_names[call])
-        if precision.exponential and terms and canonical(op) == "tanh":
+        if precision.exponential and terms and canonical(op) in ("tanh", "mish"):
             rounding = max(rounding, tanh_rounding(terms[0]))
         has_indices = calls.kind[call] != Kind.API or len(terms) < len(inputs)
         forward = Call(op, parse_arguments(calls.args[call]), terms, rounding, has_indices)

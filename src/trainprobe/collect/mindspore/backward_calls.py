@@ -30,6 +30,10 @@ class BackwardCalls:
         row = tape.draft(Kind.LOSS, _GRAD, site)
         tape.read(row, [(f"loss.{place}", loss) for place, (_, loss) in enumerate(losses)])
         tape.gradients.loss_row = tape.append(row)
+        given, tape.gradients.given_scale = tape.gradients.given_scale, 1.0
+        for _, loss in losses if given != 1 and not tape.sees_calls else ():
+            if (entry := tape.ledger.entry(loss)) is not None and entry.scale == 1:  # made unseen from the scaled one
+                tape.ledger.divide(entry, given)
         self.note_scale(max((tape.ledger.scale_of(loss) for _, loss in losses), default=1.0) * scale_in(sens))
 
     def note_scale(self, scale: float) -> None:

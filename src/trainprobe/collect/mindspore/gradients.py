@@ -56,6 +56,7 @@ class Gradients:
         # By forward tensor: the gradients on their way to it, which are held so that they can be known again.
         self.parts: dict[int, list[tuple[int, Tensor]]] = {}
         self.loss_row = -1
+        self.given_scale = 1.0  # what a scaler has multiplied by since the last backward pass
         self.loss_scale = 1.0  # of the backward pass in progress
         self.has_graph = False  # a gradient function is running
         self.in_function = 0  # a custom function's node goes on the very tensors that the calls inside it made

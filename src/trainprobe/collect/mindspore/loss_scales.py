@@ -46,6 +46,7 @@ class LossScales:
     def scaled(self, tensors: Named, results: Named, factor: float) -> None:
         """A scaler has multiplied them by `factor`."""
         tape, ledger = self._tape, self._tape.ledger
+        tape.gradients.given_scale = max(factor, tape.gradients.given_scale)
         for (name, tensor), (_, result) in zip(tensors, results, strict=False):
             if ledger.entry(tensor) is None and (factor < 1 or tape.is_data([(name, tensor)])):
                 continue

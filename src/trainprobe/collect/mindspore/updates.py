@@ -72,7 +72,7 @@ class Updates:
             earlier, carried = tape.resolve([("gradient", gradient)]), tape.ledger.scale_of(gradient)
             if is_same_scale(carried, scale):
                 return earlier[0]
-            op = f"a factor of {carried / scale:g} that the loss scale leaves in the gradients"
+            op = "the unscaling of gradients"
         if not earlier:
             return tape.ledger.add(gradient, Role.CARRIED, requires_grad=False, scale=scale)
         row = tape.draft(Kind.OPAQUE, op, (update.file, update.line), phase=Phase.OPTIMIZER)
