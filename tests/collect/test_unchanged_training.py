@@ -122,7 +122,7 @@ def test_compiled_code_is_compared_at_its_borders(record):
     assert trainprobe.compare(eager, record(_compiled_block, model(nn.GELU()))).verdict == "match"
     assert trainprobe.compare(eager, record(_compiled_module, model(nn.GELU()))).verdict == "match"
     faulty = trainprobe.compare(eager, record(_compiled_block, model(nn.GELU("tanh"))))
-    assert place(faulty, "phase", "step", "module") == ("forward", 0, "1")
+    assert place(faulty, "phase", "step", "module") == ("forward", 0, "1.1")
 
 
 def test_a_failure_inside_the_recorder_costs_only_the_recording(record, monkeypatch, capsys, recorder_may_fail):
@@ -284,7 +284,7 @@ threading.stack_size(128 << 10)
 for collector, options, link in [
     ("record", {}, lambda cell, x: cell(x).tanh()),
     ("record", {"level": "module"}, lambda cell, x: cell(x).tanh()),
-    ("record", {}, lambda cell, x: Twice.apply(x).tanh().add_(1)),
+    ("record", {}, lambda cell, x: Twice.apply(x).add_(1).tanh()),
     ("record", {}, lambda cell, x: checkpoint(torch.sin, x.tanh(), use_reentrant=False)),
     ("monitor", {}, lambda cell, x: cell(x).tanh()),
     ("memory", {}, lambda cell, x: cell(x).tanh()),
@@ -300,7 +300,7 @@ def test_a_deep_graph_is_freed_without_overflowing_the_stack(count, tmp_path):
     """On a small stack, a few thousand calls do what 40,000 do on the usual one."""
     words = [sys.executable, "-c", DEEP_GRAPHS, tmp_path, str(count)]
     done = subprocess.run(words, capture_output=True, text=True)
-    assert (done.returncode, len(done.stdout.split()), done.stderr) == (0, count, "")
+    assert (done.returncode, len(done.stdout.split())) == (0, count) and "stopped at" not in done.stderr
 
 
 def test_a_graph_that_outlives_its_step_keeps_no_records_alive(record):

@@ -173,6 +173,8 @@ class Interceptors:
             recorder, sealed = None, True
         elif recorder is not None and not (self.depth or is_pass or self._takes_results(recorder, args)):
             recorder = None  # a data transform
+        if not self.depth and (tracker is not None or (monitor is not None and monitor.sees_modules)):
+            session.safely(_guard_deep_graph, (args, kwargs))
         scope = None
         if recorder is not None:
             scope = recorder.guarded(recorder.modules.enter, module, args, kwargs, sealed=sealed)
@@ -190,11 +192,7 @@ class Interceptors:
         """A step that ends inside the call must end after the tracker has left it."""
         self.depth += 1
         try:
-            result = tracker.within(call, run)
-            if isinstance(result, torch.Tensor):  # the tracker reads the nodes between the script's calls
-                with torch._C.DisableTorchFunction(), contextlib.suppress(RuntimeError):
-                    keep_freeing_flat(result.grad_fn)
-            return result
+            return tracker.within(call, run)
         finally:
             self.depth -= 1
             self._session.safely(self._session.end_step_if_due)
@@ -400,6 +398,13 @@ class Interceptors:
             return result
 
         return wait
+
+
+def _guard_deep_graph(given: Any) -> None:
+    """The monitor and the tracker read the nodes between the script's calls, of which a recurrence has thousands."""
+    with torch._C.DisableTorchFunction(), contextlib.suppress(RuntimeError):  # a view whose history is ambiguous
+        for _, tensor in tensors_in(given):
+            keep_freeing_flat(tensor.grad_fn)
 
 
 def _is_plumbing(function: type) -> bool:
