@@ -56,6 +56,10 @@ def fit_port(block, shape, count=2):
     for place, parameter in enumerate(weights):
         parameter.set_data(ms.Tensor(weight(place, parameter.shape)))
     optimizer = nn.SGD(weights, 0.05)
-    gradient_of = ms.value_and_grad(lambda x: model(x).square().mean(), None, optimizer.parameters)
+
+    def loss_of(x):
+        return model(x).square().mean()
+
+    gradient_of = ms.value_and_grad(loss_of, None, optimizer.parameters)
     for step in range(count):
         optimizer(gradient_of(ms.Tensor(values(*shape, seed=100 + step)))[1])

@@ -4,10 +4,11 @@ import json
 
 import mindspore as ms
 import pytest
+import torch
 from mindspore import nn, ops
 
 import trainprobe
-from tests.mindspore import test_capture
+from tests.mindspore import operator_ports, test_capture
 from tests.mindspore.test_capture import JOBS, batch
 from tests.runs import calls, codes, marker, place
 
@@ -95,3 +96,12 @@ def test_a_graph_has_the_settings_that_its_cells_have_in_pynative_mode(record):
 def test_another_momentum_is_found(bench, record):
     runs = record(JOBS[bench], built()), record(JOBS["graph-mode-model-train"], built(momentum=0.1))
     assert place(trainprobe.compare(*runs), "module", "step") == ("norm", 0)
+
+
+def test_an_epsilon_inside_a_graph_is_compared_with_pytorchs(record):
+    bench = record(operator_ports.fit_original, lambda: torch.nn.LayerNorm(8), (6, 8), 1)
+    for epsilon, expected in ((1e-5, []), (1e-7, ["setting-differs"])):
+        port = test_capture.in_graph_mode(
+            lambda e: operator_ports.fit_port(lambda: nn.LayerNorm([8], epsilon=e), (6, 8), 1)
+        )
+        assert codes(trainprobe.compare(bench, record(port, epsilon)), "error")[:1] == expected

@@ -86,6 +86,8 @@ def _settings_by_path(side: Side) -> dict[str, Settings]:
 def _by_name(pair: StepPair, ours: Settings, theirs: Settings) -> list[Difference]:
     names = [name for name in theirs if name in ours and _SETTING.fullmatch(name)]
     if pair.crosses_frameworks:  # the others mean different things under one name
+        ours, theirs = ({"eps" if n == "epsilon" else n: value for n, value in own.items()} for own in (ours, theirs))
+        names = [name for name in theirs if name in ours]
         names = [
             name for name in names if _EPSILON.fullmatch(name) or _SCALE.fullmatch(name) or name in ("p", "approximate")
         ]
