@@ -160,6 +160,19 @@ def test_each_node_stores_its_own_exit_code_and_overwriting_forgets_it(tmp_path)
     assert trainprobe.compare(tmp_path, tmp_path).verdict == "match"
 
 
+@pytest.mark.acceptance
+@pytest.mark.parametrize(
+    ("how", "said"), [("raise", "raised `KeyError` on rank 1"), ("kill", "lost rank 1"), ("exit", "lost rank 1")]
+)
+def test_the_rank_that_failed_is_named_before_those_that_lost_it(how, said, tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    run_command("record", "-o", tmp_path, "--", *launcher, JOB, how)
+    comparison = trainprobe.compare(tmp_path)
+    assert (comparison.verdict, codes(comparison)[0]) == ("inconclusive", "job-failed")
+    # The launcher may stop the other rank before that has noticed.
+    assert said in comparison.findings[0].message or (how != "raise" and "raised" not in comparison.findings[0].message)
+
+
 def test_a_monitored_job_that_died_is_not_healthy(tmp_path):
     code, out, _ = cli("monitor", stopped(tmp_path / "died", KeyError, 12, trainprobe.monitor))
     assert code == 1 and out.startswith("UNHEALTHY") and "raised `KeyError` in step 12" in out

@@ -126,6 +126,24 @@ def test_an_evaluation_of_a_model_in_parts_is_cut_too(record):
     assert len(calls(run, kind="module", module="2", phase="forward")) == 5 and marker(run)["unrecorded"] is None
 
 
+def test_the_chunks_of_one_model_have_no_prefix(record):
+    class Chunk(nn.ModuleDict):
+        def __init__(self, name):
+            super().__init__({name: nn.Linear(16, 16)})
+            self.register_buffer("angles", torch.ones(16))
+
+        def forward(self, x):
+            return next(iter(self.values()))(x) * self.angles
+
+    def job():
+        first, second = Chunk("layer0"), Chunk("layer4")
+        optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], lr=0.1)
+        second(first(data())).sum().backward()
+        optimizer.step()
+
+    assert {row["name"] for row in tensors(record(job))} >= {"layer0.weight", "layer4.weight", "angles", "angles#2"}
+
+
 def distilling(activation, how, batches=1):
     teacher, student = mlp(activation).eval(), mlp(nn.Tanh())
     teacher.requires_grad_(how == "not-frozen")

@@ -118,11 +118,19 @@ def read_ending(run: Folder, manifest: dict[str, Any], workers: Mapping[int, Fol
 
     worst = min(endings, key=precedence)
     raised = [ending for ending in endings if ending.how == "failed" and ending.own and ending.own.exception]
-    if worst.own is None and raised:
-        # Either may be the cause: a launcher kills the other ranks of one that has raised.
-        first = min(raised, key=precedence)
-        return dataclasses.replace(first, text=f"lost rank {worst.rank}, and rank {first.rank} {first.text}")
-    return worst
+    if not raised or len(endings) == 1:
+        return worst
+    # A rank that is gone makes the others raise. But a launcher also kills the other ranks of one that has raised.
+    first = min(raised, key=precedence)
+    gone = [ending.rank for ending in endings if _is_gone_before(ending, first)]
+    lost = f"lost rank {gone[0]}, and " if gone else ""
+    return dataclasses.replace(first, text=f"{lost}{first.text} on rank {first.rank}")
+
+
+def _is_gone_before(ending: Ending, raised: Ending) -> bool:
+    if ending.own is None or raised.own is None:
+        return ending.how == "failed"
+    return ending.own.how in ("finished", "exit") and ending.own.time < raised.own.time
 
 
 def read_endings(run: Folder, attempts: Mapping[int, Mapping[int, Folder]]) -> dict[int, Ending]:

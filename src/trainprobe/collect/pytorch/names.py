@@ -130,7 +130,8 @@ class Names:
     def _learn(self) -> None:
         """What was known stays: FSDP swaps a module's shards for whole weights, and back."""
         seen: set[int] = set()
-        for root, known in self._alive():
+        taken: set[str] = set()
+        for number, (root, known) in enumerate(self._alive(), 1):
             for key, (_, path) in _walk(root).items():
                 self._paths.setdefault(key, _joined(known.prefix, path))
                 if known.is_trained:
@@ -138,7 +139,10 @@ class Names:
             for role, name, tensor in named_weights(root):
                 if id(tensor) not in seen:
                     seen.add(id(tensor))
-                    self._weights[id(tensor)] = role, _joined(known.prefix, name)
+                    name = _joined(known.prefix, name)
+                    name += f"#{number}" if name in taken else ""  # each chunk of a pipeline has its own buffers
+                    taken.add(name)
+                    self._weights[id(tensor)] = role, name
 
     def _alive(self) -> list[tuple[Module, _Root]]:
         """The trained ones first: what a teacher shares with them has their name."""
@@ -243,9 +247,11 @@ class Names:
         else:  # there is no optimizer yet, or it steps copies of the weights
             rivals = others if optimized else [earlier for earlier, _ in alive]
             is_trained = is_trainable(root) or not any(map(is_trainable, rivals))
-        taken = {name for earlier, known in alive if not known.prefix for _, name, _ in named_weights(earlier)}
-        has_frozen_first = any(not known.prefix and _parameters(m) and not is_trainable(m) for m, known in alive)
-        clashes = any(name in taken for _, name, _ in named_weights(root)) or (has_frozen_first and is_trainable(root))
+        first = [earlier for earlier, known in alive if not known.prefix]
+        taken = {name: id(weight) for earlier in first for _, name, weight in named_weights(earlier)}
+        own = [(name, id(weight)) for role, name, weight in named_weights(root) if role is Role.PARAMETER]
+        follows_frozen = is_trainable(root) and any(_parameters(model) and not is_trainable(model) for model in first)
+        clashes = follows_frozen or any(taken.get(name, key) != key for name, key in own)
         used = {known.prefix for _, known in alive} | {name.partition(".")[0] for name in taken}
         free = next(prefix for number in itertools.count(2) if (prefix := f"model{number}") not in used)
         self._roots.append(_Root(weakref.ref(root), "" if is_trained and not clashes else free, is_trained))
