@@ -256,6 +256,20 @@ for name in ("monitor", "record", "profile", "memory"):
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
 
 
+def test_reading_a_loss_does_not_run_its_checkpoint_again(record):
+    runs = []
+
+    def loss_of(model, batch):
+        def region(x):
+            runs.append(True)
+            return model(x).square().mean() * torch.tensor(0.5)
+
+        return torch.utils.checkpoint.checkpoint(region, batch, use_reentrant=False)
+
+    record(fit, mlp(), 2, loss_of)
+    assert len(runs) == 4
+
+
 DEEP_GRAPHS = """
 import sys, threading, torch, trainprobe
 from torch.utils.checkpoint import checkpoint

@@ -102,8 +102,11 @@ class LossWatch:
         node, factor = root.grad_fn, None
         if node is not None and node.name() == "MulBackward0":
             is_constant = [earlier is None for earlier, _ in node.next_functions]
-            if any(is_constant):
-                factor = node._saved_self if is_constant[0] else node._saved_other
+            name = "_saved_self" if is_constant[0] else "_saved_other"
+            # To read what a checkpoint has dropped would run the checkpoint again.
+            if any(is_constant) and getattr(getattr(node, f"_raw{name}"), "unpack_hook", None) is None:
+                with contextlib.suppress(RuntimeError):  # backward() is about to say what is wrong with it
+                    factor = getattr(node, name)
         if factor is not None and (factor.numel() != 1 or not readable(factor)):
             factor = None
         if self._scales_itself is None:
