@@ -72,7 +72,7 @@ def _passes(steps: list[int], skipped: set[int], first: Values, second: Values) 
 def _constant_factor(first: Values, second: Values) -> float:
     """A rank's loss is a mean in one script, and its part of a sum, or a scaled one, in another."""
     ratio = float(second[0] / first[0])
-    if not (math.isfinite(ratio) and ratio > 0):
+    if not 1e-30 < ratio < 1e30:
         return 1.0
     whole = round(ratio) if ratio >= 1 else 1 / round(1 / ratio)
     return whole if abs(ratio / whole - 1) < 0.05 else ratio if abs(math.log(ratio)) > 0.3 else 1.0
