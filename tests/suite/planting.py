@@ -78,7 +78,7 @@ def places(bench, target):
                 occurrences[call] = seen[key] - 1
         source = call if phase == "forward" else calls.forward[call]
         if source in occurrences and is_ordinary and (is_fused or pair.target.partner[call] >= 0):
-            noise = max(pair.error_at(result), unit(tensors.dtype[result]), pair.precision.working)
+            noise = max(pair.error_at(result), unit(tensors.dtype[result]), pair.precision.coarsest)
             if math.isfinite(noise):
                 yield Place(phase, *key, occurrences[source], noise, is_fused)
 
@@ -105,7 +105,7 @@ class Planted(TorchFunctionMode):
     def __init__(self, model, place, corrupt):
         super().__init__()
         self._place, self._corrupt = place, corrupt
-        self._paths, self._seen = [""], 0
+        self._paths, self._seen = [], 0
         self._patch = mock.patch.object(Fused, "observe", self._in_fused)
         for path, module in model.named_modules():
             module.register_forward_pre_hook(lambda *_, path=path: self._paths.append(path))
@@ -120,7 +120,7 @@ class Planted(TorchFunctionMode):
         return super().__exit__(*details)
 
     def _is_next(self, op):
-        if (self._paths[-1], op) != (self._place.module, self._place.op):
+        if ("".join(self._paths[-1:]), op) != (self._place.module, self._place.op):
             return False
         self._seen += 1
         return self._seen - 1 == self._place.occurrence
@@ -137,7 +137,7 @@ class Planted(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         tensor = _first_tensor(result)
-        if tensor is not None and self._is_next(describe(func).name):
+        if tensor is not None and self._paths and self._is_next(describe(func).name):
             if self._place.phase == "forward":
                 tensor.data.copy_(self._wrong(tensor))
             else:

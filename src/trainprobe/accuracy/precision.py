@@ -56,7 +56,8 @@ class Precision:
         settings = [step.reduced_precision for step in (bench, target)]
         self.reduced = {name: [setting.get(name) for setting in settings] for name in ("matmul", "conv")}
         self.products = {name: max(unit(str(kind)) for kind in kinds) for name, kinds in self.reduced.items()}
-        self.coarsest = max(self.working, *self.products.values())
+        dtypes = (dtype for step in (bench, target) for dtype in set(step.tensors.dtype))
+        self.coarsest = max(self.working, *self.products.values(), *map(unit, dtypes))  # anywhere in either step
         is_coarse = [step.device == "cpu" and step.is_mindspore for step in (bench, target)]
         self.exponential = _FAST_EXPONENTIAL if is_coarse[0] != is_coarse[1] else 0.0  # on both sides it cancels
         # Below this, float16 has fewer digits; a loss scale moves gradients away from it.

@@ -121,7 +121,8 @@ class Regions:
             for side, tensors in ((bench, ours), (target, theirs)):
                 side.assume([tensor for tensor in tensors if not side.is_measured(tensor)], allowance)
             return allowance
-        return _by_both_forms(*sorted(estimates), coarsest * math.hypot(*(bench.tensors.norm[n] for n in ours)))
+        rounding = coarsest * math.hypot(*(bench.tensors.norm[n] for n in ours))
+        return _by_both_forms(min(estimates), max(estimates), rounding)
 
     def suspect(self, ours: Sequence[int], theirs: Sequence[int], consumer: int) -> Origin | None:
         """What made these tensors differ. None if it is a fault that has been reported."""
