@@ -100,8 +100,11 @@ def runs(tmp_path_factory):
 def test_a_healthy_layout_matches(runs, name):
     comparison = trainprobe.compare(runs / HEALTHY[name][1], runs / name)
     assert (comparison.verdict, codes(comparison, "warning")) == ("match", []), comparison.findings
-    counts = comparison.compared["layouts"]
-    assert counts["activations"] > 80 and counts["gradients"] == counts["weights"] >= 2 * 29
+    if name == "fused alone":  # one process is compared call by call
+        assert comparison.compared["target"]["not_compared"] < 0.05 * comparison.compared["target"]["calls"]
+    else:
+        counts = comparison.compared["layouts"]
+        assert counts["activations"] > 80 and counts["gradients"] == counts["weights"] >= 2 * 29
     assert all(loss["target"] == pytest.approx(loss["bench"], rel=1e-2) for loss in comparison.losses)
 
 

@@ -137,8 +137,8 @@ class Deep(nn.Module):
         return x
 
 
-def test_a_difference_that_cannot_be_judged_is_no_match(record):
+def test_a_small_difference_after_a_long_stretch_of_other_code_is_found(record):
     bench = record(fit, Deep(lambda x, weight: torch.einsum("ij,jk->ik", x, weight / 4).tanh()), 1)
     target = record(fit, Deep(lambda x, weight: torch.sigmoid(x @ (weight * 0.501)) * 2 - 1), 1)
     comparison = trainprobe.compare(bench, target)
-    assert (comparison.verdict, codes(comparison)) == ("inconclusive", ["drifted"])
+    assert (comparison.verdict, codes(comparison)) == ("diverged", ["code-differs"])

@@ -6,6 +6,7 @@ from trainprobe.accuracy.dense_experts import without_twins
 from trainprobe.accuracy.operators import Family, canonical, family
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.side import Side
+from trainprobe.module_paths import common_module
 from trainprobe.rounding import is_float, unit
 from trainprobe.store.schema import Kind, Phase, Role
 
@@ -33,6 +34,10 @@ def blame(bench: Side, ours: list[int], target: Side, theirs: list[int]) -> Orig
         origin = Origin.at(Cause.MISSING, bench, _foremost(bench, ours))
     else:
         return None
+    if origin.cause in (Cause.CODE, Cause.MISSING):
+        # The first call may lie in a module that only begins the code, such as a fused projection.
+        paths = [side.calls.module[call] for side, region in ((bench, ours), (target, theirs)) for call in region]
+        origin.module = common_module(paths) or origin.module
     if len(ours) + len(theirs) > 1:
         origin.details.append(f"{_listing(target, theirs)} in the target; {_listing(bench, ours)} in the benchmark")
     return origin

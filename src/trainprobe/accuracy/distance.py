@@ -18,7 +18,6 @@ _DOUBT_OF_NOISE = 1.1
 _SUM_ROUNDING = 0.2 * 2.0**-24  # of a running float32 sum, for each root of its length
 _NORM_ROUNDING = 2.0**-24 / 1000  # for each element
 _DOUBT_OF_LOW_RANK = 1.5
-_REST_BESIDE_A_FACTOR = 0.25
 GROSS = 0.2  # a relative error past this is another value, not a perturbed one
 
 
@@ -91,17 +90,6 @@ def norm_of_sum(tensors: Tensors, parts: Sequence[int]) -> float:
         return float(tensors.norm[parts[0]])
     estimate = float(np.linalg.norm(tensors.sketch[list(parts)].sum(0, np.float64)))
     return estimate / WIDTH if tensors.size[parts[0]] > SKETCH else estimate
-
-
-def common_factor(bench: Tensors, b: int, target: Tensors, t: int) -> float | None:
-    """The constant by which the target's tensor is the benchmark's, if that is nearly all of their difference."""
-    ours, theirs = bench.sketch[b].astype(np.float64), target.sketch[t].astype(np.float64)
-    with np.errstate(all="ignore"):
-        factor = float(ours @ theirs / (ours @ ours))
-        rest, whole = np.linalg.norm(theirs - factor * ours), np.linalg.norm(theirs - ours)
-    if not (rest < _REST_BESIDE_A_FACTOR * min(whole, np.linalg.norm(theirs)) and bench.norm[b]):
-        return None
-    return math.copysign(target.norm[t] / bench.norm[b], factor)
 
 
 def _between(ours: NDArray[Any], theirs: NDArray[Any], shape: tuple[int, ...], norm: float) -> Distance:

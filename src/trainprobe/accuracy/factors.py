@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_REST = 0.1  # of the difference, once the factor is taken out
+_REST = 0.25  # of the difference, once the factor is taken out
 _CHUNK = 1 << 20
 
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
+from trainprobe.accuracy.factors import factor_text
 from trainprobe.accuracy.side import Side
 from trainprobe.findings import Finding, Severity
 from trainprobe.store.schema import Kind, Phase
@@ -196,6 +197,7 @@ class Origin:
     tensor: str = ""
     tensors: tuple[int, int] | None = None  # the pair that showed it
     follows_from_any_error: bool = False  # such as a tie: no news once the runs have parted
+    factor: float | None = None  # by which the whole tensor is off
     is_constant: bool = False  # the argument that differs is a setting, and was taken from no tensor
     details: list[str] = dataclasses.field(default_factory=list)
     evidence: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -208,11 +210,6 @@ class Origin:
             phase = Phase.BACKWARD if is_backward else calls.phase[call]
         place = calls.module[call], calls.op[call], calls.file[call], calls.line[call], calls.source[call]
         return cls(cause, phase, *place, call, side.is_benchmark, details=list(details))
-
-    def scale_by(self, factor: float) -> None:
-        digits = min(9, 3 + max(0, -math.floor(math.log10(abs(factor - 1) or 1))))
-        self.details.append(f"the target's is {factor:.{digits}g} times the benchmark's")
-        self.evidence["factor"] = factor
 
     @property
     def is_fault(self) -> bool:
@@ -242,7 +239,8 @@ class Origin:
             message += f" (gradient for `{self.tensor}`)"
         if self.details:
             message += f": {self.details[0]}"
-        message += "".join(f"; {detail}" for detail in self.details[1:] if detail.endswith("times the benchmark's"))
+        if self.factor is not None:
+            message += f"; the target's is {factor_text(self.factor)} times the benchmark's"
         evidence = {
             "phase": self.phase,
             "source": self.source,
@@ -250,6 +248,7 @@ class Origin:
             "inherited": self.inherited,
             "expected": self.expected,
             "details": self.details,
+            **({} if self.factor is None else {"factor": self.factor}),
             **self.evidence,
         }
         place = self.rank, self.step, self.module, self.op, self.file, self.line

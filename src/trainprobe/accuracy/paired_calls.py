@@ -8,7 +8,7 @@ import math
 from trainprobe.accuracy import arguments
 from trainprobe.accuracy.arguments import Difference
 from trainprobe.accuracy.coarse_kernels import spoilt_rows, zeroed_rows
-from trainprobe.accuracy.distance import Distance
+from trainprobe.accuracy.distance import GROSS, Distance
 from trainprobe.accuracy.exchanges import note_exchange
 from trainprobe.accuracy.gradient_propagation import Crossings
 from trainprobe.accuracy.masks import before_masking
@@ -146,9 +146,13 @@ class PairedCalls:
             rounding = max(rounding, FLOAT32, *map(unit, target.dtypes(target.reads(t))))
         if t in self._rewritten or not all(map(bench.is_measured, bench.reads(b))):
             self._regions.predict(bench.reads(b), target.reads(t))
+        # The rules are of first order. They hold no longer for an input that is another value altogether.
+        is_far = any(bench.error(tensor) > GROSS * bench.tensors.norm[tensor] for tensor in bench.reads(b))
+        if is_far and pair.disturbed:
+            return dict.fromkeys(ours, Limits(math.inf, math.inf))
         errors = bench.explain(b, rounding, self._crossings(t, gaps) if is_backward else Crossings.UNKNOWN)
         allowances = dict(zip(ours, errors, strict=False))
-        if t in self._rewritten:
+        if is_far or t in self._rewritten:
             others = dict(zip(theirs, target.explain(t, rounding), strict=False))
             for link in pair.outputs(t):
                 both = allowances[link.bench], others[link.target]

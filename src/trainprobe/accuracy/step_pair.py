@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from trainprobe.accuracy.arguments import Difference
-from trainprobe.accuracy.distance import Distance, common_factor, distance
+from trainprobe.accuracy.distance import Distance, distance
+from trainprobe.accuracy.factors import factor_between
 from trainprobe.accuracy.mapping_dialects import align_arguments
 from trainprobe.accuracy.origins import Cause, Origin, module_words
 from trainprobe.accuracy.pairing import Pairing
@@ -17,6 +18,7 @@ from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.tally import Tally
 from trainprobe.accuracy.terms import Allowance
 from trainprobe.findings import Finding
+from trainprobe.fingerprint import SKETCH
 from trainprobe.rounding import is_float
 from trainprobe.store.schema import Kind, Phase, Role
 from trainprobe.store.step import Step
@@ -217,8 +219,9 @@ class StepPair:
             origin.details.append("other elements are masked" if counts[0] == counts[1] else differ)
             if origin.cause is Cause.RESULT and theirs.nans[t] + theirs.infs[t] > ours.nans[b] + ours.infs[b]:
                 origin.cause = Cause.NAN
-        elif not gap.mismatch and (factor := common_factor(ours, b, theirs, t)) is not None:
-            origin.scale_by(factor)
+        elif not gap.mismatch:
+            count = min(ours.size[b], SKETCH)
+            origin.factor = factor_between(ours.sketch[b, :count], theirs.sketch[t, :count])
         if ours.dtype[b] != theirs.dtype[t] and not (origin.details and origin.cause is Cause.DTYPE):
             origin.details.append(str(Difference("the dtype", ours.dtype[b], theirs.dtype[t])))
         return origin

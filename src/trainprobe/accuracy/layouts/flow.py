@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from trainprobe.accuracy.operators import Family, canonical, family, may_reorder_ties
 from trainprobe.accuracy.precision import Precision
 from trainprobe.accuracy.side import Side
+from trainprobe.module_paths import common_module
 from trainprobe.store.schema import Kind, Phase
 from trainprobe.store.step import Step
 
 _ROUTING = ("topk", "sort", "argsort", "nonzero", "index_select", "masked_select", "index_add", "index_copy")
-
-
-def common_module(paths: Iterable[str]) -> str:
-    levels = zip(*(path.split(".") for path in paths), strict=False)
-    return ".".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 @dataclasses.dataclass(frozen=True)
