@@ -101,6 +101,7 @@ def train(model, dtype, *, other=False, hidden=False, kernel=None, loss_of=F.cro
         for step in range(2):
             tokens = torch.randint(100, (2, 24), generator=torch.Generator().manual_seed(step))
             loss_of(model(tokens).flatten(0, 1).float(), tokens.roll(1).flatten()).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
             optimizer.zero_grad()
 

@@ -96,6 +96,20 @@ def _identity(calls: Calls, call: int) -> Hashable:
     return kind, calls.args[call] if kind == Kind.SAVED else canonical(calls.op[call])
 
 
+def _gradient_owners(step: Step) -> dict[int, str]:
+    """By call: the weight whose gradient it measures or clips. The runs may hold other numbers of weights."""
+    calls, names, owners = step.calls, dict[int, str](), dict[int, str]()
+    for call, kind in enumerate(calls.kind):
+        if kind == Kind.GRADIENT:
+            names[calls.outputs[call][0]] = calls.output_names[call][0]
+        elif kind == Kind.API and calls.phase[call] == Phase.OPTIMIZER:
+            found = {names[tensor] for tensor in calls.inputs[call] if tensor in names}
+            if len(found) == 1 and calls.inputs[call][0] in names and len(calls.inputs[call]) <= 2:
+                owners[call] = found.pop()
+                names |= dict.fromkeys(calls.outputs[call], owners[call])
+    return owners
+
+
 class Pairing:
     """Forward calls are aligned inside each module call. The rest follow their forward call or parameter."""
 
@@ -104,6 +118,7 @@ class Pairing:
         self._bench, self._target = bench, target
         self.of_bench = array.array("i", [-1]) * bench.calls.count
         self.of_target = array.array("i", [-1]) * target.calls.count
+        self._owners = _gradient_owners(bench), _gradient_owners(target)
         shared = _shared_modules(bench, target)
         lone = _lone_roots(bench, target)
         trees = _children(bench.calls, shared, lone[0]), _children(target.calls, shared, lone[1])
@@ -129,7 +144,10 @@ class Pairing:
                 [call for call in calls if step.calls.phase[call] != Phase.OPTIMIZER]
                 for step, calls in ((bench, ours), (target, theirs))
             )
-        identities = [_identity(bench.calls, b) for b in ours], [_identity(target.calls, t) for t in theirs]
+        identities = [
+            [(_identity(step.calls, call), owners.get(call)) for call in calls]
+            for step, calls, owners in zip((bench, target), (ours, theirs), self._owners, strict=True)
+        ]
         if identities[0] == identities[1]:
             return list(zip(ours, theirs, strict=True))
         # The text of a line, not its number: an edit higher up in the file must not matter.
@@ -142,7 +160,9 @@ class Pairing:
             if left[i][0] != right[j][0]:
                 return 0.0
             is_elsewhere = left[i][1] != right[j][1] or bench.calls.module[ours[i]] != target.calls.module[theirs[j]]
-            if is_elsewhere and self._only_share_a_name(ours[i], theirs[j]):
+            if (is_elsewhere or bench.calls.phase[ours[i]] == Phase.OPTIMIZER) and self._only_share_a_name(
+                ours[i], theirs[j]
+            ):
                 return 0.0
             likeness = 1.0 + 2 * (left[i][1] == right[j][1]) + (left[i][2] == right[j][2])
             return likeness + 4 * self._agree(ours[i], theirs[j]) + 8 * (bench.calls.kind[ours[i]] == Kind.MODULE)

@@ -12,6 +12,7 @@ from math import hypot, sqrt
 
 from trainprobe.accuracy.operators import Family, canonical
 from trainprobe.accuracy.terms import ROUNDOFF, Allowance, Call, Term
+from trainprobe.fingerprint import SKETCH
 from trainprobe.rounding import FLOAT32
 
 _UNKNOWN_SLACK = 1.5  # for an operator without a rule, on top of what its tensors add
@@ -25,6 +26,8 @@ def _spread(term: Term, out: Term) -> float:
 
 def moved(term: Term, out: Term) -> float:
     """Elements are copied, picked or dropped."""
+    if term.is_low_rank or min(term.size, 8 * out.size) <= SKETCH:  # the few that are picked may hold all of the error
+        return _spread(term, out)
     share = term.error * sqrt(out.size / term.size)
     own = term.error / term.norm * out.norm if term.norm else share
     return min(_spread(term, out), max(own, min(share, _CANCELLATION * own)))

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from trainprobe.accuracy.arguments import Difference
 from trainprobe.accuracy.factors import factor_text
 from trainprobe.accuracy.layouts.borders import Key, Measure, Side
-from trainprobe.accuracy.layouts.flow import Trace, common_module
+from trainprobe.accuracy.layouts.flow import Trace
 from trainprobe.accuracy.layouts.parameters import owner_of
 from trainprobe.accuracy.layouts.ranks import Reports
 from trainprobe.accuracy.layouts.reference import Reference
 from trainprobe.accuracy.layouts.report import Site, Update
 from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.weighing import Weighing
+from trainprobe.module_paths import common_module
 from trainprobe.spans import format_spans
 from trainprobe.store.schema import Phase
 
