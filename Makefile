@@ -11,7 +11,7 @@ JOBS += tests/test_tutorials.py
 # First in its process: late in a long one, MindSpore's backward pass of LayerNorm has failed in it.
 JOBS := tests/mindspore/test_faults.py $(JOBS)
 
-.PHONY: demo test test-jobs test-rest lint acceptance benchmarks servers
+.PHONY: demo test test-jobs test-rest suite suite-pytorch suite-mindspore lint acceptance benchmarks servers
 
 demo: .venv/.base
 	$(BIN)/trainprobe record -o runs/demo-bench --overwrite examples/demo/train.py
@@ -38,7 +38,7 @@ lint: .venv/.dev
 acceptance: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/stacks/.ready servers
 	$(MAKE) --jobs 2 --keep-going --output-sync test-jobs test-rest CHOSEN="-m 'acceptance or not acceptance'"
 
-benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/trace-peers/.ready
+benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/trace-peers/.ready build/models/.ready
 	$(BIN)/python -m benchmarks.recording
 	$(BIN)/python -m benchmarks.later_steps
 	$(BIN)/python -m benchmarks.recording_mindspore
@@ -46,6 +46,7 @@ benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build
 	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python -m benchmarks.detection
 	$(BIN)/python -m benchmarks.suite
+	build/models/bin/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.precheck detection
 	$(BIN)/python -m benchmarks.precheck speed
 	$(BIN)/python -m benchmarks.precheck_floor
@@ -79,6 +80,25 @@ build/stacks/.ready: .venv/.dev
 		> "$$(echo build/stacks/lib/*/site-packages)/tests.pth"
 	build/stacks/bin/pip install --quiet deepspeed lightning ninja peft trl
 	touch $@
+
+# On top of the tests' environment too. torchvision would bring another PyTorch, and timm uses only its Python parts.
+build/models/.ready: .venv/.dev
+	$(PYTHON) -m venv build/models
+	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/*/site-packages)')" \
+		> "$$(echo build/models/lib/*/site-packages)/tests.pth"
+	build/models/bin/pip install --quiet diffusers pillow
+	build/models/bin/pip install --quiet --no-deps timm torchvision
+	touch $@
+
+# Every planted fault and healthy pair, of which `make test` runs a sample.
+suite: .venv/.dev
+	$(MAKE) --jobs 2 --keep-going --output-sync suite-pytorch suite-mindspore
+
+suite-pytorch:
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'acceptance or not acceptance' tests/accuracy/test_suite.py
+
+suite-mindspore:
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'acceptance or not acceptance' tests/mindspore/test_faults.py
 
 servers: build/prometheus/bin/prometheus build/s3/bin/weed
 

@@ -1,9 +1,13 @@
 """Pretrained models from the Hugging Face Hub, recorded through the command."""
 
 import pytest
+import torch
+import transformers
 
 import trainprobe
-from tests.runs import ROOT, codes, place, run_command
+from tests.runs import ROOT, codes, fit, place, run_command
+from tests.suite import fused
+from tests.suite.device import OtherDevice
 
 EXAMPLES = {
     "finetune_gpt2.py": ("forward", "transformer.h.7.mlp.act", "torch.nn.functional.gelu"),
@@ -24,3 +28,23 @@ def test_the_planted_fault_is_found_among_honest_differences(script, tmp_path):
     faulty = trainprobe.compare(tmp_path / "bench", tmp_path / "faulty")
     assert place(faulty, "phase", "module", "op", "step") == (*EXAMPLES[script], 0)
     assert len(codes(faulty, "error")) == 1
+
+
+@pytest.mark.acceptance
+def test_a_custom_norm_in_a_pretrained_bfloat16_model(record):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    text = "Gradient clipping keeps one bad batch from throwing the weights far off, which matters most early on."
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")["input_ids"]
+
+    def run(function):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).train()
+        for norm in [module for module in model.modules() if function and "RMSNorm" in type(module).__name__]:
+            norm.forward = lambda x, norm=norm: function.apply(x, norm.weight, None, norm.variance_epsilon, False, 0)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
+        with OtherDevice(model, rounds_differently=bool(function)):
+            return record(fit, model, 2, lambda model, _: model(tokens, labels=tokens, use_cache=False).loss, optimizer)
+
+    bench = run(None)
+    healthy = trainprobe.compare(bench, run(fused.Norm))
+    assert healthy.verdict == "match", healthy.findings
+    assert place(trainprobe.compare(bench, run(fused.NormWithoutMean)), "phase", "module") == ("backward", "model.norm")

@@ -1,4 +1,4 @@
-"""Correct custom autograd functions in place of plain code, as a port to fused kernels has them.
+"""Custom autograd functions in place of plain code, as a port to fused kernels has them.
 
 Each works in float32 and rounds once. A `hidden` one runs below PyTorch's API, as a Triton or C++ kernel does.
 """
@@ -48,6 +48,15 @@ class Norm(Fused):
         inner = inner - weighted.mean(-1, keepdim=True) if centres else inner
         sums = [values.reshape(-1, len(weight)).sum(0).to(weight.dtype) for values in (gradient * normal, gradient)]
         return (scale * inner).to(weight.dtype), sums[0], sums[1] if has_bias else None, None, None, None
+
+
+class NormWithoutMean(Norm):
+    """The wrong one: its backward pass lacks a term."""
+
+    @staticmethod
+    def differentiate(ctx, gradient):
+        _, scale, weight = ctx.saved_tensors
+        return (gradient * weight * scale).to(weight.dtype), *Norm.differentiate(ctx, gradient)[1:]
 
 
 class Silu(Fused):

@@ -44,7 +44,9 @@ class Regions:
             return True
         limits = pair.limits(link, self.predict([link.bench], [link.target]))
         if pair.exceeds(gap, limits.of_an_origin):
-            may_be_chance = gap.is_gross or (pair.crosses_frameworks and gap.relative > _COINCIDENCE)
+            # Two single numbers, such as running totals, come close by chance too.
+            is_loose = pair.crosses_frameworks or pair.target.tensors.size[link.target] == 1
+            may_be_chance = gap.is_gross or (is_loose and gap.relative > _COINCIDENCE)
             if not final and (may_be_chance or pair.target.tensors.call[link.target] in self.held):
                 return False
             origin = self.suspect([link.bench], [link.target], consumer)
