@@ -92,6 +92,18 @@ def test_the_jobs_own_exception_is_left_as_it_is(tmp_path):
     assert "`ValueError`" in found.message and found.evidence["source"].startswith("raise ValueError")
 
 
+def test_an_error_that_an_extension_prints_and_survives_is_no_failure(tmp_path):
+    script, run = tmp_path / "job.py", tmp_path / "run"
+    script.write_text(
+        "import ctypes, torch\n"
+        "torch.nn.Linear(2, 2)(torch.ones(2))\n"
+        "ctypes.pythonapi.PyRun_SimpleString(b'1 / 0')  # it calls PyErr_Print\n"
+    )
+    done = run_command("record", "-o", run, script)
+    assert done.returncode == 0 and "ZeroDivisionError" in done.stderr
+    assert json.loads((run / "rank0/end.json").read_text())["how"] == "finished"
+
+
 def test_a_disk_that_fills_up_warns_once_and_training_goes_on(bench, tmp_path, plain_output):
     record, compare = command("record", "-o", tmp_path, JOB), command("compare", tmp_path, tmp_path)
     first = [path for path in bench.rglob("*") if path.is_file() and path.parent.name not in ("step1", "step2")]

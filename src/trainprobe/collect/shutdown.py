@@ -14,6 +14,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from trainprobe.collect.callsite import is_standard
+from trainprobe.collect.fatal import fatal_exception
 from trainprobe.collect.patches import Patches
 from trainprobe.redaction import Redactor
 from trainprobe.store.ending import RankEnd
@@ -66,7 +67,7 @@ class Shutdown:
 
     def _at_exit(self) -> None:
         # A prompt goes on after an error, and keeps it.
-        self.end(sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)))
+        self.end(sys.exc_info()[1] or (None if hasattr(sys, "ps1") else fatal_exception()))
 
     def _exit_wrapper(self, original: Callable[[int], None]) -> Callable[[int], None]:
         def _exit(status: int) -> None:

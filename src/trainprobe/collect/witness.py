@@ -16,6 +16,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+from trainprobe.collect.fatal import fatal_exception
 from trainprobe.collect.trail import Trail
 from trainprobe.collect.whereabouts import whereabouts
 from trainprobe.errors import notify
@@ -44,15 +45,6 @@ def start_witness(text: str, framework: str) -> None:
         faulthandler.enable(2)
     faulthandler.register(files.STACK_SIGNAL, claim, all_threads=False)
     _Witness(orders)
-
-
-def _fatal_exception() -> BaseException | None:
-    """The one that has ended the script. Scripts and extensions also use the hook to print errors that they survive."""
-    error: BaseException | None = getattr(sys, "last_value", None)
-    outermost = error.__traceback__.tb_frame if error is not None and error.__traceback__ else None
-    if outermost is None or outermost.f_back is not None:
-        return None
-    return error if outermost.f_code.co_name in ("<module>", "_run_module_as_main") else None
 
 
 class _Witness:
@@ -132,7 +124,7 @@ class _Witness:
     def _on_exception(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         when = time.time()
         self._previous_hook(kind, error, trace)
-        if _fatal_exception() is error:
+        if fatal_exception() is error:
             self._safely(self._dump_exception, error, when)
 
     def _dump_exception(self, error: BaseException, when: float) -> None:
@@ -145,7 +137,7 @@ class _Witness:
         self._snapshot()
 
     def _at_exit(self) -> None:
-        error = _fatal_exception()
+        error = fatal_exception()
         if error is not None and self._raised is None:  # the script has a hook of its own
             self._dump_exception(error, time.time())
         elif error is None:

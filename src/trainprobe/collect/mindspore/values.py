@@ -105,7 +105,3 @@ def settle_numpy() -> None:
             one * one
     finally:
         sys.excepthook = hook
-    # MindSpore prints the error as if it were unhandled, and at exit it would pass for what ended the job.
-    if isinstance(getattr(sys, "last_value", None), ImportError):
-        for name in ("last_exc", "last_type", "last_value", "last_traceback"):
-            vars(sys).pop(name, None)
