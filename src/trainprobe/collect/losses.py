@@ -19,12 +19,15 @@ class _Step:
     total: float | None = None
     arriving: list[Arriving] = dataclasses.field(default_factory=list)
     skipped: bool = False
+    change: Arriving | None = None  # what the update did to the weights; 0 if it was skipped
 
     def collect(self, wait: bool) -> bool:
         while self.arriving and (value := self.arriving[0](wait)) is not None:
             self.total = (self.total or 0.0) + value
             del self.arriving[0]
-        return not self.arriving
+        if self.change is not None and (change := self.change(wait)) is not None:
+            self.skipped, self.change = self.skipped or change == 0, None
+        return not self.arriving and self.change is None
 
 
 class LossLog:
@@ -44,6 +47,9 @@ class LossLog:
 
     def update_skipped(self) -> None:
         self._current.skipped = True
+
+    def updated_by(self, change: Arriving) -> None:
+        self._current.change = change
 
     def end_step(self, number: int) -> None:
         self._current.number = number

@@ -154,6 +154,11 @@ class BaseSession(abc.ABC, Generic[R]):
         if self._losses is not None:
             self._losses.update_skipped()
 
+    def note_update(self, change: Arriving) -> None:
+        """Where only the device knows whether the update was skipped: `change` is 0 if it was."""
+        if self._losses is not None:
+            self._losses.updated_by(change)
+
     def safely(self, method: Callable[..., T], *args: Any) -> T | None:
         try:
             return method(*args)

@@ -12,6 +12,7 @@ from trainprobe.collect.mindspore.cells import cell_settings, describe_cell, nam
 from trainprobe.collect.mindspore.compiled import Contents, contents_of, runs_as_graph
 from trainprobe.collect.mindspore.configuration import SITES
 from trainprobe.collect.mindspore.gate import Args, Kwargs, Run
+from trainprobe.collect.mindspore.losses import losses_among
 from trainprobe.collect.mindspore.names import OPTIMIZERS, has_weights, is_wrapper
 from trainprobe.collect.mindspore.operators import Operator
 from trainprobe.collect.mindspore.randomness import seed_hash
@@ -176,11 +177,23 @@ class CellHooks:
             session.scalers.pass_starts()
         for optimizer in contents.optimizers:
             self._gate.safely(session.optimizer_created, optimizer)
+        # A graph that holds only the optimizer applies gradients that were taken before it.
+        trains = bool(
+            contents.differentiated or (contents.optimizers and (contents.models or not session.has_gradients))
+        )
+        if trains:
+            session.gradient_pass_starts()
+        for optimizer in contents.optimizers:
             self._gate.safely(session.optimizer_starting, optimizer)
         model = contents.models[0] if contents.models and not self._gate.depth else None
         if model is not None:
             with session.batch_of_graph():
                 self._gate.safely(session.model_called, model, given, kwargs)
+        watched = None
+        if trains:
+            self._gate.safely(session.backward_starting)
+            if contents.scales and contents.optimizers:
+                watched = self._gate.safely(session.losses.before_update, contents.optimizers[0])
         recorder, site = session.recorder, SITES.current()
         if model is not None and not (contents.optimizers or contents.differentiated) and self._skips_evaluation(model):
             recorder = None
@@ -217,8 +230,21 @@ class CellHooks:
         if monitor is not None and (contents.optimizers or contents.differentiated):
             monitor.guarded(monitor.differentiated, result, sens, contents.differentiated, result)
             monitor.guarded(monitor.update_ended)
+        if trains:
+            self._gate.safely(self._keep_loss, contents, result, watched)
+            session.losses.pass_ended()
         if contents.models:
             session.scalers.pass_ended()
         for optimizer in contents.optimizers:
             self._gate.safely(session.optimizer_stepped, optimizer)
         return result
+
+    def _keep_loss(self, contents: Contents, result: Any, watched: list[Any] | None) -> None:
+        """A gradient function returns the loss scaled, and then the gradients. A whole step returns it unscaled."""
+        results, watch = tensors_in(result), self._session.losses
+        results = results[: max(0, len(results) - len(contents.differentiated))]
+        watch.add(
+            losses_among(results)[:1], contents.scales[0] if contents.scales and contents.differentiated else None
+        )
+        if watched:
+            watch.after_update(watched)

@@ -24,6 +24,7 @@ class Gate:
         self._session = session
         self.thread: int | None = None
         self.depth = 0  # of cell calls
+        self.jobs_error: Exception | None = None  # an operator's, which a wait of ours was told of
         self.muted = 0  # what an operator, a graph or an optimizer does inside is its own affair
 
     def hooked(self, hook: Callable[[Run, Args, Kwargs], Any], original: Run) -> Run:
@@ -45,7 +46,8 @@ class Gate:
             try:
                 return hook(run, args, kwargs)
             except Exception as error:
-                if (outcome and outcome[0] is _RAISED) or (recorder is not None and error is recorder.jobs_error):
+                is_jobs = error is self.jobs_error or (recorder is not None and error is recorder.jobs_error)
+                if is_jobs or (outcome and outcome[0] is _RAISED):
                     raise
                 self._session.fail(error)
             return outcome[0] if outcome else original(*args, **kwargs)

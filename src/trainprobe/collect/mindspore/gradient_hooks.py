@@ -10,6 +10,7 @@ from trainprobe.collect.arguments import Named
 from trainprobe.collect.mindspore.cells import describe_cell, named_tensors
 from trainprobe.collect.mindspore.configuration import SITES
 from trainprobe.collect.mindspore.gate import Args, Kwargs, Run
+from trainprobe.collect.mindspore.losses import losses_among
 from trainprobe.collect.mindspore.names import own_weights
 from trainprobe.collect.mindspore.operators import Operator
 from trainprobe.collect.mindspore.recorder import Pending
@@ -57,6 +58,7 @@ class GradientHooks:
 
     def new_graph(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
         self._gate.safely(self._session.start)  # a model of bare parameters will never call a cell
+        self._session.gradient_pass_starts()
         self._session.scalers.pass_starts()
         if (monitor := self._session.monitor) is not None:
             monitor.guarded(monitor.graph_starts, args[2:], kwargs)
@@ -66,21 +68,23 @@ class GradientHooks:
         return run(*args, **kwargs)
 
     def end_graph(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
+        self._output = args[2]
         if (monitor := self._session.monitor) is not None:
-            self._output, monitor.is_differentiating = args[2], False
+            monitor.is_differentiating = False
         if (recorder := self._session.recorder) is not None:
-            self._output = args[2]
             recorder.now(setattr, recorder.tape.gradients, "has_graph", True)
         return run(*args, **kwargs)
 
     def grad(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
         """Every form of grad and value_and_grad ends here."""
-        recorder, output, self._output = self._session.recorder, self._output, None
-        site, (operation, weights) = SITES.current(), args[2:4]
+        output, self._output, (operation, weights) = self._output, None, args[2:4]
         listed = [weights] if isinstance(weights, Parameter) else list(weights or ())
         sens = args[-1] if getattr(operation, "sens_param", False) else None
-        if recorder is not None:
-            losses = tensors_in(output[0] if getattr(operation, "has_aux", False) and output else output)
+        losses = tensors_in(output[0] if getattr(operation, "has_aux", False) and output else output)
+        if listed:  # a gradient of the inputs alone trains nothing
+            self._gate.safely(self._session.backward_starting)
+        if (recorder := self._session.recorder) is not None:
+            site = SITES.current()
             recorder.now(recorder.backward.begin, losses, site, sens)
         result = None
         try:
@@ -90,6 +94,11 @@ class GradientHooks:
             if recorder is not None:
                 recorder.now(recorder.backward.end, listed, tensors_in(result), site)
         self._session.scalers.pass_ended()
+        if listed:
+            watch = self._session.losses
+            self._gate.safely(watch.add, losses_among(losses), watch.scale)
+            watch.scale = None
+            watch.pass_ended()
         if (tracker := self._session.tracker) is not None:
             self._gate.safely(tracker.differentiated, listed, result)
         if (monitor := self._session.monitor) is not None:

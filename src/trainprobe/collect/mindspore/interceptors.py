@@ -1,4 +1,4 @@
-"""Puts the hooks on MindSpore and takes them off. They last until the last recorded step."""
+"""Puts the hooks on MindSpore and takes them off. Those on operators are there only in the steps that need them."""
 
 from __future__ import annotations
 

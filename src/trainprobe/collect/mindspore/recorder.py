@@ -73,7 +73,6 @@ class Recorder:
     ) -> None:
         """`signatures` are those of the earlier steps, for a pre-check."""
         self._signatures = (signatures or Signatures()) if settings.precheck else None
-        self._folder = folder
         self._on_failure = on_failure
         self._queue: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
         self._limit = _QUEUE_LENGTHS[0]
@@ -278,6 +277,14 @@ class Recorder:
         kinds = (Kind.MODULE, Kind.LOSS, Kind.UPDATE, Kind.SAVED)
         return (self.is_open or self.is_cut_short) and any(call.kind in kinds for call in self.tape.calls)
 
+    def move(self, folder: Folder) -> None:
+        """The step has been given another number. Whole tensors may have been written already."""
+        earlier, self.tape.folder = self.tape.folder, folder
+        if earlier.exists():
+            for name in earlier.names():
+                folder.write(name, earlier.read(name))
+            earlier.remove()
+
     def abandon(self) -> None:
         self.is_open = False
         self._queue.clear()
@@ -304,7 +311,7 @@ class Recorder:
             "notes": sorted(tape.notes),
             "module_settings": self._unseen_settings,
         }
-        write_step(self._folder, tape.calls, tape.ledger.rows, *tape.ledger.collect(), marker, tape.ledger.margins())
+        write_step(tape.folder, tape.calls, tape.ledger.rows, *tape.ledger.collect(), marker, tape.ledger.margins())
 
 
 class _JobsOwnError(Exception):

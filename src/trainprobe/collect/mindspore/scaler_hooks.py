@@ -26,6 +26,7 @@ class ScalerHooks:
         self._unscaled: list[Tensor] = []
 
     def scale(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
+        self._session.losses.scale = args[0].scale_value
         if (monitor := self._session.monitor) is not None:
             monitor.loss_scaled(args[0].scale_value)
         return self._multiply(run, args, kwargs, power=1)

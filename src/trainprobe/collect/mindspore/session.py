@@ -16,6 +16,7 @@ from trainprobe.collect.mindspore import randomness
 from trainprobe.collect.mindspore.configuration import SITES, Configuration
 from trainprobe.collect.mindspore.gate import Gate
 from trainprobe.collect.mindspore.interceptors import Interceptors
+from trainprobe.collect.mindspore.losses import LossWatch
 from trainprobe.collect.mindspore.memory import Tracker
 from trainprobe.collect.mindspore.monitor.hooks import watch_datasets
 from trainprobe.collect.mindspore.monitor.monitor import Monitor
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 class Session(BaseSession[Recorder]):
     framework = "mindspore"
     framework_version = str(mindspore.__version__)
+    follows_whole_job = True
 
     def __init__(self, collectors: Collectors) -> None:
         super().__init__(collectors, parameters_of)
@@ -55,6 +57,8 @@ class Session(BaseSession[Recorder]):
         if settings.seed is not None:
             randomness.set_seed(settings.seed)
         self.gate = Gate(self)
+        self.losses = LossWatch(self)
+        self._has_differentiated = False
         self.scalers = ScalerHooks(self)
         self.interceptors = Interceptors(self)
         self.monitor: Monitor | None = None
@@ -71,6 +75,30 @@ class Session(BaseSession[Recorder]):
     @property
     def step(self) -> int:
         return self._clock.step
+
+    @property
+    def has_gradients(self) -> bool:
+        return self._clock.has_gradients
+
+    def gradient_pass_starts(self) -> None:
+        """Unlike in PyTorch, a pass is known to be differentiated before it runs, so none is recorded on trial."""
+        is_first, self._has_differentiated = not self._has_differentiated, True
+        if self._restart_is_due or (is_first and self.step and not self._clock.is_training):
+            self.gate.safely(functools.partial(self._restart, keeps_step=False))
+        self.losses.read_if_due()
+
+    def _restart(self, *, keeps_step: bool) -> None:
+        if not keeps_step:
+            self._names, self._signatures, self._carried = Names(), Signatures(), {}
+        super()._restart(keeps_step=keeps_step)
+
+    def _move_recorder(self, recorder: Recorder, folder: Folder) -> None:
+        recorder.move(folder)
+
+    def _flush(self, failed: bool) -> None:
+        if failed and not self._finished:
+            self.losses.job_failed()
+        super()._flush(failed)
 
     def _creation_wrapper(self, original: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(original)
@@ -125,6 +153,7 @@ class Session(BaseSession[Recorder]):
 
     def optimizer_stepped(self, optimizer: Any) -> None:
         self.scalers.updated()
+        self.losses.scale = None
         super().optimizer_stepped(optimizer)
 
     def update_skipped(self, optimizer: Any = None) -> None:
@@ -138,6 +167,7 @@ class Session(BaseSession[Recorder]):
                 break
 
     def note_skip(self) -> None:
+        self.note_skipped_update()
         if self.recorder is not None:
             self.recorder.updates.skipped = True
         if self.monitor is not None:

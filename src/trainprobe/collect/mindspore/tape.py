@@ -49,7 +49,8 @@ class Tape:
         self.calls: list[CallRow] = []
         self.ledger = ledger
         self.names = names
-        self.whole = WholeFiles(folder.write, safetensors.numpy.save)
+        self.folder = folder
+        self.whole = WholeFiles(lambda name, data: self.folder.write(name, data), safetensors.numpy.save)
         self.sees_calls = level == "api"
         self.scopes = [Scope(keeps_tensors="*" in globs)]
         self.gradients = Gradients(self, later)
