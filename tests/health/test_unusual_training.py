@@ -134,7 +134,8 @@ def runs(tmp_path_factory):
 @pytest.mark.parametrize("kind", LOCAL)
 def test_local_sgd_is_judged_where_it_averages(kind, runs):
     assert [finding.code for finding in findings(runs / kind)] == LOCAL[kind][1]
-    assert cli("monitor", runs / kind)[0] == ("replicas-drift" in LOCAL[kind][1])
+    code, out, _ = cli("monitor", runs / kind)
+    assert code == ("replicas-drift" in LOCAL[kind][1]) and out.startswith("UNHEALTHY" if code else "HEALTHY")
 
 
 def test_stages_with_the_same_names_are_numbered_through(runs, tmp_path):

@@ -136,14 +136,16 @@ def _show(health: Health, location: str, written: list[str], *, stderr: bool) ->
     from trainprobe.spans import format_spans
 
     screen, findings = Screen(stderr=stderr), health.findings
-    if findings:
-        first = findings[0]
+    if errors := [finding for finding in findings if finding.severity == "error"]:  # as for the exit code
+        first = errors[0]
         headline = first.message if first.code == "job-failed" else f"the first rule fired in step {first.step}"
         screen.line(("UNHEALTHY", "bold red"), "  ", (headline, "bold"))
+    else:
+        headline = "no error; see the remarks below" if findings else "no rule fired"
+        screen.line(("HEALTHY", "bold green"), "  ", (headline, "bold"))
+    if findings:
         screen.line()
         screen.findings(findings, _LISTED)
-    else:
-        screen.line(("HEALTHY", "bold green"), "  ", ("no rule fired", "bold"))
     screen.line()
     attempts = f", in {health.attempts} attempts" if health.attempts > 1 else ""
     screen.field(
