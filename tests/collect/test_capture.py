@@ -487,3 +487,14 @@ def test_memory_that_an_initialiser_will_overwrite_is_not_compared(name, record)
     bench = record(job, 1.0)
     assert codes(trainprobe.compare(bench, record(job, float("nan")))) == []
     assert trainprobe.compare(bench, record(job, 1.0, 1)).verdict != "match"
+
+
+@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_recurrent_call_has_the_names_of_its_overload(layer, is_packed, record):
+    model, x = layer(3, 4, num_layers=2, batch_first=True), torch.ones(2, 5, 3)
+    run = record(model, torch.nn.utils.rnn.pack_padded_sequence(x, [5, 3], batch_first=True) if is_packed else x)
+    (call,) = (call for call in calls(run, kind="api") if call["op"] in ("torch.lstm", "torch.gru", "torch.rnn_tanh"))
+    expected = {"has_biases": True, "num_layers": 2, "dropout": 0.0, "train": True, "bidirectional": False}
+    assert json.loads(call["args"]) == expected | ({} if is_packed else {"batch_first": True})
+    assert call["input_names"].startswith("data,batch_sizes,hx" if is_packed else "input,hx")

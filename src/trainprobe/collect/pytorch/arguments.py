@@ -9,7 +9,7 @@ import torch
 from trainprobe.collect.arguments import Arguments
 from trainprobe.collect.arguments import to_json as to_json
 from trainprobe.collect.pytorch.ledger import dtype_name, readable
-from trainprobe.collect.pytorch.operators import Operator
+from trainprobe.collect.pytorch.operators import Operator, parameters_of_call
 
 Named = list[tuple[str, torch.Tensor]]
 
@@ -25,7 +25,7 @@ tensors_in, plain = _ARGUMENTS.tensors_in, _ARGUMENTS.plain
 
 def split(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Named, dict[str, Any]]:
     """A call's tensors, and its other arguments by name."""
-    tensors, values = _ARGUMENTS.split(operator.parameters, operator.defaults, args, kwargs)
+    tensors, values = _ARGUMENTS.split(parameters_of_call(operator, args, kwargs), operator.defaults, args, kwargs)
     return tensors, {} if operator.only_converts else values
 
 

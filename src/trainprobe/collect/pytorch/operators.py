@@ -36,6 +36,11 @@ _PARAMETERS = {
     "topk": ("input", "k", "dim", "largest", "sorted"),
     "__setitem__": ("input", "idx", "value"),
 }
+# These have a second overload for packed sequences, and torch.overrides knows only one of the two.
+_RECURRENCES = frozenset(
+    f"{home}.{short}" for home in ("torch", "torch.ops.aten") for short in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+)
+_OF_A_RECURRENCE = ("hx", "params", "has_biases", "num_layers", "dropout", "train", "bidirectional")
 _NAMESPACES = ("torch.nn.functional", "torch", "torch.linalg", "torch.special", "torch.fft", "torch.nn.init")
 
 
@@ -74,6 +79,16 @@ def describe(func: Any) -> Operator:
         return Operator(short, ignored=True)
     parameters, defaults = _signature(func, short)
     return dataclasses.replace(_by_name(_full_name(func, short, home), short), parameters=parameters, defaults=defaults)
+
+
+def parameters_of_call(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
+    """Those of the overload that was called."""
+    if operator.name not in _RECURRENCES:
+        return operator.parameters
+    second = args[1] if len(args) > 1 else kwargs.get("batch_sizes")
+    if isinstance(second, torch.Tensor) and second.dtype == torch.int64:
+        return ("data", "batch_sizes", *_OF_A_RECURRENCE)
+    return ("input", *_OF_A_RECURRENCE, "batch_first")
 
 
 def describe_replacement(name: str, func: Any) -> Operator:
