@@ -28,6 +28,9 @@ from trainprobe.store.schema import Kind, Phase
 from trainprobe.store.step import Tensors, parse_arguments
 
 
+_OTHER_GRADIENT = 0.4
+
+
 def judge_step(pair: StepPair) -> None:
     regions = Regions(pair, Sources(pair))
     paired_calls = PairedCalls(pair, regions)
@@ -62,6 +65,7 @@ def judge_step(pair: StepPair) -> None:
             _leave_module(pair, regions, modules.pop())
     check_statistics(pair)
     check_lone_gradients(pair, FusedWeights(pair, regions).judge())
+    _check_all_gradients(pair)
     paired_calls.remark_on_undone_differences()
     _settle_written_weights(pair, regions)
     skipped = [side.name for side in (pair.bench, pair.target) if side.step.update_skipped]
@@ -69,6 +73,14 @@ def judge_step(pair: StepPair) -> None:
         message = f"GradScaler skipped step {pair.number} in the {skipped[0]} only, so what follows is not comparable"
         pair.doubt("update-skipped", message, "Give GradScaler a lower init_scale, and record again.")
         pair.disturbed = pair.tally.parted = True
+
+
+def _check_all_gradients(pair: StepPair) -> None:
+    """Many errors that are each excused can add up to another gradient."""
+    error = pair.bench.error_of_all_gradients
+    if not (pair.number or pair.disturbed or pair.gradients_are_void) and _OTHER_GRADIENT < error < math.inf:
+        message = f"the gradients differ by {error:.0%} in step 0, though no single call stands out"
+        pair.doubt("drifted", message, "Record both runs in float32, where less is put down to rounding.")
 
 
 def _saw_the_same(pair: StepPair) -> bool:
@@ -108,6 +120,8 @@ def _leave_module(pair: StepPair, regions: Regions, t: int) -> None:
     links = pair.outputs(t)
     for link in links:
         regions.settle(link, t, final=True)
+    pair.bench.narrow(target.partner[t])
+    target.narrow(t)
     check_settings(pair, t)
     pair.show(t, links)
     is_model = target.calls.parent[t] < 0

@@ -23,6 +23,7 @@ _UNMEASURED = -1.0
 _SLACK_PER_CALL = 1.01  # an estimate that rests on another is less sure
 _ONLY_MOVE = (Family.MOVE, Family.JOIN, Family.GATHER)
 _FEW_ELEMENTS = 0.25  # the largest element's share of the norm, past which that says little about the others
+_SHORT_MODULE, _WITHIN_A_MODULE = 24, 1.2
 _OUTLIER = 4.0  # times the root mean square
 _EXACT = Allowance(0.0)
 _UNLIKELY = 0.003  # so few crossings of a kink are expected that there are none
@@ -83,10 +84,32 @@ class Side:
         """That a few large elements agree may be luck. The others keep the relative error that came in."""
         term, call = self.term(tensor, ""), self.tensors.call[tensor]
         is_few = term.peak > _FEW_ELEMENTS and term.crest > _OUTLIER
-        if (is_few or term.unevenness > 1) and call >= 0 and term.norm:
+        # In a gradient, the large elements are those with the large errors.
+        is_forward = call >= 0 and self.calls.phase[call] != Phase.BACKWARD
+        if (is_few or (term.unevenness > 1 and is_forward)) and call >= 0 and term.norm:
             inputs = (self.term(n, "") for n in self.calls.inputs[call] if not self.tensors.name[n])
             came_in = max((each.relative for each in inputs if each.norm), default=0.0)
             self._bulk[tensor] = came_in if is_few else min(came_in, term.unevenness**2 * term.error / term.norm)
+
+    def narrow(self, module: int) -> None:
+        """Once a norm's or an activation's result is measured, it bounds what was estimated for the tensors in it."""
+        calls, tensors = self.calls, self.tensors
+        ends = [*calls.inputs[module][:1], *calls.outputs[module][:1]]
+        inside = range(module + 1, self.last_inside.get(module, module) + 1)
+        if len(ends) < 2 or len(inside) > _SHORT_MODULE or len({tensors.shape[n] for n in ends}) > 1:
+            return
+        if not all(tensors.norm[n] and self.is_measured(n) for n in ends) or ends[0] == ends[1]:
+            return
+        if any(tensors.name[n] and len(tensors.shape[n]) > 1 for call in inside for n in calls.inputs[call]):
+            return
+        limit = _WITHIN_A_MODULE * max(self.error(n) / tensors.norm[n] for n in ends)
+        for tensor in (*ends, *(n for call in inside for n in calls.outputs[call])):
+            if tensor in self._bulk:
+                self._bulk[tensor] = min(self._bulk[tensor], limit)
+            if tensor in self._predicted:
+                likely, slack = self._predicted[tensor]
+                most = math.hypot(limit, 2 * unit(tensors.dtype[tensor])) * tensors.norm[tensor]
+                self._predicted[tensor] = Allowance(min(likely, most), slack)
 
     def error(self, tensor: int) -> float:
         measured = self._measured[tensor]
@@ -234,11 +257,11 @@ class Side:
             return self._explain_backward(call, rounding, outputs, crossings)
         kind_of_operator, forward = self._forward(call, rounding)
         # Unseen clipping scales each gradient by the norm of them all.
-        shared = self._error_of_all_gradients if (kind, calls.phase[call]) == (Kind.OPAQUE, Phase.OPTIMIZER) else 0.0
+        shared = self.error_of_all_gradients if (kind, calls.phase[call]) == (Kind.OPAQUE, Phase.OPTIMIZER) else 0.0
         return [with_rounding(forward_error(kind_of_operator, forward, out), shared, out) for out in outputs]
 
     @functools.cached_property
-    def _error_of_all_gradients(self) -> float:
+    def error_of_all_gradients(self) -> float:
         calls = self.calls
         gradients = [calls.outputs[call][0] for call, kind in enumerate(calls.kind) if kind == Kind.GRADIENT]
         norm = math.hypot(*(self.tensors.norm[tensor] for tensor in gradients))
