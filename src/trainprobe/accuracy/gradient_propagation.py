@@ -218,7 +218,8 @@ def _cross_entropy(call: Backward, out: Term) -> Allowance:
     moved = hypot(propagation.logit_error(logits, rounding), rounding * math.log(classes), propagation.long_sum(logits))
     # Near a perfect fit the gradient is p - 1 with p close to 1: small, but no more exact than p.
     rounded = rounding * call.gradient.rms / sqrt(rows)
-    return Allowance(hypot(call.gradient.relative, 1.5 * moved * max(sharpness, 0.15)) * out.norm + rounded, 1.5)
+    likely = hypot(hypot(call.gradient.relative, 1.5 * moved * max(sharpness, 0.15)) * out.norm, rounded)
+    return Allowance(likely, 1.0 if logits.rms < 1 and logits.crest < 6 else 2.0)
 
 
 def _squared_error(call: Backward, out: Term) -> Allowance:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from trainprobe.accuracy.averages import judge_averages
+from trainprobe.accuracy.directions import wrong_directions
 from trainprobe.accuracy.fused_weights import FusedWeights
 from trainprobe.accuracy.gradient_checks import (
     check_lone_gradients,
@@ -27,7 +28,6 @@ from trainprobe.rounding import is_float
 from trainprobe.store.schema import Kind, Phase
 from trainprobe.store.step import Tensors, parse_arguments
 
-
 _OTHER_GRADIENT = 0.4
 
 
@@ -38,6 +38,7 @@ def judge_step(pair: StepPair) -> None:
     recomputation = first_bad_recomputation(pair.target)
     check_unseen_settings(pair)
     due = judge_averages(pair) | find_tie(pair)
+    misdirected = wrong_directions(pair)
     modules: list[int] = []
     check_batches(pair)
     for t in tracked(range(calls.count), "calls"):
@@ -60,6 +61,8 @@ def judge_step(pair: StepPair) -> None:
             paired_calls.judge(t)
             if kind == Kind.LOSS:
                 _note_loss(pair, t)
+        if t in misdirected and not pair.disturbed:
+            pair.report(misdirected[t])
         paired_calls.note_escape(t)
         while modules and pair.target.last_inside.get(modules[-1], 0) <= t:
             _leave_module(pair, regions, modules.pop())

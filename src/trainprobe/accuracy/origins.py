@@ -33,6 +33,7 @@ class Cause(enum.Enum):
     GRADIENT = "gradient-missing"
     UPDATE = "update-differs"
     NO_UPDATE = "update-missing"
+    DIRECTION = "gradient-term-differs"
     STATE = "state-differs"
     AVERAGE = "average-differs"
     TIED = "tying-differs"
@@ -108,6 +109,10 @@ _WORDING = {
     Cause.NO_UPDATE: (
         "a parameter gets an update in only one of the runs",
         "Check which parameters each optimizer was given.",
+    ),
+    Cause.DIRECTION: (
+        "the backward pass of {op} returns another gradient for the norm's input",
+        "Check that the backward pass subtracts the mean of gradient times normalised input.",
     ),
     Cause.STATE: (
         "the optimizer's state for {tensor} differs",

@@ -168,6 +168,7 @@ class Step:
             self.update_skipped = bool(marker["update_skipped"])
             self.reduced_precision = {name: marker["reduced_precision"][name] for name in ("matmul", "conv")}
             self.module_settings = {path: dict(found) for path, found in marker.get("module_settings", {}).items()}
+            self.directions = {int(gradient): int(sample) for gradient, sample in marker.get("directions", ())}
             if marker["calls"] > 2 * schema.MAX_CALLS_PER_STEP:
                 raise ValueError(f"more than {schema.MAX_CALLS_PER_STEP:,} calls")
             checksums = {table: int(marker["crc32"][table]) for table in (schema.CALLS, schema.TENSORS)}
@@ -191,6 +192,8 @@ class Step:
                 raise ValueError("a call names a tensor that is not there")
         if np.any(np.asarray(calls.parent) >= order) or np.any(np.asarray(calls.forward) >= order):
             raise ValueError("calls are out of order")
+        if not all(0 <= tensor < self.tensors.count for pair in self.directions.items() for tensor in pair):
+            raise ValueError("a sample names a tensor that is not there")
         if max(self.tensors.call, default=-1) >= calls.count:
             raise ValueError("a tensor names a call that is not there")
 

@@ -234,6 +234,7 @@ class Gradients:
                 tape.keep(number, gradient)
             if target in tape.ledger.borders:
                 tape.ledger.add_border(number, gradient)
+            tape.directions.gradient_left(tape.calls[backward.forward].parent, target, number, gradient)
             row.outputs.append(number)
             row.output_names.append(name or "other")
             self.parts.setdefault(target, []).append(number)

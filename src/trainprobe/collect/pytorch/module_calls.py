@@ -73,7 +73,10 @@ class ModuleCalls:
         keeps = outer.keeps_tensors or matches(path, self._globs)
         scope = Scope(-1, path, name, own_site, arguments.to_json(_settings(module)), keeps)
         given = {parameters[i] if i < len(parameters) else f"arg{i}": arg for i, arg in enumerate(args)}
-        self.open(scope, site, arguments.tensors_in({**given, **kwargs}))
+        inputs = arguments.tensors_in({**given, **kwargs})
+        self.open(scope, site, inputs)
+        if inputs and scope.row >= 0 and (inputs[0][1].requires_grad or tape.function_depth):
+            tape.directions.module_entered(module, scope.row, scope.inputs[0][1], inputs[0][1])
         if sealed and not tape.backward_depth:
             for inner in module.modules():
                 if inner is not module and (inner_path := tape.names.path(inner, search=False)) not in (None, path):

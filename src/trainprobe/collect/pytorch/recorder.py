@@ -144,6 +144,7 @@ class Recorder:
             "update_skipped": self.updates.skipped,
             "reduced_precision": {family: reduced_precision(device, family) for family in ("matmul", "conv")},
             "module_settings": self.modules.unseen_settings,
+            "directions": list(tape.directions.samples.items()),
             "notes": sorted(tape.notes),
             "unrecorded": self.passes.left_out(),
         }

@@ -10,6 +10,7 @@ import torch
 
 from trainprobe.collect.callsite import NOWHERE, CallSites, Site
 from trainprobe.collect.pytorch.arguments import Named
+from trainprobe.collect.pytorch.directions import Directions
 from trainprobe.collect.pytorch.gradients import Gradients
 from trainprobe.collect.pytorch.ledger import Ledger, Memory
 from trainprobe.collect.pytorch.names import Names
@@ -59,6 +60,7 @@ class Tape:
         self.sees_calls = sees_calls
         self.scopes = [Scope(keeps_tensors=keeps_all)]
         self.gradients = Gradients(self, guarded)
+        self.directions = Directions(ledger)
         self.originals = Originals(self.calls)
         self.notes: set[str] = set()
         self.kept_calls: set[int] = set()  # those whose tensors and gradients a pre-check keeps whole
