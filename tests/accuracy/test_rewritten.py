@@ -259,3 +259,50 @@ def test_a_match_says_how_sharp_it_is(record):
     assert f"{sharpness['median']:.1e} in the median module" in cli("compare", *runs)[1]
     assert trainprobe.compare(runs[0], record(job, 1.5 * sharpness["worst"])).verdict == "diverged"
     assert trainprobe.compare(runs[0], record(job, sharpness["median"] / 5)).verdict == "match"
+
+
+AMPLIFYING = {
+    "root-near-zero": lambda x: (x * x + 1e-4).sqrt(),
+    "divisor-near-zero": lambda x: x / (x.roll(1, 1).abs() + 0.05),
+    "norm-of-an-offset": lambda x: F.layer_norm(x + 5, (64,)),
+    "softmax-by-hand": lambda x: (lambda e: e / e.sum(-1, True))((6 * x - (6 * x).amax(-1, True).detach()).exp()),
+    "fast-sine": lambda x: (20 * x).sin(),
+    "empty-slice": lambda x: torch.cat([x[..., :64].tanh(), x[..., 64:]], -1),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", AMPLIFYING)
+def test_code_that_amplifies_rounding_is_no_fault(name, dtype, record):
+    def job(other):
+        train(around(lambda: nn.Linear(64, 64), lambda: Lambda(AMPLIFYING[name])), dtype, other=other)
+
+    comparison = trainprobe.compare(record(job, False), record(job, True))
+    assert comparison.verdict == "match", comparison.findings
+
+
+def test_a_norms_missing_term_is_found_below_the_noise_that_came_in(record):
+    def job(function, other=True):
+        torch.manual_seed(0)
+        norm = Part(lambda x, weight: function(x, weight.repeat(32)))
+        train(nn.Sequential(nn.Embedding(100, 2048), norm, nn.Linear(2048, 100)), torch.bfloat16, other=other)
+
+    bench = record(job, _normalised, False)
+    assert trainprobe.compare(bench, record(job, _norm(fused.Norm))).verdict == "match"
+    wrong = trainprobe.compare(bench, record(job, _norm(fused.NormWithoutMean)))
+    assert (place(wrong, "phase", "module"), codes(wrong)[0]) == (("backward", "1"), "gradient-term-differs")
+
+
+def test_after_other_draws_nothing_that_depends_on_them_is_a_fault(record):
+    def job(seed):
+        model = around(lambda: Block(_normalised))
+        generator = torch.Generator().manual_seed(seed)
+
+        def loss_of(model, _):
+            tokens = torch.multinomial(model(torch.arange(8)).softmax(-1), 3, generator=generator)
+            return model(torch.tensor(tokens.tolist())).square().mean()
+
+        fit(model, loss_of=loss_of)
+
+    comparison = trainprobe.compare(record(job, 0), record(job, 1))
+    assert (comparison.verdict, codes(comparison)) == ("inconclusive", ["random-draw-differs"])

@@ -170,20 +170,22 @@ def _divide(call: Backward, out: Term) -> Allowance:
     divisor = forward.inputs[-1]
     if len(forward.inputs) == 1 and name == "div":
         return Allowance(gradient.relative * out.norm)
-    slack = propagation.divisor_slack(forward, call.result)
     if len(forward.inputs) == 1:  # the slope is a power of the argument
-        power = {"rsqrt": 1.5, "sqrt": 0.5, "reciprocal": 2, "rdiv": 2}.get(name, 1)
+        power = {"sqrt": 0.5, "reciprocal": 2, "rdiv": 2}.get(name, 1)
         saved = 3 * call.result.relative if name == "rsqrt" else power * divisor.relative
+        likely, slack = propagation.near_a_pole(hypot(gradient.relative, saved) * out.norm, out, [gradient])
         # The gradient's error may lie where the slope is steep, and its norm where the slope is flat.
         if name == "rsqrt" and out.norm and call.result.crest > 1.5:
             slack = max(slack, min(2.0, gradient.rms * call.result.absmax**2 * call.result.norm / 2 / out.norm))
-        return Allowance(hypot(gradient.relative, saved) * out.norm, max(slack, 1.5 * name.startswith("log")))
+        # A widely spread argument has its steepest slopes at its smallest elements, whose relative error is largest.
+        spread = divisor.crest > 3
+        return Allowance(likely * (2 if spread else 1), max(slack, 1.5 * spread))
     length = max(1.0, gradient.size / out.size)
     is_divisor = out.name == divisor.name
     saved = hypot(divisor.relative, call.result.relative * is_divisor)
     independent = gradient.norm / divisor.rms * (call.result.rms if is_divisor else 1) if divisor.norm else 0.0
     likely = hypot(gradient.relative, saved, forward.rounding) * max(out.norm, independent * (length > 1))
-    return Allowance(likely, slack)
+    return propagation.near_a_pole(likely, call.result, forward.inputs[:-1])
 
 
 def _product(call: Backward, out: Term) -> Allowance:
@@ -234,17 +236,17 @@ def _squared_error(call: Backward, out: Term) -> Allowance:
 
 def _normalise(call: Backward, out: Term) -> Allowance:
     forward, gradient, term = call.forward, call.gradient, call.forward.inputs[0]
-    slack = propagation.centring(forward)
+    slack, moved = propagation.centring(forward), term.relative * propagation.offset_gain(forward)
     if out.name in ("weight", "bias"):
         # Some kernels add up a scale's and a shift's gradients in the working dtype.
         count, unit = gradient.size / out.size, ROUNDOFF if forward.rounding == FLOAT32 else forward.rounding
-        relative = hypot(gradient.relative, term.relative * (out.name == "weight"), sqrt(count) / 3 * unit)
+        relative = hypot(gradient.relative, moved * (out.name == "weight"), sqrt(count) / 3 * unit)
         is_stalling = forward.sums_in_its_dtype and canonical(forward.op) == "layer_norm" and unit > ROUNDOFF
         stalled = count / 12 * unit * out.norm * is_stalling
         likely = max(relative * max(out.norm, gradient.norm), gradient.error * _shared_gain(call, count))
         return Allowance(hypot(likely, stalled), _outliers(call, term, out))
     scale = forward.named("weight")
-    relative = hypot(gradient.relative, term.relative, scale.relative if scale else 0.0, forward.rounding)
+    relative = hypot(gradient.relative, moved, scale.relative if scale else 0.0, forward.rounding)
     typical = gradient.norm * (scale.rms if scale else call.result.rms) / term.rms if term.norm else 0.0
     return Allowance(relative * max(out.norm, typical), slack)
 

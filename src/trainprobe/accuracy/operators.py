@@ -77,6 +77,16 @@ def may_reorder_ties(op: str) -> bool:
     return bool(re.fullmatch("topk|sort|argsort|max|min|median|mode|kthvalue|.*max_pool.*", canonical(op)))
 
 
+@functools.cache
+def is_ill_conditioned(op: str) -> bool:
+    """These can amplify an error without limit, by values that no fingerprint shows."""
+    pattern = (
+        "[cp]dist|p?inv(erse|_ex)?|solve(_ex)?|cholesky.*|eig.*|svd.*|qr|(s?log)?det|lstsq|lu.*|matrix_(exp|power)"
+        "|a(rc)?(cos|sin|cosh|tanh|tan2)|tan|logit|erfinv|remainder|fmod|frac|angle"
+    )
+    return bool(re.fullmatch(pattern, canonical(op)))
+
+
 def has_kink(nodes: list[str]) -> bool | None:
     """Whether autograd nodes include one whose derivative jumps. None if one hides what it does."""
     text = " ".join(map(str, nodes))

@@ -10,12 +10,13 @@ import math
 from collections.abc import Callable
 from math import hypot, sqrt
 
-from trainprobe.accuracy.operators import Family, canonical
+from trainprobe.accuracy.operators import Family, canonical, is_ill_conditioned
 from trainprobe.accuracy.terms import ROUNDOFF, Allowance, Call, Term
 from trainprobe.fingerprint import SKETCH
 from trainprobe.rounding import FLOAT32
 
 _UNKNOWN_SLACK = 1.5  # for an operator without a rule, on top of what its tensors add
+_ILL_CONDITIONED_SLACK = 300.0
 _CANCELLATION = 3.0  # a result this much smaller than its terms is routine; beyond, the terms may be correlated
 
 
@@ -135,15 +136,14 @@ def _divide(call: Call, out: Term) -> Allowance:
         return Allowance(relative * sqrt(out.size), 2.0)
     if name == "pow":
         relative *= call.number("exponent", 0) or hypot(1, terms[-1].absmax, math.log(out.absmax or 1))
-    return Allowance(relative * out.norm * (0.6 if name.endswith("sqrt") else 1), divisor_slack(call, out))
+    relative *= 0.6 if name.endswith("sqrt") else 1
+    return near_a_pole(relative * out.norm, out, terms[:-1] if name != "sqrt" else terms)
 
 
-def divisor_slack(call: Call, out: Term) -> float:
+def near_a_pole(likely: float, out: Term, others: list[Term]) -> Allowance:
     """A divisor that comes near zero has a large relative error there, and makes a few results stand out."""
-    if canonical(call.op).endswith("sqrt"):
-        return 1.2
-    peers = max((term.crest for term in call.inputs[:-1]), default=1.0)
-    return max(1.2, (out.crest / max(3.0, peers)) ** 3)
+    standing_out = max(1.0, out.crest / max([4.0, *(1.3 * term.crest for term in others)]))
+    return Allowance(likely * standing_out**2, 1.2 * standing_out)
 
 
 def _smooth(call: Call, out: Term) -> Allowance:
@@ -286,6 +286,16 @@ def centring(call: Call) -> float:
     return 1.7 if canonical(call.op) in ("batch_norm", "instance_norm", "group_norm") else 1.0
 
 
+def offset_gain(call: Call) -> float:
+    """A mean far above the spread takes up the digits, and is then subtracted."""
+    term, scale = call.inputs[0], call.named("weight")
+    if canonical(call.op) in ("rms_norm", "normalize") or term.unevenness > 1 or term.size <= SKETCH:
+        return 1.0
+    if call.slope and (scale is None or scale.norm):  # the backward pass divided by the spread
+        return max(1.0, call.slope * term.rms / (scale.absmax if scale else 1.0))
+    return max(1.0, 2.5 / max(term.crest - 1, 0.05))
+
+
 def _normalise(call: Call, out: Term) -> Allowance:
     term, gain = call.inputs[0], centring(call)
     scale, shift = call.named("weight"), call.named("bias")
@@ -295,7 +305,7 @@ def _normalise(call: Call, out: Term) -> Allowance:
         moved = 2 * hypot(term.relative, call.rounding, statistics) * new * min(1.0, call.number("momentum", 1))
         return Allowance(hypot(moved, old.error if old else 0.0), 1.5)
     typical = max(out.norm, (scale.rms if scale else 1.0) * sqrt(out.size) if "norm" in call.op[-4:].lower() else 0)
-    own = hypot(term.relative, FLOAT32, statistics) * typical
+    own = hypot(term.relative, FLOAT32, statistics) * typical * offset_gain(call)
     running = [t.error_rms / max(t.rms, term.rms, 1e-30) * typical for t in call.inputs if "running" in t.name]
     weights = [_spread(t, out) * (out.unevenness if t is scale else 1) for t in (scale, shift) if t]
     return Allowance(hypot(own, *running, *weights), gain)
@@ -352,6 +362,8 @@ def unknown_gain(call: Call) -> float:
 
 def unknown_slack(call: Call, terms: list[Term]) -> float:
     """It may hold an exponential, which turns an absolute error into a relative one."""
+    if is_ill_conditioned(call.op):
+        return _ILL_CONDITIONED_SLACK
     uneven = max((term.unevenness for term in terms), default=1.0)
     size = max((term.rms for term in terms if not term.is_weight), default=1.0)
     return max(_UNKNOWN_SLACK * max(sqrt(uneven), min(size, 4.0)), 2.0 * call.is_opaque)

@@ -283,6 +283,7 @@ class Side:
         has_indices = calls.kind[call] != Kind.API or len(terms) < len(inputs)
         forward = Call(op, parse_arguments(calls.args[call]), terms, rounding, has_indices)
         forward.sums_in_its_dtype, forward.is_opaque = precision.has_cpu, calls.kind[call] == Kind.OPAQUE
+        forward.slope = self._slopes.get(call, 0.0) if kind is Family.NORMALISE else 0.0
         if kind in EXPONENTIALS or kind is Family.SUM:
             floats = [t for t in inputs if is_float(self.tensors.dtype[t]) and self.tensors.size[t]]
             for place, (tensor, term) in enumerate(zip(floats, terms, strict=False)):
@@ -291,6 +292,20 @@ class Side:
                     forward.mask = max(forward.mask, term.absmax * (terms[place] is not term))
             forward.is_proportional = kind is Family.EXP and bool(floats) and self._is_proportional(floats[0])
         return kind, forward
+
+    @functools.cached_property
+    def _slopes(self) -> dict[int, float]:
+        """By forward call of a norm: the factor by which its backward pass changed the gradient's size."""
+        calls, norm, slopes = self.calls, self.tensors.norm, {}
+        for call, forward in enumerate(calls.forward):
+            if calls.phase[call] == Phase.BACKWARD and forward >= 0 and family(calls.op[call]) is Family.NORMALISE:
+                arrived, left = (
+                    calls.inputs[call][:1],
+                    dict(zip(calls.output_names[call], calls.outputs[call], strict=False)),
+                )
+                if arrived and norm[arrived[0]] and "input" in left:
+                    slopes[forward] = norm[left["input"]] / norm[arrived[0]]
+        return slopes
 
     def _is_proportional(self, tensor: int) -> bool:
         """A product's error is in proportion to each element. A difference's is as large as its terms."""
@@ -332,7 +347,10 @@ class Side:
             absmax=max(term.absmax for term in gradients),
             size=sum(term.size for term in gradients),
         )
-        if kind is Family.KINK and crossings is not Crossings.SOME and self._crosses_no_kink(source, forward):
+        is_smooth = kind is Family.KINK and self._is_squared_next(call)
+        if is_smooth or (
+            kind is Family.KINK and crossings is not Crossings.SOME and self._crosses_no_kink(source, forward)
+        ):
             crossings = Crossings.NONE
         nodes = parse_arguments(calls.args[call]).get("nodes")
         kinked = has_kink(nodes) if nodes else self._has_kink_inside(source)
@@ -346,6 +364,15 @@ class Side:
             Allowance(likely + underflow * math.sqrt(out.size), slack)
             for out, (likely, slack) in zip(outputs, allowances, strict=True)
         ]
+
+    def _is_squared_next(self, backward: int) -> bool:
+        """A squared ReLU has no kink: the gradient that arrives is zero where the sign may change."""
+        makers = (self.tensors.call[tensor] for tensor in self.calls.inputs[backward])
+        is_squared = all(
+            call >= 0 and self.calls.kind[call] == Kind.API and canonical(self.calls.op[call]) in ("pow", "square")
+            for call in makers
+        )
+        return is_squared and canonical(self.calls.op[backward]) == "relu"
 
     def _crosses_no_kink(self, call: int, forward: Call) -> bool:
         """Both runs chose the same indices, or a rectifier's few elements have all moved too little to change sign."""

@@ -76,6 +76,7 @@ class Call:
     is_proportional: bool = False  # each element of its first input has an error in proportion to its size
     is_opaque: bool = False  # the code of a whole module, which may be long
     sums_in_its_dtype: bool = False  # as the CPU's kernels for the gradients of a norm's weights do
+    slope: float = 0.0  # the norm of its input's gradient over that of its result's, where that was recorded
     mask: float = 0.0  # the size of a finite mask that was added to its logits
 
     def number(self, name: str, default: float) -> float:
