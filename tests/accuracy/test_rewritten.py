@@ -306,3 +306,18 @@ def test_after_other_draws_nothing_that_depends_on_them_is_a_fault(record):
 
     comparison = trainprobe.compare(record(job, 0), record(job, 1))
     assert (comparison.verdict, codes(comparison)) == ("inconclusive", ["random-draw-differs"])
+
+
+def test_a_reshape_that_pairs_by_chance_is_not_blamed(record):
+    def built_in(x):
+        heads = x.view(2, 24, 2, 32).transpose(1, 2)
+        keys = heads[:, :1].repeat(1, 2, 1, 1)
+        return F.scaled_dot_product_attention(heads, keys, keys).reshape(2, 2, 24, 32).transpose(1, 2).flatten(2)
+
+    def by_hand(x):
+        heads = x.view(2, 24, 2, 32).transpose(1, 2)
+        keys = heads[:, :1, None].broadcast_to(2, 1, 2, 24, 32).reshape(2, 2, 24, 32)
+        return ((heads @ keys.mT / 32).softmax(-1) @ keys).transpose(1, 2).flatten(2)
+
+    runs = (record(train, around(lambda f=f: Lambda(f)), torch.float32) for f in (built_in, by_hand))
+    assert place(trainprobe.compare(*runs), "module", "op") == ("1", "torch.Tensor.matmul")

@@ -100,10 +100,11 @@ def _substantial(side: Side, region: list[int]) -> list[int]:
 
 
 def _foremost(side: Side, region: list[int]) -> int:
-    """The first call that works on the model's values, rather than on masks, indices or shapes."""
+    """The first call that computes with the model's values, rather than on masks, indices or shapes."""
     substantial = _substantial(side, region) or region
     differentiable = [c for c in substantial if any(side.tensors.requires_grad[t] for t in side.calls.outputs[c])]
-    return (differentiable or substantial)[0]
+    computing = [call for call in differentiable if family(side.calls.op[call]) not in (Family.MOVE, Family.GATHER)]
+    return (computing or differentiable or substantial)[0]
 
 
 def _listing(side: Side, region: list[int]) -> str:

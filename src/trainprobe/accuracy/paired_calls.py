@@ -216,6 +216,8 @@ class PairedCalls:
         lasts = target.calls.kind[t] == Kind.GRADIENT or bool(target.tensors.name[link.target])
         if (is_chance or may_be_undone) and not lasts:
             self._regions.held[t] = origin
+            if open_links and is_edited and gap.is_gross and family(target.calls.op[t]) is Family.MOVE:
+                self._regions.coincidences.add(t)
             if formulas := [difference for difference in differences if difference.changes_formula]:
                 self._held_constants.append((t, formulas[0]))
             return True

@@ -31,6 +31,7 @@ class Regions:
         self._pair = pair
         self._sources = sources
         self.held: dict[int, Origin | None] = {}  # paired calls with an open difference, and its suspect
+        self.coincidences: set[int] = set()  # those of them that only reshape, on other lines and with other values
 
     def settle(self, link: Link, consumer: int, *, final: bool, faults_only: bool = False) -> bool:
         """Judge two tensors as they reach a paired call. False if they differ and that is held open."""
@@ -136,7 +137,7 @@ class Regions:
         # A call that does nothing in the target, such as dropout in eval mode, shows only in the benchmark.
         for call in sorted({*regions[1], *(bench.partner[b] for b in regions[0])} - {-1}):
             for candidate in (call, target.calls.forward[call]):
-                if candidate in self.held:
+                if candidate in self.held and candidate not in self.coincidences:
                     return self.held[candidate]
         origin = blame(bench, regions[0], target, regions[1])
         sums = [call for call in regions[1] if target.calls.kind[call] == Kind.SUM and target.partner[call] < 0]
