@@ -47,6 +47,11 @@ def next_commands(comparison: Comparison, typed: tuple[list[str], list[str]], *,
                 return record_again("full", "--steps", steps, "--budget", str(budget), *level)
             if (there := finding.evidence.get("record_steps")) is not None:
                 return record_again(f"steps{there}", "--steps", there)
+            if finding.evidence.get("is_compiled"):
+                *records, compare = record_again("eager") or [""]
+                return (
+                    [*(f"TORCH_COMPILE_DISABLE=1 MS_JIT=0 {record}" for record in records), compare] if records else []
+                )
         drew = any(finding.code == Cause.RANDOM.value for finding in comparison.findings)
         return record_again("nodropout", "--no-dropout", "--deterministic") if drew else []
     if (

@@ -84,6 +84,9 @@ class PairedCalls:
             floats = [tensor for tensor in target.calls.inputs[t] if is_float(target.tensors.dtype[tensor])]
             target.predict(floats)
             tally.escaped = max(tally.escaped, min(target.relative_error(floats), 0.02))
+            for call in target.region(target.calls.inputs[t]) if self._regions.held else ():
+                if (origin := self._regions.held.get(call)) is not None and not origin.is_fault:
+                    self._pair.escaped_chance = self._pair.escaped_chance or origin
 
     def _is_escape(self, t: int) -> bool:
         calls = self._pair.target.calls

@@ -87,6 +87,7 @@ class StepPair:
             target.update_skipped and bench.loss_scale != target.loss_scale
         )
         self.gradients_are_void |= any(origin.cause is Cause.TIED for origin in tally.origins.values())
+        self.escaped_chance: Origin | None = None  # other draws or choices, which Python has taken out of a tensor
         self._settled: set[int] = set()
 
     def inputs(self, t: int) -> list[Link]:
@@ -147,6 +148,7 @@ class StepPair:
             )
             advice = "Record both runs with TORCH_COMPILE_DISABLE=1, or MS_JIT=0 on MindSpore, or in float32."
             self._doubt_at(t, UNSURE, message, advice)
+            self.tally.doubts[UNSURE].evidence["is_compiled"] = True
         # A result that is nothing but noise, as an attention key's bias gradient is, has no relative error to give.
         if norm and not gap.is_gross and is_float(self.target.tensors.dtype[link.target]):
             floor = MARGIN * max(gap.doubt, 1.1) * max(limits.of_a_match, gap.blur) / norm
@@ -169,6 +171,8 @@ class StepPair:
                     self.observe(t, link, gap, math.nan)
 
     def report(self, origin: Origin) -> None:
+        if origin.cause is Cause.INPUT and self.escaped_chance is not None:  # sampled tokens come back as a batch
+            origin, self.escaped_chance = self.escaped_chance, None
         side = self.bench if origin.in_benchmark else self.target
         if self.gradients_are_void and origin.phase not in (Phase.FORWARD, Phase.WEIGHT, Phase.INPUT):
             return
