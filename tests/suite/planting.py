@@ -136,7 +136,7 @@ class Planted(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        tensor = _first_tensor(result)
+        tensor = args[0] if func is torch.Tensor.__setitem__ else _first_tensor(result)
         if tensor is not None and self._paths and self._is_next(describe(func).name):
             if self._place.phase == "forward":
                 tensor.data.copy_(self._wrong(tensor))

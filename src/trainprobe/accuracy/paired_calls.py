@@ -165,7 +165,10 @@ class PairedCalls:
             differences = arguments.differences(*forward)
         inherited = sum(difference.gap for difference in differences if self._is_inherited(difference))
         widened = {n: Allowance(likely + inherited * bench.tensors.norm[n], s) for n, (likely, s) in allowances.items()}
-        return {link.bench: pair.limits(link, widened[link.bench]) for link, _ in gaps}
+        is_held = t in self._undoing or (
+            target.calls.kind[t] in _SUMS and any(target.tensors.call[n] in self._regions.held for n in target.reads(t))
+        )
+        return {link.bench: pair.limits(link, widened[link.bench], is_held=is_held) for link, _ in gaps}
 
     def _crossings(self, t: int, gaps: Gaps) -> Crossings:
         bench, target = self._pair.bench, self._pair.target

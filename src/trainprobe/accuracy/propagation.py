@@ -270,7 +270,7 @@ def _squared_error(call: Call, out: Term) -> Allowance:
     count, error = call.inputs[0].size / out.size, hypot(*(term.error_rms for term in call.inputs))
     terms = count if call.args.get("reduction") == "sum" else 1.0
     slope = 2 * sqrt(out.rms / terms) if canonical(call.op) == "mse_loss" else 1.0
-    summed = hypot(ROUNDOFF * sqrt(count) / 4, call.rounding / 2) * out.norm
+    summed = hypot(ROUNDOFF * sqrt(count) / 8, call.rounding / 2) * out.norm
     return Allowance(hypot(slope * error * _averaged(count) * terms * sqrt(out.size), summed))
 
 

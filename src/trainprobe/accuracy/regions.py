@@ -43,12 +43,13 @@ class Regions:
                 return False
             self._sources.judge(link, gap, consumer)
             return True
-        limits = pair.limits(link, self.predict([link.bench], [link.target]))
+        is_held = pair.target.tensors.call[link.target] in self.held
+        limits = pair.limits(link, self.predict([link.bench], [link.target]), is_held=is_held)
         if pair.exceeds(gap, limits.of_an_origin):
             # Two single numbers, such as running totals, come close by chance too.
             is_loose = pair.crosses_frameworks or pair.target.tensors.size[link.target] == 1
             may_be_chance = gap.is_gross or (is_loose and gap.relative > _COINCIDENCE)
-            if not final and (may_be_chance or pair.target.tensors.call[link.target] in self.held):
+            if not final and (may_be_chance or is_held):
                 return False
             origin = self.suspect([link.bench], [link.target], consumer)
             if origin is not None and (origin.is_fault or not faults_only):

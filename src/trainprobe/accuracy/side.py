@@ -84,7 +84,7 @@ class Side:
         is_forward = call >= 0 and self.calls.phase[call] != Phase.BACKWARD
         if (is_few or (term.unevenness > 1 and is_forward)) and call >= 0 and term.norm:
             inputs = (self.term(n, "") for n in self.calls.inputs[call] if not self.tensors.name[n])
-            came_in = max((each.relative for each in inputs if each.norm), default=0.0)
+            came_in = max((each.relative for each in inputs if each.relative < 1), default=0.0)  # not of pure noise
             self._bulk[tensor] = came_in if is_few else min(came_in, term.unevenness**2 * term.error / term.norm)
 
     def narrow(self, module: int) -> None:

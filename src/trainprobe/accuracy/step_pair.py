@@ -28,6 +28,7 @@ _LATER_MARGIN = 8.0  # on top, once a fault is about: its error is not noise, an
 _SLACK_OF_A_MATCH = 2.0  # an error that needs more to be excused forbids `match`
 _COARSE = 1e-3  # past this relative error, what many layers put out says little about any one of them
 _UNITS_OF_NOISE, _IRREGULAR = 30.0, 2.5
+_UNDONE = 0.15
 _ONE_DRAW = 2.0
 UNSURE = "bound-too-wide"
 _WHATEVER_THE_DATA = (Cause.SETTING, Cause.MODE, Cause.DTYPE, Cause.TIED, Cause.RECOMPUTE)
@@ -114,8 +115,13 @@ class StepPair:
             if gap.is_shared_by_rows:
                 side.low_rank.add(tensor)
 
-    def limits(self, link: Link, allowance: Allowance) -> Limits:
-        """The error of a few elements is a few draws, and not their average."""
+    def limits(self, link: Link, allowance: Allowance, *, is_held: bool = False) -> Limits:
+        """With `is_held`, a gross difference has led here. An estimate that has grown to meet it has not undone it."""
+        tensors = self.bench.tensors
+        if is_held and tensors.size[link.bench] > SKETCH and len(tensors.shape[link.bench]) > 1:
+            most = _UNDONE / MARGIN * tensors.norm[link.bench]
+            return Limits(*(min(limit, most) if limit < math.inf else limit for limit in self.limits(link, allowance)))
+        # The error of a few elements is a few draws, and not their average.
         likely = allowance.likely * math.hypot(1, _ONE_DRAW * self.bench.term(link.bench, "").peak)
         if (call := self.target.tensors.call[link.target]) >= 0:
             # An error far above the rounding is amplified or biased, and travels less regularly than noise.
