@@ -62,7 +62,7 @@ def judge_whole_job(comparison: Comparison) -> Comparison:
         findings = [finding for finding in findings if finding.code != "step-missing"]
     # The first finding is the headline. A job's failure explains what else is missing, but not an origin.
     first = findings[:1] if comparison.first_origin is not None else []
-    if comparison.verdict == "inconclusive" and not is_explained:
+    if comparison.verdict == "inconclusive" and not is_explained and findings[0].code != "drifted":
         first = findings[:1]
     comparison.findings = worst_first([*first, *doubts, *findings[len(first) :], *remarks])
     if doubts and comparison.verdict == "match":
