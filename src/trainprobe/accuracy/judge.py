@@ -6,6 +6,7 @@ import math
 
 from trainprobe.accuracy.averages import judge_averages
 from trainprobe.accuracy.directions import wrong_directions
+from trainprobe.accuracy.distance import GROSS
 from trainprobe.accuracy.fused_weights import FusedWeights
 from trainprobe.accuracy.gradient_checks import (
     check_lone_gradients,
@@ -81,7 +82,12 @@ def judge_step(pair: StepPair) -> None:
 def _check_all_gradients(pair: StepPair) -> None:
     """Many errors that are each excused can add up to another gradient."""
     error = pair.bench.error_of_all_gradients
-    if not (pair.number or pair.disturbed or pair.gradients_are_void) and _OTHER_GRADIENT < error < math.inf:
+    if pair.number or pair.disturbed or pair.gradients_are_void or not _OTHER_GRADIENT < error < math.inf:
+        return
+    # Where a student still equals its teacher, every gradient is pure noise from the loss on.
+    bench, norm = pair.bench, pair.bench.tensors.norm
+    gradients = (bench.calls.outputs[call][0] for call, kind in enumerate(bench.calls.kind) if kind == Kind.GRADIENT)
+    if any(bench.is_measured(n) and bench.error(n) < GROSS * norm[n] for n in gradients):
         message = f"the gradients differ by {error:.0%} in step 0, though no single call stands out"
         pair.doubt("drifted", message, "Record both runs in float32, where less is put down to rounding.")
 
