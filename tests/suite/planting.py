@@ -40,9 +40,9 @@ class _Measured(StepPair):
         self.errors = {}
         judge_step(self)
 
-    def accept(self, link, gap):
+    def accept(self, link, gap, *rest):
         self.errors[link.target] = gap.relative
-        super().accept(link, gap)
+        super().accept(link, gap, *rest)
 
     def error_at(self, tensor):
         """Or, if only the target has that tensor, at the first one after it that both runs have."""

@@ -11,6 +11,7 @@ from trainprobe.accuracy.mapping_dialects import pytorch_name
 _SYNONYMS = {
     "true_divide": "div", "truediv": "div", "divide": "div", "multiply": "mul", "subtract": "sub",
     "concat": "cat", "concatenate": "cat", "view": "reshape", "clip": "clamp", "swish": "silu",
+    "log_sigmoid": "logsigmoid",
     "vector_norm": "norm", "radd": "add", "rmul": "mul", "iadd": "add", "imul": "mul", "isub": "sub",
     "itruediv": "div", "mm": "matmul", "bmm": "matmul", "cuda": "to", "npu": "to", "cpu": "to", "xpu": "to",
     "float": "to", "half": "to", "bfloat16": "to", "double": "to", "type": "to", "type_as": "to", "bool": "to",

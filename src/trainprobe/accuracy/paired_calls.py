@@ -70,7 +70,7 @@ class PairedCalls:
         for link, gap in gaps:
             if limits and calls.phase[t] != Phase.COMMUNICATION and not self._is_plain_view(t, link, gap):
                 pair.note_judged(t, link, gap, limits[link.bench])
-            pair.accept(link, gap)
+            pair.accept(link, gap, limits[link.bench].of_a_match if limits else 0.0)
 
     def remark_on_undone_differences(self) -> None:
         for t, difference in () if self._pair.disturbed else self._held_constants:

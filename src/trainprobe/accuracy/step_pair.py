@@ -28,6 +28,7 @@ _LATER_MARGIN = 8.0  # on top, once a fault is about: its error is not noise, an
 _SLACK_OF_A_MATCH = 2.0  # an error that needs more to be excused forbids `match`
 _COARSE = 1e-3  # past this relative error, what many layers put out says little about any one of them
 _UNITS_OF_NOISE, _IRREGULAR = 30.0, 2.5
+_USUAL_SHARE = 0.55  # of what is explained, in a healthy call
 _UNDONE = 0.15
 _ONE_DRAW = 2.0
 UNSURE = "bound-too-wide"
@@ -105,11 +106,13 @@ class StepPair:
     def is_settled(self, link: Link) -> bool:
         return link.bench << 32 | link.target in self._settled
 
-    def accept(self, link: Link, gap: Distance) -> None:
-        """From here on, this error is inherited. One that lies in few rows is less surely known."""
+    def accept(self, link: Link, gap: Distance, explained: float = 0.0) -> None:
+        """From here on, this error is inherited. One in few rows has few samples, and may be small by luck."""
         self._settled.add(link.bench << 32 | link.target)
         self.tally.counts.tensors += 1
         error = math.inf if gap.mismatch else gap.absolute * max(gap.doubt**0.5, 1.1 * (gap.doubt > 1))
+        if gap.is_shared_by_rows:
+            error = max(error, min(_USUAL_SHARE * explained, gap.absolute * gap.doubt**1.5))
         for side, tensor in ((self.bench, link.bench), (self.target, link.target)):
             side.set_error(tensor, error)
             if gap.is_shared_by_rows:
