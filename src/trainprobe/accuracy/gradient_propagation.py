@@ -54,7 +54,9 @@ def _linear(call: Backward, out: Term) -> Allowance:
     if gradient.size > out.size and canonical(call.forward.op) not in ("pad", "cat"):
         likely = propagation.reduction(gradient, out, gradient.size / out.size, call.forward.rounding)
         if out.shape[-1:] == gradient.shape[-1:] or out.name == "bias":
-            likely = max(likely, gradient.error * _shared_gain(call, gradient.size / out.size))
+            # A loss on pooled tokens gives all tokens of a sample one error, in any dtype.
+            tokens = gradient.size / out.size
+            likely = max(likely, gradient.error * max(_shared_gain(call, tokens), min(2.5, 0.3 * sqrt(tokens))))
         return Allowance(likely, 1.2 * _outliers(call, gradient, out))
     return Allowance(max(gradient.relative * out.norm, min(gradient.error, 2 * gradient.relative * out.norm)))
 
