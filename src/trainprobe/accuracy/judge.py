@@ -81,8 +81,9 @@ def judge_step(pair: StepPair) -> None:
 
 def _check_all_gradients(pair: StepPair) -> None:
     """Many errors that are each excused can add up to another gradient."""
-    error = pair.bench.error_of_all_gradients
-    if pair.number or pair.disturbed or pair.gradients_are_void or not _OTHER_GRADIENT < error < math.inf:
+    if pair.number or pair.disturbed or pair.gradients_are_void:
+        return
+    if not _OTHER_GRADIENT < (error := pair.bench.error_of_all_gradients) < math.inf:
         return
     # Where a student still equals its teacher, every gradient is pure noise from the loss on.
     bench, norm = pair.bench, pair.bench.tensors.norm
