@@ -118,6 +118,7 @@ def test_a_notebook_keeps_its_layout_and_its_names_span_cells(migrated, layout):
         (codecs.BOM_UTF8, "utf-8", "# 训练"),
         (codecs.BOM_UTF16_LE, "utf-16-le", "# 训练"),
         (b"", "gbk", "# coding: gbk 训练"),
+        (codecs.BOM_UTF16_BE, "utf-16-be", "# 训练"),
         (b"", "gbk", "# 训练"),
         (b"", "shift_jis", "# -*- coding: shift_jis -*- 表"),
         (b"", "latin-1", "# coding=latin-1 café"),

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainprobe.collect.environment import package_name
+from trainprobe.decoding import decode
 from trainprobe.hyperparameters.documents import flatten
 from trainprobe.hyperparameters.files import without_secrets
 from trainprobe.redaction import MAX_SOURCE_CHARACTERS, Redactor
@@ -32,7 +33,7 @@ def read_msprobe_pack(members: dict[str, bytes]) -> dict[int, Config]:
         first.variables = {name: redactor.variable(name, value) for name, value in variables.items()}
         members["env"] = json.dumps(first.variables, indent=1).encode()
     if "pip" in members:
-        lines = [line.partition("=") for line in members["pip"].decode("utf-8-sig").splitlines() if "=" in line]
+        lines = [line.partition("=") for line in decode(members["pip"]).splitlines() if "=" in line]
         first.packages = {package_name(name): version.strip("= ") for name, _, version in reversed(lines)}
     for name in _SETTINGS.keys() & members.keys():
         settings = without_secrets(list(_settings(json.loads(members[name]), _SETTINGS[name])), redactor)

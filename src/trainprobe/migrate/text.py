@@ -3,43 +3,39 @@
 from __future__ import annotations
 
 import bisect
-import codecs
 import contextlib
 import re
+import tokenize
 from typing import NamedTuple
 
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-_DECLARATION = re.compile(rb"(?:[^\r\n]*\r?\n)??[ \t\f]*#[^\r\n]*?coding[:=][ \t]*([-\w.]+)")
+from trainprobe.decoding import encoding_of
+
 LINE_END = re.compile(r"\r\n|\r|\n")
 
 
 class Encoding(NamedTuple):
-    mark: bytes
+    mark: str
     name: str
 
     def encode(self, text: str) -> bytes:
-        return self.mark + text.encode(self.name)
+        return (self.mark + text).encode(self.name)
 
 
 def decode(data: bytes) -> tuple[str, Encoding]:
-    candidates = [Encoding(mark, name) for mark, name in _MARKS if data.startswith(mark)]
-    if declared := _DECLARATION.match(data):
-        candidates.append(Encoding(b"", declared[1].decode()))
-    for encoding in (*candidates, Encoding(b"", "utf-8"), Encoding(b"", "gb18030")):
+    """The text, and an encoding under which it gives the same bytes again."""
+    found = encoding_of(data)
+    names = [found, f"{found}-be"]  # Python writes UTF-16 and UTF-32 in this machine's byte order
+    with contextlib.suppress(SyntaxError):
+        # It takes the line itself for UTF-8, which the interpreter does not.
+        head = (line.decode("ascii", "ignore").encode() for line in data[:4096].splitlines())
+        if (declared := tokenize.detect_encoding(head.__next__)[0]) != "utf-8":
+            names.insert(0, declared)
+    for name in names:
         with contextlib.suppress(ValueError, LookupError):
-            text = data[len(encoding.mark) :].decode(encoding.name)
-            # A lone Western letter and the ASCII after it also make a valid Chinese character.
-            is_guess = encoding.name == "gb18030" and encoding not in candidates
-            if encoding.encode(text) == data and not (is_guess and not re.search(rb"[\x81-\xfe]{2}", data)):
-                return text, encoding
-    mark = codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b""
-    return data[len(mark) :].decode("latin-1"), Encoding(mark, "latin-1")
+            if (text := data.decode(name)).encode(name) == data:
+                mark = "\ufeff" if text.startswith("\ufeff") else ""
+                return text.removeprefix(mark), Encoding(mark, name)
+    return data.decode("latin-1"), Encoding("", "latin-1")
 
 
 class Lines:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import gzip
 import io
@@ -11,6 +10,7 @@ import re
 import zlib
 from collections.abc import Iterator
 
+from trainprobe.decoding import as_utf8, decode
 from trainprobe.errors import TrainprobeError
 
 BLOCK_BYTES = 1 << 20
@@ -36,20 +36,22 @@ def blocks_of(path: str, limit: int | None = None) -> Iterator[bytes]:
     try:
         with open(path, "rb") as raw:
             file: io.BufferedIOBase = gzip.GzipFile(fileobj=raw) if os.pread(raw.fileno(), 2, 0) == b"\x1f\x8b" else raw
-            block = _read(file, limit)
-            is_wide = block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            decoder = codecs.getincrementaldecoder("utf-16")("replace") if is_wide else None
-            head = block[:1024].lstrip(b"\0")  # a log that was truncated in use begins with zeros
-            if not is_wide and len(head) - len(head.translate(None, _BINARY)) > len(head) / 50 + 1:
-                return
-            done, block = len(block), block.removeprefix(codecs.BOM_UTF8)
-            while block:
-                yield decoder.decode(block).encode() if decoder else block
-                block = _read(file, None if limit is None else limit - done)
-                done += len(block)
+            blocks = as_utf8(_raw_blocks(file, limit))
+            first = next(blocks, b"")
+            head = first[:1024].lstrip(b"\0")  # a log that was truncated in use begins with zeros
+            if first and len(head) - len(head.translate(None, _BINARY)) <= len(head) / 50 + 1:
+                yield first
+                yield from blocks
     except (OSError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise TrainprobeError(f"cannot read {path} ({reason}); copy it again, or move it away") from error
+
+
+def _raw_blocks(file: io.BufferedIOBase, limit: int | None) -> Iterator[bytes]:
+    done = 0
+    while block := _read(file, None if limit is None else limit - done):
+        done += len(block)
+        yield block
 
 
 def _read(file: io.BufferedIOBase, limit: int | None) -> bytes:
@@ -78,7 +80,7 @@ def last_words(path: str, size: int) -> tuple[int, str]:
         lines = file.read(size - start).splitlines(keepends=True)
     for raw in reversed(lines):
         size -= len(raw)
-        text = split_prefix(raw.decode(errors="replace"))[2].strip()
+        text = split_prefix(decode(raw))[2].strip()
         if text and not _FRAMEWORK_LINE.match(text):
             return max(size, 0), text[:300]
     return 0, ""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import json
 import os
@@ -13,6 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from isal import isal_zlib as zlib  # twice as fast
 
+from trainprobe.decoding import as_utf8, decode
 from trainprobe.errors import TrainprobeError
 from trainprobe.progress import bar
 from trainprobe.store.folder import RemoteFolder, open_folder
@@ -114,15 +114,7 @@ def text_blocks(path: str) -> Iterator[bytes]:
 def _decoded_blocks(file: BinaryIO) -> Iterator[bytes]:
     file.seek(0)
     first = file.read(_BLOCK_BYTES)
-    blocks = _unpacked(first, file) if first.startswith(b"\x1f\x8b") else _plain(first, file)
-    first = next(blocks, b"")
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        decoder = codecs.getincrementaldecoder("utf-16")("replace")
-        yield decoder.decode(first).encode()
-        yield from (decoder.decode(block).encode() for block in blocks)
-    else:
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from blocks
+    return as_utf8(_unpacked(first, file) if first.startswith(b"\x1f\x8b") else _plain(first, file))
 
 
 def _plain(block: bytes, file: BinaryIO) -> Iterator[bytes]:
@@ -152,7 +144,7 @@ def read_object(file: File) -> dict[str, Any]:
         if len(text) > MAX_SIDE_FILE_BYTES:
             raise ValueError("larger than 256 MB")
     try:
-        content = json.loads(text.decode(errors="replace"))
+        content = json.loads(decode(bytes(text)))
     except RecursionError as error:
         raise ValueError("nested too deeply") from error
     if not isinstance(content, dict):

@@ -9,6 +9,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
+from trainprobe.decoding import decode
 from trainprobe.errors import TrainprobeError
 from trainprobe.store.foreign.files import text_blocks
 from trainprobe.units import exact_nanoseconds
@@ -20,7 +21,7 @@ _USUAL_TITLES = r"duration|overlapped|total[\s_]*(time|allocated)"
 
 def _text(line: bytes) -> str:
     """With full-width digits and brackets, and spaces that do not break, as plain ones."""
-    return unicodedata.normalize("NFKC", line.decode(errors="replace"))
+    return unicodedata.normalize("NFKC", line.decode() if line.isascii() else decode(line))
 
 
 class Table:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
 import json
@@ -10,6 +9,7 @@ import re
 import zlib
 from collections.abc import Iterator
 
+from trainprobe.decoding import UNICODE, encoding_of
 from trainprobe.errors import TrainprobeError
 
 MAX_DOCUMENT = 64 << 20  # characters
@@ -33,8 +33,8 @@ def _lines(path: str) -> Iterator[tuple[int, str]]:
     number = 0
     try:
         with gzip.open(path) if path.lower().endswith(".gz") else open(path, "rb") as file:
-            is_wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            text = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8", "surrogateescape")
+            # Only Unicode: a wrong guess at another encoding would garble the training data unseen.
+            text = io.TextIOWrapper(file, encoding_of(file.peek(4)[:4], UNICODE), "surrogateescape")
             while line := text.readline(MAX_DOCUMENT + 1):
                 number += 1
                 if len(line) > MAX_DOCUMENT:
