@@ -23,6 +23,7 @@ import psutil
 from tests.watching.simulated import pace, pulse
 from trainprobe.store.folder import Folder
 from trainprobe.store.metrics import MetricsReader
+from trainprobe.store.replacing import Share
 from trainprobe.store.writer import create_run
 
 ROUNDS, STEPS = 20, 2
@@ -100,7 +101,7 @@ def report(run: pathlib.Path, core: int) -> None:
 
 
 def ranks(scratch: pathlib.Path) -> None:
-    create_run(Folder(str(scratch)), {"monitor": {"is_light": True}}, overwrite=False, only_rank=None)
+    create_run(Folder(str(scratch)), {"monitor": {"is_light": True}}, overwrite=False, share=Share())
     for rank in range(RANKS):
         (scratch / f"rank{rank}").mkdir()
     cores, began = sorted(os.sched_getaffinity(0)), time.monotonic()

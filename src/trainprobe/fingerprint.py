@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe import onebit
+
 WIDTH = 8
 SKETCH = WIDTH * WIDTH  # also the largest tensor that is stored whole
 # A fingerprint is one row of floats: the sketch, then these.
@@ -79,6 +81,17 @@ def _sketch_into(matrix: NDArray[np.float32], row: NDArray[np.float32]) -> None:
     row[:SKETCH] = (left.T @ (matrix @ right)).reshape(-1)
 
 
+def is_sketched_by_bits(values: NDArray[Any]) -> bool:
+    """A smaller integer tensor keeps its values until it is known whether it holds data."""
+    return values.dtype.kind in "iu" and values.size > SKETCH
+
+
+def code_row(row: NDArray[np.float32]) -> None:
+    """Turns the fingerprint of a small integer tensor into that of its bits."""
+    row[:SKETCH] = onebit.code(row[:SKETCH])
+    row[NORM], row[ABSMAX] = np.linalg.norm(row[:SKETCH]), onebit.coarse(row[ABSMAX])
+
+
 def fingerprint_into(values: NDArray[Any], limit: float, row: NDArray[np.float32]) -> int:
     """Fill a zeroed row with the fingerprint of `values`. Returns the digest, 0 for floats."""
     if values.size == 0:
@@ -91,6 +104,8 @@ def fingerprint_into(values: NDArray[Any], limit: float, row: NDArray[np.float32
         if not absmax < limit:
             matrix = _set_aside_special(matrix, limit, row)
             absmax = float(np.abs(matrix).max())
+        if is_sketched_by_bits(original):
+            matrix = onebit.code(original).astype(np.float32)
         flat = matrix.reshape(-1)
         if not SAFE_MAGNITUDES[0] < absmax < SAFE_MAGNITUDES[1]:
             flat = flat.astype(np.float64)

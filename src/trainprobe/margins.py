@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe import fingerprint
+from trainprobe import fingerprint, onebit
 
 CELLS = 256  # a longer margin is added up in stretches
 Vector = NDArray[np.floating[Any]]
@@ -45,6 +45,7 @@ def added_up(values: Vector, by: int) -> Vector:
 
 
 def margins_of(values: NDArray[Any]) -> Margins:
+    values = onebit.code(values) if fingerprint.is_sketched_by_bits(values) else values
     with np.errstate(all="ignore"):
         matrix = values.reshape(-1, values.shape[-1] if values.ndim else 1).astype(np.float32, copy=False)
         height, width = matrix.shape

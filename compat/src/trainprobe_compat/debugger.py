@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import json
 import os
@@ -12,7 +13,7 @@ import numpy as np
 
 import trainprobe
 from trainprobe.collect import attach
-from trainprobe.collect.job import prepare_run
+from trainprobe.collect.preparing import PreparedRun, place_in_job
 from trainprobe.collect.seeds import seed_host
 from trainprobe.collect.settings import Settings
 from trainprobe.errors import TrainprobeError, notify
@@ -126,15 +127,13 @@ class _Switch:
                 session.safely(session._next_step)
 
     def _attach(self) -> list[Any]:
-        from trainprobe.api.block import rank_in_job
-
         if attach.recording is not None:
             notify("this process is being recorded already; PrecisionDebugger does nothing")
             return []
-        self._rank = rank_in_job()
-        if self._rank is None and os.environ.get("RANK", "").isdecimal():
-            self._rank = int(os.environ["RANK"])
-        if not prepare_run(self._settings, None, overwrite=True, rank=self._rank):
+        self._rank = place_in_job().rank
+        prepared = PreparedRun(self._settings, None, overwrite=True)
+        atexit.register(prepared.close)  # after the recorder's own handler, which is registered later
+        if not prepared.is_written:
             return []
         attach.start(self._settings)
         if not self._rank:

@@ -55,6 +55,12 @@ def _gap(ours: Any, theirs: Any) -> float | None:
     return float(abs(ours - theirs) / largest) if math.isfinite(largest) else 1.0
 
 
+def _is_one_hidden(ours: Any, theirs: Any) -> bool:
+    """Numbers that may be tokens are not stored. The results show whether they differ."""
+    hidden = [isinstance(value, str) and value.endswith(" values>") for value in (ours, theirs)]
+    return hidden[0] != hidden[1] and isinstance(theirs if hidden[0] else ours, int | list)
+
+
 def differences(bench_text: str, target_text: str) -> list[Difference]:
     if bench_text == target_text:
         return []
@@ -65,7 +71,7 @@ def differences_between(bench: dict[str, Any], target: dict[str, Any]) -> list[D
     found = []
     for name in dict.fromkeys([*bench, *target]):
         ours, theirs = bench.get(name, _ABSENT), target.get(name, _ABSENT)
-        if ours == theirs or name in _BOOKKEEPING:
+        if ours == theirs or name in _BOOKKEEPING or _is_one_hidden(ours, theirs):
             continue
         gap = _gap(ours, theirs)
         if gap is None:

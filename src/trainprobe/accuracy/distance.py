@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.fingerprint import SKETCH, WIDTH
+from trainprobe.onebit import FEW
 from trainprobe.rounding import is_float
 from trainprobe.store.schema import Role
 from trainprobe.store.step import Tensors
@@ -18,6 +19,7 @@ _DOUBT_OF_NOISE = 1.1
 _SUM_ROUNDING = 0.2 * 2.0**-24  # of a running float32 sum, for each root of its length
 _NORM_ROUNDING = 2.0**-24 / 1000  # for each element
 _DOUBT_OF_LOW_RANK = 1.5
+_OTHER_BIT = 0.1  # far above the rounding of a sketch of bits, and far below one of them
 GROSS = 0.2  # a relative error past this is another value, not a perturbed one
 
 
@@ -64,14 +66,29 @@ def distance(bench: Tensors, b: int, target: Tensors, t: int) -> Distance | None
     if masked != target.infs[t] + target.extremes[t] or moved:
         return Distance(math.inf, math.inf, mismatch="mask")
     exact = not (is_float(bench.dtype[b]) or is_float(target.dtype[t]))
-    if exact and bench.digest[b] == target.digest[t]:
+    has_digests = exact and (size >= FEW or bench.salt == target.salt)
+    if has_digests and bench.digest[b] == target.digest[t]:
         return EQUAL
+    if bench.is_coded[b] or target.is_coded[t]:
+        return _between_bits(bench.bits(b), target.bits(t), bench.shape[b], differ=has_digests)
     gap = _between(bench.sketch[b], target.sketch[t], bench.shape[b], bench.norm[b] or target.norm[t])
     if exact or not gap.absolute:
-        return gap._replace(mismatch="integer") if exact else gap
+        return gap._replace(mismatch="integer") if has_digests or gap.absolute else gap
     # A float32 sum of squares stalls as it grows, so a large tensor's norm is less exact than its sketch.
     apart = abs(bench.norm[b] - target.norm[t]) - gap.blur - _NORM_ROUNDING * size * bench.norm[b]
     return gap._replace(norms_apart=min(apart, gap.absolute * gap.doubt))
+
+
+def _between_bits(
+    ours: NDArray[Any] | None, theirs: NDArray[Any] | None, shape: tuple[int, ...], *, differ: bool
+) -> Distance | None:
+    """The relative distance is the root of the share of elements that differ. Half of those have another bit."""
+    size = math.prod(shape)
+    apart = 0.0 if ours is None or theirs is None else _between(ours, theirs, shape, 1.0).absolute
+    if not differ and apart < _OTHER_BIT:
+        return None if ours is None or theirs is None else EQUAL
+    count = min(size, max(1.0, 2 * apart**2))
+    return Distance(math.sqrt(count), math.sqrt(count / size), mismatch="integer")
 
 
 def distance_of_sums(bench: Tensors, ours: Sequence[int], target: Tensors, theirs: Sequence[int]) -> Distance | None:

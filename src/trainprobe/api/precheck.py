@@ -8,7 +8,8 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from trainprobe.api.block import Location, Selection, collecting, rank_in_job
+from trainprobe.api.block import Location, Selection, collecting
+from trainprobe.collect.preparing import place_in_job
 from trainprobe.collect.settings import Settings
 from trainprobe.errors import notify
 from trainprobe.findings import Finding
@@ -71,9 +72,7 @@ def _check(settings: Settings, result: Precheck, *, keeps_report: bool) -> None:
     from trainprobe.spans import covers
     from trainprobe.store.reader import open_run
 
-    rank = rank_in_job()
-    if rank is None and os.environ.get("RANK", "").isdecimal():
-        rank = int(os.environ["RANK"])
+    rank = place_in_job().rank
     if rank is not None and settings.ranks is not None and not covers(settings.ranks, rank):
         return
     run = open_run(settings.run)

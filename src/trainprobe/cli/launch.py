@@ -115,14 +115,17 @@ def run(arguments: argparse.Namespace) -> int:
     from trainprobe.launch.launcher import Launcher
 
     plan = _plan(arguments)
-    code = Launcher(plan, joins=arguments.join).run(_watching(plan, arguments))
+    with contextlib.ExitStack() as afterwards:
+        code = Launcher(plan, joins=arguments.join).run(_watching(plan, arguments, afterwards))
     if code == 128 + signal.SIGINT:  # so that a shell's loop ends too
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         os.kill(os.getpid(), signal.SIGINT)
     return code
 
 
-def _watching(plan: Plan, arguments: argparse.Namespace) -> Callable[[], AbstractContextManager[object]]:
+def _watching(
+    plan: Plan, arguments: argparse.Namespace, afterwards: contextlib.ExitStack
+) -> Callable[[], AbstractContextManager[object]]:
     """Gives the workers the monitor. Returns what runs beside them."""
     location = arguments.monitor if arguments.watch is None else arguments.watch
     if location is None:
@@ -131,11 +134,13 @@ def _watching(plan: Plan, arguments: argparse.Namespace) -> Callable[[], Abstrac
         return contextlib.nullcontext
     from trainprobe.api.monitor import monitor_settings
     from trainprobe.collect.collectors import Collectors
-    from trainprobe.collect.job import prepare_run
+    from trainprobe.collect.preparing import PreparedRun
     from trainprobe.collect.settings import ENVIRONMENT_VARIABLE
 
     settings, serve = monitor_settings(location, light=arguments.watch is not None), serving.listen(arguments)
-    if not prepare_run(settings, plan.command, overwrite=arguments.overwrite):
+    prepared = PreparedRun(settings, plan.command, overwrite=arguments.overwrite)
+    afterwards.callback(prepared.close)
+    if not prepared.is_written:
         return contextlib.nullcontext
     plan.variables[ENVIRONMENT_VARIABLE] = Collectors.joined_by(settings).to_text()
     return lambda: serve(settings.run)

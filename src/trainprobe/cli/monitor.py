@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check_exports(arguments: argparse.Namespace) -> None:
-    """Before --overwrite removes a run. The files are opened later, since they may lie inside it."""
+    """Before the run is created. The files are opened later, since they may lie inside it."""
     if arguments.tensorboard is not None and importlib.util.find_spec("tensorboard") is None:
         raise TrainprobeError("--tensorboard needs TensorBoard; pip install tensorboard")
     for option, is_wrong in (("tensorboard", os.path.isfile), ("csv", os.path.isdir)):
@@ -86,7 +86,8 @@ def _exports(arguments: argparse.Namespace) -> Iterator[list[Listener]]:
 
 def _collect(words: list[str], arguments: argparse.Namespace) -> int:
     from trainprobe.api.monitor import monitor_settings
-    from trainprobe.collect.job import prepare_run, resolve_command, run_job
+    from trainprobe.collect.job import resolve_command, run_job
+    from trainprobe.collect.preparing import PreparedRun
     from trainprobe.health.following import following
     from trainprobe.store.folder import open_folder
     from trainprobe.store.metrics import find_attempts
@@ -105,11 +106,19 @@ def _collect(words: list[str], arguments: argparse.Namespace) -> int:
     command = resolve_command(words)
     _check_exports(arguments)
     serve = serving.listen(arguments)
-    if not prepare_run(settings, wrapping.innermost(words), overwrite=bool(arguments.overwrite)):
+    prepared = PreparedRun(settings, wrapping.innermost(words), overwrite=bool(arguments.overwrite))
+    if not prepared.is_written:
         return wrapping.end_as_the_job_did(run_job(command, None))
     folder = open_folder(settings.run)
-    with _exports(arguments) as listeners, following(folder, listeners), serve(settings.run):
+    with (
+        contextlib.closing(prepared),
+        _exports(arguments) as listeners,
+        following(folder, listeners),
+        serve(settings.run),
+    ):
         code = run_job(command, settings)
+    if prepared.kept_old_run:
+        return wrapping.end_as_the_job_did(prepared.exit_code(code))
     with contextlib.suppress(TrainprobeError):
         if find_attempts(folder):
             notify(f"next: trainprobe monitor {shlex.quote(arguments.output)}")

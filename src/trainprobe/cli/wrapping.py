@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import shutil
 import signal
@@ -53,11 +54,13 @@ def run_to_report_on(arguments: argparse.Namespace, collecting: tuple[str, ...],
 
 def collect(words: list[str], settings: Settings, *, overwrite: bool) -> tuple[int, bool]:
     """Runs the job. Returns its exit code, negative after a signal, and whether the run was written."""
-    from trainprobe.collect.job import prepare_run, resolve_command, run_job
+    from trainprobe.collect.job import resolve_command, run_job
+    from trainprobe.collect.preparing import PreparedRun
 
     command = resolve_command(words)
-    is_written = prepare_run(settings, innermost(words), overwrite=overwrite)
-    return run_job(command, settings if is_written else None), is_written
+    with contextlib.closing(PreparedRun(settings, innermost(words), overwrite=overwrite)) as prepared:
+        code = run_job(command, settings if prepared.is_written else None)
+    return prepared.exit_code(code), prepared.is_written
 
 
 def collect_steps(

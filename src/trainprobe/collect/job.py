@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import shutil
 import signal
@@ -14,12 +13,11 @@ from types import FrameType
 
 from trainprobe.collect.collectors import Collectors
 from trainprobe.collect.settings import ENVIRONMENT_VARIABLE, Settings
-from trainprobe.errors import TrainprobeError, notify
-from trainprobe.redaction import Redactor
+from trainprobe.errors import TrainprobeError
 from trainprobe.store import schema
 from trainprobe.store.ending import INTERRUPTS, CommandEnd
 from trainprobe.store.folder import open_folder
-from trainprobe.store.writer import create_run, write_json
+from trainprobe.store.writer import write_json
 
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _SAME_MOMENT_SECONDS = 0.05  # a terminal signals the job too, which may act on it before we do
@@ -38,31 +36,6 @@ def resolve_command(words: list[str]) -> list[str]:
             raise TrainprobeError(f"{words[0]} is not executable; put its interpreter first, as in `bash {words[0]}`")
         raise TrainprobeError(f"there is no command {words[0]}; check its name and PATH")
     return [program, *words[1:]]
-
-
-def prepare_run(settings: Settings, command: list[str] | None, *, overwrite: bool, rank: int | None = None) -> bool:
-    """Create the run. False if the disk is full, which must not keep the job from training."""
-    if command is not None:
-        Collectors.joined_by(settings)  # it may refuse, and --overwrite must not have removed a run by then
-    folder = open_folder(settings.run)
-    # The job may change its working directory.
-    settings.run = folder.path if "://" in folder.path else os.path.abspath(folder.path)
-    if rank is None and os.environ.get("RANK", "").isdecimal():
-        rank = int(os.environ["RANK"])  # one of several processes that each prepare the same run
-    command = command and Redactor().command(command)
-    try:
-        create_run(folder, {"command": command, **settings.options()}, overwrite=overwrite, only_rank=rank)
-        if settings.monitor is not None:
-            from trainprobe.store.live import create_token
-
-            create_token(folder)
-    except OSError as error:
-        reason = f"cannot write to {folder.path}: {error.strerror or error}"
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise TrainprobeError(f"{reason}; choose another folder") from error
-        notify(f"{reason}; training goes on unrecorded")
-        return False
-    return True
 
 
 def run_job(command: list[str], settings: Settings | None) -> int:

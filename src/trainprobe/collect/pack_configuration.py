@@ -14,6 +14,7 @@ from trainprobe.collect.patches import Patches
 from trainprobe.collect.shutdown import Shutdown
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.store.config import Setting
+from trainprobe.store.config_tokens import concealed
 from trainprobe.store.pack import PackWriter
 
 _WEIGHT_STEPS = 8
@@ -61,7 +62,7 @@ class BasePackConfiguration:
         try:
             method(*args)
             if self.writer is not None:
-                self.writer.write(self.collector.config)
+                self.writer.write(concealed(self.collector.config))
         except Exception as error:
             self._stop_passes()
             self.is_open = False

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from typing import Any
 
 from trainprobe.collect.configuration import MAX_MICRO_STEPS, BaseConfiguration, Call
 from trainprobe.hyperparameters.files import command_line_settings
 from trainprobe.store.config import IN_RUN
+from trainprobe.store.config_tokens import concealed
 from trainprobe.store.folder import Folder
+from trainprobe.store.writer import write_json
 
 
 class RunConfiguration:
@@ -52,7 +55,7 @@ class RunConfiguration:
             if self.collector.config.variables is None:  # the job calls no module
                 self._describe([], None)
             for folder in folders:
-                folder.write(IN_RUN, self.collector.config.encode())
+                write_json(folder, IN_RUN, json.loads(concealed(self.collector.config).encode()))
 
     def close(self) -> None:
         self.collector.close()

@@ -23,9 +23,9 @@ from trainprobe.collect.steps import StepClock
 from trainprobe.errors import notify
 from trainprobe.spans import Spans, covers
 from trainprobe.store import schema
-from trainprobe.store.ending import RankEnd, this_process
+from trainprobe.store.ending import RankEnd, count_appended, this_process
 from trainprobe.store.folder import Folder, open_folder
-from trainprobe.store.writer import claim_rank, write_json
+from trainprobe.store.writer import claim_rank, tell_of_data, write_json
 
 if TYPE_CHECKING:
     from trainprobe.collect.live.heart import Heart
@@ -75,12 +75,13 @@ class BaseSession(abc.ABC, Generic[R]):
         self._level = "api"
         self._shutdown: Shutdown | None = None
         self._losses: LossLog | None = None
+        self._end: RankEnd | None = None
         self._finished = False
         self._step_is_over = False
         self._restart_is_due = False  # the passes so far came before the first optimizer
         self._only_keeps_losses = False
         self._is_on_trial = False  # the recorder's step was not chosen, but may turn out to be step 0
-        self._kept_tensors = False
+        self._kept_tensors = self._has_told_of_data = False
         self._lasting = Patches()  # these hold for the whole job, recorded or not
         os.register_at_fork(after_in_child=self._forked)
 
@@ -331,11 +332,13 @@ class BaseSession(abc.ABC, Generic[R]):
     def _note_end(self, end: RankEnd) -> None:
         clock = self._clock
         steps = None if self._finished else clock.steps_done if end.how == "finished" else clock.step
-        end = dataclasses.replace(end, steps=steps, has_optimizer=clock.saw_optimizer)
-        for part in self._collectors.parts:
-            if part.keeps_ending:
-                with contextlib.suppress(OSError):  # a full disk has been told of
-                    write_json(self._folders[part.kind], schema.END, vars(end))
+        self._end = dataclasses.replace(end, steps=steps, has_optimizer=clock.saw_optimizer)
+        self._write_end(self._end, is_flushed=False)
+
+    def _write_end(self, end: RankEnd, *, is_flushed: bool) -> None:
+        for folder in (self._folders[part.kind] for part in self._collectors.parts if part.keeps_ending):
+            with contextlib.suppress(OSError):  # a full disk has been told of
+                write_json(folder, schema.END, vars(end) | {"appended": count_appended(folder) if is_flushed else {}})
 
     @property
     def _has_steps_left(self) -> bool:
@@ -447,6 +450,9 @@ class BaseSession(abc.ABC, Generic[R]):
         if has_work and self._settings.tensors and not (self._kept_tensors or kept_any):
             notify(f"--tensors {' '.join(self._settings.tensors)} matched no module; try a glob like '*.mlp'")
         self._kept_tensors |= has_work
+        if kept_any and not (self._settings.keeps_data or self._has_told_of_data):  # `trainprobe.save`
+            self._has_told_of_data = True
+            tell_of_data(open_folder(self._settings.run), is_silent=self._rank > 0)
 
     def _flush(self, failed: bool) -> None:
         self.safely(lambda: self._write(complete=not failed))
@@ -463,6 +469,9 @@ class BaseSession(abc.ABC, Generic[R]):
         if self._heart is not None:
             self._heart.stop(failed=failed)
         self.safely(self._finish)
+        if (end := self._end) is not None:
+            self._end = None
+            self._write_end(end, is_flushed=True)
 
     def _finish(self) -> None:
         self._finished = True

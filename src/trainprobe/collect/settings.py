@@ -122,6 +122,7 @@ class Settings:
     def options(self) -> dict[str, object]:
         """What the manifest keeps."""
         options = dataclasses.asdict(self)
+        options["keeps_data"] = self.keeps_data
         del options["run"], options["command_id"]
         if self.monitor is not None:
             del options["monitor"]["observer"]
@@ -136,6 +137,10 @@ class Settings:
     @property
     def kind(self) -> str:
         return next((name for name in ("monitor", "profile", "memory") if getattr(self, name)), "record")
+
+    @property
+    def keeps_data(self) -> bool:
+        return bool(self.tensors or self.precheck or (self.monitor and self.monitor.saves_batches))
 
     @property
     def keeps_ending(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainprobe.store.schema import TensorRow
+from trainprobe.store.whole import with_checksums
 
 _FILE_BYTES = 128 << 20
 
@@ -31,6 +32,6 @@ class WholeFiles:
 
     def flush(self) -> None:
         if self._waiting:
-            self._write(f"whole{self._files}.safetensors", self._serialise(self._waiting))
+            self._write(f"whole{self._files}.safetensors", with_checksums(self._serialise(self._waiting)))
             self._waiting, self._bytes = {}, 0
             self._files += 1

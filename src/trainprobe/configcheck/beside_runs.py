@@ -6,7 +6,6 @@ import dataclasses
 
 from trainprobe.configcheck.comparison import compare_configs
 from trainprobe.configcheck.loading import load_run
-from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
 from trainprobe.store.reader import Run
 
@@ -22,12 +21,7 @@ def about_target(message: str) -> str:
 
 def configuration_findings(bench: Run, target: Run) -> list[Finding]:
     """Worst first, but all as information: the calls decide the verdict, and healthy ports differ in settings."""
-    try:
-        ranks = load_run(bench).ranks, load_run(target).ranks
-    except TrainprobeError as error:
-        return [
-            Finding("info", "not-collected", f"the configurations were not compared: {error}", evidence={"item": ""})
-        ]
+    ranks = load_run(bench).ranks, load_run(target).ranks
     return [
         dataclasses.replace(
             finding,

@@ -10,8 +10,9 @@ import re
 from trainprobe.errors import TrainprobeError
 from trainprobe.store import config, pack
 from trainprobe.store.config import Config
+from trainprobe.store.config_tokens import concealed
 from trainprobe.store.folder import open_folder
-from trainprobe.store.manifest import damaged
+from trainprobe.store.manifest import damaged, read_json
 from trainprobe.store.reader import Run, open_run
 
 
@@ -64,7 +65,7 @@ def _load_members(members: dict[str, bytes], location: str) -> Loaded:
     found = [match for name in members if (match := re.fullmatch(pack.RANK_MEMBER, name))]
     if not found:
         raise ValueError("it holds no rank")
-    return Loaded({int(match[1]): config.decode(members[match[0]]) for match in found}, members)
+    return Loaded({int(match[1]): concealed(config.decode(members[match[0]])) for match in found}, members)
 
 
 def load_run(run: Run) -> Loaded:
@@ -72,8 +73,9 @@ def load_run(run: Run) -> Loaded:
     for rank, worker in run.workers.items():
         try:
             if config.IN_RUN in worker.folder.names():
-                data = loaded.members[f"rank{rank}.json"] = worker.folder.read(config.IN_RUN)
-                loaded.ranks[rank] = config.decode(data)
+                content = read_json(worker.folder, config.IN_RUN, config.MAX_BYTES)
+                data = loaded.members[f"rank{rank}.json"] = json.dumps(content, indent=1).encode()
+                loaded.ranks[rank] = concealed(config.decode(data))
         except (OSError, ValueError) as error:
             raise damaged(worker.folder, config.IN_RUN, error) from error
     if run.manifest.get("ranks") is not None:  # the other ranks were left out on purpose

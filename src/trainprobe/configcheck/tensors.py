@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe import fingerprint
+from trainprobe import fingerprint, onebit
 from trainprobe.configcheck.rows import Level, Row
 from trainprobe.rounding import FLOAT32, is_float, unit
 from trainprobe.store.config import Config, TensorSummary
@@ -157,8 +157,16 @@ def judge(ours: TensorSummary, theirs: TensorSummary) -> Judgement:
     with np.errstate(all="ignore"):
         distance = float(np.linalg.norm(np.where(bench == cmp, 0, bench - cmp)[: fingerprint.SKETCH]))
     is_whole = math.prod(ours.shape or ()) <= fingerprint.SKETCH
-    error = distance / (1 if is_whole else fingerprint.WIDTH) / (ours.norm or theirs.norm or 1.0)
-    if ours.digest == theirs.digest if is_exact else not error:
+    distance /= 1 if is_whole else fingerprint.WIDTH
+    error = distance / (ours.norm or theirs.norm or 1.0)
+    size = math.prod(ours.shape or ())
+    has_digests = is_exact and (size >= onebit.FEW or ours.salt == theirs.salt)
+    if is_exact:
+        error = math.sqrt(min(1.0, max(float(has_digests), 2 * distance**2) / (size or 1)))
+    elif any(tensor.salt is not None and row[fingerprint.ABSMAX] > 1 for tensor, row in ((ours, bench), (theirs, cmp))):
+        found = _by_statistics(ours, theirs)
+        return found if found.level == "error" else Judgement("warning", f"{dtypes}, so only statistics were compared")
+    if ours.digest == theirs.digest if has_digests else not error:
         return Judgement(
             "pass" if is_exact or not dtypes else "warning", dtypes and f"{dtypes}, with equal values", 0.0
         )
@@ -169,7 +177,8 @@ def judge(ours: TensorSummary, theirs: TensorSummary) -> Judgement:
         return Judgement(
             "warning", f"{dtypes + ', and ' if dtypes else ''}differs by {coarsest} rounding ({error:.1e})", error
         )
-    if (ours.max, ours.min) == (theirs.max, theirs.min) and _gap(ours, theirs) < min(1e-5, error / 1000):
+    has_same_ends = ours.max is not None and (ours.max, ours.min) == (theirs.max, theirs.min)
+    if has_same_ends and _gap(ours, theirs) < min(1e-5, error / 1000):
         return Judgement("error", "seems to hold the same values in another order", error)
     return Judgement("error", "holds other values" if is_exact else f"differs by {error:.1e} of its norm", error)
 
@@ -188,9 +197,14 @@ def _gap(ours: TensorSummary, theirs: TensorSummary, names: tuple[str, ...] = _S
 
 def _by_statistics(ours: TensorSummary, theirs: TensorSummary) -> Judgement:
     """msprobe's packs have no fingerprints, so a permutation is not seen."""
+    if any(
+        tensor.salt is not None and tensor.max is None and 0 not in (tensor.shape or ()) for tensor in (ours, theirs)
+    ):
+        return Judgement("warning", "has no statistics, which would show its tokens, so it was not compared")
     gap = _gap(ours, theirs)
     if dtype := ours.dtype or theirs.dtype:  # the two tools sum in different ways, and ours leaves masks out
         is_masked = not max(abs(ours.max or 0), abs(ours.min or 0)) < 1e15
+        is_masked |= ours.salt is not None or theirs.salt is not None  # the norm is that of its bits
         allowed = {"max": 0.0, "min": 0.0, "mean": 4 * unit(dtype), "norm": math.inf if is_masked else _NORM_NOISE}
         gaps = [(_gap(ours, theirs, (name,)), limit) for name, limit in allowed.items()]
         gap = max((found for found, limit in gaps if found > limit), default=0.0)

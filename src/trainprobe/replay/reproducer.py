@@ -53,5 +53,5 @@ def write_reproducer(folder: Folder, bench: Step, target: Step, call: int, tenso
     # The script is the same text every time: nothing from a run is ever written as code.
     folder.write(FILES[0], importlib.resources.files(__package__).joinpath("reproduce.py.txt").read_bytes())
     folder.write(FILES[1], json.dumps(description, indent=1).encode())
-    folder.write(FILES[2], safetensors.numpy.save(present))
+    folder.write(FILES[2], safetensors.numpy.save(present), is_private=True)
     return True

@@ -12,6 +12,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.store import checksums
 from trainprobe.store.folder import Folder
 from trainprobe.store.manifest import damaged
 
@@ -23,7 +24,8 @@ def file_name(step: int) -> str:
 
 
 def write_batch(worker: Folder, step: int, passes: list[Any], blobs: Blobs) -> None:
-    worker.write(file_name(step), safetensors.numpy.save(blobs, {"passes": json.dumps(passes)}))
+    metadata = {"passes": json.dumps(passes), **checksums.UNSEALED}
+    worker.write(file_name(step), checksums.seal(safetensors.numpy.save(blobs, metadata)), is_private=True)
 
 
 def read_batch(worker: Folder, step: int) -> tuple[list[Any], Blobs]:
@@ -33,7 +35,7 @@ def read_batch(worker: Folder, step: int) -> tuple[list[Any], Blobs]:
         remedy = f"it has {', '.join(saved)}" if saved else "monitor the job with --save-batch"
         raise TrainprobeError(f"{worker.path} has no batch of step {step}; {remedy}")
     try:
-        data = worker.read(name)
+        data = checksums.checked(worker.read(name))
         blobs = safetensors.numpy.load(data)
         header = json.loads(data[8 : 8 + struct.unpack_from("<Q", data)[0]])
         return list(json.loads(header["__metadata__"]["passes"])), blobs

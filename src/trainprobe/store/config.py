@@ -9,7 +9,7 @@ from typing import Any
 
 from trainprobe.store.typed import build
 
-VERSION = 1
+VERSION = 2
 IN_RUN = "config.json"
 MAX_BYTES = 256 << 20
 UNRESOLVED = "<unresolved>"
@@ -48,6 +48,7 @@ class TensorSummary:
     fingerprint: str = ""  # its row of little-endian float32, in base64
     digest: int = 0
     is_buffer: bool = False
+    salt: int | None = None  # of an integer tensor, whose fingerprint is then that of its bits
 
     def __post_init__(self) -> None:
         if self.fingerprint and len(base64.b64decode(self.fingerprint, validate=True)) != _FINGERPRINT_BYTES:
@@ -106,7 +107,7 @@ def decode(data: bytes) -> Config:
     """Raises ValueError for what is not a configuration."""
     try:
         content = json.loads(data)
-        if isinstance(content, dict) and content.get("version") != VERSION:
+        if isinstance(content, dict) and content.get("version") not in range(1, VERSION + 1):
             raise ValueError(f"it has format version {content.get('version')}, which needs a later trainprobe")
         config: Config = build(Config, content)
     except (TypeError, RecursionError) as error:

@@ -38,6 +38,7 @@ class RankEnd:
     source: str = ""
     steps: int | None = None  # of the whole job, if they were counted to its end
     has_optimizer: bool = False
+    appended: dict[str, int] = dataclasses.field(default_factory=dict)  # once all has been written
 
 
 @dataclasses.dataclass
@@ -152,6 +153,8 @@ def _read(kind: type[T], folder: Folder, name: str) -> T | None:
 def _judge(rank: int, folder: Folder, process: Process, command: CommandEnd | None) -> Ending:
     is_running = _is_running(process, folder, command)  # first, since it may end at any moment
     own = _read(RankEnd, folder, schema.END)
+    if own is not None:
+        _check_appended(folder, own)
     if own is None and is_running:
         return Ending("running", "is still running, or was copied before it ended", rank)
     # What fails after Ctrl-C fails because of it.
@@ -182,6 +185,30 @@ def _signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+def has_ended(worker: Folder) -> bool:
+    """This process counts as ended: it asks after its own `with` block."""
+    process = _read(Process, worker, schema.WORKER) or Process()
+    is_own = (process.host, process.pid) == (platform.node(), os.getpid())
+    return is_own or worker.child(schema.END).exists() or not _is_running(process, worker, None)
+
+
+def count_appended(worker: Folder) -> dict[str, int]:
+    """Of what grows while the job runs. Each line and file has a checksum, but the loss of the last shows only here."""
+    losses, metrics = worker.child(schema.LOSSES), worker.child("metrics")
+    lines = worker.read(schema.LOSSES).count(b"\n") if losses.exists() else 0
+    return {schema.LOSSES: lines, "metrics": len(metrics.names()) if metrics.exists() else 0}
+
+
+def _check_appended(worker: Folder, own: RankEnd) -> None:
+    try:
+        found = count_appended(worker) if own.appended else {}
+    except OSError as error:
+        raise damaged(worker, "", error.strerror or error) from error
+    for name, count in found.items():
+        if count < own.appended.get(name, 0):
+            raise damaged(worker, name, "cut short or missing")
 
 
 def _is_running(process: Process, folder: Folder, command: CommandEnd | None) -> bool:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import functools
 import os
 import shutil
 from collections.abc import Callable
@@ -11,6 +13,12 @@ from typing import Any, BinaryIO
 from trainprobe.errors import TrainprobeError
 
 _BLOCK_BYTES = 16 << 20
+MAX_FILE_BYTES = 3 << 30  # of one that is read at once; a step's largest table has about 2 GiB
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise OSError(errno.EFBIG, f"larger than {limit >> 20:,} MiB")
 
 
 class Folder:
@@ -28,15 +36,23 @@ class Folder:
     def names(self) -> list[str]:
         return sorted(os.listdir(self.path))
 
-    def read(self, name: str) -> bytes:
-        with open(os.path.join(self.path, name), "rb") as file:
-            return file.read()
+    def read(self, name: str, limit: int = MAX_FILE_BYTES) -> bytes:
+        path = os.path.join(self.path, name)
+        if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device has no end
+            raise OSError(errno.EINVAL, "not a regular file")
+        with open(path, "rb") as file:
+            _check_size(os.fstat(file.fileno()).st_size, limit)
+            try:
+                return file.read()
+            except MemoryError as error:
+                raise OSError(errno.ENOMEM, "too large for this machine's memory") from error
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes, *, is_private: bool = False) -> None:
         os.makedirs(self.path, exist_ok=True)
         partial = os.path.join(self.path, f".{name}.{os.getpid()}.partial")
         try:
-            with open(partial, "wb") as file:
+            mode = 0o600 if is_private else 0o666
+            with open(partial, "wb", opener=functools.partial(os.open, mode=mode)) as file:
                 file.write(data)
             os.replace(partial, os.path.join(self.path, name))
         except OSError:
@@ -51,6 +67,16 @@ class Folder:
         except FileExistsError:
             return False
         return True
+
+    def make_private(self) -> bool:
+        """False where that cannot be done, as in another user's folder."""
+        with contextlib.suppress(OSError):
+            os.chmod(self.path, 0o700)
+            return True
+        return False
+
+    def move(self, destination: Folder) -> None:
+        os.replace(self.path, destination.path)
 
     def remove(self) -> None:
         if os.path.isfile(self.path):
@@ -87,15 +113,26 @@ class RemoteFolder(Folder):
     def names(self) -> list[str]:
         return sorted(path.rstrip("/").rpartition("/")[2] for path in self._call("ls", self.path, detail=False))
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str, limit: int = MAX_FILE_BYTES) -> bytes:
+        _check_size(self._call("size", f"{self.path}/{name}") or 0, limit)
         return bytes(self._call("cat_file", f"{self.path}/{name}"))
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes, *, is_private: bool = False) -> None:
         self._call("makedirs", self.path, exist_ok=True)
         self._call("pipe_file", f"{self.path}/{name}", data)
 
     def claim(self) -> bool:
         return not self.exists()
+
+    def make_private(self) -> bool:
+        return False
+
+    def move(self, destination: Folder) -> None:
+        for url, _, _ in self.find():  # a recursive copy would nest folders differently on each back end
+            target = destination.path + url.removeprefix(self.path)
+            self._call("makedirs", target.rpartition("/")[0], exist_ok=True)
+            self._call("cp_file", url, target)
+        self.remove()
 
     def remove(self) -> None:
         self._call("rm", self.path, recursive=True)

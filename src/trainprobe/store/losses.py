@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import os
 import time
+import zlib
 
-from trainprobe.store import schema
+from trainprobe.store import checksums, schema
 from trainprobe.store.folder import Folder, RemoteFolder
 from trainprobe.store.manifest import damaged
 
-_HEADER = b"step,loss,update_skipped\n"
+_HEADER = b"step,loss,update_skipped,crc32\n"
 _UPLOAD_SECONDS = 60  # an object store cannot append
 
 
@@ -23,7 +24,8 @@ class LossWriter:
         self._uploaded, self._text = time.monotonic(), bytearray()
 
     def append(self, step: int, loss: float, *, skipped: bool) -> None:
-        line = b"%d,%.9g,%d\n" % (step, loss, skipped)
+        line = b"%d,%.9g,%d" % (step, loss, skipped)
+        line += b",%d\n" % zlib.crc32(line)
         if isinstance(self._worker, RemoteFolder):
             self._text += line
             if time.monotonic() > self._uploaded + _UPLOAD_SECONDS:
@@ -60,10 +62,14 @@ def read_losses(worker: Folder) -> Losses:
         if not worker.child(schema.LOSSES).exists():
             return losses
         data = worker.read(schema.LOSSES)
-        if not data.startswith(_HEADER):
+        header, *lines, _ = data.replace(b"\r\n", b"\n").split(b"\n")  # a kill or a full disk can cut the last line
+        if header + b"\n" != _HEADER:
             raise ValueError("its first line is not the header")
-        for line in data.split(b"\n")[1:-1]:  # a kill or a full disk can cut the last line short
-            step, loss, skipped = line.split(b",")
+        for line in lines:
+            values, _, crc = line.rpartition(b",")
+            if int(crc) != zlib.crc32(values):
+                raise ValueError(checksums.WRONG)
+            step, loss, skipped = values.split(b",")
             if not 0 <= int(step) < 2**53:
                 raise ValueError("a step is out of range")
             losses.by_step[int(step)] = float(loss)

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.store import schema
+from trainprobe.store import checksums, schema
 from trainprobe.store.folder import Folder
 
 RANK_FOLDER = r"rank(\d+)(?:\.(\d+))?"
@@ -19,12 +19,21 @@ def damaged(folder: Folder, name: str, reason: object) -> TrainprobeError:
     return TrainprobeError(f"{folder.child(name).path} is damaged ({detail}); copy or record the run again")
 
 
-def read_json(folder: Folder, name: str) -> dict[str, Any]:
+def read_json(folder: Folder, name: str, limit: int = _MAX_JSON_BYTES) -> dict[str, Any]:
+    return _checked(folder, name, _parse(folder, name, limit))
+
+
+def _checked(folder: Folder, name: str, content: dict[str, Any]) -> dict[str, Any]:
     try:
-        data = folder.read(name)
-        if len(data) > _MAX_JSON_BYTES:
-            raise ValueError("larger than 16 MB")
-        content = json.loads(data)  # from bytes it detects a BOM and UTF-16
+        checksums.check_json(content)
+    except (ValueError, RecursionError) as error:
+        raise damaged(folder, name, error) from error
+    return content
+
+
+def _parse(folder: Folder, name: str, limit: int) -> dict[str, Any]:
+    try:
+        content = json.loads(folder.read(name, limit))  # from bytes it detects a BOM and UTF-16
     except (OSError, ValueError, RecursionError) as error:
         raise damaged(folder, name, getattr(error, "strerror", None) or error) from error
     if not isinstance(content, dict):
@@ -44,7 +53,7 @@ def read_manifest(folder: Folder, *, any_version: bool = False) -> dict[str, Any
         raise TrainprobeError(f"{folder.path} is empty; {remedy}")
     if schema.MANIFEST not in names:
         raise TrainprobeError(f"{folder.path} is not a trainprobe run (it has no {schema.MANIFEST}); {remedy}")
-    manifest = read_json(folder, schema.MANIFEST)
+    manifest = _parse(folder, schema.MANIFEST, _MAX_JSON_BYTES)
     if manifest.get("format") != schema.FORMAT:
         raise TrainprobeError(
             f"{folder.path} is not a trainprobe run (its {schema.MANIFEST} is another program's); {remedy}"
@@ -57,4 +66,4 @@ def read_manifest(folder: Folder, *, any_version: bool = False) -> dict[str, Any
             f"{folder.path} has format version {version}, and this trainprobe reads up to "
             f"{schema.VERSION}; upgrade trainprobe"
         )
-    return manifest
+    return manifest if any_version else _checked(folder, schema.MANIFEST, manifest)

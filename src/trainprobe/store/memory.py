@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.store import parquet
 from trainprobe.store.folder import Folder
 from trainprobe.store.manifest import STEP_FOLDER, damaged, read_json
 from trainprobe.store.typed import build
@@ -187,19 +187,16 @@ def write_timeline(memory: Folder, timeline: Timeline) -> None:
     for name, rows in (("blocks", timeline.blocks), ("calls", timeline.calls)):
         columns[name] = [[getattr(row, column) for row in rows] for column in _SCHEMAS[name].names]
     for name, schema in _SCHEMAS.items():
-        sink = pa.BufferOutputStream()
         table = pa.Table.from_arrays(list(map(_column, columns[name], schema)), schema=schema)
-        pq.write_table(table, sink, compression="zstd", write_statistics=False)
-        folder.write(f"{name}.parquet", sink.getvalue().to_pybytes())
+        parquet.write_table(folder, f"{name}.parquet", table, write_statistics=False)
     write_json(folder, MARKER, dataclasses.asdict(timeline.facts))
 
 
 def _read_table(folder: Folder, name: str) -> Any:
     try:
-        file = pq.ParquetFile(pa.BufferReader(folder.read(f"{name}.parquet")))
-        if file.metadata.num_rows > MAX_ROWS:
-            raise ValueError(f"over {MAX_ROWS:,} rows")
-        table = file.read(use_threads=False).select(_SCHEMAS[name].names).cast(_SCHEMAS[name])
+        table = (
+            parquet.read_table(folder, f"{name}.parquet", MAX_ROWS).select(_SCHEMAS[name].names).cast(_SCHEMAS[name])
+        )
         table.validate(full=True)
         if any(table[column].null_count for column in table.column_names if (name, column) != ("blocks", "module")):
             raise ValueError("empty cells")

@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.store import checksums, parquet
 from trainprobe.store.folder import Folder, RemoteFolder
 from trainprobe.store.manifest import RANK_FOLDER, damaged
 
@@ -30,6 +30,7 @@ MAX_ROWS_IN_A_FILE = 5_000_000
 _ROWS, _FRAMES = 100_000, 1000  # either fills a file
 _UPLOAD_SECONDS = 60  # an object store cannot append
 _SCHEMA = pa.schema({"step": pa.int64(), "metric": pa.string(), "name": pa.string(), "value": pa.float64()})
+_STREAM_START = _SCHEMA.serialize().to_pybytes()
 Values = NDArray[np.float64]
 
 
@@ -70,6 +71,13 @@ def _labels(layout: tuple[tuple[str, tuple[str, ...]], ...]) -> list[Any]:
     return [pa.array([metric for metric, names in layout for _ in names], pa.string()), pa.array(names, pa.string())]
 
 
+def _sealed_batch(batch: Any) -> bytes:
+    sink = pa.BufferOutputStream()
+    writer = pa.ipc.new_stream(sink, _SCHEMA)
+    writer.write_batch(batch, checksums.UNSEALED)
+    return checksums.seal(sink.getvalue().to_pybytes()[len(_STREAM_START) :])
+
+
 class MetricsWriter:
     def __init__(self, worker: Folder) -> None:
         self._folder = worker.child(FOLDER)
@@ -87,9 +95,9 @@ class MetricsWriter:
         is_remote = isinstance(self._folder, RemoteFolder)
         if not is_remote:
             if len(self._batches) == 1:
-                self._folder.write(f"{self._part}.arrow", _SCHEMA.serialize().to_pybytes())
+                self._folder.write(f"{self._part}.arrow", _STREAM_START)
             with open(self._stream_path(), "ab") as stream:
-                stream.write(self._batches[-1].serialize())
+                stream.write(_sealed_batch(self._batches[-1]))
         is_due = is_remote and time.monotonic() > self._began + _UPLOAD_SECONDS
         if is_due or self._rows >= _ROWS or len(self._batches) >= _FRAMES:
             self.flush()
@@ -100,10 +108,8 @@ class MetricsWriter:
     def flush(self) -> None:
         if not self._batches:
             return
-        sink = pa.BufferOutputStream()
         table = pa.Table.from_batches(self._batches).combine_chunks()
-        pq.write_table(table, sink, compression="zstd", use_dictionary=["step", "metric", "name"])
-        self._folder.write(f"{self._part}.parquet", sink.getvalue().to_pybytes())
+        parquet.write_table(self._folder, f"{self._part}.parquet", table, use_dictionary=["step", "metric", "name"])
         if not isinstance(self._folder, RemoteFolder):
             os.unlink(self._stream_path())
         self._part, self._batches, self._rows, self._began = self._part + 1, [], 0, time.monotonic()
@@ -123,6 +129,11 @@ class MetricsReader:
         except OSError as error:
             raise damaged(self._folder, "", error.strerror or error) from error
         parts = {int(match[1]) for name in names if (match := re.fullmatch(r"(\d{1,9})\.(arrow|parquet)", name))}
+        # A listing may miss the file that the job is just closing.
+        for part in sorted(set(range(len(parts))) - parts)[:1]:
+            if not self._folder.child(f"{part}.parquet").exists():
+                raise damaged(self._folder, f"{part}.parquet", "it is missing")
+            parts.add(part)
         for self._part in sorted(part for part in parts if part >= self._part):
             for frame in self._read(self._part, is_closed=f"{self._part}.parquet" in names):
                 if frame.step > self._step:
@@ -138,25 +149,30 @@ class MetricsReader:
                     table = _read_stream(self._folder.read(name))
             if table is None:
                 name = f"{part}.parquet"
-                file = pq.ParquetFile(pa.BufferReader(self._folder.read(name)))
-                if file.metadata.num_rows > MAX_ROWS_IN_A_FILE:
-                    raise ValueError(f"over {MAX_ROWS_IN_A_FILE:,} rows")
-                table = file.read(use_threads=False)
+                table = parquet.read_table(self._folder, name, MAX_ROWS_IN_A_FILE)
             table = table.select(_SCHEMA.names).cast(_SCHEMA)
             table.validate(full=True)
             if any(column.null_count for column in table.columns):
                 raise ValueError("empty cells")
-        except (OSError, ValueError, KeyError, pa.ArrowException) as error:
+        except (OSError, EOFError, ValueError, KeyError, pa.ArrowException) as error:
             raise damaged(self._folder, name, error) from error
         return _frames_of(table)
 
 
 def _read_stream(data: bytes) -> Any:
-    reader, batches = pa.ipc.open_stream(data), []
-    with contextlib.suppress(OSError, pa.ArrowInvalid):  # a kill can cut the last frame short
-        for batch in reader:
-            batches.append(batch)
-    return pa.Table.from_batches(batches, reader.schema)
+    source, batches = pa.BufferReader(data), list[Any]()
+    if pa.ipc.read_schema(pa.ipc.read_message(source)) != _SCHEMA:
+        raise ValueError("it has other columns")
+    while True:
+        start = source.tell()
+        try:
+            message = pa.ipc.read_message(source)
+        except (OSError, EOFError, pa.ArrowInvalid):  # a kill can cut the last frame short, but no other
+            if checksums.count_seals(data[start:]) > 1:
+                raise ValueError(checksums.WRONG) from None
+            return pa.Table.from_batches(batches, _SCHEMA)
+        checksums.checked(data[start : source.tell()])
+        batches.append(pa.ipc.read_record_batch(message, _SCHEMA))
 
 
 def _frames_of(table: Any) -> Iterator[Frame]:

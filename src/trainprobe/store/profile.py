@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import os
 import re
+import zlib
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.store import checksums
 from trainprobe.store.folder import Folder
 from trainprobe.store.manifest import RANK_FOLDER, damaged, read_json
 from trainprobe.store.typed import build
@@ -37,6 +41,23 @@ class Window:
     steps: list[int] = dataclasses.field(default_factory=list)  # those that ran to their end
     event_cost_ns: float = 0.0  # what the profiler adds to the host's time for each event, at least
     plain_step_ns: int = 0  # what a step took just before the profiler was on; 0 if none was timed
+    crc32: dict[str, int] = dataclasses.field(default_factory=dict)  # of the trace and the notes
+
+
+def checksums_in(folder: str) -> dict[str, int]:
+    found = {}
+    for name in {TRACE, NOTES}.intersection(os.listdir(folder)):
+        with open(os.path.join(folder, name), "rb") as file:
+            blocks = iter(functools.partial(file.read, 1 << 20), b"")
+            found[name] = functools.reduce(lambda crc, block: zlib.crc32(block, crc), blocks, 0)
+    return found
+
+
+def check_files(folder: Folder, window: Window) -> None:
+    """Of a local folder. A trace that the user has compressed has gzip's checksum."""
+    for name, crc in checksums_in(folder.path).items() if window.crc32 else ():
+        if crc != window.crc32.get(name, crc):
+            raise damaged(folder, name, checksums.WRONG)
 
 
 def read_window(folder: Folder) -> Window:

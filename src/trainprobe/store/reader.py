@@ -65,6 +65,8 @@ def open_run(location: str | os.PathLike[str]) -> Run:
     folder = open_folder(location)
     manifest = read_manifest(folder)
     workers = find_workers(folder)
+    if not workers and (earlier := folder.child(schema.REPLACED)).exists():
+        raise TrainprobeError(f"{folder.path} holds no recorded step yet; the run that it held is in {earlier.path}")
     if not workers and manifest.get("monitor"):
         raise TrainprobeError(
             f"{folder.path} was monitored, and holds no recorded step; `trainprobe monitor` reports on it, "

@@ -13,6 +13,8 @@ WORKER = "worker.json"
 END = "end.json"
 LOSSES = "losses.csv"
 EXITS = "exits"
+PRECHECK = "precheck"  # the pre-check's report
+REPLACED = ".replaced"  # the earlier run, until the job that replaces it has ended
 MARKER = "step.json"
 CALLS = "calls.parquet"
 TENSORS = "tensors.parquet"
@@ -39,6 +41,9 @@ class Kind:
     UPDATE = "update"  # an optimizer's change to one parameter
     COLLECTIVE = "collective"
     SAVED = "saved"  # trainprobe.save()
+
+
+TAKE_BATCHES = (Kind.MODULE, Kind.OPAQUE)  # the first of these with integer arguments gives the digests' salt
 
 
 class Phase:

@@ -132,7 +132,7 @@ class ShardedStep(Step):
         self._margins.pop(tensor, None)
 
     def margins(self, tensor: int) -> Margins | None:
-        """None where they were not taken, or where NaN or a mask's values have drowned them."""
+        """None where they were not taken, or where NaN or a mask's values have drowned them. Hidden rows are NaN."""
         tensors = self.tensors
         size, shape = tensors.size[tensor], tensors.shape[tensor]
         is_special = tensors.nans[tensor] or tensors.infs[tensor] or tensors.extremes[tensor]
@@ -141,6 +141,12 @@ class ShardedStep(Step):
         if size <= SKETCH:
             return margins.margins_of(tensors.sketch[tensor, :size].reshape(shape))
         values, rows = self._margins.get(tensor), margins.cells(size // shape[-1])
-        if values is None or len(values) != 2 * rows + margins.cells(shape[-1]) or not np.isfinite(values).all():
+        if (
+            values is None
+            or len(values) != 2 * rows + margins.cells(shape[-1])
+            or not np.isfinite(values[2 * rows :]).all()
+        ):
+            return None
+        if np.isinf(values).any():
             return None
         return Margins(values[:rows], values[rows : 2 * rows], values[2 * rows :])

@@ -16,8 +16,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from trainprobe import fingerprint
-from trainprobe.store import schema
+from trainprobe import fingerprint, onebit
+from trainprobe.rounding import is_float
+from trainprobe.store import checksums, schema
 from trainprobe.store.folder import Folder
 from trainprobe.store.manifest import damaged, read_json
 from trainprobe.store.schema import Role
@@ -41,7 +42,7 @@ class _Table:
 def open_table(folder: Folder, name: str, checksum: int) -> _Table:
     data = folder.read(name)
     if zlib.crc32(data) != checksum:
-        raise ValueError("cut short or changed: its checksum is wrong")
+        raise ValueError(checksums.WRONG)
     fields = pq.ParquetFile(pa.BufferReader(data)).schema_arrow
     texts = [field.name for field in fields if field.type == pa.string()]
     return _Table(pq.ParquetFile(pa.BufferReader(data), read_dictionary=texts))
@@ -149,6 +150,23 @@ class Tensors:
         self.extremes = _compact(_numbers(table["extremes"], np.float32))
         self.pattern = _compact(_numbers(table["pattern"], np.float32))
         self.sketch = _read_sketches(table.file)
+        has_bits = "coded" in table.file.schema_arrow.names
+        self.is_coded = _compact(_numbers(table["coded"], np.int8) if has_bits else np.zeros(self.count, np.int8))
+        self.salt = 0  # of the small tensors' digests
+
+    def bits(self, tensor: int) -> NDArray[Any] | None:
+        """The sketch of its `onebit.code`. None if that cannot be had from what is stored."""
+        sketch: NDArray[np.float32] = self.sketch[tensor]
+        if self.is_coded[tensor] or self.absmax[tensor] <= 1:
+            return sketch
+        is_whole = self.size[tensor] <= fingerprint.SKETCH and not (sketch % 1).any()
+        return onebit.code(sketch) if is_whole else None
+
+    def use_bits(self, tensor: int) -> bool:
+        """From here on, it reads as if it had been stored that way. False if it cannot."""
+        if (bits := self.bits(tensor)) is not None and self.size[tensor] <= fingerprint.SKETCH:
+            self.sketch[tensor], self.norm[tensor], self.is_coded[tensor] = bits, np.linalg.norm(bits), 1
+        return bits is not None
 
 
 class Step:
@@ -171,19 +189,30 @@ class Step:
             self.directions = {int(gradient): int(sample) for gradient, sample in marker.get("directions", ())}
             if marker["calls"] > 2 * schema.MAX_CALLS_PER_STEP:
                 raise ValueError(f"more than {schema.MAX_CALLS_PER_STEP:,} calls")
-            checksums = {table: int(marker["crc32"][table]) for table in (schema.CALLS, schema.TENSORS)}
+            crcs = {table: int(marker["crc32"][table]) for table in (schema.CALLS, schema.TENSORS)}
             name = schema.CALLS
-            self.calls = Calls(open_table(folder, name, checksums[name]))
+            self.calls = Calls(open_table(folder, name, crcs[name]))
             name = schema.TENSORS
-            self.tensors = Tensors(open_table(folder, name, checksums[name]))
+            self.tensors = Tensors(open_table(folder, name, crcs[name]))
             pa.default_memory_pool().release_unused()
             self._check_references()
+            self.tensors.salt = int(marker["salt"]) if "salt" in marker else self._hide_digests()
         except READ_ERRORS as error:
             raise damaged(folder, name, getattr(error, "strerror", None) or error) from error
 
     @functools.cached_property
     def is_mindspore(self) -> bool:
         return any(op.startswith("mindspore.") for op in set(self.calls.op))
+
+    def _hide_digests(self) -> int:
+        """Version 1 stored them as they were computed."""
+        calls, tensors = self.calls, self.tensors
+        exact = (
+            n for n, dtype in enumerate(tensors.dtype) if not is_float(dtype) and tensors.role[n] is not Role.UNREAD
+        )
+        order = sorted(range(calls.count), key=lambda call: calls.kind[call] not in schema.TAKE_BATCHES)
+        arguments = (calls.inputs[call] for call in order)
+        return onebit.hide_digests(tensors.digest, {n: tensors.size[n] for n in exact}, tensors.absmax, arguments)
 
     def _check_references(self) -> None:
         calls, order = self.calls, np.arange(self.calls.count)

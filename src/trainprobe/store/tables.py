@@ -17,6 +17,7 @@ from trainprobe.store import schema
 from trainprobe.store.folder import Folder
 from trainprobe.store.schema import CallRow, TensorRow
 from trainprobe.store.sharding import Shard, margin_table, outline_of
+from trainprobe.store.tokens import Concealed
 from trainprobe.store.writer import write_json
 
 STATISTICS = ("norm", "absmax", "nans", "infs", "extremes", "pattern")
@@ -33,11 +34,14 @@ def write_step(
     shards: Sequence[Shard] = (),
 ) -> None:
     """`fingerprints` and `digests` have a row per tensor. The marker goes last: it makes the step exist."""
-    checksums = {}
+    checksums, stored = {}, Concealed(calls, tensors, fingerprints, digests, margins or {})
     for name, table in (
-        (schema.CALLS, _call_table(calls)),
-        (schema.TENSORS, _tensor_table(tensors, fingerprints, digests)),
-        (schema.MARGINS, margin_table(margins or {})),
+        (schema.CALLS, _call_table(stored.calls)),
+        (
+            schema.TENSORS,
+            _tensor_table(stored.tensors, fingerprints, digests).append_column("coded", [stored.is_coded]),
+        ),
+        (schema.MARGINS, margin_table(stored.margins)),
     ):
         sink = pa.BufferOutputStream()
         repetitive = [field.name for field in table.schema if field.type == pa.string()]
@@ -46,7 +50,9 @@ def write_step(
         folder.write(name, data)
         checksums[name] = zlib.crc32(data)
     layout = {"outline": vars(outline_of(calls, tensors, shards)), "shards": [vars(shard) for shard in shards]}
-    write_json(folder, schema.MARKER, {**marker, "calls": len(calls), "crc32": checksums, **layout})
+    write_json(
+        folder, schema.MARKER, {**marker, "calls": len(calls), "salt": stored.salt, "crc32": checksums, **layout}
+    )
 
 
 def _texts(values: list[str]) -> Any:

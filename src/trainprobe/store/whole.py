@@ -6,11 +6,13 @@ import json
 import math
 import mmap
 import re
+import zlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.store import checksums
 from trainprobe.store.folder import Folder, RemoteFolder
 from trainprobe.store.manifest import damaged
 
@@ -22,6 +24,28 @@ _NUMPY_TYPES = {
     "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1", "BOOL": "?", "BF16": "<u2",
 }  # fmt: skip
 _FILES_IN_MEMORY = 3
+_MAX_REMOTE_BYTES = 64 << 30  # one tensor may be as large as a device
+
+
+def _split(data: memoryview) -> tuple[dict[str, Any], memoryview]:
+    end = 8 + int.from_bytes(data[:8], "little")
+    if end > len(data):
+        raise ValueError("it ends early")
+    return json.loads(bytes(data[8:end])), data[end:]
+
+
+def _checksum(key: str, entry: dict[str, Any], data: memoryview) -> str:
+    start, stop = entry["data_offsets"]
+    return str(zlib.crc32(data[start:stop], zlib.crc32(f"{key}{entry['dtype']}{entry['shape']}".encode())))
+
+
+def with_checksums(file: bytes) -> bytes:
+    """A safetensors file is read a tensor at a time, so its metadata gets a checksum for each."""
+    header, data = _split(memoryview(file))
+    metadata = {f"crc32.{key}": _checksum(key, entry, data) for key, entry in header.items()}
+    text = json.dumps({"__metadata__": metadata, **header}).encode()
+    text += b" " * (-len(text) % 8)
+    return b"".join([len(text).to_bytes(8, "little"), text, data])
 
 
 class WholeFolder:
@@ -36,6 +60,9 @@ class WholeFolder:
         try:
             header, data = self._load(name)
             entry = header[str(tensor)]
+            stated = header.get("__metadata__", {}).get(f"crc32.{tensor}")
+            if stated is not None and stated != _checksum(str(tensor), entry, data):
+                raise ValueError(checksums.WRONG)
             (start, stop), shape = entry["data_offsets"], entry["shape"]
             values = np.frombuffer(data[start:stop], _NUMPY_TYPES[entry["dtype"]])
             if values.size != math.prod(shape):
@@ -43,7 +70,7 @@ class WholeFolder:
             if entry["dtype"] == "BF16":
                 values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
             return values.reshape(shape)
-        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise damaged(self._folder, name, getattr(error, "strerror", None) or error) from error
 
     def _load(self, name: str) -> tuple[dict[str, Any], memoryview]:
@@ -56,14 +83,9 @@ class WholeFolder:
 
     def _open(self, name: str) -> tuple[dict[str, Any], memoryview]:
         if isinstance(self._folder, RemoteFolder):
-            data = memoryview(self._folder.read(name))
-        else:
-            with open(self._folder.child(name).path, "rb") as file:
-                data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-        end = 8 + int.from_bytes(data[:8], "little")
-        if end > len(data):
-            raise ValueError("it ends early")
-        return json.loads(bytes(data[8:end])), data[end:]
+            return _split(memoryview(self._folder.read(name, _MAX_REMOTE_BYTES)))
+        with open(self._folder.child(name).path, "rb") as file:
+            return _split(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)))
 
 
 class WholeTensors:

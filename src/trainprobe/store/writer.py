@@ -2,37 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
-import json
 import re
 from typing import Any
 
-from trainprobe.errors import TrainprobeError
-from trainprobe.store import schema
+from trainprobe.errors import TrainprobeError, notify
+from trainprobe.store import checksums, schema
 from trainprobe.store.folder import Folder
 from trainprobe.store.manifest import RANK_FOLDER, read_manifest
+from trainprobe.store.replacing import Share, set_aside
 from trainprobe.version import __version__
 
 
-def create_run(folder: Folder, options: dict[str, Any], *, overwrite: bool, only_rank: int | None) -> None:
-    """Make `folder` a run. With `only_rank`, the other ranks' folders belong to other processes."""
+def create_run(folder: Folder, options: dict[str, Any], *, overwrite: bool, share: Share) -> None:
+    """Make `folder` a run. After the job, `replacing.settle` deals with the one that it held."""
     names = [name for name in folder.names() if not name.startswith(".")] if folder.exists() else []
     # Another node may have started first, but it writes the manifest before anything else.
     if names and schema.MANIFEST not in names:
         raise TrainprobeError(f"{folder.path} holds other files; record into a new or empty folder")
     if names:
         read_manifest(folder, any_version=overwrite)
-    ranks = [match for name in names if (match := re.fullmatch(RANK_FOLDER, name))]
-    recorded = [match[0] for match in ranks if only_rank in (None, int(match[1]))]
-    if recorded and not overwrite:
+    earlier = list(filter(share.has, names))
+    if not overwrite and any(re.fullmatch(RANK_FOLDER, name) for name in earlier):
         raise TrainprobeError(f"{folder.path} already holds a run; choose another folder or add --overwrite")
-    for name in recorded:
-        with contextlib.suppress(FileNotFoundError):
-            folder.child(name).remove()
-    if schema.EXITS in names and recorded and len(recorded) == len(ranks):  # a rank names its own, so this is tidying
-        with contextlib.suppress(FileNotFoundError):
-            folder.child(schema.EXITS).remove()
+    if not overwrite and folder.child(schema.REPLACED).exists():
+        raise TrainprobeError(
+            f"{folder.path} holds a run in {schema.REPLACED}; choose another folder or add --overwrite"
+        )
+    if overwrite and earlier:
+        set_aside(folder, share)
     manifest = {
         "format": schema.FORMAT,
         "version": schema.VERSION,
@@ -40,6 +38,13 @@ def create_run(folder: Folder, options: dict[str, Any], *, overwrite: bool, only
         "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
     }
     write_json(folder, schema.MANIFEST, manifest | options)
+
+
+def tell_of_data(run: Folder, *, is_silent: bool) -> None:
+    """Of a run that keeps whole tensors or batches."""
+    access = "only you can read it" if run.make_private() else "check who can read it"
+    if not is_silent:
+        notify(f"{run.path} keeps tensors, from which the training data can be read; {access}")
 
 
 def claim_rank(run: Folder, rank: int, worker: dict[str, Any]) -> Folder:
@@ -52,4 +57,4 @@ def claim_rank(run: Folder, rank: int, worker: dict[str, Any]) -> Folder:
 
 
 def write_json(folder: Folder, name: str, content: dict[str, Any]) -> None:
-    folder.write(name, json.dumps(content, indent=1).encode())
+    folder.write(name, checksums.sealed_json(content))

@@ -166,7 +166,8 @@ class Activations:
         # Tensor parallelism may cut a stage's input, but not the labels and positions beside it.
         tensors, arguments = self._own.step.tensors, list(self._own.step.calls.inputs[inside[0]])
         samples = [tensor for tensor in arguments if not is_float(tensors.dtype[tensor])] or arguments
-        return (micro_step, tensors.sketch[samples].tobytes()), self._read_gradients(slots)
+        identity = micro_step, tensors.sketch[samples].tobytes(), *(tensors.digest[n] for n in samples)
+        return identity, self._read_gradients(slots)
 
     def _read_gradients(self, slots: list[_Slot]) -> float | None:
         """Each is divided by the pass's weight: a rank's loss may be the mean over its own samples."""

@@ -95,6 +95,8 @@ def margin_of(step: ShardedStep, tensors: Sequence[int], way: Way, by: int) -> V
     own = stretch(width if way is Way.COLUMNS else step.tensors.size[tensors[0]] // width)
     parts = [{Way.ROWS: m.rows, Way.COLUMNS: m.columns, Way.ROW_NORMS: m.row_norms}[way] for m in found]
     total: Any = functools.reduce(np.add, (part.astype(np.float64) for part in parts))
+    if np.isnan(total).any():  # its rows would have named the tokens
+        return None
     return added_up(total**2 if way is Way.ROW_NORMS else total, by // own)  # type: ignore[return-value]
 
 
@@ -162,6 +164,10 @@ def read(
     if any(own.nans[n] or (is_gradient and own.infs[n]) for n in theirs) and not (whole.nans[b] or whole.infs[b]):
         return Reading(Way.SKETCH, np.zeros(1), np.zeros(1), "nan", mismatch="nan")
     gap = distance(whole, b, own, t)
+    if whole.is_coded[b] != own.is_coded[t] and not (whole.use_bits(b) and own.use_bits(t)):
+        if gap is None or gap.mismatch == "shape":
+            return None
+        return Reading(Way.SKETCH, np.ones(1), np.ones(1), mismatch=gap.mismatch)
     if gap is not None and gap.mismatch != "shape":
         values, expected = sketch_of(step, theirs, own.size[t]), sketch_of(reference, ours, own.size[t])
         return Reading(Way.SKETCH, values, expected, mismatch=gap.mismatch) if np.isfinite(values).all() else None

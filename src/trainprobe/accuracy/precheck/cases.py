@@ -154,6 +154,7 @@ def _usable_backward(step: Step, forward: int, rows: list[int], is_stored: bool)
 def _recorded(step: Step, name: str, number: int) -> Recorded:
     tensors = step.tensors
     size = tensors.size[number]
+    is_whole = size <= fingerprint.SKETCH and not tensors.is_coded[number]
     return Recorded(
         name,
         tensors.dtype[number],
@@ -164,7 +165,7 @@ def _recorded(step: Step, name: str, number: int) -> Recorded:
         tensors.absmax[number],
         int(tensors.infs[number]),
         int(tensors.extremes[number]),
-        tuple(tensors.sketch[number, :size].tolist()) if size <= fingerprint.SKETCH else None,
+        tuple(tensors.sketch[number, :size].tolist()) if is_whole else None,
     )
 
 

@@ -28,7 +28,7 @@ from trainprobe.store.manifest import damaged
 from trainprobe.store.reader import Run
 from trainprobe.store.step import Step
 
-REPORT = "precheck"  # the folder inside the run, and the table's name
+REPORT = schema.PRECHECK  # the folder inside the run, and the table's name
 
 
 def check_run(

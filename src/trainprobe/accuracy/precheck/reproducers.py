@@ -75,7 +75,8 @@ class Reproducers:
             arrays["noise"] = subject.noise.deviations().reshape(subject.exact.shape)
         folder = self._folder.child(re.sub(r"[^A-Za-z0-9_.-]", "_", "-".join(failure))[-120:].lstrip("."))
         try:
-            folder.write(FILES[2], safetensors.numpy.save({k: np.array(v, order="C") for k, v in arrays.items()}))
+            tensors = safetensors.numpy.save({k: np.array(v, order="C") for k, v in arrays.items()})
+            folder.write(FILES[2], tensors, is_private=True)
             folder.write(FILES[1], json.dumps(description, indent=1).encode())
             folder.write(FILES[0], self._script)  # the same text every time: nothing from a run is written as code
         except (OSError, MemoryError):

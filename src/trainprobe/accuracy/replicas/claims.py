@@ -148,7 +148,7 @@ def _results(step: ShardedStep) -> Iterator[Claim]:
             calls.phase[call],
             calls.module[call],
             calls.args[source],
-            [tensors.pattern[n] for n in read],
+            [(tensors.pattern[n], tensors.digest[n]) for n in read],
         )
         inputs = hashlib.blake2b(repr(facts).encode() + tensors.sketch[read].tobytes(), digest_size=12).digest()
         for place, tensor in enumerate(calls.outputs[call]):

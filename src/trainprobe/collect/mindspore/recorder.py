@@ -280,10 +280,8 @@ class Recorder:
     def move(self, folder: Folder) -> None:
         """The step has been given another number. Whole tensors may have been written already."""
         earlier, self.tape.folder = self.tape.folder, folder
-        if earlier.exists():
-            for name in earlier.names():
-                folder.write(name, earlier.read(name))
-            earlier.remove()
+        if earlier.exists() and earlier.path != folder.path:
+            earlier.move(folder)
 
     def abandon(self) -> None:
         self.is_open = False

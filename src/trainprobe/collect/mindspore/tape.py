@@ -50,7 +50,9 @@ class Tape:
         self.ledger = ledger
         self.names = names
         self.folder = folder
-        self.whole = WholeFiles(lambda name, data: self.folder.write(name, data), safetensors.numpy.save)
+        self.whole = WholeFiles(
+            lambda name, data: self.folder.write(name, data, is_private=True), safetensors.numpy.save
+        )
         self.sees_calls = level == "api"
         self.scopes = [Scope(keeps_tensors="*" in globs)]
         self.gradients = Gradients(self, later)

@@ -171,6 +171,7 @@ class BaseProfiler(abc.ABC):
 
     def _write(self, notes: Notes) -> None:
         self._local.write(profile.NOTES, notes.encode())
+        self._window.crc32 = profile.checksums_in(self._local.path)
         if isinstance(self._target, RemoteFolder):
             _upload(self._local.path, self._target)
         write_json(self._target, profile.MARKER, dataclasses.asdict(self._window))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainprobe import fingerprint, margins
+from trainprobe import fingerprint, margins, onebit
 from trainprobe.fingerprint import ABSMAX, COLUMNS, NORM, ROW, ROWS, SKETCH
 
 NUMPY_SIZE = 1 << 15  # below this, the cost of a call into PyTorch outweighs its speed
@@ -93,6 +93,14 @@ def chunks(tensor: torch.Tensor, limit: int, row: int = 0) -> Iterator[tuple[int
             yield from chunks(piece, limit, row + index * (slab // columns))
 
 
+def sketched(piece: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A piece of a tensor that is too large to be stored whole, as floats. Of integers, that is `onebit.code`."""
+    if piece.is_floating_point() or piece.dtype == torch.bool:
+        return piece.to(dtype)
+    wide = piece.long()
+    return torch.where(wide.abs() <= 1, wide, wide * onebit.MULTIPLIER < 0).to(dtype)
+
+
 def _sketch(matrix: torch.Tensor, row: int, column: int) -> torch.Tensor:
     weights = _cached_weights if max(matrix.shape) <= _CACHED_WEIGHTS else _weights
     left = weights(ROWS, row, matrix.shape[0], matrix.device)
@@ -153,12 +161,13 @@ def without_synchronising(tensor: torch.Tensor, chunk: int) -> tuple[torch.Tenso
         counts = torch.stack([nans, infs, special.sum() - nans - infs]).to(dtype)
         pattern = _sketch(special.to(dtype), row, column)[0, :1]
         matrix = matrix.masked_fill(special, 0)
+        peaks.append(matrix.abs().amax())
         if tensor.numel() <= SKETCH:
             sketch = torch.nn.functional.pad(matrix.reshape(-1), (0, SKETCH - tensor.numel()))
         else:
+            matrix = sketched(piece, dtype) if exact else matrix
             sketch = _sketch(matrix, row, column).reshape(-1)
         sums.append(torch.cat([sketch, counts, pattern]))
-        peaks.append(matrix.abs().amax())
         norms.append(_safe_norm(matrix, peaks[-1]))
         if exact:
             left = from_numpy(fingerprint.integer_weights(ROWS, row, row + len(piece)), piece.device)

@@ -9,7 +9,15 @@ import torch
 from numpy.typing import NDArray
 
 from trainprobe import margins
-from trainprobe.collect.pytorch.fingerprints import CHUNK, NUMPY_SIZE, chunks, from_numpy, to_numpy, undisturbed
+from trainprobe.collect.pytorch.fingerprints import (
+    CHUNK,
+    NUMPY_SIZE,
+    chunks,
+    from_numpy,
+    sketched,
+    to_numpy,
+    undisturbed,
+)
 from trainprobe.fingerprint import COLUMNS, ROWS, SKETCH
 
 
@@ -34,7 +42,7 @@ def on_device(tensor: torch.Tensor, chunk: int, by_row: NDArray[np.float32] | No
     if by_row is not None:
         rows, squares = from_numpy(by_row, tensor.device)
     for row, column, piece in chunks(tensor, chunk):
-        matrix = piece.float()
+        matrix = sketched(piece, torch.float32)
         down, across = slice(row, row + matrix.shape[0]), slice(column, column + matrix.shape[1])
         if by_row is None:
             rows[down] += torch.mv(matrix, right[across])
@@ -56,7 +64,7 @@ class StepMargins:
             tensor = tensor.detach().resolve_neg()
             if tensor.is_cpu and tensor.numel() <= NUMPY_SIZE:
                 self._found[fingerprint] = np.concatenate(
-                    margins.margins_of(to_numpy(tensor.to(torch.float32, copy=True)))
+                    margins.margins_of(to_numpy(sketched(tensor, torch.float32).clone()))
                 )
                 return
             with torch._C._DisableAutocast():

@@ -58,7 +58,7 @@ class Recorder:
         globs = settings.tensors
         self.tape = tape = Tape(
             Ledger(carried),
-            WholeWriter(lambda name, data: self._folder.write(name, data)),
+            WholeWriter(lambda name, data: self._folder.write(name, data, is_private=True)),
             names,
             _SITES,
             self.guarded,
@@ -105,10 +105,8 @@ class Recorder:
     def move(self, folder: Folder) -> None:
         """The step has been given another number. Whole tensors may have been written already."""
         earlier, self._folder = self._folder, folder
-        if earlier.exists():
-            for name in earlier.names():
-                folder.write(name, earlier.read(name))
-            earlier.remove()
+        if earlier.exists() and earlier.path != folder.path:
+            earlier.move(folder)
 
     def abandon(self) -> None:
         self._open = False

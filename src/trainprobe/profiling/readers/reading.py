@@ -12,15 +12,18 @@ from trainprobe.profiling.readers import ascend_links, ascend_tables
 from trainprobe.profiling.readers.sources import Source
 from trainprobe.profiling.readers.traces import TraceReader
 from trainprobe.profiling.structure import add_structure
-from trainprobe.store.folder import open_folder
+from trainprobe.store.folder import RemoteFolder, open_folder
 from trainprobe.store.foreign.files import File, read_object
-from trainprobe.store.profile import read_window
+from trainprobe.store.profile import check_files, read_window
 
 
 def read_source(source: Source) -> Events:
     facts = Facts(source.path)
     events = EventList(facts)
     paths = {role: [file.path for file in files] for role, files in source.files.items() if files}
+    for folder in (open_folder(file.folder) for file in source.files.get("window", [])):
+        if not isinstance(folder, RemoteFolder):  # it would be downloaded twice
+            check_files(folder, read_window(folder))
     if "trace" in paths:
         TraceReader(events).read(paths["trace"])
     elif "database" in paths:

@@ -1,0 +1,47 @@
+"""Taking out of a configuration what its tokens could be read back from."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import dataclasses
+import math
+
+import numpy as np
+
+from trainprobe import onebit
+from trainprobe.fingerprint import NORM, SKETCH, code_row
+from trainprobe.rounding import is_float
+from trainprobe.store.config import Config, TensorSummary
+
+
+def concealed(config: Config) -> Config:
+    """A copy, as it is stored. One of version 1 gets the same form as it is read."""
+    config = dataclasses.replace(config, micro_steps=copy.deepcopy(config.micro_steps))
+    exact: list[TensorSummary] = []
+    groups: list[range] = []  # of those, each batch's
+    earlier: dict[str, TensorSummary] = {}
+    grown: set[int] = set()
+    for step in config.micro_steps:
+        for name, tensor in (step.batch or {}).items():
+            # The means of a sequence before and after a decoding step differ by its new token.
+            if name in earlier and (before := earlier[name].shape) and tensor.shape == [*before[:-1], before[-1] + 1]:
+                grown.add(id(tensor))
+        earlier = step.batch or {}
+        for tensors in (step.batch, step.weights):
+            own = [t for t in (tensors or {}).values() if t.fingerprint and not is_float(t.dtype) and t.salt is None]
+            groups += [range(len(exact), len(exact) + len(own))] * (tensors is step.batch)
+            exact += own
+    digests = [tensor.digest for tensor in exact]
+    sizes = {n: math.prod(tensor.shape or ()) for n, tensor in enumerate(exact)}
+    largest = [max(abs(tensor.max or 0), abs(tensor.min or 0)) for tensor in exact]
+    salt = onebit.hide_digests(digests, sizes, largest, groups)
+    for n, tensor in enumerate(exact):
+        tensor.digest, tensor.salt = digests[n], salt
+        if largest[n] > 1 and sizes[n] <= SKETCH:
+            row = np.frombuffer(base64.b64decode(tensor.fingerprint), "<f4").copy()
+            code_row(row)
+            tensor.fingerprint, tensor.norm = base64.b64encode(row.data).decode(), float(row[NORM])
+        if largest[n] > 1 and (sizes[n] < onebit.FEW or id(tensor) in grown):
+            tensor.max = tensor.min = tensor.mean = None
+    return config
