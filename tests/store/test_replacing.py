@@ -8,6 +8,7 @@ import pytest
 
 import trainprobe
 from tests.runs import cli, fit, mlp, steps
+from trainprobe.collect import attach
 from trainprobe.collect.preparing import PreparedRun
 from trainprobe.collect.settings import Settings
 from trainprobe.errors import TrainprobeError
@@ -62,6 +63,15 @@ def test_the_old_run_outlives_commands_that_are_killed(old):
     assert trainprobe.compare(old / ".replaced", old / ".replaced").verdict == "match"
     assert cli("record", "-o", old, "true")[0] == 2
     assert cli("record", "-o", old, "--overwrite", "false")[0] == 1 and files(old) == before
+
+
+def test_a_job_in_the_background_replaces_the_run_that_was_put_back(old):
+    settings = Settings(str(old), [(1, 1)], command_id="ab")
+    PreparedRun(settings, ["job"], overwrite=True).close()
+    attach.start(settings)
+    fit(mlp())
+    attach.stop(None)
+    assert steps(old) == [1] and not (old / "rank0.1").exists() and not (old / "precheck").exists()
 
 
 def test_ranks_that_prepare_for_themselves_never_mix_two_runs(old, monkeypatch):

@@ -10,7 +10,9 @@ from trainprobe.collect.collectors import Collectors
 from trainprobe.collect.settings import Settings
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.redaction import Redactor
-from trainprobe.store.folder import open_folder
+from trainprobe.store import schema
+from trainprobe.store.folder import Folder, open_folder
+from trainprobe.store.manifest import read_json
 from trainprobe.store.replacing import Share, settle
 from trainprobe.store.writer import create_run, tell_of_data
 
@@ -34,6 +36,15 @@ def place_in_job() -> Share:
     return Share(_number("RANK"), _number("WORLD_SIZE"))
 
 
+def run_to_join(settings: Settings, share: Share) -> Folder:
+    """For a rank. If the job went into the background, the command around it has ended and put the old run back."""
+    run, name = open_folder(settings.run), f"rank{share.rank}"
+    is_back = settings.replaces and run.child(name).exists() and not run.child(schema.REPLACED).child(name).exists()
+    if is_back and read_json(run.child(name), schema.WORKER).get("command_id") != settings.command_id:
+        create_run(run, {"command": None, **settings.options()}, overwrite=True, share=share)
+    return run
+
+
 class PreparedRun:
     """`command` is None under the Python API. Close it when the job has ended."""
 
@@ -50,6 +61,7 @@ class PreparedRun:
         options = {"command": command and Redactor().command(command), **settings.options()}
         try:
             create_run(folder, options, overwrite=overwrite, share=self._share)
+            settings.replaces = command is not None and folder.child(schema.REPLACED).exists()
             if settings.keeps_data:
                 tell_of_data(folder, is_silent=bool(self._share.rank))
             if settings.monitor is not None:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 from trainprobe.collect.collectors import Collectors
 from trainprobe.collect.losses import Arriving, LossLog
 from trainprobe.collect.patches import Patches
+from trainprobe.collect.preparing import run_to_join
 from trainprobe.collect.run_configuration import RunConfiguration
 from trainprobe.collect.settings import LARGE_JOB, MemoryOptions, ProfileOptions, Settings
 from trainprobe.collect.shutdown import Shutdown
@@ -25,6 +26,7 @@ from trainprobe.spans import Spans, covers
 from trainprobe.store import schema
 from trainprobe.store.ending import RankEnd, count_appended, this_process
 from trainprobe.store.folder import Folder, open_folder
+from trainprobe.store.replacing import Share
 from trainprobe.store.writer import claim_rank, tell_of_data, write_json
 
 if TYPE_CHECKING:
@@ -189,8 +191,9 @@ class BaseSession(abc.ABC, Generic[R]):
             "framework_version": self.framework_version,
             "python": platform.python_version(),
         }
+        share = Share(rank, world_size)
         self._folders = {
-            part.kind: claim_rank(open_folder(part.run), rank, worker | vars(this_process(part.command_id)))
+            part.kind: claim_rank(run_to_join(part, share), rank, worker | vars(this_process(part.command_id)))
             for part in parts
         }
         self._world_size, self._shutdown = world_size, Shutdown(self._flush, self._note_end)

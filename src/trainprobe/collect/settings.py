@@ -92,6 +92,7 @@ class Settings:
     memory: MemoryOptions | None = None
     budget: int | None = None
     command_id: str = ""  # of the command around the job on this node, which will store the job's exit code
+    replaces: bool = False  # that command has set an earlier run aside
 
     def __post_init__(self) -> None:
         if self.level not in (None, *LEVELS):
@@ -123,7 +124,7 @@ class Settings:
         """What the manifest keeps."""
         options = dataclasses.asdict(self)
         options["keeps_data"] = self.keeps_data
-        del options["run"], options["command_id"]
+        del options["run"], options["command_id"], options["replaces"]
         if self.monitor is not None:
             del options["monitor"]["observer"]
         if self.profile is None:
