@@ -31,13 +31,15 @@ _LAST_WORDS = {
     "signature",
     "creds",
     "jwt",
+    "login",
 }
 # In training, a token is mostly a piece of text, and a key mostly names a column.
 _HARMLESS = re.compile(
     r"(^|_)(eos|bos|pad|padding|unk|sep|cls|mask|eod|eot|image|img|video|audio|start|end|stop|per|special|first|last"
     r"|next|new|max|min|num|n|think|action|decoder|prefix|middle|suffix)_token$"
     r"|(^|_)(json|jsonl|prompt|input|output|label|text|data|image|video|reward|fn|response|answer|question|query"
-    r"|metric|sort|column|content|messages?|target|source|tools?|thinking|loss|weight|cache|event)_key$"
+    r"|metric|sort|column|content|messages?|target|source|tools?|thinking|loss|weight|cache|event|chosen|rejected"
+    r"|audio|completion|instruction|conversations?|context|caption|mask|score|monitor|system|role|split)_key$"
     r"|(^|_)(forward|backward|single|first|second|one|two|multi)_pass$|^(old)?pwd$"
 )
 _NOT_A_SECRET = re.compile(r"(?i)|true|false|none|null|yes|no|on|off|[01]")
@@ -45,12 +47,38 @@ _KNOWN_SHAPES = re.compile(
     r"(?<![\w-])(hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
     r"|A[KS]IA[0-9A-Z]{16}|xox[abprs]-[\w-]{10,}|AIza[\w-]{35}|wandb_v1_\w{20,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*|(?<=[Bb]earer )[\w.~+/=-]{8,}|(?<=Basic )[\w+/=]{8,}"
+    r"|(?<=/bot)\d+:[\w-]{20,}|(?<=[?&]code=)[\w%=+/-]{20,}|(?<=hc-ping\.com/)[\w-]+"
 )
 _USER_IN_URL = re.compile(r"(?<=://)[^\s/'\"]{1,512}(?=@)|(?<=://)[^\s/:@'\"]{1,128}:(?!\d+/)[^\s@'\"]{1,256}(?=@)")
+# The group is what comes before the secret. Whoever knows a webhook's path can post to it.
+_AFTER_A_LEAD = re.compile(
+    r"(https?://(?:[\w.-]{0,99}(?:hook|ntfy)[\w.:-]{0,99}/|(?:[\w.:-]{1,99}/){1,6}?(?:incoming-?)?(?:web)?hooks?\w?/)"
+    r"|\b(?:wandb|swanlab) login +(?:--?[\w-]+(?:=\S+)? +){0,4}['\"]?(?![-$])"
+    r"|\b(?:sshpass|login)\b[^\n;|&]{0,200}? -p ?['\"]?|\bcurl\b[^\n;|&]{0,200}? (?:-u|--user) ?['\"]?[^\s:]{1,99}:)"
+    r"[^\s'\"<>,)\]}]+"
+)
+_NOTIFIES = re.compile(r"(?i)notif|alert|slack|discord|teams|feishu|lark|dingtalk|callback|hook")
+_HOLDS_SECRETS = re.compile(
+    r"(?i)(?:^|[. ])(?:(?:api|auth|access|hub|hf)[_-]?)?(?:tokens?|keys|auth|creds)(?:\.(.+))?$"
+)
+_SERVICE = re.compile(
+    r"(?i)hf|hugging|wandb|git|openai|anthropic|aws|azure|gcp|slack|comet|neptune|swanlab|hub|api|ngc"
+)
 _QUOTED = r"(?P<quote>\\?['\"])(?P<inside>.{0,4096}?)(?P=quote)"
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80})(?:\\?['\"]\]?)?"
 _IN_CODE = re.compile(rf"{_NAME}(?:\s*[=:,]\s*[bf]?)(?={_QUOTED})")
 _IN_TEXT = re.compile(rf"{_NAME}(?P<joint>\s*[=:]\s*|\s+)(?=(?:{_QUOTED})|(?P<bare>[^\s&;,'\"]+))")
+_FIELD = r"""\\?['"]?\s*[:=]\s*"""
+_NAMED = rf"""\b(?:name|key){_FIELD}\\?['"]?(?P<name>[\w.-]{{1,80}})\\?['"]?"""
+_VALUED = rf"""\bvalue{_FIELD}(?:{_QUOTED}|(?P<bare>[^\s,}}]+))"""
+# The name stands apart from the value: `{name: HF_TOKEN, value: x}`, and `ENV HF_TOKEN x`.
+_APART = (
+    re.compile(rf"""(?i){_NAMED}[\s,]{{1,200}}\\?['"]?{_VALUED}"""),
+    re.compile(rf"""(?i){_VALUED}[\s,]{{1,200}}\\?['"]?{_NAMED}"""),
+    re.compile(rf"""\b(?:ENV|%env|setenv|-g?env) +(?P<name>\w{{1,80}}) +(?:{_QUOTED}|(?P<bare>\S+))"""),
+)
+_INLINE_GROUP = re.compile(r"""(?<![\w.-])([\w.-]{1,80})['"]?\s*[:=]\s*(?:dict\(|\{)([^{}()]{1,4096})""")
+_STRING_OR_COMMENT = re.compile(r"""(['"]).{0,4096}?\1|#.*""")
 _SHORTEST_LEARNT = 6  # a shorter one would be found inside ordinary values
 
 
@@ -68,11 +96,19 @@ def _secrecy(name: str, is_variable: bool) -> str:
 
 
 def is_secret(name: str, value: object, *, is_variable: bool = False) -> bool:
-    secrecy = _secrecy(name, is_variable)
+    secrecy = _secrecy(name, is_variable) or ("likely" if _is_among_secrets(name, str(value)) else "")
     if not secrecy or _NOT_A_SECRET.fullmatch(str(value)):
         return False
     # A small or round number counts tokens, or is one's id.
     return secrecy == "certain" or not re.fullmatch(r"-?\d{1,5}(\.\d+)?|\d{1,9}000", str(value))
+
+
+def _is_among_secrets(name: str, value: str) -> bool:
+    """As under `tokens:` or `api_keys:`, which may also list a vocabulary's tokens or a table's columns."""
+    if not (group := _HOLDS_SECRETS.search(name[-200:])):
+        return False
+    is_a_word = re.fullmatch(r"[a-z_]*|[<\[].*|[./~].*|[\d._]+[a-zA-Z]?|.{,5}", value)
+    return value[:1] not in "{[(" and (bool(_SERVICE.search(group[1] or name)) or not is_a_word)
 
 
 def _looks_random(value: str) -> bool:
@@ -98,20 +134,34 @@ class Redactor:
 
     def code(self, line: str) -> str:
         """In Python, only a string literal is a secret: `key=k` is not."""
-        return self._redact(line, _IN_CODE)
+        return self._redact(_STRING_OR_COMMENT.sub(lambda found: self.text(found[0]), line), _IN_CODE)
 
     def source_line(self, file: str, line: int) -> str:
         return self.code(linecache.getline(file, line).strip())[:MAX_SOURCE_CHARACTERS]
 
     def value(self, name: str, value: Any) -> Any:
         if isinstance(value, list):
-            return [self.value(name, item) for item in value]
+            # As in `["--api-key", "x"]` and `[HF_TOKEN, x]`.
+            labels = ["", *(item if re.fullmatch(r"--[\w.-]+|[A-Z\d_]+", str(item)) else "" for item in value)]
+            is_labelled = [
+                is_secret(str(label), item) and str(item)[:2] != "--"
+                for label, item in zip(labels, value, strict=False)
+            ]
+            return [
+                REDACTED if hidden else self.value(name, item) for hidden, item in zip(is_labelled, value, strict=True)
+            ]
         if is_secret(name, value):
             return REDACTED
+        if isinstance(value, str) and _NOTIFIES.search(name):
+            value = re.sub(r"^(https?://[^/]+/).+", rf"\1{REDACTED}", value)
         return self.text(value) if isinstance(value, str) else value
 
     def variable(self, name: str, value: str) -> str:
-        return REDACTED if is_secret(name, value, is_variable=True) or _looks_random(value) else self.text(value)
+        return (
+            REDACTED
+            if is_secret(name, value, is_variable=True) or _looks_random(value)
+            else str(self.value(name, value))
+        )
 
     def command(self, words: Sequence[str]) -> list[str]:
         return [
@@ -125,11 +175,24 @@ class Redactor:
         for value in sorted((value for value in self._values if value in text), key=len, reverse=True):
             text = text.replace(value, REDACTED)
         text = _USER_IN_URL.sub(REDACTED, _KNOWN_SHAPES.sub(REDACTED, text))
-        kept, done = [], 0
-        for match in assignments.finditer(text):
-            group = "inside" if match["quote"] else "bare"
-            is_pair = (match.groupdict().get("joint") or "=").strip() or match["name"].startswith("-")
-            if is_pair and match.start(group) >= done and is_secret(match["name"], match[group]):
-                kept += [text[done : match.start(group)], REDACTED]
-                done = match.end(group)
-        return "".join(kept) + text[done:]
+        text = _AFTER_A_LEAD.sub(rf"\1{REDACTED}", text)
+        text = _INLINE_GROUP.sub(lambda group: _without_entries(group, assignments), text)
+        for pattern in _APART:
+            text = _without_values(text, pattern)
+        return _without_values(text, assignments)
+
+
+def _without_entries(group: re.Match[str], assignments: re.Pattern[str]) -> str:
+    opening = group[0].removesuffix(group[2])
+    return opening + _without_values(group[2], assignments, f"{group[1]}.")
+
+
+def _without_values(text: str, pattern: re.Pattern[str], parent: str = "") -> str:
+    kept, done = [], 0
+    for match in pattern.finditer(text):
+        group = "inside" if match["quote"] else "bare"
+        is_pair = (match.groupdict().get("joint") or "=").strip() or match["name"].startswith("-")
+        if is_pair and match.start(group) >= done and is_secret(parent + match["name"], match[group]):
+            kept += [text[done : match.start(group)], REDACTED]
+            done = match.end(group)
+    return "".join(kept) + text[done:]

@@ -95,7 +95,7 @@ BAD_PACKS = {
     "leads outside": {**MANIFEST, "../escaped": "x"},
     "leads outside it, '/": {**MANIFEST, "/escaped": "x"},
     "not a configuration pack": {"readme.txt": "x"},
-    "upgrade trainprobe": {"pack.json": '{"format": "trainprobe-config", "version": 2}'},
+    "upgrade trainprobe": {"pack.json": '{"format": "trainprobe-config", "version": 99}'},
     "holds no rank": MANIFEST,
     "a field holds list": {**MANIFEST, "rank0.json": '{"version": 1, "variables": []}'},
     "is damaged": {"env": "[" * 100_000},
@@ -116,7 +116,7 @@ def test_a_bad_pack_gets_one_line_and_nothing_is_written(message, monkeypatch):
     ("words", "message"),
     [
         ("-d -o a.tar", "does not end in .zip"),
-        ("-d notes.txt", "not a shell script, YAML or JSON"),
+        ("-d notes.txt", "not a shell script or a config"),
         ("-d -o bad.zip", "is not a configuration pack"),
         ("-d gone.sh", "does not exist"),
         ("-d -o notes.txt/a.zip", "cannot write"),

@@ -76,7 +76,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "x", "not a shell script, YAML or JSON"),
+        ("a.txt", "x", "not a shell script or a config"),
         ("a.yaml", "a: 1\n b: [", "a.yaml:2 cannot be parsed"),
         ("a.yaml", "just words", "holds no"),
         ("a.yaml", "a:\n    b:\n\tc: 1\n", "tabs and spaces"),

@@ -10,7 +10,8 @@ from typing import Any
 
 from trainprobe.cli import options
 
-_STYLES = {"pass": "bold green", "warning": "bold yellow", "error": "bold red"}
+_STYLES = {"pass": "bold green", "warning": "bold yellow", "error": "bold red", "inconclusive": "bold yellow"}
+_EXIT_CODES = {"pass": 0, "warning": 0, "error": 1, "inconclusive": 2}
 _LISTED = 4
 
 
@@ -19,7 +20,7 @@ def add_parser(commands: Any) -> None:
         "config_check",
         help="collect or compare the configuration of two environments",
         description="Collect an environment's configuration with -d, in both places, then compare the two with -c. "
-        "The comparison exits with 1 if an item other than `random` has an error.",
+        "The comparison exits with 1 on an error, and with 2 if settings were named and could not be read.",
         usage="trainprobe config_check -d [FILE...] [-o X.zip] | -c BENCH CMP [-o DIR]",
         epilog="example: trainprobe config_check -d train.sh config.yaml -o gpu.zip",
     )
@@ -29,7 +30,7 @@ def add_parser(commands: Any) -> None:
         "--dump",
         nargs="*",
         metavar="FILE",
-        help="collect variables, versions, and the hyperparameters of these scripts, YAML and JSON files",
+        help="collect variables, versions, and the hyperparameters of these scripts and configs",
     )
     mode.add_argument("-c", "--compare", nargs=2, metavar=("BENCH", "CMP"), help="compare two packs or runs")
     parser.add_argument(
@@ -43,6 +44,7 @@ def add_parser(commands: Any) -> None:
 
 def _collect(arguments: argparse.Namespace) -> int:
     from trainprobe.configcheck.ascend import set_env_rows, version_rows
+    from trainprobe.configcheck.settings import UNREAD
     from trainprobe.configcheck.static import write_static_pack
     from trainprobe.findings import Finding
     from trainprobe.report.terminal import Screen
@@ -53,7 +55,11 @@ def _collect(arguments: argparse.Namespace) -> int:
     problems = [*set_env_rows(config, "this environment"), *version_rows(config, "this environment")]
     findings = [Finding("warning", row.code, row.message, row.why) for row in problems]
     findings += [
-        Finding("warning", "setting-unresolved", f"{s.name} is unresolved: {s.unresolved}", file=s.file, line=s.line)
+        Finding("warning", UNREAD, f"{s.name} was not read: {s.unresolved}", file=s.file, line=s.line)
+        if s.is_unread
+        else Finding(
+            "warning", "setting-unresolved", f"{s.name} is unresolved: {s.unresolved}", file=s.file, line=s.line
+        )
         for s in config.settings
         if s.unresolved
     ]
@@ -71,7 +77,7 @@ def _collect(arguments: argparse.Namespace) -> int:
 
 
 def _compare(arguments: argparse.Namespace) -> int:
-    from trainprobe.configcheck.comparison import compare_configs
+    from trainprobe.configcheck.comparison import NOT_COLLECTED, compare_configs
     from trainprobe.configcheck.loading import load
     from trainprobe.configcheck.results import DEFAULT_FOLDER, WORKBOOK, write_results
     from trainprobe.report.terminal import Screen
@@ -84,14 +90,15 @@ def _compare(arguments: argparse.Namespace) -> int:
     summary, findings = comparison.summary, comparison.findings
     failed = [name for name, status in summary.items() if status == "error"]
     screen = Screen(stderr=arguments.json)
-    if failed:
-        screen.line(("ERROR", _STYLES["error"]), "  ", (f"the environments differ in {', '.join(failed)}", "bold"))
-    else:
-        screen.line(
-            ("PASS", _STYLES["pass"]),
-            "  ",
-            ("no difference that is known to change results" + ("; see the warnings" if findings else ""), "bold"),
-        )
+    compared = ", ".join(name for name, status in summary.items() if status != NOT_COLLECTED)
+    headlines = {
+        "error": f"the environments differ in {', '.join(failed)}",
+        "inconclusive": "some settings were not read, so a difference may be hidden",
+        "warning": "no difference is known to change results, but those below may",
+        "pass": f"no difference that is known to change results in {compared}",
+    }
+    verdict = comparison.verdict
+    screen.line((verdict.upper(), _STYLES[verdict]), "  ", (headlines[verdict], "bold"))
     screen.line()
     for name, status in summary.items():
         screen.line(f"  {name:<17}", (status, _STYLES.get(status, "dim")))
@@ -111,4 +118,4 @@ def _compare(arguments: argparse.Namespace) -> int:
         )
     if arguments.json:
         print(json.dumps(comparison.to_json(), allow_nan=False))
-    return 1 if failed else 0
+    return _EXIT_CODES[verdict]

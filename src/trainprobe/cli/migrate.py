@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif arguments.in_place:
         writing.write_in_place(migration)
     elif arguments.diff and arguments.json:
-        report["diff"] = b"".join(writing.diff(migration)).decode(errors="replace")
+        report["diff"] = b"".join(writing.diff(migration, for_report=True)).decode(errors="replace")
     elif arguments.diff:
         sys.stdout.buffer.writelines(writing.diff(migration))
         sys.stdout.flush()

@@ -30,5 +30,5 @@ def configuration_findings(bench: Run, target: Run) -> list[Finding]:
             message=about_target(finding.message),
         )
         for finding in compare_configs(*ranks, _ITEMS).findings
-        if finding.code != "not-collected"
+        if finding.code not in ("not-collected", "setting-unread")
     ][:_LISTED]

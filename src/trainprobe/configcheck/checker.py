@@ -11,7 +11,7 @@ from trainprobe.configcheck.static import write_static_pack
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.hyperparameters.files import read_files, without_secrets
 from trainprobe.redaction import Redactor
-from trainprobe.store.config import Setting
+from trainprobe.store.config import Setting, unread
 from trainprobe.store.pack import DEFAULT_NAME, PackWriter
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class ConfigChecker:
     """Writes a configuration pack for `trainprobe config_check -c`. Create it once the model is built.
 
     `model` is a module or a list of them; without one, weights and batches are left out. `shell_path` is a launch
-    script, a YAML or JSON file, or a list of them. An empty string stands for the default, in every argument.
+    script, a config, or a list of them. An empty string stands for the default, in every argument.
     """
 
     def __init__(
@@ -100,4 +100,4 @@ def _settings(paths: list[str], redactor: Redactor) -> list[Setting]:
         return read_files(paths, redactor).settings if paths else []
     except Exception as error:
         notify(f"shell_path is left out: {error}")
-        return without_secrets([Setting("shell_path", None, unresolved=str(error))], redactor)
+        return without_secrets([unread("shell_path", str(error))], redactor)

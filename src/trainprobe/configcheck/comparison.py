@@ -55,9 +55,21 @@ class ConfigComparison:
             finding_of(row, name) for name, rows in self.items.items() for row in rows or () if row.level != "pass"
         )
 
+    @property
+    def verdict(self) -> str:
+        """`pass` only if all that was named was read, and nothing is left in doubt."""
+        rows = [row for found in self.items.values() for row in found or ()]
+        level = worst(row.level for row in rows)
+        return "inconclusive" if level != "error" and any(row.code == settings.UNREAD for row in rows) else level
+
     def to_json(self) -> dict[str, Any]:
         findings = [finding.to_json() for finding in self.findings]
-        return {"summary": self.summary, "findings": findings, "compared": strict_json(self.compared)}
+        return {
+            "verdict": self.verdict,
+            "summary": self.summary,
+            "findings": findings,
+            "compared": strict_json(self.compared),
+        }
 
 
 def finding_of(row: Row, item: str) -> Finding:
@@ -93,14 +105,9 @@ def _compare_item(name: str, bench: Ranks, cmp: Ranks) -> list[Row] | None:
         return None
     advice = "Collect both in the same way, with every rank."
     if not (ours and theirs):
-        return [
-            Row(
-                "warning",
-                "not-collected",
-                f"only {'bench' if ours else 'cmp'} has {name}, so it was not compared",
-                advice,
-            )
-        ]
+        message = f"only {'bench' if ours else 'cmp'} has {name}, so it was not compared"
+        unread = settings.unread_rows(bench[min(bench)], cmp[min(cmp)]) if name == "hyperparameters" else []
+        return [*unread, Row("warning", "not-collected", message, advice)]
     distinct: dict[object, Row] = {}
     for rank in sorted(ours & theirs):
         for row in check.compare(bench[rank], cmp[rank]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import tempfile
 
 from trainprobe.configcheck.comparison import CHECKS, ConfigComparison
 from trainprobe.errors import TrainprobeError
@@ -40,25 +41,36 @@ def write_results(path: str, comparison: ConfigComparison, bench: dict[str, byte
     }
     try:
         earlier = _earlier_files(folder)
-        for name in unpacked:
-            if not _is_inside(folder, name) or (folder.child(name).exists() and name not in earlier):
-                raise TrainprobeError(
-                    f"{folder.child(name).path} is in the way, and is not an earlier result; choose another -o"
-                )
         results = {
             WORKBOOK: workbook_bytes(_sheets(comparison)),
             "result.json": json.dumps(comparison.to_json(), indent=1).encode(),
         }
+        ours = {*earlier, *results} if folder.child(_LEDGER).exists() else earlier
+        for name in [*unpacked, *results]:
+            place = folder.child(name)
+            is_taken = place.exists() and (name not in ours or os.path.isdir(place.path))
+            if is_taken or not (name in results or _is_inside(folder, name)):
+                raise TrainprobeError(f"{place.path} is in the way, and is not an earlier result; choose another -o")
+        _replace(folder, earlier, unpacked, results)
+    except OSError as error:
+        raise TrainprobeError(f"cannot write to {path}: {error.strerror or error}; choose another -o") from error
+
+
+def _replace(folder: Folder, earlier: set[str], unpacked: dict[str, bytes], results: dict[str, bytes]) -> None:
+    """All is written aside first, so that a full disk leaves the earlier result whole."""
+    os.makedirs(folder.path, exist_ok=True)
+    with tempfile.TemporaryDirectory(".partial", ".", folder.path) as aside:
+        files = {**unpacked, **results, _LEDGER: json.dumps(sorted(unpacked)).encode()}
+        for number, data in enumerate(files.values()):
+            Folder(aside).write(str(number), data)
         folder.write(_LEDGER, json.dumps(sorted({*earlier, *unpacked})).encode())
-        for name in earlier - unpacked.keys():
+        for name in [*results, *earlier]:  # the verdict goes first and comes last, so it never describes other packs
             with contextlib.suppress(OSError):
                 os.unlink(folder.child(name).path)
                 os.removedirs(os.path.dirname(folder.child(name).path))
-        for name, data in {**unpacked, **results}.items():
-            folder.child(os.path.dirname(name)).write(os.path.basename(name), data)
-        folder.write(_LEDGER, json.dumps(sorted(unpacked)).encode())
-    except OSError as error:
-        raise TrainprobeError(f"cannot write to {path}: {error.strerror or error}; choose another -o") from error
+        for number, name in enumerate(files):
+            os.makedirs(os.path.dirname(folder.child(name).path), exist_ok=True)
+            os.replace(os.path.join(aside, str(number)), folder.child(name).path)
 
 
 def _is_inside(folder: Folder, name: str) -> bool:

@@ -6,10 +6,12 @@ import collections
 import os
 import re
 from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 from trainprobe.configcheck.rows import Level, Row, differs, shown
 from trainprobe.configcheck.values import is_a_place, meaning, names_a_place
 from trainprobe.hyperparameters.arguments import PROGRAM, plain_name
+from trainprobe.hyperparameters.hubs import is_on_a_hub
 from trainprobe.redaction import REDACTED
 from trainprobe.store.config import Config, Setting, Source
 
@@ -34,14 +36,16 @@ _SYNONYMS = (
 _FIRST_SYNONYM = {name: names.split()[0] for names in _SYNONYMS for name in names.split()}
 _COUNTERPARTS = ({"nccl", "hccl"}, {"cuda", "gpu", "npu", "ascend"}, {"multi_gpu", "multi_npu"})
 _NAMES_THE_JOB = re.compile(
-    rf"^{PROGRAM}$|(^|[_.])((node|machine|local|global)_rank|rdzv_\w+|standalone|(run|job|exp|experiment|project)_(name|id))$"
-    r"|^rank$|wandb|swanlab|mlflow|tensorboard|report_to"
+    r"(^|[_.])((node|machine|local|global)_rank|rdzv_\w+|standalone|(run|job|exp|experiment|project)_(name|id))$"
+    r"|wandb|swanlab|mlflow|tensorboard|report_to"
 )
 _ONLY_REPORTS = re.compile(
     r"(^|[_.])((log|logging|save|eval|test|exit)_(interval|steps|freq|iters|strategy|level|total_limit|throughput)"
     r"|timeout(_\w+)?|logger|verbose|profil\w+|foreach|fused|capturable|plot_loss|no_save_\w+|overwrite_\w+)$"
 )
-_NAMES_AN_INPUT = re.compile(r"data|model|tokenizer|vocab|merge|load|train_file|pretrained")
+_NAMES_AN_INPUT = re.compile(r"data|model|tokenizer|vocab|merge|load|train_file|pretrain")
+_NUMBERS_A_PLACE = re.compile(r"(^|[_.])(ports?|port_range)$")
+UNREAD = "setting-unread"
 _WHY = {
     "tf32": "TF32, and Ascend's HF32, round float32 products to about 10 bits.",
     "deterministic": "Without it, kernels may sum in another order on each run.",
@@ -61,9 +65,10 @@ Pair = tuple[Setting | None, Setting | None, str]
 
 
 def compare_settings(bench: Config, cmp: Config) -> list[Row]:
-    rows = []
-    for source in dict.fromkeys(setting.source for setting in [*bench.settings, *cmp.settings]):
-        ours, theirs = ([setting for setting in config.settings if setting.source == source] for config in (bench, cmp))
+    rows = unread_rows(bench, cmp)
+    read = [[setting for setting in config.settings if not setting.is_unread] for config in (bench, cmp)]
+    for source in dict.fromkeys(setting.source for setting in [*read[0], *read[1]]):
+        ours, theirs = ([setting for setting in side if setting.source == source] for side in read)
         if ours and theirs:
             doubted = [any(s.unresolved and s.name.startswith("$") for s in side) for side in (theirs, ours)]
             rows += [row for pair in _pairs(ours, theirs) if (row := _row(*pair, is_doubted=doubted[pair[0] is None]))]
@@ -72,6 +77,22 @@ def compare_settings(bench: Config, cmp: Config) -> list[Row]:
             level: Level = "pass" if is_expected and source in (Source.OPTIMIZER, Source.FRAMEWORK) else "warning"
             message = f"only {side} has the {source} settings, so they were not compared"
             rows.append(Row(level, "not-collected", message, "Collect both in the same way.", {"file_name": source}))
+    return rows
+
+
+def unread_rows(bench: Config, cmp: Config) -> list[Row]:
+    found: dict[str, dict[str, Setting]] = collections.defaultdict(dict)
+    for side, config in (("bench", bench), ("cmp", cmp)):
+        for setting in (setting for setting in config.settings if setting.is_unread):
+            found[setting.name][side] = setting
+    rows = []
+    for name, sides in found.items():
+        setting = [*sides.values()][-1]
+        message = f"{name} was not read in {' and '.join(sides)}: {setting.unresolved}"
+        why = "Run -d where the job starts and add the file that holds these settings, or compare recorded runs."
+        cells = {"file_name": setting.file, **{f"{side}_para": name for side in sides}}
+        file = setting.file if setting.line else None
+        rows.append(Row("warning", UNREAD, message, why, cells, file=file, line=setting.line or None))
     return rows
 
 
@@ -132,7 +153,8 @@ def _row(ours: Setting | None, theirs: Setting | None, how: str, *, is_doubted: 
 def _judge(ours: Setting | None, theirs: Setting | None, *, is_doubted: bool) -> tuple[Level, str] | None:
     """None if there is nothing to say."""
     given = [setting for setting in (ours, theirs) if setting is not None]
-    name, is_resolved = plain_name(given[-1].name), not any(setting.unresolved for setting in given)
+    name = re.sub(r"^(command|document) \d+: | #\d+", "", plain_name(given[-1].name))
+    is_resolved = not any(setting.unresolved for setting in given)
     if len(given) == 2 and is_resolved:
         if meaning(given[0].value) == meaning(given[1].value):
             earlier = [[meaning(value) for value in setting.overridden] for setting in given]
@@ -143,12 +165,16 @@ def _judge(ours: Setting | None, theirs: Setting | None, *, is_doubted: bool) ->
         words = {str(setting.value).lower().partition(":")[0] for setting in given}
         if any(words <= counterparts for counterparts in _COUNTERPARTS):
             return "pass", "They are counterparts."
-    if _NAMES_THE_JOB.search(name):
+    if given[-1].name == PROGRAM and len(given) == 2:
+        return "warning", "Another program may train in another way; its code is not compared."
+    if given[-1].name == PROGRAM or _NAMES_THE_JOB.search(name):
         return "pass", "It only names the job."
     if (place := _judge_place(name, given)) is not None:
         return place
     if not is_resolved:
         return "warning", "Only running the script would tell. Collect with ConfigChecker or `trainprobe record`."
+    if name == "rank":
+        return "warning", "It may be the node's number, which may differ, or the rank of LoRA, which may not."
     if _ONLY_REPORTS.search(name):
         return "warning", "It does not change what is computed, beyond rounding."
     why = _WHY_BY_SOURCE.get(given[0].source, "")
@@ -164,17 +190,30 @@ def _judge(ours: Setting | None, theirs: Setting | None, *, is_doubted: bool) ->
 
 
 def _judge_place(name: str, given: list[Setting]) -> tuple[Level, str] | None:
-    items = [setting.value if isinstance(setting.value, list) else [setting.value] for setting in given]
-    if any(item is True for values in items for item in values):
+    items = [_items(setting) for setting in given]
+    everything = [item for values in items for item in values]
+    is_input = bool(_NAMES_AN_INPUT.search(name)) and not re.search(r"save|output|cache|log", name)
+    if not (names_a_place(name) or (any if is_input else all)(map(is_a_place, everything))):
         return None
-    if not (names_a_place(name) or all(is_a_place(item) for values in items for item in values)):
-        return None
-    # A data blend is paths with weights between them.
+    # `drop_path` is a rate, and a data blend is paths with weights between them.
     numbers = [[m for item in values if not isinstance(m := meaning(item), str | tuple)] for values in items]
-    if len(items) == 2 and max(map(len, items)) > 1 and numbers[0] != numbers[1]:
+    if any(meaning(item) in ("True", "False") for item in everything) or (
+        numbers[0] != (numbers[1] if numbers[1:] else []) and not _NUMBERS_A_PLACE.search(name)
+    ):
         return None
+    on_hubs = [[item for item in values if is_on_a_hub(name, item)] for values in items]
+    if len(items) == 2 and all(on_hubs) and on_hubs[0] != on_hubs[1]:
+        return "error", "It names another model or data set on a hub. Only a local path may differ; write it with `./`."
     ends = [[os.path.basename(str(item).rstrip("/")) for item in values] for values in items]
-    is_input = _NAMES_AN_INPUT.search(name) and not re.search(r"save|output|cache|log", name)
-    if is_input and (len(ends) == 1 or ends[0] != ends[1]):
+    if is_input and any(setting.unresolved and "$" in "".join(end) for setting, end in zip(given, ends, strict=True)):
+        return None
+    if (is_input or any(on_hubs)) and (len(ends) == 1 or ends[0] != ends[1]):
         return "warning", "Paths may differ, but these do not end in the same name. Check that they hold the same."
     return "pass", "It says where something is."
+
+
+def _items(setting: Setting) -> list[Any]:
+    """A list may be written in one word, as `0.3 /a 0.7 /b` or `[/a,/b]`."""
+    values = setting.value if isinstance(setting.value, list) else [setting.value]
+    is_text = len(values) == 1 and isinstance(values[0], str) and not setting.unresolved
+    return re.findall(r"[^\s,\[\]'\"]+", values[0]) or values if is_text else values

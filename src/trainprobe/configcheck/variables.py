@@ -10,6 +10,7 @@ from trainprobe.collect.settings import ENVIRONMENT_VARIABLE
 from trainprobe.configcheck.ascend import is_ascend, set_env_rows
 from trainprobe.configcheck.rows import Level, Row, differs
 from trainprobe.configcheck.values import is_a_place, meaning, names_a_place
+from trainprobe.hyperparameters.hubs import is_on_a_hub
 from trainprobe.store.config import UNRESOLVED, Config
 
 COLUMNS = ("bench_env_name", "cmp_env_name", "bench_value", "cmp_value")
@@ -77,7 +78,12 @@ _OF_THE_STACK = re.compile(
     r"(HCCL|LCCL|CUDA|CUDNN|CUBLAS|NVTE|ASCEND|ACL|ACLNN|ATB|NPU|(PY)?TORCH(INDUCTOR|DYNAMO)?|MS|MKL|ONEDNN|DNNL|OMP"
     r"|ATEN|TRITON|VLLM|DS|DEEPSPEED|ACCELERATE|FSDP)_"
 )
-_ONLY_REPORTS = re.compile(r"DEBUG|LOG|TIMEOUT|WARNING|VERBOS|VERSION|_ID$|_PID$|VISIBLE_DEVICES|SOCKET|_IB_|RDMA")
+_ONLY_REPORTS = re.compile(
+    r"DEBUG|LOG(?!IT|_?PROB)|TIMEOUT|WARNING|VERBOS|VERSION|_ID$|_PID$|VISIBLE_DEVICES|SOCKET|_IB_|RDMA"
+)
+_NAMES_THE_JOB = re.compile(
+    r"WANDB|SWANLAB|MLFLOW|(RUN|JOB|EXP\w*|PROJECT|HOST|USER|IF)_?NAME$|(^|(NODE|LOCAL|MACHINE|LOG)_)RANK$"
+)
 _SWITCH = {"true": "1", "on": "1", "yes": "1", "false": "0", "off": "0", "no": "0"}
 
 
@@ -122,13 +128,18 @@ def _judge(
         return "warning", "The job sees another number of devices, which may change its global batch."
     if values[0] == values[1] != UNRESOLVED:
         return "pass", "Both mean the same."
-    if names_a_place(name) or name.endswith("PATH") or all(map(is_a_place, given)):
+    if is_passed_on and len(given) == 2 and all(is_on_a_hub(name, value) for value in given):
+        return "warning", "It names another model or data set on a hub."
+    is_rate = is_passed_on and any(re.fullmatch(r"\d*\.\d+", value) for value in given)  # as DROP_PATH
+    if not is_rate and (names_a_place(name) or name.endswith("PATH") or all(map(is_a_place, given))):
         return "pass", "It says where something is."
+    if is_passed_on and re.search(r"(MODEL|DATASET|TOKENIZER)_(ID|VERSION)$", name):
+        return "warning", "It names another model or data set."
     if not _ONLY_REPORTS.search(name):
         if _OF_THE_STACK.match(name) and (close := difflib.get_close_matches(name, _KNOWN, 1, 0.93)):
             return "warning", f"It looks like a misspelling of {close[0]}, and then has no effect."
         if _OF_THE_STACK.match(name):
             return "warning", "The framework or the device's software reads it; it is not known to change results."
-        if is_passed_on and not re.search(r"WANDB|SWANLAB|MLFLOW|NAME$|RANK$", name):
-            return "warning", "The launch script sets it for the job."
+        if is_passed_on and not _NAMES_THE_JOB.search(name):
+            return "warning", "The launch script sets it for the job, or a config reads it."
     return "pass", "It is not known to change results."

@@ -13,35 +13,29 @@ from trainprobe.store.config import Setting
 PROGRAM = "program"
 _OPTION = re.compile(r"(?s)--?([A-Za-z_][^=\s]*)(?:=(.*))?")
 _OVERRIDE = re.compile(r"(?s)\+{0,2}([A-Za-z_][\w.@/-]*)=(.*)")
-_NAMES_A_DOCUMENT = re.compile(r"config|cfg|deepspeed|yaml|^argument \d")
+_TAKE_A_CONFIG = ("xtuner", "mim")  # their Python file is no program
 
 
 def plain_name(name: str) -> str:
     return name.lstrip("-+").replace("-", "_").lower()
 
 
-def named_documents(settings: Sequence[Setting]) -> list[str]:
-    """The YAML and JSON files from which the program takes more settings. A vocabulary is not one."""
-    return [
-        setting.value
-        for setting in settings
-        if isinstance(setting.value, str) and not setting.unresolved
-        if re.search(r"(?i)\.ya?ml$", setting.value)
-        or (setting.value.lower().endswith(".json") and _NAMES_A_DOCUMENT.search(plain_name(setting.name)))
-    ]
-
-
 def argument_settings(words: Sequence[str], unknowns: Unknowns | None = None) -> list[Setting]:
     """`words` begins with the program. An option takes the words up to the next one; the last repeat counts."""
-    unknowns = unknowns or Unknowns()
+    return parse_command(words, unknowns or Unknowns())[0]
+
+
+def parse_command(words: Sequence[str], unknowns: Unknowns) -> tuple[list[Setting], int]:
+    """The settings, and the place in `words` of the program that a launcher starts."""
     given: list[tuple[str, list[str]]] = []
-    program, current, positionals = words[0], None, 0
-    is_launcher = not program.endswith(".py")
-    for before, word in itertools.pairwise(words):
+    program, current, positionals = 0, None, 0
+    is_launcher = not words[0].endswith(".py") and os.path.basename(words[0]) not in _TAKE_A_CONFIG
+    for place, (before, word) in enumerate(itertools.pairwise(words), 1):
         option, override = _OPTION.fullmatch(word), _OVERRIDE.fullmatch(word)
         alone = unknowns.within(word) if not MARKS.sub("", word) else []
         if is_launcher and (word.endswith(".py") or before in ("-m", "--module")) and not (option or override):
-            program, is_launcher, current = word, word.startswith("torch.distributed") or "launch" in word, None
+            program, current = place, None
+            is_launcher = word.startswith("torch.distributed") or "launch" in word
         elif word == "--" or (is_launcher and word in ("-m", "--module", "-u")):
             current = None
         elif alone and all(unknown.is_group for unknown in alone):
@@ -59,7 +53,7 @@ def argument_settings(words: Sequence[str], unknowns: Unknowns | None = None) ->
         else:
             positionals += 1
             given.append((f"argument {positionals}", [word]))
-    return _last_of_each([(PROGRAM, [os.path.basename(program)]), *given], unknowns)
+    return _last_of_each([(PROGRAM, [os.path.basename(words[program])]), *given], unknowns), program
 
 
 def _last_of_each(given: list[tuple[str, list[str]]], unknowns: Unknowns) -> list[Setting]:

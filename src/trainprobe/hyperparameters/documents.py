@@ -1,20 +1,28 @@
-"""The settings of a YAML or JSON file, under dotted names. No object is ever built from a tag."""
+"""The settings of a YAML, JSON, TOML, INI or Python file, under dotted names. No object is ever built from a tag."""
 
 from __future__ import annotations
 
+import configparser
 import contextlib
 import json
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import yaml
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.hyperparameters.python_files import python_tree
 from trainprobe.store.config import Setting
 
-EXTENSIONS = (".yaml", ".yml", ".json")
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+EXTENSIONS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".py")
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
 _CONTROLS = re.compile("[\x01-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
@@ -48,6 +56,9 @@ def _parse_errors(path: str) -> Iterator[None]:
     except (RecursionError, OverflowError) as error:
         limits = f"{MAX_DEPTH} levels and {MAX_VALUES:,} values"
         raise TrainprobeError(f"{path} is past the limit of {limits}; pass the file that holds the settings") from error
+    except configparser.Error as error:
+        # Its message quotes the line, which may hold a secret.
+        raise TrainprobeError(f"{path} cannot be parsed as `name = value` lines; correct it") from error
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         place = f"{path}:{mark.line + 1}" if mark else path
@@ -55,13 +66,31 @@ def _parse_errors(path: str) -> Iterator[None]:
 
 
 def document_settings(text: str, path: str) -> list[Setting]:
+    kind = os.path.splitext(path)[1].lower()
+    if kind and kind not in EXTENSIONS:
+        raise TrainprobeError(f"{path} is in a format that is not read; compare the two files yourself")
     with _parse_errors(path):
-        settings = _from_json(text) if path.lower().endswith(".json") else None
+        trees = {".toml": _toml_tree, ".ini": _ini_tree, ".cfg": _ini_tree, ".py": python_tree}
+        settings = list(flatten(trees[kind](text, path))) if kind in trees else None
+        settings = _from_json(text) if kind == ".json" else settings
     if settings is None:
         settings = read_yaml(text, path, lambda roots: _settings_of(roots, path))
     for setting in settings:
         setting.file = os.path.basename(path)
     return settings
+
+
+def _toml_tree(text: str, path: str) -> Any:
+    try:
+        return json.loads(json.dumps(tomllib.loads(text), default=str), parse_constant=str)  # dates and `inf` as text
+    except ValueError as error:  # also a number of thousands of digits
+        raise TrainprobeError(f"{path} cannot be parsed ({error}); correct it") from error
+
+
+def _ini_tree(text: str, path: str) -> Any:
+    parser = configparser.ConfigParser(interpolation=None, strict=False, inline_comment_prefixes=("#", ";"))
+    parser.read_string(f"[DEFAULT]\n{text}", path)
+    return {name: dict(section) for name, section in parser.items()}
 
 
 def _from_json(text: str) -> list[Setting] | None:
@@ -131,8 +160,11 @@ def _settings_of(roots: Iterator[yaml.Node], path: str) -> list[Setting]:
     def plain(node: yaml.Node, depth: int) -> Any:
         if depth > MAX_DEPTH or next(budget, None) is None:
             raise OverflowError
+        # A tag such as `!new:torch.optim.Adam` chooses a class.
+        is_tagged = not node.tag.startswith(_TAG) or "python" in node.tag
+        tag = {"_tag_": Setting("", node.tag, line=node.start_mark.line + 1)} if is_tagged else {}
         if isinstance(node, yaml.SequenceNode):
-            return [plain(item, depth + 1) for item in node.value]
+            return [*tag.values(), *(plain(item, depth + 1) for item in node.value)]
         if isinstance(node, yaml.ScalarNode):
             return Setting("", scalar_of(node), line=node.start_mark.line + 1)
         inherited: dict[str, Any] = {}
@@ -140,14 +172,16 @@ def _settings_of(roots: Iterator[yaml.Node], path: str) -> list[Setting]:
         merged = own.pop("<<", [])
         for mapping in merged if isinstance(merged, list) else [merged]:
             inherited = (mapping if isinstance(mapping, dict) else {}) | inherited
-        return inherited | own
+        return tag | inherited | own
 
     settings: dict[str, Setting] = {}
-    for root in roots:
+    for number, root in enumerate(roots, 1):
         if isinstance(root, yaml.ScalarNode) and root.value:
             raise TrainprobeError(f"{path} holds no `name: value` settings; check that it is YAML or JSON")
         if not isinstance(root, yaml.ScalarNode):
-            settings |= {setting.name: setting for setting in flatten(plain(root, 0))}
+            for setting in flatten(plain(root, 0)):
+                setting.name = f"document {number}: {setting.name}" if setting.name in settings else setting.name
+                settings[setting.name] = setting
     return list(settings.values())
 
 

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
+import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.hyperparameters.arguments import argument_settings, named_documents
+from trainprobe.hyperparameters.arguments import argument_settings
+from trainprobe.hyperparameters.following import Command, Follower
+from trainprobe.hyperparameters.hubs import mark_local_paths
 from trainprobe.hyperparameters.text import read_text
-from trainprobe.redaction import Redactor
-from trainprobe.store.config import Setting
+from trainprobe.redaction import Redactor, is_secret
+from trainprobe.store.config import Setting, unread
 
-_SCRIPTS = (".sh", ".bash", ".slurm", ".sbatch")
+_SCRIPTS = (".sh", ".bash", ".slurm", ".sbatch", ".sub", ".pbs", ".lsf", ".zsh", ".env")
+_LABELS = {**dict.fromkeys(("value", "val", "default"), ("name", "key", "env", "var")), "1": ("0",)}
+_READS_A_VARIABLE = re.compile(r"(?:\$\{(?:(?:oc\.)?env:)?|(?:environ|environ\.get|getenv)[(\[]')([A-Z_][A-Z\d_]*)\b")
 
 
 @dataclasses.dataclass
@@ -28,27 +33,36 @@ def read_files(paths: Sequence[str], redactor: Redactor) -> Files:
     from trainprobe.hyperparameters.documents import EXTENSIONS
     from trainprobe.hyperparameters.scripts import read_script
 
-    for path in paths:
-        if not path.lower().endswith(_SCRIPTS + EXTENSIONS):
-            kinds = ", ".join(_SCRIPTS + EXTENSIONS)
-            raise TrainprobeError(f"{path} is not a shell script, YAML or JSON; pass files that end in {kinds}")
-    files, inherited = Files([], dict(os.environ), [], []), dict(os.environ)
     named = _distinct(paths)
-    scripts = {path: read_script(path, redactor) for path in named if path.lower().endswith(_SCRIPTS)}
+    documents = [path for path in named if path.lower().endswith(EXTENSIONS)]
+    for path in named:
+        if not (path in documents or path.lower().endswith(_SCRIPTS) or re.match(r"#!.*sh\b", read_text(path))):
+            kinds = ", ".join(_SCRIPTS + EXTENSIONS)
+            raise TrainprobeError(f"{path} is not a shell script or a config; pass files that end in {kinds}")
+    files, inherited = Files([], dict(os.environ), [], []), dict(os.environ)
+    scripts = {path: read_script(path, redactor) for path in named if path not in documents}
+    follower = Follower(documents, {name: is_read for s in scripts.values() for name, is_read in s.written.items()})
     sourced = {os.path.realpath(path) for script in scripts.values() for path in script.read[1:]}
     for script in [
         script for path, script in scripts.items() if os.path.realpath(path) not in sourced
     ] or scripts.values():
-        files.settings += script.settings or ([] if script.passed_on else _nothing_in(script.read[0]))
+        followed = [setting for command in script.commands for setting in follower.command(command)]
+        files.settings += script.settings + followed
+        if not (script.settings or script.passed_on):
+            files.settings += _nothing_in(script.read[0])
+        elif not (script.commands[0].has_arguments or followed or documents):
+            reason = "the script passes it no settings, and its own code is not read"
+            files.settings.append(unread(f"program {os.path.basename(script.commands[0].program)}", reason))
         files.environment |= {name: value for name, value in script.environment.items() if inherited.get(name) != value}
         for name in inherited.keys() - script.environment.keys() - {"PWD", "IFS"}:
             files.environment.pop(name, None)
         files.passed_on += script.passed_on
         files.scripts += script.read
-    for path in _distinct([*named, *(path for script in scripts.values() for path in script.documents)]):
-        if path not in scripts:
-            files.settings += (_document(path) or _nothing_in(path)) if path in named else _named_document(path)
-    files.settings = without_secrets(files.settings, redactor)
+    for path in documents:
+        if not follower.has_read(path):
+            files.settings += follower.file(path, [os.getcwd()]) or _nothing_in(path)
+    files.passed_on += sorted({name for s in files.settings for name in _READS_A_VARIABLE.findall(str(s.value))})
+    files.settings = without_secrets(mark_local_paths(files.settings + follower.unread), redactor)
     return files
 
 
@@ -56,26 +70,45 @@ def command_line_settings(words: Sequence[str], redactor: Redactor) -> list[Sett
     settings = argument_settings([os.path.splitext(words[0])[0] + ".py", *words[1:]])
     for setting in settings:
         setting.file = "command line"
-    for path in _distinct(named_documents(settings)):
-        with contextlib.suppress(TrainprobeError):  # it may be an output
-            settings += _document(path)
-    return without_secrets(settings, redactor)
+    follower = Follower()
+    settings += follower.command(Command(list(settings), words[0], [os.getcwd()]))
+    return without_secrets(mark_local_paths(settings + follower.unread), redactor)
 
 
 def without_secrets(settings: list[Setting], redactor: Redactor) -> list[Setting]:
-    for setting in settings:
+    names = _names_of_values(settings)
+    for name, setting in zip(names, settings, strict=True):
         if isinstance(setting.value, str):
-            redactor.learn(setting.name, setting.value)
+            redactor.learn(name, setting.value)
+
+    def value_of(name: str, setting: Setting) -> Any:
+        is_code = isinstance(setting.value, str) and setting.file.endswith(".py")
+        return redactor.value(name, redactor.code(setting.value) if is_code else setting.value)
+
     return [
         dataclasses.replace(
             setting,
             name=redactor.text(setting.name),
-            value=redactor.value(setting.name, setting.value),
+            value=value_of(name, setting),
             unresolved=redactor.text(setting.unresolved),
-            overridden=redactor.value(setting.name, setting.overridden),
+            overridden=redactor.value(name, setting.overridden),
         )
-        for setting in settings
+        for name, setting in zip(names, settings, strict=True)
     ]
+
+
+def _names_of_values(settings: list[Setting]) -> list[str]:
+    """The name that tells whether each is a secret. In `{name: HF_TOKEN, value: x}` it is another setting's value."""
+    values = {(setting.file, setting.name.lower()): setting.value for setting in settings}
+    with_secrets = {s.file for s in settings if s.value == "Secret" and s.name.rpartition(" ")[2] == "kind"}
+    names = []
+    for setting in settings:
+        parent, leaf = re.fullmatch(r"(?s)(.*[. ]|)(.*)", setting.name.lower()).groups()  # type: ignore[union-attr]
+        labels = (values.get((setting.file, parent + label)) for label in _LABELS.get(leaf, ()))
+        label = next((str(label) for label in labels if is_secret(str(label), setting.value, is_variable=True)), None)
+        is_in_secret = setting.file in with_secrets and re.match(r"(document \d+: )?(data|stringdata)\.", parent)
+        names.append("secret" if is_in_secret or label else setting.name)
+    return names
 
 
 def _distinct(paths: Iterable[str]) -> list[str]:
@@ -85,18 +118,5 @@ def _distinct(paths: Iterable[str]) -> list[str]:
     return list(first.values())
 
 
-def _document(path: str) -> list[Setting]:
-    from trainprobe.hyperparameters.documents import document_settings
-
-    return document_settings(read_text(path), path)
-
-
 def _nothing_in(path: str) -> list[Setting]:
-    return [Setting(f"file {os.path.basename(path)}", None, unresolved="it holds no settings")]
-
-
-def _named_document(path: str) -> list[Setting]:
-    try:
-        return _document(path)
-    except TrainprobeError as error:
-        return [Setting(f"file {os.path.basename(path)}", None, unresolved=str(error))]
+    return [unread(f"file {os.path.basename(path)}", "it holds no settings")]

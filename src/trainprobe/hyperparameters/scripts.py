@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import re
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.hyperparameters.arguments import argument_settings, named_documents, plain_name
+from trainprobe.hyperparameters.arguments import argument_settings, parse_command, plain_name
 from trainprobe.hyperparameters.documents import EXTENSIONS, document_settings
+from trainprobe.hyperparameters.following import Command
+from trainprobe.hyperparameters.schedulers import directive_settings, sizes_in, slurm_variables
 from trainprobe.hyperparameters.shell.interpreter import Interpreter
 from trainprobe.hyperparameters.shell.launches import DISTRIBUTED, Launch
 from trainprobe.hyperparameters.shell.unknowns import MARKS, TooLarge
 from trainprobe.hyperparameters.shell.variables import elements_of
+from trainprobe.hyperparameters.text import locate, read_text
 from trainprobe.redaction import Redactor
-from trainprobe.store.config import UNRESOLVED, Setting
+from trainprobe.store.config import UNRESOLVED, Setting, unread
 
+_NUMBER = re.compile(r"(--?[\w.-]+=|[\w.]+=)?\d[\d.e-]*")
 Places = dict[str, list[tuple[str, int]]]
 
 
@@ -23,13 +28,15 @@ Places = dict[str, list[tuple[str, int]]]
 class Script:
     settings: list[Setting]
     environment: dict[str, str]  # what the job would be started with
-    passed_on: list[str]  # variables that the script sets and does not use itself
-    documents: list[str]  # YAML and JSON files that the launch names
+    passed_on: list[str]  # variables that the script sets, and that are no setting's value
+    commands: list[Command]  # the main one first
+    written: dict[str, bool]  # files that it writes, and whether their settings are among its own
     read: list[str]  # itself, and the scripts that it sources or starts
 
 
 def read_script(path: str, redactor: Redactor) -> Script:
-    shell = Interpreter(os.environ, redactor)
+    of_slurm = slurm_variables(directive_settings(read_text(path), path))
+    shell = Interpreter(of_slurm | dict(os.environ), redactor)
     try:
         shell.run_script(os.path.abspath(path), [])
     except (TooLarge, RecursionError) as error:
@@ -37,26 +44,41 @@ def read_script(path: str, redactor: Redactor) -> Script:
         raise TrainprobeError(f"{path} cannot be worked out: {reason}; collect with ConfigChecker instead") from error
     shell.file = os.path.abspath(path)
     spelled = _where_spelled(shell)
-    launches = _main_first(
-        [(launch, _settings_of(launch, shell, spelled)) for launch in shell.launches or shell.other_programs]
-    )
-    if launches:
-        environment, settings = launches[0][0].environment, list(launches[0][1])
-    else:
-        environment, settings = shell.variables.environment(), _own_variables(shell)
-    documents = []
-    for name in named_documents(settings):
-        if name not in shell.documents and (found := shell.locate(name)) and os.path.isfile(found):
-            documents.append(found)
-    for number, (_, others) in enumerate(launches[1:], 2):
-        settings += [dataclasses.replace(setting, name=f"command {number}: {setting.name}") for setting in others]
-    settings += _written_documents(shell)
-    for what, (reason, file, line) in shell.notes.items():
-        settings.append(Setting(what, None, file=os.path.basename(file), line=line, unresolved=reason))
+    # An unfamiliar program that is given numbers may be the one that trains.
+    others = [o for o in shell.other_programs if not shell.launches or any(map(_NUMBER.fullmatch, o.words))]
+    launches = _main_first([(launch, _settings_of(launch, shell, spelled)) for launch in shell.launches + others])
+    commands = [_command(*found, shell, number) for number, found in enumerate(launches, 1)]
+    settings = [dataclasses.replace(s, name=command.prefix + s.name) for command in commands for s in command.settings]
+    environment = launches[0][0].environment if launches else shell.variables.environment()
+    rest = _written_documents(shell) + ([] if launches else _own_variables(shell))
+    commands.append(Command(rest, "", [os.getcwd(), os.path.dirname(shell.file)]))
+    directives = {s.name: s for script, text in shell.texts.items() for s in directive_settings(text, script)}
+    settings += rest + list(directives.values())
+    settings += [unread(what, why, os.path.basename(file), line) for what, (why, file, line) in shell.notes.items()]
     known = {name: shell.unknowns.known(value) for name, value in environment.items() if name != "PWD"}
     variables = {name: UNRESOLVED if value is None else value for name, value in known.items()}
-    passed_on = [name for name in variables if variables[name] != os.environ.get(name) and name not in shell.read_names]
-    return Script(settings, variables, passed_on, documents, list(shell.texts))
+    variables = {name: value for name, value in variables.items() if name in os.environ or name not in of_slurm}
+    for name, value in variables.items():
+        redactor.learn(name, value)
+    values = {str(setting.value) for setting in settings}
+    is_a_setting = {name for name in shell.read_names if variables.get(name) in values}
+    passed_on = [name for name in variables if variables[name] != os.environ.get(name) and name not in is_a_setting]
+    written = {name: name.lower().endswith(EXTENSIONS) for name in shell.documents} | dict.fromkeys(
+        shell.changed, False
+    )
+    written = {os.path.normpath(shell.unknowns.render(name)): is_read for name, is_read in written.items()}
+    return Script(settings, variables, passed_on, commands, written, list(shell.texts))
+
+
+def _command(launch: Launch, settings: list[Setting], shell: Interpreter, number: int) -> Command:
+    program, *arguments = launch.words[parse_command(launch.words, shell.unknowns)[1] :]
+    return Command(
+        settings,
+        shell.unknowns.render(program),
+        [launch.folder, os.path.dirname(launch.file)],
+        f"command {number}: " if number > 1 else "",
+        has_arguments=any(shell.unknowns.as_bash_sees(word) not in ("", "-") for word in arguments),
+    )
 
 
 def _where_spelled(shell: Interpreter) -> Places:
@@ -74,7 +96,30 @@ def _settings_of(launch: Launch, shell: Interpreter, spelled: Places) -> list[Se
         places = spelled.get(setting.name, [])
         path, setting.line = places[0] if len(places) == 1 else (launch.file, launch.line)
         setting.file = os.path.basename(path)
-    return settings
+    asked = [Setting(f"job_step.{name}", value) for name, value in dict(sizes_in(launch.wrapper)).items()]
+    asked += _runtime_environment(launch, shell)
+    file = os.path.basename(launch.file)
+    return settings + [_resolved(dataclasses.replace(s, file=file, line=launch.line), shell) for s in asked]
+
+
+def _runtime_environment(launch: Launch, shell: Interpreter) -> list[Setting]:
+    """Ray's. Its variables go into the launch's environment."""
+    settings = []
+    words = [part for word in launch.wrapper for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    for option, value in itertools.pairwise(words):
+        try:
+            if option == "--runtime-env-json":
+                settings += document_settings(value, "--runtime-env-json.json")
+            elif option == "--runtime-env":
+                path = locate(value, [launch.folder, os.path.dirname(launch.file)]) or shell.unknowns.render(value)
+                settings += document_settings(shell.documents.get(value) or read_text(path), path)
+        except TrainprobeError as error:
+            shell.note("Ray's runtime environment", shell.unknowns.render(str(error)))
+    for setting in settings:
+        if setting.name.startswith("env_vars."):
+            launch.environment[setting.name.removeprefix("env_vars.")] = str(setting.value)
+    others = (setting for setting in settings if not setting.name.startswith(("env_vars.", "excludes")))
+    return [dataclasses.replace(setting, name=f"runtime_env.{setting.name}") for setting in others]
 
 
 def _main_first(launches: list[tuple[Launch, list[Setting]]]) -> list[tuple[Launch, list[Setting]]]:
@@ -136,5 +181,5 @@ def _written_documents(shell: Interpreter) -> list[Setting]:
                 found = document_settings(text, name)
                 settings += [_resolved(setting, shell) for setting in found if not MARKS.search(setting.name)]
             except TrainprobeError as error:
-                settings.append(Setting(f"file {name}", None, unresolved=shell.unknowns.render(str(error))))
+                settings.append(unread(f"file {name}", shell.unknowns.render(str(error))))
     return settings

@@ -1,13 +1,23 @@
-"""Reading a text file as people save it."""
+"""Finding and reading a text file as people save it."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 from trainprobe.decoding import decode
 from trainprobe.errors import TrainprobeError
 
 MAX_BYTES = 2 << 20
+
+
+def locate(path: str, folders: Sequence[str]) -> str | None:
+    """In one of `folders`, or else in a folder above the last."""
+    tried = list(folders)
+    while tried[-1] != (parent := os.path.dirname(tried[-1])):
+        tried.append(parent)
+    places = (os.path.normpath(os.path.join(folder, os.path.expanduser(path))) for folder in tried)
+    return next((place for place in places if os.path.exists(place)), None)
 
 
 def read_text(path: str) -> str:

@@ -17,6 +17,7 @@ from trainprobe.migrate.places import Goal, Place, apply
 from trainprobe.migrate.python.examining import examine_python
 from trainprobe.migrate.shell import examine_shell
 from trainprobe.migrate.text import Lines, decode
+from trainprobe.redaction import Redactor
 
 MAX_BYTES = {"python": 8 << 20, "notebook": 256 << 20, "shell": 2 << 20}
 _MAX_CONFIG_BYTES = 1 << 20  # a larger one is data
@@ -98,7 +99,7 @@ def _examine(path: str, kind: str, goal: Goal) -> Examined:
         places = _EXAMINERS[kind](text, goal) if kind in ("python", "requirements") or _MENTION.search(text) else []
     lines = Lines(notebook.code if notebook else text)
     result = Examined(path, lines=len(lines.starts) - 1, is_script=kind == "python" and _trains(text))
-    described = functools.partial(_finding, path, lines, notebook)
+    described = functools.partial(_finding, path, lines, notebook, redacting(kind))
     result.findings = [described(place) for place in sorted(places, key=lambda place: place.offset) if place.code]
     if edits := [edit for place in places for edit in place.edits]:
         result.rewritten = encoding.encode(notebook.edited(edits) if notebook else apply(text, edits))
@@ -109,15 +110,22 @@ def _trains(text: str) -> bool:
     return ".backward(" in text and ("__main__" in text or bool(re.search(r"(?m)^(for|while) ", text)))
 
 
-def _finding(path: str, lines: Lines, notebook: Notebook | None, place: Place) -> Finding:
+def redacting(kind: str | None) -> Callable[[str], str]:
+    redactor = Redactor()
+    if kind == "python":
+        return redactor.code
+    return (lambda text: redactor.text(redactor.code(text))) if kind == "notebook" else redactor.text
+
+
+def _finding(path: str, lines: Lines, notebook: Notebook | None, redact: Callable[[str], str], place: Place) -> Finding:
     line, start = lines.number(place.offset), lines.start_of(place.offset)
     evidence: dict[str, Any] = {"column": place.offset - start + 1, "rewritable": bool(place.edits)}
-    evidence["source"] = lines.text[start : start + 10 * _MAX_SOURCE].partition("\n")[0].strip()[:_MAX_SOURCE]
+    evidence["source"] = redact(lines.text[start : start + 25 * _MAX_SOURCE].partition("\n")[0].strip())[:_MAX_SOURCE]
     if place.edits:
         first, last = lines.start_of(min(place.edits).start), lines.end_of(max(edit.end for edit in place.edits))
         if last - first < 10 * _MAX_SOURCE:
             moved = (edit._replace(start=edit.start - first, end=edit.end - first) for edit in place.edits)
-            evidence["becomes"] = apply(lines.text[first:last], moved).strip()
+            evidence["becomes"] = redact(apply(lines.text[first:last], moved).strip())
     if notebook:
         evidence["cell"], line = notebook.locate(place.offset)
     return Finding(

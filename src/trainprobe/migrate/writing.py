@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import io
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.migrate.files import kind_of, redacting
 from trainprobe.migrate.project import Migration, walk
+from trainprobe.migrate.text import decode
 
 
 def check_output(root: str, output: str) -> None:
@@ -46,10 +50,17 @@ def write_copy(migration: Migration, output: str) -> None:
                         os.symlink(_link_target(path, root), copy)
                     elif os.path.isfile(path):
                         shutil.copy2(path, copy)
+                        _keep_permissions(path, copy)
+                if is_folder:  # writable for now, or it could not be moved
+                    _keep_permissions(folder, copy_of(folder, root, staged), also=stat.S_IRWXU)
+            if exists and is_folder and os.stat(target).st_uid == os.geteuid():  # no more open than either was
+                os.chmod(target, stat.S_IMODE(os.stat(target).st_mode) & (os.stat(root).st_mode | ~0o077))
             for name in os.listdir(staged) if exists else ():
                 os.rename(os.path.join(staged, name), os.path.join(target, name))
             if not exists:
                 os.rename(staged, target)
+        for folder, _ in folders[exists:] if is_folder else ():
+            _keep_permissions(folder, copy_of(folder, root, target))
 
 
 def write_in_place(migration: Migration) -> None:
@@ -72,23 +83,31 @@ def write_in_place(migration: Migration) -> None:
                 os.unlink(aside)
 
 
-def diff(migration: Migration) -> Iterator[bytes]:
-    """In the files' own bytes, for `patch -p1` or `git apply` in the project's folder."""
+def diff(migration: Migration, *, for_report: bool = False) -> Iterator[bytes]:
+    """In the files' own bytes, for `patch -p1` or `git apply`. For a report it is UTF-8, and holds no secret."""
     for path, data in migration.changed.items():
         name = os.fsencode(copy_of(path, migration.root, ""))
         with open(path, "rb") as file:
-            old = file.readlines()
-        *whole, last = data.split(b"\n")
-        new = [line + b"\n" for line in whole] + [last] * bool(last)
+            versions = [file.read(), data]
+        if for_report:
+            versions = [redacting(kind_of(path))(decode(version)[0]).encode() for version in versions]
+        old, new = (io.BytesIO(version).readlines() for version in versions)
         end = b"\t" * (b" " in name)
         for line in difflib.diff_bytes(difflib.unified_diff, old, new, b"a/" + name + end, b"b/" + name + end):
             yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
 
 
 def _write_like(original: str, path: str, data: bytes) -> None:
-    with open(path, "xb") as file:
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(data)
-    shutil.copymode(original, path)
+    _keep_permissions(original, path)
+
+
+def _keep_permissions(original: str, path: str, also: int = 0) -> None:
+    status = os.stat(original)
+    with contextlib.suppress(OSError):  # only a member may give a file to a group
+        os.chown(path, -1, status.st_gid)
+    os.chmod(path, stat.S_IMODE(status.st_mode) | also)
 
 
 def _link_target(link: str, root: str) -> str:

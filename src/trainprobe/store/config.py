@@ -19,7 +19,7 @@ _FINGERPRINT_BYTES = 70 * 4
 class Source:
     """The kinds of place that a setting comes from."""
 
-    SCRIPT = "script"  # a launch script, a command line, YAML or JSON
+    SCRIPT = "script"  # a launch script, a command line or a config
     MEGATRON = "megatron"
     OPTIMIZER = "optimizer"
     FRAMEWORK = "framework"
@@ -34,6 +34,15 @@ class Setting:
     line: int = 0
     unresolved: str = ""  # why the value is not known; `value` is then the script's own text
     overridden: list[Any] = dataclasses.field(default_factory=list)  # earlier values of a repeated option
+
+    @property
+    def is_unread(self) -> bool:
+        """It stands for a whole file or line, whose settings are missing."""
+        return self.value is None and bool(self.unresolved)
+
+
+def unread(what: str, reason: str, file: str = "", line: int = 0) -> Setting:
+    return Setting(what, None, file=file, line=line, unresolved=reason)
 
 
 @dataclasses.dataclass

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.hyperparameters.schedulers import variables_in
 from trainprobe.hyperparameters.shell import utilities, words
 from trainprobe.hyperparameters.shell.conditions import Condition, Truth
 from trainprobe.hyperparameters.shell.expansion import Vanishing
-from trainprobe.hyperparameters.shell.launches import Launch, has_settings, start_of_launch
+from trainprobe.hyperparameters.shell.launches import Launch, has_settings, quoted_launch, start_of_launch
 from trainprobe.hyperparameters.shell.paths import Jump, Leaving
 from trainprobe.hyperparameters.shell.unknowns import MARKS
 from trainprobe.hyperparameters.shell.variables import POSITIONAL, Value, Variables, array_of, elements_of
@@ -24,6 +25,8 @@ _DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
 # The job depends on these, so they are taken to succeed.
 _QUIET = {":", "true", "mkdir", "touch", "chmod", "cp", "mv", "rm", "ln", "sleep", "wait", "trap", "ulimit", "shopt"}
 _SHELLS = ("bash", "sh", "zsh")
+_SCRIPTS = (".sh", ".bash", ".slurm", ".sbatch", ".sub")
+_EDITORS = ("sed", "yq", "perl")
 
 
 class Commands:
@@ -54,6 +57,10 @@ class Commands:
             assigned = [self._assign(word) for word in raw[:count]]
             is_computed = any(re.search(r"\$\((?!\()|`", word) for word in raw[:count])
             return None if is_computed and any(MARKS.search(str(shell.variables.scalar(n))) for n in assigned) else True
+        if command.output is not None:
+            shell.changed.add(shell.expander.text(command.output))
+        if fields[0] in ("cp", "mv", "tee") or (fields[0] in _EDITORS and any(re.match("-p?i", w) for w in fields)):
+            shell.changed.add(fields[-1])
         values, exported, output = dict(shell.variables.values), set(shell.variables.exported), shell.output
         names = [self._assign(word) for word in raw[:count]]
         shell.variables.exported.update(names)
@@ -99,15 +106,32 @@ class Commands:
         shell, start = self._shell, start_of_launch(fields)
         if shell.output is not None:
             return None
-        environment = shell.variables.environment()
+        environment, wrapper = shell.variables.environment(), fields[: start or 0]
+
+        def launch(words: list[str]) -> Launch:
+            folder = shell.variables.scalar("PWD") or "."
+            return Launch(
+                words, environment, shell.file, shell.line, shell.paths.is_certain, folder, shell.wrappers + wrapper
+            )
+
+        def child(body: Callable[[], Truth]) -> Truth:
+            outer, shell.wrappers = shell.wrappers, shell.wrappers + wrapper
+            try:
+                return self._child(environment, body)
+            finally:
+                shell.wrappers = outer
+
+        if (quoted := quoted_launch(fields)) is not None and (start is None or start >= quoted):
+            wrapper = fields[:quoted]
+            return child(lambda: shell.evaluate(fields[quoted].removeprefix("--wrap=")))
         if fields[0].startswith("--"):
             reason = "the command before it has ended, so bash does not pass it; check the backslashes"
             shell.note(f"the line that begins with {fields[0]}", reason)
         elif start is None and has_settings(fields):
-            shell.other_programs.append(Launch(fields, environment, shell.file, shell.line, shell.paths.is_certain))
+            shell.other_programs.append(launch(fields))
         if start is None or fields[0].startswith("--"):
             return None
-        environment |= dict(word.split("=", 1) for word in fields[:start] if re.match(r"[A-Za-z_]\w*=", word))
+        environment |= variables_in(wrapper)
         program, *rest = fields = fields[start:]
         if os.path.basename(program) in _SHELLS:
             flags = rest[: next((n for n, word in enumerate(rest) if not word.startswith("-")), len(rest))]
@@ -115,18 +139,16 @@ class Commands:
                 return None
             program, *rest = rest[len(flags) :]
             if any(re.fullmatch(r"-[a-z]*c[a-z]*", flag) for flag in flags):
-                return self._child(environment, lambda: shell.evaluate(program))
-        elif not program.endswith(".sh"):
-            shell.launches.append(Launch(fields, environment, shell.file, shell.line, shell.paths.is_certain))
+                return child(lambda: shell.evaluate(program))
+        elif not program.endswith(_SCRIPTS):
+            shell.launches.append(launch(fields))
             return None
         if (path := self._script(program)) is not None:
             arguments = [word for word in rest if not isinstance(word, Vanishing)]
-            self._child(environment, lambda: shell.run_script(path, arguments))
+            child(lambda: shell.run_script(path, arguments))
         elif rest:  # a launcher of this kind takes the whole training command as one argument
             split = [part for word in rest for part in (word.split() if ".py " in word else [word])]
-            shell.launches.append(
-                Launch([program, *split], environment, shell.file, shell.line, shell.paths.is_certain)
-            )
+            shell.launches.append(launch([program, *split]))
         return None
 
     def _child(self, environment: dict[str, str], body: Callable[[], Truth]) -> Truth:
@@ -142,6 +164,9 @@ class Commands:
     def _script(self, name: str) -> str | None:
         shell, known = self._shell, self._unknowns.known(name)
         path = shell.locate(known) if known else None
+        if name in shell.documents or name in shell.changed:
+            shell.note(f"script {name}", "the script writes it as it runs, so what it sets is left out")
+            return None
         if path is not None and os.path.isfile(path):
             return path
         shell.note(f"script {name}", "it was not found, so what it sets is left out")

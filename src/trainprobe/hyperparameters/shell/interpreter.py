@@ -18,7 +18,7 @@ from trainprobe.hyperparameters.shell.launches import Launch
 from trainprobe.hyperparameters.shell.paths import Jump, Leaving, Paths
 from trainprobe.hyperparameters.shell.unknowns import MARKS, TooLarge, Unknowns
 from trainprobe.hyperparameters.shell.variables import POSITIONAL, Value, Variables, array_of, elements_of
-from trainprobe.hyperparameters.text import read_text
+from trainprobe.hyperparameters.text import locate, read_text
 from trainprobe.redaction import Redactor
 
 MAX_COMMANDS = 50_000
@@ -54,6 +54,8 @@ class Interpreter:
         self.texts: dict[str, str] = {}  # the scripts that were read
         self.documents: dict[str, str] = {}  # files that the script writes from a here-document
         self.read_names: set[str] = set()
+        self.changed: set[str] = set()  # files that it writes or edits in another way
+        self.wrappers: list[str] = []  # the words, such as `srun -N 2`, that started the running script
         self.functions: dict[str, Node] = {}
         self.output: list[str] | None = None  # inside $(…)
         self.file, self.line = "", 0
@@ -88,13 +90,15 @@ class Interpreter:
         if isinstance(value, str):
             self._redactor.learn(name, value)
 
+    def write(self, path: str, text: str, *, appends: bool) -> None:
+        if appends and path not in self.documents:
+            self.changed.add(path)
+        else:
+            self.documents[path] = (self.documents[path] if appends else "") + text
+
     def locate(self, path: str) -> str | None:
         """From the working folder, or else from the script's folder or one above it."""
-        folders = [self.variables.scalar("PWD") or ".", os.path.dirname(self.file)]
-        while folders[-1] != (parent := os.path.dirname(folders[-1])):
-            folders.append(parent)
-        places = (os.path.normpath(os.path.join(folder, path)) for folder in folders)
-        return next((place for place in places if os.path.exists(place)), None)
+        return locate(path, [self.variables.scalar("PWD") or ".", os.path.dirname(self.file)])
 
     def run_script(self, path: str, arguments: list[str]) -> Truth:
         self.variables.values |= {"0": path, POSITIONAL: array_of(arguments)}
@@ -248,17 +252,31 @@ class Interpreter:
         parts = [part for child in _statements(node.children)[1:] for part in _parts_of_redirection(child)]
         tail = "".join(f" {_text(part)}" for part in parts if part.type in ("file_redirect", "herestring_redirect"))
         found = {part.type: _text(part) for part in parts}
-        if "heredoc_body" in found and _text(body).split()[:1] == ["cat"]:
+        program = re.sub(r"^(\w+=\S*\s+)*", "", _text(body)).split()[:1]
+        if "heredoc_body" in found and program in (["cat"], ["tee"], ["read"]):
             is_literal = bool(re.search(r"['\"\\]", found["heredoc_start"]))
             document = found["heredoc_body"] if is_literal else self.expander.document(found["heredoc_body"])
-            if (target := words.split_commands(_text(body) + tail)[0].output) is None:
+            command = words.split_commands(_text(body) + tail)[0]
+            target = command.words[-1] if program == ["tee"] else command.output
+            if program == ["read"]:
+                return self._read_document(command.words, document, body, tail)
+            if target is None:
                 self.print(document, "cat")
             else:
-                self.documents[self.expander.text(target)] = document
+                self.write(self.expander.text(target), document, appends=">>" in tail or "-a" in command.words)
             return True
         if body.type not in (*_SIMPLE, "list", "pipeline") and re.search(r"(?<![02-9])>", tail):
             self.print(None, "a redirection")
         return self.run(body, tail)
+
+    def _read_document(self, raw: list[str], document: str, body: Node, tail: str) -> Truth:
+        """`read -r -d '' NAME` takes all of it. It fails, since it meets the end before its delimiter."""
+        if not re.fullmatch(r"""(IFS= )?read (-r )?-r?d (''|""|\$'\\0') (-r )?\w+""", " ".join(raw)):
+            return self.run(body, tail)
+        if "-r" not in raw and "-rd" not in raw:
+            document = re.sub(r"(?s)\\(.)", lambda match: match[1].strip("\n"), document)
+        self.assign(raw[-1], document if raw[0] == "IFS=" else document.strip(" \t\n"))
+        return False
 
     def _if(self, node: Node, clauses: list[Node] | None = None) -> Truth:
         if node.type == "else_clause":
