@@ -30,6 +30,12 @@ def marker(run, step=0, rank=0):
     return json.loads(pathlib.Path(f"{run}/rank{rank}/step{step}/step.json").read_text())
 
 
+def edit_json(path, **changes):
+    """As a user would, who then removes the checksum."""
+    content = json.loads(pathlib.Path(path).read_text()) | changes
+    pathlib.Path(path).write_text(json.dumps({key: value for key, value in content.items() if key != "checksum"}))
+
+
 def steps(run, rank=0):
     return sorted(int(path.parent.name[4:]) for path in pathlib.Path(run).glob(f"rank{rank}/step*/step.json"))
 

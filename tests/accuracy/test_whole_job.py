@@ -1,7 +1,6 @@
 """`match` needs jobs that trained, ended well, and stayed together after the recorded steps."""
 
 import contextlib
-import json
 import os
 import shlex
 import shutil
@@ -14,7 +13,7 @@ import torch
 from torch import nn
 
 import trainprobe
-from tests.runs import ROOT, calls, cli, codes, command, data, fit, mlp, place, run_command, steps
+from tests.runs import ROOT, calls, cli, codes, command, data, edit_json, fit, mlp, place, run_command, steps
 from tests.suite.device import OtherDevice
 from trainprobe.store.folder import Folder
 from trainprobe.store.losses import read_losses
@@ -94,8 +93,7 @@ def test_a_job_that_is_still_running_can_match(record, tmp_path):
 
 
 def as_version_1(run):
-    manifest = json.loads((run / "run.json").read_text())
-    (run / "run.json").write_text(json.dumps({**manifest, "version": 1}))
+    edit_json(run / "run.json", version=1)
     for name in ("end.json", "losses.csv"):
         (run / "rank0" / name).unlink(missing_ok=True)
     return run
@@ -329,8 +327,7 @@ def test_losses_that_diverge_later_say_where(change, count, first, last, record)
 def test_the_commands_that_record_there_are_printed(record):
     runs = record(train, 9), record(train, 9, 5, _rate(50.0))
     for run in runs:
-        manifest = json.loads((run / "run.json").read_text())
-        (run / "run.json").write_text(json.dumps({**manifest, "command": ["train.py"]}))
+        edit_json(run / "run.json", command=["train.py"])
     code, out, _ = cli("compare", *runs)
     assert code == 2 and " ".join(out.split()).count("--steps 4-6 -- train.py") == 2
 

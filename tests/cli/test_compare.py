@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import trainprobe
-from tests.runs import Lambda, cli, fit, mlp
+from tests.runs import Lambda, cli, edit_json, fit, mlp
 from tests.suite.device import Kernel, OtherDevice
 
 
@@ -65,8 +65,7 @@ def test_a_nan_is_still_valid_json(bench, record):
 def test_the_next_commands_can_be_typed_as_they_are(record):
     runs = [record(fit, mlp()), record(_with_kernel, Kernel("gelu", "1", _spoil_row_5))]
     for run in runs:
-        manifest = json.loads((run / "run.json").read_text())
-        (run / "run.json").write_text(json.dumps({**manifest, "command": ["true", "a b; c"]}))
+        edit_json(run / "run.json", command=["true", "a b; c"])
     first = shlex.split(cli("compare", *runs)[1].partition("next")[2].splitlines()[0])
     assert first[-7:] == ["--steps", "0", "--tensors", "1", "--", "true", "a b; c"]
     assert cli(*first[1:])[0] == 0

@@ -1,14 +1,12 @@
 """Decoding and second models are part of a step, within a budget."""
 
-import json
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import trainprobe
-from tests.runs import calls, cli, codes, data, marker, mlp, place, tensors
+from tests.runs import calls, cli, codes, data, edit_json, marker, mlp, place, tensors
 from tests.suite.device import OtherDevice
 
 
@@ -82,8 +80,7 @@ def test_what_the_budget_cuts_forbids_a_match_until_it_is_raised(level, record):
     comparison = trainprobe.compare(*runs)
     assert (comparison.verdict, codes(comparison)[0]) == ("inconclusive", "passes-unrecorded")
     for run in runs:
-        manifest = json.loads((run / "run.json").read_text())
-        (run / "run.json").write_text(json.dumps({**manifest, "command": ["train.py"]}))
+        edit_json(run / "run.json", command=["train.py"])
     budget = comparison.findings[0].evidence["record_budget"]
     assert " ".join(cli("compare", *runs)[1].split()).count(f"--budget {budget} --level {level} -- train.py") == 2
     again = [record(generating, wrong_from, budget=budget, level=level) for wrong_from in (99, 10)]

@@ -9,7 +9,7 @@ import trainprobe
 from tests.launch.jobs import free_port
 from tests.layouts.cluster import dask_cluster
 from tests.layouts.wrapped import record_all
-from tests.runs import cli, codes, place
+from tests.runs import cli, codes, edit_json, place
 from tests.train.ranks import on_ranks
 from trainprobe import pools
 
@@ -72,7 +72,7 @@ def test_nan_in_both_layouts_is_no_match(runs):
 def test_steps_that_were_cut_short_or_skipped_are_no_match(runs, tmp_path, change):
     copies = [shutil.copytree(runs / name, tmp_path / name) for name in ("one", "fsdp2")]
     for marker in tmp_path.glob("*/rank*/step*/step.json"):
-        marker.write_text(json.dumps(json.loads(marker.read_text()) | change))
+        edit_json(marker, **change)
     assert trainprobe.compare(*copies).verdict == "inconclusive"
     assert trainprobe.compare(copies[1]).verdict == ("inconclusive" if "complete" in change else "match")
 

@@ -17,7 +17,7 @@ import torch
 import trainprobe
 from tests.precheck.checking import call, randn
 from tests.precheck.kernels import FAULTS, run_job
-from tests.runs import ROOT, cli, fit, mlp, run_command
+from tests.runs import ROOT, cli, edit_json, fit, mlp, run_command
 from trainprobe.replay.pytorch import allowed
 
 HERE = pathlib.Path(__file__).parent
@@ -145,7 +145,7 @@ def edit_calls(run, **columns):
     pq.write_table(table, folder / "calls.parquet")
     marker = json.loads((folder / "step.json").read_text())
     marker["crc32"]["calls.parquet"] = zlib.crc32((folder / "calls.parquet").read_bytes())
-    (folder / "step.json").write_text(json.dumps(marker))
+    edit_json(folder / "step.json", crc32=marker["crc32"])
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,7 @@ def test_a_damaged_run_is_refused(check, tmp_path):
 def test_an_absent_device_and_an_early_run_are_skipped_with_the_reason(check, tmp_path):
     check(call, torch.tanh, randn(8, 32), online=False)
     marker = pathlib.Path(check.run) / "rank0/step0/step.json"
-    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"device": "npu"}))
+    edit_json(marker, device="npu")
     assert "there is no npu here" in check.again(check.run).apis[0].reason
     early = shutil.copytree(HERE.parent / "store/version1/bench", tmp_path / "early")
     assert any("does not hold its arguments" in api.reason for api in check.again(early).apis)

@@ -96,7 +96,9 @@ def damaged(data, chance):
         return packed.getvalue()
     if chance.random() < 0.75:
         with contextlib.suppress(ValueError):
-            return json.dumps(with_odd_value(json.loads(data), chance)).encode()
+            # Without its checksum, as in format version 1, the odd value reaches the reader.
+            content = json.loads(data.replace(b'"checksum"', b'"unchecked"'))
+            return json.dumps(with_odd_value(content, chance)).encode()
     if data.isascii() and (words := list(re.finditer(rb"\w+", data))) and chance.random() < 0.7:
         word = chance.choice(words)
         return data[: word.start()] + chance.choice(ODD_WORDS) + data[word.end() :]

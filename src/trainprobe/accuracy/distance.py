@@ -71,7 +71,7 @@ def distance(bench: Tensors, b: int, target: Tensors, t: int) -> Distance | None
         return EQUAL
     if bench.is_coded[b] or target.is_coded[t]:
         return _between_bits(bench.bits(b), target.bits(t), bench.shape[b], differ=has_digests)
-    gap = _between(bench.sketch[b], target.sketch[t], bench.shape[b], bench.norm[b] or target.norm[t])
+    gap = between(bench.sketch[b], target.sketch[t], bench.shape[b], bench.norm[b] or target.norm[t])
     if exact or not gap.absolute:
         return gap._replace(mismatch="integer") if has_digests or gap.absolute else gap
     # A float32 sum of squares stalls as it grows, so a large tensor's norm is less exact than its sketch.
@@ -84,7 +84,7 @@ def _between_bits(
 ) -> Distance | None:
     """The relative distance is the root of the share of elements that differ. Half of those have another bit."""
     size = math.prod(shape)
-    apart = 0.0 if ours is None or theirs is None else _between(ours, theirs, shape, 1.0).absolute
+    apart = 0.0 if ours is None or theirs is None else between(ours, theirs, shape, 1.0).absolute
     if not differ and apart < _OTHER_BIT:
         return None if ours is None or theirs is None else EQUAL
     count = min(size, max(1.0, 2 * apart**2))
@@ -99,7 +99,7 @@ def distance_of_sums(bench: Tensors, ours: Sequence[int], target: Tensors, their
     ):
         return None
     sums = bench.sketch[list(ours)].sum(0, np.float64), target.sketch[list(theirs)].sum(0, np.float64)
-    return _between(*sums, bench.shape[ours[0]], norm_of_sum(bench, ours))
+    return between(*sums, bench.shape[ours[0]], norm_of_sum(bench, ours))
 
 
 def norm_of_sum(tensors: Tensors, parts: Sequence[int]) -> float:
@@ -109,7 +109,7 @@ def norm_of_sum(tensors: Tensors, parts: Sequence[int]) -> float:
     return estimate / WIDTH if tensors.size[parts[0]] > SKETCH else estimate
 
 
-def _between(ours: NDArray[Any], theirs: NDArray[Any], shape: tuple[int, ...], norm: float) -> Distance:
+def between(ours: NDArray[Any], theirs: NDArray[Any], shape: tuple[int, ...], norm: float) -> Distance:
     with np.errstate(invalid="ignore"):
         difference = np.subtract(ours, theirs, dtype=np.float64)
     squares, size = float(difference @ difference), math.prod(shape)

@@ -9,7 +9,7 @@ from trainprobe.accuracy.origins import Cause, Origin
 from trainprobe.accuracy.side import Side
 from trainprobe.accuracy.step_pair import Link, StepPair
 from trainprobe.rounding import is_float
-from trainprobe.store.schema import Kind, Phase, Role
+from trainprobe.store.schema import COMPILED, Kind, Phase, Role
 
 _ROUNDINGS = 100  # that the calls inside a graph may add up to
 _AMPLIFICATION = 30  # of a difference in the weights, on its way to a statistic
@@ -18,7 +18,7 @@ _AMPLIFICATION = 30  # of a difference in the weights, on its way to a statistic
 def _graphs(side: Side) -> list[int]:
     """The calls that hold a whole model."""
     calls = side.calls
-    if "compiled code is seen only at its borders" not in side.step.notes or not side.step.is_mindspore:
+    if COMPILED not in side.step.notes or not side.step.is_mindspore:
         return []
     return [
         call

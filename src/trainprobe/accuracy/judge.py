@@ -83,14 +83,23 @@ def _check_all_gradients(pair: StepPair) -> None:
     """Many errors that are each excused can add up to another gradient."""
     if pair.number or pair.disturbed or pair.gradients_are_void:
         return
-    if not _OTHER_GRADIENT < (error := pair.bench.error_of_all_gradients) < math.inf:
+    if not _OTHER_GRADIENT < pair.bench.error_of_all_gradients < math.inf:
         return
     # Where a student still equals its teacher, every gradient is pure noise from the loss on.
     bench, norm = pair.bench, pair.bench.tensors.norm
     gradients = (bench.calls.outputs[call][0] for call, kind in enumerate(bench.calls.kind) if kind == Kind.GRADIENT)
     if any(bench.is_measured(n) and bench.error(n) < GROSS * norm[n] for n in gradients):
+        error = _measured_error_of_gradients(pair)
         message = f"the gradients differ by {error:.0%} in step 0, though no single call stands out"
         pair.doubt("drifted", message, "Record both runs in float32, where less is put down to rounding.")
+
+
+def _measured_error_of_gradients(pair: StepPair) -> float:
+    calls, partner = pair.target.calls, pair.target.partner
+    paired = (t for t, kind in enumerate(calls.kind) if kind == Kind.GRADIENT and partner[t] >= 0)
+    gaps = [(gap, link) for t in paired for link in pair.outputs(t)[:1] if (gap := pair.distance(link)) is not None]
+    norm = math.hypot(*(pair.bench.tensors.norm[link.bench] for _, link in gaps))
+    return math.hypot(*(gap.absolute for gap, _ in gaps)) / norm if norm else pair.bench.error_of_all_gradients
 
 
 def _saw_the_same(pair: StepPair) -> bool:

@@ -11,6 +11,7 @@ from trainprobe.accuracy.coarse_kernels import spoilt_rows, zeroed_rows
 from trainprobe.accuracy.distance import GROSS, Distance
 from trainprobe.accuracy.exchanges import note_exchange
 from trainprobe.accuracy.gradient_propagation import Crossings
+from trainprobe.accuracy.linear_calls import own_error
 from trainprobe.accuracy.masks import before_masking
 from trainprobe.accuracy.operators import Family, canonical, family, may_reorder_ties
 from trainprobe.accuracy.origins import Cause, Origin
@@ -65,12 +66,23 @@ class PairedCalls:
             link, gap = max(wrong, key=lambda found: (not found[1].mismatch, found[1].relative))
             if self._blame_or_hold(t, link, gap, explained[link.bench], open_links, differences):
                 gaps = [found for found in gaps if found not in wrong]
+        elif differs and not (pair.disturbed or t in self._rewritten) and self._blame_linear_call(t, gaps):
+            pass
         elif differences or (differs and calls.phase[t] == Phase.FORWARD):
             self._check_silent_differences(t, gaps, differences, undoes=bool(open_links))
         for link, gap in gaps:
             if limits and calls.phase[t] != Phase.COMMUNICATION and not self._is_plain_view(t, link, gap):
                 pair.note_judged(t, link, gap, limits[link.bench])
             pair.accept(link, gap, limits[link.bench].of_a_match if limits else 0.0)
+
+    def _blame_linear_call(self, t: int, gaps: Gaps) -> bool:
+        pair = self._pair
+        for link, gap in gaps:
+            found = None if self._is_plain_view(t, link, gap) else own_error(pair, t, link, gap)
+            if found is not None and (origin := self._cause(t, link, gap, [])) is not None:
+                pair.report(pair.with_evidence(origin, link, *found))
+                return True
+        return False
 
     def remark_on_undone_differences(self) -> None:
         for t, difference in () if self._pair.disturbed else self._held_constants:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from trainprobe.accuracy.terms import Allowance
 from trainprobe.findings import Finding
 from trainprobe.fingerprint import SKETCH
 from trainprobe.rounding import is_float
-from trainprobe.store.schema import Kind, Phase, Role
+from trainprobe.store.schema import COMPILED, Kind, Phase, Role
 from trainprobe.store.step import Step
 
 MARGIN = 2.2  # an origin's error is at least this many times what is explained
@@ -144,7 +145,8 @@ class StepPair:
         calls, norm = self.target.calls, self.bench.tensors.norm[link.bench] if norm is None else norm
         if self.disturbed or (self.gradients_are_void and calls.phase[t] != Phase.FORWARD):
             return
-        if not gap.mismatch and self.exceeds(gap, limits.of_a_match):
+        # An origin must be beyond doubt. A `match` gets only half the benefit of it.
+        if not gap.mismatch and self.exceeds(gap._replace(doubt=math.sqrt(gap.doubt)), limits.of_a_match):
             message = (
                 f"{module_words(calls.module[t])} differs by {gap.relative:.1e} in the {calls.phase[t]} pass, after "
                 f"{calls.op[t]}; that is more than rounding usually gives, and too little is known of that code to tell"
@@ -157,8 +159,7 @@ class StepPair:
                 f"{gap.relative:.1e}, and rounding in this dtype could hide a fault inside it"
             )
             advice = "Record both runs with TORCH_COMPILE_DISABLE=1, or MS_JIT=0 on MindSpore, or in float32."
-            self._doubt_at(t, UNSURE, message, advice)
-            self.tally.doubts[UNSURE].evidence["is_compiled"] = True
+            self._doubt_at(t, UNSURE, message, advice, is_compiled=True)
         # A result that is nothing but noise, as an attention key's bias gradient is, has no relative error to give.
         if norm and not gap.is_gross and is_float(self.target.tensors.dtype[link.target]):
             floor = MARGIN * max(gap.doubt, 1.1) * max(limits.of_a_match, gap.blur) / norm
@@ -167,7 +168,7 @@ class StepPair:
     def _is_deep_and_unseen(self, link: Link) -> bool:
         for side, tensor in ((self.bench, link.bench), (self.target, link.target)):
             call, tensors = side.tensors.call[tensor], side.tensors
-            if call >= 0 and side.calls.kind[call] == Kind.OPAQUE and side.step.module_settings:
+            if call >= 0 and side.calls.kind[call] == Kind.OPAQUE and COMPILED in side.step.notes:
                 weights = (n for n in side.calls.inputs[call] if tensors.role[n] is Role.PARAMETER)
                 if sum(len(tensors.shape[n]) > 1 for n in weights) > 1:
                     return True
@@ -243,8 +244,10 @@ class StepPair:
     def remark(self, code: str, t: int, message: str, advice: str) -> None:
         self.tally.remark(self._warning_at(t, code, message, advice))
 
-    def _doubt_at(self, t: int, code: str, message: str, advice: str) -> None:
-        self.tally.doubts.setdefault(code, self._warning_at(t, code, message, advice))
+    def _doubt_at(self, t: int, code: str, message: str, advice: str, **evidence: object) -> None:
+        self.tally.doubts.setdefault(
+            code, dataclasses.replace(self._warning_at(t, code, message, advice), evidence=evidence)
+        )
 
     def _warning_at(self, t: int, code: str, message: str, advice: str) -> Finding:
         calls = self.target.calls

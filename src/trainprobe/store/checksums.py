@@ -48,4 +48,4 @@ def sealed_json(content: dict[str, Any]) -> bytes:
 def check_json(content: dict[str, Any]) -> None:
     """Takes the checksum out. Raises ValueError if the rest has changed."""
     if KEY in content and content.pop(KEY) != _crc_of_json(content):
-        raise ValueError(WRONG)
+        raise ValueError(f"its `{KEY}` is wrong; remove that key if you edited the file")

@@ -20,6 +20,7 @@ CALLS = "calls.parquet"
 TENSORS = "tensors.parquet"
 MARGINS = "margins.parquet"
 
+COMPILED = "compiled code is seen only at its borders"  # among a step's notes
 DROPOUT_OFF = "dropout_off"  # in a module row's `args`: the rates that `--no-dropout` turned off in its own code
 
 MAX_CALLS_PER_STEP = 2_000_000

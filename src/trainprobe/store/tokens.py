@@ -6,7 +6,7 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,7 @@ from trainprobe.store.schema import TAKE_BATCHES, CallRow, Kind, Phase, Role, Te
 
 _FROM_PYTHON = re.compile(r"(tensor|asarray|from_numpy|__setitem__)$", re.IGNORECASE)
 _ONE_HOT = re.compile(r"one_?hot", re.IGNORECASE)
-# After one of these, a row no longer depends on its own token alone.
-_MIXES_TOKENS = re.compile(r"att(entio)?n|flash|softmax|conv|cumsum|scan|lstm|gru|rnn|bmm|einsum", re.IGNORECASE)
+_PRODUCT = re.compile(r"linear|dense|matmul|mm$|einsum|conv|lstm|gru|rnn|attention", re.IGNORECASE)
 _LABELS = ("target", "targets", "label", "labels")
 # A pre-check cannot make these up, and they are no text.
 _STRUCTURE = re.compile(r"length|offset|seq_?(q|kv)?_?len|repeats|sizes|splits|group_list")
@@ -125,35 +124,31 @@ class Concealed:
             self.margins.pop(n, None)
 
     def _hide_rows(self) -> None:
-        """An embedding's row names its token, and a row of the logits' gradient its label."""
+        """An embedding's rows could be found among its table's, and a row of the logits' gradient names its label."""
         rows: set[int] = set()
         for call in self.calls if self._tokens and self.margins else ():
             if call.kind == Kind.MODULE:
                 continue
-            if call.phase == Phase.BACKWARD:
-                forward = self.calls[call.forward] if call.forward >= 0 else call
-                sizes = {self._size(n) for n in rows.intersection(call.inputs)}
-                has_labels = not self._tokens.isdisjoint(forward.inputs) and not self._reads_a_table(forward)
-                rows.update(n for n in call.outputs if has_labels or self._size(n) in sizes)
-            elif self._reads_a_table(call) and not self._tokens.isdisjoint(call.inputs):
+            forward = self.calls[call.forward] if call.phase == Phase.BACKWARD and call.forward >= 0 else call
+            has_tokens = not self._tokens.isdisjoint(forward.inputs)
+            if has_tokens and self._reads_a_table(forward) == (call.phase != Phase.BACKWARD):
+                rows.update(n for n in call.outputs if is_float(self.tensors[n].dtype))
+            elif not rows.isdisjoint(call.inputs) and self._keeps_rows(forward, call, rows):
                 rows.update(call.outputs)
-            elif not rows.isdisjoint(call.inputs) and not _MIXES_TOKENS.search(call.op):
-                activations = [n for n in call.inputs if self.tensors[n].requires_grad and not self.tensors[n].name]
-                if len(activations) == 1 or rows.issuperset(activations) or self._adds_lookups(activations, rows):
-                    rows.update(call.outputs)
         for n in rows.intersection(self.margins):
             height = math.prod(self.tensors[n].shape[:-1])
             if margins.stretch(height) < _ROWS_THAT_HIDE and not self.tensors[n].name:
                 self.margins[n] = self.margins[n].copy()
                 self.margins[n][: 2 * margins.cells(height)] = np.nan
 
-    def _adds_lookups(self, activations: Iterable[int], rows: set[int]) -> bool:
-        """The others are embeddings of positions."""
-        makers = (self.tensors[n].call for n in activations if n not in rows)
-        return all(call >= 0 and self._reads_a_table(self.calls[call]) and self._is_lookup(call) for call in makers)
-
-    def _is_lookup(self, call: int) -> bool:
-        return all(self.tensors[n].name or n in self._integers for n in self.calls[call].inputs)
+    def _keeps_rows(self, forward: CallRow, call: CallRow, rows: set[int]) -> bool:
+        """A cast, a norm or the adding of positions does. A product with a weight matrix does not."""
+        if _PRODUCT.search(forward.op):
+            return False
+        tensors = self.tensors
+        others = (n for n in call.inputs if n not in rows and tensors[n].requires_grad and not tensors[n].name)
+        makers = (self.calls[tensors[n].call].inputs if tensors[n].call >= 0 else [] for n in others)
+        return all(tensors[n].name or n in self._integers for inputs in makers for n in inputs)
 
 
 def _count(value: Any) -> int:

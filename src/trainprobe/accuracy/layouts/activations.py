@@ -156,13 +156,18 @@ class Activations:
                 slot.calls[1] * (1 if slot.side is Side.INPUT else -1),
             ),
         )
-        seen: set[tuple[int, int]] = set()
+        seen: dict[tuple[int, int], Way] = {}
+        unplaced: list[_Slot] = []  # with no rows of their own, they lie where the next tensor does
         for slot in slots:
             if slot.tensors not in seen and (reading := self._read(slot, memory)):
-                seen.add(slot.tensors)
+                seen[slot.tensors] = reading.way
                 key = Key(slot.tensors[:1], slot.side, module_of[slot.calls[0]], slot.names[0])
                 self._report.readings.append((key, slot.tensors[1], reading))
             slot.memory = dict(memory)
+            if seen.get(slot.tensors) is Way.NORM:
+                unplaced.append(slot)
+            while unplaced and seen.get(slot.tensors) is Way.ROWS:
+                unplaced.pop().memory = dict(memory)
         # Tensor parallelism may cut a stage's input, but not the labels and positions beside it.
         tensors, arguments = self._own.step.tensors, list(self._own.step.calls.inputs[inside[0]])
         samples = [tensor for tensor in arguments if not is_float(tensors.dtype[tensor])] or arguments

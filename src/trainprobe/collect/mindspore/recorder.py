@@ -36,7 +36,7 @@ from trainprobe.collect.module_gradients import add_module_gradients
 from trainprobe.collect.settings import Settings
 from trainprobe.collect.signatures import Signatures
 from trainprobe.store.folder import Folder
-from trainprobe.store.schema import MAX_CALLS_PER_STEP, CallRow, Kind, Phase, Role
+from trainprobe.store.schema import COMPILED, MAX_CALLS_PER_STEP, CallRow, Kind, Phase, Role
 from trainprobe.store.tables import write_step
 
 T = TypeVar("T")
@@ -228,7 +228,7 @@ class Recorder:
         """Returns the results that are no gradients."""
         tape, row, weights = self.tape, pending.row, contents.differentiated
         assert row is not None
-        tape.notes.add("compiled code is seen only at its borders")
+        tape.notes.add(COMPILED)
         gradients = results[len(results) - len(weights) :] if 0 < len(weights) <= len(results) else []
         pairs = [(weight, gradient) for weight, (_, gradient) in zip(weights, gradients, strict=False)]
         results = results[: len(results) - len(pairs)]

@@ -30,13 +30,12 @@ from trainprobe.collect.pytorch.monitor.hooks import watch_functional_collective
 from trainprobe.collect.pytorch.names import has_weights, uncompiled
 from trainprobe.collect.pytorch.recorder import Recorder
 from trainprobe.collect.pytorch.tape import Scope, Tape
+from trainprobe.store.schema import COMPILED
 
 if TYPE_CHECKING:
     from trainprobe.collect.memory.ledger import Call
     from trainprobe.collect.pytorch.memory.tracker import Tracker
     from trainprobe.collect.pytorch.session import Session
-
-_COMPILED_NOTE = "compiled code is seen only at its borders"
 
 
 class Interceptors:
@@ -242,7 +241,7 @@ class Interceptors:
     ) -> Any:
         if compiled and recorder is not None:
             self._has_compiled = True
-            recorder.tape.notes.add(_COMPILED_NOTE)
+            recorder.tape.notes.add(COMPILED)
         result = None
         self.depth += 1
         try:
