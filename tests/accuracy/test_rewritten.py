@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import trainprobe
-from tests.runs import Lambda, cli, codes, fit, mlp, place
+from tests.runs import Lambda, cli, codes, edit_json, fit, mlp, place
 from tests.suite import fused
 from tests.suite.device import Kernel, OtherDevice
 
@@ -180,6 +180,9 @@ def test_compiled_layers_match_only_where_rounding_hides_nothing(record):
     verdicts = [trainprobe.compare(record(job, dtype, False), record(job, dtype, True)) for dtype in DTYPES]
     assert [comparison.verdict for comparison in verdicts] == ["inconclusive", "match"]
     assert "TORCH_COMPILE_DISABLE" in verdicts[0].findings[0].advice
+    for marker in verdicts[0].runs[1].workers[0].steps.values():  # format version 1 has no settings of compiled modules
+        edit_json(marker.child("step.json").path, module_settings={})
+    assert trainprobe.compare(*(run.folder.path for run in verdicts[0].runs)).verdict == "inconclusive"
 
 
 class Attention(nn.Module):
