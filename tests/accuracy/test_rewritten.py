@@ -1,5 +1,6 @@
 """Plain code against fused kernels, in bfloat16 and float32, with another summation order."""
 
+import concurrent.futures
 import contextlib
 
 import pytest
@@ -183,6 +184,28 @@ def test_compiled_layers_match_only_where_rounding_hides_nothing(record):
     for marker in verdicts[0].runs[1].workers[0].steps.values():  # format version 1 has no settings of compiled modules
         edit_json(marker.child("step.json").path, module_settings={})
     assert trainprobe.compare(*(run.folder.path for run in verdicts[0].runs)).verdict == "inconclusive"
+
+
+class Elsewhere(nn.Module):
+    def __init__(self, call, factor):
+        super().__init__()
+        self.call, self.layers = call, nn.Sequential(nn.Linear(64, 64), Lambda(lambda x: x * factor), nn.Linear(64, 64))
+
+    def forward(self, x):
+        return self.call(self.layers, x)
+
+
+def _on_a_thread(layers, x):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(layers, x).result()
+
+
+@pytest.mark.parametrize("call", [_on_a_thread, lambda layers, x: torch.vmap(layers)(x)])
+def test_other_layers_that_cannot_be_recorded_hide_no_fault(call, record):
+    bench, same, wrong = (record(train, around(lambda f=f: Elsewhere(call, f)), torch.bfloat16) for f in (1, 1, 1.03))
+    assert trainprobe.compare(bench, same).verdict == "match"
+    comparison = trainprobe.compare(bench, wrong)
+    assert (comparison.verdict, comparison.findings[0].module) == ("inconclusive", "1")
 
 
 class Attention(nn.Module):

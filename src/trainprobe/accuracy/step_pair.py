@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -33,6 +34,7 @@ _IRREGULAR = 2.5  # the most that such an error widens a limit
 _USUAL_SHARE = 0.55  # of what is explained, in a healthy call
 _UNDONE = 0.15  # the relative error under which a gross difference may count as undone
 _ONE_DRAW = 2.0  # how far one element's error strays from the likely one
+_FRAMEWORK_LAYER = r"(torch|mindspore)\.nn\.(?!DataParallel)"  # one layer, though it has several matrices
 UNSURE = "bound-too-wide"
 _WHATEVER_THE_DATA = (Cause.SETTING, Cause.MODE, Cause.DTYPE, Cause.TIED, Cause.RECOMPUTE)
 _SOURCES = (Cause.WEIGHT, Cause.INPUT, Cause.SAVED)
@@ -153,26 +155,31 @@ class StepPair:
             )
             advice = "Record both runs in float32, or make this module's code the same in both."
             self._doubt_at(t, UNSURE, message, advice)
-        if gap.absolute and self._is_deep_and_unseen(link) and MARGIN * limits.of_a_match > _COARSE * norm:
+        if gap.absolute and MARGIN * limits.of_a_match > _COARSE * norm and (side := self._with_unseen_layers(link)):
+            is_compiled = COMPILED in side.step.notes
+            reason = "is compiled" if is_compiled else "runs several layers where they cannot be recorded"
             message = (
-                f"{module_words(calls.module[t])} is compiled, so only its results are seen; they differ by "
+                f"{module_words(calls.module[t])} {reason}, so only its results are seen; they differ by "
                 f"{gap.relative:.1e}, and rounding in this dtype could hide a fault inside it"
             )
-            advice = "Record both runs with TORCH_COMPILE_DISABLE=1, or MS_JIT=0 on MindSpore, or in float32."
-            self._doubt_at(t, UNSURE, message, advice, is_compiled=True)
+            eagerly = "with TORCH_COMPILE_DISABLE=1, or MS_JIT=0 on MindSpore, or " * is_compiled
+            self._doubt_at(t, UNSURE, message, f"Record both runs {eagerly}in float32.", is_compiled=is_compiled)
         # A result that is nothing but noise, as an attention key's bias gradient is, has no relative error to give.
         if norm and not gap.is_gross and is_float(self.target.tensors.dtype[link.target]):
             floor = MARGIN * max(gap.doubt, 1.1) * max(limits.of_a_match, gap.blur) / norm
             self.tally.sharpness.note(self.number, calls.module[t], max(floor, self.tally.tolerance))
 
-    def _is_deep_and_unseen(self, link: Link) -> bool:
+    def _with_unseen_layers(self, link: Link) -> Side | None:
+        """The run that made it in compiled code, on another thread, under `torch.func`, or in one large kernel."""
         for side, tensor in ((self.bench, link.bench), (self.target, link.target)):
             call, tensors = side.tensors.call[tensor], side.tensors
-            if call >= 0 and side.calls.kind[call] == Kind.OPAQUE and COMPILED in side.step.notes:
-                weights = (n for n in side.calls.inputs[call] if tensors.role[n] is Role.PARAMETER)
-                if sum(len(tensors.shape[n]) > 1 for n in weights) > 1:
-                    return True
-        return False
+            if call < 0 or side.calls.kind[call] != Kind.OPAQUE:
+                continue
+            is_by_choice = side.step.level == "module" or re.match(_FRAMEWORK_LAYER, side.calls.op[call])
+            matrices = {n for n in side.reads(call) if tensors.role[n] is Role.PARAMETER and len(tensors.shape[n]) > 1}
+            if len(matrices) > 1 and (COMPILED in side.step.notes or not is_by_choice):
+                return side
+        return None
 
     def show(self, t: int, links: list[Link]) -> None:
         """For the table: tensors that were judged where they were made."""

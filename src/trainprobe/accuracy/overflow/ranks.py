@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from trainprobe.accuracy.overflow.flow import Flow
 from trainprobe.accuracy.overflow.harms import Harms
 from trainprobe.accuracy.overflow.reading import Reading
+from trainprobe.accuracy.overflow.saturation import first_saturation
 from trainprobe.accuracy.overflow.sources import Arrival, Birth, RankTrace, Taint
 from trainprobe.progress import tracked
 from trainprobe.store.reader import Run, Worker
@@ -26,6 +27,7 @@ def trace_rank(rank: int, worker: Worker, is_alone: bool) -> RankTrace:
         trace.sent |= flow.sent
         trace.attempts += harms.attempts
         trace.notes.update(flow.reading.step.notes)
+        trace.saturation = trace.saturation or first_saturation(flow.reading)
         if harms.found:
             # One for each source: the first, since a single NaN harms every weight.
             trace.harms = list({harm.taint.source: harm for harm in reversed(harms.found)}.values())[::-1]

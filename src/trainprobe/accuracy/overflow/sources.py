@@ -6,6 +6,8 @@ import dataclasses
 import enum
 from collections.abc import Hashable
 
+from trainprobe.findings import Finding
+
 
 @dataclasses.dataclass(frozen=True, order=True)
 class Birth:
@@ -98,3 +100,4 @@ class RankTrace:
     calls: int = 0
     harmless: int = 0  # calls that made a non-finite value which went nowhere
     notes: set[str] = dataclasses.field(default_factory=set)
+    saturation: Finding | None = None

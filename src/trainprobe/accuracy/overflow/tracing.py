@@ -7,6 +7,7 @@ import functools
 import os
 from typing import Any, Literal
 
+from trainprobe.accuracy.overflow import saturation
 from trainprobe.accuracy.overflow.origins import explain, record_again
 from trainprobe.accuracy.overflow.ranks import Join, Root, trace_rank
 from trainprobe.accuracy.overflow.reading import Reading
@@ -34,7 +35,8 @@ class Trace:
     def verdict(self) -> Literal["finite", "non-finite", "inconclusive"]:
         if any(finding.severity == "error" for finding in self.findings):
             return "non-finite"
-        return "inconclusive" if any(finding.code == "rank-missing" for finding in self.findings) else "finite"
+        is_unsure = any(finding.code in ("rank-missing", saturation.CODE) for finding in self.findings)
+        return "inconclusive" if is_unsure else "finite"
 
     @property
     def origin(self) -> dict[str, Any] | None:
@@ -145,6 +147,7 @@ class _Tracer:
 
 def _gaps(run: Run, traces: list[RankTrace]) -> list[Finding]:
     findings = [Finding("info", "unseen", note) for note in sorted({note for trace in traces for note in trace.notes})]
+    findings += sorted(filter(None, (trace.saturation for trace in traces)), key=lambda found: found.step or 0)[:1]
     is_on_purpose = run.manifest.get("ranks") is not None or run.manifest.get("monitor") is not None
     if (
         run.world_size <= _LARGE_JOB
