@@ -27,7 +27,7 @@ def project(tmp_path, monkeypatch):
         (tmp_path / "p" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "p" / name).write_bytes(data)
     (tmp_path / "p/my train.py").chmod(0o755)
-    (tmp_path / "outside.py").write_text("x.cuda()")
+    (tmp_path / "outside.py").write_text("x = 1")
     (tmp_path / "p/link.py").symlink_to("../outside.py")
     return tmp_path / "p"
 
@@ -66,7 +66,7 @@ def test_in_place_equals_the_patch_and_a_second_pass_changes_nothing(project, ca
     subprocess.run(["git", "apply", "-"], input=capfdbinary.readouterr().out, cwd="q", check=True)
     assert cli("migrate", "p", "--in-place")[0] == 0
     assert contents(project) == contents(project.parent / "q") and (project / "my train.py").read_bytes() == PORTED
-    assert (project.parent / "outside.py").read_text() == "x.cuda()"
+    assert (project.parent / "outside.py").read_text() == "x = 1"
     assert json.loads(cli("migrate", "p", "--in-place", "--json")[1])["changed"] == []
 
 
@@ -123,3 +123,10 @@ def test_a_recorded_run_shows_what_ran_inside_libraries(record, project):
         ("unsupported-dtype", "torch.nn.functional.linear", "0"),
         ("dynamic-shape", "torch.nn.functional.linear", "0"),
     }
+
+
+def test_code_behind_a_link_is_judged_and_not_edited(project):
+    (project.parent / "outside.py").write_text("x.cuda()")
+    code, out, _ = cli("migrate", "p", "--in-place", "--json")
+    assert (code, [own["code"] for own in json.loads(out)["findings"]]) == (1, ["outside-link"])
+    assert (project.parent / "outside.py").read_text() == "x.cuda()"

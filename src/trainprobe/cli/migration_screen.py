@@ -14,6 +14,7 @@ from trainprobe.units import counted
 
 _KINDS_SHOWN = {"error": 30, "warning": 12, "info": 6}
 _PLACES_SHOWN = 3
+_UNDECIDED = ("unsure", "cuda-branch", "cuda-option", "cuda-library", "gpu-request")
 _SUMMED_UP = {
     "limited-api": "supported with limits",
     "unknown-api": "unknown to the support table",
@@ -25,13 +26,15 @@ def show_migration(migration: Migration, arguments: argparse.Namespace) -> None:
     screen, findings = Screen(stderr=arguments.json or arguments.diff), migration.findings
     errors = sum(finding.severity == "error" for finding in findings)
     mendable, changed = len(migration.mendable), counted(len(migration.changed), "file")
+    doubts = sum(finding.severity == "warning" and finding.code in _UNDECIDED for finding in findings)
     if migration.is_rewritten:
         title = "TO REWRITE" if arguments.diff else "REWRITTEN"
         summary = f"{counted(mendable, 'place')} in {changed}; {counted(errors, 'error')} left"
     else:
-        title = "NOT READY" if errors else "READY"
+        title = "NOT READY" if errors else "UNSURE" if doubts else "READY"
         summary = counted(errors, "error") + f"; {counted(mendable, 'place')} can be rewritten" * bool(mendable)
-    screen.line((title, "bold red" if errors else "bold green"), f"  {summary}")
+    summary += f"; {counted(doubts, 'place')} to check by hand" * bool(doubts)
+    screen.line((title, "bold red" if errors else "bold yellow" if doubts else "bold green"), f"  {summary}")
     screen.line()
     for severity, limit in _KINDS_SHOWN.items():
         own = [found for found in findings if found.severity == severity]

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 import yaml
 
 from trainprobe.migrate.libraries import library_of_package, library_place
+from trainprobe.migrate.options import option_place
 from trainprobe.migrate.places import Goal, Place
 from trainprobe.migrate.settings import VARIABLE, value_place, variable_place
+from trainprobe.migrate.shell import listed_in_script
 
 _SETTING = re.compile(
-    r"""(?m)^[ \t]*(?:ENV +|export +)?["']?([\w.-]+)["']?[ \t]*[=: ][ \t]*["']?([^\s"',]*)["']?(.*)"""
+    r"""(?m)^[ \t]*(?:ENV +|export +)?["']?([\w./-]+)["']?[ \t]*[=: ][ \t]*["']?([^\s"',]*)["']?(.*)"""
 )
 _REQUIREMENT = re.compile(r"(?m)^[ \t]*([\w.-]+)")
 _LONG_STRING = re.compile(r'(?s)""".*?"""|\'\'\'.*?\'\'\'')
@@ -24,7 +26,8 @@ def examine_yaml(text: str, goal: Goal) -> list[Place]:
     try:
         return list(filter(None, _scalars(text, goal)))
     except yaml.YAMLError:  # a template, or JSON with comments
-        places = examine_settings(re.sub(r"[{,]", "\n", text), goal)
+        filled = re.sub(r"\{\{[^{}\n]*\}\}", lambda field: "?" * len(field[0]), text)
+        places = examine_settings(re.sub(r"[{,]", "\n", filled), goal)
         for place in places:
             place.edits = []
         return places
@@ -46,13 +49,16 @@ def _scalars(text: str, goal: Goal) -> Iterator[Place | None]:
                     if place := variable_place(found[0], found.start(), text, goal):
                         place.edits = []
                         yield place
+                yield from (own for own in listed_in_script(text, start, end, goal) if own.code != "cuda-variable")
             elif not text.startswith(value, offset):
                 pass  # it has escapes
             elif VARIABLE.fullmatch(name):
                 yield variable_place(name, offset, text, goal)
-            elif isinstance(previous, yaml.ValueToken):
-                yield value_place(key, value, offset, goal)
-            key = value if is_key else ""
+            elif re.search(r"(^|\s)(--[\w.-]+[= ]|[\w.]+=)\S", value):
+                yield from listed_in_script(text, offset, offset + len(value), goal)
+            elif isinstance(previous, yaml.ValueToken) or key.startswith("--"):
+                yield value_place(key, value, offset, goal) or option_place(key, value, offset, text, goal)
+            key = value if is_key or value.startswith("--") else ""  # as in `args: [--device, cuda]`
         if not isinstance(token, yaml.AnchorToken):
             previous = token
 
@@ -65,6 +71,8 @@ def examine_settings(text: str, goal: Goal) -> list[Place]:
             places.append(variable_place(line[1], line.start(1), text, goal))
         elif re.fullmatch(r"[,}\s]*([#;].*)?", line[3]):
             places.append(value_place(line[1], line[2], line.start(2), goal))
+        if line[1] == "FROM" or re.fullmatch(r"[,}\s]*([#;].*)?", line[3]):
+            places.append(option_place(line[1], line[2], line.start(2), text, goal))
     return list(filter(None, places))
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from trainprobe.findings import Finding
 from trainprobe.migrate.configs import examine_requirements, examine_settings, examine_yaml
 from trainprobe.migrate.notebooks import Notebook
+from trainprobe.migrate.options import MENTIONS
 from trainprobe.migrate.places import Goal, Place, apply
 from trainprobe.migrate.python.examining import examine_python
 from trainprobe.migrate.shell import examine_shell
@@ -24,7 +25,7 @@ _MAX_CONFIG_BYTES = 1 << 20  # a larger one is data
 _KINDS = {
     "python": r".*\.pyw?",
     "notebook": r".*\.ipynb",
-    "shell": r".*\.(sh|bash|zsh|slurm|sbatch|sub|pbs)|.*\.env",
+    "shell": r".*\.(sh|bash|zsh|slurm|sbatch|sub|pbs|lsf)|.*\.env",
     "yaml": r".*\.(ya?ml|json)",
     "settings": r".*\.(toml|ini|cfg|conf)|dockerfile.*|.*\.dockerfile",
     "requirements": r".*requirements.*\.(txt|in)",
@@ -37,7 +38,7 @@ _EXAMINERS: dict[str, Callable[[str, Goal], list[Place]]] = {
     "settings": examine_settings,
     "requirements": examine_requirements,
 }
-_MENTION = re.compile(r"cuda|nccl|cublas|cudnn|nvte_|nvidia|nvcc|nsys|ncu|pip", re.IGNORECASE)
+_MENTION = re.compile(rf"cuda|nccl|cublas|cudnn|nvte_|nvidia|nvcc|nsys|ncu|pip|-G|{MENTIONS}", re.IGNORECASE)
 _MAX_SOURCE = 200
 
 

@@ -16,6 +16,7 @@ class Goal(NamedTuple):
     to: Target
     release: Release
     own_classes: frozenset[str] = frozenset()  # those of the project that define a `cuda` method
+    device_names: frozenset[str] = frozenset()  # functions and constants that another file uses as a device
 
 
 class Edit(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from trainprobe.findings import Finding, worst_first
 from trainprobe.migrate.files import MAX_BYTES, Examined, examine_file, kind_of
 from trainprobe.migrate.places import Goal
 from trainprobe.migrate.python.owners import classes_with_cuda
+from trainprobe.migrate.python.roles import imported_devices
 from trainprobe.migrate.text import decode
 from trainprobe.pools import OpenPool, no_pool
 from trainprobe.progress import bar
@@ -83,7 +85,7 @@ def walk(root: str, *, without: str | None = None) -> Iterator[tuple[str, list[s
 
 def examine_project(root: str, goal: Goal, open_pool: OpenPool = no_pool) -> Migration:
     sources = _sources(root)
-    goal = goal._replace(own_classes=frozenset(_own_classes([path for path, kind in sources if kind == "python"])))
+    goal = _with_own_names(goal, [path for path, kind in sources if kind == "python"])
     jobs: list[list[tuple[str, str]]] = []
     size = _BYTES_PER_JOB
     for source in sources:
@@ -97,7 +99,7 @@ def examine_project(root: str, goal: Goal, open_pool: OpenPool = no_pool) -> Mig
         for examined in pool.map(_examine_all, ((job, goal) for job in jobs)):
             files += examined
             draw(len(files))
-    return Migration(root, goal, files)
+    return Migration(root, goal, files + (list(_links_outside(root, goal)) if os.path.isdir(root) else []))
 
 
 def _examine_all(sources: list[tuple[str, str]], goal: Goal) -> list[Examined]:
@@ -122,8 +124,26 @@ def _sources(root: str) -> list[tuple[str, str]]:
     return sources
 
 
-def _own_classes(paths: list[str]) -> Iterator[str]:
+def _with_own_names(goal: Goal, paths: list[str]) -> Goal:
+    """What one file must know of the others."""
+    classes: set[str] = set()
+    devices: set[str] = set()
     for path in paths:
         with contextlib.suppress(OSError), open(path, "rb") as file:
             if b"def cuda" in (data := file.read(MAX_BYTES["python"])):
-                yield from classes_with_cuda(decode(data)[0])
+                classes.update(classes_with_cuda(decode(data)[0]))
+            devices.update(imported_devices(data.decode("ascii", "ignore")))
+    return goal._replace(own_classes=frozenset(classes), device_names=frozenset(devices))
+
+
+def _links_outside(root: str, goal: Goal) -> Iterator[Examined]:
+    """Their code runs with the project's, but is not the project's to edit."""
+    inside = os.path.realpath(root)
+    for path in (os.path.join(folder, name) for folder, names in walk(root) for name in names):
+        if os.path.islink(path) and os.path.commonpath([inside, real := os.path.realpath(path)]) != inside:
+            sources = [real] if os.path.isfile(real) else sorted(glob.glob(os.path.join(glob.escape(real), "*.py")))
+            examined = (examine_file(own, kind, goal) for own in sources if (kind := kind_of(own)))
+            if any(found.severity == "error" for file in examined for found in file.findings):
+                message = "the link leads out of the project, to code that is not ready"
+                path = path.removeprefix(f".{os.sep}")
+                yield Examined(path, [Finding("error", "outside-link", message, f"Migrate {real} too.", file=path)])

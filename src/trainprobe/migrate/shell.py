@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -11,6 +12,7 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from trainprobe.migrate.libraries import library_of_package, library_place
+from trainprobe.migrate.options import command_places, scheduler_places
 from trainprobe.migrate.places import Edit, Goal, Place
 from trainprobe.migrate.settings import VARIABLE, ascend_variable, value_place, variable_place
 
@@ -26,6 +28,12 @@ _PRINTERS = ("echo", "printf")
 
 def examine_shell(text: str, goal: Goal) -> list[Place]:
     return list(filter(None, _Script(text, goal).places()))
+
+
+def listed_in_script(text: str, start: int, end: int, goal: Goal) -> list[Place]:
+    """For a script inside another file, which may as well be prose, and so is not edited."""
+    places = examine_shell(text[start:end], goal)
+    return [dataclasses.replace(place, offset=start + place.offset, edits=[]) for place in places]
 
 
 @functools.cache
@@ -52,6 +60,13 @@ class _Script:
         for option in _OPTION.finditer(self._text):
             if self._is_code(option.start()):
                 yield value_place(re.sub(r"[=\s\\]", "", option[1]), option[2], option.start(2), self._goal)
+        yield from (own for own in command_places(self._text, 0, len(self._text), self._goal) if self._is_live(own))
+        yield from scheduler_places(self._text, self._goal)
+
+    def _is_live(self, place: Place) -> bool:
+        """A here-document may hold the arguments of a launch."""
+        node = self._root.descendant_for_byte_range(place.offset, place.offset + 1)
+        return (node is not None and node.type.startswith("heredoc")) or self._is_code(place.offset)
 
     def _words(self, node: Node | None) -> str:
         return "" if node is None else self._text[node.start_byte : node.end_byte]

@@ -5,11 +5,13 @@ from __future__ import annotations
 import bisect
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import libcst as cst
 
 from trainprobe.migrate.places import Edit, Goal, Place
-from trainprobe.migrate.python.tree import Node, Tree, dotted, last_word, string_of
+from trainprobe.migrate.python.roles import receiver
+from trainprobe.migrate.python.tree import Node, Tree, descendants, dotted, last_word, string_of
 
 Span = tuple[int, int]
 _ABOUT_CUDA = re.compile(r"(?i)(?!test)(.*_)?(cuda|nccl|nvidia|rocm)(_.*)?")
@@ -20,6 +22,10 @@ _KERNELS = re.compile(
     r"(?i)triton|helion|cublas|cusolver|cutlass|cudart|nvshmem|nixl|tensorrt|torch\.numa|nvml|gesvd|deep_?gemm"
     r"|(cuda|custom|fused|get|load)[_ ]\w*kernel|_cuda_(obj|ext)|cpp_extension|\bkernels\b"
 )
+_NPU = re.compile(r"(?i)(?<![a-z])(npu|hccl|ascend)(?![a-z])")
+_MOVES_A_MODEL = re.compile(r"(?i)(model|net|module)\w*(\(.*\))?\.(cuda|to)\(")
+_FALLS_BACK = "On an NPU the job would run on the CPU. Add a branch for the NPU."
+_CONDITIONAL = cst.If | cst.IfExp | cst.Try | cst.BooleanOperation | cst.Lambda | cst.Match
 _TRANSPARENT = cst.Element | cst.Tuple | cst.List | cst.Set | cst.ComparisonTarget | cst.BooleanOperation
 
 
@@ -30,21 +36,63 @@ def leave_what_is_meant_for_cuda(tree: Tree, places: list[Place], goal: Goal) ->
     def inside(spans: list[Span]) -> list[Place]:
         return [place for place in places if place.edits and any(start <= place.offset < end for start, end in spans)]
 
-    for place in inside([*_behind_questions(tree, places, goal), *_behind_own_checks(tree)]):
-        advice = "Another device skips this branch. Port it by hand, if the job needs it."
-        place.withhold("warning", "cuda-branch", "belongs to a branch that only CUDA can run", advice)
+    nodes = {tree.start(node): node for node in tree.all(cst.Name, cst.SimpleString, cst.FormattedString)}
+    for place in inside([*_behind_questions(tree, places, goal, nodes), *_behind_own_checks(tree)]):
+        if _passes_over_an_npu(tree, place, nodes.get(place.offset)):
+            place.withhold("error", "cuda-branch", "is chosen in a branch that only CUDA can run", _FALLS_BACK)
+        else:
+            advice = "Another device skips this branch. Port it by hand, if the job needs it."
+            place.withhold("warning", "cuda-branch", "belongs to a branch that only CUDA can run", advice)
     for place in inside(list(_choices_of_device(tree))):
-        advice = "Check that an NPU is among them."
-        place.withhold("warning", "cuda-branch", "is in code that chooses among kinds of accelerator", advice)
+        node = nodes.get(place.offset)
+        if _passes_over_an_npu(tree, place, node):
+            place.withhold("error", "cuda-branch", "is chosen among accelerators, and no NPU is", _FALLS_BACK)
+        elif node and _always_runs(tree, place, node):
+            place.withhold("error", "cuda-branch", "is called whichever accelerator is chosen", "Port it by hand.")
+        else:
+            advice = "Check that an NPU is among them."
+            place.withhold("warning", "cuda-branch", "is in code that chooses among kinds of accelerator", advice)
     options = sorted(place.offset for place in places if place.needs_cuda and "NCCL" in (place.op or ""))
     for place in inside([span for span in map(tree.span, tree.all(cst.FunctionDef)) if _any_inside(options, [span])]):
         if place.code == "nccl-backend":
             place.withhold("error", place.code, "is given options of its own here", "Port both to hccl by hand.")
 
 
-def _behind_questions(tree: Tree, places: list[Place], goal: Goal) -> Iterator[Span]:
+def _passes_over_an_npu(tree: Tree, place: Place, node: Node | None) -> bool:
+    """`device = "cuda"` or `model.cuda()`, unlike a kernel's scratch tensor, with no NPU beside it."""
+    if node is None or place.asks:
+        return False
+    function = tree.enclosing(node, cst.FunctionDef)
+    if _NPU.search(tree.code_of(function) if function else tree.lines.text):
+        return False
+    if place.code == "cuda-device" and receiver(tree, node):
+        return not isinstance(tree.parents[node], cst.Element)
+    statement = tree.enclosing(node, cst.SimpleStatementLine)
+    return place.code in ("cuda-device", "cuda-method") and bool(
+        statement and _MOVES_A_MODEL.search(tree.text(statement))
+    )
+
+
+def _always_runs(tree: Tree, place: Place, node: Node) -> bool:
+    is_call = (
+        place.code in ("cuda-api", "cuda-method")
+        and not place.asks
+        and not re.search("is_|device_count|seed|empty_cache", place.op or "")
+    )
+    if not is_call or any(isinstance(outer, _CONDITIONAL) for outer in tree.ancestors(node)):
+        return False
+    function = tree.enclosing(node, cst.FunctionDef)
+    before = tree.lines.text[tree.start(function) : place.offset] if function else ""
+    is_for_cuda = function and (function.decorators or _ABOUT_CUDA.fullmatch(function.name.value))
+    return (
+        tree.enclosing(node, cst.Call) is not None
+        and not is_for_cuda
+        and not re.search(r"\b(return|continue|raise)\b.*\n", before)
+    )
+
+
+def _behind_questions(tree: Tree, places: list[Place], goal: Goal, nodes: dict[int, Any]) -> Iterator[Span]:
     """Where a yes to "is this CUDA?" leads to something that stays CUDA's."""
-    nodes = {tree.start(node): node for node in tree.all(cst.Name, cst.SimpleString, cst.FormattedString)}
     stuck = sorted(place.offset for place in places if place.needs_cuda or place.code == "unsure")
     moved = sorted(place.offset for place in places if place.edits and not place.asks)
     has_kernels = any(place.code == "cuda-library" for place in places) or _KERNELS.search(tree.lines.text)
@@ -89,7 +137,11 @@ def _behind_own_checks(tree: Tree) -> Iterator[Span]:
         word = last_word(call.func)
         if _ABOUT_CUDA.fullmatch(word) and word != "cuda" and not tree.name(call.func).startswith("torch."):
             yield from _guarded(tree, *_whole_test(tree, call))
-    yield from (tree.span(entry.value) for entry in tree.all(cst.DictElement) if string_of(entry.key) == "cuda")
+    for entry in (entry for entry in tree.all(cst.DictElement) if string_of(entry.key) == "cuda"):
+        calls = (own for own in descendants(entry.value) if isinstance(own, cst.Call))
+        # A call is made as the table is built, on every device.
+        if isinstance(entry.value, cst.Lambda) or not any(calls):
+            yield tree.span(entry.value)
 
 
 def _whole_test(tree: Tree, node: Node) -> tuple[Node, bool]:

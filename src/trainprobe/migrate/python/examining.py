@@ -8,13 +8,13 @@ import re
 import libcst as cst
 
 from trainprobe.migrate.places import Goal, Place, apply
-from trainprobe.migrate.python import apis, branches, counterparts, hints, indices, methods, strings, variables
+from trainprobe.migrate.python import apis, branches, counterparts, hints, indices, methods, options, strings, variables
 from trainprobe.migrate.python.preamble import Helpers, import_torch_npu
 from trainprobe.migrate.python.sieve import sieve, whole
 from trainprobe.migrate.python.tree import Tree
 from trainprobe.migrate.text import LINE_END, Lines
 
-_RULES = (counterparts, methods, strings, indices, variables, apis, hints)
+_RULES = (counterparts, methods, strings, indices, variables, apis, options, hints)
 _MAX_BRACKETS = 200  # Python's own limit; LibCST's parser has none, and would overflow its stack
 
 
@@ -31,6 +31,8 @@ def examine_python(text: str, goal: Goal, *, sieves: bool = True) -> list[Place]
         raise SyntaxError("LibCST cannot parse it", (None, sieved.numbers[error.raw_line - 1] + 1, 0, "")) from error
     helpers = Helpers(tree)
     places = [place for rule in _RULES for place in rule.places(tree, goal, helpers) if not helpers.holds(place.offset)]
+    of_options = {place.offset for place in places if place.code == "cuda-option"}
+    places = [place for place in places if place.code != "unsure" or place.offset not in of_options]
     branches.leave_what_is_meant_for_cuda(tree, places, goal)
     if edits := [edit for place in places for edit in place.edits]:
         needed = helpers.definitions(edits) if goal.to == "any" else import_torch_npu(tree, edits)

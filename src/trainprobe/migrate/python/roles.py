@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import libcst as cst
@@ -16,6 +17,12 @@ _FOREIGN = re.compile(
     r"(torch\.library|torch\.utils\.cpp_extension|xgboost|lightgbm|catboost|faiss|cupy|numba|jax|onnxruntime|tensorflow"
     r"|paddle|mindspore|ctranslate2|faster_whisper|warp|tvm|triton|torchcodec|ray|kernels)\."
 )
+
+
+_AS_A_DEVICE = re.compile(r"\.to\(([\w.]+)|device(?:_type)?(?: ?= ?|\()([\w.]+)|autocast\(([\w.]+)")
+_ASSIGNED = re.compile(r"(?m)^[ \t]*([\w.]+) = ([\w.]+)")
+_IMPORTED = re.compile(r"import (\([^)]*\)|.*)")
+LABEL = re.compile(r"(.*_)?(label|tag|title|text|msg|message|suffix|prefix|key|desc\w*|dir|folder|path|ext\w*)s?")
 
 
 class Role(NamedTuple):
@@ -34,6 +41,64 @@ DEVICE = Role(
 )
 BACKEND = Role(BACKEND_NAME, re.compile(r"torch\.distributed\.(.*\.)?(init_process_group|new_group|Backend)"), ())
 TENSOR_TYPE = Role(re.compile(r"(.*_)?(tensor_?|d)?type"), re.compile(r"torch\.set_default_tensor_type"), ("type",))
+
+
+def imported_devices(code: str) -> Iterator[str]:
+    """The imported functions and constants that a module uses as a device. A search of its text, for speed."""
+    used = {name for found in _AS_A_DEVICE.findall(code) for name in found if name}
+    if used:
+        used |= {value for name, value in _ASSIGNED.findall(code) if name in used}
+        imports = set(re.findall(r"\w+", " ".join(_IMPORTED.findall(code))))
+        yield from (name.rpartition(".")[2] for name in used if name.partition(".")[0] in imports)
+
+
+def is_foreign(tree: Tree, node: Node) -> bool:
+    """Whether it goes to a library that has a "cuda" of its own."""
+    parent = tree.parents[_whole_value(tree, node)]
+    target = parent.targets[0].target if isinstance(parent, cst.Assign) else None
+    uses = [use for use in tree.uses(target) if use in tree.parents] if isinstance(target, cst.Name) else []
+    calls = (tree.enclosing(use, cst.Call) for use in (node, *uses))
+    return any(call and _FOREIGN.match(tree.name(call.func)) for call in calls)
+
+
+def receiver(tree: Tree, node: Node) -> tuple[str, Node] | None:
+    """The name that the value is assigned to, or of the function that returns it; and that statement."""
+    whole = _whole_value(tree, node)
+    call = tree.parents.get(tree.parents[whole])
+    if isinstance(call, cst.Call) and tree.name(call.func) == "torch.device":
+        whole = _whole_value(tree, call)
+    parent = tree.parents[whole]
+    if isinstance(parent, cst.Return):
+        return last_word(getattr(tree.enclosing(parent, cst.FunctionDef), "name", None)), parent
+    if isinstance(parent, cst.Assign):
+        return last_word(parent.targets[0].target), parent
+    return (last_word(parent.target), parent) if isinstance(parent, cst.AnnAssign) else None
+
+
+def is_chosen_as(tree: Tree, node: Node, role: Role, device_names: Collection[str]) -> bool:
+    """Where the use is out of sight: another file uses it so, or its alternative is the CPU's."""
+    received = receiver(tree, node)
+    if is_foreign(tree, node) or role is TENSOR_TYPE or (received and is_named(LABEL, received[0])):
+        return False
+    other = "cpu" if role is DEVICE else "gloo"
+    choice = tree.parents[node]
+    if isinstance(choice, cst.IfExp) and choice.test is not node:
+        holder = tree.parents[_whole_value(tree, node)]
+        if any(string_of(own) == other for own in descendants(choice)) and not isinstance(
+            holder, cst.FormattedStringExpression
+        ):
+            return True
+    if received is None:
+        return False
+    name, statement = received
+    scope = tree.enclosing(statement, cst.FunctionDef)
+    if role is DEVICE and name in device_names and (scope is None or isinstance(statement, cst.Return)):
+        return True
+    others = (own for own in tree.all(cst.SimpleString) if string_of(own) == other)
+    return any(
+        tree.enclosing(own, cst.FunctionDef) is scope and (receiver(tree, own) or ("",))[0] == name != ""
+        for own in others
+    )
 
 
 def has_role(tree: Tree, node: Node, role: Role, hops: int = 0) -> bool:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from trainprobe.migrate.libraries import COUNTERPARTS, library_of
+from trainprobe.migrate.options import MENTIONS_IN_PYTHON
 from trainprobe.migrate.places import Goal
 from trainprobe.migrate.text import Lines
 from trainprobe.migrate.verdicts import DTYPE_ALIASES, api_verdict, dtype_verdict
@@ -69,7 +70,9 @@ class _Sieve:
         self._followed = sorted({*self._found(followed), *self._mentions(self._carriers)})
         moving = {*self._followed, *self._found(_MOVING)}
         beside = self._found(_BESIDE_MOVING) if moving else ()
-        self._notable = sorted({*moving, *beside, *self._found(_HINTS), *self._judged()})
+        self._notable = sorted(
+            {*moving, *beside, *self._found(_HINTS), *self._found(MENTIONS_IN_PYTHON), *self._judged()}
+        )
         self._may_move = bool(moving)
 
     def _found(self, pattern: str) -> Iterator[int]:

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 
 import libcst as cst
 
+from trainprobe.findings import Severity
 from trainprobe.migrate.places import Edit, Goal, Place
 from trainprobe.migrate.python import roles
 from trainprobe.migrate.python.preamble import Helpers
 from trainprobe.migrate.python.tree import Node, Tree, last_word, string_of
+from trainprobe.migrate.settings import is_named
 
 _DEVICE = re.compile(r"cuda(:(\d*|%[dis]|\{\w*\}))?")
 _BACKENDS = re.compile(r"(?i)nccl|(cpu:gloo,)?cuda:nccl(,cpu:gloo)?")
@@ -18,6 +20,7 @@ _TENSOR_TYPE = re.compile(r"torch\.cuda\.(\w+Tensor)")
 _ONLY_WORDS = re.compile(
     r"print|debug|info|warn|warning|error|log|write|(has|get|set)attr|add_argument|\w*(Error|Exception)|skip\w*"
 )
+_OF_TEXT = ("join", "format", "replace", "split", "find", "count", "endswith", "append", "Path", "glob")
 _String = cst.SimpleString | cst.FormattedString
 
 
@@ -34,10 +37,16 @@ def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
         else:
             continue
         place = Place(tree.start(node), "error", code, message, op=word, asks=_is_compared(tree, node))
-        if not roles.has_role(tree, node, role):
-            if not _is_only_a_word(tree, node):
+        if _is_a_key(tree, node):
+            yield from _missing_entry(tree, node, role)
+            continue
+        is_only_a_word = _is_only_a_word(tree, node)
+        is_chosen = not is_only_a_word and roles.is_chosen_as(tree, node, role, goal.device_names)
+        if not (is_chosen or roles.has_role(tree, node, role)):
+            if not is_only_a_word:
                 advice = "If it reaches PyTorch as one, port it by hand."
-                place.withhold("warning", "unsure", "may name a device or a back end here", advice)
+                severity: Severity = "error" if _may_decide(tree, node) else "warning"
+                place.withhold(severity, "unsure", "may name a device or a back end here", advice)
                 yield place
             continue
         if goal.to == "npu":
@@ -65,6 +74,51 @@ def _is_only_a_word(tree: Tree, node: Node) -> bool:
     call = tree.enclosing(node, cst.Call)
     is_said = call is not None and bool(_ONLY_WORDS.fullmatch(last_word(call.func)))
     return is_said or isinstance(tree.parents[node], cst.Expr | cst.ConcatenatedString)
+
+
+def _is_a_key(tree: Tree, node: Node) -> bool:
+    """As in `state["cuda"]`, which may keep its name on any device."""
+    parent = tree.parents[node]
+    if isinstance(parent, cst.Arg) and isinstance(call := tree.parents[parent], cst.Call):
+        is_method = isinstance(call.func, cst.Attribute) and last_word(call.func) in ("get", "pop", "setdefault")
+        return is_method and call.args[0] is parent
+    if isinstance(parent, cst.Comparison) and isinstance(parent.comparisons[0].operator, cst.In | cst.NotIn):
+        return bool(re.search(rf"\[{re.escape(tree.text(node))}\]", tree.lines.text)) and not roles.has_role(
+            tree, node, roles.DEVICE
+        )
+    return isinstance(parent, cst.Index) or (isinstance(parent, cst.DictElement) and parent.key is node)
+
+
+def _missing_entry(tree: Tree, node: Node, role: roles.Role) -> Iterator[Place]:
+    """A table that is looked up by the device's type fails on a device that it lacks."""
+    entry = tree.parents[node]
+    table = tree.parents[entry]
+    if not isinstance(table, cst.Dict) or {"npu", "hccl"} & {
+        string_of(getattr(own, "key", None)) for own in table.elements
+    }:
+        return
+    name = (roles.receiver(tree, table) or ("",))[0]
+    lookups = re.findall(rf"\b{name}(?:\[|\.get\()([\w.]+)", tree.lines.text) if name else []
+    lookups += re.findall(r"^(?:\[|\.get\()([\w.]+)", tree.lines.text[(end := tree.span(table)[1]) : end + 200])
+    if any(is_named(role.names, word) for lookup in lookups for word in lookup.split(".")):
+        message = f"a table that is looked up by device has an entry for {string_of(node)}, and none for an NPU"
+        yield Place(tree.start(node), "error", "cuda-branch", message, "Add one.", string_of(node))
+
+
+def _may_decide(tree: Tree, node: Node) -> bool:
+    """Whether the port may be wrong with it. A label, an item of a list and another library's device may stay."""
+    received = roles.receiver(tree, node)
+    if roles.is_foreign(tree, node) or (received and is_named(roles.LABEL, received[0])):
+        return False
+    if _is_compared(tree, node):
+        return True
+    parent = tree.parents[node]
+    if isinstance(parent, cst.DictElement):
+        return string_of(parent.key) != "cuda"  # that entry is CUDA's own
+    if isinstance(parent, cst.Arg):
+        is_text = last_word(getattr(tree.parents[parent], "func", None)) in _OF_TEXT
+        return not (is_text or is_named(roles.LABEL, last_word(parent.keyword)))
+    return not isinstance(parent, cst.Element | cst.BinaryOperation)
 
 
 def _on_npu(text: str) -> str:
