@@ -12,6 +12,8 @@ from trainprobe.hyperparameters.files import read_files
 from trainprobe.redaction import REDACTED, Redactor
 
 SECRETS = [
+    ("a.yaml", "p: [{ParameterKey: DbPassword, ParameterValue: CANARY}]\ndb: Server=a;Pwd=CANARY2;"),
+    ("a.sh", "python t.py --use_wandb CANARY0123456789abcdef0123456789abcdef01"),
     ("a.yaml", "env:\n- {name: WANDB_API_KEY, value: CANARY}"),
     ("a.yaml", "env:\n- value: CANARY\n  name: HF_TOKEN\ncopy: x-CANARY"),
     ("a.json", '{"environment": [{"Key": "DB_PASS", "Value": "CANARY"}]}'),

@@ -48,6 +48,7 @@ _KNOWN_SHAPES = re.compile(
     r"|A[KS]IA[0-9A-Z]{16}|xox[abprs]-[\w-]{10,}|AIza[\w-]{35}|wandb_v1_\w{20,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*|(?<=[Bb]earer )[\w.~+/=-]{8,}|(?<=Basic )[\w+/=]{8,}"
     r"|(?<=/bot)\d+:[\w-]{20,}|(?<=[?&]code=)[\w%=+/-]{20,}|(?<=hc-ping\.com/)[\w-]+"
+    r"|(?<=/with/key/)[\w-]+|(?<=ftqq\.com/)\w+|(?<=;[Pp][Ww][Dd]=)[^\s;'\"]+"
 )
 _USER_IN_URL = re.compile(r"(?<=://)[^\s/'\"]{1,512}(?=@)|(?<=://)[^\s/:@'\"]{1,128}:(?!\d+/)[^\s@'\"]{1,256}(?=@)")
 # The group is what comes before the secret. Whoever knows a webhook's path can post to it.
@@ -61,6 +62,7 @@ _NOTIFIES = re.compile(r"(?i)notif|alert|slack|discord|teams|feishu|lark|dingtal
 _HOLDS_SECRETS = re.compile(
     r"(?i)(?:^|[. ])(?:(?:api|auth|access|hub|hf)[_-]?)?(?:tokens?|keys|auth|creds)(?:\.(.+))?$"
 )
+_TRACKER = re.compile(r"(?i)(wandb|swanlab|comet|neptune)$")
 _SERVICE = re.compile(
     r"(?i)hf|hugging|wandb|git|openai|anthropic|aws|azure|gcp|slack|comet|neptune|swanlab|hub|api|ngc"
 )
@@ -105,6 +107,8 @@ def is_secret(name: str, value: object, *, is_variable: bool = False) -> bool:
 
 def _is_among_secrets(name: str, value: str) -> bool:
     """As under `tokens:` or `api_keys:`, which may also list a vocabulary's tokens or a table's columns."""
+    if _TRACKER.search(name) and _looks_random(value):  # as in `--use_wandb KEY`
+        return True
     if not (group := _HOLDS_SECRETS.search(name[-200:])):
         return False
     is_a_word = re.fullmatch(r"[a-z_]*|[<\[].*|[./~].*|[\d._]+[a-zA-Z]?|.{,5}", value)

@@ -29,6 +29,11 @@ DIFFERENCES = {
     "a name with a space": ("lr", {"t.sh": "python t.py --config 'my run.yml'", "my run.yml": "lr: %"}),
     "no extension": ("lr", {"t.sh": "tune run full --config big", "big.yaml": "lr: %"}),
     "argument file": ("lr", {"t.sh": "python t.py @args.txt", "args.txt": "--lr\n%\n"}),
+    "any json": ("lr", {"t.sh": "python t.py -c train.json", "train.json": '{"lr": %}'}),
+    "named by a variable": ("lr", {"t.sh": "export JOB=c.yaml; python t.py --n 1", "c.yaml": "lr: %"}),
+    "module": ("lr", {"t.sh": "python t.py --config c.big", "c/big.py": "lr = %"}),
+    "host file": ("slots", {"t.sh": "deepspeed --hostfile h t.py --n 1", "h": "a slots=%"}),
+    "exported by sbatch": ("NCCL_ALGO", {"t.sh": "#SBATCH --export=ALL,NCCL_ALGO=%\npython t.py --n 1"}),
     "second command": ("lr", {"t.sh": "torchrun t.py --a 1\npython u.py c.yaml", "c.yaml": "lr: %"}),
     "after cd": ("lr", {"t.sh": "cd a; python t.py c.yaml; cd ..", "a/c.yaml": "lr: %", "c.yaml": "lr: 0"}),
     "inherited": ("lr", {"a/c.yaml": "_base_: ../b.yaml\nn: 1", "b.yaml": "lr: %\n_base_: a/c.yaml"}),
@@ -81,6 +86,7 @@ HARMLESS = {
     "overridden base": {"c.yaml": "extends: b.yaml\nlr: 1", "b.yaml": "lr: %\nn: 1"},
     "group not chosen": {"c.yaml": "defaults:\n- o: a\n- optional x: y", "o/a.yaml": "n: 1", "o/b.yaml": "n: %"},
     "a test": {"t.sh": "python -m pytest test_a.py", "test_a.py": "n = %"},
+    "a list of samples": {"t.sh": "python t.py --x d.json", "d.json": '[{"text": "%"}]'},
     "data": {"t.sh": "python t.py --train_file d.json --output out.yaml", "d.json": '{"text": "%"}'},
 }
 UNREAD = {
@@ -94,6 +100,7 @@ UNREAD = {
     "hydra config": {"t.sh": "python t.py --config-name big"},
     "no settings": {"t.sh": "export A=1\ntorchrun --nproc_per_node 8 t.py"},
     "inline program": {"t.sh": "python - <<EOF\ntrain(lr=%)\nEOF"},
+    "inline call": {"t.sh": "python -c 'main(lr=%)'; python t.py --n 1"},
     "no launch": {"t.sh": "make train"},
     "script named like a logger": {"t.sh": "source wandb.sh; python t.py --n 1"},
     "too deep": {f"{n}.yaml": f"next: {n + 1}.yaml" for n in range(30)} | {"30.yaml": "lr: %"},

@@ -14,6 +14,7 @@ MENDED = [
     f"if {ASKS}:\n    torch.cuda.set_rng_state(s.get('cuda'))",
 ]
 CHOSEN = [
+    f"def pick():\n    return ['cpu', 'cuda'][{ASKS}]",
     f"def pick():\n    return 'cuda' if {ASKS} else 'cpu'",
     f"def pick():\n    if {ASKS}:\n        return f'cuda:{{n}}'\n    return 'cpu'",
     f"def pick():\n    where = 'cpu'\n    if {ASKS}:\n        where = 'cuda'\n    return where",
@@ -31,6 +32,10 @@ def test_it_is_rewritten(source, to):
 
 
 BROKEN = [
+    ("a.py", "import submitit\nexecutor.update_parameters(gpus_per_node=8)", "gpu-request"),
+    ("a.py", "import subprocess\nsubprocess.run('python t.py --device cuda', shell=True)", "cuda-device"),
+    ("a.py", "from torchao.optim import AdamW8bit\no = AdamW8bit(p)", "cuda-option"),
+    ("a.yaml", "env:\n- name: OPTIM\n  value: adamw_8bit\n- {name: TF32, value: '1'}", "cuda-option"),
     ("a.py", f"def has_cuda():\n    return {ASKS}\nif has_cuda():\n    model.cuda()", "cuda-branch"),
     ("a.py", f"d = 'cuda' if {ASKS} else 'xpu' if torch.xpu.is_available() else 'cpu'", "cuda-branch"),
     ("a.py", f"if {ASKS}:\n    import apex\n    device = torch.device('cuda')", "cuda-branch"),

@@ -17,7 +17,6 @@ from trainprobe.redaction import Redactor, is_secret
 from trainprobe.store.config import Setting, unread
 
 _SCRIPTS = (".sh", ".bash", ".slurm", ".sbatch", ".sub", ".pbs", ".lsf", ".zsh", ".env")
-_LABELS = {**dict.fromkeys(("value", "val", "default"), ("name", "key", "env", "var")), "1": ("0",)}
 _READS_A_VARIABLE = re.compile(r"(?:\$\{(?:(?:oc\.)?env:)?|(?:environ|environ\.get|getenv)[(\[]')([A-Z_][A-Z\d_]*)\b")
 
 
@@ -103,10 +102,12 @@ def _names_of_values(settings: list[Setting]) -> list[str]:
     with_secrets = {s.file for s in settings if s.value == "Secret" and s.name.rpartition(" ")[2] == "kind"}
     names = []
     for setting in settings:
-        parent, leaf = re.fullmatch(r"(?s)(.*[. ]|)(.*)", setting.name.lower()).groups()  # type: ignore[union-attr]
-        labels = (values.get((setting.file, parent + label)) for label in _LABELS.get(leaf, ()))
-        label = next((str(label) for label in labels if is_secret(str(label), setting.value, is_variable=True)), None)
-        is_in_secret = setting.file in with_secrets and re.match(r"(document \d+: )?(data|stringdata)\.", parent)
+        name = setting.name.lower()
+        field = re.search(r"(value|val|default)$|(?<=\.)1$", name)  # the second is a call's, as in `setdefault`
+        kinds = () if not field else ("name", "key", "env", "var") if field[1] else ("0",)
+        labels = (values.get((setting.file, name[: field.start()] + kind)) for kind in kinds if field)
+        label = next((label for label in labels if is_secret(str(label), setting.value, is_variable=True)), None)
+        is_in_secret = setting.file in with_secrets and re.match(r"(document \d+: )?(data|stringdata)\.", name)
         names.append("secret" if is_in_secret or label else setting.name)
     return names
 

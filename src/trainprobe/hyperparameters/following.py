@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -20,6 +21,11 @@ MAX_NESTING = 16
 MAX_SETTINGS = 200_000
 _ALWAYS_A_CONFIG = re.compile(r"(?i).\.(ya?ml|toml|ini|cfg|gin|jsonnet|libsonnet|hocon)$")
 _SAYS_CONFIG = re.compile(r"(?i)conf|cfg|deepspeed|yaml|recipe|param|setting|^ds(\b|_)|zero_?\d|(^|_)(args|opts?)\b")
+_SAYS_DATA = re.compile(
+    r"(?i)data|train|val|eval|test|dev|vocab|token|merge|manifest|ann|index|prompt|label|input|caption|question|meta"
+    r"|corpus|sample|class|map|stat|result|metric|log|out|pred|trace|cache|list|split|rank_?table|key"
+)
+_LARGEST_UNNAMED = 64 << 10
 _IS_THE_CONFIG = re.compile(
     r"(^|[.: ])((\w+_)?(config|cfg|args|yaml|env|gin|flag)_?files?|config|cfg|config_path|recipe|deepspeed(_config)?"
     r"|ds_config|runtime_env)$"
@@ -60,9 +66,10 @@ class Follower:
     def command(self, command: Command) -> list[Setting]:
         """What the command's files add to its own settings."""
         found = self._hydra_command(command)
+        slots = list(_slots(command))
         named = [s for s in [*command.settings, *(found or ())] if found is None or s.name not in _HYDRA_OPTIONS]
         found = [dataclasses.replace(setting, name=command.prefix + setting.name) for setting in found or ()]
-        return found + self.named_by(named, command.folders)
+        return found + slots + self.named_by(named, command.folders)
 
     def file(self, path: str, folders: Sequence[str], depth: int = 0) -> list[Setting]:
         """With all that it names. Raises TrainprobeError if the file itself cannot be read."""
@@ -97,10 +104,11 @@ class Follower:
         for text in texts:
             is_one_path = "=" not in text and len(text) < 1000 and (setting.unresolved or os.path.isfile(text))
             for word in [text] if is_one_path else re.findall(r"(?:\$\{[^{}\s]*\}|[^\s,=\[\]'\"])+", text):
+                word = re.sub(r"(?<=\.py):.*", "", word)  # ml_collections passes an argument so
                 kind = os.path.splitext(word)[1].lower()
                 if (
                     _ALWAYS_A_CONFIG.search(word)
-                    or (kind == ".json" and (is_config or _SAYS_CONFIG.search(os.path.basename(word))))
+                    or (kind == ".json" and (is_config or _may_be_a_config(name, word)))
                     or (kind == ".py" and is_config and not _A_TEST.search(word))
                     or (word == text and re.fullmatch(r"@[\w./-]+", word))
                 ):
@@ -115,11 +123,12 @@ class Follower:
         if (is_known := self._written.get(os.path.normpath(spelled))) is not None:
             return [] if is_known else self._report(name, "the script writes it as it runs", setting)
         is_bare = "." not in os.path.basename(spelled)
-        paths = (locate(spelled + end, folders) for end in ("", *(".yaml", ".yml", ".toml", ".json", ".py") * is_bare))
+        spellings = [spelled + end for end in ("", *(".yaml", ".yml", ".toml", ".json", ".py") * is_bare)]
+        paths = (locate(spelling, folders) for spelling in [*spellings, spelled.replace(".", "/") + ".py"])
         path = next((path for path in paths if path and os.path.isfile(path)), None)
         if path is None:
             return self._report(name, setting.unresolved or "it was not found", setting)
-        if self.has_read(path):
+        if self.has_read(path) or _is_data(path, setting):
             return []
         if depth > MAX_NESTING:
             return self._report(name, f"files name each other more than {MAX_NESTING} deep", setting)
@@ -201,6 +210,32 @@ class Follower:
         except TrainprobeError as error:
             return self._report(os.path.join(folder, name), str(error))
         return self._compose(path, roots, {setting.name: str(setting.value) for setting in command.settings})
+
+
+def _slots(command: Command) -> Iterator[Setting]:
+    """A host file's names may differ; its numbers of devices may not."""
+    for setting in (setting for setting in command.settings if plain_name(setting.name) == "hostfile"):
+        if (path := locate(str(setting.value), command.folders)) and os.path.isfile(path):
+            with contextlib.suppress(TrainprobeError):
+                slots = re.findall(r"(?m)^[^#\n]*\bslots=(\d+)", read_text(path))
+                yield Setting(f"{command.prefix}hostfile.slots", slots, file=os.path.basename(path))
+
+
+def _may_be_a_config(name: str, path: str) -> bool:
+    return bool(_SAYS_CONFIG.search(os.path.basename(path)) or not _SAYS_DATA.search(name))
+
+
+def _is_data(path: str, by: Setting) -> bool:
+    """JSON that nothing calls a config, and that is large or a list. Training text must not enter a pack."""
+    if not path.lower().endswith(".json") or _SAYS_CONFIG.search(
+        f"{by.name.rpartition('.')[2]} {os.path.basename(path)}"
+    ):
+        return False
+    try:
+        text = read_text(path).strip()
+    except TrainprobeError:
+        return os.path.getsize(path) > _LARGEST_UNNAMED
+    return len(text) > _LARGEST_UNNAMED or text.startswith("[") or "}\n{" in text
 
 
 def _program_file(command: Command) -> str | None:

@@ -48,6 +48,11 @@ def directive_settings(text: str, path: str) -> list[Setting]:
     return list(found.values())
 
 
+def directive_variables(text: str) -> dict[str, str]:
+    lines = (match[2] for line in text.split("\n") if (match := _DIRECTIVE.fullmatch(line)))
+    return variables_in([word for line in lines if line.startswith("--export") for word in line.split()])
+
+
 def slurm_variables(directives: Sequence[Setting]) -> dict[str, str]:
     sizes = {setting.name.removeprefix("job."): setting.value for setting in directives if setting.value.isdecimal()}
     if {"nodes", "ntasks-per-node"} <= sizes.keys() and len(sizes["nodes"] + sizes["ntasks-per-node"]) < 20:

@@ -11,7 +11,7 @@ from trainprobe.errors import TrainprobeError
 from trainprobe.hyperparameters.arguments import argument_settings, parse_command, plain_name
 from trainprobe.hyperparameters.documents import EXTENSIONS, document_settings
 from trainprobe.hyperparameters.following import Command
-from trainprobe.hyperparameters.schedulers import directive_settings, sizes_in, slurm_variables
+from trainprobe.hyperparameters.schedulers import directive_settings, directive_variables, sizes_in, slurm_variables
 from trainprobe.hyperparameters.shell.interpreter import Interpreter
 from trainprobe.hyperparameters.shell.launches import DISTRIBUTED, Launch
 from trainprobe.hyperparameters.shell.unknowns import MARKS, TooLarge
@@ -35,8 +35,9 @@ class Script:
 
 
 def read_script(path: str, redactor: Redactor) -> Script:
-    of_slurm = slurm_variables(directive_settings(read_text(path), path))
-    shell = Interpreter(of_slurm | dict(os.environ), redactor)
+    own = read_text(path)
+    of_slurm = slurm_variables(directive_settings(own, path))
+    shell = Interpreter(of_slurm | dict(os.environ) | directive_variables(own), redactor)
     try:
         shell.run_script(os.path.abspath(path), [])
     except (TooLarge, RecursionError) as error:
@@ -51,7 +52,6 @@ def read_script(path: str, redactor: Redactor) -> Script:
     settings = [dataclasses.replace(s, name=command.prefix + s.name) for command in commands for s in command.settings]
     environment = launches[0][0].environment if launches else shell.variables.environment()
     rest = _written_documents(shell) + ([] if launches else _own_variables(shell))
-    commands.append(Command(rest, "", [os.getcwd(), os.path.dirname(shell.file)]))
     directives = {s.name: s for script, text in shell.texts.items() for s in directive_settings(text, script)}
     settings += rest + list(directives.values())
     settings += [unread(what, why, os.path.basename(file), line) for what, (why, file, line) in shell.notes.items()]
@@ -63,6 +63,8 @@ def read_script(path: str, redactor: Redactor) -> Script:
     values = {str(setting.value) for setting in settings}
     is_a_setting = {name for name in shell.read_names if variables.get(name) in values}
     passed_on = [name for name in variables if variables[name] != os.environ.get(name) and name not in is_a_setting]
+    rest += [Setting(name, variables[name]) for name in passed_on if variables[name] != UNRESOLVED]  # may name files
+    commands.append(Command(rest, "", [os.getcwd(), os.path.dirname(shell.file)]))
     written = {name: name.lower().endswith(EXTENSIONS) for name in shell.documents} | dict.fromkeys(
         shell.changed, False
     )

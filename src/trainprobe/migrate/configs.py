@@ -34,7 +34,7 @@ def examine_yaml(text: str, goal: Goal) -> list[Place]:
 
 
 def _scalars(text: str, goal: Goal) -> Iterator[Place | None]:
-    key, previous, depth = "", None, 0
+    key, label, previous, depth = "", "", None, 0
     for token in yaml.scan(text.replace("\t", " ")):
         depth += isinstance(token, yaml.FlowMappingStartToken | yaml.FlowSequenceStartToken)
         depth -= isinstance(token, yaml.FlowMappingEndToken | yaml.FlowSequenceEndToken)
@@ -58,7 +58,9 @@ def _scalars(text: str, goal: Goal) -> Iterator[Place | None]:
                 yield from listed_in_script(text, offset, offset + len(value), goal)
             elif isinstance(previous, yaml.ValueToken) or key.startswith("--"):
                 yield value_place(key, value, offset, goal) or option_place(key, value, offset, text, goal)
+            label = value if key == "name" else label
             key = value if is_key or value.startswith("--") else ""  # as in `args: [--device, cuda]`
+            key = label if key == "value" else key  # as in `{name: DEVICE, value: cuda}`
         if not isinstance(token, yaml.AnchorToken):
             previous = token
 

@@ -25,7 +25,7 @@ _MAX_CONFIG_BYTES = 1 << 20  # a larger one is data
 _KINDS = {
     "python": r".*\.pyw?",
     "notebook": r".*\.ipynb",
-    "shell": r".*\.(sh|bash|zsh|slurm|sbatch|sub|pbs|lsf)|.*\.env",
+    "shell": r".*\.(sh|bash|zsh|slurm|sbatch|sub|pbs|lsf|job|qsub|slrm)|.*\.env",
     "yaml": r".*\.(ya?ml|json)",
     "settings": r".*\.(toml|ini|cfg|conf)|dockerfile.*|.*\.dockerfile",
     "requirements": r".*requirements.*\.(txt|in)",

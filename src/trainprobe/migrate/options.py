@@ -17,7 +17,7 @@ MENTIONS = (
 MENTIONS_IN_PYTHON = (
     r"flash_att\w*['\"]|flash_att\w* ?[=:] ?(?:true|bool|['\"1])|-attn|-attention|[48]_?bit|paged_(?:ad|li)|bnb['\"]"
     r"|bitsandbytes\.|apex\w*['\"]|tf32|xformers|_liger|-liger|unsloth|qlora['\"]|['\"]fp8['\"]|quantization.bit"
-    r"|['\"]transformer.engine|num.gpus|use.gpu|gpus ?=|gpus?['\"]|accelerators|nvcr\.io"
+    r"|['\"]transformer.engine|num.gpus|use.gpu|gpus_per_\w+=|gpus ?=|gpus?['\"]|accelerators|nvcr\.io"
 )
 
 
@@ -35,6 +35,7 @@ _SMALL_OPTIMIZER = r"paged_(adam|lion|adem)\w*|\w*(adam|lion|mix|prop)\w*([48]_?
 _SDPA = "Use sdpa. Only some releases of Transformers send this to Ascend's own kernel."
 _BITSANDBYTES = "It comes from bitsandbytes. Use a build with an Ascend back end, or"
 _RAY = 'Ray counts an NPU apart from GPUs: ask for resources={"NPU": N}.'
+_BY_NAME = "Ask for NPUs by the name that the new machine gives them, as in --gres=npu:8."
 _REQUEST = "gpu-request"
 _OPTIONS = (
     _Option(r".*", r"flash_attention_[234]|kernels-community/.*flash-attn.*", _SDPA),
@@ -53,6 +54,7 @@ _OPTIONS = (
     _Option(r"distributed_type", r"multi_gpu", "Use MULTI_NPU, or run `accelerate config` on the new machine."),
     _Option(r"gpus", r"-?[1-9]\d*", "Pass an Accelerator for the NPU, and `devices`.", context=r"lightning"),
     _Option(r"(entrypoint_)?num_gpus(_per_\w+)?|use_gpu", _SOME, _RAY, _REQUEST, r"\bray\b|rayStartParams"),
+    _Option(r"(slurm_)?gpus_per_(node|task)", _SOME, _BY_NAME, _REQUEST, r"submitit"),
     _Option(r"gpu", r"[\d.]*[1-9][\d.]*", _RAY, _REQUEST, r"\bray\b|available_node_types"),
     _Option(r"(nvidia|amd)\.com/(gpu|mig_.*)", _SOME, "Ask for NPUs, as with huawei.com/Ascend910.", _REQUEST),
     _Option(r"accelerators", r"[abhltv]\d{1,3}.*", "Name a machine with NPUs.", _REQUEST),
@@ -108,5 +110,4 @@ def command_places(text: str, start: int, end: int, goal: Goal) -> Iterator[Plac
 def scheduler_places(text: str, goal: Goal) -> Iterator[Place]:
     for command in _SCHEDULED.finditer(text) if re.search("gpu|-G", text) else ():
         if found := _ASKS_FOR_GPUS.search(text, *command.span()):
-            advice = "Ask for NPUs by the name that the new machine gives them, as in --gres=npu:8."
-            yield _place(_REQUEST, found[0].strip(" =:"), advice, found.start(), goal)
+            yield _place(_REQUEST, found[0].strip(" =:"), _BY_NAME, found.start(), goal)

@@ -127,6 +127,8 @@ class Commands:
         if fields[0].startswith("--"):
             reason = "the command before it has ended, so bash does not pass it; check the backslashes"
             shell.note(f"the line that begins with {fields[0]}", reason)
+        elif fields[1:2] == ["-c"] and "python" in fields[0] and re.search(r"[(,]\s*\w+=[\d.]", fields[-1]):
+            shell.note(f"the Python code at line {shell.line}", "it passes numbers, and is not read")
         elif start is None and has_settings(fields):
             shell.other_programs.append(launch(fields))
         if start is None or fields[0].startswith("--"):

@@ -271,11 +271,11 @@ class Interpreter:
 
     def _read_document(self, raw: list[str], document: str, body: Node, tail: str) -> Truth:
         """`read -r -d '' NAME` takes all of it. It fails, since it meets the end before its delimiter."""
-        if not re.fullmatch(r"""(IFS= )?read (-r )?-r?d (''|""|\$'\\0') (-r )?\w+""", " ".join(raw)):
+        if not re.fullmatch(r"""(IFS=(''|"")? )?read (-r )?-r?d (''|""|\$'\\0') (-r )?\w+""", " ".join(raw)):
             return self.run(body, tail)
         if "-r" not in raw and "-rd" not in raw:
             document = re.sub(r"(?s)\\(.)", lambda match: match[1].strip("\n"), document)
-        self.assign(raw[-1], document if raw[0] == "IFS=" else document.strip(" \t\n"))
+        self.assign(raw[-1], document if raw[0] != "read" else document.strip(" \t\n"))
         return False
 
     def _if(self, node: Node, clauses: list[Node] | None = None) -> Truth:

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import libcst as cst
 
+from trainprobe.migrate.libraries import library_of
 from trainprobe.migrate.options import option_place
 from trainprobe.migrate.places import Goal, Place
 from trainprobe.migrate.python.preamble import Helpers
 from trainprobe.migrate.python.tree import Node, Tree, keyword, last_word, string_of
+from trainprobe.migrate.shell import listed_in_script
 
 _COUNTS = ("num_gpus", "use_gpu", "GPU", "gpus")  # these ask for something only as a library's argument
 
 
 def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
+    yield from _commands(tree, goal)
+    for call in tree.all(cst.Call):  # an optimizer's class, from a library that is not listed as CUDA's
+        name = tree.name(call.func)
+        if (
+            name
+            and not library_of(name)
+            and (place := option_place("", last_word(call.func), tree.start(call), "", goal))
+        ):
+            yield place
     for name, holder, value in _pairs(tree):
         for node in (value.body, value.orelse) if isinstance(value, cst.IfExp) else (value,):
             is_count = name.rpartition(".")[2].lstrip("-").replace("-", "_").startswith(_COUNTS)
@@ -36,6 +48,17 @@ def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
                 yield place
 
 
+def _commands(tree: Tree, goal: Goal) -> Iterator[Place]:
+    """Launches that the code starts through a shell."""
+    for node in tree.all(cst.SimpleString, cst.FormattedString):
+        call = tree.enclosing(node, cst.Call)
+        if call and re.match(r"subprocess\.|os\.(system|popen)", tree.name(call.func)) and " --" in tree.text(node):
+            start, end = tree.span(node)
+            yield from listed_in_script(
+                tree.lines.text, start + len(node.prefix + node.quote), end - len(node.quote), goal
+            )
+
+
 def _is_main(node: Node) -> bool:
     return last_word(getattr(getattr(node, "test", None), "left", None)) == "__name__"
 
@@ -46,7 +69,11 @@ def _reaches_a_library(tree: Tree, holder: Node) -> bool:
         return string_of(holder.key) in ("GPU", "num_gpus") or (call is not None and last_word(call.func) == "run")
     if not isinstance(holder, cst.Arg) or call is None:
         return False
-    return tree.name(call.func).startswith("ray.") or last_word(call.func) in ("options", "Trainer")
+    return tree.name(call.func).startswith("ray.") or last_word(call.func) in (
+        "options",
+        "Trainer",
+        "update_parameters",
+    )
 
 
 def _pairs(tree: Tree) -> Iterator[tuple[str, Node, Node]]:

@@ -82,7 +82,9 @@ def is_chosen_as(tree: Tree, node: Node, role: Role, device_names: Collection[st
         return False
     other = "cpu" if role is DEVICE else "gloo"
     choice = tree.parents[node]
-    if isinstance(choice, cst.IfExp) and choice.test is not node:
+    if isinstance(choice, cst.Element) and isinstance(tree.parents[tree.parents[choice]], cst.Subscript):
+        choice = tree.parents[choice]  # as in `["cpu", "cuda"][is_available]`
+    if isinstance(choice, cst.List | cst.Tuple) or (isinstance(choice, cst.IfExp) and choice.test is not node):
         holder = tree.parents[_whole_value(tree, node)]
         if any(string_of(own) == other for own in descendants(choice)) and not isinstance(
             holder, cst.FormattedStringExpression
