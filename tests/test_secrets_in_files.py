@@ -43,6 +43,7 @@ SETTINGS = [
     "env: [{name: LR, value: 0.1}]",
     "special_tokens: {pad_token: <|end_of_text|>}",
     "chosen_key: chosen",
+    "rate_key: sample_rate\nrows: [{key: quality}]",
     "data: https://example.com/sets/hooked/train.json",
     "hooks: [{type: EMAHook}]",
 ]

@@ -101,6 +101,8 @@ def is_secret(name: str, value: object, *, is_variable: bool = False) -> bool:
     secrecy = _secrecy(name, is_variable) or ("likely" if _is_among_secrets(name, str(value)) else "")
     if not secrecy or _NOT_A_SECRET.fullmatch(str(value)):
         return False
+    if secrecy == "likely" and re.search(r"[._]key$", name) and not _SERVICE.search(name):
+        return not re.fullmatch(r"[a-z_]{1,20}|\d{1,5}", str(value))  # a plain word names a column
     # A small or round number counts tokens, or is one's id.
     return secrecy == "certain" or not re.fullmatch(r"-?\d{1,5}(\.\d+)?|\d{1,9}000", str(value))
 

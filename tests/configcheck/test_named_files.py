@@ -190,6 +190,12 @@ def test_hydra_s_order_packages_and_overrides(tmp_path, monkeypatch):
     assert found.items() >= (expected | {"more.k": "7", "n": "8"}).items()
 
 
+def test_the_program_is_not_taken_for_a_config(tmp_path):
+    write(tmp_path, {"t.py": "lr = 1"})
+    found = command_line_settings(["python3", str(tmp_path / "t.py"), "--n", "1"], Redactor({}))
+    assert [(setting.name, setting.value) for setting in found] == [("program", "t.py"), ("n", "1")]
+
+
 def test_a_python_config_is_never_run(tmp_path):
     found = document_settings(f"import os\nos.mkdir('{tmp_path}/made')\nlr = 1e-4\n", "a.py")
     assert (found[-1].name, found[-1].value, found[-1].line) == ("lr", 1e-4, 3) and not (tmp_path / "made").exists()

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.hyperparameters.arguments import argument_settings
+from trainprobe.hyperparameters.arguments import parse_command
+from trainprobe.hyperparameters.shell.unknowns import Unknowns
 from trainprobe.hyperparameters.following import Command, Follower
 from trainprobe.hyperparameters.hubs import mark_local_paths
 from trainprobe.hyperparameters.text import read_text
@@ -66,11 +67,13 @@ def read_files(paths: Sequence[str], redactor: Redactor) -> Files:
 
 
 def command_line_settings(words: Sequence[str], redactor: Redactor) -> list[Setting]:
-    settings = argument_settings([os.path.splitext(words[0])[0] + ".py", *words[1:]])
+    is_interpreter = re.fullmatch(r"python[\d.]*", os.path.basename(words[0]))
+    first = words[0] if is_interpreter else os.path.splitext(words[0])[0] + ".py"
+    settings, program = parse_command([first, *words[1:]], Unknowns())
     for setting in settings:
         setting.file = "command line"
     follower = Follower()
-    settings += follower.command(Command(list(settings), words[0], [os.getcwd()]))
+    settings += follower.command(Command(list(settings), words[program], [os.getcwd()]))
     return without_secrets(mark_local_paths(settings + follower.unread), redactor)
 
 

@@ -32,7 +32,7 @@ _IS_THE_CONFIG = re.compile(
 )
 _INHERITS = re.compile(r"(^|\.)_*(base|bases|extends?|includes?|inherits?|imports?|parent|defaults?)(_\w+)?_*$")
 _WRITTEN = re.compile(r"(^|[_.])(out|output|save|dump|log|export|results?)(_(file|path|to|config|yaml|json))*$")
-_PRIVATE = re.compile(r"(?i)secret|credential|kubeconfig|service_?account")
+_PRIVATE = re.compile(r"(?i)secret|credential|kubeconfig|service_?account|^kernel-.*\.json$")  # the last is Jupyter's
 _A_TEST = re.compile(r"(^|/)test_[^/]*$")  # as pytest is given
 _HYDRA_OPTIONS = {"config-name": "name", "cn": "name", "config-path": "path", "cp": "path", "config-dir": "dir"}
 
