@@ -291,7 +291,7 @@ def test_compare_lists_the_differences_beside_its_verdict(record, monkeypatch):
     assert [(f.severity, f.code) for f in trainprobe.compare(bench, target).findings] == [("info", "variable-differs")]
     assert check(bench, target)[0] == 1
     (target / "rank0/config.json").write_text("{")
-    assert trainprobe.compare(bench, target).verdict == "match" and check(bench, target)[0] == 2
+    assert cli("compare", bench, target)[0] == check(bench, target)[0] == 2
 
 
 def test_no_secret_enters_a_pack_or_a_run(tmp_path):

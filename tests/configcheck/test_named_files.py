@@ -97,6 +97,9 @@ UNREAD = {
     "another format": {"t.sh": "python t.py --gin_file a.gin", "a.gin": "lr = 1"},
     "edited": {"t.sh": "sed -i s/1/%/ c.yaml; python t.py c.yaml", "c.yaml": "lr: 1"},
     "hydra group": {"c.yaml": "defaults:\n- opt: adam\nn: 1"},
+    "edited by another path": {"t.sh": "sed -i s/1/%/ $PWD/c.yaml; python t.py c.yaml", "c.yaml": "lr: 1"},
+    "no possible name": {"c.yaml": 'config: "~\\0.yaml"'},
+    "endless number": {"c.yaml": "config: a.py", "a.py": "n = 0x" + "f" * 9000},
     "hydra config": {"t.sh": "python t.py --config-name big"},
     "no settings": {"t.sh": "export A=1\ntorchrun --nproc_per_node 8 t.py"},
     "inline program": {"t.sh": "python - <<EOF\ntrain(lr=%)\nEOF"},
@@ -168,6 +171,7 @@ def test_the_command_says_what_it_did_not_read_and_a_given_file_settles_it(tmp_p
     code, result = check(tmp_path / "a.zip", tmp_path / "a.zip")
     assert (code, result["verdict"]) == (2, "inconclusive") and "ds.json was not read" in messages(result)
     assert cli("config_check", "-c", "a.zip", "a.zip")[1].startswith("INCONCLUSIVE")
+    assert cli("config_check", "-c", "a.zip", "a.zip", "--exit-zero")[0] == 0
     cli("config_check", "-d", "t.sh", "x/ds.json", "-o", "a.zip")
     assert check(tmp_path / "a.zip", tmp_path / "a.zip")[0] == 0
 

@@ -36,6 +36,9 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "-o", "--output", metavar="PATH", help="default: config_check_pack.zip with -d, config_check_result with -c"
     )
+    parser.add_argument(
+        "--exit-zero", action="store_true", help="exit with 0 whatever the verdict; bad input is still 2"
+    )
     options.add_json(parser)
     parser.set_defaults(
         run=lambda arguments: _collect(arguments) if arguments.dump is not None else _compare(arguments)
@@ -118,4 +121,4 @@ def _compare(arguments: argparse.Namespace) -> int:
         )
     if arguments.json:
         print(json.dumps(comparison.to_json(), allow_nan=False))
-    return _EXIT_CODES[verdict]
+    return 0 if arguments.exit_zero else _EXIT_CODES[verdict]

@@ -10,9 +10,9 @@ from typing import Any
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.hyperparameters.arguments import parse_command
-from trainprobe.hyperparameters.shell.unknowns import Unknowns
 from trainprobe.hyperparameters.following import Command, Follower
 from trainprobe.hyperparameters.hubs import mark_local_paths
+from trainprobe.hyperparameters.shell.unknowns import Unknowns
 from trainprobe.hyperparameters.text import read_text
 from trainprobe.redaction import Redactor, is_secret
 from trainprobe.store.config import Setting, unread

@@ -47,11 +47,12 @@ class Command:
 
 
 class Follower:
-    """`given` are the files that the user names; `written`, the names of those that a script writes."""
+    """`given` are the files that the user names. `written` are those of a script, true if their text is known."""
 
     def __init__(self, given: Collection[str] = (), written: dict[str, bool] | None = None) -> None:
         self._given = {os.path.basename(path) for path in given}
-        self._written = written or {}  # true where its text is known
+        self._written = written or {}
+        self._changed = {os.path.basename(path) for path, is_known in self._written.items() if not is_known}
         self._seen: set[str] = set()
         self._unread: dict[str, Setting] = {}
         self._files = self._settings = 0
@@ -120,8 +121,12 @@ class Follower:
 
     def _follow(self, name: str, setting: Setting, folders: Sequence[str], depth: int) -> list[Setting]:
         spelled = name.removeprefix("@")
-        if (is_known := self._written.get(os.path.normpath(spelled))) is not None:
-            return [] if is_known else self._report(name, "the script writes it as it runs", setting)
+        if os.path.basename(spelled) in self._changed:  # what is on disk now may be stale
+            reason = "the script writes it as it runs"
+            self._unread[name] = unread(f"file {name}", reason, setting.file, setting.line)
+            return []
+        if os.path.normpath(spelled) in self._written:
+            return []
         is_bare = "." not in os.path.basename(spelled)
         spellings = [spelled + end for end in ("", *(".yaml", ".yml", ".toml", ".json", ".py") * is_bare)]
         paths = (locate(spelling, folders) for spelling in [*spellings, spelled.replace(".", "/") + ".py"])
@@ -227,9 +232,8 @@ def _may_be_a_config(name: str, path: str) -> bool:
 
 def _is_data(path: str, by: Setting) -> bool:
     """JSON that nothing calls a config, and that is large or a list. Training text must not enter a pack."""
-    if not path.lower().endswith(".json") or _SAYS_CONFIG.search(
-        f"{by.name.rpartition('.')[2]} {os.path.basename(path)}"
-    ):
+    names = f"{by.name.rpartition('.')[2]} {os.path.basename(path)}"
+    if not path.lower().endswith(".json") or _SAYS_CONFIG.search(names):
         return False
     try:
         text = read_text(path).strip()

@@ -33,7 +33,11 @@ def python_tree(text: str, path: str) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     counts = collections.Counter[str]()
     module = parse_python(text, path)
-    for name, value in _statements(module.body, ""):
+    try:
+        statements = list(_statements(module.body, ""))
+    except ValueError as error:
+        raise TrainprobeError(f"{path} holds a number of thousands of digits; correct it") from error
+    for name, value in statements:
         counts[name] += 1
         tree[name if counts[name] == 1 else f"{name} #{counts[name]}"] = value
     imports = (node for node in ast.walk(module) if isinstance(node, ast.ImportFrom))
@@ -110,6 +114,7 @@ def _value(node: ast.expr) -> Any:
         return fields | {word.arg or f"**{n}": _value(word.value) for n, word in enumerate(node.keywords)}
     if isinstance(node, ast.Constant | ast.UnaryOp):
         with contextlib.suppress(ValueError):
-            if isinstance(value := ast.literal_eval(node), str | int | float | None):
+            value = ast.literal_eval(node)
+            if isinstance(value, str | int | float | None) and repr(value) not in ("inf", "-inf"):
                 return Setting("", value, line=node.lineno)
     return _text(node)

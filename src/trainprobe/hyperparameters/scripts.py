@@ -65,9 +65,8 @@ def read_script(path: str, redactor: Redactor) -> Script:
     passed_on = [name for name in variables if variables[name] != os.environ.get(name) and name not in is_a_setting]
     rest += [Setting(name, variables[name]) for name in passed_on if variables[name] != UNRESOLVED]  # may name files
     commands.append(Command(rest, "", [os.getcwd(), os.path.dirname(shell.file)]))
-    written = {name: name.lower().endswith(EXTENSIONS) for name in shell.documents} | dict.fromkeys(
-        shell.changed, False
-    )
+    written = {name: name.lower().endswith(EXTENSIONS) for name in shell.documents}
+    written |= dict.fromkeys(shell.changed, False)
     written = {os.path.normpath(shell.unknowns.render(name)): is_read for name, is_read in written.items()}
     return Script(settings, variables, passed_on, commands, written, list(shell.texts))
 

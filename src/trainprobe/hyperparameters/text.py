@@ -13,6 +13,8 @@ MAX_BYTES = 2 << 20
 
 def locate(path: str, folders: Sequence[str]) -> str | None:
     """In one of `folders`, or else in a folder above the last."""
+    if "\0" in path:
+        return None
     tried = list(folders)
     while tried[-1] != (parent := os.path.dirname(tried[-1])):
         tried.append(parent)
