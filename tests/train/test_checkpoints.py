@@ -12,10 +12,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.launch.jobs import alive, eventually
 from tests.runs import ROOT, cli
-from tests.train.configs import SOURCE, parallel, tiny
+from tests.train.configs import parallel, tiny
 from tests.train.ranks import figures, on_ranks, train
 from trainprobe import Trainer, TrainprobeError
 from trainprobe.store import checkpoint as stored
+from trainprobe.store.checked_json import with_checksum
 from trainprobe.train import saving
 
 # An epoch ends inside the run, with a remainder.
@@ -117,9 +118,10 @@ def test_the_order_of_data_stays_when_the_default_size_would_change(config, tmp_
     unbroken = Trainer(config, overrides={"checkpoint.save_interleaved_steps": 6}).train()
     shutil.rmtree(tmp_path / "out/checkpoints/checkpoint-00000010")
     halved = {"training": {"global_batch_size": 4, "steps": 8}, "lr_scheduler.learning_rate": 0}
-    first, second = Trainer(config, overrides=halved).train()
+    branch = {"checkpoint.load_path": tmp_path / "out", "output_dir": tmp_path / "halved"}
+    first, second = Trainer(config, overrides=halved | branch).train()
     assert (first.loss + second.loss) / 2 == pytest.approx(unbroken[6].loss, rel=2e-3)
-    index = stored.Checkpoint(stored.newest_checkpoint(str(tmp_path / "out"))).index
+    index = stored.Checkpoint(stored.newest_checkpoint(str(tmp_path / "halved"))).index
     assert (index.epoch, index.sample, index.data["sizes"]) == (0, 56, 80)
 
 
@@ -158,12 +160,11 @@ def test_load_path_resumes_or_gives_only_weights(config, tmp_path):
         Trainer(config, overrides=loaded).train()
 
 
-def test_what_cannot_be_resumed_is_refused_and_kept(config, tmp_path, capsys):
+def test_what_cannot_be_resumed_is_refused_and_kept(config, tmp_path):
     Trainer(config, overrides={"training.steps": 2}).train()
     with pytest.raises(TrainprobeError, match=r"is of another model: .* choose another output_dir"):
         Trainer(config, overrides={"model.num_hidden_layers": 3}).train()
-    Trainer(config, overrides={"training.steps": 3, f"{SOURCE}.seed": 1, "checkpoint.no_save_optim": True}).train()
-    assert "the data is not as it was at the checkpoint: seed changed" in capsys.readouterr().out
+    Trainer(config, overrides={"training.steps": 3, "checkpoint.no_save_optim": True}).train()
     with pytest.raises(TrainprobeError, match="no optimizer state"):
         Trainer(config).train()
     assert names_in(tmp_path / "out/checkpoints/checkpoint-00000003") == [
@@ -181,7 +182,7 @@ def edit_index(change):
     def edit(path):
         content = json.loads(path.read_text())
         change(content)
-        path.write_text(json.dumps(content))
+        path.write_text(with_checksum(content))
 
     return edit
 
@@ -193,7 +194,7 @@ def edit_index(change):
         ("optimizer-00000.safetensors", lambda path: os.truncate(path, 500), "is missing, or has not"),
         ("optimizer-00000.safetensors", flip_last_byte, "has changed since it was written"),
         ("checkpoint.json", lambda path: os.truncate(path, 500), "is damaged"),
-        ("checkpoint.json", edit_index(lambda index: index.update(version=2)), "upgrade trainprobe"),
+        ("checkpoint.json", edit_index(lambda index: index.update(version=3)), "upgrade trainprobe"),
         ("checkpoint.json", edit_index(lambda index: index["tensors"].pop("lm_head.weight:exp_avg")), "do not cover"),
         ("checkpoint.json", edit_index(lambda index: index["files"].update({"../x": 1})), "is damaged"),
     ],

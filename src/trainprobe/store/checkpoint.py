@@ -13,7 +13,7 @@ import re
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +21,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.store.checked_json import verify, with_checksum
 from trainprobe.store.typed import build
 
 FORMAT = "trainprobe-checkpoint"
-VERSION = 1
+VERSION = 2
 INDEX = "checkpoint.json"
 MAX_INDEX_BYTES = 1 << 30
 Region = tuple[slice, ...]
@@ -40,6 +41,15 @@ class Piece:
 
 
 @dataclass
+class Retention:
+    """Why a checkpoint was written, and under which settings for keeping it."""
+
+    reason: Literal["interval", "end", "signal"]
+    interval: int
+    save_max: int
+
+
+@dataclass
 class Index:
     step: int  # finished steps
     epoch: int
@@ -48,6 +58,8 @@ class Index:
     data: dict[str, Any]  # what the order of samples depends on
     load_path: str  # where the training began
     has_optimizer: bool
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # the others that affect training
+    retention: Retention | None = None  # version 1 has neither
     tensors: dict[str, list[Piece]] = dataclasses.field(default_factory=dict)
     files: dict[str, int] = dataclasses.field(default_factory=dict)
 
@@ -91,7 +103,7 @@ def publish(partial: str, final: str, index: Index, written: Iterable[Mapping[st
             if piece.file not in index.files:
                 index.files[piece.file] = os.path.getsize(os.path.join(partial, piece.file))
     with open(os.path.join(partial, INDEX), "w", encoding="utf-8") as file:
-        json.dump({"format": FORMAT, "version": VERSION, **vars(index)}, file, default=vars)
+        file.write(with_checksum({"format": FORMAT, "version": VERSION, **vars(index)}))
     flush(os.path.join(partial, INDEX))
     flush(partial)
     os.rename(partial, final)
@@ -142,6 +154,7 @@ class Checkpoint:
                     f"{self.folder} has format version {content['version']}, and this trainprobe reads up to "
                     f"{VERSION}; upgrade trainprobe"
                 )
+            verify(content, is_required=content["version"] != 1)
             index: Index = build(Index, content)
             pieces = [piece for pieces in index.tensors.values() for piece in pieces]
             if (

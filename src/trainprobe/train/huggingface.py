@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.hyperparameters.text import read_text
-from trainprobe.store.checkpoint import Checkpoint, Region, Values, save_arrays, shape_of, whole
+from trainprobe.store.checkpoint import Checkpoint, Region, Values, flush, save_arrays, shape_of, whole
 from trainprobe.train.data.tokenizing import copy_tokenizer
 from trainprobe.train.extras import optional_module
 from trainprobe.train.weights import Shapes, count_values, is_expert
@@ -101,6 +101,8 @@ def export(checkpoint: Checkpoint, folder: str, dtype: str, tokenizer: str | Non
             _write_json(built, CONFIG, checkpoint.index.model | {"dtype": dtype, "torch_dtype": dtype})
             if tokenizer:
                 copy_tokenizer(tokenizer, built)
+            for name in os.listdir(built):
+                flush(os.path.join(built, name))
             os.rename(built, os.path.abspath(folder))
     except OSError as error:
         raise TrainprobeError(f"cannot write to {folder}: {error.strerror or error}; choose another folder") from error

@@ -16,6 +16,7 @@ from trainprobe.train.data.batches import Batch, Batches, Position
 from trainprobe.train.plan import Plan
 from trainprobe.train.progress import Progress, Step
 from trainprobe.train.saving import Pieces, Saver
+from trainprobe.train.stopping import Stopped, StopRequest
 
 
 class Learner(Protocol):
@@ -26,6 +27,9 @@ class Learner(Protocol):
 
     def evaluate(self, batch: Batch) -> list[float]:
         """The summed loss, and the tokens that carry it."""
+
+    def holds_anywhere(self, condition: bool) -> bool:
+        """On any rank."""
 
     def weights(self) -> Pieces: ...
 
@@ -38,44 +42,63 @@ def run_steps(
     plan: Plan, batches: Iterator[Batch], device: str, gather: Callable[[Any], list[Any]], build: Callable[[], Learner]
 ) -> list[Step]:
     """`gather` gives each rank the values of all."""
-    config, training = plan.config, plan.config.training
-    with contextlib.closing(Progress(plan)) as progress:
-        saver = Saver(plan, gather)
+    training, stop = plan.config.training, StopRequest(is_shown=plan.rank == 0)
+    with contextlib.closing(Progress(plan)) as progress, Saver(plan, gather) as saver, contextlib.ExitStack() as stack:
         progress.begin(device)
         learner = build()
+        if can_save := plan.config.checkpoint.enable_save:
+            stack.enter_context(stop.listening(has_peers=plan.layout.world > 1))
+
+        def must_stop() -> bool:
+            """All ranks get the same answer, whichever of them has had a signal."""
+            return can_save and (
+                learner.holds_anywhere(bool(stop.number)) if plan.layout.world > 1 else bool(stop.number)
+            )
+
+        def save(step: int, position: Position) -> str:
+            progress.flush()
+            following = Position(position.epoch, position.sample + plan.layout.global_batch)
+            moments = {} if plan.config.checkpoint.no_save_optim else learner.moments()
+            return saver.save(step, following, learner.weights(), moments)
+
         positions = plan.batches["training"].positions(plan.start.position)
-        history = []
+        history: list[Step] = []
         for step in range(plan.start.step + 1, training.steps + 1):
             began = time.perf_counter()
             batch, position = next(batches), next(positions)
-            rate = config.lr_scheduler.rate(step - 1, training.steps)
+            rate = plan.config.lr_scheduler.rate(step - 1, training.steps)
             loss, grad_norm, balance = learner.step(batch, rate)
-            speed = plan.layout.global_batch * config.source.seq_length / (time.perf_counter() - began)
+            speed = plan.layout.global_batch * plan.config.source.seq_length / (time.perf_counter() - began)
             balance_loss = balance if plan.layout.has_experts else None
             history.append(Step(step, loss, grad_norm, rate, speed, learner.peak_memory(), balance_loss))
-            progress.step(history[-1])
+            with stop.tolerating_lost_output():
+                progress.step(history[-1])
             if not math.isfinite(loss + grad_norm):
                 raise FloatingPointError(
                     f"step {step} has loss {loss:g} and gradient norm {grad_norm:g}; it is not saved"
                 )
 
-            if saver.is_due(step):
-                progress.flush()
-                following = Position(position.epoch, position.sample + plan.layout.global_batch)
-                moments = {} if config.checkpoint.no_save_optim else learner.moments()
-                progress.saved(saver.save(step, following, learner.weights(), moments))
-            is_last = step == training.steps
+            if saved := saver.is_due(step) and save(step, position):
+                with stop.tolerating_lost_output():
+                    progress.saved(saved)
             for part, held_out in plan.batches.items():
                 is_due = part == "validation" and training.eval_interval and step % training.eval_interval == 0
-                if part != "training" and (is_due or is_last):
-                    progress.evaluated(step, part, _evaluate(held_out, learner))
+                is_due = part != "training" and (is_due or step == training.steps)
+                if is_due and (mean := _evaluate(held_out, learner, must_stop)) is not None:
+                    with stop.tolerating_lost_output():
+                        progress.evaluated(step, part, mean)
+            if must_stop():
+                progress.stopped(step, saved or save(step, position))
+                raise Stopped(max(gather(stop.number)), history)
         progress.finished()
     return history
 
 
-def _evaluate(batches: Batches, learner: Learner) -> float:
+def _evaluate(batches: Batches, learner: Learner, must_stop: Callable[[], bool]) -> float | None:
     totals = np.zeros(2)
     for sample in range(0, batches.size, batches.layout.global_batch):
+        if must_stop():
+            return None
         totals += learner.evaluate(batches.read(Position(0, sample)))
     return float(totals[0] / max(totals[1], 1))
 

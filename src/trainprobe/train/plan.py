@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import os
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from trainprobe.degrees import MAX_WORKERS
 from trainprobe.errors import TrainprobeError
+from trainprobe.store.checkpoint import Index
 from trainprobe.train.config.loading import Settings
 from trainprobe.train.config.schema import Config, Parallelism, rule_matches
 from trainprobe.train.config.section import SettingError
 from trainprobe.train.data.batches import Batches
 from trainprobe.train.data.cache import Cache
 from trainprobe.train.data.sources import build_dataset, open_files
+from trainprobe.train.experiment import LOCAL_BATCH, Experiment, listed, refusal, settings_of
 from trainprobe.train.layout import Layout, derive_layout
 from trainprobe.train.start import Start, choose_start, describe_loaded_model
 from trainprobe.train.weights import weight_shapes
@@ -31,28 +34,38 @@ class Plan:
     rank: int
     start: Start
     batches: dict[str, Batches]  # by part of the split
-    data: dict[str, Any]  # what the order of samples depends on
+    experiment: Experiment
 
     @property
-    def model(self) -> dict[str, Any]:
-        described, eod = self.config.model.to_hugging_face(self.config.source.seq_length), self.config.source.eod
-        return described | ({"eos_token_id": eod} if described["eos_token_id"] is None and eod >= 0 else {})
+    def save_max(self) -> int:
+        """A resumed job that does not set it keeps as many as before."""
+        options, earlier = self.config.checkpoint, self.start.resumed
+        if self.start.is_own and earlier and earlier.index.retention and "save_max" not in options.model_fields_set:
+            return earlier.index.retention.save_max
+        return options.save_max
 
     def remarks(self) -> list[str]:
-        remarks = list(self.start.remarks)
-        if self.start.resumed:
-            index = self.start.resumed.index
-            for what, before, now in (("data", index.data, self.data), ("model", index.model, self.model)):
-                if changed := [name for name in now if name in before and before[name] != now[name]]:
-                    remarks.append(f"the {what} is not as it was at the checkpoint: {', '.join(changed)} changed")
+        remarks = [*self.start.remarks, *self._remarks_on_resuming()]
         size, batch = self.batches["training"].size, self.layout.global_batch
-        if (needed := self.config.training.steps * batch) >= size + batch:
-            remarks.append(
-                f"training takes {needed:,} samples, and the data set has {size:,}; they repeat, unless sizes grows"
-            )
+        position, steps = self.start.position, self.config.training.steps - self.start.step
+        if (needed := position.epoch * size + position.sample + steps * batch) >= size + batch:
+            remarks.append(f"training takes {needed:,} samples, and the data set has {size:,}; they repeat")
         if any(self.config.source.split[1:]) and len(self.batches) == 1:
             remarks.append("split holds documents back, and sizes asks for no samples of them, so none is evaluated")
         return remarks
+
+    def _remarks_on_resuming(self) -> Iterator[str]:
+        if self.start.resumed is None:
+            return
+        index, schedule, steps = self.start.resumed.index, self.config.lr_scheduler, self.config.training.steps
+        if changes := self.experiment.changes_since(index):
+            yield f"it goes on with other settings: {listed(changes)}"
+        elif not index.settings:
+            yield "the checkpoint has format version 1, so only its model and data were checked against the settings"
+        else:
+            before, now = (schedule.rate(index.step, total) for total in (index.settings["training.steps"], steps))
+            if before != now:
+                yield f"the schedule now spans {steps} steps, so the learning rate is {now:.3e} and not {before:.3e}"
 
 
 def read_config(settings: Settings) -> Config:
@@ -99,23 +112,26 @@ def layout_for(config: Config, world: int) -> Layout:
 
 
 def make_plan(config: Config, beside: str, rank: int, world: int) -> Plan:
-    layout, start = layout_for(config, world), choose_start(config)
+    layout, start, settings = layout_for(config, world), choose_start(config), settings_of(config)
+    if start.resumed and config.training.global_batch_size is None:
+        config = _with_batch_of(start.resumed.index, config, layout)
+        layout = layout_for(config, world)
     source, loader = config.source, config.train_dataset.dataloader
     cache = Cache(config.folder(source.path_to_cache, "data_cache"))
     files = open_files(source, beside, config.model.vocab_size, cache, rank / world)
     seed = config.training.seed if source.seed is None else source.seed
-    # The order depends on the size, so a resumed job keeps its own, whatever its steps and batch are now.
-    earlier = start.resumed.index.data.get("sizes") if start.resumed else None
-    sizes = loader.sizes or [earlier if isinstance(earlier, int) else config.training.steps * layout.global_batch]
-    dataset = build_dataset(files, source, 0, sizes[0], seed, cache)
+    sizes = _training_sizes(config, start, layout.global_batch)
+    *earlier, dataset = (
+        build_dataset(files, source, 0, sizes[0], seed, cache, size)
+        for size in (sizes if loader.shuffle else sizes[-1:])
+    )
     drops = config.train_dataset.drop_remainder
     if drops and len(dataset) < layout.global_batch:
         problem = f"gives {len(dataset)} samples, fewer than one batch of {layout.global_batch}"
         raise SettingError("train_dataset.dataloader.sizes", f"{problem}; raise it, or turn drop_remainder off")
-    batches = {
-        "training": Batches(dataset, source, layout, rank, len(dataset), drops, seed if loader.shuffle else None)
-    }
-    for part, size in enumerate(sizes[1:], 1):
+    order = (seed, tuple(map(len, earlier))) if loader.shuffle else (None, ())
+    batches = {"training": Batches(dataset, source, layout, rank, len(dataset), drops, *order)}
+    for part, size in enumerate((loader.sizes or [])[1:], 1):
         if size:
             held_out = build_dataset(files, source, part, size, seed, cache)
             batches[PARTS[part]] = Batches(held_out, source, layout, rank, min(size, len(held_out)))
@@ -123,12 +139,40 @@ def make_plan(config: Config, beside: str, rank: int, world: int) -> Plan:
         "files": [
             [len(file.lengths), file.token_count, zlib.crc32(file.document(0)[:4096].tobytes())] for file in files
         ],
+        "checksums": [file.checksum for file in files],
         "weights": source.weights,
         "split": list(source.split),
         "sizes": sizes[0],
+        "grown": sizes[1:],
         "global_batch_size": layout.global_batch,
         "seq_length": source.seq_length,
         "seed": seed,
         "shuffle": loader.shuffle,
     }
-    return Plan(config, layout, rank, start, batches, data)
+    model = config.model.to_hugging_face(source.seq_length)
+    if model["eos_token_id"] is None and source.eod >= 0:
+        model["eos_token_id"] = source.eod
+    experiment = Experiment(model, data, settings)
+    if start.is_own and start.resumed and (changes := experiment.changes_since(start.resumed.index)):
+        raise refusal(start.resumed, changes, config)
+    return Plan(config, layout, rank, start, batches, experiment)
+
+
+def _with_batch_of(index: Index, config: Config, layout: Layout) -> Config:
+    """The default batch follows the number of workers. A resumed job keeps its batch, if the workers can share it."""
+    batch, local = index.data.get("global_batch_size"), config.training.local_batch_size
+    if not isinstance(batch, int) or batch % layout.dp or index.settings.get(LOCAL_BATCH, local) != local:
+        return config
+    sizes = {"global_batch_size": batch, "local_batch_size": math.gcd(local, batch // layout.dp)}
+    return config.model_copy(update={"training": config.training.model_copy(update=sizes)})
+
+
+def _training_sizes(config: Config, start: Start, batch: int) -> list[int]:
+    """The first size, on which the order depends, and then each that an extension has raised it to."""
+    asked = (config.train_dataset.dataloader.sizes or [0])[0]
+    data = start.resumed.index.data if start.resumed else {}
+    if not isinstance(data.get("sizes"), int) or 0 < asked < data["sizes"]:
+        return [asked or config.training.steps * batch]
+    sizes = [data["sizes"], *data.get("grown", ())]
+    needed = 0 if start.position.epoch else start.position.sample + (config.training.steps - start.step) * batch
+    return [*sizes, asked or needed] if (asked or needed) > sizes[-1] else sizes

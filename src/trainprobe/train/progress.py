@@ -106,6 +106,10 @@ class Progress:
         if self._screen is not None:
             self._screen.field("saved", short_path(path))
 
+    def stopped(self, step: int, path: str) -> None:
+        if self._screen is not None:
+            notify(f"stopped after step {step}, which is saved in {short_path(path)}; the same command goes on from it")
+
     def finished(self) -> None:
         if self._screen is not None and self._plan.config.checkpoint.enable_save:
             self._screen.field(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
@@ -11,9 +12,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.store.checkpoint import Index, Region, Values, checkpoints_in, publish, write_pieces
+from trainprobe.store.checkpoint import Index, Region, Retention, Values, publish, write_pieces
 from trainprobe.train.data.batches import Position
+from trainprobe.train.locks import locked
 from trainprobe.train.plan import Plan
+from trainprobe.train.rotation import Rotation
 
 Pieces = dict[str, tuple[Region, Values]]
 _Result = TypeVar("_Result")
@@ -30,8 +33,18 @@ class Saver:
             raise TrainprobeError(
                 f"the ranks would resume from steps {sorted(set(steps))}; put {self._folder} on a disk that all share"
             )
-        if self._options.enable_save:
-            self._check_folder()
+        self._rotation, self._lock = Rotation(plan), contextlib.ExitStack()
+
+    def __enter__(self) -> Saver:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
+            if self._options.enable_save:
+                self._check_folder()
+            on_failure.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
 
     def is_due(self, step: int) -> bool:
         is_last = step == self._plan.config.training.steps
@@ -40,14 +53,21 @@ class Saver:
     def save(self, step: int, position: Position, weights: Pieces, optimizer: Pieces) -> str:
         plan, name = self._plan, f"{self._options.prefix}-{step:08}"
         partial, final = self._partial(name), os.path.join(self._folder, name)
+        is_last = step == plan.config.training.steps
         index = Index(
             step,
             position.epoch,
             position.sample,
-            plan.model,
-            plan.data,
+            plan.experiment.model,
+            plan.experiment.data,
             plan.start.load_path,
             not self._options.no_save_optim,
+            plan.experiment.settings,
+            Retention(
+                "end" if is_last else "interval" if self.is_due(step) else "signal",
+                self._options.save_interleaved_steps,
+                plan.save_max,
+            ),
         )
         written = self._together(
             lambda: (
@@ -71,22 +91,30 @@ class Saver:
         """A folder that cannot be written, or that a node does not share, should not show only hours later."""
 
         def prepare() -> str:
+            os.makedirs(self._folder, exist_ok=True)
+            try:
+                self._lock.enter_context(
+                    locked(os.path.join(self._folder, f".{self._options.prefix}.lock"), waits=False)
+                )
+            except BlockingIOError:
+                return ""
             ours = re.compile(rf"\.{re.escape(self._options.prefix)}-[0-9a-f]+\.partial")
-            for leftover in filter(ours.fullmatch, os.listdir(self._folder) if os.path.isdir(self._folder) else ()):
+            for leftover in filter(ours.fullmatch, os.listdir(self._folder)):
                 shutil.rmtree(os.path.join(self._folder, leftover))
             os.makedirs(self._partial(name := f"{self._options.prefix}-{uuid.uuid4().hex}"))
             return name
 
-        probe = self._partial(self._together(prepare if self._plan.rank == 0 else str)[0])
+        if not (name := self._together(prepare if self._plan.rank == 0 else str)[0]):
+            raise TrainprobeError(f"another job is training in {self._folder}; end it, or choose another --output_dir")
+        probe = self._partial(name)
         self._together(lambda: _wait_for([probe]))
         if self._plan.rank == 0:
             os.rmdir(probe)
 
     def _remove_old(self) -> None:
-        for path in checkpoints_in(self._folder, self._options.prefix)[: -self._options.save_max]:
-            if os.path.realpath(path) != self._plan.start.load_path:
-                os.rename(path, hidden := self._partial(os.path.basename(path)))  # never half of a checkpoint
-                shutil.rmtree(hidden, ignore_errors=True)
+        for path in self._rotation.expired():
+            os.rename(path, hidden := self._partial(os.path.basename(path)))  # never half of a checkpoint
+            shutil.rmtree(hidden, ignore_errors=True)
 
     def _together(self, work: Callable[[], _Result]) -> list[_Result]:
         """One rank's failure is every rank's, so none waits for another."""

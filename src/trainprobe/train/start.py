@@ -34,6 +34,9 @@ class Start:
     def position(self) -> Position:
         return Position(self.resumed.index.epoch, self.resumed.index.sample) if self.resumed else Position()
 
+    def is_origin(self, checkpoint: str) -> bool:
+        return os.path.realpath(checkpoint) == self.load_path
+
 
 def describe_loaded_model(settings: Settings) -> None:
     """The model that is loaded supplies the keys of `model` that are not set."""

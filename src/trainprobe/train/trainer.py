@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.report.terminal import short_path
 from trainprobe.store.checkpoint import checkpoints_in
 from trainprobe.train.config.loading import Settings
+from trainprobe.train.data.batches import Batch
 from trainprobe.train.data.workers import prefetched
 from trainprobe.train.extras import optional_module
-from trainprobe.train.plan import make_plan, place_in_job, read_config
+from trainprobe.train.plan import Plan, make_plan, place_in_job, read_config
 from trainprobe.train.progress import Step
+from trainprobe.train.stopping import Stopped
 
 
 class Trainer:
@@ -47,19 +49,27 @@ class Trainer:
             reading = prefetched(
                 plan.batches["training"], plan.start.position, data.num_parallel_workers, data.prefetch_size
             )
-            with reading as batches:
-                if self._config.framework == "mindspore":
-                    optional_module("mindspore")
-                    from trainprobe.train.mindspore.loop import train
-                else:
-                    optional_module("torch")
-                    from trainprobe.train.pytorch.loop import train
+            try:
+                with reading as batches:
+                    return self._run(plan, batches)
+            except Stopped as stop:
+                stopped = stop
+        stopped.deliver()
+        return stopped.steps
 
-                try:
-                    return train(plan, batches)
-                except KeyboardInterrupt:
-                    if plan.rank == 0:
-                        saved = checkpoints_in(self._config.save_path, self._config.checkpoint.prefix)
-                        kept = f"the last checkpoint is {short_path(saved[-1])}" if saved else "nothing is saved yet"
-                        notify(f"stopped; {kept}")
-                    raise
+    def _run(self, plan: Plan, batches: Iterator[Batch]) -> list[Step]:
+        if self._config.framework == "mindspore":
+            optional_module("mindspore")
+            from trainprobe.train.mindspore.loop import train
+        else:
+            optional_module("torch")
+            from trainprobe.train.pytorch.loop import train
+
+        try:
+            return train(plan, batches)
+        except KeyboardInterrupt:
+            if plan.rank == 0:
+                saved = checkpoints_in(self._config.save_path, self._config.checkpoint.prefix)
+                kept = f"the last checkpoint is {short_path(saved[-1])}" if saved else "nothing is saved yet"
+                notify(f"stopped; {kept}")
+            raise

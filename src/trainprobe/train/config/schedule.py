@@ -44,9 +44,12 @@ class Schedule(Section):
                 raise SettingError(f"lr_scheduler.{phase}_ratio", f"and {phase}_steps are both set; set one to 0")
         return self
 
+    def total(self, steps: int) -> int:
+        return self.total_steps if self.total_steps > 0 else steps
+
     def rate(self, step: int, steps: int) -> float:
         """For the update that follows `step` finished ones, in a training of `steps`."""
-        total = self.total_steps if self.total_steps > 0 else steps
+        total = self.total(steps)
         warmup = self.warmup_steps or int(total * self.warmup_ratio)
         if step < warmup:
             return self.warmup_lr_init + (self.learning_rate - self.warmup_lr_init) * step / warmup

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -31,6 +32,7 @@ class Batches:
     size: int  # samples in an epoch
     drop_remainder: bool = False
     shuffle_seed: int | None = None
+    earlier_sizes: tuple[int, ...] = ()  # before the training was extended
 
     def positions(self, position: Position) -> Iterator[Position]:
         """Where each step starts, epoch after epoch."""
@@ -48,7 +50,11 @@ class Batches:
         places: Array = of_all[:, layout.data_rank(self.rank)].ravel()
         indices = places % self.size
         if self.shuffle_seed is not None:
-            indices = permuted(indices, self.size, f"{self.shuffle_seed} {position.epoch}")
+            # What an extension adds is shuffled apart, so that the samples before it keep their places.
+            for start, stop in itertools.pairwise([0, *self.earlier_sizes, self.size]):
+                inside = (start <= indices) & (indices < stop)
+                key = f"{self.shuffle_seed} {position.epoch}"
+                indices[inside] = start + permuted(indices[inside] - start, stop - start, key)
         batch = columns(np.stack([self.dataset[index] for index in indices.tolist()]), self.source)
         batch["loss_mask"][places >= self.size] = False
         return batch

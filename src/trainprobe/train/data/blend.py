@@ -38,7 +38,8 @@ class Blend:
 
     def __getitem__(self, index: int) -> Array:
         part = self._parts[int(self._part_of[index])]
-        return part[int(self._sample_of[index]) % len(part)]  # Megatron fails where a part runs one sample short
+        # A part that is used up starts over. Megatron fails there.
+        return part[int(self._sample_of[index]) % len(part)]
 
 
 def fill_turns(weights: Array, parts: Array, samples: Array, lane: int = _LANE) -> None:

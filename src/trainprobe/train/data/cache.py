@@ -2,69 +2,80 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import os
+import pathlib
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, notify
 from trainprobe.store.checkpoint import flush
 from trainprobe.train.data.indexed import Array
+from trainprobe.train.locks import locked
 
-_VERSION = 1
+_VERSION = 2
+_CHECKSUMS = "checksums.json"
 
 
 class Cache:
     def __init__(self, folder: str) -> None:
         self._folder = folder
+        self._verified: set[str] = set()
 
     def entry(self, kind: str, depends_on: Any, build: Callable[[str], object]) -> str:
-        """A folder that `build` has filled."""
+        """A folder that `build` has filled. One that is damaged is built again."""
         digest = hashlib.sha256(json.dumps([_VERSION, depends_on]).encode()).hexdigest()[:24]
         path = os.path.join(self._folder, f"{kind}-{digest}")
-        if not os.path.isdir(path):
+        if path not in self._verified and not _is_whole(path):
             try:
                 os.makedirs(self._folder, exist_ok=True)
-                with _locked(f"{path}.lock"):
-                    if not os.path.isdir(path):
+                with locked(f"{path}.lock"):  # it only saves work
+                    if not _is_whole(path):
                         self._build(path, build)
             except OSError as error:
                 problem = f"cannot write to {self._folder}: {error.strerror}"
                 raise TrainprobeError(f"{problem}; choose another output_dir or path_to_cache") from error
+        self._verified.add(path)
         return path
 
     def _build(self, path: str, build: Callable[[str], object]) -> None:
         with tempfile.TemporaryDirectory(".partial", ".", self._folder) as scratch:
             os.mkdir(built := os.path.join(scratch, "entry"))
             build(built)
+            checksums = {name: _checksum(os.path.join(built, name)) for name in os.listdir(built)}
+            pathlib.Path(built, _CHECKSUMS).write_text(json.dumps(checksums))
             for name in os.listdir(built):
                 flush(os.path.join(built, name))
             try:
+                if os.path.lexists(path) and not _is_whole(path):
+                    notify(f"the cache entry {path} was damaged, and has been built again")
+                    os.rename(path, os.path.join(scratch, "damaged"))
                 os.rename(built, path)
             except OSError:
-                if not os.path.isdir(path):  # where there are no locks, another rank may have been faster
+                if not _is_whole(path):  # where there are no locks, another rank may have been faster
                     raise
 
 
-@contextlib.contextmanager
-def _locked(path: str) -> Iterator[None]:
-    """It only saves work, so a file system without locks does without."""
-    with open(path, "wb") as file:
-        with contextlib.suppress(ImportError, OSError):
-            import fcntl
+def _checksum(path: str) -> int:
+    checksum = 0
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
-            fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
+
+def _is_whole(folder: str) -> bool:
+    try:
+        checksums = dict(json.loads(pathlib.Path(folder, _CHECKSUMS).read_bytes()))
+        return all(_checksum(os.path.join(folder, name)) == checksums[name] for name in checksums)
+    except (OSError, ValueError, TypeError):
+        return False
 
 
 def new_array(folder: str, name: str, dtype: str, length: int) -> Array:

@@ -7,6 +7,7 @@ import os
 import shutil
 import struct
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.store.checkpoint import flush
 
 Array = NDArray[Any]
 CHUNK = 1 << 18  # elements held in memory at once
@@ -52,6 +54,7 @@ class TokenFile:
         _check_size(f"{prefix}.bin", len(tokens), size, "its index")
         self._tokens: Array = np.frombuffer(tokens, self.dtype, size // self.dtype.itemsize)
         self.token_count = len(self._tokens)
+        self.checksum = 0  # of the content, once all of it has been checked
         self.identity = [
             os.path.realpath(prefix),
             size,
@@ -62,22 +65,26 @@ class TokenFile:
         start = int(self._starts[number]) // self.dtype.itemsize
         return self._tokens[start : start + int(self.lengths[number])]
 
-    def check_index(self) -> None:
-        position = 0
+    def check_index(self) -> int:
+        """Like `check_tokens`, it returns a checksum of what it has read."""
+        position = checksum = 0
         for part in chunks(0, len(self.lengths)):
             sizes = self.lengths[part].astype(np.int64) * self.dtype.itemsize
             ends = position + np.cumsum(sizes)
             wrong = np.flatnonzero((sizes < 0) | (self._starts[part] != ends - sizes))
             if len(wrong):
                 raise TrainprobeError(f"{self.prefix}.idx is damaged at document {part.start + wrong[0]}; {_REMEDY}")
-            position = int(ends[-1])
+            position, checksum = int(ends[-1]), zlib.crc32(self.lengths[part].tobytes(), checksum)
+        return checksum
 
-    def check_tokens(self, part: slice, vocabulary: int, pad: int) -> None:
+    def check_tokens(self, part: slice, vocabulary: int, pad: int) -> int:
+        checksum = 0
         # Read, not mapped: a scan through the map would count as this process's memory.
         with open(f"{self.prefix}.bin", "rb") as file:
             file.seek(part.start * self.dtype.itemsize)
             for piece in chunks(part.start, part.stop):
                 tokens = np.frombuffer(file.read((piece.stop - piece.start) * self.dtype.itemsize), self.dtype)
+                checksum = zlib.crc32(tokens.data, checksum)
                 if int(tokens.min()) >= 0 and int(tokens.max()) < vocabulary:
                     continue
                 wide = tokens.astype(np.int64)
@@ -87,6 +94,7 @@ class TokenFile:
                         f"{self.name} holds token {wide[place]} in document {document}, outside the vocabulary "
                         f"of {vocabulary}; raise model.vocab_size, or tokenize with the model's tokenizer"
                     )
+        return checksum
 
 
 def _mapped(path: str) -> Array:
@@ -129,6 +137,22 @@ def write_token_file(prefix: str, documents: Iterable[Array], vocabulary: int) -
         index.seek(0)
         index.write(_HEADER.pack(_MAGIC, 1, code, count, count + 1))
         stack.close()
-        for name in ("bin", "idx"):
-            os.replace(f"{scratch}/{name}", f"{prefix}.{name}")
+        _put_in_place(scratch, prefix)
     return count, total
+
+
+def _put_in_place(scratch: str, prefix: str) -> None:
+    """Two files cannot be replaced at once. No index is there in between, so no reader pairs old with new."""
+    for name in ("bin", "idx"):
+        flush(f"{scratch}/{name}")
+    moves = [(f"{prefix}.{name}", f"{scratch}/old.{name}") for name in ("idx", "bin")]
+    for old, _ in moves:
+        if os.path.isdir(old):
+            raise TrainprobeError(f"{old} is a folder; choose another name for the output")
+    moves = [(old, aside) for old, aside in moves if os.path.lexists(old)]
+    moves += [(f"{scratch}/{name}", f"{prefix}.{name}") for name in ("bin", "idx")]
+    with contextlib.ExitStack() as undo:
+        for source, target in moves:
+            os.replace(source, target)
+            undo.callback(os.replace, target, source)
+        undo.pop_all()

@@ -7,6 +7,8 @@ import glob
 import itertools
 import math
 import os
+import pathlib
+import zlib
 from collections.abc import Callable
 
 from trainprobe.train.config.dataset import KEY, Source
@@ -56,15 +58,23 @@ def open_files(source: Source, beside: str, vocabulary: int, cache: Cache, share
         else TokenFile(_tokenized(place, source, cache), f"the text of {path}")
         for path, place in zip(source.paths, locate(source, beside), strict=True)
     ]
-    checks: list[tuple[object, Callable[[], None]]] = [(["index", file.identity], file.check_index) for file in files]
+    checks: list[tuple[TokenFile, object, Callable[[], int]]] = []
     for file in files:
+        checks.append((file, ["index", file.identity], file.check_index))
         for part in chunks(0, file.token_count, max(_SCAN_TOKENS, -(-file.token_count // _SCAN_PARTS))):
             check = functools.partial(file.check_tokens, part, vocabulary, source.pad)
-            checks.append(([file.identity, part.start, vocabulary, source.pad], check))
+            checks.append((file, [file.identity, part.start, vocabulary, source.pad], check))
     first = int(share * len(checks))
-    for depends_on, run in checks[first:] + checks[:first]:
-        cache.entry("checked", depends_on, lambda folder, run=run: run())  # type: ignore[misc]
+    order = [*range(first, len(checks)), *range(first)]
+    checksums = {number: _checked(*checks[number][1:], cache) for number in order}
+    for number, (file, _, _) in enumerate(checks):
+        file.checksum = zlib.crc32(checksums[number], file.checksum)
     return files
+
+
+def _checked(depends_on: object, check: Callable[[], int], cache: Cache) -> bytes:
+    folder = cache.entry("checked", depends_on, lambda folder: pathlib.Path(folder, "crc32").write_text(str(check())))
+    return pathlib.Path(folder, "crc32").read_bytes()
 
 
 def _tokenized(texts: list[str], source: Source, cache: Cache) -> str:
@@ -78,8 +88,13 @@ def _tokenized(texts: list[str], source: Source, cache: Cache) -> str:
     return os.path.join(cache.entry("tokens", [states, source.tokenizer, source.eod], build), "text")
 
 
-def build_dataset(files: list[TokenFile], source: Source, part: int, size: int, seed: int, cache: Cache) -> Dataset:
-    """`part` of the split is 0, 1 or 2. As in Megatron, the result can be longer than `size`."""
+def build_dataset(
+    files: list[TokenFile], source: Source, part: int, size: int, seed: int, cache: Cache, grown: int = 0
+) -> Dataset:
+    """`part` of the split is 0, 1 or 2. As in Megatron, the result can be longer than `size`.
+
+    The order depends on `size`. With `grown`, the same samples come first, and a blend goes on with its files' others.
+    """
     bounds = list(itertools.accumulate(normalized(source.split).tolist(), initial=0.0))
 
     def samples(file: TokenFile, wanted: int | None) -> Samples:
@@ -90,8 +105,8 @@ def build_dataset(files: list[TokenFile], source: Source, part: int, size: int, 
         weights = normalized(source.weights).tolist()
         shares = [math.ceil(size * weight) for weight in weights]
         parts = [samples(file, math.ceil(share * _SURPLUS)) for file, share in zip(files, shares, strict=True)]
-        return Blend(parts, weights, sum(shares), cache)
+        return Blend(parts, weights, max(sum(shares), grown), cache)
     if len(files) == 1:
         return samples(files[0], size)
     parts = [samples(file, None) for file in files]
-    return Blend(parts, list(map(len, parts)), min(size, sum(map(len, parts))), cache)
+    return Blend(parts, list(map(len, parts)), min(max(size, grown), sum(map(len, parts))), cache)

@@ -55,7 +55,8 @@ def _in_turn(pipes: list[Connection], positions: Iterator[Position], ahead: int)
 def _serve(batches: Batches, pipe: Connection, inherited: list[Connection]) -> None:
     for other in inherited:  # so that the trainer's death, however sudden, closes every pipe
         other.close()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)  # the trainer may need one more batch before it saves
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             pipe.send(batches.read(pipe.recv()))

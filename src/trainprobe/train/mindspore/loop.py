@@ -114,6 +114,9 @@ class _Learner:
         sums = [mint.square(gradient).sum(-1).sum() for gradient in counted]
         return ops.stack(sums).sum() if sums else 0.0
 
+    def holds_anywhere(self, condition: bool) -> bool:
+        return float(self._world.add_up(float(condition))[0]) > 0
+
     def weights(self) -> Pieces:
         return {shard.name: (shard.region, shard.parameter.asnumpy()) for shard in self._shards if shard.is_original}
 

@@ -61,6 +61,9 @@ class _Learner:
             loss = self._passes.run(batch, torch.ones((), device=self._world.device))
             return self._world.add_up(loss, self._passes.counted_tokens(batch)).tolist()
 
+    def holds_anywhere(self, condition: bool) -> bool:
+        return float(self._world.add_up(float(condition))[0]) > 0
+
     def weights(self) -> Pieces:
         return weight_pieces(self._shards)
 

@@ -19,6 +19,7 @@ from trainprobe.train.config.section import SettingError
 from trainprobe.train.layout import Layout
 from trainprobe.train.loop import peak_process_memory
 from trainprobe.train.plan import Plan
+from trainprobe.train.stopping import Stopped
 
 _TIMEOUT = datetime.timedelta(minutes=30)  # ranks wait for the slowest one to load and to save
 
@@ -97,7 +98,12 @@ def joined(plan: Plan) -> Iterator[World]:
         dist.init_process_group(dist.get_default_backend_for_device(device), timeout=_TIMEOUT)
     elif dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) != (plan.rank, plan.layout.world):
         raise TrainprobeError("RANK and WORLD_SIZE are not those of the process group; set them before Trainer.train")
-    yield World(device, plan.layout, plan.rank)
+    try:
+        yield World(device, plan.layout, plan.rank)
+    except Stopped:
+        if is_ours:
+            dist.destroy_process_group()
+        raise
     if is_ours:  # not after a failure: it would wait for ranks that wait for this one
         dist.destroy_process_group()
 
