@@ -80,9 +80,9 @@ def test_collectives_and_launches_of_every_vendor_are_known(tmp_path, kernel, la
 
 def test_a_distributed_trace_without_communication_says_so(tmp_path):
     for rank in range(2):
-        healthy(rank, 2, kernel="vendor_allreduce_v9").write_kineto(tmp_path)
+        healthy(rank, 2, kernel="vendor_p2p_v9").write_kineto(tmp_path)
     (finding,) = trainprobe.analyze(tmp_path).findings
-    assert finding.code == "no-communication" and "vendor_allreduce_v9" in finding.advice
+    assert finding.code == "no-communication" and "vendor_p2p_v9" in finding.advice
 
 
 def test_a_missing_rank_is_named(tmp_path):

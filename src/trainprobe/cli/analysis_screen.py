@@ -44,7 +44,10 @@ def show_analysis(analysis: Analysis, path: str, top: int, *, stderr: bool) -> N
         screen.field("launches", f"{first['launches']:,.0f} a step on rank {first['rank']}, {latency}")
     for label, rows, describe in sections:
         screen.field(label, *map(describe, rows[:top]))
-    screen.line(("Findings" if analysis.findings else "Nothing found that would save 1% of a step", "bold"))
+    other = 1 - step["compute_ms"] / step["duration_ms"] if step["duration_ms"] else 0
+    verdict = f"No advice for the {other:.0%} of a step without compute"
+    verdict = verdict if other >= 0.1 else "Nothing found that would save 1% of a step"
+    screen.line(("Findings" if analysis.findings else verdict, "bold"))
     screen.findings(analysis.findings, _FINDINGS)
 
 

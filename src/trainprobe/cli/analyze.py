@@ -26,6 +26,13 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("--against", metavar="TRACES", help="explain the difference from this profile")
     parser.add_argument("--steps", help="as in 5-7,10 (default: all that were finished)")
+    parser.add_argument(
+        "--communication",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="count the kernels with this in their name as communication; may be repeated",
+    )
     parser.add_argument("--top", type=int, default=5, metavar="N", help="rows of each table on screen (default: 5)")
     parser.add_argument("-o", "--output", metavar="DIR", help="write every table there, as xlsx and CSV")
     parser.add_argument("--perfetto", metavar="FILE", help="write all ranks as one timeline for ui.perfetto.dev")
@@ -53,7 +60,7 @@ def _run(arguments: argparse.Namespace) -> int:
         raise TrainprobeError(f"--top {arguments.top} is no count; give 0 or more")
     steps = None if arguments.steps is None else parse_spans(arguments.steps, "--steps")
     pool = options.pool(arguments, forking_pool)
-    analysis = analyze_profile(arguments.path, arguments.against, steps, pool)
+    analysis = analyze_profile(arguments.path, arguments.against, steps, pool, arguments.communication)
     show_analysis(analysis, arguments.path, arguments.top, stderr=arguments.json)
     if arguments.output is not None:
         analysis.write_tables(arguments.output)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from typing import Any
 
+from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding, strict_json, worst_first
 from trainprobe.pools import OpenPool, no_pool
 from trainprobe.profiling import difference, tables
 from trainprobe.profiling.advice.peers import slow_ranks
 from trainprobe.profiling.advice.ranking import advise
+from trainprobe.profiling.communication_kernels import is_named
 from trainprobe.profiling.job import Job, read_job
 from trainprobe.spans import Spans
 
@@ -42,9 +45,16 @@ class Analysis:
 
 
 def analyze_profile(
-    location: Location, against: Location | None = None, steps: Spans | None = None, pool: OpenPool = no_pool
+    location: Location,
+    against: Location | None = None,
+    steps: Spans | None = None,
+    pool: OpenPool = no_pool,
+    communication: Sequence[str] = (),
 ) -> Analysis:
-    job = read_job(location, steps, pool)
+    if not all(name.strip(" *") for name in communication):
+        raise TrainprobeError("--communication would match every kernel; give a part of a kernel's name")
+    job = read_job(location, steps, pool, communication)
+    kernels = [*job.kernels]
     findings = [*advise(job), *job.notices]
     found = {
         "steps": tables.step_rows(job),
@@ -59,11 +69,16 @@ def analyze_profile(
         "cores": tables.core_rows(job),
     }
     if against is not None:
-        other = read_job(against, steps, pool)
+        other = read_job(against, steps, pool, communication)
+        kernels += other.kernels
         changes = difference.differences(job, other)
         found |= changes
         doubts = [notice for notice in other.notices if notice.code not in ("missing-rank", "no-communication")]
         findings = [difference.verdict(job, other, changes), *findings, *doubts]
+    for name in communication:
+        if not any(is_named(kernel, [name]) for kernel in kernels):
+            message, advice = f"no kernel has {name!r} in its name", "The table `kernels` lists the names."
+            findings.append(Finding("warning", "unknown-kernel", message, advice))
     facts = next(iter(job.ranks.values())).facts
     return Analysis(
         worst_first(findings), facts.device_name or facts.device.upper(), tables.breakdown(job.steps), found, job

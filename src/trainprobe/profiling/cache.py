@@ -14,7 +14,7 @@ from trainprobe.profiling.facts import Facts
 from trainprobe.profiling.readers.sources import Source
 from trainprobe.profiling.summary import Summary
 from trainprobe.spans import Spans
-from trainprobe.store.cache import code_version, keep, path_for
+from trainprobe.store.cache import code_version, keep, kept, path_for
 
 if TYPE_CHECKING:
     from trainprobe.profiling.events import Events
@@ -23,7 +23,7 @@ _ROWS_AT_ONCE = 1 << 19
 
 
 def path_of(source: Source, suffix: str, *query: object) -> pathlib.Path | None:
-    return path_for((source.path, source.files, code_version("profiling"), query), suffix)
+    return path_for((source.path, source.files, source.communication, code_version("profiling"), query), suffix)
 
 
 def has_summary(source: Source, steps: Spans | None) -> bool:
@@ -31,9 +31,9 @@ def has_summary(source: Source, steps: Spans | None) -> bool:
 
 
 def cached_summary(source: Source, steps: Spans | None) -> Summary | None:
-    with contextlib.suppress(OSError, msgspec.MsgspecError):
-        if path := path_of(source, ".summary", steps):
-            return msgspec.msgpack.decode(path.read_bytes(), type=Summary)
+    with contextlib.suppress(msgspec.MsgspecError):
+        if content := kept(path_of(source, ".summary", steps)):
+            return msgspec.msgpack.decode(content, type=Summary)
     return None
 
 
@@ -51,9 +51,9 @@ def load_events(source: Source) -> Events:
     from trainprobe.profiling.readers.reading import read_source
 
     path = path_of(source, ".parquet")
-    if path is not None and os.path.exists(path):
+    if content := kept(path):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, msgspec.MsgspecError):
-            return _read_events(path)
+            return _read_events(content)
     events = read_source(source)
     keep(path, lambda partial: _write_events(events, partial))
     return events
@@ -80,13 +80,14 @@ def _write_events(events: Events, path: pathlib.Path) -> None:
     )
 
 
-def _read_events(path: pathlib.Path) -> Events:
+def _read_events(content: memoryview) -> Events:
     import numpy as np
+    import pyarrow as pa
     import pyarrow.parquet as pq
 
     from trainprobe.profiling.events import DERIVED_COLUMNS, READ_COLUMNS, Detail, Events
 
-    file = pq.ParquetFile(path)
+    file = pq.ParquetFile(pa.BufferReader(content))
 
     def column(name: str) -> Any:
         whole = file.read([name], use_threads=False).column(0).combine_chunks()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
+from collections.abc import Sequence
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
@@ -119,8 +120,11 @@ def summarise_source(source: Source, steps: Spans | None) -> Summary | str:
     return summary
 
 
-def read_job(location: str | os.PathLike[str], steps: Spans | None, pool: OpenPool) -> Job:
-    job, sources = Job(os.fspath(location)), find_sources(location)
+def read_job(
+    location: str | os.PathLike[str], steps: Spans | None, pool: OpenPool, communication: Sequence[str] = ()
+) -> Job:
+    job = Job(os.fspath(location))
+    sources = [source._replace(communication=tuple(communication)) for source in find_sources(location)]
     unread = [source for source in sources if not cache.has_summary(source, steps)]
     is_large = sum(_unpacked_size(source) for source in unread) > _LARGE_BYTES
     if unread:
@@ -182,13 +186,14 @@ def _note_gaps(job: Job) -> None:
         if not (rank.traffic or any(s.exposed for s in rank.steps.values()))
     ]
     if size > 1 and silent:
-        kernels = [name for name in job.kernels if re.search("(?i)ccl|all_?(reduce|gather)|reduce_?scatter", name)]
+        kernels = [name for name in job.kernels if re.search("(?i)ccl|comm(?!on)|send|recv|p2p|peer|rdma", name)]
         job.notices.append(
             Finding(
                 "warning",
                 "no-communication",
                 f"the job has {size} ranks, but no communication was found on rank {format_spans(silent)[:200]}",
                 "Any time spent on it counts as compute or as idle. "
-                + (f"{kernels[0][:80]} may be a collective." if kernels else "Profile the device's activity too."),
+                + (f"{kernels[0][:80]} may be a collective. " if kernels else "Profile the device's activity too. ")
+                + "--communication NAME counts your own kernels as communication.",
             )
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import heapq
-import os
 import pathlib
 from typing import Any
 
@@ -18,7 +17,7 @@ from trainprobe.profiling.events import DEVICE_WORK, Detail, Events, Kind
 from trainprobe.profiling.intervals import Array
 from trainprobe.profiling.nesting import enclosing, lookup
 from trainprobe.profiling.readers.sources import Source
-from trainprobe.store.cache import keep
+from trainprobe.store.cache import keep, kept
 
 MAX_DEPTH = 200  # what lies deeper shares the last lane
 DRAWN = [kind for kind in Kind if kind not in (Kind.IGNORED, Kind.SAMPLE, Kind.ALLOCATION)]
@@ -165,11 +164,11 @@ def lay_out(events: Events) -> Lanes:
 
 
 def load_lanes(source: Source) -> Lanes:
-    """The cached ones are mapped, not read: a window touches only its own pages."""
+    """The cached ones are mapped, so only the pages of a window take memory."""
     path = cache.path_of(source, ".lanes")
-    if path is not None and os.path.exists(path):
+    if content := kept(path):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, msgspec.MsgspecError):
-            return _mapped(path)
+            return _mapped(content)
     lanes = lay_out(cache.load_events(source))
     keep(path, lambda partial: _write(lanes, partial))
     return lanes
@@ -183,8 +182,8 @@ def _write(lanes: Lanes, path: pathlib.Path) -> None:
         writer.write_batch(batch)
 
 
-def _mapped(path: pathlib.Path) -> Lanes:
-    batch: Any = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
+def _mapped(content: memoryview) -> Lanes:
+    batch: Any = pa.ipc.open_file(pa.BufferReader(content)).get_batch(0)
     columns = {
         name: np.frombuffer(column.buffers()[1], str(column.type), len(column))
         for name, column in zip(batch.schema.names, batch.columns, strict=True)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
 from trainprobe.profiling import names
+from trainprobe.profiling.communication_kernels import collective_of, is_named
 from trainprobe.profiling.events import DEVICE_WORK, PHASES, Detail, Events, Kind, Numbering
 from trainprobe.profiling.intervals import Array
 from trainprobe.profiling.nesting import ancestors, enclosing, lookup, match, nearest, outermost
@@ -24,8 +26,9 @@ _PHASE_NAMES = {
 }
 
 
-def add_structure(events: Events) -> None:
+def add_structure(events: Events, communication: Sequence[str] = ()) -> None:
     _keep_one_device(events)
+    _find_communication(events, communication)
     _nest(events)
     _join_launches(events)
     _describe_collectives(events)
@@ -34,6 +37,15 @@ def add_structure(events: Events) -> None:
     events.forward = _forward_operators(events)
     _place_in_modules(events)
     assign_steps(events)
+
+
+def _find_communication(events: Events, patterns: Sequence[str]) -> None:
+    """The readers know only the vendors' own libraries."""
+    kernels = events.rows(Kind.KERNEL)
+    communicates = np.zeros(len(events.strings), bool)
+    for name in np.flatnonzero(np.bincount(events.name[kernels])).tolist():
+        communicates[name] = collective_of(events.strings[name]) is not None or is_named(events.strings[name], patterns)
+    events.kind[kernels[communicates[events.name[kernels]]]] = Kind.COLLECTIVE
 
 
 def _keep_one_device(events: Events) -> None:
@@ -98,10 +110,12 @@ def _describe_collectives(events: Events) -> None:
     details: Numbering[Detail] = Numbering()
     for key in set(zip(*tellers, strict=True)):
         told = [events.details[number] for number in key[1::2]]
-        spelled = [detail.op for detail in told] + [events.strings[name] for name in (key[2], key[4], key[0])]
+        spelled = [detail.op for detail in told] + [events.strings[name] for name in (key[2], key[4])]
+        kernel = events.strings[key[0]]
+        ops = [*map(names.collective_type, spelled), collective_of(kernel), names.collective_type(kernel)]
         merged = Detail(
             dtypes=next((detail.dtypes.partition(";")[0] for detail in told if detail.dtypes), ""),
-            op=next(filter(None, map(names.collective_type, spelled)), "collective"),
+            op=next(filter(None, ops), "collective"),
             group=next((detail.group for detail in told if detail.group), ""),
             group_size=max(detail.group_size for detail in told),
             size=next(filter(None, [*(detail.size for detail in told), *map(_input_bytes, told)]), 0),

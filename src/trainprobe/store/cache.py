@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import mmap
 import os
 import pathlib
 import time
+import zlib
 from collections.abc import Callable
+from typing import BinaryIO
 
 VARIABLE = "TRAINPROBE_CACHE"
 _KEPT_SECONDS = 14 * 24 * 3600
 _KEPT_BYTES = 10 << 30
+_CHECKSUM_BYTES = 4
 _SUFFIXES = (".parquet", ".summary", ".lanes", ".answer", ".partial")
 
 
@@ -42,10 +46,30 @@ def keep(path: pathlib.Path | None, write: Callable[[pathlib.Path], object]) -> 
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         write(partial)
+        with open(partial, "r+b") as file:
+            file.write(_checksum(file, partial.stat().st_size))
         partial.replace(path)
     except (OSError, UnicodeError, OverflowError):
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def kept(path: pathlib.Path | None) -> memoryview | None:
+    """What `keep` wrote, mapped from the disk. None if it is absent or has changed."""
+    if path is not None:
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES
+            if size > 0 and _checksum(file, size) == file.read():
+                return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
+    return None
+
+
+def _checksum(file: BinaryIO, size: int) -> bytes:
+    """It follows the content. Read, and not mapped: a pass through the map would count as this process's memory."""
+    checksum = 0
+    while block := file.read(min(1 << 20, size - file.tell())):
+        checksum = zlib.crc32(block, checksum)
+    return checksum.to_bytes(_CHECKSUM_BYTES, "little")
 
 
 def prune() -> None:

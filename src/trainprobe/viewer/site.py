@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import importlib
 import inspect
 import json
@@ -96,10 +95,8 @@ class Site:
             return self._work_out(name, query)
         held = [(holding.path, holding.stamp) for holding in self.holdings]
         path = cache.path_for((held, self.mapping, self.tolerance, cache.code_version(""), name, query), ".answer")
-        with contextlib.suppress(OSError, ValueError):
-            if path is not None:
-                msgspec.json.decode(answer := path.read_bytes(), type=msgspec.Raw)  # whole, that is
-                return answer
+        if content := cache.kept(path):
+            return bytes(content)
         answer = self._work_out(name, query)
         cache.keep(path, lambda partial: partial.write_bytes(answer))
         if name == "overview":

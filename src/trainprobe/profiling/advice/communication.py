@@ -74,7 +74,9 @@ def _poor_overlap(costs: Costs, rows: Array) -> Chance:
     place.op = _commonest(costs, rows)
     advice = "Reduce the gradients in buckets during the backward pass: DDP with a smaller bucket_cap_mb, or "
     advice += "Megatron's --overlap-grad-reduce. Use no_sync() while gradients accumulate."
-    if place.op != "all_reduce":
+    if place.op == "all_to_all":
+        advice = "Let another micro-batch or the shared experts compute meanwhile, or keep the group inside a node."
+    elif place.op != "all_reduce":
         advice = "Start it earlier and wait later (async_op=True): FSDP's prefetching, or Megatron's "
         advice += "--overlap-param-gather and --tp-comm-overlap."
     share = hidden.sum() / max(hidden.sum() + exposed.sum(), 1)

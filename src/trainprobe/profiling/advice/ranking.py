@@ -9,6 +9,7 @@ from typing import Any
 
 from trainprobe.findings import Finding, Severity
 from trainprobe.profiling.advice import peers
+from trainprobe.profiling.advice.unexplained import unexplained
 from trainprobe.profiling.job import Job
 from trainprobe.profiling.summary import Chance
 from trainprobe.spans import format_spans
@@ -28,8 +29,10 @@ def advise(job: Job) -> list[Finding]:
     chances = peers.across_ranks(job, by_code)
     step_time = job.step_time - statistics.fmean(step.overhead for step in job.steps)
     step_time = max(step_time, job.step_time / 2, 1)
-    findings = [_finding(job, by_rank, step_time) for by_rank in chances.values() if by_rank]
-    return sorted(filter(None, findings), key=lambda finding: -finding.evidence["saving_ms"])
+    findings = [found for by_rank in chances.values() if by_rank and (found := _finding(job, by_rank, step_time))]
+    return sorted(
+        [*findings, *unexplained(job, findings, step_time)], key=lambda finding: -finding.evidence["saving_ms"]
+    )
 
 
 def _job_savings(job: Job, by_rank: dict[int, Chance]) -> dict[int, float]:

@@ -39,7 +39,7 @@ def read_source(source: Source) -> Events:
     _read_reports(facts, source, paths)
     _read_identity(facts, source)
     table = events.finish()
-    add_structure(table)
+    add_structure(table, source.communication)
     return table
 
 

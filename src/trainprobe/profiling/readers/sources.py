@@ -37,6 +37,7 @@ class Source(NamedTuple):
     path: str
     files: dict[str, list[File]]  # by their role
     is_certain: bool = True  # false for a JSON file that merely lies in the folder
+    communication: tuple[str, ...] = ()  # the user's names for kernels that communicate
 
 
 def find_sources(location: str | os.PathLike[str]) -> list[Source]:
