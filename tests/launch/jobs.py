@@ -95,6 +95,10 @@ class Cluster:
         text = (self.logs / name).read_text()
         return json.loads(text) if name.endswith(".json") else text
 
+    def processes(self):
+        """All that its commands started, also those whose parent has left."""
+        return [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(self.folder) and p.pid != os.getpid()]
+
     def close(self):
         for running in self._started:
             running.process.kill()

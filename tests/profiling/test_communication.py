@@ -20,7 +20,7 @@ COMMUNICATING = {
     "void dpsk::ep::internode::cached_notify<false>(int, int)": "all_to_all",
     "_ZN7deep_ep12internode_ll7combineILi7168EEEvPv": "all_to_all",
     "void deep_ep::elastic::pp_send_impl<2>(void*)": "send",
-    "void (anonymous namespace)::two_shot_all_reduce_kernel_inplace<c10::BFloat16, 16, 8>(c10::BFloat16**)": "all_reduce",
+    "void (anonymous namespace)::two_shot_all_reduce_kernel_inplace<float, 16, 8>(float**)": "all_reduce",
     "void (anonymous namespace)::multimem_all_gather_kernel<16>(char*, char*)": "all_gather",
     "c10d::symmetric_memory::barrier_kernel(unsigned int**, int)": "barrier",
     "void vllm::cross_device_reduce_2stage<__nv_bfloat16, 8>(vllm::RankData*)": "all_reduce",

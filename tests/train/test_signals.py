@@ -109,8 +109,8 @@ def test_under_each_launcher(cluster, config, starter, framework, number, to_one
 
     running = start("--training.steps", 100_000)
     eventually(lambda: len(logged(running.out)) > 2)
-    processes = psutil.Process(running.process.pid).children(recursive=True)
-    ranks = [p for p in alive(processes) if "train" in p.cmdline() and p.environ().get("MS_NODE_ID") == "1"]
+    processes = cluster.processes()
+    ranks = [p for p in processes if os.readlink(f"/proc/{p.pid}/fd/1").endswith("worker_1.log")]
     (ranks[0] if to_one_rank else running.process).send_signal(number)
     assert running.process.wait(25) != 0
     eventually(lambda: not alive(processes), 10)

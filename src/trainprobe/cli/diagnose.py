@@ -34,10 +34,16 @@ def run(arguments: argparse.Namespace) -> int:
     if findings:
         show_diagnosis(screen, "FAILED" if has_failed else "WARNING", findings)
     else:
-        screen.line(("NO FAILURE", "bold green"), "  ", (diagnosis.remark, "bold"))
+        verdict = ("NO FAILURE", "bold green") if diagnosis.has_finished else ("INCONCLUSIVE", "bold yellow")
+        screen.line(verdict, "  ", (diagnosis.remark, "bold"))
         screen.line()
+        if not diagnosis.has_finished:
+            screen.field(
+                "next", "add the scheduler's output, or start the job with `trainprobe launch --mode diagnosis`"
+            )
     screen.field("read", f"logs: {diagnosis.logs}, ranks: {diagnosis.ranks}")
     if arguments.json:
         found = [finding.to_json() for finding in findings]
-        print(json.dumps({"findings": found, "logs": diagnosis.logs, "ranks": diagnosis.ranks}, allow_nan=False))
+        read = {"logs": diagnosis.logs, "ranks": diagnosis.ranks, "finished": diagnosis.has_finished and not has_failed}
+        print(json.dumps({"findings": found, **read}, allow_nan=False))
     return 1 if has_failed else 0

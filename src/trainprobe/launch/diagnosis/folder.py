@@ -10,6 +10,7 @@ import tempfile
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
 from trainprobe.launch.diagnosis.plain_logs import find_files, is_log, read_ranks, scan_logs
+from trainprobe.launch.diagnosis.rules import BY_CODE
 from trainprobe.launch.diagnosis.verdict import judge
 from trainprobe.store import job
 from trainprobe.store.folder import RemoteFolder, open_folder
@@ -24,7 +25,8 @@ class Diagnosis:
     findings: list[Finding]
     logs: int
     ranks: int
-    remark: str = "no log shows a known error; a hang or a SIGKILL may leave none"
+    remark: str
+    has_finished: bool  # without that, no finding is no all-clear
 
 
 def diagnose(location: str) -> Diagnosis:
@@ -64,7 +66,12 @@ def _diagnose(path: str, shown: str) -> Diagnosis:
     if not scans:
         raise TrainprobeError(f"{shown} holds no log with text in it; name a folder of .log, .txt or .out files")
     states, ending = read_ranks(scans)
-    return Diagnosis(judge(states, ending), len(scans), sum(state.rank is not None for state in states))
+    has_finished = any(scan.has_finished for scan in scans)
+    remark = "the training finished, and no log shows a known error"
+    if not has_finished:
+        remark = "no log shows a known error, or that the training finished; it may run, hang or have been killed"
+    ranks = sum(state.rank is not None for state in states)
+    return Diagnosis(judge(states, ending), len(scans), ranks, remark, has_finished)
 
 
 def _from_launcher(nodes: list[job.Node], files: list[str], logs: list[str]) -> Diagnosis | None:
@@ -86,14 +93,18 @@ def _from_launcher(nodes: list[job.Node], files: list[str], logs: list[str]) -> 
         return None
     is_whole = len(states) == newest.world_size
     if ended.findings is not None and not is_whole:
-        return Diagnosis(ended.findings, len(logs), newest.world_size, "the job succeeded")
+        return Diagnosis(ended.findings, len(logs), newest.world_size, "the job succeeded", True)
     # Without an ending, the launcher was killed or still runs, and only the logs are up to date.
     watched = {rank for rank, state in states.items() if state.watched and ended.ending}
+    of_job = []
     if unwatched := {rank for node in nodes for rank in node.ranks} - watched:
         settled = {states[rank].log for rank in watched}
         for found in read_ranks(scan_logs([log for log in logs if log not in settled]))[0]:
-            if found.rank in unwatched:
+            if found.clue is not None and BY_CODE[found.clue.code].ends_job:
+                of_job.append(found)
+            elif found.rank in unwatched:
                 states[found.rank] = dataclasses.replace(states.get(found.rank, found), clue=found.clue, attempt="")
-    others = [state for node in nodes for state in node.others]
+    others = [*of_job, *(state for node in nodes for state in node.others)]
     remark = "the job succeeded" if ended.ending else "the job still runs, or its launcher was killed"
-    return Diagnosis(judge([*states.values(), *others], ended.ending), len(logs), newest.world_size, remark)
+    findings = judge([*states.values(), *others], ended.ending)
+    return Diagnosis(findings, len(logs), newest.world_size, remark, ended.ending is not None)

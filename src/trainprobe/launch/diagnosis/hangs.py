@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,6 +11,7 @@ from trainprobe.findings import Finding
 from trainprobe.launch.diagnosis.causes import Cause
 from trainprobe.launch.diagnosis.choice import accused_by
 from trainprobe.launch.diagnosis.collectives import Histories, Parting, find_parting, is_habit
+from trainprobe.launch.diagnosis.lines import rank_in
 from trainprobe.launch.diagnosis.rule import Kind
 from trainprobe.launch.diagnosis.stacks import is_loading, is_waiting
 from trainprobe.launch.diagnosis.wording import about, name_collective, name_ranks, spans_of, stack_groups
@@ -19,6 +22,9 @@ _SAME_CALLS = (
     "branch or a shape that depends on the rank or on its data."
 )
 _STUCK = "Find what that line waits for. If it is only slow, raise the collective's timeout and --hang-timeout."
+_TIMED_OUT = re.compile(r"Work[A-Z]+\(SeqNum=(\d{1,18}), OpType=(\w+)(?:, NumelIn=(\d{1,18}))?")
+_IN_PAIRS = ("SEND", "RECV", "RECVANYSOURCE", "COALESCED")
+_SAME_SIZE = ("ALLREDUCE", "BROADCAST", "REDUCE", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
 _LOADING = (
     "Check the dataset's storage and locks. With num_workers=0, the stack shows the line inside the dataset. "
     "If it is only slow, raise the collective's timeout and --hang-timeout."
@@ -136,6 +142,36 @@ def _awaited(states: Sequence[RankState], culprits: Sequence[RankState]) -> str:
 
 def _gave_up(state: RankState) -> bool:
     return state.exit_code not in (None, 0) or state.raised is not None
+
+
+def from_timeouts(causes: Sequence[Cause]) -> Finding | None:
+    """Ranks whose watchdogs name different collectives under one sequence number."""
+    by_number: dict[int, list[tuple[str, Cause]]] = collections.defaultdict(list)
+    for cause in causes:
+        if cause.clue and (work := _TIMED_OUT.search(cause.clue.text)) and work[2] not in _IN_PAIRS:
+            size = f" of {int(work[3]):,} element(s)" if work[3] and work[2] in _SAME_SIZE else ""
+            by_number[int(work[1])].append((work[2].strip("_") + size, cause))
+    for number, calls in sorted(by_number.items()):
+        sides = collections.defaultdict(list)
+        for call, cause in calls:
+            sides[call].append(cause)
+        # Each group counts for itself. The line has the rank within its group, so one that repeats shows several.
+        places = [place for _, cause in calls if cause.clue and (place := rank_in(cause.clue.text)) is not None]
+        if len(sides) < 2 or len(set(places)) < len(places):
+            continue
+        (call, odd), *_, (usual_call, usual) = sorted(sides.items(), key=lambda side: len(side[1]))
+        who, others = ([cause.state.rank for cause in side] for side in (odd, usual))
+        message = (
+            f"{name_ranks(who)} called {call} as collective {number}, but {name_ranks(others)} called {usual_call}"
+        )
+        state, clue = odd[0].state, odd[0].clue
+        assert clue is not None
+        finding = about(state, "collective-mismatch", message, _SAME_CALLS, clue.stack, said=clue.text)
+        finding.rank = state.rank if len(odd) < len(usual) else None
+        finding.evidence["ranks"] = spans_of(who if len(odd) < len(usual) else who + others)
+        finding.evidence["collective"] = {"op": usual_call.partition(" ")[0].lower(), "number": number, "group": ""}
+        return finding
+    return None
 
 
 def from_logs(states: Sequence[RankState], causes: Sequence[Cause]) -> Finding | None:

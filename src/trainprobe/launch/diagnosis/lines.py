@@ -12,17 +12,12 @@ from collections.abc import Iterator
 
 from trainprobe.decoding import as_utf8, decode
 from trainprobe.errors import TrainprobeError
+from trainprobe.launch.diagnosis.prefixes import split_prefix
 
 BLOCK_BYTES = 1 << 20
 _LAST_BYTES = 64 << 10
 _FRAMEWORK_LINE = re.compile(r"\[[IW]\d* |\[[A-Z]+\] ?[A-Z_]+\(\d|.{,80} NCCL INFO ")
 _BINARY = bytes([*range(7), *range(14, 27)])
-_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-# What srun, pdsh, mpirun, torchrun's --tee and PyTorch itself put before a line.
-_PREFIX = re.compile(
-    r"(?: *\d+: |[\w.-]+: (?=\[rank|Traceback|  )|\[\d+,\d+\]<std\w+>: ?)?"
-    r"(?:\[(?!rank\d)[a-z_]+(?P<local>\d+)(?:\|\d+)?\]:)?(?:\[rank(?P<rank>\d+)\]: ?)*"
-)
 _RANK_IN_TEXT = re.compile(r"[\[ ]Rank (\d+)\]|RankID: ?(\d+)|rankNum\[\d+\], rank\[(\d+)\]")
 _TIME = re.compile(r"(?:\d{4}-(\d\d)-(\d\d)[ T_-]|\b[IWEF](\d\d?)(\d\d) )(\d\d):(\d\d):(\d\d(?:\.\d{1,6})?)")
 FRAMEWORK_CHATTER = re.compile(
@@ -80,23 +75,10 @@ def last_words(path: str, size: int) -> tuple[int, str]:
         lines = file.read(size - start).splitlines(keepends=True)
     for raw in reversed(lines):
         size -= len(raw)
-        text = split_prefix(decode(raw))[2].strip()
+        text = split_prefix(decode(raw)).text.strip()
         if text and not _FRAMEWORK_LINE.match(text):
             return max(size, 0), text[:300]
     return 0, ""
-
-
-def split_prefix(line: str) -> tuple[str, int | None, str]:
-    """What tells the line's process from others, the rank if that gives one, and the rest."""
-    if "\x1b" in line:
-        line = _COLOURS.sub("", line)
-    match = _PREFIX.match(line)
-    assert match is not None
-    if not match["rank"] and (late := line.rfind("[rank")) > 0:  # after a progress bar, or a label unknown here
-        later = _PREFIX.match(line, late)
-        match = later if later and later["rank"] else match
-    rank, rest = match["rank"] or match["local"], line[match.end() :].rstrip()
-    return (f"[rank{rank}]", int(rank), rest) if rank and len(rank) < 8 else (match[0].strip(), None, rest)
 
 
 def rank_in(text: str) -> int | None:

@@ -14,7 +14,9 @@ from collections.abc import Sequence
 from trainprobe.errors import TrainprobeError
 from trainprobe.launch.diagnosis.choice import choose, kind_of
 from trainprobe.launch.diagnosis.exits import Exit
-from trainprobe.launch.diagnosis.rule import Kind
+from trainprobe.launch.diagnosis.ranks import TORCHRUN_PATH, apply_task_numbers, file_ranks, rank_of
+from trainprobe.launch.diagnosis.rule import BETWEEN_RANKS, Kind
+from trainprobe.launch.diagnosis.rules import BY_CODE
 from trainprobe.launch.diagnosis.scan import Scan, scan_log
 from trainprobe.store.job import Clue, Ending, RankState
 
@@ -23,8 +25,6 @@ MAX_DEPTH = 16
 _LOG_NAME = re.compile(
     r"(?i).*\.(log|txt|out|err|[oe]\d+|stdout|stderr)([._-][\d._-]+)?(\.gz)?|[^.]*(log|std(out|err))[^.]*"
 )
-_RANK_IN_NAME = re.compile(r"(?i)(?:proc-rank-|(?:^|[_.-])(?:worker_(?:.*_)?|rank[_-]?|workerlog\.))(\d{1,7})(?!\d)")
-_TORCHRUN_PATH = re.compile(r"(.*)/attempt_(\d+)/(\d{1,7})/std(?:out|err)\.log")
 _PLOG_NAME = re.compile(r"(?:plog|device)-(\d+)_\d+\.log")
 _WORTH_PROCESSES = 64 << 20
 
@@ -61,38 +61,13 @@ def _brief_scan(path: str) -> Scan:
     scan = scan_log(path)
     groups = collections.defaultdict(list)
     for clue in scan.clues:
-        groups[clue.rank, clue.offset < scan.survived_until].append(clue)
-    is_one_process = _rank_of(path) is not None
+        groups[clue.rank, scan.labels.get(clue.offset), scan.was_survived(clue)].append(clue)
+    is_one_process = rank_of(path) is not None
     kept = [clues if len(clues) < 16 else clues[:8] + clues[-8:] for clues in groups.values()]
     kept += [[best] for c in groups.values() if len(c) >= 16 and (best := choose(c, is_one_process=is_one_process))]
     scan.clues = sorted((clue for clues in kept for clue in clues), key=lambda clue: clue.offset)
+    scan.labels = {clue.offset: scan.labels[clue.offset] for clue in scan.clues if clue.offset in scan.labels}
     return scan
-
-
-def _rank_of(path: str) -> int | None:
-    if match := _TORCHRUN_PATH.fullmatch(path):
-        return int(match[3])
-    *folders, name = path.split(os.sep)
-    in_folders = (re.fullmatch(r"rank_?(\d{1,7})", folder) for folder in folders[:-5:-1])
-    match = _RANK_IN_NAME.search(name) or next(filter(None, in_folders), None)
-    return int(match[1]) if match else None
-
-
-def _file_ranks(scans: Sequence[Scan]) -> dict[str, int | None]:
-    """torchrun names folders by local rank. One line with a global rank places its whole node."""
-    ranks = {scan.path: _rank_of(scan.path) for scan in scans}
-    nodes = {scan.path: match[1] for scan in scans if (match := _TORCHRUN_PATH.fullmatch(scan.path))}
-    firsts = {
-        nodes[scan.path]: clue.rank - (ranks[scan.path] or 0)
-        for scan in scans
-        if scan.path in nodes
-        for clue in scan.clues
-        if clue.rank is not None and clue.stack
-    }
-    is_one_node = len(set(nodes.values())) == 1
-    for path, node in nodes.items():
-        ranks[path] = (ranks[path] or 0) + firsts.get(node, 0) if node in firsts or is_one_node else None
-    return ranks
 
 
 def with_plog(clue: Clue | None, from_plog: Sequence[Clue]) -> Clue | None:
@@ -105,9 +80,10 @@ def with_plog(clue: Clue | None, from_plog: Sequence[Clue]) -> Clue | None:
 
 def read_ranks(scans: Sequence[Scan]) -> tuple[list[RankState], Ending | None]:
     """A state for each rank that is known, and one without a rank for each log's other lines."""
-    file_ranks = _file_ranks(scans)
+    of_file = file_ranks(scans)
+    apply_task_numbers(scans, of_file)
     exits = [(scan, process, exit) for scan in scans for process, exit in scan.exits.by_process.items()]
-    rank_of_process = {scan.process: file_ranks[scan.path] for scan in scans if scan.process}
+    rank_of_process = {scan.process: of_file[scan.path] for scan in scans if scan.process}
     for _, process, exit in exits:
         exit.rank = rank_of_process[process] = rank_of_process.get(process) if exit.rank is None else exit.rank
     states: dict[int | str, RankState] = {}
@@ -118,27 +94,48 @@ def read_ranks(scans: Sequence[Scan]) -> tuple[list[RankState], Ending | None]:
         states.setdefault(key, RankState(rank, log=path))
         return key
 
+    of_job: list[RankState] = []
+    has_lost_a_rank = any(kind_of(c) in BETWEEN_RANKS and not s.was_survived(c) for s in scans for c in s.clues)
     for scan in sorted(scans, key=lambda scan: "stdout" in scan.path):
-        plog, own = _PLOG_NAME.match(os.path.basename(scan.path)), file_ranks[scan.path]
+        plog, own = _PLOG_NAME.match(os.path.basename(scan.path)), of_file[scan.path]
         if plog and own is None:
             own = rank_of_process.get(int(plog[1]), next((c.rank for c in scan.clues if c.rank is not None), None))
         if own is not None:
             key_of(own, scan.path)
+        endings = [clue for clue in scan.clues if BY_CODE[clue.code].ends_job and not scan.was_survived(clue)]
+        of_job += [RankState(rank_of(scan.path), log=scan.path, clue=clue) for clue in endings]
         for clue in scan.clues:
-            pile = "plog" if plog else "survived" if clue.offset < scan.survived_until else "log"
+            if BY_CODE[clue.code].ends_job or (endings and clue.offset > endings[0].offset):
+                continue  # what follows the scheduler's line follows from it
+            is_over = scan.was_survived(clue) and not (has_lost_a_rank and scan.was_outlived(clue))
+            pile = "plog" if plog else "survived" if is_over else "log"
             clues[key_of(clue.rank if own is None else own, scan.path), pile].append(clue)
     for scan, _, exit in exits:
         _add_exit(states[key_of(exit.rank, scan.path)], exit)
     has_failed = bool(exits) or any(pile == "log" for _, pile in clues) or all(map(_is_plog, scans))
     for key, state in states.items():
-        is_one_process = state.rank is not None or bool(_TORCHRUN_PATH.fullmatch(state.log))
+        is_one_process = state.rank is not None or bool(TORCHRUN_PATH.fullmatch(state.log))
         # Other ranks may print on after one has raised, so a failed rank's last words count wherever they stand.
         may_have_raised = (state.exit_code or 0) > 0 or (state.rank is None and any(e.code > 0 for *_, e in exits))
         logged = clues[key, "log"] or (clues[key, "survived"][-4:] if may_have_raised else [])
         state.clue = with_plog(choose(logged, is_one_process=is_one_process), clues[key, "plog"] if has_failed else [])
     _name_unranked(states, exits)
-    interrupt = max((scan.exits.interrupt for scan in scans), default=0)
-    return list(states.values()), Ending("interrupted", signal=interrupt) if interrupt else None
+    by_path = {scan.path: scan for scan in scans}
+    for state in states.values():
+        if state.rank is None and state.clue is not None:
+            state.host = by_path[state.clue.log].labels.get(state.clue.offset, "").strip(" :|")
+    return [*states.values(), *of_job], _interruption(by_path, list(states.values()))
+
+
+def _interruption(scans: dict[str, Scan], states: Sequence[RankState]) -> Ending | None:
+    """After one node has failed, a scheduler signals the others. That is no interruption."""
+    for state in states:
+        if state.clue is not None and not state.clue.was_caught and kind_of(state.clue) is not Kind.ECHO:
+            exits = scans[state.clue.log].exits
+            if state.clue.offset < exits.interrupt_offset if exits.interrupt else state.exit_code:
+                return None
+    number = max((scan.exits.interrupt for scan in scans.values()), default=0)
+    return Ending("interrupted", signal=number) if number else None
 
 
 def _is_plog(scan: Scan) -> bool:
@@ -146,6 +143,8 @@ def _is_plog(scan: Scan) -> bool:
 
 
 def _add_exit(state: RankState, exit: Exit) -> None:
+    if exit.task is not None and state.watched:
+        return
     state.watched = True
     state.exit_code = None if exit.was_stopped else exit.code
 

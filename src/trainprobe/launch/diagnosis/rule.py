@@ -28,3 +28,5 @@ class Rule:
     advice: str
     requires: str = ""  # a pattern that the line must match as well
     suspects: str = ""  # a pattern whose group lists the ranks that the line accuses
+    ends_job: bool = False  # it is said of the whole job, and not of the rank in whose log it stands
+    node: str = ""  # a pattern with a group for the node that the line names

@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 from trainprobe.launch.diagnosis import ascend_rules as ascend
+from trainprobe.launch.diagnosis import platform_rules as platforms
 from trainprobe.launch.diagnosis.rule import Kind, Rule
 
 EXCEPTION = Rule("exception", Kind.EXCEPTION, "raised an exception", (), "Its traceback is in the log.")
 EXIT_CODE = Rule("exit-code", Kind.VAGUE, "exited", (), "It gave no error that is known here; read the end of its log.")
+CUT_OFF = Rule(
+    "cut-off-traceback",
+    Kind.VAGUE,
+    "began a traceback that is cut off",
+    (),
+    "The process was killed while it wrote, or the log is incomplete. Fetch the whole log.",
+)
 NATIVE_CRASH = Rule(
     "native-crash",
     Kind.VAGUE,
@@ -48,10 +56,11 @@ _MEMORY = [
         (
             *("can't allocate memory", "[Errno 12] Cannot allocate memory", "std::bad_alloc", "_ArrayMemoryError"),
             *("MemoryError", "oom-kill", "oom_kill event", "Out of memory: Killed process"),
+            *platforms.MEMORY,
         ),
         "Give the job more memory, or load less in each rank: fewer loader workers, and a checkpoint that is "
         "mapped or sharded instead of read whole by every rank.",
-        requires=r"^(?!.*OutOfMemoryError)",
+        requires=r'^(?!.*(OutOfMemoryError|OOMKilled"?[:=] ?[Ff]alse))|running low on memory',
     ),
     Rule(
         "loader-killed",
@@ -231,13 +240,6 @@ _JOB = [
         requires=r"analyze_fail\.(ir|dat)|exc\.\w+:",
     ),
     Rule(
-        "time-limit",
-        Kind.CAUSE,
-        "was ended by Slurm",
-        ("DUE TO TIME LIMIT", "DUE TO PREEMPTION", "DUE TO NODE FAILURE"),
-        "Ask for more time, or resume from the last checkpoint.",
-    ),
-    Rule(
         "hangup",
         Kind.CAUSE,
         "was ended when its terminal closed",
@@ -348,7 +350,7 @@ _WRAPPERS = [
     Rule("core-dump", Kind.VAGUE, "crashed in native code", ("(core dumped)",), NATIVE_CRASH.advice),
 ]
 
-RULES = [*_MEMORY, *_DEVICES, *ascend.RULES, *_JOB, *_BETWEEN_RANKS, *_WRAPPERS]
+RULES = [*_MEMORY, *_DEVICES, *ascend.RULES, *platforms.RULES, *_JOB, *_BETWEEN_RANKS, *_WRAPPERS]
 RULES.sort(key=lambda rule: rule.kind is Kind.VAGUE)
-BY_CODE = {rule.code: rule for rule in (EXCEPTION, *RULES, EXIT_CODE)}
+BY_CODE = {rule.code: rule for rule in (EXCEPTION, *RULES, CUT_OFF, EXIT_CODE)}
 ORDER = {code: place for place, code in enumerate(BY_CODE)}

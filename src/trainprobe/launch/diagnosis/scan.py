@@ -8,18 +8,20 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterator
 
 import ahocorasick_rs as aho
 
 from trainprobe.launch.diagnosis.exits import MARKS, Exits
-from trainprobe.launch.diagnosis.lines import FRAMEWORK_CHATTER, blocks_of, rank_in, split_prefix, time_in
+from trainprobe.launch.diagnosis.lines import FRAMEWORK_CHATTER, blocks_of, rank_in, time_in
+from trainprobe.launch.diagnosis.prefixes import Line, split_prefix
+from trainprobe.launch.diagnosis.progress_lines import LONG_AFTER, last_progress, shows_the_end
 from trainprobe.launch.diagnosis.rule import BETWEEN_RANKS, Rule
-from trainprobe.launch.diagnosis.rules import EXCEPTION, NATIVE_CRASH, RULES
-from trainprobe.launch.diagnosis.stacks import parse_crash_dump, parse_traceback
+from trainprobe.launch.diagnosis.rules import BY_CODE, CUT_OFF, EXCEPTION, NATIVE_CRASH, RULES
+from trainprobe.launch.diagnosis.stacks import parse_crash_dump
+from trainprobe.launch.diagnosis.tracebacks import LINE_BYTES, TRACEBACK, lines_of, read_traceback
 from trainprobe.store.job import Clue
 
-TRACEBACK = "Traceback (most recent call last)"
+_RAY_RANK = "world_rank="
 # A few words are found fifteen times faster than all the needles. But for a log's tail, only a line with
 # one of them is searched further.
 GATES = (
@@ -28,23 +30,24 @@ GATES = (
     *("Duplicate GPU", "interface f", "emory", "oom-kill", "oom_kill", "DUE TO", "analyze_fail", "._dynamo.exc."),
     *("Cannot find", "enqueued", "shutdown process", "ompletion", "(local_rank", "Call to ibv"),
     *("essage truncated", "Connect to", "remote peer", "Cuda failure", "EB00", "E800", "E300", "9999)", "Killed"),
+    *("job killed", "TERM_", "reempt", "Evict", "NodeLost", "NodeNotReady", "node shutdown", "marked dead"),
+    *("has died", "low on resource", "MaxRuntime", "specified deadline", _RAY_RANK),
 )
 _CONTEXT_BYTES = 64 << 10  # a traceback may run on for this long
 _TAIL_BYTES = 16 << 10
-_LINE_BYTES = 2000
+_END_BYTES = 2000
 _DENSE = 2000  # past so many gate words in a block, searching all of it is faster
 _KEPT = 5000  # clues from the start of a log, and as many from its end
 _ENGINES_OWN = re.compile(r"ChildFailedError|SignalException|Distributed job exited|ProcessExitedException")
-_HARMLESS_TRACEBACK = re.compile(rb"Exception ignored|--- Logging error|Error in atexit|\[WARNING\]|\bW\d{4} ")
+_HARMLESS_TRACEBACK = re.compile(r"Exception ignored|--- Logging error|Error in atexit|\[WARNING\]|\bW\d{4} ")
 _PROCESS = re.compile(rb"\] [A-Z_]+\((\d{1,9})[,:]")
-_LOG_RECORD = re.compile(rb"\bERROR\b(?!\] [A-Z_]+\()")
-_CHAINED = re.compile(rb"During handling of the above|was the direct cause of")
+_LOG_RECORD = re.compile(r"\bERROR\b(?!\] [A-Z_]+\()")
+_CHAINED = re.compile(r"During handling of the above|was the direct cause of")
 _NOT_A_FAILURE = re.compile(r"\[(WARNING|INFO|DEBUG)\]|\s*(Solution|Possible Cause):|\s+raise |.*\b\w+Warning: ")
-_NO_PROGRESS = re.compile(rb'(?:\[rank\d+\]: )?(?:\[INFO\] [A-Z_]+\(|  File "|    [a-z_^~])')
-_PROGRESS = re.compile(
-    rb"(?i)\b(?:step|iter|iteration|epoch|loss)\W{1,6}\d|\d+/\d+ \["
-    rb"|(?:training|train) (?:is )?(?:finished|complete|done)"
-)
+_OF_SCHEDULER = re.compile(r"\b(srun|slurmstepd)[\w.-]*: ")
+_RAY_WORKER = re.compile(r"ip=([\w.:]+), pid=(\d+)\) world_rank=(\d{1,7})")
+_RAY_SUMMARY = re.compile(r"ray\.train\.[\w.]*TrainingFailedError")  # it only points at the exception before it
+_RAY_LABEL = re.compile(r"pid=(\d+)(?:, ip=([\w.:]+))?")
 
 
 @dataclasses.dataclass
@@ -52,15 +55,34 @@ class Scan:
     path: str
     clues: list[Clue]
     exits: Exits
-    survived_until: int = 0  # training went on after the clues before this offset
+    progress: dict[str, list[int]]  # by process, from the end
+    labels: dict[int, str]  # by a clue's offset, its process. A scheduler's line has none.
     is_text: bool = True
     process: int | None = None  # MindSpore's lines give it
+    tail: bytes = b""
+
+    @property
+    def has_finished(self) -> bool:
+        return shows_the_end(self.tail)
+
+    def _progress_after(self, clue: Clue) -> dict[str, int]:
+        return {process: sum(offset > clue.offset for offset in offsets) for process, offsets in self.progress.items()}
+
+    def was_survived(self, clue: Clue) -> bool:
+        """One line proves little: a buffer may have written it after the failure. A scheduler gives time to save."""
+        enough = LONG_AFTER if clue.offset not in self.labels else 2
+        return max(self._progress_after(clue).values(), default=0) >= enough
+
+    def was_outlived(self, clue: Clue) -> bool:
+        """Only other processes went on, and not for long."""
+        after, process = self._progress_after(clue), self.labels.get(clue.offset)
+        return bool(process) and after.get(process or "", 0) < 2 and max(after.values(), default=0) < LONG_AFTER
 
 
 @functools.cache
 def _searchers() -> tuple[aho.BytesAhoCorasick, aho.BytesAhoCorasick, list[Rule | None]]:
     meanings: list[tuple[str, Rule | None]] = [(needle, rule) for rule in RULES for needle in rule.needles]
-    meanings += [(mark, None) for mark in (TRACEBACK, *MARKS)]
+    meanings += [(mark, None) for mark in (TRACEBACK, _RAY_RANK, *MARKS)]
     fast = aho.Implementation.DFA
     gate = aho.BytesAhoCorasick([word.encode() for word in GATES], aho.MatchKind.LeftmostFirst, fast)
     needles = aho.BytesAhoCorasick([needle.encode() for needle, _ in meanings], implementation=fast)
@@ -82,7 +104,7 @@ def scan_log(path: str, limit: int | None = None) -> Scan:
         if (end := data.rfind(b"\n", done, max(len(data) - _CONTEXT_BYTES, 0)) + 1) or len(data) > 4 * len(block):
             end = end or max(done, len(data) - _CONTEXT_BYTES)
             scanner.search(data, base, done, end)
-            cut = max(end - _LINE_BYTES, 0)
+            cut = max(end - LINE_BYTES, 0)
             data, base, done = data[cut:], base + cut, end - cut
         if not data and (match := _PROCESS.search(block, 0, 4096)):
             process = int(match[1])
@@ -91,21 +113,9 @@ def scan_log(path: str, limit: int | None = None) -> Scan:
     scanner.search(data, base, done, tail)
     scanner.search(data, base, tail, len(data), is_gated=False)
     clues = [*scanner.first, *scanner.last]
-    survived = base + _second_last_progress(data, max(clues[0].offset - base, 0)) if clues else 0
-    return Scan(path, clues, scanner.exits, survived if survived > base else 0, bool(data), process)
-
-
-def _second_last_progress(data: bytes, start: int) -> int:
-    """One such line proves little: another rank, or a buffer, may have written it after the failure."""
-    found, end = 0, len(data)
-    while end > start:
-        begin = max(data.rfind(b"\n", start, end - 1) + 1, start)
-        line, end = data[begin:end], begin
-        if not _NO_PROGRESS.match(line) and b"Error" not in line and b"ERROR" not in line:
-            found += len(_PROGRESS.findall(line)) if b"\r" in line[:-2] else bool(_PROGRESS.search(line))
-            if found >= 2:
-                return begin
-    return 0
+    progress = last_progress(data, max(clues[0].offset - base, 0), base) if clues else {}
+    labels = {clue.offset: scanner.labels[clue.offset] for clue in clues if clue.offset in scanner.labels}
+    return Scan(path, clues, scanner.exits, progress, labels, bool(data), process, data[-_END_BYTES:])
 
 
 def _needles_near(data: bytes, gates: list[int]) -> list[int]:
@@ -113,9 +123,9 @@ def _needles_near(data: bytes, gates: list[int]) -> list[int]:
     starts, lines, end = [], [], 0
     for place in gates:
         if place >= end:
-            low = place - _LINE_BYTES if place > _LINE_BYTES else 0
+            low = place - LINE_BYTES if place > LINE_BYTES else 0
             starts.append(data.rfind(b"\n", low, place) + 1 or low)
-            end = data.find(b"\n", place, place + _LINE_BYTES) + 1 or place + _LINE_BYTES
+            end = data.find(b"\n", place, place + LINE_BYTES) + 1 or place + LINE_BYTES
             lines.append(data[starts[-1] : end])
     joined = list(itertools.accumulate(map(len, lines), initial=0))
     found = (place for _, place, _ in _searchers()[1].find_matches_as_indexes(b"".join(lines)))
@@ -123,7 +133,7 @@ def _needles_near(data: bytes, gates: list[int]) -> list[int]:
 
 
 def _line_around(data: bytes, place: int) -> tuple[int, int]:
-    low, high = max(place - _LINE_BYTES, 0), min(place + _LINE_BYTES, len(data))
+    low, high = max(place - LINE_BYTES, 0), min(place + LINE_BYTES, len(data))
     start = max(data.rfind(b"\n", low, place), low - 1) + 1
     end = data.find(b"\n", place, high)
     end = high if end < 0 else end
@@ -137,6 +147,8 @@ class _Scanner:
         self.first: list[Clue] = []
         self.last: collections.deque[Clue] = collections.deque(maxlen=_KEPT)
         self.exits = Exits()
+        self.labels: dict[int, str] = {}
+        self._ray_ranks: dict[tuple[str, str | None], int] = {}  # by pid and address; the driver's node has none
         self._chain_start: dict[str, Clue] = {}
 
     def search(self, data: bytes, base: int, start: int, end: int, *, is_gated: bool = True) -> None:
@@ -155,55 +167,66 @@ class _Scanner:
                 self._read_line(data, base, line_start, line_end)
 
     def _read_line(self, data: bytes, base: int, start: int, end: int) -> None:
-        prefix, rank, text = split_prefix(data[start:end].decode(errors="replace"))
+        raw = data[start:end].decode(errors="replace")
+        line = split_prefix(raw)
+        process, rank, text = line
         if self.exits.read(text, base + start) or FRAMEWORK_CHATTER.match(text):
             return
-        if TRACEBACK in text:
-            clue = self._traceback(data, start, end, prefix, text)
+        if worker := _RAY_WORKER.search(text):
+            self._ray_ranks[worker[2], worker[1]] = self._ray_ranks[worker[2], None] = int(worker[3])
+            return
+        if TRACEBACK in raw:
+            clue, process = self._traceback(data, start, line)
         elif (rule := None if _NOT_A_FAILURE.match(text) else rule_for(text)) is not None:
-            stack = parse_crash_dump(_lines_after(data, end, prefix)) if rule is NATIVE_CRASH else []
-            clue = Clue(rule.code, _excerpt(text, rule), stack=stack, time=time_in(text))
+            dump = lines_of(process, _lines_from(data, start)[1:]) if rule is NATIVE_CRASH else ()
+            clue = Clue(rule.code, _excerpt(text, rule), stack=parse_crash_dump(dump))
         else:
             return
-        if clue is not None:
-            clue.log, clue.offset, clue.rank = self._path, base + start, rank_in(text) if rank is None else rank
-            (self.first if len(self.first) < _KEPT else self.last).append(clue)
+        if clue is None:
+            return
+        clue.log, clue.offset, clue.time = self._path, base + start, time_in(raw)
+        # Slurm labels its own lines with the node's first task, whichever they are about.
+        if not (BY_CODE[clue.code].ends_job or _OF_SCHEDULER.search(raw, 0, 120)):
+            if rank is None and (label := _RAY_LABEL.search(process)):
+                rank = self._ray_ranks.get((label[1], label[2]))
+            clue.rank = rank_in(text) if rank is None else rank
+            self.labels[clue.offset] = process
+        if len(self.last) == _KEPT:
+            self.labels.pop(self.last[0].offset, None)
+        (self.first if len(self.first) < _KEPT else self.last).append(clue)
 
-    def _traceback(self, data: bytes, start: int, end: int, prefix: str, text: str) -> Clue | None:
-        before = b"\n".join(data[max(start - 600, 0) : start].rstrip().rsplit(b"\n", 2)[-2:])
-        is_quoted = "Original Traceback" in text or re.search(r"\bWARNING\b|\b[WIV]\d{4} |traceback :", text)
-        if is_quoted or _HARMLESS_TRACEBACK.search(before.rpartition(b"\n")[2].partition(b"(")[0][:60]):
-            return None
-        stack, message = parse_traceback(_lines_after(data, end, prefix))
+    def _traceback(self, data: bytes, start: int, head: Line) -> tuple[Clue | None, str]:
+        """Also returns the process that raised."""
+        if "Original Traceback" in head.text or re.search(r"\bWARNING\b|\b[WIV]\d{4} |traceback :", head.text):
+            return None, ""
+        before = data[max(start - LINE_BYTES, 0) : start].decode(errors="replace").splitlines()
+        found = read_traceback(head, before, _lines_from(data, start))
+        message, previous, process = found.message, found.previous, found.process
+        if _HARMLESS_TRACEBACK.search(previous.partition("(")[0][:60]):
+            return None, ""
+        if not message and found.stack:
+            return Clue(CUT_OFF.code, f"its last frame is {found.stack[-1].file}:{found.stack[-1].line}"), process
         if not message or message == "KeyboardInterrupt" or _ENGINES_OWN.search(message):
-            return None
+            return None, ""
         rule = rule_for(message) or EXCEPTION
-        was_caught = not prefix.startswith("[rank") and bool(_LOG_RECORD.search(before.rpartition(b"\n")[2]))
-        clue = Clue(rule.code, _excerpt(message, rule), stack=stack, was_caught=was_caught)
-        cause = self._chain_start.get(prefix) if _CHAINED.search(before) else None
+        was_caught = not process.startswith("[rank") and bool(_LOG_RECORD.search(previous))
+        clue = Clue(rule.code, _excerpt(message, rule), stack=found.stack, was_caught=was_caught)
+        cause = self._chain_start.get(head.process) if _CHAINED.search(previous) else None
         if cause is not None and cause.code != EXCEPTION.code and rule is EXCEPTION:
-            return None  # a clean-up that failed in its turn
-        if cause is not None and cause.code == EXCEPTION.code and b"During handling" in before:
+            return None, ""  # a clean-up that failed in its turn
+        if cause is not None and _RAY_SUMMARY.match(message):
+            return None, ""
+        if cause is not None and cause.code == EXCEPTION.code and "During handling" in previous:
             if rule.kind in BETWEEN_RANKS:
-                return None  # its clean-up waited for ranks that knew nothing of the exception
+                return None, ""  # its clean-up waited for ranks that knew nothing of the exception
             # The first of the two may have been meant to be caught, or the second be a failed clean-up.
             clue.text = f"{clue.text} (while handling {cause.text})"[:600]
-        self._chain_start[prefix] = clue
-        return clue
+        self._chain_start[head.process] = clue
+        return clue, process
 
 
-def _lines_after(data: bytes, start: int, prefix: str) -> Iterator[str]:
-    """Those of the same process, where several share a log."""
-    usual = f"{prefix}: "
-    for line in data[start : start + _CONTEXT_BYTES].decode(errors="replace").splitlines()[1:]:
-        if prefix and line.startswith(usual) and "\x1b" not in line:
-            yield line[len(usual) : _LINE_BYTES].rstrip()
-            continue
-        own_prefix, _, text = split_prefix(line[:_LINE_BYTES])
-        if own_prefix == prefix:
-            yield text
-        elif prefix and text.startswith(prefix):  # pdsh's "host: " looks like an exception's name, but is known by now
-            yield text.removeprefix(prefix).removeprefix(" ")
+def _lines_from(data: bytes, start: int) -> list[str]:
+    return data[start : start + _CONTEXT_BYTES].decode(errors="replace").splitlines()
 
 
 def _excerpt(text: str, rule: Rule) -> str:

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Sequence
 
 from trainprobe.store.job import Frame
 
-_FRAME = re.compile(r'\s*File "([^"]+)", line (\d{1,9}),? in (\S+)')
+_FRAME = re.compile(r'[\s>]*File "([^"]+)", line (\d{1,9}),? in (\S+)')
+_BOXED_FRAME = re.compile(r"│ (\S+):(\d{1,9}) in (\S*)")  # as rich draws it
 _EXCEPTION = re.compile(r"(?:[\w<>]+\.)*(?:_?[A-Z]\w*(?:: .*|:)?|\w+(?:error|timeout): .*)")
+_RAY_WRAPPER = re.compile(r"[\w.]*RayTaskError")  # the worker's own frames and exception follow
 _IN_GRAPH = re.compile(r"# \d+ In file (\S+?):(\d{1,9})")
 _NOT_THE_USERS = re.compile(
     r"[/\\](torch|torch_npu|mindspore|trainprobe[/\\]collect)[/\\]|[/\\]lib(64)?[/\\]python[\d.]+[/\\](?!\w+-packages)|^<"
@@ -27,9 +29,9 @@ def parse_traceback(lines: Iterable[str]) -> tuple[list[Frame], str]:
     frames: list[Frame] = []
     rest = iter(lines)
     for line in rest:
-        if match := _FRAME.match(line):
+        if match := _FRAME.match(line) or _BOXED_FRAME.match(line):
             frames.append(Frame(match[1], int(match[2]), match[3]))
-        elif frames and _EXCEPTION.fullmatch(line):
+        elif frames and _EXCEPTION.fullmatch(line) and not _RAY_WRAPPER.match(line):
             message = line
             break
     else:

@@ -13,6 +13,7 @@ from trainprobe.findings import Finding
 from trainprobe.launch.diagnosis import hangs
 from trainprobe.launch.diagnosis.causes import Cause, cause_of, signal_name
 from trainprobe.launch.diagnosis.lines import line_number
+from trainprobe.launch.diagnosis.platform_rules import TIME_LIMIT
 from trainprobe.launch.diagnosis.rule import BETWEEN_RANKS, Kind
 from trainprobe.launch.diagnosis.rules import EXCEPTION, ORDER
 from trainprobe.launch.diagnosis.scan import rule_for
@@ -39,6 +40,37 @@ def judge(states: Sequence[RankState], ending: Ending | None) -> list[Finding]:
 
 def _failures(states: Sequence[RankState], ending: Ending) -> list[Finding]:
     causes = [cause for state in states if (cause := cause_of(state))]
+    if not (outside := [cause for cause in causes if cause.rule.ends_job]):
+        return _failures_of_ranks(states, causes, ending)
+    ended = _ended_by_scheduler(outside)
+    # A lost node explains the others' waiting. A time limit does not: the job had hung before it.
+    kinds = [Kind.CAUSE, Kind.EXCEPTION, *([Kind.MISMATCH, Kind.WAITED] if ended.code == TIME_LIMIT.code else [])]
+    earlier = [cause for cause in causes if cause.rule.kind in kinds and _came_before(cause, outside[0])]
+    if earlier and (findings := _failures_of_ranks(states, earlier, Ending(""))):
+        ended.severity = "warning"
+        return [*findings, ended]
+    return [ended]
+
+
+def _came_before(cause: Cause, ending: Cause) -> bool:
+    clue, last = cause.clue, ending.clue
+    if clue is None or last is None or cause.rule.ends_job or clue.was_caught or "signal: Terminated" in clue.text:
+        return False
+    return clue.log == last.log or not (clue.time and last.time and clue.time > last.time)
+
+
+def _ended_by_scheduler(causes: Sequence[Cause]) -> Finding:
+    def node_in(cause: Cause) -> str:
+        match = re.search(cause.rule.node, cause.clue.text) if cause.rule.node and cause.clue else None
+        return match[match.lastindex or 0] if match else ""
+
+    cause = min(causes, key=lambda cause: (ORDER[cause.rule.code], not node_in(cause)))
+    finding = _explain([replace(cause, state=RankState(cause.state.rank, host=node_in(cause), log=cause.state.log))])
+    finding.message = f"the job {cause.rule.says}" + (f": {node_in(cause)}" if node_in(cause) else "")
+    return finding
+
+
+def _failures_of_ranks(states: Sequence[RankState], causes: list[Cause], ending: Ending) -> list[Finding]:
     if ending.reason == "interrupted":  # a scheduler signals the workers as well
         causes = [cause for cause in causes if cause.rule.kind is Kind.CAUSE and cause.clue is not None]
 
@@ -57,7 +89,7 @@ def _failures(states: Sequence[RankState], ending: Ending) -> list[Finding]:
             findings[0].severity = "warning"
             findings[0].advice = "The script caught and logged it, and no log shows that the job ended of it."
     else:
-        finding = hangs.from_records(states)
+        finding = hangs.from_records(states) or hangs.from_timeouts(causes)
         complaints = of_kind(Kind.MISMATCH) or of_kind(Kind.NETWORK)
         if finding is None and not complaints:
             has_failed = bool(causes) or ending.reason == "stalled"

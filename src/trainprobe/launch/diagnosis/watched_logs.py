@@ -14,7 +14,7 @@ from trainprobe.store.job import Clue, RankState
 def find_clue(state: RankState, size: int, plog: str, raised: str, *, is_witnessed: bool) -> Clue | None:
     """From the first `size` bytes of its log: what follows is its answer to being stopped."""
     scan = scan_log(state.log, size)
-    clues = [clue for clue in scan.clues if clue.offset >= scan.survived_until]
+    clues = [clue for clue in scan.clues if not scan.was_survived(clue)]
     clue = choose(clues or (scan.clues[-4:] if raised else []))
     is_plain = clue is not None and clue.code == EXCEPTION.code
     if raised and (clue is None or (is_plain and FRAMEWORK_CHATTER.search(clue.text))):
