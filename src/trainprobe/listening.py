@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import http.server
-import ipaddress
 import re
 import socket
 import socketserver
@@ -13,15 +12,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.loopback import loopback_address
 
 MAX_CLIENTS = 64
 
 
 def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+    return loopback_address(host) is not None
 
 
 class Listener(socketserver.ThreadingTCPServer):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 import trainprobe
 from tests.health.jobs import Decoder, findings, frames, text
 from tests.layouts import test_megatron_core as megatron_core
+from tests.runs import cli
 from tests.train.configs import parallel, tiny, write_corpus
 from tests.train.ranks import on_ranks
 from tests.train.test_layouts import MORE, QUICK
@@ -180,3 +182,9 @@ def test_megatron_cores_tensor_parallelism(tmp_path):
     (found, two), (_, one) = whole_job(tmp_path / "2"), whole_job(tmp_path / "1")
     assert found == [] and two[2].named("payload.calls")["all_reduce[0-1]"] > 8
     assert [step.number("grad_norm") for step in two] == pytest.approx([step.number("grad_norm") for step in one], 1e-4)
+
+
+@pytest.mark.parametrize(("kind", "codes"), [("ddp", []), ("norm not reduced", ["replicas-drift"])])
+def test_watch_compares_the_ranks_too(two_ranks, kind, codes):
+    code, out, _ = cli("watch", two_ranks[0] / kind, "--json")
+    assert (code, [finding["code"] for finding in json.loads(out)["findings"]]) == (len(codes), codes)

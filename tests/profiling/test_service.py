@@ -286,3 +286,9 @@ def test_bad_input_is_one_line_with_a_remedy(tmp_path, files, cause):
         (tmp_path / name).write_text(text)
     with pytest.raises(TrainprobeError, match=rf"\A(?=.*; ).*{cause}.*\Z"):
         read_service(str(tmp_path))
+
+
+def test_ranges_are_found_in_any_trace(tmp_path):
+    for rank in range(6):
+        trace(tmp_path, [event("serve: decode=1,2" if rank == 5 else "warm up", 1, 2)], rank)
+    assert [batch.size for batch in read_service(str(tmp_path)).batches] == [2]

@@ -16,7 +16,7 @@ from tests.train.configs import parallel, tiny
 from tests.train.ranks import figures, on_ranks, train
 from trainprobe import Trainer, TrainprobeError
 from trainprobe.store import checkpoint as stored
-from trainprobe.store.checked_json import with_checksum
+from trainprobe.store.checksums import check_json, sealed_json
 from trainprobe.train import saving
 
 # An epoch ends inside the run, with a remainder.
@@ -181,8 +181,9 @@ def flip_last_byte(path):
 def edit_index(change):
     def edit(path):
         content = json.loads(path.read_text())
+        check_json(content)
         change(content)
-        path.write_text(with_checksum(content))
+        path.write_bytes(sealed_json(content))
 
     return edit
 

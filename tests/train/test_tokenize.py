@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 
 import pytest
 import tokenizers
@@ -82,3 +83,30 @@ def test_bad_input_is_one_line_and_keeps_the_old_output(tmp_path, name, content,
     code, _, err = cli("tokenize", tmp_path / name, "-o", tmp_path / "out", "--tokenizer", "bytes", "--overwrite")
     assert code == 2 and message in err and err.count("\n") == 1
     assert documents(tmp_path / "out") == [[97, 256]] and len(list(tmp_path.iterdir())) == 4
+
+
+def test_rows_and_files_without_text_are_counted(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "one"}\n\n{"text": null}\n{"text": " "}\n{"text": "two"}\n')
+    (tmp_path / "b.txt").write_text("\n")
+    code, out, _ = cli(
+        "tokenize", tmp_path / "a.jsonl", tmp_path / "b.txt", "--tokenizer", "bytes", "-o", tmp_path / "o"
+    )
+    assert code == 0 and "in 2 documents" in out and "3 row(s) or file(s) without text" in out and "a.jsonl:3" in out
+
+
+@pytest.mark.parametrize("failing", range(5))
+def test_the_old_output_stays_until_the_new_one_is_whole(tmp_path, monkeypatch, failing):
+    words = ["tokenize", tmp_path / "a.jsonl", "--tokenizer", "bytes", "-o", tmp_path / "out/o", "--overwrite"]
+    (tmp_path / "a.jsonl").write_text('{"text": "old"}\n')
+    assert cli(*words)[0] == 0
+    before, real, moves = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}, os.replace, iter(range(9))
+
+    def replace(source, target):
+        if next(moves) == failing:
+            raise OSError(5, "Input/output error")
+        real(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+    (tmp_path / "a.jsonl").write_text('{"text": "newer"}\n' + "{" * (failing == 4))
+    assert cli(*words)[0] == 2
+    assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before

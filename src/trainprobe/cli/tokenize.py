@@ -69,6 +69,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise TrainprobeError(f"cannot write {prefix}.bin: {error.strerror}; choose another -o") from error
     screen = Screen(stderr=False)
     screen.line(("TOKENIZED", "bold green"), f"  {result.tokens:,} tokens in {result.documents:,} documents")
+    if result.dropped.count:
+        screen.field("dropped", str(result.dropped), style="yellow")
     screen.field(
         "settings",
         f"data_path: [{json.dumps(prefix, ensure_ascii=False)}]",

@@ -14,7 +14,11 @@ from trainprobe.cli import serving
 from trainprobe.errors import TrainprobeError, notify
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from trainprobe.findings import Finding
     from trainprobe.spans import Spans
+    from trainprobe.store.folder import Folder
     from trainprobe.watching.sources import Source
 
 _SHIPPED = ("alerts.yml", "dashboard.json")
@@ -80,6 +84,28 @@ def _write_config(location: str) -> int:
     return 0
 
 
+def _across_ranks(run: Folder) -> Callable[[bool], list[Finding]]:
+    """The monitor's rules that compare ranks. No rank can run them, so no pulse tells of them."""
+    from trainprobe.health.analysis import Analysis
+    from trainprobe.store.manifest import read_manifest
+
+    if read_manifest(run)["monitor"].get("is_light"):
+        return lambda _: []
+    analysis, found, due = Analysis(run, is_live=True), list["Finding"](), 0.0
+
+    def findings(is_over: bool) -> list[Finding]:
+        nonlocal due
+        if is_over or time.monotonic() > due:
+            began = time.monotonic()
+            for finding in analysis.advance(is_over=is_over):
+                finding.evidence["source"] = "monitor"
+                found.append(finding)
+            due = began + 10 * (time.monotonic() - began)  # a tenth of the time at most
+        return found
+
+    return findings
+
+
 def _watch(source: Source, ranks: Spans, arguments: argparse.Namespace) -> int:
     from trainprobe.cli.watch_screen import WatchScreen
     from trainprobe.spans import covers
@@ -90,7 +116,8 @@ def _watch(source: Source, ranks: Spans, arguments: argparse.Namespace) -> int:
     name, is_once = arguments.places[0], arguments.once or arguments.json
     if arguments.serve is not None and (is_once or not isinstance(source, RunFolder)):
         raise TrainprobeError("--serve is for watching a RUN to its end; name one, without --once or --json")
-    watcher, has_error = Watcher(source, arguments.patience), False
+    across = _across_ranks(source.folder) if isinstance(source, RunFolder) else lambda _: []
+    watcher, has_error = Watcher(source, arguments.patience, across), False
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         webhook = arguments.webhook and stack.enter_context(contextlib.closing(Webhook(arguments.webhook, name)))
         stack.enter_context(serving.listen(arguments, only_this_node=False)(name))

@@ -28,6 +28,8 @@ from trainprobe.store.folder import Folder
 from trainprobe.store.job import RankState
 
 STOP_SECONDS = 30  # as torchrun: a script may save a checkpoint on SIGTERM
+_SAVE_SECONDS = 600
+_SAVING_BYTES = 16 << 20  # in STOP_SECONDS; a log grows more slowly
 LINGER_SECONDS = 30
 EXPORT_SECONDS = 10
 _ANSWER_SECONDS = 2.5
@@ -142,7 +144,7 @@ class Attempt:
             self._states[worker].exit_code = worker.exit_code
         workers.signal(signal.SIGKILL if succeeded else number)  # after a success, only a scheduler is left
         workers.signal(signal.SIGCONT)
-        wait_for(lambda: not any(worker.has_processes for worker in workers.all), STOP_SECONDS)
+        self._wait_while_saving(wait_for)
         workers.signal(signal.SIGKILL)
         workers.end_engine()
         workers.dismiss_keepers(succeeded=succeeded)
@@ -150,6 +152,19 @@ class Attempt:
         if engine_failure:
             engine = Worker(None, workers.engine_log, "", exit_code=engine_failure)
             self._states[engine], self._sizes[engine] = self._state_of(engine), _size(engine.log)
+
+    def _wait_while_saving(self, wait_for: WaitFor) -> None:
+        """A large checkpoint takes longer than STOP_SECONDS, and SIGKILL would lose it."""
+        workers, deadline = self.workers, time.monotonic() + _SAVE_SECONDS
+
+        def has_ended() -> bool:
+            return not any(worker.has_processes for worker in workers.ranked)
+
+        while not has_ended() and time.monotonic() < deadline:
+            written = workers.bytes_written()
+            wait_for(has_ended, STOP_SECONDS)
+            if workers.bytes_written() < written + _SAVING_BYTES:
+                return
 
     def conclude(self, *, succeeded: bool) -> list[RankState]:
         """The states of the last look, with their clues. They are saved, with the records."""

@@ -23,6 +23,9 @@ _IMPORTS = {
 }
 _LAUNCHERS = ("torchrun", "msrun", "torch.distributed.run", "torch.distributed.launch")
 _IMPORT = re.compile(r"(?m)^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+import|import[ \t]+([\w., \t]+))")
+# Not as a script's path, which would put its folder first among the places of modules.
+_RUN_FILE = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+_LOOPBACK_STORE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "collect", "pytorch", "loopback_store.py")
 _FILES_READ = 200
 _NO_LIMIT_SECONDS = 2_000_000  # in milliseconds, it still fits the 32 bits of PyTorch's sockets
 
@@ -95,6 +98,8 @@ def engine_command(plan: Plan, nodes: int, private: str, keeper: Sequence[str]) 
         # The nodes have met by now, and only have PyTorch to import.
         timeout = _NO_LIMIT_SECONDS if plan.timeout < 0 else min(max(int(plan.timeout), 600), _NO_LIMIT_SECONDS)
         options = [f"--nnodes={nodes}", f"--nproc_per_node={plan.local_workers}", f"--rdzv_conf=timeout={timeout}"]
+        if plan.loopback and plan.node == 0:
+            start[1:] = ["-c", _RUN_FILE, _LOOPBACK_STORE, plan.loopback, str(plan.port)]
         keeper, variables = ["--no_python", sys.executable, *keeper], {}
     else:
         timeout = -1 if plan.timeout < 0 else min(max(int(plan.timeout), 60), _NO_LIMIT_SECONDS)

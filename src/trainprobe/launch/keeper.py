@@ -53,6 +53,7 @@ def main(address: str) -> None:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                umask=order["umask"],
                 preexec_fn=die_with_parent,
             )
         except OSError as error:

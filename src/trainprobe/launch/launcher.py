@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import platform
 import queue
@@ -22,6 +23,7 @@ from trainprobe.launch.coordinator import ANSWER_SECONDS, GATHER_SECONDS, Coordi
 from trainprobe.launch.detach import Detachment
 from trainprobe.launch.gathering import FIRST_REMINDER_SECONDS, LAST_REMINDER_SECONDS, Hello
 from trainprobe.launch.layout import Layout
+from trainprobe.launch.masking import redactor_for
 from trainprobe.launch.plan import Plan
 from trainprobe.launch.preflight import local_problems
 from trainprobe.launch.sameness import describe_node
@@ -53,19 +55,27 @@ class Launcher:
 
     def run(self, beside: Callable[[], AbstractContextManager[object]] = nullcontext) -> int:
         """The job's exit code. `beside` may start threads, so it is entered after the launcher has forked."""
-        self._check()
-        opened = master_port.open_port(self._plan) if self._plan.node == 0 else None
-        if not self._joins:
-            self._detachment = Detachment()
-        with beside():
-            return self._run(opened)
+        with contextlib.suppress(OSError):  # the job may keep its own output beside the logs
+            os.makedirs(os.path.dirname(self._layout.root), exist_ok=True)
+        self._plan.umask = os.umask(0o077)  # logs hold whatever the job prints
+        try:
+            self._check()
+            opened = master_port.open_port(self._plan) if self._plan.node == 0 else None
+            if not self._joins:
+                self._detachment = Detachment()
+            with beside():
+                return self._run(opened)
+        finally:
+            os.umask(self._plan.umask)
 
     def _run(self, opened: tuple[socket.socket, bool] | None) -> int:
         for number in (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, lambda number, _: self._events.put((None, {"kind": "signal", "number": number})))
         self._join(opened)
-        uploader = self._remote and Uploader(self._remote, self._layout.root, self._own_paths, self._console.say)
+        uploader = self._remote and Uploader(
+            self._remote, self._layout.root, self._own_paths, self._console.say, redactor_for(self._plan.command)
+        )
         try:
             while (go := self._await_go()) is not None:
                 verdict = self._run_attempt(go)
@@ -90,6 +100,8 @@ class Launcher:
         try:
             os.makedirs(layout.records, exist_ok=True)
             open(layout.launcher_log, "ab").close()
+            with contextlib.suppress(PermissionError):  # an earlier release left it open to all
+                os.chmod(layout.launcher_log, 0o600)
         except OSError as error:
             raise TrainprobeError(f"cannot write to {layout.root}: {error.strerror}; choose another LOG_DIR") from error
         earlier = layout.earlier_node()
@@ -148,7 +160,9 @@ class Launcher:
             if message["number"] in _STOPPING:
                 self._signals.append(message["number"])
                 if self._attempt and self._signals == [signal.SIGINT]:
-                    self._console.say(f"stopping the workers, for up to {STOP_SECONDS} s; Ctrl-C again kills them")
+                    self._console.say(
+                        f"stopping the workers, for {STOP_SECONDS} s or while they save; Ctrl-C again kills them"
+                    )
             if self._attempt and (message["number"] not in _STOPPING or self._signals.count(signal.SIGINT) > 1):
                 self._attempt.workers.signal(signal.SIGKILL if message["number"] in _STOPPING else message["number"])
         elif source is self._link and source is not None:

@@ -54,7 +54,7 @@ def _resolve(plan: Plan) -> tuple[socket.AddressFamily, str]:
 
 
 def _listen(plan: Plan, family: socket.AddressFamily, address: str) -> socket.socket:
-    with socket.socket(family) as trial:  # the engines listen on every interface
+    with socket.socket(family) as trial:  # an engine may listen on every interface
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         trial.bind(("", plan.port))
     # Debian resolves a machine's own name to 127.0.1.1, which other nodes cannot reach.

@@ -6,6 +6,7 @@ import os
 
 from trainprobe.launch.layout import Layout
 from trainprobe.launch.plan import Plan
+from trainprobe.loopback import INTERFACES
 
 # For info, and for errors only. HCCL logs through CANN. NCCL's least is WARN.
 _LEVELS = {"ASCEND_GLOBAL_LOG_LEVEL": ("1", "3"), "NCCL_DEBUG": ("INFO", "WARN")}
@@ -19,6 +20,7 @@ def mode_variables(plan: Plan, layout: Layout, rank: int | None) -> dict[str, st
     is_fast = plan.mode == "performance"
     variables = {name: levels[is_fast] for name, levels in {**_LEVELS, **_FRAMEWORK_LEVELS[plan.engine]}.items()}
     variables |= {"ASCEND_GLOBAL_EVENT_ENABLE": "0" if is_fast else "1", "PYTHONUNBUFFERED": "1"}
+    variables |= INTERFACES if plan.loopback else {}
     if plan.engine == "msrun":
         variables |= {"MS_OM_PATH": layout.mindspore, "MS_RDR_ENABLE": "1" if plan.types else "0"}
         # Its info lines go to files, and only warnings and errors to the rank's log as well.

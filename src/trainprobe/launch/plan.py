@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.loopback import loopback_address
 from trainprobe.spans import Spans
 
 MAX_WORKERS = 1 << 20
@@ -31,6 +32,7 @@ class Plan:
     engine_options: list[str] = dataclasses.field(default_factory=list)
     force: bool = False
     variables: dict[str, str] = dataclasses.field(default_factory=dict)  # for the ranks
+    umask: int = 0o077  # the workers'; the launcher fills in the user's
 
     def __post_init__(self) -> None:
         if not 1024 <= self.port <= 65535:
@@ -55,6 +57,10 @@ class Plan:
     @property
     def is_alone(self) -> bool:
         return self.workers == self.local_workers
+
+    @property
+    def loopback(self) -> str | None:
+        return loopback_address(self.host)
 
     @property
     def host(self) -> str:

@@ -1,17 +1,21 @@
-"""Copying the logs to an object store while the job runs. They are written to disk first, and stay there."""
+"""Copying the logs to an object store, without their secrets, while the job runs. They stay on the disk as well."""
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import threading
 import time
 from collections.abc import Callable, Iterator
 
+from trainprobe.launch.masking import MaskedFile, Masks
+from trainprobe.redaction import Redactor
 from trainprobe.store.folder import RemoteFolder
 
 ROUND_SECONDS = 5.0
 PATIENCE_SECONDS = 20.0  # at the end, without a byte sent
+_OWN_RECORD = re.compile(r"/(node_\d+|rank_\d+/(state|exception|record|flight_recorder))\.json$")
 _SHARE_OF_TIME = 0.05  # an object cannot be appended to, so a large log is sent less often
 
 
@@ -22,9 +26,16 @@ def spool_for(url: str) -> str:
 
 class Uploader:
     def __init__(
-        self, remote: RemoteFolder, root: str, paths: Callable[[], list[str]], say: Callable[[str], None]
+        self,
+        remote: RemoteFolder,
+        root: str,
+        paths: Callable[[], list[str]],
+        say: Callable[[str], None],
+        redactor: Redactor,
     ) -> None:
         self._remote, self._root, self._paths, self._say = remote, root, paths, say
+        self._redactor = redactor
+        self._masks: dict[tuple[str, int], Masks] = {}  # by path and inode
         self._sent: dict[str, tuple[int, int]] = {}
         self._not_before: dict[str, float] = {}
         self._problem = ""
@@ -76,16 +87,23 @@ class Uploader:
     def _send(self, path: str, is_last: bool) -> None:
         began = time.monotonic()
         try:
-            file = open(path, "rb")  # noqa: SIM115
+            file = MaskedFile(io.FileIO(path))
         except OSError:
             return  # rotated, or set aside for a restart
         with file:
             status = os.fstat(file.fileno())
-            version = status.st_size, status.st_mtime_ns
+            version, size, is_large = (status.st_size, status.st_mtime_ns), status.st_size, status.st_size > 1 << 20
             if self._sent.get(path) == version or (not is_last and began < self._not_before.get(path, 0)):
                 return
-            self._remote.upload(os.path.relpath(path, self._root), file, status.st_size, self._note_progress)
+            # Our own records hold no secret, and have a checksum. A dump is no text.
+            if not _OWN_RECORD.search(path) and (path.endswith((".log", ".txt")) or b"\0" not in file.read(1024)):
+                masks = self._masks.get((path, status.st_ino))
+                if masks is None or masks.size > size or not (is_large and path.endswith((".log", ".txt"))):
+                    masks = self._masks[path, status.st_ino] = Masks(self._redactor)
+                masks.search(file, size, self._note_progress, is_final=is_last)
+                file.masks, size = masks, masks.size
+            file.seek(0)
+            self._remote.upload(os.path.relpath(path, self._root), file, size, self._note_progress)
         self._note_progress()
-        is_large = status.st_size > 1 << 20
-        self._sent[path] = version
+        self._sent[path] = size, status.st_mtime_ns
         self._not_before[path] = began + (time.monotonic() - began) / _SHARE_OF_TIME if is_large else 0

@@ -26,7 +26,7 @@ from trainprobe.launch.preflight import visible_devices
 from trainprobe.store.witness import PULSE, Orders
 
 VMSTAT = "/proc/vmstat"
-_FOR_THE_SCRIPT = (signal.SIGUSR1, signal.SIGUSR2)  # they would kill its shell, its loader workers and the scheduler
+_FOR_THE_SCRIPT = (signal.SIGUSR1, signal.SIGUSR2)  # they would kill its shell and its loader workers
 _KEEPER_SECONDS = 60
 _OOM_WINDOW_SECONDS = 60  # a large process takes long to give its memory back
 
@@ -141,7 +141,7 @@ class Workers:
         if worker.rank is not None:
             orders = Orders(worker.folder, engines.FRAMEWORKS[plan.engine], plan.types)
             variables |= {WITNESS_VARIABLE: json.dumps(vars(orders)), **plan.variables}
-        channel.send("order", command=plan.command, variables=variables, log=worker.log)
+        channel.send("order", command=plan.command, variables=variables, log=worker.log, umask=plan.umask)
 
     def _ended(self, worker: Worker, code: int, when: float) -> None:
         worker.exit_code, worker.ended = code, when
@@ -169,8 +169,18 @@ class Workers:
     def has_succeeded(self) -> bool:
         return all(worker.exit_code == 0 for worker in self.ranked)
 
+    def bytes_written(self) -> int:
+        import psutil
+
+        written = 0
+        for worker in (worker for worker in self.ranked if worker.has_processes):
+            with contextlib.suppress(psutil.Error, NotImplementedError, OSError, ValueError):
+                written += psutil.Process(worker.read(PULSE).get("pid", worker.pid)).io_counters().write_chars
+        return written
+
     def signal(self, number: int) -> None:
-        for worker in self.ranked if number in _FOR_THE_SCRIPT else self.all:
+        """MindSpore's scheduler gets only SIGKILL: without it, ranks that still save would end themselves."""
+        for worker in self.all if number == signal.SIGKILL else self.ranked:
             self._signal(worker, number)
 
     def _signal(self, worker: Worker, number: int) -> None:

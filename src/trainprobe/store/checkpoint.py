@@ -21,7 +21,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.store.checked_json import verify, with_checksum
+from trainprobe.store import checksums
 from trainprobe.store.typed import build
 
 FORMAT = "trainprobe-checkpoint"
@@ -102,8 +102,8 @@ def publish(partial: str, final: str, index: Index, written: Iterable[Mapping[st
             index.tensors.setdefault(name, []).append(piece)
             if piece.file not in index.files:
                 index.files[piece.file] = os.path.getsize(os.path.join(partial, piece.file))
-    with open(os.path.join(partial, INDEX), "w", encoding="utf-8") as file:
-        file.write(with_checksum({"format": FORMAT, "version": VERSION, **vars(index)}))
+    with open(os.path.join(partial, INDEX), "wb") as file:
+        file.write(checksums.sealed_json({"format": FORMAT, "version": VERSION, **dataclasses.asdict(index)}))
     flush(os.path.join(partial, INDEX))
     flush(partial)
     os.rename(partial, final)
@@ -154,7 +154,7 @@ class Checkpoint:
                     f"{self.folder} has format version {content['version']}, and this trainprobe reads up to "
                     f"{VERSION}; upgrade trainprobe"
                 )
-            verify(content, is_required=content["version"] != 1)
+            checksums.check_json(content)
             index: Index = build(Index, content)
             pieces = [piece for pieces in index.tensors.values() for piece in pieces]
             if (

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
+from trainprobe.store.checksums import sealed_json
 from trainprobe.store.folder import Folder
 from trainprobe.store.manifest import read_json
 from trainprobe.store.typed import build
@@ -106,8 +107,8 @@ class Node:
 
 
 def save(path: str, content: dict[str, Any]) -> None:
-    text = json.dumps({"version": VERSION, **content}, default=vars)
-    Folder(os.path.dirname(path)).write(os.path.basename(path), text.encode())
+    plain = json.loads(json.dumps({"version": VERSION, **content}, default=vars))
+    Folder(os.path.dirname(path)).write(os.path.basename(path), sealed_json(plain), is_private=True)
 
 
 def load(path: str, kind: type[T]) -> T:

@@ -18,6 +18,8 @@ from trainprobe.train.progress import Progress, Step
 from trainprobe.train.saving import Pieces, Saver
 from trainprobe.train.stopping import Stopped, StopRequest
 
+_SAVE_SECONDS = 360
+
 
 class Learner(Protocol):
     """A rank's part of the model and its optimizer. The numbers that it returns are those of the whole job."""
@@ -56,6 +58,7 @@ def run_steps(
             )
 
         def save(step: int, position: Position) -> str:
+            stop.expect(_SAVE_SECONDS)
             progress.flush()
             following = Position(position.epoch, position.sample + plan.layout.global_batch)
             moments = {} if plan.config.checkpoint.no_save_optim else learner.moments()
@@ -63,12 +66,15 @@ def run_steps(
 
         positions = plan.batches["training"].positions(plan.start.position)
         history: list[Step] = []
+        slowest = 0.0
         for step in range(plan.start.step + 1, training.steps + 1):
             began = time.perf_counter()
+            stop.expect(slowest)
             batch, position = next(batches), next(positions)
             rate = plan.config.lr_scheduler.rate(step - 1, training.steps)
             loss, grad_norm, balance = learner.step(batch, rate)
-            speed = plan.layout.global_batch * plan.config.source.seq_length / (time.perf_counter() - began)
+            slowest = max(slowest, seconds := time.perf_counter() - began)
+            speed = plan.layout.global_batch * plan.config.source.seq_length / seconds
             balance_loss = balance if plan.layout.has_experts else None
             history.append(Step(step, loss, grad_norm, rate, speed, learner.peak_memory(), balance_loss))
             with stop.tolerating_lost_output():

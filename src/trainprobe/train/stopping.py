@@ -18,6 +18,7 @@ from trainprobe.train.progress import Step
 _ALWAYS, _UNLESS_HANDLED = ("SIGTERM", "SIGINT", "SIGHUP"), ("SIGUSR1", "SIGUSR2")
 _SAME_PRESS_SECONDS = 0.05  # a terminal and a wrapper may both pass one Ctrl-C on
 _UNWIND_SECONDS = 1.0
+_LEAST_PATIENCE = 60.0
 
 
 class Stopped(BaseException):
@@ -39,6 +40,8 @@ class StopRequest:
         self.number = 0
         self._is_shown = is_shown
         self._first_interrupt: float | None = None
+        self._held: set[int] = set()
+        self.expect(0)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT:
@@ -67,32 +70,41 @@ class StopRequest:
                     handler = signal.getsignal(number := getattr(signal, name))
                     if handler == signal.SIG_DFL or (name in _ALWAYS and callable(handler)):
                         stack.callback(signal.signal, number, signal.signal(number, self._note))
+                        self._held.add(number)
                 if has_peers:
-                    stack.enter_context(_quitting_from_a_collective())
+                    stack.enter_context(self._watching_from_a_thread())
             yield
 
+    def expect(self, seconds: float) -> None:
+        """The next stretch of work, which is known to take about so long."""
+        self._since, self._patience = time.monotonic(), max(_LEAST_PATIENCE, 5 * seconds)
 
-@contextlib.contextmanager
-def _quitting_from_a_collective() -> Iterator[None]:
-    """Python runs no handler while it waits for another rank, so a thread counts the presses of Ctrl-C too."""
-    reader, writer = socket.socketpair()
-    writer.setblocking(False)
-    has_left = threading.Event()
+    @contextlib.contextmanager
+    def _watching_from_a_thread(self) -> Iterator[None]:
+        """Python runs no handler while it waits for another rank, and that rank may be dead."""
+        reader, writer = socket.socketpair()
+        reader.settimeout(1)
+        writer.setblocking(False)
+        has_left = threading.Event()
+        threading.Thread(target=self._watch, args=(reader, has_left), name="trainprobe-signals", daemon=True).start()
+        previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        try:
+            yield
+        finally:
+            has_left.set()
+            signal.set_wakeup_fd(previous)
+            writer.close()
 
-    def count() -> None:
-        first = None
+    def _watch(self, reader: socket.socket, has_left: threading.Event) -> None:
+        heard: dict[int, float] = {}
         with reader:
-            while numbers := reader.recv(64):
-                if signal.SIGINT in numbers:
-                    first = first or time.monotonic()
-                    if time.monotonic() > first + _SAME_PRESS_SECONDS and not has_left.wait(_UNWIND_SECONDS):
-                        os._exit(128 + signal.SIGINT)
-
-    threading.Thread(target=count, name="trainprobe-interrupts", daemon=True).start()
-    previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-    try:
-        yield
-    finally:
-        has_left.set()
-        signal.set_wakeup_fd(previous)
-        writer.close()
+            while not has_left.is_set():
+                with contextlib.suppress(TimeoutError):
+                    for number in filter(self._held.__contains__, reader.recv(64)):
+                        is_again = time.monotonic() > heard.setdefault(number, time.monotonic()) + _SAME_PRESS_SECONDS
+                        if number == signal.SIGINT and is_again and not has_left.wait(_UNWIND_SECONDS):
+                            os._exit(128 + number)
+                for number, when in heard.items():
+                    if time.monotonic() > max(when, self._since) + self._patience:
+                        notify(f"the other ranks have not answered for {self._patience:.0f} s; quitting without saving")
+                        os._exit(128 + number)

@@ -64,6 +64,10 @@ class RunFolder:
         self._workers: dict[int, Folder] = {}
 
     @property
+    def folder(self) -> Folder:
+        return self._run
+
+    @property
     def token(self) -> str | None:
         return live.read_token(self._run)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal
 
 from trainprobe.findings import Finding, worst_first
@@ -30,7 +31,11 @@ def _key(finding: Finding) -> _Key:
 
 
 class Watcher:
-    def __init__(self, source: Source, patience: float = PATIENCE_SECONDS) -> None:
+    def __init__(
+        self, source: Source, patience: float = PATIENCE_SECONDS, more: Callable[[bool], list[Finding]] = lambda _: []
+    ) -> None:
+        """`more` gives the findings that no pulse holds. It is told whether the job is over."""
+        self._more = more
         self.cluster = Cluster()
         self.active: dict[_Key, Finding] = {}
         self.raised: dict[_Key, Finding] = {}  # also those that have ended
@@ -40,7 +45,8 @@ class Watcher:
 
     def look(self, now: float | None = None, *, is_only_look: bool = False) -> list[Change]:
         self.cluster.update(self._source.pulses(), now)
-        found = {_key(finding): finding for finding in detect(self.cluster, self._patience)}
+        findings = [*detect(self.cluster, self._patience), *self._more(self.is_over)]
+        found = {_key(finding): finding for finding in findings}
         self._seen = {key: self._seen.get(key, 0) + 1 for key in found}
         self._missed = {key: self._missed.get(key, 0) + 1 for key in self.active if key not in found}
         changes = []

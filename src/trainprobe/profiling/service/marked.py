@@ -12,22 +12,18 @@ from trainprobe.profiling.service.model import Batch, Copies, Request, Service
 from trainprobe.profiling.service.names import MARKED
 from trainprobe.profiling.service.ranges import Range, mstx_ranges, ranges_of
 
-_TRACES_TRIED = 4  # every worker of a service marks its batches, so a training job's many ranks need not be read
-
 
 def read_marked(sources: list[Source]) -> Service | None:
     databases = {source.path: source.files.get("database", []) for source in sources}
     by_worker: dict[tuple[int, str], list[Range]] = collections.defaultdict(list)
     traces: collections.Counter[tuple[int, str]] = collections.Counter()
-    for count, events in enumerate(each_table(sources), 1):
+    for events in each_table(sources):
         facts = events.facts
         found = ranges_of(events) + [each for file in databases[facts.path] for each in mstx_ranges(file.path)]
         if found:
             worker = (0, facts.path) if facts.rank is None else (facts.rank, "")
             by_worker[worker] += found
             traces[worker] += 1
-        elif not by_worker and count == _TRACES_TRIED:
-            break
     if not by_worker:
         return None
     service = follow_requests(_once_each([by_worker[worker] for worker in sorted(by_worker)]))

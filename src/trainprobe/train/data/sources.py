@@ -11,6 +11,7 @@ import pathlib
 import zlib
 from collections.abc import Callable
 
+from trainprobe.errors import notify
 from trainprobe.train.config.dataset import KEY, Source
 from trainprobe.train.config.section import SettingError
 from trainprobe.train.data.blend import Blend, normalized
@@ -66,7 +67,7 @@ def open_files(source: Source, beside: str, vocabulary: int, cache: Cache, share
             checks.append((file, [file.identity, part.start, vocabulary, source.pad], check))
     first = int(share * len(checks))
     order = [*range(first, len(checks)), *range(first)]
-    checksums = {number: _checked(*checks[number][1:], cache) for number in order}
+    checksums = {number: _checked(checks[number][1], checks[number][2], cache) for number in order}
     for number, (file, _, _) in enumerate(checks):
         file.checksum = zlib.crc32(checksums[number], file.checksum)
     return files
@@ -79,7 +80,9 @@ def _checked(depends_on: object, check: Callable[[], int], cache: Cache) -> byte
 
 def _tokenized(texts: list[str], source: Source, cache: Cache) -> str:
     def build(folder: str) -> None:
-        tokenize(texts, os.path.join(folder, "text"), source.tokenizer, eod=source.eod if source.eod >= 0 else None)
+        eod = source.eod if source.eod >= 0 else None
+        if (dropped := tokenize(texts, os.path.join(folder, "text"), source.tokenizer, eod=eod).dropped).count:
+            notify(f"dropped {dropped}")
 
     inputs = filter(
         os.path.isfile, [*texts, source.tokenizer, *sorted(glob.glob(f"{glob.escape(source.tokenizer)}/*.json"))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gzip
 import io
 import json
@@ -19,14 +20,37 @@ def is_text(path: str) -> bool:
     return bool(re.search(r"(?i)\.(txt|text|md|rst|json|jsonl|ndjson)(\.gz)?$", path))
 
 
-def read_documents(path: str, key: str, unit: str) -> Iterator[str]:
+@dataclasses.dataclass
+class Dropped:
+    """The rows of JSONL that have no text, and the files that have none."""
+
+    count: int = 0
+    first: str = ""
+
+    def add(self, place: str) -> None:
+        self.count, self.first = self.count + 1, self.first or place
+
+    def __str__(self) -> str:
+        return f"{self.count:,} row(s) or file(s) without text, the first at {self.first}"
+
+
+def read_documents(path: str, key: str, unit: str, dropped: Dropped | None = None) -> Iterator[str]:
     """`unit` says what a document of plain text is: a line, a paragraph or the file."""
-    texts: Iterator[str]
+    dropped, has_rows = dropped or Dropped(), False
+    texts: Iterator[tuple[str, str]]
     if re.search(r"(?i)\.(json|jsonl|ndjson)(\.gz)?$", path):
-        texts = (_text_of(line, key, f"{path}:{number}") for number, line in _lines(path) if line.strip())
+        rows = ((f"{path}:{number}", line) for number, line in _lines(path) if line.strip())
+        texts = ((place, _text_of(line, key, place)) for place, line in rows)
     else:
-        texts = _joined(path, unit)
-    return (text for text in texts if text.strip())
+        texts = ((path, text) for text in _joined(path, unit) if text.strip())
+    for place, text in texts:
+        has_rows = True
+        if text.strip():
+            yield text
+        else:
+            dropped.add(place)
+    if not has_rows:
+        dropped.add(path)
 
 
 def _lines(path: str) -> Iterator[tuple[int, str]]:

@@ -15,7 +15,7 @@ import numpy as np
 from trainprobe.errors import TrainprobeError
 from trainprobe.hyperparameters.text import read_text
 from trainprobe.train.data.indexed import Array, write_token_file
-from trainprobe.train.data.texts import read_documents
+from trainprobe.train.data.texts import Dropped, read_documents
 from trainprobe.train.extras import optional_module
 from trainprobe.train.hub import local_folder
 
@@ -38,6 +38,7 @@ class Tokenized:
     tokens: int
     vocabulary: int
     eod: int
+    dropped: Dropped
 
 
 def tokenizer_file(name: str) -> str:
@@ -111,9 +112,11 @@ def tokenize(
             f"eod {end} is outside the tokenizer's vocabulary; choose from 0-{tokenizer.vocabulary - 1}"
         )
 
+    dropped = Dropped()
+
     def documents() -> Iterator[Array]:
         total = 0
-        for texts in _in_batches(text for path in paths for text in read_documents(path, key, unit)):
+        for texts in _in_batches(text for path in paths for text in read_documents(path, key, unit, dropped)):
             for ids in tokenizer.encode(texts):
                 yield np.append(np.asarray(ids, np.int32), end)
                 total += len(ids) + 1
@@ -121,7 +124,7 @@ def tokenize(
         if not total:
             raise TrainprobeError(f"there is no text in {', '.join(paths[:3])}; check the files")
 
-    return Tokenized(*write_token_file(prefix, documents(), tokenizer.vocabulary), tokenizer.vocabulary, end)
+    return Tokenized(*write_token_file(prefix, documents(), tokenizer.vocabulary), tokenizer.vocabulary, end, dropped)
 
 
 def _in_batches(texts: Iterable[str]) -> Iterator[list[str]]:

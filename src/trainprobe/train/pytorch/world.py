@@ -14,7 +14,9 @@ import torch.distributed as dist
 from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from trainprobe.collect.pytorch.loopback_store import open_store
 from trainprobe.errors import TrainprobeError
+from trainprobe.loopback import INTERFACES, loopback_address
 from trainprobe.train.config.section import SettingError
 from trainprobe.train.layout import Layout
 from trainprobe.train.loop import peak_process_memory
@@ -95,7 +97,9 @@ def joined(plan: Plan) -> Iterator[World]:
             raise TrainprobeError(
                 "WORLD_SIZE is set, but not MASTER_ADDR and MASTER_PORT; start the job with `trainprobe launch`"
             )
+        store = _keep_to_loopback(plan)
         dist.init_process_group(dist.get_default_backend_for_device(device), timeout=_TIMEOUT)
+        del store  # the group's own now shares its server
     elif dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) != (plan.rank, plan.layout.world):
         raise TrainprobeError("RANK and WORLD_SIZE are not those of the process group; set them before Trainer.train")
     try:
@@ -106,6 +110,25 @@ def joined(plan: Plan) -> Iterator[World]:
         raise
     if is_ours:  # not after a failure: it would wait for ranks that wait for this one
         dist.destroy_process_group()
+
+
+def _keep_to_loopback(plan: Plan) -> dist.TCPStore | None:
+    """For a job on one machine. The store is rank 0's, unless torchrun has one."""
+    address, port, world = (
+        loopback_address(os.environ["MASTER_ADDR"]),
+        os.environ["MASTER_PORT"],
+        str(plan.layout.world),
+    )
+    if address is None or os.environ.get("LOCAL_WORLD_SIZE", world) != world:
+        return None
+    os.environ.update({name: value for name, value in INTERFACES.items() if name not in os.environ})
+    if plan.rank or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return None
+    try:
+        return open_store(address, int(port))
+    except (OSError, ValueError, OverflowError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise TrainprobeError(f"cannot listen on MASTER_PORT {port}: {reason}; choose another port") from error
 
 
 def _device(plan: Plan) -> torch.device:

@@ -32,6 +32,7 @@ def failure(site: Site) -> dict[str, Any]:
         "logs": found.logs,
         "ranks": found.ranks,
         "remark": found.remark,
+        "finished": found.has_finished,
         "findings": [finding.to_json() | {"excerpt": _excerpt(root, finding.evidence)} for finding in found.findings],
     }
 

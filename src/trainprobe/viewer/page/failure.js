@@ -17,9 +17,9 @@ function stacks(groups = []) {
 }
 
 export async function show({ root, finding: chosen }) {
-  const { findings, logs, ranks, remark } = await ask("failure");
+  const { findings, logs, ranks, remark, finished } = await ask("failure");
   const read = `${count(logs, "log")} of ${count(ranks, "rank")}`;
-  if (!findings.length) return root.append(empty("No failure", `Read ${read}: ${remark}.`));
+  if (!findings.length) return root.append(empty(finished ? "No failure" : "No known error", `Read ${read}: ${remark}.`));
   const isChosen = (finding) => finding.message === chosen?.message && finding.rank === chosen.rank;
   for (const finding of findings.toSorted((a, b) => isChosen(b) - isChosen(a))) {
     const { said, host, died_of_it: victims, exit_code: code, last_operator: operator } = finding.evidence;
