@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import trainprobe
 from tests.health.jobs import Job, findings, frames
 from tests.launch.jobs import free_port
-from tests.runs import ROOT, cli, fit, mlp, run_command, steps
+from tests.runs import ROOT, cli, edit_json, fit, mlp, run_command, steps
 from trainprobe.store import metrics
 from trainprobe.store.folder import Folder
 from trainprobe.store.metrics import Frame, MetricsReader, MetricsWriter, Series
@@ -86,6 +86,7 @@ def test_bad_input_gets_one_line(healthy, tmp_path, record):
     cut = shutil.copytree(healthy, tmp_path / "cut") / "rank0/metrics/0.parquet"
     cut.write_bytes(cut.read_bytes()[:500])
     shutil.rmtree(shutil.copytree(healthy, tmp_path / "empty") / "rank0/metrics")
+    edit_json(tmp_path / "empty/rank0/end.json", appended={})  # as if it had written none
     for words, cause in (
         (["monitor"], "name a RUN"),
         (["monitor", JOB], "give -o RUN"),

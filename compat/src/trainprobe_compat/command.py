@@ -36,8 +36,7 @@ def main() -> int:
             print(f"trainprobe-compat {__version__}" if words[:1] in (["-V"], ["--version"]) else _USAGE)
             return 0 if words else 2
         if words[0] == "config_check":
-            code = trainprobe(words)
-            return 0 if code == 1 else code
+            return trainprobe([*words, "--exit-zero"])
         if words[0] == "compare":
             return _compare(words[1:])
         raise unsupported(f"`msprobe {words[0]}`", "use config_check or compare")
