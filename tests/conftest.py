@@ -2,6 +2,7 @@ import collections
 import gc
 import os
 import signal
+import zlib
 
 import pytest
 from hypothesis import settings
@@ -15,13 +16,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    seen = collections.Counter()
+    """A case is sampled by the hash of its name, so adding one does not change which of the others run."""
+    cases = collections.defaultdict(list)
     for item in items:
         sampled = item.get_closest_marker("sampled")
         if sampled and not item.get_closest_marker("acceptance") and not any("::" in word for word in item.config.args):
-            if seen[item.function] % sampled.args[0]:
+            cases[item.function].append((zlib.crc32(item.name.encode()) * sampled.args[0] / 2**32, item))
+    for own in cases.values():
+        for draw, item in sorted(own, key=lambda case: case[0])[1:]:  # one always runs
+            if draw >= 1:
                 item.add_marker("acceptance")
-            seen[item.function] += 1
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import torch
 
 import trainprobe
 from tests.health.jobs import Decoder, Job, nudge, own_rate, scale_gradient, scale_result, scale_weight, set_rate, text
-from tests.runs import cli, codes, place
+from tests.runs import cli, codes, fit, mlp, place
 
 STEPS = 90
 
@@ -43,7 +43,7 @@ def test_other_batches_are_blamed_on_the_input(bench, tmp_path):
     code, out, err = cli("compare", bench, tmp_path / "run", "--json", "-o", tmp_path / "report")
     result = json.loads(out)
     assert (code, result["origin"]["phase"], result["origin"]["step"]) == (1, "input", 45)
-    assert "the curves part in step 45" in err and result["findings"][1]["code"] == "lengths-differ"
+    assert "the curves diverge at step 45" in err and result["findings"][1]["code"] == "lengths-differ"
     assert "\n45,loss,," in (tmp_path / "report/curves.csv").read_text()
 
 
@@ -54,6 +54,17 @@ def test_a_fault_that_creeps_in_is_found_by_the_loss(bench, tmp_path):
     job = Job(steps=STEPS, at=dict.fromkeys(range(30, STEPS), creep))
     comparison = trainprobe.compare(bench, job.monitored(tmp_path))
     assert place(comparison, "module") == ("head",) and 30 <= comparison.origin["step"] <= 60
+
+
+def test_a_gap_within_the_tolerance_is_no_divergence(tmp_path):
+    for name, factor in (("bench", 1), ("target", 1.1)):
+        factors = iter([1] * 20 + [factor] * 20)
+        with trainprobe.monitor(tmp_path / name):
+            model = mlp()
+            frozen = torch.optim.SGD(model.parameters(), 0)
+            fit(model, 40, lambda model, x, factors=factors: model(x).square().mean().sqrt() ** next(factors), frozen)
+    verdicts = [trainprobe.compare(tmp_path / "bench", tmp_path / "target", tolerance=t).verdict for t in (0.01, 0.3)]
+    assert verdicts == ["diverged", "match"]
 
 
 DROPOUT, EXPERTS = functools.partial(Decoder, 0.1), functools.partial(Decoder, has_experts=True)

@@ -83,9 +83,19 @@ def test_a_slow_loader_is_found_at_its_line(tmp_path):
     )
 
 
+class SlowToFree:
+    """Only the collector frees it, which then takes long however small the heap is."""
+
+    def __init__(self):
+        self.cycle = self
+
+    def __del__(self):
+        time.sleep(0.3)
+
+
 def test_a_pause_of_the_collector_is_told_from_other_idle_time(tmp_path):
     with trainprobe.profile(tmp_path, steps=1):
-        fit(mlp(Lambda(lambda x: (gc.collect(), x)[1])), 2)
+        fit(mlp(Lambda(lambda x: (bool(SlowToFree()), gc.collect(), x)[2])), 2)
     assert trainprobe.analyze(tmp_path).findings[0].code == "gc-pauses"
 
 

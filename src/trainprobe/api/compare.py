@@ -27,7 +27,7 @@ def compare(
     The result has `verdict`, `origin`, `findings` and `to_json()`.
     """
     if runs := monitored_pair(bench, target, has_mapping=mapping is not None):
-        return compare_curves(*runs)
+        return compare_curves(*runs, tolerance)
     names = read_mapping(mapping) if isinstance(mapping, str | os.PathLike) else mapping
     return with_configuration(compare_paths(bench, target, tolerance=tolerance, mapping=names))
 

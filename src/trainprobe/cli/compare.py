@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
     if runs := monitored_pair(arguments.bench, arguments.target, has_mapping=has_mapping):
         from trainprobe.cli.curves import report_curves
 
-        return _EXIT_CODES[report_curves(*runs, arguments.output, as_json=arguments.json)]
+        return _EXIT_CODES[report_curves(*runs, arguments.tolerance, arguments.output, as_json=arguments.json)]
     written: list[str] = []
     if arguments.output is None:
         comparison = _compare(arguments, None)

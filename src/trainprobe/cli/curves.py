@@ -14,15 +14,18 @@ from trainprobe.report.terminal import Screen
 from trainprobe.store.folder import Folder, open_folder
 
 
-def report_curves(bench: Folder, target: Folder, output: str | None, *, as_json: bool) -> str:
+def report_curves(bench: Folder, target: Folder, tolerance: float, output: str | None, *, as_json: bool) -> str:
     """Returns the verdict."""
-    comparison = compare_curves(bench, target)
+    comparison = compare_curves(bench, target, tolerance)
     written = (
         []
         if output is None
-        else [os.path.join(output, name) for name in _write(comparison, [bench.path, target.path], open_folder(output))]
+        else [
+            os.path.join(output, name)
+            for name in _write(comparison, [bench.path, target.path], tolerance, open_folder(output))
+        ]
     )
-    screen, findings, headline = Screen(stderr=as_json), comparison.findings, "the curves do not part"
+    screen, findings, headline = Screen(stderr=as_json), comparison.findings, "the curves do not diverge"
     if comparison.verdict != "match":
         headline, findings = findings[0].message, findings[1:]
     screen.line((comparison.verdict.upper(), VERDICT_STYLES[comparison.verdict]), "  ", (headline, "bold"))
@@ -44,7 +47,7 @@ def report_curves(bench: Folder, target: Folder, output: str | None, *, as_json:
     return comparison.verdict
 
 
-def _write(comparison: CurveComparison, paths: list[str], output: Folder) -> list[str]:
+def _write(comparison: CurveComparison, paths: list[str], tolerance: float, output: Folder) -> list[str]:
     from trainprobe.viewer.report import PAGE, report
     from trainprobe.viewer.site import Site
 
@@ -57,7 +60,7 @@ def _write(comparison: CurveComparison, paths: list[str], output: Folder) -> lis
             for name in table.names:
                 output.write(name, Folder(scratch).read(name))
         output.write("result.json", json.dumps(comparison.to_json(), indent=1).encode())
-        output.write(PAGE, report(Site(paths)))
+        output.write(PAGE, report(Site(paths, tolerance=tolerance)))
     except OSError as error:
         raise TrainprobeError(f"cannot write to {output.path}: {error.strerror or error}; choose another -o") from error
     return [PAGE, *table.names, "result.json"]

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 _INHERITED = object()
+# Patches that were undone while a later one lay on top, by their owner and name. They come off after that one.
+_covered: dict[tuple[int, str], list[tuple[Any, Any]]] = {}
 
 
 def like(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,9 +36,13 @@ class Patches:
     def undo(self) -> None:
         while self._applied:
             owner, name, original, replacement = self._applied.pop()
-            if vars(owner).get(name) is not replacement:
-                continue  # another library has wrapped ours since, and would lose its patch
-            if original is _INHERITED:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
+            waiting = _covered.setdefault((id(owner), name), [])
+            waiting.append((original, replacement))
+            while top := [place for place, (_, own) in enumerate(waiting) if vars(owner).get(name) is own]:
+                original, _ = waiting.pop(top[-1])
+                if original is _INHERITED:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, original)
+            if not waiting:
+                del _covered[id(owner), name]

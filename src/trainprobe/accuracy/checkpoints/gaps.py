@@ -7,18 +7,10 @@ import math
 
 import numpy as np
 
-from trainprobe.rounding import is_float, unit
+from trainprobe.rounding import facts, is_float, unit
 from trainprobe.store.tensor_files.stored import Array
 
 _CHUNK = 1 << 20
-# The distance between neighbouring values: relative, and near zero.
-_SPACINGS = {
-    "float8_e5m2": (2.0**-2, 2.0**-16),
-    "float8_e4m3fn": (2.0**-3, 2.0**-9),
-    "bfloat16": (2.0**-7, 2.0**-133),
-    "float16": (2.0**-10, 2.0**-24),
-}
-_FLOAT32 = (2.0**-23, 2.0**-149)
 
 
 @dataclasses.dataclass
@@ -49,7 +41,7 @@ def measure(bench: Array, target: Array, dtypes: tuple[str, str]) -> Gap:
     """They have as many elements."""
     ours, theirs = bench.reshape(-1), target.reshape(-1)
     floats = [dtype for dtype in dtypes if is_float(dtype)]
-    spacing, smallest = np.max([(0.0, 0.0), *(_SPACINGS.get(dtype, _FLOAT32) for dtype in floats)], axis=0)
+    spacing, smallest = np.max([(0.0, 0.0), *((facts(dtype).spacing, facts(dtype).least) for dtype in floats)], axis=0)
     squares, counts = np.zeros(4), np.zeros(5, int)
     with np.errstate(all="ignore"):
         for start in range(0, ours.size, _CHUNK):

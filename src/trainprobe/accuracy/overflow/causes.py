@@ -6,10 +6,11 @@ import dataclasses
 import math
 import re
 
+from trainprobe import rounding
 from trainprobe.accuracy.operators import Family, family
 from trainprobe.accuracy.overflow import masks
 from trainprobe.accuracy.overflow.growth import largest_input
-from trainprobe.accuracy.overflow.reading import Reading, limit_of
+from trainprobe.accuracy.overflow.reading import Reading
 from trainprobe.accuracy.overflow.sources import Birth
 from trainprobe.store.schema import Kind, Phase
 
@@ -76,7 +77,7 @@ def cause_of(reading: Reading, birth: Birth) -> Cause:
     is_backward = reading.is_backward(call) and calls.kind[call] not in (Kind.SUM, Kind.GRADIENT)
     if _EXPONENTIAL.fullmatch(name) and not reading.is_backward(call) and value == "Inf":
         dtype = reading.tensors.dtype[birth.tensor]
-        reason = f"the exponential of over {math.log(limit_of(dtype)):.1f} does not fit {dtype}"
+        reason = f"the exponential of over {math.log(rounding.largest(dtype)):.1f} does not fit {dtype}"
         return Cause("exp-overflow", reason, "Subtract the maximum first, or use softmax, logsumexp or softplus.")
     if name == "pow" and not is_backward and value == "Inf" and min(reading.numbers(call), default=0) < 0:
         name = "reciprocal"
@@ -114,7 +115,7 @@ def _fills_rows(reading: Reading, birth: Birth) -> bool:
 
 def may_overflow(reading: Reading, birth: Birth) -> bool:
     """Whether the magnitudes around the call are large enough for its dtype's range to explain it."""
-    call, limit = birth.call, limit_of(reading.narrowest(birth.call))
+    call, limit = birth.call, rounding.largest(reading.narrowest(birth.call))
     if reading.peak(birth.tensor) >= _NEAR * limit or reading.calls.kind[call] == Kind.LOSS:
         return True
     forward, name = reading.forward_of(call), reading.name(call)
@@ -136,8 +137,8 @@ def may_overflow(reading: Reading, birth: Birth) -> bool:
 
 def _out_of_range(reading: Reading, call: int) -> Cause:
     dtype = reading.narrowest(call)
-    reason = f"the result passes {limit_of(dtype):.5g}, the largest {dtype}"
-    if limit_of(dtype) > 1e38:
+    reason = f"the result passes {rounding.largest(dtype):.5g}, the largest {dtype}"
+    if rounding.largest(dtype) > 1e38:
         advice = "The values diverge: see where they grow, and lower the learning rate or clip the gradients."
     elif reading.calls.phase[call] == Phase.COMMUNICATION:
         advice = "Reduce in float32, or divide by the number of ranks before adding up."
@@ -188,7 +189,7 @@ def _in_update(reading: Reading, birth: Birth) -> Cause:
         advice = "Record with MS_JIT=0, or in PyNative mode, to look inside."
         return Cause("unseen-code", "its gradient is computed inside a graph, and may be the source", advice)
     epsilon, peak = settings.get("eps"), reading.peak(gradient)
-    if isinstance(epsilon, int | float) and peak**2 >= limit_of(dtype):
+    if isinstance(epsilon, int | float) and peak**2 >= rounding.largest(dtype):
         reason = f"the square of a gradient of {peak:.3g} does not fit {dtype}"
         return Cause("range-overflow", reason, f"Clip the gradients{f', or {master}' if dtype == 'float16' else ''}.")
     if isinstance(epsilon, int | float) and epsilon < (1e-6 if dtype == "float16" else 1e-37):
@@ -197,7 +198,7 @@ def _in_update(reading: Reading, birth: Birth) -> Cause:
             "epsilon-underflow", reason, f"Raise `eps` to {f'1e-4, or {master}' if dtype == 'float16' else '1e-8'}."
         )
     rate = settings.get("lr")
-    if isinstance(rate, int | float) and abs(rate) * max(peak, 1.0) >= _NEAR * limit_of(dtype):
+    if isinstance(rate, int | float) and abs(rate) * max(peak, 1.0) >= _NEAR * rounding.largest(dtype):
         reason = f"a learning rate of {rate:g} on a gradient of {peak:.3g} does not fit {dtype}"
         return Cause("range-overflow", reason, "Lower the learning rate, or clip the gradients.")
     advice = "Check its settings, and any division in its step. If it is fused, try the plain implementation."

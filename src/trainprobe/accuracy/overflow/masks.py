@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import re
 
+from trainprobe import rounding
 from trainprobe.accuracy.operators import Family, family
-from trainprobe.accuracy.overflow.reading import Reading, limit_of
+from trainprobe.accuracy.overflow.reading import Reading
 from trainprobe.accuracy.overflow.sources import Mask
 from trainprobe.store.schema import Kind, Phase
 
@@ -40,7 +41,7 @@ def made_mask(reading: Reading, call: int, tensor: int) -> Mask:
     if calls.kind[call] == Kind.OPAQUE:
         if reading.is_filled_like_a_mask(tensor) and (reading.share(tensor) < 1 or not reading.tensors.shape[tensor]):
             return Mask.YES
-        is_far = reading.peak(tensor) < _FAR_BELOW * limit_of(reading.narrowest(call))
+        is_far = reading.peak(tensor) < _FAR_BELOW * rounding.largest(reading.narrowest(call))
         is_patterned = reading.tensors.infs[tensor] > 1 and reading.share(tensor) < 1
         return Mask.MAYBE if is_far and is_patterned and _is_own_code(reading, call) else Mask.NO
     if name in ("log", "to") and reading.is_filled_like_a_mask(tensor) and reading.share(tensor) < 1:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from trainprobe import rounding
 from trainprobe.accuracy.next_steps import record_command
 from trainprobe.accuracy.overflow import growth
 from trainprobe.accuracy.overflow.causes import Cause, cause_of
 from trainprobe.accuracy.overflow.ranks import Root
-from trainprobe.accuracy.overflow.reading import Reading, limit_of
+from trainprobe.accuracy.overflow.reading import Reading
 from trainprobe.accuracy.overflow.sources import Birth, Harm, Harmed
 from trainprobe.findings import Finding
 from trainprobe.spans import format_spans
@@ -59,7 +60,7 @@ def explain(run: Run, reading: Reading, root: Root, harm: Harm, ranks: list[int]
         "became_nan": root.taint.became_nan,
         "came_back": root.taint.came_back if harm.what is Harmed.GRADIENT else "",
         "dtype": dtype,
-        "limit": limit_of(dtype),
+        "limit": rounding.largest(dtype),
         "growth": growth.along_calls(reading, call) if is_made else [],
         "steps": growth.over_steps(reading, call, run.workers[birth.rank]) if is_made else [],
         "command": account.command,

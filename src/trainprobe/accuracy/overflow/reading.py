@@ -11,18 +11,10 @@ import numpy as np
 
 from trainprobe.accuracy.operators import canonical
 from trainprobe.fingerprint import extreme_limit
-from trainprobe.rounding import is_float
+from trainprobe.rounding import is_float, largest
 from trainprobe.store.folder import Folder
 from trainprobe.store.schema import Kind, Phase, Role
 from trainprobe.store.step import Step, parse_arguments
-
-_LIMITS = {"float16": 65504.0, "bfloat16": 3.39e38, "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
-FLOAT32_LIMIT = 3.4028235e38
-
-
-def limit_of(dtype: str) -> float:
-    """Fingerprints are float32, so a float64 tensor has float32's limit here."""
-    return _LIMITS.get(dtype, FLOAT32_LIMIT)
 
 
 class Reading:
@@ -89,7 +81,7 @@ class Reading:
         """The largest finite magnitude, as the job had it. Of extreme values, only a lower bound is known."""
         tensors, call = self.tensors, self.tensors.call[tensor]
         if tensors.extremes[tensor]:
-            return extreme_limit(limit_of(tensors.dtype[tensor]))
+            return extreme_limit(largest(tensors.dtype[tensor]))
         is_scaled = self.scale and call >= 0 and self.calls.phase[call] in (Phase.BACKWARD, Phase.COMMUNICATION)
         peak = float(tensors.absmax[tensor]) * (self.scale or 1.0 if is_scaled else 1.0)
         return peak if math.isfinite(peak) else 0.0
@@ -101,7 +93,7 @@ class Reading:
         dtypes = [self.tensors.dtype[tensor] for tensor in self.floats(used)]
         if calls.kind[call] == Kind.OPAQUE and self.step.autocast == "float16":
             dtypes.append("float16")
-        return min(dtypes, key=limit_of, default="float32")
+        return min(dtypes, key=largest, default="float32")
 
     def phase(self, call: int) -> str:
         """As findings name it."""

@@ -6,10 +6,11 @@ import dataclasses
 import itertools
 from collections.abc import Callable
 
+from trainprobe import rounding
 from trainprobe.accuracy.overflow.causes import cause_of
 from trainprobe.accuracy.overflow.harms import MINDSPORE_SCALING
 from trainprobe.accuracy.overflow.ranks import Root
-from trainprobe.accuracy.overflow.reading import Reading, limit_of
+from trainprobe.accuracy.overflow.reading import Reading
 from trainprobe.accuracy.overflow.sources import Attempt, Birth
 from trainprobe.store.schema import Phase
 
@@ -64,11 +65,15 @@ def _incurable(reading: Reading, birth: Birth) -> str:
     if birth.is_given or (birth.site[0] == Phase.FORWARD and not is_scaled_loss):
         return "the value comes from the forward pass, which no scale changes"
     dtype = reading.narrowest(birth.call)
-    if limit_of(dtype) > 1e38 and cause_of(reading, birth).code != "range-overflow" and reading.step.level == "api":
+    if (
+        rounding.largest(dtype) > 1e38
+        and cause_of(reading, birth).code != "range-overflow"
+        and reading.step.level == "api"
+    ):
         return f"the call works in {dtype}, far from its limit, so no scale helps"
     return ""
 
 
 def _is_pole(reading: Reading, birth: Birth) -> bool:
-    is_far = reading.share(birth.tensor) < 1 and reading.peak(birth.tensor) < limit_of("float16") / 16
+    is_far = reading.share(birth.tensor) < 1 and reading.peak(birth.tensor) < rounding.largest("float16") / 16
     return is_far and not birth.missing and cause_of(reading, birth).code == "infinite-derivative"

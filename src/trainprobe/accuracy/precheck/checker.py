@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from trainprobe.accuracy.precheck import dtypes
+from trainprobe.accuracy.precheck import casts
 from trainprobe.accuracy.precheck.cases import Case, Recorded
 from trainprobe.accuracy.precheck.freedom import Dropout
 from trainprobe.accuracy.precheck.generation import generate
@@ -127,7 +127,7 @@ class Checker:
         loaded = {tensor.number: self._load(case, tensor) for tensor in recorded}
         # Gradients are stored without the loss scale, but float16 rounded them with it.
         if any(tensor.dtype == "float16" and loaded[tensor.number].dtype != np.float16 for tensor in recorded):
-            loaded = {t.number: dtypes.rounded(loaded[t.number] * case.loss_scale, t.dtype) for t in recorded}
+            loaded = {t.number: casts.rounded(loaded[t.number] * case.loss_scale, t.dtype) for t in recorded}
         gradients: dict[int, Array] = {}
         for slot, parts in case.leaving.items():
             arrays = [loaded[part.number] for part in parts]
@@ -146,7 +146,7 @@ def _as_cast(case: Case) -> Call:
 
 def _cast(inputs: Sequence[Array], case: Case, call: Call) -> list[Array]:
     changes = zip(inputs, case.call.dtypes, call.dtypes, strict=True)
-    return [values if before == after else dtypes.rounded(values, after) for values, before, after in changes]
+    return [values if before == after else casts.rounded(values, after) for values, before, after in changes]
 
 
 def _reference(exactly: Evaluate, inputs: Sequence[Array], gradients: Mapping[int, Array]) -> Results:

@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from trainprobe.accuracy.precheck import dtypes
+from trainprobe import rounding
+from trainprobe.accuracy.precheck import casts
 from trainprobe.accuracy.precheck.cases import Case, Recorded
 from trainprobe.replay.calls import Array, Unchecked
 from trainprobe.rounding import is_float
@@ -60,16 +61,16 @@ def values_like(tensor: Recorded, random: np.random.Generator, bound: int | None
 
 
 def _floats(tensor: Recorded, size: int, random: np.random.Generator, positive: bool, scale: float) -> Array:
-    limit = dtypes.largest(tensor.dtype)
+    limit = rounding.largest(tensor.dtype)
     specials = min(tensor.infinities + tensor.extremes, size)
     if tensor.values is not None:
-        values = dtypes.rounded(np.clip(np.array(tensor.values) * scale, -limit, limit), tensor.dtype)
+        values = casts.rounded(np.clip(np.array(tensor.values) * scale, -limit, limit), tensor.dtype)
     else:
         largest = min(tensor.largest * scale, limit)
         spread = min(tensor.norm * scale / math.sqrt(max(size - specials, 1)), largest)
         block = np.clip(random.standard_normal(min(size, _PERIOD)) * spread, -largest, largest)
         block[random.integers(len(block), size=4)] = [-largest, largest] * 2
-        values = np.resize(dtypes.rounded(np.abs(block) if positive else block, tensor.dtype), size)
+        values = np.resize(casts.rounded(np.abs(block) if positive else block, tensor.dtype), size)
     if specials:  # as a mask has them; each row keeps its first element, so that a softmax has something left
         places = random.random(size, np.float32) < specials / size
         places[:: tensor.shape[-1] if tensor.shape else 1] &= specials == size

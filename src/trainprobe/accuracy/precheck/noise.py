@@ -15,7 +15,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainprobe import rounding
-from trainprobe.accuracy.precheck import dtypes
 from trainprobe.replay.calls import Array
 
 _FLOAT32 = 4e-7  # accelerators' exp, log and division are off by a few units in the last place
@@ -57,8 +56,8 @@ class Noise:
         """`dtype` is the result's, `working` the narrowest that the call touched."""
         self.exact = exact.reshape(-1, exact.shape[-1] if exact.ndim else 1)
         self.unit = unit(working, terms)
-        self._largest = dtypes.largest(dtype)
-        self._least = max(dtypes.least(dtype), dtypes.least(working))
+        self._largest = rounding.largest(dtype)
+        self._least = max(rounding.least_kept(dtype), rounding.least_kept(working))
         self._is_product = is_product
         self._moved: Array | None = None
         self._trials = 0

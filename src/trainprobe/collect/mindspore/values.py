@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from trainprobe import fingerprint
 from trainprobe.collect.arguments import Arguments, Named
 from trainprobe.collect.mindspore.releases import api
+from trainprobe.rounding import largest
 
-_LARGEST = {"float16": 65504.0, "bfloat16": 3.3895e38}
 _UNREADABLE = ("string", "int4", "qint4x2")
 
 
@@ -48,7 +48,7 @@ def _constant(value: Any) -> dict[str, str]:
 
 
 def extreme_limit(dtype: str) -> float:
-    return fingerprint.extreme_limit(_LARGEST.get(dtype, math.inf))
+    return fingerprint.extreme_limit(largest(dtype) if dtype.endswith("float16") else math.inf)
 
 
 def is_readable(tensor: Tensor) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding, strict_json
 from trainprobe.health.curves.blame import Blame, blame
 from trainprobe.health.curves.gaps import NOT_FINITE, Curves, Gaps, gaps_between
@@ -22,7 +23,7 @@ _WHAT = {
     "lr": "the learning rate",
     "loss": "the loss",
     "weight.norm": "the norm of {name}",
-    "activation.rms": "the result of {name}",
+    "activation.rms": "the output of {name}",
     "gradient.norm": "the gradient of {name}",
     "update.ratio": "the update of {name}",
 }
@@ -63,7 +64,10 @@ class CurveComparison:
                         yield step, metric, name, *values
 
 
-def compare_curves(bench_run: Folder, target_run: Folder) -> CurveComparison:
+def compare_curves(bench_run: Folder, target_run: Folder, tolerance: float = 0.0) -> CurveComparison:
+    """Only the part of each relative gap that is above `tolerance` is judged."""
+    if not 0 <= tolerance < math.inf:
+        raise TrainprobeError(f"tolerance {tolerance} is not a relative error; give one such as 1e-4")
     bench, target = Curves(bench_run), Curves(target_run)
     found, steps = gaps_between(bench, target), sorted({*bench.steps} & {*target.steps})
     layers = found.get("activation.rms")
@@ -78,7 +82,11 @@ def compare_curves(bench_run: Folder, target_run: Folder) -> CurveComparison:
     notes = list(_notes(bench, target, starts_alike=starts_alike, has_layers=weights is not None))
     failures, stops = _endings(bench_run, target_run)
     notes = [*failures, *notes, *stops]
-    if (parting := find_parting(found, sorted(bench.skipped ^ target.skipped), starts_alike=starts_alike)) is None:
+    allowed = math.log1p(tolerance)
+    excess = {
+        metric: dataclasses.replace(g, logs=g.logs - g.logs.clip(-allowed, allowed)) for metric, g in found.items()
+    }
+    if (parting := find_parting(excess, sorted(bench.skipped ^ target.skipped), starts_alike=starts_alike)) is None:
         return CurveComparison("inconclusive" if failures else "match", None, notes, compared, found)
     culprit = blame(found, parting, bench, target)
     finding = _finding(parting, culprit, bench.ranks[0] if len(target.ranks) == 1 else None)
@@ -107,15 +115,15 @@ def _finding(parting: Parting, culprit: Blame, rank: int | None) -> Finding:
         cause = "the batches are no longer the same"
     else:
         what = _WHAT[culprit.metric].format(
-            name="most weights" if culprit.name is None else culprit.name or "the model"
+            name="most weights" if culprit.name is None else f"`{culprit.name}`" if culprit.name else "the model"
         )
         size = (
             "finite in only one run"
             if culprit.shift > NOT_FINITE / 2
-            else f"{math.exp(culprit.shift):.3g}× the benchmark's"
+            else f"{math.exp(culprit.shift):.3g} times the benchmark's"
         )
         cause = f"{what} is {size}"
-    when = f"part in step {parting.step}" if parting.is_sudden else f"part slowly, from about step {parting.step}"
+    when = f"diverge at step {parting.step}" if parting.is_sudden else f"drift apart from about step {parting.step}"
     first = max(0, parting.step - 1)
     advice = _ADVICE.get(
         culprit.metric, f"Record both jobs with --steps {first}-{first + 2}; compare then names the call."

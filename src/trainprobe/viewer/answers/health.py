@@ -81,7 +81,7 @@ def findings(site: Site) -> list[Finding]:
 
 def partings(site: Site) -> list[Finding]:
     runs = [open_folder(holding.path) for holding in site.having(Data.METRICS)]
-    return compare_curves(*runs).findings if len(runs) == 2 else []
+    return compare_curves(runs[0], runs[1], site.tolerance).findings if len(runs) == 2 else []
 
 
 def _thinned(points: list[tuple[int, float]]) -> list[list[Any]]:

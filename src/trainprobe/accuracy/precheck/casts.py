@@ -1,27 +1,10 @@
-"""The float types, in NumPy."""
+"""Rounding to the float types that NumPy lacks."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from trainprobe.replay.calls import Array
-
-# The largest value, and the least that must not be lost. Accelerators may flush float32's subnormals, not float16's.
-_LIMITS = {
-    "float16": (65504.0, 2.0**-24),
-    "bfloat16": (3.3895313892515355e38, 2.0**-126),
-    "float8_e4m3fn": (448.0, 2.0**-9),
-    "float8_e5m2": (57344.0, 2.0**-16),
-}
-_FLOAT32 = (3.4028234663852886e38, 2.0**-126)
-
-
-def largest(dtype: str) -> float:
-    return _LIMITS.get(dtype, _FLOAT32)[0]
-
-
-def least(dtype: str) -> float:
-    return _LIMITS.get(dtype, _FLOAT32)[1]
 
 
 def rounded(values: Array, dtype: str) -> Array:
