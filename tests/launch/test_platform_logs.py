@@ -31,6 +31,8 @@ TIMES = {
     "cloudwatch": lambda task, n, text: f"{1772359200000 + n}\t{text}",
     "padded": lambda task, n, text: f"[{stamp(n)}]   {text}",
     "airflow": lambda task, n, text: f"[{stamp(n)}] {{subprocess.py:93}} INFO - {text}",
+    "logfmt": lambda task, n, text: f'time="{stamp(n)}" level=info msg={json.dumps(text)}',
+    "klog": lambda task, n, text: f"I0301 10:00:{n % 60:02}.123456    77 run.go:12] {text}",
     "dmesg": lambda task, n, text: f"[{n * 7.31:10.4f}] {text}",
     "grep": lambda task, n, text: f"{n}:{text}",
 }
@@ -159,6 +161,7 @@ def cancelled(reason):
         ("TERM_MEMLIMIT: job killed after reaching LSF memory usage limit.", "host-out-of-memory", None),
         ("TERM_RUNLIMIT: job killed after reaching LSF run time limit.", "time-limit", None),
         ("    Last State:  Terminated\n      Reason:  OOMKilled\n      Exit Code: 137", "host-out-of-memory", None),
+        ("gpt-worker-2   0/1   OOMKilled   0   5m", "host-out-of-memory", 2),
         ("Message: The node was low on resource: memory.", "host-out-of-memory", None),
         ("Normal  Preempted  2m  default-scheduler  Preempted by pod 5f on node n2", "preempted", None),
         (

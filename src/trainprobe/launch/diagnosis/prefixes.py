@@ -18,6 +18,7 @@ _LABELS = (
     r"(?=[a-z.-]*\d)[a-z0-9][a-z0-9.-]{0,80}:(?: |$)",  # pdsh
     r"\[[\w,:.-]{1,80}\]<std\w+>: ?|\[\d{1,7}\](?: |$)",  # mpirun, horovodrun and mpiexec
     r"\[pod/[^\]]{1,300}\] ?",  # kubectl logs --prefix
+    r"[\w.-]{1,253}(?= +\d+/\d+ +OOMKilled)",  # kubectl get pods
     r"\([^()]{0,120}\bpid=\d+[^()]{0,80}\) ?",  # Ray, SkyPilot and vLLM
     r"[\w.-]{0,80}\d +\|(?: |$)",  # Docker Compose
     r"[\w.-]{1,80} [\w./@-]{1,80}\[\d+\]:(?: |$)",  # syslog and journald
@@ -27,7 +28,9 @@ _PART = re.compile(
     rf"|\[?(?:{_STAMP})\]?:?(?:[ \t]|$)|std(?:out|err) [FP](?: |$)|(?P<label>{'|'.join(_LABELS)})"
 )
 _MOST_PARTS = 8
-_JSON_RECORD = re.compile(r'\{(?:"[^\n]{0,600}?[,{] ?)??"(?:log|message|MESSAGE|msg|textPayload)": ?"')
+_RECORD = re.compile(  # JSON, or logfmt
+    r'\{(?:"[^\n]{0,600}?[,{] ?)??"(?:log|message|MESSAGE|msg|textPayload)": ?"|(?:\w+=(?:"[^"]*"|[^" ]*) ){1,12}?msg="'
+)
 _JSON_STRING = re.compile(r'(?:[^"\\]|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])*')
 _RAY_REPEATS = re.compile(r" \[repeated \d+x across cluster\].*")
 
@@ -45,7 +48,7 @@ def unescaped(text: str) -> str:
 
 
 def split_prefix(line: str) -> Line:
-    if record := _JSON_RECORD.match(line):  # as Docker and log collectors store a line
+    if record := _RECORD.match(line):  # as Docker and log collectors store a line
         line = unescaped(line[record.end() :])
     if "\x1b" in line or "[0m" in line:
         line = _COLOURS.sub("", line)

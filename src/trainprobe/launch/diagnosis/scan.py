@@ -40,6 +40,7 @@ _DENSE = 2000  # past so many gate words in a block, searching all of it is fast
 _KEPT = 5000  # clues from the start of a log, and as many from its end
 _ENGINES_OWN = re.compile(r"ChildFailedError|SignalException|Distributed job exited|ProcessExitedException")
 _HARMLESS_TRACEBACK = re.compile(r"Exception ignored|--- Logging error|Error in atexit|\[WARNING\]|\bW\d{4} ")
+_QUOTING = re.compile(r"\bWARNING\b|\b[WIV]\d{4} (?!.*\.go:\d)|traceback :")  # Go programs only pass a line on
 _PROCESS = re.compile(rb"\] [A-Z_]+\((\d{1,9})[,:]")
 _LOG_RECORD = re.compile(r"\bERROR\b(?!\] [A-Z_]+\()")
 _CHAINED = re.compile(r"During handling of the above|was the direct cause of")
@@ -197,7 +198,7 @@ class _Scanner:
 
     def _traceback(self, data: bytes, start: int, head: Line) -> tuple[Clue | None, str]:
         """Also returns the process that raised."""
-        if "Original Traceback" in head.text or re.search(r"\bWARNING\b|\b[WIV]\d{4} |traceback :", head.text):
+        if "Original Traceback" in head.text or _QUOTING.search(head.text):
             return None, ""
         before = data[max(start - LINE_BYTES, 0) : start].decode(errors="replace").splitlines()
         found = read_traceback(head, before, _lines_from(data, start))
