@@ -9,6 +9,7 @@ from trainprobe.launch.diagnosis.prefixes import split_prefix
 
 LONG_AFTER = 10  # lines of one process
 _NO_PROGRESS = re.compile(r'\[INFO\] [A-Z_]+\(|  File "|    [a-z_^~]|.*(Error|ERROR|srun: |slurmstepd)')
+_IN_TRACEBACK = re.compile(rb'(?:\[rank\d+\]: )?(?:  File "|    [a-z_^~])')  # the usual case, and quick to tell
 _PROGRESS = re.compile(
     rb"(?i)\b(?:step|iter|iteration|epoch|loss)\W{1,6}\d|\d+/\d+ \["
     rb"|(?:training|train) (?:is )?(?:finished|complete|done)"
@@ -33,7 +34,7 @@ def last_progress(data: bytes, start: int, base: int) -> dict[str, list[int]]:
     while end > start:
         begin = max(data.rfind(b"\n", start, end - 1) + 1, start)
         line, end = data[begin:end], begin
-        if not _PROGRESS.search(line):
+        if _IN_TRACEBACK.match(line) or not _PROGRESS.search(line):
             continue
         process, _, text = split_prefix(line[:2000].decode(errors="replace"))
         if not _NO_PROGRESS.match(text):

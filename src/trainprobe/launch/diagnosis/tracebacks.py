@@ -30,6 +30,8 @@ def lines_of(process: str, lines: Iterable[str]) -> Iterator[str]:
     for line in lines:
         if usual and line.startswith(usual) and "\x1b" not in line:
             yield line[len(usual) : LINE_BYTES].rstrip()
+        elif usual and "[rank" not in line:
+            continue
         elif (split := split_prefix(line[:LINE_BYTES])).process == process:
             yield split.text
 
@@ -62,7 +64,8 @@ def read_traceback(head: Line, before: list[str], after: list[str]) -> Traceback
         previous = next(filter(str.strip, pick(reversed(before))), "")
         attempts.append(Traceback(process, stack, message, previous))
         if message:
-            attempts[-1].process = _ray_worker(pick(after[1:]), message) or process
+            if any("ray::" in line for line in after):
+                attempts[-1].process = _ray_worker(pick(after[1:]), message) or process
             return attempts[-1]
     return max(attempts, key=lambda attempt: len(attempt.stack))
 
