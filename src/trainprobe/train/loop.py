@@ -18,7 +18,7 @@ from trainprobe.train.progress import Progress, Step
 from trainprobe.train.saving import Pieces, Saver
 from trainprobe.train.stopping import Stopped, StopRequest
 
-_SAVE_SECONDS = 360
+_SAVE_SECONDS = 360  # what a large checkpoint may take, so that a signal does not cut its save short
 
 
 class Learner(Protocol):
