@@ -110,7 +110,7 @@ def test_under_each_launcher(cluster, config, starter, framework, number, to_one
     running = start("--training.steps", 100_000)
     eventually(lambda: len(logged(running.out)) > 2)
     processes = cluster.processes()
-    ranks = [p for p in processes if os.readlink(f"/proc/{p.pid}/fd/1").endswith("worker_1.log")]
+    ranks = [p for p in processes if os.readlink(f"/proc/{p.pid}/fd/1") == str(cluster.logs / "worker_1.log")]
     (ranks[0] if to_one_rank else running.process).send_signal(number)
     assert running.process.wait(25) != 0
     eventually(lambda: not alive(processes), 10)
