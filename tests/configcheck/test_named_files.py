@@ -21,7 +21,25 @@ from trainprobe.store.folder import Folder
 HYDRA_MAIN = "import hydra\n@hydra.main(version_base=None, config_path='../conf', config_name='main')\ndef f(c): ...\n"
 RAY = """ray job submit --runtime-env-json='{"env_vars": {"NCCL_ALGO": "%"}}' -- python -m t --n 1"""
 # The first file is given to -d. A % stands for the value that differs.
+POD = "spec:\n  containers:\n  - "
 DIFFERENCES = {
+    "added hydra group": (
+        "opt.lr",
+        {
+            "t.sh": "python src/t.py +exp=x",
+            "src/t.py": HYDRA_MAIN,
+            "conf/main.yaml": "defaults:\n- opt: adam",
+            "conf/exp/x.yaml": "# @package _global_\ndefaults:\n- override /opt: sgd",
+            "conf/opt/adam.yaml": "lr: 1",
+            "conf/opt/sgd.yaml": "lr: %",
+        },
+    ),
+    "job array": ("lr", {"t.sh": "#SBATCH -a 0-1\nL=(1 %)\npython t.py --lr ${L[$SLURM_ARRAY_TASK_ID]}"}),
+    "container's script": ("lr", {"j.yaml": POD + "command: [sh, -c, sh t.sh]", "t.sh": "python t.py --lr %"}),
+    "container's variable": ("LR", {"j.yaml": POD + "args: [--lr=$(LR)]\n    env: [{name: LR, value: %}]"}),
+    "file of variables": ("NCCL_ALGO", {"t.sh": "docker run --env-file e i python t.py --n 1", "e": "NCCL_ALGO=%"}),
+    "table of data sets": ("a.url", {"c.yaml": "dataset: a", "data/dataset_info.json": '{"a": {"url": "b/c%"}}'}),
+    "renamed config": ("lr", {"t.sh": "python t.py --config c%.yaml", "c%.yaml": "lr: %"}),
     "json in yaml": ("clip", {"c.yaml": "deepspeed: ds/z.json", "ds/z.json": '{"clip": %}'}),
     "toml": ("opt.lr", {"t.sh": "torchrun -m p.train --job.config_file c.toml", "c.toml": "[opt]\nlr = %"}),
     "ini": ("opt.lr", {"t.sh": "python t.py --conf a.ini", "a.ini": "[opt]\nlr = % ; why"}),
@@ -80,6 +98,9 @@ DIFFERENCES = {
     "blend in a word": ("data-path", {"t.sh": "python t.py --data-path '0.% /a/x 0.5 /a/y'"}),
 }
 HARMLESS = {
+    "renamed config": {"t.sh": "python t.py --config c%.yaml", "c%.yaml": "lr: 1"},
+    "other devices": {"t.sh": "deepspeed --include n%:0,% t.py --n 1 hydra.job.name=a%"},
+    "pod": {"j.yaml": POD + "command: [python, t.py, --n=1, --output_dir, a%]\nmetadata: {name: a%}"},
     "local model": {"t.sh": "python t.py --model_name_or_path /disk%/llama"},
     "relative folder": {"t.sh": "python t.py --model_path disk%/llama", "disk%/llama/config.json": "{}"},
     "queue": {"t.sh": "#SBATCH -p q% --time=%:00 -N 2\nsrun --cpus-per-task % python t.py --nnodes $SLURM_NNODES"},
@@ -90,6 +111,7 @@ HARMLESS = {
     "data": {"t.sh": "python t.py --train_file d.json --output out.yaml", "d.json": '{"text": "%"}'},
 }
 UNREAD = {
+    "xargs": {"t.sh": "xargs -a f python t.py --n 1"},
     "missing": {"t.sh": "python t.py --deepspeed ds.json"},
     "named by an argument": {"t.sh": "python t.py --config_file $1"},
     "in an unknown folder": {"t.sh": "python t.py --n 1 --x $(cat where)/a.yaml"},

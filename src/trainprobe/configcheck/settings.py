@@ -38,12 +38,21 @@ _COUNTERPARTS = ({"nccl", "hccl"}, {"cuda", "gpu", "npu", "ascend"}, {"multi_gpu
 _NAMES_THE_JOB = re.compile(
     r"(^|[_.])((node|machine|local|global)_rank|rdzv_\w+|standalone|(run|job|exp|experiment|project)_(name|id))$"
     r"|wandb|swanlab|mlflow|tensorboard|report_to"
+    r"|(^|\.)((run|job|exp|experiment|project)\.(name|description|notes)|run_tags|(push_to_)?hub_model_id)$"
+    r"|^hydra\.(job\.(id|num)|run|sweep|job_logging|hydra_logging)\b"
+    # Kubernetes: what a job is called, and on which nodes it runs.
+    r"|(^|\.)metadata\.((generate)?name$|namespace$|labels\.|annotations\.)|containers\.\d+\.name$"
+    r"|(^|\.)spec\.(nodeselector|nodename|affinity|tolerations|schedulername|priorityclassname)\b"
+    r"|spec\.volumes\.\d+\.(?!configmap)"
 )
 _ONLY_REPORTS = re.compile(
     r"(^|[_.])((log|logging|save|eval|test|exit)_(interval|steps|freq|iters|strategy|level|total_limit|throughput)"
     r"|timeout(_\w+)?|logger|verbose|profil\w+|foreach|fused|capturable|plot_loss|no_save_\w+|overwrite_\w+)$"
 )
-_NAMES_AN_INPUT = re.compile(r"data|model|tokenizer|vocab|merge|load|train_file|pretrain")
+_NAMES_AN_INPUT = re.compile(
+    r"data|model|tokenizer|vocab|merge|load|train_file|pretrain|resume|restore|init_(from|ckpt|check)|adapter|teacher"
+)
+_LISTS_DEVICES = re.compile(r"(^|[_.])([gn]pu|device)_ids$|^include$|_visible_devices$")
 _NUMBERS_A_PLACE = re.compile(r"(^|[_.])(ports?|port_range)$")
 UNREAD = "setting-unread"
 _WHY = {
@@ -71,7 +80,9 @@ def compare_settings(bench: Config, cmp: Config) -> list[Row]:
         ours, theirs = ([setting for setting in side if setting.source == source] for side in read)
         if ours and theirs:
             doubted = [any(s.unresolved and s.name.startswith("$") for s in side) for side in (theirs, ours)]
-            rows += [row for pair in _pairs(ours, theirs) if (row := _row(*pair, is_doubted=doubted[pair[0] is None]))]
+            files = [{setting.file for setting in side} for side in (ours, theirs)]
+            pairs = (pair for pair in _pairs(ours, theirs) if not _is_renamed_file(pair, files))
+            rows += [row for pair in pairs if (row := _row(*pair, is_doubted=doubted[pair[0] is None]))]
         else:
             side, is_expected = "bench" if ours else "cmp", bench.is_from_msprobe or cmp.is_from_msprobe
             level: Level = "pass" if is_expected and source in (Source.OPTIMIZER, Source.FRAMEWORK) else "warning"
@@ -94,6 +105,19 @@ def unread_rows(bench: Config, cmp: Config) -> list[Row]:
         file = setting.file if setting.line else None
         rows.append(Row("warning", UNREAD, message, why, cells, file=file, line=setting.line or None))
     return rows
+
+
+def _is_renamed_file(pair: Pair, files: list[set[str]]) -> bool:
+    """A config under another name, whose settings are compared one by one."""
+    names = [os.path.basename(str(setting.value)) for setting in pair[:2] if setting and not setting.unresolved]
+    return len(names) == 2 and names[0] in files[0] - files[1] and names[1] in files[1] - files[0]
+
+
+def _device_counts(setting: Setting) -> list[int]:
+    """For each host of `a:0,1@b:0,1`. Empty if it is no list of devices."""
+    text = ",".join(map(str, setting.value)) if isinstance(setting.value, list) else str(setting.value)
+    hosts = [re.fullmatch(r"(?:[\w.-]+:)?\[?(\d+(?:, ?\d+)*)\]?", host) for host in text.split("@")]
+    return [host[1].count(",") + 1 for host in hosts if host] if all(hosts) else []
 
 
 def _leaf(setting: Setting) -> str:
@@ -165,6 +189,8 @@ def _judge(ours: Setting | None, theirs: Setting | None, *, is_doubted: bool) ->
         words = {str(setting.value).lower().partition(":")[0] for setting in given}
         if any(words <= counterparts for counterparts in _COUNTERPARTS):
             return "pass", "They are counterparts."
+        if _LISTS_DEVICES.search(name) and _device_counts(given[0]) == _device_counts(given[1]) != []:
+            return "pass", "It names as many devices."
     if given[-1].name == PROGRAM and len(given) == 2:
         return "warning", "Another program may train in another way; its code is not compared."
     if given[-1].name == PROGRAM or _NAMES_THE_JOB.search(name):
@@ -173,6 +199,8 @@ def _judge(ours: Setting | None, theirs: Setting | None, *, is_doubted: bool) ->
         return place
     if not is_resolved:
         return "warning", "Only running the script would tell. Collect with ConfigChecker or `trainprobe record`."
+    if name == "job.array":
+        return "warning", "The program may choose its settings by the task's number."
     if name == "rank":
         return "warning", "It may be the node's number, which may differ, or the rank of LoRA, which may not."
     if _ONLY_REPORTS.search(name):

@@ -30,6 +30,7 @@ class Files:
 
 
 def read_files(paths: Sequence[str], redactor: Redactor) -> Files:
+    from trainprobe.hyperparameters.containers import open_containers
     from trainprobe.hyperparameters.documents import EXTENSIONS
     from trainprobe.hyperparameters.scripts import read_script
 
@@ -41,7 +42,8 @@ def read_files(paths: Sequence[str], redactor: Redactor) -> Files:
             raise TrainprobeError(f"{path} is not a shell script or a config; pass files that end in {kinds}")
     files, inherited = Files([], dict(os.environ), [], []), dict(os.environ)
     scripts = {path: read_script(path, redactor) for path in named if path not in documents}
-    follower = Follower(documents, {name: is_read for s in scripts.values() for name, is_read in s.written.items()})
+    written = {name: is_read for script in scripts.values() for name, is_read in script.written.items()}
+    follower = Follower(documents, written, lambda settings, path: open_containers(settings, path, redactor))
     sourced = {os.path.realpath(path) for script in scripts.values() for path in script.read[1:]}
     for script in [
         script for path, script in scripts.items() if os.path.realpath(path) not in sourced
@@ -107,7 +109,8 @@ def _names_of_values(settings: list[Setting]) -> list[str]:
     for setting in settings:
         name = setting.name.lower()
         field = re.search(r"(value|val|default)$|(?<=\.)1$", name)  # the second is a call's, as in `setdefault`
-        kinds = () if not field else ("name", "key", "env", "var") if field[1] else ("0",)
+        kinds: tuple[str, ...] = () if not field else ("name", "key", "env", "var") if field[1] else ("0",)
+        kinds += ("0",) * name.endswith(".default")  # as in `add_argument("--api-key", default=…)`
         labels = (values.get((setting.file, name[: field.start()] + kind)) for kind in kinds if field)
         label = next((label for label in labels if is_secret(str(label), setting.value, is_variable=True)), None)
         is_in_secret = setting.file in with_secrets and re.match(r"(document \d+: )?(data|stringdata)\.", name)

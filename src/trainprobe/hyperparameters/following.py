@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.hyperparameters import hydra
@@ -49,7 +49,13 @@ class Command:
 class Follower:
     """`given` are the files that the user names. `written` are those of a script, true if their text is known."""
 
-    def __init__(self, given: Collection[str] = (), written: dict[str, bool] | None = None) -> None:
+    def __init__(
+        self,
+        given: Collection[str] = (),
+        written: dict[str, bool] | None = None,
+        open_commands: Callable[[list[Setting], str], tuple[list[Setting], list[Command]]] = lambda own, _: (own, []),
+    ) -> None:
+        self._open_commands = open_commands
         self._given = {os.path.basename(path) for path in given}
         self._written = written or {}
         self._changed = {os.path.basename(path) for path, is_known in self._written.items() if not is_known}
@@ -80,10 +86,12 @@ class Follower:
             # A file of a group names others from the root, which is above it.
             roots += [os.path.normpath(os.path.join(here, up)) for up in ("..", "../..", "../../..")]
             settings = self._compose(path, roots, {})
+        settings, commands = self._open_commands(settings, path)
+        settings += [setting for command in commands for setting in self.command(command)]
         return settings + self.named_by(settings, [*folders, here], depth + 1)
 
     def named_by(self, settings: Sequence[Setting], folders: Sequence[str], depth: int = 0) -> list[Setting]:
-        found: list[Setting] = []
+        found = self._registered_data(settings, folders)
         for setting in settings:
             is_inherited = depth > 0 and bool(_INHERITS.search(plain_name(setting.name)))
             for name in self._names_in(setting):
@@ -91,6 +99,18 @@ class Follower:
                 replaced = {own.name for own in settings} if is_inherited else set()
                 found += [one for one in more if one.name not in replaced or _INHERITS.search(one.name)]
         return found
+
+    def _registered_data(self, settings: Sequence[Setting], folders: Sequence[str]) -> list[Setting]:
+        """In LLaMA-Factory a data set's name is a key of a table, which says what it stands for."""
+        given = {setting.name: str(setting.value) for setting in settings if "dataset" in setting.name}
+        names = tuple(f"{name}." for name in re.findall(r"[\w.-]+", given.get("dataset", "")))
+        table = os.path.join(given.get("dataset_dir", "data"), "dataset_info.json")
+        if not names or (path := locate(table, folders[:1])) is None:
+            return []
+        try:
+            return [setting for setting in self._read(path) if setting.name.startswith(names)]
+        except TrainprobeError as error:
+            return self._report(table, str(error))
 
     def _names_in(self, setting: Setting) -> list[str]:
         name = plain_name(setting.name)

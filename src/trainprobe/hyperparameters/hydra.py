@@ -89,12 +89,15 @@ class Composition:
                 self._chosen[name] = re.findall(r"[^\s,'\"\[\]]+", "" if value == "null" else value)
 
     def compose(self, path: str) -> list[Setting]:
-        given = list(self._chosen)
+        given, added = dict(self._chosen), []
         settings = self._config(path, "", "", has_own_package=False)
+        self._chosen = dict(given)
         for key in (key for key in given if key not in self._used):  # as `+group=option` adds it
             group, at, package = key.partition("@")
-            settings += self._entry(_Entry(group, package if at else None, [], [], 0), "", "")
-        merged = {setting.name: setting for setting in settings}
+            added += self._entry(_Entry(group, package if at else None, [], [], 0), "", "")
+        if self._chosen != given:  # what was added overrides a group
+            settings = self._config(path, "", "", has_own_package=False)
+        merged = {setting.name: setting for setting in settings + added}
         return [setting for name, setting in merged.items() if name not in self._overrides]
 
     def _config(self, path: str, group: str, package: str, *, has_own_package: bool) -> list[Setting]:

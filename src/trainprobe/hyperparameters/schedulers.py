@@ -11,6 +11,7 @@ from trainprobe.store.config import Setting
 
 # Slurm's names, which stand for the other schedulers' too.
 SIZES = ("nodes", "ntasks", "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task", "ntasks-per-gpu")
+MAX_TASKS = 64
 _SLURM = {"N": "nodes", "n": "ntasks", "G": "gpus", "tasks-per-node": "ntasks-per-node"}
 _MPI = {
     **dict.fromkeys(("n", "np", "c"), "ntasks"),
@@ -45,7 +46,18 @@ def directive_settings(text: str, path: str) -> list[Setting]:
             words = [match[1].lower(), *re.sub("['\"]", "", match[2]).split()]
             for name, value in sizes_in(words):
                 found[name] = Setting(f"job.{name}", value, file=os.path.basename(path), line=number)
+            if array := re.search(r" (?:--array[= ]|-a ?)([\d,:-]+)", " ".join(words)):
+                found["array"] = Setting("job.array", array[1], file=os.path.basename(path), line=number)
     return list(found.values())
+
+
+def array_tasks(text: str) -> list[str]:
+    """The numbers of a job array's tasks, up to one more than MAX_TASKS."""
+    lines = (match[2] for line in text.split("\n") if (match := _DIRECTIVE.fullmatch(line)))
+    given = re.findall(r"(?:^| )(?:--array[= ]|-a)[ '\"]*([\d,:-]+)", " ".join(lines))
+    spans = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?(?::(\d{1,9}))?", "".join(given[-1:]))
+    tasks = (n for first, last, step in spans for n in range(int(first), int(last or first) + 1, int(step or 1) or 1))
+    return [str(task) for task in itertools.islice(tasks, MAX_TASKS + 1)]
 
 
 def directive_variables(text: str) -> dict[str, str]:

@@ -6,12 +6,21 @@ import dataclasses
 import itertools
 import os
 import re
+from collections.abc import Iterator
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.hyperparameters.arguments import argument_settings, parse_command, plain_name
 from trainprobe.hyperparameters.documents import EXTENSIONS, document_settings
 from trainprobe.hyperparameters.following import Command
-from trainprobe.hyperparameters.schedulers import directive_settings, directive_variables, sizes_in, slurm_variables
+from trainprobe.hyperparameters.schedulers import (
+    MAX_TASKS,
+    array_tasks,
+    directive_settings,
+    directive_variables,
+    sizes_in,
+    slurm_variables,
+    variables_in,
+)
 from trainprobe.hyperparameters.shell.interpreter import Interpreter
 from trainprobe.hyperparameters.shell.launches import DISTRIBUTED, Launch
 from trainprobe.hyperparameters.shell.unknowns import MARKS, TooLarge
@@ -21,6 +30,7 @@ from trainprobe.redaction import Redactor
 from trainprobe.store.config import UNRESOLVED, Setting, unread
 
 _NUMBER = re.compile(r"(--?[\w.-]+=|[\w.]+=)?\d[\d.e-]*")
+_TASK = "SLURM_ARRAY_TASK_ID"
 Places = dict[str, list[tuple[str, int]]]
 
 
@@ -34,10 +44,33 @@ class Script:
     read: list[str]  # itself, and the scripts that it sources or starts
 
 
-def read_script(path: str, redactor: Redactor) -> Script:
-    own = read_text(path)
-    of_slurm = slurm_variables(directive_settings(own, path))
-    shell = Interpreter(of_slurm | dict(os.environ) | directive_variables(own), redactor)
+def read_script(path: str, redactor: Redactor, text: str = "", given: dict[str, str] | None = None) -> Script:
+    """`text` is a script that the file holds, and `given` are variables that it starts with."""
+    own = text or read_text(path)
+    tasks = array_tasks(own)
+    if not 0 < len(tasks) <= MAX_TASKS or _TASK not in own or _TASK in os.environ:
+        return _read(path, own, redactor, given or {})
+    first, *others = (_read(path, own, redactor, {}, {_TASK: task}) for task in tasks)
+    # What differs between an array's tasks becomes a list, with a value for each.
+    by_name = [{setting.name: setting for setting in script.settings} for script in (first, *others)]
+    first.settings = []
+    for name, setting in {name: setting for task in by_name for name, setting in task.items()}.items():
+        values = [task[name].value if name in task else None for task in by_name]
+        is_shared = values.count(values[0]) == len(values)
+        first.settings.append(setting if is_shared else dataclasses.replace(setting, value=values))
+    for name in dict.fromkeys(name for script in (first, *others) for name in script.environment):
+        each = [script.environment.get(name, "") for script in (first, *others)]
+        first.environment[name] = each[0] if len(set(each)) == 1 else " ".join(each)
+    for other in others:
+        first.commands += other.commands
+        first.passed_on += [name for name in other.passed_on if name not in first.passed_on]
+    return first
+
+
+def _read(path: str, own: str, redactor: Redactor, given: dict[str, str], task: dict[str, str] | None = None) -> Script:
+    of_slurm = slurm_variables(directive_settings(own, path)) | (task or {})
+    shell = Interpreter(of_slurm | dict(os.environ) | directive_variables(own) | given, redactor)
+    shell.texts[os.path.abspath(path)] = MARKS.sub("", own)
     try:
         shell.run_script(os.path.abspath(path), [])
     except (TooLarge, RecursionError) as error:
@@ -99,15 +132,33 @@ def _settings_of(launch: Launch, shell: Interpreter, spelled: Places) -> list[Se
         setting.file = os.path.basename(path)
     asked = [Setting(f"job_step.{name}", value) for name, value in dict(sizes_in(launch.wrapper)).items()]
     asked += _runtime_environment(launch, shell)
+    _variables_from_files(launch, shell)
+    if "xargs" in launch.wrapper:
+        shell.note(f"what xargs passes at line {launch.line}", "only running it would tell")
     file = os.path.basename(launch.file)
     return settings + [_resolved(dataclasses.replace(s, file=file, line=launch.line), shell) for s in asked]
+
+
+def _wrapper_options(launch: Launch) -> Iterator[tuple[str, str]]:
+    words = (part for word in launch.wrapper for part in (word.split("=", 1) if word.startswith("--") else [word]))
+    return itertools.pairwise(words)
+
+
+def _variables_from_files(launch: Launch, shell: Interpreter) -> None:
+    """As a container's runtime reads them. A variable on its command line wins."""
+    for name in (value for option, value in _wrapper_options(launch) if option == "--env-file"):
+        path = locate(name, [launch.folder, os.path.dirname(launch.file)]) or shell.unknowns.render(name)
+        try:
+            lines = re.findall(r"(?m)^[ \t]*(?:export +)?(\w+)=(.*)", shell.documents.get(name) or read_text(path))
+            launch.environment |= dict(lines) | variables_in(launch.wrapper)
+        except TrainprobeError as error:
+            shell.note(f"file {name}", str(error))
 
 
 def _runtime_environment(launch: Launch, shell: Interpreter) -> list[Setting]:
     """Ray's. Its variables go into the launch's environment."""
     settings = []
-    words = [part for word in launch.wrapper for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    for option, value in itertools.pairwise(words):
+    for option, value in _wrapper_options(launch):
         try:
             if option == "--runtime-env-json":
                 settings += document_settings(value, "--runtime-env-json.json")
