@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import yaml
 
 from trainprobe.migrate.libraries import library_of_package, library_place
-from trainprobe.migrate.options import option_place
+from trainprobe.migrate.options import MENTIONS, option_place
 from trainprobe.migrate.places import Goal, Place
 from trainprobe.migrate.settings import VARIABLE, value_place, variable_place
 from trainprobe.migrate.shell import listed_in_script
@@ -18,6 +18,10 @@ _SETTING = re.compile(
 )
 _REQUIREMENT = re.compile(r"(?m)^[ \t]*([\w.-]+)")
 _LONG_STRING = re.compile(r'(?s)""".*?"""|\'\'\'.*?\'\'\'')
+_DEFAULT = re.compile(r"""\$\{[\w.:]+(?:, ?|:-)["']?([\w:]+)["']?\}""")  # as in `${oc.env:DEVICE,cuda}`
+_PAIR = re.compile(
+    r"""(?m)(?:^[ \t-]*|[{,] ?(?=["']))["']?([\w./-]+)["']? ?[:=] ?["']?([\w./:-]+)(?=["']? *(?:[,}#\r]|$))"""
+)
 _MAX_DEPTH = 200
 
 
@@ -34,8 +38,9 @@ def examine_yaml(text: str, goal: Goal) -> list[Place]:
 
 
 def _scalars(text: str, goal: Goal) -> Iterator[Place | None]:
-    key, label, previous, depth = "", "", None, 0
-    for token in yaml.scan(text.replace("\t", " ")):
+    key, label, owner, previous, depth = "", "", "", None, 0
+    # Text with a broken byte is read as Latin-1, whose control characters PyYAML refuses.
+    for token in yaml.scan(re.sub("[\x80-\x9f]", "?", text).replace("\t", " ")):
         depth += isinstance(token, yaml.FlowMappingStartToken | yaml.FlowSequenceStartToken)
         depth -= isinstance(token, yaml.FlowMappingEndToken | yaml.FlowSequenceEndToken)
         if depth > _MAX_DEPTH:
@@ -57,7 +62,12 @@ def _scalars(text: str, goal: Goal) -> Iterator[Place | None]:
             elif re.search(r"(^|\s)(--[\w.-]+[= ]|[\w.]+=)\S", value):
                 yield from listed_in_script(text, offset, offset + len(value), goal)
             elif isinstance(previous, yaml.ValueToken) or key.startswith("--"):
+                default = _DEFAULT.fullmatch(value)
+                value, offset = (default[1], offset + default.start(1)) if default else (value, offset)
                 yield value_place(key, value, offset, goal) or option_place(key, value, offset, text, goal)
+            elif not is_key:  # an item of a list
+                yield value_place(owner, value, offset, goal)
+            owner = value if is_key else owner
             label = value if key == "name" else label
             key = value if is_key or value.startswith("--") else ""  # as in `args: [--device, cuda]`
             key = label if key == "value" else key  # as in `{name: DEVICE, value: cuda}`
@@ -76,6 +86,20 @@ def examine_settings(text: str, goal: Goal) -> list[Place]:
         if line[1] == "FROM" or re.fullmatch(r"[,}\s]*([#;].*)?", line[3]):
             places.append(option_place(line[1], line[2], line.start(2), text, goal))
     return list(filter(None, places))
+
+
+def examine_large(text: str, goal: Goal) -> list[Place]:
+    """A config that would take minutes to parse. Only what stands near a telling word is looked at, and not edited."""
+    places: dict[tuple[str, str], Place] = {}
+    done = 0
+    for word in re.finditer(f"cuda|nccl|nvidia|{MENTIONS}", text.encode("ascii", "replace").decode().lower()):
+        for pair in _PAIR.finditer(text, max(done, word.start() - 200), word.end() + 200):
+            if pair.start() <= word.start() < pair.end():
+                done, name, value, offset = pair.end(), pair[1], pair[2], pair.start(2)
+                if place := value_place(name, value, offset, goal) or option_place(name, value, offset, "", goal):
+                    place.edits = []
+                    places.setdefault((name, value), place)
+    return list(places.values())
 
 
 def examine_requirements(text: str, goal: Goal) -> list[Place]:

@@ -11,29 +11,32 @@ from collections.abc import Callable
 from typing import Any
 
 from trainprobe.findings import Finding
-from trainprobe.migrate.configs import examine_requirements, examine_settings, examine_yaml
+from trainprobe.migrate.configs import examine_large, examine_requirements, examine_settings, examine_yaml
 from trainprobe.migrate.notebooks import Notebook
 from trainprobe.migrate.options import MENTIONS
 from trainprobe.migrate.places import Goal, Place, apply
 from trainprobe.migrate.python.examining import examine_python
-from trainprobe.migrate.shell import examine_shell
+from trainprobe.migrate.shell import examine_shell, listed_in_script
 from trainprobe.migrate.text import Lines, decode
 from trainprobe.redaction import Redactor
 
 MAX_BYTES = {"python": 8 << 20, "notebook": 256 << 20, "shell": 2 << 20}
-_MAX_CONFIG_BYTES = 1 << 20  # a larger one is data
+_MAX_CONFIG_BYTES = 32 << 20
+_MAX_PARSED_BYTES = 1 << 20  # of a config
 _KINDS = {
     "python": r".*\.pyw?",
     "notebook": r".*\.ipynb",
     "shell": r".*\.(sh|bash|zsh|slurm|sbatch|sub|pbs|lsf|job|qsub|slrm)|.*\.env",
     "yaml": r".*\.(ya?ml|json)",
-    "settings": r".*\.(toml|ini|cfg|conf)|dockerfile.*|.*\.dockerfile",
+    "settings": r".*\.(toml|ini|cfg|conf|gin|jsonnet|libsonnet)|dockerfile.*|.*\.dockerfile",
     "requirements": r".*requirements.*\.(txt|in)",
+    "make": r"(gnu)?makefile|justfile|.*\.mk",
     "kernel": r".*\.cuh?",
 }
 _EXAMINERS: dict[str, Callable[[str, Goal], list[Place]]] = {
     "python": examine_python,
     "shell": examine_shell,
+    "make": lambda text, goal: listed_in_script(text, 0, len(text), goal),
     "yaml": examine_yaml,
     "settings": examine_settings,
     "requirements": examine_requirements,
@@ -86,16 +89,23 @@ def _examine(path: str, kind: str, goal: Goal) -> Examined:
     if kind == "kernel":
         advice = "Write it in Ascend C, or use PyTorch's operators."
         return Examined(path, [Finding("error", "cuda-extension", "this is a CUDA kernel", advice, file=path, line=1)])
-    if os.path.getsize(path) > MAX_BYTES.get(kind, _MAX_CONFIG_BYTES):
-        if kind in MAX_BYTES:
-            message = f"the file was not examined: it is larger than {MAX_BYTES[kind] >> 20} MiB"
-            return Examined(path, [Finding("error", "unreadable", message, "Split it, or port it by hand.", file=path)])
+    size, limit = os.path.getsize(path), MAX_BYTES.get(kind, _MAX_CONFIG_BYTES)
+    is_large = kind not in MAX_BYTES and size > _MAX_PARSED_BYTES
+    if is_large and _holds_records(path):
         return Examined(path)
+    if size > limit:
+        message = f"the file was not examined: it is larger than {limit >> 20} MiB"
+        if is_large:
+            advice = "Port it by hand, unless it is data."
+            return Examined(path, [Finding("warning", "unreadable", message, advice, file=path)])
+        return Examined(path, [Finding("error", "unreadable", message, "Split it, or port it by hand.", file=path)])
     with open(path, "rb") as file:
         text, encoding = decode(file.read())
     notebook = Notebook(text) if kind == "notebook" else None
     if notebook:
         places = notebook.examine(goal)
+    elif is_large:
+        places = examine_large(text, goal)
     else:
         places = _EXAMINERS[kind](text, goal) if kind in ("python", "requirements") or _MENTION.search(text) else []
     lines = Lines(notebook.code if notebook else text)
@@ -105,6 +115,13 @@ def _examine(path: str, kind: str, goal: Goal) -> Examined:
     if edits := [edit for place in places for edit in place.edits]:
         result.rewritten = encoding.encode(notebook.edited(edits) if notebook else apply(text, edits))
     return result
+
+
+def _holds_records(path: str) -> bool:
+    """JSON that is a list, has a record on each line, or is a profiler's trace."""
+    with open(path, "rb") as file:
+        head = file.read(1 << 16)
+    return path.lower().endswith(".json") and bool(re.search(rb'\A\s*\[|\}\r?\n\{|"traceEvents"', head))
 
 
 def _trains(text: str) -> bool:

@@ -85,10 +85,15 @@ def option_place(name: str, value: str, offset: int, text: str, goal: Goal) -> P
     shown = name.lstrip("-") if "/" in name else name.lstrip("-").rpartition(".")[2]
     for option in _OPTIONS:
         is_named = re.fullmatch(option.name, shown.lower().replace("-", "_"))
-        if is_named and re.fullmatch(option.value, value.lower()) and re.search(option.context, text):
+        if is_named and re.fullmatch(option.value, value.lower()) and _mentions(option.context, text):
             what = value if option.name == ".*" else f"{shown}={value}"
             return _place(option.code, what, option.advice, offset, goal)
     return None
+
+
+def _mentions(context: str, text: str) -> bool:
+    """Not as a word of a vocabulary, which has a number."""
+    return not context or bool(re.search(rf'(?:{context})(?!": ?\d)', text))
 
 
 def _place(code: str, what: str, advice: str, offset: int, goal: Goal) -> Place:

@@ -22,7 +22,11 @@ _PROGRAMS = {
     "nsys": "Use `trainprobe profile`, or msprof.",
     "ncu": "Use msprof.",
 }
-_OPTION = re.compile(r"(?<![\w.-])(--[\w.-]+(?:=|(?:\s|\\)+)|[\w.]+=)[\"']?((?:cuda|nccl|NCCL)[^\s\"'\\)]*)")
+_OPTION = re.compile(
+    r"(?m)(?<![\w.-])(--[\w.-]+(?:=|(?:\s|\\)+)|[\w.]+=|^\w+ *[?:]?= *)[\"']?"
+    r"(?:\$\{\w+:?[-=][\"']?)?((?:cuda|nccl|NCCL)(?:\$\{\w+\}|[^\s\"'\\)}])*)"
+)
+_IN_PYTHON = re.compile(r"torch\.cuda\.\w+|\.cuda\(|(?:\.to\(|device ?[=(] ?)\\?[\"']cuda")
 _PRINTERS = ("echo", "printf")
 
 
@@ -59,7 +63,11 @@ class _Script:
                 yield from self._command(node)
         for option in _OPTION.finditer(self._text):
             if self._is_code(option.start()):
-                yield value_place(re.sub(r"[=\s\\]", "", option[1]), option[2], option.start(2), self._goal)
+                name = re.sub(r"[=\s\\?:]", "", option[1])
+                # A variable also goes by the options that it is given to.
+                uses = re.findall(rf"([\w.-]+)[= ]+\"?\$\{{?{re.escape(name)}\b", self._text)
+                named = (value_place(own, option[2], option.start(2), self._goal) for own in (name, *uses))
+                yield next(filter(None, named), None)
         yield from (own for own in command_places(self._text, 0, len(self._text), self._goal) if self._is_live(own))
         yield from scheduler_places(self._text, self._goal)
 
@@ -100,8 +108,20 @@ class _Script:
                 place.edits = [Edit(whole.end_byte, whole.end_byte, 0, f" {twin}{value}")]
         return place if twin or is_assigned or equals else None
 
+    def _inline_python(self, command: Node) -> Iterator[Place]:
+        """After `-c`, or in a here-document. Code that only prints what it finds breaks nothing."""
+        whole = command.parent if command.parent and command.parent.type == "redirected_statement" else command
+        is_used = whole.parent is not None and whole.parent.type == "command_substitution"
+        is_code = re.match(r"\S+( +-u)? +(-c|-? *<<)", self._words(whole))
+        for found in _IN_PYTHON.finditer(self._text, whole.start_byte, whole.end_byte) if is_code else ():
+            is_shown = not is_used and re.search(r"print\([^;\n]*\Z", self._text[whole.start_byte : found.start()])
+            message, advice = "this Python code needs CUDA", "Port it by hand, or move it into a file."
+            yield Place(found.start(), "warning" if is_shown else "error", "cuda-api", message, advice, found[0])
+
     def _command(self, node: Node) -> Iterator[Place]:
         program, arguments = self._program(node), node.children_by_field_name("argument")
+        if program.startswith("python"):
+            yield from self._inline_python(node)
         if program in _PROGRAMS:
             message = f"{program} is NVIDIA's"
             yield Place(node.start_byte, "warning", "cuda-program", message, _PROGRAMS[program], program)

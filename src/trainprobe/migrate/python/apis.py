@@ -10,7 +10,7 @@ import libcst as cst
 from trainprobe.migrate.libraries import COUNTERPARTS, library_of, library_place
 from trainprobe.migrate.places import Goal, Place
 from trainprobe.migrate.python.preamble import Helpers
-from trainprobe.migrate.python.tree import Tree, keyword, last_word, module_of
+from trainprobe.migrate.python.tree import Node, Tree, keyword, last_word, module_of, string_of
 from trainprobe.migrate.verdicts import DTYPE_ALIASES, api_verdict, dtype_verdict
 
 _JUDGED_ELSEWHERE = ("torch.cuda.", "torch.npu.", "torch.profiler.", "torch.version.", "torch.utils.cpp_extension.")
@@ -36,6 +36,9 @@ def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
         if isinstance(call.func, cst.Attribute) and call.func.attr.value == "double" and not call.args:
             start = tree.start(call.func.attr)
             yield Place(start, "warning", "unsupported-dtype", ".double() asks for float64", _FLOAT64, ".double()")
+        elif last_word(call.func) in ("import_module", "__import__") and call.args:
+            if library := library_of(string_of(call.args[0].value)):
+                yield _import_place(tree, call, library)
         elif isinstance(call.func, cst.Subscript) and "kernel" in last_word(call.func.value):  # Triton's launch
             yield Place(tree.start(call), "info", "", "", needs_cuda=True)
 
@@ -64,8 +67,12 @@ def _libraries(tree: Tree) -> Iterator[Place]:
     for statement in tree.imports:
         prefix = f"{module_of(statement)}." if isinstance(statement, cst.ImportFrom) else ""
         names = ["*"] if isinstance(statement.names, cst.ImportStar) else [a.evaluated_name for a in statement.names]
-        is_optional = any(isinstance(outer, cst.Try | cst.If | cst.FunctionDef) for outer in tree.ancestors(statement))
         for library in dict.fromkeys(filter(None, (library_of(prefix + name) for name in names))):
-            place = library_place(library, tree.start(statement), is_optional=is_optional)
-            place.needs_cuda = True
-            yield place
+            yield _import_place(tree, statement, library)
+
+
+def _import_place(tree: Tree, node: Node, library: str) -> Place:
+    is_optional = any(isinstance(outer, cst.Try | cst.If | cst.FunctionDef) for outer in tree.ancestors(node))
+    place = library_place(library, tree.start(node), is_optional=is_optional)
+    place.needs_cuda = True
+    return place

@@ -24,6 +24,8 @@ _KERNELS = re.compile(
 )
 _NPU = re.compile(r"(?i)(?<![a-z])(npu|hccl|ascend)(?![a-z])")
 _MOVES_A_MODEL = re.compile(r"(?i)(model|net|module)\w*(\(.*\))?\.(cuda|to)\(")
+_PROBE = re.compile(r"version\.cuda|cuda\.is_built|cudnn\.(is_available|version)|nvidia-smi|/dev/nvidia|\bCUDA_HOME")
+_ASKING = cst.Call | cst.Attribute
 _FALLS_BACK = "On an NPU the job would run on the CPU. Add a branch for the NPU."
 _CONDITIONAL = cst.If | cst.IfExp | cst.Try | cst.BooleanOperation | cst.Lambda | cst.Match
 _TRANSPARENT = cst.Element | cst.Tuple | cst.List | cst.Set | cst.ComparisonTarget | cst.BooleanOperation
@@ -52,6 +54,9 @@ def leave_what_is_meant_for_cuda(tree: Tree, places: list[Place], goal: Goal) ->
         else:
             advice = "Check that an NPU is among them."
             place.withhold("warning", "cuda-branch", "is in code that chooses among kinds of accelerator", advice)
+    for place in inside(list(_behind_probes(tree))):
+        if place.code == "cuda-method" or _passes_over_an_npu(tree, place, nodes.get(place.offset)):
+            place.withhold("error", "cuda-branch", "is chosen by a test that only CUDA passes", _FALLS_BACK)
     options = sorted(place.offset for place in places if place.needs_cuda and "NCCL" in (place.op or ""))
     for place in inside([span for span in map(tree.span, tree.all(cst.FunctionDef)) if _any_inside(options, [span])]):
         if place.code == "nccl-backend":
@@ -142,6 +147,17 @@ def _behind_own_checks(tree: Tree) -> Iterator[Span]:
         # A call is made as the table is built, on every device.
         if isinstance(entry.value, cst.Lambda) or not any(calls):
             yield tree.span(entry.value)
+
+
+def _behind_probes(tree: Tree) -> Iterator[Span]:
+    """What follows a test for CUDA's own software, which no edit makes true on another device."""
+    for holder in tree.all(cst.If, cst.IfExp) if _PROBE.search(tree.lines.text) else ():
+        assert isinstance(holder, cst.If | cst.IfExp)
+        for node in (holder.test, *descendants(holder.test)):
+            sources = tree.values(node) if isinstance(node, cst.Name) else [node] * isinstance(node, _ASKING)
+            if any(isinstance(own, cst.BaseExpression) and _PROBE.search(tree.text(own)) for own in sources):
+                test, is_positive = _whole_test(tree, node)
+                yield from _guarded(tree, test, is_positive != bool(re.search(r"(is|==) None", tree.text(test))))
 
 
 def _whole_test(tree: Tree, node: Node) -> tuple[Node, bool]:

@@ -20,7 +20,7 @@ from trainprobe.migrate.verdicts import DTYPE_ALIASES, api_verdict, dtype_verdic
 # The patterns are for lower case. What may be edited, or decides whether something is:
 _MOVING = r"cuda|nccl|cublas_|cudnn_|nvte_|nvidia_|nvtx|profiler|pin_memory"
 _BESIDE_MOVING = (
-    r"key_averages|\.events\(|kernel\w*\[|\bglobal |hccl|rocm|nvidia"
+    r"key_averages|\.events\(|kernel\w*\[|\bglobal |hccl|rocm|nvidia|cudnn\."
     r"|(?<![a-z])(?:npu|xpu|hpu|mlu|musa|xla|hip)(?![a-z])"
 )
 _INDEX = r"(?:rank|gpu|(?:gpu|dev|device)_i(?:d|dx|ndex))\b"
@@ -134,7 +134,9 @@ class _Sieve:
                 if is_bound or is_listed or is_doubtful:
                     yield self._index.number(word.start())
         yield from self._found(r"dtype\s*=\s*\w+\.(float64|double)")
-        yield from self._found(rf"(?:from|import) (?:{'|'.join(map(re.escape, map(str.lower, COUNTERPARTS)))})\b")
+        yield from self._found(
+            rf"(?:from |import |import_\w+\(.)(?:{'|'.join(map(re.escape, map(str.lower, COUNTERPARTS)))})\b"
+        )
 
     def _has_doubtful_dtype(self, name: str, start: int) -> bool:
         near = _DTYPE.findall(self._index.text, start, start + 2000)

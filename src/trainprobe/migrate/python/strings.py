@@ -28,6 +28,9 @@ def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
     strings: list[_String] = [*tree.all(cst.SimpleString), *tree.all(cst.FormattedString)]
     for node in strings:
         value = _template(node)
+        if named := _by_name(tree, node, value):
+            yield named
+            continue
         if _DEVICE.fullmatch(value):
             role, code, message, word = roles.DEVICE, "cuda-device", "the device is cuda", "cuda"
         elif _BACKENDS.fullmatch(value):
@@ -54,6 +57,18 @@ def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
         else:
             place.edits, place.advice = _for_any(tree, node, value, helpers), "Use that of the device at hand."
         yield place
+
+
+def _by_name(tree: Tree, node: Node, value: str) -> Place | None:
+    """CUDA's module or ONNX Runtime's provider, asked for by a string."""
+    call = tree.enclosing(node, cst.Call) if value in ("cuda", "CUDAExecutionProvider") else None
+    if call and re.match(r"getattr\(torch, ?.cuda.[,)]", tree.text(call)) and "npu" not in tree.lines.text:
+        return Place(tree.start(node), "error", "cuda-api", "torch.cuda needs CUDA", "Port it by hand.", "torch.cuda")
+    is_listed = value == "CUDAExecutionProvider" and isinstance(tree.parents[node], cst.Element)
+    if is_listed and not _is_compared(tree, node) and "CANNExecutionProvider" not in tree.lines.text:
+        advice = "Without CANNExecutionProvider, the model runs on the CPU."
+        return Place(tree.start(node), "error", "cuda-option", f"{value} needs CUDA", advice, value)
+    return None
 
 
 def _template(node: _String) -> str:
