@@ -14,6 +14,7 @@ MAX_SOURCE_CHARACTERS = 200
 
 _ALWAYS = re.compile(
     r"secret|passw(or)?d|passphrase|credential|authorization|cookie|webhook|connection_?string"
+    r"|(otlp|http|request)_(\w+_)?headers"
     r"|(api|access|private|account|license|ssh|sign(ing)?|encryption)_?key|(api|auth|access|hub|hf|bearer|session)_?token(?!s|iz)"
 )
 _LAST_WORDS = {
@@ -47,7 +48,7 @@ _KNOWN_SHAPES = re.compile(
     r"(?<![\w-])(hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
     r"|A[KS]IA[0-9A-Z]{16}|xox[abprs]-[\w-]{10,}|AIza[\w-]{35}|wandb_v1_\w{20,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*|(?<=[Bb]earer )[\w.~+/=-]{8,}|(?<=Basic )[\w+/=]{8,}"
-    r"|(?<=/bot)\d+:[\w-]{20,}|(?<=[?&]code=)[\w%=+/-]{20,}|(?<=hc-ping\.com/)[\w-]+"
+    r"|(?<=/bot)\d+:[\w-]{8,}|(?<=[?&]code=)[\w%=+/-]{20,}|(?<=hc-ping\.com/)[\w-]+"
     r"|(?<=/with/key/)[\w-]+|(?<=ftqq\.com/)\w+|(?<=;[Pp][Ww][Dd]=)[^\s;'\"]+"
 )
 _USER_IN_URL = re.compile(r"(?<=://)[^\s/'\"]{1,512}(?=@)|(?<=://)[^\s/:@'\"]{1,128}:(?!\d+/)[^\s@'\"]{1,256}(?=@)")
@@ -55,6 +56,8 @@ _USER_IN_URL = re.compile(r"(?<=://)[^\s/'\"]{1,512}(?=@)|(?<=://)[^\s/:@'\"]{1,
 _AFTER_A_LEAD = re.compile(
     r"(https?://(?:[\w.-]{0,99}(?:hook|ntfy)[\w.:-]{0,99}/|(?:[\w.:-]{1,99}/){1,6}?(?:incoming-?)?(?:web)?hooks?\w?/)"
     r"|\b(?:wandb|swanlab) login +(?:--?[\w-]+(?:=\S+)? +){0,4}['\"]?(?![-$])"
+    r"|\blogin\(['\"](?=[^'\"]*['\"]\))"
+    r"|(?:\bauth ?[=:] ?[(\[]|Auth\(|\blogin\()[^,()\[\]\n]{1,99}, ?(?:['\"]|(?=[^\s,]+\]))"
     r"|\b(?:sshpass|login)\b[^\n;|&]{0,200}? -p ?['\"]?|\bcurl\b[^\n;|&]{0,200}? (?:-u|--user) ?['\"]?[^\s:]{1,99}:)"
     r"[^\s'\"<>,)\]}]+"
 )
@@ -78,6 +81,11 @@ _APART = (
     re.compile(rf"""(?i){_NAMED}[\s,]{{1,200}}\\?['"]?{_VALUED}"""),
     re.compile(rf"""(?i){_VALUED}[\s,]{{1,200}}\\?['"]?{_NAMED}"""),
     re.compile(rf"""\b(?:ENV|%env|setenv|-g?env) +(?P<name>\w{{1,80}}) +(?:{_QUOTED}|(?P<bare>\S+))"""),
+    # An option's default, a name with a type, and a value on the lines below its name.
+    re.compile(rf"""['"]--(?P<name>[\w.-]{{1,80}})['"][^()]{{0,200}}?\bdefault ?= ?{_QUOTED}"""),
+    re.compile(rf"""{_NAME}: ?[\w\[\]| ]{{1,40}}= ?{_QUOTED}"""),
+    re.compile(rf"""(?s){_NAME} ?= ?(?P<quote>"{{3}}|'{{3}})(?P<inside>.{{0,4096}}?)(?P=quote)"""),
+    re.compile(rf"""{_NAME}: [|>][-+]?(?P<quote>)\r?\n(?P<indent> +)(?P<inside>.*(?:\n(?P=indent).*)*)"""),
 )
 _INLINE_GROUP = re.compile(r"""(?<![\w.-])([\w.-]{1,80})['"]?\s*[:=]\s*(?:dict\(|\{)([^{}()]{1,4096})""")
 _STRING_OR_COMMENT = re.compile(r"""(['"]).{0,4096}?\1|#.*""")
@@ -196,7 +204,7 @@ def _without_entries(group: re.Match[str], assignments: re.Pattern[str]) -> str:
 def _without_values(text: str, pattern: re.Pattern[str], parent: str = "") -> str:
     kept, done = [], 0
     for match in pattern.finditer(text):
-        group = "inside" if match["quote"] else "bare"
+        group = "inside" if match["quote"] is not None else "bare"
         is_pair = (match.groupdict().get("joint") or "=").strip() or match["name"].startswith("-")
         if is_pair and match.start(group) >= done and is_secret(parent + match["name"], match[group]):
             kept += [text[done : match.start(group)], REDACTED]
