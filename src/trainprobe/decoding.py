@@ -18,6 +18,12 @@ def encoding_of(data: bytes, among: Iterable[str] = _USUAL) -> str:
 
     # Lines of plain ASCII are no evidence, and would outweigh one Chinese comment in a long script.
     sample = _ASCII_LINE.sub(b"", data)
+    # Nor is a stray byte in what is otherwise UTF-8: other encodings seldom look that much like it.
+    intact = sample.decode("utf-8", "ignore")
+    strays = len(sample) - len(intact.encode())
+    is_nearly_utf8 = strays and len(intact) - len(intact.encode("ascii", "ignore")) >= 3 * strays - 2
+    if is_nearly_utf8 and "\ufffd" in sample.decode("gb2312", "replace"):  # a few Chinese words can, by chance
+        sample = intact.encode()
     found = chardet.detect(
         sample, max_bytes=len(sample) + 1, include_encodings=among, no_match_encoding="utf-8", compat_names=False
     )
