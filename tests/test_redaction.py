@@ -86,3 +86,7 @@ def test_a_known_secret_never_survives(before, after):
 
 def test_a_name_with_many_digits_is_judged_at_once():
     assert Redactor({}).text(f"--a{'9' * 60}-node 3").endswith("-node 3")
+
+
+def test_all_of_a_long_secret_goes():
+    assert Redactor({}).text(f"api_key={'aB3' * 2000} lr=1") == f"api_key={REDACTED} lr=1"

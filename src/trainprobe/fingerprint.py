@@ -86,10 +86,12 @@ def is_sketched_by_bits(values: NDArray[Any]) -> bool:
     return values.dtype.kind in "iu" and values.size > SKETCH
 
 
-def code_row(row: NDArray[np.float32]) -> None:
-    """Turns the fingerprint of a small integer tensor into that of its bits."""
-    row[:SKETCH] = onebit.code(row[:SKETCH])
-    row[NORM], row[ABSMAX] = np.linalg.norm(row[:SKETCH]), onebit.coarse(row[ABSMAX])
+def code_row(row: NDArray[np.float32], size: int) -> None:
+    """Leaves no value of an integer tensor in its fingerprint. A large one was sketched by its bits already."""
+    if size <= SKETCH:
+        row[:SKETCH] = onebit.code(row[:SKETCH])
+        row[NORM] = np.linalg.norm(row[:SKETCH])
+    row[ABSMAX] = onebit.coarse(row[ABSMAX], 1 if size <= SKETCH else 4)
 
 
 def fingerprint_into(values: NDArray[Any], limit: float, row: NDArray[np.float32]) -> int:

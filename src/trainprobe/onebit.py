@@ -24,9 +24,10 @@ def code(values: NDArray[Any]) -> NDArray[np.int64]:
         return np.where(abs(wide) <= 1, wide, wide * np.int64(MULTIPLIER) < 0)
 
 
-def coarse(largest: float) -> float:
-    """The power of two at or below it, so an index up to it is still valid."""
-    return float(2 ** math.floor(math.log2(largest))) if largest >= 1 else largest
+def coarse(largest: float, bits: int) -> float:
+    """Rounded down to its leading bits, so an index up to it is still valid."""
+    fraction, exponent = math.frexp(largest)
+    return float(math.floor(math.ldexp(math.floor(fraction * 2**bits), exponent - bits)))
 
 
 def hashed(*numbers: int) -> int:

@@ -71,8 +71,10 @@ _SERVICE = re.compile(
 )
 _QUOTED = r"(?P<quote>\\?['\"])(?P<inside>.{0,4096}?)(?P=quote)"
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80})(?:\\?['\"]\]?)?"
+_BARE = r"[^\s&;,'\"]"  # a value is judged by its start, or text with many `=` and no space would take minutes
 _IN_CODE = re.compile(rf"{_NAME}(?:\s*[=:,]\s*[bf]?)(?={_QUOTED})")
-_IN_TEXT = re.compile(rf"{_NAME}(?P<joint>\s*[=:]\s*|\s+)(?=(?:{_QUOTED})|(?P<bare>[^\s&;,'\"]+))")
+_IN_TEXT = re.compile(rf"{_NAME}(?P<joint>\s*[=:]\s*|\s+)(?=(?:{_QUOTED})|(?P<bare>{_BARE}{{1,512}}))")
+_REST_OF_BARE = re.compile(f"{_BARE}*")
 _FIELD = r"""\\?['"]?\s*[:=]\s*"""
 _NAMED = rf"""\b(?:name|key){_FIELD}\\?['"]?(?P<name>[\w.-]{{1,80}})\\?['"]?"""
 _VALUED = rf"""\bvalue{_FIELD}(?:{_QUOTED}|(?P<bare>[^\s,}}]+))"""
@@ -208,5 +210,6 @@ def _without_values(text: str, pattern: re.Pattern[str], parent: str = "") -> st
         is_pair = (match.groupdict().get("joint") or "=").strip() or match["name"].startswith("-")
         if is_pair and match.start(group) >= done and is_secret(parent + match["name"], match[group]):
             kept += [text[done : match.start(group)], REDACTED]
-            done = match.end(group)
+            rest = _REST_OF_BARE.match(text, match.end(group)) if group == "bare" and pattern is _IN_TEXT else None
+            done = rest.end() if rest else match.end(group)
     return "".join(kept) + text[done:]

@@ -44,6 +44,22 @@ def test_a_fault_as_large_as_the_inherited_error(name, kind, tmp_path):
         assert place.is_named_by(trainprobe.compare(bench, faulty).origin)
 
 
+def test_a_constant_factor_is_placed_nearer_to_the_noise_than_other_errors(tmp_path):
+    def faulty(kind, size):
+        return trainprobe.compare(
+            bench, job(tmp_path / "faulty", torch.nn.functional.gelu, other=True, fault=(place, kind(size)))
+        )
+
+    bench, healthy = (
+        job(tmp_path / "bench", torch.nn.functional.gelu),
+        job(tmp_path / "healthy", torch.nn.functional.gelu, other=True),
+    )
+    place = next(place for place in places(bench, healthy) if (place.module, place.phase) == ("2", "forward"))
+    explained = faulty(scaled, 1e-3).first_origin.expected
+    assert place.is_named_by(faulty(scaled, 1.9 * explained).origin)
+    assert not place.is_named_by(faulty(exact_noise, 1.9 * explained).origin)
+
+
 @pytest.mark.parametrize("function", [lambda x: x + 1e-3, lambda x: (x[:6].mul_(3), x)[1], lambda x: x + x[0]])
 def test_a_call_that_is_no_sum_of_its_whole_inputs_raises_no_alarm(function, tmp_path):
     runs = [job(tmp_path / str(other), lambda x: function(x.clone()), other=other) for other in (False, True)]

@@ -119,6 +119,25 @@ def test_a_fused_kernel_is_judged_by_the_plain_code(name, dtype, hidden, record)
         assert place(trainprobe.compare(*runs), "phase", "module") == ("backward", "1.part")
 
 
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_shift_whose_gradient_cancels_between_samples(is_fused, record):
+    """The CPU's kernel adds it up in bfloat16, and the running sum is far above its end."""
+
+    def job(other):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(16, 24), nn.LayerNorm(24)).bfloat16()
+        pulls = torch.randn(1, 1, 24) * torch.tensor([1, 1, -1, -0.9]).reshape(4, 1, 1) + 0.1 * torch.randn(4, 64, 24)
+        x = torch.randn(4, 64, 16).bfloat16()
+        with (
+            OtherDevice(model, rounds_differently=other),
+            fused.rewritten(fused.patches(model, "norm") * (other and is_fused), hidden=False),
+        ):
+            fit(model, 1, lambda model, _: (model(x) * pulls).sum())
+
+    comparison = trainprobe.compare(record(job, False), record(job, True))
+    assert comparison.verdict == "match", comparison.findings
+
+
 def _chunked(weigh):
     def loss_of(logits, labels):
         chunks = list(zip(logits.split(32), labels.split(32), strict=True))

@@ -45,6 +45,14 @@ def test_a_job_that_fails_before_the_chosen_steps_leaves_the_old_run(old):
     assert files(old) == before
 
 
+@pytest.mark.parametrize("name", ["record", "monitor", "profile"])
+def test_so_does_a_job_that_fails_in_its_first_step(old, name):
+    before, options = files(old), {} if name == "monitor" else {"steps": [0]}
+    with pytest.raises(RuntimeError), getattr(trainprobe, name)(old, overwrite=True, **options):
+        fit(mlp(), 1, lambda model, x: model(x) @ x)
+    assert {name: data for name, data in files(old).items() if name != "live/token"} == before
+
+
 @pytest.mark.parametrize("name", ["record", "monitor", "profile", "memory"])
 def test_nothing_of_the_old_run_outlives_a_new_one(old, name):
     shutil.copytree(old / "rank0", old / "rank1")

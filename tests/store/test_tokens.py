@@ -130,6 +130,7 @@ def test_nor_is_it_in_what_the_other_collectors_store(tmp_path, collector):
             train(lambda: LOADED)
     assert any(len(vector) == fingerprint.ROW for vector in stored_vectors(tmp_path))
     assert not holds(tmp_path, SHORT[1:5])
+    assert not [path for path in tmp_path.rglob("*.json") if f'"max": {max(SHORT)}' in path.read_text()]
 
 
 @pytest.mark.parametrize("shape", [(1, 12), (101,), (8, 12), (2, 200), (30, 30)])

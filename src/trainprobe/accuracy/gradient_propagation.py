@@ -244,7 +244,9 @@ def _normalise(call: Backward, out: Term) -> Allowance:
         count, unit = gradient.size / out.size, ROUNDOFF if forward.rounding == FLOAT32 else forward.rounding
         relative = hypot(gradient.relative, moved * (out.name == "weight"), sqrt(count) / 3 * unit)
         is_stalling = forward.sums_in_its_dtype and canonical(forward.op) == "layer_norm" and unit > ROUNDOFF
-        stalled = count / 12 * unit * out.norm * is_stalling
+        # The tokens of one sample may share a sign, so a shift's running sum can be far above its end.
+        running = max(out.norm, 0.3 * sqrt(count) * gradient.norm * (out.name == "bias"))
+        stalled = count / 12 * unit * running * is_stalling
         likely = max(relative * max(out.norm, gradient.norm), gradient.error * _shared_gain(call, count))
         return Allowance(hypot(likely, stalled), _outliers(call, term, out))
     scale = forward.named("weight")

@@ -196,7 +196,8 @@ class PairedCalls:
         return difference.gap <= 4 * self._pair.tally.escaped
 
     def _is_wrong(self, t: int, link: Link, gap: Distance, explained: dict[int, float]) -> bool:
-        return not self._is_plain_view(t, link, gap) and self._pair.exceeds(gap, explained[link.bench])
+        pair, limit = self._pair, explained[link.bench]
+        return not self._is_plain_view(t, link, gap) and (pair.exceeds(gap, limit) or pair.is_scaled(link, gap, limit))
 
     def _is_plain_view(self, t: int, link: Link, gap: Distance) -> bool:
         tensors = self._pair.bench.tensors, self._pair.target.tensors

@@ -45,7 +45,7 @@ class Regions:
             return True
         is_held = pair.target.tensors.call[link.target] in self.held
         limits = pair.limits(link, self.predict([link.bench], [link.target]), is_held=is_held)
-        if pair.exceeds(gap, limits.of_an_origin):
+        if pair.exceeds(gap, limits.of_an_origin) or pair.is_scaled(link, gap, limits.of_an_origin):
             # Two single numbers, such as running totals, come close by chance too.
             is_loose = pair.crosses_frameworks or pair.target.tensors.size[link.target] == 1
             may_be_chance = gap.is_gross or (is_loose and gap.relative > _COINCIDENCE)
@@ -121,7 +121,10 @@ class Regions:
             estimates.append(Allowance(math.hypot(*(allowance.likely for allowance in each)), slack))
             guessed.append(not side.guessed.isdisjoint(tensors))
         if guessed[0] != guessed[1]:
-            allowance = _by_plain_form(estimates[guessed[0]], estimates[guessed[1]])
+            plain, fused = estimates[guessed[0]], estimates[guessed[1]]
+            # One kernel's estimate has not run away, and that kernel may be the less exact of the two.
+            is_one_call = len(target.region(theirs) if guessed[0] else bench.region(ours)) == 1
+            allowance = plain._replace(slack=max(_SLACK, plain.slack)) if is_one_call else _by_plain_form(plain, fused)
             for side, tensors in ((bench, ours), (target, theirs)):
                 side.assume([tensor for tensor in tensors if not side.is_measured(tensor)], allowance)
             return allowance

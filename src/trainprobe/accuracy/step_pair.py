@@ -9,6 +9,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from trainprobe.accuracy.arguments import Difference
 from trainprobe.accuracy.distance import Distance, distance
 from trainprobe.accuracy.factors import factor_between
@@ -26,6 +29,8 @@ from trainprobe.store.schema import COMPILED, Kind, Phase, Role
 from trainprobe.store.step import Step
 
 MARGIN = 2.2  # an origin's error is at least this many times what is explained
+_MARGIN_OF_A_FACTOR = 1.5  # in healthy pairs, no factor has been over 1.1 times what is explained
+_POWER = 3.0  # the most by which one call multiplies a small factor
 _LATER_MARGIN = 8.0  # on top, once a fault is about: its error is not noise, and travels differently
 _SLACK_OF_A_MATCH = 2.0  # an error that needs more to be excused forbids `match`
 _COARSE = 1e-3  # past this relative error, what many layers put out says little about any one of them
@@ -142,6 +147,30 @@ class StepPair:
         margin = MARGIN * (_LATER_MARGIN if self.disturbed else 1)
         return gap.relative > self.tally.tolerance and gap.least > margin * max(explained, gap.blur)
 
+    def is_scaled(self, link: Link, gap: Distance, explained: float) -> bool:
+        """Rounding hardly ever gives a constant factor, so one that did not come in needs a smaller margin."""
+        norm, least = self.bench.tensors.norm[link.bench], _MARGIN_OF_A_FACTOR * max(explained, gap.blur)
+        if self.disturbed or gap.mismatch or gap.absolute * gap.doubt <= least or gap.relative <= self.tally.tolerance:
+            return False
+        factor = self._factor(link) if self.bench.tensors.size[link.bench] > SKETCH / 2 else None
+        if factor is None or abs(factor - 1) * norm <= least:
+            return False
+        read = {n for call in self.target.region([link.target]) for n in self.target.reads(call)}
+        links = (Link("", key >> 32, key & 0xFFFFFFFF) for key in self._settled if key & 0xFFFFFFFF in read)
+        return _POWER * sum(map(self._shift, links)) < abs(factor - 1)
+
+    def _sketches(self, link: Link) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        count = min(self.bench.tensors.size[link.bench], SKETCH)
+        return self.bench.tensors.sketch[link.bench, :count], self.target.tensors.sketch[link.target, :count]
+
+    def _factor(self, link: Link) -> float | None:
+        return factor_between(*self._sketches(link))
+
+    def _shift(self, link: Link) -> float:
+        """The part of its relative difference that is a factor."""
+        ours, theirs = (sketch.astype(np.float64) for sketch in self._sketches(link))
+        return float(abs(ours @ (theirs - ours)) / (ours @ ours or 1.0))
+
     def note_judged(self, t: int, link: Link, gap: Distance, limits: Limits, *, norm: float | None = None) -> None:
         """For a difference that is no origin. `t` is the target's call that made it."""
         calls, norm = self.target.calls, self.bench.tensors.norm[link.bench] if norm is None else norm
@@ -242,8 +271,7 @@ class StepPair:
             if origin.cause is Cause.RESULT and theirs.nans[t] + theirs.infs[t] > ours.nans[b] + ours.infs[b]:
                 origin.cause = Cause.NAN
         elif not gap.mismatch:
-            count = min(ours.size[b], SKETCH)
-            origin.factor = factor_between(ours.sketch[b, :count], theirs.sketch[t, :count])
+            origin.factor = self._factor(link)
         if ours.dtype[b] != theirs.dtype[t] and not (origin.details and origin.cause is Cause.DTYPE):
             origin.details.append(str(Difference("the dtype", ours.dtype[b], theirs.dtype[t])))
         return origin

@@ -84,7 +84,7 @@ class PreparedRun:
             return
         if old is not None and self._share.rank is None:
             self.is_written, self.kept_old_run = False, True
-            notify(f"no step was stored, so the earlier run is kept, in {old.path}")
+            notify(f"no chosen step was finished, so the earlier run is kept, in {old.path}")
 
     def exit_code(self, job_code: int) -> int:
         """A script that goes on would take the earlier run for this job's."""

@@ -177,7 +177,7 @@ def judge(ours: TensorSummary, theirs: TensorSummary) -> Judgement:
         return Judgement(
             "warning", f"{dtypes + ', and ' if dtypes else ''}differs by {coarsest} rounding ({error:.1e})", error
         )
-    has_same_ends = ours.max is not None and (ours.max, ours.min) == (theirs.max, theirs.min)
+    has_same_ends = ours.mean is not None and (ours.max, ours.min) == (theirs.max, theirs.min)
     if has_same_ends and _gap(ours, theirs) < min(1e-5, error / 1000):
         return Judgement("error", "seems to hold the same values in another order", error)
     return Judgement("error", "holds other values" if is_exact else f"differs by {error:.1e} of its norm", error)
@@ -185,7 +185,7 @@ def judge(ours: TensorSummary, theirs: TensorSummary) -> Judgement:
 
 def _gap(ours: TensorSummary, theirs: TensorSummary, names: tuple[str, ...] = _STATISTICS) -> float:
     """The largest difference of a statistic, against the tensor's scale: a mean near zero is mostly noise."""
-    largest = max((abs(x) for x in (ours.max, ours.min) if x is not None and math.isfinite(x)), default=0.0)
+    largest = max((abs(x) for x in (ours.max, ours.min, ours.mean) if x is not None and math.isfinite(x)), default=0.0)
     gaps = [0.0]
     for name in names:
         a, b = getattr(ours, name), getattr(theirs, name)
@@ -198,7 +198,7 @@ def _gap(ours: TensorSummary, theirs: TensorSummary, names: tuple[str, ...] = _S
 def _by_statistics(ours: TensorSummary, theirs: TensorSummary) -> Judgement:
     """msprobe's packs have no fingerprints, so a permutation is not seen."""
     if any(
-        tensor.salt is not None and tensor.max is None and 0 not in (tensor.shape or ()) for tensor in (ours, theirs)
+        tensor.salt is not None and tensor.mean is None and 0 not in (tensor.shape or ()) for tensor in (ours, theirs)
     ):
         return Judgement("warning", "has no statistics, which would show its tokens, so it was not compared")
     gap = _gap(ours, theirs)

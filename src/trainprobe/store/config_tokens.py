@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from trainprobe import onebit
-from trainprobe.fingerprint import NORM, SKETCH, code_row
+from trainprobe.fingerprint import NORM, code_row
 from trainprobe.rounding import is_float
 from trainprobe.store.config import Config, TensorSummary
 
@@ -38,10 +38,10 @@ def concealed(config: Config) -> Config:
     salt = onebit.hide_digests(digests, sizes, largest, groups)
     for n, tensor in enumerate(exact):
         tensor.digest, tensor.salt = digests[n], salt
-        if largest[n] > 1 and sizes[n] <= SKETCH:
+        if largest[n] > 1:
             row = np.frombuffer(base64.b64decode(tensor.fingerprint), "<f4").copy()
-            code_row(row)
+            code_row(row, sizes[n])
             tensor.fingerprint, tensor.norm = base64.b64encode(row.data).decode(), float(row[NORM])
-        if largest[n] > 1 and (sizes[n] < onebit.FEW or id(tensor) in grown):
-            tensor.max = tensor.min = tensor.mean = None
+            tensor.max = tensor.min = None
+            tensor.mean = None if sizes[n] < onebit.FEW or id(tensor) in grown else tensor.mean
     return config

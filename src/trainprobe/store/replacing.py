@@ -1,7 +1,7 @@
 """Replacing a run only once there is a new one.
 
 The old run is moved into a hidden folder, so the new one is in its usual place while the job runs. When the job has
-ended, the old run is deleted, or moved back if the job stored no step. Each node does this, so a file may be gone at
+ended, the old run is deleted, or moved back if the job finished no step. Each node does this, so a file may be gone at
 any moment.
 """
 
@@ -12,12 +12,14 @@ import os
 import re
 from typing import NamedTuple
 
+from trainprobe.errors import TrainprobeError
 from trainprobe.store import profile, schema
 from trainprobe.store.ending import has_ended
 from trainprobe.store.folder import Folder
-from trainprobe.store.manifest import RANK_FOLDER, STEP_FOLDER
+from trainprobe.store.manifest import RANK_FOLDER, STEP_FOLDER, read_json
 
 _REPORT = rf"{schema.PRECHECK}(?:\.(\d+))?"  # the Python API writes one for each rank
+_MARKERS = ((STEP_FOLDER, schema.MARKER, "complete"), (profile.WINDOW_FOLDER, profile.MARKER, "steps"))
 
 
 class Share(NamedTuple):
@@ -44,12 +46,14 @@ def _names(folder: Folder) -> list[str]:
 
 
 def _holds_a_step(folder: Folder) -> bool:
-    """Of a rank's folder: whether a step was recorded, monitored, profiled or tracked."""
+    """Of a rank's folder: whether a whole step was recorded, monitored or profiled, or any was tracked."""
     for name in _names(folder):
         child = folder.child(name)
-        is_step = re.fullmatch(f"{STEP_FOLDER}|{profile.WINDOW_FOLDER}", name)
-        if is_step and {schema.MARKER, profile.MARKER}.intersection(_names(child)):
-            return True
+        for pattern, marker, key in _MARKERS:
+            with contextlib.suppress(TrainprobeError):  # a damaged step is none
+                is_written = re.fullmatch(pattern, name) and marker in _names(child)
+                if is_written and read_json(child, marker).get(key, True):
+                    return True
         if name in ("metrics", "memory") and (_names(child) if name == "metrics" else _holds_a_step(child)):
             return True
     return False

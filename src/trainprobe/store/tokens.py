@@ -53,8 +53,8 @@ class Concealed:
         self.is_coded = np.zeros(len(tensors), np.int8)
         for n in self._integers:
             self.is_coded[n] = fingerprints[n, ABSMAX] > 1 and (sizes[n] > SKETCH or n in data)
-            if self.is_coded[n] and sizes[n] <= SKETCH:
-                code_row(fingerprints[n])
+            if self.is_coded[n]:
+                code_row(fingerprints[n], sizes[n])
         self._hide_arguments(data)
         self._hide_copies()
         self._hide_rows()
