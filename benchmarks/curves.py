@@ -1,4 +1,4 @@
-"""How often `compare` places a fault between two monitored runs, and how often it blames honest ones.
+"""How often `compare` places a fault between two monitored runs, and how often it blames healthy ones.
 
 Faults are drawn at random. With a folder as its argument it keeps the runs there, and reuses them.
 """
@@ -63,7 +63,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         scratch, seed = pathlib.Path((*sys.argv[1:], temporary)[0]), int((*sys.argv[2:], 300)[0])
         rows = [measure(name, scratch, seed) for name in SETTINGS]
-    print(f"| Honest difference | Pairs passed, of 4 | Faults found, of {DRAWS} | Within 10 steps | Right layer |")
+    print(f"| Harmless difference | Pairs passed, of 4 | Faults found, of {DRAWS} | Within 10 steps | Right layer |")
     print("|---" * 5 + "|", *rows, sep="\n")
 
 

@@ -1,7 +1,7 @@
 """The detection floor: how small a fault is still placed rightly, at places drawn at random.
 
 The suite's faults were chosen; these are not. Each trial adds noise to one forward kernel in step 0, on top
-of the simulated device's honest rounding, at some multiple of the healthy pair's error at that place.
+of the simulated device's rounding, at some multiple of the healthy pair's error at that place.
 """
 
 import math
@@ -17,7 +17,7 @@ from tests.suite.device import Kernel
 from tests.suite.faults import noisy
 from tests.suite.scoring import Recordings, table
 from tests.suite.training import Job
-from trainprobe.accuracy.step_pair import MARGIN
+from trainprobe.analysis.compare.checks.calls.step_pair import MARGIN
 
 KERNELS = {
     "linear": ("mm", "addmm"),

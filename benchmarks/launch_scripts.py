@@ -15,9 +15,9 @@ import sys
 import tempfile
 
 from benchmarks import peer
+from trainprobe.common.redaction import Redactor
 from trainprobe.errors import TrainprobeError
-from trainprobe.hyperparameters.scripts import read_script
-from trainprobe.redaction import Redactor
+from trainprobe.formats.settings.scripts import read_script
 
 LAUNCHERS = ["torchrun", "msrun", "deepspeed", "accelerate", "python", "python3", "llamafactory-cli"]
 HARMLESS = (

@@ -12,8 +12,8 @@ import sys
 from unittest import mock
 
 import trainprobe
-from trainprobe.allocations import snapshots
-from trainprobe.store.foreign.plain_pickles import read_plain_pickle
+from trainprobe.analysis.memory import snapshots
+from trainprobe.formats.plain_pickles import read_plain_pickle
 
 
 def snapshot(path: str) -> dict[str, tuple[float, float]]:

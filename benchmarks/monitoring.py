@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks import peer
 from trainprobe.store.folder import open_folder
-from trainprobe.store.metrics import MetricsReader
+from trainprobe.store.run.metrics import MetricsReader
 
 STEPS = {"gpt2": 40, "tiny": 100}
 MEMORY_STEPS, ROUNDS = 10_000, 24

@@ -16,9 +16,9 @@ import sys
 import tempfile
 
 import trainprobe
-from trainprobe.profiling.readers.reading import read_source
-from trainprobe.profiling.readers.sources import find_sources
-from trainprobe.profiling.timeline import Timeline
+from trainprobe.analysis.profile.readers.discovery import find_sources
+from trainprobe.analysis.profile.readers.reading import read_source
+from trainprobe.analysis.profile.timeline import Timeline
 
 ROOT = pathlib.Path(__file__).parent.parent
 PEERS = ROOT / "build/trace-peers/bin"

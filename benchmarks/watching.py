@@ -20,11 +20,11 @@ import msgspec
 import numpy as np
 import psutil
 
-from tests.watching.simulated import pace, pulse
+from tests.watching.simulated import heartbeat, pace
 from trainprobe.store.folder import Folder
-from trainprobe.store.metrics import MetricsReader
-from trainprobe.store.replacing import Share
-from trainprobe.store.writer import create_run
+from trainprobe.store.run.metrics import MetricsReader
+from trainprobe.store.run.replacing import Share
+from trainprobe.store.run.writer import create_run
 
 ROUNDS, STEPS = 20, 2
 RANKS, SECONDS, STRAGGLER = 10_000, 120, 7777
@@ -35,8 +35,8 @@ def watcher(run: pathlib.Path, *words: str) -> subprocess.Popen:
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def pulse_seconds() -> float:
-    threads = (thread for thread in threading.enumerate() if thread.name == "trainprobe-pulse")
+def heartbeat_seconds() -> float:
+    threads = (thread for thread in threading.enumerate() if thread.name == "trainprobe-heartbeat")
     return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads)
 
 
@@ -73,9 +73,9 @@ def cost(scratch: pathlib.Path) -> None:
                 if is_watched and outside is None:
                     outside = watcher(run, "--serve", "0", "--patience", "1000")
                     threading.Thread(target=scrape, args=[outside.stderr.readline().split()[-1]], daemon=True).start()
-                beating = pulse_seconds()
+                beating = heartbeat_seconds()
                 times[turn, is_watched] = steps(STEPS)
-                beating = pulse_seconds() - beating
+                beating = heartbeat_seconds() - beating
                 if is_watched:
                     frames = list(MetricsReader(Folder(f"{run}/rank0")).frames())[1:]
                     inside.append(sum(frame.number("seconds.monitor") for frame in frames) + beating)
@@ -84,7 +84,7 @@ def cost(scratch: pathlib.Path) -> None:
     low, high = np.quantile(draws[:, 1] / draws[:, 0], [0.025, 0.975])
     plain, watched = times.sum(0)
     print(f"plain {plain / ROUNDS / STEPS:.2f} s; watched {watched / plain:.3f} times ({low:.3f} to {high:.3f})")
-    print(f"from the time in the monitor and in the pulse's thread: {1 + sum(inside) / plain:.4f}")
+    print(f"from the time in the monitor and in the heartbeat's thread: {1 + sum(inside) / plain:.4f}")
 
 
 def report(run: pathlib.Path, core: int) -> None:
@@ -95,7 +95,7 @@ def report(run: pathlib.Path, core: int) -> None:
             own = pace() if not is_late else pace(1.4, 0.1) if rank == STRAGGLER else pace(0.9, 0.6)
             state = "finished" if beat == SECONDS + 4 else "running"
             with open(f"{run}/rank{rank}/next", "wb", buffering=0) as file:
-                file.write(msgspec.json.encode(pulse(rank, beat, RANKS, pace=own, state=state)))
+                file.write(msgspec.json.encode(heartbeat(rank, beat, RANKS, pace=own, state=state)))
             os.replace(f"{run}/rank{rank}/next", f"{run}/rank{rank}/pulse.json")
         time.sleep(max(0, began + 1 - time.monotonic()))
 
@@ -118,7 +118,7 @@ def ranks(scratch: pathlib.Path) -> None:
         loads.append(process.cpu_percent())
     output = child.communicate()[0]
     reporter.join()
-    print(f"{RANKS * (SECONDS + 5) / (time.monotonic() - began):,.0f} pulses a second were written")
+    print(f"{RANKS * (SECONDS + 5) / (time.monotonic() - began):,.0f} heartbeats a second were written")
     print(f"the watcher takes {statistics.median(loads):.0f}% of a core; MB:", *(f"{size:.0f}" for size in sizes))
     print(*(line for line in output.splitlines() if "[" in line), sep="\n")
 

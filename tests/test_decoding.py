@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainprobe.decoding import as_utf8, decode
-from trainprobe.hyperparameters.text import read_text
+from trainprobe.common.decoding import as_utf8, decode
+from trainprobe.formats.settings.text import read_text
 from trainprobe.migrate import text as migrated
 
 SCRIPT = "torchrun --nproc_per_node 2 train.py --lr 1e-4\n" * 100

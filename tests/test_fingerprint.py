@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainprobe import fingerprint
-from trainprobe.collect.pytorch import fingerprints
-from trainprobe.collect.pytorch.fingerprints import Fingerprints, without_synchronising
-from trainprobe.fingerprint import ABSMAX, COLUMNS, EXTREMES, INFS, NANS, NORM, PATTERN, ROWS, SKETCH
+from trainprobe.collect.backends.pytorch import fingerprints
+from trainprobe.collect.backends.pytorch.fingerprints import Fingerprints, without_synchronising
+from trainprobe.numerics import fingerprint
+from trainprobe.numerics.fingerprint import ABSMAX, COLUMNS, EXTREMES, INFS, NANS, NORM, PATTERN, ROWS, SKETCH
 
 seeds = st.integers(0, 2**31)
 shapes = st.lists(st.integers(1, 14), min_size=0, max_size=4)

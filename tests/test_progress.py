@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from trainprobe import progress
+from trainprobe.common import progress
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainprobe.redaction import REDACTED, Redactor
+from trainprobe.common.redaction import REDACTED, Redactor
 
 SECRET = "Zq7-hunter2"
 

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from tests.runs import cli
-from trainprobe.hyperparameters.files import read_files
-from trainprobe.redaction import REDACTED, Redactor
+from trainprobe.common.redaction import REDACTED, Redactor
+from trainprobe.formats.settings.files import read_files
 
 SECRETS = [
     ("a.yaml", "p: [{ParameterKey: DbPassword, ParameterValue: CANARY}]\ndb: Server=a;Pwd=CANARY2;"),

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trainprobe.common.spans import covers, format_spans, parse_spans
 from trainprobe.errors import TrainprobeError
-from trainprobe.spans import covers, format_spans, parse_spans
 
 
 @given(st.sets(st.integers(0, 40), min_size=1))

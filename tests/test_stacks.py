@@ -10,7 +10,7 @@ import pytest
 
 import trainprobe
 from tests.runs import ROOT, calls, cli, codes, place, steps
-from trainprobe.health.analysis import analyse, open_monitored
+from trainprobe.analysis.monitor.analysis import analyse, open_monitored
 
 PYTHON = ROOT / "build/stacks/bin/python"
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

@@ -33,8 +33,10 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from trainprobe.analysis.profile.exports.records import Record
     from trainprobe.api.analyze import analyze
     from trainprobe.api.compare import compare
+    from trainprobe.api.config_checker import ConfigChecker
     from trainprobe.api.memory import explain_memory, memory
     from trainprobe.api.monitor import load_batch, monitor
     from trainprobe.api.overflow import overflow
@@ -42,16 +44,14 @@ if TYPE_CHECKING:
     from trainprobe.api.profile import mark, profile, span
     from trainprobe.api.record import record, save
     from trainprobe.api.records import records, subscribe
-    from trainprobe.configcheck.checker import ConfigChecker
     from trainprobe.errors import TrainprobeError
     from trainprobe.findings import Finding
-    from trainprobe.profiling.records import Record
     from trainprobe.train.trainer import Trainer
 
 _HOMES = {
-    "ConfigChecker": "configcheck.checker",
+    "ConfigChecker": "api.config_checker",
     "Finding": "findings",
-    "Record": "profiling.records",
+    "Record": "analysis.profile.exports.records",
     "Trainer": "train.trainer",
     "TrainprobeError": "errors",
     "analyze": "api.analyze",

@@ -24,8 +24,8 @@ from tests.runs import cli
 from tests.train.configs import tiny, write_corpus
 from tests.train.ranks import on_ranks
 from trainprobe import Trainer, TrainprobeError
-from trainprobe.accuracy.subjects import compare_paths
-from trainprobe.store.tensor_files.formats import open_checkpoint
+from trainprobe.analysis.compare.engine import compare_paths
+from trainprobe.formats.checkpoints.formats import open_checkpoint
 
 
 def model():

@@ -17,7 +17,7 @@ from tests.accuracy.test_checkpoints import compare, errors
 from tests.launch.jobs import free_port, marked_line
 from tests.runs import ROOT, cli
 from trainprobe import TrainprobeError
-from trainprobe.accuracy.subjects import compare_paths
+from trainprobe.analysis.compare.engine import compare_paths
 
 MODES = {"statistics": ("statistics", "statistics"), "md5": ("statistics", "md5"), "tensor": ("tensor", "statistics")}
 

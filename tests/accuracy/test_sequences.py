@@ -4,7 +4,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainprobe.accuracy.sequences import align
+from trainprobe.analysis.compare.align.sequences import align
 
 
 def aligned(left, right, counter=None):

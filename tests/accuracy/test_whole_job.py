@@ -16,8 +16,8 @@ import trainprobe
 from tests.runs import ROOT, calls, cli, codes, command, data, edit_json, fit, mlp, place, run_command, steps
 from tests.suite.device import OtherDevice
 from trainprobe.store.folder import Folder
-from trainprobe.store.losses import read_losses
-from trainprobe.store.metrics import MetricsReader
+from trainprobe.store.run.losses import read_losses
+from trainprobe.store.run.metrics import MetricsReader
 
 JOB = ROOT / "tests/jobs/ending.py"
 VERSION_1 = ROOT / "tests/store/version1"

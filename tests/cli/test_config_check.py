@@ -8,7 +8,7 @@ import pytest
 
 from tests.configcheck.packs import ITEMS, check, messages, not_passed, write_pack
 from tests.runs import cli
-from trainprobe.configcheck.loading import load
+from trainprobe.analysis.config.loading import load
 from trainprobe.store import pack
 from trainprobe.store.config import Config, Setting
 
@@ -97,7 +97,7 @@ BAD_PACKS = {
     "not a configuration pack": {"readme.txt": "x"},
     "upgrade trainprobe": {"pack.json": '{"format": "trainprobe-config", "version": 99}'},
     "holds no rank": MANIFEST,
-    "a field holds list": {**MANIFEST, "rank0.json": '{"version": 1, "variables": []}'},
+    "got `array`": {**MANIFEST, "rank0.json": '{"version": 1, "variables": []}'},
     "is damaged": {"env": "[" * 100_000},
     "unpacks past the limit": {**MANIFEST, "rank0.json": " " * 200_001},
 }

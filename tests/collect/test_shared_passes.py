@@ -1,10 +1,10 @@
-"""The fingerprint's passes over a tensor also serve its margins."""
+"""The fingerprint's passes over a tensor also serve its marginals."""
 
 import numpy as np
 import pytest
 import torch
 
-from trainprobe.collect.pytorch import fingerprints, margins
+from trainprobe.collect.backends.pytorch import fingerprints, marginals
 
 
 @pytest.mark.parametrize("shape", [(3, 70, 300), (40_000,), (9, 5000)])
@@ -16,5 +16,5 @@ def test_they_give_what_separate_passes_give(shape, dtype, monkeypatch):
     by_row = taken.by_row[taken.add(tensor)]
     separate = fingerprints.without_synchronising(tensor, 1 << 20)[0].numpy()
     np.testing.assert_allclose(taken.collect()[0][0], separate, rtol=1e-4, atol=1e-2)
-    shared, alone = (margins.on_device(tensor, 12_000, given) for given in (by_row, None))
+    shared, alone = (marginals.on_device(tensor, 12_000, given) for given in (by_row, None))
     torch.testing.assert_close(shared, alone, rtol=1e-4, atol=1e-3)

@@ -113,7 +113,7 @@ def test_a_function_compiled_before_recording_began_is_left_alone(record):
 
 
 @pytest.mark.acceptance
-def test_compiled_code_is_compared_at_its_borders(record):
+def test_compiled_code_is_compared_at_its_boundaries(record):
     def model(activation):
         torch._dynamo.reset()
         return mlp(nn.Sequential(nn.LayerNorm(32), activation))
@@ -126,7 +126,7 @@ def test_compiled_code_is_compared_at_its_borders(record):
 
 
 def test_a_failure_inside_the_recorder_costs_only_the_recording(record, monkeypatch, capsys, recorder_may_fail):
-    from trainprobe.collect.pytorch.fingerprints import Fingerprints
+    from trainprobe.collect.backends.pytorch.fingerprints import Fingerprints
 
     plain, real, budget = fit(mlp()), Fingerprints.add, iter(range(70))  # a step takes about 48
     monkeypatch.setenv("TRAINPROBE_DEBUG", "")
@@ -318,11 +318,11 @@ def test_a_deep_graph_is_freed_without_overflowing_the_stack(count, tmp_path):
 
 
 def test_a_graph_that_outlives_its_step_keeps_no_records_alive(record):
-    from trainprobe.collect.pytorch.tape import Tape
+    from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
 
     def tapes():
         gc.collect()
-        return sum(type(found) is Tape for found in gc.get_objects())
+        return sum(type(found) is CallGraph for found in gc.get_objects())
 
     kept, before = [], tapes()
     record(fit, mlp(), 3, lambda model, batch: kept.append(model(batch).sum()) or kept[-1])

@@ -12,7 +12,7 @@ from tests.launch.jobs import free_port, marked_line
 from tests.runs import ROOT
 from tests.train.configs import tiny, write_corpus
 from trainprobe import TrainprobeError
-from trainprobe.store.reader import open_run
+from trainprobe.store.run.reader import open_run
 
 SOURCES = ROOT / "compat/src"
 CONFIG = {

@@ -20,14 +20,14 @@ from tests.configcheck.packs import ITEMS, check, messages, not_passed
 from tests.runs import ROOT, Lambda, cli, data, fit, mlp, run_command
 from tests.suite.device import OtherDevice
 from trainprobe import ConfigChecker, TrainprobeError
-from trainprobe.configcheck import checker
-from trainprobe.configcheck.loading import load
+from trainprobe.analysis.config.loading import load
+from trainprobe.api import config_checker
 
 
 @pytest.fixture(autouse=True)
 def hooks_are_removed(capsys, request):
     yield
-    for hooks in checker._hooks.values():
+    for hooks in config_checker._hooks.values():
         hooks.close()
     assert "recorder_may_fail" in request.fixturenames or "check stopped" not in capsys.readouterr().err
 
@@ -78,7 +78,7 @@ def collect(tmp_path):
         model = build()
         ConfigChecker(model, output_zip_path=tmp_path / f"{name}.zip")
         run.result = job(model)
-        checker._hooks["pytorch"].close()
+        config_checker._hooks["pytorch"].close()
         return tmp_path / f"{name}.zip"
 
     return run
@@ -213,7 +213,7 @@ def test_another_librarys_patches_may_come_before_or_after(order, tmp_path, monk
             model = mlp()
             ConfigChecker([model], output_zip_path=tmp_path / f"{hidden}.zip")
             model(data())
-            checker._hooks["pytorch"].close()
+            config_checker._hooks["pytorch"].close()
     assert messages(check(tmp_path / "64.zip", tmp_path / "128.zip")[1]) == "hidden_size: 64 in bench, 128 in cmp"
     assert "torch.randn" in [draw.op for draw in load(str(tmp_path / "64.zip")).ranks[0].micro_steps[0].draws]
 

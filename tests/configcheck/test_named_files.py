@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from tests.configcheck.packs import check, messages, write_pack
 from tests.runs import cli
-from trainprobe.configcheck.comparison import compare_configs
-from trainprobe.configcheck.values import meaning
-from trainprobe.hyperparameters.documents import document_settings
-from trainprobe.hyperparameters.files import command_line_settings, read_files
-from trainprobe.redaction import Redactor
+from trainprobe.analysis.config.compare_configs import compare_configs
+from trainprobe.analysis.config.items.values import meaning
+from trainprobe.common.redaction import Redactor
+from trainprobe.formats.settings.documents import document_settings
+from trainprobe.formats.settings.files import command_line_settings, read_files
 from trainprobe.store.config import Config
 from trainprobe.store.folder import Folder
 

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainprobe.collect import environment
-from trainprobe.configcheck.comparison import compare_configs
-from trainprobe.configcheck.values import meaning
-from trainprobe.hyperparameters.arguments import argument_settings
-from trainprobe.redaction import Redactor
+from trainprobe.analysis.config.compare_configs import compare_configs
+from trainprobe.analysis.config.items.values import meaning
+from trainprobe.collect.config import environment
+from trainprobe.common.redaction import Redactor
+from trainprobe.formats.settings.arguments import argument_settings
 from trainprobe.store.config import Config
 
 ASCEND = {"ASCEND_HOME_PATH": "/usr/local/Ascend/cann"}

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import trainprobe
-from trainprobe.health.analysis import analyse, open_monitored
+from trainprobe.analysis.monitor.analysis import analyse, open_monitored
 from trainprobe.store.folder import open_folder
-from trainprobe.store.metrics import MetricsReader
+from trainprobe.store.run.metrics import MetricsReader
 
 VOCABULARY, WIDTH, LENGTH = 40, 32, 12
 

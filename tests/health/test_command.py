@@ -20,9 +20,9 @@ import trainprobe
 from tests.health.jobs import Job, findings, frames
 from tests.launch.jobs import free_port
 from tests.runs import ROOT, cli, edit_json, fit, mlp, run_command, steps
-from trainprobe.store import metrics
 from trainprobe.store.folder import Folder
-from trainprobe.store.metrics import Frame, MetricsReader, MetricsWriter, Series
+from trainprobe.store.run import metrics
+from trainprobe.store.run.metrics import Frame, MetricsReader, MetricsWriter, Series
 
 JOB = ROOT / "tests/jobs/monitored.py"
 

@@ -16,8 +16,8 @@ import trainprobe
 from tests.health.jobs import Decoder, Job, findings, frames, text
 from tests.runs import fit, mlp
 from tests.suite import models, training
+from trainprobe.collect.backends.pytorch.monitor import gauge
 from trainprobe.collect.monitor.readings import SAMPLED_ELEMENTS, probe, stride_of
-from trainprobe.collect.pytorch.monitor import gauge
 
 
 def rms(tensor):
@@ -83,7 +83,7 @@ def test_losses_and_weights_stay_the_same_bit_for_bit(name, tmp_path):
 
 
 @pytest.mark.parametrize("whole", [True, False])
-def test_a_compiled_model_is_compiled_once_and_read_at_its_borders(whole, tmp_path):
+def test_a_compiled_model_is_compiled_once_and_read_at_its_boundaries(whole, tmp_path):
     graphs = []
 
     def build():

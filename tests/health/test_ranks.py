@@ -17,7 +17,7 @@ from tests.train.configs import parallel, tiny, write_corpus
 from tests.train.ranks import on_ranks
 from tests.train.test_layouts import MORE, QUICK
 from tests.train.test_mindspore import LAYOUTS, SMALL, trainings
-from trainprobe.health.analysis import analyse, open_monitored
+from trainprobe.analysis.monitor.analysis import analyse, open_monitored
 
 
 def _wrapped(kind):

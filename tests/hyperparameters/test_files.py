@@ -7,11 +7,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainprobe.configcheck.values import meaning
+from trainprobe.analysis.config.items.values import meaning
+from trainprobe.common.redaction import Redactor
 from trainprobe.errors import TrainprobeError
-from trainprobe.hyperparameters.documents import document_settings
-from trainprobe.hyperparameters.files import read_files
-from trainprobe.redaction import Redactor
+from trainprobe.formats.settings.documents import document_settings
+from trainprobe.formats.settings.files import read_files
 
 CLEAN = {
     "a.sh": (

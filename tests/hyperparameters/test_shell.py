@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trainprobe.common.redaction import Redactor
 from trainprobe.errors import TrainprobeError
-from trainprobe.hyperparameters.files import read_files
-from trainprobe.hyperparameters.shell.interpreter import Interpreter
-from trainprobe.redaction import Redactor
+from trainprobe.formats.settings.files import read_files
+from trainprobe.formats.shell.interpreter import Interpreter
 
 
 @pytest.fixture(scope="module")

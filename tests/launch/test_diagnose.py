@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tests.launch.jobs import FAULTY, FAULTY_MINDSPORE, diagnose, marked_line
 from tests.launch.known_errors import CASES, WATCHDOG, npu_error, plog, raised
 from tests.runs import ROOT, cli
-from trainprobe.launch.diagnosis import lines, scan
-from trainprobe.launch.diagnosis.rules import RULES
+from trainprobe.analysis.diagnose.logs import lines, scan
+from trainprobe.analysis.diagnose.rules.general import RULES
 
 slow = pytest.mark.acceptance
 STEPS = "".join(f"step {step} | loss 2.{step} | word error rate 0.3\n" for step in range(40))
@@ -184,7 +184,7 @@ def test_logs_as_they_are_really_saved(tmp_path, saved):
 
 
 @given(seed=st.integers(0, 10**6), block=st.integers(50, 9000), padding=st.integers(0, 1500))
-def test_interleaving_and_block_borders_change_nothing(tmp_path_factory, seed, block, padding):
+def test_interleaving_and_block_boundaries_change_nothing(tmp_path_factory, seed, block, padding):
     ranks = [of_rank(rank, raised("KeyError: 3") if rank == seed % 4 else PEER_DIED) for rank in range(4)]
     queues, mixed, rng = [text.splitlines(True) for text in ranks], [], random.Random(seed)
     while queues := [queue for queue in queues if queue]:

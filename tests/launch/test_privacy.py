@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from tests.launch.jobs import diagnose, eventually
 from tests.runs import ROOT, cli
 from tests.train.configs import tiny, write_corpus
-from trainprobe.launch import masking, upload
-from trainprobe.launch.masking import MaskedFile, Masks, redactor_for
-from trainprobe.loopback import loopback_address
+from trainprobe.common.loopback import loopback_address
+from trainprobe.launch.evidence import masking, upload
+from trainprobe.launch.evidence.masking import MaskedFile, Masks, redactor_for
 from trainprobe.store import job as records
 from trainprobe.store.folder import open_folder
 

@@ -25,7 +25,7 @@ def start(cluster, *options, words=()):
     eventually(lambda: all("child" in cluster.read(f"worker_{rank}.log") for rank in (0, 1)))
     launcher = psutil.Process(cluster.read("node_0.json")["pid"])
     processes = launcher.children(recursive=True)
-    assert len(processes) == 7  # the engine, and a keeper, a worker and a child for each rank
+    assert len(processes) == 7  # the engine, and a worker wrapper, a worker and a child for each rank
     return job, launcher, processes
 
 

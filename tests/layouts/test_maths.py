@@ -1,4 +1,4 @@
-"""Shards' sketches add up to the whole's, and their margins are found in the whole's."""
+"""Shards' sketches add up to the whole's, and their marginals are found in the whole's."""
 
 import numpy as np
 import pytest
@@ -6,13 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainprobe import TrainprobeError, fingerprint, margins
-from trainprobe.accuracy.layouts.readings import Way, in_window
-from trainprobe.accuracy.layouts.windows import fused_windows, segment_windows, windows
-from trainprobe.collect.pytorch.margins import on_device
-from trainprobe.collect.pytorch.shards import placed_sample, placed_sketch
-from trainprobe.hints import parse_hint
-from trainprobe.placement import Placement
+from trainprobe import TrainprobeError
+from trainprobe.analysis.compare.checks.sharded.readings import Way, in_window
+from trainprobe.analysis.compare.checks.sharded.windows import fused_windows, segment_windows, windows
+from trainprobe.collect.backends.pytorch.marginals import on_device
+from trainprobe.collect.backends.pytorch.record.shards import placed_sample, placed_sketch
+from trainprobe.numerics import fingerprint, marginals
+from trainprobe.numerics.placement import Placement
+from trainprobe.numerics.shard_hints import parse_hint
 
 shapes = st.lists(st.integers(1, 30), min_size=1, max_size=3).map(tuple)
 
@@ -39,16 +40,16 @@ def test_the_sketches_and_samples_of_any_shards_add_up(shape, data):
 @given(
     st.sampled_from([(5,), (700,), (3, 7, 9), (600, 3), (4, 300, 5), (2, 1030)]), st.integers(4, 4000), st.booleans()
 )
-def test_a_device_computes_the_margins_that_are_defined(shape, chunk, is_transposed):
+def test_a_device_computes_the_marginals_that_are_defined(shape, chunk, is_transposed):
     values = torch.from_numpy(drawn(shape))
     values = values.transpose(0, -1) if is_transposed else values
-    expected = np.concatenate(margins.margins_of(values.numpy()))
+    expected = np.concatenate(marginals.marginals_of(values.numpy()))
     np.testing.assert_allclose(on_device(values, max(chunk, values.numel() // 50)), expected, atol=2e-4, rtol=1e-4)
 
 
 def rows_of(values, by):
-    found = margins.margins_of(values).rows.astype(np.float64)
-    return margins.added_up(found, by // margins.stretch(values.size // values.shape[-1]))
+    found = marginals.marginals_of(values).rows.astype(np.float64)
+    return marginals.added_up(found, by // marginals.stretch(values.size // values.shape[-1]))
 
 
 def located(found, shard, whole):

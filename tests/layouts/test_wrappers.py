@@ -11,7 +11,7 @@ from tests.layouts.cluster import dask_cluster
 from tests.layouts.wrapped import record_all
 from tests.runs import cli, codes, edit_json, place
 from tests.train.ranks import on_ranks
-from trainprobe import pools
+from trainprobe.common import pools
 
 HEALTHY = ["ddp", "zero", "fsdp1", "fsdp2"]
 FAULTY = ["sum", "never synchronised", "corrupt", "batch norm", "dropout", "kernel", "link", "sound", "frozen", "nan"]
@@ -82,7 +82,7 @@ def test_one_rank_cannot_be_checked_against_itself(runs):
     assert code == 2 and "only one rank" in errors
 
 
-def test_damaged_margins_are_refused_in_one_line(runs, tmp_path):
+def test_damaged_marginals_are_refused_in_one_line(runs, tmp_path):
     run = shutil.copytree(runs / "ddp", tmp_path / "run")
     (run / "rank1/step0/margins.parquet").write_bytes(b"PAR1")
     code, _, errors = cli("compare", runs / "one", run)

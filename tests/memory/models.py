@@ -22,7 +22,7 @@ def resnet(images=8, side=224, **size):
 
 
 def recompute(model, pattern):
-    from trainprobe.module_paths import in_any_layer
+    from trainprobe.common.module_paths import in_any_layer
 
     for name, module in model.named_modules():
         if in_any_layer(name) == pattern:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import trainprobe
 from tests.runs import cli
 from trainprobe.errors import TrainprobeError
-from trainprobe.store.foreign.plain_pickles import _is_harmless, read_plain_pickle
+from trainprobe.formats.plain_pickles import _is_harmless, read_plain_pickle
 
 MIB = 1 << 20
 BASE = 1 << 40

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import trainprobe
 from tests.memory import leaky
 from tests.runs import cli
-from trainprobe.allocations.leaks import Leaks
-from trainprobe.store.metrics import Frame, Series
+from trainprobe.analysis.memory.leaks import Leaks
+from trainprobe.store.run.metrics import Frame, Series
 
 
 @pytest.mark.parametrize("case", leaky.LEAKS)

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 import trainprobe
 from tests.memory import leaky, models
 from tests.runs import cli
-from trainprobe.collect.memory.ledger import Call, Ledger
-from trainprobe.collect.pytorch.memory.history_source import HistorySource
+from trainprobe.collect.backends.pytorch.memory.history_source import HistorySource
+from trainprobe.collect.memory.allocation_log import AllocationLog, Call
 from trainprobe.store.folder import Folder
-from trainprobe.store.memory import kept_steps
+from trainprobe.store.run.memory import kept_steps
 
 MODELS = {
     "h.*": functools.partial(models.gpt2, 512, n_layer=4, n_embd=64, n_head=2, vocab_size=256),
@@ -182,7 +182,7 @@ def test_the_scripts_own_profiler_takes_over(track, capsys):
 
 
 def test_a_failure_of_the_tracker_leaves_the_job_alone(track, monkeypatch, recorder_may_fail, capsys):
-    monkeypatch.setattr(Ledger, "cut", lambda self: 1 / 0)
+    monkeypatch.setattr(AllocationLog, "cut", lambda self: 1 / 0)
     track(leaky.train, "plain", 3)
     assert track.result == leaky.train("plain", 3) and "memory tracking stopped" in capsys.readouterr().err
     assert not torch.autograd._profiler_enabled() and not torch._C._len_torch_function_stack()
@@ -191,16 +191,16 @@ def test_a_failure_of_the_tracker_leaves_the_job_alone(track, monkeypatch, recor
 
 @given(st.lists(st.tuples(st.integers(0, 7), st.integers(1, 64), st.booleans()), max_size=60))
 def test_the_ledgers_total_is_the_sum_of_what_is_live(actions):
-    ledger, live, expected, totals = Ledger(on_host=True), {}, [], []
+    allocation_log, live, expected, totals = AllocationLog(on_host=True), {}, [], []
     for slot, size, cuts in actions:
         if live.pop(slot, None):
-            ledger.free(64 * (slot + 1), 1, 0, 0)
+            allocation_log.free(64 * (slot + 1), 1, 0, 0)
         else:
             live[slot] = size
-            ledger.allocate(64 * (slot + 1), size, 1, 0, 0)
+            allocation_log.allocate(64 * (slot + 1), size, 1, 0, 0)
         expected.append(sum(live.values()))
-        totals += ledger.cut().allocated[1:].tolist() if cuts else []
-    assert totals + ledger.cut().allocated[1:].tolist() == expected
+        totals += allocation_log.cut().allocated[1:].tolist() if cuts else []
+    assert totals + allocation_log.cut().allocated[1:].tolist() == expected
 
 
 class Allocator:
@@ -233,17 +233,17 @@ class Allocator:
 
 
 def test_an_allocators_history_is_put_in_order_with_the_calls():
-    allocator, ledger = Allocator(), Ledger(on_host=False)
+    allocator, allocation_log = Allocator(), AllocationLog(on_host=False)
     source = HistorySource(allocator, "npu")
     source.start()
     for step in range(2):
         for line, acts in ((1, [(1 << 20, 1024), (2 << 20, 512)]), (2, [(1 << 20, -1024), (3 << 20, 2048)])):
-            source.mark(ledger.enter, call := Call("op", "a.py", line))
+            source.mark(allocation_log.enter, call := Call("op", "a.py", line))
             for act in acts:
                 allocator.act(*act)
-            source.mark(ledger.leave, call)
+            source.mark(allocation_log.leave, call)
         allocator.act(2 << 20, -512), allocator.act(3 << 20, -2048)
-        source.drain(ledger)
-        timeline = ledger.cut()
+        source.drain(allocation_log)
+        timeline = allocation_log.cut()
         assert [(block.line, block.bytes) for block in timeline.blocks] == [(1, 1024), (1, 512), (2, 2048)], step
         assert (timeline.facts.device, timeline.peak, timeline.kinds_at(4)["unknown"]) == ("npu:1", 6656, 4096)

@@ -3,7 +3,7 @@ import contextlib
 import mindspore
 import pytest
 
-from trainprobe.collect.mindspore.values import settle_numpy
+from trainprobe.collect.backends.mindspore.values import settle_numpy
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -14,11 +14,11 @@ from mindspore.ops import tanh
 import trainprobe
 from tests import runs
 from tests.runs import calls, codes, marker, place, steps, tensors
-from trainprobe.collect.mindspore import cell_hooks, gradient_hooks, operator_hooks
-from trainprobe.collect.mindspore.ledger import Ledger
+from trainprobe.collect.backends.mindspore.hooks import cell_hooks, gradient_hooks, operator_hooks
+from trainprobe.collect.backends.mindspore.record.tensor_registry import TensorRegistry
 from trainprobe.store.folder import Folder
-from trainprobe.store.step import Step
-from trainprobe.store.whole import WholeTensors
+from trainprobe.store.steps.step import Step
+from trainprobe.store.steps.whole import WholeTensors
 
 
 class Network(nn.Cell):
@@ -235,7 +235,7 @@ def doubled_gradient(x):
     return ops.stop_gradient(-ops.relu(x)) + 2 * ops.relu(x)
 
 
-def test_a_graph_is_judged_at_its_borders(record):
+def test_a_graph_is_judged_at_its_boundaries(record):
     job = JOBS["jit-step"]
     bench = record(job, network())
     assert "compiled code is seen only at its borders" in marker(bench)["notes"]
@@ -317,8 +317,10 @@ def test_nothing_stays_patched(record):
 def test_a_failure_inside_the_recorder_leaves_the_job_alone(
     calls_that_work, record, monkeypatch, capsys, recorder_may_fail
 ):
-    real, budget = Ledger._fingerprint, iter(range(calls_that_work))
-    monkeypatch.setattr(Ledger, "_fingerprint", lambda *args: real(*args) if next(budget, None) is not None else 1 / 0)
+    real, budget = TensorRegistry._fingerprint, iter(range(calls_that_work))
+    monkeypatch.setattr(
+        TensorRegistry, "_fingerprint", lambda *args: real(*args) if next(budget, None) is not None else 1 / 0
+    )
     record(fit, network())
     assert capsys.readouterr().err.count("recording stopped at step 0") == 1
     assert record.result == fit(network())

@@ -10,7 +10,7 @@ from tests.mindspore import test_capture
 from tests.mindspore.test_capture import JOBS, fit, network
 from tests.runs import cli
 from trainprobe import ConfigChecker, TrainprobeError
-from trainprobe.configcheck import checker
+from trainprobe.api import config_checker
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def collect(tmp_path):
             ConfigChecker(model=model, output_zip_path=tmp_path / f"{name}.zip", fmk=fmk)
             run.losses = job(model)
         finally:
-            checker._hooks["mindspore"].close()
+            config_checker._hooks["mindspore"].close()
         return tmp_path / f"{name}.zip"
 
     return run
@@ -70,7 +70,7 @@ def test_a_run_holds_its_configuration(record, tmp_path):
 def test_a_model_of_another_kind_is_refused(collect, tmp_path):
     with pytest.raises(TrainprobeError, match=r"model is a int; pass a mindspore\.nn\.Cell"):
         ConfigChecker(model=3, output_zip_path=tmp_path / "a.zip", fmk="mindspore")
-    checker._hooks["mindspore"].close()
+    config_checker._hooks["mindspore"].close()
 
 
 @pytest.mark.parametrize("name", ["jit-step", "graph-mode-model-train"])

@@ -10,7 +10,7 @@ from torch import nn
 
 import trainprobe
 from tests.runs import ROOT, cli, codes, fit, place
-from trainprobe.accuracy.mapping import Mapping, read_mapping
+from trainprobe.analysis.compare.align.mapping import Mapping, read_mapping
 
 
 class Original(nn.Module):

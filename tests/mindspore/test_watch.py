@@ -16,7 +16,7 @@ from tests.watching.test_live import eventually
 @pytest.mark.acceptance
 def test_a_running_job_shows_its_pace_and_takes_requests(tmp_path):
     def watch():
-        eventually(lambda: (pulse := tmp_path / "rank0/pulse.json").exists() and "pace" in pulse.read_text())
+        eventually(lambda: (heartbeat := tmp_path / "rank0/pulse.json").exists() and "pace" in heartbeat.read_text())
         replies = [
             run_command("watch", tmp_path, *words, "--json") for words in (["--profile", 2], ["--record", 1], [])
         ]

@@ -11,9 +11,9 @@ from tests.mindspore.test_capture import JOBS, batch, fit, in_graph_mode, networ
 from tests.mindspore.test_loss_scales import SCALED, overflowing
 from tests.mindspore.test_ports import port_of
 from tests.runs import calls, place, steps
-from trainprobe.collect.mindspore import losses
+from trainprobe.collect.backends.mindspore.hooks import losses
 from trainprobe.store.folder import open_folder
-from trainprobe.store.losses import read_losses
+from trainprobe.store.run.losses import read_losses
 
 
 def logged(run):

@@ -5,13 +5,13 @@ import itertools
 
 import torch
 
-from trainprobe.accuracy.precheck.check import check_case, clean_process, plan
-from trainprobe.accuracy.precheck.checker import Options
-from trainprobe.accuracy.precheck.result import Precheck
+from trainprobe.analysis.precheck.check import check_case, clean_process, plan
+from trainprobe.analysis.precheck.checker import Options
+from trainprobe.analysis.precheck.result import Precheck
 from trainprobe.api.block import collecting
 from trainprobe.collect.settings import Settings
 from trainprobe.replay.references import Sources
-from trainprobe.store.reader import open_run
+from trainprobe.store.run.reader import open_run
 
 
 @contextlib.contextmanager

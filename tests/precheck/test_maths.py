@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainprobe.accuracy.precheck import casts
-from trainprobe.accuracy.precheck.cases import Recorded
-from trainprobe.accuracy.precheck.generation import values_like
-from trainprobe.accuracy.precheck.noise import Noise, unit
-from trainprobe.collect.signatures import GROWTH, Signatures
+from trainprobe.analysis.precheck import casts
+from trainprobe.analysis.precheck.cases import Recorded
+from trainprobe.analysis.precheck.generation import values_like
+from trainprobe.analysis.precheck.noise import Noise, unit
+from trainprobe.replay.signatures import GROWTH, Signatures
 
 FLOATS = st.sampled_from(["float32", "float16", "bfloat16"])
 SHAPES = st.lists(st.integers(1, 30), max_size=3).map(tuple)

@@ -332,7 +332,7 @@ for step in range(2):
     optimizer(ms.grad(lambda x: ops.tanh(model(x)).mean(), None, optimizer.parameters)(x))
 """
 KERNEL = """
-from trainprobe.collect.mindspore.values import settle_numpy
+from trainprobe.collect.backends.mindspore.values import settle_numpy
 from tests.precheck.mindspore_kernels import WRONG
 settle_numpy()
 planted = WRONG["norm's gradient"].planted()

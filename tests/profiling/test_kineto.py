@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import trainprobe
 from tests.profiling.simulated import EPOCH, Rank, codes, healthy
 from tests.runs import cli
-from trainprobe.profiling.readers import reading
-from trainprobe.store.foreign import files
+from trainprobe.analysis.profile.readers import reading
+from trainprobe.formats import trace_files
 
 with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
@@ -117,7 +117,7 @@ def test_a_trace_cut_anywhere_is_read_as_far_as_it_goes(tmp_path, share, is_pack
 )
 @pytest.mark.parametrize("block", [300, 1 << 20])
 def test_names_that_pytorch_does_not_escape_survive(tmp_path, monkeypatch, raw, name, block):
-    monkeypatch.setattr(files, "_BLOCK_BYTES", block)
+    monkeypatch.setattr(trace_files, "_BLOCK_BYTES", block)
     job = healthy(steps=2)
     job.add("range", "@@@", 200, 1)  # the very last event too
     clean = job.kineto_text().encode()
@@ -148,7 +148,7 @@ ARGUMENTS = [
 @with_fixtures
 @given(st.dictionaries(st.sampled_from(ARGUMENTS), json_values), st.integers(40, 3000), st.sampled_from([None, 1]))
 def test_any_arguments_and_any_block_size_give_the_same_events(tmp_path, monkeypatch, arguments, block, indent):
-    monkeypatch.setattr(files, "_BLOCK_BYTES", block)
+    monkeypatch.setattr(trace_files, "_BLOCK_BYTES", block)
     monkeypatch.setenv("TRAINPROBE_CACHE", "off")
     events = [
         {

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 
 import trainprobe
 from tests.runs import ROOT
+from trainprobe.analysis.profile.service.analysis import Batch, Request, holds_service, read_service
+from trainprobe.analysis.profile.service.latencies import latencies_of, queueing_findings
+from trainprobe.analysis.profile.service.marked import follow_requests
+from trainprobe.analysis.profile.service.names import meaning_of
+from trainprobe.analysis.profile.service.ranges import Range
 from trainprobe.errors import TrainprobeError
-from trainprobe.profiling.service.analysis import Batch, Request, holds_service, read_service
-from trainprobe.profiling.service.latencies import latencies_of, queueing_findings
-from trainprobe.profiling.service.marked import follow_requests
-from trainprobe.profiling.service.names import meaning_of
-from trainprobe.profiling.service.ranges import Range
 
 MS = 10**6
 EPOCH_US = 1_760_000_000 * 10**6

@@ -65,7 +65,7 @@ def test_a_run_can_be_queried_with_duckdb(record):
 
 def test_a_restarted_worker_writes_beside_its_first_attempt(record):
     from trainprobe.store.folder import open_folder
-    from trainprobe.store.writer import claim_rank
+    from trainprobe.store.run.writer import claim_rank
 
     run = record(fit, mlp())
     assert claim_rank(open_folder(run), 0, {}).path == f"{run}/rank0.1"

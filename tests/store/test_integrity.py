@@ -12,14 +12,14 @@ import pytest
 import trainprobe
 from tests.runs import cli, fit, mlp
 from trainprobe.errors import TrainprobeError
-from trainprobe.store.batches import read_batch
 from trainprobe.store.folder import Folder
-from trainprobe.store.losses import read_losses
-from trainprobe.store.manifest import read_json
-from trainprobe.store.memory import read_timeline
-from trainprobe.store.metrics import MetricsReader, MetricsWriter
-from trainprobe.store.profile import check_files, read_window
-from trainprobe.store.whole import WholeFolder
+from trainprobe.store.run.batches import read_batch
+from trainprobe.store.run.losses import read_losses
+from trainprobe.store.run.manifest import read_json
+from trainprobe.store.run.memory import read_timeline
+from trainprobe.store.run.metrics import MetricsReader, MetricsWriter
+from trainprobe.store.run.profile import check_files, read_window
+from trainprobe.store.steps.whole import WholeFolder
 
 
 @pytest.fixture(scope="module")

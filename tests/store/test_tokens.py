@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import trainprobe
 from tests.runs import calls, place, tensors
-from trainprobe import fingerprint, margins, onebit
-from trainprobe.collect.pytorch.fingerprints import without_synchronising
+from trainprobe.collect.backends.pytorch.fingerprints import without_synchronising
+from trainprobe.numerics import fingerprint, marginals, onebit
 
 TEXT = list(
     b"Patient 4711 was told on Friday that the results of the second scan are worse than those of the first. " * 9
@@ -135,7 +135,7 @@ def test_nor_is_it_in_what_the_other_collectors_store(tmp_path, collector):
 
 @pytest.mark.parametrize("shape", [(1, 12), (101,), (8, 12), (2, 200), (30, 30)])
 def test_integers_leave_one_bit_each(record, shape):
-    """So no system of equations over their sketches and margins can give more."""
+    """So no system of equations over their sketches and marginals can give more."""
     found = []
     for text in (twin(TEXT), twin(TEXT[::-1])[::-1]):
         ids = torch.tensor(text[: np.prod(shape)]).reshape(shape)
@@ -147,9 +147,9 @@ def test_integers_leave_one_bit_each(record, shape):
     assert found[0][0] != found[1][0] and found[0][1] == found[1][1]
 
 
-def test_no_row_of_a_margin_names_its_token(record):
+def test_no_row_of_a_marginal_names_its_token(record):
     ids, model = torch.tensor(TEXT[:200]), Language()
-    by_token = margins.margins_of(model.table.weight.detach().numpy())
+    by_token = marginals.marginals_of(model.table.weight.detach().numpy())
     run = record(train, lambda: ids, model)
     assert holds(run, by_token.rows[:4])  # the table's own
     assert not holds(run, by_token.rows[TEXT[:4]]) and not holds(run, by_token.row_norms[TEXT[:4]])

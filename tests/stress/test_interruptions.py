@@ -11,7 +11,7 @@ import time
 import pytest
 
 from tests.runs import ROOT, cli, command, on_small_disk, steps
-from trainprobe.health.analysis import analyse, open_monitored
+from trainprobe.analysis.monitor.analysis import analyse, open_monitored
 
 JOB = ROOT / "tests/jobs/endless.py"
 # Its options, and the commands that read its run.

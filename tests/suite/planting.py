@@ -9,14 +9,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tests.suite.fused import Fused
-from trainprobe.accuracy.judge import judge_step
-from trainprobe.accuracy.step_pair import StepPair
-from trainprobe.accuracy.tally import Tally
-from trainprobe.collect.pytorch.operators import describe
-from trainprobe.rounding import is_float, unit
-from trainprobe.store.reader import open_run
-from trainprobe.store.schema import Role
-from trainprobe.store.step import Step
+from trainprobe.analysis.compare.checks.calls.judge import judge_step
+from trainprobe.analysis.compare.checks.calls.step_pair import StepPair
+from trainprobe.analysis.compare.checks.calls.tally import Tally
+from trainprobe.collect.backends.pytorch.operators import describe
+from trainprobe.numerics.dtypes import is_float, unit
+from trainprobe.store.run.reader import open_run
+from trainprobe.store.run.schema import Role
+from trainprobe.store.steps.step import Step
 
 
 @dataclasses.dataclass(frozen=True)

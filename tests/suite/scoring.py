@@ -6,8 +6,8 @@ import math
 
 import trainprobe
 from tests.suite.training import prepare, train
-from trainprobe.accuracy.comparison import compare_runs
-from trainprobe.accuracy.table import COLUMNS
+from trainprobe.analysis.compare.checks.calls.compare_runs import compare_runs
+from trainprobe.analysis.compare.table import COLUMNS
 
 
 class Recordings:

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import trainprobe
 from tests.viewer.browser import address, button, click, painted, press, rows, search, settled, tip
-from trainprobe.profiling.events import EventList, Kind
-from trainprobe.profiling.facts import Facts
-from trainprobe.profiling.lanes import lay_out
+from trainprobe.analysis.profile.exports.lanes import lay_out
+from trainprobe.analysis.profile.trace.events import EventList, Kind
+from trainprobe.analysis.profile.trace.facts import Facts
 from trainprobe.viewer.site import Site
 
 FIRST_LANE = 28 + 26 + 9

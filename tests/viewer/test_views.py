@@ -11,8 +11,8 @@ import trainprobe
 from tests.profiling.simulated import Rank
 from tests.viewer.browser import address, button, click, painted, press, rows, settled, tip
 from tests.viewer.samples import MARKUP, STORED
-from trainprobe.store.metrics import Series
-from trainprobe.units import memory_text
+from trainprobe.common.units import memory_text
+from trainprobe.store.run.metrics import Series
 from trainprobe.viewer.answers.health import Columns
 from trainprobe.viewer.site import Site
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import trainprobe
 from tests.runs import cli, data, mlp
-from tests.watching.simulated import Source, pace, pulse
-from trainprobe.collect.live.stopwatch import Stopwatch
-from trainprobe.store import live
-from trainprobe.watching.watcher import Watcher
+from tests.watching.simulated import Source, heartbeat, pace
+from trainprobe.analysis.watch.watcher import Watcher
+from trainprobe.collect.watch.stopwatch import Stopwatch
+from trainprobe.store.run import live
 
 WAITING = {"activity": "communication", "step_age": 8, "activity_age": 7}
 
@@ -23,7 +23,7 @@ def told(change, seconds=12):
     watcher, raised = Watcher(source), []
     for second in range(-3, seconds):
         fields = {rank: {} if second < 0 else change(rank) for rank in range(16)}
-        source.next = [pulse(rank, second + 3, **own) for rank, own in fields.items() if own is not None]
+        source.next = [heartbeat(rank, second + 3, **own) for rank, own in fields.items() if own is not None]
         raised += [(c.finding.code, c.finding.rank, second) for c in watcher.look(100.0 + second)]
     return raised
 
@@ -63,7 +63,9 @@ def test_a_healthy_job_is_left_alone(change):
 
 def test_another_nodes_clock_is_no_silence():
     source = Source()
-    source.next = [msgspec.structs.replace(own := pulse(rank), time=own.time - 30 * (rank >= 8)) for rank in range(16)]
+    source.next = [
+        msgspec.structs.replace(own := heartbeat(rank), time=own.time - 30 * (rank >= 8)) for rank in range(16)
+    ]
     assert Watcher(source).look(is_only_look=True) == []
 
 
@@ -131,8 +133,10 @@ def test_the_monitors_findings_are_shown_and_a_finished_job_ends_the_watch(finis
     assert "grad_norm" not in json.loads(cli("monitor", finished, "--json")[1])["curves"]
 
 
-def test_a_hosts_name_stays_text_and_a_damaged_pulse_is_passed_over(finished):
-    for rank, text in enumerate([msgspec.json.encode(pulse(1)).replace(b"node0", rb"\u001b[2J[red]"), b"{", b"[]"], 1):
+def test_a_hosts_name_stays_text_and_a_damaged_heartbeat_is_passed_over(finished):
+    for rank, text in enumerate(
+        [msgspec.json.encode(heartbeat(1)).replace(b"node0", rb"\u001b[2J[red]"), b"{", b"[]"], 1
+    ):
         (finished / f"rank{rank}").mkdir()
         (finished / f"rank{rank}/pulse.json").write_bytes(text)
     out = cli("watch", finished, "--once")[1]

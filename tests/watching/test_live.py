@@ -21,9 +21,9 @@ from playwright.sync_api import expect
 import trainprobe
 from tests.runs import ROOT, cli, command, steps
 from tests.viewer.browser import chromium, serving, tab
-from trainprobe.store import live
+from trainprobe.analysis.watch.heartbeats import request
+from trainprobe.store.run import live
 from trainprobe.viewer.site import Site
-from trainprobe.watching.sources import request
 
 JOB = pathlib.Path(__file__).with_name("job.py")
 PROMETHEUS = ROOT / "build/prometheus/bin/prometheus"

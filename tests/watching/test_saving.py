@@ -7,12 +7,12 @@ import msgspec
 import pytest
 import torch
 
-from trainprobe.collect.live import heart, saving
-from trainprobe.collect.live.stopwatch import Stopwatch
-from trainprobe.store import live
+from trainprobe.analysis.watch.cluster import Cluster
+from trainprobe.analysis.watch.detectors import detect
+from trainprobe.collect.watch import heartbeat_writer, saving
+from trainprobe.collect.watch.stopwatch import Stopwatch
 from trainprobe.store.folder import Folder
-from trainprobe.watching.cluster import Cluster
-from trainprobe.watching.detectors import detect
+from trainprobe.store.run import live
 
 
 class Slow:
@@ -54,18 +54,18 @@ def idles_while_a_thread_writes(path):
 )
 def test_a_long_step_is_a_stall_unless_it_saves(work, quiet_seconds, is_stalled, tmp_path, monkeypatch):
     for name, seconds in (("_SECONDS", 0.05), ("_LONG_STEP_SECONDS", 0), ("_AFTER_CAPTURE_SECONDS", 0.2)):
-        monkeypatch.setattr(heart, name, seconds)
+        monkeypatch.setattr(heartbeat_writer, name, seconds)
     monkeypatch.setattr(saving, "_QUIET_SECONDS", quiet_seconds)
     folder = Folder(str(tmp_path))
-    beating = heart.Heart(folder, folder, (0, 2), Stopwatch())
+    beating = heartbeat_writer.HeartbeatWriter(folder, folder, (0, 2), Stopwatch())
     try:
         work(tmp_path / "checkpoint")
-        pulse = msgspec.json.decode(folder.read(live.PULSE), type=live.Pulse)
+        heartbeat = msgspec.json.decode(folder.read(live.HEARTBEAT), type=live.Heartbeat)
     finally:
         beating.stop(failed=False)
-    waiting = msgspec.structs.replace(pulse, rank=1, activity="communication", is_capturing=False)
-    for each in (pulse, waiting):
+    waiting = msgspec.structs.replace(heartbeat, rank=1, activity="communication", is_capturing=False)
+    for each in (heartbeat, waiting):
         each.activity_age = 100
     cluster = Cluster()
-    cluster.update([pulse, waiting], None)
+    cluster.update([heartbeat, waiting], None)
     assert [finding.code for finding in detect(cluster)] == ["stalled-rank"] * is_stalled

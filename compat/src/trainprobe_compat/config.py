@@ -8,8 +8,8 @@ from typing import Any
 
 from trainprobe import TrainprobeError
 from trainprobe.collect.settings import Settings
-from trainprobe.hyperparameters.text import read_text
-from trainprobe.spans import Spans, parse_spans
+from trainprobe.common.spans import Spans, parse_spans
+from trainprobe.formats.settings.text import read_text
 from trainprobe_compat.refusals import unsupported
 
 RUN = "trainprobe"  # the run's folder in dump_path, which may hold other things

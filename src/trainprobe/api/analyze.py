@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from trainprobe.analysis.profile.analysis import Analysis, analyze_profile
 from trainprobe.api.block import Location, Selection
-from trainprobe.profiling.analysis import Analysis, analyze_profile
-from trainprobe.spans import parse_spans
+from trainprobe.common.spans import parse_spans
 
 
 def analyze(

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 
-from trainprobe.accuracy.mapping import Mapping, read_mapping
-from trainprobe.accuracy.result import Comparison
-from trainprobe.accuracy.subjects import Location, Subject, compare_paths, subject_of
-from trainprobe.configcheck.beside_runs import configuration_findings
+from trainprobe.analysis.compare.align.mapping import Mapping, read_mapping
+from trainprobe.analysis.compare.checks.curves.compare_curves import CurveComparison, compare_curves
+from trainprobe.analysis.compare.engine import Location, Subject, compare_paths, subject_of
+from trainprobe.analysis.compare.result import Comparison
+from trainprobe.analysis.config.beside_runs import configuration_findings
+from trainprobe.analysis.monitor.analysis import is_monitored
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import worst_first
-from trainprobe.health.analysis import is_monitored
-from trainprobe.health.curves.comparison import CurveComparison, compare_curves
 from trainprobe.store.folder import Folder, open_folder
 
 

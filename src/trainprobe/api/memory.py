@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from trainprobe.api.block import Location, Selection, collecting
 from trainprobe.collect.settings import MemoryOptions, Settings
-from trainprobe.spans import parse_spans
+from trainprobe.common.spans import parse_spans
 
 if TYPE_CHECKING:
-    from trainprobe.allocations.analysis import MemoryReport
+    from trainprobe.analysis.memory.analysis import MemoryReport
 
 
 def memory_settings(run: Location, steps: Selection, ranks: Selection | None, *, host: bool) -> Settings:
@@ -46,6 +46,6 @@ def explain_memory(
 
     The result has `findings`, `peak`, `against`, `tables`, `to_json()` and `write_tables(folder)`.
     """
-    from trainprobe.allocations.analysis import explain
+    from trainprobe.analysis.memory.analysis import explain
 
     return explain(path, rank, step, against, against_step)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from trainprobe.api.block import Location, Selection, collecting
 from trainprobe.collect.settings import MonitorOptions, Settings
+from trainprobe.common.spans import parse_spans
 from trainprobe.errors import TrainprobeError
-from trainprobe.spans import parse_spans
-from trainprobe.store import schema
 from trainprobe.store.folder import open_folder
-from trainprobe.store.manifest import read_json, read_manifest
+from trainprobe.store.run import schema
+from trainprobe.store.run.manifest import read_json, read_manifest
 
 if TYPE_CHECKING:
     from trainprobe.collect.monitor.batches import Pass
@@ -29,7 +29,7 @@ def monitor_settings(
     save_batch: bool = False,
     light: bool = False,
 ) -> Settings:
-    options = MonitorOptions("trainprobe.health.live:Observer", interval, recordings, save_batch, light)
+    options = MonitorOptions("trainprobe.analysis.monitor.live:Observer", interval, recordings, save_batch, light)
     return Settings(os.fspath(run), [], parse_spans(ranks, "ranks"), monitor=options)
 
 
@@ -64,7 +64,7 @@ def load_batch(run: Location, step: int, *, rank: int = 0) -> Iterator[Pass]:
         raise TrainprobeError(f"{folder.path} has no rank {rank}; name one that was monitored")
     framework = "mindspore" if read_json(worker, schema.WORKER).get("framework") == "mindspore" else "pytorch"
     try:
-        keeper = importlib.import_module(f"trainprobe.collect.{framework}.monitor.batches").Keeper()
+        copier = importlib.import_module(f"trainprobe.collect.backends.{framework}.monitor.batches").Copier()
     except ImportError as error:
         raise TrainprobeError(f"the batch is {framework}'s; install that framework to load it") from error
-    return replay_passes(worker, step, keeper)
+    return replay_passes(worker, step, copier)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from trainprobe.accuracy.overflow.tracing import Trace, trace_run
+from trainprobe.analysis.overflow.tracing import Trace, trace_run
 
 
 def overflow(run: str | os.PathLike[str]) -> Trace:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from trainprobe.api.block import Location, Selection, collecting
 from trainprobe.collect.preparing import place_in_job
 from trainprobe.collect.settings import Settings
+from trainprobe.common.spans import parse_spans
 from trainprobe.errors import notify
 from trainprobe.findings import Finding
 from trainprobe.replay import references
-from trainprobe.spans import parse_spans
 
 if TYPE_CHECKING:
-    from trainprobe.accuracy.precheck.result import Precheck
+    from trainprobe.analysis.precheck.result import Precheck
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,7 +50,7 @@ def precheck(
 
     Each rank checks its own calls. Without a `run`, nothing is kept: no tensors, table or reproducers.
     """
-    from trainprobe.accuracy.precheck.result import Precheck
+    from trainprobe.analysis.precheck.result import Precheck
 
     result = Precheck()
     chosen = parse_spans(steps, "steps"), None if ranks is None else parse_spans(ranks, "ranks")
@@ -68,9 +68,9 @@ def precheck(
 
 
 def _check(settings: Settings, result: Precheck, *, keeps_report: bool) -> None:
-    from trainprobe.accuracy.precheck.check import REPORT, check_run, write_report
-    from trainprobe.spans import covers
-    from trainprobe.store.reader import open_run
+    from trainprobe.analysis.precheck.check import REPORT, check_run, write_report
+    from trainprobe.common.spans import covers
+    from trainprobe.store.run.reader import open_run
 
     rank = place_in_job().rank
     if rank is not None and settings.ranks is not None and not covers(settings.ranks, rank):

@@ -10,8 +10,8 @@ from typing import Any
 from trainprobe.api.block import Location, Selection, collecting
 from trainprobe.collect.profile import profiler
 from trainprobe.collect.settings import ProfileOptions, Settings
-from trainprobe.spans import parse_spans
-from trainprobe.store.profile import MARK, SPAN
+from trainprobe.common.spans import parse_spans
+from trainprobe.store.run.profile import MARK, SPAN
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 from trainprobe.api.block import Location, Selection, collecting
 from trainprobe.collect import attach
 from trainprobe.collect.settings import Settings
-from trainprobe.spans import parse_spans
+from trainprobe.common.spans import parse_spans
 
 
 @contextlib.contextmanager

@@ -7,15 +7,15 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 
+from trainprobe.analysis.profile.exports.records import Record, chosen_kinds, read_records, records_of
+from trainprobe.analysis.profile.readers.discovery import find_sources
+from trainprobe.analysis.profile.readers.reading import read_source
+from trainprobe.analysis.profile.trace.events import Kind
 from trainprobe.api.block import Location, Selection, collecting
 from trainprobe.collect import attach
 from trainprobe.collect.settings import ProfileOptions, Settings
+from trainprobe.common.spans import parse_spans
 from trainprobe.errors import TrainprobeError
-from trainprobe.profiling.events import Kind
-from trainprobe.profiling.readers.reading import read_source
-from trainprobe.profiling.readers.sources import find_sources
-from trainprobe.profiling.records import Record, chosen_kinds, read_records, records_of
-from trainprobe.spans import parse_spans
 
 _subscribers: list[tuple[Callable[[Record], object], list[Kind]]] = []
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import os
 import sys
 from typing import NoReturn
 
 from trainprobe import __version__
-from trainprobe.cli import (
+from trainprobe.cli.commands import (
     analyze,
     compare,
     completion,
@@ -29,9 +30,9 @@ from trainprobe.cli import (
     view,
     watch,
 )
+from trainprobe.common.progress import show_bars
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.findings import Finding
-from trainprobe.progress import show_bars
 
 _SPELLINGS = {"config-check": "config_check", "analyse": "analyze"}
 
@@ -78,6 +79,7 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
     if other_words and "other_words" not in arguments:
         parser.error(f"unrecognized arguments: {' '.join(other_words)}")
     arguments.other_words = other_words
+    arguments.parse_nested = functools.partial(parse, parser)  # for a trainprobe command inside this one
     return arguments
 
 

@@ -7,7 +7,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainprobe.pools import OpenPool
+    from trainprobe.common.pools import OpenPool
 
 _SEED = 1234
 
@@ -22,7 +22,7 @@ def add_cluster(parser: Any) -> None:
 
 
 def pool(arguments: argparse.Namespace, local: OpenPool) -> OpenPool:
-    from trainprobe.pools import cluster_pool
+    from trainprobe.common.pools import cluster_pool
 
     return local if arguments.cluster is None else functools.partial(cluster_pool, arguments.cluster)
 

@@ -27,9 +27,9 @@ def listen(
         if arguments.control:
             raise TrainprobeError("--control needs an address; add --serve HOST:PORT")
         return lambda location: contextlib.nullcontext()
+    from trainprobe.analysis.watch.heartbeats import RunFolder
+    from trainprobe.analysis.watch.server import Server
     from trainprobe.store.folder import open_folder
-    from trainprobe.watching.server import Server
-    from trainprobe.watching.sources import RunFolder
 
     server = Server(arguments.serve, takes_orders=bool(arguments.control))
 

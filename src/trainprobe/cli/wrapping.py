@@ -24,13 +24,12 @@ def command_words(arguments: argparse.Namespace) -> list[str]:
     return words[1:] if words[:1] == ["--"] else words
 
 
-def innermost(words: list[str]) -> list[str]:
+def innermost(arguments: argparse.Namespace) -> list[str]:
     """The job without the collectors nested around it, which would refuse to run again into the same folders."""
+    words = command_words(arguments)
     own = words[2:] if words[1:2] == ["-m"] else words
     if own[2:] and os.path.basename(own[0]) == "trainprobe" and own[1] in _COLLECTORS:
-        from trainprobe.cli.main import command_line, parse
-
-        return innermost(command_words(parse(command_line(), own[1:])))
+        return innermost(arguments.parse_nested(own[1:]))
     return words
 
 
@@ -52,13 +51,15 @@ def run_to_report_on(arguments: argparse.Namespace, collecting: tuple[str, ...],
     return words[0]
 
 
-def collect(words: list[str], settings: Settings, *, overwrite: bool) -> tuple[int, bool]:
+def collect(arguments: argparse.Namespace, settings: Settings) -> tuple[int, bool]:
     """Runs the job. Returns its exit code, negative after a signal, and whether the run was written."""
     from trainprobe.collect.job import resolve_command, run_job
     from trainprobe.collect.preparing import PreparedRun
 
-    command = resolve_command(words)
-    with contextlib.closing(PreparedRun(settings, innermost(words), overwrite=overwrite)) as prepared:
+    command = resolve_command(command_words(arguments))
+    with contextlib.closing(
+        PreparedRun(settings, innermost(arguments), overwrite=bool(arguments.overwrite))
+    ) as prepared:
         code = run_job(command, settings if prepared.is_written else None)
     return prepared.exit_code(code), prepared.is_written
 
@@ -71,11 +72,11 @@ def collect_steps(
     following: str,
 ) -> int:
     """Runs the job, then says which steps the run holds, or why none. `verb` is as in ("recorded", "recording")."""
-    from trainprobe.spans import format_spans
+    from trainprobe.common.spans import format_spans
     from trainprobe.store.folder import open_folder
 
     (done, doing), shown = verb, arguments.output
-    code, is_written = collect(command_words(arguments), settings, overwrite=arguments.overwrite)
+    code, is_written = collect(arguments, settings)
     if not is_written:
         return end_as_the_job_did(code)
     try:

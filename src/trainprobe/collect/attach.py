@@ -16,7 +16,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.collect.collectors import Collectors
-from trainprobe.collect.settings import ENVIRONMENT_VARIABLE, REDIRECT_VARIABLE, WITNESS_VARIABLE, Settings
+from trainprobe.collect.settings import Settings
+from trainprobe.common.variables import ENVIRONMENT_VARIABLE, REDIRECT_VARIABLE, WORKER_AGENT_VARIABLE
 from trainprobe.errors import notify
 
 if TYPE_CHECKING:
@@ -33,9 +34,9 @@ def install() -> None:
         sys.meta_path.insert(0, _ImportWatcher("torch", _redirect))
     if settings := os.environ.get(ENVIRONMENT_VARIABLE):
         start(*Collectors.from_text(settings).parts)
-    if orders := os.environ.get(WITNESS_VARIABLE):
-        sys.meta_path.insert(0, _ImportWatcher("torch", lambda: _start_witness(orders, "pytorch")))
-        sys.meta_path.insert(0, _ImportWatcher("mindspore", lambda: _start_witness(orders, "mindspore")))
+    if orders := os.environ.get(WORKER_AGENT_VARIABLE):
+        sys.meta_path.insert(0, _ImportWatcher("torch", lambda: _start_worker_agent(orders, "pytorch")))
+        sys.meta_path.insert(0, _ImportWatcher("mindspore", lambda: _start_worker_agent(orders, "mindspore")))
 
 
 def start(*settings: Settings) -> None:
@@ -69,11 +70,11 @@ class Recording:
             return
         session: BaseSession[Any]
         if framework == "torch":
-            from trainprobe.collect.pytorch.session import Session
+            from trainprobe.collect.backends.pytorch.session import Session
 
             session = Session(self._collectors)
         else:
-            from trainprobe.collect.mindspore.session import Session as MindSporeSession
+            from trainprobe.collect.backends.mindspore.session import Session as MindSporeSession
 
             session = MindSporeSession(self._collectors)
         seed = self._collectors.first.seed
@@ -118,17 +119,17 @@ def _attach_safely(attach: Callable[[], object]) -> None:
 
 def _redirect() -> None:
     try:
-        from trainprobe.collect.pytorch.redirect.patching import redirect
+        from trainprobe.collect.backends.pytorch.redirect.patching import redirect
 
         redirect()
     except Exception as error:
         notify(f"cannot redirect CUDA calls ({type(error).__name__}: {error}); the job runs as it is")
 
 
-def _start_witness(orders: str, framework: str) -> None:
-    from trainprobe.collect.witness import start_witness
+def _start_worker_agent(orders: str, framework: str) -> None:
+    from trainprobe.collect.flight_recorder.worker_agent import start_worker_agent
 
-    start_witness(orders, framework)
+    start_worker_agent(orders, framework)
 
 
 class _ImportWatcher:

@@ -6,6 +6,8 @@ import os
 import sys
 import sysconfig
 
+from trainprobe.version import PACKAGE_FOLDER
+
 Site = tuple[str, int]
 NOWHERE: Site = ("", 0)
 _ONLY_WRAP = ("contextlib.py", "typing_extensions.py")
@@ -21,9 +23,8 @@ class CallSites:
 
     def __init__(self, *framework_folders: str, hides_standard_library: bool = False) -> None:
         self._hides_standard_library = hides_standard_library
-        own_folder = os.path.dirname(os.path.dirname(__file__))
-        self._hidden = tuple(folder + os.sep for folder in (own_folder, *framework_folders))
-        self._trainer = os.path.join(own_folder, "train", "")
+        self._hidden = (PACKAGE_FOLDER, *(folder + os.sep for folder in framework_folders))
+        self._trainer = os.path.join(PACKAGE_FOLDER, "train", "")
         self._shown: dict[str, str] = {}
 
     def shown_name(self, filename: str) -> str:

@@ -8,7 +8,8 @@ import os
 import sys
 from collections.abc import Iterable
 
-from trainprobe.collect.settings import ENVIRONMENT_VARIABLE, Settings
+from trainprobe.collect.settings import Settings
+from trainprobe.common.variables import ENVIRONMENT_VARIABLE
 from trainprobe.errors import TrainprobeError
 
 

@@ -12,12 +12,13 @@ import time
 from types import FrameType
 
 from trainprobe.collect.collectors import Collectors
-from trainprobe.collect.settings import ENVIRONMENT_VARIABLE, Settings
+from trainprobe.collect.settings import Settings
+from trainprobe.common.variables import ENVIRONMENT_VARIABLE
 from trainprobe.errors import TrainprobeError
-from trainprobe.store import schema
-from trainprobe.store.ending import INTERRUPTS, CommandEnd
 from trainprobe.store.folder import open_folder
-from trainprobe.store.writer import write_json
+from trainprobe.store.run import schema
+from trainprobe.store.run.ending import INTERRUPTS, CommandEnd
+from trainprobe.store.run.writer import write_json
 
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _SAME_MOMENT_SECONDS = 0.05  # a terminal signals the job too, which may act on it before we do

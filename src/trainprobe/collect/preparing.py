@@ -8,13 +8,13 @@ import sys
 
 from trainprobe.collect.collectors import Collectors
 from trainprobe.collect.settings import Settings
+from trainprobe.common.redaction import Redactor
 from trainprobe.errors import TrainprobeError, notify
-from trainprobe.redaction import Redactor
-from trainprobe.store import schema
 from trainprobe.store.folder import Folder, open_folder
-from trainprobe.store.manifest import read_json
-from trainprobe.store.replacing import Share, settle
-from trainprobe.store.writer import create_run, tell_of_data
+from trainprobe.store.run import schema
+from trainprobe.store.run.manifest import read_json
+from trainprobe.store.run.replacing import Share, settle
+from trainprobe.store.run.writer import create_run, tell_of_data
 
 
 def _number(variable: str) -> int | None:
@@ -65,7 +65,7 @@ class PreparedRun:
             if settings.keeps_data:
                 tell_of_data(folder, is_silent=bool(self._share.rank))
             if settings.monitor is not None:
-                from trainprobe.store.live import create_token
+                from trainprobe.store.run.live import create_token
 
                 create_token(folder)
         except OSError as error:

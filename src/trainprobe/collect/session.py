@@ -14,26 +14,26 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from trainprobe.collect.collectors import Collectors
-from trainprobe.collect.losses import Arriving, LossLog
+from trainprobe.collect.config.run_configuration import RunConfiguration
 from trainprobe.collect.patches import Patches
 from trainprobe.collect.preparing import run_to_join
-from trainprobe.collect.run_configuration import RunConfiguration
+from trainprobe.collect.record.losses import Arriving, LossLog
 from trainprobe.collect.settings import LARGE_JOB, MemoryOptions, ProfileOptions, Settings
 from trainprobe.collect.shutdown import Shutdown
 from trainprobe.collect.steps import StepClock
+from trainprobe.common.spans import Spans, covers
 from trainprobe.errors import notify
-from trainprobe.spans import Spans, covers
-from trainprobe.store import schema
-from trainprobe.store.ending import RankEnd, count_appended, this_process
 from trainprobe.store.folder import Folder, open_folder
-from trainprobe.store.replacing import Share
-from trainprobe.store.writer import claim_rank, tell_of_data, write_json
+from trainprobe.store.run import schema
+from trainprobe.store.run.ending import RankEnd, count_appended, this_process
+from trainprobe.store.run.replacing import Share
+from trainprobe.store.run.writer import claim_rank, tell_of_data, write_json
 
 if TYPE_CHECKING:
-    from trainprobe.collect.live.heart import Heart
     from trainprobe.collect.memory.tracker import BaseTracker
     from trainprobe.collect.monitor.monitor import BaseMonitor
     from trainprobe.collect.profile.profiler import BaseProfiler
+    from trainprobe.collect.watch.heartbeat_writer import HeartbeatWriter
 
 T = TypeVar("T")
 _ACTIVITIES = {"record": "recording", "monitor": "monitoring", "profile": "profiling", "memory": "memory tracking"}
@@ -73,7 +73,7 @@ class BaseSession(abc.ABC, Generic[R]):
         self._clock = StepClock(parameters_of)
         self._folders: dict[str, Folder] = {}  # the rank's, in each collector's run
         self._rank, self._world_size = 0, 1
-        self._heart: Heart | None = None
+        self._heartbeat_writer: HeartbeatWriter | None = None
         self._level = "api"
         self._shutdown: Shutdown | None = None
         self._losses: LossLog | None = None
@@ -200,12 +200,14 @@ class BaseSession(abc.ABC, Generic[R]):
         if self._collectors.record:
             self._losses = LossLog(self._folders["record"])
         if self.monitor is not None and self._collectors.monitor:
-            from trainprobe.collect.live.heart import Heart
+            from trainprobe.collect.watch.heartbeat_writer import HeartbeatWriter
 
             self.monitor.open(self._folders["monitor"], rank, world_size)
             run = open_folder(self._collectors.monitor.run)
-            self._heart = Heart(run, self._folders["monitor"], (rank, world_size), self.monitor.stopwatch)
-            self.monitor.on_frame = self._heart.step_ended
+            self._heartbeat_writer = HeartbeatWriter(
+                run, self._folders["monitor"], (rank, world_size), self.monitor.stopwatch
+            )
+            self.monitor.on_frame = self._heartbeat_writer.step_ended
         if self.profiler is not None:
             if self._settings.kind == "profile":
                 self.configuration.close()  # reading the weights would be part of the profile
@@ -354,8 +356,8 @@ class BaseSession(abc.ABC, Generic[R]):
     def _begin_step(self, *, is_under_way: bool = False) -> None:
         collectors, step, monitor = self._collectors, self._clock.step, self.monitor
         awaits_training = self.follows_whole_job and not self._clock.is_training
-        if self._heart is not None and not self._finished:
-            self._follow_orders(self._heart, step)
+        if self._heartbeat_writer is not None and not self._finished:
+            self._follow_orders(self._heartbeat_writer, step)
         if monitor is not None and not is_under_way:
             # It writes nothing of a step without gradients, so its first is the training's step 0.
             number = 0 if awaits_training else step
@@ -383,8 +385,8 @@ class BaseSession(abc.ABC, Generic[R]):
             self.recorder = self._new_recorder(self._folders["monitor"].child(f"step{step}"))
         elif step:
             self.configuration.close()
-        if self._heart is not None:
-            self._heart.step_begins(step, is_captured=self.recorder is not None or self.profiler is not None)
+        if self._heartbeat_writer is not None:
+            self._heartbeat_writer.step_begins(step, is_captured=self.recorder is not None or self.profiler is not None)
         self._shutdown.guard_sigterm(self.recorder is not None or is_profiling or self.tracker is not None)
         self._refresh_hooks()
 
@@ -394,16 +396,18 @@ class BaseSession(abc.ABC, Generic[R]):
             self.profiler.unwatch()  # or it would take the tracker for a profiler of the script's
             self.profiler = None
         self.tracker = tracker = self._new_tracker(settings.memory)
-        tracker.ledger.step = step
+        tracker.allocation_log.step = step
         tracker.optimizers.update(self._clock.optimizers)
         tracker.open(self._folders["memory"], self._rank)
 
-    def _follow_orders(self, heart: Heart, step: int) -> None:
+    def _follow_orders(self, heartbeat_writer: HeartbeatWriter, step: int) -> None:
         """A watcher may ask a monitored rank for a profile or a recording."""
         if self.profiler is not None and not (self.profiler.is_open or self.profiler.wants_steps_from(step)):
             self.profiler.unwatch()
             self.profiler = None
-        order = heart.orders.due(step, is_busy=self.profiler is not None or self._collectors.memory is not None)
+        order = heartbeat_writer.orders.due(
+            step, is_busy=self.profiler is not None or self._collectors.memory is not None
+        )
         if order is None:
             return
         steps = [(order.first_step, order.first_step + order.steps - 1)]
@@ -469,8 +473,8 @@ class BaseSession(abc.ABC, Generic[R]):
             self.safely(self.profiler.close)
         if self.tracker is not None:
             self.safely(self.tracker.flush)
-        if self._heart is not None:
-            self._heart.stop(failed=failed)
+        if self._heartbeat_writer is not None:
+            self._heartbeat_writer.stop(failed=failed)
         self.safely(self._finish)
         if (end := self._end) is not None:
             self._end = None
@@ -483,8 +487,8 @@ class BaseSession(abc.ABC, Generic[R]):
             recorder.abandon()
         if self.monitor is not None:
             self.monitor.close()
-        if self._heart is not None:
-            self._heart.stop(failed=False)
+        if self._heartbeat_writer is not None:
+            self._heartbeat_writer.stop(failed=False)
         if self.tracker is not None:
             self.tracker.close()
         if self._shutdown is not None:

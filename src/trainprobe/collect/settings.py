@@ -5,14 +5,11 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from trainprobe.common.spans import Spans, covers
 from trainprobe.errors import TrainprobeError
-from trainprobe.hints import Hint, parse_hint
-from trainprobe.spans import Spans, covers
-from trainprobe.store.schema import MAX_BUDGET
+from trainprobe.numerics.shard_hints import Hint, parse_hint
+from trainprobe.store.run.schema import MAX_BUDGET
 
-ENVIRONMENT_VARIABLE = "TRAINPROBE_SETTINGS"
-WITNESS_VARIABLE = "TRAINPROBE_WITNESS"  # the launcher's orders to a worker
-REDIRECT_VARIABLE = "TRAINPROBE_REDIRECT"
 LEVELS = ("api", "module")
 AIC_METRICS = (
     "PipeUtilization", "ArithmeticUtilization", "Memory", "MemoryL0", "MemoryUB", "MemoryAccess",

@@ -16,10 +16,9 @@ from types import FrameType
 from trainprobe.collect.callsite import is_standard
 from trainprobe.collect.fatal import fatal_exception
 from trainprobe.collect.patches import Patches
-from trainprobe.redaction import Redactor
-from trainprobe.store.ending import RankEnd
-
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from trainprobe.common.redaction import Redactor
+from trainprobe.store.run.ending import RankEnd
+from trainprobe.version import PACKAGE_FOLDER
 
 
 class Shutdown:
@@ -104,6 +103,6 @@ def _end_by(error: BaseException | None) -> RankEnd:
         return RankEnd("signal", now, int(signal.SIGINT))
     # The message is left out, since it may quote the job's data.
     places = [(frame.f_code.co_filename, line or 0) for frame, line in traceback.walk_tb(error.__traceback__)]
-    places = [(file, line) for file, line in places if not (is_standard(file) or file.startswith(_OWN_FOLDER))]
+    places = [(file, line) for file, line in places if not (is_standard(file) or file.startswith(PACKAGE_FOLDER))]
     file, line = ([place for place in places if "-packages" not in place[0]] or places or [("", 0)])[-1]
     return RankEnd("exception", now, 0, type(error).__name__, file, line, Redactor().source_line(file, line))

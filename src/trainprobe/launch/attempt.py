@@ -10,20 +10,20 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from trainprobe.launch import evidence
-from trainprobe.launch.ascend_logs import gather_plog
+from trainprobe.common.redaction import Redactor
+from trainprobe.common.spans import covers
 from trainprobe.launch.channel import Events, Message
+from trainprobe.launch.checks.layout import Layout
+from trainprobe.launch.checks.unfilled import fill_folders
 from trainprobe.launch.console import Console, Follower
-from trainprobe.launch.layout import Layout
+from trainprobe.launch.evidence import dumps
+from trainprobe.launch.evidence.ascend_logs import gather_plog
 from trainprobe.launch.plan import Plan
 from trainprobe.launch.progress import Progress
 from trainprobe.launch.silent_ranks import ask_for_stack, condition_of, signalled_stack
-from trainprobe.launch.unfilled import fill_folders
 from trainprobe.launch.workers import Worker, Workers
-from trainprobe.redaction import Redactor
-from trainprobe.spans import covers
 from trainprobe.store import job
-from trainprobe.store import witness as files
+from trainprobe.store import worker_agent as files
 from trainprobe.store.folder import Folder
 from trainprobe.store.job import RankState
 
@@ -56,7 +56,7 @@ class Attempt:
         self.keeps_exporting = True
         self._is_over = threading.Event()
         self._plog_gaps: dict[str, str] = {}
-        self._records: dict[Worker, evidence.Records] = {}
+        self._records: dict[Worker, dumps.Records] = {}
         self._sizes: dict[Worker, int] = {}
         self._states: dict[Worker, RankState] = {}
         if plan.types:
@@ -78,7 +78,7 @@ class Attempt:
         for worker in self.workers.ranked:
             raised = worker.read(files.EXCEPTION).get("time") if worker.is_running else None
             is_late = raised and time.time() > raised + LINGER_SECONDS
-            if is_late and worker.read(files.PULSE).get("pid") == worker.pid:
+            if is_late and worker.read(files.HEARTBEAT).get("pid") == worker.pid:
                 return True
         return False
 
@@ -94,9 +94,9 @@ class Attempt:
         while not self._is_over.wait(EXPORT_SECONDS):
             with self._exporting, contextlib.suppress(Exception):
                 for worker in self.workers.ranked if self.keeps_exporting else ():
-                    records = evidence.records_of(worker)
-                    state = evidence.state_of(worker, records, self.node.attempt, self._plan.types)
-                    evidence.export(worker, state, self._layout, records)
+                    records = dumps.records_of(worker)
+                    state = dumps.state_of(worker, records, self.node.attempt, self._plan.types)
+                    dumps.export(worker, state, self._layout, records)
 
     def look(self, wait_for: WaitFor, *, is_final: bool, interrupted: bool = False) -> None:
         """Where the workers stand. Only a final look may disturb them."""
@@ -106,8 +106,8 @@ class Attempt:
                 Folder(worker.folder).write(files.REQUEST, request.encode())
 
         def silent() -> list[Worker]:
-            pulses = ((w, w.read(files.PULSE)) for w in self.workers.ranked if w.is_running)
-            return [worker for worker, pulse in pulses if pulse and pulse["answered"] != request]
+            heartbeats = ((w, w.read(files.HEARTBEAT)) for w in self.workers.ranked if w.is_running)
+            return [worker for worker, heartbeat in heartbeats if heartbeat and heartbeat["answered"] != request]
 
         wait_for(lambda: not silent(), 0 if interrupted else _ANSWER_SECONDS)
         frozen = {} if interrupted else {worker: condition_of(worker) for worker in silent()}
@@ -116,7 +116,7 @@ class Attempt:
         frozen = {worker: condition for worker, condition in frozen.items() if not self._states[worker].raised}
         if is_final:
             for worker in frozen:  # a signal's handler needs no GIL, but may wake the rank from its wait
-                ask_for_stack(worker.read(files.PULSE)["pid"])
+                ask_for_stack(worker.read(files.HEARTBEAT)["pid"])
             wait_for(lambda: all(map(signalled_stack, frozen)), 0.5)
         for worker, condition in frozen.items():
             state = self._states[worker]
@@ -125,10 +125,10 @@ class Attempt:
     def _state_of(self, worker: Worker) -> RankState:
         state = RankState(worker.rank, self.node.attempt, log=worker.log, exit_code=worker.exit_code)
         with self.tolerating(f"read the records of rank {worker.rank}"):
-            records = evidence.records_of(worker)
+            records = dumps.records_of(worker)
             if self._plan.types:  # kept now, since a rank that is woken, or saves on SIGTERM, writes over its ring
                 self._records[worker] = records
-            state = evidence.state_of(worker, records, self.node.attempt, self._plan.types)
+            state = dumps.state_of(worker, records, self.node.attempt, self._plan.types)
         state.watched = True
         state.ended, state.raised = (when and when + self._skew for when in (state.ended, state.raised))
         return state
@@ -147,7 +147,7 @@ class Attempt:
         self._wait_while_saving(wait_for)
         workers.signal(signal.SIGKILL)
         workers.end_engine()
-        workers.dismiss_keepers(succeeded=succeeded)
+        workers.dismiss_wrappers(succeeded=succeeded)
         wait_for(lambda: not any(worker.channel for worker in workers.all), 10)
         if engine_failure:
             engine = Worker(None, workers.engine_log, "", exit_code=engine_failure)
@@ -174,18 +174,18 @@ class Attempt:
             with self.tolerating(f"gather the evidence of rank {worker.rank}"):
                 plog = "" if worker.rank is None else self._layout.plog(worker.rank)
                 if plog:
-                    pid = worker.read(files.PULSE).get("pid", worker.pid)
+                    pid = worker.read(files.HEARTBEAT).get("pid", worker.pid)
                     self._plog_gaps[plog] = gather_plog(plog, pid, self._began)
                 state.log_bytes = _size(worker.log)
                 if succeeded and not state.raised:
                     state.collectives = state.flight = None
                 else:
-                    from trainprobe.launch.diagnosis.watched_logs import find_clue  # slow to import
+                    from trainprobe.analysis.diagnose.logs.watched_logs import find_clue  # slow to import
 
                     raised = worker.read(files.EXCEPTION).get("message", "") if state.raised else ""
-                    is_witnessed = bool(worker.read(files.PULSE))
+                    is_witnessed = bool(worker.read(files.HEARTBEAT))
                     state.clue = find_clue(state, self._sizes[worker], plog, raised, is_witnessed=is_witnessed)
-                evidence.export(worker, state, self._layout, {} if succeeded else self._records.get(worker, {}))
+                dumps.export(worker, state, self._layout, {} if succeeded else self._records.get(worker, {}))
         self.node.others = [state for state in self._states.values() if state.rank is None and state.exit_code]
         return [state for state in self._states.values() if state.rank is not None] + self.node.others
 

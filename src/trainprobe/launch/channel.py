@@ -1,4 +1,4 @@
-"""Messages between launchers, and between a launcher and its keepers: one JSON object a line."""
+"""Messages between launchers, and between a launcher and its worker wrappers: one JSON object a line."""
 
 from __future__ import annotations
 

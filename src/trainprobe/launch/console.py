@@ -10,9 +10,9 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 
+from trainprobe.analysis.diagnose.logs.lines import FRAMEWORK_CHATTER
 from trainprobe.errors import notify
 from trainprobe.findings import Finding
-from trainprobe.launch.diagnosis.lines import FRAMEWORK_CHATTER
 
 _CHATTER = re.compile(rb"(?m)^(?:%b).*\n" % FRAMEWORK_CHATTER.pattern.encode())
 # A rank that waits goes on logging its retries and heartbeats.
@@ -35,7 +35,7 @@ class Console:
             file.write(data)
 
     def show(self, title: str, findings: list[Finding], location: str) -> None:
-        from trainprobe.launch.diagnosis.screen import show_diagnosis
+        from trainprobe.analysis.diagnose.screen import show_diagnosis
         from trainprobe.report.terminal import Screen
 
         copy = io.StringIO()

@@ -14,14 +14,15 @@ import threading
 import time
 from collections.abc import Sequence
 
+import msgspec
+
+from trainprobe.common.spans import format_spans
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.findings import Finding
 from trainprobe.launch.channel import CLOSED, Channel, Events, Message, next_event
-from trainprobe.launch.gathering import Gathering, Hello
+from trainprobe.launch.evidence.gathering import Gathering, Hello
 from trainprobe.launch.plan import Plan
-from trainprobe.spans import format_spans
 from trainprobe.store.job import Ending, RankState
-from trainprobe.store.typed import build
 
 REPORT_STALL_SECONDS = 300  # before NCCL's watchdog, at 600 s, ends the waiting ranks
 ANSWER_SECONDS = 10
@@ -41,7 +42,7 @@ def reach_verdict(states: Sequence[RankState], ending: Ending) -> Verdict:
     findings = []
     if ending.reason != "succeeded" or any(state.first_bad_loss is not None or state.raised for state in states):
         try:
-            from trainprobe.launch.diagnosis.verdict import judge
+            from trainprobe.analysis.diagnose.verdict import judge
 
             findings = judge(states, ending)
         except Exception as error:
@@ -56,7 +57,7 @@ def reach_verdict(states: Sequence[RankState], ending: Ending) -> Verdict:
 
 def _states_in(message: Message) -> list[RankState]:
     try:
-        states: list[RankState] = build(list[RankState], message["states"])
+        states: list[RankState] = msgspec.convert(message["states"], list[RankState])
     except (ValueError, TypeError, KeyError) as error:  # that must not end a job which is only being looked at
         notify(f"cannot read the states of a node's ranks ({error})")
         return []
@@ -155,7 +156,7 @@ class Coordinator:
             if len(self._done) == len(self._ranks):
                 self._end(Ending("succeeded"))
         elif message["kind"] == "ending":
-            self._end(build(Ending, message))
+            self._end(msgspec.convert(message, Ending))
         elif message["kind"] == CLOSED:
             self._lose(member)
 

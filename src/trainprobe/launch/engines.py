@@ -1,7 +1,7 @@
 """torchrun and msrun: which one a script needs, and how each is started.
 
-An engine starts keepers in place of the script (see keeper.py), and gives them the job's environment, its store or
-scheduler, and their cores.
+An engine starts worker wrappers in place of the script (see worker_wrapper.py), and gives them the job's
+environment, its store or scheduler, and their cores.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.launch.plan import Plan
+from trainprobe.version import PACKAGE_FOLDER
 
 FRAMEWORKS = {"torchrun": "pytorch", "msrun": "mindspore"}
 _MODULES = {"torchrun": "torch.distributed.run", "msrun": "mindspore.parallel.cluster.run"}
@@ -25,7 +26,7 @@ _LAUNCHERS = ("torchrun", "msrun", "torch.distributed.run", "torch.distributed.l
 _IMPORT = re.compile(r"(?m)^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+import|import[ \t]+([\w., \t]+))")
 # Not as a script's path, which would put its folder first among the places of modules.
 _RUN_FILE = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
-_LOOPBACK_STORE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "collect", "pytorch", "loopback_store.py")
+_LOOPBACK_STORE = os.path.join(PACKAGE_FOLDER, "collect", "backends", "pytorch", "loopback_store.py")
 _FILES_READ = 200
 _NO_LIMIT_SECONDS = 2_000_000  # in milliseconds, it still fits the 32 bits of PyTorch's sockets
 
@@ -52,9 +53,9 @@ def _engine_set_in(command: Sequence[str]) -> str | None:
     """By a `framework` setting, as the trainer's: on the command line, or else in a YAML file that it names."""
     if not any("framework" in word.lower() or word.lower().endswith((".yaml", ".yml")) for word in command[1:]):
         return None  # reading YAML would slow every start
-    from trainprobe.hyperparameters.arguments import plain_name
-    from trainprobe.hyperparameters.files import command_line_settings
-    from trainprobe.redaction import Redactor
+    from trainprobe.common.redaction import Redactor
+    from trainprobe.formats.settings.arguments import plain_name
+    from trainprobe.formats.settings.files import command_line_settings
 
     engines = {framework: engine for engine, framework in FRAMEWORKS.items()}
     named = (s.value for s in command_line_settings(command, Redactor({})) if plain_name(s.name) == "framework")
@@ -91,7 +92,7 @@ def _text_of(path: str) -> str:
         return ""
 
 
-def engine_command(plan: Plan, nodes: int, private: str, keeper: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+def engine_command(plan: Plan, nodes: int, private: str, wrapper: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """The command, and the variables that only the engine gets."""
     start = [interpreter_of(plan.command), "-m", _MODULES[plan.engine]]
     if plan.engine == "torchrun":
@@ -100,15 +101,15 @@ def engine_command(plan: Plan, nodes: int, private: str, keeper: Sequence[str]) 
         options = [f"--nnodes={nodes}", f"--nproc_per_node={plan.local_workers}", f"--rdzv_conf=timeout={timeout}"]
         if plan.loopback and plan.node == 0:
             start[1:] = ["-c", _RUN_FILE, _LOOPBACK_STORE, plan.loopback, str(plan.port)]
-        keeper, variables = ["--no_python", sys.executable, *keeper], {}
+        wrapper, variables = ["--no_python", sys.executable, *wrapper], {}
     else:
         timeout = -1 if plan.timeout < 0 else min(max(int(plan.timeout), 60), _NO_LIMIT_SECONDS)
         options = [f"--worker_num={plan.workers}", f"--local_worker_num={plan.local_workers}"]
         options += [f"--cluster_time_out={timeout}", "--join=False"]
         os.symlink(sys.executable, os.path.join(private, "python"))  # msrun runs whatever PATH has by that name
-        keeper, variables = ["python", *keeper], {"PATH": private + os.pathsep + os.environ.get("PATH", os.defpath)}
+        wrapper, variables = ["python", *wrapper], {"PATH": private + os.pathsep + os.environ.get("PATH", os.defpath)}
     options += [f"--node_rank={plan.node}", f"--master_addr={plan.address}", f"--master_port={plan.port}"]
-    return [*start, *options, f"--log_dir={private}", *plan.engine_options, *keeper], variables
+    return [*start, *options, f"--log_dir={private}", *plan.engine_options, *wrapper], variables
 
 
 def local_rank_of(engine: str, variables: dict[str, str]) -> int | None:
@@ -119,7 +120,7 @@ def local_rank_of(engine: str, variables: dict[str, str]) -> int | None:
 
 
 def corrections(plan: Plan, rank: int | None, restarts: int) -> dict[str, str]:
-    """The variables in which a worker must differ from what the engine gave its keeper."""
+    """The variables in which a worker must differ from what the engine gave its worker wrapper."""
     variables = {"PATH": os.environ.get("PATH", os.defpath), "TRAINPROBE_RESTART_COUNT": str(restarts)}
     if plan.engine == "torchrun":
         variables |= {"TORCHELASTIC_RESTART_COUNT": str(restarts), "TORCHELASTIC_MAX_RESTARTS": str(plan.max_restarts)}

@@ -14,24 +14,25 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
+import msgspec
+
+from trainprobe.common.spans import format_spans
 from trainprobe.errors import TrainprobeError
-from trainprobe.launch import master_port
 from trainprobe.launch.attempt import STOP_SECONDS, Attempt
 from trainprobe.launch.channel import CLOSED, Channel, Events, Message, next_event
+from trainprobe.launch.checks import master_port
+from trainprobe.launch.checks.layout import Layout
+from trainprobe.launch.checks.preflight import local_problems
+from trainprobe.launch.checks.sameness import describe_node
 from trainprobe.launch.console import Console
 from trainprobe.launch.coordinator import ANSWER_SECONDS, GATHER_SECONDS, Coordinator, Verdict, reach_verdict
 from trainprobe.launch.detach import Detachment
-from trainprobe.launch.gathering import FIRST_REMINDER_SECONDS, LAST_REMINDER_SECONDS, Hello
-from trainprobe.launch.layout import Layout
-from trainprobe.launch.masking import redactor_for
+from trainprobe.launch.evidence.gathering import FIRST_REMINDER_SECONDS, LAST_REMINDER_SECONDS, Hello
+from trainprobe.launch.evidence.masking import redactor_for
+from trainprobe.launch.evidence.upload import Uploader, spool_for
 from trainprobe.launch.plan import Plan
-from trainprobe.launch.preflight import local_problems
-from trainprobe.launch.sameness import describe_node
-from trainprobe.launch.upload import Uploader, spool_for
-from trainprobe.spans import format_spans
 from trainprobe.store.folder import RemoteFolder, open_folder
 from trainprobe.store.job import Ending
-from trainprobe.store.typed import build
 from trainprobe.version import __version__
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -267,8 +268,8 @@ class Launcher:
                     attempt.look(self._wait_for, is_final=False)
                 link.send("look-states", states=attempt.conclude(succeeded=False))
             elif kind in ("stalled", "resumed"):
-                stall = build(Verdict, message) if kind == "stalled" else None
-                attempt.node.ending, attempt.node.findings = stall and stall.ending, stall and stall.findings
+                stall = msgspec.convert(message, Verdict) if kind == "stalled" else None
+                attempt.node.ending, attempt.node.findings = (stall.ending, stall.findings) if stall else (None, None)
                 attempt.save_node()
                 attempt.keeps_exporting = stall is None
                 if stall:
@@ -282,7 +283,7 @@ class Launcher:
             self._wait_for(lambda: bool(self._inbox), 0.2)
             message = self._inbox.popleft() if self._inbox else {"kind": ""}
             if message["kind"] == "verdict":
-                verdict: Verdict = build(Verdict, message)
+                verdict: Verdict = msgspec.convert(message, Verdict)
                 return verdict
             if message["kind"] == CLOSED:
                 break

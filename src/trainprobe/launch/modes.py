@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from trainprobe.launch.layout import Layout
+from trainprobe.common.loopback import INTERFACES
+from trainprobe.launch.checks.layout import Layout
 from trainprobe.launch.plan import Plan
-from trainprobe.loopback import INTERFACES
 
 # For info, and for errors only. HCCL logs through CANN. NCCL's least is WARN.
 _LEVELS = {"ASCEND_GLOBAL_LOG_LEVEL": ("1", "3"), "NCCL_DEBUG": ("INFO", "WARN")}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
+from trainprobe.common.loopback import loopback_address
+from trainprobe.common.spans import Spans
 from trainprobe.errors import TrainprobeError
-from trainprobe.loopback import loopback_address
-from trainprobe.spans import Spans
 
 MAX_WORKERS = 1 << 20
 MAX_LOCAL_WORKERS = 1024

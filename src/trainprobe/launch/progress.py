@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainprobe.launch.workers import Worker
-from trainprobe.store.witness import PULSE
+from trainprobe.store.worker_agent import HEARTBEAT
 
 _BUSY_CORES = 0.1  # the threads of an idle rank stay well below this
 _BUSY_BYTES_PER_SECOND = 200_000
 _FRESH_SECONDS = 1.5
 
 
-def _is_waiting(pulse: dict[str, Any]) -> bool:
+def _is_waiting(heartbeat: dict[str, Any]) -> bool:
     """A long call that holds the GIL keeps the rank from saying that its last wait is over."""
-    return bool(pulse.get("waiting")) and time.monotonic() - pulse["waiting"] < _FRESH_SECONDS
+    return bool(heartbeat.get("waiting")) and time.monotonic() - heartbeat["waiting"] < _FRESH_SECONDS
 
 
 class Progress:
@@ -28,14 +28,16 @@ class Progress:
 
     def is_made(self) -> bool:
         """Since the last call."""
-        pulses = {worker: worker.read(PULSE) for worker in self._workers if worker.is_running}
-        positions = [[pulse.get(name) for name in ("stack", "counters", "step")] for pulse in pulses.values()]
+        heartbeats = {worker: worker.read(HEARTBEAT) for worker in self._workers if worker.is_running}
+        positions = [
+            [heartbeat.get(name) for name in ("stack", "counters", "step")] for heartbeat in heartbeats.values()
+        ]
         has_moved, self._positions = positions != self._positions, positions
         if has_moved or any(worker.pid is None and worker.exit_code is None for worker in self._workers):
             self._usage.clear()
             return True
         # A device's collective spins while it waits, so a rank that has one under way is not working.
-        working = [self._is_working(worker) for worker, pulse in pulses.items() if not _is_waiting(pulse)]
+        working = [self._is_working(worker) for worker, heartbeat in heartbeats.items() if not _is_waiting(heartbeat)]
         return any(working)
 
     def _is_working(self, worker: Worker) -> bool:

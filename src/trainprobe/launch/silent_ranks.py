@@ -1,4 +1,4 @@
-"""Looking at a rank whose witness does not answer: it is stopped, blocked in the kernel, or holds the GIL."""
+"""Looking at a rank whose worker agent does not answer: it is stopped, blocked in the kernel, or holds the GIL."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import ctypes
 import os
 import signal
 
-from trainprobe.launch.diagnosis.stacks import parse_crash_dump
+from trainprobe.analysis.diagnose.stacks import parse_crash_dump
 from trainprobe.launch.workers import Worker
-from trainprobe.store import witness as files
+from trainprobe.store import worker_agent as files
 from trainprobe.store.job import Frame
 
 
@@ -17,7 +17,7 @@ def condition_of(worker: Worker) -> str:
     import psutil
 
     with contextlib.suppress(psutil.Error):
-        status = psutil.Process(worker.read(files.PULSE)["pid"]).status()
+        status = psutil.Process(worker.read(files.HEARTBEAT)["pid"]).status()
         return {"stopped": "stopped", "tracing-stop": "stopped", "disk-sleep": "disk-sleep"}.get(status, "")
     return ""
 

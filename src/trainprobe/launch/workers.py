@@ -1,4 +1,4 @@
-"""One node's processes in one attempt: the engine, its keepers and their workers."""
+"""One node's processes in one attempt: the engine, its worker wrappers and their workers."""
 
 from __future__ import annotations
 
@@ -16,18 +16,18 @@ import tempfile
 import time
 from typing import Any
 
-from trainprobe.collect.settings import WITNESS_VARIABLE
-from trainprobe.launch import engines, keeper
+from trainprobe.common.variables import WORKER_AGENT_VARIABLE
+from trainprobe.launch import engines, worker_wrapper
 from trainprobe.launch.channel import CLOSED, Channel, Events, Message, accept_all, stop_accepting
-from trainprobe.launch.layout import Layout
+from trainprobe.launch.checks.layout import Layout
+from trainprobe.launch.checks.preflight import visible_devices
 from trainprobe.launch.modes import mode_variables
 from trainprobe.launch.plan import Plan
-from trainprobe.launch.preflight import visible_devices
-from trainprobe.store.witness import PULSE, Orders
+from trainprobe.store.worker_agent import HEARTBEAT, Orders
 
 VMSTAT = "/proc/vmstat"
 _FOR_THE_SCRIPT = (signal.SIGUSR1, signal.SIGUSR2)  # they would kill its shell and its loader workers
-_KEEPER_SECONDS = 60
+_WRAPPER_SECONDS = 60
 _OOM_WINDOW_SECONDS = 60  # a large process takes long to give its memory back
 
 
@@ -35,13 +35,13 @@ _OOM_WINDOW_SECONDS = 60  # a large process takes long to give its memory back
 class Worker:
     rank: int | None  # None for MindSpore's scheduler
     log: str
-    folder: str  # its witness's
+    folder: str  # its worker agent's
     channel: Channel | None = None
     pid: int | None = None
     exit_code: int | None = None
     ended: float | None = None
     oom_killed: bool = False
-    is_childless: bool = False  # of its keeper
+    is_childless: bool = False  # of its worker wrapper
 
     @property
     def is_running(self) -> bool:
@@ -59,7 +59,7 @@ class Worker:
         return True
 
     def read(self, name: str) -> dict[str, Any]:
-        """One of its witness's files. Empty if there is none."""
+        """One of its worker agent's files. Empty if there is none."""
         try:
             with open(os.path.join(self.folder, name), "rb") as file:
                 content: dict[str, Any] = json.load(file)
@@ -87,7 +87,9 @@ class Workers:
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(address)
         self._listener.listen(len(self.all) + 1)
-        command, variables = engines.engine_command(plan, nodes, self._private, ["-I", "-S", keeper.__file__, address])
+        command, variables = engines.engine_command(
+            plan, nodes, self._private, ["-I", "-S", worker_wrapper.__file__, address]
+        )
         # torchrun's agent on node 0 holds the job's store, and is its scheduler.
         self.engine_log = layout.scheduler_log if plan.engine == "torchrun" and plan.node == 0 else layout.engine_log
         with open(self.engine_log, "ab") as log:
@@ -97,7 +99,7 @@ class Workers:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                preexec_fn=keeper.die_with_parent,
+                preexec_fn=worker_wrapper.die_with_parent,
             )
         self._engine_ended = 0.0
         self._accepting = accept_all(self._listener, events)
@@ -113,7 +115,7 @@ class Workers:
 
     def hear(self, channel: Channel, message: Message) -> None:
         worker = self._by_channel.get(channel)
-        if message["kind"] == "keeper":
+        if message["kind"] == "wrapper":
             self._assign(channel, message["variables"])
         elif worker is None:
             return
@@ -124,7 +126,7 @@ class Workers:
         elif message["kind"] == "childless":
             worker.is_childless = True
         elif message["kind"] == CLOSED:
-            if worker.exit_code is None:  # a worker dies with its keeper
+            if worker.exit_code is None:  # a worker dies with its worker wrapper
                 self._signal(worker, signal.SIGKILL)
                 self._ended(worker, -signal.SIGKILL, time.time())
             worker.channel = None
@@ -140,7 +142,7 @@ class Workers:
         variables |= engines.corrections(plan, worker.rank, self._restarts)
         if worker.rank is not None:
             orders = Orders(worker.folder, engines.FRAMEWORKS[plan.engine], plan.types)
-            variables |= {WITNESS_VARIABLE: json.dumps(vars(orders)), **plan.variables}
+            variables |= {WORKER_AGENT_VARIABLE: json.dumps(vars(orders)), **plan.variables}
         channel.send("order", command=plan.command, variables=variables, log=worker.log, umask=plan.umask)
 
     def _ended(self, worker: Worker, code: int, when: float) -> None:
@@ -158,8 +160,10 @@ class Workers:
         is_needed = not set(self.ranked) <= set(self._by_channel.values())
         if not is_needed or (code := self._engine.poll()) is None:
             return None
-        self._engine_ended = self._engine_ended or time.monotonic()  # msrun leaves before its keepers have called
-        return code or (1 if time.monotonic() > self._engine_ended + _KEEPER_SECONDS else None)
+        self._engine_ended = (
+            self._engine_ended or time.monotonic()
+        )  # msrun leaves before its worker wrappers have called
+        return code or (1 if time.monotonic() > self._engine_ended + _WRAPPER_SECONDS else None)
 
     @property
     def has_failed(self) -> bool:
@@ -175,7 +179,7 @@ class Workers:
         written = 0
         for worker in (worker for worker in self.ranked if worker.has_processes):
             with contextlib.suppress(psutil.Error, NotImplementedError, OSError, ValueError):
-                written += psutil.Process(worker.read(PULSE).get("pid", worker.pid)).io_counters().write_chars
+                written += psutil.Process(worker.read(HEARTBEAT).get("pid", worker.pid)).io_counters().write_chars
         return written
 
     def signal(self, number: int) -> None:
@@ -187,14 +191,14 @@ class Workers:
         if worker.has_processes and worker.pid is not None:
             with contextlib.suppress(OSError):
                 if number in _FOR_THE_SCRIPT:
-                    os.kill(worker.read(PULSE).get("pid", worker.pid), number)
+                    os.kill(worker.read(HEARTBEAT).get("pid", worker.pid), number)
                 else:
                     os.killpg(worker.pid, number)
 
     def stop_starting(self) -> None:
         stop_accepting(self._listener, self._accepting)
 
-    def dismiss_keepers(self, *, succeeded: bool) -> None:
+    def dismiss_wrappers(self, *, succeeded: bool) -> None:
         for worker in self.all:
             if worker.channel is not None:
                 worker.channel.send("farewell", succeeded=succeeded and worker.rank is not None)

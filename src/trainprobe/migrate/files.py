@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from trainprobe.common.redaction import Redactor
 from trainprobe.findings import Finding
 from trainprobe.migrate.configs import examine_large, examine_requirements, examine_settings, examine_yaml
 from trainprobe.migrate.notebooks import Notebook
@@ -18,7 +19,6 @@ from trainprobe.migrate.places import Goal, Place, apply
 from trainprobe.migrate.python.examining import examine_python
 from trainprobe.migrate.shell import examine_shell, listed_in_script
 from trainprobe.migrate.text import Lines, decode
-from trainprobe.redaction import Redactor
 
 MAX_BYTES = {"python": 8 << 20, "notebook": 256 << 20, "shell": 2 << 20}
 _MAX_CONFIG_BYTES = 32 << 20

@@ -11,6 +11,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from trainprobe.common.pools import OpenPool, no_pool
+from trainprobe.common.progress import bar
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding, worst_first
 from trainprobe.migrate.files import MAX_BYTES, Examined, examine_file, kind_of
@@ -18,8 +20,6 @@ from trainprobe.migrate.places import Goal
 from trainprobe.migrate.python.owners import classes_with_cuda
 from trainprobe.migrate.python.roles import imported_devices
 from trainprobe.migrate.text import decode
-from trainprobe.pools import OpenPool, no_pool
-from trainprobe.progress import bar
 
 MAX_FILES = 1_000_000
 _BYTES_PER_JOB = 200_000

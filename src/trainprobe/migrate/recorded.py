@@ -9,8 +9,8 @@ from trainprobe.findings import Finding
 from trainprobe.migrate.places import Place
 from trainprobe.migrate.support import Release
 from trainprobe.migrate.verdicts import api_verdict, dtype_verdict
-from trainprobe.store.reader import open_run
-from trainprobe.store.step import Step
+from trainprobe.store.run.reader import open_run
+from trainprobe.store.steps.step import Step
 
 _Shapes = tuple[tuple[int, ...], ...]
 

@@ -8,7 +8,7 @@ import re
 import tokenize
 from typing import NamedTuple
 
-from trainprobe.decoding import encoding_of
+from trainprobe.common.decoding import encoding_of
 
 LINE_END = re.compile(r"\r\n|\r|\n")
 

@@ -83,4 +83,4 @@ class Backend(Protocol):
         """
 
     def reproducer(self) -> bytes:
-        """A fixed script that reads the files of `accuracy/precheck/reproducers.py`."""
+        """A fixed script that reads the files of `analysis/precheck/reproducers.py`."""

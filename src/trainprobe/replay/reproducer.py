@@ -11,9 +11,9 @@ import numpy as np
 import safetensors.numpy
 
 from trainprobe.store.folder import Folder
-from trainprobe.store.schema import Kind, Phase
-from trainprobe.store.step import Step
-from trainprobe.store.whole import WholeTensors
+from trainprobe.store.run.schema import Kind, Phase
+from trainprobe.store.steps.step import Step
+from trainprobe.store.steps.whole import WholeTensors
 
 SCRIPT = "reproduce.py"
 FILES = (SCRIPT, "reproduce.json", "reproduce.safetensors")

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -22,7 +23,6 @@ from safetensors.numpy import save_file
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.store import checksums
-from trainprobe.store.typed import build
 
 FORMAT = "trainprobe-checkpoint"
 VERSION = 2
@@ -155,7 +155,7 @@ class Checkpoint:
                     f"{VERSION}; upgrade trainprobe"
                 )
             checksums.check_json(content)
-            index: Index = build(Index, content)
+            index: Index = msgspec.convert(content, Index)
             pieces = [piece for pieces in index.tensors.values() for piece in pieces]
             if (
                 any(os.path.basename(name) != name for name in index.files)

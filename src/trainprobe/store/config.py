@@ -5,9 +5,10 @@ from __future__ import annotations
 import base64
 import dataclasses
 import json
+import re
 from typing import Any
 
-from trainprobe.store.typed import build
+import msgspec
 
 VERSION = 2
 IN_RUN = "config.json"
@@ -112,13 +113,17 @@ class Config:
         return json.dumps({"version": VERSION, **vars(self)}, default=vars, indent=1).encode()
 
 
+def package_name(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
 def decode(data: bytes) -> Config:
     """Raises ValueError for what is not a configuration."""
     try:
         content = json.loads(data)
         if isinstance(content, dict) and content.get("version") not in range(1, VERSION + 1):
             raise ValueError(f"it has format version {content.get('version')}, which needs a later trainprobe")
-        config: Config = build(Config, content)
+        config: Config = msgspec.convert(content, Config)
     except (TypeError, RecursionError) as error:
         raise ValueError(str(error)) from error
     return config

@@ -9,9 +9,9 @@ import math
 
 import numpy as np
 
-from trainprobe import onebit
-from trainprobe.fingerprint import NORM, code_row
-from trainprobe.rounding import is_float
+from trainprobe.numerics import onebit
+from trainprobe.numerics.dtypes import is_float
+from trainprobe.numerics.fingerprint import NORM, code_row
 from trainprobe.store.config import Config, TensorSummary
 
 

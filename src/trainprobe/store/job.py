@@ -7,12 +7,13 @@ import json
 import os
 from typing import Any, TypeVar
 
+import msgspec
+
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
 from trainprobe.store.checksums import sealed_json
 from trainprobe.store.folder import Folder
-from trainprobe.store.manifest import read_json
-from trainprobe.store.typed import build
+from trainprobe.store.run.manifest import read_json
 
 VERSION = 1
 T = TypeVar("T")
@@ -116,7 +117,7 @@ def load(path: str, kind: type[T]) -> T:
     try:
         content = read_json(Folder(os.path.dirname(path)), os.path.basename(path))
         if (version := content.get("version")) == VERSION:
-            loaded: T = build(kind, content)
+            loaded: T = msgspec.convert(content, kind)
             return loaded
         if not isinstance(version, int):
             raise ValueError("no version")

@@ -6,9 +6,9 @@ import dataclasses
 import math
 import os
 
+from trainprobe.common.spans import format_spans
 from trainprobe.errors import TrainprobeError
 from trainprobe.report.terminal import Screen
-from trainprobe.spans import format_spans
 from trainprobe.train.config.loading import Settings
 from trainprobe.train.config.schema import Config
 from trainprobe.train.data.indexed import TokenFile

@@ -91,9 +91,9 @@ def _layer_activations(config: Config, layout: Layout, has_experts: bool, recomp
     mlp = 4 * width * model.intermediate_size / tp
     if has_experts:
         mlp = width * model.num_experts_per_tok * (4 * model.moe_intermediate_size + 2 * hidden) / tp
-    borders = 2 * (8 * own + width * hidden)  # each norm's input and normalised values in float32, and its output
+    boundaries = 2 * (8 * own + width * hidden)  # each norm's input and normalised values in float32, and its output
     return _tokens(config, layout) * (
-        borders + attention * ("self_attn" not in recomputed) + mlp * ("mlp" not in recomputed)
+        boundaries + attention * ("self_attn" not in recomputed) + mlp * ("mlp" not in recomputed)
     )
 
 

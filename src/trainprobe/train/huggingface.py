@@ -13,7 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.hyperparameters.text import read_text
+from trainprobe.formats.settings.text import read_text
 from trainprobe.store.checkpoint import Checkpoint, Region, Values, flush, save_arrays, shape_of, whole
 from trainprobe.train.data.tokenizing import copy_tokenizer
 from trainprobe.train.extras import optional_module

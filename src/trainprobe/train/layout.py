@@ -8,7 +8,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from trainprobe.degrees import Degrees, arithmetic, nearest_layouts, spell
+from trainprobe.numerics.degrees import Degrees, arithmetic, nearest_layouts, spell
 from trainprobe.train.config.dataset import KEY
 from trainprobe.train.config.schema import Config, layers_in
 from trainprobe.train.config.section import SettingError

@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trainprobe.degrees import MAX_WORKERS
 from trainprobe.errors import TrainprobeError
+from trainprobe.numerics.degrees import MAX_WORKERS
 from trainprobe.store.checkpoint import Index
 from trainprobe.train.config.loading import Settings
 from trainprobe.train.config.schema import Config, Parallelism, rule_matches

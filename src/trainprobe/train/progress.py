@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from trainprobe.degrees import arithmetic
 from trainprobe.errors import TrainprobeError, notify
+from trainprobe.numerics.degrees import arithmetic
 from trainprobe.report.terminal import Screen, short_path
 from trainprobe.train.config.schema import Config
 from trainprobe.train.extras import optional_module

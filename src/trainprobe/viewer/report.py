@@ -12,12 +12,12 @@ import urllib.parse
 from collections.abc import Iterable
 from typing import Any
 
-from trainprobe.accuracy.result import Comparison
+from trainprobe.analysis.compare.result import Comparison
 from trainprobe.errors import TrainprobeError
 from trainprobe.viewer.answers.accuracy import compared
 from trainprobe.viewer.answers.nodes import NODES_A_PAGE
 from trainprobe.viewer.answers.timeline import MAX_COLUMNS
-from trainprobe.viewer.holdings import Data
+from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.routes import page_files, refusal
 from trainprobe.viewer.site import Site
 

@@ -6,7 +6,7 @@ import hmac
 import secrets
 import urllib.parse
 
-from trainprobe.listening import Handler, Listener
+from trainprobe.common.listening import Handler, Listener
 from trainprobe.viewer import routes
 from trainprobe.viewer.site import Site
 

@@ -16,7 +16,7 @@ import msgspec
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import strict_json
 from trainprobe.store import cache
-from trainprobe.viewer.holdings import Data, Holding, examine
+from trainprobe.viewer.inputs import Data, Holding, examine
 
 T = TypeVar("T")
 # Each answer's module. They are imported when asked, since a cached answer needs none of them.
@@ -52,7 +52,7 @@ class Site:
         self.holdings = [examine(path, known) for path in paths]
         self.mapping = None
         if mapping is not None:
-            from trainprobe.accuracy.mapping import read_mapping
+            from trainprobe.analysis.compare.align.mapping import read_mapping
 
             self.mapping = read_mapping(mapping)
         self._lock = threading.Lock()

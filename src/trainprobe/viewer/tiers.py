@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
 
-from trainprobe.store.schema import Kind, Phase
-from trainprobe.store.step import Calls, Step
+from trainprobe.store.run.schema import Kind, Phase
+from trainprobe.store.steps.step import Calls, Step
 
 PHASES = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
 BENCH, TARGET = 0, 1

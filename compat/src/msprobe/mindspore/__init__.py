@@ -8,7 +8,7 @@ import mindspore
 from trainprobe_compat.debugger import PrecisionDebugger, seed_python
 from trainprobe_compat.refusals import refusing
 
-from trainprobe.collect.mindspore import randomness
+from trainprobe.collect.backends.mindspore import randomness
 from trainprobe.collect.patches import Patches
 
 __all__ = ["MsprobeStep", "PrecisionDebugger", "seed_all"]

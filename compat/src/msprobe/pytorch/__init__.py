@@ -6,8 +6,8 @@ import torch
 from trainprobe_compat.debugger import PrecisionDebugger, seed_python
 from trainprobe_compat.refusals import refuse_given, refusing
 
+from trainprobe.collect.backends.pytorch import randomness
 from trainprobe.collect.patches import Patches
-from trainprobe.collect.pytorch import randomness
 
 __all__ = ["PrecisionDebugger", "seed_all"]
 __getattr__ = refusing(

@@ -15,17 +15,17 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 import numpy as np
 
 from trainprobe.collect.callsite import CallSites
+from trainprobe.collect.memory.allocation_log import AllocationLog, Call, Held, Tag
 from trainprobe.collect.memory.holders import Search, without_collector
-from trainprobe.collect.memory.ledger import Call, Held, Ledger, Tag
 from trainprobe.collect.settings import MemoryOptions
+from trainprobe.common.spans import covers
+from trainprobe.common.units import memory_text
 from trainprobe.errors import notify
-from trainprobe.spans import covers
-from trainprobe.store import memory
 from trainprobe.store.folder import Folder
-from trainprobe.store.memory import Failure, Holder, Origin, Timeline
-from trainprobe.store.metrics import Frame, MetricsWriter, Series
-from trainprobe.store.writer import write_json
-from trainprobe.units import memory_text
+from trainprobe.store.run import memory
+from trainprobe.store.run.memory import Failure, Holder, Origin, Timeline
+from trainprobe.store.run.metrics import Frame, MetricsWriter, Series
+from trainprobe.store.run.writer import write_json
 
 if TYPE_CHECKING:
     from trainprobe.collect.session import BaseSession
@@ -49,10 +49,10 @@ class Source(Protocol):
 
     def mark(self, action: Action, argument: Any) -> None: ...
 
-    def drain(self, ledger: Ledger) -> None:
-        """Play the events into the ledger, and carry out each mark at its place."""
+    def drain(self, allocation_log: AllocationLog) -> None:
+        """Play the events into the allocation log, and carry out each mark at its place."""
 
-    def stop(self, ledger: Ledger) -> None:
+    def stop(self, allocation_log: AllocationLog) -> None:
         """Drain, and see no more until `start`."""
 
 
@@ -66,7 +66,7 @@ class BaseTracker(abc.ABC):
     def __init__(self, options: MemoryOptions, session: BaseSession[Any], sites: CallSites) -> None:
         self.is_on = False
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.ledger = Ledger(on_host=options.on_host)
+        self.allocation_log = AllocationLog(on_host=options.on_host)
         self.notes = memory.Notes()
         self.backward_depth = 0
         self.sees_uses = True  # in this step
@@ -120,7 +120,7 @@ class BaseTracker(abc.ABC):
         self._writer = MetricsWriter(self._folder)
         self._write_notes()
         self.begin()
-        self.source.mark(self.ledger.set_phase, "other")
+        self.source.mark(self.allocation_log.set_phase, "other")
 
     def _write_notes(self) -> None:
         if self._folder is not None:
@@ -129,15 +129,15 @@ class BaseTracker(abc.ABC):
     def _collecting(self, phase: str, details: object) -> None:
         if phase == "start" and self.is_on:
             self._collection = Call("", frees_as="collector")
-            self.source.mark(self.ledger.enter, self._collection)
+            self.source.mark(self.allocation_log.enter, self._collection)
         elif self._collection is not None:
-            self.source.mark(self.ledger.leave, self._collection)
+            self.source.mark(self.allocation_log.leave, self._collection)
             self._collection = None
 
     def within(self, call: Call | None, run: Callable[[], T]) -> T:
         if call is None or not self.is_on or not (self.backward_depth or threading.get_ident() == self._thread):
             return run()
-        self.source.mark(self.ledger.enter, call)
+        self.source.mark(self.allocation_log.enter, call)
         self._open_calls.append(call)
         try:
             return run()
@@ -146,24 +146,24 @@ class BaseTracker(abc.ABC):
             raise
         finally:
             self._open_calls.remove(call)
-            self.source.mark(self.ledger.leave, call)
+            self.source.mark(self.allocation_log.leave, call)
             if self.source.waiting > MAX_MARKS and not (self._open_calls or self.backward_depth):
                 self._session.safely(self._cut)
 
     def tag_weights(self) -> None:
-        self.source.mark(self.ledger.tag, self._tags(self._weights()))
+        self.source.mark(self.allocation_log.tag, self._tags(self._weights()))
 
     def _tags(self, weights: Iterable[tuple[Any, str, str | None]]) -> list[Tag]:
         return [Tag(self.address_of(tensor), kind, module) for tensor, kind, module in weights]
 
     def _cut(self) -> Timeline:
         """Returns the step so far."""
-        self.source.drain(self.ledger)
+        self.source.drain(self.allocation_log)
         weights = list(self._weights())
         tags = self._tags(weights)
-        self._adopt(w[0] for w, tag in zip(weights, tags, strict=True) if tag.address not in self.ledger.live)
-        self.ledger.tag(tags)
-        latest = self.ledger.cut()
+        self._adopt(w[0] for w, tag in zip(weights, tags, strict=True) if tag.address not in self.allocation_log.live)
+        self.allocation_log.tag(tags)
+        latest = self.allocation_log.cut()
         latest.facts.sees_uses = self.sees_uses and self._part is None
         self._read_allocator(latest.facts)
         if self._part is None or (latest.peak > self._part.peak and self._part.facts.failure is None):
@@ -182,11 +182,11 @@ class BaseTracker(abc.ABC):
             self._unwritten["highest"] = max(timeline, self._unwritten.get("highest", timeline), key=lambda t: t.peak)
         if (
             timeline.facts.failure
-            or covers(self._options.kept, self.ledger.step)
+            or covers(self._options.kept, self.allocation_log.step)
             or (timeline.peak > self._written_peak * _NEW_PEAK)
         ):
             self._write(timeline)
-        self.ledger.step += 1
+        self.allocation_log.step += 1
         self.sees_uses = True
 
     def _write(self, timeline: Timeline) -> None:
@@ -197,7 +197,7 @@ class BaseTracker(abc.ABC):
 
     def _frame(self, timeline: Timeline, latest: Timeline) -> Frame:
         totals: dict[Origin, tuple[int, int]] = {}
-        for block in self.ledger.live.values():
+        for block in self.allocation_log.live.values():
             count, size = totals.get(origin := block.origin, (0, 0))
             totals[origin] = count + 1, size + block.bytes
         changed = {o: totals.get(o, (0, 0)) for o in totals | self._totals if totals.get(o) != self._totals.get(o)}
@@ -218,7 +218,7 @@ class BaseTracker(abc.ABC):
             "collected.bytes": collected,
             "graph.extended": {origin.as_name(): 1 for origin in extended},
         }
-        return Frame(self.ledger.step, {name: _series(values) for name, values in metrics.items() if values})
+        return Frame(self.allocation_log.step, {name: _series(values) for name, values in metrics.items() if values})
 
     def _look_for_holders(self, changed: dict[Origin, tuple[int, int]]) -> None:
         """A search can take seconds, so a job whose memory is steady never pays for one."""
@@ -236,7 +236,7 @@ class BaseTracker(abc.ABC):
     def _find_holders(self, origins: set[Origin]) -> None:
         """Of the oldest block of each origin, since the newest is held by a loop's variable too."""
         oldest: dict[Origin, Held] = {}
-        for block in self.ledger.live.values():
+        for block in self.allocation_log.live.values():
             if block.origin in origins and block.step < oldest.setdefault(block.origin, block).step:
                 oldest[block.origin] = block
         by_address = {block.address: block for block in oldest.values()}
@@ -252,7 +252,7 @@ class BaseTracker(abc.ABC):
             in_graph = [block for number in self._graph_of(tensor, seen) for block in by_sequence.pop(number, ())]
             held = [block for block in (by_address.get(address), *in_graph) if block and oldest.pop(block.origin, None)]
             if held:
-                first = self.ledger.live.get(address, held[0])
+                first = self.allocation_log.live.get(address, held[0])
                 names = dict.fromkeys(block.origin.as_name() for block in (first, *held))
                 holders.append(Holder(*search.describe(tensor), list(names), first.module, len(names) > 1))
             if not oldest:
@@ -280,9 +280,9 @@ class BaseTracker(abc.ABC):
                 self._write_failure(self._failure)
 
     def _place_failure(self, failure: Failure) -> None:
-        call = self.ledger.stack[-1]
+        call = self.allocation_log.stack[-1]
         if call.op == "backward":  # the node that failed has ended by now
-            call = self.ledger.last_node or call
+            call = self.allocation_log.last_node or call
         failure.module, failure.phase, failure.op = call.module, call.phase, call.op
         failure.file, failure.line = call.file, call.line
 
@@ -293,7 +293,10 @@ class BaseTracker(abc.ABC):
         self._writer.flush()
         kinds = sorted(timeline.kinds_at(timeline.peak_tick).items(), key=lambda item: -item[1])
         parts = ", ".join(f"{kind.replace('_', ' ')} {memory_text(size)}" for kind, size in kinds[:3] if size)
-        notify(f"rank {self._rank} ran out of memory in step {self.ledger.step}, holding {parts}; the report is saved")
+        notify(
+            f"rank {self._rank} ran out of memory in step {self.allocation_log.step}, holding {parts}; "
+            "the report is saved"
+        )
 
     def flush(self) -> None:
         """At the job's end. What follows the last step is kept if it has the highest peak."""
@@ -315,4 +318,4 @@ class BaseTracker(abc.ABC):
         if self._collecting in gc.callbacks:
             gc.callbacks.remove(self._collecting)
         if was_on and not self.backward_depth and threading.get_ident() == self._thread:
-            self.source.stop(self.ledger)
+            self.source.stop(self.allocation_log)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.store.batches import Blobs, file_name, read_batch, write_batch
 from trainprobe.store.folder import Folder
-from trainprobe.store.manifest import damaged
+from trainprobe.store.run.batches import Blobs, file_name, read_batch, write_batch
+from trainprobe.store.run.manifest import damaged
 
 MAX_PASSES = 1024
 _MAX_DEPTH = 8
@@ -26,7 +26,7 @@ class Pass(NamedTuple):
     targets: list[Any]
 
 
-class Keeper(Protocol):
+class Copier(Protocol):
     """A framework's part."""
 
     tensor_type: type
@@ -45,31 +45,31 @@ class Keeper(Protocol):
 class HeldBatch:
     def __init__(self) -> None:
         self.passes: list[dict[str, Any]] = []
-        self._tensors: list[tuple[Keeper, Any]] = []
+        self._tensors: list[tuple[Copier, Any]] = []
 
-    def add_pass(self, keeper: Keeper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def add_pass(self, copier: Copier, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if len(self.passes) < MAX_PASSES:
-            call = {"args": args, "kwargs": kwargs, "generators": keeper.generators()}
+            call = {"args": args, "kwargs": kwargs, "generators": copier.generators()}
             hosts = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
-            self.passes.append({**{key: self._encode(keeper, call[key]) for key in call}, **hosts, "targets": []})
+            self.passes.append({**{key: self._encode(copier, call[key]) for key in call}, **hosts, "targets": []})
 
-    def add_target(self, keeper: Keeper, target: Any) -> None:
+    def add_target(self, copier: Copier, target: Any) -> None:
         if 0 < len(self.passes) < MAX_PASSES:
-            self.passes[-1]["targets"].append(self._encode(keeper, target))
+            self.passes[-1]["targets"].append(self._encode(copier, target))
 
-    def _encode(self, keeper: Keeper, value: Any, depth: int = 0) -> Any:
+    def _encode(self, copier: Copier, value: Any, depth: int = 0) -> Any:
         """An object of another type becomes None: it could be saved only as a pickle."""
-        if isinstance(value, keeper.tensor_type):
-            self._tensors.append((keeper, keeper.copy(value)))  # the script may reuse its memory
+        if isinstance(value, copier.tensor_type):
+            self._tensors.append((copier, copier.copy(value)))  # the script may reuse its memory
             return {"tensor": len(self._tensors) - 1}
         if isinstance(value, list | tuple) and depth < _MAX_DEPTH:
-            return {"list" if isinstance(value, list) else "tuple": [self._encode(keeper, v, depth + 1) for v in value]}
+            return {"list" if isinstance(value, list) else "tuple": [self._encode(copier, v, depth + 1) for v in value]}
         if isinstance(value, Mapping) and depth < _MAX_DEPTH:
-            return {"dict": {str(key): self._encode(keeper, item, depth + 1) for key, item in value.items()}}
+            return {"dict": {str(key): self._encode(copier, item, depth + 1) for key, item in value.items()}}
         return value if isinstance(value, int | float | str) else None
 
     def write(self, worker: Folder, step: int) -> None:
-        raws = [keeper.to_raw(tensor) for keeper, tensor in self._tensors]
+        raws = [copier.to_raw(tensor) for copier, tensor in self._tensors]
         passes = [{**own, "numpy": _plain(own["numpy"])} for own in self.passes]
         content = [[description for description, _ in raws], *passes]
         write_batch(worker, step, content, {str(number): data for number, (_, data) in enumerate(raws)})
@@ -81,15 +81,15 @@ def _plain(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
-def replay_passes(worker: Folder, step: int, keeper: Keeper) -> Iterator[Pass]:
+def replay_passes(worker: Folder, step: int, copier: Copier) -> Iterator[Pass]:
     content, blobs = read_batch(worker, step)
 
     def passes() -> Iterator[Pass]:
         for own in content[1:]:
             try:
-                decode = _decoder(keeper, content[0], blobs)
+                decode = _decoder(copier, content[0], blobs)
                 found = Pass(decode(own["args"]), decode(own["kwargs"]), list(map(decode, own["targets"])))
-                keeper.set_generators(decode(own["generators"]))
+                copier.set_generators(decode(own["generators"]))
                 random.setstate((own["python"][0], tuple(own["python"][1]), own["python"][2]))
                 np.random.set_state(own["numpy"])
             except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
@@ -99,13 +99,13 @@ def replay_passes(worker: Folder, step: int, keeper: Keeper) -> Iterator[Pass]:
     return passes()
 
 
-def _decoder(keeper: Keeper, descriptions: list[Any], blobs: Blobs) -> Callable[[Any], Any]:
+def _decoder(copier: Copier, descriptions: list[Any], blobs: Blobs) -> Callable[[Any], Any]:
     def decode(value: Any) -> Any:
         if not isinstance(value, dict):
             return value
         ((kind, content),) = value.items()
         if kind == "tensor":
-            return keeper.from_raw((descriptions[content], blobs[str(content)]))
+            return copier.from_raw((descriptions[content], blobs[str(content)]))
         if kind == "dict":
             return {key: decode(item) for key, item in content.items()}
         return (tuple if kind == "tuple" else list)(map(decode, content))

@@ -8,17 +8,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from trainprobe.collect.live.stopwatch import Stopwatch
 from trainprobe.collect.monitor.batches import HeldBatch
 from trainprobe.collect.monitor.loss_scale import ScaleEvidence
 from trainprobe.collect.monitor.payloads import Payloads
 from trainprobe.collect.monitor.readings import Gauge, Readings
 from trainprobe.collect.monitor.routing import Loads
 from trainprobe.collect.settings import MonitorOptions
+from trainprobe.collect.watch.stopwatch import Stopwatch
 from trainprobe.errors import notify
 from trainprobe.findings import Finding
 from trainprobe.store.folder import Folder
-from trainprobe.store.metrics import Frame, MetricsWriter
+from trainprobe.store.run.metrics import Frame, MetricsWriter
 
 MAX_BATCHES = 10
 Observer = Callable[[Frame], list[Finding]]  # gives what is new

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainprobe.collect.monitor.readings import Readings
-from trainprobe.rounding import is_float
-from trainprobe.spans import format_spans
+from trainprobe.common.spans import format_spans
+from trainprobe.numerics.dtypes import is_float
 
 
 class Payloads:

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trainprobe import fingerprint
 from trainprobe.collect.monitor.loss_scale import ScaleEvidence
-from trainprobe.store.metrics import Frame, Series, Values
+from trainprobe.numerics import fingerprint
+from trainprobe.store.run.metrics import Frame, Series, Values
 
 SAMPLED_ELEMENTS = 1024
 MAX_CALLS = 16  # of one layer or collective in a step

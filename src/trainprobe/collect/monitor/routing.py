@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainprobe.collect.monitor.readings import Readings
-from trainprobe.store.metrics import Values
+from trainprobe.store.run.metrics import Values
 
 _TOP_K = ("top_k", "topk", "num_experts_per_tok", "k")
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from trainprobe.collect.monitor.readings import Readings, Tensors, probe, rms
-from trainprobe.store.metrics import Values
+from trainprobe.store.run.metrics import Values
 
 MOMENTS = {"exp_avg": "moment1.rms", "exp_avg_sq": "moment2.rms"}
 _MOSTLY = 0.9

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import json
-import os
 import sys
 import threading
 import time
@@ -12,10 +11,10 @@ from types import FrameType
 from typing import Any
 
 from trainprobe.collect.callsite import CallSites, is_standard
-from trainprobe.store import profile
+from trainprobe.store.run import profile
+from trainprobe.version import PACKAGE_FOLDER
 
 SAMPLE_SECONDS = 0.004
-_OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
 class Notes:
@@ -61,7 +60,7 @@ class Notes:
             code = frame.f_code
             if not is_standard(code.co_filename) and (file := self._sites.shown_name(code.co_filename)):
                 return f"{callee}{profile.SITE}{file}:{frame.f_lineno or 0}"
-            if not code.co_filename.startswith(_OWN_FOLDER):
+            if not code.co_filename.startswith(PACKAGE_FOLDER):
                 callee = f"{frame.f_globals.get('__name__', '')}.{code.co_name}"
             frame = frame.f_back
         return ""

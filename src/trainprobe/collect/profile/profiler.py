@@ -21,9 +21,9 @@ from trainprobe.collect.patches import Patches
 from trainprobe.collect.profile.notes import Notes
 from trainprobe.collect.settings import ProfileOptions, Settings
 from trainprobe.errors import notify
-from trainprobe.store import profile
 from trainprobe.store.folder import Folder, RemoteFolder
-from trainprobe.store.writer import write_json
+from trainprobe.store.run import profile
+from trainprobe.store.run.writer import write_json
 
 End = Callable[[], object]
 active: BaseProfiler | None = None  # while a step is being traced

@@ -1,1 +1,1 @@
-"""Python source: `examining.py` runs the rules on the `tree.py` of what the `sieve.py` keeps."""
+"""Python source: `examining.py` runs the rules on the `tree.py` of what `prefilter.py` keeps."""

@@ -10,7 +10,7 @@ import libcst as cst
 from trainprobe.migrate.places import Goal, Place, apply
 from trainprobe.migrate.python import apis, branches, counterparts, hints, indices, methods, options, strings, variables
 from trainprobe.migrate.python.preamble import Helpers, import_torch_npu
-from trainprobe.migrate.python.sieve import sieve, whole
+from trainprobe.migrate.python.prefilter import prefilter, whole
 from trainprobe.migrate.python.tree import Tree
 from trainprobe.migrate.text import LINE_END, Lines
 
@@ -22,13 +22,15 @@ def examine_python(text: str, goal: Goal, *, sieves: bool = True) -> list[Place]
     """Raises SyntaxError. A place without a code only carries the imports that the other edits need."""
     code = LINE_END.sub("\n", text)
     module = _parsed(code)
-    sieved = sieve(code, module, goal) if module is not None and sieves else whole(code)
-    if sieved is None:
+    prefiltered = prefilter(code, module, goal) if module is not None and sieves else whole(code)
+    if prefiltered is None:
         return []
     try:
-        tree = Tree(Lines(text), sieved)
+        tree = Tree(Lines(text), prefiltered)
     except cst.ParserSyntaxError as error:
-        raise SyntaxError("LibCST cannot parse it", (None, sieved.numbers[error.raw_line - 1] + 1, 0, "")) from error
+        raise SyntaxError(
+            "LibCST cannot parse it", (None, prefiltered.numbers[error.raw_line - 1] + 1, 0, "")
+        ) from error
     helpers = Helpers(tree)
     places = [place for rule in _RULES for place in rule.places(tree, goal, helpers) if not helpers.holds(place.offset)]
     of_options = {place.offset for place in places if place.code == "cuda-option"}

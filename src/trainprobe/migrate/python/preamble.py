@@ -41,7 +41,7 @@ _NAMES = "|".join([*_DEFINITIONS, "Cpu"])
 @functools.cache
 def cpu_stand_ins() -> dict[str, str]:
     """The source of each member of the class that `migrate --run` uses too."""
-    source = importlib.resources.files("trainprobe").joinpath("collect/pytorch/redirect/cpu.py").read_text()
+    source = importlib.resources.files("trainprobe").joinpath("collect/backends/pytorch/redirect/cpu.py").read_text()
     members: dict[str, str] = {}
     for member in next(node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)).body:
         for node in ast.walk(member):

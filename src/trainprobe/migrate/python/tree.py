@@ -12,7 +12,7 @@ import libcst as cst
 from libcst import metadata
 
 from trainprobe.migrate.places import Edit
-from trainprobe.migrate.python.sieve import Sieved
+from trainprobe.migrate.python.prefilter import Prefiltered
 from trainprobe.migrate.text import Lines
 
 Node = cst.CSTNode
@@ -33,13 +33,13 @@ class Link(NamedTuple):
 
 
 class Tree:
-    def __init__(self, lines: Lines, sieved: Sieved) -> None:
+    def __init__(self, lines: Lines, prefiltered: Prefiltered) -> None:
         self.lines = lines
-        self.module = cst.parse_module(sieved.code)
+        self.module = cst.parse_module(prefiltered.code)
         self._metadata = metadata.MetadataWrapper(self.module, unsafe_skip_copy=True)
-        self._roots = sieved.roots
+        self._roots = prefiltered.roots
         starts = [*lines.starts, len(lines.text)]
-        self._starts = [starts[number] for number in sieved.numbers]
+        self._starts = [starts[number] for number in prefiltered.numbers]
         self._names: dict[Node, str] = {}
         self.parents: dict[Node, Node] = {}
         self._by_type: dict[type[Node], list[Any]] = {}
@@ -90,7 +90,7 @@ class Tree:
         return self.lines.text[slice(*self.span(node))]
 
     def code_of(self, function: cst.FunctionDef) -> str:
-        """All of it, though the tree has only what the sieve kept: up to the next line that is no deeper."""
+        """All of it, though the tree has only what the prefilter kept: up to the next line that is no deeper."""
         text, start = self.lines.text, self.start(function)
         depth = start - self.lines.start_of(start)
         end = re.compile(rf"[\r\n][ \t]{{0,{depth}}}[\w@]").search(text, start)

@@ -10,10 +10,10 @@ from typing import Any
 
 import mindspore
 
+from trainprobe.common.workspaces import RESULTS
 from trainprobe.replay.calls import Array, Call, Results, Unchecked
 from trainprobe.replay.mindspore import formulas, fused, kernels
 from trainprobe.replay.mindspore.allowed import LISTED
-from trainprobe.workspaces import RESULTS
 
 _CASTS = tuple(f"mindspore.Tensor.{name}" for name in ("float", "half", "bfloat16"))
 _NO_KERNEL = re.compile(r"(?i)unsupported op|unregistered|not support|kernel select failed|only support")

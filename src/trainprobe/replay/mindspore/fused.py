@@ -80,7 +80,7 @@ def flash_attention_score(
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Each is [batch, heads, length, width]. Neighbouring query heads share a key head."""
         shared = Tensor(np.arange(head_num) * key.shape[1] // head_num)
-        # Not widened: in the job's dtype, this shows how much error an honest kernel may leave.
+        # Not widened: in the job's dtype, this shows how much error a correct kernel may leave.
         scores = ops.matmul(query, ops.gather(key, shared, 1).swapaxes(2, 3)) * scalar_value
         if attn_mask is not None:
             scores = ops.where(hidden(*scores.shape[2:]), ops.full_like(scores, -np.inf), scores)

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.hyperparameters.text import read_text
+from trainprobe.formats.settings.text import read_text
 from trainprobe.train.config import foreign
 from trainprobe.train.config.model import ARCHITECTURES
 from trainprobe.train.config.schema import Config

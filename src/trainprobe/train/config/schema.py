@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from trainprobe.common.spans import Spans, covers, parse_spans
 from trainprobe.errors import TrainprobeError
-from trainprobe.spans import Spans, covers, parse_spans
 from trainprobe.train.config.dataset import KEY, Source, TrainDataset
 from trainprobe.train.config.model import Model
 from trainprobe.train.config.schedule import Schedule

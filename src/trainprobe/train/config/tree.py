@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.hyperparameters.documents import MAX_DEPTH, MAX_VALUES, read_yaml, scalar_of
+from trainprobe.formats.settings.documents import MAX_DEPTH, MAX_VALUES, read_yaml, scalar_of
 
 
 def plain_key(key: object) -> str:

@@ -10,7 +10,7 @@ import re
 import zlib
 from collections.abc import Iterator
 
-from trainprobe.decoding import UNICODE, encoding_of
+from trainprobe.common.decoding import UNICODE, encoding_of
 from trainprobe.errors import TrainprobeError
 
 MAX_DOCUMENT = 64 << 20  # characters

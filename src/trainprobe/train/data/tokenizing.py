@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.hyperparameters.text import read_text
+from trainprobe.formats.settings.text import read_text
 from trainprobe.train.data.indexed import Array, write_token_file
 from trainprobe.train.data.texts import Dropped, read_documents
 from trainprobe.train.extras import optional_module

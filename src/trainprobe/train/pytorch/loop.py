@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from trainprobe.collect.pytorch.randomness import make_deterministic
+from trainprobe.collect.backends.pytorch.randomness import make_deterministic
 from trainprobe.train.data.batches import Batch
 from trainprobe.train.loop import run_steps
 from trainprobe.train.plan import Plan

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from trainprobe.collect.pytorch.loopback_store import open_store
+from trainprobe.collect.backends.pytorch.loopback_store import open_store
+from trainprobe.common.loopback import INTERFACES, loopback_address
 from trainprobe.errors import TrainprobeError
-from trainprobe.loopback import INTERFACES, loopback_address
 from trainprobe.train.config.section import SettingError
 from trainprobe.train.layout import Layout
 from trainprobe.train.loop import peak_process_memory

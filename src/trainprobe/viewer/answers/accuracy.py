@@ -5,21 +5,22 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from trainprobe.accuracy.layouts import choice
-from trainprobe.accuracy.layouts.borders import Side
-from trainprobe.accuracy.overflow.tracing import trace_run
-from trainprobe.accuracy.precheck.check import REPORT
-from trainprobe.accuracy.result import Comparison
-from trainprobe.accuracy.subjects import compare_paths
-from trainprobe.accuracy.table import COLUMNS, Row
+import msgspec
+
+from trainprobe.analysis.compare.checks.sharded import choice
+from trainprobe.analysis.compare.checks.sharded.boundaries import Side
+from trainprobe.analysis.compare.engine import compare_paths
+from trainprobe.analysis.compare.result import Comparison
+from trainprobe.analysis.compare.table import COLUMNS, Row
+from trainprobe.analysis.overflow.tracing import trace_run
+from trainprobe.analysis.precheck.check import REPORT
+from trainprobe.common.pools import local_pool
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
-from trainprobe.pools import local_pool
 from trainprobe.store.folder import open_folder
-from trainprobe.store.manifest import damaged, read_json
-from trainprobe.store.reader import Run, open_run
-from trainprobe.store.typed import build
-from trainprobe.viewer.holdings import Data
+from trainprobe.store.run.manifest import damaged, read_json
+from trainprobe.store.run.reader import Run, open_run
+from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
 
 _STEP, _PHASE, _MODULE, _TENSOR, _ERROR = map(COLUMNS.index, ("step", "phase", "module", "tensor", "error"))
@@ -28,13 +29,13 @@ _STEP, _PHASE, _MODULE, _TENSOR, _ERROR = map(COLUMNS.index, ("step", "phase", "
 @dataclasses.dataclass
 class Compared:
     comparison: Comparison | None = None
-    # Between two layouts, only modules' borders are compared: the largest error by step, phase and module.
-    borders: dict[tuple[int, str, str], float] = dataclasses.field(default_factory=dict)
+    # Between two layouts, only modules' boundaries are compared: the largest error by step, phase and module.
+    boundaries: dict[tuple[int, str, str], float] = dataclasses.field(default_factory=dict)
 
     def add_row(self, row: Row) -> None:
         if row[_ERROR] is not None and row[_TENSOR].startswith((Side.OUTPUT.value, Side.INPUT_GRADIENT.value)):
             key = row[_STEP], row[_PHASE], row[_MODULE]
-            self.borders[key] = max(self.borders.get(key, 0.0), row[_ERROR])
+            self.boundaries[key] = max(self.boundaries.get(key, 0.0), row[_ERROR])
 
 
 def runs(site: Site) -> list[Run]:
@@ -105,7 +106,7 @@ def precheck_report(site: Site) -> tuple[list[Finding], dict[str, str]]:
         return [], {}
     report = read_json(folder, "result.json")
     try:
-        findings = [build(Finding, finding) for finding in report["findings"]]
+        findings = [msgspec.convert(finding, Finding) for finding in report["findings"]]
         return findings, {str(api["op"]): str(api["status"]) for api in report["apis"]}
     except (KeyError, TypeError, ValueError, TrainprobeError) as error:
         raise damaged(folder, "result.json", error) from error

@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from trainprobe.configcheck.beside_runs import about_target, configuration_findings
-from trainprobe.configcheck.comparison import ConfigComparison, compare_configs
-from trainprobe.configcheck.loading import load
-from trainprobe.configcheck.rows import Row, shown
+from trainprobe.analysis.config.beside_runs import about_target, configuration_findings
+from trainprobe.analysis.config.compare_configs import ConfigComparison, compare_configs
+from trainprobe.analysis.config.loading import load
+from trainprobe.analysis.config.rows import Row, shown
+from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding
-from trainprobe.spans import format_spans
 from trainprobe.viewer.answers.accuracy import runs
-from trainprobe.viewer.holdings import Data
+from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
 
 _MAX_ROWS = 2000

@@ -9,10 +9,10 @@ import os
 import re
 from typing import Any
 
+from trainprobe.analysis.diagnose.folder import Diagnosis, diagnose
+from trainprobe.common.redaction import Redactor
 from trainprobe.findings import Finding
-from trainprobe.launch.diagnosis.folder import Diagnosis, diagnose
-from trainprobe.redaction import Redactor
-from trainprobe.viewer.holdings import Data
+from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
 
 _BEFORE, _AFTER, _LINE_BYTES = 25, 8, 2000

@@ -9,16 +9,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trainprobe.accuracy.mapping import Mapping, infer_mapping
-from trainprobe.accuracy.mapping_renames import rename_benchmark
-from trainprobe.accuracy.marks import Marks
-from trainprobe.accuracy.pairing import Pairing
-from trainprobe.accuracy.ranks import compare_rank
-from trainprobe.profiling.events import Numbering
-from trainprobe.store.schema import Kind, Phase
-from trainprobe.store.step import Step
+from trainprobe.analysis.compare.align.calls import Pairing
+from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping
+from trainprobe.analysis.compare.align.mapping_renames import rename_benchmark
+from trainprobe.analysis.compare.checks.calls.ranks import compare_rank
+from trainprobe.analysis.compare.marks import Marks
+from trainprobe.analysis.profile.trace.events import Numbering
+from trainprobe.store.run.schema import Kind, Phase
+from trainprobe.store.steps.step import Step
 from trainprobe.viewer.answers import accuracy
-from trainprobe.viewer.holdings import Data
+from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site, one_of
 from trainprobe.viewer.tiers import BENCH, PHASES, TARGET, Half, Node, Tiers
 
@@ -76,7 +76,7 @@ def _marks(site: Site, rank: int, number: int, steps: dict[int, Step]) -> Marks:
         errors, calls = unknown[:], theirs.calls
         for call in (call for call, kind in enumerate(calls.kind) if kind == Kind.MODULE):
             names = [calls.module[call], *(steps[BENCH].calls.module[b] for b in [pairing.of_target[call]] if b >= 0)]
-            found = (compared.borders.get((number, calls.phase[call], name)) for name in names)
+            found = (compared.boundaries.get((number, calls.phase[call], name)) for name in names)
             errors[call] = next((error for error in found if error is not None), math.nan)
         return Marks(pairing.of_target, errors, unknown)
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from trainprobe.analysis.compare.checks.curves.compare_curves import compare_curves
+from trainprobe.analysis.monitor.analysis import Health, analyse
+from trainprobe.analysis.monitor.layers import Order, aligned
+from trainprobe.analysis.monitor.replicas import Frames
 from trainprobe.findings import Finding
-from trainprobe.health.analysis import Health, analyse
-from trainprobe.health.curves.comparison import compare_curves
-from trainprobe.health.layers import Order, aligned
-from trainprobe.health.replicas import Frames
 from trainprobe.store.folder import open_folder
-from trainprobe.store.metrics import Frame, Series
-from trainprobe.viewer.holdings import Data
+from trainprobe.store.run.metrics import Frame, Series
+from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site, one_of
 
 CURVES = ("loss", "grad_norm", "lr", "loss_scale", "seconds", "memory")

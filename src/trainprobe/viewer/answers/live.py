@@ -6,10 +6,10 @@ import threading
 import time
 from typing import Any
 
-from trainprobe.viewer.holdings import Data
+from trainprobe.analysis.watch.heartbeats import open_source
+from trainprobe.analysis.watch.watcher import Watcher
+from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
-from trainprobe.watching.sources import open_source
-from trainprobe.watching.watcher import Watcher
 
 _LOOK_SECONDS = 0.8
 
@@ -30,7 +30,7 @@ def live(site: Site, side: str = "target") -> dict[str, Any]:
             watcher.look(is_only_look=now - lookout.looked > 10 * _LOOK_SECONDS)
             lookout.looked = now
         return {
-            "is_over": watcher.is_over or not watcher.cluster.pulses,
-            "ranks": [watcher.cluster.row(rank) for rank in sorted(watcher.cluster.pulses)],
+            "is_over": watcher.is_over or not watcher.cluster.heartbeats,
+            "ranks": [watcher.cluster.row(rank) for rank in sorted(watcher.cluster.heartbeats)],
             "findings": [f.to_json() for f in watcher.active.values() if f.evidence.get("source") != "monitor"],
         }

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from trainprobe.allocations.analysis import MemoryReport, explain
+from trainprobe.analysis.memory.analysis import MemoryReport, explain
 from trainprobe.findings import Finding
-from trainprobe.store.memory import KINDS, Timeline, total_of
-from trainprobe.viewer.holdings import Data
+from trainprobe.store.run.memory import KINDS, Timeline, total_of
+from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
 
 _POINTS = 1500

@@ -6,10 +6,10 @@ import itertools
 import math
 from typing import Any
 
-from trainprobe.accuracy.distance import distance
-from trainprobe.accuracy.step_pair import matched
-from trainprobe.store.schema import Role
-from trainprobe.store.step import Step, parse_arguments
+from trainprobe.analysis.compare.checks.calls.step_pair import matched
+from trainprobe.analysis.compare.distance import distance
+from trainprobe.store.run.schema import Role
+from trainprobe.store.steps.step import Step, parse_arguments
 from trainprobe.viewer.answers import accuracy
 from trainprobe.viewer.answers.graph import read_steps
 from trainprobe.viewer.site import Site

@@ -10,7 +10,7 @@ from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding, worst_first
 from trainprobe.version import __version__
 from trainprobe.viewer.answers import accuracy, configuration, failure, health, memory, profiles, service
-from trainprobe.viewer.holdings import Data
+from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
 
 Search = Callable[[Site], list[Finding]]

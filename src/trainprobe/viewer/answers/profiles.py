@@ -5,11 +5,11 @@ from __future__ import annotations
 import collections
 from typing import Any
 
+from trainprobe.analysis.profile.analysis import Analysis, analyze_profile
+from trainprobe.common.pools import forking_pool
+from trainprobe.common.units import milliseconds
 from trainprobe.findings import Finding
-from trainprobe.pools import forking_pool
-from trainprobe.profiling.analysis import Analysis, analyze_profile
-from trainprobe.units import milliseconds
-from trainprobe.viewer.holdings import Data
+from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site, one_of
 
 _MAX_ROWS = 5000
@@ -34,7 +34,7 @@ def operators(site: Site, side: str = "target") -> dict[str, Any]:
 
 
 def shapes(site: Site, rank: int, side: str = "target") -> list[dict[str, Any]]:
-    from trainprobe.profiling.shapes import shape_rows
+    from trainprobe.analysis.profile.shapes import shape_rows
 
     job = analysis(site, side).job
     one_of(rank, list(job.ranks), "rank")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from trainprobe.analysis.profile.service.analysis import Service, read_service
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
-from trainprobe.profiling.service.analysis import Service, read_service
 from trainprobe.viewer.answers.profiles import analysis
-from trainprobe.viewer.holdings import Data
+from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
 
 _MOMENTS = ("name", "arrived", "prefill_start", "first_token", "finished", "input_tokens", "output_tokens")

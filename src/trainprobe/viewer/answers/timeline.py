@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import numpy as np
 
+from trainprobe.analysis.profile.exports.lanes import Lanes, load_lanes
+from trainprobe.analysis.profile.readers.discovery import Source, find_sources
+from trainprobe.analysis.profile.trace.events import PHASES, Kind
 from trainprobe.errors import TrainprobeError
-from trainprobe.profiling.events import PHASES, Kind
-from trainprobe.profiling.lanes import Lanes, load_lanes
-from trainprobe.profiling.readers.sources import Source, find_sources
-from trainprobe.viewer.holdings import Data
+from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site, one_of
 
 if TYPE_CHECKING:
-    from trainprobe.profiling.intervals import Array
+    from trainprobe.analysis.profile.trace.intervals import Array
 
 Moment = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]
 MAX_COLUMNS = 100_000

@@ -1,1 +1,0 @@
-"""Comparing two of msprobe's dumps. Start at comparison.py."""

@@ -1,0 +1,1 @@
+"""What reads stored files and gives findings. It imports no framework, and nothing of `collect/`."""

@@ -1,0 +1,1 @@
+"""Which steps, modules, weights and calls of two runs correspond."""

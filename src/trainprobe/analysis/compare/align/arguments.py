@@ -1,0 +1,102 @@
+"""Differences between the arguments of two paired calls."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from trainprobe.store.steps.step import parse_arguments
+
+_ABSENT = "(not given)"
+_MASK_VALUE = 6e4  # at or past float16's limit, a fill value means "never", whatever its size
+# These switch to another formula, though the two may agree to within rounding.
+_FORMULAS = ("approximate",)
+# These number the calls or the ranks, which the pairing has already dealt with.
+_BOOKKEEPING = ("sequence", "group")
+_WEIGHTS = ("weight", "bias")  # named alike in every framework
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    name: str
+    bench: Any
+    target: Any
+    changes_formula: bool = False  # as opposed to another way to spell the same call
+    gap: float = math.inf  # relative, between two numbers
+    is_dialect: bool = False  # the calls are two frameworks', and only one has the argument
+
+    @property
+    def is_given_in_both(self) -> bool:
+        return _ABSENT not in (self.bench, self.target)
+
+    @property
+    def is_guess(self) -> bool:
+        """The inputs of code that was not seen are only the tensors that it might have read."""
+        return self.is_dialect or self.name.startswith(("recent.", "result."))
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.target} in the target, {self.bench} in the benchmark"
+
+
+def _gap(ours: Any, theirs: Any) -> float | None:
+    """The relative distance between numbers, or lists of them, of which one is a float."""
+    if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        gaps = [0.0 if a == b else _gap(a, b) for a, b in zip(ours, theirs, strict=True)]
+        return None if None in gaps else max(gap or 0.0 for gap in gaps)
+    if {type(ours), type(theirs)} not in ({float}, {int, float}):
+        return None
+    if ours != ours or theirs != theirs:
+        return 0.0 if ours != ours and theirs != theirs else 1.0
+    if min(abs(ours), abs(theirs)) >= _MASK_VALUE and ours * theirs > 0 and max(abs(ours), abs(theirs)) > 1e37:
+        return 0.0
+    largest = max(abs(ours), abs(theirs))
+    return float(abs(ours - theirs) / largest) if math.isfinite(largest) else 1.0
+
+
+def _is_one_hidden(ours: Any, theirs: Any) -> bool:
+    """Numbers that may be tokens are not stored. The results show whether they differ."""
+    hidden = [isinstance(value, str) and value.endswith(" values>") for value in (ours, theirs)]
+    return hidden[0] != hidden[1] and isinstance(theirs if hidden[0] else ours, int | list)
+
+
+def differences(bench_text: str, target_text: str) -> list[Difference]:
+    if bench_text == target_text:
+        return []
+    return differences_between(parse_arguments(bench_text), parse_arguments(target_text))
+
+
+def differences_between(bench: dict[str, Any], target: dict[str, Any]) -> list[Difference]:
+    found = []
+    for name in dict.fromkeys([*bench, *target]):
+        ours, theirs = bench.get(name, _ABSENT), target.get(name, _ABSENT)
+        if ours == theirs or name in _BOOKKEEPING or _is_one_hidden(ours, theirs):
+            continue
+        gap = _gap(ours, theirs)
+        if gap is None:
+            found.append(Difference(name, ours, theirs, name in _FORMULAS))
+        elif gap > 2e-7:  # a constant written with float32's digits is the same constant
+            found.append(Difference(name, ours, theirs, True, gap))
+    return found
+
+
+def with_tensors(found: list[Difference], ours: Sequence[str], theirs: Sequence[str]) -> list[Difference]:
+    """Add the arguments that are a tensor in only one call. `ours` and `theirs` name each call's tensors."""
+    by_name = {difference.name: difference for difference in found}
+    for name in sorted(set(ours) ^ set(theirs)):
+        known = by_name.get(name, Difference(name, _ABSENT, _ABSENT))
+        by_name[name] = Difference(
+            name, "a tensor" if name in ours else known.bench, "a tensor" if name in theirs else known.target
+        )
+    return list(by_name.values())
+
+
+def across_frameworks(found: list[Difference]) -> list[Difference]:
+    """Each framework has arguments of its own, which say nothing about the other's call."""
+    return [
+        difference
+        if difference.is_given_in_both or difference.name in _WEIGHTS
+        else dataclasses.replace(difference, is_dialect=True, changes_formula=False)
+        for difference in sorted(found, key=lambda difference: difference.name not in _WEIGHTS)
+    ]

@@ -1,0 +1,112 @@
+"""Which of the benchmark's modules and weights each of the target's stands for, and the file that says so."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+
+from trainprobe.analysis.compare.align.mapping_inference import infer_names
+from trainprobe.errors import TrainprobeError
+from trainprobe.store.steps.step import Step
+
+VERSION = 1
+_SECTIONS = ("modules", "weights")
+_REMEDY = "`trainprobe compare --save-mapping FILE` writes one to start from"
+
+
+@dataclasses.dataclass
+class Mapping:
+    """Both dicts lead from the target's name to the benchmark's. A module's entry also renames what it holds."""
+
+    modules: dict[str, str] = dataclasses.field(default_factory=dict)
+    weights: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def bench_name(self, target_name: str) -> str:
+        if target_name in self.weights:
+            return self.weights[target_name]
+        prefix = target_name
+        while prefix not in self.modules:
+            if not prefix:
+                return target_name
+            prefix = prefix.rpartition(".")[0]
+        rest = target_name[len(prefix) :].removeprefix(".")
+        return ".".join(filter(None, (self.modules[prefix], rest)))
+
+    def to_text(self) -> str:
+        lines = ["# Each line is `the target's name: the benchmark's name`.", f"version: {VERSION}"]
+        for section in _SECTIONS:
+            names: dict[str, str] = getattr(self, section)
+            lines.append(f"{section}:" if names else f"{section}: {{}}")
+            lines += [f"  {_quoted(theirs)}: {_quoted(ours)}" for theirs, ours in names.items()]
+        return "\n".join(lines) + "\n"
+
+
+def _quoted(name: str) -> str:
+    return json.dumps(name, ensure_ascii=not name.isprintable())
+
+
+def infer_mapping(bench: Step, target: Step, given: Mapping | None) -> Mapping:
+    """What is `given` stands. The rest pairs up by structure, shapes and fingerprints."""
+    given = given or Mapping()
+    modules, weights = infer_names(bench, target, given.bench_name, {*given.modules, *given.weights})
+    mapping = Mapping({**modules, **given.modules}, dict(given.weights))
+    # A weight needs a line only where its module's does not already lead to it.
+    mapping.weights |= {theirs: ours for theirs, ours in weights.items() if mapping.bench_name(theirs) != ours}
+    return mapping
+
+
+def read_mapping(path: str | os.PathLike[str]) -> Mapping:
+    import yaml  # slow to import, and most comparisons have no mapping file
+
+    from trainprobe.formats.settings.documents import read_yaml
+    from trainprobe.formats.settings.text import read_text
+
+    path = os.path.expanduser(path)
+
+    def refuse(node: yaml.Node, problem: str, remedy: str = _REMEDY) -> TrainprobeError:
+        return TrainprobeError(f"{path}:{node.start_mark.line + 1}: {problem}; {remedy}")
+
+    def entries(node: yaml.Node, what: str) -> dict[str, yaml.Node]:
+        if node.tag.endswith(":null"):
+            return {}
+        if not isinstance(node, yaml.MappingNode):
+            raise refuse(node, f"{what} is not a set of `name: value` lines")
+        found: dict[str, yaml.Node] = {}
+        for key, value in node.value:
+            if name(key) in found:
+                raise refuse(key, f"{key.value[:80]!r} is given twice", "keep one")
+            found[key.value] = value
+        return found
+
+    def name(node: yaml.Node) -> str:
+        """As it is written: the path 1.10 is no number."""
+        if not isinstance(node, yaml.ScalarNode) or (node.tag.endswith(":null") and node.value in ("", "~")):
+            raise refuse(node, "a name is missing", 'write one path, or "" for the model itself')
+        return str(node.value)
+
+    def build(documents: Iterator[yaml.Node]) -> Mapping:
+        roots = list(documents)
+        if len(roots) != 1:
+            raise TrainprobeError(f"{path} {'holds several documents' if roots else 'is empty'}; {_REMEDY}")
+        sections = entries(roots[0], "the file")
+        if "version" not in sections:
+            raise refuse(roots[0], "this is not a mapping file, as it has no `version`")
+        version = sections.pop("version")
+        if not isinstance(version, yaml.ScalarNode) or version.value != str(VERSION):
+            raise refuse(version, f"this trainprobe reads version {VERSION} only", "correct it, or upgrade trainprobe")
+        mapping = Mapping()
+        for section, node in sections.items():
+            if section not in _SECTIONS:
+                raise refuse(node, f"unknown section {section[:80]!r}", "use `modules` or `weights`")
+            names: dict[str, str] = getattr(mapping, section)
+            taken: set[str] = set()
+            for theirs, value in entries(node, f"`{section}`").items():
+                if name(value) in taken:
+                    raise refuse(value, f"two of the target's {section} stand for {value.value[:80]!r}", "keep one")
+                names[theirs] = value.value
+                taken.add(value.value)
+        return mapping
+
+    return read_yaml(read_text(path), path, build)

@@ -1,0 +1,1 @@
+"""Two runs of one layout, call by call. Start at `compare_runs.py`."""

@@ -1,0 +1,92 @@
+"""Faults of the backward pass that no pair of calls shows."""
+
+from __future__ import annotations
+
+from trainprobe.analysis.compare.checks.calls.blame import cut_gradient
+from trainprobe.analysis.compare.checks.calls.step_pair import StepPair
+from trainprobe.analysis.compare.distance import Distance, distance
+from trainprobe.analysis.compare.error_model.side import Side
+from trainprobe.analysis.compare.origins import Cause, Origin
+from trainprobe.findings import Finding
+from trainprobe.numerics.dtypes import unit
+from trainprobe.store.run.schema import Kind, Phase, Role
+
+
+def first_bad_recomputation(side: Side) -> tuple[int, Distance] | None:
+    """A recomputed call must repeat its own run's forward pass."""
+    calls, tensors = side.calls, side.tensors
+    for call in (call for call, phase in enumerate(calls.phase) if phase == Phase.RECOMPUTE):
+        names = calls.output_names[call] or ("",)
+        for name, first, again in zip(names, calls.outputs[calls.forward[call]], calls.outputs[call], strict=False):
+            gap = None if name.startswith("running") else distance(tensors, first, tensors, again)
+            # Kernels that add in no fixed order repeat themselves only to within rounding.
+            if gap is not None and (gap.mismatch or gap.relative > max(1e-4, 10 * unit(tensors.dtype[first]))):
+                return call, gap
+    return None
+
+
+def report_recomputation(pair: StepPair, t: int, gap: Distance) -> None:
+    calls = pair.target.calls
+    if first_bad_recomputation(pair.bench) is not None:
+        message = f"in both runs, {calls.op[t]} gives another result when it is recomputed"
+        pair.remark(Cause.RECOMPUTE.value, t, message, "Restore the random state before recomputing.")
+        return
+    origin = Origin.at(Cause.RECOMPUTE, pair.target, t, *(["it drew new random numbers"] * bool(calls.random_state[t])))
+    origin.error = gap.relative
+    pair.report(origin)
+    pair.gradients_are_void = True  # they now rest on activations that were never compared
+
+
+def check_lone_gradients(pair: StepPair, fused: set[str]) -> None:
+    """A parameter that has a gradient, or an update, in one run only. The `fused` ones have been judged."""
+    if pair.disturbed or not (pair.bench.step.complete and pair.target.step.complete):
+        return
+    judged: set[tuple[str, ...]] = {(name,) for name in fused}
+    unpaired = judged | _unpaired_weights(pair, judged)
+    for kind, cause in ((Kind.GRADIENT, Cause.GRADIENT), (Kind.UPDATE, Cause.NO_UPDATE)):
+        for side, other in ((pair.bench, pair.target), (pair.target, pair.bench)):
+            present = {other.calls.output_names[call] for call in _calls_of(other, kind)}
+            present |= unpaired | {
+                other.calls.output_names[call]
+                for call in _calls_of(other, Kind.UPDATE)
+                if other.tensors.role[other.calls.inputs[call][1]] is Role.UNREAD  # its gradient lay inside a graph
+            }
+            lone = [
+                call
+                for call in _calls_of(side, kind)
+                if side.partner[call] < 0
+                and side.calls.output_names[call] not in present
+                and side.tensors.norm[side.calls.outputs[call][0]]
+            ]
+            if not lone or (kind == Kind.UPDATE and other.step.update_skipped):
+                continue
+            region = side.region(tensor for call in lone for tensor in side.calls.inputs[call])
+            origin = cut_gradient(side, region, other) or Origin.at(cause, side, lone[0])
+            origin.tensor, origin.error = side.calls.output_names[lone[0]][0], 1.0
+            more = f" and {len(lone) - 1} more" if len(lone) > 1 else ""
+            origin.details.append(f"only the {side.name} has one for {origin.tensor}{more}")
+            pair.report(origin)
+            return
+
+
+def _unpaired_weights(pair: StepPair, judged: set[tuple[str, ...]]) -> set[tuple[str, ...]]:
+    """Where both runs train weights that the other lacks, they hold them in another form: fused, or transposed."""
+    ours, theirs = (
+        {side.calls.output_names[call] for call in _calls_of(side, Kind.GRADIENT)}
+        - {(name,) for name in set(other.tensors.name)}
+        for side, other in ((pair.bench, pair.target), (pair.target, pair.bench))
+    )
+    ours, theirs = ours - theirs - judged, theirs - ours - judged  # those without a name are in both
+    if not (ours and theirs):
+        return set()
+    message = (
+        f"{len(theirs)} of the target's weights, such as {min(theirs)[0]}, pair with none of the benchmark's "
+        f"{len(ours)}, such as {min(ours)[0]}; their gradients and updates were not compared"
+    )
+    advice = "If they have the same shapes, pair them in a --mapping file."
+    pair.tally.remark(Finding("warning", "weights-unpaired", message, advice))
+    return ours | theirs
+
+
+def _calls_of(side: Side, kind: str) -> list[int]:
+    return [call for call, found in enumerate(side.calls.kind) if found == kind]

@@ -1,0 +1,175 @@
+"""Following the errors through one step, in the target's order."""
+
+from __future__ import annotations
+
+import math
+
+from trainprobe.analysis.compare.checks.calls.directions import wrong_directions
+from trainprobe.analysis.compare.checks.calls.given_tensors import Sources
+from trainprobe.analysis.compare.checks.calls.gradient_checks import (
+    check_lone_gradients,
+    first_bad_recomputation,
+    report_recomputation,
+)
+from trainprobe.analysis.compare.checks.calls.graphs import check_batches, check_statistics
+from trainprobe.analysis.compare.checks.calls.paired_calls import PairedCalls
+from trainprobe.analysis.compare.checks.calls.regions import Regions
+from trainprobe.analysis.compare.checks.calls.settings import check_settings, check_unseen_settings
+from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
+from trainprobe.analysis.compare.checks.calls.tally import Loss
+from trainprobe.analysis.compare.checks.calls.weights.averages import judge_averages
+from trainprobe.analysis.compare.checks.calls.weights.fused_weights import FusedWeights
+from trainprobe.analysis.compare.checks.calls.weights.tied_weights import find_tie
+from trainprobe.analysis.compare.checks.calls.weights.updates import judge_update
+from trainprobe.analysis.compare.distance import GROSS
+from trainprobe.analysis.compare.origins import Cause
+from trainprobe.common.progress import tracked
+from trainprobe.findings import Finding
+from trainprobe.numerics.dtypes import is_float
+from trainprobe.store.run.schema import Kind, Phase
+from trainprobe.store.steps.step import Tensors, parse_arguments
+
+_OTHER_GRADIENT = 0.4
+
+
+def judge_step(pair: StepPair) -> None:
+    regions = Regions(pair, Sources(pair))
+    paired_calls = PairedCalls(pair, regions)
+    calls, partner = pair.target.calls, pair.target.partner
+    recomputation = first_bad_recomputation(pair.target)
+    check_unseen_settings(pair)
+    due = judge_averages(pair) | find_tie(pair)
+    misdirected = wrong_directions(pair)
+    modules: list[int] = []
+    check_batches(pair)
+    for t in tracked(range(calls.count), "calls"):
+        pair.position, kind = t, calls.kind[t]
+        if t in due:
+            pair.report(due[t])
+            pair.gradients_are_void |= due[t].cause is Cause.TIED  # they add up in other places
+        if recomputation is not None and t == recomputation[0]:
+            report_recomputation(pair, *recomputation)
+        elif partner[t] < 0:
+            pass
+        elif kind == Kind.MODULE and calls.phase[t] == Phase.FORWARD:
+            _enter_module(pair, regions, t)
+            modules.append(t)
+        elif kind == Kind.MODULE:
+            pair.show(t, pair.outputs(t))
+        elif kind == Kind.UPDATE:
+            judge_update(pair, regions, t)
+        else:
+            paired_calls.judge(t)
+            if kind == Kind.LOSS:
+                _note_loss(pair, t)
+        if t in misdirected and not pair.disturbed:
+            pair.report(misdirected[t])
+        paired_calls.note_escape(t)
+        while modules and pair.target.last_inside.get(modules[-1], 0) <= t:
+            _leave_module(pair, regions, modules.pop())
+    check_statistics(pair)
+    check_lone_gradients(pair, FusedWeights(pair, regions).judge())
+    _check_all_gradients(pair)
+    paired_calls.remark_on_undone_differences()
+    _settle_written_weights(pair, regions)
+    skipped = [side.name for side in (pair.bench, pair.target) if side.step.update_skipped]
+    if len(skipped) == 1 and not pair.disturbed:
+        message = f"GradScaler skipped step {pair.number} in the {skipped[0]} only, so what follows is not comparable"
+        pair.doubt("update-skipped", message, "Give GradScaler a lower init_scale, and record again.")
+        pair.disturbed = pair.tally.parted = True
+
+
+def _check_all_gradients(pair: StepPair) -> None:
+    """Many errors that are each excused can add up to another gradient."""
+    if pair.number or pair.disturbed or pair.gradients_are_void:
+        return
+    if not _OTHER_GRADIENT < pair.bench.error_of_all_gradients < math.inf:
+        return
+    # Where a student still equals its teacher, every gradient is pure noise from the loss on.
+    bench, norm = pair.bench, pair.bench.tensors.norm
+    gradients = (bench.calls.outputs[call][0] for call, kind in enumerate(bench.calls.kind) if kind == Kind.GRADIENT)
+    if any(bench.is_measured(n) and bench.error(n) < GROSS * norm[n] for n in gradients):
+        error = _measured_error_of_gradients(pair)
+        message = f"the gradients differ by {error:.0%} in step 0, though no single call stands out"
+        pair.doubt("drifted", message, "Record both runs in float32, where less is put down to rounding.")
+
+
+def _measured_error_of_gradients(pair: StepPair) -> float:
+    calls, partner = pair.target.calls, pair.target.partner
+    paired = (t for t, kind in enumerate(calls.kind) if kind == Kind.GRADIENT and partner[t] >= 0)
+    gaps = [(gap, link) for t in paired for link in pair.outputs(t)[:1] if (gap := pair.distance(link)) is not None]
+    norm = math.hypot(*(pair.bench.tensors.norm[link.bench] for _, link in gaps))
+    return math.hypot(*(gap.absolute for gap, _ in gaps)) / norm if norm else pair.bench.error_of_all_gradients
+
+
+def _saw_the_same(pair: StepPair) -> bool:
+    """Otherwise one run may have written a weight unseen."""
+    ours, theirs = pair.bench.step, pair.target.step
+    return ours.complete and theirs.complete and (ours.level, ours.notes) == (theirs.level, theirs.notes)
+
+
+def _settle_written_weights(pair: StepPair, regions: Regions) -> None:
+    """What the script writes into a weight is judged now; in the next step it would pass for drift."""
+    sides = pair.bench, pair.target
+    latest = [{name: tensor for tensor, name in enumerate(side.tensors.name) if name} for side in sides]
+    updated = {*pair.bench.updates, *pair.target.updates}
+    for name in dict.fromkeys([*latest[1], *latest[0]]):
+        writers = [side.tensors.call[last[name]] for side, last in zip(sides, latest, strict=True) if name in last]
+        if max(writers) < 0:
+            continue
+        if len(writers) == 2 and name not in updated and _saw_the_same(pair):
+            regions.settle(Link(name, latest[0][name], latest[1][name]), pair.position, final=True)
+        pair.tally.weights.written(name)
+
+
+def _enter_module(pair: StepPair, regions: Regions, t: int) -> None:
+    for link in pair.inputs(t):
+        regions.settle(link, t, final=False)
+    texts = pair.bench.calls.args[pair.target.partner[t]], pair.target.calls.args[t]
+    modes = [parse_arguments(text).get("training") for text in texts]
+    if modes[0] != modes[1] and None not in modes:
+        pair.tally.modes_differ = True
+        name = pair.target.calls.module[t] or "the model"
+        message = f"{name} is in {'train' if modes[1] else 'eval'} mode in the target only"
+        pair.tally.remark(Finding("warning", Cause.MODE.value, message, "Call train() or eval() in both runs."))
+
+
+def _leave_module(pair: StepPair, regions: Regions, t: int) -> None:
+    tally, target = pair.tally, pair.target
+    links = pair.outputs(t)
+    for link in links:
+        regions.settle(link, t, final=True)
+    pair.bench.narrow(target.partner[t])
+    target.narrow(t)
+    check_settings(pair, t)
+    pair.show(t, links)
+    is_model = target.calls.parent[t] < 0
+    is_spreading = bool(tally.origins) and not tally.spread_is_complete
+    if not (is_model or is_spreading):
+        return
+    gaps = [pair.distance(link) for link in links if is_float(target.tensors.dtype[link.target])]
+    errors = [gap.relative for gap in gaps if gap is not None]
+    if errors and is_spreading:
+        tally.spread.append((target.calls.module[t], pair.number, max(errors)))
+        tally.spread_is_complete = is_model
+    if errors and is_model:
+        tally.largest_output_error = max(tally.largest_output_error, *errors)
+        if target.step.level == "module":  # the script's own calls are unseen
+            tally.escaped = max(tally.escaped, min(max(errors), 0.02))
+
+
+def _note_loss(pair: StepPair, t: int) -> None:
+    ours, theirs = pair.bench.tensors, pair.target.tensors
+    for link in pair.inputs(t)[:1]:
+        if ours.size[link.bench] == theirs.size[link.target] == 1:
+            loss = Loss(pair.number, _scalar(ours, link.bench), _scalar(theirs, link.target))
+            pair.tally.losses.append(loss)
+            if not (math.isfinite(loss.bench) or math.isfinite(loss.target)):
+                message = f"the loss is not finite in either run at step {pair.number}"
+                pair.doubt("non-finite", message, "Compare with a benchmark that trains well.")
+
+
+def _scalar(tensors: Tensors, tensor: int) -> float:
+    if tensors.nans[tensor] or tensors.infs[tensor] or tensors.extremes[tensor]:
+        return math.nan if tensors.nans[tensor] else math.inf
+    return float(tensors.sketch[tensor, 0])

@@ -1,0 +1,176 @@
+"""Judging code that the two runs do not share, by the tensors that leave it.
+
+Errors are predicted through each run's own calls, up to the next tensor that both runs have. A large
+difference there is held open until it leaves its module, since equivalent code may yet undo it: one run may
+scale the queries, and the other the scores.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from trainprobe.analysis.compare.checks.calls.blame import blame
+from trainprobe.analysis.compare.checks.calls.given_tensors import Sources
+from trainprobe.analysis.compare.checks.calls.step_pair import Limits, Link, StepPair
+from trainprobe.analysis.compare.distance import GROSS, distance_of_sums, norm_of_sum
+from trainprobe.analysis.compare.error_model.side import Side
+from trainprobe.analysis.compare.error_model.terms import Allowance
+from trainprobe.analysis.compare.origins import Cause, Origin
+from trainprobe.numerics.dtypes import FLOAT32, unit
+from trainprobe.store.run.schema import Kind, Phase
+
+_SLACK = 1.2  # the least, for any estimate through code that only one run has
+_FORMS_APART = 3.0  # how far two estimates of one error can differ
+_LEAST_DRIFT, _UNITS_OF_DRIFT = 5e-5, 15.0  # what no healthy stretch of code adds up to, before the margin
+_COINCIDENCE = 1e-3  # in a port, calls that only share a name may come this close
+
+
+class Regions:
+    def __init__(self, pair: StepPair, sources: Sources) -> None:
+        self._pair = pair
+        self._sources = sources
+        self.held: dict[int, Origin | None] = {}  # paired calls with an open difference, and its suspect
+        self.coincidences: set[int] = set()  # those of them that only reshape, on other lines and with other values
+
+    def settle(self, link: Link, consumer: int, *, final: bool, faults_only: bool = False) -> bool:
+        """Judge two tensors as they reach a paired call. False if they differ and that is held open."""
+        pair = self._pair
+        if pair.is_settled(link) or (gap := pair.distance(link)) is None:
+            return True
+        if pair.bench.tensors.call[link.bench] < 0 and pair.target.tensors.call[link.target] < 0:
+            if pair.crosses_frameworks and gap.is_gross and not final and self._are_masks(link):
+                return False
+            self._sources.judge(link, gap, consumer)
+            return True
+        is_held = pair.target.tensors.call[link.target] in self.held
+        limits = pair.limits(link, self.predict([link.bench], [link.target]), is_held=is_held)
+        if pair.exceeds(gap, limits.of_an_origin) or pair.is_scaled(link, gap, limits.of_an_origin):
+            # Two single numbers, such as running totals, come close by chance too.
+            is_loose = pair.crosses_frameworks or pair.target.tensors.size[link.target] == 1
+            may_be_chance = gap.is_gross or (is_loose and gap.relative > _COINCIDENCE)
+            if not final and (may_be_chance or is_held):
+                return False
+            origin = self.suspect([link.bench], [link.target], consumer)
+            if origin is not None and (origin.is_fault or not faults_only):
+                pair.report(pair.with_evidence(origin, link, gap, limits.of_an_origin))
+        elif not final and gap.is_gross and pair.exceeds(gap, limits.of_a_match):
+            return False
+        else:
+            maker = pair.target.tensors.call[link.target]
+            pair.note_judged(maker if maker >= 0 else consumer, link, gap, self._within_reason(link, limits))
+        pair.accept(link, gap)
+        return True
+
+    def _within_reason(self, link: Link, limits: Limits) -> Limits:
+        """Estimates compound along a region, until they would excuse anything."""
+        pair, tensors = self._pair, self._pair.bench.tensors
+        norm, call = tensors.norm[link.bench], tensors.call[link.bench]
+        # A gradient may cancel to pure noise, and in later steps the weights have drifted.
+        may_be_noise = pair.number or call < 0 or pair.bench.calls.phase[call] != Phase.FORWARD
+        if limits.of_a_match <= GROSS * norm or (may_be_noise and limits.of_a_match < math.inf):
+            return limits
+        return limits._replace(of_a_match=max(_LEAST_DRIFT, _UNITS_OF_DRIFT * pair.precision.coarsest) * norm)
+
+    def settle_parts(self, t: int) -> None:
+        """Of a sum of gradients, the parts that came by different code. The others would dilute their error."""
+        pair, bench, target = self._pair, self._pair.bench, self._pair.target
+        (ours, ours_known), (theirs, theirs_known) = _parts(bench, target.partner[t]), _parts(target, t)
+        gap = distance_of_sums(bench.tensors, ours, target.tensors, theirs) if ours and theirs else None
+        if gap is None or sorted(map(bench.error, ours_known)) != sorted(map(target.error, theirs_known)):
+            return
+        if any(target.tensors.call[part] in self.held for part in theirs):
+            return
+        link = Link("", ours[-1], theirs[-1])
+        limits = pair.limits(link, self.predict(ours, theirs))
+        if any(side.tensors.call[n] < 0 for side, parts in ((bench, ours), (target, theirs)) for n in parts):
+            pass  # an earlier step left it, and it was judged there
+        elif not pair.exceeds(gap, limits.of_an_origin):
+            maker = max(target.tensors.call[link.target], 0)
+            pair.note_judged(maker, link, gap, limits, norm=norm_of_sum(bench.tensors, ours))
+        elif not gap.is_gross and (origin := self.suspect(ours, theirs, t)) is not None:
+            pair.report(pair.with_evidence(origin, link, gap, limits.of_an_origin))
+        else:
+            return  # it is judged with the sum, and may be held open
+        for side, parts in ((bench, ours), (target, theirs)):
+            side.assume(parts, Allowance(gap.absolute * gap.doubt))
+
+    def _are_masks(self, link: Link) -> bool:
+        """A port may keep its mask in another form: as booleans, or with another value for "never"."""
+        sides = (self._pair.bench.tensors, link.bench), (self._pair.target.tensors, link.target)
+        return all(tensors.name[n] and not tensors.requires_grad[n] for tensors, n in sides) and any(
+            tensors.dtype[n] == "bool" or tensors.infs[n] or tensors.extremes[n] or tensors.absmax[n] >= 1e4
+            for tensors, n in sides
+        )
+
+    def predict(self, ours: Sequence[int], theirs: Sequence[int]) -> Allowance:
+        """The error to expect in the sum of these tensors, which the two runs reach by different code."""
+        bench, target, precision = self._pair.bench, self._pair.target, self._pair.precision
+        region = bench.predict(ours)
+        made = [tensor for call in region for tensor in bench.calls.outputs[call]]
+        coarsest = max(map(unit, bench.dtypes([*ours, *made])), default=FLOAT32)
+        is_hidden = any(bench.calls.kind[call] in (Kind.OPAQUE, Kind.FUNCTION) for call in region)
+        if precision.run_wide or precision.other_policy or is_hidden:
+            coarsest = max(coarsest, precision.working)
+        estimates, guessed = [], []
+        for side, tensors, calls in ((bench, ours, region), (target, theirs, target.predict(theirs, coarsest))):
+            for call in calls:
+                side.accounted[call] = True
+            each = [side.allowance(tensor) for tensor in tensors]
+            slack = max((allowance.slack for allowance in each), default=1.0)
+            estimates.append(Allowance(math.hypot(*(allowance.likely for allowance in each)), slack))
+            guessed.append(not side.guessed.isdisjoint(tensors))
+        if guessed[0] != guessed[1]:
+            plain, fused = estimates[guessed[0]], estimates[guessed[1]]
+            # One kernel's estimate has not run away, and that kernel may be the less exact of the two.
+            is_one_call = len(target.region(theirs) if guessed[0] else bench.region(ours)) == 1
+            allowance = plain._replace(slack=max(_SLACK, plain.slack)) if is_one_call else _by_plain_form(plain, fused)
+            for side, tensors in ((bench, ours), (target, theirs)):
+                side.assume([tensor for tensor in tensors if not side.is_measured(tensor)], allowance)
+            return allowance
+        rounding = coarsest * math.hypot(*(bench.tensors.norm[n] for n in ours))
+        return _by_both_forms(min(estimates), max(estimates), rounding)
+
+    def suspect(self, ours: Sequence[int], theirs: Sequence[int], consumer: int) -> Origin | None:
+        """What made these tensors differ. None if it is a fault that has been reported."""
+        bench, target = self._pair.bench, self._pair.target
+        regions = bench.region(ours), target.region(theirs)
+        for side, region in zip((bench, target), regions, strict=True):
+            if any(call in side.blamed or side.calls.forward[call] in side.blamed for call in region):
+                return None
+        # A call that does nothing in the target, such as dropout in eval mode, shows only in the benchmark.
+        for call in sorted({*regions[1], *(bench.partner[b] for b in regions[0])} - {-1}):
+            for candidate in (call, target.calls.forward[call]):
+                if candidate in self.held and candidate not in self.coincidences:
+                    return self.held[candidate]
+        origin = blame(bench, regions[0], target, regions[1])
+        sums = [call for call in regions[1] if target.calls.kind[call] == Kind.SUM and target.partner[call] < 0]
+        if origin is None and sums and len(target.calls.inputs[sums[0]]) == 1:
+            origin = Origin.at(Cause.CODE, target, sums[0], "a hook on its result changes the gradient")
+        if origin is None:
+            origin = Origin.at(Cause.ARGUMENT, target, consumer)
+            origin.details.append("it is given another tensor than in the benchmark")
+        return origin
+
+
+def _parts(side: Side, call: int) -> tuple[list[int], list[int]]:
+    """Those that have not been compared, and those that have."""
+    named = zip(side.calls.input_names[call], side.calls.inputs[call], strict=False)
+    parts = [tensor for name, tensor in named if name != "parameter"]
+    return [n for n in parts if not side.is_measured(n)], [n for n in parts if side.is_measured(n)]
+
+
+def _by_both_forms(smaller: Allowance, larger: Allowance, rounding: float) -> Allowance:
+    """Both estimate the same inherited error. The longer code adds more rounding, and more doubt."""
+    likely = min(larger.likely, _FORMS_APART * math.hypot(smaller.likely, rounding))
+    if not 0 < likely < math.inf:
+        return larger
+    return Allowance(likely, max(_SLACK, min(smaller.slack, larger.slack), larger.likely / likely))
+
+
+def _by_plain_form(plain: Allowance, fused: Allowance) -> Allowance:
+    """A fused kernel is judged by the other run's plain code, unless that is so long that its estimate has run away."""
+    likely = min(plain.likely, _FORMS_APART * fused.likely)
+    if not 0 < likely < math.inf:
+        return Allowance(likely)
+    return Allowance(likely, max(_SLACK, min(plain.widest, _FORMS_APART * fused.widest) / likely))

@@ -1,0 +1,293 @@
+"""One step of both runs: which tensors correspond, how far apart they are, and what has been found."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainprobe.analysis.compare.align.arguments import Difference
+from trainprobe.analysis.compare.align.calls import Pairing
+from trainprobe.analysis.compare.align.mindspore_names import align_arguments
+from trainprobe.analysis.compare.checks.calls.tally import Tally
+from trainprobe.analysis.compare.distance import Distance, distance
+from trainprobe.analysis.compare.error_model.precision import Precision
+from trainprobe.analysis.compare.error_model.side import Side
+from trainprobe.analysis.compare.error_model.terms import Allowance
+from trainprobe.analysis.compare.factors import factor_between
+from trainprobe.analysis.compare.origins import Cause, Origin, module_words
+from trainprobe.findings import Finding
+from trainprobe.numerics.dtypes import is_float
+from trainprobe.numerics.fingerprint import SKETCH
+from trainprobe.store.run.schema import COMPILED, Kind, Phase, Role
+from trainprobe.store.steps.step import Step
+
+MARGIN = 2.2  # an origin's error is at least this many times what is explained
+_MARGIN_OF_A_FACTOR = 1.5  # in healthy pairs, no factor has been over 1.1 times what is explained
+_POWER = 3.0  # the most by which one call multiplies a small factor
+_LATER_MARGIN = 8.0  # on top, once a fault is about: its error is not noise, and travels differently
+_SLACK_OF_A_MATCH = 2.0  # an error that needs more to be excused forbids `match`
+_COARSE = 1e-3  # past this relative error, what many layers put out says little about any one of them
+_UNITS_OF_NOISE = 30.0  # an inherited error past this many roundings is no longer plain noise
+_IRREGULAR = 2.5  # the most that such an error widens a limit
+_USUAL_SHARE = 0.55  # of what is explained, in a healthy call
+_UNDONE = 0.15  # the relative error under which a gross difference may count as undone
+_ONE_DRAW = 2.0  # how far one element's error strays from the likely one
+_FRAMEWORK_LAYER = r"(torch|mindspore)\.nn\.(?!DataParallel)"  # one layer, though it has several matrices
+UNSURE = "bound-too-wide"
+_WHATEVER_THE_DATA = (Cause.SETTING, Cause.MODE, Cause.DTYPE, Cause.TIED, Cause.RECOMPUTE)
+_SOURCES = (Cause.WEIGHT, Cause.INPUT, Cause.SAVED)
+
+
+class Link(NamedTuple):
+    """Two tensors that stand in the same place."""
+
+    name: str
+    bench: int
+    target: int
+
+
+class Limits(NamedTuple):
+    """The errors that are explained, before the margin."""
+
+    of_a_match: float
+    of_an_origin: float
+
+
+# Told of each compared output: the target's call, the link, its distance, and the error that was explained.
+Observer = Callable[[int, Link, Distance, float], None]
+
+
+def matched(names: Sequence[str], ours: Sequence[int], other_names: Sequence[str], theirs: Sequence[int]) -> list[Link]:
+    """Tensors pair up by name, where both calls have that name equally often."""
+    names, other_names = names or [""] * len(ours), other_names or [""] * len(theirs)
+    if len(ours) == len(theirs) and (names == other_names or set(names).isdisjoint(other_names)):
+        return list(map(Link, other_names, ours, theirs))
+    groups: dict[str, tuple[list[int], list[int]]] = collections.defaultdict(lambda: ([], []))
+    for which, (labels, tensors) in enumerate(((names, ours), (other_names, theirs))):
+        for label, tensor in zip(labels, tensors, strict=False):
+            groups[label][which].append(tensor)
+    return [Link(name, *pair) for name, (a, b) in groups.items() if len(a) == len(b) for pair in zip(a, b, strict=True)]
+
+
+class StepPair:
+    """Paired calls are named by the target's, `t`; the benchmark's is `target.partner[t]`."""
+
+    def __init__(self, number: int, bench: Step, target: Step, tally: Tally, observe: Observer | None) -> None:
+        self.crosses_frameworks = bench.is_mindspore != target.is_mindspore
+        if self.crosses_frameworks:
+            align_arguments(bench)
+            align_arguments(target)
+        pairing = Pairing(bench, target, crosses_frameworks=self.crosses_frameworks)
+        self.number = number
+        self.tally = tally
+        self.observe = observe
+        self.precision = Precision(bench, target)
+        self.bench = Side(bench, self.precision, pairing.of_bench, is_benchmark=True)
+        self.target = Side(target, self.precision, pairing.of_target, is_benchmark=False)
+        self.position = 0
+        self.disturbed = bool(tally.origins) or tally.parted
+        # Overflow under a loss scale is routine, unless the benchmark bears the same scale without it.
+        self.gradients_are_void = bench.update_skipped or (
+            target.update_skipped and bench.loss_scale != target.loss_scale
+        )
+        self.gradients_are_void |= any(origin.cause is Cause.TIED for origin in tally.origins.values())
+        self.escaped_chance: Origin | None = None  # other draws or choices, which Python has taken out of a tensor
+        self._settled: set[int] = set()
+
+    def inputs(self, t: int) -> list[Link]:
+        ours, theirs, b = self.bench.calls, self.target.calls, self.target.partner[t]
+        return matched(ours.input_names[b], ours.inputs[b], theirs.input_names[t], theirs.inputs[t])
+
+    def outputs(self, t: int) -> list[Link]:
+        ours, theirs, b = self.bench.calls, self.target.calls, self.target.partner[t]
+        return matched(ours.output_names[b], ours.outputs[b], theirs.output_names[t], theirs.outputs[t])
+
+    def distance(self, link: Link) -> Distance | None:
+        return distance(self.bench.tensors, link.bench, self.target.tensors, link.target)
+
+    def is_settled(self, link: Link) -> bool:
+        return link.bench << 32 | link.target in self._settled
+
+    def accept(self, link: Link, gap: Distance, explained: float = 0.0) -> None:
+        """From here on, this error is inherited. One in few rows has few samples, and may be small by luck."""
+        self._settled.add(link.bench << 32 | link.target)
+        self.tally.counts.tensors += 1
+        error = math.inf if gap.mismatch else gap.absolute * max(gap.doubt**0.5, 1.1 * (gap.doubt > 1))
+        if gap.is_shared_by_rows:
+            error = max(error, min(_USUAL_SHARE * explained, gap.absolute * gap.doubt**1.5))
+        for side, tensor in ((self.bench, link.bench), (self.target, link.target)):
+            side.set_error(tensor, error)
+            if gap.is_shared_by_rows:
+                side.low_rank.add(tensor)
+
+    def limits(self, link: Link, allowance: Allowance, *, is_held: bool = False) -> Limits:
+        """With `is_held`, a gross difference has led here. An estimate that has grown to meet it has not undone it."""
+        tensors = self.bench.tensors
+        if is_held and tensors.size[link.bench] > SKETCH and len(tensors.shape[link.bench]) > 1:
+            most = _UNDONE / MARGIN * tensors.norm[link.bench]
+            return Limits(*(min(limit, most) if limit < math.inf else limit for limit in self.limits(link, allowance)))
+        # The error of a few elements is a few draws, and not their average.
+        likely = allowance.likely * math.hypot(1, _ONE_DRAW * self.bench.term(link.bench, "").peak)
+        if (call := self.target.tensors.call[link.target]) >= 0:
+            # An error far above the rounding is amplified or biased, and travels less regularly than noise.
+            units = self.target.relative_error(self.target.calls.inputs[call]) / self.precision.coarsest
+            likely *= min(_IRREGULAR, math.sqrt(max(1.0, units / _UNITS_OF_NOISE)))
+        return Limits(likely * min(allowance.slack, _SLACK_OF_A_MATCH), likely * allowance.slack)
+
+    def exceeds(self, gap: Distance, explained: float) -> bool:
+        if gap.mismatch:
+            return explained < math.inf
+        margin = MARGIN * (_LATER_MARGIN if self.disturbed else 1)
+        return gap.relative > self.tally.tolerance and gap.least > margin * max(explained, gap.blur)
+
+    def is_scaled(self, link: Link, gap: Distance, explained: float) -> bool:
+        """Rounding hardly ever gives a constant factor, so one that did not come in needs a smaller margin."""
+        norm, least = self.bench.tensors.norm[link.bench], _MARGIN_OF_A_FACTOR * max(explained, gap.blur)
+        if self.disturbed or gap.mismatch or gap.absolute * gap.doubt <= least or gap.relative <= self.tally.tolerance:
+            return False
+        factor = self._factor(link) if self.bench.tensors.size[link.bench] > SKETCH / 2 else None
+        if factor is None or abs(factor - 1) * norm <= least:
+            return False
+        read = {n for call in self.target.region([link.target]) for n in self.target.reads(call)}
+        links = (Link("", key >> 32, key & 0xFFFFFFFF) for key in self._settled if key & 0xFFFFFFFF in read)
+        return _POWER * sum(map(self._shift, links)) < abs(factor - 1)
+
+    def _sketches(self, link: Link) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        count = min(self.bench.tensors.size[link.bench], SKETCH)
+        return self.bench.tensors.sketch[link.bench, :count], self.target.tensors.sketch[link.target, :count]
+
+    def _factor(self, link: Link) -> float | None:
+        return factor_between(*self._sketches(link))
+
+    def _shift(self, link: Link) -> float:
+        """The part of its relative difference that is a factor."""
+        ours, theirs = (sketch.astype(np.float64) for sketch in self._sketches(link))
+        return float(abs(ours @ (theirs - ours)) / (ours @ ours or 1.0))
+
+    def note_judged(self, t: int, link: Link, gap: Distance, limits: Limits, *, norm: float | None = None) -> None:
+        """For a difference that is no origin. `t` is the target's call that made it."""
+        calls, norm = self.target.calls, self.bench.tensors.norm[link.bench] if norm is None else norm
+        if self.disturbed or (self.gradients_are_void and calls.phase[t] != Phase.FORWARD):
+            return
+        # An origin must be beyond doubt. A `match` gets only half the benefit of it.
+        if not gap.mismatch and self.exceeds(gap._replace(doubt=math.sqrt(gap.doubt)), limits.of_a_match):
+            message = (
+                f"{module_words(calls.module[t])} differs by {gap.relative:.1e} in the {calls.phase[t]} pass, after "
+                f"{calls.op[t]}; that is more than rounding usually gives, and too little is known of that code to tell"
+            )
+            advice = "Record both runs in float32, or make this module's code the same in both."
+            self._doubt_at(t, UNSURE, message, advice)
+        if gap.absolute and MARGIN * limits.of_a_match > _COARSE * norm and (side := self._with_unseen_layers(link)):
+            is_compiled = COMPILED in side.step.notes
+            reason = "is compiled" if is_compiled else "runs several layers where they cannot be recorded"
+            message = (
+                f"{module_words(calls.module[t])} {reason}, so only its results are seen; they differ by "
+                f"{gap.relative:.1e}, and rounding in this dtype could hide a fault inside it"
+            )
+            eagerly = "with TORCH_COMPILE_DISABLE=1, or MS_JIT=0 on MindSpore, or " * is_compiled
+            self._doubt_at(t, UNSURE, message, f"Record both runs {eagerly}in float32.", is_compiled=is_compiled)
+        # A result that is nothing but noise, as an attention key's bias gradient is, has no relative error to give.
+        if norm and not gap.is_gross and is_float(self.target.tensors.dtype[link.target]):
+            floor = MARGIN * max(gap.doubt, 1.1) * max(limits.of_a_match, gap.blur) / norm
+            self.tally.sharpness.note(self.number, calls.module[t], max(floor, self.tally.tolerance))
+
+    def _with_unseen_layers(self, link: Link) -> Side | None:
+        """The run that made it in compiled code, on another thread, under `torch.func`, or in one large kernel."""
+        for side, tensor in ((self.bench, link.bench), (self.target, link.target)):
+            call, tensors = side.tensors.call[tensor], side.tensors
+            if call < 0 or side.calls.kind[call] != Kind.OPAQUE:
+                continue
+            is_by_choice = side.step.level == "module" or re.match(_FRAMEWORK_LAYER, side.calls.op[call])
+            matrices = {n for n in side.reads(call) if tensors.role[n] is Role.PARAMETER and len(tensors.shape[n]) > 1}
+            if len(matrices) > 1 and (COMPILED in side.step.notes or not is_by_choice):
+                return side
+        return None
+
+    def show(self, t: int, links: list[Link]) -> None:
+        """For the table: tensors that were judged where they were made."""
+        if self.observe is not None:
+            for link in links:
+                if (gap := self.distance(link)) is not None:
+                    self.observe(t, link, gap, math.nan)
+
+    def report(self, origin: Origin) -> None:
+        if origin.cause is Cause.INPUT and self.escaped_chance is not None:  # sampled tokens come back as a batch
+            origin, self.escaped_chance = self.escaped_chance, None
+        side = self.bench if origin.in_benchmark else self.target
+        if self.gradients_are_void and origin.phase not in (Phase.FORWARD, Phase.WEIGHT, Phase.INPUT):
+            return
+        if origin.cause not in _SOURCES:
+            if origin.call in side.blamed:
+                return
+            side.blamed.add(origin.call)
+        if (self.disturbed and origin.follows_from_any_error) or self._follows_from_chance(origin):
+            return
+        side.origins.add(origin.call)
+        self.disturbed = True
+        self.tally.add_origin(self.placed(origin))
+
+    def _follows_from_chance(self, origin: Origin) -> bool:
+        """After other draws or choices, the runs take other paths with other data."""
+        earlier = {found.cause for found in self.tally.origins.values() if not found.is_fault}
+        if not earlier or origin.cause in _WHATEVER_THE_DATA or not origin.is_fault:
+            return False
+        if origin.cause is Cause.ARGUMENT:  # a size or a number that was taken from a tensor is no setting
+            return Cause.RESUMED in earlier or not origin.is_constant
+        return Cause.RESUMED in earlier or origin.cause not in (Cause.RESULT, Cause.NAN, Cause.WEIGHT)
+
+    def placed(self, origin: Origin) -> Origin:
+        origin.step, origin.rank, origin.position = self.number, self.tally.rank, self.position
+        return origin
+
+    def with_evidence(self, origin: Origin, link: Link, gap: Distance, explained: float) -> Origin:
+        """An origin keeps the first, and nearest, tensors that showed it."""
+        if origin.tensors is not None:
+            return origin
+        ours, theirs, b, t = self.bench.tensors, self.target.tensors, link.bench, link.target
+        origin.error, origin.tensors = gap.relative, (b, t)
+        origin.expected = explained / ours.norm[b] if ours.norm[b] else 0.0
+        origin.follows_from_any_error = origin.cause is Cause.TIE or (
+            gap.mismatch == "shape" and origin.cause is not Cause.WEIGHT
+        )
+        if origin.cause not in _SOURCES:
+            side = self.bench if origin.in_benchmark else self.target
+            origin.inherited = side.relative_error(side.calls.inputs[origin.call])
+        if gap.mismatch == "shape":
+            origin.details.append(str(Difference("the shape", list(ours.shape[b]), list(theirs.shape[t]))))
+        elif gap.mismatch in ("nan", "mask"):
+            counts = [
+                f"{side.nans[n]:.0f} NaN, {side.infs[n]:.0f} infinite and {side.extremes[n]:.0f} extreme values"
+                for side, n in ((ours, b), (theirs, t))
+            ]
+            differ = f"the target has {counts[1]}, the benchmark {counts[0]}"
+            origin.details.append("other elements are masked" if counts[0] == counts[1] else differ)
+            if origin.cause is Cause.RESULT and theirs.nans[t] + theirs.infs[t] > ours.nans[b] + ours.infs[b]:
+                origin.cause = Cause.NAN
+        elif not gap.mismatch:
+            origin.factor = self._factor(link)
+        if ours.dtype[b] != theirs.dtype[t] and not (origin.details and origin.cause is Cause.DTYPE):
+            origin.details.append(str(Difference("the dtype", ours.dtype[b], theirs.dtype[t])))
+        return origin
+
+    def remark(self, code: str, t: int, message: str, advice: str) -> None:
+        self.tally.remark(self._warning_at(t, code, message, advice))
+
+    def _doubt_at(self, t: int, code: str, message: str, advice: str, **evidence: object) -> None:
+        self.tally.doubts.setdefault(
+            code, dataclasses.replace(self._warning_at(t, code, message, advice), evidence=evidence)
+        )
+
+    def _warning_at(self, t: int, code: str, message: str, advice: str) -> Finding:
+        calls = self.target.calls
+        place = self.tally.rank, self.number, calls.module[t], calls.op[t], calls.file[t], calls.line[t]
+        return Finding("warning", code, message, advice, *place)
+
+    def doubt(self, code: str, message: str, advice: str) -> None:
+        self.tally.doubts.setdefault(code, Finding("warning", code, message, advice, self.tally.rank, self.number))

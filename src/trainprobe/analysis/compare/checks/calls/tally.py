@@ -1,0 +1,82 @@
+"""What the comparison of one rank gathers as it goes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+
+from trainprobe.analysis.compare.align.mapping import Mapping
+from trainprobe.analysis.compare.error_model.weight_drift import WeightHistory
+from trainprobe.analysis.compare.origins import Origin
+from trainprobe.analysis.compare.sharpness import Sharpness
+from trainprobe.findings import Finding
+
+_MAX_REMARKS = 200
+_MAX_ORIGINS = 200
+
+
+@dataclasses.dataclass
+class Exchange:
+    """One rank's view of a collective. It can be judged only beside the other ranks'."""
+
+    key: Hashable
+    members: int
+    explained: float  # by this rank's input
+    error: float
+    origin: Origin | None  # if this rank's input alone does not explain the error
+
+
+@dataclasses.dataclass
+class Loss:
+    step: int
+    bench: float
+    target: float
+
+
+@dataclasses.dataclass
+class Counts:
+    paired: int = 0
+    tensors: int = 0
+    # Benchmark, then target.
+    calls: list[int] = dataclasses.field(default_factory=lambda: [0, 0])
+    bridged: list[int] = dataclasses.field(default_factory=lambda: [0, 0])  # judged at a region's boundaries
+    model_calls: list[int] = dataclasses.field(default_factory=lambda: [0, 0])
+    model_calls_judged: list[int] = dataclasses.field(default_factory=lambda: [0, 0])
+
+    def add(self, other: Counts) -> None:
+        for name, value in vars(other).items():
+            own = getattr(self, name)
+            setattr(self, name, own + value if isinstance(own, int) else [own[0] + value[0], own[1] + value[1]])
+
+
+@dataclasses.dataclass
+class Tally:
+    rank: int
+    tolerance: float
+    counts: Counts = dataclasses.field(default_factory=Counts)
+    origins: dict[Hashable, Origin] = dataclasses.field(default_factory=dict)
+    remarks: dict[Hashable, Finding] = dataclasses.field(default_factory=dict)
+    doubts: dict[str, Finding] = dataclasses.field(default_factory=dict)  # each forbids `match`
+    exchanges: list[Exchange] = dataclasses.field(default_factory=list)
+    losses: list[Loss] = dataclasses.field(default_factory=list)
+    spread: list[tuple[str, int, float]] = dataclasses.field(default_factory=list)  # module, step and error
+    spread_is_complete: bool = False
+    modes_differ: bool = False
+    parted: bool = False  # the optimizers no longer make the same updates
+    largest_output_error: float = 0.0
+    escaped: float = 0.0  # the largest relative error among values that Python has taken out of tensors
+    mapping: Mapping = dataclasses.field(default_factory=Mapping)
+    sharpness: Sharpness = dataclasses.field(default_factory=Sharpness)
+    weights: WeightHistory = dataclasses.field(default_factory=WeightHistory)
+
+    def add_origin(self, origin: Origin) -> None:
+        key = origin.identity
+        if key in self.origins:
+            evidence = self.origins[key].evidence
+            evidence["repeats"] = evidence.get("repeats", 0) + 1
+        elif len(self.origins) < _MAX_ORIGINS:
+            self.origins[key] = origin
+
+    def remark(self, finding: Finding) -> None:
+        if len(self.remarks) < _MAX_REMARKS:
+            self.remarks.setdefault((finding.code, finding.op, finding.file, finding.line), finding)

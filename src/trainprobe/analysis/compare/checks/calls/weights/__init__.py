@@ -1,0 +1,1 @@
+"""Checks of the weights, their updates, and the state that outlives a step."""

@@ -1,0 +1,1 @@
+"""Two monitored runs, compared. Start at `compare_curves.py`."""

@@ -1,0 +1,134 @@
+"""The step at which two curves part.
+
+Healthy runs drift apart too, but slowly and to either side. A fault is a gap that opens at once and stays on one side,
+or a loss that ends on one side.
+"""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from trainprobe.analysis.compare.checks.curves.gaps import EVERY_STEP, NOT_FINITE, Gaps
+from trainprobe.store.run.metrics import Values
+
+LEAST = {"lr": 1e-3, "loss": 0.01, "weight.norm": 0.02, "activation.rms": 0.02, "update.ratio": 0.2}
+LEAST_GRADIENT = 0.05
+_SUDDEN = 8  # times the gaps before it
+_FINAL_LOSS_GAP = 0.05
+_SMOOTHED_STEPS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Parting:
+    step: int
+    metric: str
+    is_sudden: bool
+
+
+def windows_of(metric: str) -> tuple[int, int]:
+    """The points before a step that give its noise, and those from it on that must agree."""
+    return (20, 8) if metric in EVERY_STEP else (5, 3)
+
+
+def shifts_at(gaps: Gaps, metric: str, row: int, *, points: int | None = None) -> tuple[Values, Values]:
+    """How far each column moves at this row, and how far it moved before."""
+    before, after = windows_of(metric)
+    earlier, later = gaps.logs[max(0, row - before) : row], gaps.logs[row : row + (points or after)]
+    if not row:  # half of the later points' own scatter
+        scatter = gaps.logs[:after].std(axis=0) / 2
+        return np.median(later, axis=0), np.maximum(scatter, np.median(scatter))
+    usual = np.median(earlier, axis=0)
+    # A few gaps may lie close together by chance, so at first their own size is the noise.
+    noise = np.abs(earlier - usual if row >= after else earlier).max(axis=0)
+    return np.median(later, axis=0) - usual, np.maximum(noise, np.median(noise))
+
+
+def _background(found: dict[str, Gaps], step: int) -> float:
+    """The gradients' usual gap before a step. A few samples of a layer are too few to show its noise."""
+    gaps = found.get("gradient.norm")
+    if gaps is None or not (row := gaps.row_at(step)):
+        return 0.0
+    return float(np.median(np.quantile(np.abs(gaps.logs[max(0, row - 20) : row]), 0.75, axis=1)))
+
+
+def _learnt_share(weights: Gaps, row: int) -> Values:
+    """A bias that starts at zero is nothing but its updates, and as noisy as they are."""
+    first, now = weights.bench[0], weights.bench[row]
+    with np.errstate(all="ignore"):
+        share: Values = np.nan_to_num(np.abs(now - first) / np.maximum(now, first))
+    return share
+
+
+def _first_jump(found: dict[str, Gaps], metric: str, skips: list[int], *, starts_alike: bool) -> int | None:
+    gaps, smallest, (before, after) = found[metric], LEAST.get(metric, LEAST_GRADIENT), windows_of(metric)
+    moves = np.abs(np.diff(gaps.logs, axis=0, prepend=0)).max(axis=1)
+    for row in np.flatnonzero(moves > smallest / 2).tolist():
+        # An update that one run skips is a jump of its own, and may delay that run's schedule for good.
+        earlier_skips = skips[: bisect.bisect_left(skips, gaps.steps[row])]
+        if moves[row] > NOT_FINITE / 2 or (metric == "lr" and not earlier_skips):
+            return int(row)
+        if earlier_skips and (metric == "lr" or gaps.row_at(earlier_skips[-1] + 1) + after > row):
+            continue
+        if not starts_alike and row < min(before, 10):
+            continue  # too little of the noise has been seen
+        later = gaps.logs[row : row + after]
+        least = smallest if metric == "loss" else max(smallest, 3 * _background(found, gaps.steps[row]))
+        if metric == "loss" and row > 2:  # one step is enough: the batch or the weights were other ones
+            step, noise = shifts_at(gaps, metric, row, points=1)
+            if abs(step[0]) > max(least, 4 * _SUDDEN * noise[0]):
+                return int(row)
+        if len(later) < (after if row < 3 else 2):
+            continue
+        shifts, noise = shifts_at(gaps, metric, row)
+        moved = (later - np.median(later, axis=0) + shifts) * np.sign(shifts)
+        lasts = (moved[0] > np.abs(shifts) / 2) & (moved.min(axis=0) > np.abs(shifts) / 4)
+        if metric == "weight.norm":
+            noise = np.maximum(noise, _learnt_share(gaps, row) * LEAST["update.ratio"] / _SUDDEN)
+        if (lasts & (np.abs(shifts) > np.maximum(least, _SUDDEN * noise))).any():
+            return int(row)
+    return None
+
+
+def _slow_parting(loss: Gaps) -> int | None:
+    """The row from which the smoothed loss stays on the side where it ends."""
+    logs, width = loss.logs[:, 0], min(_SMOOTHED_STEPS, len(loss.logs))
+    smooth = np.median(sliding_window_view(logs, width), axis=1)
+    tail = logs[-max(width, len(logs) // 10) :]
+    noise = 1.3 * float(np.std(np.diff(tail))) / np.sqrt(2) if len(tail) > 1 else 0.0
+    final = float(np.median(tail))
+    if abs(final) < max(_FINAL_LOSS_GAP, 5 * noise / np.sqrt(len(tail))):
+        return None
+    close = np.flatnonzero(smooth * np.sign(final) < max(LEAST["loss"], 2 * noise / np.sqrt(width)))
+    return min(int(close[-1]) + 1 + width // 2, len(logs) - 1) if len(close) else 0
+
+
+def _exact_step(found: dict[str, Gaps], step: int, reach: int) -> int:
+    """The layers show a fault at their next sample. The step before that at which the small gaps grew is its own."""
+    gaps = found.get("gradient.norm") or found.get("loss")
+    if gaps is None:
+        return step
+    sizes, last = np.quantile(np.abs(gaps.logs), 0.9, axis=1), min(gaps.row_at(step), len(gaps.steps) - 1)
+    for row in range(max(1, gaps.row_at(step - reach + 1)), last + 1):
+        if sizes[row] > _SUDDEN * max(sizes[max(0, row - 20) : row].max(), 1e-5):
+            return int(gaps.steps[row])
+    return step
+
+
+def find_parting(found: dict[str, Gaps], skips: list[int], *, starts_alike: bool) -> Parting | None:
+    rows = {metric: _first_jump(found, metric, skips, starts_alike=starts_alike) for metric in found}
+    partings = [Parting(int(found[m].steps[row]), m, True) for m, row in rows.items() if row is not None]
+    samples = found.get("weight.norm")
+    reach = int(np.diff(samples.steps).max()) if samples is not None and len(samples.steps) > 1 else 1
+    if "loss" in found and (row := _slow_parting(found["loss"])) is not None:
+        slow = Parting(int(found["loss"].steps[row]), "loss", False)
+        # Smoothing blurs a jump over the steps on both sides of it.
+        if all(parting.step > slow.step + _SMOOTHED_STEPS for parting in partings):
+            return slow
+    if not partings:
+        return None
+    first = min(partings, key=lambda parting: parting.step)
+    return first if first.metric == "lr" else dataclasses.replace(first, step=_exact_step(found, first.step, reach))

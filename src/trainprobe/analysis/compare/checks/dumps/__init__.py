@@ -1,0 +1,1 @@
+"""Comparing two of msprobe's dumps. Start at `compare_dumps.py`."""

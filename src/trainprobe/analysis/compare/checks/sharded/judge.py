@@ -1,0 +1,209 @@
+"""Finding the first boundary whose difference reaches what must be equal in every layout.
+
+Some tensors rightly differ, such as the rows that reach a rank's experts. So a gross difference is only a suspect,
+until a later boundary that agrees clears it, or a wrong gradient convicts it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from trainprobe.analysis.compare.align import arguments
+from trainprobe.analysis.compare.checks.sharded.blame import Blame, Gap
+from trainprobe.analysis.compare.checks.sharded.boundaries import Key, Measure, Side
+from trainprobe.analysis.compare.checks.sharded.flow import NOTHING, Flow, Trace
+from trainprobe.analysis.compare.checks.sharded.ranks import Reports
+from trainprobe.analysis.compare.checks.sharded.reference import Reference
+from trainprobe.analysis.compare.distance import GROSS
+from trainprobe.analysis.compare.error_model.terms import ROUNDOFF
+from trainprobe.analysis.compare.error_model.update_check import samples_of_update, update_bound, weigh
+from trainprobe.analysis.compare.error_model.weight_drift import WeightHistory
+from trainprobe.analysis.compare.origins import Origin
+from trainprobe.numerics.dtypes import FLOAT32, is_float, unit
+
+_MARGIN = 3.0
+
+
+@dataclasses.dataclass
+class Terms:
+    """What holds for all steps of a comparison."""
+
+    tolerance: float
+    reference_name: str
+    has_trained: bool = False
+    history: WeightHistory = dataclasses.field(default_factory=WeightHistory)
+
+
+class Judge:
+    def __init__(self, number: int, reference: Reference, reports: Reports, terms: Terms) -> None:
+        self._number, self._reference, self._reports, self._terms = number, reference, reports, terms
+        self._tensors, self._precision = reference.step.tensors, reports.precision
+        self._flow = Flow(reference.step, reports.precision)
+        self._blame = Blame(reference, reports, terms.reference_name)
+        self._suspects: dict[int, Origin] = {}
+        self._usual = 0.0  # the largest relative error among the activations that agreed
+        self._weights_drift = 0.0  # the same among the matrices
+        self._latest = 0.0
+        self.gaps: list[Gap] = []
+        self.drifted: Gap | None = None  # a weight that differs already when it is first seen
+
+    def origin(self) -> Origin | None:
+        boundaries = self._reports.boundaries
+        gradients, has_all = [], self._reports.has_all_ranks and self._reports.is_complete
+        for key in sorted(
+            boundaries, key=lambda key: (key.side is not Side.WEIGHT, max(key.tensors), boundaries[key].order)
+        ):
+            may_be_sum = key.side not in (Side.WEIGHT, Side.WEIGHT_GRADIENT)
+            measure = boundaries[key].measure(has_all_ranks=has_all, may_be_sum=may_be_sum)
+            if measure is None or (self._is_void and key.side not in (Side.WEIGHT, Side.INPUT, Side.OUTPUT)):
+                continue
+            if key.side is Side.WEIGHT_GRADIENT:
+                gradients.append((key, measure))
+            elif origin := (self._weight if key.side is Side.WEIGHT else self._activation)(key, measure):
+                return origin
+        if not gradients:  # so nothing can convict; an evaluation after training may be spread in any way
+            return None if self.is_partial or self._terms.has_trained else next(iter(self._suspects.values()), None)
+        self._terms.has_trained = True
+        return self._gradients(gradients) or self._updates()
+
+    @property
+    def is_partial(self) -> bool:
+        return self._is_void or not (self._reports.is_complete and self._reference.step.complete)
+
+    @property
+    def _is_void(self) -> bool:
+        """Gradients that overflowed under a loss scale say nothing."""
+        return self._reference.step.update_skipped or self._reports.update_skipped
+
+    def _gap(self, key: Key, measure: Measure, explained: float, trace: Trace = NOTHING) -> Gap:
+        norm = math.hypot(*(self._tensors.norm[tensor] for tensor in key.tensors))
+        # The marginals are sums too, and each rank has rounded its own terms.
+        shape = self._tensors.shape[key.tensors[0]] or (1,)
+        summing = 4 * FLOAT32 + ROUNDOFF * math.sqrt(max(math.prod(shape[:-1]), shape[-1])) / 2
+        rounding = summing + max(unit(self._tensors.dtype[key.tensors[0]]), self._run_wide_rounding(key))
+        explained = explained + rounding * norm if is_float(self._tensors.dtype[key.tensors[0]]) else 1e-6 * norm
+        gap = Gap(key, measure, norm, explained, trace, self._latest)
+        is_large = measure.error > _MARGIN * measure.doubt * explained and gap.relative > self._terms.tolerance
+        gap.exceeds = is_large or bool(measure.mismatch) or measure.is_incomplete
+        self.gaps.append(gap)
+        return gap
+
+    def _run_wide_rounding(self, key: Key) -> float:
+        return 0.0 if key.side is Side.WEIGHT else self._precision.working * (3 if self._precision.run_wide else 1)
+
+    def _weight(self, key: Key, measure: Measure) -> Origin | None:
+        history, norm = self._terms.history, self._tensors.norm[key.tensors[0]]
+        drift = history.allowance(key.name, self._number, norm)
+        is_unknown = drift == math.inf
+        gap = self._gap(
+            key,
+            measure,
+            (GROSS / _MARGIN * norm if len(self._tensors.shape[key.tensors[0]]) > 1 else drift)
+            if is_unknown
+            else drift,
+        )
+        if is_unknown and not history.has_seen(key.name) and gap.relative > max(1e-3, 20 * self._precision.working):
+            self.drifted = self.drifted or (gap if len(self._tensors.shape[key.tensors[0]]) > 1 else None)
+        # Replicas have taken the same updates, so normal drift does not part them.
+        gap.exceeds |= measure.spread > 4 * unit(self._tensors.dtype[key.tensors[0]]) * norm > 0
+        error = (
+            measure.error * measure.doubt if measure.is_exact else max(measure.error, min(0.05 * drift, GROSS * norm))
+        )
+        if len(self._tensors.shape[key.tensors[0]]) > 1:
+            self._weights_drift = max(self._weights_drift, gap.relative)
+        history.observe(key.name, self._number, error, norm)
+        self._flow.settle([*key.tensors, *self._reference.uses[key.name]], error, NOTHING)
+        return self._blame.weight(gap) if gap.exceeds else None
+
+    def _reach(self, key: Key, measure: Measure) -> Gap:
+        explained, trace = self._flow.reach(key.tensors)
+        trace = dataclasses.replace(trace, suspects=frozenset(trace.suspects & self._suspects.keys()))
+        norm = math.hypot(*(self._tensors.norm[tensor] for tensor in key.tensors))
+        # A bound that has come a long way, or through tensors that could not be compared, bounds nothing.
+        if trace.suspects or not explained < 1e3 * max(
+            norm, self._largest_gradient if key.side is Side.WEIGHT_GRADIENT else 0.0
+        ):
+            explained = min(explained, min(GROSS / 10, 30 * max(self._usual, self._precision.working)) * norm)
+        if key.side is Side.WEIGHT_GRADIENT and self._reference.is_sharded:  # other ranks made most of it
+            usual = max(self._usual, self._precision.working, self._weights_drift)
+            explained = min(GROSS / 10, 10 * usual) * max(norm, self._largest_gradient / 30)
+        return self._gap(key, measure, explained, trace)
+
+    @functools.cached_property
+    def _largest_gradient(self) -> float:
+        keys = (key for key in self._reports.boundaries if key.side is Side.WEIGHT_GRADIENT)
+        return float(max(self._tensors.norm[key.tensors[0]] for key in keys))
+
+    def _activation(self, key: Key, measure: Measure) -> Origin | None:
+        gap = self._reach(key, measure)
+        trace = gap.trace
+        if not gap.exceeds and not measure.is_exact:
+            self._flow.settle(key.tensors, None, dataclasses.replace(trace, module=None))
+        elif not gap.exceeds:
+            for suspect in trace.suspects:
+                del self._suspects[suspect]
+            sums = (trace.sums or frozenset([key.module])) if measure.is_sum else frozenset()
+            self._flow.settle(key.tensors, measure.error * measure.doubt, Trace(sums=sums) if sums else NOTHING)
+            self._latest = gap.relative
+            self._usual = max(self._usual, min(gap.relative, 1e3 * self._precision.working))
+        else:
+            suspect = min(trace.suspects, default=len(self.gaps))
+            origin = self._suspects.get(suspect) or self._suspects.setdefault(suspect, self._blame.activation(gap))
+            if measure.mismatch == "nan" or not self._may_be_layout(gap):
+                return origin
+            self._flow.settle(key.tensors, gap.explained, Trace(trace.suspects | {suspect}))
+        return None
+
+    def _may_be_layout(self, gap: Gap) -> bool:
+        """Another layout puts other values in a tensor; it does not change them a little, or scale them."""
+        key, measure = gap.key, gap.measure
+        if not (is_float(self._tensors.dtype[key.tensors[0]]) and measure.is_exact) or measure.is_incomplete:
+            return True
+        # Rows in another order may still be much alike.
+        if gap.trace.suspects or gap.trace.is_routed or "expert" in key.module:
+            return gap.relative > GROSS / 4
+        return gap.relative > 2 * GROSS and (measure.factor is None or key.side not in (Side.INPUT, Side.OUTPUT))
+
+    def _gradients(self, measures: list[tuple[Key, Measure]]) -> Origin | None:
+        gaps = []
+        for key, measure in measures:
+            gaps.append(self._reach(key, measure))
+            self._flow.settle(key.tensors, measure.error * measure.doubt if measure.is_exact else None, NOTHING)
+        wrong = [gap for gap in gaps if gap.exceeds]
+        allowed = 10 * max(self._usual, self._precision.working, self._terms.tolerance) + 1e-5
+        low, high = self._reports.gradient_factors.span()
+        if not wrong and max(abs(low - 1), abs(high - 1)) <= allowed:
+            return None
+        if convicted := [suspect for gap in wrong for suspect in gap.trace.suspects]:
+            return self._suspects[min(convicted)]
+        if self._suspects and 2 * len(wrong) > len(gaps):  # the way from it to the gradients was not recorded
+            return self._suspects[min(self._suspects)]
+        return self._blame.samples(allowed) or (
+            self._blame.gradients(wrong, len(gaps)) if wrong else self._blame.factor(allowed)
+        )
+
+    def _updates(self) -> Origin | None:
+        step, found = self._reference.step, None
+        for name, weight in self._reference.weights.items():
+            if weight.update < 0:
+                continue
+            bound = update_bound(step, weight.update, np.abs(samples_of_update(step, weight.update)["update"]))
+            for _, update in self._reports.updates.get(name, {}).values():
+                differences = [
+                    difference
+                    for difference in arguments.differences(step.calls.args[weight.update], update.args)
+                    if difference.is_given_in_both and difference.changes_formula
+                ]
+                update_check = None
+                if update.held.any() and {"weight", "gradient"} <= update.samples.keys():
+                    rounding = unit(self._tensors.dtype[weight.tensor])
+                    update_check = weigh(self._flow.side, weight.update, update.samples, rounding, update.held)
+                    bound = max(bound, update_check.bound)
+                if found is None and (differences or (update_check and update_check.is_wrong)):
+                    found = self._blame.update(name, update, update_check, differences)
+            self._terms.history.updated(name, bound)
+        return found or self._blame.lone_update()

@@ -1,0 +1,1 @@
+"""Comparing two checkpoints, tensor by tensor. Start at `compare_checkpoints.py`."""

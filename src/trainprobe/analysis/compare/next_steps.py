@@ -1,0 +1,70 @@
+"""The commands that would tell more about a comparison."""
+
+from __future__ import annotations
+
+import shlex
+
+from trainprobe.analysis.compare.distance import GROSS
+from trainprobe.analysis.compare.origins import Cause
+from trainprobe.analysis.compare.result import Comparison
+from trainprobe.common.spans import format_spans
+from trainprobe.store.run.reader import Run
+
+
+def record_command(run: Run, suffix: str, *options: str) -> str:
+    """Records the run's job again, beside it. Empty for a run that was recorded from Python."""
+    kept = ["--seed", str(run.manifest["seed"])] if run.manifest.get("seed") is not None else []
+    kept += ["--no-dropout"] if run.manifest.get("dropout") is False and "--no-dropout" not in options else []
+    kept += [word for hint in run.manifest.get("shards") or () for word in ("--shard", str(hint))]
+    if run.manifest.get("budget") is not None and "--budget" not in options:
+        kept += ["--budget", str(run.manifest["budget"])]
+    command, path = run.manifest.get("command"), f"{run.folder.path.rstrip('/')}-{suffix}"
+    if not isinstance(command, list):
+        return ""
+    return shlex.join(["trainprobe", "record", "-o", path, *options, *kept, "--", *map(str, command)])
+
+
+def next_commands(comparison: Comparison, typed: tuple[list[str], list[str]], *, wrote_report: bool) -> list[str]:
+    """`typed` are the paths that `compare` was given, and the options to keep."""
+    origin, runs = comparison.first_origin, comparison.runs
+    report = [] if wrote_report else [shlex.join(["trainprobe", "compare", *typed[0], *typed[1], "-o", "report"])]
+    if len(runs) < 2:
+        return report if origin is not None and not runs else []
+    paths = [run.folder.path.rstrip("/") for run in runs]
+
+    def record_again(suffix: str, *options: str) -> list[str]:
+        commands = [record_command(run, suffix, *options) for run in runs]
+        if not all(commands):
+            return []
+        compare = ["trainprobe", "compare", *(f"{path}-{suffix}" for path in paths), *typed[1]]
+        return [*commands, shlex.join([*compare, *(["-o", "report"] if suffix == "whole" else [])])]
+
+    if origin is None:
+        for finding in comparison.findings:
+            if (budget := finding.evidence.get("record_budget")) is not None:
+                level = ("--level", finding.evidence["record_level"])
+                steps = format_spans(comparison.compared["steps"])
+                return record_again("full", "--steps", steps, "--budget", str(budget), *level)
+            if (there := finding.evidence.get("record_steps")) is not None:
+                return record_again(f"steps{there}", "--steps", there)
+            if finding.evidence.get("is_compiled"):
+                *records, compare = record_again("eager") or [""]
+                return (
+                    [*(f"TORCH_COMPILE_DISABLE=1 MS_JIT=0 {record}" for record in records), compare] if records else []
+                )
+        drew = any(finding.code == Cause.RANDOM.value for finding in comparison.findings)
+        return record_again("nodropout", "--no-dropout", "--deterministic") if drew else []
+    if (
+        origin.cause in (Cause.WEIGHT, Cause.INPUT)
+        and origin.error > GROSS
+        and None in (r.manifest.get("seed") for r in runs)
+    ):
+        return record_again("seeded", "--deterministic")
+    steps = format_spans(step for step in comparison.compared["steps"] if step <= origin.step)
+    if "module" in (run.manifest.get("level") for run in runs):
+        return record_again("api", "--steps", steps, "--level", "api")
+    commands = record_again("whole", "--steps", steps, "--tensors", origin.module or "*")
+    # A differing argument, weight or line of code speaks for itself; a kernel needs its tensors.
+    if commands and origin.cause in (Cause.RESULT, Cause.NAN) and "elements" not in origin.evidence:
+        return commands
+    return report

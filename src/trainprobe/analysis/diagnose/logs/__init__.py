@@ -1,0 +1,1 @@
+"""Reading logs: their lines, prefixes, ranks and tracebacks."""

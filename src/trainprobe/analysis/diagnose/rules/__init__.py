@@ -1,0 +1,1 @@
+"""The known error messages, each with its cause and remedy."""

@@ -1,0 +1,162 @@
+"""Tracing a run: a map over ranks, a join over collectives, and the verdict."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from typing import Any, Literal
+
+from trainprobe.analysis.overflow import saturation
+from trainprobe.analysis.overflow.origins import explain, record_again
+from trainprobe.analysis.overflow.ranks import Join, Root, trace_rank
+from trainprobe.analysis.overflow.reading import Reading
+from trainprobe.analysis.overflow.records import Attempt, Birth, Harm, RankTrace
+from trainprobe.analysis.overflow.scaling import judge_skips
+from trainprobe.analysis.pooled import open_for_pool
+from trainprobe.common.pools import OpenPool, no_pool
+from trainprobe.common.spans import format_spans
+from trainprobe.findings import Finding, strict_json, worst_first
+from trainprobe.store.run.reader import Run
+
+_LISTED = 5
+_STEPS_TO_SETTLE = 20  # a scaler halves 65536 to 1 in 16
+_LARGE_JOB = 64  # past this, `record` leaves ranks out by itself
+
+
+@dataclasses.dataclass
+class Trace:
+    """`verdict`, `origin`, `findings` and `to_json()` are what `trainprobe overflow --json` prints."""
+
+    findings: list[Finding]
+    read: dict[str, Any]
+
+    @property
+    def verdict(self) -> Literal["finite", "non-finite", "inconclusive"]:
+        if any(finding.severity == "error" for finding in self.findings):
+            return "non-finite"
+        is_unsure = any(finding.code in ("rank-missing", saturation.CODE) for finding in self.findings)
+        return "inconclusive" if is_unsure else "finite"
+
+    @property
+    def origin(self) -> dict[str, Any] | None:
+        """None too where the run does not hold the call that made it."""
+        if self.verdict != "non-finite" or not (first := self.findings[0]).evidence.get("located"):
+            return None
+        place = {name: getattr(first, name) for name in ("step", "rank", "module", "op", "file", "line")}
+        return {"phase": first.evidence["phase"], **place}
+
+    def to_json(self) -> dict[str, Any]:
+        findings = [finding.to_json() for finding in self.findings]
+        return {"verdict": self.verdict, "origin": self.origin, "findings": findings, "read": strict_json(self.read)}
+
+
+def trace_run(path: str | os.PathLike[str], executor: OpenPool | None = None) -> Trace:
+    run = open_for_pool(path, executor)
+    jobs = ((rank, worker, run.world_size == 1) for rank, worker in sorted(run.workers.items()))
+    with (executor or no_pool)(len(run.workers)) as pool:
+        traces = list(pool.map(trace_rank, jobs))
+    tracer = _Tracer(run, traces)
+    findings = tracer.harm_findings() or tracer.scaler_findings()
+    read = {
+        "ranks": sorted(run.workers),
+        "world_size": run.world_size,
+        "steps": sorted({step for trace in traces for step in trace.steps}),
+        "calls": sum(trace.calls for trace in traces),
+        "harmless": sum(trace.harmless for trace in traces),
+        "skipped": [{"step": one.step, "scale": one.scale} for one in tracer.attempts if one.is_skipped],
+    }
+    return Trace(worst_first([*findings, *_gaps(run, traces)]), read)
+
+
+class _Tracer:
+    def __init__(self, run: Run, traces: list[RankTrace]) -> None:
+        self._run, self._traces, self._join = run, traces, Join(run, traces)
+        # Ranks skip together, but a pipeline's scale shows only on its last stage.
+        self.attempts = max((trace.attempts for trace in traces), key=lambda a: (len(a), sum(bool(x.scale) for x in a)))
+        self._open = functools.lru_cache(maxsize=1)(lambda r, s: Reading(r, s, run.workers[r].steps[s]))
+
+    def _read(self, birth: Birth) -> Reading:
+        return self._open(birth.rank, birth.step)
+
+    def harm_findings(self) -> list[Finding]:
+        harms = [harm for trace in self._traces for harm in trace.harms]
+        step = min((harm.step for harm in harms), default=0)
+        return self._explain([harm for harm in harms if harm.step == step])
+
+    def _explain(self, harms: list[Harm]) -> list[Finding]:
+        """The earliest birth, and the others of its rank and phase. A later one elsewhere may be an echo of it."""
+        by_source = {harm.taint.source: harm for harm in reversed(harms)}
+        roots = self._join.roots([harm.taint for harm in harms])
+        # Any rank's own account is better than another's word that it came from elsewhere.
+        roots.sort(key=lambda root: bool(root.birth.missing))
+        findings: dict[Any, Finding] = {}
+        for root in roots:
+            birth, first = root.birth, roots[0].birth
+            is_beside = (birth.rank, birth.step, birth.site[0]) == (first.rank, first.step, first.site[0])
+            is_news = birth is first or (is_beside and not birth.is_given and birth.site not in findings)
+            if is_news and len(findings) < _LISTED:
+                ranks = sorted(
+                    {r.birth.rank for r in roots if (r.birth.site, r.birth.step) == (birth.site, birth.step)}
+                )
+                harm = by_source.get(birth) or min(harms, key=lambda found: found.rank != birth.rank)
+                findings[birth.site] = explain(self._run, self._read(birth), root, harm, ranks)
+        return list(findings.values())
+
+    def _overflows(self, attempt: Attempt) -> list[Harm]:
+        """Of the same attempt on every rank."""
+        alike = (one for trace in self._traces for one in trace.attempts)
+        return [
+            one.overflow
+            for one in alike
+            if one.overflow and (one.step, one.scale or attempt.scale) == (attempt.step, attempt.scale)
+        ]
+
+    def _root_of(self, attempt: Attempt) -> Root | None:
+        return next(iter(self._join.roots([harm.taint for harm in self._overflows(attempt)])), None)
+
+    def scaler_findings(self) -> list[Finding]:
+        verdict = judge_skips(self.attempts, self._root_of, self._read)
+        if verdict.attempt is not None:
+            what = "keeps skipping its updates" if verdict.is_stuck else f"skipped step {verdict.attempt.step}"
+            unknown = Finding("error", "", "no recorded call made the overflow", "Record every rank at --level api.")
+            finding = next(iter(self._explain(self._overflows(verdict.attempt))), unknown)
+            finding.evidence["scaler"] = f"the loss scaler {what}; {verdict.reason}"
+            finding.message = f"the loss scaler {what}, since {finding.message}"
+            finding.severity, finding.code = (
+                ("error", "scaler-stuck") if verdict.is_stuck else ("warning", "scaler-hides")
+            )
+            return [finding]
+        if not self.attempts or not all(attempt.is_skipped for attempt in self.attempts):
+            return []
+        last = self.attempts[-1].step
+        command = record_again(
+            self._run, "later", format_spans(range(last + _STEPS_TO_SETTLE, last + _STEPS_TO_SETTLE + 3))
+        )
+        message = "the loss scaler skipped every recorded update, as it does while it looks for its scale"
+        return [
+            Finding(
+                "info",
+                "scaler-unsettled",
+                message,
+                "Record later steps to see it settle.",
+                evidence={"command": command},
+            )
+        ]
+
+
+def _gaps(run: Run, traces: list[RankTrace]) -> list[Finding]:
+    findings = [Finding("info", "unseen", note) for note in sorted({note for trace in traces for note in trace.notes})]
+    findings += sorted(filter(None, (trace.saturation for trace in traces)), key=lambda found: found.step or 0)[:1]
+    is_on_purpose = run.manifest.get("ranks") is not None or run.manifest.get("monitor") is not None
+    if (
+        run.world_size <= _LARGE_JOB
+        and not is_on_purpose
+        and (ranks := set(range(run.world_size)) - run.workers.keys())
+    ):
+        message = f"the run has no step of rank {format_spans(ranks)}"
+        findings.append(Finding("warning", "rank-missing", message, "Copy every node's folder into the run."))
+    if restarted := [rank for rank, worker in run.workers.items() if worker.attempts > 1]:
+        message = f"rank {format_spans(restarted)} ran more than once; its longest attempt was read"
+        findings.append(Finding("warning", "restarted", message, "To read another, move the rest out of the run."))
+    return findings

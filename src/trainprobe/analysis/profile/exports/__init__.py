@@ -1,0 +1,1 @@
+"""A profile in the forms that viewers and other tools read."""

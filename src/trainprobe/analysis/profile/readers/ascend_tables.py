@@ -1,0 +1,136 @@
+"""The CSV files of Ascend's profilers: kernel_details, op_summary, op_statistic and step_trace_time."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from trainprobe.analysis.profile.readers.labels import ASCEND_DEVICE
+from trainprobe.analysis.profile.trace import names
+from trainprobe.analysis.profile.trace.events import Detail, EventList, Kind
+from trainprobe.analysis.profile.trace.facts import CoreUse, Facts, ReportedStep, Total
+from trainprobe.errors import TrainprobeError
+from trainprobe.formats.spreadsheet import Table
+
+METRIC = re.compile(r"(?!.*(time|cycles))(aic_|aiv_|cube_|mac_|vec_|scalar_|mte\d_|memory_bound)", re.IGNORECASE)
+_ROUNDED = re.compile(r"\d[.,]?\d{0,13}[eE]")
+
+
+class KernelRow(NamedTuple):
+    name: str
+    step: int
+    stream: str
+    start: int  # -1 where a spreadsheet has rounded it
+    duration: int
+    wait: int
+    detail: Detail
+
+    @property
+    def is_collective(self) -> bool:
+        return self.detail.core.upper() in ("HCCL", "COMMUNICATION") or names.is_collective_kernel(self.name)
+
+
+def _kernel_rows(path: str, facts: Facts) -> Iterator[KernelRow]:
+    table = Table(path)
+    name = table.required("Name", "name", "opname")
+    duration = table.required("Duration(us)", "duration(us)", "taskduration(us)")
+    start = table.required("Start Time(us)", "starttime(us)", "taskstarttime(us)", "taskstarttime")
+    spellings = (
+        ("stepid",), ("streamid",), ("waittime(us)", "taskwaittime(us)"), ("inputshapes",), ("inputdatatypes",),
+        ("inputformats",), ("type", "optype"), ("acceleratorcore", "tasktype"),
+    )  # fmt: skip
+    optional = [table.column(*choices) for choices in spellings]
+    titles = [title.lower().replace(" ", "_") for title in table.titles]
+    metrics = [(column, title) for column, title in enumerate(titles) if METRIC.match(title)]
+    for row in table.rows(max(name, duration, start)):
+        step, stream, wait, *described = (
+            "" if column is None or row[column] == "N/A" else row[column].strip('"') for column in optional
+        )
+        is_rounded = _ROUNDED.match(row[start]) is not None
+        began, took = table.time(row[start]), table.time(row[duration])
+        if min(began, took) < 0:
+            table.is_whole = False
+            continue
+        detail = Detail(*described)  # type: ignore[arg-type]
+        values = {title: value for column, title in metrics if (value := table.number(row[column])) is not None}
+        if values:
+            facts.cores.setdefault(detail.op or row[name], CoreUse()).add(took, values)
+        number = _count(table, step)
+        yield KernelRow(row[name], number, stream, -1 if is_rounded else began, took, max(table.time(wait), 0), detail)
+    _note_bad_rows(table, facts)
+
+
+def _note_bad_rows(table: Table, facts: Facts) -> None:
+    if not table.is_whole:
+        message = f"{table.path} has rows that are cut off or hold no times; the others are read"
+        facts.note("unreadable-events", message, "Copy or export the file again if they matter.")
+
+
+def _count(table: Table, cell: str) -> int:
+    number = table.number(cell)
+    return int(number) if number is not None and 0 <= number < 2**31 else -1
+
+
+def add_kernels(events: EventList, paths: list[str]) -> None:
+    """Where there is no timeline."""
+    facts, reach, is_estimated = events.facts, 0, False
+    facts.device = "npu"
+    for row in (row for path in paths for row in _kernel_rows(path, facts)):
+        start = reach + row.wait if row.start < 0 else row.start
+        reach, is_estimated = max(reach, start + row.duration), is_estimated or row.start < 0
+        kind, track = Kind.KERNEL, (ASCEND_DEVICE, row.stream)
+        if row.is_collective:
+            kind, track = Kind.COLLECTIVE, ("HCCL", "0")
+        events.add(kind, row.name, track, start, row.duration, detail=row.detail, step=row.step)
+    if not len(events):
+        raise TrainprobeError(f"{paths[0]} lists no kernel; profile with the NPU among the activities")
+    if is_estimated:
+        facts.is_whole = False
+        message = f"a spreadsheet has rounded the start times in {paths[0]}; they are rebuilt from the wait times"
+        facts.note("rounded-times", message, "Kernel totals are exact. For overlap and idle time, use the original.")
+
+
+def describe_kernels(events: EventList, paths: list[str]) -> None:
+    """Gives the timeline's kernels their types and shapes. Not by time, which a spreadsheet may have rounded."""
+    listed: dict[int, collections.deque[int]] = collections.defaultdict(collections.deque)
+    for row in (row for path in paths for row in _kernel_rows(path, events.facts)):
+        if not row.is_collective:
+            listed[events.strings[row.name]].append(events.details[row.detail])
+    kernels = np.flatnonzero(events.column("kind") == Kind.KERNEL)
+    kernels = kernels[np.argsort(events.column("start")[kernels], kind="stable")]
+    details = events.column("detail")
+    for kernel, name in zip(kernels.tolist(), events.column("name")[kernels].tolist(), strict=True):
+        if listed[name]:
+            details[kernel] = listed[name].popleft()
+
+
+def read_statistics(facts: Facts, path: str) -> None:
+    table = Table(path)
+    op, calls = table.required("OP Type", "optype"), table.required("Count", "count")
+    time = table.required("Total Time(us)", "totaltime(us)")
+    for row in table.rows(max(op, calls, time)):
+        total = Total(_count(table, row[calls]), table.time(row[time]))
+        if min(total.calls, total.time) < 0:
+            table.is_whole = False
+        else:
+            facts.reported_kernels.setdefault(row[op], Total()).add(total)
+    _note_bad_rows(table, facts)
+
+
+def read_step_times(facts: Facts, path: str) -> None:
+    table = Table(path)
+    titles = ("Computing", "Communication(Not Overlapped)", "Overlapped", "Free", "Bubble")
+    step = table.required("Step", "step")
+    columns = [table.required(title, title.lower().replace(" ", "")) for title in titles]
+    for row in table.rows(max(step, *columns)):
+        times = [table.time(row[column]) for column in columns]
+        if min(times[:3]) < 0 or any(table.number(row[column]) is None for column in columns):
+            table.is_whole = False
+        else:  # its rounding can leave the free time just below zero
+            number = max(_count(table, row[step]), 0)
+            facts.reported_steps.append(ReportedStep(number, *(max(time, 0) for time in times)))
+    _note_bad_rows(table, facts)

@@ -1,0 +1,114 @@
+"""From one source's events to its summary."""
+
+from __future__ import annotations
+
+import collections
+
+import numpy as np
+
+from trainprobe.analysis.profile.advice.detectors import find_opportunities
+from trainprobe.analysis.profile.costs import Costs
+from trainprobe.analysis.profile.summary import Launches, Step, Summary, Traffic, Work
+from trainprobe.analysis.profile.timeline import Timeline
+from trainprobe.analysis.profile.trace import names
+from trainprobe.analysis.profile.trace.events import PHASES, Events, Kind
+from trainprobe.analysis.profile.trace.facts import Facts, Total
+from trainprobe.analysis.profile.trace.intervals import Array
+from trainprobe.common.spans import Spans, covers
+
+
+def summarise(events: Events, wanted: Spans | None) -> Summary:
+    facts = events.facts
+    steps = [step for step in facts.steps if wanted is None or covers(wanted, step.step)]
+    summary = _as_reported(facts, wanted)
+    if steps:
+        timeline = Timeline(events, steps)
+        costs = Costs(timeline)
+        summary = Summary(facts, timeline.steps(), _work(costs), traffic=_traffic(timeline))
+        _add_kernels(summary, costs)
+        summary.launches = _launches(timeline)
+        summary.opportunities = find_opportunities(costs)
+    # HCCL's files are not always numbered like the steps.
+    if wanted is not None:
+        facts.transits = [row for row in facts.transits if row.step is None or covers(wanted, row.step)]
+        facts.links = [row for row in facts.links if row.step is None or covers(wanted, row.step)]
+    return summary
+
+
+def _as_reported(facts: Facts, wanted: Spans | None) -> Summary:
+    """For a folder that holds only the profiler's own totals."""
+    summary = Summary(facts, kernels=facts.reported_kernels)
+    for row in facts.reported_steps:
+        if wanted is None or covers(wanted, row.step):
+            span = row.compute + row.exposed + row.free
+            # Its own Bubble counts receives only, and misses batched ones.
+            direct = [t.elapsed for t in facts.transits if t.op in names.POINT_TO_POINT and t.step == row.step]
+            bubble = min(max(row.bubble, sum(direct)), row.exposed)
+            times = (span, row.compute, row.overlapped, row.exposed, 0, {"unknown": row.free}, bubble, span)
+            summary.steps.append(Step(row.step, *times))
+    for name, total in summary.kernels.items():
+        summary.families.setdefault(names.family(name), Total()).add(total)
+    return summary
+
+
+def groups(*columns: Array) -> tuple[Array, Array]:
+    """One member of each group of equal rows, and the group of each row."""
+    key = np.zeros(len(columns[0]), np.int64)
+    for column in columns:
+        key = np.unique(key * (int(column.max(initial=0)) + 1) + column, return_inverse=True)[1]
+    return np.unique(key, return_index=True)[1], key
+
+
+def _work(costs: Costs) -> list[Work]:
+    events, rows = costs.events, costs.rows
+    members, group = groups(events.module[rows], costs.phase, events.name[rows])
+    on_host = events.duration[rows] * (events.kind[rows] == Kind.OPERATOR)
+    sums = (np.bincount(group, amounts).astype(np.int64).tolist() for amounts in (None, costs.time, on_host))
+    merged: dict[tuple[str, str, str], Work] = {}
+    for row, calls, time, host in zip(rows[members].tolist(), *sums, strict=True):
+        key = (events.strings[events.module[row]], PHASES[events.phase[row]], costs.operator_name(row))
+        work = merged.setdefault(key, Work(*key, events.strings[events.site[row]], 0, 0, 0))
+        work.calls, work.time, work.host = work.calls + calls, work.time + time, work.host + host
+    return list(merged.values())
+
+
+def _add_kernels(summary: Summary, costs: Costs) -> None:
+    events, rows = costs.events, costs.timeline.chosen(costs.timeline.work)
+    members, group = groups(events.name[rows], events.detail[rows] * (events.facts.device == "npu"))
+    sums = (np.bincount(group, amounts).astype(np.int64).tolist() for amounts in (None, events.duration[rows]))
+    for row, calls, time in zip(rows[members].tolist(), *sums, strict=True):
+        kind, name = events.kind[row], events.strings[events.name[row]]
+        if events.facts.device == "npu":  # where each instance has a name of its own
+            name = events.details[events.detail[row]].op or name
+        name = names.operator_name(name)
+        summary.kernels.setdefault(name, Total()).add(Total(calls, time))
+        if kind != Kind.COLLECTIVE:
+            family = "copy" if kind == Kind.COPY else names.family(name)
+            summary.families.setdefault(family, Total()).add(Total(calls, time))
+
+
+def _traffic(timeline: Timeline) -> list[Traffic]:
+    events, rows = timeline.events, timeline.chosen(timeline.collectives)
+    totals: dict[tuple[str, str, int], list[int]] = collections.defaultdict(lambda: [0, 0, 0])
+    for number, duration in zip(events.detail[rows].tolist(), events.duration[rows].tolist(), strict=True):
+        detail = events.details[number]
+        total = totals[detail.op, detail.group, detail.group_size]
+        total[:] = total[0] + 1, total[1] + detail.size, total[2] + duration
+    return [Traffic(*key, *total) for key, total in totals.items()]
+
+
+def _launches(timeline: Timeline) -> Launches | None:
+    events, rows = timeline.events, timeline.chosen(timeline.work)
+    rows = rows[events.launch[rows] >= 0]
+    if not len(rows):
+        return None
+    calls = events.duration[events.launch[rows]]
+    latency = np.sort((events.start[rows] - events.end(events.launch[rows])).clip(min=0))
+    return Launches(
+        count=len(rows),
+        call=round(calls.mean()),
+        latency=round(latency.mean()),
+        median_latency=int(latency[len(rows) // 2]),
+        slow_latency=int(latency[len(rows) * 95 // 100]),
+        shorter_than_call=int((events.duration[rows] < calls).sum()),
+    )

@@ -1,0 +1,95 @@
+"""What is kept of one source once its events are let go of. Times are in nanoseconds, summed over its steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import Struct
+
+from trainprobe.analysis.profile.trace.facts import Facts, Total
+from trainprobe.findings import Severity
+
+IDLE_CAUSES = ("data", "gc", "compile", "python", "sync", "launch", "queued", "unknown")
+
+
+class Step(Struct):
+    """duration = compute + exposed + copies + idle"""
+
+    step: int
+    duration: int
+    compute: int
+    overlapped: int  # communication under compute
+    exposed: int  # communication with no compute
+    copies: int  # with neither
+    idle: dict[str, int]  # by cause
+    bubble: int = 0  # the part of `exposed` that is spent in sends and receives
+    span: int = 0  # from the first kernel or collective to the last
+    lead: int = 0  # before the device's first work
+    tail: int = 0  # after its last
+    overhead: int = 0  # an estimate of what the profiler added
+
+    @property
+    def own(self) -> int:
+        """The time in which the rank was not waiting for the others."""
+        return self.duration - self.exposed
+
+
+class Work(Struct):
+    """The calls of one operator in one module and phase."""
+
+    module: str
+    phase: str
+    op: str
+    site: str
+    calls: int
+    time: int  # on the device
+    host: int
+
+
+class Traffic(Struct):
+    op: str
+    group: str
+    group_size: int
+    calls: int
+    size: int
+    time: int  # with the wait for the other ranks
+
+
+class Launches(Struct):
+    count: int
+    call: int  # mean time in the launching call
+    latency: int  # mean time from its return to the start of the work
+    median_latency: int
+    slow_latency: int  # the 95th percentile
+    shorter_than_call: int  # how many ran for less time than their launch took
+
+
+class Place(Struct):
+    module: str = ""
+    op: str = ""
+    site: str = ""
+
+
+class Opportunity(Struct):
+    """Time that one rank could save."""
+
+    code: str
+    message: str
+    advice: str
+    savings: dict[int, int]  # by step
+    place: Place
+    evidence: dict[str, Any] = {}
+    ceiling: Severity = "error"
+    is_waiting: bool = False  # saved from the time in communication, and not from the rank's own
+    usual_share: float = 0.01  # of a step. Up to here, healthy jobs have it too
+
+
+class Summary(Struct):
+    facts: Facts
+    steps: list[Step] = []
+    work: list[Work] = []
+    kernels: dict[str, Total] = {}
+    families: dict[str, Total] = {}
+    traffic: list[Traffic] = []
+    launches: Launches | None = None
+    opportunities: list[Opportunity] = []

@@ -1,0 +1,182 @@
+"""The tables of an analysis. Times are in milliseconds; but for `steps`, they are a step's mean on one rank."""
+
+from __future__ import annotations
+
+import collections
+import statistics
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from trainprobe.analysis.profile.job import Job, Rank
+from trainprobe.analysis.profile.summary import IDLE_CAUSES, Step, Work
+from trainprobe.analysis.profile.trace.facts import Link, Total
+from trainprobe.common.units import milliseconds
+
+Row = dict[str, Any]
+_PARTS = ("duration", "compute", "overlapped", "exposed", "bubble", "copies")
+_EDGES = ("span", "lead", "tail", "overhead")
+# How often a byte crosses each link, for n ranks: what makes bandwidths comparable with the hardware's.
+_CROSSINGS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
+
+
+def breakdown(steps: Collection[Step]) -> Row:
+    def mean(of: Callable[[Step], int]) -> float:
+        return milliseconds(sum(map(of, steps)) / len(steps))
+
+    def parts(names: Iterable[str]) -> Row:
+        return {f"{name}_ms": milliseconds(sum(getattr(step, name) for step in steps) / len(steps)) for name in names}
+
+    idle = {f"idle_{c}_ms": milliseconds(sum(step.idle.get(c, 0) for step in steps) / len(steps)) for c in IDLE_CAUSES}
+    return parts(_PARTS) | {"idle_ms": mean(lambda step: sum(step.idle.values()))} | idle | parts(_EDGES)
+
+
+def step_rows(job: Job) -> list[Row]:
+    return [
+        {"rank": number, "step": step} | breakdown([rank.steps[step]])
+        for number, rank in job.ranks.items()
+        for step in sorted(rank.steps)
+    ]
+
+
+def rank_rows(job: Job, slow: Collection[int]) -> list[Row]:
+    return [
+        {"rank": number, "role": ("slow" if number in slow else "waits") if slow else "", "steps": len(rank.steps)}
+        | breakdown(rank.steps.values())
+        | _launches(rank)
+        for number, rank in job.ranks.items()
+    ]
+
+
+def _launches(rank: Rank) -> Row:
+    count = sum(part.count for part in rank.launches)
+
+    def mean(name: str) -> float | None:
+        return (
+            round(sum(getattr(part, name) * part.count for part in rank.launches) / count / 1e3, 3) if count else None
+        )
+
+    return {
+        "launches": round(count / len(rank.steps), 2),
+        "launches_longer_than_kernel": round(
+            sum(part.shorter_than_call for part in rank.launches) / len(rank.steps), 2
+        ),
+        "launch_call_us": mean("call"),
+        "launch_latency_us": mean("latency"),
+        "launch_latency_median_us": mean("median_latency"),
+        "launch_latency_p95_us": mean("slow_latency"),
+    }
+
+
+def _by_time(rows: Iterable[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: -row["time_ms"])
+
+
+def work_rows(job: Job, title: str, keys: Callable[[Work], Iterable[str]]) -> list[Row]:
+    totals: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for work in job.work.values():
+        for key in keys(work):
+            total = totals[key]
+            total["calls"] += work.calls
+            total["time"] += work.time
+            total["host"] += work.host
+            total["backward"] += work.time * (work.phase in ("backward", "recompute"))
+            total["self"] += work.time * (key == work.module)
+    columns = ("time", "self", "backward", "host") if title == "module" else ("time", "host")
+    count = max(job.detailed_steps, 1)
+    return _by_time(
+        {title: key, "calls": round(total["calls"] / count, 2)}
+        | {f"{name}_ms": milliseconds(total[name] / count) for name in columns}
+        for key, total in totals.items()
+    )
+
+
+def module_and_parents(work: Work) -> list[str]:
+    parts = work.module.split(".") if work.module else []
+    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
+
+def total_rows(job: Job, title: str, totals: dict[str, Total]) -> list[Row]:
+    count = max(job.detailed_steps, 1)
+    return _by_time(
+        {
+            title: name,
+            "calls": round(total.calls / count, 2),
+            "time_ms": milliseconds(total.time / count),
+            "mean_us": round(total.time / max(total.calls, 1) / 1e3, 3),
+        }
+        for name, total in totals.items()
+    )
+
+
+def core_rows(job: Job) -> list[Row]:
+    titles = list(dict.fromkeys(name for use in job.cores.values() for name in use.weighted))
+    rows = []
+    for op, use in sorted(job.cores.items(), key=lambda item: -item[1].time):
+        means = use.means()
+        units = {name: value for name, value in means.items() if name.endswith("_ratio") and value > 0}
+        busiest = max(units, key=units.__getitem__, default="").removesuffix("_ratio")
+        rows.append({"kernel": op, "busiest_unit": busiest} | {name: round(means.get(name, 0), 4) for name in titles})
+    return rows
+
+
+def collective_rows(job: Job) -> list[Row]:
+    """The rank that spends least in a collective has waited least, so its time is the closest to the transfer's."""
+    by_kind: dict[tuple[str, str, int], list[list[float]]] = collections.defaultdict(list)
+    for rank in job.ranks.values():
+        totals: dict[tuple[str, str, int], list[float]] = collections.defaultdict(lambda: [0, 0, 0, 0])
+        rows = [((row.op, row.group, row.group_size), row.calls, row.size, row.time, row.time) for row in rank.traffic]
+        if any(row.transit for row in rank.transits):
+            rows = [((row.op, row.group, 0), row.calls, row.size, row.elapsed, row.transit) for row in rank.transits]
+        for key, *amounts in rows:
+            totals[key] = [total + amount / len(rank.steps) for total, amount in zip(totals[key], amounts, strict=True)]
+        for key, total in totals.items():
+            by_kind[key].append(total)
+    table = []
+    for (op, group, group_size), ranks in by_kind.items():
+        calls, size, _, transfer = min(ranks, key=lambda total: total[3])
+        bandwidth = size / transfer if size and transfer else None
+        bus = (
+            bandwidth
+            and group_size > 1
+            and bandwidth * (_CROSSINGS[op] * (1 - 1 / group_size) if op in _CROSSINGS else 1)
+        )
+        table.append(
+            {
+                "collective": op,
+                "group": group,
+                "group_size": group_size or None,
+                "calls": round(calls, 2),
+                "bytes": round(size) or None,
+                "time_ms": milliseconds(statistics.fmean(total[2] for total in ranks)),
+                "transfer_ms": milliseconds(transfer),
+                "bandwidth_gb_s": bandwidth and round(bandwidth, 4),
+                "bus_bandwidth_gb_s": round(bus, 4) if bus else None,
+            }
+        )
+    return _by_time(table)
+
+
+def link_totals(job: Job) -> list[Link]:
+    """Over all steps."""
+    totals: dict[tuple[int, int, str], Link] = {}
+    for link in (link for rank in job.ranks.values() for link in rank.links):
+        key = (link.source, link.target, link.transport)
+        total = totals.setdefault(key, Link(None, *key, 0, 0))
+        total.size, total.time = total.size + link.size, total.time + link.time
+    return [totals[key] for key in sorted(totals)]
+
+
+def link_rows(job: Job) -> list[Row]:
+    count = len(job.steps) / len(job.ranks)
+    return [
+        {
+            "source": link.source,
+            "target": link.target,
+            "transport": link.transport,
+            "bytes": round(link.size / count),
+            "time_ms": milliseconds(link.time / count),
+            "bandwidth_gb_s": round(link.size / link.time, 4),
+        }
+        for link in link_totals(job)
+        if link.time
+    ]

@@ -1,0 +1,1 @@
+"""One trace as a table of events, and what the events mean."""

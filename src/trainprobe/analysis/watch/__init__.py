@@ -1,0 +1,1 @@
+"""Watching a running job: its ranks' heartbeats, the detectors, the metrics server, and requests."""

@@ -1,0 +1,177 @@
+"""trainprobe compare"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import shlex
+import tempfile
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from trainprobe.cli import options
+from trainprobe.cli.overhead import cut_overhead
+from trainprobe.errors import TrainprobeError
+
+if TYPE_CHECKING:
+    from trainprobe.analysis.compare.result import Comparison
+    from trainprobe.analysis.compare.table import Row
+    from trainprobe.store.folder import Folder
+
+_EXIT_CODES = {"match": 0, "diverged": 1, "inconclusive": 2}
+_TOLERANCE = 5e-7
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "compare",
+        help="name the call at which two runs diverge",
+        description="Name the call at which two runs diverge. It also takes two monitored runs, two of "
+        "msprobe's dumps, or two checkpoints. Exits with 0 (match), 1 (diverged) or 2 (cannot tell).",
+    )
+    parser.add_argument("bench", metavar="BENCH", help="the run that trains well")
+    parser.add_argument(
+        "target",
+        metavar="TARGET",
+        nargs="?",
+        help="the run to check; without it, BENCH's ranks are checked against each other",
+    )
+    parser.add_argument(
+        "-o", "--output", metavar="DIR", help="write a page, the per-call table, and a reproducer if it can"
+    )
+    options.add_json(parser)
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        default=_TOLERANCE,
+        metavar="ERROR",
+        help="a relative error up to this is never an origin (default: 5e-7)",
+    )
+    parser.add_argument(
+        "--mapping", metavar="FILE", help="which of the benchmark's modules and weights the target's are"
+    )
+    parser.add_argument("--save-mapping", metavar="FILE", help="write the pairing of names that was used, to edit")
+    options.add_cluster(parser)
+    parser.set_defaults(run=run, other_words=[])
+
+
+def run(arguments: argparse.Namespace) -> int:
+    cut_overhead()
+    from trainprobe.analysis.compare.next_steps import next_commands
+    from trainprobe.api.compare import monitored_pair
+    from trainprobe.cli.screens.compare import show_comparison
+
+    # argparse leaves an optional TARGET over when an option stands before it.
+    if arguments.target is None and arguments.other_words and not arguments.other_words[0].startswith("-"):
+        arguments.target = arguments.other_words.pop(0)
+    if arguments.other_words:
+        raise TrainprobeError(
+            f"unrecognized arguments: {' '.join(arguments.other_words)}; see `trainprobe compare --help`"
+        )
+    has_mapping = (arguments.mapping, arguments.save_mapping) != (None, None)
+    if runs := monitored_pair(arguments.bench, arguments.target, has_mapping=has_mapping):
+        from trainprobe.cli.commands.compare_curves import report_curves
+
+        return _EXIT_CODES[report_curves(*runs, arguments.tolerance, arguments.output, as_json=arguments.json)]
+    written: list[str] = []
+    if arguments.output is None:
+        comparison = _compare(arguments, None)
+    else:
+        comparison, names = _compare_with_report(arguments)
+        written = [os.path.join(arguments.output, name) for name in names]
+    scripts = [shlex.join(["python", path]) for path in written if path.endswith(".py")]
+    commands = scripts or next_commands(comparison, _words(arguments), wrote_report=bool(written))
+    if arguments.save_mapping is not None:
+        written.append(_save_mapping(comparison, arguments.save_mapping))
+    show_comparison(comparison, written, commands, stderr=arguments.json)
+    if arguments.json:
+        print(json.dumps(comparison.to_json(), allow_nan=False))
+    return _EXIT_CODES[comparison.verdict]
+
+
+def _compare(arguments: argparse.Namespace, on_row: Callable[[Row], None] | None) -> Comparison:
+    from trainprobe.analysis.compare.align.mapping import read_mapping
+    from trainprobe.analysis.compare.engine import compare_paths
+    from trainprobe.api.compare import with_configuration
+    from trainprobe.common.pools import local_pool
+
+    if arguments.target is None and (arguments.mapping, arguments.save_mapping) != (None, None):
+        raise TrainprobeError("a mapping pairs the names of two runs; name a TARGET too")
+    comparison = compare_paths(
+        arguments.bench,
+        arguments.target,
+        tolerance=arguments.tolerance,
+        mapping=None if arguments.mapping is None else read_mapping(arguments.mapping),
+        executor=options.pool(arguments, local_pool),
+        on_row=on_row,
+        keeps_marks=on_row is not None,
+    )
+    return with_configuration(comparison) if len(comparison.runs) == 2 else comparison
+
+
+def _words(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """What was compared, and the options that a later comparison should keep."""
+    kept = {"--mapping": arguments.mapping, "--cluster": arguments.cluster}
+    kept["--tolerance"] = None if arguments.tolerance == _TOLERANCE else str(arguments.tolerance)
+    words = [word for name, value in kept.items() if value is not None for word in (name, value)]
+    return [path for path in (arguments.bench, arguments.target) if path is not None], words
+
+
+def _save_mapping(comparison: Comparison, path: str) -> str:
+    from trainprobe.analysis.compare.align.mapping import Mapping
+
+    try:
+        with open(os.path.expanduser(path), "w", encoding="utf-8") as file:
+            file.write((comparison.mapping or Mapping()).to_text())
+    except OSError as error:
+        raise TrainprobeError(f"cannot write {path}: {error.strerror}; choose another --save-mapping") from error
+    return path
+
+
+def _compare_with_report(arguments: argparse.Namespace) -> tuple[Comparison, list[str]]:
+    """The report is made aside, so that a failed comparison leaves an earlier one as it was."""
+    from trainprobe.analysis.compare.engine import subject_of, table_of
+    from trainprobe.replay.reproducer import FILES
+    from trainprobe.report.tables import TableFiles
+    from trainprobe.store.folder import Folder, open_folder
+    from trainprobe.viewer.report import PAGE, comparison_report
+
+    output, subject = open_folder(arguments.output), subject_of(arguments.bench, arguments.target)
+    try:
+        with tempfile.TemporaryDirectory(prefix="trainprobe-") as scratch:
+            table, staged = TableFiles(scratch, *table_of(subject)), Folder(scratch)
+            findings = []
+            try:
+                comparison = _compare(arguments, table.add)
+                findings = comparison.findings
+            finally:
+                table.close(findings)
+            staged.write("result.json", json.dumps(comparison.to_json(), indent=1).encode())
+            staged.write(
+                PAGE, comparison_report(_words(arguments)[0], comparison, arguments.mapping, arguments.tolerance)
+            )
+            reproducible = _write_reproducer(comparison, staged)
+            for name in [PAGE, *table.names, "result.json", *(FILES if reproducible else ())]:
+                output.write(name, staged.read(name))
+        if not reproducible and FILES[1] in output.names() and "://" not in output.path:
+            for name in FILES:  # an earlier comparison's
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(output.child(name).path)
+    except OSError as error:
+        raise TrainprobeError(f"cannot write to {output.path}: {error.strerror or error}; choose another -o") from error
+    return comparison, [PAGE, *table.names, "result.json", *(FILES[:1] if reproducible else ())]
+
+
+def _write_reproducer(comparison: Comparison, folder: Folder) -> bool:
+    from trainprobe.replay.reproducer import write_reproducer
+    from trainprobe.store.steps.step import Step
+
+    origin = comparison.first_origin
+    if origin is None or origin.in_benchmark or origin.tensors is None or "elements" not in origin.evidence:
+        return False
+    if len(comparison.runs) != 2 or any(origin.rank not in run.workers for run in comparison.runs):
+        return False
+    bench, target = (Step(run.workers[origin.rank].steps[origin.step]) for run in comparison.runs)
+    return write_reproducer(folder, bench, target, origin.call, origin.tensors)

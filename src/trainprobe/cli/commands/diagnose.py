@@ -1,0 +1,49 @@
+"""trainprobe diagnose"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+from trainprobe.cli import options
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "diagnose",
+        help="name the rank that failed first in a job's logs, and why",
+        description="Read the logs of a job from `trainprobe launch`, torchrun or msrun, and name the rank that "
+        "failed first, and why. Exits with 1 if it finds a failure.",
+        epilog="example: trainprobe diagnose output/msrun_log",
+        allow_abbrev=False,
+    )
+    parser.add_argument("logs", metavar="LOG_DIR", help="a folder, one log, or a URL such as s3://...")
+    options.add_json(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from trainprobe.analysis.diagnose.folder import diagnose
+    from trainprobe.analysis.diagnose.screen import show_diagnosis
+    from trainprobe.report.terminal import Screen
+
+    diagnosis = diagnose(arguments.logs)
+    findings, screen = diagnosis.findings, Screen(stderr=arguments.json)
+    has_failed = any(finding.severity == "error" for finding in findings)
+    if findings:
+        show_diagnosis(screen, "FAILED" if has_failed else "WARNING", findings)
+    else:
+        verdict = ("NO FAILURE", "bold green") if diagnosis.has_finished else ("INCONCLUSIVE", "bold yellow")
+        screen.line(verdict, "  ", (diagnosis.remark, "bold"))
+        screen.line()
+        if not diagnosis.has_finished:
+            screen.field(
+                "next", "add the scheduler's output, or start the job with `trainprobe launch --mode diagnosis`"
+            )
+    screen.field("read", f"logs: {diagnosis.logs}, ranks: {diagnosis.ranks}")
+    if arguments.json:
+        found = [finding.to_json() for finding in findings]
+        read = {"logs": diagnosis.logs, "ranks": diagnosis.ranks, "finished": diagnosis.has_finished and not has_failed}
+        print(json.dumps({"findings": found, **read}, allow_nan=False))
+    return 1 if has_failed else 0

@@ -1,0 +1,172 @@
+"""trainprobe monitor"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import os
+import shlex
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from trainprobe.cli import options, serving, wrapping
+from trainprobe.errors import TrainprobeError, notify
+
+if TYPE_CHECKING:
+    from trainprobe.analysis.monitor.analysis import Health, Listener
+
+_COLLECTING = ("interval", "ranks", "recordings", "save_batch", "light", "serve", "control", "overwrite")
+_LISTED = 10
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "monitor",
+        help="watch a whole training for spikes, dead layers and drifting ranks",
+        description="With -o, run a training job, unedited, and watch its health; the exit code is the job's. "
+        "Without, report on a monitored run; the exit code is 1 if a rule fired.",
+        usage="trainprobe monitor -o RUN [options] [--] COMMAND...\n       trainprobe monitor RUN [options]",
+        epilog="example: trainprobe monitor -o runs/long --tensorboard board -- torchrun --nproc-per-node 8 train.py",
+        allow_abbrev=False,
+    )
+    parser.add_argument("-o", "--output", metavar="RUN", help="a new folder, or a URL such as s3://...")
+    parser.add_argument("--interval", type=int, metavar="N", help="read the layers every N steps (default: 10)")
+    parser.add_argument("--ranks", help="as in 0,1 (default: all)")
+    parser.add_argument(
+        "--recordings", type=int, metavar="N", help="record the step after each of the first N alarms (default: 3)"
+    )
+    parser.add_argument(
+        "--save-batch", action="store_true", default=None, help="keep the batch and the generators of an alarm's step"
+    )
+    parser.add_argument(
+        "--light", action="store_true", default=None, help="read only the loss and the times, as `watch` needs"
+    )
+    serving.add_options(parser)
+    parser.add_argument("--overwrite", action="store_true", default=None, help="replace the run that RUN holds")
+    parser.add_argument("--tensorboard", metavar="DIR", help="also write the whole job's curves for TensorBoard")
+    parser.add_argument("--csv", metavar="FILE", help="also write every rank's metrics as CSV")
+    options.add_json(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program, or a .py script")
+    parser.set_defaults(run=run, parser=parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.output is not None:
+        return _collect(wrapping.command_words(arguments), arguments)
+    return _report(wrapping.run_to_report_on(arguments, _COLLECTING, "monitor"), arguments)
+
+
+def _check_exports(arguments: argparse.Namespace) -> None:
+    """Before the run is created. The files are opened later, since they may lie inside it."""
+    if arguments.tensorboard is not None and importlib.util.find_spec("tensorboard") is None:
+        raise TrainprobeError("--tensorboard needs TensorBoard; pip install tensorboard")
+    for option, is_wrong in (("tensorboard", os.path.isfile), ("csv", os.path.isdir)):
+        if (path := getattr(arguments, option)) is not None and (not path or is_wrong(os.path.expanduser(path))):
+            raise TrainprobeError(f"cannot write {path!r}; choose another --{option}")
+
+
+@contextlib.contextmanager
+def _exports(arguments: argparse.Namespace) -> Iterator[list[Listener]]:
+    from trainprobe.analysis.monitor.exports import BoardExport, CsvExport
+
+    with contextlib.ExitStack() as stack:
+        listeners: list[Listener] = []
+        for option, export in (("tensorboard", BoardExport), ("csv", CsvExport)):
+            if (path := getattr(arguments, option)) is not None:
+                try:
+                    listeners.append(stack.enter_context(contextlib.closing(export(os.path.expanduser(path)))))
+                except OSError as error:
+                    raise TrainprobeError(
+                        f"cannot write {path}: {error.strerror}; choose another --{option}"
+                    ) from error
+        yield listeners
+
+
+def _collect(words: list[str], arguments: argparse.Namespace) -> int:
+    from trainprobe.analysis.monitor.following import following
+    from trainprobe.api.monitor import monitor_settings
+    from trainprobe.collect.job import resolve_command, run_job
+    from trainprobe.collect.preparing import PreparedRun
+    from trainprobe.store.folder import open_folder
+    from trainprobe.store.run.metrics import find_attempts
+
+    if arguments.json:
+        raise TrainprobeError("--json is for reporting on a run; use `trainprobe monitor RUN --json` afterwards")
+    interval, recordings = (10 if arguments.interval is None else arguments.interval), arguments.recordings
+    settings = monitor_settings(
+        arguments.output,
+        arguments.ranks or "all",
+        interval,
+        3 if recordings is None else recordings,
+        save_batch=bool(arguments.save_batch),
+        light=bool(arguments.light),
+    )
+    command = resolve_command(words)
+    _check_exports(arguments)
+    serve = serving.listen(arguments)
+    prepared = PreparedRun(settings, wrapping.innermost(arguments), overwrite=bool(arguments.overwrite))
+    if not prepared.is_written:
+        return wrapping.end_as_the_job_did(run_job(command, None))
+    folder = open_folder(settings.run)
+    with (
+        contextlib.closing(prepared),
+        _exports(arguments) as listeners,
+        following(folder, listeners),
+        serve(settings.run),
+    ):
+        code = run_job(command, settings)
+    if prepared.kept_old_run:
+        return wrapping.end_as_the_job_did(prepared.exit_code(code))
+    with contextlib.suppress(TrainprobeError):
+        if find_attempts(folder):
+            notify(f"next: trainprobe monitor {shlex.quote(arguments.output)}")
+        else:
+            notify("nothing was monitored: no process ran a model, or the job's Python lacks trainprobe")
+    return wrapping.end_as_the_job_did(code)
+
+
+def _report(location: str, arguments: argparse.Namespace) -> int:
+    from trainprobe.analysis.monitor.analysis import analyse, open_monitored
+
+    folder = open_monitored(location)
+    _check_exports(arguments)
+    with _exports(arguments) as listeners:
+        health = analyse(folder, listeners)
+    _show(health, location, [path for path in (arguments.tensorboard, arguments.csv) if path], stderr=arguments.json)
+    if arguments.json:
+        print(json.dumps(health.to_json(), allow_nan=False))
+    return int(any(finding.severity == "error" for finding in health.findings))
+
+
+def _show(health: Health, location: str, written: list[str], *, stderr: bool) -> None:
+    from trainprobe.common.spans import format_spans
+    from trainprobe.report.terminal import Screen
+
+    screen, findings = Screen(stderr=stderr), health.findings
+    if errors := [finding for finding in findings if finding.severity == "error"]:  # as for the exit code
+        first = errors[0]
+        headline = first.message if first.code == "job-failed" else f"the first rule fired in step {first.step}"
+        screen.line(("UNHEALTHY", "bold red"), "  ", (headline, "bold"))
+    else:
+        headline = "no error; see the remarks below" if findings else "no rule fired"
+        screen.line(("HEALTHY", "bold green"), "  ", (headline, "bold"))
+    if findings:
+        screen.line()
+        screen.findings(findings, _LISTED)
+    screen.line()
+    attempts = f", in {health.attempts} attempts" if health.attempts > 1 else ""
+    screen.field(
+        "watched",
+        f"{health.steps:,} steps of rank {format_spans(health.ranks)}{attempts}; layers in {health.samples:,}",
+    )
+    screen.field("the job", *([health.ending.text] if health.ending else []))
+    for metric, (start, last) in health.curves.items():
+        screen.field(metric, f"{start:.5g} to {last:.5g}")
+    screen.field("recorded", *([f"step {format_spans(health.recorded)}, in full"] if health.recorded else []))
+    screen.field("wrote", *written)
+    codes, commands = {finding.code for finding in findings}, []
+    if health.recorded:
+        commands.append("overflow" if codes & {"not-finite", "steps-skipped"} else "precheck")
+    screen.field("next", *(shlex.join(["trainprobe", command, location]) for command in commands), style="cyan")

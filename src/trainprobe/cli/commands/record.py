@@ -1,0 +1,98 @@
+"""trainprobe record"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import re
+import shlex
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from trainprobe.cli import options, wrapping
+
+if TYPE_CHECKING:
+    from trainprobe.store.folder import Folder
+
+_TAKE_A_VALUE = ("-o", "--output", "--steps", "--ranks", "--level", "--seed", "--shard", "--budget")
+_PROGRAMS = r".*\.(py|sh)|.*/.*|python[\d.]*|torchrun|msrun|accelerate|deepspeed|mpirun|srun|(ba|z)?sh|env|make|uv"
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "record",
+        help="run a training job and record its calls",
+        description="Run a training job, unedited, and record its calls. The exit code is the job's.",
+        usage="trainprobe record -o RUN [options] [--] COMMAND...",
+        epilog="example: trainprobe record -o runs/gpu --deterministic -- torchrun --nproc-per-node 8 train.py",
+        allow_abbrev=False,
+    )
+    parser.add_argument("-o", "--output", metavar="RUN", required=True, help="a new folder, or a URL such as s3://...")
+    parser.add_argument("--steps", default="0-2", help="as in 0-2,10 or 5- or all (default: 0-2)")
+    parser.add_argument("--ranks", help="as in 0,1 (default: all; past 64 ranks, rank 0)")
+    parser.add_argument(
+        "--level", type=str.lower, choices=("api", "module"), help="default: api; past 64 ranks, module"
+    )
+    parser.add_argument(
+        "--tensors",
+        nargs="?",
+        const="*",
+        action="append",
+        metavar="GLOB",
+        help="also keep the whole tensors of the matching modules, or of all; may be repeated",
+    )
+    parser.add_argument(
+        "--shard",
+        action="append",
+        metavar="GLOB=AXIS[/RANKS[/STRIDE]]",
+        help="how weights that are neither DTensors nor Megatron's are cut, as in '*.fc1=0/2'; may be repeated",
+    )
+    parser.add_argument(
+        "--budget",
+        type=int,
+        metavar="CALLS",
+        help="record up to this many calls of a step's passes without gradients, evaluations included "
+        "(default: 250000 of decoding and second models, and 4 passes of an evaluation)",
+    )
+    options.add_seeding(parser)
+    parser.add_argument("--no-dropout", action="store_true", help="turn dropout off: devices draw different masks")
+    parser.add_argument("--overwrite", action="store_true", help="replace the run that RUN holds")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program, or a .py script")
+    parser.set_defaults(run=run)
+
+
+def separate_command(words: list[str]) -> list[str]:
+    """In `--tensors train.py`, the word after the option is the command and not its glob."""
+    if words[0] != "record" or "--" in words or "--tensors" not in words[:-1]:
+        return words
+    place = words.index("--tensors") + 1
+    is_command = place == len(words) - 1 or re.fullmatch(_PROGRAMS, words[place])
+    # An earlier word that is no option's value has begun the command, and --tensors is the script's.
+    earlier = itertools.pairwise(words[:place])
+    is_own_option = all(word.startswith("-") or before in _TAKE_A_VALUE for before, word in earlier)
+    return [*words[:place], "--", *words[place:]] if is_command and is_own_option else words
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from trainprobe.collect.settings import Settings
+    from trainprobe.common.spans import parse_spans
+
+    settings = Settings(
+        run=arguments.output,
+        steps=parse_spans(arguments.steps, "--steps"),
+        ranks=None if arguments.ranks is None else parse_spans(arguments.ranks, "--ranks"),
+        level=arguments.level,
+        tensors=arguments.tensors or [],
+        seed=options.seed(arguments),
+        dropout=not arguments.no_dropout,
+        shards=arguments.shard or [],
+        budget=arguments.budget,
+    )
+    following = f"trainprobe compare BENCH {shlex.quote(arguments.output)}"
+    return wrapping.collect_steps(arguments, settings, ("recorded", "recording"), _recorded_steps, following)
+
+
+def _recorded_steps(folder: Folder) -> dict[int, Collection[int]]:
+    from trainprobe.store.run.reader import find_workers
+
+    return {rank: worker.steps for rank, worker in find_workers(folder).items()}

@@ -1,0 +1,68 @@
+"""trainprobe train"""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import Any
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.numerics.degrees import MAX_WORKERS
+
+_FLAGS = {
+    "mode": ("1", "1 is eager (PyNative), the only mode"),
+    "run_mode": ("train", "the only run mode"),
+    "use_parallel": ("true|false", "false ignores the parallelism section, and trains on one process"),
+    "output_dir": ("DIR", "for checkpoints, TensorBoard and the data cache (default: output)"),
+    "seed": ("N", "of the first weights and the order of the data"),
+}
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "train",
+        help="pretrain a Llama or Qwen3 model from one YAML file",
+        description="Pretrain as the YAML file says. A flag that is unset or None falls back to the file, and any "
+        "other key can be overridden too. For several workers, start it under `trainprobe launch`, torchrun or msrun.",
+        usage="trainprobe train --config X.yaml [options] [--SECTION.KEY VALUE ...]",
+        epilog="example: trainprobe train --config examples/pretrain.yaml --training.steps 20",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", required=True, metavar="X.yaml", help="see examples/pretrain.yaml")
+    for name, (metavar, text) in _FLAGS.items():
+        parser.add_argument(f"--{name}", metavar=metavar, help=text)
+    parser.add_argument(
+        "--dry-run", "--dry_run", action="store_true", help="only print the layout and each rank's memory"
+    )
+    parser.add_argument(
+        "--world-size",
+        "--world_size",
+        "--worker-num",
+        type=int,
+        metavar="N",
+        help="the workers that --dry-run plans for",
+    )
+    # A failure in training keeps its traceback: it is what `trainprobe diagnose` reads.
+    parser.set_defaults(run=run, other_words=[], shows_tracebacks=True)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from trainprobe.train.config.loading import Settings, parse_overrides
+    from trainprobe.train.dry_run import dry_run
+    from trainprobe.train.plan import place_in_job
+    from trainprobe.train.trainer import Trainer
+
+    overrides = {name: getattr(arguments, name) for name in _FLAGS} | parse_overrides(arguments.other_words)
+    world = arguments.world_size
+    if world is not None and not arguments.dry_run:
+        raise TrainprobeError(f"--world-size is for --dry-run; to train, use `trainprobe launch --worker-num {world}`")
+    if world is not None and not 1 <= world <= MAX_WORKERS:
+        raise TrainprobeError(f"--world-size {world} is out of range; give 1 to {MAX_WORKERS:,}")
+    if arguments.dry_run:
+        started = [
+            name for name, size in (("pytorch", "WORLD_SIZE"), ("mindspore", "MS_WORKER_NUM")) if size in os.environ
+        ]
+        dry_run(Settings(arguments.config, overrides), world or (place_in_job(started[0])[1] if started else None))
+    else:
+        Trainer(arguments.config, overrides=overrides).train()
+    return 0

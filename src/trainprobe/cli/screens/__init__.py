@@ -1,0 +1,1 @@
+"""What each command prints on the terminal."""

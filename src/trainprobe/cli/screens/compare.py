@@ -1,0 +1,108 @@
+"""A comparison on one screen: the verdict first, then its evidence, then what to type next."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from trainprobe.analysis.compare.result import Comparison
+from trainprobe.common.spans import format_spans
+from trainprobe.findings import Finding
+from trainprobe.report.terminal import Screen, short_path
+
+VERDICT_STYLES = {"match": "bold green", "diverged": "bold red", "inconclusive": "bold yellow"}
+_LISTED = 5
+
+
+def show_comparison(comparison: Comparison, written: list[str], commands: list[str], *, stderr: bool) -> None:
+    screen, findings = Screen(stderr=stderr), comparison.findings
+    headline = "no call adds more error than rounding explains"
+    if comparison.compared.get("kind") == "checkpoints":
+        headline = "no tensor differs by more than rounding explains"
+    elif len(comparison.runs) == 1:
+        headline = "the ranks agree on what they should share"
+    if comparison.verdict != "match":
+        headline, first, findings = findings[0].message, findings[0], findings[1:]
+    screen.line((comparison.verdict.upper(), VERDICT_STYLES[comparison.verdict]), "  ", (headline, "bold"))
+    screen.line()
+    if comparison.verdict != "match":
+        _show_first(screen, first)
+    if comparison.spread:
+        points = [f"{_size(point['error'])} after {point['module'] or 'the model'}" for point in comparison.spread]
+        screen.field("spread", f"{points[0]}, in step {comparison.spread[0]['step']}", *points[1:])
+    screen.field("loss", *_losses(comparison.losses))
+    screen.field("compared", *(comparison.coverage or _coverage(comparison.compared)))
+    if sharpness := comparison.sharpness:
+        worst = f"{_size(sharpness['worst'])} in the worst, {sharpness['worst_module'] or 'the top level'}"
+        screen.field("would see", f"an error from {_size(sharpness['median'])} in the median module", f"from {worst}")
+    later = [finding for finding in findings if finding.severity == "error"]
+    settings = [finding for finding in findings if "item" in finding.evidence]
+    others = [finding for finding in findings if finding.severity != "error" and "item" not in finding.evidence]
+    more = "Other tensors" if comparison.compared.get("kind") == "checkpoints" else "Later, independent origins"
+    for title, group in ((more, later), ("Configuration", settings), ("Also", others)):
+        if group:
+            screen.line()
+            screen.line((title, "bold"))
+            screen.findings(group, _LISTED)
+    if written or commands:
+        screen.line()
+        screen.field("wrote", *written)
+        screen.field("next", *commands, style="cyan")
+
+
+def _size(error: float) -> str:
+    return f"{error:.1e}" if math.isfinite(error) else "no size"
+
+
+def _show_first(screen: Screen, finding: Finding) -> None:
+    evidence = finding.evidence
+    if "phase" in evidence and finding.step is not None:  # a checkpoint has no when and where
+        ranks = format_spans(evidence.get("ranks") or [finding.rank])
+        micro_step = f", micro-step {evidence['micro_step']}" if evidence.get("micro_step") else ""
+        repeats = f" (first of {evidence['repeats'] + 1} such calls)" if evidence.get("repeats") else ""
+        screen.field("when", f"{evidence['phase']}, step {finding.step}{micro_step}, rank {ranks}{repeats}")
+        screen.field("module", *([] if finding.module is None else [finding.module or "(top level)"]))
+        screen.field("operator", *filter(None, [finding.op]))
+        screen.field("source", *([f"{short_path(finding.file)}:{finding.line}"] if finding.file else []))
+        screen.field("", *filter(None, [evidence["source"]]), style="cyan")
+        screen.field("called by", *map(short_path, evidence.get("callers", [])[:2]), style="dim")
+        if math.isfinite(evidence["error"]):
+            expected = f" (inputs and rounding explain {evidence['expected']:.1e})" if evidence["expected"] else ""
+            screen.field("error", f"{_size(evidence['inherited'])} in, {_size(evidence['error'])} out{expected}")
+        screen.field("differs", *evidence["details"][1:])
+    if elements := evidence.get("elements"):
+        ours, theirs = elements["worst_values"]
+        screen.field(
+            "elements",
+            f"cosine {elements['cosine']:.8f}; largest error {elements['max_abs_error']:.2e} absolute, "
+            f"{elements['max_rel_error']:.2e} relative",
+            f"it lies in {elements['where']}",
+            f"worst at {elements['worst_index']}: {theirs:.7g}, not {ours:.7g}",
+        )
+    screen.field("advice", finding.advice)
+
+
+def _losses(losses: list[dict[str, Any]]) -> list[str]:
+    last_of_step = list({loss["step"]: loss for loss in losses}.values())
+    return [
+        f"step {loss['step']}: {loss['target']:.7g} against {loss['bench']:.7g}"
+        + (f" ({_size(abs(loss['target'] / loss['bench'] - 1))})" if loss["bench"] else "")
+        for loss in (last_of_step if len(last_of_step) <= 3 else [*last_of_step[:2], last_of_step[-1]])
+    ]
+
+
+def _coverage(compared: dict[str, Any]) -> list[str]:
+    if not compared["steps"]:
+        return ["nothing"]
+    lines = [
+        f"{compared['paired_calls']:,} pairs of calls and {compared['tensors']:,} tensors, "
+        f"in step {format_spans(compared['steps'])} of rank {format_spans(compared['ranks'])}"
+    ]
+    for name in ("benchmark", "target"):
+        side = compared[name]
+        if side["calls"] > compared["paired_calls"]:
+            lines.append(
+                f"{side['calls'] - compared['paired_calls']:,} calls only in the {name}: "
+                f"{side['judged_at_borders']:,} judged by what they lead to, {side['not_compared']:,} not compared"
+            )
+    return lines

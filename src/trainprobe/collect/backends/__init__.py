@@ -1,0 +1,1 @@
+"""The code that imports a framework."""

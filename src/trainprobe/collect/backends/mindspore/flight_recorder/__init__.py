@@ -1,0 +1,1 @@
+"""What a MindSpore worker did last."""

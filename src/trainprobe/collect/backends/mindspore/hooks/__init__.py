@@ -1,0 +1,1 @@
+"""The entry points of MindSpore that are wrapped. Start at `interceptors.py`."""

@@ -1,0 +1,267 @@
+"""What the monitor reads as a MindSpore step unfolds."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import mindspore
+from mindspore import Tensor, nn, ops
+
+from trainprobe.collect.backends.mindspore import optimizers
+from trainprobe.collect.backends.mindspore.monitor.accumulation import carried_share
+from trainprobe.collect.backends.mindspore.monitor.batches import Copier
+from trainprobe.collect.backends.mindspore.monitor.gauge import Gauge, has_floats, has_values
+from trainprobe.collect.backends.mindspore.names import Names
+from trainprobe.collect.backends.mindspore.record.collectives import members_of
+from trainprobe.collect.backends.mindspore.releases import api
+from trainprobe.collect.backends.mindspore.values import tensors_in
+from trainprobe.collect.monitor.monitor import BaseMonitor
+from trainprobe.collect.monitor.readings import MAX_CALLS, Readings, rms
+from trainprobe.collect.monitor.routing import find_routers
+from trainprobe.collect.monitor.updates import MOMENTS, Update, read_weights
+from trainprobe.collect.settings import MonitorOptions
+from trainprobe.store.run.metrics import Values
+
+
+class Monitor(BaseMonitor):
+    def __init__(
+        self,
+        options: MonitorOptions,
+        on_failure: Callable[[Exception], None],
+        mute: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        super().__init__(options, Gauge(), on_failure)
+        self._mute = mute
+        self._names = Names()
+        self._paths: dict[int, str] = {}
+        self._routers: dict[str, int] = {}
+        self._optimized: dict[int, set[int]] = {}  # the weights of each optimizer that has stepped
+        self._applied: dict[str, Values] = {}  # a sample of one gradient, as the optimizer last got it
+        self.is_differentiating = False
+        self.sens_is_scale = False  # a scaler is known to supply it
+        self._begin()
+
+    def guarded(self, method: Callable[..., Any], *args: Any) -> Any:
+        if not self.is_on:
+            return None
+        with self._mute(), api._no_grad():
+            return self._timed(method, args)
+
+    def device_bytes(self) -> int | None:
+        is_on_host = mindspore.get_context("device_target") == "CPU"
+        return None if is_on_host else mindspore.runtime.max_memory_allocated()
+
+    def _begin(self) -> None:
+        self._passes = 0
+        self._scale: Tensor | None = None
+        self._is_read = False
+        self._watched = ""  # the gradient that shows whether the script divides by `sens` again
+        self._before_graph: tuple[dict[str, Tensor], dict[str, Values]] | None = None
+        self._calls: collections.Counter[str] = collections.Counter()
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._fresh: dict[str, Values] = {}
+        self._updates: list[tuple[Update, Any]] = []
+        if self.is_sampling:
+            self._names.refresh()
+            self._paths = {}
+
+    def _named(self, weights: Sequence[Any], tensors: Sequence[Any]) -> dict[str, Tensor]:
+        names = ((self._names.weight(weight) or (None, ""))[1] or weight.name for weight in weights)
+        return {name: tensor for name, tensor in zip(names, tensors, strict=True) if has_floats(tensor)}
+
+    def graph_starts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """These are the arguments of the function that is differentiated, so they hold the labels too."""
+        if self.options.saves_batches and not self.is_differentiating:
+            self.held.add_pass(Copier(), args, kwargs)
+        self.is_differentiating = True
+
+    def model_starts(self, model: nn.Cell, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if id(model) not in self._paths and self._names.path(model, search=True) is not None:
+            cells = self._names.cells_by_path()
+            self._paths, self._routers = {id(cell): path for path, cell in cells.items()}, find_routers(cells)
+        if self.is_sampling and not self.payloads.has_received:
+            self.readings.batch([tensor for _, tensor in tensors_in([args, kwargs]) if has_values(tensor)])
+
+    def cell_returned(self, cell: nn.Cell, result: Any) -> Tensor | None:
+        """Gives the result whose gradient is wanted: a hook can be set only where gradients are on."""
+        path, results = self._paths.get(id(cell)), [tensor for _, tensor in tensors_in(result) if has_values(tensor)]
+        output = next((tensor for tensor in results if tensor.ndim and has_floats(tensor)), None)
+        if path is None or output is None:
+            return None
+        self._calls[path] += 1
+        if self._calls[path] > MAX_CALLS:
+            return None
+        self.readings.note("activation", path, self.readings.measure(output))
+        if path in self._routers and output.ndim > 1:
+            self._count_choices(path, results)
+        return output
+
+    def watch_result(self, cell: nn.Cell, result: Any) -> None:
+        output = self.guarded(self.cell_returned, cell, result)
+        if (
+            output is not None
+            and not isinstance(output, mindspore.Parameter)
+            and getattr(output, "_requires_grad", True)
+        ):
+            self._timed(output.register_hook, (functools.partial(self._gradient_arrived, self._paths[id(cell)]),))
+
+    def _gradient_arrived(self, path: str, gradient: Tensor) -> Tensor:
+        if has_floats(gradient):
+            self.guarded(lambda: self.readings.note("activation_gradient", path, self.readings.measure(gradient)))
+        return gradient
+
+    def _count_choices(self, path: str, results: list[Tensor]) -> None:
+        scores = max(filter(has_floats, results), key=lambda tensor: tensor.shape[-1] if tensor.ndim else 0)
+        chosen = next((t for t in results if t.ndim > 1 and t.dtype in (mindspore.int32, mindspore.int64)), None)
+        if chosen is None:
+            chosen = ops.topk(scores.astype(mindspore.float32), min(self._routers[path], scores.shape[-1]))[1]
+        matches = chosen.reshape(-1, 1) == ops.arange(scores.shape[-1], dtype=chosen.dtype)
+        self.loads.add(path, matches.astype(mindspore.float32).sum(0), chosen.shape[-1])
+
+    def loss_scaled(self, scale: Tensor) -> None:
+        self._scale = scale
+
+    def graph_scales(self, scale: Tensor, stepping: list[Any]) -> None:
+        """A gradient function returns the scaled loss. A whole step has skipped its update if nothing changes."""
+        if not stepping:
+            self._scale = scale
+            return
+        self.readings.samples({"": scale}, functools.partial(self._put_scale, self.readings))
+        weights = optimizers.weights_of(stepping[0])
+        watched = (getattr(stepping[0], "global_step", None), *weights[:1], *weights[-2:])
+        tensors, before = {str(place): t for place, t in enumerate(watched) if has_values(t)}, dict[str, Values]()
+        self.readings.samples(tensors, before.update)
+        self._before_graph = tensors, before
+
+    @staticmethod
+    def _put_scale(readings: Readings, samples: dict[str, Values]) -> None:
+        readings.put("loss_scale", float(samples[""][0]))
+
+    @staticmethod
+    def _note_skip(readings: Readings, before: dict[str, Values], after: dict[str, Values]) -> None:
+        if all((before[name] == sample).all() for name, sample in after.items()):
+            readings.put("skipped", 1)
+
+    def differentiated(self, output: Any, sens: Any, weights: Sequence[Any], result: Any) -> None:
+        """`result` ends with the weights' gradients."""
+        readings, self.has_work, self.is_differentiating = self.readings, True, False
+        self._passes += 1
+        loss = next((tensor for _, tensor in tensors_in(output)), None)
+        if has_floats(loss) and loss is not None and loss.size == 1:
+            if self._scale is not None:
+                readings.loss(loss, self._scale, is_scaled=True)
+            else:
+                readings.loss(
+                    loss, sens if has_floats(sens) else None, is_scaled=False, is_guess=not self.sens_is_scale
+                )
+        returned = [tensor for _, tensor in tensors_in(result)]
+        if not weights or len(returned) < len(weights):
+            return
+        gradients = self._named(weights, returned[-len(weights) :])
+        self._shapes = {name: gradient.shape for name, gradient in gradients.items()}
+        if sens is not None and gradients:
+            self._watched = max(gradients, key=lambda name: min(gradients[name].size, 256))
+            readings.scale_evidence(gradients[self._watched], is_applied=False)
+        # Only one pass of one process gives the step's whole gradient; any other is added up later.
+        self._is_read = self._passes == 1 and not self.is_distributed
+        if self._is_read:
+            readings.norms("gradient.norm", gradients, scaled=True)
+        for name, gradient in gradients.items() if self.is_sampling and self.is_distributed else ():
+            if readings.wants("local_gradient", name):
+                readings.note("local_gradient", name, readings.measure(gradient))
+        if self.is_sampling and self._passes <= MAX_CALLS:
+            readings.samples({n: gradients[n] for n in self._applied if n in gradients}, self._add_fresh)
+
+    def _add_fresh(self, samples: dict[str, Values]) -> None:
+        self._fresh |= {name: sample + self._fresh.get(name, 0) for name, sample in samples.items()}
+
+    def sending(self, op: str, group: str, tensors: list[Tensor]) -> None:
+        self.payloads.has_received |= op == "recv"
+        if self.is_sampling and op != "recv":
+            readable = list(filter(has_values, tensors))
+            self.payloads.add(op, members_of(group or "_world_group"), readable, in_forward=self.is_differentiating)
+
+    def reducing(self, reduce: Callable[[], Any]) -> Any:
+        """Operators run behind Python, so only a wait on either side tells their time from the reduction's."""
+
+        def reduce_and_wait() -> Any:
+            result = reduce()
+            api._pynative_executor.sync()
+            return result
+
+        if not self.is_on:
+            return reduce()
+        api._pynative_executor.sync()
+        return self.stopwatch.time("communication", reduce_and_wait)
+
+    def reduced(self, gradients: list[Tensor], results: list[Tensor]) -> None:
+        self.sending("all_reduce", "", gradients)
+        self.completed(
+            results, scaled=self._scale is None and not self.sens_is_scale
+        )  # a scaler unscales before it reduces
+
+    def completed(self, gradients: list[Tensor], *, scaled: bool) -> None:
+        """After a reduction, or before clipping. Their shapes tell whether these are the last pass's gradients."""
+        if list(self._shapes.values()) != [tensor.shape for tensor in gradients]:
+            return
+        named = dict(zip(self._shapes, gradients, strict=True))
+        if not scaled:
+            self._note_applied(named, 1.0)
+        if not self._is_read:
+            self._is_read = True
+            self.readings.norms("gradient.norm", named, scaled=scaled)
+
+    def _note_applied(self, gradients: dict[str, Tensor], divisor: float) -> None:
+        if self._watched in gradients:
+            self.readings.scale_evidence(gradients[self._watched], is_applied=True, divisor=divisor)
+            self._watched = ""
+
+    def update_starts(self, optimizer: Any, given: Any) -> None:
+        """Inside a graph the gradients cannot be seen, and `given` is None."""
+        readings, weights, self.has_work = self.readings, optimizers.weights_of(optimizer), True
+        self._optimized[id(optimizer)] = set(map(id, weights))
+        is_seen = isinstance(given, list | tuple) and len(given) == len(weights)
+        gradients = self._named(weights, given) if is_seen else {}
+        scale = optimizers.loss_scale_of(optimizer)
+        self._note_applied(gradients, scale)
+        if not self._is_read:
+            readings.norms("gradient.norm", gradients, divisor=scale)
+        for settings in {id(own): own for own in optimizers.settings_by_weight(optimizer)}.values():
+            if isinstance(rate := settings.get("lr"), int | float):
+                readings.put("lr", rate, str(len(readings.of("lr"))))
+        if gradients:
+            name = max(gradients, key=lambda name: min(gradients[name].size, 256))
+            readings.samples({name: gradients[name]}, functools.partial(self._compare_with_last_step, readings))
+        if self.is_sampling:
+            readings.norms("applied_gradient.norm", gradients, divisor=scale)
+            self._updates.append((Update(readings, self._named(weights, weights), gradients), optimizer))
+
+    def _compare_with_last_step(self, readings: Readings, samples: dict[str, Values]) -> None:
+        for name, applied in samples.items():
+            if name in self._fresh and (share := carried_share(applied, self._fresh[name], self._applied[name])):
+                readings.put("gradient.carried", share * rms(self._applied[name]), name)
+            self._applied[name] = applied
+
+    def update_ended(self) -> None:
+        if self._before_graph is not None:
+            (tensors, before), self._before_graph = self._before_graph, None
+            self.readings.samples(tensors, functools.partial(self._note_skip, self.readings, before))
+        while self._updates:
+            update, optimizer = self._updates.pop()
+            weights, states = optimizers.weights_of(optimizer), optimizers.states_of(optimizer)
+            update.finish({key: self._named(weights, states[key]) for key in MOMENTS if key in states})
+
+    def _end(self) -> None:
+        if not (self.is_sampling and "lr" in self.readings):
+            return
+        optimized, left_out = set().union(*self._optimized.values()), dict[str, Tensor]()
+        for model in self._names.parameters_by_model():
+            if not optimized.isdisjoint(map(id, model.values())):
+                own = (item for item in model.items() if item[1].requires_grad and id(item[1]) not in optimized)
+                left_out |= {name: weight for name, weight in own if has_floats(weight)}
+        self.readings.put_each("weight.left_out", dict.fromkeys(left_out, 1))
+        read_weights(self.readings, left_out)

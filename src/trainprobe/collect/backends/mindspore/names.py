@@ -1,0 +1,173 @@
+"""The paths of cells, and of the parameters and tensors that they hold."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import weakref
+from collections.abc import Iterator
+
+from mindspore import Parameter, Tensor, nn
+from mindspore.experimental import optim
+
+from trainprobe.store.run.schema import Role
+
+OPTIMIZERS = (nn.Optimizer, optim.Optimizer)
+_WRAPPER_HOMES = ("mindspore.nn.wrap.", "mindspore.train.", "mindspore.boost.", "mindspore.common.recompute")
+_SEARCHES_PER_STEP = 4
+
+
+def children(cell: nn.Cell) -> list[tuple[str, nn.Cell]]:
+    # Through vars(), because the search meets cells whose __init__ has not finished.
+    return [(name, child) for name, child in vars(cell).get("_cells", {}).items() if child is not None]
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_wrapper_class(cls: type) -> bool:
+    return any(base.__module__.startswith(_WRAPPER_HOMES) for base in cls.__mro__)
+
+
+def is_wrapper(cell: nn.Cell) -> bool:
+    """A cell that adds a loss, a cast or an optimizer to a model. It is no part of any path."""
+    return _is_wrapper_class(cell.__class__) or any(isinstance(child, OPTIMIZERS) for _, child in children(cell))
+
+
+def models_in(cell: nn.Cell) -> list[nn.Cell]:
+    if isinstance(cell, OPTIMIZERS):
+        return []
+    if is_wrapper(cell):
+        return [model for _, child in children(cell) for model in models_in(child)]
+    return [cell] if has_weights(cell) else []
+
+
+def walk(root: nn.Cell) -> dict[int, tuple[nn.Cell, str]]:
+    """As cells_and_names(), without the names that wrappers add."""
+    found: dict[int, tuple[nn.Cell, str]] = {}
+    stack = [(root, "")]
+    while stack:
+        cell, path = stack.pop()
+        if id(cell) in found or isinstance(cell, OPTIMIZERS):
+            continue
+        found[id(cell)] = cell, path
+        hides = _is_wrapper_class(cell.__class__)
+        stack += [(child, path if hides else f"{path}.{name}".lstrip(".")) for name, child in children(cell)[::-1]]
+    return found
+
+
+def own_weights(cell: nn.Cell) -> Iterator[tuple[Role, str, Tensor]]:
+    """By attribute: a parameter's own name is the script's to choose, and need not say which cell holds it."""
+    attributes = vars(cell)
+    if _is_wrapper_class(cell.__class__):
+        return
+    for name, parameter in attributes.get("_params", {}).items():
+        if parameter is not None:
+            is_statistic = name.startswith(("moving_", "running_"))
+            yield Role.BUFFER if is_statistic else Role.PARAMETER, name.replace(".", "_"), parameter
+    # A mask or a table is commonly a plain attribute. Those of MindSpore's own cells are only their constants.
+    plain = {} if type(cell).__module__.startswith("mindspore.") else attributes
+    for name, tensor in (*attributes.get("_buffers", {}).items(), *plain.items()):
+        if issubclass(type(tensor), Tensor) and not issubclass(type(tensor), Parameter) and name != "init_tensor":
+            yield Role.BUFFER, name, tensor
+
+
+def named_weights(model: nn.Cell) -> Iterator[tuple[Role, str, Tensor]]:
+    """A tied weight comes once, under its first name."""
+    seen: set[int] = set()
+    for cell, path in walk(model).values():
+        for role, name, tensor in own_weights(cell):
+            if id(tensor) not in seen:
+                seen.add(id(tensor))
+                yield role, f"{path}.{name}".lstrip("."), tensor
+
+
+def has_weights(cell: nn.Cell) -> bool:
+    """False for a loss or a data transform, whose calls are no forward pass."""
+    return next(cell.get_parameters(), None) is not None
+
+
+def owner_of(weight: str) -> str:
+    return weight.rpartition(".")[0]
+
+
+class Names:
+    def __init__(self) -> None:
+        self._roots: list[weakref.ref[nn.Cell]] = []
+        self._paths: dict[int, str] = {}
+        self._weights: dict[int, tuple[Role, str, weakref.ref[Tensor]]] = {}
+        self._searches = 0
+        # A parameter of no cell, such as an accumulator, is looked for only once.
+        self._searched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def refresh(self) -> None:
+        """At each step, since the job may have replaced cells and parameters."""
+        self._paths, self._weights, self._searches = {}, {}, 0
+        taken: set[str] = set()
+        for number, reference in enumerate(self._roots, 1):
+            if (root := reference()) is None:
+                continue
+            for key, (_, path) in walk(root).items():
+                self._paths.setdefault(key, path)
+            for role, name, tensor in named_weights(root):
+                if id(tensor) not in self._weights:
+                    name += f"#{number}" if name in taken else ""  # a second model with the same names
+                    taken.add(name)
+                    self._weights[id(tensor)] = role, name, weakref.ref(tensor)
+
+    def models(self) -> list[nn.Cell]:
+        return [root for reference in self._roots if (root := reference()) is not None]
+
+    def cells_by_path(self) -> dict[str, nn.Cell]:
+        """A second model's duplicate paths end as its weights' names do."""
+        found: dict[str, nn.Cell] = {}
+        for number, reference in enumerate(self._roots, 1):
+            if (root := reference()) is not None:
+                for path, cell in {path: cell for cell, path in walk(root).values()}.items():
+                    found[path if found.get(path, cell) is cell else f"{path}#{number}"] = cell
+        return found
+
+    def parameters_by_model(self) -> list[dict[str, Tensor]]:
+        weights = ([w for role, _, w in named_weights(root) if role is Role.PARAMETER] for root in self.models())
+        return [{self._weights[id(w)][1]: w for w in own if id(w) in self._weights} for own in weights]
+
+    def path(self, cell: nn.Cell, *, search: bool) -> str | None:
+        if search and id(cell) not in self._paths:
+            self._find_root(cell)
+        return self._paths.get(id(cell))
+
+    def weight(self, tensor: Tensor) -> tuple[Role, str] | None:
+        is_parameter = isinstance(tensor, Parameter)
+        if is_parameter and id(tensor) not in self._weights and self._searched.get(id(tensor)) is not tensor:
+            self._searched[id(tensor)] = tensor
+            self._find_root(tensor)
+        known = self._weights.get(id(tensor))
+        if known is not None and known[2]() is tensor:  # a cell may have replaced a tensor that it caches
+            return known[:2]
+        return (Role.PARAMETER, "") if is_parameter else None
+
+    def _find_root(self, member: nn.Cell | Tensor) -> None:
+        """The largest model that holds `member`. A script may call only the parts of its model."""
+        searches = self._searches + 1
+        candidates = [member] if isinstance(member, nn.Cell) else []
+        if searches <= _SEARCHES_PER_STEP:
+            kinds = subclasses(nn.Cell)
+            cells = [
+                c for c in gc.get_objects() if type(c) in kinds and not (isinstance(c, OPTIMIZERS) or is_wrapper(c))
+            ]
+            inner = {id(child) for cell in cells for _, child in children(cell)}
+            candidates += [cell for cell in cells if id(cell) not in inner]
+        holders = [
+            (len(tree), root)
+            for tree, root in ((walk(root), root) for root in candidates)
+            if id(member) in tree or any(t is member for cell, _ in tree.values() for _, _, t in own_weights(cell))
+        ]
+        if holders:
+            root = max(holders, key=lambda holder: holder[0])[1]
+            self._roots = [reference for reference in self._roots if reference() is not None]
+            if not any(reference() is root for reference in self._roots):
+                self._roots.append(weakref.ref(root))
+            self.refresh()
+        self._searches = searches
+
+
+def subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(subclasses, kind.__subclasses__()))

@@ -1,0 +1,1 @@
+"""Recording a MindSpore step. Start at `recorder.py`."""

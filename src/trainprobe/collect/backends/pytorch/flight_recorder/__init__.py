@@ -1,0 +1,1 @@
+"""What a PyTorch worker did last."""

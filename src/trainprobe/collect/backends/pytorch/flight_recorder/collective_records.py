@@ -1,0 +1,57 @@
+"""PyTorch's own record of collectives, which also holds those that DDP starts from C++."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Callable
+
+import torch
+
+from trainprobe.common.spans import format_spans
+
+_EARLIER_NAMES = {
+    "TORCH_FR_BUFFER_SIZE": "TORCH_NCCL_TRACE_BUFFER_SIZE",
+    "TORCH_FR_DUMP_TEMP_FILE": "TORCH_NCCL_DEBUG_INFO_TEMP_FILE",
+}
+
+
+class CollectiveRecords:
+    def __init__(self) -> None:
+        self._members: dict[str, str] = {}  # kept, since a script destroys its groups before it exits
+        if not hasattr(getattr(torch._C, "_distributed_c10d", None), "_dump_fr_trace_json"):
+            for name, earlier in _EARLIER_NAMES.items():  # later releases warn of these
+                if name in os.environ:
+                    os.environ.setdefault(earlier, os.environ[name])
+
+    def _dumpers(self) -> list[Callable[..., bytes]]:
+        """Gloo, NCCL and HCCL have one each, from the release that brought it."""
+        own = getattr(torch._C, "_distributed_c10d", None)
+        npu = getattr(sys.modules.get("torch_npu._C"), "_distributed_c10d", None)
+        names = ((own, "_dump_fr_trace_json"), (own, "_dump_nccl_trace_json"), (npu, "_dump_hccl_trace_json"))
+        return [getattr(home, name) for home, name in names if hasattr(home, name)]
+
+    def is_safe_while_running(self) -> bool:
+        """A full dump queries the device's events, which would break a graph capture on the training thread."""
+        return not torch.cuda.is_initialized() and "torch_npu" not in sys.modules
+
+    def counters(self) -> tuple[str, bool]:
+        """How far each group has come, and whether one has a collective under way."""
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return "", False
+        world = torch.distributed.distributed_c10d._world
+        for group, name in list(world.pg_names.items()):
+            if name not in self._members and (ranks := world.pg_group_ranks.get(group)):
+                self._members[name] = format_spans(ranks)
+        pairs = [
+            (status.get("last_enqueued_collective"), status.get("last_completed_collective"))
+            for dump in self._dumpers()
+            for status in json.loads(dump(False)).get("pg_status", {}).values()
+        ]
+        return str(pairs), any(enqueued != completed for enqueued, completed in pairs)
+
+    def dump(self) -> bytes:
+        self.counters()
+        records = b",".join(dump() for dump in self._dumpers())
+        return records and b'{"members": %b, "records": [%b]}' % (json.dumps(self._members).encode(), records)

@@ -1,0 +1,1 @@
+"""The entry points of PyTorch that are wrapped. Start at `interceptors.py`."""

@@ -1,0 +1,70 @@
+"""PyTorch's part in saving a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainprobe.collect.backends.pytorch.config.draw_mode import DEVICES
+from trainprobe.collect.backends.pytorch.fingerprints import to_numpy
+from trainprobe.collect.backends.pytorch.record.tensor_registry import dtype_name, local
+from trainprobe.collect.monitor.batches import Raw
+
+_END_OF_MODEL = "trainprobe.model"
+_NODES_OF_A_LOSS = 64
+
+
+def _started_devices() -> dict[str, Any]:
+    backends = {name: getattr(torch, name, None) for name in DEVICES}
+    return {name: backend for name, backend in backends.items() if getattr(backend, "is_initialized", bool)()}
+
+
+class Copier:
+    tensor_type = torch.Tensor
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        part = local(tensor).detach()
+        return part.clone(memory_format=torch.contiguous_format) if part.layout is torch.strided else part
+
+    def to_raw(self, tensor: torch.Tensor) -> Raw:
+        description = {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape), "device": tensor.device.type}
+        if not tensor.numel():
+            return description, np.zeros(0, np.uint8)
+        return description, to_numpy(tensor.to_dense().cpu().reshape(-1).view(torch.uint8))
+
+    def from_raw(self, raw: Raw) -> torch.Tensor:
+        description, data = raw
+        if not isinstance(dtype := vars(torch).get(description["dtype"]), torch.dtype):
+            raise ValueError("an unknown dtype")
+        flat = torch.frombuffer(bytearray(data), dtype=dtype) if len(data) else torch.zeros(0, dtype=dtype)
+        device = description["device"]
+        is_at_hand = device in DEVICES and getattr(getattr(torch, device, None), "is_available", bool)()
+        return flat.reshape(description["shape"]).to(device if is_at_hand else "cpu")
+
+    def generators(self) -> dict[str, Any]:
+        return {"cpu": torch.get_rng_state()} | {name: own.get_rng_state() for name, own in _started_devices().items()}
+
+    def set_generators(self, states: dict[str, Any]) -> None:
+        for name, backend in ({"cpu": torch} | _started_devices()).items():
+            if name in states:
+                backend.set_rng_state(states[name])
+
+
+def mark_results(results: list[torch.Tensor]) -> None:
+    for node in filter(None, (tensor.grad_fn for tensor in results)):
+        node.metadata[_END_OF_MODEL] = True
+
+
+def targets_of(loss: torch.Tensor) -> Iterator[torch.Tensor]:
+    """PyTorch's losses save their labels for the backward pass. The search stops at the model's results."""
+    nodes = [loss.grad_fn] if loss.grad_fn is not None else []
+    for node in nodes:
+        if len(nodes) > _NODES_OF_A_LOSS:
+            return
+        if _END_OF_MODEL not in node.metadata:
+            if "_saved_target" in dir(type(node)):
+                yield node._saved_target
+            nodes += [earlier for earlier, _ in node.next_functions if earlier is not None and earlier not in nodes]

@@ -1,0 +1,257 @@
+"""The paths of modules, parameters and buffers."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from trainprobe.store.run.schema import Role
+
+_WRAPPED_ATTRIBUTES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "Float16Module"}
+_SEARCHES_PER_STEP = 4
+OPTIMIZERS: weakref.WeakSet[Any] = weakref.WeakSet()  # the job's; they tell which of its models is trained
+
+
+def _children(module: Module) -> list[tuple[str, Module]]:
+    # Through vars(), because the search meets modules whose __init__ has not finished.
+    return [(name, child) for name, child in vars(module).get("_modules", {}).items() if child is not None]
+
+
+def _is_hidden(module: Module, child: str) -> bool:
+    is_wrapper = child == "module" and any(cls.__name__ in _WRAPPERS for cls in type(module).__mro__)
+    return is_wrapper or child in _WRAPPED_ATTRIBUTES
+
+
+def _walk(root: Module) -> dict[int, tuple[Module, str]]:
+    """As named_modules(), without the names that wrappers add."""
+    found: dict[int, tuple[Module, str]] = {}
+    stack = [(root, "")]
+    while stack:
+        module, path = stack.pop()
+        if id(module) in found:
+            continue
+        found[id(module)] = module, path
+        for name, child in reversed(_children(module)):
+            stack.append((child, path if _is_hidden(module, name) else f"{path}.{name}".lstrip(".")))
+    return found
+
+
+def _weights(module: Module) -> list[tuple[Role, str, torch.Tensor]]:
+    groups = (Role.PARAMETER, "_parameters"), (Role.BUFFER, "_buffers")
+    return [
+        (role, name, tensor)
+        for role, group in groups
+        for name, tensor in vars(module).get(group, {}).items()
+        if tensor is not None
+    ]
+
+
+def uncompiled(module: Module) -> Module:
+    return module._orig_mod if "_orig_mod" in vars(module).get("_modules", ()) else module
+
+
+def unwrapped(module: Module) -> Module:
+    """The model inside DDP, FSDP, compile and checkpoint wrappers."""
+    inner = [child for name, child in _children(module) if _is_hidden(module, name)]
+    return unwrapped(inner[0]) if inner else module
+
+
+def named_weights(model: Module) -> Iterator[tuple[Role, str, torch.Tensor]]:
+    """A tied weight comes once, under its first name."""
+    seen: set[int] = set()
+    for module, path in _walk(model).values():
+        for role, name, tensor in _weights(module):
+            if id(tensor) not in seen:
+                seen.add(id(tensor))
+                yield role, f"{path}.{name}".lstrip("."), tensor
+
+
+def has_weights(module: Module) -> bool:
+    """False for a loss or a data transform, whose calls are no forward pass."""
+    return next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
+
+
+def owner_of(weight: str) -> str:
+    return weight.rpartition(".")[0]
+
+
+def _parameters(root: Module) -> list[torch.Tensor]:
+    return [weight for role, _, weight in named_weights(root) if role is Role.PARAMETER]
+
+
+def is_trainable(root: Module) -> bool:
+    return any(weight.requires_grad for weight in _parameters(root))
+
+
+def _optimized() -> set[int]:
+    groups = (group for optimizer in OPTIMIZERS for group in optimizer.param_groups)
+    return {id(weight) for group in groups for weight in group["params"]}
+
+
+def _holds_any(root: Module, weights: set[int]) -> bool:
+    return not weights.isdisjoint(map(id, _parameters(root)))
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}".strip(".")
+
+
+@dataclasses.dataclass
+class _Root:
+    """A module that no other holds."""
+
+    reference: weakref.ref[Module]
+    prefix: str  # of its modules' paths and its weights' names
+    is_trained: bool
+
+
+class Names:
+    def __init__(self) -> None:
+        self._roots: list[_Root] = []
+        self._trained: set[int] = set()  # the modules of trained models
+        self._paths: dict[int, str] = {}
+        self._weights: dict[int, tuple[Role, str]] = {}
+        self._nameless: set[int] = set()
+        self._searches = 0
+
+    def refresh(self) -> None:
+        """At each step, since the job may have replaced modules and parameters."""
+        self._paths, self._weights, self._searches, self._nameless, self._trained = {}, {}, 0, set(), set()
+        self._learn()
+
+    def _learn(self) -> None:
+        """What was known stays: FSDP swaps a module's shards for whole weights, and back."""
+        seen: set[int] = set()
+        taken: set[str] = set()
+        for number, (root, known) in enumerate(self._alive(), 1):
+            for key, (_, path) in _walk(root).items():
+                self._paths.setdefault(key, _joined(known.prefix, path))
+                if known.is_trained:
+                    self._trained.add(key)
+            for role, name, tensor in named_weights(root):
+                if id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    name = _joined(known.prefix, name)
+                    name += f"#{number}" if name in taken else ""  # each chunk of a pipeline has its own buffers
+                    taken.add(name)
+                    self._weights[id(tensor)] = role, name
+
+    def _alive(self) -> list[tuple[Module, _Root]]:
+        """The trained ones first: what a teacher shares with them has their name."""
+        alive = [(root, known) for known in self._roots if (root := known.reference()) is not None]
+        return sorted(alive, key=lambda pair: bool(pair[1].prefix))
+
+    def models(self) -> list[Module]:
+        return [root for root, _ in self._alive()]
+
+    def is_trained(self, module: Module) -> bool:
+        self.path(module, search=True)
+        return id(module) in self._trained
+
+    def put_first(self, trained: list[Module]) -> tuple[dict[str, str], dict[str, str]] | None:
+        """Where no optimizer told, a teacher that was called first has taken the trained model's names.
+
+        Returns the new name for each old one, and by its class the new path of the model that had none.
+        """
+        alive = self._alive()
+        own = [known for root, known in alive if not _walk(root).keys().isdisjoint(map(id, trained))]
+        first = [(root, known) for root, known in alive if not known.prefix and _parameters(root)]
+        if not own or not all(known.prefix for known in own) or len(first) != 1:
+            return None
+        before, (teacher, other) = self._all_names(), first[0]
+        other.prefix, other.is_trained, own[0].prefix, own[0].is_trained = own[0].prefix, False, "", True
+        self.refresh()
+        after = self._all_names()
+        return {name: after.get(key, name) for key, name in before.items()}, {type(teacher).__name__: other.prefix}
+
+    def _all_names(self) -> dict[int, str]:
+        return self._paths | {key: name for key, (_, name) in self._weights.items()}
+
+    def master_copies(self) -> dict[int, torch.Tensor]:
+        """Megatron's optimizers step float32 copies. By each copy's id, the parameter that it stands for."""
+        weights = (tensor for root in self.models() for _, _, tensor in named_weights(root))
+        return {id(copy): weight for weight in weights if (copy := vars(weight).get("main_param")) is not None}
+
+    def modules_by_path(self) -> dict[str, Module]:
+        """Of a wrapper and its model, the model. The parts of one model may share a path, such as the empty one."""
+        found: dict[str, Module] = {}
+        for number, (root, known) in enumerate(self._alive(), 1):
+            for path, module in {_joined(known.prefix, path): module for module, path in _walk(root).values()}.items():
+                found[path if found.get(path, module) is module else f"{path}#{number}"] = module
+        return found
+
+    def parameters_by_model(self) -> list[dict[str, torch.Tensor]]:
+        weights = ([w for role, _, w in named_weights(root) if role is Role.PARAMETER] for root in self.models())
+        return [{self._weights[id(w)][1]: w for w in own if id(w) in self._weights} for own in weights]
+
+    def stands_for(self, copy: torch.Tensor, original: torch.Tensor) -> None:
+        self._weights[id(copy)] = self._weights[id(original)]
+
+    def path(self, module: Module, *, search: bool) -> str | None:
+        if search and id(module) not in self._paths:
+            self._find_root(module)
+        return self._paths.get(id(module))
+
+    def weight(self, tensor: torch.Tensor) -> tuple[Role, str] | None:
+        if isinstance(tensor, torch.nn.Parameter) and not (id(tensor) in self._weights or id(tensor) in self._nameless):
+            self._learn()
+            if id(tensor) not in self._weights:
+                self._nameless.add(id(tensor))
+                self._find_root(tensor)
+        if id(tensor) not in self._weights and tensor.is_leaf and isinstance(tensor, torch.nn.Parameter):
+            return Role.PARAMETER, ""
+        return self._weights.get(id(tensor))
+
+    def _find_root(self, member: Module | torch.Tensor) -> None:
+        """The largest module that holds `member`. A script may call only the parts of its model."""
+        searches = self._searches + 1
+        candidates = [member] if isinstance(member, Module) else []
+        if searches <= _SEARCHES_PER_STEP:
+            modules = [found for found in gc.get_objects() if issubclass(type(found), Module)]
+            inner = {id(child) for module in modules for _, child in _children(module)}
+            candidates += [module for module in modules if id(module) not in inner]
+        trees = [(_walk(root), root) for root in candidates]
+        holders = [
+            (len(tree), root)
+            for tree, root in trees
+            if id(member) in tree
+            or any(tensor is member for module, _ in tree.values() for _, _, tensor in _weights(module))
+        ]
+        if holders:
+            root = max(holders, key=lambda holder: holder[0])[1]
+            if not any(known is root for known in self.models()):
+                self._add_root(root, [other for other in candidates if other is not root])
+            self._learn()
+        self._searches = searches
+
+    def _add_root(self, root: Module, others: list[Module]) -> None:
+        """The trained model has no prefix, whichever is called first. Nor have its parts, if their names differ."""
+        inside, alive = _walk(root), self._alive()
+        self._roots = [known for earlier, known in alive if id(earlier) not in inside]  # it may have been built on one
+        for key in inside if len(self._roots) < len(alive) else ():
+            self._paths.pop(key, None)
+        alive, optimized = self._alive(), _optimized()
+        others = [*others, *(earlier for earlier, _ in alive)]
+        if _holds_any(root, optimized) or not _parameters(root):
+            is_trained = True
+        elif optimized and any(_holds_any(other, optimized) for other in others):
+            is_trained = False
+        else:  # there is no optimizer yet, or it steps copies of the weights
+            rivals = others if optimized else [earlier for earlier, _ in alive]
+            is_trained = is_trainable(root) or not any(map(is_trainable, rivals))
+        first = [earlier for earlier, known in alive if not known.prefix]
+        taken = {name: id(weight) for earlier in first for _, name, weight in named_weights(earlier)}
+        own = [(name, id(weight)) for role, name, weight in named_weights(root) if role is Role.PARAMETER]
+        follows_frozen = is_trainable(root) and any(_parameters(model) and not is_trainable(model) for model in first)
+        clashes = follows_frozen or any(taken.get(name, key) != key for name, key in own)
+        used = {known.prefix for _, known in alive} | {name.partition(".")[0] for name in taken}
+        free = next(prefix for number in itertools.count(2) if (prefix := f"model{number}") not in used)
+        self._roots.append(_Root(weakref.ref(root), "" if is_trained and not clashes else free, is_trained))

@@ -1,0 +1,1 @@
+"""Recording a PyTorch step. Start at `recorder.py`."""

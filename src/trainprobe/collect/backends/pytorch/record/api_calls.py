@@ -1,0 +1,329 @@
+"""Recording the calls of PyTorch's Python API and of custom autograd functions."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from trainprobe.collect.backends.pytorch import arguments
+from trainprobe.collect.backends.pytorch.arguments import Named
+from trainprobe.collect.backends.pytorch.operators import Operator
+from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
+from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, local, version
+from trainprobe.replay.signatures import Signatures
+from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
+
+
+@dataclasses.dataclass(slots=True)
+class Pending:
+    """A call between its start and its return."""
+
+    operator: Operator
+    row: CallRow
+    tensors: Named
+    versions: list[int]
+    unread: list[int]  # the places of inputs in uninitialised memory
+    writes: set[str]  # the names of inputs that the call is known to write
+    random_state: int = 0
+    calls_before: int = 0
+    first_original: int = 0  # where the calls lie that a checkpoint will repeat
+    is_kept: bool = False
+    elements: list[tuple[str, bool]] = dataclasses.field(default_factory=list)  # of lists: replay text, is kept
+
+
+# For a call that is not recorded, but whose results take over a mark from its inputs.
+Passing = Callable[[Named], None]
+
+
+class ApiCalls:
+    def __init__(self, call_graph: CallGraph, signatures: Signatures | None) -> None:
+        """With `signatures`, each distinct call keeps its tensors whole."""
+        self._call_graph = call_graph
+        self._signatures = signatures
+        self.from_gradients: set[int] = set()
+        self._has_new_weights = False
+
+    def weight_made(self, weight: torch.Tensor) -> None:
+        """A module is being built in the middle of the step."""
+        memory = self._call_graph.registry.memory(weight)
+        if memory is not None and not memory.views:
+            self._has_new_weights = memory.is_new = True
+            memory.is_weight |= isinstance(weight, torch.nn.Parameter)
+
+    def _mark_new(self, results: Named) -> None:
+        for _, tensor in results:
+            if (memory := self._call_graph.registry.memory(tensor)) is not None and not memory.views:
+                memory.is_new, memory.uninitialised = True, False
+
+    def _initialises(self, operator: Operator, tensors: Named, in_script: bool) -> bool:
+        """As before the first step, that is not recorded. The weight is compared when it is first used."""
+        memory = self._call_graph.registry.memory(tensors[0][1]) if tensors else None
+        if memory is None or not memory.is_new or memory.views:
+            return False
+        if not in_script and not isinstance(tensors[0][1], torch.nn.Parameter) and not memory.is_weight:
+            return False
+        if any(self._call_graph.is_computed(tensor) for _, tensor in tensors[1:]):
+            return False
+        if operator.in_place or operator.detaches:
+            return True
+        builds_graph = torch.is_grad_enabled() and tensors[0][1].requires_grad
+        return not builds_graph and (in_script or operator.only_converts)
+
+    def _follows_unrecorded(self, tensors: Named) -> bool:
+        """Such as an evaluation's metrics. A call that joins them to the model's graph is recorded."""
+        if not any(self._call_graph.is_unrecorded(tensor) for _, tensor in tensors):
+            return False
+        return not (torch.is_grad_enabled() and any(tensor.requires_grad for _, tensor in tensors))
+
+    def before(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending | Passing | None:
+        call_graph = self._call_graph
+        if not can_observe():
+            return None
+        if operator.name == "torch.Tensor.new" and all(isinstance(size, int | torch.Size) for size in args[1:]):
+            operator = dataclasses.replace(operator, allocates=True)  # given a list, it copies that
+        tensors, values = arguments.split(operator, args, kwargs)
+        if operator.allocates:
+            tensors = []
+        if operator.shares and any(self._is_uninitialised(tensor) for _, tensor in tensors):
+            return None  # about to be filled from outside PyTorch
+        is_data = call_graph.in_script and not (call_graph.function_depth or call_graph.backward_depth)
+        if is_data and self._follows_unrecorded(tensors):
+            written = tensors[:1] if operator.in_place else []
+            return lambda results: call_graph.mark_unrecorded([*results, *written], but=tensors[len(written) :])
+        if self._has_new_weights and self._initialises(operator, tensors, is_data):
+            return self._mark_new
+        if is_data and not any(call_graph.is_computed(tensor) for _, tensor in tensors) and not operator.allocates:
+            return None
+        if operator.slices and len(tensors) == 1 and self._may_be_scratch(tensors[0][1]):
+            return None  # the slice is recorded if something reads it
+        row = call_graph.draft(Kind.API, operator.name, call_graph.sites.current(), arguments.to_json(values))
+        writes = {name for name, _ in tensors if name.partition(".")[0] == "out"}
+        if (operator.in_place or kwargs.get("inplace")) and tensors:
+            first = tensors[0][0].partition(".")[0]
+            writes |= {name for name, _ in tensors if name.partition(".")[0] == first}
+        if operator.keeps_statistics and (values.get("training") or values.get("use_input_stats")):
+            writes |= {"running_mean", "running_var"}
+        # Garbage must not be compared. Whether a call reads it or only fills it shows in the result.
+        unread = [place for place, (_, tensor) in enumerate(tensors) if self._is_uninitialised(tensor)]
+        ignored = self._ignored_scratch(operator, tensors, kwargs, unread)
+        unread, skipped = [place for place in unread if place not in ignored], {*ignored, *unread}
+        numbers = iter(call_graph.resolve([named for place, named in enumerate(tensors) if place not in skipped]))
+        row.inputs = [-1 if place in skipped else next(numbers) for place in range(len(tensors))]
+        for place in ignored:
+            row.inputs[place] = call_graph.registry.add(tensors[place][1], None, Role.UNREAD)
+        row.input_names = [name for name, _ in tensors]
+        if kwargs.get("generator") is not None:
+            row.random_state = -1
+        pending = Pending(operator, row, tensors, [version(tensor) for _, tensor in tensors], unread, writes)
+        if not (skipped or call_graph.backward_depth or operator.escapes or operator.allocates):
+            if operator.for_each:
+                pending.elements = self._describe_elements(pending, args, kwargs)
+            else:
+                row.replay = arguments.replay_text(args, kwargs, tensors)
+                pending.is_kept = self._keep_if_distinct(row.op, row.replay, tensors, row.inputs)
+        if operator.maybe_random:
+            pending.random_state = call_graph.mark_randomness()
+        return pending
+
+    def _keep_if_distinct(self, op: str, replay: str, tensors: Named, numbers: list[int]) -> bool:
+        call_graph = self._call_graph
+        if self._signatures is None or not replay or any(number in call_graph.gradients.scaled for number in numbers):
+            return False
+        # An evaluation must not stand for training, whose gradients are to be checked too.
+        trains = torch.is_grad_enabled(), bool(call_graph.function_depth)
+        signature = op, replay, trains, *((tensor.dtype, tensor.shape, tensor.requires_grad) for _, tensor in tensors)
+        if not self._signatures.admit(signature, [call_graph.registry.largest(number) for number in numbers]):
+            return False
+        for number, (_, tensor) in zip(numbers, tensors, strict=True):
+            call_graph.keep(number, tensor)
+        return True
+
+    def _describe_elements(
+        self, pending: Pending, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[tuple[str, bool]]:
+        """A call on lists of tensors is made again on one element of each."""
+        numbers = {id(tensor): number for (_, tensor), number in zip(pending.tensors, pending.row.inputs, strict=True)}
+        if (
+            not args
+            or not isinstance(args[0], list | tuple)
+            or any(isinstance(v, list | tuple) for v in kwargs.values())
+        ):
+            return []
+        elements = []
+        for place in range(len(args[0])):
+            single = tuple([arg[place]] if isinstance(arg, list | tuple) and place < len(arg) else arg for arg in args)
+            tensors = arguments.tensors_in([*single, *kwargs.values()])
+            replay = arguments.replay_text(single, kwargs, tensors)
+            known = [numbers[id(tensor)] for _, tensor in tensors]
+            elements.append((replay, self._keep_if_distinct(pending.row.op, replay, tensors, known)))
+        return elements
+
+    def _ignored_scratch(
+        self, operator: Operator, tensors: Named, kwargs: dict[str, Any], unread: list[int]
+    ) -> list[int]:
+        """The places of buffers whose old values the call makes no use of."""
+        places = [place for place, (name, _) in enumerate(tensors) if name == "out"] if "out" in kwargs else []
+        places = [place for place in places + [0] * (operator.overwrites and bool(tensors)) if place not in unread]
+        places += [0] * (operator.adds_product and kwargs.get("beta", 1) == 0)
+        is_filled = operator.overwrites and not operator.name.endswith(".copy_")
+        return [
+            p for p in places if self._may_be_scratch(tensors[p][1]) or (is_filled and self._is_unseen(tensors[p][1]))
+        ]
+
+    def _is_unseen(self, tensor: torch.Tensor) -> bool:
+        memory = self._call_graph.registry.memory(tensor)
+        return memory is not None and not memory.views
+
+    def _may_be_scratch(self, tensor: torch.Tensor) -> bool:
+        """A buffer that was allocated out of sight, as DeepSpeed's and Megatron's are, is garbage where unused."""
+        if tensor.requires_grad or not tensor.is_floating_point():
+            return False
+        memory = self._call_graph.registry.memory(tensor)
+        if memory is None or memory.name or self._call_graph.names.weight(tensor):
+            return False
+        return self._call_graph.registry.lookup(tensor, memory)[0] < 0
+
+    def _is_uninitialised(self, tensor: torch.Tensor) -> bool:
+        memory = self._call_graph.registry.memory(tensor)
+        return memory is not None and memory.uninitialised
+
+    def after(self, pending: Pending | Passing, result: Any) -> None:
+        if not isinstance(pending, Pending):
+            pending(arguments.tensors_in(result))
+            return
+        call_graph, row, operator = self._call_graph, pending.row, pending.operator
+        if operator.maybe_random and call_graph.mark_randomness() != pending.random_state:
+            row.random_state = pending.random_state
+        outputs = arguments.tensors_in(result)
+        if operator.allocates:
+            for _, tensor in outputs:
+                if call_graph.in_script and not (call_graph.function_depth or call_graph.backward_depth):
+                    self.weight_made(tensor)  # or a batch, whose preparation is not recorded either
+                elif not call_graph.in_script and (memory := call_graph.registry.memory(tensor)) is not None:
+                    memory.uninitialised = True
+            return
+        written = []
+        for (name, tensor), before in zip(pending.tensors, pending.versions, strict=True):
+            if name in pending.writes or version(tensor) != before:
+                place = next((p for p, (_, output) in enumerate(outputs) if output is tensor), len(outputs))
+                outputs[place : place + 1] = [(outputs[place][0] if place < len(outputs) else name, tensor)]
+                written.append(place)
+        if not outputs and not operator.escapes:
+            return
+        memories = [call_graph.registry.memory(tensor) for _, tensor in outputs]
+        filled = self._settle_unread(pending, memories) if pending.unread else []
+        shared = [call_graph.registry.memory(tensor) for _, tensor in pending.tensors]
+        roles = []
+        for place, memory in enumerate(memories):
+            if memory is not None and memory.uninitialised and not any(outputs[place][1] is t for t in filled):
+                roles.append(Role.UNREAD)
+            else:
+                is_view = place not in written and any(memory is other for other in shared)
+                roles.append(Role.VIEW if is_view else Role.RESULT)
+        if call_graph.in_script and not self.from_gradients.isdisjoint(row.inputs):
+            row.phase = Phase.OPTIMIZER  # clipping and the like
+        if operator.for_each and not call_graph.backward_depth:
+            self._finish_each(pending, outputs, bool(written))
+        else:
+            call_graph.finish(row, outputs, written=tuple(written), roles=roles, keep=pending.is_kept)
+        if operator.rectifies and row.outputs and roles == [Role.RESULT] and outputs[0][1].requires_grad:
+            fingerprint = call_graph.registry.rows[row.outputs[0]].fingerprint
+            if fingerprint >= 0 and outputs[0][1].dim():
+                call_graph.registry.fingerprints.add_signs(fingerprint, local(outputs[0][1]))
+        if row.phase == Phase.OPTIMIZER:
+            self.from_gradients.update(row.outputs)
+        if operator.shares and shared:
+            call_graph.registry.invalidate(shared[0])
+
+    def _settle_unread(self, pending: Pending, results: list[Memory | None]) -> list[torch.Tensor]:
+        """Number the inputs in uninitialised memory. Returns those that the call has filled completely."""
+        call_graph, row, filled = self._call_graph, pending.row, []
+        for place in pending.unread:
+            name, tensor = pending.tensors[place]
+            memory = call_graph.registry.memory(tensor)
+            assert memory is not None
+            if not any(memory is other for other in results):  # read, so it was ready
+                memory.uninitialised = False
+                row.inputs[place] = call_graph.resolve([(name, tensor)])[0]
+                continue
+            row.inputs[place] = (
+                memory.writes[-1] if memory.writes else call_graph.registry.add(tensor, None, Role.UNREAD)
+            )
+            if name in pending.writes and (pending.operator.overwrites or name.startswith("out")):
+                filled.append(tensor)
+                data = local(tensor)
+                memory.uninitialised = data.numel() * data.element_size() < data.untyped_storage().nbytes()
+        return filled
+
+    def _finish_each(self, pending: Pending, outputs: Named, in_place: bool) -> None:
+        """A row for each element of the lists, as the loop that the call replaces would have."""
+        row = pending.row
+        by_element: dict[str, list[tuple[str, int]]] = {}
+        for name, number in zip(row.input_names, row.inputs, strict=True):
+            group, _, element = name.partition(".")
+            by_element.setdefault(element, []).append((group, number))
+        for place, (_, tensor) in enumerate(outputs):
+            inputs = [*by_element.get(str(place), []), *by_element.get("", [])]
+            replay, keep = pending.elements[place] if place < len(pending.elements) else ("", False)
+            single = dataclasses.replace(row, replay=replay, outputs=[], output_names=[])
+            single.input_names, single.inputs = [name for name, _ in inputs], [number for _, number in inputs]
+            row.outputs += self._call_graph.finish(single, [("", tensor)], written=(0,) if in_place else (), keep=keep)
+
+    def before_function(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending | None:
+        call_graph = self._call_graph
+        if not can_observe():
+            return None
+        operator = Operator(f"{function.__module__}.{function.__qualname__}")
+        tensors, values = arguments.split(operator, args, kwargs)
+        row = call_graph.draft(Kind.FUNCTION, operator.name, call_graph.sites.current(), arguments.to_json(values))
+        read = [named for named in tensors if not self._is_uninitialised(named[1])]
+        row.input_names, row.inputs = [name for name, _ in read], call_graph.resolve(read)
+        pending = Pending(operator, row, tensors, [], [], set(), call_graph.mark_randomness(), len(call_graph.calls))
+        pending.first_original = call_graph.originals.position(is_repeating=bool(call_graph.backward_depth))
+        if len(read) == len(tensors) and not call_graph.backward_depth:
+            row.replay = arguments.replay_text(args, kwargs, tensors)
+            pending.is_kept = self._keep_if_distinct(row.op, row.replay, tensors, row.inputs)
+        call_graph.function_depth += 1
+        return pending
+
+    def began_inside_function(self, given: Any, result: Any) -> None:
+        """The step began at a module that a custom function called, so that function is a checkpoint."""
+        self._call_graph.gradients.pass_through(arguments.tensors_in(given), arguments.tensors_in(result), 0)
+
+    def after_function(self, pending: Pending, result: Any) -> None:
+        call_graph, row = self._call_graph, pending.row
+        outputs = arguments.tensors_in(result)
+        inside = call_graph.calls[pending.calls_before :]
+        try:
+            if row.op.endswith("CheckpointFunction") or any(call.kind == Kind.MODULE for call in inside):
+                call_graph.gradients.pass_through(pending.tensors, outputs, pending.first_original)
+                return
+        finally:
+            call_graph.function_depth -= 1
+        if not outputs:
+            return
+        if call_graph.mark_randomness() != pending.random_state:
+            row.random_state = pending.random_state
+        for place, (_, tensor) in enumerate(outputs):
+            memory = call_graph.registry.memory(tensor)
+            known = call_graph.registry.lookup(tensor, memory)[0]
+            if known >= 0 and known not in row.inputs:
+                row.inputs.append(known)
+                row.input_names.append(f"result.{place}")
+            if memory is not None:
+                # A custom kernel may have written it without PyTorch knowing.
+                memory.uninitialised = False
+                memory.fingerprints.clear()
+        call_graph.finish(row, outputs, written=(), fresh=True, keep=pending.is_kept)
+
+
+def can_observe() -> bool:
+    """False where tensors hold no values, or where our own arithmetic would be traced with the job's."""
+    return not (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )

@@ -1,0 +1,254 @@
+"""The calls of one step, and the dataflow between them."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable
+
+import torch
+
+from trainprobe.collect.backends.pytorch.arguments import Named
+from trainprobe.collect.backends.pytorch.names import Names
+from trainprobe.collect.backends.pytorch.randomness import generator_state
+from trainprobe.collect.backends.pytorch.record.directions import Directions
+from trainprobe.collect.backends.pytorch.record.gradients import Gradients
+from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, TensorRegistry
+from trainprobe.collect.backends.pytorch.record.whole import WholeWriter
+from trainprobe.collect.callsite import NOWHERE, CallSites, Site
+from trainprobe.collect.record.recomputation import Originals
+from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
+
+_RECENT_TENSORS = 16
+
+
+@dataclasses.dataclass(slots=True)
+class Scope:
+    """A module call in progress, or the script around them all."""
+
+    row: int = -1
+    path: str = ""
+    op: str = "script"
+    site: Site = NOWHERE
+    args: str = "{}"
+    keeps_tensors: bool = False
+    # What code that is not seen may have read: the module's inputs and weights, and its latest results.
+    inputs: list[tuple[str, int]] = dataclasses.field(default_factory=list)
+    weights: Callable[[], Named] = list
+    recent: collections.deque[int] = dataclasses.field(
+        default_factory=lambda: collections.deque(maxlen=_RECENT_TENSORS)
+    )
+
+
+class CallGraph:
+    def __init__(
+        self,
+        registry: TensorRegistry,
+        whole: WholeWriter,
+        names: Names,
+        sites: CallSites,
+        guarded: Callable[..., object],
+        *,
+        sees_calls: bool,
+        keeps_all: bool,
+    ) -> None:
+        self.calls: list[CallRow] = []
+        self.registry = registry
+        self.whole = whole
+        self.names = names
+        self.sites = sites
+        self.sees_calls = sees_calls
+        self.scopes = [Scope(keeps_tensors=keeps_all)]
+        self.gradients = Gradients(self, guarded)
+        self.directions = Directions(registry)
+        self.originals = Originals(self.calls)
+        self.notes: set[str] = set()
+        self.kept_calls: set[int] = set()  # those whose tensors and gradients a pre-check keeps whole
+        self.reads_unrecorded = False  # the training takes results of a pass that was not recorded
+        self.micro_step = 0
+        self.backward_depth = 0
+        self.function_depth = 0
+        self.device: torch.device | None = None
+        self.autocast: str | None = None  # around the whole model
+        self.random_mark = generator_state(None)
+
+    @property
+    def in_script(self) -> bool:
+        return len(self.scopes) == 1
+
+    def draft(self, kind: str, op: str, site: Site, args: str = "{}", phase: str = Phase.FORWARD) -> CallRow:
+        scope = self.scopes[-1]
+        return CallRow(kind, phase, op, scope.path, scope.row, self.micro_step, site[0], site[1], args)
+
+    def append(self, row: CallRow) -> int:
+        self.calls.append(row)
+        return len(self.calls) - 1
+
+    def keep(self, number: int, tensor: torch.Tensor) -> None:
+        if number >= 0:
+            self.whole.keep(number, self.registry.rows[number], tensor, self.gradients.scale_of(number))
+
+    def is_computed(self, tensor: torch.Tensor) -> bool:
+        """False for data on its way into the model. Preparing a batch is not recorded; the batch is."""
+        if tensor.requires_grad:
+            return True
+        memory = self.registry.memory(tensor)
+        return memory is not None and (memory.computed or bool(memory.name) or bool(self.names.weight(tensor)))
+
+    def is_unrecorded(self, tensor: torch.Tensor) -> bool:
+        return (memory := self.registry.memory(tensor)) is not None and memory.unrecorded
+
+    def mark_unrecorded(self, results: Named, but: Named) -> None:
+        """They must not pass for a batch. `but` are the inputs, which a call may hand back unchanged."""
+        unchanged = {id(self.registry.memory(tensor)) for _, tensor in but}
+        for _, tensor in results:
+            if (memory := self.registry.memory(tensor)) is not None and not memory.name and id(memory) not in unchanged:
+                memory.unrecorded = memory.computed = True
+
+    def rename(self, names: dict[str, str], roots: dict[str, str]) -> None:
+        """Models have exchanged their prefixes. `roots` gives, by its class, the new path of one that had none."""
+        for row in self.calls:
+            if row.module:
+                row.module = names.get(row.module, row.module)
+            elif row.parent >= 0:
+                row.module = self.calls[row.parent].module
+            elif row.kind == Kind.MODULE and not any(self.registry.rows[n].requires_grad for n in row.outputs):
+                row.module = roots.get(row.op.rpartition(".")[2], "")
+        self.registry.rename(names)
+
+    def resolve(self, tensors: Named) -> list[int]:
+        """The numbers of tensors that are about to be read, with an account of any that are new.
+
+        During backward, a tensor that the forward pass did not make stays -1.
+        """
+        numbers: list[int] = []
+        unexplained: list[tuple[int, int]] = []
+        for place, (_, tensor) in enumerate(tensors):
+            memory = self.registry.memory(tensor)
+            known, fresh = self.registry.lookup(tensor, memory)
+            if memory is not None and memory.unrecorded:
+                joins_graph = not self.in_script or any(other.requires_grad for _, other in tensors)
+                self.reads_unrecorded |= joins_graph and torch.is_grad_enabled()
+                if not fresh:
+                    known, fresh = self.registry.add(tensor, memory, Role.CARRIED), True
+            if not fresh or (self.registry.rows[known].role is Role.UNREAD and known >= 0):
+                number = self._explain(tensor, memory, known)
+                if number < 0:
+                    unexplained.append((place, known))
+                known = number
+            numbers.append(known)
+        if unexplained:
+            named = [tensors[place] for place, _ in unexplained]
+            adopted = self._adopt(named, [earlier for _, earlier in unexplained if earlier >= 0])
+            for (place, _), number in zip(unexplained, adopted, strict=True):
+                numbers[place] = number
+        if self.scopes[-1].keeps_tensors:
+            for number, (_, tensor) in zip(numbers, tensors, strict=True):
+                self.keep(number, tensor)
+        return numbers
+
+    def _explain(self, tensor: torch.Tensor, memory: Memory | None, earlier: int) -> int:
+        """Record a tensor that is a weight, a batch or a rewritten view. -1 if unseen code made it."""
+        registry = self.registry
+        if self.device is None or self.device.type == "cpu":
+            self.device = tensor.device if memory is not None else self.device
+        if memory is not None and memory.writes and not self.backward_depth:
+            row = self.draft(Kind.ALIAS, "memory written in place", self.sites.current())
+            row.inputs = [earlier] * (earlier >= 0) + [number for number in memory.writes if number > earlier]
+            row.input_names = [f"recent.{place}" for place in range(len(row.inputs))]
+            return self.finish(row, [("", tensor)], written=(), fresh=True)[0]
+        weight = self.names.weight(tensor) if tensor.is_leaf else None
+        if weight is None and memory is not None and memory.name and earlier >= 0 and tensor.is_leaf:
+            weight = registry.rows[earlier].role, memory.name  # through .data
+        if weight is not None:
+            if memory is not None:
+                memory.name = weight[1]
+            number = registry.add(tensor, memory, weight[0])
+            if not tensor.requires_grad:  # the others are read when the optimizer takes them
+                registry.add_boundary(number, tensor)
+            return number
+        if self.backward_depth:
+            return -1
+        if memory is not None and memory.computed and not memory.views and not memory.uninitialised:
+            return registry.add(tensor, memory, Role.CARRIED)
+        if self.in_script and tensor.grad_fn is None and not self.function_depth:
+            if tensor.requires_grad:
+                return registry.add(tensor, memory, Role.PARAMETER if tensor.grad is not None else Role.INPUT)
+            if memory is None or not memory.computed:
+                return registry.add(tensor, memory, Role.INPUT)
+        return -1
+
+    def _adopt(self, tensors: Named, earlier: list[int]) -> list[int]:
+        """Attribute tensors to the enclosing module's own code, which was seen only at its boundaries."""
+        scope = self.scopes[-1]
+        site = scope.site if scope.site != NOWHERE else self.sites.current()
+        row = self.draft(Kind.OPAQUE, scope.op, site, scope.args)
+        weights, scope.weights = scope.weights(), list
+        if weights:
+            scope.inputs += zip([name for name, _ in weights], self.resolve(weights), strict=True)
+        known = {number for _, number in scope.inputs}
+        others = [number for number in dict.fromkeys([*scope.recent, *earlier]) if number not in known]
+        inputs = [*scope.inputs, *((f"recent.{place}", number) for place, number in enumerate(others))]
+        row.input_names = [name for name, number in inputs if number >= 0]
+        row.inputs = [number for _, number in inputs if number >= 0]
+        before = self.random_mark
+        if self.mark_randomness() != before:
+            row.random_state = before
+        if not self.sees_calls:
+            scope.recent.clear()
+        return self.finish(row, tensors, written=(), fresh=True)
+
+    def mark_randomness(self) -> int:
+        self.random_mark = generator_state(self.device)
+        return self.random_mark
+
+    def finish(
+        self,
+        row: CallRow,
+        outputs: Named,
+        *,
+        written: tuple[int, ...],
+        fresh: bool = False,
+        roles: list[Role] | None = None,
+        keep: bool = False,
+    ) -> list[int]:
+        """Put a call on the call graph with its outputs, and follow their gradients.
+
+        `written` are the places of outputs that the call changed in place. With `fresh`, every output is
+        read again; otherwise one that is a known tensor, unchanged, keeps its number.
+        """
+        registry = self.registry
+        memories = [registry.memory(tensor) for _, tensor in outputs]
+        for place in written:
+            registry.invalidate(memories[place])
+        original = self.originals.find(row, len(outputs), torch.is_grad_enabled()) if self.backward_depth else -1
+        if self.backward_depth and original < 0:
+            return [-1] * len(outputs)
+        index = self.append(row)
+        if keep:
+            self.kept_calls.add(index)
+        numbers = []
+        for place, ((name, tensor), memory) in enumerate(zip(outputs, memories, strict=True)):
+            number, unchanged = registry.lookup(tensor, memory)
+            role = roles[place] if roles else Role.RESULT
+            if (fresh and number not in row.outputs) or not unchanged:
+                number = registry.add(tensor, memory, role, index)
+            if place in written and memory is not None:
+                memory.written(number)
+            if keep or self.scopes[-1].keeps_tensors:
+                self.keep(number, tensor)
+            row.outputs.append(number)
+            row.output_names.append(name)
+            if original >= 0:
+                # From here on the recomputed tensor stands for the original, and so do its gradients.
+                number = self.calls[original].outputs[place]
+                registry.bind(tensor, memory, number)
+            numbers.append(number)
+        if original >= 0:
+            row.phase, row.forward, row.parent = Phase.RECOMPUTE, original, -1
+            row.inputs, row.input_names = self.calls[original].inputs, self.calls[original].input_names
+        else:
+            self.originals.add(index)
+        self.scopes[-1].recent.extend(numbers)
+        self.gradients.follow(original if original >= 0 else index, outputs, numbers)
+        return numbers

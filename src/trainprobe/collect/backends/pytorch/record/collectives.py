@@ -1,0 +1,131 @@
+"""Recording collectives, at the process group: that is below every name a script may have imported."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from typing import Any
+
+import torch
+
+from trainprobe.collect.backends.pytorch import arguments
+from trainprobe.collect.backends.pytorch.arguments import Named
+from trainprobe.collect.backends.pytorch.hooks.group_methods import METHODS
+from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
+from trainprobe.collect.backends.pytorch.record.shards import Placements
+from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
+
+_REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")
+
+
+@dataclasses.dataclass(slots=True)
+class InFlight:
+    row: CallRow
+    outputs: Named
+    work: Any = None  # held, so that its id stays its own
+
+
+class Collectives:
+    def __init__(self, call_graph: CallGraph, placements: Placements) -> None:
+        self._call_graph = call_graph
+        self._placements = placements
+        self._in_flight: dict[int, list[InFlight]] = {}
+        self._batched: list[InFlight] = []
+        self._launched: collections.Counter[tuple[str, bool]] = collections.Counter()
+
+    def before(self, method: str, group: Any, args: tuple[Any, ...]) -> InFlight | None:
+        call_graph = self._call_graph
+        name, reads, writes = METHODS[method]
+        inputs = arguments.tensors_in(args[reads], "input") if reads is not None and reads < len(args) else []
+        outputs = arguments.tensors_in(args[writes], "output") if writes is not None and args else []
+        if any(tensor.dtype == torch.uint8 for _, tensor in (*inputs, *outputs)):
+            return None  # pickled Python objects
+        values = self._describe(group, args, point_to_point=name in ("send", "recv"))
+        if name == "broadcast" and values.get("root") != group.rank():
+            inputs = []
+        if not (call_graph.in_script or call_graph.backward_depth or name in ("send", "recv")):
+            self._placements.saw_forward_collective(group)
+        is_data = call_graph.in_script and not call_graph.backward_depth
+        # Floats that go from one rank to one other are results, as between the stages of a pipeline.
+        may_be_results = name in ("send", "recv") and any(t.is_floating_point() for _, t in (*inputs, *outputs))
+        if is_data and not (may_be_results or any(call_graph.is_computed(t) for _, t in (*inputs, *outputs))):
+            for _, tensor in outputs:  # batches, counters and timings
+                call_graph.registry.invalidate(call_graph.registry.memory(tensor))
+            return None
+        op = f"torch.distributed.{name}"
+        row = call_graph.draft(
+            Kind.COLLECTIVE, op, call_graph.sites.current(), arguments.to_json(values), Phase.COMMUNICATION
+        )
+        row.input_names = [input_name for input_name, _ in inputs]
+        is_unseen = may_be_results and not all(
+            call_graph.is_computed(tensor) for _, tensor in inputs
+        )  # an input's .grad
+        row.inputs = [
+            number if number >= 0 else self._read(tensor, -1, Role.CARRIED)
+            for number, (_, tensor) in zip(
+                [-1] * len(inputs) if is_unseen else call_graph.resolve(inputs), inputs, strict=True
+            )
+        ]
+        return InFlight(row, outputs)
+
+    def _describe(self, group: Any, args: tuple[Any, ...], *, point_to_point: bool) -> dict[str, Any]:
+        try:
+            ranks = torch.distributed.get_process_group_ranks(group)
+        except (KeyError, ValueError, RuntimeError):  # a group made outside torch.distributed's registry
+            ranks = []
+        members = f"{ranks[0]}..{ranks[-1]}/{len(ranks)}" if len(ranks) > 8 else ",".join(map(str, ranks))
+        values: dict[str, Any] = {"group": members, "sequence": self._launched[members, point_to_point]}
+        self._launched[members, point_to_point] += 1
+        options: Any = args[-1] if args else None
+        if hasattr(options, "reduceOp"):
+            known = (name for name in _REDUCTIONS if options.reduceOp == getattr(torch.distributed.ReduceOp, name))
+            values["reduction"] = next(known, "other").lower()
+        if hasattr(options, "rootRank"):
+            values["root"] = options.rootRank
+        if point_to_point and len(args) > 2:
+            values["peer"], values["member"] = args[1], group.rank()
+        return values
+
+    def launched(self, collective: InFlight, work: Any) -> None:
+        """A result is read after its wait. A back end that has already waited returns no work."""
+        if work is None and collective.row.op.endswith(".recv"):  # NCCL has one work for a whole batch
+            self._batched.append(collective)
+        elif work is None or not collective.outputs:
+            self._finish(collective)
+        else:
+            collective.work = work
+            self._in_flight[id(work)] = [collective]
+
+    def batch_launched(self, work: Any) -> None:
+        if self._batched and work is not None:
+            self._batched[0].work = work
+            self._in_flight[id(work)], self._batched = self._batched, []
+
+    def waited(self, work: Any) -> None:
+        for collective in self._in_flight.pop(id(work), ()):
+            self._finish(collective)
+
+    def unfinished(self) -> bool:
+        return bool(self._in_flight or self._batched)
+
+    def _finish(self, collective: InFlight) -> None:
+        call_graph, row = self._call_graph, collective.row
+        if row.parent not in (scope.row for scope in call_graph.scopes):  # waited for outside its module
+            row.parent = call_graph.scopes[-1].row
+        index = call_graph.append(row)
+        for name, tensor in collective.outputs:
+            row.outputs.append(self._read(tensor, index, Role.RESULT))
+            row.output_names.append(name)
+        call_graph.scopes[-1].recent.extend(row.outputs)
+
+    def _read(self, tensor: torch.Tensor, call: int, role: Role) -> int:
+        call_graph = self._call_graph
+        memory = call_graph.registry.memory(tensor)
+        call_graph.registry.invalidate(memory)
+        number = call_graph.registry.add(tensor, memory, role, call)
+        if call_graph.gradients.loss_scale is not None:
+            call_graph.gradients.scaled[number] = call_graph.gradients.loss_scale
+        if memory is not None and call >= 0:
+            memory.written(number)
+            memory.uninitialised = False
+        return number

@@ -1,0 +1,253 @@
+"""The backward pass, seen through hooks on the autograd nodes that each call made."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from trainprobe.collect.backends.pytorch.arguments import Named, to_json
+from trainprobe.collect.backends.pytorch.hooks.graphs import keep_freeing_flat
+from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
+
+if TYPE_CHECKING:
+    from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
+
+_CLAIM = "trainprobe"
+_NO_PARTS = -2
+_MAX_NODES = 50_000  # a running total can drag the graphs of all earlier steps behind it
+
+
+@dataclasses.dataclass(slots=True)
+class _Backward:
+    """The gradient of one forward call. It refers to no node, so it keeps no graph alive."""
+
+    owner: object
+    forward: int
+    keeps_tensors: bool
+    nodes: str = "{}"
+    arrived: dict[str, int] = dataclasses.field(default_factory=dict)
+    row: int = -1
+
+
+@dataclasses.dataclass(slots=True)
+class _Claim:
+    """Kept on a node: whose it is, and which recorded tensors its outputs are."""
+
+    backward: _Backward
+    tensors: dict[int, int] = dataclasses.field(default_factory=dict)
+
+
+class _Door:
+    """All that a hook holds of the recorder. A graph that outlives the step must not keep the step's records."""
+
+    def __init__(self, gradients: Gradients, guarded: Callable[..., object]) -> None:
+        self.behind: tuple[Gradients, Callable[..., object]] | None = gradients, guarded
+
+    def __call__(self, method: Callable[..., None], *args: Any) -> None:
+        if (behind := self.behind) is not None:
+            behind[1](method, behind[0], *args)
+
+
+class Gradients:
+    def __init__(self, call_graph: CallGraph, guarded: Callable[..., object]) -> None:
+        self._call_graph = call_graph
+        self._door = _Door(self, guarded)
+        self._token = object()
+        self.parts: dict[int, list[int]] = {}  # by forward tensor: the gradients on their way to it
+        self.leaves: dict[int, torch.Tensor] = {}  # the parameters that this step's graphs reach
+        self.loss_scale: torch.Tensor | None = None
+        self.scaled: dict[int, torch.Tensor] = {}  # the gradients that carry a loss scale
+
+    def close(self) -> None:
+        self._door.behind = None
+        self.leaves.clear()
+
+    def scale_of(self, number: int) -> torch.Tensor | None:
+        return self.scaled.get(number)
+
+    def follow(self, forward: int, outputs: Named, numbers: list[int]) -> None:
+        """Claim the nodes that a call made, and hook those where gradients enter and leave it."""
+        call = self._call_graph.calls[forward]
+        keeps_tensors = self._call_graph.scopes[-1].keeps_tensors or forward in self._call_graph.kept_calls
+        backward = None
+        fresh = []
+        for place, ((_, tensor), number) in enumerate(zip(outputs, numbers, strict=True)):
+            try:
+                node = tensor.grad_fn
+            except RuntimeError:  # a view that was made and written without gradients, as initialisers do
+                continue
+            if node is None:
+                continue
+            backward = backward or _Backward(self._token, forward, keeps_tensors)
+            # Such a node hands the gradient on unchanged; only a custom function can do more.
+            passes_on = number in call.inputs and call.kind != Kind.FUNCTION
+            claim = self._claim_of(node)
+            # An earlier call's inner node: part of its gradient comes from inside that call, unrecorded.
+            is_inner = claim is not None and claim.backward is not backward
+            if claim is None:
+                claim = _put_claim(node, _Claim(backward))
+                if not passes_on:
+                    fresh.append(node)
+            if tensor.output_nr not in claim.tensors:
+                claim.tensors[tensor.output_nr] = number
+                if not passes_on:
+                    name = f"grad.{place}" if len(outputs) > 1 else "grad"
+                    entry = claim.backward, tensor.output_nr, _NO_PARTS if is_inner else number
+                    self._hook(
+                        node.register_prehook,
+                        Gradients._enter,
+                        *entry,
+                        f"inner{len(claim.tensors)}" if is_inner else name,
+                    )
+        if backward is not None and fresh:
+            self._claim_interior(backward, fresh)
+
+    def pass_through(self, inputs: Named, outputs: Named, first_original: int) -> None:
+        """For a reentrant checkpoint: the recomputed calls, not its node, account for the gradient."""
+        for _, tensor in inputs:  # the recomputation sees only detached copies of these
+            if tensor.requires_grad and tensor.is_leaf and (number := self._call_graph.registry.peek(tensor)) >= 0:
+                self._note_leaf(number, tensor)
+        for (_, tensor), number in zip(outputs, self._call_graph.resolve(outputs), strict=True):
+            if (node := tensor.grad_fn) is not None:
+                if (claim := self._claim_of(node)) is None:
+                    claim = _put_claim(node, _Claim(_Backward(self._token, -1, False)))
+                    self._hook(node.register_prehook, Gradients._repeat_from, first_original)
+                claim.tensors[tensor.output_nr] = number
+
+    def _repeat_from(self, position: int, _arrived: object) -> None:
+        self._call_graph.originals.repeat_from(position)
+
+    def _claim_of(self, node: Any) -> _Claim | None:
+        claim = node.metadata.get(_CLAIM)
+        return claim if claim is not None and claim.backward.owner is self._token else None
+
+    def _hook(self, register: Callable[..., object], method: Callable[..., None], *args: Any) -> None:
+        register(functools.partial(self._door, method, *args))
+
+    def _claim_interior(self, backward: _Backward, nodes: list[Any]) -> None:
+        call = self._call_graph.calls[backward.forward]
+        for node in nodes:  # grows as we go
+            exits = []
+            for slot, (child, output_nr) in enumerate(node.next_functions):
+                if child is None:
+                    continue
+                if (leaf := _leaf_behind(child, claimed=_CLAIM in child.metadata)) is not None:
+                    exits.append((slot, self._leaf_number(leaf, call)))
+                elif (claim := self._claim_of(child)) is None:
+                    if _CLAIM not in child.metadata and len(nodes) < _MAX_NODES:
+                        _put_claim(child, _Claim(backward))
+                        nodes.append(child)
+                elif output_nr in claim.tensors or claim.backward is not backward:
+                    exits.append((slot, claim.tensors.get(output_nr, -1)))
+            if exits:
+                named = [(slot, target, self._input_name(call, target)) for slot, target in exits]
+                self._hook(node.register_hook, Gradients._leave, backward, named)
+        if call.kind == Kind.OPAQUE:  # the nodes are all that tells what unseen code did
+            backward.nodes = to_json({"nodes": sorted({node.name() for node in nodes})})
+
+    def _leaf_number(self, leaf: torch.Tensor, call: CallRow) -> int:
+        call_graph = self._call_graph
+        number = call_graph.registry.peek(leaf)
+        if number < 0:
+            memory = call_graph.registry.memory(leaf)
+            role, name = call_graph.names.weight(leaf) or (Role.INPUT, "")
+            if memory is not None:
+                memory.name = name
+            number = call_graph.registry.add(leaf, memory, role)
+        if call.kind == Kind.OPAQUE and number not in call.inputs and not call_graph.backward_depth:
+            call.inputs.append(number)
+            call.input_names.append(call_graph.registry.rows[number].name or "leaf")
+        self._note_leaf(number, leaf)
+        return number
+
+    def _note_leaf(self, number: int, leaf: torch.Tensor) -> None:
+        is_copy = self._call_graph.backward_depth and number in self.leaves
+        if isinstance(leaf, torch.nn.Parameter) or (self._call_graph.registry.rows[number].call < 0 and not is_copy):
+            self.leaves[number] = leaf
+
+    @staticmethod
+    def _input_name(call: CallRow, number: int) -> str:
+        return call.input_names[call.inputs.index(number)] if number in call.inputs else ""
+
+    def read(self, gradient: torch.Tensor, call: int, *, again: bool) -> int:
+        registry = self._call_graph.registry
+        memory = registry.memory(gradient)
+        if again:
+            registry.invalidate(memory)
+        number, unchanged = registry.lookup(gradient, memory)
+        if not unchanged:
+            is_view = number < 0 and not again and memory is not None and bool(memory.views)
+            number = registry.add(gradient, memory, Role.VIEW if is_view else Role.RESULT, call)
+            if self.loss_scale is not None:
+                self.scaled[number] = self.loss_scale
+        return number
+
+    def _row(self, kind: str, backward: _Backward) -> CallRow:
+        call = self._call_graph.calls[backward.forward]
+        place = call.module, -1, call.micro_step, call.file, call.line
+        return CallRow(kind, Phase.BACKWARD, call.op, *place, forward=backward.forward)
+
+    def _enter(
+        self, backward: _Backward, slot: int, tensor: int, name: str, gradients: Sequence[torch.Tensor | None]
+    ) -> None:
+        gradient = gradients[slot]
+        if gradient is None:
+            return
+        call_graph = self._call_graph
+        parts = self.parts.pop(tensor, [])
+        number = call_graph.registry.peek(gradient)
+        if len(parts) > 1 or number < 0:
+            row = self._row(Kind.SUM, backward)
+            row.inputs, row.input_names = parts, [f"part.{place}" for place in range(len(parts))]
+            number = self.read(gradient, call_graph.append(row), again=True)
+            row.outputs, row.output_names = [number], [name]
+        if backward.keeps_tensors:
+            call_graph.keep(number, gradient)
+        if tensor in call_graph.registry.boundaries:
+            call_graph.registry.add_boundary(number, gradient)
+        backward.arrived[name] = number
+        backward.row = -1
+
+    def _leave(
+        self,
+        backward: _Backward,
+        exits: list[tuple[int, int, str]],
+        gradients: Sequence[torch.Tensor | None],
+        _arrived: object,
+    ) -> None:
+        call_graph = self._call_graph
+        if backward.row < 0:
+            row = self._row(call_graph.calls[backward.forward].kind, backward)
+            row.args = backward.nodes
+            row.input_names, row.inputs = list(backward.arrived), list(backward.arrived.values())
+            backward.row = call_graph.append(row)
+        row = call_graph.calls[backward.row]
+        for slot, target, name in exits:
+            if (gradient := gradients[slot]) is None:
+                continue
+            number = self.read(gradient, backward.row, again=False)
+            if backward.keeps_tensors:
+                call_graph.keep(number, gradient)
+            if target in call_graph.registry.boundaries:
+                call_graph.registry.add_boundary(number, gradient)
+            call_graph.directions.gradient_left(call_graph.calls[backward.forward].parent, target, number, gradient)
+            row.outputs.append(number)
+            row.output_names.append(name or "other")
+            self.parts.setdefault(target, []).append(number)
+
+
+def _put_claim(node: Any, claim: _Claim) -> _Claim:
+    node.metadata[_CLAIM] = claim
+    keep_freeing_flat(node)
+    return claim
+
+
+def _leaf_behind(node: Any, *, claimed: bool) -> torch.Tensor | None:
+    """Autocast casts a weight once for all its uses, so that cast belongs to the weight, not to a call."""
+    if not claimed and node.name() == "ToCopyBackward0":
+        node = node.next_functions[0][0]
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None

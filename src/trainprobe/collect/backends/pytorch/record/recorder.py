@@ -1,0 +1,160 @@
+"""Everything that is recorded in one step."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from trainprobe.collect.backends.pytorch.arguments import tensors_in, to_json
+from trainprobe.collect.backends.pytorch.fingerprints import reduced_precision
+from trainprobe.collect.backends.pytorch.names import Names
+from trainprobe.collect.backends.pytorch.record.api_calls import ApiCalls
+from trainprobe.collect.backends.pytorch.record.backward_calls import BackwardCalls
+from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
+from trainprobe.collect.backends.pytorch.record.collectives import Collectives
+from trainprobe.collect.backends.pytorch.record.module_calls import ModuleCalls
+from trainprobe.collect.backends.pytorch.record.no_grad_passes import NoGradPasses
+from trainprobe.collect.backends.pytorch.record.shards import Placements
+from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, TensorRegistry
+from trainprobe.collect.backends.pytorch.record.updates import Updates
+from trainprobe.collect.backends.pytorch.record.whole import WholeWriter
+from trainprobe.collect.callsite import CallSites
+from trainprobe.collect.record.module_gradients import add_module_gradients
+from trainprobe.collect.settings import Settings
+from trainprobe.numerics import fingerprint
+from trainprobe.replay.signatures import Signatures
+from trainprobe.store.folder import Folder
+from trainprobe.store.run.schema import MAX_CALLS_PER_STEP, Kind
+from trainprobe.store.steps.tables import write_step
+
+T = TypeVar("T")
+_SITES = CallSites(os.path.dirname(torch.__file__))
+
+
+class Recorder:
+    def __init__(
+        self,
+        folder: Folder,
+        level: str,
+        settings: Settings,
+        names: Names,
+        carried: dict[int, Memory],
+        on_failure: Callable[[Exception], None],
+        signatures: Signatures | None = None,
+    ) -> None:
+        """`signatures` are those of the earlier steps, for a pre-check."""
+        self._signatures = (signatures or Signatures()) if settings.precheck else None
+        self._folder = folder
+        self._on_failure = on_failure
+        self._lock = threading.RLock()  # backward runs a thread per device
+        self._open = True
+        self.level = level
+        self.prechecks = settings.precheck
+        globs = settings.tensors
+        self.call_graph = call_graph = CallGraph(
+            TensorRegistry(carried),
+            WholeWriter(lambda name, data: self._folder.write(name, data, is_private=True)),
+            names,
+            _SITES,
+            self.guarded,
+            sees_calls=level == "api",
+            keeps_all="*" in globs,
+        )
+        self.api = ApiCalls(call_graph, self._signatures)
+        self.passes = NoGradPasses(call_graph, settings.budget)
+        self.modules = ModuleCalls(call_graph, globs)
+        self.backward = BackwardCalls(call_graph, globs, self.api.from_gradients)
+        placements = Placements(settings.hints())
+        self.updates = Updates(call_graph, placements)
+        self.collectives = Collectives(call_graph, placements)
+
+    def guarded(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
+        """The one door into the recorder: nothing that goes wrong behind it reaches the job."""
+        if not self._open:
+            return None
+        with self._lock, torch._C.DisableTorchFunction():
+            try:
+                if len(self.call_graph.calls) >= MAX_CALLS_PER_STEP:
+                    raise OverflowError(f"a step has over {MAX_CALLS_PER_STEP:,} calls; use --level module")
+                return method(*args, **kwargs)
+            except Exception as error:
+                self._open = False
+                self._on_failure(error)
+                return None
+
+    def save(self, name: str, value: Any) -> None:
+        call_graph = self.call_graph
+        tensors = tensors_in(value, "value")
+        row = call_graph.draft(Kind.SAVED, "trainprobe.save", call_graph.sites.current(), to_json({"name": name}))
+        row.inputs, row.input_names = call_graph.resolve(tensors), [place for place, _ in tensors]
+        for place, (_, tensor) in enumerate(tensors):
+            if row.inputs[place] < 0:  # a gradient, saved from a hook
+                row.inputs[place] = call_graph.gradients.read(tensor, -1, again=False)
+            call_graph.keep(row.inputs[place], tensor)
+        call_graph.append(row)
+
+    def has_work(self) -> bool:
+        """False for the few calls between the last optimizer step and the end of the script."""
+        return any(call.kind in (Kind.MODULE, Kind.LOSS, Kind.UPDATE, Kind.SAVED) for call in self.call_graph.calls)
+
+    def move(self, folder: Folder) -> None:
+        """The step has been given another number. Whole tensors may have been written already."""
+        earlier, self._folder = self._folder, folder
+        if earlier.exists() and earlier.path != folder.path:
+            earlier.move(folder)
+
+    def abandon(self) -> None:
+        self._open = False
+        self.call_graph.gradients.close()
+
+    def write(self, *, complete: bool) -> None:
+        self.abandon()
+        call_graph = self.call_graph
+        with self._lock, torch._C.DisableTorchFunction():
+            call_graph.whole.flush()
+            rows, digests = call_graph.registry.fingerprints.collect()
+            order = np.array([tensor.fingerprint for tensor in call_graph.registry.rows], np.int64)
+            rows, digests = rows[order], digests[order]
+            scales = {
+                id(scale): float(scale) for scale in {id(s): s for s in call_graph.gradients.scaled.values()}.values()
+            }
+            taken = call_graph.registry.marginals.collect()
+            marginals = {n: taken[order[n]] for n in sorted(call_graph.registry.boundaries) if order[n] in taken}
+            for number, scale in call_graph.gradients.scaled.items():
+                rows[number, : fingerprint.ABSMAX + 1] /= scales[id(scale)]
+                if number in marginals:
+                    marginals[number] = marginals[number] / np.float32(scales[id(scale)])
+        add_module_gradients(call_graph.calls)
+        if self._signatures is not None:
+            self._signatures.end_step(counts=not self.updates.skipped)
+        if self.collectives.unfinished():
+            call_graph.notes.add("collectives that nothing waited for in Python were not read")
+        device = call_graph.device.type if call_graph.device is not None else "cpu"
+        marker = {
+            "complete": complete,
+            "level": self.level,
+            "device": device,
+            "autocast": call_graph.autocast,
+            "loss_scale": max(scales.values(), default=None),
+            "update_skipped": self.updates.skipped,
+            "reduced_precision": {family: reduced_precision(device, family) for family in ("matmul", "conv")},
+            "module_settings": self.modules.unseen_settings,
+            "directions": list(call_graph.directions.samples.items()),
+            "notes": sorted(call_graph.notes),
+            "unrecorded": self.passes.left_out(),
+        }
+        write_step(
+            self._folder,
+            call_graph.calls,
+            call_graph.registry.rows,
+            rows,
+            digests,
+            marker,
+            marginals,
+            self.updates.shards,
+        )

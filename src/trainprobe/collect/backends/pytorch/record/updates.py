@@ -1,0 +1,214 @@
+"""Recording what an optimizer does to each parameter.
+
+An update is far smaller than its weight, and would drown in the difference of two fingerprints. So it is
+measured on 64 fixed elements, beside the same elements of the gradient and the optimizer's state. A NaN could
+lie in any other, so the least and greatest value of the weight and of each state are kept too.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+
+from trainprobe.collect.backends.pytorch import arguments
+from trainprobe.collect.backends.pytorch.fingerprints import from_numpy, undisturbed
+from trainprobe.collect.backends.pytorch.names import owner_of
+from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
+from trainprobe.collect.backends.pytorch.record.shards import Placements, is_partial_sum, placed_sample, placed_sketch
+from trainprobe.collect.backends.pytorch.record.tensor_registry import local, readable
+from trainprobe.collect.callsite import Site
+from trainprobe.numerics import fingerprint
+from trainprobe.numerics.placement import Placement
+from trainprobe.store.run.schema import CallRow, Kind, Phase
+from trainprobe.store.steps.sharding import Shard
+
+_INCIDENTAL = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr"}
+
+
+def parameters_of(optimizer: Any) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+
+
+@functools.lru_cache(maxsize=1024)
+def _positions(size: int, device: torch.device) -> torch.Tensor:
+    return from_numpy(fingerprint.sample_indices(size), device)
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    with undisturbed():
+        data = local(tensor).detach()
+        values = torch.take(data, _positions(data.numel(), data.device))
+        return values if values.dtype == torch.float64 else values.float()
+
+
+def _can_sample(tensor: Any) -> bool:
+    is_float = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
+    return is_float and readable(local(tensor)) and local(tensor).numel() > 0
+
+
+def _bounds(tensor: torch.Tensor) -> torch.Tensor:
+    """The least and the greatest value. One NaN anywhere makes both NaN."""
+    with undisturbed():
+        data = local(tensor).detach()
+        data = data if data.element_size() > 1 else data.float()
+        # Early releases have no aminmax for 16 bits on the CPU.
+        bounds = (data.amin(), data.amax()) if data.is_cpu and data.element_size() == 2 else torch.aminmax(data)
+        return torch.stack(list(bounds)).float()
+
+
+def _states(optimizer: Any, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {
+        key: tensor
+        for key, tensor in optimizer.state.get(parameter, {}).items()
+        if key != "step" and _can_sample(tensor) and tensor.shape == parameter.shape
+    }
+
+
+def _optimizer_name(optimizer: Any) -> str:
+    cls = type(optimizer)
+    return f"{'torch.optim' if cls.__module__.startswith('torch.optim') else cls.__module__}.{cls.__name__}.step"
+
+
+def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
+    """Megatron adds up and reduces gradients in `main_grad`. What it leaves in `grad` may be a placeholder."""
+    main = vars(parameter).get("main_grad")
+    return main if isinstance(main, torch.Tensor) else parameter.grad
+
+
+@dataclasses.dataclass(slots=True)
+class _Waiting:
+    """A parameter between the start of an optimizer's step and its end."""
+
+    row: CallRow
+    optimizer: Any
+    parameter: torch.Tensor
+    before: torch.Tensor
+    shard: Shard | None = None
+    placement: Placement | None = None
+    placed_before: torch.Tensor | None = None
+
+
+class Updates:
+    def __init__(self, call_graph: CallGraph, placements: Placements) -> None:
+        self._call_graph = call_graph
+        self._placements = placements
+        self._waiting: list[_Waiting] = []
+        self.shards: list[Shard] = []
+        self.dtypes: set[torch.dtype] = set()  # those that the optimizer's own calls return
+        self.skipped = False
+
+    def before(self, optimizer: Any) -> None:
+        call_graph = self._call_graph
+        self._waiting, self.dtypes = [], set()
+        site, name = call_graph.sites.current(), _optimizer_name(optimizer)
+        originals = call_graph.names.master_copies()
+        for group in optimizer.param_groups:
+            settings = {key: self._setting(value) for key, value in group.items() if key not in _INCIDENTAL}
+            text = arguments.to_json(settings)
+            for parameter in filter(_can_sample, group["params"]):
+                if (gradient := gradient_of(parameter)) is not None:
+                    row = call_graph.draft(Kind.UPDATE, name, site, text, Phase.OPTIMIZER)
+                    self._begin(row, optimizer, parameter, gradient, originals.get(id(parameter), parameter))
+
+    def _begin(
+        self, row: CallRow, optimizer: Any, parameter: torch.Tensor, gradient: torch.Tensor, original: torch.Tensor
+    ) -> None:
+        call_graph, registry = self._call_graph, self._call_graph.registry
+        if original is not parameter:
+            call_graph.names.stands_for(parameter, original)
+        if not (call_graph.sees_calls or call_graph.backward_depth):
+            self._read_again(parameter, gradient, (row.file, row.line))
+        row.inputs = call_graph.resolve([("weight", parameter), ("gradient", gradient)])
+        if row.inputs[1] < 0:  # the optimizer runs inside backward()
+            row.inputs[1] = call_graph.gradients.read(gradient, -1, again=False)
+        known = call_graph.names.weight(parameter)
+        if known and not registry.rows[row.inputs[0]].name and (memory := registry.memory(parameter)):
+            memory.name = known[1]  # FSDP has read the same memory before, through a plain tensor
+            row.inputs[0] = registry.add(parameter, memory, known[0])
+        row.input_names = ["weight", "gradient"]
+        name = registry.rows[row.inputs[0]].name
+        row.module = owner_of(name)
+        registry.add_boundary(row.inputs[0], parameter)
+        registry.add_boundary(row.inputs[1], gradient)
+        scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales for itself
+        sampled = {"weight": parameter}
+        if _can_sample(gradient) and gradient.shape == parameter.shape:
+            sampled["gradient"] = gradient
+        sampled |= _states(optimizer, parameter)
+
+        def add(key: str, values: torch.Tensor) -> int:
+            if key == "gradient" and scale is not None:
+                values = values / scale.to(values.device)
+            return registry.add_sample(values, sampled[key].dtype)
+
+        waiting = _Waiting(row, optimizer, parameter, _sample(parameter))
+        for key, tensor in sampled.items():
+            row.inputs.append(add(key, waiting.before if tensor is parameter else _sample(tensor)))
+            row.input_names.append(f"sample.{key}")
+        self._waiting.append(waiting)
+        placement, source = self._placements.find(name, original)
+        if original.shape != parameter.shape:  # a stretch of a flattened weight
+            placement, source = None, "flat"
+        if source:
+            whole, start = (list(placement.whole), list(placement.start)) if placement else ([], [])
+            waiting.shard = Shard(-1, source, whole, start, is_partial_sum(gradient), {})
+        elif is_partial_sum(gradient):
+            waiting.shard = Shard(-1, "dtensor", [], [], True, {})
+        if placement and waiting.shard:
+            waiting.placement, waiting.placed_before = placement, placed_sample(parameter, placement)
+            for key, tensor in sampled.items():
+                if tuple(local(tensor).shape) == placement.shape:
+                    waiting.shard.placed[f"sample.{key}"] = add(key, placed_sample(tensor, placement))
+                    if key in ("weight", "gradient"):
+                        waiting.shard.placed[key] = add(key, placed_sketch(tensor, placement))
+
+    def _read_again(self, parameter: torch.Tensor, gradient: torch.Tensor, site: Site) -> None:
+        """Clipping is not a module, so at module level it shows only in its effect."""
+        call_graph = self._call_graph
+        memory = call_graph.registry.memory(gradient)
+        earlier = call_graph.registry.lookup(gradient, memory)[0]
+        row = call_graph.draft(Kind.OPAQUE, "the script's changes to gradients", site, phase=Phase.OPTIMIZER)
+        if earlier >= 0:
+            row.module = owner_of((call_graph.names.weight(parameter) or (None, ""))[1])
+            row.inputs, row.input_names = [earlier], ["gradient"]
+            call_graph.finish(row, [("", gradient)], written=(0,))
+
+    @staticmethod
+    def _setting(value: Any) -> Any:
+        is_scalar = isinstance(value, torch.Tensor) and value.numel() == 1
+        return arguments.plain(value.item() if is_scalar else value)
+
+    def after(self) -> None:
+        call_graph = self._call_graph
+        floats = [dtype for dtype in self.dtypes if dtype.is_floating_point]
+        narrowest = max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+        for waiting in self._waiting:
+            row, parameter, index = waiting.row, waiting.parameter, call_graph.append(waiting.row)
+            with undisturbed():
+                row.outputs = [call_graph.registry.add_sample(_sample(parameter) - waiting.before, narrowest, index)]
+                if waiting.shard and waiting.placement:
+                    update = placed_sample(parameter, waiting.placement) - waiting.placed_before
+                    waiting.shard.placed["sample.update"] = call_graph.registry.add_sample(update, narrowest)
+            for tensor in (parameter, *_states(waiting.optimizer, parameter).values()):
+                call_graph.registry.add_sample(_bounds(tensor), tensor.dtype, index)
+            if waiting.shard:
+                self.shards.append(dataclasses.replace(waiting.shard, call=index))
+            row.output_names = [call_graph.registry.rows[row.inputs[0]].name or "update"]
+            if (memory := call_graph.registry.memory(parameter)) is not None:
+                call_graph.registry.invalidate(memory)
+                memory.writes = []
+        self._waiting = []
+
+    def unscaled(self, optimizer: Any) -> None:
+        """Gradients are stored without the loss scale, so unscaling one leaves its record true."""
+        registry = self._call_graph.registry
+        for group in optimizer.param_groups:
+            for gradient in (parameter.grad for parameter in group["params"] if parameter.grad is not None):
+                memory = registry.memory(gradient)
+                number = registry.lookup(gradient, memory)[0]
+                if memory is not None and number >= 0:
+                    memory.fingerprints.clear()
+                    registry.bind(gradient, memory, number)

@@ -1,0 +1,1 @@
+"""Collecting a job's configuration, in any framework."""

@@ -1,0 +1,1 @@
+"""What a launched worker tells its launcher, in any framework."""

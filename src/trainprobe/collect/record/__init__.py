@@ -1,0 +1,1 @@
+"""What `record` does in any framework."""

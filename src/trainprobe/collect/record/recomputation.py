@@ -1,0 +1,59 @@
+"""Matching the calls that activation checkpointing repeats to their originals."""
+
+from __future__ import annotations
+
+from trainprobe.store.run.schema import CallRow
+
+_NEARBY = 8
+
+
+class Originals:
+    """A repeated call has the same operator, arguments and input tensors as its original."""
+
+    def __init__(self, calls: list[CallRow]) -> None:
+        self._calls = calls
+        self._forward: list[int] = []
+        self._by_key: dict[tuple[object, ...], list[int]] = {}
+        self._repeated: set[int] = set()
+        self._last = -1
+        self._is_placed = False
+
+    def position(self, *, is_repeating: bool) -> int:
+        """Where the calls of a checkpoint that begins now will lie. One checkpoint may be repeating another."""
+        return self._last + 1 if is_repeating else len(self._calls)
+
+    def repeat_from(self, position: int) -> None:
+        """Two checkpoints may begin with the same call on the same input, so the keys alone do not tell which it is."""
+        self._last, self._is_placed = position - 1, True
+
+    def add(self, index: int) -> None:
+        self._forward.append(index)
+
+    def find(self, repeat: CallRow, outputs: int, builds_graph: bool) -> int:
+        """The original's index, or -1 for a call that backward makes for reasons of its own."""
+        # Indexed only now: most steps never recompute.
+        for index in self._forward:
+            self._by_key.setdefault(_key(self._calls[index]), []).append(index)
+        self._forward.clear()
+        nearby = range(self._last + 1, min(self._last + 1 + _NEARBY, len(self._calls)))
+        if -1 in repeat.inputs and builds_graph and self._last >= 0:
+            candidates = [index for index in nearby if _key(self._calls[index])[:2] == _key(repeat)[:2]]
+        elif repeat.inputs or builds_graph:
+            candidates = self._by_key.get(_key(repeat), [])
+        else:
+            return -1
+        candidates = [index for index in candidates if len(self._calls[index].outputs) == outputs]
+        if not candidates:
+            return -1
+        # Backward visits the checkpoints last to first, and the calls inside each first to last.
+        following = [index for index in candidates if index in nearby and index not in self._repeated]
+        if self._is_placed:
+            following = [index for index in candidates if index > self._last]
+        remaining = [index for index in candidates if index not in self._repeated]
+        self._last = following[0] if following else (remaining or candidates)[-1]
+        self._repeated.add(self._last)
+        return self._last
+
+
+def _key(call: CallRow) -> tuple[object, ...]:
+    return call.op, call.args, *call.inputs

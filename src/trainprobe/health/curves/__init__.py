@@ -1,1 +1,0 @@
-"""Two monitored runs, compared. Start at comparison.py."""

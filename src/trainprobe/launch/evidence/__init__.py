@@ -1,0 +1,1 @@
+"""What a failed job leaves behind, and how it is gathered and uploaded."""

@@ -1,0 +1,131 @@
+"""Node 0 waits for the other launchers, and refuses a job that could only hang."""
+
+from __future__ import annotations
+
+import dataclasses
+import resource
+import socket
+import time
+
+import msgspec
+
+from trainprobe.analysis.diagnose.wording import name_ranks
+from trainprobe.errors import TrainprobeError
+from trainprobe.launch.channel import CLOSED, PROTOCOL, Channel, Events, accept_all, next_event, stop_accepting
+from trainprobe.launch.checks.sameness import Description, differences
+from trainprobe.launch.plan import Plan
+
+FIRST_REMINDER_SECONDS = 2.0
+LAST_REMINDER_SECONDS = 120.0
+
+
+@dataclasses.dataclass
+class Hello:
+    node: int
+    workers: int
+    local_workers: int
+    host: str
+    shared: dict[str, str]  # the options that all nodes must agree on
+    description: Description
+
+
+class Gathering:
+    def __init__(self, plan: Plan, listener: socket.socket, events: Events) -> None:
+        self._plan = plan
+        self._listener = listener
+        self._events = events
+        self.members: dict[Channel, Hello] = {}
+
+    def wait(self, own: Channel, hello: Hello) -> list[str]:
+        """Returns warnings. After a TrainprobeError, `members` are those who should hear of it."""
+        self.members[own] = hello
+        if self._plan.is_alone:
+            self._listener.close()
+            return []
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft < (needed := self._plan.workers + 256):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard) if hard > 0 else needed, hard))
+        accepting = accept_all(self._listener, self._events, PROTOCOL)
+        try:
+            self._wait_for_all()
+        finally:
+            stop_accepting(self._listener, accepting)
+        errors, warnings = differences({hello.node: hello.description for hello in self.members.values()})
+        if errors and not self._plan.force:
+            raise TrainprobeError(f"the nodes differ: {'; '.join(errors)}; make them the same, or pass --force")
+        return errors + warnings
+
+    def _wait_for_all(self) -> None:
+        timeout, began = self._plan.timeout, time.monotonic()
+        pause = FIRST_REMINDER_SECONDS
+        reminder = began + pause
+        while self._joined() < self._plan.workers:
+            channel, message = next_event(self._events, 0.2)
+            if message["kind"] == "hello":
+                self._admit(channel, message)
+            elif message["kind"] == CLOSED:
+                self.members.pop(channel, None)
+            elif channel is not None and channel not in self.members:
+                channel.close()
+            if 0 <= timeout < time.monotonic() - began and self._joined() < self._plan.workers:
+                raise TrainprobeError(
+                    f"after {timeout:g} s, {self._absence()}; start them with MASTER_ADDR {self._plan.address} and "
+                    f"MASTER_PORT {self._plan.port}, check the network, or raise CLUSTER_TIME_OUT"
+                )
+            if time.monotonic() > reminder:
+                pause = min(2 * pause, LAST_REMINDER_SECONDS)
+                reminder = time.monotonic() + pause
+                for member in self.members:
+                    member.send("waiting", text=f"waiting: {self._absence()}")
+        ranks = {hello.node for hello in self.members.values()}
+        if gaps := set(range(len(ranks))) - ranks:
+            raise TrainprobeError(
+                f"all {self._plan.workers} workers are here, on {name_ranks(ranks, 'node')}, but no node has NODE_RANK "
+                f"{min(gaps)}; number the nodes from 0 without a gap"
+            )
+
+    def _joined(self) -> int:
+        return sum(hello.local_workers for hello in self.members.values())
+
+    def _admit(self, channel: Channel, message: object) -> None:
+        try:
+            hello: Hello = msgspec.convert(message, Hello)
+        except (TypeError, ValueError):
+            channel.close()
+            return
+        earlier = list(self.members.values())
+        self.members[channel] = hello
+        here = f"node {hello.node} ({hello.host})"
+        if hello.workers != self._plan.workers:
+            raise TrainprobeError(
+                f"the nodes disagree on WORKER_NUM: {self._plan.workers} on node 0, {hello.workers} on {here}; "
+                "give every node the total over all nodes"
+            )
+        if twin := next((other for other in earlier if other.node == hello.node), None):
+            raise TrainprobeError(
+                f"NODE_RANK {hello.node} is repeated, on {twin.host} and {hello.host}; give each node its own, from 0"
+            )
+        for name, value in earlier[0].shared.items():
+            if (theirs := hello.shared.get(name)) != value:
+                raise TrainprobeError(
+                    f"the nodes disagree on {name}: {value} on node 0, {theirs} on {here}; make it the same"
+                )
+        if self._joined() > self._plan.workers:
+            counts = " + ".join(str(member.local_workers) for member in self.members.values())
+            raise TrainprobeError(
+                f"the nodes bring {counts[:200]} = {self._joined()} workers, but WORKER_NUM is {self._plan.workers}; "
+                "make it the sum of all LOCAL_WORKER"
+            )
+
+    def _absence(self) -> str:
+        joined = {hello.node for hello in self.members.values()}
+        sizes = {hello.local_workers for hello in self.members.values()}
+        missing, size = self._plan.workers - self._joined(), max(sizes)
+        absent = set(range(max(joined))) - joined
+        # The number of nodes is given nowhere. It follows if those that are missing are like those that are here.
+        further = max(1, missing // size - len(absent)) if len(sizes) == 1 and missing > size * len(absent) else 0
+        absent |= set(range(max(joined) + 1, max(joined) + 1 + (further if absent else max(further, 1))))
+        return (
+            f"{self._joined()} of {self._plan.workers} workers have joined, from {name_ranks(joined, 'node')}, and "
+            f"{name_ranks(absent, 'node')} {'has' if len(absent) == 1 else 'have'} not"
+        )

@@ -1,0 +1,1 @@
+"""Dtypes, fingerprints, marginals and sharding."""

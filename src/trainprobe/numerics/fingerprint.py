@@ -1,0 +1,130 @@
+"""A tensor's fingerprint: the definition, and its NumPy implementation.
+
+A tensor is viewed as a matrix X whose columns are its last axis. Its sketch is A·X·B, where A and B
+are fixed pseudo-random matrices with 8 rows and 8 columns. The map is linear, so the distance between
+two sketches estimates the distance between the tensors, and the sketches of shards add up.
+
+Everything here is part of the stored format: a change needs a new format version.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainprobe.numerics import onebit
+
+WIDTH = 8
+SKETCH = WIDTH * WIDTH  # also the largest tensor that is stored whole
+# A fingerprint is one row of floats: the sketch, then these.
+NORM, ABSMAX, NANS, INFS, EXTREMES, PATTERN = range(SKETCH, SKETCH + 6)
+ROW = SKETCH + 6
+ROWS, COLUMNS, SAMPLES = 0, 1, 2  # the hash's streams
+# Between these magnitudes a float32 sum of squares neither overflows nor underflows.
+SAFE_MAGNITUDES = (1e-15, 1e15)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def extreme_limit(dtype_max: float) -> float:
+    """Values this large are what masks are filled with; they would drown everything else."""
+    return min(dtype_max, _FLOAT32_MAX) * 0.9
+
+
+def _hash(counters: NDArray[np.uint64], stream: int) -> NDArray[np.uint64]:
+    """The SplitMix64 output function, so that weights never depend on a library's generator."""
+    mixed: NDArray[np.uint64] = (counters + np.uint64((stream << 56) + 1)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
+
+
+def weights(stream: int, start: int, stop: int) -> NDArray[np.float32]:
+    """The 8 weights of each index from `start` to `stop`: 256 even levels, mean 0, variance 1."""
+    return weights_at(stream, np.arange(start, stop))
+
+
+def weights_at(stream: int, indices: NDArray[np.int64]) -> NDArray[np.float32]:
+    words = _hash(indices.astype(np.uint64), stream).astype("<u8")
+    levels = words.view(np.uint8).reshape(-1, WIDTH).astype(np.float32)
+    return (levels - np.float32(127.5)) * np.float32(math.sqrt(12 / (256**2 - 1)))
+
+
+def integer_weights(stream: int, start: int, stop: int) -> NDArray[np.int64]:
+    """Odd multipliers for the exact digest: modulo 2^64, no change of one element can cancel."""
+    return (_hash(np.arange(start, stop, dtype=np.uint64), stream + 8) | np.uint64(1)).view(np.int64)
+
+
+def sample_indices(size: int) -> NDArray[np.int64]:
+    """Fixed flat positions, one in each of 64 equal stretches of a tensor."""
+    if size <= SKETCH:
+        return np.arange(size, dtype=np.int64)
+    starts = np.arange(SKETCH + 1, dtype=np.int64) * size // SKETCH
+    offsets = _hash(np.arange(SKETCH, dtype=np.uint64), SAMPLES) % np.diff(starts).astype(np.uint64)
+    return starts[:-1] + offsets.astype(np.int64)
+
+
+@functools.lru_cache(maxsize=256)
+def _leading_weights(stream: int, count: int) -> NDArray[np.float32]:
+    return weights(stream, 0, count)
+
+
+def _sketch_into(matrix: NDArray[np.float32], row: NDArray[np.float32]) -> None:
+    if matrix.size <= SKETCH:
+        row[: matrix.size] = matrix.reshape(-1)
+        return
+    left, right = _leading_weights(ROWS, matrix.shape[0]), _leading_weights(COLUMNS, matrix.shape[1])
+    row[:SKETCH] = (left.T @ (matrix @ right)).reshape(-1)
+
+
+def is_sketched_by_bits(values: NDArray[Any]) -> bool:
+    """A smaller integer tensor keeps its values until it is known whether it holds data."""
+    return values.dtype.kind in "iu" and values.size > SKETCH
+
+
+def code_row(row: NDArray[np.float32], size: int) -> None:
+    """Leaves no value of an integer tensor in its fingerprint. A large one was sketched by its bits already."""
+    if size <= SKETCH:
+        row[:SKETCH] = onebit.code(row[:SKETCH])
+        row[NORM] = np.linalg.norm(row[:SKETCH])
+    row[ABSMAX] = onebit.coarse(row[ABSMAX], 1 if size <= SKETCH else 4)
+
+
+def fingerprint_into(values: NDArray[Any], limit: float, row: NDArray[np.float32]) -> int:
+    """Fill a zeroed row with the fingerprint of `values`. Returns the digest, 0 for floats."""
+    if values.size == 0:
+        return 0
+    original = values.reshape(-1, values.shape[-1] if values.ndim else 1)
+    # The job may have asked NumPy to raise on overflow.
+    with np.errstate(all="ignore"):
+        matrix = original.astype(np.float32, copy=False)
+        absmax = max(float(matrix.max()), -float(matrix.min()))
+        if not absmax < limit:
+            matrix = _set_aside_special(matrix, limit, row)
+            absmax = float(np.abs(matrix).max())
+        if is_sketched_by_bits(original):
+            matrix = onebit.code(original).astype(np.float32)
+        flat = matrix.reshape(-1)
+        if not SAFE_MAGNITUDES[0] < absmax < SAFE_MAGNITUDES[1]:
+            flat = flat.astype(np.float64)
+        row[NORM] = math.sqrt(flat @ flat)
+        row[ABSMAX] = absmax
+        _sketch_into(matrix, row)
+    if original.dtype.kind == "f":
+        return 0
+    by_row = original.astype(np.int64, copy=False) @ integer_weights(COLUMNS, 0, original.shape[1])
+    return int(by_row @ integer_weights(ROWS, 0, original.shape[0]))
+
+
+def _set_aside_special(matrix: NDArray[np.float32], limit: float, row: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Count NaN, infinite and extreme values, sketch where they lie, and zero them."""
+    special = ~(np.abs(matrix) < limit)
+    nans, infs = np.count_nonzero(np.isnan(matrix)), np.count_nonzero(np.isinf(matrix))
+    row[NANS], row[INFS], row[EXTREMES] = nans, infs, np.count_nonzero(special) - nans - infs
+    left, right = _leading_weights(ROWS, matrix.shape[0]), _leading_weights(COLUMNS, matrix.shape[1])
+    row[PATTERN] = left[:, 0] @ (special.astype(np.float32) @ right[:, 0])
+    return np.where(special, np.float32(0), matrix)

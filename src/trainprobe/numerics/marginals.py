@@ -1,0 +1,56 @@
+"""A tensor's marginals: a weighted sum and a norm for each row, and a weighted sum for each column.
+
+A sketch says how far two tensors are apart, but only if they are cut alike. Marginals also say where: those of a shard
+are a part of those of the whole, wherever it was cut. Everything here is part of the stored format.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainprobe.numerics import fingerprint, onebit
+
+CELLS = 256  # a longer marginal is added up in stretches
+Vector = NDArray[np.floating[Any]]
+
+
+class Marginals(NamedTuple):
+    rows: Vector
+    row_norms: Vector
+    columns: Vector
+
+
+def stretch(length: int) -> int:
+    """How many rows, or columns, share a cell. A power of two, so that a shard's cells add up to the whole's."""
+    return 1 << (max(1, -(-length // CELLS)) - 1).bit_length()
+
+
+def cells(length: int) -> int:
+    return -(-length // stretch(length))
+
+
+@functools.lru_cache(maxsize=256)
+def weights(stream: int, count: int) -> NDArray[np.float32]:
+    """With variance 1. None is near zero, since a marginal has only one for each element."""
+    drawn = fingerprint.weights(stream, 0, count)[:, 0]
+    return (drawn + np.sign(drawn)) / np.float32(1.932)
+
+
+def added_up(values: Vector, by: int) -> Vector:
+    return values if by == 1 else np.add.reduceat(values, np.arange(0, len(values), by))
+
+
+def marginals_of(values: NDArray[Any]) -> Marginals:
+    values = onebit.code(values) if fingerprint.is_sketched_by_bits(values) else values
+    with np.errstate(all="ignore"):
+        matrix = values.reshape(-1, values.shape[-1] if values.ndim else 1).astype(np.float32, copy=False)
+        height, width = matrix.shape
+        return Marginals(
+            added_up(matrix @ weights(fingerprint.COLUMNS, width), stretch(height)),
+            np.sqrt(added_up(np.einsum("ij,ij->i", matrix, matrix), stretch(height))),
+            added_up(weights(fingerprint.ROWS, height) @ matrix, stretch(width)),
+        )

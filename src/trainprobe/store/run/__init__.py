@@ -1,0 +1,1 @@
+"""A run's folders, and the files of each rank."""

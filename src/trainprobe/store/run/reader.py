@@ -1,0 +1,105 @@
+"""Finding the ranks and steps of a run."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import re
+from typing import Any
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.store.folder import Folder, open_folder
+from trainprobe.store.run import schema
+from trainprobe.store.run.ending import Ending, read_ending
+from trainprobe.store.run.losses import Losses, read_losses
+from trainprobe.store.run.manifest import RANK_FOLDER, STEP_FOLDER, read_json, read_manifest
+
+_MAX_RANKS = 1 << 20
+
+
+@dataclasses.dataclass
+class Worker:
+    """One attempt of one rank."""
+
+    folder: Folder
+    steps: dict[int, Folder]
+    attempts: int = 1
+
+    def describe(self) -> dict[str, Any]:
+        return read_json(self.folder, schema.WORKER)
+
+
+@dataclasses.dataclass
+class Run:
+    folder: Folder
+    manifest: dict[str, Any]
+    workers: dict[int, Worker]
+
+    @functools.cached_property
+    def world_size(self) -> int:
+        """Of the job, whichever ranks were recorded."""
+        stated = self.workers[min(self.workers)].describe().get("world_size")
+        return stated if isinstance(stated, int) and 0 < stated <= _MAX_RANKS else max(self.workers) + 1
+
+    @functools.cached_property
+    def ending(self) -> Ending | None:
+        """Ranks that died before they had written a step count too."""
+        compared = {rank: worker.folder for rank, worker in self.workers.items()}
+        return read_ending(self.folder, self.manifest, _first_attempts(self.folder) | compared)
+
+    @functools.cached_property
+    def losses(self) -> Losses:
+        """The mean over the ranks that have a loss, in the steps that all of those reached."""
+        ranks = [own for worker in self.workers.values() if (own := read_losses(worker.folder)).by_step]
+        steps = set.intersection(*(set(own.by_step) for own in ranks)) if ranks else set()
+        means = {step: sum(own.by_step[step] for own in ranks) / len(ranks) for step in sorted(steps)}
+        return Losses(means, {step for own in ranks for step in own.skipped})
+
+
+def _first_attempts(run: Folder) -> dict[int, Folder]:
+    return {int(m[1]): run.child(m[0]) for name in run.names() if (m := re.fullmatch(RANK_FOLDER, name)) and not m[2]}
+
+
+def open_run(location: str | os.PathLike[str]) -> Run:
+    folder = open_folder(location)
+    manifest = read_manifest(folder)
+    workers = find_workers(folder)
+    if not workers and (earlier := folder.child(schema.REPLACED)).exists():
+        raise TrainprobeError(f"{folder.path} holds no recorded step yet; the run that it held is in {earlier.path}")
+    if not workers and manifest.get("monitor"):
+        raise TrainprobeError(
+            f"{folder.path} was monitored, and holds no recorded step; `trainprobe monitor` reports on it, "
+            "and `trainprobe record` records one"
+        )
+    if not workers and (ending := read_ending(folder, manifest, _first_attempts(folder))) and ending.how == "failed":
+        raise TrainprobeError(f"{folder.path} holds no recorded step: the job {ending.text}; see its log")
+    if not workers:
+        raise TrainprobeError(
+            f"{folder.path} holds no recorded step; check that the job reaches the chosen --steps and "
+            "--ranks, and record it again"
+        )
+    return Run(folder, manifest, workers)
+
+
+def find_workers(run: Folder) -> dict[int, Worker]:
+    """Of a rank's attempts, the one with the most steps stands for it; the first wins a tie."""
+    attempts: dict[int, list[Worker]] = {}
+    try:
+        found = [match for name in run.names() if (match := re.fullmatch(RANK_FOLDER, name))]
+        for match in sorted(found, key=lambda match: (int(match[1]), int(match[2] or 0))):
+            folder = run.child(match[0])
+            if steps := _find_steps(folder):
+                attempts.setdefault(int(match[1]), []).append(Worker(folder, steps))
+    except OSError as error:
+        reason = error.strerror or error
+        raise TrainprobeError(f"cannot read {error.filename or run.path}: {reason}; copy the run again") from error
+    return {
+        rank: dataclasses.replace(max(workers, key=lambda worker: len(worker.steps)), attempts=len(workers))
+        for rank, workers in attempts.items()
+    }
+
+
+def _find_steps(worker: Folder) -> dict[int, Folder]:
+    steps = {int(m[1]): worker.child(m[0]) for n in worker.names() if (m := re.fullmatch(STEP_FOLDER, n))}
+    return {number: steps[number] for number in sorted(steps) if schema.MARKER in steps[number].names()}

@@ -1,0 +1,1 @@
+"""The tables and tensors of one recorded step."""

@@ -1,0 +1,112 @@
+"""What a path holds, told from the names of its files."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import hashlib
+import os
+import re
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.formats.trace_files import File, list_files
+from trainprobe.store import config
+from trainprobe.store.folder import open_folder
+from trainprobe.store.run import live, profile, schema
+from trainprobe.store.run.manifest import RANK_FOLDER, STEP_FOLDER, read_manifest
+
+
+class Data(enum.Enum):
+    RECORDING = enum.auto()
+    TENSORS = enum.auto()  # one of msprobe's dumps, or a checkpoint
+    METRICS = enum.auto()
+    PROFILE = enum.auto()
+    SERVICE = enum.auto()
+    MEMORY = enum.auto()
+    CONFIGURATION = enum.auto()
+    LOGS = enum.auto()
+
+
+_IN_A_RUN = {
+    Data.RECORDING: f"/{RANK_FOLDER}/{STEP_FOLDER}/{schema.MARKER}$",
+    Data.METRICS: f"/{RANK_FOLDER}/(metrics/|{live.HEARTBEAT}$)",
+    Data.PROFILE: f"/{RANK_FOLDER}/{profile.WINDOW_FOLDER}/{profile.MARKER}$",
+    Data.MEMORY: f"/{RANK_FOLDER}/memory/{STEP_FOLDER}/{schema.MARKER}$",
+    Data.CONFIGURATION: f"/{RANK_FOLDER}/{config.IN_RUN}$",
+    Data.LOGS: r"/node_\d+\.json$",
+}
+
+
+@dataclasses.dataclass
+class Holding:
+    path: str
+    data: set[Data]
+    size: int
+    stamp: str  # changes with any of its files
+
+
+def examine(path: str, known: Data | None = None) -> Holding:
+    folder = open_folder(path)
+    try:
+        if not folder.exists():
+            raise TrainprobeError(f"{path} does not exist; name a run, a profile, or a folder of logs")
+        is_run = folder.child(schema.MANIFEST).exists()
+    except OSError as error:
+        raise TrainprobeError(f"cannot read {path}: {error.strerror or error}; check the path") from error
+    files = list_files(path)
+    data = _of_run(path, files) if is_run else {known} if known else _of_other(folder.path, files)
+    if not data:
+        raise TrainprobeError(
+            f"{path} holds nothing to show; name a run with a finished step, a profile, a memory snapshot, "
+            "a configuration pack, or a folder of logs"
+        )
+    lasting = [file for file in files if file.name != live.HEARTBEAT]
+    stamp = hashlib.sha256(repr(lasting).encode(errors="replace")).hexdigest()
+    return Holding(folder.path, data, sum(file.size for file in files), stamp)
+
+
+def _of_run(path: str, files: list[File]) -> set[Data]:
+    read_manifest(open_folder(path))
+    paths = "\n".join(file.path for file in files)
+    data = {kind for kind, pattern in _IN_A_RUN.items() if re.search(pattern, paths, re.MULTILINE)}
+    return data if Data.RECORDING in data else data - {Data.CONFIGURATION}
+
+
+def _of_other(path: str, files: list[File]) -> set[Data]:
+    from trainprobe.analysis.profile.service.analysis import holds_service
+
+    if len(files) == 1 and files[0].name == os.path.basename(path).lower():
+        if data := _by_ending(files[0]):
+            return {Data.SERVICE if holds_service(path) else data}
+    elif holds_service(path):
+        return {Data.SERVICE}
+    from trainprobe.analysis.compare.engine import recognise
+    from trainprobe.analysis.diagnose.logs.plain_logs import is_log
+    from trainprobe.analysis.memory.ascend import is_ascend_table
+    from trainprobe.analysis.memory.inputs import is_snapshot
+    from trainprobe.analysis.profile.readers.discovery import find_sources
+
+    try:
+        traces = find_sources(path) if len(files) > 1 or os.path.isdir(path) else []
+    except TrainprobeError:
+        traces = []
+    found = {
+        Data.LOGS: any(re.search(_IN_A_RUN[Data.LOGS], file.path) for file in files),
+        Data.PROFILE: any(source.is_certain for source in traces),
+        Data.MEMORY: any(is_ascend_table(file) or is_snapshot(file) for file in files),
+    }
+    if any(found.values()):
+        return {data for data, is_there in found.items() if is_there}
+    if recognise(path) is not None:
+        return {Data.TENSORS}
+    if any(is_log(file.path) for file in files):
+        return {Data.LOGS}
+    return {Data.PROFILE} if traces else set()
+
+
+def _by_ending(file: File) -> Data | None:
+    if re.search(r"\.(pickle|pkl)$|memory.*\.csv$", file.name):
+        return Data.MEMORY
+    if re.search(r"\.(json|trace|csv|db)(\.gz)?$", file.name) and "dump" not in file.name:
+        return Data.PROFILE
+    return Data.CONFIGURATION if file.name.endswith(".zip") else None
