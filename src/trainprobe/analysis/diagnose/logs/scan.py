@@ -60,11 +60,7 @@ class Scan:
     labels: dict[int, str]  # by a clue's offset, its process. A scheduler's line has none.
     is_text: bool = True
     process: int | None = None  # MindSpore's lines give it
-    tail: bytes = b""
-
-    @property
-    def has_finished(self) -> bool:
-        return shows_the_end(self.tail)
+    has_finished: bool = False
 
     def _progress_after(self, clue: Clue) -> dict[str, int]:
         return {process: sum(offset > clue.offset for offset in offsets) for process, offsets in self.progress.items()}
@@ -115,8 +111,9 @@ def scan_log(path: str, limit: int | None = None) -> Scan:
     scanner.search(data, base, tail, len(data), is_gated=False)
     clues = [*scanner.first, *scanner.last]
     progress = last_progress(data, max(clues[0].offset - base, 0), base) if clues else {}
+    has_finished = shows_the_end(data[-_END_BYTES:])
     labels = {clue.offset: scanner.labels[clue.offset] for clue in clues if clue.offset in scanner.labels}
-    return Scan(path, clues, scanner.exits, progress, labels, bool(data), process, data[-_END_BYTES:])
+    return Scan(path, clues, scanner.exits, progress, labels, bool(data), process, has_finished)
 
 
 def _needles_near(data: bytes, gates: list[int]) -> list[int]:
