@@ -45,8 +45,3 @@ def test_a_stream_may_be_cut_anywhere(text, encoding, size):
 def test_a_broken_byte_in_a_log_changes_no_other_line():
     log = "训练 é\n".encode() + b"\xe2\x96\x80\xff\n" + "训练".encode()[:-1]
     assert decode(b"".join(as_utf8([log])).splitlines()[0]) == "训练 é"
-
-
-@pytest.mark.parametrize("text", ["Müller", "Müller 训练", "学习率"])
-def test_one_broken_byte_leaves_the_rest_of_utf8_as_it_is(text):
-    assert decode(f"p: {text}\n# ".encode() + b"\xff\n").startswith(f"p: {text}\n")

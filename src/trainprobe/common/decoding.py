@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import itertools
+import json
 import re
 from collections.abc import Iterable, Iterator
 
@@ -18,12 +19,6 @@ def encoding_of(data: bytes, among: Iterable[str] = _USUAL) -> str:
 
     # Lines of plain ASCII are no evidence, and would outweigh one Chinese comment in a long script.
     sample = _ASCII_LINE.sub(b"", data)
-    # Nor is a stray byte in what is otherwise UTF-8: other encodings seldom look that much like it.
-    intact = sample.decode("utf-8", "ignore")
-    strays = len(sample) - len(intact.encode())
-    is_nearly_utf8 = strays and len(intact) - len(intact.encode("ascii", "ignore")) >= 3 * strays - 2
-    if is_nearly_utf8 and "\ufffd" in sample.decode("gb2312", "replace"):  # a few Chinese words can, by chance
-        sample = intact.encode()
     found = chardet.detect(
         sample, max_bytes=len(sample) + 1, include_encodings=among, no_match_encoding="utf-8", compat_names=False
     )
@@ -38,8 +33,8 @@ def as_utf8(blocks: Iterable[bytes]) -> Iterator[bytes]:
     """A stream, for searching as bytes. Only UTF-16 and UTF-32 are converted: `decode` the lines that are found."""
     rest = iter(blocks)
     first = next(rest, b"")
-    encoding = encoding_of(first[:4], UNICODE)
-    if encoding.startswith("utf-8"):
+    encoding = json.detect_encoding(first)  # by the BOM; chardet would double the memory of each reading process
+    if encoding not in ("utf-16", "utf-32"):
         converted: Iterable[bytes] = itertools.chain([first.removeprefix(codecs.BOM_UTF8)], rest)
     else:
         converted = (text.encode() for text in codecs.iterdecode(itertools.chain([first], rest), encoding, "replace"))
