@@ -25,7 +25,7 @@ def test_a_tutorial(framework, tmp_path):
         assert str(done.returncode) in (line.partition("# exits with")[2].split() or ["0"]), line
         assert not re.search(" stopped at step|USDT|runs a profiler itself", done.stderr)
         said += done.stdout
-    assert "is called with other arguments" in said and "HEALTHY" in said and "MATCH" in said
+    assert "is called with different arguments" in said and "HEALTHY" in said and "MATCH" in said
     assert "page/graph.js" in (tmp_path / "report.html").read_text()
 
 

@@ -178,7 +178,7 @@ def test_a_dtypes_rounding_is_allowed_and_no_more(dtype, save):
 FAULTS = {
     "only the benchmark has 2.0.bias": lambda w: w.pop("2.0.bias"),
     "only the target has 9.weight": lambda w: w.update({"9.weight": torch.ones(2)}),
-    "0.weight is [32, 12] in the target, [31, 12]": lambda w: w.update({"0.weight": torch.ones(32, 12)}),
+    "0.weight has shape [32, 12] in the target and [31, 12]": lambda w: w.update({"0.weight": torch.ones(32, 12)}),
     "[5, 12] in the benchmark: it is transposed": lambda w: w.update({"4.weight": w["4.weight"].T.contiguous()}),
     "e+00: it is transposed": lambda w: w.update({"1.0.weight": w["1.0.weight"].T.contiguous()}),
     "3.0.bias has 1 NaN and 0 infinite values in the target": lambda w: w["3.0.bias"][:1].fill_(torch.nan),

@@ -52,7 +52,14 @@ def test_the_json_contract_and_the_screen(bench, record):
     assert fields <= result["findings"][0].keys()
     screen = cli("compare", bench, target)[1]
     assert screen.startswith("DIVERGED") and len(screen.splitlines()) <= 24
-    for text in ("approximate is tanh in the target", "model(data(step))", "0.0e+00 in", "spread", "loss", "-o report"):
+    for text in (
+        "`approximate` is tanh in the target",
+        "model(data(step))",
+        "0.0e+00 in",
+        "spread",
+        "loss",
+        "-o report",
+    ):
         assert text in screen
 
 

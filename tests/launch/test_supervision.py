@@ -135,7 +135,7 @@ def test_the_kernels_count_tells_lack_of_memory_from_another_kill(cluster):
     )
     script = cluster.script("import os\nwith open('vmstat', 'w') as f: f.write('oom_kill 4')\nos.kill(os.getpid(), 9)")
     job = cluster.run("python", driver, "launch", "--master-port", cluster.port, "--log-dir", "logs", script)
-    assert "rank 0 was killed by the kernel, out of host memory" in job.finish(137).err
+    assert "rank 0 was killed by the kernel because host memory ran out" in job.finish(137).err
 
 
 @pytest.mark.acceptance

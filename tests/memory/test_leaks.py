@@ -28,7 +28,7 @@ def test_a_leak_has_its_true_rate_and_module_and_fails_the_command(track):
     leak = trainprobe.explain_memory(run).findings[0]
     assert (leak.evidence["bytes_per_step"], leak.module) == (256 * 512 * 4, "layers.2.up")
     code, out, _ = cli("memory", run)
-    assert code == 1 and "512 KiB a step" in out
+    assert code == 1 and "512 KiB per step" in out
 
 
 @pytest.mark.parametrize("case", leaky.HEALTHY)

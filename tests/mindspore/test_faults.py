@@ -183,7 +183,7 @@ def test_another_learning_rate_is_found(bench, record):
     optimizer = optim.AdamW(model.trainable_params(), lr=1.1e-3, weight_decay=0.1)
     comparison = trainprobe.compare(bench / "api", record(ports.fit, model, tokens, optimizer, 1))
     assert place(comparison, "phase", "op") == ("optimizer", "mindspore.experimental.optim.AdamW")
-    assert "lr is 0.0011 in the target, 0.001 in the benchmark" in comparison.findings[0].message
+    assert "`lr` is 0.0011 in the target and 0.001 in the benchmark" in comparison.findings[0].message
 
 
 @ms.jit

@@ -26,46 +26,46 @@ PORTS = {
     # The input, PyTorch's block, a right port, a wrong one, and what is said of that.
     "max-pool-stride": (
         IMAGES, lambda: original.MaxPool2d(2), lambda: nn.MaxPool2d(2, 2), lambda: nn.MaxPool2d(2),
-        "stride is 1 in the target, 2",
+        "`stride` is 1 in the target and 2",
     ),
     "max-pool-padding": (
         IMAGES, lambda: original.MaxPool2d(3, 2, 1), lambda: nn.MaxPool2d(3, 2, "pad", 1),
-        lambda: nn.MaxPool2d(3, 2, "same"), "padding is 0 before and 1 after in the target, 1",
+        lambda: nn.MaxPool2d(3, 2, "same"), "`padding` is 0 before and 1 after in the target and 1",
     ),
     "lstm": (
         SEQUENCES, lambda: original.LSTM(8, 12, batch_first=True), lambda: nn.LSTM(8, 12, batch_first=True),
-        lambda: nn.LSTM(8, 12), "batch_first is False in the target, True",
+        lambda: nn.LSTM(8, 12), "`batch_first` is False in the target and True",
     ),
     "max-pool-1d": (
-        SEQUENCES, lambda: original.MaxPool1d(2), lambda: nn.MaxPool1d(2, 2), lambda: nn.MaxPool1d(2), "stride is 1",
+        SEQUENCES, lambda: original.MaxPool1d(2), lambda: nn.MaxPool1d(2, 2), lambda: nn.MaxPool1d(2), "`stride` is 1",
     ),
     "average-pool-padding": (
         IMAGES, lambda: original.AvgPool2d(3, 1, 1), lambda: nn.AvgPool2d(3, 1, "pad", 1),
-        lambda: nn.AvgPool2d(3, 1, "same"), "count_include_pad is False in the target, True",
+        lambda: nn.AvgPool2d(3, 1, "same"), "`count_include_pad` is False in the target and True",
     ),
     "average-pool-function": (
-        IMAGES, calling(F.avg_pool2d, 2), calling(ops.avg_pool2d, 2, 2), calling(ops.avg_pool2d, 2), "stride is 1",
+        IMAGES, calling(F.avg_pool2d, 2), calling(ops.avg_pool2d, 2, 2), calling(ops.avg_pool2d, 2), "`stride` is 1",
     ),
     "padding-sides": (
         IMAGES, lambda: original.ZeroPad2d((0, 1, 1, 0)), padding("CONSTANT", (1, 0), (0, 1)),
-        padding("CONSTANT", (0, 1), (1, 0)), "pad is [1, 0, 0, 1] in the target, [0, 1, 1, 0]",
+        padding("CONSTANT", (0, 1), (1, 0)), "`pad` is [1, 0, 0, 1] in the target and [0, 1, 1, 0]",
     ),
     "padding-mode": (
         IMAGES, lambda: original.ReflectionPad2d(1), padding("REFLECT", (1, 1), (1, 1)),
-        padding("SYMMETRIC", (1, 1), (1, 1)), "mode is symmetric in the target, reflect",
+        padding("SYMMETRIC", (1, 1), (1, 1)), "`mode` is symmetric in the target and reflect",
     ),
     "rnn": (
         SEQUENCES, lambda: original.RNN(8, 12), lambda: nn.RNN(8, 12), lambda: nn.RNN(8, 12, nonlinearity="relu"),
-        "mode is RNN_RELU in the target, RNN_TANH",
+        "`mode` is RNN_RELU in the target and RNN_TANH",
     ),
     "transposed-convolution": (
         IMAGES, lambda: original.ConvTranspose2d(3, 4, 4, 2, 1, bias=False),
         lambda: nn.Conv2dTranspose(3, 4, 4, 2, "same"), lambda: nn.Conv2dTranspose(3, 4, 4, 2, "valid"),
-        "padding is 0 in the target, 1",
+        "`padding` is 0 in the target and 1",
     ),
     "interpolation": (
         IMAGES, calling(F.interpolate, (12, 12), mode="bilinear"), calling(ops.interpolate, (12, 12), mode="bilinear"),
-        calling(ops.interpolate, (12, 12), mode="bilinear", align_corners=True), "align_corners is True",
+        calling(ops.interpolate, (12, 12), mode="bilinear", align_corners=True), "`align_corners` is True",
     ),
 }  # fmt: skip
 

@@ -49,15 +49,15 @@ def test_a_correct_port_matches_in_both_directions(name, benchmarks, record):
 
 
 TRAPS = {
-    "gelu": ("transformer", "forward", "layers.1.ffn.activation", "approximate is tanh in the target, none"),
-    "epsilon": ("transformer", "forward", "layers.1.norm2", "eps is 1e-07 in the target, 1e-05"),
-    "attention-scale": ("transformer", "forward", "layers.1.attention", "other code"),
-    "mask": ("transformer", "forward", "layers.1.attention", "other code"),
-    "softmax-axis": ("transformer", "forward", "layers.1.attention.softmax", "dim is 1 in the target, -1"),
-    "momentum": ("convnet", "forward", "stem.1", "is 0.9 in the target, 0.1"),
-    "padding": ("convnet", "forward", "stem.0", "padding is same in the target, 1"),
-    "slope": ("convnet", "forward", "stem.2", "negative_slope is 0.2 in the target, 0.01"),
-    "bias": ("convnet", "forward", "mix", "bias is (not given) in the target"),
+    "gelu": ("transformer", "forward", "layers.1.ffn.activation", "`approximate` is tanh in the target and none"),
+    "epsilon": ("transformer", "forward", "layers.1.norm2", "`eps` is 1e-07 in the target and 1e-05"),
+    "attention-scale": ("transformer", "forward", "layers.1.attention", "different code"),
+    "mask": ("transformer", "forward", "layers.1.attention", "different code"),
+    "softmax-axis": ("transformer", "forward", "layers.1.attention.softmax", "`dim` is 1 in the target and -1"),
+    "momentum": ("convnet", "forward", "stem.1", "is 0.9 in the target and 0.1"),
+    "padding": ("convnet", "forward", "stem.0", "`padding` is same in the target and 1"),
+    "slope": ("convnet", "forward", "stem.2", "`negative_slope` is 0.2 in the target and 0.01"),
+    "bias": ("convnet", "forward", "mix", "`bias` is (not given) in the target"),
 }
 
 

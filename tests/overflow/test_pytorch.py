@@ -348,8 +348,8 @@ def test_the_command(record, tmp_path):
     run = record(fit, mlp(Lambda(PLANTED["masked too late"][0])), 1)
     code, out, err = cli("overflow", run, "--json")
     assert code == 1 and json.loads(out) == trainprobe.overflow(run).to_json()
-    assert err.startswith("NON-FINITE  torch.Tensor.sqrt makes NaN") and "torch.where(x > 0" in err
-    assert "kept from the loss" in err
+    assert err.startswith("NON-FINITE  torch.Tensor.sqrt produces NaN") and "torch.where(x > 0" in err
+    assert "masked out before the loss" in err
     code, out, _ = cli("overflow", record(fit, mlp(), 1))
     assert code == 0 and out.startswith("FINITE")
     (run / "rank0/step0/tensors.parquet").write_bytes(b"")

@@ -22,7 +22,9 @@ def test_it_opens_on_the_origin_with_its_tensors_arguments_and_source(view, samp
     page = view("bench", "ported")
     origin = trainprobe.compare(samples["bench"], samples["ported"]).origin
     facts, panel = chosen(page)
-    assert address(page)["view"] == "graph" and "approximate is tanh" in page.locator(".banner").inner_text()
+    assert (
+        address(page)["view"] == "graph" and "the argument approximate is tanh" in page.locator(".banner").inner_text()
+    )
     assert (facts["module"], facts["operator"]) == ("blocks.0.mlp.act", "torch.nn.functional.gelu")
     assert float(facts["error"]) == pytest.approx(origin["error"], rel=0.05)
     for text in ("none in the benchmark, tanh in the target", "train.py:37", "self.act(self.up(x))", "[4, 64, 384]"):

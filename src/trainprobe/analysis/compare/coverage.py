@@ -38,7 +38,7 @@ def judge_whole_job(comparison: Comparison) -> Comparison:
         if ending.how == "failed":
             doubts.append(ending.finding("warning", f"the {name}", "See the job's log. Fix that, and record it again."))
         elif ending.how != "finished":
-            remarks.append(ending.finding("warning", f"the {name}", "Only the steps that it reached were judged."))
+            remarks.append(ending.finding("warning", f"the {name}", "Only the steps that it reached were compared."))
     for name, run in zip(names, runs, strict=True):
         if (ending := run.ending) is not None and not run.manifest.get("monitor"):
             others = [other for other in runs if other is not run]
@@ -194,7 +194,7 @@ def _recorded_otherwise(names: Sequence[str], runs: Sequence[Run], origin: Origi
                 before and now and now.weights and not before.weights and Kind.LOSS not in Step(ours).calls.kind
             )
             if is_early or (is_cut == [True, False] and origin.cause in _OF_MISSING_PASSES):
-                message = f"an earlier trainprobe recorded the {name}, and kept other forward passes of its steps"
+                message = f"an earlier trainprobe recorded the {name}, and kept different forward passes of its steps"
                 yield Finding("warning", "nothing-comparable", message, f"Record the {name} again.")
                 return
 

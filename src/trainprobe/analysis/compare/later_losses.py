@@ -46,7 +46,7 @@ def later_divergence(bench: Run, target: Run, compared: Collection[int], *, only
         return None
     is_sudden = parting is None or parting.is_sudden
     shown = step if is_sudden else steps[-1]
-    when = f"diverge at step {step}" if is_sudden else f"drift apart from about step {step}"
+    when = f"diverge at step {step}" if is_sudden else f"diverge gradually from about step {step}"
     message = (
         f"the recorded steps agree, but the losses {when}: {'' if is_sudden else f'at step {shown} '}the target's is "
         f"{theirs.by_step[shown]:.5g} and the benchmark's {ours.by_step[shown]:.5g}"

@@ -64,17 +64,20 @@ _WORDING = {
         "Check this call's inputs for values that its dtype or kernel cannot take.",
     ),
     Cause.ARGUMENT: (
-        "{op} is called with other arguments",
+        "{op} is called with different arguments",
         "Make the arguments the same, then record again.",
     ),
-    Cause.SETTING: ("{module} has other settings", "Make the settings the same, then record again."),
-    Cause.MODE: ("{op} is in train mode in one run, and eval mode in the other", "Call train(), or eval(), in both."),
+    Cause.SETTING: ("{module} has different settings", "Make the settings the same, then record again."),
+    Cause.MODE: (
+        "{op} is in train mode in one run, and in eval mode in the other",
+        "Call `train()`, or `eval()`, in both runs.",
+    ),
     Cause.DTYPE: (
-        "{op} works in lower precision than in the benchmark",
+        "{op} computes in a lower precision than in the benchmark",
         "Remove the cast, or turn autocast off around this call.",
     ),
     Cause.CODE: (
-        "other code, from {op} on, gives another result",
+        "the runs execute different code, starting at {op}, and the results differ",
         "Compare the two versions of this code.",
     ),
     Cause.MISSING: (
@@ -83,7 +86,7 @@ _WORDING = {
     ),
     Cause.WEIGHT: (
         "{tensor} differs before its first use",
-        "Check how it is loaded; if it is drawn at random, record both runs with --deterministic.",
+        "Check how it is loaded. If it is initialised randomly, record both runs with `--deterministic`.",
     ),
     Cause.INPUT: (
         "the batch differs ({tensor})",
@@ -91,19 +94,19 @@ _WORDING = {
     ),
     Cause.STATISTIC: (
         "the running statistic `{tensor}` is updated differently",
-        "Compare this module's momentum and mode, and what it is given; `MS_JIT=0` shows the calls inside a graph.",
+        "Compare this module's momentum, mode and inputs; `MS_JIT=0` shows the calls inside a graph.",
     ),
-    Cause.SAVED: ("the tensor saved as {tensor} differs", "Check the code that makes it, outside PyTorch."),
+    Cause.SAVED: ("the tensor saved as {tensor} differs", "Check the code that creates it outside PyTorch."),
     Cause.RECOMPUTE: (
-        "{op} gives another result when it is recomputed for the backward pass",
+        "{op} gives a different result when it is recomputed for the backward pass",
         "Restore the random state and the autocast settings before recomputing (preserve_rng_state=True).",
     ),
     Cause.GRADIENT: (
         "at {op}, a gradient flows in only one of the runs",
-        "Look for a detach(), a no_grad block or a frozen parameter.",
+        "Look for a `detach()`, a `no_grad` block or a frozen parameter.",
     ),
     Cause.UPDATE: (
-        "{op} changes {tensor} differently, though gradient and state agree",
+        "{op} changes {tensor} differently, although the gradient and the optimizer state agree",
         "Compare the two optimizers: class, settings and step count.",
     ),
     Cause.NO_UPDATE: (
@@ -111,12 +114,12 @@ _WORDING = {
         "Check which parameters each optimizer was given.",
     ),
     Cause.DIRECTION: (
-        "the backward pass of {op} returns another gradient for the norm's input",
+        "the backward pass of {op} returns a different gradient for the normalisation's input",
         "Check that the backward pass subtracts the mean of gradient times normalised input.",
     ),
     Cause.STATE: (
         "the optimizer's state for {tensor} differs",
-        "Check how the state is made, saved and loaded; load_state_dict() casts it to the weights' dtype.",
+        "Check how the state is created, saved and loaded; `load_state_dict()` casts it to the weights' dtype.",
     ),
     Cause.AVERAGE: (
         "the moving average of {tensor} is updated differently",
@@ -124,7 +127,7 @@ _WORDING = {
     ),
     Cause.TIED: (
         "two weights are tied in only one of the runs",
-        "Tie them again after to_empty(), loading or casting, and before the optimizer is built.",
+        "Tie them again after `to_empty()`, loading or casting, and before the optimizer is built.",
     ),
     Cause.EXCHANGE: (
         "{op} returns a result that the recorded ranks' inputs do not explain",
@@ -132,35 +135,35 @@ _WORDING = {
     ),
     Cause.BOUNDARY: (
         "{op} gives a result that its inputs and rounding do not explain",
-        "Check this module's collectives and its shards' offsets; if only one rank is off, suspect its device.",
+        "Check this module's collectives and its shards' offsets; if only one rank is wrong, check its device.",
     ),
     Cause.UNSUMMED: (
         "{op} leaves each rank with one term of a sum",
         "Add the all-reduce, or the reduce-scatter, over the ranks that share this module.",
     ),
     Cause.REDUCTION: (
-        "the gradient of {tensor} differs when the optimizer takes it",
+        "the gradient of {tensor} differs when the optimizer receives it",
         "Check how this gradient is reduced: over which ranks, how often, and by sum or by mean.",
     ),
     Cause.FACTOR: (
-        "the optimizer takes scaled gradients",
+        "the gradients that the optimizer receives are scaled by a factor",
         "Check for a sum in place of a mean, and that clipping uses the norm over all ranks.",
     ),
     Cause.LOSS_WEIGHT: (
-        "ranks or micro-batches count unequally in the gradient",
+        "ranks or micro-batches are weighted unequally in the gradient",
         "Divide each summed loss by the whole step's number of tokens, not by its own.",
     ),
     Cause.REPLICA: (
-        "{tensor} differs between ranks that should hold the same",
+        "{tensor} differs between ranks that should have the same values",
         "Check that the ranks start from the same weights and reduce every gradient; if they do, suspect the device.",
     ),
     Cause.CORRUPT: (
         "{op} gives ranks different results from the same inputs",
-        "Run the job with that rank on another device: this is how silent data corruption looks.",
+        "This is a sign of silent data corruption. Run the job with that rank on another device.",
     ),
     Cause.RANDOM: (
-        "{op} drew other random numbers, so what follows is not comparable",
-        "Record both runs with --no-dropout --deterministic: one seed gives other masks on other devices.",
+        "{op} drew different random numbers, so later results are not comparable",
+        "Record both runs with `--no-dropout --deterministic`. One seed gives different masks on different devices.",
     ),
     Cause.RESUMED: (
         "the runs start from different points of the training",
@@ -168,10 +171,11 @@ _WORDING = {
     ),
     Cause.MASKED_ROW: (
         "{op} is given fully masked rows, which MindSpore's CPU kernel sets to zero and other kernels do not",
-        "What follows is not comparable. Let each row keep one element, or zero these rows after the softmax in both.",
+        "Later results are not comparable. Leave one element of each row unmasked, or set these rows to zero after the "
+        "softmax in both runs.",
     ),
     Cause.TIE: (
-        "{op} broke a near tie the other way, so what follows is not comparable",
+        "{op} chose differently between nearly equal values, so later results are not comparable",
         "Record both runs in float32, or on another batch.",
     ),
 }
@@ -238,14 +242,14 @@ class Origin:
     def finding(self, severity: Severity) -> Finding:
         template, advice = _WORDING[self.cause]
         follows_forward = self.cause in (Cause.RESULT, Cause.NAN) and self.phase == Phase.BACKWARD
-        op = f"the backward pass of {self.op}" if follows_forward else self.op
+        op = f"the backward pass of `{self.op}`" if follows_forward else f"`{self.op}`"
         message = template.format(op=op, tensor=self.tensor or "a tensor", module=module_words(self.module))
         if follows_forward and self.tensor:
             message += f" (gradient for `{self.tensor}`)"
         if self.details:
             message += f": {self.details[0]}"
         if self.factor is not None:
-            message += f"; the target's is {factor_text(self.factor)} times the benchmark's"
+            message += f"; the target's value is {factor_text(self.factor)} times the benchmark's"
         evidence = {
             "phase": self.phase,
             "source": self.source,

@@ -146,6 +146,8 @@ def _discount_trained_weights(items: dict[str, list[Row] | None]) -> None:
             row.level, row.why = "pass", "It follows from a difference that is reported elsewhere."
         else:
             row.level = "warning"
-            row.why = "The weights began alike and parted in training; `trainprobe record` and `compare` show where."
+            row.why = (
+                "The weights started the same and diverged in training; `trainprobe record` and `compare` show where."
+            )
     if items.get("weights"):
         items["weights"] = sorted(items["weights"] or (), key=lambda row: (LEVELS.index(row.level), row.step or 0))

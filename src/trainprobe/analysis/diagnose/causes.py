@@ -33,7 +33,9 @@ def cause_of(state: RankState) -> Cause | None:
     if code is not None and 128 < code < 160 and state.raised is None:
         code = 128 - code  # a shell script passes its child's signal on like this
     if state.oom_killed:
-        rule = dataclasses.replace(BY_CODE["host-out-of-memory"], says="was killed by the kernel, out of host memory")
+        rule = dataclasses.replace(
+            BY_CODE["host-out-of-memory"], says="was killed by the kernel because host memory ran out"
+        )
         return Cause(state, rule)
     if clue is not None and _holds(state, clue, code):
         return Cause(state, BY_CODE.get(clue.code, EXCEPTION), clue)
@@ -41,7 +43,11 @@ def cause_of(state: RankState) -> Cause | None:
         return None
     if code == 2 and clue is not None and clue.text.startswith("trainprobe: "):
         return Cause(
-            state, dataclasses.replace(EXIT_CODE, says="refused its input", advice="Do as its line says."), clue
+            state,
+            dataclasses.replace(
+                EXIT_CODE, says="refused its input", advice="Follow the instruction in its error message."
+            ),
+            clue,
         )
     if code > 0:
         return Cause(state, dataclasses.replace(EXIT_CODE, says=f"exited with code {code}"), clue)

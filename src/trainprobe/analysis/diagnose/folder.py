@@ -69,7 +69,7 @@ def _diagnose(path: str, shown: str) -> Diagnosis:
     has_finished = any(scan.has_finished for scan in scans)
     remark = "the training finished, and no log shows a known error"
     if not has_finished:
-        remark = "no log shows a known error, or that the training finished; it may run, hang or have been killed"
+        remark = "no log shows a known error, or that the training finished; it may be running, hung or killed"
     ranks = sum(state.rank is not None for state in states)
     return Diagnosis(judge(states, ending), len(scans), ranks, remark, has_finished)
 

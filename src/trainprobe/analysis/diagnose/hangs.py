@@ -103,7 +103,7 @@ def _absent(culprits: Sequence[RankState], missed: str, consequence: str | None)
     elif state.exit_code == 0:
         code, doing = "exited-early", "exited normally"
         advice = (
-            "No rank may leave by itself: look for an error that it swallowed, or for fewer batches than the others'."
+            "All ranks must exit together. Look for an exception that it caught, or for fewer batches on this rank."
         )
     elif is_loading(state.stack):
         code, doing, advice = "hang-in-data-loader", "is stuck in its data loader", _LOADING
@@ -191,12 +191,12 @@ def from_logs(states: Sequence[RankState], causes: Sequence[Cause]) -> Finding |
     if not spans_of(suspects):
         return None
     state = by_rank.get(suspects[0] or 0, RankState(suspects[0]))
-    code, did, advice = "hang", "never came", witness.rule.advice
+    code, did, advice = "hang", "never joined", witness.rule.advice
     if witness.rule.kind is Kind.ECHO or witness.rule.code == "scheduler-lost-worker":
-        code, did = "vanished", "ended without a word"
-        advice = "That is how SIGKILL looks: check `dmesg` on its node for lack of memory, and that the node is up."
+        code, did = "vanished", "ended with no error message"
+        advice = "This is typical of SIGKILL: check `dmesg` on its node for lack of memory, and that the node is up."
         if len(suspects) > 1:  # the engine kills the others, and they leave no word either
-            state, did = RankState(None), "ended without a word, and one of them first"
+            state, did = RankState(None), "ended with no error message, and it is not known which ended first"
     complainers = "the scheduler" if "scheduler" in witness.rule.code else name_ranks(waited - set(suspects))
     message = f"{name_ranks(suspects)} {did}: {complainers} {witness.rule.says}"
     return about(state, code, message, advice, state.stack, ranks=spans_of(suspects), said=witness.clue.text)

@@ -21,14 +21,14 @@ def show_diagnosis(screen: Screen, title: str, findings: Sequence[Finding]) -> N
     log = short_path(evidence.get("log", "")) + (f":{evidence['log_line']}" if "log_line" in evidence else "")
     idle = evidence.get("seconds_without_progress")
     fields: dict[str, list[Any]] = {
-        "it said": [evidence.get("said")],
+        "log line": [evidence.get("said")],
         "where": [", ".join(part for part in where if part)],
         "source": [first.file and f"{short_path(first.file)}:{first.line}"],
         "last op": [evidence.get("last_operator")],
         "memory": [_memory(place, *readings) for place, readings in evidence.get("memory", {}).items()],
         "log": [log],
         "alike": [not evidence.get("ranks", "0").isdecimal() and "exit_code" in evidence and _ranks(evidence["ranks"])],
-        "died of it": ["died_of_it" in evidence and _ranks(evidence["died_of_it"])],
+        "affected": ["died_of_it" in evidence and _ranks(evidence["died_of_it"])],
         "idle": [idle and f"no rank has made progress for {idle} s"],
         "stacks": _stacks(evidence.get("stacks", [])),
         "advice": [first.advice],

@@ -87,7 +87,7 @@ def _failures_of_ranks(states: Sequence[RankState], causes: list[Cause], ending:
         is_certain = ending.reason or any(c.state.exit_code or not (c.clue and c.clue.was_caught) for c in causes)
         if not is_certain and not any(state.watched for state in states):
             findings[0].severity = "warning"
-            findings[0].advice = "The script caught and logged it, and no log shows that the job ended of it."
+            findings[0].advice = "The script caught and logged it, and no log shows that it ended the job."
     else:
         finding = hangs.from_records(states) or hangs.from_timeouts(causes)
         complaints = of_kind(Kind.MISMATCH) or of_kind(Kind.NETWORK)
@@ -116,7 +116,7 @@ def _hidden_failures(states: Sequence[RankState]) -> list[Finding]:
     findings = _own_failures(_in_order(causes))[:1]
     for finding in findings:
         finding.severity = "warning"
-        finding.advice = "Its command still exited with 0. In a shell script, `set -e` passes a failure on."
+        finding.advice = "Its command still exited with 0. In a shell script, `set -e` makes the script fail too."
     return findings
 
 
@@ -204,7 +204,7 @@ def _from_outside(ending: Ending) -> Finding:
 def _unexplained(ending: Ending) -> list[Finding]:
     if ending.reason == "stalled":
         advice = "Compare the stacks. If all wait in one collective, check the network between the nodes."
-        return [Finding("error", "hang", "no rank makes progress, and none stands apart from the others", advice)]
+        return [Finding("error", "hang", "no rank makes progress, and no rank differs from the others", advice)]
     if ending.reason == "failed":
         return [Finding("error", "engine-failed", "the engine ended before its workers", "Read the scheduler's log.")]
     return []

@@ -65,7 +65,9 @@ class _Rank:
         timelines = self.usage.timelines
         if step is not None and step not in timelines:
             kept = [kept for kept in timelines if kept is not None]
-            remedy = f"choose from step {format_spans(kept)}" if kept else "this file has no steps, so name none"
+            remedy = (
+                f"choose from step {format_spans(kept)}" if kept else "this file has no steps, so do not choose one"
+            )
             raise TrainprobeError(f"the blocks of step {step} were not kept; {remedy}")
         return timelines[self.step if step is None else step]()
 
@@ -148,7 +150,7 @@ def _out_of_memory(usage: Usage, timeline: Timeline, *, recovered: bool) -> Find
         "warning" if recovered else "error",
         "out-of-memory",
         f"memory ran out{f' in the {failure.phase} phase' * bool(failure.phase)} with {held}"
-        + "; the job went on" * recovered,
+        + "; the job continued" * recovered,
         advice,
         usage.rank,
         timeline.facts.step,

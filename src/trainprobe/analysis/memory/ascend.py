@@ -103,7 +103,7 @@ def read_ascend(files: list[File]) -> list[Usage]:
         if not rows.table.is_whole:
             flaws.append(Finding("warning", "file-cut-off", f"{file.path} has a short row, which is left out"))
         if rows.unreadable:
-            message = f"{file.path} has cells that are no numbers, such as {rows.unreadable[:40]!r}; they are left out"
+            message = f"{file.path} has cells that are not numbers, such as {rows.unreadable[:40]!r}; they are left out"
             flaws.append(Finding("warning", "unreadable-cells", message))
     usages = [usage for number, device in sorted(devices.items()) if (usage := _usage(number, device))]
     if not usages:
@@ -133,6 +133,6 @@ def _usage(number: int, device: _Device) -> Usage | None:
     if process:
         usage.figures["process"] = max(total.reserved for total in process)
     if device.is_rounded:
-        message = "a spreadsheet has rounded the times, so the operators at the peak cannot be told"
+        message = "a spreadsheet has rounded the times, so the operators at the peak cannot be identified"
         usage.findings.append(Finding("warning", "rounded-times", message, "Use the files as the profiler wrote them."))
     return usage

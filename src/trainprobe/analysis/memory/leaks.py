@@ -136,7 +136,7 @@ class Leaks:
                 return None
             outlook = f"it will hold about {memory_text(full)} when it is full"
         elif holder.root and all(growth.levels_off(self._step) for growth in growths):
-            outlook = f"it holds {memory_text(leak.evidence['bytes'])}, and grows ever more slowly"
+            outlook = f"it holds {memory_text(leak.evidence['bytes'])}, and its growth is slowing down"
         else:
             return None
         message = f"the cache {holder.path}, {holder.root}, is still filling: {outlook}"
@@ -151,16 +151,20 @@ class Leaks:
         largest = sorted(rates, key=lambda name: -rates[name])
         is_graph = holder is not None and holder.has_graph
         first = holder.origins[0] if holder is not None and is_graph else largest[0]
-        kept = "the tensors made here" + (", with their graphs," if is_graph else "")
+        kept = "the tensors created here" + (", with their graphs," if is_graph else "")
         if holder is None:
-            reason = "no Python object holds the tensors made here"
-            advice = "Look at the C++ code, or the other thread, that is given them."
+            reason = "no Python object holds the tensors created here"
+            advice = "Look at the C++ code, or the other thread, that receives them."
         elif not holder.root:
-            reason = f"{kept} are kept by a reference cycle that the collector has not reached"
+            reason = f"{kept} are kept by a reference cycle that the garbage collector has not freed"
             advice = "Break the cycle: drop one of its references, or make it a weakref."
         else:
             reason = f"{kept} are kept by {holder.path}, {holder.root}"
-            advice = "Keep .item() or .detach() of it." if is_graph else "Bound what holds them, or empty it each step."
+            advice = (
+                "Store its `.item()` or `.detach()` instead."
+                if is_graph
+                else "Limit the size of the object that holds them, or empty it in each step."
+            )
         evidence = {
             "bytes": round(sum(self._growth[name].bytes for name in rates)),
             "bytes_per_step": round(rate),
@@ -173,7 +177,7 @@ class Leaks:
         finding = Finding(
             "error" if holder is not None and self._is_large(rate) else "warning",
             "leak",
-            f"memory grows by {memory_text(rate)} a step: {reason}",
+            f"memory grows by {memory_text(rate)} per step: {reason}",
             advice,
             module=holder.module if holder else None,
             evidence=evidence,
@@ -183,8 +187,8 @@ class Leaks:
     def _cycles(self) -> Iterator[Finding]:
         wasted = {name: size / (self._step + 1) for name, (times, size) in self._garbage.items() if times >= 3}
         if wasted and (rate := sum(wasted.values())) >= max(_LEAST_BYTES, _GARBAGE_SHARE * self._peak):
-            message = f"{memory_text(rate)} a step is kept by a reference cycle, until the collector happens to run"
-            advice = "Break the cycle that holds the tensors made here: drop one reference, or make it a weakref."
+            message = f"{memory_text(rate)} per step is kept by a reference cycle until the garbage collector runs"
+            advice = "Break the cycle that holds the tensors created here: drop one reference, or make it a weakref."
             finding = Finding("warning", "reference-cycle", message, advice, evidence={"bytes_per_step": round(rate)})
             yield self._finding(finding, max(wasted, key=lambda name: wasted[name]))
 
@@ -193,5 +197,5 @@ class Leaks:
             if record.still_rises(self._step):
                 message = "this line adds each step's autograd graph to the last one's, so none is ever freed"
                 yield self._finding(
-                    Finding("warning", "growing-graph", message, "Add .item() or .detach() of it."), name
+                    Finding("warning", "growing-graph", message, "Add its `.item()` or `.detach()` instead."), name
                 )

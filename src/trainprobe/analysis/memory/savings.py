@@ -15,9 +15,9 @@ from trainprobe.store.run.memory import Block, ModuleCall, Timeline, total_of
 Span = tuple[int, int, int]
 _WORTH_TELLING, _WORTH_A_WARNING = 0.02, 0.15  # of the peak
 _WASTES = {
-    "freed-late": ("are kept past their last use", "Delete the variable after that use, or let it go out of scope."),
+    "freed-late": ("are kept after their last use", "Delete the variable after that use, or let it go out of scope."),
     "allocated-early": ("are allocated long before their first use", "Allocate them where they are first needed."),
-    "left-idle": ("lie unused for most of the step", "Keep them on the host or on disk until they are needed."),
+    "left-idle": ("are unused for most of the step", "Keep them on the host or on disk until they are needed."),
 }
 
 
@@ -68,7 +68,7 @@ def recomputation_advice(timeline: Timeline, rows: list[dict[str, Any]]) -> Iter
         yield Finding(
             "info",
             "recompute",
-            f"recomputing {best['module']} would take {_share(timeline, best['saving_bytes'])} off the peak",
+            f"recomputing {best['module']} would lower the peak by {_share(timeline, best['saving_bytes'])}",
             "Wrap these modules in torch.utils.checkpoint; their forward pass then runs twice.",
             module=best["module"],
             evidence={"bytes": best["saving_bytes"]},
@@ -83,8 +83,8 @@ def sharding_advice(timeline: Timeline, world_size: int) -> Iterator[Finding]:
         yield Finding(
             "info",
             "shard-optimizer",
-            f"sharding the optimizer's state over {ranks} data-parallel ranks would take "
-            f"{_share(timeline, saving)} off the peak",
+            f"sharding the optimizer's state over {ranks} data-parallel ranks would lower the peak by "
+            f"{_share(timeline, saving)}",
             "Use ZeroRedundancyOptimizer, FSDP, or the trainer's own distributed optimizer.",
             evidence={"bytes": saving, "ranks": ranks},
         )
@@ -124,12 +124,12 @@ def wasted_lifetimes(timeline: Timeline) -> Iterator[Finding]:
             continue
         what, advice = _WASTES[code]
         largest = max((block for block, _ in own), key=lambda block: block.bytes)
-        subject = "the tensors made here" if file else "the last step's gradients"
+        subject = "the tensors created here" if file else "the last step's gradients"
         yield Finding(
             "warning" if saving >= _WORTH_A_WARNING * timeline.peak else "info",
             code,
             f"{subject} {what}, which adds {_share(timeline, saving)} to the peak",
-            advice if file else "Call zero_grad() before the forward pass.",
+            advice if file else "Call `zero_grad()` before the forward pass.",
             module=largest.module if file else None,
             op=largest.op if file else None,
             file=file or None,

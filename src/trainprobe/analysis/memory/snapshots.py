@@ -31,7 +31,7 @@ class _Entry(NamedTuple):
 
 def _whole(value: Any) -> int:
     if type(value) is not int or not 0 <= value < 2**62:
-        raise ValueError("an address or a size is no whole number")
+        raise ValueError("an address or a size is not an integer")
     return value
 
 
@@ -51,7 +51,7 @@ def read_snapshot(path: str) -> list[Usage]:
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         reason = error if isinstance(error, ValueError) else "it lacks segments or their fields"
         raise TrainprobeError(
-            f"{path} is no memory snapshot ({reason}); name one from torch.cuda.memory._dump_snapshot(), or a run"
+            f"{path} is not a memory snapshot ({reason}); name one from torch.cuda.memory._dump_snapshot(), or a run"
         ) from error
     if not usages:
         raise TrainprobeError(f"{path} is an empty snapshot; take it after the job has allocated memory")

@@ -39,7 +39,9 @@ def following(run: Folder, listeners: Sequence[Listener]) -> Iterator[None]:
                 for finding in analysis.advance(is_over=is_over) if _has_work(run, listeners) else ():
                     tell(finding)
         except Exception as error:
-            notify(f"the ranks are no longer compared, nor the metrics exported ({error}); training goes on")
+            notify(
+                f"the ranks are no longer compared and the metrics are no longer exported ({error}); training goes on"
+            )
 
     thread = threading.Thread(target=follow, name="trainprobe", daemon=True)
     thread.start()

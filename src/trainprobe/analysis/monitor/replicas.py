@@ -180,7 +180,7 @@ class SameBatch:
                 frames[ranks[0]],
                 "same-batch",
                 f"ranks {format_spans(ranks)} read the same batch",
-                "Give each data-parallel rank its own part of the data, as DistributedSampler does.",
+                "Give each data-parallel rank its own part of the data, as `DistributedSampler` does.",
                 None,
                 ranks=list(ranks),
             )

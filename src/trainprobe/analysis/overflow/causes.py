@@ -36,19 +36,19 @@ _CLAMP = "Clamp its input, as in `x.clamp(min=1e-6)`"
 _FLUSHED = "; in float16, an epsilon below 6e-8 is 0"
 _SINGULARITIES = [
     _Singularity("log(2|10|1p)?|logit|xlogy", False, "Inf", Cause(
-        "log-of-zero", "the logarithm of 0",
+        "log-of-zero", "it takes the logarithm of 0",
         f"{_CLAMP}. For the log of a softmax or a sigmoid, use log_softmax or logsigmoid.")),
     _Singularity("log(2|10|1p)?|logit|xlogy|r?sqrt|r?pow|kl_div", False, "NaN", Cause(
-        "outside-domain", "a root, power or logarithm of a negative number",
+        "outside-domain", "it takes a root, power or logarithm of a negative number",
         f"{_CLAMP}. A variance computed as E[x^2] - E[x]^2 can be slightly negative.")),
     _Singularity("a(rc)?(cos|sin|cosh|tanh)|erfinv", False, "", Cause(
-        "outside-domain", "an input outside the function's domain; rounding can take a cosine past 1",
+        "outside-domain", "an input is outside the function's domain; rounding can make a cosine larger than 1",
         "Clamp its input to just inside the domain, as in `x.clamp(-1 + 1e-6, 1 - 1e-6)`.")),
     _Singularity("r?(true|floor_?)?div(ide)?|reciprocal|rsqrt|f?mod|remainder|normalize|cosine_.*", False, "", Cause(
-        "division-by-zero", f"a division by 0, or by nearly 0{_FLUSHED}",
+        "division-by-zero", f"it divides by 0, or by nearly 0{_FLUSHED}",
         "Add an epsilon to the divisor, or clamp it, in float32.")),
     _Singularity("cross_entropy|nll_loss|(nan)?mean|var|std|(var|std)_mean", False, "NaN", Cause(
-        "empty-mean", "a mean over no elements, as when every label is ignored, or the variance of one",
+        "empty-mean", "it takes the mean of no elements, as when every label is ignored, or the variance of one",
         "Take the sum and divide it by `count.clamp(min=1)`, or drop such batches.")),
     _Singularity("r?sqrt|r?pow|(linalg_|l2)?norm|normalize|std|std_mean|[cp]?dist|hypot|cosine_.*", True, "", Cause(
         "infinite-derivative", "a root has no finite derivative at 0",
@@ -77,7 +77,7 @@ def cause_of(reading: Reading, birth: Birth) -> Cause:
     is_backward = reading.is_backward(call) and calls.kind[call] not in (Kind.SUM, Kind.GRADIENT)
     if _EXPONENTIAL.fullmatch(name) and not reading.is_backward(call) and value == "Inf":
         dtype = reading.tensors.dtype[birth.tensor]
-        reason = f"the exponential of over {math.log(dtypes.largest(dtype)):.1f} does not fit {dtype}"
+        reason = f"the exponential of a number above {math.log(dtypes.largest(dtype)):.1f} does not fit {dtype}"
         return Cause("exp-overflow", reason, "Subtract the maximum first, or use softmax, logsumexp or softplus.")
     if name == "pow" and not is_backward and value == "Inf" and min(reading.numbers(call), default=0) < 0:
         name = "reciprocal"
@@ -93,7 +93,7 @@ def cause_of(reading: Reading, birth: Birth) -> Cause:
         return _out_of_range(reading, call)
     epsilon, least = reading.arguments(call).get("eps"), 6e-8 if reading.narrowest(call) == "float16" else 1e-38
     if is_plain and family(calls.op[call]) is Family.NORMALISE and isinstance(epsilon, int | float) and epsilon < least:
-        return Cause("division-by-zero", f"a variance of 0, and too small an epsilon{_FLUSHED}", "Raise `eps`.")
+        return Cause("division-by-zero", f"the variance is 0, and the epsilon is too small{_FLUSHED}", "Raise `eps`.")
     return _unexplained(reading, call)
 
 
@@ -137,7 +137,7 @@ def may_overflow(reading: Reading, birth: Birth) -> bool:
 
 def _out_of_range(reading: Reading, call: int) -> Cause:
     dtype = reading.narrowest(call)
-    reason = f"the result passes {dtypes.largest(dtype):.5g}, the largest {dtype}"
+    reason = f"the result exceeds {dtypes.largest(dtype):.5g}, the largest {dtype}"
     if dtypes.largest(dtype) > 1e38:
         advice = "The values diverge: see where they grow, and lower the learning rate or clip the gradients."
     elif reading.calls.phase[call] == Phase.COMMUNICATION:
@@ -152,7 +152,7 @@ def _out_of_range(reading: Reading, call: int) -> Cause:
 _MASKED_ROW = Cause(
     "masked-row",
     "every position of a row is masked, so its softmax is 0/0",
-    "Leave each row one position, as a padded query that attends to itself, or mask with a large finite number.",
+    "Leave one position of each row unmasked (padding can attend to itself), or mask with a large finite number.",
 )
 
 
@@ -166,7 +166,7 @@ def _of_mask(reading: Reading, birth: Birth) -> Cause:
         return dataclasses.replace(_MASKED_ROW, reason=f"{_MASKED_ROW.reason}; the -inf is from {birth.mask}")
     if reading.calls.kind[birth.call] != Kind.API:
         return _unexplained(reading, birth.call, f"; it takes the mask of {birth.mask}, which may cover a whole row")
-    reason = f"the -inf of a mask meets a 0 or another infinity; it is from {birth.mask}"
+    reason = f"the -inf of a mask is combined with a 0 or another infinity; the mask is from {birth.mask}"
     return Cause("mask-in-arithmetic", reason, "Mask with a large finite number, or select with `where` first.")
 
 
@@ -174,8 +174,8 @@ def _of_constant(reading: Reading, birth: Birth, number: float) -> Cause:
     if reading.has_nan(birth.tensor) and math.isinf(number):
         reason = "0 times infinity is NaN"
         return Cause("mask-in-arithmetic", reason, "Write a mask with `masked_fill` or `where`, not by a product.")
-    advice = "Mask it away before it is used, or write a finite number. A label must not point at a masked logit."
-    return Cause("written-constant", f"the call is given {number}, and nothing masks it away", advice)
+    advice = "Mask it out before it is used, or write a finite number. A label must not point at a masked logit."
+    return Cause("written-constant", f"the call is given {number}, and no mask removes it", advice)
 
 
 def _in_update(reading: Reading, birth: Birth) -> Cause:
@@ -193,7 +193,7 @@ def _in_update(reading: Reading, birth: Birth) -> Cause:
         reason = f"the square of a gradient of {peak:.3g} does not fit {dtype}"
         return Cause("range-overflow", reason, f"Clip the gradients{f', or {master}' if dtype == 'float16' else ''}.")
     if isinstance(epsilon, int | float) and epsilon < (1e-6 if dtype == "float16" else 1e-37):
-        reason = f"its epsilon of {epsilon:g} vanishes in {dtype}, so it divides by 0 where a gradient is small"
+        reason = f"its epsilon of {epsilon:g} rounds to 0 in {dtype}, so it divides by 0 where a gradient is small"
         return Cause(
             "epsilon-underflow", reason, f"Raise `eps` to {f'1e-4, or {master}' if dtype == 'float16' else '1e-8'}."
         )
@@ -213,14 +213,18 @@ def _unexplained(reading: Reading, call: int, hint: str = "") -> Cause:
             if reading.step.level == "module"
             else "Record with TORCH_COMPILE_DISABLE=1 or MS_JIT=0, and look for an `empty` that is never filled."
         )
-        return Cause("unseen-code", f"it happens in code that was seen only at its boundaries{hint}", advice)
+        return Cause("unseen-code", f"it happens in code that was recorded only at its boundaries{hint}", advice)
     if kind in (Kind.SUM, Kind.GRADIENT) and reading.calls.phase[call] == Phase.BACKWARD:
-        return Cause("unseen-code", "the gradient changed on its way here", "Look at the hooks on this tensor.")
+        return Cause(
+            "unseen-code", "the gradient was changed before it reached this call", "Look at the hooks on this tensor."
+        )
     if reading.calls.phase[call] == Phase.COMMUNICATION:
         advice = "Check the communication hooks and the link, and that nothing uses the tensor before the wait."
         return Cause("unexplained", "every rank's input was finite, and far from the dtype's limit", advice)
     if kind == Kind.FUNCTION:
         part = "backward" if reading.is_backward(call) else "forward"
         return Cause("unseen-code", f"it happens in the function's own {part}{hint}", "Check it for a division by 0.")
-    advice = "Suspect the kernel: `trainprobe precheck` runs it again on the CPU."
-    return Cause("unexplained", "its inputs are far from the dtype's limit, and it has no pole", advice)
+    advice = "The kernel may be wrong. `trainprobe precheck` runs it again on the CPU."
+    return Cause(
+        "unexplained", "its inputs are far from the dtype's limit, and the function has no singularity", advice
+    )

@@ -77,14 +77,16 @@ def _made(run: Run, reading: Reading, birth: Birth, value: str) -> _Account:
     cause, subject = cause_of(reading, birth), calls.op[call]
     if calls.kind[call] in (Kind.UPDATE, Kind.GRADIENT):
         name = "".join(calls.output_names[call][:1])
-        message = f"{subject} makes {value} in {name if calls.kind[call] == Kind.UPDATE else f'the gradient of {name}'}"
+        message = (
+            f"{subject} produces {value} in {name if calls.kind[call] == Kind.UPDATE else f'the gradient of {name}'}"
+        )
     elif calls.kind[call] == Kind.SUM:
-        message = f"the gradient that arrives at {subject} turns to {value}"
+        message = f"the gradient that arrives at {subject} becomes {value}"
     else:
         subject = "the script" if subject == "script" else subject
         subject = f"the backward pass of {subject}" if calls.phase[call] == Phase.BACKWARD else subject
         subject = f"the recomputation of {subject}" if calls.phase[call] == Phase.RECOMPUTE else subject
-        message = f"{subject} makes {value} from {'a mask' if birth.mask else 'finite inputs'}"
+        message = f"{subject} produces {value} from {'a mask' if birth.mask else 'finite inputs'}"
     is_coarse = reading.step.level == "module" and calls.kind[call] == Kind.OPAQUE
     command = record_again(run, "api", str(birth.step), ranks=str(birth.rank), level="api") if is_coarse else ""
     if is_coarse and run.world_size == 1:
@@ -115,13 +117,15 @@ def _given(run: Run, reading: Reading, birth: Birth, value: str) -> _Account:
         phase, subject = Phase.OPTIMIZER, f"the optimizer's state for {''.join(calls.output_names[birth.call][:1])}"
     if birth.step == 0:
         advice = "Check the checkpoint that was loaded, its conversion to this dtype, and the initialisation."
-        cause = Cause("non-finite-weight", "it was loaded or initialised so", advice)
+        cause = Cause("non-finite-weight", "it was loaded or initialised with that value", advice)
         return _Account(f"{subject} holds {value} before the first step", cause, phase, module)
     earlier = [step for step in run.workers[birth.rank].steps if step < birth.step]
     if birth.step - 1 in earlier:
         advice = "Look for code that writes to it between two steps: an average of weights, a load, or a hook."
         cause = Cause("non-finite-weight", "no recorded call wrote it", advice)
-        return _Account(f"{subject} holds {value} that step {birth.step - 1} did not leave there", cause, phase, module)
+        return _Account(
+            f"{subject} holds {value} that was not there at the end of step {birth.step - 1}", cause, phase, module
+        )
     first = max(earlier, default=-1) + 1
     if run.manifest.get("monitor") is not None:
         first = max(first, birth.step - _MONITORS_DELAY)

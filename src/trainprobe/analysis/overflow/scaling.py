@@ -40,7 +40,7 @@ def judge_skips(
     if root is not None and (reason := _incurable(read(root.birth), root.birth)):
         return Verdict(last, reason, is_lasting)
     if streak and last.scale is not None and last.scale <= 1:
-        return Verdict(last, f"the scale is down to {last.scale:g}", is_lasting)
+        return Verdict(last, f"the scale has fallen to {last.scale:g}", is_lasting)
     if len(streak) >= _ENOUGH_FOR_ANY_SCALE:
         return Verdict(last, f"it has skipped {len(streak)} in a row", True)
     if len(streak) < _ENOUGH:

@@ -119,7 +119,9 @@ class _Tracer:
         verdict = judge_skips(self.attempts, self._root_of, self._read)
         if verdict.attempt is not None:
             what = "keeps skipping its updates" if verdict.is_stuck else f"skipped step {verdict.attempt.step}"
-            unknown = Finding("error", "", "no recorded call made the overflow", "Record every rank at --level api.")
+            unknown = Finding(
+                "error", "", "no recorded call produced the overflow", "Record every rank at --level api."
+            )
             finding = next(iter(self._explain(self._overflows(verdict.attempt))), unknown)
             finding.evidence["scaler"] = f"the loss scaler {what}; {verdict.reason}"
             finding.message = f"the loss scaler {what}, since {finding.message}"
@@ -133,13 +135,13 @@ class _Tracer:
         command = record_again(
             self._run, "later", format_spans(range(last + _STEPS_TO_SETTLE, last + _STEPS_TO_SETTLE + 3))
         )
-        message = "the loss scaler skipped every recorded update, as it does while it looks for its scale"
+        message = "the loss scaler skipped every recorded update, which is normal while it lowers its initial scale"
         return [
             Finding(
                 "info",
                 "scaler-unsettled",
                 message,
-                "Record later steps to see it settle.",
+                "Record later steps, when the scale has become stable.",
                 evidence={"command": command},
             )
         ]
@@ -158,5 +160,9 @@ def _gaps(run: Run, traces: list[RankTrace]) -> list[Finding]:
         findings.append(Finding("warning", "rank-missing", message, "Copy every node's folder into the run."))
     if restarted := [rank for rank, worker in run.workers.items() if worker.attempts > 1]:
         message = f"rank {format_spans(restarted)} ran more than once; its longest attempt was read"
-        findings.append(Finding("warning", "restarted", message, "To read another, move the rest out of the run."))
+        findings.append(
+            Finding(
+                "warning", "restarted", message, "To read a different attempt, move the other attempts out of the run."
+            )
+        )
     return findings

@@ -90,7 +90,7 @@ class Judge:
         # A gradient made from a wrong result is wrong too, so the result is named.
         worst = max(subjects, key=lambda s: (s.score > 1, s.score > 1 and s.phase == Phase.FORWARD, s.score))
         if worst.score > WARNING and freedom.overwrites(self._case) and self._writes_twice(exactly):
-            raise Unchecked("its indices repeat, and then any of the writes may win")
+            raise Unchecked("its indices repeat, so the result depends on the order of the writes")
         if worst.score <= WARNING:
             worst = next(filter(_is_imprecise_everywhere, subjects), worst)
         verdict = self._verdict(worst)
@@ -138,7 +138,7 @@ class Judge:
             if freedom.shares_between_ties(self._inputs[subject.place], result, exact, noise.unit):
                 subject.errors = Errors()
             elif subject.score > 1 and len(case.inputs) == 1:  # shaking breaks ties, and would excuse it
-                subject.flaw = f"is off by {subject.errors.relative:.2g}, however its ties are broken"
+                subject.flaw = f"is off by {subject.errors.relative:.2g}, for any order of its equal values"
 
     def _terms(self, size: int) -> float:
         """Roughly how many terms were added up for each element of a tensor of this size."""

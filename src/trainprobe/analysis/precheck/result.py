@@ -19,8 +19,8 @@ COLUMNS = (
 _WORST_FIRST: tuple[Status, ...] = ("error", "warning", "pass", "skipped")
 _REPLACE = "Replace the call, or run it in a wider dtype or on the CPU, and send the reproducer to the kernel's owner."
 _ADVICE = {
-    "doubtful-result": "This is more tha correct kernels usually leave. If the loss is off, try a wider dtype here.",
-    "imprecise-dtype": "The dtype is at fault here, not the device. Consider float32 for this call.",
+    "doubtful-result": "This is more error than correct kernels usually have. If the loss is wrong, use a wider dtype.",
+    "imprecise-dtype": "The dtype causes this error, not the device. Consider float32 for this call.",
 }
 
 
@@ -75,7 +75,7 @@ class Precheck:
             if api.checked < api.signatures:
                 share = f"{api.signatures - api.checked} of {api.signatures} signatures"
                 advice = (
-                    "--no-dropout lets attention be checked."
+                    "Use `--no-dropout` to check attention."
                     if "random" in api.reason and "att" in api.op.lower()
                     else ""
                 )

@@ -100,7 +100,7 @@ def verdict(job: Job, other: Job, tables: dict[str, list[Row]]) -> Finding:
     if inside := [row for row in tables["changed_calls"] if row["module"] == finding.module]:
         finding.op = max(inside, key=lambda row: row["change_ms"] * change)["operator"]
     if where := " of ".join(filter(None, (finding.op, finding.module))) or largest("changed_families").get("family"):
-        finding.message += f", most in {where[:160]}"
+        finding.message += f", mostly in {where[:160]}"
     sites = (work.site for work in job.work.values() if _module(work) == finding.module and work.site)
     if site := next(sites, ""):
         finding.file, finding.line = site.rpartition(":")[0], int(site.rpartition(":")[2])

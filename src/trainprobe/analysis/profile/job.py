@@ -176,7 +176,7 @@ def _note_gaps(job: Job) -> None:
                 "info" if is_one_file else "warning",
                 "missing-rank",
                 f"rank {format_spans(missing)[:200]} of {size} is missing from the profile",
-                "A rank that holds the others up may be among them. Put all ranks' traces into one folder.",
+                "A missing rank may be the one that delays the others. Put all ranks' traces into one folder.",
                 evidence={"ranks": format_spans(missing)},
             )
         )

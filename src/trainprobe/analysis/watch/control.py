@@ -74,9 +74,9 @@ class Request:
         if answer is None and waited > _HEARTBEATS_TO_ANSWER * heartbeat.interval:
             if self._cluster.silence(heartbeat.rank) > _HEARTBEATS_TO_ARRIVE * heartbeat.interval:
                 return "does not answer: its process is stopped or dead"
-            return f"ignores the request: it has another token than {live.TOKEN_VARIABLE} or RUN/live/token"
+            return f"ignores the request: its token differs from {live.TOKEN_VARIABLE} or RUN/live/token"
         return (
-            "has fallen silent"
+            "has stopped sending heartbeats"
             if self._cluster.silence(heartbeat.rank) > _HEARTBEATS_OF_SILENCE * heartbeat.interval
             else None
         )

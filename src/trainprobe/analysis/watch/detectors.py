@@ -65,7 +65,7 @@ def _silent(cluster: Cluster, running: list[Heartbeat], patience: float) -> list
     beating = {heartbeat.host for heartbeat in running if cluster.silence(heartbeat.rank) <= 2.5 * heartbeat.interval}
     hosts = {heartbeat.host for heartbeat in cluster.heartbeats.values()}
     if not beating and len(running) == len(cluster.heartbeats):
-        message = f"no rank has given a sign for {_text(min(cluster.silence(p.rank) for p in running))}"
+        message = f"no rank has sent a heartbeat for {_text(min(cluster.silence(p.rank) for p in running))}"
         return [
             Finding("error", "job-silent", message, "The job was killed or stopped, or its disk cannot be reached.")
         ]
@@ -73,14 +73,15 @@ def _silent(cluster: Cluster, running: list[Heartbeat], patience: float) -> list
     for host, heartbeats in list(silent.items())[:_NAMED]:
         if host not in beating and len(hosts) > 1:
             ranks = format_spans(heartbeat.rank for heartbeat in running if heartbeat.host == host)
-            message = (
-                f"node {host} is lost: rank {ranks} has given no sign for {_text(cluster.silence(heartbeats[0].rank))}"
-            )
+            silence = _text(cluster.silence(heartbeats[0].rank))
+            message = f"node {host} is lost: rank {ranks} has sent no heartbeat for {silence}"
             advice = "Check the node's power, its network, and its kernel's log."
             findings.append(Finding("error", "lost-node", message, advice, evidence={"host": host, "ranks": ranks}))
             continue
         for heartbeat in heartbeats[:_NAMED]:
-            message = f"rank {heartbeat.rank} on {host} has given no sign for {_text(cluster.silence(heartbeat.rank))}"
+            message = (
+                f"rank {heartbeat.rank} on {host} has sent no heartbeat for {_text(cluster.silence(heartbeat.rank))}"
+            )
             advice = "Its process is stopped, dead, or in one long call that holds the interpreter's lock."
             findings.append(_about(heartbeat, "stalled-rank", message, advice))
     return findings[:_NAMED]
@@ -106,7 +107,7 @@ def _stalled(running: list[Heartbeat], patience: float) -> Iterator[Finding]:
         yield _about(heartbeat, "stalled-rank", message, _STACKS, seconds=heartbeat.step_age)
     if len(waiting) == len(running) and (least := min(p.activity_age for p in waiting)) > limit * _HANG_PATIENCES:
         message = f"every rank has waited in a collective for {_text(least)}"
-        yield Finding("error", "job-stalled", message, f"They may be in different ones: {_STACKS}")
+        yield Finding("error", "job-stalled", message, f"They may be in different collectives: {_STACKS}")
 
 
 def _stragglers(paces: list[tuple[Heartbeat, Pace]]) -> Iterator[Finding]:
@@ -122,7 +123,7 @@ def _stragglers(paces: list[tuple[Heartbeat, Pace]]) -> Iterator[Finding]:
             heartbeat,
             "straggler",
             f"rank {heartbeat.rank} on {heartbeat.host} is slow: it {'waits for data' if is_starved else 'computes'} "
-            f"{_text(lead)} a step longer than the others, which wait for it",
+            f"{_text(lead)} per step longer than the others, which wait for it",
             f"`trainprobe watch RUN --profile 5` shows why{', but check its storage first' * is_starved}.",
             lead_seconds=lead,
         )
@@ -140,7 +141,7 @@ def _slow_down(paces: list[tuple[Heartbeat, Pace]]) -> Iterator[Finding]:
         yield Finding(
             "warning",
             "slow-down",
-            f"a step takes {_text(step)}, where it took {_text(usual)}; of that, {_text(data)} is data "
+            f"a step takes {_text(step)}, up from {_text(usual)}; of that, {_text(data)} is data "
             f"and {_text(communication)} communication",
             "`trainprobe watch RUN --profile 5` shows why.",
             evidence={"seconds": step, "usual_seconds": usual},

@@ -41,7 +41,7 @@ def show_analysis(analysis: Analysis, path: str, top: int, *, stderr: bool) -> N
         screen.line(("Changes", "bold"))
     elif (first := tables["ranks"][0])["launches"]:
         latency = f"{duration_text(first['launch_latency_median_us'] * 1000)} from launch to start (median)"
-        screen.field("launches", f"{first['launches']:,.0f} a step on rank {first['rank']}, {latency}")
+        screen.field("launches", f"{first['launches']:,.0f} per step on rank {first['rank']}, {latency}")
     for label, rows, describe in sections:
         screen.field(label, *map(describe, rows[:top]))
     other = 1 - step["compute_ms"] / step["duration_ms"] if step["duration_ms"] else 0
@@ -71,7 +71,7 @@ def _show_step(screen: Screen, step: Row) -> None:
     show("copies", "copies_ms")
     show("idle", "idle_ms", ", ".join(f"{cause} {_time(step, f'idle_{cause}_ms')}" for cause in causes))
     if step["overhead_ms"] > step["duration_ms"] / 20:
-        show("profiler", "overhead_ms", "of the above is its own cost, and is no part of any saving")
+        show("profiler", "overhead_ms", "of the above is the profiler's overhead, and is not counted in any saving")
 
 
 def _notable_ranks(rows: list[Row]) -> list[Row]:

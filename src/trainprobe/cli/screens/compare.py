@@ -20,7 +20,7 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
     if comparison.compared.get("kind") == "checkpoints":
         headline = "no tensor differs by more than rounding explains"
     elif len(comparison.runs) == 1:
-        headline = "the ranks agree on what they should share"
+        headline = "the ranks agree on all tensors that they should share"
     if comparison.verdict != "match":
         headline, first, findings = findings[0].message, findings[0], findings[1:]
     screen.line((comparison.verdict.upper(), VERDICT_STYLES[comparison.verdict]), "  ", (headline, "bold"))
@@ -33,8 +33,8 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
     screen.field("loss", *_losses(comparison.losses))
     screen.field("compared", *(comparison.coverage or _coverage(comparison.compared)))
     if sharpness := comparison.sharpness:
-        worst = f"{_size(sharpness['worst'])} in the worst, {sharpness['worst_module'] or 'the top level'}"
-        screen.field("would see", f"an error from {_size(sharpness['median'])} in the median module", f"from {worst}")
+        worst = f"{_size(sharpness['worst'])} in the worst module, {sharpness['worst_module'] or 'the top level'}"
+        screen.field("detects", f"an error from {_size(sharpness['median'])} in the median module", f"from {worst}")
     later = [finding for finding in findings if finding.severity == "error"]
     settings = [finding for finding in findings if "item" in finding.evidence]
     others = [finding for finding in findings if finding.severity != "error" and "item" not in finding.evidence]
@@ -51,7 +51,7 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
 
 
 def _size(error: float) -> str:
-    return f"{error:.1e}" if math.isfinite(error) else "no size"
+    return f"{error:.1e}" if math.isfinite(error) else "not measurable"
 
 
 def _show_first(screen: Screen, finding: Finding) -> None:
@@ -76,7 +76,7 @@ def _show_first(screen: Screen, finding: Finding) -> None:
             "elements",
             f"cosine {elements['cosine']:.8f}; largest error {elements['max_abs_error']:.2e} absolute, "
             f"{elements['max_rel_error']:.2e} relative",
-            f"it lies in {elements['where']}",
+            f"the error is in {elements['where']}",
             f"worst at {elements['worst_index']}: {theirs:.7g}, not {ours:.7g}",
         )
     screen.field("advice", finding.advice)
@@ -103,6 +103,6 @@ def _coverage(compared: dict[str, Any]) -> list[str]:
         if side["calls"] > compared["paired_calls"]:
             lines.append(
                 f"{side['calls'] - compared['paired_calls']:,} calls only in the {name}: "
-                f"{side['judged_at_borders']:,} judged by what they lead to, {side['not_compared']:,} not compared"
+                f"{side['judged_at_borders']:,} checked through later results, {side['not_compared']:,} not compared"
             )
     return lines

@@ -65,10 +65,10 @@ def _point(point: dict[str, Any]) -> str:
 def _way(evidence: dict[str, Any]) -> list[str]:
     lines, reached = [], evidence["reached"]
     if evidence["came_back"]:
-        lines.append(f"it is kept from the loss, but {evidence['came_back']} reads it")
+        lines.append(f"it is masked out before the loss, but {evidence['came_back']} reads it")
         lines.append("(a gradient of 0 times NaN is NaN: mask a call's input, not only its result)")
     elif evidence["became_nan"]:
-        lines.append(f"it turns to NaN in {evidence['became_nan']}")
+        lines.append(f"it becomes NaN in {evidence['became_nan']}")
     if evidence["crossed"]:
         lines.append(f"it goes to other ranks through {', '.join(evidence['crossed'])}")
     return [*lines, f"it reaches {reached['what']} in step {reached['step']}, on rank {reached['rank']}"]
@@ -80,7 +80,7 @@ def _coverage(read: dict[str, Any]) -> list[str]:
         f"{read['calls']:,} calls, in step {format_spans(read['steps'])} of rank {format_spans(read['ranks'])}{of_job}"
     ]
     if read["harmless"]:
-        lines.append(f"{read['harmless']:,} of them made masks, or values that were masked away")
+        lines.append(f"{read['harmless']:,} of them made masks, or values that were masked out")
     if skipped := read["skipped"]:
         scale = f", last at a scale of {skipped[-1]['scale']:g}" if skipped[-1]["scale"] else ""
         lines.append(

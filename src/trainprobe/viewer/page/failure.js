@@ -13,7 +13,7 @@ function log({ excerpt, evidence: { log: path, log_line: marked } }) {
 function stacks(groups = []) {
   const each = groups.map(({ ranks, at, in: inside, stack }) =>
     h("details", { open: groups.length === 1 }, h("summary", `Rank ${ranks}: ${shortPath(at)}${inside && `, in ${inside}`}`), h("pre", stack.join("\n"))));
-  return each.length > 0 && [h("h3", "Where each rank stood"), each];
+  return each.length > 0 && [h("h3", "The stack of each rank"), each];
 }
 
 export async function show({ root, finding: chosen }) {
@@ -26,7 +26,7 @@ export async function show({ root, finding: chosen }) {
     const title = finding !== findings[0] ? "Also" : finding.rank == null ? "The cause" : `The cause is on rank ${finding.rank}`;
     root.append(card(title,
       !isChosen(finding) && describe(finding),
-      facts([["it said", said && h("code", said)], ["host", host], ["exit code", code != null && `${code}`], ["last operator", operator], ["died of it", victims && `rank ${victims}`]]),
+      facts([["log line", said && h("code", said)], ["host", host], ["exit code", code != null && `${code}`], ["last operator", operator], ["affected", victims && `rank ${victims}`]]),
       evidence(finding, ["said", "host", "died_of_it", "exit_code", "last_operator", "stacks", "log", "log_line"]),
       stacks(finding.evidence.stacks),
       log(finding)));

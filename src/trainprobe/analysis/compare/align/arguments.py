@@ -26,6 +26,7 @@ class Difference:
     changes_formula: bool = False  # as opposed to another way to spell the same call
     gap: float = math.inf  # relative, between two numbers
     is_dialect: bool = False  # the calls are two frameworks', and only one has the argument
+    kind: str = "argument"  # what a message calls `name`
 
     @property
     def is_given_in_both(self) -> bool:
@@ -37,7 +38,9 @@ class Difference:
         return self.is_dialect or self.name.startswith(("recent.", "result."))
 
     def __str__(self) -> str:
-        return f"{self.name} is {self.target} in the target, {self.bench} in the benchmark"
+        is_identifier = " " not in self.name and "`" not in self.name
+        subject = f"the {self.kind} `{self.name}`" if is_identifier else self.name
+        return f"{subject} is {self.target} in the target and {self.bench} in the benchmark"
 
 
 def _gap(ours: Any, theirs: Any) -> float | None:

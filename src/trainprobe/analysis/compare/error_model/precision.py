@@ -70,7 +70,7 @@ class Precision:
     def remarks(self, names: tuple[str, str] = ("benchmark", "target")) -> Iterator[Finding]:
         advice = "A fault smaller than that rounding cannot be seen; record both runs in float32 to look closer."
         if self.run_wide:
-            message = f"the {names[1]} computes in {self.dtypes[1]}, the {names[0]} in {self.dtypes[0]}, throughout"
+            message = f"the {names[1]} computes in {self.dtypes[1]} and the {names[0]} in {self.dtypes[0]} throughout"
             yield Finding("warning", "precision-differs", message, advice)
         for op, (ours, theirs) in self.reduced.items():
             if ours != theirs:

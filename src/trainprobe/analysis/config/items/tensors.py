@@ -24,7 +24,7 @@ _NOISE = 10 * FLOAT32  # one tensor's fingerprint, computed on two kinds of devi
 _NORM_NOISE = 1e-2  # msprobe takes a batch's norm in its own dtype, and sums a large weight in float32
 _SHARE_OF_TRAINING = 0.5
 _ADVICE = {
-    "weight": "Load one checkpoint in both jobs: one seed gives other weights on another device.",
+    "weight": "Load one checkpoint in both jobs: one seed gives different weights on different devices.",
     "batch": "Check the data files, the tokenizer, the sampler's seed and the number of ranks.",
 }
 

@@ -62,7 +62,7 @@ RULES = [
     Rule(
         "hccl-port-taken",
         Kind.CAUSE,
-        "found one of HCCL's ports taken",
+        "could not use one of HCCL's ports, which is already taken",
         (*_codes("EJ0003", "EI0019", "EI0020"), "whether the port is being used by other process"),
         "End the job that holds it, or move HCCL's ports with HCCL_IF_BASE_PORT; ranks that share an NPU need "
         "HCCL_NPU_SOCKET_PORT_RANGE.",
@@ -79,7 +79,7 @@ RULES = [
         Kind.CAUSE,
         "has an HCCL setting or argument that is invalid, or differs from the other ranks'",
         (*_codes("EI0001", "EI0003", "EI0008", "EI0016"), "rankList for disabled tls", "device ip family["),
-        "Correct what the line names, alike on all nodes. TLS is set per NPU: `hccn_tool -i N -tls -g` shows it.",
+        "Correct the setting that the line names, on all nodes. TLS is set per NPU: `hccn_tool -i N -tls -g` shows it.",
     ),
     Rule(
         "hccl-link-down",
@@ -206,6 +206,6 @@ RULES = [
         Kind.VAGUE,
         "logged an error in CANN",
         tuple(f"[ERROR] {module}(" for module in ("HCCL", "HCCP", "RUNTIME", "ASCENDCL", "DRV", "GE", "OP", "AICPU")),
-        "Read on from that line: the first error of a plog is the nearest to the cause.",
+        "Read the plog from that line. Its first error is the closest to the cause.",
     ),
 ]

@@ -100,8 +100,8 @@ _DEVICES = [
         Kind.CAUSE,
         "had a CUDA kernel fault",
         ("an illegal memory access", "misaligned address", "unspecified launch failure", "an illegal instruction was"),
-        "CUDA_LAUNCH_BLOCKING=1 makes the traceback point at the call. If it keeps to one GPU, look for Xid lines in "
-        "`dmesg` there.",
+        "CUDA_LAUNCH_BLOCKING=1 makes the traceback point at the call. If it is always the same GPU, look for Xid "
+        "lines in `dmesg` there.",
     ),
     Rule(
         "cuda-no-kernel",
@@ -175,7 +175,7 @@ _JOB = [
     Rule(
         "port-taken",
         Kind.CAUSE,
-        "found its port taken",
+        "could not use its port, which is already taken",
         ("failed to listen on any local", "Address already in use", "EADDRINUSE", "Failed to bind socket"),
         "End the job that holds it, or choose another MASTER_PORT, the same on all nodes.",
         requires=r"^(?!.*has failed to bind to)|failed to listen",  # of two address families, one may fail harmlessly
@@ -190,7 +190,7 @@ _JOB = [
     Rule(
         "disk-full",
         Kind.CAUSE,
-        "found its disk full",
+        "could not write because the disk is full",
         ("No space left on device", "Disk quota exceeded", "failed writing file"),
         "Free space or quota where it writes, or keep fewer checkpoints.",
     ),
@@ -218,7 +218,7 @@ _JOB = [
     Rule(
         "models-differ",
         Kind.CAUSE,
-        "built another model than the other ranks",
+        "built a different model from the other ranks",
         ("DDP expects same model across all ranks", "appears not to match sizes of the same param"),
         "Build the same model on every rank. A count of 0 parameters means that the other rank came late.",
     ),
@@ -236,7 +236,7 @@ _JOB = [
         "could not build its graph",
         ("analyze_fail.", "torch._dynamo.exc.", "torch._inductor.exc."),
         "Correct the code at that line, or run that part eagerly. MindSpore's analyze_fail.ir and PyTorch's "
-        "compile_failure.txt have the compiler's account.",
+        "compile_failure.txt have the compiler's report.",
         requires=r"analyze_fail\.(ir|dat)|exc\.\w+:",
     ),
     Rule(
@@ -271,7 +271,7 @@ _BETWEEN_RANKS = [
             *(" wait receiving [", "Launch kernel failed, name:Default/AllReduce"),
         ),
         "A rank was stuck, skipped the collective, or was only slow (preparing data, evaluating, saving). If slow, "
-        "raise `timeout` in init_process_group; otherwise diagnosis mode shows where each rank stood.",
+        "raise `timeout` in init_process_group; otherwise diagnosis mode shows the stack of each rank.",
         suspects=r"Ranks? ([\d, ]+) failed to pass monitoredBarrier",
     ),
     Rule(

@@ -43,7 +43,7 @@ class NoGradient(Rule):
                 frame,
                 "no-gradient",
                 f"{some_of(starved[::-1])} got no gradient in {STEPS_WITHOUT_GRADIENT} steps",
-                "Look for a detach(), a no_grad block or a dead activation after it. If it is unused, freeze it.",
+                "Look for a `detach()`, a `no_grad` block or a dead activation after it. If it is unused, freeze it.",
                 owner_of(starved[-1]),
                 weights=starved[::-1],
             )
@@ -83,7 +83,7 @@ class Vanishing(Rule):
             yield fault(
                 frame,
                 "vanishing-gradients",
-                f"the gradient fades from {largest:.1e} to {layers[vanished[0]]:.1e} an element; "
+                f"the gradient falls from {largest:.1e} to {layers[vanished[0]]:.1e} per element; "
                 f"{vanished[-1] or 'the model'} and the layers before it hardly learn",
                 "Check the initialisation and saturated activations; add residual connections or normalisation.",
                 vanished[-1],
@@ -106,7 +106,7 @@ class NotOptimized(Rule):
                 frame,
                 "not-in-optimizer",
                 f"{some_of(still)} can be trained, but no optimizer has it",
-                "Make the optimizer after the model's last change, from all its parameters; or freeze this one.",
+                "Create the optimizer from all parameters, after the last change to the model, or freeze this weight.",
                 owner_of(still[0]),
                 weights=still,
             )
@@ -119,8 +119,8 @@ class NeverZeroed(Rule):
             yield fault(
                 frame,
                 "gradients-not-zeroed",
-                f"the gradient of {some_of(carried)} still holds that of the step before",
-                "Clear the gradients after each update, as optimizer.zero_grad() does.",
+                f"the gradient of {some_of(carried)} still contains the previous step's gradient",
+                "Clear the gradients after each update, as `optimizer.zero_grad()` does.",
                 owner_of(carried[0]),
                 weights=carried,
             )

@@ -35,7 +35,7 @@ def cpu_fallbacks(costs: Costs) -> Iterator[Opportunity]:
         return
     op, detail = _heaviest(costs, rows)
     advice = "Cast the inputs to float32, float16 or int32, or use an equivalent operator that has an AI Core kernel."
-    message = f"{each_step(costs, len(rows))} kernel(s) a step run on the AI CPU, above all {op}"
+    message = f"{each_step(costs, len(rows))} kernel(s) per step run on the AI CPU, mainly {op}"
     message += f" with {detail.dtypes} inputs" if detail.dtypes else ""
     place = costs.place_of(rows, events.duration[rows])
     yield opportunity(costs, "ai-cpu", message, advice, _time_of(costs, rows) * 0.9, place, shapes=detail.shapes)
@@ -48,7 +48,7 @@ def format_conversions(costs: Costs) -> Iterator[Opportunity]:
         yield opportunity(
             costs,
             "format-conversion",
-            f"{each_step(costs, len(rows))} TransData kernel(s) a step convert between memory formats",
+            f"{each_step(costs, len(rows))} TransData kernel(s) per step convert between memory formats",
             "Set torch.npu.config.allow_internal_format = False, so that tensors keep one format.",
             _time_of(costs, rows),
             costs.place_of(rows, events.duration[rows]),

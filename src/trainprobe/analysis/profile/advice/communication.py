@@ -54,7 +54,7 @@ def _small_collectives(costs: Costs, rows: Array, sizes: Array) -> Opportunity:
     return opportunity(
         costs,
         "small-collectives",
-        f"{count:,} collectives a step carry only {size_text(np.median(sizes))} each",
+        f"{count:,} collectives per step carry only {size_text(np.median(sizes))} each",
         advice,
         timeline.per_step(bursts) * (1 - 2 / count) - profiling,
         place,
@@ -83,7 +83,7 @@ def _poor_overlap(costs: Costs, rows: Array) -> Opportunity:
     return opportunity(
         costs,
         "poor-overlap",
-        f"compute hides only {share:.0%} of the communication, most of which is {place.op}",
+        f"computation overlaps only {share:.0%} of the communication, most of which is {place.op}",
         advice,
         np.minimum(exposed, room) * (share < _WELL_HIDDEN),
         place,
@@ -102,8 +102,8 @@ def _bubble(costs: Costs, rows: Array) -> Opportunity:
     return opportunity(
         costs,
         "pipeline-bubble",
-        f"every pipeline stage waits at least {duration_text(bubble.mean())} a step in sends and receives",
-        "Cut the batch into four times as many micro-batches, or interleave the stages.",
+        f"every pipeline stage waits at least {duration_text(bubble.mean())} per step in sends and receives",
+        "Split the batch into four times as many micro-batches, or interleave the stages.",
         bubble * 0.75,
         place,
         is_waiting=True,

@@ -84,7 +84,7 @@ def unfused_sequences(costs: Costs) -> Iterator[Opportunity]:
         shares = costs.with_backward(is_fused & ~is_kept) * saved + costs.with_backward(is_fused & is_kept) * _SPARED
         savings = shares * (costs.work + costs.delay)
         count = max(each_step(costs, len(spans)), 1)
-        message = f"{what} is computed by separate operators, {count} time(s) a step"
+        message = f"{what} is computed by separate operators, {count} time(s) per step"
         place = costs.place_of(costs.rows, savings)
         yield opportunity(costs, code, message, remedy[costs.events.facts.device], costs.per_step(savings), place)
     yield from _attention_fallback(costs)
@@ -126,6 +126,6 @@ def unfused_optimizer(costs: Costs) -> Iterator[Opportunity]:
     elif name not in ("Adam", "AdamW", "SGD", "Adagrad"):
         advice = "Use an optimizer with a fused kernel, or compile the update."
     site = costs.line_during(events.during(updates))[0] or costs.place_of(rows, np.ones(len(rows))).site
-    message = f"{name or 'the optimizer'} updates the weights with {count:,} separate operators a step"
+    message = f"{name or 'the optimizer'} updates the weights with {count:,} separate operators per step"
     place = Place("", name, site)
     yield opportunity(costs, "unfused-optimizer", message, advice, costs.per_step(savings), place, calls_per_step=count)

@@ -46,7 +46,7 @@ def starved_loader(costs: Costs) -> Iterator[Opportunity]:
     events, waits = costs.events, costs.timeline.per_step(idle)
     ranges = events.rows(Kind.RANGE)
     advice = "Raise num_workers and prefetch_factor, keep the workers with persistent_workers=True, or decode ahead."
-    message = f"the job waits {duration_text(waits.mean())} a step for its next batch"
+    message = f"the job waits {duration_text(waits.mean())} per step for its next batch"
     if len(events.named(".*_SingleProcessDataLoaderIter", ranges)):
         message += ", which the training process loads itself"
         advice = "Give the DataLoader workers: num_workers=4 or more, and pin_memory=True with an accelerator."
@@ -92,7 +92,7 @@ def _changing_shapes(costs: Costs) -> tuple[int, int, str]:
 def recompilation(costs: Costs) -> Iterator[Opportunity]:
     timeline = costs.timeline
     steps, row, example = _changing_shapes(costs)
-    shapes = f"{steps} of {len(timeline.numbers)} steps bring new input shapes, as {example}" if steps else ""
+    shapes = f"{steps} of {len(timeline.numbers)} steps have new input shapes, such as {example}" if steps else ""
     if (idle := _idle(costs, "compile")) is not None:
         traced = costs.events.rows(Kind.OPERATOR, Kind.RANGE)
         traced = traced[idle.holding(costs.events.start[traced]) >= 0]
@@ -125,7 +125,7 @@ def python_stall(costs: Costs) -> Iterator[Opportunity]:
     advice = "Do that work less often, in another thread or process, or before training starts."
     if not place.site:
         advice += " `trainprobe profile` finds the line."
-    message = f"the host spends {duration_text(waits.mean())} a step outside any operator"
+    message = f"the host spends {duration_text(waits.mean())} per step outside any operator"
     message += f", in {callee[:120]}" if callee else ""
     yield opportunity(costs, "python-stall", message, advice, waits, place, usual_share=0.03)
 
@@ -138,7 +138,7 @@ def needless_syncs(costs: Costs) -> Iterator[Opportunity]:
     yield opportunity(
         costs,
         "synchronization",
-        f"the host waits for the device {count} time(s) a step, most in {place.op}, and then cannot keep it fed",
+        f"the host waits for the device {count} time(s) per step, mostly in {place.op}, and then falls behind",
         "Keep values on the device: no .item(), .cpu(), print or `if` on a tensor inside the step. "
         "Copy with non_blocking=True, and read logged values every few steps.",
         costs.timeline.lost_to_sync,
@@ -153,7 +153,7 @@ def pageable_copies(costs: Costs) -> Iterator[Opportunity]:
     yield opportunity(
         costs,
         "pageable-copy",
-        f"{each_step(costs, len(rows))} copies a step come from pageable memory while nothing is computed",
+        f"{each_step(costs, len(rows))} copies per step come from pageable memory while nothing is computed",
         "Use pin_memory=True in the DataLoader, and .to(device, non_blocking=True).",
         timeline.per_step(timeline.copies & events.during(rows)) / 2,  # pinned memory is about twice as fast
         costs.place_of(rows, events.duration[rows]),
@@ -168,7 +168,7 @@ def slow_host_calls(costs: Costs) -> Iterator[Opportunity]:
             "slow-host-call",
             f"the device waits while {place.op[:80]} runs on the host",
             "Its tensors may be on the CPU, or it may have no kernel for this device and fall back. "
-            "In a job's first steps, it is the libraries that start: profile later ones.",
+            "In a job's first steps, libraries are still initialising, so profile later steps.",
             costs.per_step(costs.blocking),
             place,
             usual_share=0.03,
@@ -195,7 +195,7 @@ def late_launches(costs: Costs) -> Iterator[Opportunity]:
         costs,
         "host-bound",
         f"the host cannot issue work fast enough: {count:,} {'operators' if timeline.is_on_host else 'launches'} "
-        f"a step, typically of {typical}",
+        f"per step, typically of {typical}",
         f"Replace Python loops by operators on whole batches, raise the batch size, {remedy}."
         + (" Tracing Python calls slowed this host down: profile without stacks to be sure." if is_inflated else ""),
         costs.per_step(delay) * (1 - timeline.lost_to_sync / late.clip(min=1)),

@@ -126,7 +126,7 @@ def _extra_compute(slow: Rank, usual: Rank, excess: float) -> tuple[str, str, Pl
     if math.isclose(slow.calls / len(slow.steps), usual.calls / len(usual.steps), rel_tol=0.01):
         why += " in the same operators"
         advice = "If its inputs are no larger, check that device's clock, temperature and other processes."
-    return f"{why}, most in {key[1][:80]}", advice, Place(*key, sites[key])
+    return f"{why}, mostly in {key[1][:80]}", advice, Place(*key, sites[key])
 
 
 def _find_uneven_ranks(job: Job, opportunities: Opportunities) -> None:

@@ -67,7 +67,7 @@ def _finding(job: Job, by_rank: dict[int, Opportunity], step_time: float) -> Fin
     severity = max(limits, key=_ORDER.index)
     message = opportunity.message + (f" (almost all in step {worst_step})" if is_once else "")
     if saving:
-        message += f"; about {duration_text(saving)} a step to save ({share:.0%})"
+        message += f"; a fix would save about {duration_text(saving)} per step ({share:.0%})"
     affected = [number for number, total in totals.items() if total >= totals[rank] / 2]
     evidence: dict[str, Any] = {"saving_ms": milliseconds(saving), "share": round(share, 4)}
     site = re.fullmatch(r"(.+):(\d+)", opportunity.place.site)

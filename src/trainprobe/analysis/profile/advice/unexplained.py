@@ -17,16 +17,20 @@ _IDLE_ADVICE = {
     "unknown": "The profile does not show what the host did meanwhile. Profile its activity too, as "
     "`trainprobe profile` does.",
 }
-_HOST_ADVICE = "The host issues the work late. `trainprobe profile` samples the line that it is at."
+_HOST_ADVICE = "The host issues the work late. `trainprobe profile` shows which line it is executing."
 _PARTS = {
     "idle": ("device-idle", "the device is idle", ""),
     "exposed": (
         "communication-bound",
-        "the device only communicates",
+        "the device communicates without computing",
         "There is too little compute to hide it. Raise the micro-batch, shard over fewer ranks, or keep the group "
         "inside a node, and check the links' bandwidth.",
     ),
-    "copies": ("copy-bound", "the device only copies", "Copy less, or on another stream while it computes."),
+    "copies": (
+        "copy-bound",
+        "the device copies data without computing",
+        "Copy less, or on another stream while it computes.",
+    ),
 }
 
 
@@ -48,7 +52,7 @@ def unexplained(job: Job, findings: Sequence[Finding], step_time: float) -> list
         # On a CPU, Python's own time between two operators counts as idle.
         if share < (_ERROR if is_on_host else _WARNING) or explained > time / 2:
             continue
-        message = f"{says} for {duration_text(time)} a step ({share:.0%})"
+        message = f"{says} for {duration_text(time)} per step ({share:.0%})"
         evidence = {"saving_ms": milliseconds(time - explained), "share": round((time - explained) / step_time, 4)}
         if part == "idle":
             cause = max(IDLE_CAUSES, key=lambda cause: _mean(rank, cause))

@@ -71,5 +71,5 @@ def add_links(facts: Facts, rows: list[tuple[Any, ...]]) -> None:
 
 def _scaled(value: Any) -> int:
     if not 0 <= float(value or 0) < 1e10:
-        raise ValueError(f"{value} is no size or time")
+        raise ValueError(f"{value} is not a size or a time")
     return round(float(value or 0) * _MILLION)

@@ -73,7 +73,9 @@ class Sheet:
         if not (cell := self.text(row, self.date_column or "" if by_date else "starttime")):
             return None
         if (moment := _from_date(cell) if by_date else _from_stamp(self._plain(cell))) is None:
-            raise TrainprobeError(f"{self.path} has the start {cell[:40]!r}, which is rounded or no time; {_AGAIN}")
+            raise TrainprobeError(
+                f"{self.path} has the start {cell[:40]!r}, which is rounded or is not a time; {_AGAIN}"
+            )
         return moment
 
 

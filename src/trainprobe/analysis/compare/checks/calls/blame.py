@@ -39,7 +39,9 @@ def blame(bench: Side, ours: list[int], target: Side, theirs: list[int]) -> Orig
         paths = [side.calls.module[call] for side, region in ((bench, ours), (target, theirs)) for call in region]
         origin.module = common_module(paths) or origin.module
     if len(ours) + len(theirs) > 1:
-        origin.details.append(f"{_listing(target, theirs)} in the target; {_listing(bench, ours)} in the benchmark")
+        origin.details.append(
+            f"the target calls {_listing(target, theirs)}; the benchmark calls {_listing(bench, ours)}"
+        )
     return origin
 
 

@@ -225,9 +225,9 @@ def _unaccounted(counts: Counts, error: float) -> list[Finding]:
         message = f"only {shares[0]:.0%} of the benchmark's model and {shares[1]:.0%} of the target's could be compared"
         return [Finding("warning", "nothing-comparable", message, "Check that both runs train the same model.")]
     if error > GROSS:
-        size = f"by {error:.1e}" if math.isfinite(error) else "in kind"
-        message = f"the model's outputs differ {size}, though no single call stands out"
-        advice = "Record both runs in float32 at --level api, where less is put down to rounding."
+        size = f"by {error:.1e}" if math.isfinite(error) else "by a non-finite amount"
+        message = f"the model's outputs differ {size}, but no single call explains the difference"
+        advice = "Record both runs in float32 at --level api, where rounding hides less."
         return [Finding("warning", "drifted", message, advice)]
     return []
 

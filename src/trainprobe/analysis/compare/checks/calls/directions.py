@@ -29,7 +29,9 @@ def wrong_directions(pair: StepPair) -> dict[int, Origin]:
         small, large = sorted((shares[0], shares[1]))
         if large > max(_LEAST_SHARE, _UNITS * rounding, _TIMES_THE_OTHER * small, pair.tally.tolerance):
             call = max(target.tensors.call[gradient] for gradient in gradients)
-            detail = f"{shares[1]:.2%} of it lies along that input, and {shares[0]:.2%} in the benchmark"
+            detail = (
+                f"its component along that input is {shares[1]:.2%} in the target and {shares[0]:.2%} in the benchmark"
+            )
             found[call] = origin = Origin.at(Cause.DIRECTION, target, call, detail)
             origin.error, origin.expected = large - small, rounding
     return found

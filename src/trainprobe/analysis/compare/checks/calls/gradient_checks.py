@@ -28,7 +28,7 @@ def first_bad_recomputation(side: Side) -> tuple[int, Distance] | None:
 def report_recomputation(pair: StepPair, t: int, gap: Distance) -> None:
     calls = pair.target.calls
     if first_bad_recomputation(pair.bench) is not None:
-        message = f"in both runs, {calls.op[t]} gives another result when it is recomputed"
+        message = f"in both runs, `{calls.op[t]}` gives a different result when it is recomputed"
         pair.remark(Cause.RECOMPUTE.value, t, message, "Restore the random state before recomputing.")
         return
     origin = Origin.at(Cause.RECOMPUTE, pair.target, t, *(["it drew new random numbers"] * bool(calls.random_state[t])))
@@ -80,7 +80,7 @@ def _unpaired_weights(pair: StepPair, judged: set[tuple[str, ...]]) -> set[tuple
     if not (ours and theirs):
         return set()
     message = (
-        f"{len(theirs)} of the target's weights, such as {min(theirs)[0]}, pair with none of the benchmark's "
+        f"{len(theirs)} of the target's weights, such as {min(theirs)[0]}, match none of the benchmark's "
         f"{len(ours)}, such as {min(ours)[0]}; their gradients and updates were not compared"
     )
     advice = "If they have the same shapes, pair them in a --mapping file."

@@ -74,7 +74,7 @@ def judge_step(pair: StepPair) -> None:
     _settle_written_weights(pair, regions)
     skipped = [side.name for side in (pair.bench, pair.target) if side.step.update_skipped]
     if len(skipped) == 1 and not pair.disturbed:
-        message = f"GradScaler skipped step {pair.number} in the {skipped[0]} only, so what follows is not comparable"
+        message = f"GradScaler skipped step {pair.number} in the {skipped[0]} only, so later results are not comparable"
         pair.doubt("update-skipped", message, "Give GradScaler a lower init_scale, and record again.")
         pair.disturbed = pair.tally.parted = True
 
@@ -90,8 +90,8 @@ def _check_all_gradients(pair: StepPair) -> None:
     gradients = (bench.calls.outputs[call][0] for call, kind in enumerate(bench.calls.kind) if kind == Kind.GRADIENT)
     if any(bench.is_measured(n) and bench.error(n) < GROSS * norm[n] for n in gradients):
         error = _measured_error_of_gradients(pair)
-        message = f"the gradients differ by {error:.0%} in step 0, though no single call stands out"
-        pair.doubt("drifted", message, "Record both runs in float32, where less is put down to rounding.")
+        message = f"the gradients differ by {error:.0%} in step 0, but no single call explains the difference"
+        pair.doubt("drifted", message, "Record both runs in float32, where rounding hides less.")
 
 
 def _measured_error_of_gradients(pair: StepPair) -> float:
@@ -131,7 +131,7 @@ def _enter_module(pair: StepPair, regions: Regions, t: int) -> None:
         pair.tally.modes_differ = True
         name = pair.target.calls.module[t] or "the model"
         message = f"{name} is in {'train' if modes[1] else 'eval'} mode in the target only"
-        pair.tally.remark(Finding("warning", Cause.MODE.value, message, "Call train() or eval() in both runs."))
+        pair.tally.remark(Finding("warning", Cause.MODE.value, message, "Call `train()`, or `eval()`, in both runs."))
 
 
 def _leave_module(pair: StepPair, regions: Regions, t: int) -> None:

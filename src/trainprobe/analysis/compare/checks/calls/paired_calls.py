@@ -86,7 +86,9 @@ class PairedCalls:
 
     def remark_on_undone_differences(self) -> None:
         for t, difference in () if self._pair.disturbed else self._held_constants:
-            message = f"{self._pair.target.calls.op[t]} has other arguments, with no effect on the model: {difference}"
+            message = (
+                f"`{self._pair.target.calls.op[t]}` has different arguments, with no effect on the model: {difference}"
+            )
             self._pair.remark(Cause.ARGUMENT.value, t, message, "Check that both forms mean the same.")
 
     def note_escape(self, t: int) -> None:
@@ -257,7 +259,7 @@ class PairedCalls:
         if gap.mismatch in ("integer", "shape") and self._may_be_tie(t, link, gap):
             return Origin.at(Cause.TIE, target, t)
         if calls.phase[t] == Phase.FORWARD and (rows := zeroed_rows(bench.step, b, target.step, t)):
-            return Origin.at(Cause.MASKED_ROW, target, t, f"there are {rows} of them")
+            return Origin.at(Cause.MASKED_ROW, target, t, f"{rows} of the rows are fully masked")
         if calls.kind[t] in _SUMS and t in self._rewritten:
             return self._regions.suspect(bench.calls.inputs[b], calls.inputs[t], t)
         if calls.phase[t] == Phase.BACKWARD:
@@ -296,7 +298,7 @@ class PairedCalls:
         elif pair.crosses_frameworks:
             pass  # each spells its arguments in its own way
         elif stated and not pair.disturbed and any(target.tensors.role[link.target] is Role.RESULT for link, _ in gaps):
-            message = f"{target.calls.op[t]} has other arguments, but the same result: {stated[0]}"
+            message = f"`{target.calls.op[t]}` has different arguments, but the same result: {stated[0]}"
             pair.remark(Cause.ARGUMENT.value, t, message, "Check that both forms mean the same.")
         if origin is not None:
             pair.report(pair.with_evidence(origin, *gaps[0], 0.0) if gaps else origin)
@@ -310,8 +312,8 @@ class PairedCalls:
             return None  # it began earlier
         if unit(dtypes[1]) > unit(dtypes[0]) and self._feeds_training(t) and not pair.precision.other_policy:
             return Origin.at(Cause.DTYPE, target, t) if gap.absolute else None
-        message = f"{target.calls.op[t]} returns another dtype: {Difference('its result', *dtypes)}"
-        pair.remark("dtype-differs", t, message, "Check that this is meant.")
+        message = f"`{target.calls.op[t]}` returns a different dtype: {Difference('its result', *dtypes)}"
+        pair.remark("dtype-differs", t, message, "Check that this is intended.")
         return None
 
     def _feeds_training(self, t: int) -> bool:

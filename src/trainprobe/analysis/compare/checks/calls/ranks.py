@@ -95,7 +95,7 @@ def _remark_on_mapping(given: Mapping, bench: Step, target: Step, tally: Tally) 
     )
     if unused := [f"{name}: {other}" for name, other in lines.items() if name not in theirs or other not in ours]:
         more = f" and {len(unused) - 1} more name" if len(unused) > 1 else " names"
-        message = f"the mapping's line `{unused[0]}`{more} what a run does not have"
+        message = f"the mapping's line `{unused[0]}`{more} a module or weight that a run does not have"
         tally.remark(
             Finding("warning", "mapping-unused", message, "Put the target's name first, then the benchmark's.")
         )
@@ -146,7 +146,7 @@ def _remark_on_step(run: str, number: int, step: Step, tally: Tally) -> None:
         message = f"the {run} ended in the middle of step {number}; only its start was compared"
         tally.remark(Finding("warning", "step-unfinished", message, "See the job's log.", tally.rank, number))
     if step.update_skipped and run == "benchmark":
-        message = f"GradScaler skipped step {number}, whose overflowed gradients were not judged"
+        message = f"GradScaler skipped step {number}, whose overflowed gradients were not checked"
         tally.remark(Finding("info", "overflow", message))
     for note in step.notes:
         tally.remarks.setdefault(note, Finding("info", "unseen", note))

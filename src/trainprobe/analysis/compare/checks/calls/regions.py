@@ -149,7 +149,7 @@ class Regions:
             origin = Origin.at(Cause.CODE, target, sums[0], "a hook on its result changes the gradient")
         if origin is None:
             origin = Origin.at(Cause.ARGUMENT, target, consumer)
-            origin.details.append("it is given another tensor than in the benchmark")
+            origin.details.append("its input is a different tensor from the benchmark's")
         return origin
 
 

@@ -104,7 +104,9 @@ def _by_name(pair: StepPair, ours: Settings, theirs: Settings) -> list[Differenc
 
 def _recurrent_form(ours: Settings, theirs: Settings) -> list[Difference]:
     names = _RECURRENT if all(name in ours and name in theirs for name in _RECURRENT) else ()
-    return [Difference(name, ours[name], theirs[name], True) for name in names if ours[name] != theirs[name]]
+    return [
+        Difference(name, ours[name], theirs[name], True, kind="setting") for name in names if ours[name] != theirs[name]
+    ]
 
 
 def _is_same_scale(ours: Any, theirs: Any) -> bool:

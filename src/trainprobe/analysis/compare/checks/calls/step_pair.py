@@ -180,7 +180,8 @@ class StepPair:
         if not gap.mismatch and self.exceeds(gap._replace(doubt=math.sqrt(gap.doubt)), limits.of_a_match):
             message = (
                 f"{module_words(calls.module[t])} differs by {gap.relative:.1e} in the {calls.phase[t]} pass, after "
-                f"{calls.op[t]}; that is more than rounding usually gives, and too little is known of that code to tell"
+                f"`{calls.op[t]}`; that is more than rounding usually causes, but too little is known about that "
+                "code to call it a fault"
             )
             advice = "Record both runs in float32, or make this module's code the same in both."
             self._doubt_at(t, UNSURE, message, advice)
@@ -266,8 +267,8 @@ class StepPair:
                 f"{side.nans[n]:.0f} NaN, {side.infs[n]:.0f} infinite and {side.extremes[n]:.0f} extreme values"
                 for side, n in ((ours, b), (theirs, t))
             ]
-            differ = f"the target has {counts[1]}, the benchmark {counts[0]}"
-            origin.details.append("other elements are masked" if counts[0] == counts[1] else differ)
+            differ = f"the target has {counts[1]}; the benchmark has {counts[0]}"
+            origin.details.append("different elements are masked" if counts[0] == counts[1] else differ)
             if origin.cause is Cause.RESULT and theirs.nans[t] + theirs.infs[t] > ours.nans[b] + ours.infs[b]:
                 origin.cause = Cause.NAN
         elif not gap.mismatch:

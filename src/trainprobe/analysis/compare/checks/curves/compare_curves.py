@@ -114,8 +114,9 @@ def _finding(parting: Parting, culprit: Blame, rank: int | None) -> Finding:
     if culprit.metric == "batch":
         cause = "the batches are no longer the same"
     else:
+        named = f"module `{culprit.name}`" if culprit.metric == "activation.rms" else f"`{culprit.name}`"
         what = _WHAT[culprit.metric].format(
-            name="most weights" if culprit.name is None else f"`{culprit.name}`" if culprit.name else "the model"
+            name="most weights" if culprit.name is None else named if culprit.name else "the model"
         )
         size = (
             "finite in only one run"
@@ -123,10 +124,12 @@ def _finding(parting: Parting, culprit: Blame, rank: int | None) -> Finding:
             else f"{math.exp(culprit.shift):.3g} times the benchmark's"
         )
         cause = f"{what} is {size}"
-    when = f"diverge at step {parting.step}" if parting.is_sudden else f"drift apart from about step {parting.step}"
+    when = (
+        f"diverge at step {parting.step}" if parting.is_sudden else f"diverge gradually from about step {parting.step}"
+    )
     first = max(0, parting.step - 1)
     advice = _ADVICE.get(
-        culprit.metric, f"Record both jobs with --steps {first}-{first + 2}; compare then names the call."
+        culprit.metric, f"Record both jobs with --steps {first}-{first + 2}; `trainprobe compare` then names the call."
     )
     evidence = {
         "phase": culprit.phase,
@@ -145,9 +148,9 @@ def _notes(bench: Curves, target: Curves, *, starts_alike: bool, has_layers: boo
         yield Finding("warning", "lengths-differ", message, "The later steps were not compared.")
     if skips := sorted(bench.skipped ^ target.skipped):
         message = f"{len(skips)} updates were skipped by only one run's loss scaler, the first in step {skips[0]}"
-        yield Finding("info", "update-skipped", message, "A jump just after one is not judged.")
+        yield Finding("info", "update-skipped", message, "A jump directly after a skipped update is ignored.")
     if not has_layers:
         yield Finding("warning", "names-differ", "no weight has the same name in both runs, so no layer is compared")
     elif not starts_alike:
-        message = "the runs start from other weights, so only large gaps can be told from chance"
+        message = "the runs start from different weights, so only large differences are significant"
         yield Finding("warning", "start-differs", message, "Give both the same seed or checkpoint.")

@@ -57,7 +57,7 @@ def blame_result(
     elif gap.mismatch == "integer" and (may_reorder_ties(call.op) or _has_float_error(pair)):
         suspect.cause = Cause.TIE
     elif is_boundary:
-        return _lone_maker(pairs, index, gap, expected) or _unseen(suspect, f"the own code of {call.op}")
+        return _lone_maker(pairs, index, gap, expected) or _unseen(suspect, f"the code inside {call.op}")
     elif gap.mismatch == "nan":
         suspect.cause = Cause.NAN
     elif earlier := _reordering(pairs, index):
@@ -87,7 +87,7 @@ def blame_input(pairs: list[Pair], index: int, gap: Gap, expected: float) -> Sus
 
 
 def _unseen(suspect: Suspect, what: str) -> Suspect:
-    return dataclasses.replace(suspect, cause=Cause.CODE, tensor="", message=f"{what} gives another result")
+    return dataclasses.replace(suspect, cause=Cause.CODE, tensor="", message=f"{what} gives a different result")
 
 
 def _differentiates(call: DumpedCall) -> bool:

@@ -19,7 +19,7 @@ from trainprobe.formats.msprobe_dump import find_dumps
 
 _ENOUGH_PAIRED = 0.5  # of the smaller dump; one without dataflow cannot account for the rest
 _DOUBTS = (Cause.NAN.value, UNPROVEN_SCALE)
-_RECORD = "Statistics hide much: the fault may lie a little earlier. `trainprobe record` sees more."
+_RECORD = "Statistics can hide small errors, so the fault may be earlier. `trainprobe record` records more detail."
 _ADVICE = {Cause.RANDOM: "Dump both with dropout off.", Cause.TIE: "Dump both in float32, or on another batch."}
 
 
@@ -127,7 +127,7 @@ def _unaccounted(total: RankResult) -> list[Finding]:
         advice = "Dump the same model, steps and level; for modules with other names, give --mapping."
         return [Finding("warning", "nothing-comparable", message, advice)]
     if total.last_error > GROSS:
-        message = "the last results differ by over 20%, though no single call stands out"
+        message = "the last results differ by over 20%, but no single call explains the difference"
         return [Finding("warning", "drifted", message, _RECORD)]
     return []
 

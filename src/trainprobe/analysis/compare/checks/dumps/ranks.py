@@ -96,11 +96,21 @@ def _remark(result: RankResult, pairs: list[Pair], judge: StepJudge, scale: Loss
         call = pair.target
         place = rank, step, call.module, call.op, call.file, call.line
         if any(gap.bits_differ for gap in pair.outputs) and not any(gap.bits_differ for gap in pair.inputs):
-            advice = "If the two should be the same bit for bit, this is where they part."
-            add("bits-differ", f"{call.op} is the first call with the same inputs and another checksum", advice, *place)
+            advice = "If the two should be the same bit for bit, start with this call."
+            add(
+                "bits-differ",
+                f"{call.op} is the first call with the same inputs and a different checksum",
+                advice,
+                *place,
+            )
         is_nan = any(math.isnan(gap.bench.max or 0) and math.isnan(gap.target.max or 0) for gap in pair.outputs)
         if is_nan and "empty" not in call.op:
-            add(Cause.NAN.value, f"{call.op} returns NaN in both", "Compare with a benchmark that trains well.", *place)
+            add(
+                Cause.NAN.value,
+                f"{call.op} returns NaN in both dumps",
+                "Compare with a benchmark that trains well.",
+                *place,
+            )
 
 
 def _phase(call: DumpedCall) -> str:

@@ -148,7 +148,7 @@ def compare_replicas(run: Run, tolerance: float, open_pool: OpenPool) -> Compari
     counts = {subject.name.lower() + "s": agreed[subject] for subject in Subject}
     coverage = [
         f"rank {format_spans(ranks)} against each other, in step {format_spans(steps)}",
-        "equal on all that hold them: {weights:,} weights, {gradients:,} gradients, {collectives:,} results of "
+        "equal on all ranks that hold them: {weights:,} weights, {gradients:,} gradients, {collectives:,} results of "
         "collectives and {results:,} of repeated calls".format(**counts),
     ]
     verdict: Verdict = "diverged" if origin else "match" if agreed and not doubts else "inconclusive"
@@ -194,9 +194,9 @@ def _origin(run: Run, number: int, split: list[_Vote]) -> Origin:
     name = step.tensors.name[weight] if cause is Cause.REPLICA else ""
     origin.tensor = f"the gradient of {name}" if claim.subject is Subject.GRADIENT else name
     factor = factor_between(right.claim.values[:-1], claim.values[:-1]) if step.tensors.size[claim.tensor] > 1 else None
-    relation = "against" if factor is None else f"has {factor_text(factor)} times the values of"
+    relation = "differs from" if factor is None else f"has {factor_text(factor)} times the values of"
     origin.details.append(f"rank {format_spans(ranks)} {relation} rank {format_spans(right.ranks)}")
-    origin.details += ["no majority tells which is right"] * (not is_known)
+    origin.details += ["there is no majority to show which rank is right"] * (not is_known)
     origin.evidence = {"ranks": ranks, "micro_step": calls.micro_step[claim.call], "repeats": len(split) - 1}
     origin.evidence |= {"factor": factor} if factor is not None else {}
     return origin

@@ -88,7 +88,7 @@ class Blame:
         """What the ranks' values have in common with the right ones."""
         measure, signs = gap.measure, []
         if measure.is_incomplete:
-            signs.append("two ranks hold the same part of it, and none holds another")
+            signs.append("two ranks hold the same shard of it, and another shard is on no rank")
         elif _CLEARLY * measure.sum_error < measure.error:
             signs.append(f"the ranks' values add up to {self._theirs}, so a sum over the ranks is missing")
         elif gap.factor is not None:
@@ -96,7 +96,7 @@ class Blame:
             where = "" if is_everywhere else f" on rank {format_spans(measure.ranks)}"
             signs.append(f"it is {factor_text(gap.factor)} times {self._theirs}{where}")
         elif measure.spread > 0.1 * measure.error > 0:
-            signs.append(f"its replicas differ, and that of rank {format_spans(measure.ranks)} is off")
+            signs.append(f"its replicas differ, and the one on rank {format_spans(measure.ranks)} is wrong")
         return signs + ["only norms could be compared"] * (not measure.is_exact)
 
     def weight(self, gap: Gap) -> Origin:

@@ -73,7 +73,7 @@ class Tally:
             message = f"a run ended in the middle of step {number}; only its start was compared"
             self._remark(Finding("warning", "step-unfinished", message, "See the job's log.", step=number))
         if reports.update_skipped != reference.step.update_skipped:
-            message = f"GradScaler skipped step {number} in one run only, so what follows is not comparable"
+            message = f"GradScaler skipped step {number} in one run only, so later results are not comparable"
             self._doubt("update-skipped", message, "Give GradScaler a lower init_scale, and record again.")
         if (drifted := judge.drifted) is not None:
             message = (
@@ -164,7 +164,7 @@ class Tally:
             ),
         ]
         if kinds["set_aside"]:
-            coverage.append(f"{kinds['set_aside']:,} of them differ by layout, and lead to results that agree")
+            coverage.append(f"{kinds['set_aside']:,} of them differ because of the layout, but their results agree")
         return Comparison(
             "diverged" if fault else "inconclusive" if origin or self._doubts else "match",
             worst_first([*findings, *self._doubts.values(), *self._remarks.values()]),

@@ -29,7 +29,7 @@ COLUMNS = (
 )  # fmt: skip
 _LISTED = 10
 _DERIVED = re.compile(r"(num_batches_tracked|inv_freq|position_ids|_extra_state)$")  # savers differ in keeping these
-_ADVICE = "Check how it was converted or loaded. For two trainings, record both to find the call where they part."
+_ADVICE = "Check how it was converted or loaded. For two trainings, record both to find the first call that differs."
 _PAIRING_ADVICE = "If the other checkpoint has it under another name, pair the two with --mapping."
 
 
@@ -68,7 +68,7 @@ class _Judge:
         a, b = as_real(ours.read()), as_real(theirs.read())
         is_transposed = a.ndim == 2 and a.shape == b.shape[::-1]
         if a.shape != b.shape and not a.size == b.size == 1:
-            message = f"{label} is {list(theirs.shape)} in the target, {list(ours.shape)} in the benchmark"
+            message = f"{label} has shape {list(theirs.shape)} in the target and {list(ours.shape)} in the benchmark"
             if is_transposed and not measure(a, b.T, dtypes).exceeds(self._tolerance):
                 message += ": it is transposed"
             self._fault(Cause.WEIGHT, name, message, math.inf)
@@ -139,10 +139,17 @@ class _Judge:
             message = "the checkpoints have no weight in common, by name or by values"
             faults, self._doubts = [], [Finding("warning", "nothing-comparable", message, _PAIRING_ADVICE)]
         for (ours, theirs), count in self._dtypes.items():
-            message = f"{count:,} of the tensors: {theirs} in the target, {ours} in the benchmark"
-            self._remarks.append(Finding("warning", "precision-differs", message, "The coarser one sets the floor."))
+            message = f"{count:,} of the tensors are {theirs} in the target and {ours} in the benchmark"
+            self._remarks.append(
+                Finding(
+                    "warning",
+                    "precision-differs",
+                    message,
+                    "A difference smaller than the rounding of the less precise dtype cannot be seen.",
+                )
+            )
         if guessed := how["values"] + how["shape"]:
-            message = f"{guessed:,} of the tensors have other names, and were paired by shape and values"
+            message = f"{guessed:,} of the tensors have different names, and were paired by shape and values"
             self._remarks.append(Finding("info", "renamed", message, "--save-mapping FILE shows the pairs."))
         coverage = [f"{len(pairs):,} pairs of tensors", ", ".join(f"{n:,} {s}" for s, n in self._statuses.items())]
         return Comparison(

@@ -37,7 +37,7 @@ def judge_averages(pair: StepPair) -> dict[int, Origin]:
     ours, theirs = _averages(pair.bench), _averages(pair.target)
     if bool(ours) != bool(theirs) and pair.bench.step.level == pair.target.step.level:
         message = f"only the {'benchmark' if ours else 'target'} updates a moving average of the weights"
-        pair.tally.remark(Finding("warning", Cause.AVERAGE.value, message, "Check that this is meant."))
+        pair.tally.remark(Finding("warning", Cause.AVERAGE.value, message, "Check that this is intended."))
     for name in (name for name in theirs if name in ours):
         for first, second in zip(ours[name], theirs[name], strict=False):
             for side, average in ((pair.bench, first), (pair.target, second)):
@@ -56,7 +56,7 @@ def judge_averages(pair: StepPair) -> dict[int, Origin]:
 def _difference(pair: StepPair, ours: Average, theirs: Average) -> str:
     old = 0.0 if ours.old is None or theirs.old is None else abs(ours.old - theirs.old)
     if max(old, abs(ours.new - theirs.new)) > _SAME_SHARE * abs(ours.new) + 2e-7:
-        return str(Difference("it", ours.formula, theirs.formula))
+        return str(Difference("its formula", ours.formula, theirs.formula))
     is_lower = unit(theirs.dtype) > unit(ours.dtype) and not pair.precision.run_wide
     return str(Difference("its dtype", ours.dtype, theirs.dtype)) if is_lower else ""
 

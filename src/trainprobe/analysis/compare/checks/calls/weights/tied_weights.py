@@ -20,7 +20,9 @@ def find_tie(pair: StepPair) -> dict[int, Origin]:
                 continue
             user = next((call for call in range(untied.calls.count) if tensor in untied.calls.inputs[call]), None)
             if user is not None and (other := _twin(tied, untied, tensor, user)):
-                detail = f"`{name}` is `{other}` in the {tied.name}, and a weight of its own in the {untied.name}"
+                detail = (
+                    f"`{name}` is tied to `{other}` in the {tied.name}, and is a separate weight in the {untied.name}"
+                )
                 origin = Origin.at(Cause.TIED, untied, user, detail, phase=Phase.WEIGHT)
                 origin.module = name.rpartition(".")[0]
                 return {user if untied is pair.target else max(0, *untied.partner[: user + 1]): origin}
