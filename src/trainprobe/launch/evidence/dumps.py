@@ -1,4 +1,4 @@
-"""Turning what a worker's worker agent left into its state, and exporting its records beside the logs."""
+"""Turning what a worker's agent left into its state, and exporting its records beside the logs."""
 
 from __future__ import annotations
 

@@ -176,8 +176,9 @@ class StepPair:
         calls, norm = self.target.calls, self.bench.tensors.norm[link.bench] if norm is None else norm
         if self.disturbed or (self.gradients_are_void and calls.phase[t] != Phase.FORWARD):
             return
-        # An origin must be beyond doubt. A `match` gets only half the benefit of it.
-        if not gap.mismatch and self.exceeds(gap._replace(doubt=math.sqrt(gap.doubt)), limits.of_a_match):
+        # An origin must be beyond doubt. A `match` gets only half the benefit of it, unless it is ruled out.
+        doubt = gap.doubt if "parted-earlier" in self.tally.doubts else math.sqrt(gap.doubt)
+        if not gap.mismatch and self.exceeds(gap._replace(doubt=doubt), limits.of_a_match):
             message = (
                 f"{module_words(calls.module[t])} differs by {gap.relative:.1e} in the {calls.phase[t]} pass, after "
                 f"`{calls.op[t]}`; that is more than rounding usually causes, but too little is known about that "
