@@ -205,6 +205,16 @@ def test_compiled_layers_match_only_where_rounding_hides_nothing(record):
     assert trainprobe.compare(*(run.folder.path for run in verdicts[0].runs)).verdict == "inconclusive"
 
 
+def test_the_loss_of_an_unrecorded_step_is_no_unseen_layer(record):
+    def job(other):
+        model = mlp().bfloat16()
+        with OtherDevice(model, rounds_differently=other):
+            fit(model, 3, lambda model, x: model(x.bfloat16()).float().square().mean())
+
+    comparison = trainprobe.compare(record(job, False, steps=[1, 2]), record(job, True, steps=[1, 2]))
+    assert comparison.verdict == "match", comparison.findings
+
+
 class Elsewhere(nn.Module):
     def __init__(self, call, factor):
         super().__init__()

@@ -176,9 +176,8 @@ class StepPair:
         calls, norm = self.target.calls, self.bench.tensors.norm[link.bench] if norm is None else norm
         if self.disturbed or (self.gradients_are_void and calls.phase[t] != Phase.FORWARD):
             return
-        # An origin must be beyond doubt. A `match` gets only half the benefit of it, unless it is ruled out.
-        doubt = gap.doubt if "parted-earlier" in self.tally.doubts else math.sqrt(gap.doubt)
-        if not gap.mismatch and self.exceeds(gap._replace(doubt=doubt), limits.of_a_match):
+        # An origin must be beyond doubt. A `match` gets only half the benefit of it.
+        if not gap.mismatch and self.exceeds(gap._replace(doubt=math.sqrt(gap.doubt)), limits.of_a_match):
             message = (
                 f"{module_words(calls.module[t])} differs by {gap.relative:.1e} in the {calls.phase[t]} pass, after "
                 f"`{calls.op[t]}`; that is more than rounding usually causes, but too little is known about that "
@@ -205,6 +204,9 @@ class StepPair:
         for side, tensor in ((self.bench, link.bench), (self.target, link.target)):
             call, tensors = side.tensors.call[tensor], side.tensors
             if call < 0 or side.calls.kind[call] != Kind.OPAQUE:
+                continue
+            # A tensor of an earlier step, such as the loss that the script logs, has no part in this one.
+            if side.calls.op[call] == "script" and side.calls.forward[call] < 0 and call not in side.calls.forward:
                 continue
             is_by_choice = side.step.level == "module" or re.match(_FRAMEWORK_LAYER, side.calls.op[call])
             matrices = {n for n in side.reads(call) if tensors.role[n] is Role.PARAMETER and len(tensors.shape[n]) > 1}
