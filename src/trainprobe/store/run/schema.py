@@ -20,6 +20,7 @@ CALLS = "calls.parquet"
 TENSORS = "tensors.parquet"
 MARGINALS = "margins.parquet"
 
+SCRIPT = "script"  # the `op` of code outside all modules that was seen only at its boundaries
 COMPILED = "compiled code is seen only at its borders"  # among a step's notes
 DROPOUT_OFF = "dropout_off"  # in a module row's `args`: the rates that `--no-dropout` turned off in its own code
 

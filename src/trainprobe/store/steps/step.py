@@ -131,6 +131,10 @@ class Calls:
         self.inputs = Lists(table["inputs"])
         self.outputs = Lists(table["outputs"])
 
+    def is_left_over(self, call: int) -> bool:
+        """It stands for an earlier step's result that the script only reads, such as the loss that it logs."""
+        return self.op[call] == schema.SCRIPT and self.forward[call] < 0 and call not in self.forward
+
 
 class Tensors:
     def __init__(self, table: _Table) -> None:

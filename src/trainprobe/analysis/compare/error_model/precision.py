@@ -23,7 +23,7 @@ def _applies_weight_matrix(step: Step, call: int) -> bool:
     kind = family(calls.op[call])
     if kind is Family.PRODUCT:
         return any(tensors.name[t] or tensors.requires_grad[t] for t in calls.inputs[call])
-    is_own_code = calls.kind[call] == Kind.OPAQUE and kind is Family.OTHER
+    is_own_code = calls.kind[call] == Kind.OPAQUE and kind is Family.OTHER and not calls.is_left_over(call)
     return is_own_code and any(
         tensors.role[t] is Role.PARAMETER and len(tensors.shape[t]) > 1 for t in calls.inputs[call]
     )

@@ -203,10 +203,7 @@ class StepPair:
         """The run that made it in compiled code, on another thread, under `torch.func`, or in one large kernel."""
         for side, tensor in ((self.bench, link.bench), (self.target, link.target)):
             call, tensors = side.tensors.call[tensor], side.tensors
-            if call < 0 or side.calls.kind[call] != Kind.OPAQUE:
-                continue
-            # A tensor of an earlier step, such as the loss that the script logs, has no part in this one.
-            if side.calls.op[call] == "script" and side.calls.forward[call] < 0 and call not in side.calls.forward:
+            if call < 0 or side.calls.kind[call] != Kind.OPAQUE or side.calls.is_left_over(call):
                 continue
             is_by_choice = side.step.level == "module" or re.match(_FRAMEWORK_LAYER, side.calls.op[call])
             matrices = {n for n in side.reads(call) if tensors.role[n] is Role.PARAMETER and len(tensors.shape[n]) > 1}

@@ -19,7 +19,7 @@ from trainprobe.collect.callsite import NOWHERE, Site
 from trainprobe.collect.record.arguments import Named
 from trainprobe.collect.record.whole import WholeFiles
 from trainprobe.store.folder import Folder
-from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
+from trainprobe.store.run.schema import SCRIPT, CallRow, Kind, Phase, Role
 
 _RECENT_TENSORS = 16
 
@@ -30,7 +30,7 @@ class Scope:
 
     row: int = -1
     path: str = ""
-    op: str = "script"
+    op: str = SCRIPT
     site: Site = NOWHERE
     args: str = "{}"
     keeps_tensors: bool = False

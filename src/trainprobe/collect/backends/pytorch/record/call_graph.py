@@ -17,7 +17,7 @@ from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, T
 from trainprobe.collect.backends.pytorch.record.whole import WholeWriter
 from trainprobe.collect.callsite import NOWHERE, CallSites, Site
 from trainprobe.collect.record.recomputation import Originals
-from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
+from trainprobe.store.run.schema import SCRIPT, CallRow, Kind, Phase, Role
 
 _RECENT_TENSORS = 16
 
@@ -28,7 +28,7 @@ class Scope:
 
     row: int = -1
     path: str = ""
-    op: str = "script"
+    op: str = SCRIPT
     site: Site = NOWHERE
     args: str = "{}"
     keeps_tensors: bool = False
