@@ -175,3 +175,16 @@ def test_the_trained_model_has_no_prefix_though_its_teacher_is_called_first(how,
         assert {row["name"] for row in tensors(bench, step)} >= {"0.weight", "model2.0.weight"}
     assert codes(trainprobe.compare(bench, run(nn.GELU()))) == []
     assert place(trainprobe.compare(bench, run(nn.SiLU())), "step", "module") == (0, "model2.1")
+
+
+def test_a_part_whose_optimizer_steps_copies_is_no_second_model(record):
+    """As the chunks of a pipeline are, when only some of their weights are sharded."""
+
+    def job():
+        first, second = (nn.ModuleDict({name: nn.Linear(16, 16)}) for name in ("first", "second"))
+        copies = [weight.detach().clone().requires_grad_() for weight in first.parameters()]
+        optimizer = torch.optim.SGD([*copies, *second.parameters()], 0.1)
+        second["second"](first["first"](torch.ones(4, 16))).sum().backward()
+        optimizer.step()
+
+    assert {call["module"] for call in calls(record(job), kind="module")} == {"first", "second"}

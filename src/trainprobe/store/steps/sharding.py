@@ -130,6 +130,9 @@ class ShardedStep(Step):
         except READ_ERRORS as error:
             raise damaged(self.folder, schema.MARGINALS, getattr(error, "strerror", None) or error) from error
 
+    def has_hidden_rows(self, tensor: int) -> bool:
+        return tensor in self._marginals and bool(np.isnan(self._marginals[tensor][:1]).any())
+
     def forget_marginals(self, tensor: int) -> None:
         self._marginals.pop(tensor, None)
 

@@ -96,6 +96,13 @@ def _optimized() -> set[int]:
     return {id(weight) for group in groups for weight in group["params"]}
 
 
+def _steps_copies(models: list[Module]) -> bool:
+    """An optimizer may step shards of some weights, and others as they are. A bare scalar is no such copy."""
+    owned = {id(weight) for model in models for weight in _parameters(model)}
+    groups = (group for optimizer in OPTIMIZERS for group in optimizer.param_groups)
+    return any(id(weight) not in owned and weight.numel() > 1 for group in groups for weight in group["params"])
+
+
 def _holds_any(root: Module, weights: set[int]) -> bool:
     return not weights.isdisjoint(map(id, _parameters(root)))
 
@@ -242,7 +249,7 @@ class Names:
         others = [*others, *(earlier for earlier, _ in alive)]
         if _holds_any(root, optimized) or not _parameters(root):
             is_trained = True
-        elif optimized and any(_holds_any(other, optimized) for other in others):
+        elif any(_holds_any(other, optimized) for other in others) and not _steps_copies(others):
             is_trained = False
         else:  # there is no optimizer yet, or it steps copies of the weights
             rivals = others if optimized else [earlier for earlier, _ in alive]

@@ -17,6 +17,7 @@ from trainprobe.store.steps.step import Calls
 
 _TRIED_TO_ANCHOR = 12
 _ALIKE = 4
+_READ_AHEAD = 96  # arguments and results; a transformer's first layer has fewer
 
 
 @dataclasses.dataclass
@@ -156,18 +157,17 @@ class Activations:
                 slot.calls[1] * (1 if slot.side is Side.INPUT else -1),
             ),
         )
-        seen: dict[tuple[int, int], Way] = {}
-        unplaced: list[_Slot] = []  # with no rows of their own, they lie where the next tensor does
+        # An embedding has no stored rows to tell where this pass's samples lie, so the tensors after it tell first.
+        if any(self._own.step.has_hidden_rows(slot.tensors[1]) for slot in slots[:_READ_AHEAD]):
+            for slot in slots[:_READ_AHEAD]:
+                self._read(slot, memory)
+        seen: set[tuple[int, int]] = set()
         for slot in slots:
             if slot.tensors not in seen and (reading := self._read(slot, memory)):
-                seen[slot.tensors] = reading.way
+                seen.add(slot.tensors)
                 key = Key(slot.tensors[:1], slot.side, module_of[slot.calls[0]], slot.names[0])
                 self._report.readings.append((key, slot.tensors[1], reading))
             slot.memory = dict(memory)
-            if seen.get(slot.tensors) is Way.NORM:
-                unplaced.append(slot)
-            while unplaced and seen.get(slot.tensors) is Way.ROWS:
-                unplaced.pop().memory = dict(memory)
         # Tensor parallelism may cut a stage's input, but not the labels and positions beside it.
         tensors, arguments = self._own.step.tensors, list(self._own.step.calls.inputs[inside[0]])
         samples = [tensor for tensor in arguments if not is_float(tensors.dtype[tensor])] or arguments
