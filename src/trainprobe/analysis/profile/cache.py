@@ -45,6 +45,8 @@ def import_readers() -> None:
     """They are slow to import, and a query that the cache answers needs none of them."""
     for name in (
         "trainprobe.analysis.profile.readers.reading",
+        "trainprobe.analysis.profile.readers.traces",
+        "trainprobe.analysis.profile.readers.ascend_tables",
         "trainprobe.analysis.profile.summarising",
         "pyarrow.parquet",
     ):

@@ -12,11 +12,12 @@ from typing import Any
 
 from trainprobe.analysis.profile.readers import ascend_links, labels
 from trainprobe.analysis.profile.readers.ascend_tables import METRIC
+from trainprobe.analysis.profile.readers.discovery import Source
 from trainprobe.analysis.profile.trace import names
 from trainprobe.analysis.profile.trace.events import Detail, EventList, Kind
 from trainprobe.analysis.profile.trace.facts import CoreUse, Facts, ReportedStep
 from trainprobe.errors import TrainprobeError
-from trainprobe.formats.trace_files import on_local_disk
+from trainprobe.formats.trace_files import File, on_local_disk
 from trainprobe.store.run import profile
 
 _OPERATOR, _PYTHON = 50001, 50003  # of ENUM_API_TYPE
@@ -52,8 +53,8 @@ def open_database(path: str) -> Iterator[Database]:
         raise TrainprobeError(f"{path} cannot be read as Ascend's database ({error}); export it again") from error
 
 
-def read_database(events: EventList, path: str) -> None:
-    with open_database(path) as database:
+def read_database(events: EventList, files: list[File], source: Source) -> None:
+    with open_database(files[0].path) as database:
         if "STRING_IDS" not in database.tables:
             raise ValueError("it has no table STRING_IDS")
         strings = collections.defaultdict(str, database.select("id, value", "STRING_IDS"))
@@ -149,9 +150,10 @@ def _read_metrics(facts: Facts, database: Database, strings: dict[int, str]) -> 
     facts.cores = {op: use for op, use in facts.cores.items() if use.weighted}
 
 
-def read_analysis(facts: Facts, path: str) -> None:
+def read_analysis(events: EventList, files: list[File], source: Source) -> None:
     """analysis.db holds what the text form has in step_trace_time.csv and the two communication files."""
-    with open_database(path) as database:
+    facts = events.facts
+    with open_database(files[0].path) as database:
         columns = "step, computing, communication_not_overlapped, overlapped, free, bubble"
         facts.reported_steps = [
             ReportedStep(int(step or 0), *(round(float(time or 0) * 1000) for time in times))

@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from trainprobe.analysis.profile.readers.discovery import Source
 from trainprobe.analysis.profile.trace import names
+from trainprobe.analysis.profile.trace.events import EventList
 from trainprobe.analysis.profile.trace.facts import Facts, Link, Transit
 from trainprobe.formats.trace_files import File, read_object
 
@@ -26,13 +28,17 @@ def _step(label: str) -> int | None:
     return int(digits[0]) if digits else None
 
 
-def read_collectives(facts: Facts, file: File) -> None:
-    rows = []
+def read_collectives(events: EventList, files: list[File], source: Source) -> None:
+    for file in files:
+        with events.facts.optional(file.path):
+            add_transits(events.facts, _transit_rows(file))
+
+
+def _transit_rows(file: File) -> Iterator[tuple[Any, ...]]:
     for step, name, group, content in _operations(file):
         times, transports = content["Communication Time Info"], content.get("Communication Bandwidth Info", {})
         size = sum(transports.get(transport, {}).get("Transit Size(MB)", 0) for transport in ("SDMA", "RDMA"))
-        rows.append((step, name, group, times["Elapse Time(ms)"], times["Transit Time(ms)"], size))
-    add_transits(facts, rows)
+        yield step, name, group, times["Elapse Time(ms)"], times["Transit Time(ms)"], size
 
 
 def add_transits(facts: Facts, rows: Iterable[tuple[Any, ...]]) -> None:
@@ -48,15 +54,23 @@ def add_transits(facts: Facts, rows: Iterable[tuple[Any, ...]]) -> None:
     facts.transits = list(totals.values())
 
 
-def read_links(facts: Facts, file: File) -> None:
-    add_links(
-        facts,
-        [
-            (step, name, *pair.split("-"), link["Transport Type"], link["Transit Size(MB)"], link["Transit Time(ms)"])
-            for step, name, _, content in _operations(file)
-            for pair, link in content.items()
-        ],
-    )
+def read_links(events: EventList, files: list[File], source: Source) -> None:
+    for file in files:
+        with events.facts.optional(file.path):
+            add_links(events.facts, list(_link_rows(file)))
+
+
+def _link_rows(file: File) -> Iterator[tuple[Any, ...]]:
+    for step, name, _, content in _operations(file):
+        for pair, link in content.items():
+            yield (
+                step,
+                name,
+                *pair.split("-"),
+                link["Transport Type"],
+                link["Transit Size(MB)"],
+                link["Transit Time(ms)"],
+            )
 
 
 def add_links(facts: Facts, rows: list[tuple[Any, ...]]) -> None:

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainprobe.analysis.profile.readers.discovery import Source
 from trainprobe.analysis.profile.readers.labels import ASCEND_DEVICE
 from trainprobe.analysis.profile.trace import names
 from trainprobe.analysis.profile.trace.events import Detail, EventList, Kind
 from trainprobe.analysis.profile.trace.facts import CoreUse, Facts, ReportedStep, Total
 from trainprobe.errors import TrainprobeError
 from trainprobe.formats.spreadsheet import Table
+from trainprobe.formats.trace_files import File
 
 METRIC = re.compile(r"(?!.*(time|cycles))(aic_|aiv_|cube_|mac_|vec_|scalar_|mte\d_|memory_bound)", re.IGNORECASE)
 _ROUNDED = re.compile(r"\d[.,]?\d{0,13}[eE]")
@@ -75,7 +77,15 @@ def _count(table: Table, cell: str) -> int:
     return int(number) if number is not None and 0 <= number < 2**31 else -1
 
 
-def add_kernels(events: EventList, paths: list[str]) -> None:
+def read_kernels(events: EventList, files: list[File], source: Source) -> None:
+    paths = [file.path for file in files]
+    if not (events.column("kind") == Kind.KERNEL).any():
+        _add_kernels(events, paths)
+    elif "timeline" in source.files:
+        _describe_kernels(events, paths)
+
+
+def _add_kernels(events: EventList, paths: list[str]) -> None:
     """Where there is no timeline."""
     facts, reach, is_estimated = events.facts, 0, False
     facts.device = "npu"
@@ -94,7 +104,7 @@ def add_kernels(events: EventList, paths: list[str]) -> None:
         facts.note("rounded-times", message, "Kernel totals are exact. For overlap and idle time, use the original.")
 
 
-def describe_kernels(events: EventList, paths: list[str]) -> None:
+def _describe_kernels(events: EventList, paths: list[str]) -> None:
     """Gives the timeline's kernels their types and shapes. Not by time, which a spreadsheet may have rounded."""
     listed: dict[int, collections.deque[int]] = collections.defaultdict(collections.deque)
     for row in (row for path in paths for row in _kernel_rows(path, events.facts)):
@@ -108,8 +118,12 @@ def describe_kernels(events: EventList, paths: list[str]) -> None:
             details[kernel] = listed[name].popleft()
 
 
-def read_statistics(facts: Facts, path: str) -> None:
-    table = Table(path)
+def read_statistics(events: EventList, files: list[File], source: Source) -> None:
+    for file in files:
+        _add_statistics(events.facts, Table(file.path))
+
+
+def _add_statistics(facts: Facts, table: Table) -> None:
     op, calls = table.required("OP Type", "optype"), table.required("Count", "count")
     time = table.required("Total Time(us)", "totaltime(us)")
     for row in table.rows(max(op, calls, time)):
@@ -121,8 +135,9 @@ def read_statistics(facts: Facts, path: str) -> None:
     _note_bad_rows(table, facts)
 
 
-def read_step_times(facts: Facts, path: str) -> None:
-    table = Table(path)
+def read_step_times(events: EventList, files: list[File], source: Source) -> None:
+    facts, table = events.facts, Table(files[0].path)
+    facts.reported_steps = []  # this table is preferred to the database's
     titles = ("Computing", "Communication(Not Overlapped)", "Overlapped", "Free", "Bubble")
     step = table.required("Step", "step")
     columns = [table.required(title, title.lower().replace(" ", "")) for title in titles]

@@ -7,24 +7,14 @@ import os
 import re
 from typing import NamedTuple
 
+from trainprobe.analysis.profile.readers.registry import FORMATS, format_of
 from trainprobe.errors import TrainprobeError
 from trainprobe.formats.trace_files import File, list_files
 from trainprobe.store.run import profile, schema
 from trainprobe.store.run.manifest import RANK_FOLDER
 
-_ASCEND_FILES = {
-    "trace": r"trace_view\.json|msprof_(slice_\d+_)?\d+(_slice_\d+)?\.json",
-    "kernels": r"kernel_details\.csv|op_summary.*\.csv",
-    "statistics": r"op_statistic.*\.csv",
-    "steps": r"step_trace_time\.csv",
-    "collectives": r"communication\.json",
-    "links": r"communication_matrix\.json",
-    "database": r"ascend_(pytorch|mindspore)_profiler(_\d+)?\.db|msprof_\d+\.db",
-    "analysis": r"analysis\.db",
-}
 _BESIDE = r"profiler_(info(_\d+)?|metadata)\.json"
 _OUTPUT_FOLDERS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
-_TRACE = r".*\.json(\.gz)?|.*\.trace(\.gz)?"
 
 
 class NotATrace(TrainprobeError):
@@ -35,7 +25,7 @@ class Source(NamedTuple):
     """Consecutive steps of one rank."""
 
     path: str
-    files: dict[str, list[File]]  # by their role
+    files: dict[str, list[File]]  # by the name of their format
     is_certain: bool = True  # false for a JSON file that merely lies in the folder
     communication: tuple[str, ...] = ()  # the user's names for kernels that communicate
 
@@ -50,45 +40,51 @@ def find_sources(location: str | os.PathLike[str]) -> list[Source]:
     for file in files:
         by_folder[file.folder].append(file)
     if is_one_file:
-        role = _ascend_role(files[0]) or {"csv": "kernels", "db": "database"}.get(files[0].name.rpartition(".")[2])
-        return [Source(files[0].path, {role or "trace": files})]
+        return [Source(files[0].path, {_format_of_named_file(files[0]): files})]
     sources = _in_windows(_sources_of(by_folder), by_folder)
     if not sources:
         raise TrainprobeError(_why_none(shown, files))
     return sources
 
 
-def _ascend_role(file: File) -> str | None:
-    name = file.name.removesuffix(".gz")
-    return next((role for role, pattern in _ASCEND_FILES.items() if re.fullmatch(pattern, name)), None)
+def _format_of_named_file(file: File) -> str:
+    by_suffix = (found for found in FORMATS if found.suffix == file.name.rpartition(".")[2])
+    found = format_of(file, FORMATS) or next(by_suffix, None)
+    return found.name if found else "trace"
 
 
 def _sources_of(by_folder: dict[str, list[File]]) -> list[Source]:
     sources = []
+    joined = [found for found in FORMATS if found.scope != "file"]
     analysed = {folder.rpartition("/")[0] for folder in by_folder if folder.endswith("/" + _OUTPUT_FOLDERS[0])}
     for folder, files in by_folder.items():
         above, _, name = folder.rpartition("/")
         if any(outer in analysed and "/PROF_" in folder[len(outer) :] for outer in (above, above.rpartition("/")[0])):
             continue  # msProf's own export of what the framework's folder holds already
-        roles: dict[str, list[File]] = collections.defaultdict(list)
+        grouped: dict[str, list[File]] = collections.defaultdict(list)
         for file in files:
-            if (role := _ascend_role(file)) and file.size:
-                roles[role].append(file)
-        if roles.keys() == {"database"} and f"{folder}/{_OUTPUT_FOLDERS[1]}" in by_folder:
+            if (found := format_of(file, joined)) and file.size:
+                grouped[found.name].append(file)
+        if grouped.keys() == {"database"} and f"{folder}/{_OUTPUT_FOLDERS[1]}" in by_folder:
             continue
-        if roles.keys() & {"trace", "kernels", "database", "steps", "analysis", "statistics"}:
+        if any(found.scope == "folder" and found.name in grouped for found in joined):
             root = above if name in _OUTPUT_FOLDERS else folder
-            roles["about"] = [file for file in by_folder.get(root, []) if re.fullmatch(_BESIDE, file.name)]
-            sources.append(Source(root, {role: _last_export(found) for role, found in roles.items()}))
+            grouped["about"] = [file for file in by_folder.get(root, []) if re.fullmatch(_BESIDE, file.name)]
+            sources.append(Source(root, {key: _last_export(group) for key, group in grouped.items()}))
         elif not any(file.name in (schema.MANIFEST, schema.WORKER) for file in files):
-            others = (profile.MARKER, profile.NOTES)
-            traces = [file for file in files if re.fullmatch(_TRACE, file.name) and file.name not in others]
-            sources += [
-                Source(file.path, {"trace": [file]}, is_certain=bool(re.search(r"trace|rank", file.name)))
-                for file in traces
-                if not re.fullmatch(f"{_BESIDE}|step.json", file.name)
-            ]
+            sources += _single_files(files)
     return sources
+
+
+def _single_files(files: list[File]) -> list[Source]:
+    formats = [found for found in FORMATS if found.scope == "file"]
+    return [
+        Source(file.path, {found.name: [file]}, is_certain=bool(re.search(found.certain, file.name)))
+        for file in files
+        if (found := format_of(file, formats))
+        and file.name not in (profile.MARKER, profile.NOTES, "step.json")
+        and not re.fullmatch(_BESIDE, file.name)
+    ]
 
 
 def _last_export(files: list[File]) -> list[File]:

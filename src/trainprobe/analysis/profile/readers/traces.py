@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from trainprobe.analysis.profile.readers.chrome import Arguments, Entry, TraceFile, nanoseconds
-from trainprobe.analysis.profile.readers.discovery import NotATrace
+from trainprobe.analysis.profile.readers.discovery import NotATrace, Source
 from trainprobe.analysis.profile.readers.labels import ASCEND_DEVICE, Label, classify
 from trainprobe.analysis.profile.trace import names
 from trainprobe.analysis.profile.trace.events import Detail, EventList, Kind, Memo, Numbering
 from trainprobe.analysis.profile.trace.intervals import Array
+from trainprobe.formats.trace_files import File
 
 _NO_ARGUMENTS = Arguments()
 _LABEL, _DURATION = attrgetter("cat", "name", "pid", "tid"), attrgetter("dur")
@@ -30,7 +31,11 @@ _DESCRIPTION = attrgetter(
 _LONGEST = 1e12  # microseconds; some collectors write garbage for an event that never ended
 
 
-class TraceReader:
+def read_trace(events: EventList, files: list[File], source: Source) -> None:
+    _TraceReader(events).read([file.path for file in files])
+
+
+class _TraceReader:
     """Until the file has ended, the name column holds labels: what a process is may be said last."""
 
     def __init__(self, events: EventList) -> None:

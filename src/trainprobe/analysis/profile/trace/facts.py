@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from msgspec import Struct
 
 
@@ -96,3 +99,12 @@ class Facts(Struct):
 
     def note(self, code: str, message: str, advice: str) -> None:
         self.notices.append(Notice(code, message, advice))
+
+    @contextlib.contextmanager
+    def optional(self, path: str) -> Iterator[None]:
+        """For reading a file that the analysis can do without: damage becomes a notice."""
+        try:
+            yield
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:80]
+            self.note("unreadable-file", f"{path} is left out ({reason})", "Copy or export the file again.")
