@@ -5,13 +5,14 @@ from __future__ import annotations
 import io
 import pickle
 import re
-from typing import Any, NoReturn
+from typing import Any
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.formats.checkpoints.pickles import Reader
 from trainprobe.formats.trace_files import opened
 
 MAX_BYTES = 1 << 30
+_REMEDY = "name a snapshot from torch.cuda.memory._dump_snapshot()"
 _SHORT_TEXT = b"|".join(re.escape(bytes([size])) + b".{%d}" % size for size in range(256))
 _LONG = b"|".join(re.escape(bytes([size])) + b".{%d}" % size for size in range(10))
 _INTEGER, _FRAME = rb"K.|M..|J....|\x8a(?:%s)" % _LONG, rb"\x95.{8}"
@@ -21,14 +22,6 @@ _HARMLESS = re.compile(
     % (_INTEGER, _FRAME, _INTEGER, _SHORT_TEXT, _FRAME),
     re.DOTALL,
 )
-
-
-class _Careful(Reader):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise TrainprobeError(
-            f"{self._path} holds a {f'{module}.{name}'[:80]!r}, which only running its pickle could build; "
-            "name a snapshot from torch.cuda.memory._dump_snapshot()"
-        )
 
 
 def _is_harmless(data: bytes) -> bool:
@@ -53,7 +46,9 @@ def read_plain_pickle(path: str) -> Any:
         data = file.read()
     try:
         # From bytes, the fast reader takes frames for hints: it follows the same instructions as the scan.
-        return pickle.loads(data) if _is_harmless(data) else _Careful(io.BytesIO(data), path).next_object()
+        if _is_harmless(data):
+            return pickle.loads(data)
+        return Reader(io.BytesIO(data), path, stand_ins=False, remedy=_REMEDY).next_object()
     except TrainprobeError:
         raise
     except Exception as error:  # a damaged pickle can raise anything

@@ -13,6 +13,7 @@ from trainprobe.formats.checkpoints.stored import MAX_ENTRIES, MAX_INDEX_BYTES
 
 _MAX_OPCODES = 25 * MAX_ENTRIES
 _MAX_KEY_LENGTH = 16
+_SAVE_PLAIN_TENSORS = "save plain tensors, as in torch.save(model.state_dict(), PATH)"
 
 _STORAGES = {
     "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Long": "int64", "Int": "int32",
@@ -137,29 +138,33 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 class Reader(pickle._Unpickler):  # the C one allocates as much as a damaged index asks for
+    """The one unpickler for files that we did not write. Without `stand_ins` it refuses every class and function."""
+
     dispatch = {code: _guarded(code, load) for code, load in pickle._Unpickler.dispatch.items()}  # noqa: RUF012
 
-    def __init__(self, file: IO[bytes], path: str) -> None:
+    def __init__(self, file: IO[bytes], path: str, stand_ins: bool = True, remedy: str = _SAVE_PLAIN_TENSORS) -> None:
         super().__init__(_Budgeted(file), encoding="latin1")
         self.opcodes = 0
-        self._path = path
+        self._path, self._has_stand_ins, self._remedy = path, stand_ins, remedy
         self._records = type("Record", (Record,), {})  # a pickle can change the classes that it is given
         self.storages: dict[str, Storage] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         full = f"{module}.{name}"
+        if self._has_stand_ins and (found := self._stand_in(full)):
+            return found
+        raise TrainprobeError(
+            f"{self._path} holds a {full[:80]!r}, which only running its pickle could build; {self._remedy}"
+        )
+
+    def _stand_in(self, full: str) -> Any:
         if function := _FUNCTIONS.get(full):
             return lambda *words: function(*words)
         if _RECORDS.fullmatch(full):
             return self._records
         if match := _DTYPE.fullmatch(full):
             return match[1]
-        if (match := _STORAGE.fullmatch(full)) and match[1] in _STORAGES:
-            return _STORAGES[match[1]]
-        raise TrainprobeError(
-            f"{self._path} holds a {full[:80]!r}, which only running its pickle could build; save plain tensors, "
-            "as in torch.save(model.state_dict(), PATH)"
-        )
+        return (match := _STORAGE.fullmatch(full)) and _STORAGES.get(match[1])
 
     def persistent_load(self, identity: Any) -> Storage:
         _, dtype, key, _, count, *_ = identity
