@@ -5,20 +5,17 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.formats.settings.schedulers import variables_in
 from trainprobe.formats.shell import utilities, words
-from trainprobe.formats.shell.conditions import Condition, Truth
-from trainprobe.formats.shell.expansion import Vanishing
+from trainprobe.formats.shell.conditions import Condition
+from trainprobe.formats.shell.expansion import Expander, Vanishing
 from trainprobe.formats.shell.launches import Launch, has_settings, quoted_launch, start_of_launch
 from trainprobe.formats.shell.paths import Jump, Leaving
+from trainprobe.formats.shell.state import Shell, Truth
 from trainprobe.formats.shell.unknowns import MARKS
 from trainprobe.formats.shell.variables import POSITIONAL, Value, Variables, array_of, elements_of
-
-if TYPE_CHECKING:
-    from trainprobe.formats.shell.interpreter import Interpreter
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[(.*?)\])?(\+?)=(.*)", re.DOTALL | re.ASCII)
 _DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
@@ -30,8 +27,8 @@ _EDITORS = ("sed", "yq", "perl")
 
 
 class Commands:
-    def __init__(self, shell: Interpreter) -> None:
-        self._shell = shell
+    def __init__(self, shell: Shell, expander: Expander) -> None:
+        self._shell, self._expander = shell, expander
         self._unknowns = shell.unknowns
         self._locals: list[dict[str, Value | None]] = []  # what each running function has hidden
         self._builtins: dict[str, Callable[[str, list[str]], Truth]] = {
@@ -50,7 +47,7 @@ class Commands:
         count = next((n for n, word in enumerate(raw) if not _ASSIGNMENT.fullmatch(word)), len(raw))
         if count < len(raw) and raw[count] in _DECLARATIONS:
             return self._declare(raw[count], raw[count + 1 :])
-        fields = shell.expander.fields(raw[count:])
+        fields = self._expander.fields(raw[count:])
         while fields and (isinstance(fields[0], Vanishing) or fields[0] in ("time", "exec", "nohup", "builtin")):
             del fields[0]
         if not fields:
@@ -58,7 +55,7 @@ class Commands:
             is_computed = any(re.search(r"\$\((?!\()|`", word) for word in raw[:count])
             return None if is_computed and any(MARKS.search(str(shell.variables.scalar(n))) for n in assigned) else True
         if command.output is not None:
-            shell.changed.add(shell.expander.text(command.output))
+            shell.changed.add(self._expander.text(command.output))
         if fields[0] in ("cp", "mv", "tee") or (fields[0] in _EDITORS and any(re.match("-p?i", w) for w in fields)):
             shell.changed.add(fields[-1])
         values, exported, output = dict(shell.variables.values), set(shell.variables.exported), shell.output
@@ -210,12 +207,12 @@ class Commands:
         if right.startswith("(") and right.endswith(")") and not is_expanded:
             shell.assign(name, self._array(name, right[1:-1], self._as_array(name) if appends else {}))
             return name
-        value = right if is_expanded else shell.expander.text(right)
-        key = "0" if subscript is None else shell.expander.key(name, subscript)
+        value = right if is_expanded else self._expander.text(right)
+        key = "0" if subscript is None else self._expander.key(name, subscript)
         array = self._as_array(name)
         before = array.get(key or "", "") if appends else ""
         if name in shell.variables.integers:
-            value, before = shell.expander.arithmetic(f"{before or 0}+({value or 0})"), ""
+            value, before = self._expander.arithmetic(f"{before or 0}+({value or 0})"), ""
         if key is None:
             shell.assign(name, dict.fromkeys(array or ["0"], self._unknowns.derived(f"${name}")))
         elif subscript is None and not isinstance(shell.variables.values.get(name), dict):
@@ -233,7 +230,7 @@ class Commands:
         return dict(sorted(array.items(), key=lambda item: int(item[0]))) if is_indexed else array
 
     def _array(self, name: str, inside: str, array: dict[str, str]) -> dict[str, str]:
-        expander = self._shell.expander
+        expander = self._expander
         following = max((int(key) + 1 for key in array if key.isdecimal()), default=0)
         for word in (word for line in words.split_commands(inside) for word in line.words):
             if keyed := re.fullmatch(r"\[(.*?)\]=(.*)", word, re.DOTALL):
@@ -248,7 +245,7 @@ class Commands:
         shell, flags = self._shell, "".join(word for word in raw if word.startswith("-"))
         for word in () if "f" in flags or "p" in flags else (word for word in raw if not word.startswith("-")):
             is_written_out = bool(_ASSIGNMENT.fullmatch(word))
-            for item in [word] if is_written_out else shell.expander.fields([word]):
+            for item in [word] if is_written_out else self._expander.fields([word]):
                 if not (named := re.match(r"[A-Za-z_]\w*", item)):
                     if self._unknowns.known(item) is None:
                         shell.note(f"{builtin} {word}", "the variables that it sets are not known")
@@ -274,7 +271,7 @@ class Commands:
             return False
         if any(self._unknowns.known(word) is None for word in arguments):
             return None
-        return Condition(self._shell, arguments[:-1] if name == "[" else arguments, double=False).evaluate()
+        return Condition(self._expander, arguments[:-1] if name == "[" else arguments, double=False).evaluate()
 
     def _change_folder(self, name: str, arguments: list[str]) -> Truth:
         shell, targets = self._shell, [word for word in arguments if word not in ("-P", "-L", "--")]
@@ -329,10 +326,10 @@ class Commands:
         variables = self._shell.variables
         for word in arguments:
             name, _, subscript = word.rstrip("]").partition("[")
-            key = self._shell.expander.key(name, subscript) if subscript else None
+            key = self._expander.key(name, subscript) if subscript else None
             variables.set(name, {k: v for k, v in self._as_array(name).items() if k != key} if subscript else None)
             variables.exported.discard(word)
         return True
 
     def _let(self, _: str, arguments: list[str]) -> Truth:
-        return self._shell.expander.holds(",".join(arguments))
+        return self._expander.holds(",".join(arguments))

@@ -5,14 +5,11 @@ from __future__ import annotations
 import operator
 import os
 import re
-from typing import TYPE_CHECKING
 
 from trainprobe.formats.shell import patterns
+from trainprobe.formats.shell.expansion import Expander
+from trainprobe.formats.shell.state import Truth
 
-if TYPE_CHECKING:
-    from trainprobe.formats.shell.interpreter import Interpreter
-
-Truth = bool | None
 _NUMERIC = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _BINARY = {"=", "==", "!=", "=~", "<", ">", "-nt", "-ot", "-ef", *_NUMERIC}
 _FILE_TESTS = {"-e": os.path.exists, "-f": os.path.isfile, "-d": os.path.isdir, "-r": os.path.isfile}
@@ -27,8 +24,8 @@ def negate(truth: Truth) -> Truth:
 class Condition:
     """Inside `[[`, words come unexpanded; for `[`, they have been expanded and split."""
 
-    def __init__(self, shell: Interpreter, words: list[str], *, double: bool) -> None:
-        self._shell, self._words, self._double = shell, words[::-1], double
+    def __init__(self, expander: Expander, words: list[str], *, double: bool) -> None:
+        self._shell, self._expander, self._words, self._double = expander.shell, expander, words[::-1], double
 
     def evaluate(self) -> Truth:
         try:
@@ -64,7 +61,7 @@ class Condition:
         return self._check("-n", first)
 
     def _value(self, word: str) -> str | None:
-        return self._shell.unknowns.known(self._shell.expander.text(word) if self._double else word)
+        return self._shell.unknowns.known(self._expander.text(word) if self._double else word)
 
     def _check(self, test: str, word: str) -> Truth:
         value = self._value(word)
@@ -79,7 +76,7 @@ class Condition:
         return _FILE_TESTS[test](path) if path and test in _FILE_TESTS else None if value else False
 
     def _compare(self, first: str, symbol: str, second: str) -> Truth:
-        expander, left = self._shell.expander, self._value(first)
+        expander, left = self._expander, self._value(first)
         if self._double and symbol in ("=", "==", "!="):
             pattern = expander.pattern(second)
             if left is None or pattern is None or patterns.is_extended(pattern):

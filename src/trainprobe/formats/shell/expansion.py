@@ -8,15 +8,12 @@ import glob
 import os
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from trainprobe.formats.shell import patterns, words
 from trainprobe.formats.shell.arithmetic import Arithmetic
+from trainprobe.formats.shell.state import Shell
 from trainprobe.formats.shell.unknowns import MARKS, TooLarge
 from trainprobe.formats.shell.variables import MAX_VALUE, POSITIONAL, elements_of
-
-if TYPE_CHECKING:
-    from trainprobe.formats.shell.interpreter import Interpreter
 
 MAX_WORDS = 10_000
 _NAME = r"[A-Za-z_]\w*"
@@ -47,8 +44,8 @@ class Vanishing(str):
 
 
 class Expander:
-    def __init__(self, shell: Interpreter) -> None:
-        self._shell = shell
+    def __init__(self, shell: Shell) -> None:
+        self.shell = shell
         self._unknowns = shell.unknowns
 
     def fields(self, raw: list[str]) -> list[str]:
@@ -72,7 +69,7 @@ class Expander:
         return self._unknowns.known("".join(escape(t) if how is Quoting.QUOTED else t for t, how in pieces))
 
     def arithmetic(self, expression: str) -> str:
-        shell, text = self._shell, _joined(self._scan(expression, quoted=True))
+        shell, text = self.shell, _joined(self._scan(expression, quoted=True))
         doubts = [text]
 
         def read(name: str) -> str:
@@ -97,14 +94,14 @@ class Expander:
         return None if value is None else value != "0"
 
     def key(self, name: str, subscript: str) -> str | None:
-        variables = self._shell.variables
+        variables = self.shell.variables
         if name in variables.associative:
             return self._unknowns.known(self.text(subscript))
         index = self._unknowns.known(self.arithmetic(subscript))
         return index and (str(len(elements_of(variables.values.get(name))) + int(index)) if index[0] == "-" else index)
 
     def _word(self, word: str) -> Pieces:
-        home = self._shell.variables.scalar("HOME")
+        home = self.shell.variables.scalar("HOME")
         if home is not None and (tilde := re.match(rf"({_NAME}=)?~(?=/|$)", word)):
             return [((tilde[1] or "") + home, Quoting.QUOTED), *self._scan(word[tilde.end() :], quoted=False)]
         return self._scan(word, quoted=False)
@@ -134,14 +131,14 @@ class Expander:
         text = _joined(pieces)
         bare = "".join(part for part, how in pieces if how is not Quoting.QUOTED)
         if re.search(r"[*?]", bare) and not re.match(r"[^/]*=", text):
-            folder = self._shell.variables.scalar("PWD") or "."
+            folder = self.shell.variables.scalar("PWD") or "."
             if "/" in text or next(glob.iglob(os.path.join(glob.escape(folder), text)), None):
                 return self._unknowns.mark(text, "it depends on which files exist")
         is_bare = all(how is not Quoting.QUOTED for _, how in pieces)
         return Vanishing(text) if is_bare and not self._unknowns.as_bash_sees(text) else text
 
     def _separators(self) -> str:
-        separators = self._shell.variables.scalar("IFS")
+        separators = self.shell.variables.scalar("IFS")
         return " \t\n" if separators is None else separators
 
     def _scan(self, text: str, *, quoted: bool, is_document: bool = False) -> Pieces:
@@ -172,11 +169,11 @@ class Expander:
             elif part.startswith("$[") or (part.startswith("$((") and words.skip_brackets(part, 2) == len(part) - 1):
                 pieces.append((self.arithmetic(part[2:-1] if part[1] == "[" else part[3:-2]), expanded))
             else:
-                pieces.append((self._shell.output_of(part[1:-1] if part[0] == "`" else part[2:-1], part), expanded))
+                pieces.append((self.shell.output_of(part[1:-1] if part[0] == "`" else part[2:-1], part), expanded))
             size += sum(len(piece) + 1 for piece, _ in pieces[before:])
             if size > 4 * MAX_VALUE:
                 raise TooLarge(f"a word grows past {MAX_VALUE:,} characters")
-        self._shell.spend(size // 1000)
+        self.shell.spend(size // 1000)
         return pieces
 
     def _unset(self, name: str) -> str:
@@ -185,8 +182,8 @@ class Expander:
 
     def _elements(self, name: str, subscript: str | None) -> list[str]:
         """Empty if the parameter is unset."""
-        variables = self._shell.variables
-        self._shell.read_names.add(name)
+        variables = self.shell.variables
+        self.shell.read_names.add(name)
         given = elements_of(variables.values.get(POSITIONAL))
         if name in ("@", "*"):
             return given
@@ -224,8 +221,8 @@ class Expander:
         if prefix == "#":
             return [(str(len(values) if each else len(known or "")), how)]
         if prefix == "!" and each:
-            array = self._shell.variables.values.get(name)
-            is_ordered = isinstance(array, dict) and name not in self._shell.variables.associative
+            array = self.shell.variables.values.get(name)
+            is_ordered = isinstance(array, dict) and name not in self.shell.variables.associative
             values = list(array or ()) if is_ordered else [unknowns.mark(spelled, "bash chooses the order of keys")]
         elif prefix == "!":
             return self._parameter(spelled, f"{known}{symbol}{operand}", quoted)
@@ -236,7 +233,7 @@ class Expander:
             if is_missing != (symbol[-1] == "+"):
                 pieces = self._scan(operand, quoted=True) if quoted else self._word(operand)
                 if symbol[-1] == "=":
-                    self._shell.assign(name, _joined(pieces))
+                    self.shell.assign(name, _joined(pieces))
                 return [(text, how if was is Quoting.LITERAL else was) for text, was in pieces] or [("", how)]
             values = [""] if symbol[-1] == "+" and not each else values
         elif symbol and symbol[-1] != "?" and values:
@@ -257,7 +254,7 @@ class Expander:
             start, count = map(int, numbers)
             window = slice(None if cut == len(operand) else count)
             if name in ("@", "*"):
-                return [self._shell.variables.scalar("0") or "", *values][start:][window]
+                return [self.shell.variables.scalar("0") or "", *values][start:][window]
             return values[start:][window] if each else [values[0][start:][window]]
         if symbol[0] in "^,":
             change, reach = str.upper if symbol[0] == "^" else str.lower, MAX_VALUE if len(symbol) == 2 else 1
@@ -268,7 +265,7 @@ class Expander:
         # Since bash 5.2 an ampersand stands for the match.
         if pattern is None or patterns.is_extended(pattern) or is_slow or "&" in replacement:
             return None
-        self._shell.spend(
+        self.shell.spend(
             sum(len(value) ** (2 if "*" in pattern and symbol[0] == "/" else 1) for value in values) // 200
         )
         if symbol[0] == "/":

@@ -11,17 +11,16 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from trainprobe.common.redaction import Redactor
-from trainprobe.formats.settings.text import locate, read_text
+from trainprobe.formats.settings.text import read_text
 from trainprobe.formats.shell import patterns, words
 from trainprobe.formats.shell.commands import Commands
-from trainprobe.formats.shell.conditions import Condition, Truth, negate
+from trainprobe.formats.shell.conditions import Condition, negate
 from trainprobe.formats.shell.expansion import Expander, Vanishing
-from trainprobe.formats.shell.launches import Launch
-from trainprobe.formats.shell.paths import Jump, Leaving, Paths
-from trainprobe.formats.shell.unknowns import MARKS, TooLarge, Unknowns
-from trainprobe.formats.shell.variables import POSITIONAL, Value, Variables, array_of, elements_of
+from trainprobe.formats.shell.paths import Leaving
+from trainprobe.formats.shell.state import Shell, Truth
+from trainprobe.formats.shell.unknowns import MARKS, TooLarge
+from trainprobe.formats.shell.variables import POSITIONAL, elements_of
 
-MAX_COMMANDS = 50_000
 MAX_ROUNDS = 2000
 MAX_SUBSTITUTIONS = 32  # inside each other. Frameworks raise the recursion limit, so that cannot be the bound
 _SIMPLE = ("command", "variable_assignment", "variable_assignments", "declaration_command", "unset_command")
@@ -43,66 +42,17 @@ def _split_at(node: Node, *keywords: str) -> tuple[list[Node], list[Node]]:
     return _statements(node.children[:cut]), _statements(node.children[cut:])
 
 
-class Interpreter:
+class Interpreter(Shell):
     """The script is taken to run in this folder and environment, with no arguments."""
 
     def __init__(self, environment: Mapping[str, str], redactor: Redactor) -> None:
-        self.unknowns = Unknowns()
-        self.launches: list[Launch] = []
-        self.other_programs: list[Launch] = []  # unfamiliar ones that are given options
-        self.notes: dict[str, tuple[str, str, int]] = {}  # what was not followed: why, file and line
-        self.texts: dict[str, str] = {}  # the scripts that were read
-        self.documents: dict[str, str] = {}  # files that the script writes from a here-document
-        self.read_names: set[str] = set()
-        self.changed: set[str] = set()  # files that it writes or edits in another way
-        self.wrappers: list[str] = []  # the words, such as `srun -N 2`, that started the running script
-        self.functions: dict[str, Node] = {}
-        self.output: list[str] | None = None  # inside $(…)
-        self.file, self.line = "", 0
-        self.exports_all = False
-        inherited = {name: MARKS.sub("", value) for name, value in environment.items() if name != "IFS"}
-        variables = Variables({**inherited, "PWD": os.getcwd()}, set(inherited))
-        self.paths = Paths(variables, self.unknowns, lambda: f"{os.path.basename(self.file)}:{self.line}")
+        super().__init__(environment, redactor)
         self.expander = Expander(self)
-        self._commands = Commands(self)
-        self._redactor = redactor
+        self._commands = Commands(self, self.expander)
         self._parser = Parser(Language(tree_sitter_bash.language()))
         self._sources: dict[Node, bytes] = {}
-        self._spent = self._substitutions = 0
+        self._substitutions = 0
         self._keeps_line = False
-
-    @property
-    def variables(self) -> Variables:
-        return self.paths.variables
-
-    def spend(self, commands: int) -> None:
-        self._spent += commands
-        if self._spent > MAX_COMMANDS:
-            raise TooLarge(f"it takes over {MAX_COMMANDS:,} commands")
-
-    def note(self, what: str, reason: str) -> None:
-        self.notes.setdefault(self.unknowns.render(what), (reason, self.file, self.line))
-
-    def assign(self, name: str, value: Value) -> None:
-        self.variables.set(name, value)
-        if self.exports_all:
-            self.variables.exported.add(name)
-        if isinstance(value, str):
-            self._redactor.learn(name, value)
-
-    def write(self, path: str, text: str, *, appends: bool) -> None:
-        if appends and path not in self.documents:
-            self.changed.add(path)
-        else:
-            self.documents[path] = (self.documents[path] if appends else "") + text
-
-    def locate(self, path: str) -> str | None:
-        """From the working folder, or else from the script's folder or one above it."""
-        return locate(path, [self.variables.scalar("PWD") or ".", os.path.dirname(self.file)])
-
-    def run_script(self, path: str, arguments: list[str]) -> Truth:
-        self.variables.values |= {"0": path, POSITIONAL: array_of(arguments)}
-        return self.paths.until(Leaving.EXIT, lambda: self.source(path))
 
     def source(self, path: str) -> Truth:
         if path not in self.texts:
@@ -126,15 +76,6 @@ class Interpreter:
         finally:
             self._keeps_line = kept
 
-    def subshell(self, body: Callable[[], Truth]) -> Truth:
-        variables, functions, waiting = self.variables.copy(), dict(self.functions), list(self.paths.waiting)
-        try:
-            return body()
-        except Jump as jump:
-            return jump.succeeded
-        finally:
-            self.paths.variables, self.functions, self.paths.waiting = variables, functions, waiting
-
     def output_of(self, commands: str, spelled: str) -> str:
         if self._substitutions >= MAX_SUBSTITUTIONS:
             raise TooLarge(f"it nests over {MAX_SUBSTITUTIONS} command substitutions")
@@ -149,11 +90,6 @@ class Interpreter:
             self._substitutions -= 1
         text = "".join(printed).rstrip("\n")
         return self.unknowns.derived(spelled, text) if MARKS.search(text) or commands.lstrip()[:1] == "<" else text
-
-    def print(self, text: str | None, program: str) -> None:
-        if self.output is not None:
-            is_known = text is not None and self.paths.is_certain
-            self.output.append(text or "" if is_known else self.unknowns.mark(program, f"it needs {program} to run"))
 
     def _run_text(self, text: str) -> Truth:
         self.spend(len(text) // 200)
@@ -181,7 +117,7 @@ class Interpreter:
         if text.startswith("((") and text.endswith("))") and kind not in ("list", "pipeline"):
             return self.expander.holds(text[2:-2])
         if kind == "test_command" and text.startswith("[["):
-            return Condition(self, words.split_test(text[2:-2]), double=True).evaluate()
+            return Condition(self.expander, words.split_test(text[2:-2]), double=True).evaluate()
         if kind in _SIMPLE or kind == "test_command":
             truths = [
                 self._commands.run(command)
