@@ -13,7 +13,21 @@ _WORST_FIRST = ("error", "warning", "info")
 
 @dataclasses.dataclass
 class Finding:
-    """One thing that an analysis found: what, where, on which evidence, and what to do next."""
+    """One thing that an analysis found: what, where, on which evidence, and what to do next.
+
+    Attributes:
+        severity: "error", "warning" or "info".
+        code: A stable name for the kind of finding, such as "leak".
+        message: What was found.
+        advice: What to do about it.
+        rank: The rank on which it was found. This and the next five are None where they do not apply.
+        step: The training step.
+        module: The module's path, as `named_modules()` gives it.
+        op: The operator's name.
+        file: The source file.
+        line: The line in that file.
+        evidence: The measurements behind the message. Its keys depend on the code.
+    """
 
     severity: Severity
     code: str
@@ -28,7 +42,12 @@ class Finding:
     evidence: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
+        """The finding as `--json` prints it."""
         return {name: strict_json(value) for name, value in vars(self).items()}
+
+
+def has_error(findings: Iterable[Finding]) -> bool:
+    return any(finding.severity == "error" for finding in findings)
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:

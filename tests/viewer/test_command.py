@@ -89,7 +89,7 @@ def test_bad_input_is_one_line(tmp_path):
         ([tmp_path / "cut"], "damaged"),
         ([STORED / "bench"] * 3, "3 paths"),
         ([STORED / "bench", "--serve", "x"], "--serve"),
-        ([STORED / "bench", "--html", tmp_path], "not a file's name"),
+        ([STORED / "bench", "--html", tmp_path], "not a file name"),
         ([STORED / "bench", "--html", tmp_path / "trace.json/x.html"], "cannot write"),
     ]:
         code, out, err = cli("view", *words)

@@ -154,9 +154,9 @@ def test_a_hosts_name_stays_text_and_a_damaged_heartbeat_is_passed_over(finished
         (["watch", "run", "--patience", "nan"], "out of range"),
         (["watch", "run", "--webhook", "file:///etc/passwd"], "http://HOST:PORT"),
         (["watch", "run", "--serve", "x"], "HOST:PORT"),
-        (["watch", "run", "--control"], "add --serve"),
+        (["watch", "run", "--control"], "add `--serve"),
         (["watch", "http://127.0.0.1:1"], "TRAINPROBE_TOKEN"),
-        (["launch", "--serve", "0", "true"], "add --watch RUN"),
+        (["launch", "--serve", "0", "true"], "add `--watch RUN`"),
     ],
 )
 def test_bad_input_gets_one_line(finished, monkeypatch, words, remedy):

@@ -16,9 +16,13 @@ def analyze(
     steps: Selection | None = None,
     communication: str | Sequence[str] = (),
 ) -> Analysis:
-    """Say where a profile's time goes, and what to fix first.
+    """Show where a profiled step spends its time, and what to fix first.
 
-    `communication` holds parts of the names of your own kernels that communicate.
+    Args:
+        traces: A run of `trainprobe profile`, PyTorch's traces, or the output folders of Ascend's profiler.
+        against: Another profile. The result then explains the difference from it.
+        steps: The steps to analyse, as in "5-7,10". The default is all finished steps.
+        communication: Parts of kernel names. Kernels that contain one count as communication.
 
     The result has `findings`, `device`, `step`, `tables`, `to_json()`, `write_tables(folder)` and
     `write_perfetto(file)`.

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from trainprobe.api.block import Location
 from trainprobe.collect.config.static import write_static_pack
 from trainprobe.common.redaction import Redactor
 from trainprobe.errors import TrainprobeError, notify
@@ -17,7 +18,6 @@ from trainprobe.store.pack import DEFAULT_NAME, PackWriter
 if TYPE_CHECKING:
     from trainprobe.collect.config.pack_configuration import BasePackConfiguration
 
-Location = str | os.PathLike[str]
 
 _PACKAGES = {"pytorch": "torch", "mindspore": "mindspore"}
 _hooks: dict[str, BasePackConfiguration] = {}
@@ -26,8 +26,13 @@ _hooks: dict[str, BasePackConfiguration] = {}
 class ConfigChecker:
     """Writes a configuration pack for `trainprobe config_check -c`. Create it once the model is built.
 
-    `model` is a module or a list of them; without one, weights and batches are left out. `shell_path` is a launch
-    script, a config, or a list of them. An empty string stands for the default, in every argument.
+    Args:
+        model: A module, or a list of modules. Without one, weights and batches are left out.
+        shell_path: A launch script or a configuration file to read hyperparameters from, or a list of them.
+        output_zip_path: Where to write the pack. The default is `config_check_pack.zip`.
+        fmk: "pytorch" or "mindspore". The default is the model's framework.
+
+    For every argument, an empty string means the default.
     """
 
     def __init__(
@@ -51,7 +56,7 @@ class ConfigChecker:
 
     @staticmethod
     def apply_patches(fmk: str | None = None) -> None:
-        """Follow seeds and random calls from here on. Call it first, so that the model's initialisation is seen."""
+        """Track seeds and random calls of the framework `fmk`. Call it before the model is initialised."""
         _open_hooks(_named_framework(fmk) or _framework_of(None)).collector.watch_draws()
 
 

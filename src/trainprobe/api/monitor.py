@@ -44,7 +44,17 @@ def monitor(
     light: bool = False,
     overwrite: bool = False,
 ) -> Iterator[None]:
-    """Monitor the training inside the `with` block, as `trainprobe monitor -o` would."""
+    """Monitor the training inside the `with` block, as `trainprobe monitor -o` would.
+
+    Args:
+        run: A new folder or URL to write the run to.
+        interval: The number of steps between two measurements of the layers.
+        ranks: The ranks to monitor.
+        recordings: After each of the first so many alarms, the next step is recorded in full.
+        save_batch: Save the batch and the random generators' states of a step that raises an alarm.
+        light: Collect only the loss and the step times, which is enough for `trainprobe watch`.
+        overwrite: Replace `run` if it exists.
+    """
     settings = monitor_settings(run, ranks, interval, recordings, save_batch=save_batch, light=light)
     with collecting("monitor", settings, overwrite=overwrite):
         yield
@@ -53,7 +63,12 @@ def monitor(
 def load_batch(run: Location, step: int, *, rank: int = 0) -> Iterator[Pass]:
     """The forward passes of a step that `--save-batch` kept, each as `args`, `kwargs` and `targets`.
 
-    As each is given, the random generators are set to what they were before it.
+    Before each pass is yielded, the random generators are set to the states that they had before it.
+
+    Args:
+        run: The monitored run.
+        step: The step that raised an alarm.
+        rank: The rank whose batch to load.
     """
     from trainprobe.collect.monitor.batches import replay_passes
 
@@ -66,5 +81,5 @@ def load_batch(run: Location, step: int, *, rank: int = 0) -> Iterator[Pass]:
     try:
         copier = importlib.import_module(f"trainprobe.collect.backends.{framework}.monitor.batches").Copier()
     except ImportError as error:
-        raise TrainprobeError(f"the batch is {framework}'s; install that framework to load it") from error
+        raise TrainprobeError(f"the batch was saved by {framework}; install that framework to load it") from error
     return replay_passes(worker, step, copier)

@@ -30,7 +30,17 @@ def profile(
 ) -> Iterator[None]:
     """Profile the training inside the `with` block, as `trainprobe profile` would.
 
-    Steps count from the start of the block. `options` go to the vendor's profiler as they are.
+    Args:
+        run: A new folder or URL to write the run to.
+        steps: The steps to profile, counted from the start of the block.
+        ranks: The ranks to profile. The default is all, or only rank 0 in a job of over 64 ranks.
+        shapes: Record the operators' input shapes.
+        stacks: Also trace every Python call, which slows the host down.
+        memory: Also trace memory allocations.
+        level: The level of Ascend's profiler: 0, 1 or 2. The default is 1.
+        aic_metrics: Ascend's AI Core metrics. The default is "PipeUtilization".
+        options: Further arguments, which are passed to the vendor's profiler unchanged.
+        overwrite: Replace `run` if it exists.
     """
     settings = Settings(
         os.fspath(run),
@@ -44,7 +54,7 @@ def profile(
 
 @contextlib.contextmanager
 def span(name: str) -> Iterator[None]:
-    """A named range in the profile, around a `with` block or a function. Does nothing in other steps."""
+    """Show a `with` block or a function in the profile, as a range called `name`. Only profiled steps are affected."""
     end = profiler.user_range(f"{SPAN}{name}")
     try:
         yield
@@ -53,5 +63,5 @@ def span(name: str) -> Iterator[None]:
 
 
 def mark(name: str) -> None:
-    """A named moment in the profile. Does nothing in steps that are not profiled."""
+    """Show this moment in the profile under `name`. Does nothing in steps that are not profiled."""
     profiler.user_range(f"{MARK}{name}")()

@@ -29,9 +29,17 @@ def record(
 ) -> Iterator[None]:
     """Record the training inside the `with` block, as `trainprobe record` would.
 
-    Steps count from the start of the block. `tensors` is True, or globs of module paths. A `seed` also
-    turns on deterministic kernels, which stay on afterwards. `shards` are hints, as `--shard` takes them,
-    and `budget` is `--budget`.
+    Args:
+        run: A new folder or URL to write the run to.
+        steps: The steps to record, counted from the start of the block.
+        ranks: The ranks to record. The default is all, or only rank 0 in a job of over 64 ranks.
+        level: "api" for every operator, or "module". The default is "api", or "module" in a job of over 64 ranks.
+        tensors: Also save full tensors: True for all modules, or globs of module paths.
+        seed: Seeds every generator and turns on deterministic kernels, which stay on after the block.
+        dropout: False turns dropout off, because devices draw different masks.
+        shards: How weights are sharded, in the form that `--shard` takes, as in "*.fc1=0/2".
+        budget: The most calls to record in each step from passes without gradients.
+        overwrite: Replace `run` if it exists.
     """
     globs = ["*"] if tensors is True else [tensors] if isinstance(tensors, str) else list(tensors or ())
     chosen_ranks = None if ranks is None else parse_spans(ranks, "ranks")
@@ -43,6 +51,6 @@ def record(
 
 
 def save(name: str, value: Any) -> None:
-    """Keep a tensor, or a list or dict of them, whole and under `name`. Does nothing in unrecorded steps."""
+    """Save `value`, a tensor or a list or dict of them, in full under `name`. Does nothing in unrecorded steps."""
     if attach.recording is not None:
         attach.recording.save(str(name), value)

@@ -23,7 +23,9 @@ _subscribers: list[tuple[Callable[[Record], object], list[Kind]]] = []
 def records(traces: Location, kinds: str | Iterable[str] | None = None) -> Iterator[Record]:
     """The records of a profile, trace by trace, in the order of their starts.
 
-    The kinds are operator, kernel, communication, memory, marker, runtime, module and step.
+    Args:
+        traces: A profile, in any form that `trainprobe.analyze` takes.
+        kinds: Any of operator, kernel, communication, memory, marker, runtime, module and step.
     """
     return read_records(traces, chosen_kinds(kinds))
 
@@ -34,7 +36,10 @@ def subscribe(
 ) -> Iterator[None]:
     """Call `callback` with each record of the training inside the `with` block, as each step ends.
 
-    It runs on the training thread, outside the trace. If it raises, the subscription ends and training goes on.
+    Args:
+        callback: It runs on the training thread, outside the trace. If it raises, only the subscription ends.
+        kinds: The kinds of record, as for `trainprobe.records`.
+        steps: The steps to profile, counted from the start of the block.
     """
     wanted = chosen_kinds(kinds)
     if attach.recording is not None:

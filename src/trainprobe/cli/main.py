@@ -45,8 +45,9 @@ class _Parser(argparse.ArgumentParser):
 def command_line() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="trainprobe",
-        description="Find where and why a training job fails or diverges. The commands stand in the order of a port.",
-        epilog="`trainprobe COMMAND --help` has its options, and an example.",
+        description="Find where and why a training job fails or diverges. The commands are listed in the order in "
+        "which you need them when you port a model.",
+        epilog="`trainprobe COMMAND --help` shows the options of a command, and an example.",
     )
     parser.add_argument("--version", action="version", version=f"trainprobe {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -105,7 +106,9 @@ def main(argv: list[str] | None = None) -> int:
     except Exception as error:  # left alone it would exit with 1, which means "diverged"
         if os.environ.get("TRAINPROBE_DEBUG") or "shows_tracebacks" in arguments:
             raise
-        return _fail(f"internal error ({type(error).__name__}: {error}); TRAINPROBE_DEBUG=1 shows where", words)
+        return _fail(
+            f"internal error ({type(error).__name__}: {error}); set TRAINPROBE_DEBUG=1 to see the traceback", words
+        )
 
 
 def _fail(reason: str, words: list[str]) -> int:

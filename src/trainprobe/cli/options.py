@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import argparse
 import functools
+import json
 from typing import TYPE_CHECKING, Any
+
+from trainprobe.errors import TrainprobeError
+from trainprobe.findings import has_error
 
 if TYPE_CHECKING:
     from trainprobe.common.pools import OpenPool
@@ -13,12 +17,29 @@ _SEED = 1234
 
 
 def add_json(parser: Any, default: bool | None = False) -> None:
-    words = "print one JSON object on stdout, and the rest on stderr"
+    words = "print one JSON object on stdout, and all other output on stderr"
     parser.add_argument("--json", action="store_true", default=default, help=words)
 
 
+def finish(arguments: argparse.Namespace, result: Any) -> int:
+    """Prints the result if `--json` was given. Returns the exit code, which is 1 if a finding is an error."""
+    if arguments.json:
+        print(json.dumps(result.to_json(), allow_nan=False))
+    return int(has_error(result.findings))
+
+
+def add_top(parser: Any) -> None:
+    parser.add_argument("--top", type=int, default=5, metavar="N", help="show N rows of each table (default: 5)")
+
+
+def top(arguments: argparse.Namespace) -> int:
+    if arguments.top < 0:
+        raise TrainprobeError(f"`--top` is {arguments.top}, which is negative; give 0 or more")
+    return int(arguments.top)
+
+
 def add_cluster(parser: Any) -> None:
-    parser.add_argument("--cluster", metavar="ADDRESS", help="read the ranks on this Dask scheduler's workers")
+    parser.add_argument("--cluster", metavar="ADDRESS", help="read the ranks in parallel on this Dask cluster")
 
 
 def pool(arguments: argparse.Namespace, local: OpenPool) -> OpenPool:
@@ -29,7 +50,7 @@ def pool(arguments: argparse.Namespace, local: OpenPool) -> OpenPool:
 
 def add_seeding(parser: Any) -> None:
     parser.add_argument("--deterministic", action="store_true", help="seed everything, and use deterministic kernels")
-    parser.add_argument("--seed", type=int, metavar="N", help=f"as --deterministic, with this seed (default: {_SEED})")
+    parser.add_argument("--seed", type=int, metavar="N", help=f"like --deterministic, with seed N (default: {_SEED})")
 
 
 def seed(arguments: argparse.Namespace) -> int | None:

@@ -15,7 +15,10 @@ from trainprobe.errors import TrainprobeError, notify
 def add_options(parser: Any) -> None:
     parser.add_argument("--serve", metavar="[HOST:]PORT", help="serve Prometheus metrics (default host: 127.0.0.1)")
     parser.add_argument(
-        "--control", action="store_true", default=None, help="also take requests there that have the job's token"
+        "--control",
+        action="store_true",
+        default=None,
+        help="also accept `trainprobe watch` requests at that address; they must carry the job's token",
     )
 
 
@@ -25,7 +28,7 @@ def listen(
     """Takes the port now, so that a busy one is told before the job starts. Returns what serves a run."""
     if arguments.serve is None:
         if arguments.control:
-            raise TrainprobeError("--control needs an address; add --serve HOST:PORT")
+            raise TrainprobeError("`--control` needs an address; add `--serve HOST:PORT`")
         return lambda location: contextlib.nullcontext()
     from trainprobe.analysis.watch.heartbeats import RunFolder
     from trainprobe.analysis.watch.server import Server

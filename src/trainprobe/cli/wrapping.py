@@ -8,7 +8,7 @@ import os
 import shutil
 import signal
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainprobe.errors import TrainprobeError, notify
 
@@ -17,6 +17,17 @@ if TYPE_CHECKING:
     from trainprobe.store.folder import Folder
 
 _COLLECTORS = ("record", "precheck", "monitor", "profile", "memory")
+
+
+def add_job(parser: Any, group: Any = None, *, ranks: str = "all; with over 64 ranks, only rank 0") -> None:
+    """A command that can also report on a run passes a `group`. There, an option that was not given is None."""
+    add, words = (group or parser).add_argument, "write the run to this new folder, or to a URL such as s3://..."
+    add("-o", "--output", metavar="RUN", required=group is None, help=words)
+    add("--ranks", help=f"the ranks to collect from, as in 0,1 (default: {ranks})")
+    add("--overwrite", action="store_true", default=None, help="replace RUN if it exists")
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the job: a program or a .py script"
+    )
 
 
 def command_words(arguments: argparse.Namespace) -> list[str]:
@@ -89,8 +100,8 @@ def collect_steps(
             notify(f"no step was {done} in {shown}: the job, or the {doing}, ended before the chosen --steps")
         elif "://" in settings.run or shutil.disk_usage(settings.run).free:  # of a full disk the job has told
             notify(
-                f"nothing was {done}: no process of the chosen --ranks ran a model, or the job's Python "
-                "does not have trainprobe installed"
+                f"nothing was {done}: no process of the chosen --ranks ran a model, or trainprobe is not installed "
+                "in the job's Python environment"
             )
     except (OSError, TrainprobeError) as error:
         notify(f"cannot read the run back: {error}")

@@ -19,18 +19,22 @@ from trainprobe.train.stopping import Stopped
 
 
 class Trainer:
-    """Pretrains as a YAML file, or a dict of the same form, says.
+    """Pretrains a model. Invalid settings raise `TrainprobeError`.
 
-    `overrides` replaces keys, as in {"training.steps": 10}. Bad settings raise TrainprobeError.
+    Args:
+        config: The path of a YAML file, or a dict of the same form.
+        overrides: Values that replace those in `config`, as in {"training.steps": 10}.
     """
 
     def __init__(
         self, config: str | os.PathLike[str] | Mapping[str, Any], *, overrides: Mapping[str, Any] | None = None
     ) -> None:
         if not isinstance(config, str | os.PathLike | Mapping):
-            raise TrainprobeError(f"config is {type(config).__name__}; give the path of a YAML file, or a dict")
+            raise TrainprobeError(
+                f"`config` has the type {type(config).__name__}; give the path of a YAML file, or a dict"
+            )
         if not isinstance(overrides, Mapping | None):
-            raise TrainprobeError('overrides is no dict; write it as in {"training.steps": 10}')
+            raise TrainprobeError('`overrides` is not a dict; write it as in {"training.steps": 10}')
         self._settings = Settings(config, overrides or {})
         self._config = read_config(self._settings)
 
@@ -41,9 +45,12 @@ class Trainer:
             if plan.start.resumed and plan.start.step >= self._config.training.steps:
                 finished = f"{short_path(plan.start.resumed.folder)} has finished {plan.start.step} steps already"
                 if not plan.start.is_own:
-                    raise TrainprobeError(f"{finished}; raise training.steps, or set checkpoint.no_load_optim")
+                    raise TrainprobeError(f"{finished}; increase `training.steps`, or set `checkpoint.no_load_optim`")
                 if plan.rank == 0:
-                    notify(f"{finished}; raise training.steps to go on, or choose another --output_dir to start anew")
+                    notify(
+                        f"{finished}; increase `training.steps` to continue, or choose another `--output_dir` to "
+                        "start again"
+                    )
                 return []
             data = self._config.train_dataset
             reading = prefetched(

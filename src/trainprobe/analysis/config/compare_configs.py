@@ -91,6 +91,7 @@ def finding_of(row: Row, item: str) -> Finding:
 
 
 def compare_configs(bench: Ranks, cmp: Ranks, names: Collection[str] = tuple(CHECKS)) -> ConfigComparison:
+    """Compare the configurations `bench` and `cmp`, each given by rank. `names` chooses among the `CHECKS`."""
     items = {name: _compare_item(name, bench, cmp) for name in CHECKS if name in names}
     _discount_trained_weights(items)
     shared = sorted(bench.keys() & cmp.keys())

@@ -30,6 +30,7 @@ class Diagnosis:
 
 
 def diagnose(location: str) -> Diagnosis:
+    """Find the rank that failed first, and why. `location` is a folder of logs, one log, or a URL."""
     if not location:
         raise TrainprobeError("the path is empty; name the folder of a job's logs")
     folder = open_folder(location)

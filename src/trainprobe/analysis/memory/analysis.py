@@ -91,6 +91,10 @@ def explain(
     against: Location | None = None,
     against_step: int | None = None,
 ) -> MemoryReport:
+    """Explain the peak of one `rank` and `step` of the run or file at `location`, and seek leaks on all ranks.
+
+    With `against` or `against_step`, it also explains the difference from that run's or that step's peak.
+    """
     ranks = list(map(_Rank, find_usages(location)))
     chosen = _choose(ranks, rank)
     usage, timeline = chosen.usage, chosen.timeline(step)

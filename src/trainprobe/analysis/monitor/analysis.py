@@ -115,6 +115,7 @@ class Analysis:
 
 
 def analyse(run: Folder, listeners: Sequence[Listener] = ()) -> Health:
+    """Apply every rule to the whole of a monitored `run`. The `listeners` get its metrics as they are read."""
     analysis = Analysis(run, listeners)
     distinct = {id(finding): finding for finding in list(analysis.advance(is_over=True))}
     health = analysis.health

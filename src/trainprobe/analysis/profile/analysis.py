@@ -51,6 +51,10 @@ def analyze_profile(
     pool: OpenPool = no_pool,
     communication: Sequence[str] = (),
 ) -> Analysis:
+    """Analyse the `steps` of the profile at `location`, and compare it with the profile `against` if one is given.
+
+    `pool` opens the workers that read the traces. Kernels with a part of `communication` in their name count as such.
+    """
     if not all(name.strip(" *") for name in communication):
         raise TrainprobeError("--communication would match every kernel; give a part of a kernel's name")
     job = read_job(location, steps, pool, communication)

@@ -34,7 +34,10 @@ class Watcher:
     def __init__(
         self, source: Source, patience: float = PATIENCE_SECONDS, more: Callable[[bool], list[Finding]] = lambda _: []
     ) -> None:
-        """`more` gives the findings that no heartbeat holds. It is told whether the job is over."""
+        """Follows the heartbeats of `source`. A rank counts as stalled after `patience` seconds without progress.
+
+        `more` gives the findings that no heartbeat holds. It is told whether the job is over.
+        """
         self._more = more
         self.cluster = Cluster()
         self.active: dict[_Key, Finding] = {}

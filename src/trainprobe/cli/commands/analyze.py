@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import argparse
 import gc
-import json
 from typing import Any
 
 from trainprobe.cli import options
 from trainprobe.cli.overhead import cut_overhead
-from trainprobe.errors import TrainprobeError, notify
+from trainprobe.errors import notify
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "analyze",
-        help="say where a profile's time goes, and what to fix first",
-        description="Say where a step's time goes, and what to fix first. Exits with 0 (nothing costs a tenth of "
-        "a step), 1 (something does) or 2 (cannot tell).",
+        help="show where a profiled step spends its time, and what to fix first",
+        description="Show where a profiled step spends its time, and what to fix first. The exit code is 1 if one "
+        "problem costs a tenth of a step or more, 2 if the input cannot be analysed, and otherwise 0.",
         epilog="example: trainprobe analyze runs/npu --against runs/gpu -o report",
         allow_abbrev=False,
     )
@@ -25,16 +24,16 @@ def add_parser(commands: Any) -> None:
         "path", metavar="TRACES", help="a run from `trainprobe profile`, PyTorch's traces, or Ascend's output folders"
     )
     parser.add_argument("--against", metavar="TRACES", help="explain the difference from this profile")
-    parser.add_argument("--steps", help="as in 5-7,10 (default: all that were finished)")
+    parser.add_argument("--steps", help="the steps to analyse, as in 5-7,10 (default: all finished steps)")
     parser.add_argument(
         "--communication",
         action="append",
         default=[],
         metavar="NAME",
-        help="count the kernels with this in their name as communication; may be repeated",
+        help="count kernels whose name contains NAME as communication; may be repeated",
     )
-    parser.add_argument("--top", type=int, default=5, metavar="N", help="rows of each table on screen (default: 5)")
-    parser.add_argument("-o", "--output", metavar="DIR", help="write every table there, as xlsx and CSV")
+    options.add_top(parser)
+    parser.add_argument("-o", "--output", metavar="DIR", help="write every table to DIR, as xlsx and CSV")
     parser.add_argument("--perfetto", metavar="FILE", help="write all ranks as one timeline for ui.perfetto.dev")
     options.add_json(parser)
     options.add_cluster(parser)
@@ -56,18 +55,15 @@ def _run(arguments: argparse.Namespace) -> int:
     from trainprobe.common.pools import forking_pool
     from trainprobe.common.spans import parse_spans
 
-    if arguments.top < 0:
-        raise TrainprobeError(f"--top {arguments.top} is no count; give 0 or more")
+    top = options.top(arguments)
     steps = None if arguments.steps is None else parse_spans(arguments.steps, "--steps")
     pool = options.pool(arguments, forking_pool)
     analysis = analyze_profile(arguments.path, arguments.against, steps, pool, arguments.communication)
-    show_analysis(analysis, arguments.path, arguments.top, stderr=arguments.json)
+    show_analysis(analysis, arguments.path, top, stderr=arguments.json)
     if arguments.output is not None:
         analysis.write_tables(arguments.output)
         notify(f"wrote analysis.xlsx, and a CSV for each table, in {arguments.output}")
     if arguments.perfetto is not None:
         analysis.write_perfetto(arguments.perfetto)
         notify(f"wrote {arguments.perfetto}; open it at ui.perfetto.dev")
-    if arguments.json:
-        print(json.dumps(analysis.to_json(), allow_nan=False))
-    return int(any(finding.severity == "error" for finding in analysis.findings))
+    return options.finish(arguments, analysis)

@@ -19,8 +19,8 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "config_check",
         help="collect or compare the configuration of two environments",
-        description="Collect an environment's configuration with -d, in both places, then compare the two with -c. "
-        "The comparison exits with 1 on an error, and with 2 if settings were named and could not be read.",
+        description="Collect the configuration of each of two environments with -d, then compare the two with -c. "
+        "The comparison exits with 1 if it finds an error, and with 2 if some settings could not be read.",
         usage="trainprobe config_check -d [FILE...] [-o X.zip] | -c BENCH CMP [-o DIR]",
         epilog="example: trainprobe config_check -d train.sh config.yaml -o gpu.zip",
     )
@@ -30,14 +30,17 @@ def add_parser(commands: Any) -> None:
         "--dump",
         nargs="*",
         metavar="FILE",
-        help="collect variables, versions, and the hyperparameters of these scripts and configs",
+        help="collect the environment variables, the package versions, and the hyperparameters in these files",
     )
     mode.add_argument("-c", "--compare", nargs=2, metavar=("BENCH", "CMP"), help="compare two packs or runs")
     parser.add_argument(
-        "-o", "--output", metavar="PATH", help="default: config_check_pack.zip with -d, config_check_result with -c"
+        "-o",
+        "--output",
+        metavar="PATH",
+        help="where to write (default: config_check_pack.zip with -d, config_check_result with -c)",
     )
     parser.add_argument(
-        "--exit-zero", action="store_true", help="exit with 0 whatever the verdict; bad input is still 2"
+        "--exit-zero", action="store_true", help="exit with 0 whatever the verdict is; bad input still exits with 2"
     )
     options.add_json(parser)
     parser.set_defaults(
@@ -117,7 +120,9 @@ def _compare(arguments: argparse.Namespace) -> int:
     screen.field("wrote", os.path.join(output, WORKBOOK))
     if not failed and not all(map(os.path.isdir, arguments.compare)):
         screen.field(
-            "next", "trainprobe record -o RUN -- COMMAND    in both places, then `trainprobe compare`", style="cyan"
+            "next",
+            "trainprobe record -o RUN -- COMMAND    in both environments, then `trainprobe compare`",
+            style="cyan",
         )
     if arguments.json:
         print(json.dumps(comparison.to_json(), allow_nan=False))

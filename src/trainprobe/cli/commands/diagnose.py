@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 from trainprobe.cli import options
+from trainprobe.findings import has_error
 
 
 def add_parser(commands: Any) -> None:
@@ -30,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     diagnosis = diagnose(arguments.logs)
     findings, screen = diagnosis.findings, Screen(stderr=arguments.json)
-    has_failed = any(finding.severity == "error" for finding in findings)
+    has_failed = has_error(findings)
     if findings:
         show_diagnosis(screen, "FAILED" if has_failed else "WARNING", findings)
     else:

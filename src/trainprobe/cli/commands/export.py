@@ -12,18 +12,24 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "export",
         help="turn a checkpoint into a Hugging Face model",
-        description="Write a checkpoint of `trainprobe train`, from any layout, as safetensors and config.json. "
-        "It needs no framework.",
+        description="Convert a checkpoint of `trainprobe train` to safetensors and config.json. It works for any "
+        "parallel layout, and needs neither PyTorch nor MindSpore.",
         epilog="example: trainprobe export output/checkpoints -o my-model",
         allow_abbrev=False,
     )
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="one, or a folder of them for its newest")
-    parser.add_argument("-o", "--output", required=True, metavar="DIR")
     parser.add_argument(
-        "--dtype", type=str.lower, choices=("float32", "bfloat16"), default="float32", help="default: float32"
+        "checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a folder to take the newest one from"
+    )
+    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="write the model to this folder")
+    parser.add_argument(
+        "--dtype",
+        type=str.lower,
+        choices=("float32", "bfloat16"),
+        default="float32",
+        help="the dtype of the weights (default: float32)",
     )
     parser.add_argument(
-        "--tokenizer", metavar="NAME", help="a folder or hf://OWNER/NAME, whose tokenizer is copied along"
+        "--tokenizer", metavar="NAME", help="also copy the tokenizer from this folder or hf://OWNER/NAME"
     )
     parser.set_defaults(run=run)
 
@@ -36,7 +42,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     path = newest_checkpoint(arguments.checkpoint)
     if path is None:
-        raise TrainprobeError(f"there is no checkpoint in {arguments.checkpoint}; name a training's output_dir")
+        raise TrainprobeError(
+            f"there is no checkpoint in {arguments.checkpoint}; name the `output_dir` of a training job"
+        )
     checkpoint = Checkpoint(path)
     tokenizer = arguments.tokenizer and tokenizer_file(arguments.tokenizer)
     export(checkpoint, arguments.output, arguments.dtype, tokenizer)

@@ -28,7 +28,8 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "launch",
         help="start a distributed job, and explain why it failed",
-        description="Start this node's workers on torchrun or msrun, with a log for each. If the job fails, name the "
+        description="Start this node's workers with torchrun or msrun, and write a log for each. "
+        "If the job fails, name the "
         "rank that failed first, and why. The exit code is the job's.",
         usage="trainprobe launch [--mode general|performance|diagnosis] [options] [--] COMMAND...",
         epilog="example: trainprobe launch --worker-num 8 train.py --config model.yaml",
@@ -44,33 +45,80 @@ def add_parser(commands: Any) -> None:
 
     cluster = parser.add_argument_group("the cluster")
     count: dict[str, Any] = {"type": int, "metavar": "N"}
-    option(cluster, "--worker-num", **count, help="workers on all nodes together (default: one per device here)")
-    option(cluster, "--local-worker-num", "--nproc-per-node", **count, help="workers on this node (default: all)")
-    option(cluster, "--nnodes", **count, help="in place of --worker-num, for nodes of one size")
+    option(cluster, "--worker-num", **count, help="the number of workers on all nodes (default: one per local device)")
+    option(
+        cluster,
+        "--local-worker-num",
+        "--nproc-per-node",
+        **count,
+        help="the number of workers on this node (default: all)",
+    )
+    option(cluster, "--nnodes", **count, help="the number of nodes, if all are of one size; replaces --worker-num")
     option(cluster, "--node-rank", metavar="N", help="this node's number, from 0 (default: $NODE_RANK)")
-    option(cluster, "--master-addr", default="127.0.0.1", metavar="HOST", help="node 0 (default: 127.0.0.1)")
-    option(cluster, "--master-port", type=int, default=8118, metavar="PORT", help="default: 8118")
+    option(
+        cluster, "--master-addr", default="127.0.0.1", metavar="HOST", help="the address of node 0 (default: 127.0.0.1)"
+    )
+    option(cluster, "--master-port", type=int, default=8118, metavar="PORT", help="its port (default: 8118)")
     seconds: dict[str, Any] = {"type": _seconds, "metavar": "S"}
-    option(cluster, "--cluster-time-out", **seconds, default=7200, help="for all nodes to join (7200; -1: no limit)")
-    option(cluster, "--engine", type=_engine, metavar="torchrun|msrun", help="default: by the script's framework")
-    option(cluster, "--engine-option", action="append", metavar="WORD", help="as in --engine-option=--bind_core=True")
-    option(cluster, "--force", action="store_true", help="start although devices, layout or nodes look wrong")
+    option(
+        cluster,
+        "--cluster-time-out",
+        **seconds,
+        default=7200,
+        help="the seconds to wait for all nodes to join (default: 7200; -1 for no limit)",
+    )
+    option(
+        cluster,
+        "--engine",
+        type=_engine,
+        metavar="torchrun|msrun",
+        help="the launcher to use (default: the one of the script's framework)",
+    )
+    option(
+        cluster,
+        "--engine-option",
+        action="append",
+        metavar="WORD",
+        help="pass WORD to the engine, as in --engine-option=--bind_core=True",
+    )
+    option(cluster, "--force", action="store_true", help="start even if the checks of devices, layout or nodes fail")
     job = parser.add_argument_group("the job")
     option(job, "--mode", type=_mode, metavar="MODE", help="general (default), performance or diagnosis")
-    option(job, "--diagnosis-types", metavar="LIST", help="of crash,hang,numerics,memory (default: all)")
+    option(job, "--diagnosis-types", metavar="LIST", help="any of crash,hang,numerics,memory (default: all)")
     option(job, "--join", type=_truth, default=True, metavar="true|false", help="wait for the job (default: true)")
-    option(job, "--max-restarts", **count, default=0, help="start all workers again after a failure (default: 0)")
-    option(job, "--hang-timeout", **seconds, help="end the job after so long without progress (default: only report)")
-    logs = parser.add_argument_group("its logs")
-    option(logs, "--log-dir", default="output/msrun_log", metavar="DIR", help="or s3://... (default: output/msrun_log)")
-    option(logs, "--job-id", metavar="ID", help="lay the logs out as ModelArts does, under modelarts-job-ID")
-    option(logs, "--show-ranks", metavar="RANKS", help="whose output to show, as in 0,8 or none (default: all)")
-    live = parser.add_argument_group("watching it")
+    option(
+        job,
+        "--max-restarts",
+        **count,
+        default=0,
+        help="restart all workers after a failure, up to N times (default: 0)",
+    )
+    option(
+        job,
+        "--hang-timeout",
+        **seconds,
+        help="end the job after S seconds without progress (default: only report the hang)",
+    )
+    logs = parser.add_argument_group("the logs")
+    option(
+        logs,
+        "--log-dir",
+        default="output/msrun_log",
+        metavar="DIR",
+        help="a folder, or a URL such as s3://... (default: output/msrun_log)",
+    )
+    option(logs, "--job-id", metavar="ID", help="use the log layout of ModelArts, in the folder modelarts-job-ID")
+    option(
+        logs, "--show-ranks", metavar="RANKS", help="the ranks whose output is shown, as in 0,8 or none (default: all)"
+    )
+    live = parser.add_argument_group("watching the job")
     either = live.add_mutually_exclusive_group()
-    either.add_argument("--watch", metavar="RUN", help="report each rank's pace and loss there, for `trainprobe watch`")
-    either.add_argument("--monitor", metavar="RUN", help="the same, with all that `trainprobe monitor` reads")
+    either.add_argument(
+        "--watch", metavar="RUN", help="write each rank's step time and loss to RUN, for `trainprobe watch`"
+    )
+    either.add_argument("--monitor", metavar="RUN", help="like --watch, with all the metrics of `trainprobe monitor`")
     serving.add_options(live)
-    live.add_argument("--overwrite", action="store_true", help="replace the run that RUN holds")
+    live.add_argument("--overwrite", action="store_true", help="replace RUN if it exists")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a .py script, or a program")
     parser.set_defaults(run=run)
@@ -130,7 +178,7 @@ def _watching(
     location = arguments.monitor if arguments.watch is None else arguments.watch
     if location is None:
         if given := [name for name in ("serve", "control", "overwrite") if getattr(arguments, name)]:
-            raise TrainprobeError(f"--{given[0]} is for a watched job; add --watch RUN")
+            raise TrainprobeError(f"`--{given[0]}` applies only to a watched job; add `--watch RUN`")
         return contextlib.nullcontext
     from trainprobe.api.monitor import monitor_settings
     from trainprobe.collect.collectors import Collectors
@@ -157,13 +205,15 @@ def _plan(arguments: argparse.Namespace) -> Plan:
     workers, local_workers = _counts(arguments)
     mode, types = _mode_and_types(arguments)
     if arguments.job_id is not None and not re.fullmatch(r"\w[\w.-]{0,127}", arguments.job_id):
-        raise TrainprobeError("--job-id becomes part of file names; use only letters, digits, dots and dashes")
+        raise TrainprobeError("`--job-id` becomes part of file names; use only letters, digits, dots and dashes")
     if not arguments.log_dir:
         raise TrainprobeError("LOG_DIR is empty; name a folder")
     if arguments.max_restarts < 0:
-        raise TrainprobeError("--max-restarts is negative; give 0 or more")
+        raise TrainprobeError("`--max-restarts` is negative; give 0 or more")
     if arguments.hang_timeout is not None and 0 <= arguments.hang_timeout < 2:
-        raise TrainprobeError("--hang-timeout is too short to tell; give 2 seconds or more, or -1 for none")
+        raise TrainprobeError(
+            "`--hang-timeout` is too short to detect a hang; give 2 seconds or more, or -1 for no limit"
+        )
     shown = arguments.show_ranks
     return Plan(
         command=command,
@@ -209,7 +259,10 @@ def _counts(arguments: argparse.Namespace) -> tuple[int, int]:
     if local is None:
         local = (count_devices() or 1) if total is None else total // (nodes or 1)
     if total is not None and nodes is not None and total != nodes * local:
-        raise TrainprobeError(f"{nodes} nodes of {local} workers are not {total}; for unequal nodes, drop --nnodes")
+        raise TrainprobeError(
+            f"{nodes} nodes of {local} workers do not make {total} workers; "
+            "if the nodes differ in size, leave out `--nnodes`"
+        )
     return local * (nodes or 1) if total is None else total, local
 
 
@@ -224,7 +277,7 @@ def _node_rank(given: str | None, workers: int, local_workers: int) -> int:
             "--node-rank 0, the next one 1, and so on"
         )
     if not re.fullmatch(r"[0-9]{1,9}", text):
-        raise TrainprobeError(f"NODE_RANK {text[:40]!r} is not a node's number; number the nodes from 0")
+        raise TrainprobeError(f"NODE_RANK {text[:40]!r} is not a valid node number; number the nodes from 0")
     return int(text)
 
 
@@ -235,7 +288,9 @@ def _mode_and_types(arguments: argparse.Namespace) -> tuple[str, list[str]]:
     mode = arguments.mode or ("diagnosis" if asked is not None else _from_variable("TRAINPROBE_MODE", _mode))
     if mode != "diagnosis":
         if asked is not None:
-            raise TrainprobeError(f"--diagnosis-types does nothing in {mode} mode; drop it, or use --mode diagnosis")
+            raise TrainprobeError(
+                f"`--diagnosis-types` has no effect in {mode} mode; remove it, or use `--mode diagnosis`"
+            )
         return mode or "general", []
     chosen = set(TYPES if asked is None else re.findall(r"[^\s,;]+", asked.lower()))
     if not chosen or chosen - set(TYPES):

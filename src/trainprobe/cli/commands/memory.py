@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import json
 import shlex
 from typing import Any
 
 from trainprobe.cli import options, wrapping
 from trainprobe.errors import TrainprobeError, notify
+from trainprobe.findings import has_error
 
 _COLLECTING = ("steps", "ranks", "host", "overwrite")
 _REPORTING = ("rank", "step", "against", "against_step", "tables", "json")
@@ -17,29 +17,28 @@ _REPORTING = ("rank", "step", "against", "against_step", "tables", "json")
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "memory",
-        help="say what fills the memory, what leaks, and what would save the most",
-        description="With -o, run a training job, unedited, and track its memory; the exit code is the job's. "
-        "Without, explain a tracked run, a CUDA or NPU memory snapshot, or Ascend's memory_record.csv and "
+        help="show what fills the memory, what leaks, and which change would save the most",
+        description="With -o, run a training job without editing it, and track its memory; the exit code is the job's. "
+        "Without -o, explain a tracked run, a CUDA or NPU memory snapshot, or Ascend's memory_record.csv and "
         "operator_memory.csv; the exit code is 1 if memory leaks or ran out.",
         usage="trainprobe memory -o RUN [options] [--] COMMAND...\n       trainprobe memory RUN [options]",
         epilog="example: trainprobe memory -o runs/full -- torchrun --nproc-per-node 8 train.py",
         allow_abbrev=False,
     )
     job = parser.add_argument_group("tracking a job")
-    job.add_argument("-o", "--output", metavar="RUN", help="a new folder, or a URL such as s3://...")
-    job.add_argument("--steps", help="keep each block of these, beside the highest and the last step (default: 0-9)")
-    job.add_argument("--ranks", help="as in 0,1 (default: all; past 64 ranks, rank 0)")
-    job.add_argument("--host", action="store_true", default=None, help="the host's tensors, not the accelerator's")
-    job.add_argument("--overwrite", action="store_true", default=None, help="replace the run that RUN holds")
-    report = parser.add_argument_group("explaining")
-    report.add_argument("--rank", type=int, metavar="N", help="default: the one with the highest peak")
-    report.add_argument("--step", type=int, metavar="N", help="default: the one with the highest peak")
-    report.add_argument("--against", metavar="RUN", help="explain the difference from this run's or file's peak")
-    report.add_argument("--against-step", type=int, metavar="N", help="or from this step's")
-    report.add_argument("--top", type=int, default=5, metavar="N", help="rows of each table on screen (default: 5)")
-    report.add_argument("--tables", metavar="DIR", help="write every table there, as xlsx and CSV")
+    wrapping.add_job(parser, job)
+    job.add_argument(
+        "--steps", help="keep every allocation of these steps, the peak's step and the last step (default: 0-9)"
+    )
+    job.add_argument("--host", action="store_true", default=None, help="track CPU tensors, and not the accelerator's")
+    report = parser.add_argument_group("explaining a run")
+    report.add_argument("--rank", type=int, metavar="N", help="the rank to explain (default: that of the highest peak)")
+    report.add_argument("--step", type=int, metavar="N", help="the step to explain (default: that of the highest peak)")
+    report.add_argument("--against", metavar="RUN", help="explain the difference from the peak of this run or file")
+    report.add_argument("--against-step", type=int, metavar="N", help="explain the difference from the peak of step N")
+    options.add_top(report)
+    report.add_argument("--tables", metavar="DIR", help="write every table to DIR, as xlsx and CSV")
     options.add_json(report, default=None)
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program, or a .py script")
     parser.set_defaults(run=run, parser=parser)
 
 
@@ -47,19 +46,16 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output is not None:
         return _collect(arguments)
     location = wrapping.run_to_report_on(arguments, _COLLECTING, "track")
-    if arguments.top < 0:
-        raise TrainprobeError(f"--top {arguments.top} is no count; give 0 or more")
+    top = options.top(arguments)
     from trainprobe.analysis.memory.analysis import explain
     from trainprobe.cli.screens.memory import show_memory
 
     report = explain(location, arguments.rank, arguments.step, arguments.against, arguments.against_step)
-    show_memory(report, location, arguments.top, stderr=bool(arguments.json))
+    show_memory(report, location, top, stderr=bool(arguments.json))
     if arguments.tables is not None:
         report.write_tables(arguments.tables)
         notify(f"wrote memory.xlsx, and a CSV for each table, in {arguments.tables}")
-    if arguments.json:
-        print(json.dumps(report.to_json(), allow_nan=False))
-    return int(any(finding.severity == "error" for finding in report.findings))
+    return options.finish(arguments, report)
 
 
 def _collect(arguments: argparse.Namespace) -> int:
@@ -86,7 +82,7 @@ def _after_the_job(location: str, shown: str, *, has_failed: bool) -> None:
     except TrainprobeError as error:
         notify(str(error))
         return
-    if has_failed and any(finding.severity == "error" for finding in report.findings):
+    if has_failed and has_error(report.findings):
         show_memory(report, shown, 5, stderr=True)
     else:
         notify(f"the peak is {memory_text(report.peak['bytes'])}; next: trainprobe memory {shlex.quote(shown)}")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainprobe.cli import options, wrapping
 from trainprobe.errors import TrainprobeError
+from trainprobe.findings import has_error
 
 if TYPE_CHECKING:
     from trainprobe.migrate.project import Migration
@@ -20,8 +21,8 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "migrate",
         help="move a PyTorch project from CUDA to an NPU, or to any device",
-        description="List what stands between a CUDA project and an Ascend NPU, rewrite it, or run it unedited on "
-        "the device at hand. Exits with 0, or with 1 if an error is left.",
+        description="List what a CUDA project must change to run on an Ascend NPU, rewrite the project, or run it "
+        "without edits on this machine's device. The exit code is 1 if an error is left, and otherwise 0.",
         usage="trainprobe migrate PATH [-o DIR | --diff | --in-place] [options]\n"
         "       trainprobe migrate --run [--] COMMAND...",
         epilog="example: trainprobe migrate nanoGPT -o nanoGPT-npu",
@@ -33,11 +34,16 @@ def add_parser(commands: Any) -> None:
     writing.add_argument("--diff", action="store_true", help="print the edits as a patch, and write nothing")
     writing.add_argument("--in-place", action="store_true", help="rewrite the files where they are")
     parser.add_argument(
-        "--to", type=str.lower, choices=("npu", "any"), help="npu (the default), or any: CPU, CUDA and NPU alike"
+        "--to",
+        type=str.lower,
+        choices=("npu", "any"),
+        help="the target: npu (the default), or any for code that runs on CPU, CUDA and NPU",
     )
-    parser.add_argument("--release", help="of torch_npu, or its PyTorch version, as in 2.7.1 (default: the newest)")
+    parser.add_argument(
+        "--release", help="the torch_npu release, or its PyTorch version, as in 2.7.1 (default: the newest)"
+    )
     parser.add_argument("--recorded", metavar="RUN", help="also check the APIs and dtypes that ran in this run")
-    parser.add_argument("--all", action="store_true", help="list every place, and not the first few of each kind")
+    parser.add_argument("--all", action="store_true", help="list every place (default: the first few of each kind)")
     options.add_json(parser)
     parser.add_argument(
         "--run", dest="command", nargs=argparse.REMAINDER, help="run COMMAND, with its CUDA calls redirected"
@@ -78,7 +84,7 @@ def run(arguments: argparse.Namespace) -> int:
     show_migration(migration, arguments)
     if arguments.json:
         print(json.dumps(report))
-    return int(any(finding.severity == "error" for finding in migration.findings))
+    return int(has_error(migration.findings))
 
 
 def _examine(arguments: argparse.Namespace) -> Migration:
@@ -93,7 +99,10 @@ def _examine(arguments: argparse.Namespace) -> Migration:
     runs = [arguments.recorded] * (arguments.recorded is not None)
     if "://" in path or all(os.path.exists(os.path.join(path, name)) for name in (MANIFEST, "rank0")):
         if rewrites:
-            raise TrainprobeError(f"{path} is a run, with no source to rewrite; name the project, and give --recorded")
+            raise TrainprobeError(
+                f"{path} is a recorded run, so it has no source to rewrite; "
+                "name the project, and pass the run with `--recorded`"
+            )
         migration, runs = Migration(path, goal, []), [path, *runs]
     else:
         migration = examine_project(path, goal, forking_pool)
@@ -111,7 +120,10 @@ def _run_redirected(arguments: argparse.Namespace) -> int:
 
     others = ("path", "output", "diff", "in_place", "to", "release", "recorded", "all", "json")
     if any(getattr(arguments, name) for name in others):
-        raise TrainprobeError("--run edits and lists nothing; give it alone, as in `trainprobe migrate --run train.py`")
+        raise TrainprobeError(
+            "`--run` cannot be combined with a path or other options; "
+            "give it alone, as in `trainprobe migrate --run train.py`"
+        )
     if not arguments.command:
         raise TrainprobeError("no command to run; add one, as in `trainprobe migrate --run train.py`")
     os.environ[REDIRECT_VARIABLE] = "1"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
-import json
 import os
 import shlex
 from collections.abc import Iterator
@@ -25,30 +24,33 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "monitor",
         help="watch a whole training for spikes, dead layers and drifting ranks",
-        description="With -o, run a training job, unedited, and watch its health; the exit code is the job's. "
-        "Without, report on a monitored run; the exit code is 1 if a rule fired.",
+        description="With -o, run a training job without editing it, and monitor its health; the exit code is the "
+        "job's. Without -o, report on a monitored run; the exit code is 1 if a rule found an error.",
         usage="trainprobe monitor -o RUN [options] [--] COMMAND...\n       trainprobe monitor RUN [options]",
         epilog="example: trainprobe monitor -o runs/long --tensorboard board -- torchrun --nproc-per-node 8 train.py",
         allow_abbrev=False,
     )
-    parser.add_argument("-o", "--output", metavar="RUN", help="a new folder, or a URL such as s3://...")
-    parser.add_argument("--interval", type=int, metavar="N", help="read the layers every N steps (default: 10)")
-    parser.add_argument("--ranks", help="as in 0,1 (default: all)")
+    wrapping.add_job(parser, parser.add_argument_group("the job"), ranks="all")
+    parser.add_argument("--interval", type=int, metavar="N", help="measure each layer every N steps (default: 10)")
     parser.add_argument(
         "--recordings", type=int, metavar="N", help="record the step after each of the first N alarms (default: 3)"
     )
     parser.add_argument(
-        "--save-batch", action="store_true", default=None, help="keep the batch and the generators of an alarm's step"
+        "--save-batch",
+        action="store_true",
+        default=None,
+        help="save the batch and the random generators' states of a step that raises an alarm",
     )
     parser.add_argument(
-        "--light", action="store_true", default=None, help="read only the loss and the times, as `watch` needs"
+        "--light",
+        action="store_true",
+        default=None,
+        help="collect only the loss and the step times, which is enough for `watch`",
     )
     serving.add_options(parser)
-    parser.add_argument("--overwrite", action="store_true", default=None, help="replace the run that RUN holds")
     parser.add_argument("--tensorboard", metavar="DIR", help="also write the whole job's curves for TensorBoard")
     parser.add_argument("--csv", metavar="FILE", help="also write every rank's metrics as CSV")
     options.add_json(parser)
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program, or a .py script")
     parser.set_defaults(run=run, parser=parser)
 
 
@@ -61,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _check_exports(arguments: argparse.Namespace) -> None:
     """Before the run is created. The files are opened later, since they may lie inside it."""
     if arguments.tensorboard is not None and importlib.util.find_spec("tensorboard") is None:
-        raise TrainprobeError("--tensorboard needs TensorBoard; pip install tensorboard")
+        raise TrainprobeError("`--tensorboard` needs TensorBoard; run `pip install tensorboard`")
     for option, is_wrong in (("tensorboard", os.path.isfile), ("csv", os.path.isdir)):
         if (path := getattr(arguments, option)) is not None and (not path or is_wrong(os.path.expanduser(path))):
             raise TrainprobeError(f"cannot write {path!r}; choose another --{option}")
@@ -123,7 +125,10 @@ def _collect(words: list[str], arguments: argparse.Namespace) -> int:
         if find_attempts(folder):
             notify(f"next: trainprobe monitor {shlex.quote(arguments.output)}")
         else:
-            notify("nothing was monitored: no process ran a model, or the job's Python lacks trainprobe")
+            notify(
+                "nothing was monitored: no process ran a model, or trainprobe is not installed in the job's Python "
+                "environment"
+            )
     return wrapping.end_as_the_job_did(code)
 
 
@@ -135,9 +140,7 @@ def _report(location: str, arguments: argparse.Namespace) -> int:
     with _exports(arguments) as listeners:
         health = analyse(folder, listeners)
     _show(health, location, [path for path in (arguments.tensorboard, arguments.csv) if path], stderr=arguments.json)
-    if arguments.json:
-        print(json.dumps(health.to_json(), allow_nan=False))
-    return int(any(finding.severity == "error" for finding in health.findings))
+    return options.finish(arguments, health)
 
 
 def _show(health: Health, location: str, written: list[str], *, stderr: bool) -> None:

@@ -16,18 +16,22 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "profile",
         help="run a training job and profile some steps",
-        description="Run a training job, unedited, with its framework's profiler on for the chosen steps. "
+        description="Run a training job without editing it, and profile the chosen steps with its framework's "
+        "profiler. "
         "The exit code is the job's.",
         usage="trainprobe profile -o RUN [options] [--] COMMAND...",
         epilog="example: trainprobe profile -o runs/slow --steps 10-14 -- torchrun --nproc-per-node 8 train.py",
         allow_abbrev=False,
     )
-    parser.add_argument("-o", "--output", metavar="RUN", required=True, help="a new folder, or a URL such as s3://...")
-    parser.add_argument("--steps", default="5-9", help="as in 5-9,100-104 (default: 5-9; the first steps are slow)")
-    parser.add_argument("--ranks", help="as in 0,1 (default: all; past 64 ranks, rank 0)")
+    wrapping.add_job(parser)
+    parser.add_argument(
+        "--steps",
+        default="5-9",
+        help="the steps to profile, as in 5-9,100-104 (default: 5-9, because the first steps are slow)",
+    )
     parser.add_argument("--no-shapes", action="store_true", help="leave out the operators' input shapes")
-    parser.add_argument("--stacks", action="store_true", help="trace every Python call too; slows the host down")
-    parser.add_argument("--memory", action="store_true", help="trace allocations too")
+    parser.add_argument("--stacks", action="store_true", help="also trace every Python call, which slows the host down")
+    parser.add_argument("--memory", action="store_true", help="also trace memory allocations")
     parser.add_argument("--level", type=_level, metavar="0|1|2", help="Ascend's profiler level (default: 1)")
     parser.add_argument("--aic-metrics", metavar="NAME", help="Ascend's AI Core metrics (default: PipeUtilization)")
     parser.add_argument(
@@ -36,8 +40,6 @@ def add_parser(commands: Any) -> None:
         metavar="NAME=VALUE",
         help="an argument for the vendor's profiler, as in with_flops=true or l2_cache=true; may be repeated",
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace the run that RUN holds")
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program, or a .py script")
     parser.set_defaults(run=run)
 
 

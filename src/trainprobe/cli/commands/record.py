@@ -22,16 +22,18 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "record",
         help="run a training job and record its calls",
-        description="Run a training job, unedited, and record its calls. The exit code is the job's.",
+        description="Run a training job without editing it, and record its calls. The exit code is the job's.",
         usage="trainprobe record -o RUN [options] [--] COMMAND...",
         epilog="example: trainprobe record -o runs/gpu --deterministic -- torchrun --nproc-per-node 8 train.py",
         allow_abbrev=False,
     )
-    parser.add_argument("-o", "--output", metavar="RUN", required=True, help="a new folder, or a URL such as s3://...")
-    parser.add_argument("--steps", default="0-2", help="as in 0-2,10 or 5- or all (default: 0-2)")
-    parser.add_argument("--ranks", help="as in 0,1 (default: all; past 64 ranks, rank 0)")
+    wrapping.add_job(parser)
+    parser.add_argument("--steps", default="0-2", help="the steps to record, as in 0-2,10 or 5- or all (default: 0-2)")
     parser.add_argument(
-        "--level", type=str.lower, choices=("api", "module"), help="default: api; past 64 ranks, module"
+        "--level",
+        type=str.lower,
+        choices=("api", "module"),
+        help="record every operator (api) or only modules (default: api; with over 64 ranks, module)",
     )
     parser.add_argument(
         "--tensors",
@@ -39,25 +41,25 @@ def add_parser(commands: Any) -> None:
         const="*",
         action="append",
         metavar="GLOB",
-        help="also keep the whole tensors of the matching modules, or of all; may be repeated",
+        help="also save the full tensors of the modules that match GLOB, or of all modules; may be repeated",
     )
     parser.add_argument(
         "--shard",
         action="append",
         metavar="GLOB=AXIS[/RANKS[/STRIDE]]",
-        help="how weights that are neither DTensors nor Megatron's are cut, as in '*.fc1=0/2'; may be repeated",
+        help="how a weight is sharded, if it is neither a DTensor nor Megatron's, as in '*.fc1=0/2'; may be repeated",
     )
     parser.add_argument(
         "--budget",
         type=int,
         metavar="CALLS",
-        help="record up to this many calls of a step's passes without gradients, evaluations included "
-        "(default: 250000 of decoding and second models, and 4 passes of an evaluation)",
+        help="the most calls to record in each step from passes without gradients, including evaluations "
+        "(default: 250000 calls of generation and of other models, and 4 passes of an evaluation)",
     )
     options.add_seeding(parser)
-    parser.add_argument("--no-dropout", action="store_true", help="turn dropout off: devices draw different masks")
-    parser.add_argument("--overwrite", action="store_true", help="replace the run that RUN holds")
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program, or a .py script")
+    parser.add_argument(
+        "--no-dropout", action="store_true", help="turn dropout off, because devices draw different masks"
+    )
     parser.set_defaults(run=run)
 
 

@@ -18,23 +18,28 @@ def add_parser(commands: Any) -> None:
         epilog="example: trainprobe tokenize corpus.jsonl --tokenizer hf://HuggingFaceTB/SmolLM2-135M -o data/corpus",
         allow_abbrev=False,
     )
-    parser.add_argument("files", nargs="+", metavar="FILE", help="JSONL if it ends in .jsonl or .json, and else text")
-    parser.add_argument("-o", "--output", required=True, metavar="PREFIX")
+    parser.add_argument(
+        "files", nargs="+", metavar="FILE", help="read as JSONL if it ends in .jsonl or .json, and otherwise as text"
+    )
+    parser.add_argument("-o", "--output", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
     parser.add_argument(
         "--tokenizer", required=True, metavar="NAME", help="a tokenizer.json, its folder, hf://OWNER/NAME, or bytes"
     )
     parser.add_argument(
-        "--json-key", default="text", metavar="KEY", help="where a JSONL row has its text (default: text)"
+        "--json-key", default="text", metavar="KEY", help="the key of the text in each JSONL row (default: text)"
     )
     parser.add_argument(
         "--documents",
         type=str.lower,
         choices=("line", "paragraph", "file"),
         default="paragraph",
-        help="what one document of plain text is (default: paragraph)",
+        help="how plain text is split into documents (default: paragraph)",
     )
     parser.add_argument(
-        "--eod", type=int, metavar="ID", help="the token after each document (default: the tokenizer's end of text)"
+        "--eod",
+        type=int,
+        metavar="ID",
+        help="the token to add after each document (default: the tokenizer's end-of-text token)",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
     parser.set_defaults(run=run)

@@ -10,11 +10,11 @@ from trainprobe.errors import TrainprobeError
 from trainprobe.numerics.degrees import MAX_WORKERS
 
 _FLAGS = {
-    "mode": ("1", "1 is eager (PyNative), the only mode"),
-    "run_mode": ("train", "the only run mode"),
+    "mode": ("1", "1 means eager (PyNative) mode, which is the only one supported"),
+    "run_mode": ("train", "train is the only run mode supported"),
     "use_parallel": ("true|false", "false ignores the parallelism section, and trains on one process"),
-    "output_dir": ("DIR", "for checkpoints, TensorBoard and the data cache (default: output)"),
-    "seed": ("N", "of the first weights and the order of the data"),
+    "output_dir": ("DIR", "the folder for checkpoints, TensorBoard and the data cache (default: output)"),
+    "seed": ("N", "the seed for the initial weights and the order of the data"),
 }
 
 
@@ -22,13 +22,14 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "train",
         help="pretrain a Llama or Qwen3 model from one YAML file",
-        description="Pretrain as the YAML file says. A flag that is unset or None falls back to the file, and any "
-        "other key can be overridden too. For several workers, start it under `trainprobe launch`, torchrun or msrun.",
+        description="Pretrain a model with the settings in a YAML file. An option overrides the file, unless its value "
+        "is None, and --SECTION.KEY overrides any other key. To use several workers, start this command with "
+        "`trainprobe launch`, torchrun or msrun.",
         usage="trainprobe train --config X.yaml [options] [--SECTION.KEY VALUE ...]",
         epilog="example: trainprobe train --config examples/pretrain.yaml --training.steps 20",
         allow_abbrev=False,
     )
-    parser.add_argument("--config", required=True, metavar="X.yaml", help="see examples/pretrain.yaml")
+    parser.add_argument("--config", required=True, metavar="X.yaml", help="the settings; see examples/pretrain.yaml")
     for name, (metavar, text) in _FLAGS.items():
         parser.add_argument(f"--{name}", metavar=metavar, help=text)
     parser.add_argument(
@@ -40,7 +41,7 @@ def add_parser(commands: Any) -> None:
         "--worker-num",
         type=int,
         metavar="N",
-        help="the workers that --dry-run plans for",
+        help="the number of workers that --dry-run plans for",
     )
     # A failure in training keeps its traceback: it is what `trainprobe diagnose` reads.
     parser.set_defaults(run=run, other_words=[], shows_tracebacks=True)

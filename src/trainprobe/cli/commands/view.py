@@ -24,19 +24,24 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "view",
         help="see runs, profiles and logs in the browser",
-        description="Show what one or two paths hold, and open on the worst finding. A path is a run, a profile, "
-        "a memory snapshot, a configuration pack, or a folder of logs. Of two, the first is the benchmark.",
+        description="Show one or two paths in the browser, starting at the most severe finding. A path is a run, a "
+        "profile, a memory snapshot, a configuration pack, or a folder of logs. If you give two, the first is the "
+        "benchmark.",
         epilog="example: trainprobe view runs/gpu runs/npu",
         allow_abbrev=False,
     )
-    parser.add_argument("paths", metavar="RUN", nargs="+", help="one, or the benchmark and then the target")
-    parser.add_argument("--html", metavar="FILE", help="write one self-contained page, and serve nothing")
+    parser.add_argument("paths", metavar="RUN", nargs="+", help="one path, or the benchmark and then the target")
+    parser.add_argument("--html", metavar="FILE", help="write one self-contained page, and start no server")
     parser.add_argument(
-        "--serve", metavar="[HOST:]PORT", help=f"default: 127.0.0.1:{_PORT}, or a free port; other hosts need a token"
+        "--serve",
+        metavar="[HOST:]PORT",
+        help=f"the address to listen on (default: 127.0.0.1:{_PORT}, or a free port); other hosts need a token",
     )
     parser.add_argument("--no-browser", action="store_true", help="only print the address")
-    parser.add_argument("--mapping", metavar="FILE", help="as for compare")
-    parser.add_argument("--tolerance", type=float, default=5e-7, metavar="ERROR", help="as for compare")
+    parser.add_argument("--mapping", metavar="FILE", help="the same as for `trainprobe compare`")
+    parser.add_argument(
+        "--tolerance", type=float, default=5e-7, metavar="ERROR", help="the same as for `trainprobe compare`"
+    )
     parser.set_defaults(run=run, other_words=[])
 
 
@@ -50,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     if len(paths := [*arguments.paths, *arguments.other_words]) > 2:
         raise TrainprobeError(f"{len(paths)} paths were given; name one, or the benchmark and the target")
     if arguments.html is not None and arguments.serve is not None:
-        raise TrainprobeError("--html writes a file and serves nothing; leave --serve out")
+        raise TrainprobeError("`--html` writes a file and starts no server; leave `--serve` out")
     site = Site(paths, mapping=arguments.mapping, tolerance=arguments.tolerance)
     if arguments.html is not None:
         _write(site, arguments.html)
@@ -58,7 +63,9 @@ def run(arguments: argparse.Namespace) -> int:
     with _listen(site, arguments.serve) as server:
         _read(site)
         print(server.link, flush=True)
-        notify("serving; Ctrl-C ends it" if server.is_local else "serving to whoever has that token, unencrypted")
+        notify(
+            "serving; press Ctrl-C to stop" if server.is_local else "serving unencrypted to anyone who has that token"
+        )
         if not arguments.no_browser:
             _open_browser(server)
         with contextlib.suppress(KeyboardInterrupt):
@@ -68,7 +75,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _read(site: Site) -> None:
     """Before anything is served or written, so that bad input ends the command."""
-    slow = threading.Timer(_PATIENCE_SECONDS, notify, ["reading; the next time is quick"])
+    slow = threading.Timer(
+        _PATIENCE_SECONDS, notify, ["reading the files; the result is cached, so the next start is faster"]
+    )
     slow.start()
     try:
         if failure := site.ask("overview")["failure"]:
@@ -83,7 +92,7 @@ def _write(site: Site, path: str) -> None:
 
     folder, name = os.path.split(path)
     if not name or os.path.isdir(path):
-        raise TrainprobeError(f"--html {path!r} is not a file's name; give one such as report.html")
+        raise TrainprobeError(f"--html {path!r} is not a file name; give one such as report.html")
     _read(site)
     try:
         open_folder(folder or ".").write(name, report(site))

@@ -34,17 +34,25 @@ def add_parser(commands: Any) -> None:
         epilog="example: trainprobe watch runs/long --profile 5 --ranks 0,3",
         allow_abbrev=False,
     )
-    parser.add_argument("places", nargs="*", metavar="RUN", help="or the nodes' addresses, as in http://node1:9400")
-    parser.add_argument("--ranks", default="all", help="those to show or to ask, as in 0,1 (default: all)")
-    parser.add_argument("--once", action="store_true", help="look once, and exit")
-    parser.add_argument("--json", action="store_true", help="look once, and print one JSON object on stdout")
-    parser.add_argument("--patience", type=float, default=5, metavar="S", help="before a rank is called stalled (5)")
-    parser.add_argument("--webhook", metavar="URL", help="post each finding there, as it begins and as it ends")
+    parser.add_argument(
+        "places", nargs="*", metavar="RUN", help="the run, or the nodes' addresses, as in http://node1:9400"
+    )
+    parser.add_argument("--ranks", default="all", help="the ranks to show or to ask, as in 0,1 (default: all)")
+    parser.add_argument("--once", action="store_true", help="show the current state, and exit")
+    parser.add_argument("--json", action="store_true", help="print the current state as one JSON object, and exit")
+    parser.add_argument(
+        "--patience",
+        type=float,
+        default=5,
+        metavar="S",
+        help="the seconds without progress after which a rank counts as stalled (default: 5)",
+    )
+    parser.add_argument("--webhook", metavar="URL", help="post each finding to URL when it begins and when it ends")
     serving.add_options(parser)
     request = parser.add_mutually_exclusive_group()
     request.add_argument("--profile", type=int, metavar="N", help="make the ranks profile the same N steps")
-    request.add_argument("--record", type=int, metavar="N", help="make them record N steps, for `compare`")
-    request.add_argument("--stacks", action="store_true", help="show where each rank is now")
+    request.add_argument("--record", type=int, metavar="N", help="make the ranks record N steps, for `compare`")
+    request.add_argument("--stacks", action="store_true", help="show each rank's current Python stack")
     request.add_argument("--write-config", metavar="DIR", help="write Prometheus alert rules and a Grafana dashboard")
     parser.set_defaults(run=run)
 
@@ -115,7 +123,9 @@ def _watch(source: Source, ranks: Spans, arguments: argparse.Namespace) -> int:
 
     name, is_once = arguments.places[0], arguments.once or arguments.json
     if arguments.serve is not None and (is_once or not isinstance(source, RunFolder)):
-        raise TrainprobeError("--serve is for watching a RUN to its end; name one, without --once or --json")
+        raise TrainprobeError(
+            "`--serve` watches a RUN until its job ends; name a RUN, and leave out `--once` and `--json`"
+        )
     across = _across_ranks(source.folder) if isinstance(source, RunFolder) else lambda _: []
     watcher, has_error = Watcher(source, arguments.patience, across), False
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
@@ -126,7 +136,7 @@ def _watch(source: Source, ranks: Spans, arguments: argparse.Namespace) -> int:
             began = time.monotonic()
             changes = watcher.look(is_only_look=is_once)
             if is_once and not watcher.cluster.heartbeats:
-                raise TrainprobeError(f"no rank of {name} has reported yet; look again after its first step")
+                raise TrainprobeError(f"no rank of {name} has reported yet; try again after its first step")
             for change in changes if webhook else ():
                 webhook.tell(change)
             has_error |= any(change.finding.severity == "error" for change in changes)

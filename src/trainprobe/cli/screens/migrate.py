@@ -17,7 +17,7 @@ _PLACES_SHOWN = 3
 _UNDECIDED = ("unsure", "cuda-branch", "cuda-option", "cuda-library", "gpu-request")
 _SUMMED_UP = {
     "limited-api": "supported with limits",
-    "unknown-api": "unknown to the support table",
+    "unknown-api": "not in the support table",
     "cuda-variable": "without effect on an NPU",
 }
 
@@ -52,7 +52,7 @@ def show_migration(migration: Migration, arguments: argparse.Namespace) -> None:
         screen.field("read", f"{counted(len(migration.files), 'file')}, {counted(lines, 'line')}")
     screen.field("table", f"torch_npu {migration.goal.release.tag}, for Atlas A2 and A3", migration.goal.release.source)
     if arguments.output is not None or arguments.in_place:
-        screen.field("prove it", *_proof(migration, arguments.output))
+        screen.field("verify", *_proof(migration, arguments.output))
     elif mendable:
         path, to = shlex.quote(migration.root), migration.goal.to
         name = os.path.splitext(os.path.basename(os.path.abspath(migration.root)))[0]

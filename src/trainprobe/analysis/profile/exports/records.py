@@ -29,25 +29,37 @@ _AT_ONCE = 50_000
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Record:
-    """One event of a profile. What the trace does not tell is None."""
+    """One event of a profile. What the trace does not tell is None.
+
+    Attributes:
+        kind: One of operator, kernel, communication, memory, marker, runtime, module and step.
+        name, rank, step, phase, module: What it is called, and where in the training it happened.
+        start_ns, duration_ns: Its start, since 1970 by the profiler's clock, and its duration.
+        track: The thread or the stream.
+        id, parent: Its number, and that of the record around it. A kernel's parent is the call that launched it.
+        file, line: The place in the source code.
+        op: The type of a collective, or of a kernel on Ascend.
+        shapes, dtypes: Those of its inputs.
+        bytes: The bytes that it moved or allocated. Freed bytes are negative.
+    """
 
     kind: str
     name: str
     rank: int
     step: int | None
-    start_ns: int  # since 1970, as the profiler's clock has it
+    start_ns: int
     duration_ns: int
-    track: str  # the thread or the stream
+    track: str
     id: int
-    parent: int | None  # the id of the record around it; for a kernel, of the call that asked for it
+    parent: int | None
     phase: str
     module: str | None
     file: str | None
     line: int | None
-    op: str | None  # the type of a collective, or of a kernel on Ascend
+    op: str | None
     shapes: str | None
     dtypes: str | None
-    bytes: int | None  # moved, allocated, or freed if negative
+    bytes: int | None
 
 
 def chosen_kinds(kinds: str | Iterable[str] | None) -> list[Kind]:
