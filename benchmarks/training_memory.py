@@ -14,7 +14,7 @@ from tests.train.configs import parallel, sparse_corpus
 from tests.train.ranks import on_ranks
 from trainprobe import Trainer
 from trainprobe.train.config.loading import Settings
-from trainprobe.train.estimate import estimate_memory
+from trainprobe.train.dry_run import estimate_memory
 from trainprobe.train.plan import layout_for, make_plan, read_config
 
 LAYOUTS = [

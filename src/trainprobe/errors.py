@@ -3,10 +3,20 @@
 import contextlib
 import re
 import sys
+from collections.abc import Iterator
 
 
 class TrainprobeError(Exception):
     """Bad input. The message is one line that names the cause and the remedy."""
+
+
+@contextlib.contextmanager
+def os_errors(problem: str, remedy: str) -> Iterator[None]:
+    """Turns an OSError into bad input, with the system's reason between the problem and the remedy."""
+    try:
+        yield
+    except OSError as error:
+        raise TrainprobeError(f"{problem}: {error.strerror or error}; {remedy}") from error
 
 
 def printable(text: str) -> str:

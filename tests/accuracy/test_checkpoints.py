@@ -25,7 +25,7 @@ from tests.train.configs import tiny, write_corpus
 from tests.train.ranks import on_ranks
 from trainprobe import Trainer, TrainprobeError
 from trainprobe.analysis.compare.engine import compare_paths
-from trainprobe.formats.checkpoints.formats import open_checkpoint
+from trainprobe.formats.checkpoints.detection import open_checkpoint
 
 
 def model():

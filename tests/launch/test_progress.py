@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from trainprobe.launch.progress import Progress
+from trainprobe.launch.liveness import Progress
 
 
 @dataclasses.dataclass(eq=False)

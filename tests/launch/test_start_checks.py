@@ -9,7 +9,7 @@ import pytest
 from tests.launch.jobs import FAULTY, WRAPPER, diagnose, eventually
 from tests.runs import cli
 from trainprobe.launch.checks import master_port
-from trainprobe.launch.checks.sameness import describe_node, differences
+from trainprobe.launch.checks.node_differences import describe_node, differences
 from trainprobe.launch.engines import choose_engine
 
 

@@ -14,7 +14,9 @@ def goal(to="npu", release=None, text=""):
 
 
 def places(text, to="npu", release=None):
-    found, unsieved = (examine_python(text, goal(to, release, text), sieves=sieves) for sieves in (True, False))
+    found, unsieved = (
+        examine_python(text, goal(to, release, text), prefilters=prefilters) for prefilters in (True, False)
+    )
     assert [own for own in found if own.code] == [own for own in unsieved if own.code]
     assert not any("safely" in own.advice for own in found)
     return found

@@ -13,7 +13,7 @@ import pytest
 import trainprobe
 from tests.migrate.sources import body
 from tests.runs import ROOT, cli, command, run_command
-from trainprobe.migrate.python.hints import FUSED
+from trainprobe.migrate.python.rules.hints import FUSED
 from trainprobe.migrate.support import choose_release
 
 PROJECT = ROOT / "examples/cuda"

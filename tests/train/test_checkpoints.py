@@ -17,7 +17,7 @@ from tests.train.ranks import figures, on_ranks, train
 from trainprobe import Trainer, TrainprobeError
 from trainprobe.store import checkpoint as stored
 from trainprobe.store.checksums import check_json, sealed_json
-from trainprobe.train import saving
+from trainprobe.train.checkpoints import saving
 
 # An epoch ends inside the run, with a remainder.
 SHUFFLED = {"train_dataset.dataloader": {"sizes": [29], "shuffle": True}, "train_dataset.num_parallel_workers": 2}

@@ -17,7 +17,7 @@ from tests.runs import ROOT, cli
 from tests.train.configs import LLAMA, SOURCE, parallel, tiny
 from tests.train.ranks import on_ranks, train
 from trainprobe.train.config.loading import Settings
-from trainprobe.train.estimate import estimate_memory
+from trainprobe.train.dry_run import estimate_memory
 from trainprobe.train.plan import layout_for, read_config
 from trainprobe.train.pytorch.decoder import Decoder
 

@@ -17,7 +17,6 @@ from tests.train.configs import EOD, SOURCE, parallel, sparse_corpus, write_corp
 from trainprobe import TrainprobeError
 from trainprobe.train.config.dataset import Source
 from trainprobe.train.config.loading import Settings
-from trainprobe.train.data import blend, sources
 from trainprobe.train.data.batches import Position, columns, permuted
 from trainprobe.train.data.cache import Cache
 from trainprobe.train.data.indexed import TokenFile, write_token_file

@@ -15,13 +15,13 @@ from tests.train.ranks import train
 from tests.train.test_data import batches_of, steps
 from trainprobe import Trainer, TrainprobeError
 from trainprobe.store.checkpoint import whole
-from trainprobe.train import huggingface
+from trainprobe.train.checkpoints import huggingface
+from trainprobe.train.checkpoints.start import choose_start
 from trainprobe.train.config.loading import Settings
 from trainprobe.train.config.model import Model
 from trainprobe.train.plan import read_config
 from trainprobe.train.pytorch import loss
 from trainprobe.train.pytorch.decoder import Decoder
-from trainprobe.train.start import choose_start
 from trainprobe.train.weights import RandomWeights, weight_shapes
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

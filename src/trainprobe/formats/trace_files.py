@@ -14,7 +14,7 @@ from isal import isal_zlib as zlib  # twice as fast
 
 from trainprobe.common.decoding import as_utf8, decode
 from trainprobe.common.progress import bar
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, os_errors
 from trainprobe.store.folder import RemoteFolder, open_folder
 
 MAX_FILES = 1_000_000
@@ -78,7 +78,7 @@ def _walk(root: str) -> Iterator[File]:
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[BinaryIO]:
-    try:
+    with os_errors(f"cannot read {path}", "check the file"):
         if "://" in path:
             import fsspec
 
@@ -87,8 +87,6 @@ def opened(path: str) -> Iterator[BinaryIO]:
         else:
             with open(path, "rb") as file:
                 yield file
-    except OSError as error:
-        raise TrainprobeError(f"cannot read {path}: {error.strerror or error}; check the file") from error
 
 
 @contextlib.contextmanager

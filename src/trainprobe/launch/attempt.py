@@ -13,14 +13,12 @@ from collections.abc import Callable, Iterator
 from trainprobe.common.redaction import Redactor
 from trainprobe.common.spans import covers
 from trainprobe.launch.channel import Events, Message
-from trainprobe.launch.checks.layout import Layout
-from trainprobe.launch.checks.unfilled import fill_folders
 from trainprobe.launch.console import Console, Follower
 from trainprobe.launch.evidence import dumps
-from trainprobe.launch.evidence.ascend_logs import gather_plog
+from trainprobe.launch.evidence.ascend_logs import fill_folders, gather_plog
+from trainprobe.launch.liveness import Progress, ask_for_stack, condition_of, signalled_stack
+from trainprobe.launch.log_layout import Layout
 from trainprobe.launch.plan import Plan
-from trainprobe.launch.progress import Progress
-from trainprobe.launch.silent_ranks import ask_for_stack, condition_of, signalled_stack
 from trainprobe.launch.workers import Worker, Workers
 from trainprobe.store import job
 from trainprobe.store import worker_agent as files
@@ -183,8 +181,8 @@ class Attempt:
                     from trainprobe.analysis.diagnose.logs.watched_logs import find_clue  # slow to import
 
                     raised = worker.read(files.EXCEPTION).get("message", "") if state.raised else ""
-                    is_witnessed = bool(worker.read(files.HEARTBEAT))
-                    state.clue = find_clue(state, self._sizes[worker], plog, raised, is_witnessed=is_witnessed)
+                    has_agent = bool(worker.read(files.HEARTBEAT))
+                    state.clue = find_clue(state, self._sizes[worker], plog, raised, has_agent=has_agent)
                 dumps.export(worker, state, self._layout, {} if succeeded else self._records.get(worker, {}))
         self.node.others = [state for state in self._states.values() if state.rank is None and state.exit_code]
         return [state for state in self._states.values() if state.rank is not None] + self.node.others

@@ -20,8 +20,8 @@ from trainprobe.common.spans import format_spans
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.findings import Finding
 from trainprobe.launch.channel import CLOSED, Channel, Events, Message, next_event
-from trainprobe.launch.evidence.gathering import Gathering, Hello
 from trainprobe.launch.plan import Plan
+from trainprobe.launch.rendezvous import Hello, Rendezvous
 from trainprobe.store.job import Ending, RankState
 
 REPORT_STALL_SECONDS = 300  # before NCCL's watchdog, at 600 s, ends the waiting ranks
@@ -68,7 +68,7 @@ class Coordinator:
     def __init__(self, plan: Plan, listener: socket.socket, hello: Hello) -> None:
         self._plan = plan
         self._events: Events = queue.SimpleQueue()
-        self._gathering = Gathering(plan, listener, self._events)
+        self._rendezvous = Rendezvous(plan, listener, self._events)
         self._ranks: dict[Channel, range] = {}
         self._lost: set[Channel] = set()
         self._ending: Ending | None = None
@@ -78,9 +78,9 @@ class Coordinator:
         threading.Thread(target=self._run, args=(Channel(inner, self._events), hello), daemon=True).start()
 
     def _run(self, own: Channel, hello: Hello) -> None:
-        members = self._gathering.members
+        members = self._rendezvous.members
         try:
-            warnings = self._gathering.wait(own, hello)
+            warnings = self._rendezvous.wait(own, hello)
             ordered = sorted(members, key=lambda member: members[member].node)
             firsts = list(itertools.accumulate((members[member].local_workers for member in ordered), initial=0))
             self._ranks = dict(zip(ordered, itertools.starmap(range, itertools.pairwise(firsts)), strict=True))
@@ -94,7 +94,7 @@ class Coordinator:
                 member.close()
 
     def _tell_all(self, kind: str, **content: object) -> None:
-        for member in reversed(self._gathering.members):  # node 0 last, since its process may end on hearing
+        for member in reversed(self._rendezvous.members):  # node 0 last, since its process may end on hearing
             member.send(kind, **content)
 
     def _attempt(self, restarts: int, warnings: list[str]) -> bool:
@@ -137,7 +137,7 @@ class Coordinator:
         if self._ending is None or _PRECEDENCE.index(ending.reason) > _PRECEDENCE.index(self._ending.reason):
             self._ending = ending
         if self._ending.reason == "lost":
-            self._ending.nodes = sorted(self._gathering.members[member].node for member in self._lost)
+            self._ending.nodes = sorted(self._rendezvous.members[member].node for member in self._lost)
             self._ending.ranks = format_spans(rank for member in self._lost for rank in self._ranks[member])
 
     def _lose(self, member: Channel) -> None:

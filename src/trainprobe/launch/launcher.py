@@ -17,20 +17,19 @@ from contextlib import AbstractContextManager, nullcontext
 import msgspec
 
 from trainprobe.common.spans import format_spans
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, os_errors
 from trainprobe.launch.attempt import STOP_SECONDS, Attempt
 from trainprobe.launch.channel import CLOSED, Channel, Events, Message, next_event
 from trainprobe.launch.checks import master_port
-from trainprobe.launch.checks.layout import Layout
+from trainprobe.launch.checks.node_differences import describe_node
 from trainprobe.launch.checks.preflight import local_problems
-from trainprobe.launch.checks.sameness import describe_node
-from trainprobe.launch.console import Console
+from trainprobe.launch.console import Console, Detachment
 from trainprobe.launch.coordinator import ANSWER_SECONDS, GATHER_SECONDS, Coordinator, Verdict, reach_verdict
-from trainprobe.launch.detach import Detachment
-from trainprobe.launch.evidence.gathering import FIRST_REMINDER_SECONDS, LAST_REMINDER_SECONDS, Hello
 from trainprobe.launch.evidence.masking import redactor_for
 from trainprobe.launch.evidence.upload import Uploader, spool_for
+from trainprobe.launch.log_layout import Layout
 from trainprobe.launch.plan import Plan
+from trainprobe.launch.rendezvous import FIRST_REMINDER_SECONDS, LAST_REMINDER_SECONDS, Hello
 from trainprobe.store.folder import RemoteFolder, open_folder
 from trainprobe.store.job import Ending
 from trainprobe.version import __version__
@@ -98,13 +97,11 @@ class Launcher:
         if problems and not self._plan.force:
             raise TrainprobeError(f"{problems[0]}, or pass --force")
         layout = self._layout
-        try:
+        with os_errors(f"cannot write to {layout.root}", "choose another LOG_DIR"):
             os.makedirs(layout.records, exist_ok=True)
             open(layout.launcher_log, "ab").close()
             with contextlib.suppress(PermissionError):  # an earlier release left it open to all
                 os.chmod(layout.launcher_log, 0o600)
-        except OSError as error:
-            raise TrainprobeError(f"cannot write to {layout.root}: {error.strerror}; choose another LOG_DIR") from error
         earlier = layout.earlier_node()
         if earlier and earlier.host == platform.node() and _is_launcher(earlier.pid, layout.node_file):
             raise TrainprobeError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from trainprobe.common.loopback import INTERFACES
-from trainprobe.launch.checks.layout import Layout
+from trainprobe.launch.log_layout import Layout
 from trainprobe.launch.plan import Plan
 
 # For info, and for errors only. HCCL logs through CANN. NCCL's least is WARN.

@@ -19,8 +19,8 @@ from typing import Any
 from trainprobe.common.variables import WORKER_AGENT_VARIABLE
 from trainprobe.launch import engines, worker_wrapper
 from trainprobe.launch.channel import CLOSED, Channel, Events, Message, accept_all, stop_accepting
-from trainprobe.launch.checks.layout import Layout
 from trainprobe.launch.checks.preflight import visible_devices
+from trainprobe.launch.log_layout import Layout
 from trainprobe.launch.modes import mode_variables
 from trainprobe.launch.plan import Plan
 from trainprobe.store.worker_agent import HEARTBEAT, Orders

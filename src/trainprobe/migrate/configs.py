@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import yaml
 
+from trainprobe.migrate.cuda_names import VARIABLE, value_place, variable_place
+from trainprobe.migrate.cuda_options import MENTIONS, option_place
 from trainprobe.migrate.libraries import library_of_package, library_place
-from trainprobe.migrate.options import MENTIONS, option_place
 from trainprobe.migrate.places import Goal, Place
-from trainprobe.migrate.settings import VARIABLE, value_place, variable_place
 from trainprobe.migrate.shell import listed_in_script
 
 _SETTING = re.compile(

@@ -13,8 +13,8 @@ from typing import Any
 from trainprobe.common.redaction import Redactor
 from trainprobe.findings import Finding
 from trainprobe.migrate.configs import examine_large, examine_requirements, examine_settings, examine_yaml
+from trainprobe.migrate.cuda_options import MENTIONS
 from trainprobe.migrate.notebooks import Notebook
-from trainprobe.migrate.options import MENTIONS
 from trainprobe.migrate.places import Goal, Place, apply
 from trainprobe.migrate.python.examining import examine_python
 from trainprobe.migrate.shell import examine_shell, listed_in_script
@@ -142,7 +142,7 @@ def _finding(path: str, lines: Lines, notebook: Notebook | None, redact: Callabl
     if place.edits:
         first, last = lines.start_of(min(place.edits).start), lines.end_of(max(edit.end for edit in place.edits))
         if last - first < 10 * _MAX_SOURCE:
-            moved = (edit._replace(start=edit.start - first, end=edit.end - first) for edit in place.edits)
+            moved = (edit.shifted(-first) for edit in place.edits)
             evidence["becomes"] = redact(apply(lines.text[first:last], moved).strip())
     if notebook:
         evidence["cell"], line = notebook.locate(place.offset)

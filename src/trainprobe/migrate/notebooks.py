@@ -63,7 +63,7 @@ class Notebook:
         places = examine_shell(f"{script}\n# {' '.join(set(re.findall(r'[A-Z_]{8,}', self.code)))}", goal)
         for place in places:
             place.offset += start
-            place.edits = [edit._replace(start=edit.start + start, end=edit.end + start) for edit in place.edits]
+            place.edits = [edit.shifted(start) for edit in place.edits]
         return places
 
     def locate(self, offset: int) -> tuple[int, int]:
@@ -76,7 +76,7 @@ class Notebook:
         for cell, start in zip(self._cells, self._starts, strict=False):
             own = [edit for edit in edits if start <= edit.start <= start + len(cell.code)]
             if own:
-                code = apply(cell.code, (edit._replace(start=edit.start - start, end=edit.end - start) for edit in own))
+                code = apply(cell.code, (edit.shifted(-start) for edit in own))
                 changes.append(Edit(cell.start, cell.end, 0, _written_like(self._text[cell.start : cell.end], code)))
         return apply(self._text, changes)
 

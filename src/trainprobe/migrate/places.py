@@ -1,4 +1,4 @@
-"""A place in a file that matters to the move, and the edits that would mend it."""
+"""A place in a file that matters to the move, and the edits that would fix it."""
 
 from __future__ import annotations
 
@@ -24,6 +24,9 @@ class Edit(NamedTuple):
     end: int
     order: int  # among insertions at one offset
     text: str
+
+    def shifted(self, by: int) -> Edit:
+        return self._replace(start=self.start + by, end=self.end + by)
 
 
 @dataclasses.dataclass

@@ -39,7 +39,7 @@ class Migration:
         return {file.path: file.rewritten for file in self.files if file.rewritten is not None}
 
     @property
-    def mendable(self) -> list[Finding]:
+    def rewritable(self) -> list[Finding]:
         return [found for file in self.files for found in file.findings if found.evidence.get("rewritable")]
 
     @property
@@ -59,7 +59,7 @@ class Migration:
             "files": len(self.files),
             "lines": sum(file.lines for file in self.files),
             "changed": list(self.changed) if self.is_rewritten else [],
-            "rewritten": [finding.to_json() for finding in self.mendable] if self.is_rewritten else [],
+            "rewritten": [finding.to_json() for finding in self.rewritable] if self.is_rewritten else [],
         }
 
 

@@ -11,7 +11,7 @@ import stat
 import tempfile
 from collections.abc import Iterator
 
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, os_errors
 from trainprobe.migrate.files import kind_of, redacting
 from trainprobe.migrate.project import Migration, walk
 from trainprobe.migrate.text import decode
@@ -118,10 +118,5 @@ def _link_target(link: str, root: str) -> str:
     return os.path.relpath(real, os.path.realpath(os.path.dirname(link))) if is_inner else real
 
 
-@contextlib.contextmanager
-def _writing(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = f"cannot write {path}: {error.strerror or error}"
-        raise TrainprobeError(f"{cause}; check the space and the permissions") from error
+def _writing(path: str) -> contextlib.AbstractContextManager[None]:
+    return os_errors(f"cannot write {path}", "check the space and the permissions")

@@ -1,1 +1,1 @@
-"""Pretraining from one YAML file. Only `pytorch/` imports a framework."""
+"""Pretraining from one YAML file. Only `pytorch/` and `mindspore/` import a framework."""

@@ -1,21 +1,23 @@
-"""--dry-run: the layout and each rank's memory, with nothing started and nothing written."""
+"""--dry-run: the layout, and each rank's peak memory as estimated from shapes. It starts and writes nothing."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 import os
+from dataclasses import astuple, dataclass
 
 from trainprobe.common.spans import format_spans
 from trainprobe.errors import TrainprobeError
 from trainprobe.report.terminal import Screen
 from trainprobe.train.config.loading import Settings
 from trainprobe.train.config.schema import Config
+from trainprobe.train.data.datasets import locate
 from trainprobe.train.data.indexed import TokenFile
-from trainprobe.train.data.sources import locate
-from trainprobe.train.estimate import estimate_memory
+from trainprobe.train.layout import Layout
 from trainprobe.train.plan import layout_for, read_config
 from trainprobe.train.progress import describe_job, in_units
+from trainprobe.train.weights import is_expert, layer_shapes
 
 
 def dry_run(settings: Settings, world: int | None) -> None:
@@ -57,3 +59,97 @@ def _fewest_workers(config: Config) -> int:
     data = [max(1, options.data_parallel_replicate), max(1, options.data_parallel_shard)]
     ranks = math.prod([*data, options.context_parallel, options.tensor_parallel])
     return math.lcm(ranks, options.expert_parallel) * options.pipeline_parallel
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    copies: float  # of weights: gathered from their shards, or in the compute dtype
+    activations: float
+
+    @property
+    def total(self) -> float:
+        return float(sum(astuple(self)))
+
+
+def estimate_memory(config: Config, layout: Layout, pipeline_rank: int) -> Memory:
+    model, stages = config.model, layout.stages_of(pipeline_rank)
+    layers = [layer for stage in stages for layer in stage]
+    width = 2 if model.compute_dtype == "bfloat16" else 4
+    is_first, is_last = pipeline_rank == 0, pipeline_rank == layout.pp - 1
+    tables = 1 if model.tie_word_embeddings and layout.pp == 1 else is_first + is_last
+    # What FSDP gathers together: each has dense values and experts' values.
+    units = [(tables * model.vocab_size * model.hidden_size / layout.tp + is_last * model.hidden_size, 0.0)]
+    with_experts = set(model.expert_layers)
+    units += [_layer_values(config, layout, layer in with_experts) for layer in layers]
+    sharded = sum(dense / layout.shards + experts / layout.expert_shards for dense, experts in units)
+    sizes = list(map(sum, units))
+
+    copies = gradients = 0.0
+    if layout.uses_fsdp:
+        is_freed = config.parallelism.frees_weights and layout.pp == 1
+        copies = width * (sizes[0] + sum(sorted(sizes[1:])[-2:]) if is_freed else sum(sizes))
+        is_whole = layout.micro_batches > 1 and not config.parallelism.reduces_each_micro_batch
+        gradients = 4 * (sum(sizes) if is_whole or layout.pp > 1 else max(sizes))
+    elif width == 2:
+        copies = width * sum(sizes)
+
+    parts = config.recompute.parts(model.num_hidden_layers)
+    kept = [_layer_activations(config, layout, layer in with_experts, parts.get(layer, set())) for layer in layers]
+    activations = sum(kept) / len(stages) * _stages_in_flight(config, layout, pipeline_rank)
+    if parts.keys() & layers:
+        activations += _layer_activations(config, layout, bool(with_experts), set())
+    if is_last:
+        is_gpipe = layout.pp > 1 and config.parallelism.pipeline_parallel_schedule == "gpipe"
+        waiting = layout.micro_batches if is_gpipe else 1
+        logits = _tokens(config, layout) * model.vocab_size
+        if layout.tp > 1 and config.parallelism.enable_loss_parallel:
+            activations += 4 * logits / layout.tp * (waiting + 3)  # log-probabilities, and their gradient's steps
+        else:
+            activations += width * logits * (waiting + 1)
+    return Memory(4 * sharded, 4 * sharded + gradients, 8 * sharded, copies, activations)
+
+
+def _layer_values(config: Config, layout: Layout, has_experts: bool) -> tuple[float, float]:
+    shapes = layer_shapes(config.model, has_experts)
+    dense = sum(
+        math.prod(s) / (layout.tp if "_proj" in name else 1) for name, s in shapes.items() if not is_expert(name)
+    )
+    return dense, sum(math.prod(shape) for name, shape in shapes.items() if is_expert(name)) / layout.ep
+
+
+def _tokens(config: Config, layout: Layout) -> float:
+    return layout.local_batch * config.source.seq_length / layout.cp
+
+
+def _layer_activations(config: Config, layout: Layout, has_experts: bool, recomputed: set[str]) -> float:
+    """What one micro-batch leaves in a layer for the backward pass. Experts are taken to share tokens evenly."""
+    model, tp = config.model, layout.tp
+    width, hidden = 2 if model.compute_dtype == "bfloat16" else 4, model.hidden_size
+    own = hidden / (tp if config.parallelism.sequence_parallel else 1)
+    if "" in recomputed:
+        return _tokens(config, layout) * width * own
+    queries, keys = model.num_attention_heads * model.head_size / tp, model.key_value_heads * model.head_size / tp
+    gathers = config.parallelism.context_parallel_method == "colossal"
+    is_masked = config.source.separates_documents or (gathers and layout.cp > 1)
+    seen = (queries if is_masked else keys) * (layout.cp if gathers else 1)
+    attention = width * (2 * queries + 2 * seen + is_masked * config.source.seq_length * (1 if gathers else layout.cp))
+    attention += 8 * (queries + keys) * model.normalizes_heads
+    mlp = 4 * width * model.intermediate_size / tp
+    if has_experts:
+        mlp = width * model.num_experts_per_tok * (4 * model.moe_intermediate_size + 2 * hidden) / tp
+    boundaries = 2 * (8 * own + width * hidden)  # each norm's input and normalised values in float32, and its output
+    return _tokens(config, layout) * (
+        boundaries + attention * ("self_attn" not in recomputed) + mlp * ("mlp" not in recomputed)
+    )
+
+
+def _stages_in_flight(config: Config, layout: Layout, pipeline_rank: int) -> int:
+    chunks, later = len(layout.stages) // layout.pp, layout.pp - 1 - pipeline_rank
+    if layout.pp > 1 and config.parallelism.pipeline_parallel_schedule == "gpipe":
+        return layout.micro_batches
+    return min(layout.micro_batches * chunks, later + 1 if chunks == 1 else (chunks - 1) * layout.pp + 2 * later + 1)

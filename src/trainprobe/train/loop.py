@@ -12,10 +12,10 @@ from typing import Any, Protocol
 import numpy as np
 import psutil
 
+from trainprobe.train.checkpoints.saving import Pieces, Saver
 from trainprobe.train.data.batches import Batch, Batches, Position
 from trainprobe.train.plan import Plan
 from trainprobe.train.progress import Progress, Step
-from trainprobe.train.saving import Pieces, Saver
 from trainprobe.train.stopping import Stopped, StopRequest
 
 _SAVE_SECONDS = 360  # what a large checkpoint may take, so that a signal does not cut its save short

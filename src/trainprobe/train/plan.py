@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from trainprobe.errors import TrainprobeError
 from trainprobe.numerics.degrees import MAX_WORKERS
 from trainprobe.store.checkpoint import Index
+from trainprobe.train.checkpoints.experiment import LOCAL_BATCH, Experiment, listed, refusal, settings_of
+from trainprobe.train.checkpoints.start import Start, choose_start, describe_loaded_model
 from trainprobe.train.config.loading import Settings
 from trainprobe.train.config.schema import Config, Parallelism, rule_matches
 from trainprobe.train.config.section import SettingError
 from trainprobe.train.data.batches import Batches
 from trainprobe.train.data.cache import Cache
-from trainprobe.train.data.sources import build_dataset, open_files
-from trainprobe.train.experiment import LOCAL_BATCH, Experiment, listed, refusal, settings_of
+from trainprobe.train.data.datasets import build_dataset, open_files
 from trainprobe.train.layout import Layout, derive_layout
-from trainprobe.train.start import Start, choose_start, describe_loaded_model
 from trainprobe.train.weights import weight_shapes
 
 PARTS = ("training", "validation", "test")

@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, os_errors
 from trainprobe.formats.trace_files import File, list_files
 from trainprobe.store import config
 from trainprobe.store.folder import open_folder
@@ -38,21 +38,19 @@ _IN_A_RUN = {
 
 
 @dataclasses.dataclass
-class Holding:
+class Input:
     path: str
     data: set[Data]
     size: int
     stamp: str  # changes with any of its files
 
 
-def examine(path: str, known: Data | None = None) -> Holding:
+def examine(path: str, known: Data | None = None) -> Input:
     folder = open_folder(path)
-    try:
+    with os_errors(f"cannot read {path}", "check the path"):
         if not folder.exists():
             raise TrainprobeError(f"{path} does not exist; name a run, a profile, or a folder of logs")
         is_run = folder.child(schema.MANIFEST).exists()
-    except OSError as error:
-        raise TrainprobeError(f"cannot read {path}: {error.strerror or error}; check the path") from error
     files = list_files(path)
     data = _of_run(path, files) if is_run else {known} if known else _of_other(folder.path, files)
     if not data:
@@ -62,7 +60,7 @@ def examine(path: str, known: Data | None = None) -> Holding:
         )
     lasting = [file for file in files if file.name != live.HEARTBEAT]
     stamp = hashlib.sha256(repr(lasting).encode(errors="replace")).hexdigest()
-    return Holding(folder.path, data, sum(file.size for file in files), stamp)
+    return Input(folder.path, data, sum(file.size for file in files), stamp)
 
 
 def _of_run(path: str, files: list[File]) -> set[Data]:

@@ -16,7 +16,7 @@ import msgspec
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import strict_json
 from trainprobe.store import cache
-from trainprobe.viewer.inputs import Data, Holding, examine
+from trainprobe.viewer.inputs import Data, Input, examine
 
 T = TypeVar("T")
 # Each answer's module. They are imported when asked, since a cached answer needs none of them.
@@ -49,7 +49,7 @@ class Site:
     ) -> None:
         """`known` is what the paths hold, if the caller has read them."""
         self.paths, self.tolerance = list(paths), tolerance
-        self.holdings = [examine(path, known) for path in paths]
+        self.inputs = [examine(path, known) for path in paths]
         self.mapping = None
         if mapping is not None:
             from trainprobe.analysis.compare.align.mapping import read_mapping
@@ -60,12 +60,12 @@ class Site:
 
     def refresh(self) -> None:
         """A running job adds files."""
-        holdings = list(map(examine, self.paths))
-        if holdings != self.holdings:
-            self.holdings, self._memory = holdings, collections.defaultdict(dict)
+        inputs = list(map(examine, self.paths))
+        if inputs != self.inputs:
+            self.inputs, self._memory = inputs, collections.defaultdict(dict)
 
-    def having(self, data: Data) -> list[Holding]:
-        return [holding for holding in self.holdings if data in holding.data]
+    def having(self, data: Data) -> list[Input]:
+        return [given for given in self.inputs if data in given.data]
 
     def path_of(self, data: Data, side: str = "target") -> str:
         if not (found := self.having(data)):
@@ -91,9 +91,9 @@ class Site:
         return json.loads(self.answer(name, query))
 
     def _cached(self, name: str, query: dict[str, str]) -> bytes:
-        if sum(holding.size for holding in self.holdings) < _WORTH_KEEPING_BYTES:
+        if sum(given.size for given in self.inputs) < _WORTH_KEEPING_BYTES:
             return self._work_out(name, query)
-        held = [(holding.path, holding.stamp) for holding in self.holdings]
+        held = [(given.path, given.stamp) for given in self.inputs]
         path = cache.path_for((held, self.mapping, self.tolerance, cache.code_version(""), name, query), ".answer")
         if content := cache.kept(path):
             return bytes(content)

@@ -16,7 +16,7 @@ from trainprobe.analysis.compare.coverage import judge_whole_job
 from trainprobe.analysis.compare.result import Comparison
 from trainprobe.common.pools import OpenPool, no_pool
 from trainprobe.errors import TrainprobeError
-from trainprobe.formats.checkpoints.formats import is_checkpoint
+from trainprobe.formats.checkpoints.detection import is_checkpoint
 from trainprobe.formats.msprobe_dump import is_dump
 from trainprobe.store.run.schema import MANIFEST
 

@@ -7,7 +7,7 @@ import json
 import os
 import re
 
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, os_errors
 from trainprobe.store import config, pack
 from trainprobe.store.config import Config
 from trainprobe.store.config_tokens import concealed
@@ -33,12 +33,10 @@ def load(location: str) -> Loaded:
         raise TrainprobeError(f"{location} does not exist; name a pack from `trainprobe config_check -d`, or a run")
     pack.check_name(location)
     folder, name = os.path.split(location)
-    try:
+    with os_errors(f"cannot read {location}", "copy it again"):
         if not is_remote and (not os.path.isfile(location) or os.path.getsize(location) > pack.MAX_UNPACKED):
             raise OSError(f"it is not a file of up to {pack.MAX_UNPACKED >> 30} GiB")
         members = pack.read_members(open_folder(folder or ".").read(name), location)
-    except OSError as error:
-        raise TrainprobeError(f"cannot read {location}: {error.strerror or error}; copy it again") from error
     # Unpacking a pack and zipping its folder again is how people edit one.
     tops = {os.path.dirname(name) for name in members if os.path.basename(name) in (pack.MANIFEST, "env")}
     if len(tops) == 1 and (top := tops.pop()):

@@ -9,13 +9,13 @@ import tempfile
 
 from trainprobe.analysis.config.compare_configs import CHECKS, ConfigComparison
 from trainprobe.common.spans import format_spans
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, os_errors
 from trainprobe.report.workbook import Sheet, workbook_bytes
 from trainprobe.store.folder import Folder
 
 WORKBOOK = "result.xlsx"
 DEFAULT_FOLDER = "config_check_result"
-_LEDGER = ".trainprobe-unpacked.json"  # so that the next comparison removes only what this one wrote
+_WRITTEN = ".trainprobe-unpacked.json"  # so that the next comparison removes only what this one wrote
 
 
 def _sheets(comparison: ConfigComparison) -> list[Sheet]:
@@ -39,31 +39,29 @@ def write_results(path: str, comparison: ConfigComparison, bench: dict[str, byte
     unpacked = {
         f"{side}/{name}": data for side, members in (("bench", bench), ("cmp", cmp)) for name, data in members.items()
     }
-    try:
+    with os_errors(f"cannot write to {path}", "choose another -o"):
         earlier = _earlier_files(folder)
         results = {
             WORKBOOK: workbook_bytes(_sheets(comparison)),
             "result.json": json.dumps(comparison.to_json(), indent=1).encode(),
         }
-        ours = {*earlier, *results} if folder.child(_LEDGER).exists() else earlier
+        ours = {*earlier, *results} if folder.child(_WRITTEN).exists() else earlier
         for name in [*unpacked, *results]:
             place = folder.child(name)
             is_taken = place.exists() and (name not in ours or os.path.isdir(place.path))
             if is_taken or not (name in results or _is_inside(folder, name)):
                 raise TrainprobeError(f"{place.path} is in the way, and is not an earlier result; choose another -o")
         _replace(folder, earlier, unpacked, results)
-    except OSError as error:
-        raise TrainprobeError(f"cannot write to {path}: {error.strerror or error}; choose another -o") from error
 
 
 def _replace(folder: Folder, earlier: set[str], unpacked: dict[str, bytes], results: dict[str, bytes]) -> None:
     """All is written aside first, so that a full disk leaves the earlier result whole."""
     os.makedirs(folder.path, exist_ok=True)
     with tempfile.TemporaryDirectory(".partial", ".", folder.path) as aside:
-        files = {**unpacked, **results, _LEDGER: json.dumps(sorted(unpacked)).encode()}
+        files = {**unpacked, **results, _WRITTEN: json.dumps(sorted(unpacked)).encode()}
         for number, data in enumerate(files.values()):
             Folder(aside).write(str(number), data)
-        folder.write(_LEDGER, json.dumps(sorted({*earlier, *unpacked})).encode())
+        folder.write(_WRITTEN, json.dumps(sorted({*earlier, *unpacked})).encode())
         for name in [*results, *earlier]:  # the verdict goes first and comes last, so it never describes other packs
             with contextlib.suppress(OSError):
                 os.unlink(folder.child(name).path)
@@ -82,6 +80,6 @@ def _is_inside(folder: Folder, name: str) -> bool:
 
 def _earlier_files(folder: Folder) -> set[str]:
     try:
-        return {name for name in json.loads(folder.read(_LEDGER)) if _is_inside(folder, name)}
+        return {name for name in json.loads(folder.read(_WRITTEN)) if _is_inside(folder, name)}
     except (FileNotFoundError, ValueError, TypeError, AttributeError):
         return set()

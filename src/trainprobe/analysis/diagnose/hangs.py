@@ -7,8 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trainprobe.analysis.diagnose.causes import Cause
-from trainprobe.analysis.diagnose.choice import accused_by
+from trainprobe.analysis.diagnose.causes import Cause, accused_by
 from trainprobe.analysis.diagnose.collectives import Histories, Parting, find_parting, is_habit
 from trainprobe.analysis.diagnose.logs.lines import rank_in
 from trainprobe.analysis.diagnose.rules.rule import Kind

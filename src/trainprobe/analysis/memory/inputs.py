@@ -9,7 +9,7 @@ import re
 from trainprobe.analysis.memory.ascend import is_ascend_table, read_ascend
 from trainprobe.analysis.memory.snapshots import read_snapshot
 from trainprobe.analysis.memory.usage import Usage
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, os_errors
 from trainprobe.formats.trace_files import File, list_files
 from trainprobe.store.folder import Folder, open_folder
 from trainprobe.store.run import memory, schema
@@ -25,11 +25,9 @@ def is_snapshot(file: File) -> bool:
 
 def find_usages(location: str | os.PathLike[str]) -> list[Usage]:
     folder = open_folder(location)
-    try:
+    with os_errors(f"cannot read {folder.path}", "copy the run again"):
         if folder.child(schema.MANIFEST).exists():
             return _of_run(folder)
-    except OSError as error:
-        raise TrainprobeError(f"cannot read {folder.path}: {error.strerror or error}; copy the run again") from error
     if not folder.exists():
         raise TrainprobeError(f"{folder.path} does not exist; name a run, a memory snapshot or Ascend's profile")
     files = list_files(location)

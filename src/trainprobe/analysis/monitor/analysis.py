@@ -49,8 +49,6 @@ class Health:
     attempts: int = 0
     curves: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # each one's first and last value
     recorded: list[int] = dataclasses.field(default_factory=list)
-    seconds: float = 0.0
-    own_seconds: float = 0.0
     last_steps: dict[int, int] = dataclasses.field(default_factory=dict)  # by attempt
     ending: Ending | None = None  # of the last attempt
 
@@ -64,8 +62,6 @@ class Health:
         self.steps += 1
         self.samples += whole.is_sample
         self.ranks.update(frames)
-        self.seconds += whole.number("seconds", 0)
-        self.own_seconds += whole.number("seconds.monitor", 0)
         for metric in ("loss", "grad_norm", "lr"):
             if metric in whole.metrics and (metric == "loss" or math.isfinite(whole.number(metric))):
                 self.curves.setdefault(metric, [whole.number(metric)] * 2)[1] = whole.number(metric)

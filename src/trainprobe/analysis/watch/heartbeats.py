@@ -12,7 +12,7 @@ from typing import Protocol
 
 import msgspec
 
-from trainprobe.errors import TrainprobeError, printable
+from trainprobe.errors import TrainprobeError, os_errors, printable
 from trainprobe.store.folder import Folder, RemoteFolder, open_folder
 from trainprobe.store.run import live
 from trainprobe.store.run.live import Heartbeat
@@ -87,11 +87,8 @@ class RunFolder:
                 self._workers.pop(rank, None)
 
     def send(self, order: bytes) -> None:
-        try:
+        with os_errors(f"cannot write to {self._run.path}", "send the request as the job's owner"):
             self._run.child(live.FOLDER).write(live.ORDER, order)
-        except OSError as error:
-            reason = error.strerror or error
-            raise TrainprobeError(f"cannot write to {self._run.path}: {reason}; ask as the job's owner") from error
 
 
 def _read_heartbeat(worker: Folder) -> bytes:

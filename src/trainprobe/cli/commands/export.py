@@ -37,8 +37,8 @@ def add_parser(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from trainprobe.report.terminal import Screen, short_path
     from trainprobe.store.checkpoint import Checkpoint, newest_checkpoint
+    from trainprobe.train.checkpoints.huggingface import export
     from trainprobe.train.data.tokenizing import tokenizer_file
-    from trainprobe.train.huggingface import export
 
     path = newest_checkpoint(arguments.checkpoint)
     if path is None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.cli import options, serving, wrapping
-from trainprobe.errors import TrainprobeError, notify
+from trainprobe.errors import TrainprobeError, notify, os_errors
 
 if TYPE_CHECKING:
     from trainprobe.analysis.monitor.analysis import Health, Listener
@@ -77,12 +77,8 @@ def _exports(arguments: argparse.Namespace) -> Iterator[list[Listener]]:
         listeners: list[Listener] = []
         for option, export in (("tensorboard", BoardExport), ("csv", CsvExport)):
             if (path := getattr(arguments, option)) is not None:
-                try:
+                with os_errors(f"cannot write {path}", f"choose another --{option}"):
                     listeners.append(stack.enter_context(contextlib.closing(export(os.path.expanduser(path)))))
-                except OSError as error:
-                    raise TrainprobeError(
-                        f"cannot write {path}: {error.strerror}; choose another --{option}"
-                    ) from error
         yield listeners
 
 

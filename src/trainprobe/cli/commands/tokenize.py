@@ -7,7 +7,7 @@ import json
 import os
 from typing import Any
 
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, os_errors
 
 
 def add_parser(commands: Any) -> None:
@@ -59,19 +59,19 @@ def run(arguments: argparse.Namespace) -> int:
             raise TrainprobeError(f"there is no file {path}; check the path")
     if not arguments.overwrite and (taken := next(filter(os.path.lexists, (f"{prefix}.bin", f"{prefix}.idx")), None)):
         raise TrainprobeError(f"{taken} exists; choose another -o, or add --overwrite")
-    try:
-        with Console(stderr=True).status("tokenizing") as status:
-            result = tokenize(
-                arguments.files,
-                prefix,
-                arguments.tokenizer,
-                eod=arguments.eod,
-                key=arguments.json_key,
-                unit=arguments.documents,
-                on_progress=lambda tokens: status.update(f"{tokens:,} tokens"),
-            )
-    except OSError as error:
-        raise TrainprobeError(f"cannot write {prefix}.bin: {error.strerror}; choose another -o") from error
+    with (
+        os_errors(f"cannot write {prefix}.bin", "choose another -o"),
+        Console(stderr=True).status("tokenizing") as status,
+    ):
+        result = tokenize(
+            arguments.files,
+            prefix,
+            arguments.tokenizer,
+            eod=arguments.eod,
+            key=arguments.json_key,
+            unit=arguments.documents,
+            on_progress=lambda tokens: status.update(f"{tokens:,} tokens"),
+        )
     screen = Screen(stderr=False)
     screen.line(("TOKENIZED", "bold green"), f"  {result.tokens:,} tokens in {result.documents:,} documents")
     if result.dropped.count:

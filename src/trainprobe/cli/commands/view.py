@@ -10,7 +10,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.cli.overhead import cut_overhead
-from trainprobe.errors import TrainprobeError, notify
+from trainprobe.errors import TrainprobeError, notify, os_errors
 
 if TYPE_CHECKING:
     from trainprobe.viewer.server import Server
@@ -94,10 +94,8 @@ def _write(site: Site, path: str) -> None:
     if not name or os.path.isdir(path):
         raise TrainprobeError(f"--html {path!r} is not a file name; give one such as report.html")
     _read(site)
-    try:
+    with os_errors(f"cannot write {path}", "choose another --html"):
         open_folder(folder or ".").write(name, report(site))
-    except OSError as error:
-        raise TrainprobeError(f"cannot write {path}: {error.strerror or error}; choose another --html") from error
     notify(f"wrote {path}")
 
 

@@ -11,7 +11,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.cli import serving
-from trainprobe.errors import TrainprobeError, notify
+from trainprobe.errors import TrainprobeError, notify, os_errors
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -79,15 +79,11 @@ def _write_config(location: str) -> int:
     from trainprobe.store.folder import open_folder
 
     folder, shipped = open_folder(location), importlib.resources.files("trainprobe.analysis.watch") / "shipped"
-    try:
+    with os_errors(f"cannot write to {location}", "choose another folder"):
         if taken := [name for name in _SHIPPED if folder.child(name).exists()]:
             raise TrainprobeError(f"{os.path.join(location, taken[0])} exists already; choose another folder")
         for name in _SHIPPED:
             folder.write(name, (shipped / name).read_bytes())
-    except OSError as error:
-        raise TrainprobeError(
-            f"cannot write to {location}: {error.strerror or error}; choose another folder"
-        ) from error
     notify(f"wrote {' and '.join(_SHIPPED)} in {location}")
     return 0
 

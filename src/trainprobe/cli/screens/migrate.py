@@ -25,14 +25,14 @@ _SUMMED_UP = {
 def show_migration(migration: Migration, arguments: argparse.Namespace) -> None:
     screen, findings = Screen(stderr=arguments.json or arguments.diff), migration.findings
     errors = sum(finding.severity == "error" for finding in findings)
-    mendable, changed = len(migration.mendable), counted(len(migration.changed), "file")
+    rewritable, changed = len(migration.rewritable), counted(len(migration.changed), "file")
     doubts = sum(finding.severity == "warning" and finding.code in _UNDECIDED for finding in findings)
     if migration.is_rewritten:
         title = "TO REWRITE" if arguments.diff else "REWRITTEN"
-        summary = f"{counted(mendable, 'place')} in {changed}; {counted(errors, 'error')} left"
+        summary = f"{counted(rewritable, 'place')} in {changed}; {counted(errors, 'error')} left"
     else:
         title = "NOT READY" if errors else "UNSURE" if doubts else "READY"
-        summary = counted(errors, "error") + f"; {counted(mendable, 'place')} can be rewritten" * bool(mendable)
+        summary = counted(errors, "error") + f"; {counted(rewritable, 'place')} can be rewritten" * bool(rewritable)
     summary += f"; {counted(doubts, 'place')} to check by hand" * bool(doubts)
     screen.line((title, "bold red" if errors else "bold yellow" if doubts else "bold green"), f"  {summary}")
     screen.line()
@@ -53,7 +53,7 @@ def show_migration(migration: Migration, arguments: argparse.Namespace) -> None:
     screen.field("table", f"torch_npu {migration.goal.release.tag}, for Atlas A2 and A3", migration.goal.release.source)
     if arguments.output is not None or arguments.in_place:
         screen.field("verify", *_proof(migration, arguments.output))
-    elif mendable:
+    elif rewritable:
         path, to = shlex.quote(migration.root), migration.goal.to
         name = os.path.splitext(os.path.basename(os.path.abspath(migration.root)))[0]
         screen.field("next", f"trainprobe migrate {path} --to {to} -o {shlex.quote(f'{name}-{to}')}")

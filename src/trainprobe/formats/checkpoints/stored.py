@@ -20,7 +20,6 @@ MAX_INDEX_BYTES = 256 << 20  # of what lists a file's tensors
 MAX_ENTRIES = 2_000_000
 _NATIVE = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128".split()
 _STORED_AS = {name: name for name in _NATIVE} | {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
-DTYPES = frozenset(_STORED_AS)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from trainprobe.common.decoding import decode
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, os_errors
 
 MAX_BYTES = 2 << 20
 
@@ -26,11 +26,8 @@ def read_text(path: str) -> str:
     if not os.path.isfile(path):
         problem = "is not a file" if os.path.exists(path) else "does not exist"
         raise TrainprobeError(f"{path} {problem}; check the path")
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise TrainprobeError(f"cannot read {path}: {error.strerror}; check its permissions") from error
+    with os_errors(f"cannot read {path}", "check its permissions"), open(path, "rb") as file:
+        data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise TrainprobeError(f"{path} is larger than {MAX_BYTES >> 20} MiB; pass the file that holds the settings")
     text = decode(data).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n") + "\n"

@@ -9,7 +9,7 @@ import shutil
 from typing import Any
 
 from trainprobe.common.redaction import Redactor
-from trainprobe.launch.checks.layout import Layout
+from trainprobe.launch.log_layout import Layout
 from trainprobe.launch.workers import Worker
 from trainprobe.store import job
 from trainprobe.store import worker_agent as files

@@ -8,9 +8,19 @@ import re
 import libcst as cst
 
 from trainprobe.migrate.places import Goal, Place, apply
-from trainprobe.migrate.python import apis, branches, counterparts, hints, indices, methods, options, strings, variables
 from trainprobe.migrate.python.preamble import Helpers, import_torch_npu
 from trainprobe.migrate.python.prefilter import prefilter, whole
+from trainprobe.migrate.python.rules import (
+    apis,
+    branches,
+    counterparts,
+    hints,
+    indices,
+    methods,
+    options,
+    strings,
+    variables,
+)
 from trainprobe.migrate.python.tree import Tree
 from trainprobe.migrate.text import LINE_END, Lines
 
@@ -18,11 +28,11 @@ _RULES = (counterparts, methods, strings, indices, variables, apis, options, hin
 _MAX_BRACKETS = 200  # Python's own limit; LibCST's parser has none, and would overflow its stack
 
 
-def examine_python(text: str, goal: Goal, *, sieves: bool = True) -> list[Place]:
+def examine_python(text: str, goal: Goal, *, prefilters: bool = True) -> list[Place]:
     """Raises SyntaxError. A place without a code only carries the imports that the other edits need."""
     code = LINE_END.sub("\n", text)
     module = _parsed(code)
-    prefiltered = prefilter(code, module, goal) if module is not None and sieves else whole(code)
+    prefiltered = prefilter(code, module, goal) if module is not None and prefilters else whole(code)
     if prefiltered is None:
         return []
     try:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import libcst as cst
 
+from trainprobe.migrate.cuda_names import BACKEND_NAME, DEVICE_NAME, is_named
 from trainprobe.migrate.python.tree import Node, Tree, descendants, keyword, last_word, string_of
-from trainprobe.migrate.settings import BACKEND_NAME, DEVICE_NAME, is_named
 
 _MAX_HOPS = 2
 # Their "cuda" is not PyTorch's, or names a kernel's device.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from trainprobe.train.config.dataset import KEY
 from trainprobe.train.config.section import SettingError
 
-_DATA = "train_dataset.dataloader.config"
 _ANY = "*"
 
 ALIASES = {
@@ -68,7 +68,7 @@ _FIXED: dict[str, dict[str, str]] = {
     "monitor.train_state": dict.fromkeys(("local_norm", "local_loss", "device_norm", "device_loss"), "false"),
     "train_dataset": {"numa_enable": "false", "use_distribute_dataset": "false"},
     "train_dataset.dataloader": {"python_multiprocessing": "true false", "phase": "train"},
-    _DATA: {
+    KEY: {
         "train_data_path": "",
         "valid_data_path": "",
         "test_data_path": "",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
@@ -37,6 +38,14 @@ class RopeScaling(Section):
         if self.high_freq_factor <= self.low_freq_factor:
             raise SettingError("model.rope_scaling.high_freq_factor", "is not above low_freq_factor; raise it")
         return self
+
+    def applied_to(self, rates: Any) -> Any:
+        """The rotary rates, as a tensor or a NumPy array."""
+        if self.rope_type != "llama3":
+            return rates / self.factor if self.rope_type == "linear" else rates
+        turns = self.original_max_position_embeddings * rates / (2 * math.pi)
+        kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clip(0, 1)
+        return (1 - kept) * rates / self.factor + kept * rates
 
 
 class Model(Section):

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainprobe.train.config.dataset import Source
+from trainprobe.train.data.datasets import Dataset
 from trainprobe.train.data.indexed import Array
-from trainprobe.train.data.sources import Dataset
 from trainprobe.train.layout import Layout
 
 Batch = dict[str, Array]  # the columns, each [micro-batches * local batch, sequence]
+IGNORED = -100  # a label that carries no loss
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,10 @@ def columns(samples: Array, source: Source) -> Batch:
     if source.separates_documents:
         batch["documents"] = np.cumsum(is_start, axis=1, dtype=np.int32)
     return batch
+
+
+def masked_labels(batch: Batch) -> Array:
+    return np.where(batch["loss_mask"], batch["labels"], IGNORED)
 
 
 def permuted(indices: Array, size: int, key: str) -> Array:

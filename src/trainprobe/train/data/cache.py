@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from trainprobe.errors import TrainprobeError, notify
+from trainprobe.errors import TrainprobeError, notify, os_errors
 from trainprobe.store.checkpoint import flush
 from trainprobe.train.data.indexed import Array
 from trainprobe.train.locks import locked
@@ -33,14 +33,11 @@ class Cache:
         digest = hashlib.sha256(json.dumps([_VERSION, depends_on]).encode()).hexdigest()[:24]
         path = os.path.join(self._folder, f"{kind}-{digest}")
         if path not in self._verified and not _is_whole(path):
-            try:
+            with os_errors(f"cannot write to {self._folder}", "choose another `output_dir` or `path_to_cache`"):
                 os.makedirs(self._folder, exist_ok=True)
                 with locked(f"{path}.lock"):  # it only saves work
                     if not _is_whole(path):
                         self._build(path, build)
-            except OSError as error:
-                problem = f"cannot write to {self._folder}: {error.strerror}"
-                raise TrainprobeError(f"{problem}; choose another output_dir or path_to_cache") from error
         self._verified.add(path)
         return path
 

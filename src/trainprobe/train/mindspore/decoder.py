@@ -20,14 +20,9 @@ Rotation = tuple[Tensor, Tensor]
 
 def rotation(model: Model, positions: Tensor) -> Rotation:
     """The cosines, and the sines with the sign that each half of a head needs."""
-    size, scaling = model.head_size, model.rope_scaling
+    size = model.head_size
     rates = 1.0 / model.rope_theta ** (np.arange(0, size, 2, dtype=np.float32) / size)
-    if scaling.rope_type == "linear":
-        rates = rates / scaling.factor
-    elif scaling.rope_type == "llama3":
-        turns = scaling.original_max_position_embeddings * rates / (2 * math.pi)
-        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clip(0, 1)
-        rates = (1 - kept) * rates / scaling.factor + kept * rates
+    rates = model.rope_scaling.applied_to(rates)
     angles = positions.reshape(*positions.shape, 1, 1).astype(ms.float32) * Tensor(rates, ms.float32)
     cosines, sines = mint.cos(angles), mint.sin(angles)
     return mint.cat([cosines, cosines], -1), mint.cat([-sines, sines], -1)

@@ -8,7 +8,7 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, mint, nn, ops
 from mindspore.common.initializer import initializer
 
-IGNORED = -100  # a label that carries no loss
+from trainprobe.train.data.batches import IGNORED
 
 
 def unfilled(*shape: int) -> Parameter:

@@ -8,19 +8,16 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, mint, ops
 
-from trainprobe.train.data.batches import Batch
+from trainprobe.train.checkpoints.saving import MOMENTS, Pieces
+from trainprobe.train.data.batches import Batch, masked_labels
 from trainprobe.train.loop import run_steps
 from trainprobe.train.mindspore.assembly import WeightShard, build_decoder
 from trainprobe.train.mindspore.data_parallel import Gatherer
 from trainprobe.train.mindspore.experts import Balance
-from trainprobe.train.mindspore.layers import IGNORED
 from trainprobe.train.mindspore.optimizer import AdamW
 from trainprobe.train.mindspore.world import World, join
 from trainprobe.train.plan import Plan
 from trainprobe.train.progress import Step
-from trainprobe.train.saving import Pieces
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def train(plan: Plan, batches: Iterator[Batch]) -> list[Step]:
@@ -50,7 +47,7 @@ class _Learner:
         self._optimizer = AdamW(groups, options.betas, options.eps)
         if resumed := plan.start.resumed:
             self._optimizer.steps = plan.start.step
-            for moment in _MOMENTS:
+            for moment in MOMENTS:
                 for shard, state in zip(self._shards, getattr(self._optimizer, moment), strict=True):
                     state.set_data(Tensor(resumed.read(f"{shard.name}:{moment}", shard.region)))
         self._loss_and_gradients = ms.value_and_grad(self._loss, None, self._optimizer.parameters)
@@ -89,7 +86,7 @@ class _Learner:
         return int(batch["loss_mask"][:, self._stretch].sum()) if self._world.tensor.place == 0 else 0
 
     def _micro_batches(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor | None, Tensor]]:
-        labels, size = np.where(batch["loss_mask"], batch["labels"], IGNORED), self._world.layout.local_batch
+        labels, size = masked_labels(batch), self._world.layout.local_batch
         for start in range(0, len(labels), size):
             rows = slice(start, start + size)
             ids, positions, own_labels = (
@@ -123,7 +120,7 @@ class _Learner:
     def moments(self) -> Pieces:
         return {
             f"{shard.name}:{moment}": (shard.region, state.asnumpy())
-            for moment in _MOMENTS
+            for moment in MOMENTS
             for shard, state in zip(self._shards, getattr(self._optimizer, moment), strict=True)
             if shard.is_original
         }

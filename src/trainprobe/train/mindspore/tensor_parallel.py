@@ -9,8 +9,9 @@ import mindspore as ms
 from mindspore import Tensor, mint, nn, ops
 
 from trainprobe.train.config.schema import Parallelism
+from trainprobe.train.data.batches import IGNORED
 from trainprobe.train.mindspore.decoder import MLP, Decoder
-from trainprobe.train.mindspore.layers import IGNORED, Embedding, Linear, SummedLoss, cast
+from trainprobe.train.mindspore.layers import Embedding, Linear, SummedLoss, cast
 from trainprobe.train.mindspore.world import Group
 from trainprobe.train.weights import EMBEDDING, HEAD
 

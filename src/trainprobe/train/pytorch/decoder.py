@@ -5,8 +5,6 @@ Weights are float32, and are cast to the activations' dtype where they are used.
 
 from __future__ import annotations
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -30,14 +28,9 @@ class RMSNorm(nn.RMSNorm):
 
 def rotation(model: Model, positions: Tensor) -> Rotation:
     """The cosines, and the sines with the sign that each half of a head needs."""
-    size, scaling = model.head_size, model.rope_scaling
+    size = model.head_size
     rates = 1.0 / model.rope_theta ** (torch.arange(0, size, 2, device=positions.device).float() / size)
-    if scaling.rope_type == "linear":
-        rates = rates / scaling.factor
-    elif scaling.rope_type == "llama3":
-        turns = scaling.original_max_position_embeddings * rates / (2 * math.pi)
-        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
-        rates = (1 - kept) * rates / scaling.factor + kept * rates
+    rates = model.rope_scaling.applied_to(rates)
     angles = positions[:, :, None, None].float() * rates
     cosines, sines = angles.cos(), angles.sin()
     return torch.cat([cosines, cosines], -1), torch.cat([-sines, sines], -1)

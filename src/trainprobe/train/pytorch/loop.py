@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from trainprobe.collect.backends.pytorch.randomness import make_deterministic
+from trainprobe.train.checkpoints.saving import Pieces
 from trainprobe.train.data.batches import Batch
 from trainprobe.train.loop import run_steps
 from trainprobe.train.plan import Plan
@@ -14,10 +15,15 @@ from trainprobe.train.progress import Step
 from trainprobe.train.pytorch.assembly import build_stages
 from trainprobe.train.pytorch.experts import Balance
 from trainprobe.train.pytorch.passes import Passes
-from trainprobe.train.pytorch.shards import Gradients, find_shards
-from trainprobe.train.pytorch.state import load_state, make_optimizer, optimizer_pieces, weight_pieces
+from trainprobe.train.pytorch.shards import (
+    Gradients,
+    find_shards,
+    load_state,
+    make_optimizer,
+    optimizer_pieces,
+    weight_pieces,
+)
 from trainprobe.train.pytorch.world import World, joined
-from trainprobe.train.saving import Pieces
 
 
 def train(plan: Plan, batches: Iterator[Batch]) -> list[Step]:

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-IGNORED = -100  # a label that carries no loss
+from trainprobe.train.data.batches import IGNORED
+
 _CHUNKS = 16
 _CHUNK_VALUES = 1 << 19
 

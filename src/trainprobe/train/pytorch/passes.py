@@ -11,11 +11,10 @@ from torch import Tensor
 from torch.distributed.tensor.parallel import loss_parallel
 
 from trainprobe.train.config.schema import Config
-from trainprobe.train.data.batches import Batch
+from trainprobe.train.data.batches import Batch, masked_labels
 from trainprobe.train.pytorch.context_parallel import stretch_of
 from trainprobe.train.pytorch.data_parallel import prepare_micro_batch, reshard
 from trainprobe.train.pytorch.decoder import Decoder
-from trainprobe.train.pytorch.loss import IGNORED
 from trainprobe.train.pytorch.world import World
 
 
@@ -42,8 +41,7 @@ class Passes:
         return torch.stack(losses).detach().sum() if self._gives_loss else 0.0
 
     def _on_device(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        labels = np.where(batch["loss_mask"], batch["labels"], IGNORED)
-        own = {"input_ids": batch["input_ids"], "position_ids": batch["position_ids"], "labels": labels}
+        own = {"input_ids": batch["input_ids"], "position_ids": batch["position_ids"], "labels": masked_labels(batch)}
         arrays = {name: np.ascontiguousarray(array[:, self._stretch]) for name, array in own.items()}
         if "documents" in batch:
             arrays["documents"] = batch["documents"]  # whole: the mask reaches back into other ranks' stretches

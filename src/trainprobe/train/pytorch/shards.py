@@ -1,16 +1,19 @@
-"""Which part of each whole weight this rank holds, and what follows from that for its gradient."""
+"""Which part of each whole weight this rank holds, what follows for its gradient, and how it is loaded and saved."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from trainprobe.store.checkpoint import Region, shape_of
-from trainprobe.train.config.schema import Config
+from trainprobe.store.checkpoint import Region, Values, shape_of
+from trainprobe.train.checkpoints.saving import MOMENTS, Pieces
+from trainprobe.train.checkpoints.start import Start
+from trainprobe.train.config.schema import Config, Optimizer
 from trainprobe.train.pytorch.decoder import Decoder
 from trainprobe.train.pytorch.tensor_parallel import has_partial_gradient
 from trainprobe.train.pytorch.world import World
@@ -84,3 +87,43 @@ class Gradients:
         counted = (piece for piece, shard in zip(pieces, self._shards, strict=True) if shard.is_original)
         rows = [torch.linalg.vector_norm(piece, dim=-1).flatten() for piece in counted]
         return torch.cat(rows).square().sum() if rows else 0.0
+
+
+def make_optimizer(shards: list[WeightShard], options: Optimizer) -> torch.optim.AdamW:
+    # One fused call takes only weights of one mesh.
+    groups: dict[tuple[float, Any], list[Tensor]] = {}
+    for shard in shards:
+        decay = options.decay_of(shard.name, shard.parameter.ndim)
+        groups.setdefault((decay, getattr(shard.parameter, "device_mesh", None)), []).append(shard.parameter)
+    listed = [{"params": parameters, "weight_decay": decay} for (decay, _), parameters in groups.items()]
+    return torch.optim.AdamW(listed, betas=options.betas, eps=options.eps, fused=options.use_fused or None)
+
+
+def load_state(shards: list[WeightShard], optimizer: torch.optim.AdamW, start: Start) -> None:
+    for shard in shards:
+        _fill(shard.parameter, start.weights.read(shard.name, shard.region))
+        if start.resumed:
+            device = shard.parameter.device if optimizer.defaults["fused"] else None
+            state = optimizer.state[shard.parameter]
+            state["step"] = torch.tensor(float(start.step), device=device)
+            for moment in MOMENTS:
+                state[moment] = torch.zeros_like(shard.parameter)
+                _fill(state[moment], start.resumed.read(f"{shard.name}:{moment}", shard.region))
+
+
+def _fill(tensor: Tensor, values: Values) -> None:
+    if values.size:
+        local(tensor).copy_(torch.from_numpy(values))
+
+
+def weight_pieces(shards: list[WeightShard]) -> Pieces:
+    return {shard.name: (shard.region, local(shard.parameter).cpu().numpy()) for shard in shards if shard.is_original}
+
+
+def optimizer_pieces(shards: list[WeightShard], optimizer: torch.optim.AdamW) -> Pieces:
+    return {
+        f"{shard.name}:{moment}": (shard.region, local(optimizer.state[shard.parameter][moment]).cpu().numpy())
+        for shard in shards
+        if shard.is_original
+        for moment in MOMENTS
+    }

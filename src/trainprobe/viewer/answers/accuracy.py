@@ -39,7 +39,7 @@ class Compared:
 
 
 def runs(site: Site) -> list[Run]:
-    return site.remember("runs", None, lambda: [open_run(holding.path) for holding in site.having(Data.RECORDING)])
+    return site.remember("runs", None, lambda: [open_run(given.path) for given in site.having(Data.RECORDING)])
 
 
 def layouts_differ(site: Site) -> bool:

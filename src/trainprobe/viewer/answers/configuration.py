@@ -21,7 +21,7 @@ _VALUES = (("bench_value", "cmp_value"), ("bench version", "cmp version"))
 
 
 def _compare(site: Site) -> ConfigComparison:
-    bench, target = (load(holding.path).ranks for holding in site.having(Data.CONFIGURATION))
+    bench, target = (load(given.path).ranks for given in site.having(Data.CONFIGURATION))
     return compare_configs(bench, target)
 
 

@@ -18,9 +18,9 @@ from trainprobe.analysis.profile.trace.events import Numbering
 from trainprobe.store.run.schema import Kind, Phase
 from trainprobe.store.steps.step import Step
 from trainprobe.viewer.answers import accuracy
+from trainprobe.viewer.call_tree import BENCH, PHASES, TARGET, CallTree, Half, Node
 from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site, one_of
-from trainprobe.viewer.tiers import BENCH, PHASES, TARGET, Half, Node, Tiers
 
 _AT_CALLS = ("compare", "overflow", "precheck")
 
@@ -178,7 +178,7 @@ class _Scene:
         parents: list[int] = []
         nodes: list[Node] = []
         numbers: list[dict[int, int]] = [{}, {}]
-        for parent, node in Tiers(self._halves, phase).walk():
+        for parent, node in CallTree(self._halves, phase).walk():
             for side, call in enumerate(node.calls):
                 numbers[side][call] = len(nodes)
             parents.append(parent)

@@ -79,8 +79,8 @@ def findings(site: Site) -> list[Finding]:
     return _read(site, "target")[0].findings
 
 
-def partings(site: Site) -> list[Finding]:
-    runs = [open_folder(holding.path) for holding in site.having(Data.METRICS)]
+def curve_differences(site: Site) -> list[Finding]:
+    runs = [open_folder(given.path) for given in site.having(Data.METRICS)]
     return compare_curves(runs[0], runs[1], site.tolerance).findings if len(runs) == 2 else []
 
 

@@ -12,8 +12,8 @@ from trainprobe.store.run.schema import Role
 from trainprobe.store.steps.step import Step, parse_arguments
 from trainprobe.viewer.answers import accuracy
 from trainprobe.viewer.answers.graph import read_steps
+from trainprobe.viewer.call_tree import BENCH, TARGET
 from trainprobe.viewer.site import Site
-from trainprobe.viewer.tiers import BENCH, TARGET
 
 NODES_A_PAGE = 128  # graph-node.js has the same
 _MAX_TENSORS = 64  # a fused optimizer takes thousands

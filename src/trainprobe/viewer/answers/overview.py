@@ -21,7 +21,7 @@ _SEARCHES: tuple[tuple[str, str, tuple[Data, ...], Search], ...] = (
     ("overflow", "graph", (Data.RECORDING,), accuracy.overflows),
     ("precheck", "graph", (Data.RECORDING,), accuracy.wrong_operators),
     ("memory", "memory", (Data.MEMORY,), memory.findings),
-    ("curves", "health", (Data.METRICS,), health.partings),
+    ("curves", "health", (Data.METRICS,), health.curve_differences),
     ("monitor", "health", (Data.METRICS,), health.findings),
     ("service", "service", (Data.SERVICE, Data.PROFILE), service.findings),
     ("analyze", "timeline", (Data.PROFILE,), profiles.findings),
@@ -51,7 +51,7 @@ def overview(site: Site) -> dict[str, Any]:
         findings += found
         homes |= {id(finding): {"source": source, "view": _VIEW_OF_CODE.get(finding.code, view)} for finding in found}
     views = dict(_views(site))
-    kinds = {data for holding in site.holdings for data in holding.data} - {Data.CONFIGURATION}
+    kinds = {data for given in site.inputs for data in given.data} - {Data.CONFIGURATION}
     listed = [finding.to_json() | homes[id(finding)] for finding in worst_first(findings)[:_MAX_FINDINGS]]
     for finding in listed:
         if not views[finding["view"]]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from trainprobe.analysis.profile.service.analysis import Service, read_service
+from trainprobe.analysis.profile.service.analysis import read_service
+from trainprobe.analysis.profile.service.model import Service
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
 from trainprobe.viewer.answers.profiles import analysis

@@ -11,7 +11,7 @@ import re
 import signal
 from collections.abc import Sequence
 
-from trainprobe.analysis.diagnose.choice import choose, kind_of
+from trainprobe.analysis.diagnose.causes import choose, kind_of
 from trainprobe.analysis.diagnose.exits import Exit
 from trainprobe.analysis.diagnose.logs.ranks import TORCHRUN_PATH, apply_task_numbers, file_ranks, rank_of
 from trainprobe.analysis.diagnose.logs.scan import Scan, scan_log

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trainprobe.analysis.diagnose.choice import choose
+from trainprobe.analysis.diagnose.causes import choose
 from trainprobe.analysis.diagnose.logs.lines import FRAMEWORK_CHATTER, last_words, line_number
 from trainprobe.analysis.diagnose.logs.plain_logs import find_files, is_log, with_plog
 from trainprobe.analysis.diagnose.logs.scan import rule_for, scan_log
@@ -11,7 +11,7 @@ from trainprobe.common.redaction import Redactor
 from trainprobe.store.job import Clue, RankState
 
 
-def find_clue(state: RankState, size: int, plog: str, raised: str, *, is_witnessed: bool) -> Clue | None:
+def find_clue(state: RankState, size: int, plog: str, raised: str, *, has_agent: bool) -> Clue | None:
     """From the first `size` bytes of its log: what follows is its answer to being stopped."""
     scan = scan_log(state.log, size)
     clues = [clue for clue in scan.clues if not scan.was_survived(clue)]
@@ -24,7 +24,7 @@ def find_clue(state: RankState, size: int, plog: str, raised: str, *, is_witness
     elif not raised and state.exit_code is not None and state.exit_code >= 0 and (clue is None or is_plain):
         offset, text = last_words(state.log, size)
         # The worker agent would have seen an uncaught exception. A caught one that was not the end may be harmless.
-        if text and (clue is None or (is_witnessed and text[:80] not in clue.text)):
+        if text and (clue is None or (has_agent and text[:80] not in clue.text)):
             clue = Clue(EXIT_CODE.code, text + (f" (it had logged {clue.text})" if clue else ""), state.log, offset)
     if state.exit_code or raised:
         clue = with_plog(clue, [clue for path in filter(is_log, find_files(plog)) for clue in scan_log(path).clues])

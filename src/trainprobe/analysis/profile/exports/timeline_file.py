@@ -6,7 +6,7 @@ import os
 import tempfile
 
 from trainprobe.analysis.profile.job import Job
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, os_errors
 from trainprobe.store.folder import RemoteFolder, open_folder
 
 Location = str | os.PathLike[str]
@@ -20,7 +20,7 @@ def write_timeline(job: Job, location: Location) -> None:
     if name.lower().endswith((".json", ".gz", ".csv", ".db")):
         raise TrainprobeError(f"{path} could be a profile's own file; name one that ends in .pftrace")
     folder = open_folder(above)
-    try:
+    with os_errors(f"cannot write {path}", "choose another file"):
         if isinstance(folder, RemoteFolder):
             with tempfile.TemporaryFile() as file:
                 write_perfetto(job, file)
@@ -31,5 +31,3 @@ def write_timeline(job: Job, location: Location) -> None:
             os.makedirs(above, exist_ok=True)
             with open(os.path.join(above, name), "wb") as file:
                 write_perfetto(job, file)
-    except OSError as error:
-        raise TrainprobeError(f"cannot write {path}: {error.strerror or error}; choose another file") from error

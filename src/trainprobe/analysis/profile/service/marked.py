@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from trainprobe.analysis.profile.exports.records import each_table
 from trainprobe.analysis.profile.readers.discovery import Source
 from trainprobe.analysis.profile.service.model import Batch, Copies, Request, Service
-from trainprobe.analysis.profile.service.names import MARKED
-from trainprobe.analysis.profile.service.ranges import Range, mstx_ranges, ranges_of
+from trainprobe.analysis.profile.service.ranges import MARKED, Range, mstx_ranges, ranges_of
 from trainprobe.findings import Finding
 
 

@@ -18,7 +18,7 @@ from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.analysis.compare.result import Comparison
 from trainprobe.analysis.compare.table import Row
 from trainprobe.findings import Finding, worst_first
-from trainprobe.formats.checkpoints.formats import open_checkpoint
+from trainprobe.formats.checkpoints.detection import open_checkpoint
 from trainprobe.formats.checkpoints.stored import Stored, Tensors
 from trainprobe.store.run.schema import Phase
 

@@ -12,7 +12,7 @@ import msgspec
 from trainprobe.analysis.diagnose.wording import name_ranks
 from trainprobe.errors import TrainprobeError
 from trainprobe.launch.channel import CLOSED, PROTOCOL, Channel, Events, accept_all, next_event, stop_accepting
-from trainprobe.launch.checks.sameness import Description, differences
+from trainprobe.launch.checks.node_differences import Description, differences
 from trainprobe.launch.plan import Plan
 
 FIRST_REMINDER_SECONDS = 2.0
@@ -29,7 +29,7 @@ class Hello:
     description: Description
 
 
-class Gathering:
+class Rendezvous:
     def __init__(self, plan: Plan, listener: socket.socket, events: Events) -> None:
         self._plan = plan
         self._listener = listener

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, os_errors
 from trainprobe.formats.settings.text import read_text
 from trainprobe.store.checkpoint import Checkpoint, Region, Values, flush, save_arrays, shape_of, whole
 from trainprobe.train.data.tokenizing import copy_tokenizer
@@ -93,7 +93,7 @@ def export(checkpoint: Checkpoint, folder: str, dtype: str, tokenizer: str | Non
         raise TrainprobeError(f"{folder} is not empty; name a new folder")
     kind = np.dtype(optional_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype)
     parent = os.path.dirname(os.path.abspath(folder))
-    try:
+    with os_errors(f"cannot write to {folder}", "choose another folder"):
         os.makedirs(parent, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", ".", parent) as scratch:
             os.mkdir(built := os.path.join(scratch, "model"))
@@ -104,8 +104,6 @@ def export(checkpoint: Checkpoint, folder: str, dtype: str, tokenizer: str | Non
             for name in os.listdir(built):
                 flush(os.path.join(built, name))
             os.rename(built, os.path.abspath(folder))
-    except OSError as error:
-        raise TrainprobeError(f"cannot write to {folder}: {error.strerror or error}; choose another folder") from error
 
 
 def _write_weights(checkpoint: Checkpoint, folder: str, kind: np.dtype[Any]) -> None:

@@ -1,14 +1,23 @@
-"""Whether a node's workers are getting anywhere. Any sign of work counts, so that a slow job is left alone."""
+"""Whether a node's workers make progress, and where one is that does not answer.
+
+Any sign of work counts, so that a slow job is left alone. A rank whose worker agent does not answer is stopped, is
+blocked in the kernel, or holds the GIL.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import os
+import signal
 import time
 from collections.abc import Sequence
 from typing import Any
 
+from trainprobe.analysis.diagnose.stacks import parse_crash_dump
 from trainprobe.launch.workers import Worker
-from trainprobe.store.worker_agent import HEARTBEAT
+from trainprobe.store import worker_agent as files
+from trainprobe.store.job import Frame
 
 _BUSY_CORES = 0.1  # the threads of an idle rank stay well below this
 _BUSY_BYTES_PER_SECOND = 200_000
@@ -28,7 +37,7 @@ class Progress:
 
     def is_made(self) -> bool:
         """Since the last call."""
-        heartbeats = {worker: worker.read(HEARTBEAT) for worker in self._workers if worker.is_running}
+        heartbeats = {worker: worker.read(files.HEARTBEAT) for worker in self._workers if worker.is_running}
         positions = [
             [heartbeat.get(name) for name in ("stack", "counters", "step")] for heartbeat in heartbeats.values()
         ]
@@ -60,3 +69,27 @@ class Progress:
             seconds - earlier_seconds > _BUSY_CORES * elapsed
             or moved - earlier_moved > _BUSY_BYTES_PER_SECOND * elapsed
         )
+
+
+def condition_of(worker: Worker) -> str:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        status = psutil.Process(worker.read(files.HEARTBEAT)["pid"]).status()
+        return {"stopped": "stopped", "tracing-stop": "stopped", "disk-sleep": "disk-sleep"}.get(status, "")
+    return ""
+
+
+def ask_for_stack(pid: int) -> None:
+    with contextlib.suppress(OSError):
+        if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
+            tgkill(pid, pid, int(files.STACK_SIGNAL))  # any thread of a stopped process could take a plain signal
+        else:
+            os.kill(pid, files.STACK_SIGNAL)
+        os.kill(pid, signal.SIGCONT)
+
+
+def signalled_stack(worker: Worker) -> list[Frame]:
+    with contextlib.suppress(OSError), open(os.path.join(worker.folder, files.STACK), errors="replace") as file:
+        return parse_crash_dump(file)
+    return []

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import libcst as cst
 
 from trainprobe.findings import Severity
+from trainprobe.migrate.cuda_names import is_named
 from trainprobe.migrate.places import Edit, Goal, Place
 from trainprobe.migrate.python import roles
 from trainprobe.migrate.python.preamble import Helpers
 from trainprobe.migrate.python.tree import Node, Tree, last_word, string_of
-from trainprobe.migrate.settings import is_named
 
 _DEVICE = re.compile(r"cuda(:(\d*|%[dis]|\{\w*\}))?")
 _BACKENDS = re.compile(r"(?i)nccl|(cpu:gloo,)?cuda:nccl(,cpu:gloo)?")

@@ -14,10 +14,9 @@ from collections.abc import Callable
 from trainprobe.errors import notify
 from trainprobe.train.config.dataset import KEY, Source
 from trainprobe.train.config.section import SettingError
-from trainprobe.train.data.blend import Blend, normalized
 from trainprobe.train.data.cache import Cache
 from trainprobe.train.data.indexed import TokenFile, chunks
-from trainprobe.train.data.samples import Samples
+from trainprobe.train.data.samples import Blend, Samples, normalized
 from trainprobe.train.data.texts import is_text
 from trainprobe.train.data.tokenizing import tokenize
 

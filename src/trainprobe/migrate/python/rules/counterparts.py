@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import libcst as cst
 
 from trainprobe.migrate.places import Edit, Goal, Place
-from trainprobe.migrate.python.methods import pinning_place
 from trainprobe.migrate.python.preamble import Helpers, cpu_stand_ins
+from trainprobe.migrate.python.rules.methods import pinning_place
 from trainprobe.migrate.python.tree import Link, Node, Tree, imported, keyword, last_word, module_of
 
 _NAMESPACE = re.compile(

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import libcst as cst
 
+from trainprobe.migrate.cuda_names import VARIABLE, ascend_variable, variable_place
 from trainprobe.migrate.places import Edit, Goal, Place
 from trainprobe.migrate.python.preamble import Helpers
 from trainprobe.migrate.python.tree import Node, Tree, last_word, string_of
-from trainprobe.migrate.settings import VARIABLE, ascend_variable, variable_place
 
 
 def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.store.checkpoint import INDEX, Checkpoint, checkpoints_in, newest_checkpoint
-from trainprobe.train import huggingface
+from trainprobe.train.checkpoints import huggingface
 from trainprobe.train.config.loading import Settings
 from trainprobe.train.config.schema import Config
 from trainprobe.train.config.section import SettingError

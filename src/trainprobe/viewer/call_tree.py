@@ -55,7 +55,7 @@ def _phases(calls: Calls) -> Iterator[str]:
         yield latest
 
 
-class Tiers:
+class CallTree:
     """In the target's order. A call of the benchmark's own stands after the pair that precedes it."""
 
     def __init__(self, halves: dict[int, Half], phase: str) -> None:

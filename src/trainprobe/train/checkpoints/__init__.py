@@ -1,0 +1,1 @@
+"""Where a training starts, and what it saves: its own checkpoints, and Hugging Face models."""
