@@ -114,7 +114,9 @@ def test_the_modelarts_layout(cluster, is_users_path):
     summary = cluster.read("modelarts-job-j7-worker-0.log")
     assert "rank 0 waits" in summary and "rank 1 had an operator fault on the NPU" in summary
     assert list(cluster.logs.glob("modelarts-job-j7/ascend/process_log/rank_1/debug/plog/plog-*.log"))
-    assert "not filled: modelarts-job-j7/ascend/process_log/rank_0: this node has no Ascend device" in job.err
+    assert (
+        "nothing was written to modelarts-job-j7/ascend/process_log/rank_0: this node has no Ascend device" in job.err
+    )
     assert bool(list(cluster.logs.glob("*/ascend/msnpureport/0/2026/slog/host.log"))) == is_users_path
     assert ("msnpureport/0: msnpureport is neither on PATH" in job.err) != is_users_path
     assert diagnose(cluster.logs)[0]["code"] == "npu-kernel-fault"

@@ -50,7 +50,7 @@ def test_a_negative_timeout_waits_and_a_stranger_does_no_harm(cluster, job):
     ("nodes", "message"),
     [
         ([(0, 2, 4), (1, 2, 6)], "disagree on WORKER_NUM: 4 on node 0, 6 on node 1"),
-        ([(0, 2, 4), (1, 3, 4)], "bring 2 + 3 = 5 workers, but WORKER_NUM is 4"),
+        ([(0, 2, 4), (1, 3, 4)], "have 2 + 3 = 5 workers, but WORKER_NUM is 4"),
         ([(0, 1, 3), (1, 1, 3), (1, 1, 3)], "NODE_RANK 1 is repeated"),
         ([(0, 1, 2), (0, 1, 2)], "NODE_RANK 0 is repeated"),
         ([(0, 2, 4), (2, 2, 4)], "no node has NODE_RANK 1"),
@@ -82,7 +82,7 @@ def test_a_taken_port(cluster, job):
         other = cluster.node(1, 1, 2, job)
         with server.accept()[0] as connection:
             connection.sendall(b"SSH-2.0-another program's greeting\r\n")
-            assert "is not node 0's waiting launcher" in other.refusal()
+            assert "is not the launcher of node 0" in other.refusal()
 
 
 def test_a_master_address_of_another_machine(cluster, job, monkeypatch):
@@ -106,11 +106,11 @@ def test_a_master_address_of_another_machine(cluster, job, monkeypatch):
         (["--join", "maybe"], "'maybe' is not true or false"),
         (["--mode", "fast"], "general, performance or diagnosis"),
         (["--diagnosis-types", "crash,heat"], "choose from crash, hang"),
-        (["--mode", "general", "--diagnosis-types", "hang"], "does nothing in general mode"),
+        (["--mode", "general", "--diagnosis-types", "hang"], "has no effect in general mode"),
         (["--cluster-time-out", "nan"], "not a number of seconds"),
         (["--job-id", "../x"], "`--job-id` becomes part of file names"),
         (["--log-dir", "/proc/none"], "cannot write to /proc/none"),
-        (["--", "torchrun"], "launch starts torchrun itself"),
+        (["--", "torchrun"], "`launch` starts torchrun itself"),
         (["missing.py"], "there is no script missing.py"),
     ],
 )
@@ -121,9 +121,9 @@ def test_bad_options(cluster, job, words, message):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("CUDA_VISIBLE_DEVICES", "0,1", "shows 2 of the 3 devices"),
-        ("ASCEND_RT_VISIBLE_DEVICES", "7", "shows 1 of the 3 devices"),
-        ("ASCEND_RT_VISIBLE_DEVICES", "3,2,1", "write rising ids"),
+        ("CUDA_VISIBLE_DEVICES", "0,1", "lists only 2 of the 3 devices"),
+        ("ASCEND_RT_VISIBLE_DEVICES", "7", "lists only 1 of the 3 devices"),
+        ("ASCEND_RT_VISIBLE_DEVICES", "3,2,1", "write ascending ids"),
         ("ASCEND_RT_VISIBLE_DEVICES", "1, 2,3", "with no spaces"),
     ],
 )

@@ -15,14 +15,13 @@ from hypothesis import strategies as st
 import trainprobe
 from tests.runs import ROOT
 from trainprobe.analysis.profile.service.analysis import (
-    Batch,
-    Request,
     holds_service,
     latencies_of,
     queueing_findings,
     read_service,
 )
 from trainprobe.analysis.profile.service.marked import follow_requests
+from trainprobe.analysis.profile.service.model import Batch, Request
 from trainprobe.analysis.profile.service.ranges import Range, meaning_of
 from trainprobe.errors import TrainprobeError
 

@@ -127,7 +127,7 @@ def test_the_order_of_data_stays_when_the_default_size_would_change(config, tmp_
 
 def test_a_resumed_model_does_not_fall_back_to_defaults(config):
     Trainer(config, overrides={"training.steps": 1, "model.rope_theta": 50}).train()
-    with pytest.raises(TrainprobeError, match="rope_theta is not set, and is 50"):
+    with pytest.raises(TrainprobeError, match="rope_theta` is not set, and is 50"):
         Trainer(config).train()
 
 
@@ -156,13 +156,13 @@ def test_load_path_resumes_or_gives_only_weights(config, tmp_path):
     assert Trainer(config, overrides=anew).train()[0].step == 3  # a restart does not load the weights again
     with pytest.raises(TrainprobeError, match=r"finished 4 steps already; .*no_load_optim"):
         Trainer(config, overrides=loaded | {"output_dir": tmp_path / "c", "training.steps": 3}).train()
-    with pytest.raises(TrainprobeError, match="another load_path"):
+    with pytest.raises(TrainprobeError, match="another `load_path`"):
         Trainer(config, overrides=loaded).train()
 
 
 def test_what_cannot_be_resumed_is_refused_and_kept(config, tmp_path):
     Trainer(config, overrides={"training.steps": 2}).train()
-    with pytest.raises(TrainprobeError, match=r"is of another model: .* choose another output_dir"):
+    with pytest.raises(TrainprobeError, match=r"holds another model: .* choose another `output_dir`"):
         Trainer(config, overrides={"model.num_hidden_layers": 3}).train()
     Trainer(config, overrides={"training.steps": 3, "checkpoint.no_save_optim": True}).train()
     with pytest.raises(TrainprobeError, match="no optimizer state"):

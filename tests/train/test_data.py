@@ -17,6 +17,7 @@ from tests.train.configs import EOD, SOURCE, parallel, sparse_corpus, write_corp
 from trainprobe import TrainprobeError
 from trainprobe.train.config.dataset import Source
 from trainprobe.train.config.loading import Settings
+from trainprobe.train.data import datasets, samples
 from trainprobe.train.data.batches import Position, columns, permuted
 from trainprobe.train.data.cache import Cache
 from trainprobe.train.data.indexed import TokenFile, write_token_file
@@ -108,11 +109,11 @@ def test_samples_and_blend_order_are_megatrons(
         Source(data_path=paths, seq_length=16, split=split, eod=EOD, pad=PAD, **switches),
         Cache(str(tmp_path)),
     )
-    files = sources.open_files(source, "", 100, cache, 0)
+    files = datasets.open_files(source, "", 100, cache, 0)
     for part, size in enumerate(sizes):
         if not size:
             continue
-        ours, theirs = sources.build_dataset(files, source, part, size, seed, cache), their_parts[part]
+        ours, theirs = datasets.build_dataset(files, source, part, size, seed, cache), their_parts[part]
         assert len(ours) == len(theirs)
         for one in getattr(theirs, "datasets", [theirs]):  # its cache would mask the first sample's pads in all
             one.masks_and_position_ids_are_cacheable = False
@@ -130,9 +131,9 @@ def test_samples_and_blend_order_are_megatrons(
     st.integers(2, 40),
 )
 def test_stretches_side_by_side_give_the_serial_blend(megatron, weights, size, lane):
-    shares = blend.normalized(weights)
+    shares = samples.normalized(weights)
     ours, theirs = [(np.zeros(size, np.int16), np.zeros(size, np.int64)) for _ in range(2)]
-    blend.fill_turns(shares, *ours, lane=lane)
+    samples.fill_turns(shares, *ours, lane=lane)
     megatron.build_blending_indices(*theirs, shares, len(shares), size, False)
     np.testing.assert_array_equal(ours, theirs)
 
@@ -221,14 +222,14 @@ def test_a_changed_file_is_not_read_through_the_old_cache(config, tmp_path):
 
 @pytest.mark.parametrize("share", [0, 0.5, 0.99])
 def test_every_rank_finds_a_bad_token_in_any_part(tmp_path, monkeypatch, share):
-    monkeypatch.setattr(sources, "_SCAN_TOKENS", 10)
+    monkeypatch.setattr(datasets, "_SCAN_TOKENS", 10)
     write_token_file(
         str(tmp_path / "data"), [np.arange(30), np.array([-1, 3]), np.array([4, 50, 4]), np.arange(40)], 10**5
     )
     source = Source(data_path=str(tmp_path / "data"), seq_length=4)
     with pytest.raises(TrainprobeError, match="token 50 in document 2, outside the vocabulary of 50"):
-        sources.open_files(source, "", 50, Cache(str(tmp_path)), share)
-    assert sources.open_files(source, "", 51, Cache(str(tmp_path)), share)[0].token_count == 75
+        datasets.open_files(source, "", 50, Cache(str(tmp_path)), share)
+    assert datasets.open_files(source, "", 51, Cache(str(tmp_path)), share)[0].token_count == 75
 
 
 @given(st.data())

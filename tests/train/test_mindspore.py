@@ -135,8 +135,8 @@ def test_each_layout_gives_the_steps_of_one_pytorch_process(workers, cluster, co
 @pytest.mark.parametrize(
     ("layout", "refused"),
     [
-        ("pp=2", "pipeline_parallel 2 is not supported on MindSpore"),
-        ("ep=2", "expert_parallel 2 is not supported on MindSpore"),
+        ("pp=2", "pipeline_parallel` 2 is not supported on MindSpore"),
+        ("ep=2", "expert_parallel` 2 is not supported on MindSpore"),
         ("cp=2 method=ulysses", "context_parallel_method ulysses is not supported on MindSpore"),
     ],
 )
@@ -152,7 +152,7 @@ def test_other_layouts_are_refused_by_name(layout, refused, corpus, tmp_path):
     ("variables", "framework", "refused"),
     [
         ({"WORLD_SIZE": "2"}, "mindspore", "torchrun started this job.*--engine msrun"),
-        ({"MS_WORKER_NUM": "2"}, "pytorch", "msrun started this job.*set framework mindspore"),
+        ({"MS_WORKER_NUM": "2"}, "pytorch", "msrun started this job.*set `framework` to mindspore"),
         ({"MS_WORKER_NUM": "2", "MS_ROLE": "MS_WORKER"}, "mindspore", "no rank; give each node its --node_rank"),
     ],
 )

@@ -136,12 +136,12 @@ def test_export_to_bfloat16_and_its_refusals(config, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "config.json: model_type is not supported"),
-        ({"hidden_act": "gelu"}, "config.json: model.hidden_act is not supported"),
-        ({"use_sliding_window": True}, "use_sliding_window is not supported"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "rope_type is yarn"),
-        ({"intermediate_size": 48}, r"gate_proj.weight is \[44, 24\] there, and \[48, 24\] here"),
-        ({"num_hidden_layers": 5}, "model.layers.4.input_layernorm.weight is absent there"),
+        ({"model_type": "gpt2"}, "config.json: `model_type` is not supported"),
+        ({"hidden_act": "gelu"}, "config.json: `model.hidden_act` is not supported"),
+        ({"use_sliding_window": True}, "use_sliding_window` is not supported"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "rope_type` is yarn"),
+        ({"intermediate_size": 48}, r"gate_proj.weight` is \[44, 24\] there, and \[48, 24\] here"),
+        ({"num_hidden_layers": 5}, "model.layers.4.input_layernorm.weight` is absent there"),
     ],
 )
 def test_a_model_that_would_train_wrongly_is_refused(config, tmp_path, changes, message):

@@ -58,7 +58,7 @@ def test_a_hugging_face_tokenizer_and_its_end_token(tmp_path):
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "a.jsonl").write_text(ROWS, "utf-8")
     words = ["tokenize", tmp_path / "a.jsonl", "-o", tmp_path / "out", "--tokenizer", tmp_path]
-    assert "give its id as eod" in cli(*words)[2]
+    assert "give its id as `eod`" in cli(*words)[2]
     (tmp_path / "tokenizer_config.json").write_text('{"eos_token": {"content": "</s>"}}')
     assert "vocab_size: 70001" in cli(*words)[1]
     assert documents(tmp_path / "out") == [[1, 70000, 3], [0, 0, 3]]
@@ -69,7 +69,7 @@ def test_a_hugging_face_tokenizer_and_its_end_token(tmp_path):
     ("name", "content", "message"),
     [
         ("a.jsonl", ROWS.encode() + b'{"text": "cut', "a.jsonl:3 is not JSON"),
-        ("a.jsonl", b'{"content": "x"}', "among ['content']; name the key with --json-key"),
+        ("a.jsonl", b'{"content": "x"}', "(its keys are ['content']); name the key with `--json-key`"),
         ("a.jsonl", b"[" * 100_000, "is not JSON"),
         ("a.txt", b"fine\ncaf\xe9", "a.txt:2 is not UTF-8"),
         ("a.txt.gz", gzip.compress(b"x" * 99)[:-9], "cannot read"),

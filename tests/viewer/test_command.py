@@ -141,10 +141,15 @@ def test_a_report_holds_every_view(samples, tmp_path, page):
     opened(samples["served"], samples["leak"])
     assert painted(press(page, "2", "w").get_by_role("img", name="Timeline"), "module")
     assert "trainprobe view" in press(page, "r").get_by_role("alert").inner_text()
-    for key, name in (("3", "Operators"), ("4", "A step on each rank"), ("5", "Latency"), ("6", "Lines at the peak")):
+    for key, name in (
+        ("3", "Operators"),
+        ("4", "A step on each rank"),
+        ("5", "Latency"),
+        ("6", "Source lines at the peak"),
+    ):
         assert rows(press(page, key).get_by_role("region", name=name, exact=True))
     opened(samples["spike"], STORED / "launch")
-    for key, name in (("9", "The cause is on rank 1"), ("7", "Layers by step"), ("4", "When last heard")):
+    for key, name in (("9", "The cause is on rank 1"), ("7", "Layers by step"), ("4", "Last reported state")):
         assert press(page, key).get_by_role("region", name=name).is_visible()
 
 

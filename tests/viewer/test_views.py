@@ -57,7 +57,7 @@ def test_the_slow_rank_and_the_slow_link(view, tmp_path):
     assert address(page)["view"] == "cluster" and ranks.locator("tr.marked td").first.inner_text() == "1"
     assert [row["compute"] for row in rows(ranks)] == ["10 ms", "20 ms", "10 ms"]
     assert tip(page.get_by_role("img", name="Time in collectives"), 100, 20 + 26 + 13) == ["rank 1, all_reduce", "1 ms"]
-    link = tip(view("npu").get_by_role("img", name="From each rank"), 52 + 96 * 2 + 40, 20 + 30 + 15)
+    link = tip(view("npu").get_by_role("img", name="Traffic from the rank of each row"), 52 + 96 * 2 + 40, 20 + 30 + 15)
     assert link[0] == "rank 1 to 2, over HCCS" and link[1].endswith(": 5 GB/s")
 
 
@@ -77,7 +77,7 @@ def test_memory_over_time_and_at_its_peak(view, samples):
     page, report = view("leak"), trainprobe.explain_memory(samples["leak"])
     peak = memory_text(report.peak["bytes"])
     assert address(page)["view"] == "memory" and page.locator(".figure strong").first.inner_text() == peak
-    assert "leaky.py" in region(page, "Lines at the peak").locator("tr.marked").first.inner_text()
+    assert "leaky.py" in region(page, "Source lines at the peak").locator("tr.marked").first.inner_text()
     stacked = page.get_by_role("img", name="stacked by kind")
     assert painted(stacked, "series-1") > painted(stacked, "series-4") > painted(stacked, "series-0") > 1000
     assert tip(page.get_by_role("img", name="from step to step"), 0.985, 0.5)[:2] == ["step 11", f"peak {peak}"]

@@ -79,6 +79,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def is_misdirected(self) -> bool:
         """A web page can point a name of its own at the loopback address."""
         if self.server.is_local and not is_loopback(re.sub(r":\d+$", "", self.headers.get("Host", ""))):
-            self.reply(403, b"this server is for its own machine; serve on another address with --serve HOST:PORT\n")
+            self.reply(
+                403,
+                b"this server accepts only local requests; to allow others, use --serve HOST:PORT\n",
+            )
             return True
         return False

@@ -196,7 +196,7 @@ class Attempt:
         for reason in dict.fromkeys(self.node.unfilled.values()):
             folders = [folder for folder, why in self.node.unfilled.items() if why == reason]
             more = f" and {len(folders) - 1} more like it" if len(folders) > 1 else ""
-            self._console.say(f"not filled: {folders[0]}{more}: {reason}")
+            self._console.say(f"nothing was written to {folders[0]}{more}: {reason}")
         self._is_over.set()
         self.workers.remove()
         self.save_node()

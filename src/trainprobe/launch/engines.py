@@ -37,14 +37,16 @@ def interpreter_of(command: Sequence[str]) -> str:
 
 def choose_engine(command: Sequence[str], asked: str | None) -> str:
     if nested := next((word for word in command[:3] if os.path.basename(word) in _LAUNCHERS), None):
-        raise TrainprobeError(f"launch starts {os.path.basename(nested)} itself; name only the script and its options")
+        raise TrainprobeError(
+            f"`launch` starts {os.path.basename(nested)} itself; name only the script and its options"
+        )
     installed = [engine for engine in FRAMEWORKS if importlib.util.find_spec(_MODULES[engine].partition(".")[0])]
     engine = asked or _engine_set_in(command) or _engine_in(command) or (installed or ["torchrun"])[0]
     is_own_python = os.path.dirname(interpreter_of(command)) == os.path.dirname(sys.executable)
     if is_own_python and engine not in installed:
         raise TrainprobeError(
-            f"{engine} needs {_MODULES[engine].partition('.')[0]}, which {sys.executable} does not have; run "
-            "trainprobe in the job's environment, or choose the other --engine"
+            f"{engine} needs `{_MODULES[engine].partition('.')[0]}`, which {sys.executable} does not have; run "
+            "trainprobe in the job's environment, or choose the other `--engine`"
         )
     return engine
 

@@ -95,7 +95,7 @@ class Launcher:
     def _check(self) -> None:
         problems = list(local_problems(self._plan))
         if problems and not self._plan.force:
-            raise TrainprobeError(f"{problems[0]}, or pass --force")
+            raise TrainprobeError(f"{problems[0]}, or pass `--force`")
         layout = self._layout
         with os_errors(f"cannot write to {layout.root}", "choose another LOG_DIR"):
             os.makedirs(layout.records, exist_ok=True)
@@ -132,7 +132,8 @@ class Launcher:
                 return master_port.reach(plan, _GREETING_SECONDS)
             except master_port.Stranger:
                 raise TrainprobeError(
-                    f"what listens at {where} is not node 0's waiting launcher: the port is taken, or the job has "
+                    f"the program that listens at {where} is not the launcher of node 0: the port is taken, or the "
+                    "job has "
                     "started without this node; check MASTER_PORT, WORKER_NUM and NODE_RANK"
                 ) from None
             except (OSError, UnicodeError) as error:
@@ -141,7 +142,7 @@ class Launcher:
             if 0 <= plan.timeout < waited:
                 raise TrainprobeError(
                     f"after {plan.timeout:g} s, {problem}; start it, check MASTER_ADDR, MASTER_PORT and the firewall, "
-                    "or raise CLUSTER_TIME_OUT"
+                    "or increase CLUSTER_TIME_OUT"
                 )
             if waited > reminder:
                 pause = min(2 * pause, LAST_REMINDER_SECONDS)
@@ -159,7 +160,8 @@ class Launcher:
                 self._signals.append(message["number"])
                 if self._attempt and self._signals == [signal.SIGINT]:
                     self._console.say(
-                        f"stopping the workers, for {STOP_SECONDS} s or while they save; Ctrl-C again kills them"
+                        f"stopping the workers, which get {STOP_SECONDS} s, or more while they save; "
+                        "press Ctrl-C again to kill them"
                     )
             if self._attempt and (message["number"] not in _STOPPING or self._signals.count(signal.SIGINT) > 1):
                 self._attempt.workers.signal(signal.SIGKILL if message["number"] in _STOPPING else message["number"])
@@ -187,7 +189,9 @@ class Launcher:
             elif message["kind"] == "refused":
                 raise TrainprobeError(message["text"])
             elif message["kind"] == CLOSED:
-                raise TrainprobeError("node 0's launcher left before the start; read its messages, and start again")
+                raise TrainprobeError(
+                    "the launcher of node 0 exited before the job started; read its messages, and start again"
+                )
         return None
 
     def _go_to_background(self) -> None:
@@ -261,7 +265,7 @@ class Launcher:
                 return Ending("succeeded" if self._inbox[0].get("succeeded") else "failed"), stall
             message = self._inbox.popleft() if kind else {}
             if kind == "look":
-                with attempt.tolerating("look at the workers"):
+                with attempt.tolerating("read the state of the workers"):
                     attempt.look(self._wait_for, is_final=False)
                 link.send("look-states", states=attempt.conclude(succeeded=False))
             elif kind in ("stalled", "resumed"):
@@ -271,7 +275,11 @@ class Launcher:
                 attempt.keeps_exporting = stall is None
                 if stall:
                     self._console.show("STALLED", stall.findings, self._plan.log_dir)
-                self._console.say("the job is left running; --hang-timeout would end it" if stall else "it moves again")
+                self._console.say(
+                    "the job is left running; `--hang-timeout` would end it"
+                    if stall
+                    else "the job is making progress again"
+                )
 
     def _await_verdict(self) -> Verdict | None:
         """None if node 0 is gone, or does not answer."""

@@ -46,12 +46,12 @@ class Plan:
         if self.local_workers > self.workers:
             raise TrainprobeError(
                 f"LOCAL_WORKER {self.local_workers} is more than WORKER_NUM {self.workers}, which is the total over "
-                "all nodes; raise WORKER_NUM"
+                "all nodes; increase WORKER_NUM"
             )
         if not 0 <= self.node <= self.workers - self.local_workers:
             raise TrainprobeError(
                 f"NODE_RANK {self.node} is impossible with {self.local_workers} of {self.workers} workers on this "
-                "node; number the nodes from 0, and give as WORKER_NUM the total over all nodes"
+                "node; number the nodes from 0, and set WORKER_NUM to the total over all nodes"
             )
 
     @property

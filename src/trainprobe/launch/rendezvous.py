@@ -52,7 +52,7 @@ class Rendezvous:
             stop_accepting(self._listener, accepting)
         errors, warnings = differences({hello.node: hello.description for hello in self.members.values()})
         if errors and not self._plan.force:
-            raise TrainprobeError(f"the nodes differ: {'; '.join(errors)}; make them the same, or pass --force")
+            raise TrainprobeError(f"the nodes differ: {'; '.join(errors)}; make them the same, or pass `--force`")
         return errors + warnings
 
     def _wait_for_all(self) -> None:
@@ -70,7 +70,7 @@ class Rendezvous:
             if 0 <= timeout < time.monotonic() - began and self._joined() < self._plan.workers:
                 raise TrainprobeError(
                     f"after {timeout:g} s, {self._absence()}; start them with MASTER_ADDR {self._plan.address} and "
-                    f"MASTER_PORT {self._plan.port}, check the network, or raise CLUSTER_TIME_OUT"
+                    f"MASTER_PORT {self._plan.port}, check the network, or increase CLUSTER_TIME_OUT"
                 )
             if time.monotonic() > reminder:
                 pause = min(2 * pause, LAST_REMINDER_SECONDS)
@@ -80,7 +80,8 @@ class Rendezvous:
         ranks = {hello.node for hello in self.members.values()}
         if gaps := set(range(len(ranks))) - ranks:
             raise TrainprobeError(
-                f"all {self._plan.workers} workers are here, on {name_ranks(ranks, 'node')}, but no node has NODE_RANK "
+                f"all {self._plan.workers} workers have joined, from {name_ranks(ranks, 'node')}, but no node has "
+                "NODE_RANK "
                 f"{min(gaps)}; number the nodes from 0 without a gap"
             )
 
@@ -103,7 +104,8 @@ class Rendezvous:
             )
         if twin := next((other for other in earlier if other.node == hello.node), None):
             raise TrainprobeError(
-                f"NODE_RANK {hello.node} is repeated, on {twin.host} and {hello.host}; give each node its own, from 0"
+                f"NODE_RANK {hello.node} is repeated, on {twin.host} and {hello.host}; "
+                "give each node its own number, starting from 0"
             )
         for name, value in earlier[0].shared.items():
             if (theirs := hello.shared.get(name)) != value:
@@ -113,7 +115,7 @@ class Rendezvous:
         if self._joined() > self._plan.workers:
             counts = " + ".join(str(member.local_workers) for member in self.members.values())
             raise TrainprobeError(
-                f"the nodes bring {counts[:200]} = {self._joined()} workers, but WORKER_NUM is {self._plan.workers}; "
+                f"the nodes have {counts[:200]} = {self._joined()} workers, but WORKER_NUM is {self._plan.workers}; "
                 "make it the sum of all LOCAL_WORKER"
             )
 

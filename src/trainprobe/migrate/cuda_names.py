@@ -17,11 +17,11 @@ _RENAMED = {
     "PYTORCH_CUDA_ALLOC_CONF": "PYTORCH_NPU_ALLOC_CONF",
 }
 _ADVICE = {
-    "NCCL_DEBUG": "ASCEND_GLOBAL_LOG_LEVEL sets how much HCCL logs.",
-    "NCCL_BUFFSIZE": "HCCL_BUFFSIZE is in megabytes, not bytes.",
-    "NCCL_ALGO": "HCCL_ALGO takes other values.",
-    "NCCL_TIMEOUT": "See HCCL_EXEC_TIMEOUT and HCCL_CONNECT_TIMEOUT.",
-    "CUBLAS_WORKSPACE_CONFIG": "Call torch.use_deterministic_algorithms, and set HCCL_DETERMINISTIC.",
+    "NCCL_DEBUG": "`ASCEND_GLOBAL_LOG_LEVEL` sets how much HCCL logs.",
+    "NCCL_BUFFSIZE": "Use `HCCL_BUFFSIZE`, which is in megabytes, not bytes.",
+    "NCCL_ALGO": "Use `HCCL_ALGO`, which takes other values.",
+    "NCCL_TIMEOUT": "See `HCCL_EXEC_TIMEOUT` and `HCCL_CONNECT_TIMEOUT`.",
+    "CUBLAS_WORKSPACE_CONFIG": "Call `torch.use_deterministic_algorithms`, and set `HCCL_DETERMINISTIC`.",
 }
 
 
@@ -47,11 +47,11 @@ def variable_place(name: str, offset: int, text: str, goal: Goal) -> Place | Non
     twin = ascend_variable(name, goal)
     if twin is None:
         advice = _ADVICE.get(name, "Remove it once the job no longer runs on CUDA.")
-        return Place(offset, "info", "cuda-variable", f"{name} has no effect on an NPU", advice, name)
+        return Place(offset, "info", "cuda-variable", f"`{name}` has no effect on an NPU", advice, name)
     if re.search(rf"\b{twin}\b", text):
         return None
     edits = [Edit(offset, offset + len(name), 0, twin)] * (goal.to == "npu")
-    return Place(offset, "warning", "cuda-variable", f"{name} has no effect on an NPU", f"Use {twin}.", name, edits)
+    return Place(offset, "warning", "cuda-variable", f"`{name}` has no effect on an NPU", f"Use `{twin}`.", name, edits)
 
 
 def value_place(name: str, value: str, offset: int, goal: Goal) -> Place | None:
@@ -63,5 +63,7 @@ def value_place(name: str, value: str, offset: int, goal: Goal) -> Place | None:
     else:
         return None
     edits = [Edit(offset, offset + 4, 0, word)] * (goal.to == "npu")
-    advice = f"Use {word}." if edits else "No value here fits every device; leave it to the program's default."
-    return Place(offset, "error", code, f"the {kind} is {value[:4]}", advice, value[:4], edits)
+    advice = (
+        f"Use `{word}`." if edits else "No single value works on every device. Remove it, to use the program's default."
+    )
+    return Place(offset, "error", code, f"the {kind} is `{value[:4]}`", advice, value[:4], edits)

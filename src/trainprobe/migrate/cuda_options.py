@@ -1,4 +1,4 @@
-"""Libraries' options that only CUDA can honour, and requests for GPUs, in any kind of file. No edit mends them."""
+"""Libraries' options that only CUDA can honour, and requests for GPUs, in any kind of file. No edit fixes them."""
 
 from __future__ import annotations
 
@@ -32,34 +32,48 @@ class _Option(NamedTuple):
 _ON = r"true|yes|on|1"
 _SOME = r"(?!0*\.?0*$|none$|null$|false$).+"
 _SMALL_OPTIMIZER = r"paged_(adam|lion|adem)\w*|\w*(adam|lion|mix|prop)\w*([48]_?bit|bnb)\w*"
-_SDPA = "Use sdpa. Only some releases of Transformers send this to Ascend's own kernel."
+_SDPA = "Use `sdpa`. Only some releases of Transformers map this option to Ascend's own kernel."
 _BITSANDBYTES = "It comes from bitsandbytes. Use a build with an Ascend back end, or"
-_RAY = 'Ray counts an NPU apart from GPUs: ask for resources={"NPU": N}.'
-_BY_NAME = "Ask for NPUs by the name that the new machine gives them, as in --gres=npu:8."
+_RAY = 'Ray does not count an NPU as a GPU. Ask for `resources={"NPU": N}`.'
+_BY_NAME = "Ask for NPUs by their resource name on the new cluster, as in `--gres=npu:8`."
 _REQUEST = "gpu-request"
 _OPTIONS = (
     _Option(r".*", r"flash_attention_[234]|kernels-community/.*flash-attn.*", _SDPA),
     _Option(r"(use_)?flash_att(n|ention)(_2)?", rf"{_ON}|fa[23]", _SDPA),
     _Option(r"(enable_|use_)?xformers(_\w*attention)?", _ON, _SDPA),
     _Option(r"attn_impl\w*", r"xformers", _SDPA),
-    _Option(r".*", _SMALL_OPTIMIZER, f"{_BITSANDBYTES} use adamw_torch."),
-    _Option(r"(use_)?8bit_adam", _ON, f"{_BITSANDBYTES} use adamw_torch."),
-    _Option(r"(load_in_|use_)[48]bit|quantization_bit|adapter", rf"{_ON}|4|8|qlora", f"{_BITSANDBYTES} load bfloat16."),
-    _Option(r"_target_|class_path|_component_", r"bitsandbytes\..*", f"{_BITSANDBYTES} use PyTorch's own."),
-    _Option(r"optim\w*|half_precision_backend|amp_backend", r"\w*apex\w*", "Use PyTorch's own, or torch_npu.optim."),
-    _Option(r"tf32", _ON, "Turn it off. On Ascend, torch.npu.matmul.allow_hf32 is the counterpart."),
+    _Option(r".*", _SMALL_OPTIMIZER, f"{_BITSANDBYTES} use `adamw_torch`."),
+    _Option(r"(use_)?8bit_adam", _ON, f"{_BITSANDBYTES} use `adamw_torch`."),
+    _Option(
+        r"(load_in_|use_)[48]bit|quantization_bit|adapter",
+        rf"{_ON}|4|8|qlora",
+        f"{_BITSANDBYTES} load the model in bfloat16.",
+    ),
+    _Option(r"_target_|class_path|_component_", r"bitsandbytes\..*", f"{_BITSANDBYTES} use a class of PyTorch."),
+    _Option(
+        r"optim\w*|half_precision_backend|amp_backend",
+        r"\w*apex\w*",
+        "Use PyTorch's implementation, or `torch_npu.optim`.",
+    ),
+    _Option(r"tf32", _ON, "Turn it off. The equivalent on Ascend is `torch.npu.matmul.allow_hf32`."),
     _Option(r"(use|enable)_(liger(_kernel)?|unsloth)", _ON, "Its kernels are written for GPUs. Turn it off."),
-    _Option(r"(mixed_)?precision|transformer_impl", r"fp8|transformer.engine.*", "Use bfloat16 and local layers."),
-    _Option(r"accelerator", r"gpu|cuda", "Lightning has no NPU of its own; pass an Accelerator for it."),
-    _Option(r"distributed_type", r"multi_gpu", "Use MULTI_NPU, or run `accelerate config` on the new machine."),
-    _Option(r"gpus", r"-?[1-9]\d*", "Pass an Accelerator for the NPU, and `devices`.", context=r"lightning"),
+    _Option(
+        r"(mixed_)?precision|transformer_impl",
+        r"fp8|transformer.engine.*",
+        "Use bfloat16, and layers that are not Transformer Engine's.",
+    ),
+    _Option(r"accelerator", r"gpu|cuda", "Lightning has no built-in NPU support. Pass an `Accelerator` for the NPU."),
+    _Option(r"distributed_type", r"multi_gpu", "Use `MULTI_NPU`, or run `accelerate config` on the new machine."),
+    _Option(r"gpus", r"-?[1-9]\d*", "Pass an `Accelerator` for the NPU, and set `devices`.", context=r"lightning"),
     _Option(r"(entrypoint_)?num_gpus(_per_\w+)?|use_gpu", _SOME, _RAY, _REQUEST, r"\bray\b|rayStartParams"),
     _Option(r"(slurm_)?gpus_per_(node|task)", _SOME, _BY_NAME, _REQUEST, r"submitit"),
     _Option(r"gpu", r"[\d.]*[1-9][\d.]*", _RAY, _REQUEST, r"\bray\b|available_node_types"),
-    _Option(r"(nvidia|amd)\.com/(gpu|mig_.*)", _SOME, "Ask for NPUs, as with huawei.com/Ascend910.", _REQUEST),
-    _Option(r"accelerators", r"[abhltv]\d{1,3}.*", "Name a machine with NPUs.", _REQUEST),
+    _Option(r"(nvidia|amd)\.com/(gpu|mig_.*)", _SOME, "Ask for NPUs, as with `huawei.com/Ascend910`.", _REQUEST),
+    _Option(r"accelerators", r"[abhltv]\d{1,3}.*", "Choose a machine type with NPUs.", _REQUEST),
     _Option(r"driver|runtime(_?class_?name)?", r"nvidia", "Use Ascend's container runtime.", _REQUEST),
-    _Option(r"(container_)?image|from", r".*(nvcr\.io|nvidia/|[-:]cuda).*", "Use one with CANN.", _REQUEST),
+    _Option(
+        r"(container_)?image|from", r".*(nvcr\.io|nvidia/|[-:]cuda).*", "Use an image that contains CANN.", _REQUEST
+    ),
 )
 _WORD = r"""[^\s"'\\;)]+"""
 _IN_COMMAND = re.compile(
@@ -98,9 +112,9 @@ def _mentions(context: str, text: str) -> bool:
 
 def _place(code: str, what: str, advice: str, offset: int, goal: Goal) -> Place:
     if code != _REQUEST:
-        return Place(offset, "error", code, f"{what} needs CUDA", advice, what)
+        return Place(offset, "error", code, f"`{what}` needs CUDA", advice, what)
     # With `--to any`, a job file is still written for one kind of machine.
-    return Place(offset, "error" if goal.to == "npu" else "warning", code, f"{what} asks for GPUs", advice, what)
+    return Place(offset, "error" if goal.to == "npu" else "warning", code, f"`{what}` asks for GPUs", advice, what)
 
 
 def command_places(text: str, start: int, end: int, goal: Goal) -> Iterator[Place]:

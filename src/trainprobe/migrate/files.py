@@ -74,7 +74,7 @@ def examine_file(path: str, kind: str, goal: Goal) -> Examined:
     except OSError as error:
         problem, advice = error.strerror or str(error), "Check its permissions."
     except SyntaxError as error:
-        problem, advice, line = error.msg, "Mend it, and run this again.", error.lineno
+        problem, advice, line = error.msg, "Fix the syntax error, and run this command again.", error.lineno
     except (RecursionError, MemoryError):
         problem, advice = "it is nested too deeply", "Port it by hand."
     except Exception as error:
@@ -88,7 +88,9 @@ def examine_file(path: str, kind: str, goal: Goal) -> Examined:
 def _examine(path: str, kind: str, goal: Goal) -> Examined:
     if kind == "kernel":
         advice = "Write it in Ascend C, or use PyTorch's operators."
-        return Examined(path, [Finding("error", "cuda-extension", "this is a CUDA kernel", advice, file=path, line=1)])
+        return Examined(
+            path, [Finding("error", "cuda-extension", "this file is a CUDA kernel", advice, file=path, line=1)]
+        )
     size, limit = os.path.getsize(path), MAX_BYTES.get(kind, _MAX_CONFIG_BYTES)
     is_large = kind not in MAX_BYTES and size > _MAX_PARSED_BYTES
     if is_large and _holds_records(path):

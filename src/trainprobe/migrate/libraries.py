@@ -6,10 +6,10 @@ import re
 
 from trainprobe.migrate.places import Place
 
-_ATTENTION = "Use torch_npu.npu_fusion_attention, or torch.nn.functional.scaled_dot_product_attention."
+_ATTENTION = "Use `torch_npu.npu_fusion_attention`, or `torch.nn.functional.scaled_dot_product_attention`."
 _MINDSPEED = "MindSpeed (Ascend/MindSpeed) supplies these layers for Megatron-LM."
 _KERNELS = "Write the kernel in Ascend C or for triton-ascend, or use PyTorch's operators."
-_APEX = "Use torch.amp and torch_npu.optim's fused optimizers, or Ascend's build of apex (Ascend/apex)."
+_APEX = "Use `torch.amp` and the fused optimizers in `torch_npu.optim`, or Ascend's build of apex (Ascend/apex)."
 COUNTERPARTS = {
     "flash_attn": _ATTENTION,
     "flash_attn_3": _ATTENTION,
@@ -21,11 +21,11 @@ COUNTERPARTS = {
     "bitsandbytes": "Use a build of bitsandbytes with an Ascend back end, or quantize with msModelSlim.",
     "transformer_engine": _MINDSPEED,
     "transformer_engine_torch": _MINDSPEED,
-    "grouped_gemm": "Use torch_npu.npu_grouped_matmul.",
-    "deep_gemm": "Use torch_npu.npu_grouped_matmul.",
-    "deep_ep": "Exchange the tokens with torch.distributed.all_to_all_single, or use MindSpeed's dispatchers.",
+    "grouped_gemm": "Use `torch_npu.npu_grouped_matmul`.",
+    "deep_gemm": "Use `torch_npu.npu_grouped_matmul`.",
+    "deep_ep": "Exchange the tokens with `torch.distributed.all_to_all_single`, or use MindSpeed's dispatchers.",
     "triton": "Install triton-ascend, and check each kernel with `trainprobe precheck`.",
-    "vllm": "Install vllm-ascend beside it.",
+    "vllm": "Also install vllm-ascend.",
     "mamba_ssm": _KERNELS,
     "causal_conv1d": _KERNELS,
     "cupy": _KERNELS,
@@ -34,8 +34,8 @@ COUNTERPARTS = {
     "numba.cuda": _KERNELS,
     "nvidia.dali": "Decode and augment on the host, with torchvision.",
     "tensorrt": "Export to ONNX and convert with CANN's ATC, or serve with MindIE.",
-    "pynvml": "Use torch.npu.utilization and torch.npu.mem_get_info, or npu-smi.",
-    "nvtx": "Use torch.npu.mstx.",
+    "pynvml": "Use `torch.npu.utilization` and `torch.npu.mem_get_info`, or `npu-smi`.",
+    "nvtx": "Use `torch.npu.mstx`.",
 }
 _DISTRIBUTIONS = {"nvidia_ml_py": "pynvml", "nvidia_dali": "nvidia.dali"}
 
@@ -51,6 +51,6 @@ def library_of_package(package: str) -> str | None:
 
 
 def library_place(library: str, offset: int, *, is_optional: bool) -> Place:
-    message = f"{library} is built for CUDA" + " (it may be optional here)" * is_optional
+    message = f"`{library}` is built for CUDA" + " (it may be optional here)" * is_optional
     severity = "warning" if is_optional else "error"
     return Place(offset, severity, "cuda-library", message, COUNTERPARTS[library], library)  # type: ignore[arg-type]

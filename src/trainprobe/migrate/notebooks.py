@@ -45,7 +45,9 @@ class Notebook:
             if magic and magic[1] not in _PYTHON_MAGICS:
                 code = _blank(cell.code)
             elif problem := _syntax_error(code):
-                places.append(Place(start, "error", "unreadable", f"the cell is not Python: {problem}", "Mend it."))
+                places.append(
+                    Place(start, "error", "unreadable", f"the cell is not valid Python: {problem}", "Fix the cell.")
+                )
                 code = _blank(cell.code)
             python.append(code + "\n")
             if magic and magic[1] in ("bash", "sh"):

@@ -43,7 +43,7 @@ class Place:
 
     def withhold(self, severity: Severity, code: str, why: str, advice: str) -> None:
         self.edits, self.severity, self.code, self.advice = [], severity, code, advice
-        self.message = f"{self.op} {why}"
+        self.message = f"`{self.op}` {why}"
 
 
 def apply(text: str, edits: Iterable[Edit]) -> str:

@@ -144,6 +144,6 @@ def _links_outside(root: str, goal: Goal) -> Iterator[Examined]:
             sources = [real] if os.path.isfile(real) else sorted(glob.glob(os.path.join(glob.escape(real), "*.py")))
             examined = (examine_file(own, kind, goal) for own in sources if (kind := kind_of(own)))
             if any(found.severity == "error" for file in examined for found in file.findings):
-                message = "the link leads out of the project, to code that is not ready"
+                message = "this symbolic link points outside the project, to code that still needs CUDA"
                 path = path.removeprefix(f".{os.sep}")
                 yield Examined(path, [Finding("error", "outside-link", message, f"Migrate {real} too.", file=path)])

@@ -18,7 +18,7 @@ _Shapes = tuple[tuple[int, ...], ...]
 def examine_run(path: str, release: Release) -> list[Finding]:
     run = open_run(path)
     if run.workers[min(run.workers)].describe().get("framework") == "mindspore":
-        raise TrainprobeError(f"{path} is a MindSpore run; migrate reads PyTorch's")
+        raise TrainprobeError(f"{path} is a MindSpore run; `migrate` reads only PyTorch runs")
     found: dict[tuple[str, str, int], Finding] = {}
     for rank, worker in run.workers.items():
         shapes: dict[tuple[str, str, int], _Shapes] | None = {}
@@ -26,7 +26,7 @@ def examine_run(path: str, release: Release) -> list[Finding]:
             step = Step(folder)
             calls, places = step.calls, list(_verdicts(step, release))
             if step.level == "module":
-                raise TrainprobeError(f"{path} holds modules only; record it with --level api")
+                raise TrainprobeError(f"{path} holds only module calls; record it with `--level api`")
             if shapes is not None and (changed := _first_new_shape(step, shapes)):
                 places.append(changed)
                 shapes = None  # all that follows it changes too
@@ -66,6 +66,6 @@ def _first_new_shape(step: Step, earlier: dict[tuple[str, str, int], _Shapes]) -
             shapes = tuple(step.tensors.shape[tensor] for tensor in calls.outputs[call])
             if earlier.setdefault(key, shapes) != shapes:
                 before, now = (" ".join(str(list(shape)) for shape in own) for own in (earlier[key], shapes))
-                message = f"the result of {key[1]} changes shape between steps, from {before} to {now}"
-                return Place(call, "info", "dynamic-shape", message, "Pad to a few fixed sizes.", key[1])
+                message = f"the result of `{key[1]}` changes shape between steps, from {before} to {now}"
+                return Place(call, "info", "dynamic-shape", message, "Pad the inputs to a few fixed sizes.", key[1])
     return None

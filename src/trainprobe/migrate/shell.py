@@ -19,8 +19,8 @@ from trainprobe.migrate.places import Edit, Goal, Place
 _PROGRAMS = {
     "nvidia-smi": "Use `npu-smi info`.",
     "nvcc": "Write the kernels in Ascend C, or use PyTorch's operators.",
-    "nsys": "Use `trainprobe profile`, or msprof.",
-    "ncu": "Use msprof.",
+    "nsys": "Use `trainprobe profile`, or `msprof`.",
+    "ncu": "Use `msprof`.",
 }
 _OPTION = re.compile(
     r"(?m)(?<![\w.-])(--[\w.-]+(?:=|(?:\s|\\)+)|[\w.]+=|^\w+ *[?:]?= *)[\"']?"
@@ -123,7 +123,7 @@ class _Script:
         if program.startswith("python"):
             yield from self._inline_python(node)
         if program in _PROGRAMS:
-            message = f"{program} is NVIDIA's"
+            message = f"`{program}` works only with NVIDIA GPUs"
             yield Place(node.start_byte, "warning", "cuda-program", message, _PROGRAMS[program], program)
         if re.search(r"\bpip3? install\b", self._words(node)) and program not in _PRINTERS:
             for word in itertools.dropwhile(lambda word: self._words(word) != "install", arguments):

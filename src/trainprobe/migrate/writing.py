@@ -119,4 +119,4 @@ def _link_target(link: str, root: str) -> str:
 
 
 def _writing(path: str) -> contextlib.AbstractContextManager[None]:
-    return os_errors(f"cannot write {path}", "check the space and the permissions")
+    return os_errors(f"cannot write {path}", "check the free disk space and the permissions")

@@ -24,7 +24,7 @@ def dry_run(settings: Settings, world: int | None) -> None:
     config, screen = read_config(settings), Screen(stderr=False)
     with settings.placing_errors():
         layout = layout_for(config, world or _fewest_workers(config))
-    chosen = "" if world else ", the fewest that fit; --world-size plans for more"
+    chosen = "" if world else ", the fewest that fit the layout; use `--world-size` to plan for more"
     screen.line(("DRY RUN", "bold"), f"  {layout.world} worker{'s' * (layout.world > 1)}{chosen}")
     describe_job(screen, config, layout)
     try:  # a job is often planned on a machine that lacks its data
@@ -35,7 +35,7 @@ def dry_run(settings: Settings, world: int | None) -> None:
     except TrainprobeError as error:
         screen.field("warning", str(error), style="yellow")
     if "://" not in (path := config.checkpoint.load_path) and path and not os.path.isdir(os.path.expanduser(path)):
-        screen.field("warning", f"checkpoint.load_path {path} does not exist", style="yellow")
+        screen.field("warning", f"`checkpoint.load_path` {path} does not exist", style="yellow")
     screen.line()
     rows, ranks = [], layout.world // layout.pp
     for pipeline_rank in range(layout.pp):
@@ -51,7 +51,9 @@ def dry_run(settings: Settings, world: int | None) -> None:
     for cells, style in [(list(rows[0]), "bold"), *((list(row.values()), "") for row in rows)]:
         screen.line(("".join(f"  {cell:>{width}}" for cell, width in zip(cells, widths, strict=True)), style))
     screen.line()
-    screen.line(("  An estimate of tensors alone: the framework, communication and fragmentation come on top.", "dim"))
+    screen.line(
+        ("  This estimate counts only tensors. The framework, communication and fragmentation need more memory.", "dim")
+    )
 
 
 def _fewest_workers(config: Config) -> int:

@@ -15,4 +15,4 @@ def optional_module(name: str) -> Any:
         missing = (error.name or name).partition(".")[0]
         is_framework = missing in ("torch", "mindspore")
         remedy = "install the build for your device" if is_framework else 'run `pip install ".[train]"` in a clone'
-        raise TrainprobeError(f"this needs the package {missing}; {remedy}") from error
+        raise TrainprobeError(f"this command needs the package `{missing}`; {remedy}") from error

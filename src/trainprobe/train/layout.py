@@ -113,10 +113,12 @@ def _check_mindspore_runs(config: Config) -> None:
     ):
         if is_asked:
             problem = f"{getattr(options, key)} is not supported on MindSpore, whose CPU build has no {lacking}"
-            raise SettingError(f"parallelism.{key}", f"{problem}; set it to {instead}, or use framework pytorch")
+            raise SettingError(f"parallelism.{key}", f"{problem}; set it to {instead}, or set `framework` to pytorch")
     vocabulary, tp = config.model.vocab_size, options.tensor_parallel
     if -(-vocabulary // tp) * (tp - 1) >= vocabulary:
-        raise SettingError(_KEYS["tp"], f"{tp} leaves a rank none of the {vocabulary} tokens; lower it")
+        raise SettingError(
+            _KEYS["tp"], f"{tp} would leave a rank with none of the vocabulary's {vocabulary} tokens; lower it"
+        )
 
 
 def _completed(given: Degrees, world: int) -> Degrees | None:
@@ -157,11 +159,11 @@ def _check_model_splits(config: Config, layout: Layout) -> None:
     for name, size in split.items():
         if size % layout.tp:
             remedy = f"choose from {_divisors(*split.values())}"
-            raise SettingError(_KEYS["tp"], f"{layout.tp} does not divide model.{name} {size}; {remedy}")
+            raise SettingError(_KEYS["tp"], f"{layout.tp} does not divide `model.{name}` {size}; {remedy}")
     heads = model.num_attention_heads // layout.tp
     if parallelism.context_parallel_method == "ulysses" and heads % layout.cp:
         problem = f"{layout.cp} does not divide the {heads} heads of a rank, which ulysses splits"
-        raise SettingError(_KEYS["cp"], f"{problem}; choose from {_divisors(heads)}, or the method colossal")
+        raise SettingError(_KEYS["cp"], f"{problem}; choose from {_divisors(heads)}, or use the method colossal")
     splitters = {"cp": layout.cp} | ({"tp": layout.tp} if parallelism.sequence_parallel or model.num_experts else {})
     if config.source.seq_length % math.prod(splitters.values()):
         problem = f"{config.source.seq_length} is split over {arithmetic(splitters)} ranks"
@@ -188,13 +190,13 @@ def _micro_batches(config: Config, layout: Layout) -> int:
         }
         nearest = " or ".join(str(multiple * at_once) for multiple in (count, count + 1) if multiple)
         raise SettingError(
-            "training.global_batch_size", f"{asked} is no multiple of {arithmetic(factors)}; use {nearest}"
+            "training.global_batch_size", f"{asked} is not a multiple of {arithmetic(factors)}; use {nearest}"
         )
     if config.parallelism.pipeline_parallel_microbatch_size not in (1, count):
-        problem = f"follows from the batch sizes, which give {count} micro-batches"
+        problem = f"is derived from the batch sizes, which give {count} micro-batches"
         raise SettingError("parallelism.pipeline_parallel_microbatch_size", f"{problem}; remove it")
     if len(layout.stages) > layout.pp and count % max(1, count // layout.pp):
-        problem = f"{asked} gives {count} micro-batches, which interleaving cannot group"
+        problem = f"{asked} gives {count} micro-batches, which the interleaved schedule cannot split into equal groups"
         raise SettingError("training.global_batch_size", f"{problem}; use a multiple of {at_once * layout.pp}")
     return count
 
@@ -204,7 +206,9 @@ def _stages(config: Config, pp: int) -> tuple[range, ...]:
     chunks = parallelism.pipeline_parallel_interleave_num if pp > 1 else 1
     count, listed = pp * chunks, parallelism.pipeline_parallel_layers_per_stage
     if count > layers:
-        raise SettingError(_KEYS["pp"], f"makes {count} stages of {layers} layers; use fewer stages")
+        raise SettingError(
+            _KEYS["pp"], f"makes {count} stages, but the model has only {layers} layers; use fewer stages"
+        )
     if listed is None or pp == 1:
         # Where they cannot be equal, the last stage gets fewer: it has the output layer too.
         return tuple(itertools.starmap(range, itertools.pairwise(-(-layers * n // count) for n in range(count + 1))))

@@ -49,9 +49,11 @@ class Plan:
         size, batch = self.batches["training"].size, self.layout.global_batch
         position, steps = self.start.position, self.config.training.steps - self.start.step
         if (needed := position.epoch * size + position.sample + steps * batch) >= size + batch:
-            remarks.append(f"training takes {needed:,} samples, and the data set has {size:,}; they repeat")
+            remarks.append(
+                f"training takes {needed:,} samples, and the data set has only {size:,}, so samples will repeat"
+            )
         if any(self.config.source.split[1:]) and len(self.batches) == 1:
-            remarks.append("split holds documents back, and sizes asks for no samples of them, so none is evaluated")
+            remarks.append("`split` reserves documents for evaluation, but `sizes` asks for no samples of them")
         return remarks
 
     def _remarks_on_resuming(self) -> Iterator[str]:
@@ -59,7 +61,7 @@ class Plan:
             return
         index, schedule, steps = self.start.resumed.index, self.config.lr_scheduler, self.config.training.steps
         if changes := self.experiment.changes_since(index):
-            yield f"it goes on with other settings: {listed(changes)}"
+            yield f"the training continues with other settings: {listed(changes)}"
         elif not index.settings:
             yield "the checkpoint has format version 1, so only its model and data were checked against the settings"
         else:
@@ -75,7 +77,7 @@ def read_config(settings: Settings) -> Config:
         for key in ("weight_decay_include", "weight_decay_exclude"):
             for rule in getattr(config.optimizer, key):
                 if not any(rule_matches(rule, name) for name in weight_shapes(config.model)):
-                    remedy = "use part of a name such as model.layers.0.mlp.up_proj.weight"
+                    remedy = "use part of a name such as `model.layers.0.mlp.up_proj.weight`"
                     raise SettingError(f"optimizer.{key}", f"has {rule!r}, which matches no weight; {remedy}")
     # As in MindSpore Transformers, this turns the whole section off: the same file then gives the reference run.
     return config.model_copy(update={"parallelism": Parallelism()}) if config.use_parallel is False else config
@@ -88,14 +90,16 @@ def place_in_job(framework: str) -> tuple[int, int]:
     for other, (other_engine, _, size) in _ENGINES.items():
         if world_name not in os.environ and os.environ.get(size, "1") != "1":
             raise TrainprobeError(
-                f"{other_engine} started this job, and its framework is {framework}; {remedy}, or set framework {other}"
+                f"{other_engine} started this job, and its framework is {framework}; "
+                f"{remedy}, or set `framework` to {other}"
             )
     rank, world = os.environ.get(rank_name, "0"), os.environ.get(world_name, "1")
     if framework == "mindspore" and world != "1" and rank_name not in os.environ and not is_scheduler():
-        raise TrainprobeError(f"msrun gave this worker no rank; give each node its --node_rank, or {remedy}")
+        raise TrainprobeError(f"msrun gave this worker no rank; give each node its `--node_rank`, or {remedy}")
     if not (rank.isdecimal() and world.isdecimal() and int(rank) < int(world) <= MAX_WORKERS):
         raise TrainprobeError(
-            f"{rank_name}={rank} and {world_name}={world} do not fit; start the job with `trainprobe launch`"
+            f"{rank_name}={rank} and {world_name}={world} are not a valid rank and world size; "
+            "start the job with `trainprobe launch`"
         )
     return int(rank), int(world)
 
@@ -128,7 +132,7 @@ def make_plan(config: Config, beside: str, rank: int, world: int) -> Plan:
     drops = config.train_dataset.drop_remainder
     if drops and len(dataset) < layout.global_batch:
         problem = f"gives {len(dataset)} samples, fewer than one batch of {layout.global_batch}"
-        raise SettingError("train_dataset.dataloader.sizes", f"{problem}; raise it, or turn drop_remainder off")
+        raise SettingError("train_dataset.dataloader.sizes", f"{problem}; increase it, or turn `drop_remainder` off")
     order = (seed, tuple(map(len, earlier))) if loader.shuffle else (None, ())
     batches = {"training": Batches(dataset, source, layout, rank, len(dataset), drops, *order)}
     for part, size in enumerate((loader.sizes or [])[1:], 1):

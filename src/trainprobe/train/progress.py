@@ -69,7 +69,7 @@ class Progress:
         try:
             self._open_board()
         except (TrainprobeError, OSError) as error:
-            notify(f"training goes on without TensorBoard: {error}")
+            notify(f"training continues without TensorBoard: {error}")
 
     def _open_board(self) -> None:
         folder = self._plan.config.folder(self._options.output_dir, "tensorboard")
@@ -108,7 +108,7 @@ class Progress:
 
     def stopped(self, step: int, path: str) -> None:
         if self._screen is not None:
-            notify(f"stopped after step {step}, which is saved in {short_path(path)}; the same command goes on from it")
+            notify(f"stopped after step {step}, which is saved in {short_path(path)}; run the same command to resume")
 
     def finished(self) -> None:
         if self._screen is not None and self._plan.config.checkpoint.enable_save:
@@ -133,4 +133,4 @@ class Progress:
                 getattr(self._board, method)(*arguments)
         except Exception as error:  # its thread passes on whatever went wrong, and a log is not worth the job
             self._board = None
-            notify(f"training goes on without TensorBoard: {error}")
+            notify(f"training continues without TensorBoard: {error}")

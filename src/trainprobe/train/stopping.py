@@ -49,7 +49,7 @@ class StopRequest:
             if time.monotonic() > self._first_interrupt + _SAME_PRESS_SECONDS:
                 raise KeyboardInterrupt
         if not self.number and self._is_shown:
-            again = "; Ctrl-C again quits without saving" * (number == signal.SIGINT)
+            again = "; press Ctrl-C again to quit without saving" * (number == signal.SIGINT)
             notify(f"{signal.Signals(number).name}: saving at the end of this step{again}")
         self.number = self.number or number
 

@@ -54,4 +54,4 @@ def answer(site: Site, name: str, query: Mapping[str, str]) -> Reply:
     except Exception as error:
         if os.environ.get("TRAINPROBE_DEBUG"):
             traceback.print_exc()
-        return refusal(f"internal error ({type(error).__name__}: {error}); TRAINPROBE_DEBUG=1 shows where")
+        return refusal(f"internal error ({type(error).__name__}: {error}); set TRAINPROBE_DEBUG=1 to see the traceback")

@@ -50,7 +50,7 @@ class _Handler(Handler):
             return
         given = (part.strip().partition("=") for part in self.headers.get("Cookie", "").split(";"))
         if self.server.token and not any(name == cookie and self._is_token(value) for name, _, value in given):
-            self.reply(401, b"this needs a token; open the address that `trainprobe view` printed\n")
+            self.reply(401, b"this page needs a token; open the address that `trainprobe view` printed\n")
             return
         if path.startswith("/api/"):
             status, kind, body = routes.answer(self.server.site, path.removeprefix("/api/"), query)

@@ -69,7 +69,7 @@ class Site:
 
     def path_of(self, data: Data, side: str = "target") -> str:
         if not (found := self.having(data)):
-            raise TrainprobeError(f"nothing here holds a {data.name.lower()}; go back to the findings")
+            raise TrainprobeError(f"the given paths hold no {data.name.lower()}; go back to the findings")
         return found[0 if side == "bench" else -1].path
 
     def remember(self, kind: str, key: Hashable, compute: Callable[[], T], *, most: int = _REMEMBERED) -> T:
@@ -110,7 +110,7 @@ class Site:
             arguments = {key: msgspec.convert(text, types[key], strict=False) for key, text in query.items()}
             inspect.signature(function).bind(self, **arguments)
         except (KeyError, TypeError, msgspec.ValidationError) as error:
-            raise TrainprobeError(f"this address is wrong ({error}); go back to the findings") from error
+            raise TrainprobeError(f"this URL is not valid ({error}); go back to the findings") from error
         return _encoded(function(self, **arguments))
 
 

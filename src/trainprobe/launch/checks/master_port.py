@@ -38,7 +38,11 @@ def open_port(plan: Plan) -> tuple[socket.socket, bool]:
                 f"MASTER_ADDR {plan.address} is not an address of this machine, whose NODE_RANK is 0; correct "
                 "whichever is wrong (behind NAT, give node 0 its own address)"
             ) from error
-        problem = f"is taken{_holder(plan.port)}" if error.errno == errno.EADDRINUSE else f"fails: {error.strerror}"
+        problem = (
+            f"is taken{_holder(plan.port)}"
+            if error.errno == errno.EADDRINUSE
+            else f"cannot be opened: {error.strerror}"
+        )
         raise TrainprobeError(
             f"MASTER_PORT {plan.port} {problem}; end that job, or choose another port, the same on all nodes"
         ) from error

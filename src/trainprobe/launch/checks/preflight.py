@@ -41,10 +41,10 @@ def local_problems(plan: Plan) -> Iterator[str]:
     if name == _VISIBLE[0]:
         is_plain = all(re.fullmatch(r"\d{1,6}", device) for device in devices)
         if not is_plain or list(map(int, devices)) != sorted(set(map(int, devices))):
-            yield f"CANN misreads {name}={os.environ[name]}; write rising ids with no spaces, as in 0,1,2,3"
+            yield f"CANN misreads {name}={os.environ[name]}; write ascending ids with no spaces, as in 0,1,2,3"
     if name and len(devices) < plan.local_workers:
         yield (
-            f"{name}={os.environ[name]} shows {len(devices)} of the {plan.local_workers} devices that this node's "
+            f"{name}={os.environ[name]} lists only {len(devices)} of the {plan.local_workers} devices that this node's "
             "workers need; list more, or start fewer workers"
         )
     yield from _layout_problems(plan.command, plan.workers)

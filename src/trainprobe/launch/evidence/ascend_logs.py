@@ -77,9 +77,12 @@ def fill_folders(
                 os.rmdir(folder)
     if layout.is_modelarts and is_empty(layout.mindspore):
         is_mindspore = plan.engine == "msrun"
-        gaps[layout.mindspore] = "MindSpore wrote no file" if is_mindspore else "this is no MindSpore job"
+        gaps[layout.mindspore] = "MindSpore wrote no file" if is_mindspore else "this is not a MindSpore job"
     for worker in workers if plan.types and failed else ():
         if not os.path.exists(os.path.join(worker.folder, RING)):
             record = os.path.join(layout.rank_folder(worker.rank or 0), "record.json")
-            gaps[record] = "the rank ended before importing its framework, or its Python lacks trainprobe"
+            gaps[record] = (
+                "the rank ended before importing its framework, or trainprobe is not installed in its Python "
+                "environment"
+            )
     return {folder: reason for folder, reason in gaps.items() if reason}

@@ -69,7 +69,8 @@ class Uploader:
                 problem = " ".join(str(error).split())[:200]
                 if not self._problem and not is_last:
                     self._say(
-                        f"cannot upload to {self._remote.path} ({problem}); the job goes on, logs in {self._root}"
+                        f"cannot upload to {self._remote.path} ({problem}); "
+                        f"the job continues, and its logs are in {self._root}"
                     )
                 self._problem = problem
             else:

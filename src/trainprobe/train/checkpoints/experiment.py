@@ -85,6 +85,6 @@ def refusal(checkpoint: Checkpoint, changes: list[str], config: Config) -> Train
     branch = f"--checkpoint.load_path {shlex.quote(folder)}"
     branch += " --checkpoint.no_load_optim false" * config.checkpoint.no_load_optim
     return TrainprobeError(
-        f"{folder} is from a training with other settings ({listed(changes)}); restore them to resume, or start anew "
-        f"with `{elsewhere}`, or go on with the new settings by `{branch} {elsewhere}`"
+        f"{folder} is from a training with other settings ({listed(changes)}); restore them to resume, or start again "
+        f"with `{elsewhere}`, or continue with the new settings by adding `{branch} {elsewhere}`"
     )

@@ -42,7 +42,7 @@ def read_config(folder: str) -> dict[str, Any]:
     try:
         return dict(json.loads(read_text(path)))
     except (ValueError, TypeError, RecursionError) as error:
-        raise TrainprobeError(f"{path} is no JSON object ({error}); download it again") from error
+        raise TrainprobeError(f"{path} is not a JSON object ({error}); download it again") from error
 
 
 class PretrainedWeights:
@@ -65,9 +65,9 @@ class PretrainedWeights:
 
     def _add(self, name: str, path: str, tensor: Any) -> None:
         if tensor.get_dtype() not in _FLOATS:
-            raise TrainprobeError(f"{path} holds {name} as {tensor.get_dtype()}; load a model that is not quantized")
+            raise TrainprobeError(f"{path} holds `{name}` as {tensor.get_dtype()}; load a model that is not quantized")
         if self._files.setdefault(name, path) != path:
-            raise TrainprobeError(f"{name} is in both {self._files[name]} and {path}; remove the older files")
+            raise TrainprobeError(f"`{name}` is in both {self._files[name]} and {path}; remove the older files")
         self._shapes[name] = tuple(tensor.get_shape())
 
     def shapes(self) -> Shapes:

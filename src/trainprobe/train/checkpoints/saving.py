@@ -158,7 +158,9 @@ class Saver:
             return name
 
         if not (name := self._together(prepare if self._plan.rank == 0 else str)[0]):
-            raise TrainprobeError(f"another job is training in {self._folder}; end it, or choose another --output_dir")
+            raise TrainprobeError(
+                f"another job is training in {self._folder}; end it, or choose another `--output_dir`"
+            )
         probe = self._partial(name)
         self._together(lambda: _wait_for([probe]))
         if self._plan.rank == 0:
@@ -179,7 +181,7 @@ class Saver:
         outcomes = self._gather((result, problem))
         for rank, (_, problem) in enumerate(outcomes):
             if problem:
-                remedy = "free space, or choose a save_path that all nodes share and can write"
+                remedy = "free some disk space, or choose a `save_path` that all nodes share and can write"
                 raise TrainprobeError(f"rank {rank} cannot save in {self._folder}: {problem}; {remedy}")
         return [result for result, _ in outcomes]
 

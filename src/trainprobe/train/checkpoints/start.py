@@ -73,7 +73,9 @@ def choose_start(config: Config) -> Start:
             checkpoint.shapes(), shapes, path, "correct the model section", is_exact=not options.no_load_optim
         )
         if not options.no_load_optim and not checkpoint.index.has_optimizer:
-            raise SettingError(_LOAD_PATH, "has no optimizer state to resume from; set no_load_optim to start anew")
+            raise SettingError(
+                _LOAD_PATH, "has no optimizer state to resume from; set `no_load_optim` to load only the weights"
+            )
         return Start(checkpoint, location, None if options.no_load_optim else checkpoint, remarks)
     if not os.path.isfile(os.path.join(folder, huggingface.CONFIG)):
         raise _nothing_at(options.load_path)
@@ -85,9 +87,9 @@ def choose_start(config: Config) -> Start:
 
 def _resume_own(checkpoint: Checkpoint, location: str, is_asked_for: bool, config: Config) -> Start:
     """A restarted job goes on by itself. Another job's checkpoints are neither continued nor replaced."""
-    remedy = "choose another output_dir or save_path, or move its checkpoints away"
+    remedy = "choose another `output_dir` or `save_path`, or move its checkpoints away"
     if not is_asked_for and location not in ("", checkpoint.index.load_path):
-        raise TrainprobeError(f"{checkpoint.folder} is from a training with another load_path; {remedy}")
+        raise TrainprobeError(f"{checkpoint.folder} is from a training with another `load_path`; {remedy}")
     if not checkpoint.index.has_optimizer:
         raise TrainprobeError(f"{checkpoint.folder} has no optimizer state to resume from; {remedy}")
     _check_fit(checkpoint.shapes(), weight_shapes(config.model), checkpoint.folder, remedy, is_exact=True)
@@ -95,7 +97,7 @@ def _resume_own(checkpoint: Checkpoint, location: str, is_asked_for: bool, confi
     for name, value in config.model.to_hugging_face(before.get("max_position_embeddings", 0)).items():
         if name not in {"eos_token_id", *config.model.model_fields_set} and before.get(name, value) != value:
             problem = f"is not set, and is {before[name]} in {checkpoint.folder}"
-            raise SettingError(f"model.{name}", f"{problem}; set it, or name that checkpoint in load_path")
+            raise SettingError(f"model.{name}", f"{problem}; set it, or name that checkpoint in `load_path`")
     return Start(checkpoint, location or checkpoint.index.load_path, checkpoint, is_own=True)
 
 
@@ -106,6 +108,6 @@ def _check_fit(stored: Shapes, wanted: Shapes, where: str, remedy: str, *, is_ex
         if stored.get(name) != wanted.get(name):
             sizes = [list(shapes[name]) if name in shapes else "absent" for shapes in (stored, wanted)]
             raise TrainprobeError(
-                f"{where} is of another model: {name} is {sizes[0]} there, and {sizes[1]} here; {remedy}"
+                f"{where} holds another model: `{name}` is {sizes[0]} there, and {sizes[1]} here; {remedy}"
             )
-    return [f"{len(spare)} tensors of {where} are not in this model, such as {spare[0]}"] if spare else []
+    return [f"{len(spare)} tensors of {where} are not in this model, such as `{spare[0]}`"] if spare else []

@@ -42,10 +42,10 @@ class Source(Section):
     @model_validator(mode="after")
     def _is_consistent(self) -> Source:
         if self.reset_attention_mask and not (self.create_attention_mask or self.create_compressed_eod_mask):
-            raise SettingError(f"{KEY}.reset_attention_mask", "needs a mask; set create_compressed_eod_mask too")
+            raise SettingError(f"{KEY}.reset_attention_mask", "needs a mask; set `create_compressed_eod_mask` too")
         for name in ("eod_mask_loss", "reset_position_ids", "reset_attention_mask", "create_compressed_eod_mask"):
             if getattr(self, name) and self.eod < 0:
-                raise SettingError(f"{KEY}.{name}", "needs the token that ends a document; set eod")
+                raise SettingError(f"{KEY}.{name}", "needs the token that ends a document; set `eod`")
         weights = self.weights
         if weights is not None and (len(self.data_path) % 2 or not all(0 < weight < 1e300 for weight in weights)):
             raise SettingError(
@@ -89,10 +89,13 @@ class Dataloader(Section):
             allowed.append([*COLUMNS, "actual_seq_len" if source.create_compressed_eod_mask else "attention_mask"])
         if [name.lower() for name in self.column_names] not in allowed:
             raise SettingError(
-                "train_dataset.dataloader.column_names", f"are not the data set's; write [{', '.join(allowed[-1])}]"
+                "train_dataset.dataloader.column_names",
+                f"does not match the columns of the data set; write [{', '.join(allowed[-1])}]",
             )
         if self.sizes and not self.sizes[0]:
-            raise SettingError("train_dataset.dataloader.sizes", "asks for no training samples; raise the first number")
+            raise SettingError(
+                "train_dataset.dataloader.sizes", "asks for no training samples; increase the first number"
+            )
         for part, size, share in zip(("training", "validation", "test"), self.sizes or (), source.split, strict=False):
             if size and not share:
                 raise SettingError(

@@ -126,15 +126,15 @@ FIXED = {
 SWITCHES = {"profiler": "enable_profiling", "swap": "enable", "recompute_comm": "enable"}
 
 _REMEDIES = {
-    "pretrained_model_dir": "name the folder in checkpoint.load_path",
-    "eval_dataset": "validate on a split of train_dataset",
-    "parallel_config": "it belongs to graph mode, so use the section parallelism",
-    "model.torch_dtype": "weights are float32, so remove it and see model.compute_dtype",
-    "model.dtype": "weights are float32, so remove it and see model.compute_dtype",
-    "model.qk_layernorm": "model_type qwen3 has these norms, and llama has none",
-    "model.first_k_dense_replace": "list the dense layers in model.mlp_only_layers",
-    "model.add_bias_linear": "use model.attention_bias and model.mlp_bias",
-    "model.output_router_logits": "router_aux_loss_coef alone turns the balancing loss on",
+    "pretrained_model_dir": "name the folder in `checkpoint.load_path`",
+    "eval_dataset": "validate on a split of `train_dataset`",
+    "parallel_config": "it belongs to graph mode, so use the section `parallelism`",
+    "model.torch_dtype": "weights are float32, so remove it and see `model.compute_dtype`",
+    "model.dtype": "weights are float32, so remove it and see `model.compute_dtype`",
+    "model.qk_layernorm": "`model_type` decides this: qwen3 has these norms, and llama has none",
+    "model.first_k_dense_replace": "list the dense layers in `model.mlp_only_layers`",
+    "model.add_bias_linear": "use `model.attention_bias` and `model.mlp_bias`",
+    "model.output_router_logits": "`router_aux_loss_coef` alone turns the balancing loss on",
 }
 
 

@@ -88,7 +88,7 @@ class Settings:
             key = prefix + plain_key(name)
             section, _, rest = key.partition(".")
             if key not in _NAMES and section not in foreign.SWITCHES:
-                raise SettingError(key, f"is not a setting; did you mean {_nearest(key)}?")
+                raise SettingError(key, f"is not a setting; did you mean `{_nearest(key)}`?")
             if value is None or (isinstance(value, str) and value == "None" and key != "recompute.mode"):
                 continue
             if section in foreign.SWITCHES:
@@ -169,7 +169,7 @@ def parse_overrides(words: list[str]) -> dict[str, Any]:
         key, equals, value = word.removeprefix("--").partition("=")
         if not equals:
             if not word.startswith("--"):
-                raise TrainprobeError(f"cannot read {word[:60]!r}; override a key as in --training.steps 10")
+                raise TrainprobeError(f"cannot read {word[:60]!r}; override a key as in `--training.steps 10`")
             value = remaining.pop() if remaining and not remaining[-1].startswith("--") else "true"
         if value.lstrip().startswith(("[", "{")):
             overrides[key] = parse_tree(value, f"the value of --{key}")[0]
@@ -210,7 +210,7 @@ def _read(roots: Iterator[yaml.Node], path: str) -> tuple[Any, dict[str, int]]:
                 continue
             value = plain(item, f"{name}{key}.", depth + 1)
             if own.setdefault(key, value) != value:
-                raise TrainprobeError(f"{path}:{line}: {name}{key} is set on line {lines[name + key]} too; keep one")
+                raise TrainprobeError(f"{path}:{line}: `{name}{key}` is set on line {lines[name + key]} too; keep one")
             lines[name + key] = line
         return inherited | own
 

@@ -34,9 +34,9 @@ class RopeScaling(Section):
         for name in sorted((self.model_fields_set - {"rope_type"}) ^ _ROPE_NEEDS[self.rope_type]):
             problem = "does not apply to" if name in self.model_fields_set else "is needed for"
             remedy = "remove it" if name in self.model_fields_set else "add it"
-            raise SettingError(f"model.rope_scaling.{name}", f"{problem} rope_type {self.rope_type}; {remedy}")
+            raise SettingError(f"model.rope_scaling.{name}", f"{problem} `rope_type` {self.rope_type}; {remedy}")
         if self.high_freq_factor <= self.low_freq_factor:
-            raise SettingError("model.rope_scaling.high_freq_factor", "is not above low_freq_factor; raise it")
+            raise SettingError("model.rope_scaling.high_freq_factor", "is not above `low_freq_factor`; increase it")
         return self
 
     def applied_to(self, rates: Any) -> Any:
@@ -97,13 +97,17 @@ class Model(Section):
     def _is_consistent(self) -> Model:
         architecture, heads = ARCHITECTURES[self.model_type], self.num_attention_heads
         if self.architectures and architecture.lower() not in str(self.architectures).lower():
-            raise SettingError("model.architectures", f"does not match model_type; write {architecture}")
+            raise SettingError("model.architectures", f"does not match `model_type`; write {architecture}")
         if heads % self.key_value_heads:
             raise SettingError("model.num_key_value_heads", f"does not divide the {heads} heads; choose a divisor")
         if self.head_dim is None and self.hidden_size % heads:
-            raise SettingError("model.hidden_size", f"is no multiple of the {heads} heads; change it, or set head_dim")
+            raise SettingError(
+                "model.hidden_size", f"is not a multiple of the {heads} heads; change it, or set `head_dim`"
+            )
         if self.head_size % 2:
-            raise SettingError("model.head_dim", f"is {self.head_size}, and rotary positions need pairs; make it even")
+            raise SettingError(
+                "model.head_dim", f"is {self.head_size}, but the rotary embedding needs an even size; make it even"
+            )
         if self.mlp_bias and self.model_type != "llama":
             raise SettingError("model.mlp_bias", "exists only in llama; remove it")
         self._check_experts()
@@ -112,7 +116,9 @@ class Model(Section):
     def _check_experts(self) -> None:
         if self.model_type != "qwen3_moe":
             for name in filter(self.model_fields_set.__contains__, _OF_EXPERTS):
-                raise SettingError(f"model.{name}", "needs experts; remove it, or use model_type qwen3_moe")
+                raise SettingError(
+                    f"model.{name}", "applies only to a model with experts; remove it, or set `model_type` to qwen3_moe"
+                )
             return
         for name in _OF_EXPERTS[:3]:
             if name not in self.model_fields_set:
@@ -120,7 +126,9 @@ class Model(Section):
         if self.num_experts_per_tok > self.num_experts:
             raise SettingError("model.num_experts_per_tok", f"is more than the {self.num_experts} experts; lower it")
         if max(self.mlp_only_layers, default=0) >= self.num_hidden_layers:
-            raise SettingError("model.mlp_only_layers", "names a layer that the model lacks; count from 0")
+            raise SettingError(
+                "model.mlp_only_layers", "names a layer that the model does not have; count the layers from 0"
+            )
 
     @property
     def key_value_heads(self) -> int:

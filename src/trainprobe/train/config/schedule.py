@@ -41,7 +41,7 @@ class Schedule(Section):
             raise SettingError(f"lr_scheduler.{name}", f"does not apply to {self.type}; remove it, or use {users}")
         for phase in ("warmup", "decay_start"):
             if getattr(self, f"{phase}_steps") and getattr(self, f"{phase}_ratio"):
-                raise SettingError(f"lr_scheduler.{phase}_ratio", f"and {phase}_steps are both set; set one to 0")
+                raise SettingError(f"lr_scheduler.{phase}_ratio", f"and `{phase}_steps` are both set; set one to 0")
         return self
 
     def total(self, steps: int) -> int:

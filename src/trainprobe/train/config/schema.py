@@ -62,7 +62,7 @@ class Parallelism(Section):
     @classmethod
     def _degree_or_derived(cls, value: int) -> int:
         if value < 1 and value != -1:
-            raise ValueError("should be 1 or more, or -1 for what is left")
+            raise ValueError("should be 1 or more, or -1 to use the remaining workers")
         return value
 
     @field_validator("pipeline_parallel_layers_per_stage", mode="before")
@@ -76,10 +76,13 @@ class Parallelism(Section):
     def _is_consistent(self) -> Parallelism:
         if self.reshard_after_forward_policy == "always" and self.data_parallel_shard_strategy != "optim_grads_params":
             raise SettingError(
-                "parallelism.reshard_after_forward_policy", "always needs the strategy optim_grads_params; change one"
+                "parallelism.reshard_after_forward_policy",
+                "is always, which needs the shard strategy optim_grads_params; change one of them",
             )
         if self.pipeline_parallel_interleave_num > 1 and self.pipeline_parallel_schedule == "gpipe":
-            raise SettingError("parallelism.pipeline_parallel_schedule", "gpipe cannot interleave; use 1f1b")
+            raise SettingError(
+                "parallelism.pipeline_parallel_schedule", "is gpipe, which cannot interleave stages; use 1f1b"
+            )
         return self
 
     @property
@@ -126,11 +129,11 @@ class Recompute(Section):
                 raise SettingError("recompute.mode", "is missing; set it to full or select, or to None for off")
             return {}
         if bool(self.select_module) != (self.mode == "select"):
-            raise SettingError("recompute.select_module", "and mode select go together; set both or neither")
+            raise SettingError("recompute.select_module", "and `mode: select` need each other; set both or neither")
         parts: dict[int, set[str]] = {}
         for name, where in self.select_module.items():
             if name not in _RECOMPUTABLE:
-                raise SettingError(f"recompute.select_module.{name}", "cannot be recomputed; use self_attn or mlp")
+                raise SettingError(f"recompute.select_module.{name}", "cannot be recomputed; use `self_attn` or `mlp`")
             for layer in layers_in(where, layers, f"recompute.select_module.{name}"):
                 parts.setdefault(layer, set()).add(_RECOMPUTABLE[name])
         whole = self.full_recompute_layer or (["all"] if self.mode == "full" else [])
@@ -141,9 +144,9 @@ def layers_in(words: list[str], layers: int, key: str) -> list[int]:
     try:
         spans: Spans = parse_spans(",".join(words), "") if words else []
     except TrainprobeError:
-        raise SettingError(key, "is no list of layers; write numbers from 0 and rising ranges, as in 0-3") from None
+        raise SettingError(key, "is not a list of layers; write numbers from 0 and rising ranges, as in 0-3") from None
     if any(first >= layers or layers <= last < 1 << 60 for first, last in spans):
-        raise SettingError(key, f"names a layer that the model lacks; choose from 0-{layers - 1}")
+        raise SettingError(key, f"names a layer that the model does not have; choose from 0-{layers - 1}")
     return [layer for layer in range(layers) if covers(spans, layer)]
 
 
@@ -208,11 +211,11 @@ class Config(Section):
         if self.model.seq_length not in (None, length):
             raise SettingError("model.seq_length", f"differs from the data set's {length}; make them equal")
         if length > (self.model.max_position_embeddings or length):
-            raise SettingError("model.max_position_embeddings", f"is below seq_length {length}; raise it")
+            raise SettingError("model.max_position_embeddings", f"is below `seq_length` {length}; increase it")
         if self.source.eod >= vocabulary:
-            raise SettingError(f"{KEY}.eod", f"is beyond the vocabulary of {vocabulary}; use the tokenizer's id")
+            raise SettingError(f"{KEY}.eod", f"is outside the vocabulary of {vocabulary}; use the tokenizer's id")
         if self.training.eval_interval and not [*(self.train_dataset.dataloader.sizes or ()), 0, 0][1]:
-            raise SettingError("training.eval_interval", "needs validation samples; set the second of the sizes")
+            raise SettingError("training.eval_interval", "needs validation samples; set the second number of `sizes`")
         self.recompute.parts(self.model.num_hidden_layers)
         return self
 

@@ -15,7 +15,7 @@ class SettingError(TrainprobeError):
     """The message follows the key. The file and line go before it, where they are known."""
 
     def __init__(self, key: str, problem: str) -> None:
-        super().__init__(f"{key} {problem}")
+        super().__init__(f"`{key}` {problem}")
         self.key = key
 
 

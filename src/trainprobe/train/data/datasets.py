@@ -42,11 +42,12 @@ def locate(source: Source, beside: str) -> list[str | list[str]]:
             raise SettingError(f"{KEY}.data_path", f"names {path}, which does not exist; correct it")
         if not source.tokenizer:
             raise SettingError(
-                f"{KEY}.data_path", f"names text, {path}; set tokenizer beside it, or run `trainprobe tokenize`"
+                f"{KEY}.data_path",
+                f"names the text file {path}; set `tokenizer` in the same section, or run `trainprobe tokenize`",
             )
         found.append(texts)
     if source.tokenizer and not any(isinstance(place, list) for place in found):
-        raise SettingError(f"{KEY}.tokenizer", "has no text in data_path to work on; remove it")
+        raise SettingError(f"{KEY}.tokenizer", "is set, but `data_path` names no text file; remove it")
     return found
 
 

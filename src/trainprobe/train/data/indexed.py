@@ -42,7 +42,8 @@ class TokenFile:
         _, version, code, count, marks = _HEADER.unpack(index[: _HEADER.size].tobytes())
         if version != 1 or code not in _TYPES:
             raise TrainprobeError(
-                f"{prefix}.idx has version {version} and token type {code}, not those of text; {_REMEDY}"
+                f"{prefix}.idx has version {version} and token type {code}, which a text data set does not use; "
+                f"{_REMEDY}"
             )
         _check_size(f"{prefix}.idx", len(index), _HEADER.size + 12 * count + 8 * marks, "its header")
         if not 0 < count < 1 << 31:
@@ -92,7 +93,7 @@ class TokenFile:
                     document = np.searchsorted(self._starts, (piece.start + place) * self.dtype.itemsize, "right") - 1
                     raise TrainprobeError(
                         f"{self.name} holds token {wide[place]} in document {document}, outside the vocabulary "
-                        f"of {vocabulary}; raise model.vocab_size, or tokenize with the model's tokenizer"
+                        f"of {vocabulary}; increase `model.vocab_size`, or tokenize with the model's tokenizer"
                     )
         return checksum
 
@@ -102,7 +103,7 @@ def _mapped(path: str) -> Array:
         return np.asarray(np.memmap(path, np.uint8, "r")) if os.path.getsize(path) else np.empty(0, np.uint8)
     except FileNotFoundError:
         raise TrainprobeError(
-            f"{path} does not exist; correct data_path, or make it with `trainprobe tokenize`"
+            f"{path} does not exist; correct `data_path`, or make it with `trainprobe tokenize`"
         ) from None
     except OSError as error:
         raise TrainprobeError(f"cannot read {path}: {error.strerror}; check its permissions") from error

@@ -32,7 +32,9 @@ class Samples:
         epochs = 1 if wanted is None else max(1, -(-(wanted * length + 1) // tokens))
         count = (epochs * tokens - 1) // length
         if max(count, epochs * len(documents)) > MAX_SAMPLES:
-            raise TrainprobeError(f"{file.name} would give more than {MAX_SAMPLES:,} samples or documents; lower sizes")
+            raise TrainprobeError(
+                f"{file.name} would give more than {MAX_SAMPLES:,} samples or documents; lower `sizes`"
+            )
         before_last = ((epochs - 1) * tokens - 1) // length
         is_apart = epochs > 1 and (wanted or 0) - before_last < int(_FULL_EPOCH * ((tokens - 1) // length))
 

@@ -86,7 +86,7 @@ def _joined(path: str, unit: str) -> Iterator[str]:
             held, size = [], 0
         if size > MAX_DOCUMENT:
             raise TrainprobeError(
-                f"{path}:{number}: a {unit} is past {MAX_DOCUMENT:,} characters; use --documents line"
+                f"{path}:{number}: a {unit} is longer than {MAX_DOCUMENT:,} characters; use `--documents line`"
             )
     yield "".join(held).rstrip("\n")
 
@@ -99,8 +99,10 @@ def _text_of(line: str, key: str, place: str) -> str:
             f"{place} is not JSON ({getattr(error, 'msg', 'too deep')}); write one object on each line"
         ) from error
     if not isinstance(row, dict):
-        raise TrainprobeError(f'{place} is no JSON object; write {{"{key}": "..."}} on each line')
+        raise TrainprobeError(f'{place} is not a JSON object; write {{"{key}": "..."}} on each line')
     name = key if key in row else next((name for name in row if name.strip().lower() == key.lower()), None)
     if name is None or not isinstance(row[name], str | None):
-        raise TrainprobeError(f"{place} has no text under {key!r}, among {list(row)[:8]}; name the key with --json-key")
+        raise TrainprobeError(
+            f"{place} has no text under {key!r} (its keys are {list(row)[:8]}); name the key with `--json-key`"
+        )
     return re.sub("[\ud800-\udfff]", "\ufffd", row[name] or "")  # half of a pair, which JSON allows and UTF-8 does not

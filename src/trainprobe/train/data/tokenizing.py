@@ -43,7 +43,7 @@ class Tokenized:
 
 def tokenizer_file(name: str) -> str:
     if name.lower() == BYTES:
-        raise TrainprobeError("the tokenizer bytes has no files; leave --tokenizer out")
+        raise TrainprobeError("the tokenizer `bytes` has no files; leave `--tokenizer` out")
     path = local_folder(name, _FILES)
     path = os.path.join(path, "tokenizer.json") if os.path.isdir(path) else path
     if not os.path.isfile(path):
@@ -106,10 +106,10 @@ def tokenize(
     tokenizer = load_tokenizer(name)
     end = tokenizer.eod if eod is None else eod
     if end is None:
-        raise TrainprobeError(f"{name} names no token for the end of a document; give its id as eod")
+        raise TrainprobeError(f"{name} names no token for the end of a document; give its id as `eod`")
     if not 0 <= end < tokenizer.vocabulary:
         raise TrainprobeError(
-            f"eod {end} is outside the tokenizer's vocabulary; choose from 0-{tokenizer.vocabulary - 1}"
+            f"`eod` {end} is outside the tokenizer's vocabulary; choose from 0-{tokenizer.vocabulary - 1}"
         )
 
     dropped = Dropped()

@@ -49,7 +49,7 @@ def _in_turn(pipes: list[Connection], positions: Iterator[Position], ahead: int)
             if len(asked) > ahead * len(pipes):
                 yield asked.popleft().recv()
     except (EOFError, OSError) as error:
-        raise RuntimeError("a data worker died; with num_parallel_workers: 0 the trainer shows why") from error
+        raise RuntimeError("a data worker died; set `num_parallel_workers: 0` to see the error") from error
 
 
 def _serve(batches: Batches, pipe: Connection, inherited: list[Connection]) -> None:

@@ -54,7 +54,7 @@ def _open(site: Site, side: str, source: int) -> tuple[Lanes, int]:
 
 def _numbers(text: str) -> list[int]:
     if not re.fullmatch(r"\d{1,9}(\D\d{1,9})*", text, re.ASCII) or len(text) > 20 * _MAX_LANES:
-        raise TrainprobeError("this address is wrong; go back to the findings")
+        raise TrainprobeError("this URL is not valid; go back to the findings")
     return list(map(int, re.split(r"\D", text)))
 
 

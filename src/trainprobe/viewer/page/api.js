@@ -24,7 +24,7 @@ export const isAvailable = (name, query) => !isReport || `${name}?${encoded(quer
 
 function unpack(name, query) {
   const text = packed[`${name}?${encoded(query)}`] ?? (name === "slices" && packed[`slices?side=${query.side}`]);
-  if (!text) throw new Refusal("This report does not hold that; open the runs with `trainprobe view`");
+  if (!text) throw new Refusal("This report does not include this view; open the runs with `trainprobe view`");
   const data = Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
   return new Response(new Blob([data]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }

@@ -23,7 +23,7 @@ function links(rows, params, finding) {
   const tip = ({ source, target, transport, ...link }) => [`rank ${source} to ${target}, over ${transport}`, `${bytes(link.bytes)} in ${milliseconds(link.time_ms)}: ${number(link.bandwidth_gb_s)} GB/s`];
   return card(["Communication matrix", tabs("Measure", Object.entries(MEASURES), measure, (measure) => go({ measure }))],
     heatmap({
-      label: "From each rank, in the rows, to each other",
+      label: "Traffic from the rank of each row to the rank of each column",
       rows: ranks.map((rank) => `from ${rank}`), columns: ranks.map((rank) => `to ${rank}`), values,
       scale: rising(values, format, { fromZero: true }), rowHeight: 30, columnWidth: 96, cellText: format,
       describe: (row, column) => tip(cells[row][column]),
@@ -35,7 +35,7 @@ function links(rows, params, finding) {
 function waits(times, allRanks) {
   const [kinds, ranks] = [Object.keys(times), allRanks.slice(0, MOST_RANKS)];
   const values = ranks.map((rank) => kinds.map((kind) => times[kind][rank] ?? null));
-  return card("Communication matrix", h("p.hint", "Each rank's time in each collective, in a step. The rank that the others wait for spends least."),
+  return card("Communication matrix", h("p.hint", "This is the time per step that each rank spends in each collective. The rank that the others wait for spends the least."),
     heatmap({
       label: "Time in collectives, by rank",
       rows: ranks.map((rank) => `rank ${rank}`), columns: kinds, values,
@@ -62,12 +62,12 @@ function profiled({ ranks, collectives, links: between, waits: times }, params, 
 }
 
 function watched({ ranks, findings, is_over }) {
-  if (!ranks.length) return empty("No rank has reported its state.", "A job reports it each second under:", "trainprobe monitor -o RUN -- COMMAND");
+  if (!ranks.length) return empty("No rank has reported its state.", "A job reports it every second if you start it with:", "trainprobe monitor -o RUN -- COMMAND");
   const parts = (row) => [["compute", row.compute_seconds, "series-0"], ["communication", row.communication_seconds, "series-1"], ["waiting for data", row.data_seconds, "series-3"]];
   const longest = largest(ranks.map((row) => parts(row).reduce((sum, [, time]) => sum + time, 0)));
   const blamed = new Map(findings.map((finding) => [finding.rank, finding.code]));
   const isLive = !is_over && !isReport;
-  return card([isLive ? "Now" : "When last heard", isLive && chip("live", "passed"), legendOf(parts({}))],
+  return card([isLive ? "Now" : "Last reported state", isLive && chip("live", "passed"), legendOf(parts({}))],
     findings.map((finding) => describe(finding)),
     table(ranks.toSorted((a, b) => (ranks.length > 100) * (blamed.has(b.rank) - blamed.has(a.rank))), {
       key: "live",

@@ -37,6 +37,6 @@ export async function show({ root, params, finding, whenShown }) {
     return { item: TITLES[item], result: !rows ? "not collected" : rows.length ? `${count(rows.length, "row")}, all harmless` : "the same" };
   });
   root.append(...items.filter((item) => kept(item).length).map((item) => card(TITLES[item], differences(item, kept(item), finding))));
-  if (quiet.length) root.append(card(quiet.length === items.length ? "Nothing that matters differs" : "The rest", table(quiet)));
+  if (quiet.length) root.append(card(quiet.length === items.length ? "No important differences" : "Other differences", table(quiet)));
   whenShown(() => root.querySelector("tr.marked")?.scrollIntoView({ block: "nearest" }));
 }

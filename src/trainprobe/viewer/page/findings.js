@@ -4,7 +4,7 @@ import { card, empty, facts, h } from "./dom.js";
 import { count, number, site } from "./format.js";
 import { link } from "./route.js";
 
-const VERDICTS = { match: "The runs match.", inconclusive: "The runs cannot be judged as they are." };
+const VERDICTS = { match: "The runs match.", inconclusive: "The comparison is inconclusive." };
 
 export const linkTo = (finding, index) => (finding.view ? link(finding.view, { finding: index }) : link("findings"));
 

@@ -59,7 +59,7 @@ export function describer(graph, query) {
         ["operator", [...new Set(calls.map((call) => call.op))].join(" in the benchmark; ") || graph.text("op", node)],
         ["holds", !graph.isLeaf(node) && count(graph.end[node] - node - 1, "node")],
         ["error", graph.error[node] != null && error(graph.error[node])],
-        ["explained", graph.expected[node] > 0 && `${error(graph.expected[node])}, by its inputs and rounding`],
+        ["explained", graph.expected[node] > 0 && `${error(graph.expected[node])}, by the error of its inputs and by rounding`],
       ]),
       sources(pair),
       argumentsOf(calls),

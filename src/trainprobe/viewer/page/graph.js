@@ -15,7 +15,7 @@ const MODES = { error: "Error", nan: "NaN and Inf", precheck: "Pre-check" };
 const MODE_OF_SOURCE = { compare: "error", overflow: "nan", precheck: "precheck" };
 const LEGENDS = {
   error: [["origin", "error"], ["inherited", "inherited"], ["rounding", "accent"], ["only in one run", "lone"]],
-  nan: [["origin", "error"], ["holds NaN", "inherited"], ["holds Inf, as masks do", "accent"]],
+  nan: [["origin", "error"], ["holds NaN", "inherited"], ["holds Inf (normal in masks)", "accent"]],
   precheck: [["wrong", "error"], ["doubtful", "inherited"], ["passed", "good"]],
 };
 const DOT_COLOURS = { plain: "faint", rounding: "accent", inherited: "inherited", passed: "good", origin: "error" };

@@ -15,7 +15,7 @@ const CURVES = {
 const MAPS = {
   "activation.rms": "Activations, RMS", "activation.absmax": "Activations, largest", "activation_gradient.rms": "Their gradients, RMS",
   "activation_gradient.underflow": "Underflow in float16", "gradient.norm": "Weights' gradients, norm", "weight.norm": "Weights, norm",
-  "update.ratio": "Update over weight", "update.lost": "Updates rounded away", "moment2.rms": "Adam's second moment",
+  "update.ratio": "Update-to-weight ratio", "update.lost": "Updates lost to rounding", "moment2.rms": "Adam's second moment",
   "routing.busiest": "Busiest experts' share", "payload.rms": "Collectives' data, RMS",
 };
 const MAP_OF_CODE = {
@@ -52,7 +52,7 @@ function ratios({ names, steps, values }, bench) {
 async function layers({ params, finding, overview, keys }, { maps, attempt }, marks) {
   const usual = finding?.evidence.metric ?? MAP_OF_CODE[finding?.code] ?? (finding?.evidence.phase === "backward" ? "gradient.norm" : null);
   const metric = among(params.metric ?? usual, maps);
-  const scales = [["value", "Value"], ["usual", "Against its median"], ...(overview.views.health === 2 ? [["bench", "Against the benchmark"]] : [])];
+  const scales = [["value", "Value"], ["usual", "Relative to its median"], ...(overview.views.health === 2 ? [["bench", "Relative to the benchmark"]] : [])];
   const isSpike = finding?.code.endsWith("spike");
   const scale = among(params.scale ?? (finding?.source === "curves" ? "bench" : isSpike ? "usual" : null), scales.map(([name]) => name));
   const heat = await ask("heat", { attempt, metric, side: "target" });

@@ -28,7 +28,7 @@ function parts(kinds, n) {
 
 function throughStep({ at, has_times, kinds, reserved, phases, peak }, step) {
   const series = [...stacked(at, kinds), ...(reserved ? [{ x: at, y: reserved, colour: "text", style: "steps" }] : [])];
-  return card([step == null ? "Over time" : `Through step ${step}`, keyOf(Object.keys(kinds), ...(reserved ? [["reserved", "text"]] : []))],
+  return card([step == null ? "Over time" : `During step ${step}`, keyOf(Object.keys(kinds), ...(reserved ? [["reserved", "text"]] : []))],
     plot({
       label: "Memory over time, stacked by kind", height: 240, series, ...SIZES, xFormat: has_times ? moment : number,
       marks: () => [{ x: at[peak], text: "peak", colour: "text" }],
@@ -81,6 +81,6 @@ export async function show({ root, params, finding, side, sides }) {
     atPeak(report.holders, params),
     finding?.code !== "leak" && tables.steps.length > 1 && overSteps(tables.steps, finding),
     tables.changed_lines?.length > 0 && card("What changed from the benchmark", lines(tables.changed_lines, "changes", "change_bytes", finding)),
-    tables.lines.length > 0 && card("Lines at the peak", lines(tables.lines, "lines", "bytes", finding)),
+    tables.lines.length > 0 && card("Source lines at the peak", lines(tables.lines, "lines", "bytes", finding)),
   ].filter(Boolean));
 }

@@ -9,7 +9,7 @@ import { stack, table } from "./table.js";
 
 const TITLES = { operators: "Operators", shapes: "Shapes", modules: "Modules", kernels: "Kernels", families: "Families", phases: "Phases", cores: "AI Core" };
 const CHANGES = { changed_operators: "Operators", changed_modules: "Modules", changed_calls: "Both", changed_families: "Families", changed_parts: "Parts of the step" };
-const COLUMNS = { against_ms: "benchmark", against_calls: "benchmark's calls", host_ms: "on the host", self_ms: "outside its submodules", mean_us: "each" };
+const COLUMNS = { against_ms: "benchmark", against_calls: "benchmark's calls", host_ms: "on the host", self_ms: "outside its submodules", mean_us: "per call" };
 
 function breakdown(step, device) {
   const parts = partsOf(step).filter(([, time]) => time > step.duration_ms / 2000);
@@ -28,11 +28,11 @@ export async function show({ root, params, finding, side, sides }) {
   const isChange = name in CHANGES;
   const kinds = changes.length > 0 && tabs("Table", [[false, "Totals"], [true, "Difference"]], isChange, (wanted) => go({ by: (wanted ? changes : plain)[0][0] }));
   const grouping = tabs("Group by", isChange ? changes : plain, name, (by) => go({ by }));
-  const titles = { ...COLUMNS, time_ms: isChange ? "target" : "time in a step" };
+  const titles = { ...COLUMNS, time_ms: isChange ? "target" : "time per step" };
   root.append(
     h("div.toolbar", sides, kinds, grouping, name === "shapes" && select("Rank", ranks, rank, (rank) => go({ rank }))),
     breakdown(step, device),
     rows.length
       ? card(isChange ? "What changed from the benchmark" : TITLES[name], table(rows, { key: name, titles, bar: isChange ? "change_ms" : "time_ms" }))
-      : empty("This profile holds no shapes.", "This collects them, as record_shapes=True does in the framework's profiler:", "trainprobe profile -o RUN -- COMMAND"));
+      : empty("This profile holds no shapes.", "Set record_shapes=True in the framework's profiler, or collect them with:", "trainprobe profile -o RUN -- COMMAND"));
 }

@@ -59,7 +59,7 @@ function sizes(batches, end) {
 export async function show({ root, side, sides }) {
   const service = await ask("service", { side });
   if (sides) root.append(h("div.toolbar", sides));
-  if (!service) return root.append(empty(MARKING[0], "This collects them:", ...MARKING.slice(1)));
+  if (!service) return root.append(empty(MARKING[0], "Collect them with:", ...MARKING.slice(1)));
   const [requests, batches] = [rowsOf(service.requests), rowsOf(service.batches)];
   const end = largest([service.requests.arrived, service.requests.first_token, service.requests.finished, service.batches.end].flat()) || 1;
   const tokens = requests.reduce((sum, request) => sum + request.output_tokens, 0);
@@ -73,7 +73,7 @@ export async function show({ root, side, sides }) {
     figures([
       ["Requests", number(requests.length || null), `from ${service.source}`],
       ["Batches", number(batches.length || null), batches.length > 0 && `${(batches.reduce((sum, batch) => sum + batch.size, 0) / batches.length).toFixed(1)} requests on average`],
-      ["Tokens a second", tokens ? number(Math.round((tokens / end) * 1e9)) : null, `over ${duration(end)}`],
+      ["Tokens per second", tokens ? number(Math.round((tokens / end) * 1e9)) : null, `over ${duration(end)}`],
     ]),
     latencies.length > 0 && card("Latency", table(latencies)),
     requests.length > 0 && card(["Requests over time", legend(STAGES.map(([name, , , colour]) => [name, colour]))], lives(requests, end)),

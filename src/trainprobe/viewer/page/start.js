@@ -33,9 +33,9 @@ const VIEWS = {
 const KEYS = [
   ["0 to 9", "Open a view"], ["n, p", "Next and previous finding"], ["/", "Search or filter"], ["t", "Light or dark"],
   ["Graph: ↑ ↓", "Choose a node"], ["Graph: → ←", "Open or close it"], ["Graph: o", "Jump to the next origin"],
-  ["Timeline: w s", "Zoom in and out, as Ctrl and the wheel do"], ["Timeline: a d", "Pan, as dragging does"],
-  ["Timeline: f", "Fit the chosen event, or everything"], ["Timeline: r", "Add up what is in view, as Shift and a drag do"],
-  ["Health: ↑ ↓", "Choose a layer"], ["Charts", "Drag to zoom, and click twice to undo it"],
+  ["Timeline: w s", "Zoom in and out (or use Ctrl and the mouse wheel)"], ["Timeline: a d", "Pan (or drag)"],
+  ["Timeline: f", "Fit the chosen event, or everything"], ["Timeline: r", "Sum the events in view (or drag with Shift)"],
+  ["Health: ↑ ↓", "Choose a layer"], ["Charts", "Drag to zoom, and double-click to undo it"],
 ];
 const titles = Object.fromEntries(Object.entries(VIEWS).map(([name, [title]]) => [name, title]));
 const [nav, main] = [h("nav", { "aria-label": "Views" }), h("main")];
@@ -93,7 +93,7 @@ async function build(context) {
   drawNavigation(view);
   fill(context.root, h("h1.unseen", title), finding && banner(overview.findings, index));
   context.root.classList.add(`${view}-view`);
-  if (overview.views[view] === 0) context.root.append(empty(lack, "This collects it:", ...commands));
+  if (overview.views[view] === 0) context.root.append(empty(lack, "Collect it with:", ...commands));
   else await show({ ...context, overview, params, finding, side, sides, titles });
 }
 

@@ -9,7 +9,7 @@ import { present, setTheme } from "./shell.js";
 
 async function build(context) {
   const [{ params }, runs] = [current(), await ask("runs")];
-  if (!runs.length) return context.root.append(empty("There is no recorded run under --logdir.", "This collects one:", "trainprobe record -o LOGDIR/RUN -- COMMAND"));
+  if (!runs.length) return context.root.append(empty("There is no recorded run under --logdir.", "Record one with:", "trainprobe record -o LOGDIR/RUN -- COMMAND"));
   // Of just two runs, the first is taken for the benchmark.
   shared.target = among(params.target ?? runs[Number(runs.length === 2)], runs);
   shared.bench = params.target ? runs.find((run) => run === params.bench) : runs.length === 2 ? runs[0] : null;

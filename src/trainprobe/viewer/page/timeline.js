@@ -25,7 +25,7 @@ function describe(event, follow) {
 
 export async function show({ root, params, finding, side, sides, keys, whenShown, signal }) {
   const { groups } = await ask("timeline", { side });
-  if (!groups.length) return root.append(empty("This profile holds only totals, and no events.", "This collects them:", "trainprobe profile -o RUN -- COMMAND"));
+  if (!groups.length) return root.append(empty("This profile holds only totals, and no events.", "Collect them with:", "trainprobe profile -o RUN -- COMMAND"));
   const [panel, tally] = [h("section.below", { "aria-label": "Details" }), h("output")];
   let noting = null;
   const noteWindow = () => signal.aborted || note({ from: Math.round(timeline.start), to: Math.round(timeline.end) });
@@ -67,7 +67,7 @@ export async function show({ root, params, finding, side, sides, keys, whenShown
     return load(panel, async () => {
       const rows = timeline.sources ? await ask("totals", { side, sources: timeline.sources, start: Math.floor(range[0]), end: Math.ceil(range[1]) }) : [];
       const title = `${duration(range[1] - range[0])} of ${count(new Set(groups.filter((group) => group.isOpen).map((group) => group.rank)).size, "open rank")}`;
-      return [h("header", h("h2", title)), table(rows, { names: ["name", "on", "calls", "time_ns", "self_ns"], bar: "self_ns", titles: { self_ns: "without the calls inside" }, cells: { name: (row) => plainName(row.name) } })];
+      return [h("header", h("h2", title)), table(rows, { names: ["name", "on", "calls", "time_ns", "self_ns"], bar: "self_ns", titles: { self_ns: "self time" }, cells: { name: (row) => plainName(row.name) } })];
     });
   }
 

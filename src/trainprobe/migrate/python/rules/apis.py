@@ -1,4 +1,4 @@
-"""What no edit mends: APIs and dtypes that the release lacks or limits, CUDA's libraries, and kernels."""
+"""What no edit fixes: APIs and dtypes that the release lacks or limits, CUDA's libraries, and kernels."""
 
 from __future__ import annotations
 
@@ -24,18 +24,25 @@ def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
         call = tree.call_of(node)
         if name in ("triton.jit", "triton.autotune") and tree.enclosing(node, cst.Decorator):
             if name == "triton.jit":
-                yield Place(tree.start(node), "error", "triton-kernel", "a Triton kernel", COUNTERPARTS["triton"], name)
+                yield Place(
+                    tree.start(node),
+                    "error",
+                    "triton-kernel",
+                    "this function is a Triton kernel",
+                    COUNTERPARTS["triton"],
+                    name,
+                )
         elif library_of(name):
             yield Place(tree.start(node), "info", "", "", needs_cuda=True)
         elif call and name.startswith("torch.utils.cpp_extension.") and _builds_cuda(tree, name, call):
-            advice = "Write the kernels in Ascend C, and build them with torch_npu's NpuExtension."
-            yield Place(tree.start(node), "error", "cuda-extension", "a CUDA extension is built", advice, name)
+            advice = "Write the kernels in Ascend C, and build them with torch_npu's `NpuExtension`."
+            yield Place(tree.start(node), "error", "cuda-extension", "this call builds a CUDA extension", advice, name)
         elif call and name.startswith("torch.") and ".Graph" not in name:
             yield from _verdicts(tree, goal, name, call)
     for call in tree.all(cst.Call):
         if isinstance(call.func, cst.Attribute) and call.func.attr.value == "double" and not call.args:
             start = tree.start(call.func.attr)
-            yield Place(start, "warning", "unsupported-dtype", ".double() asks for float64", _FLOAT64, ".double()")
+            yield Place(start, "warning", "unsupported-dtype", "`.double()` asks for float64", _FLOAT64, ".double()")
         elif last_word(call.func) in ("import_module", "__import__") and call.args:
             if library := library_of(string_of(call.args[0].value)):
                 yield _import_place(tree, call, library)
@@ -49,13 +56,13 @@ def _verdicts(tree: Tree, goal: Goal, name: str, call: cst.Call) -> Iterator[Pla
     if verdict and (not name.startswith(_JUDGED_ELSEWHERE) or verdict.severity == "warning"):
         yield verdict
     if name == "torch.cuda.DoubleTensor":
-        yield Place(start, "warning", "unsupported-dtype", f"{name} asks for float64", _FLOAT64, name)
+        yield Place(start, "warning", "unsupported-dtype", f"`{name}` asks for float64", _FLOAT64, name)
     dtype = tree.name(keyword(call, "dtype") or call)
     if re.fullmatch(r"torch\.\w+", dtype):
         if verdict := dtype_verdict(name, DTYPE_ALIASES.get(dtype[6:], dtype[6:]), goal.release, start):
             yield verdict
         elif dtype in ("torch.float64", "torch.double") and not getattr(goal.release.api(name), "dtypes", ()):
-            yield Place(start, "warning", "unsupported-dtype", f"{name} asks for float64", _FLOAT64, name)
+            yield Place(start, "warning", "unsupported-dtype", f"`{name}` asks for float64", _FLOAT64, name)
 
 
 def _builds_cuda(tree: Tree, name: str, call: cst.Call) -> bool:

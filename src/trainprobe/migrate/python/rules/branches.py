@@ -48,19 +48,31 @@ def leave_what_is_meant_for_cuda(tree: Tree, places: list[Place], goal: Goal) ->
     for place in inside(list(_choices_of_device(tree))):
         node = nodes.get(place.offset)
         if _passes_over_an_npu(tree, place, node):
-            place.withhold("error", "cuda-branch", "is chosen among accelerators, and no NPU is", _FALLS_BACK)
+            place.withhold(
+                "error",
+                "cuda-branch",
+                "is one of several accelerators that this code chooses from, and an NPU is not among them",
+                _FALLS_BACK,
+            )
         elif node and _always_runs(tree, place, node):
-            place.withhold("error", "cuda-branch", "is called whichever accelerator is chosen", "Port it by hand.")
+            place.withhold(
+                "error", "cuda-branch", "is called no matter which accelerator is chosen", "Port it by hand."
+            )
         else:
-            advice = "Check that an NPU is among them."
+            advice = "Check that the code can also choose an NPU."
             place.withhold("warning", "cuda-branch", "is in code that chooses among kinds of accelerator", advice)
     for place in inside(list(_behind_probes(tree))):
         if place.code == "cuda-method" or _passes_over_an_npu(tree, place, nodes.get(place.offset)):
-            place.withhold("error", "cuda-branch", "is chosen by a test that only CUDA passes", _FALLS_BACK)
+            place.withhold("error", "cuda-branch", "is chosen by a condition that is true only on CUDA", _FALLS_BACK)
     options = sorted(place.offset for place in places if place.needs_cuda and "NCCL" in (place.op or ""))
     for place in inside([span for span in map(tree.span, tree.all(cst.FunctionDef)) if _any_inside(options, [span])]):
         if place.code == "nccl-backend":
-            place.withhold("error", place.code, "is given options of its own here", "Port both to hccl by hand.")
+            place.withhold(
+                "error",
+                place.code,
+                "is used here with options that only NCCL has",
+                "Port the back end and its options to `hccl` by hand.",
+            )
 
 
 def _passes_over_an_npu(tree: Tree, place: Place, node: Node | None) -> bool:

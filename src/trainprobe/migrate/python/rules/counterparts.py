@@ -28,7 +28,7 @@ _ANSWERED_OTHERWISE = (
 _PROFILER = ("profile", "schedule", "tensorboard_trace_handler", "ProfilerActivity", "ProfilerAction")
 _PROFILER_OPTIONS = {"activities", "schedule", "on_trace_ready", "record_shapes", "profile_memory"}
 _PROFILER_OPTIONS |= {"with_stack", "with_flops", "with_modules"}
-_BY_HAND = "It has no safe counterpart; port it by hand."
+_BY_HAND = "It has no safe equivalent. Port it by hand."
 
 
 def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
@@ -119,12 +119,12 @@ class _Counterparts:
 
     def _moved(self, node: Node, name: str, new: str, edits: list[Edit]) -> Place:
         code = "cuda-profiler" if name.startswith("torch.profiler") else "cuda-api"
-        message = f"{name} sees only CUDA devices" if code == "cuda-profiler" else f"{name} needs CUDA"
-        advice = f"Use {new}." if self._goal.to == "npu" else "Use the module of the device at hand."
+        message = f"`{name}` profiles only CUDA devices" if code == "cuda-profiler" else f"`{name}` needs CUDA"
+        advice = f"Use `{new}`." if self._goal.to == "npu" else "Use the module of the current device."
         return Place(self._tree.start(node), "error", code, message, advice, name, edits)
 
     def _stuck(self, node: Node, name: str, advice: str = _BY_HAND) -> Place:
-        return Place(self._tree.start(node), "error", "cuda-api", f"{name} needs CUDA", advice, name, needs_cuda=True)
+        return Place(self._tree.start(node), "error", "cuda-api", f"`{name}` needs CUDA", advice, name, needs_cuda=True)
 
     def _cuda(self, chain: list[Link]) -> Iterator[Place]:
         tree, root = self._tree, chain[0]
@@ -137,7 +137,9 @@ class _Counterparts:
                 isinstance(own.target, cst.Name) and tree.name(own.target) for own in holder.targets
             )
             if not is_alias:  # whose uses are followed
-                place = self._stuck(chain[-1].node, chain[-1].name, "The module is passed on; port its uses by hand.")
+                place = self._stuck(
+                    chain[-1].node, chain[-1].name, "The module is used as a value. Port its uses by hand."
+                )
                 place.needs_cuda = False
                 yield place
             return
@@ -193,7 +195,7 @@ class _Counterparts:
         elif name == "torch.profiler.profile":
             place = self._moved(node, name, "", [])
             place.severity = "warning"
-            place.advice = "torch_npu.profiler has other options, and no key_averages; use `trainprobe profile`."
+            place.advice = "`torch_npu.profiler` has other options, and no `key_averages`. Use `trainprobe profile`."
             yield place
 
     def _other(self, chain: list[Link]) -> Iterator[Place]:
@@ -203,7 +205,9 @@ class _Counterparts:
             new = '"hccl"' if is_npu else self._helpers["BACKEND"]
             is_key = isinstance(tree.parents[node], cst.DictElement | cst.Index | cst.MatchValue)
             edits = tree.replace(node, new) * (not is_key and not tree.enclosing(node, cst.FormattedString))
-            yield Place(tree.start(node), "error", "nccl-backend", "the back end is nccl", "Use hccl.", "nccl", edits)
+            yield Place(
+                tree.start(node), "error", "nccl-backend", "the back end is `nccl`", "Use `hccl`.", "nccl", edits
+            )
         elif name.endswith(".is_nccl_available") and call and isinstance(node, cst.Attribute):
             edits = tree.replace(node.attr, "is_hccl_available" if is_npu else "is_available")
             place = self._moved(node, name, "torch.distributed.is_hccl_available", edits)

@@ -30,10 +30,10 @@ _MEAN_SQUARE = re.compile(
 
 def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
     for node, pattern in _patterns(tree):
-        message = f"{pattern} has a fused form on Ascend"
-        yield Place(tree.start(node), "info", "fused-operator", message, f"Try {FUSED[pattern]}.", pattern)
+        message = f"{pattern} has a fused operator on Ascend"
+        yield Place(tree.start(node), "info", "fused-operator", message, f"Try `{FUSED[pattern]}`.", pattern)
     for node, cause in _dynamic_shapes(tree):
-        yield Place(tree.start(node), "info", "dynamic-shape", f"{cause} makes shapes vary", _FIXED_SIZE, cause)
+        yield Place(tree.start(node), "info", "dynamic-shape", f"{cause} makes tensor shapes vary", _FIXED_SIZE, cause)
 
 
 def _is_product(node: Node) -> bool:

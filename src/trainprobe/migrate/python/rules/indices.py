@@ -21,8 +21,8 @@ _ONLY_FOR_ACCELERATORS = {
 
 def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
     def place(value: Node, op: str, edits: list[Edit]) -> Place:
-        message = f"{op} gets the number of an accelerator"
-        return Place(tree.start(value), "warning", "device-index", message, "The CPU takes none.", op, edits)
+        message = f"`{op}` is given the index of an accelerator"
+        return Place(tree.start(value), "warning", "device-index", message, "Pass no index on a CPU.", op, edits)
 
     if goal.to != "any":
         return

@@ -35,24 +35,29 @@ def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
                 yield pinning_place(start, _pinned(tree, node, call, helpers))
             continue
         name = ".cuda()" if call else ".is_cuda"
-        place = Place(start, "error", "cuda-method", f"{name} needs CUDA", op=name, asks=not call)
+        place = Place(start, "error", "cuda-method", f"`{name}` needs CUDA", op=name, asks=not call)
         if owner == "unknown" and (has_own_cuda if call else word in defined):
             place.withhold(
-                "warning", "unsure", "may be PyTorch's or the project's own", "If PyTorch's, port it by hand."
+                "warning",
+                "unsure",
+                "may be defined by PyTorch or by the project",
+                "If it is PyTorch's, port it by hand.",
             )
         elif goal.to == "npu":
             new = word.replace("cuda", "npu")
-            place.edits, place.advice = tree.replace(node.attr, new), f"Use .{new}{'()' * bool(call)}."
+            place.edits, place.advice = tree.replace(node.attr, new), f"Use `.{new}{'()' * bool(call)}`."
         elif call:
-            place.edits, place.advice = _moved(tree, node, call, helpers), "Use .to() with the device at hand."
+            place.edits, place.advice = _moved(tree, node, call, helpers), "Use `.to()` with the current device."
         else:
-            place.edits, place.advice = _asked(tree, node, helpers), "Compare .device.type with the device at hand."
+            place.edits, place.advice = _asked(tree, node, helpers), "Compare `.device.type` with the current device."
         yield place
 
 
 def pinning_place(offset: int, edits: list[Edit]) -> Place:
     message = "pinned memory needs an accelerator"
-    return Place(offset, "warning", "cuda-api", message, "Pin only where there is one.", "pin_memory", edits)
+    return Place(
+        offset, "warning", "cuda-api", message, "Pin memory only if there is an accelerator.", "pin_memory", edits
+    )
 
 
 def _pinned(tree: Tree, method: cst.Attribute, call: cst.Call, helpers: Helpers) -> list[Edit]:

@@ -32,11 +32,11 @@ def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
             yield named
             continue
         if _DEVICE.fullmatch(value):
-            role, code, message, word = roles.DEVICE, "cuda-device", "the device is cuda", "cuda"
+            role, code, message, word = roles.DEVICE, "cuda-device", "the device is `cuda`", "cuda"
         elif _BACKENDS.fullmatch(value):
-            role, code, message, word = roles.BACKEND, "nccl-backend", "the back end is nccl", "nccl"
+            role, code, message, word = roles.BACKEND, "nccl-backend", "the back end is `nccl`", "nccl"
         elif _TENSOR_TYPE.fullmatch(value):
-            role, code, message, word = roles.TENSOR_TYPE, "cuda-device", f"{value} needs CUDA", value
+            role, code, message, word = roles.TENSOR_TYPE, "cuda-device", f"`{value}` needs CUDA", value
         else:
             continue
         place = Place(tree.start(node), "error", code, message, op=word, asks=_is_compared(tree, node))
@@ -47,15 +47,15 @@ def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
         is_chosen = not is_only_a_word and roles.is_chosen_as(tree, node, role, goal.device_names)
         if not (is_chosen or roles.has_role(tree, node, role)):
             if not is_only_a_word:
-                advice = "If it reaches PyTorch as one, port it by hand."
+                advice = "If PyTorch receives it as a device or a back end, port it by hand."
                 severity: Severity = "error" if _may_decide(tree, node) else "warning"
                 place.withhold(severity, "unsure", "may name a device or a back end here", advice)
                 yield place
             continue
         if goal.to == "npu":
-            place.edits, place.advice = _for_npu(tree, node), f"Use {_on_npu(word)}."
+            place.edits, place.advice = _for_npu(tree, node), f"Use `{_on_npu(word)}`."
         else:
-            place.edits, place.advice = _for_any(tree, node, value, helpers), "Use that of the device at hand."
+            place.edits, place.advice = _for_any(tree, node, value, helpers), "Use the value for the current device."
         yield place
 
 
@@ -63,11 +63,11 @@ def _by_name(tree: Tree, node: Node, value: str) -> Place | None:
     """CUDA's module or ONNX Runtime's provider, asked for by a string."""
     call = tree.enclosing(node, cst.Call) if value in ("cuda", "CUDAExecutionProvider") else None
     if call and re.match(r"getattr\(torch, ?.cuda.[,)]", tree.text(call)) and "npu" not in tree.lines.text:
-        return Place(tree.start(node), "error", "cuda-api", "torch.cuda needs CUDA", "Port it by hand.", "torch.cuda")
+        return Place(tree.start(node), "error", "cuda-api", "`torch.cuda` needs CUDA", "Port it by hand.", "torch.cuda")
     is_listed = value == "CUDAExecutionProvider" and isinstance(tree.parents[node], cst.Element)
     if is_listed and not _is_compared(tree, node) and "CANNExecutionProvider" not in tree.lines.text:
-        advice = "Without CANNExecutionProvider, the model runs on the CPU."
-        return Place(tree.start(node), "error", "cuda-option", f"{value} needs CUDA", advice, value)
+        advice = "Add `CANNExecutionProvider`. Without it, the model runs on the CPU."
+        return Place(tree.start(node), "error", "cuda-option", f"`{value}` needs CUDA", advice, value)
     return None
 
 
@@ -116,8 +116,8 @@ def _missing_entry(tree: Tree, node: Node, role: roles.Role) -> Iterator[Place]:
     lookups = re.findall(rf"\b{name}(?:\[|\.get\()([\w.]+)", tree.lines.text) if name else []
     lookups += re.findall(r"^(?:\[|\.get\()([\w.]+)", tree.lines.text[(end := tree.span(table)[1]) : end + 200])
     if any(is_named(role.names, word) for lookup in lookups for word in lookup.split(".")):
-        message = f"a table that is looked up by device has an entry for {string_of(node)}, and none for an NPU"
-        yield Place(tree.start(node), "error", "cuda-branch", message, "Add one.", string_of(node))
+        message = f"this dict is indexed by device, and has an entry for `{string_of(node)}` but none for an NPU"
+        yield Place(tree.start(node), "error", "cuda-branch", message, "Add an entry for the NPU.", string_of(node))
 
 
 def _may_decide(tree: Tree, node: Node) -> bool:

@@ -14,7 +14,7 @@ from trainprobe.migrate.python.tree import Node, Tree, last_word, string_of
 
 def places(tree: Tree, goal: Goal, helpers: Helpers) -> Iterator[Place]:
     named = [node for node in tree.all(cst.SimpleString) if VARIABLE.fullmatch(string_of(node))]
-    # To rename only some of a variable's mentions would part a reader from its writer.
+    # To rename only some of a variable's mentions would separate a reader from its writer.
     unsure = {string_of(node) for node in named if not _is_variable(tree, node)}
     for node in named:
         name = string_of(node)
