@@ -12,7 +12,7 @@ def test_stacks_may_be_undone_in_any_order(order, is_inherited):
     owner = type("Derived", (owner,), {}) if is_inherited else owner
     before, stacks = dict(vars(owner)), [Patches() for _ in order]
     for number, stack in enumerate(stacks):
-        stack.wrap(owner, "run", lambda inner, number=number: lambda: f"{inner()}{number}")
+        stack.set(owner, "run", lambda inner=owner.run, number=number: f"{inner()}{number}")
     for done, number in enumerate(order):
         assert all(str(active) in owner.run() for active in order[done:])
         stacks[number].undo()

@@ -14,7 +14,8 @@ from mindspore.ops import tanh
 import trainprobe
 from tests import runs
 from tests.runs import calls, codes, marker, place, steps, tensors
-from trainprobe.collect.backends.mindspore.hooks import cell_hooks, gradient_hooks, operator_hooks
+from trainprobe.collect.backends.mindspore.hooks import cell_hooks, gradient_hooks
+from trainprobe.collect.backends.mindspore.record import hooks as recording_hooks
 from trainprobe.collect.backends.mindspore.record.tensor_registry import TensorRegistry
 from trainprobe.store.folder import Folder
 from trainprobe.store.steps.step import Step
@@ -328,7 +329,7 @@ def test_a_failure_inside_the_recorder_leaves_the_job_alone(
 
 @pytest.mark.parametrize(
     ("hooks", "broken"),
-    [(cell_hooks, "is_wrapper"), *((hooks, "tensors_in") for hooks in (cell_hooks, gradient_hooks, operator_hooks))],
+    [(cell_hooks, "is_wrapper"), *((hooks, "tensors_in") for hooks in (gradient_hooks, recording_hooks))],
 )
 def test_a_failure_inside_a_hook_leaves_the_job_alone(hooks, broken, record, monkeypatch, capsys, recorder_may_fail):
     monkeypatch.setattr(hooks, broken, lambda *args: 1 / 0)

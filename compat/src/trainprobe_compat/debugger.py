@@ -110,11 +110,7 @@ class _Switch:
         if self._pause is None and self._sessions is not None:
             self._pause = contextlib.ExitStack()
             for session in self._sessions:
-                if session.framework == "pytorch":
-                    self._pause.enter_context(session.interceptors.suspension())
-                else:
-                    session.interceptors.suspend(1)
-                    self._pause.callback(session.interceptors.suspend, -1)
+                self._pause.enter_context(session.suspension())
 
     def go_to(self, step: int) -> None:
         """An optimizer may have ended the step already."""

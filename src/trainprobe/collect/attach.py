@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from trainprobe.collect.collectors import Collectors
+from trainprobe.collect.collectors import CollectorPlan
 from trainprobe.collect.settings import Settings
 from trainprobe.common.variables import ENVIRONMENT_VARIABLE, REDIRECT_VARIABLE, WORKER_AGENT_VARIABLE
 from trainprobe.errors import notify
@@ -33,7 +33,7 @@ def install() -> None:
     if os.environ.get(REDIRECT_VARIABLE):  # first, so that the collectors see what really runs
         sys.meta_path.insert(0, _ImportWatcher("torch", _redirect))
     if settings := os.environ.get(ENVIRONMENT_VARIABLE):
-        start(*Collectors.from_text(settings).parts)
+        start(*CollectorPlan.from_text(settings).parts)
     if orders := os.environ.get(WORKER_AGENT_VARIABLE):
         sys.meta_path.insert(0, _ImportWatcher("torch", lambda: _start_worker_agent(orders, "pytorch")))
         sys.meta_path.insert(0, _ImportWatcher("mindspore", lambda: _start_worker_agent(orders, "mindspore")))
@@ -41,7 +41,7 @@ def install() -> None:
 
 def start(*settings: Settings) -> None:
     global recording
-    recording = Recording(Collectors(settings))
+    recording = Recording(CollectorPlan(settings))
 
 
 def stop(error: BaseException | None) -> None:
@@ -54,8 +54,8 @@ def stop(error: BaseException | None) -> None:
 class Recording:
     """A session for each framework that the process imports. The one whose model runs first gets the rank."""
 
-    def __init__(self, collectors: Collectors) -> None:
-        self._collectors = collectors
+    def __init__(self, plan: CollectorPlan) -> None:
+        self._plan = plan
         self._sessions: dict[str, BaseSession[Any]] = {}
         self._watchers: list[_ImportWatcher] = []
         for framework in FRAMEWORKS:
@@ -72,12 +72,12 @@ class Recording:
         if framework == "torch":
             from trainprobe.collect.backends.pytorch.session import Session
 
-            session = Session(self._collectors)
+            session = Session(self._plan)
         else:
             from trainprobe.collect.backends.mindspore.session import Session as MindSporeSession
 
-            session = MindSporeSession(self._collectors)
-        seed = self._collectors.first.seed
+            session = MindSporeSession(self._plan)
+        seed = self._plan.first.seed
         if seed is not None and not self._sessions:  # once: a seed that the script has set since wins
             from trainprobe.collect.seeds import seed_host
 

@@ -7,13 +7,29 @@ import json
 import os
 import sys
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from trainprobe.collect.settings import Settings
 from trainprobe.common.variables import ENVIRONMENT_VARIABLE
 from trainprobe.errors import TrainprobeError
 
 
-class Collectors:
+class Registration(NamedTuple):
+    activity: str  # for messages
+    collector: str  # a `Collector`, as module:name
+
+
+_BACK_END = "trainprobe.collect.backends.{framework}"
+# By the kind of their settings. Each one's events run around those of the ones above it.
+COLLECTORS = {
+    "profile": Registration("profiling", f"{_BACK_END}.profiler:Profiler"),
+    "record": Registration("recording", f"{_BACK_END}.record.hooks:RecordingHooks"),
+    "memory": Registration("memory tracking", f"{_BACK_END}.memory.tracker:Tracker"),
+    "monitor": Registration("monitoring", f"{_BACK_END}.monitor.monitor:Monitor"),
+}
+
+
+class CollectorPlan:
     """Each writes a run of its own. None may measure another, so they take turns, but for the monitor."""
 
     def __init__(self, parts: Iterable[Settings]) -> None:
@@ -24,11 +40,11 @@ class Collectors:
         self.first = self.record or self.monitor or self.parts[0]  # whose options a recorded step has
 
     @classmethod
-    def from_text(cls, text: str) -> Collectors:
+    def from_text(cls, text: str) -> CollectorPlan:
         return cls(map(Settings.from_fields, json.loads(text)))
 
     @classmethod
-    def joined_by(cls, settings: Settings) -> Collectors:
+    def joined_by(cls, settings: Settings) -> CollectorPlan:
         """Those of the commands around this one, and one more."""
         text = os.environ.get(ENVIRONMENT_VARIABLE)
         outer = cls.from_text(text).parts if text else []

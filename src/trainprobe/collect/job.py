@@ -11,7 +11,7 @@ import sys
 import time
 from types import FrameType
 
-from trainprobe.collect.collectors import Collectors
+from trainprobe.collect.collectors import CollectorPlan
 from trainprobe.collect.settings import Settings
 from trainprobe.common.variables import ENVIRONMENT_VARIABLE
 from trainprobe.errors import TrainprobeError
@@ -44,7 +44,7 @@ def run_job(command: list[str], settings: Settings | None) -> int:
     environment = dict(os.environ)
     if settings is not None:
         settings.command_id = os.urandom(8).hex()
-        environment[ENVIRONMENT_VARIABLE] = Collectors.joined_by(settings).to_text()
+        environment[ENVIRONMENT_VARIABLE] = CollectorPlan.joined_by(settings).to_text()
         if settings.seed is not None:
             environment["PYTHONHASHSEED"] = str(settings.seed)  # read only at an interpreter's start
     try:

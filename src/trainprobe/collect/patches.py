@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 _INHERITED = object()
 # Patches that were undone while a later one lay on top, by their owner and name. They come off after that one.
 _covered: dict[tuple[int, str], list[tuple[Any, Any]]] = {}
-
-
-def like(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """The wrapper, under the original's name if that is a Python function."""
-    return functools.wraps(original)(wrapper) if inspect.isfunction(original) else wrapper
 
 
 class Patches:
@@ -27,11 +19,6 @@ class Patches:
     def set(self, owner: Any, name: str, replacement: Any) -> None:
         self._applied.append((owner, name, vars(owner).get(name, _INHERITED), replacement))
         setattr(owner, name, replacement)
-
-    def wrap(self, owner: Any, name: str, wrapper_of: Callable[[Any], Any]) -> None:
-        """Names that this release of the framework lacks are passed over."""
-        if hasattr(owner, name):
-            self.set(owner, name, wrapper_of(getattr(owner, name)))
 
     def undo(self) -> None:
         while self._applied:

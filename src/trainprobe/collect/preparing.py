@@ -6,7 +6,7 @@ import errno
 import os
 import sys
 
-from trainprobe.collect.collectors import Collectors
+from trainprobe.collect.collectors import CollectorPlan
 from trainprobe.collect.settings import Settings
 from trainprobe.common.redaction import Redactor
 from trainprobe.errors import TrainprobeError, notify
@@ -50,7 +50,7 @@ class PreparedRun:
 
     def __init__(self, settings: Settings, command: list[str] | None, *, overwrite: bool) -> None:
         if command is not None:
-            Collectors.joined_by(settings)  # it may refuse, before anything is changed
+            CollectorPlan.joined_by(settings)  # it may refuse, before anything is changed
         self.is_written = True  # a full disk must not keep the job from training
         self.kept_old_run = False
         self._folder = folder = open_folder(settings.run)

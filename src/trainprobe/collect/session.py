@@ -6,19 +6,22 @@ import abc
 import contextlib
 import dataclasses
 import os
+import pkgutil
 import platform
 import re
 import sys
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
 
-from trainprobe.collect.collectors import Collectors
+from trainprobe.collect.collectors import COLLECTORS, CollectorPlan
 from trainprobe.collect.config.run_configuration import RunConfiguration
+from trainprobe.collect.events import Collector
+from trainprobe.collect.hooks import Run, Subscriptions, chain
 from trainprobe.collect.patches import Patches
 from trainprobe.collect.preparing import run_to_join
 from trainprobe.collect.record.losses import Arriving, LossLog
-from trainprobe.collect.settings import LARGE_JOB, MemoryOptions, ProfileOptions, Settings
+from trainprobe.collect.settings import LARGE_JOB, ProfileOptions, Settings
 from trainprobe.collect.shutdown import Shutdown
 from trainprobe.collect.steps import StepClock
 from trainprobe.common.spans import Spans, covers
@@ -26,6 +29,7 @@ from trainprobe.errors import notify
 from trainprobe.store.folder import Folder, open_folder
 from trainprobe.store.run import schema
 from trainprobe.store.run.ending import RankEnd, count_appended, this_process
+from trainprobe.store.run.reader import describe_unhooked
 from trainprobe.store.run.replacing import Share
 from trainprobe.store.run.writer import claim_rank, tell_of_data, write_json
 
@@ -33,10 +37,11 @@ if TYPE_CHECKING:
     from trainprobe.collect.memory.tracker import BaseTracker
     from trainprobe.collect.monitor.monitor import BaseMonitor
     from trainprobe.collect.profile.profiler import BaseProfiler
-    from trainprobe.collect.watch.heartbeat_writer import HeartbeatWriter
+    from trainprobe.collect.watch.orders import Orders
 
 T = TypeVar("T")
-_ACTIVITIES = {"record": "recording", "monitor": "monitoring", "profile": "profiling", "memory": "memory tracking"}
+C = TypeVar("C")
+_RAISED = object()
 _TRIAL = "trial"  # the folder of a step that is recorded on trial
 _NUMBERED_BY_STEP = r"trial|(step|profile)\d+|batch\d+\.safetensors|metrics|losses\.csv"  # in a rank's folder
 
@@ -45,6 +50,8 @@ class StepRecorder(Protocol):
     def has_work(self) -> bool: ...
 
     def abandon(self) -> None: ...
+
+    def move(self, folder: Folder) -> None: ...
 
     def write(self, *, complete: bool) -> None: ...
 
@@ -58,22 +65,17 @@ class BaseSession(abc.ABC, Generic[R]):
     framework: str
     framework_version: str
     configuration: RunConfiguration
-    monitor: BaseMonitor | None = None
-    profiler: BaseProfiler | None = None
-    tracker: BaseTracker | None = None
-    # Whether the session goes on counting steps after the chosen ones. It then calls `note_loss` in each.
-    follows_whole_job = False
 
-    def __init__(self, collectors: Collectors, parameters_of: Callable[[Any], set[int]]) -> None:
-        self.recorder: R | None = None
+    def __init__(self, plan: CollectorPlan, parameters_of: Callable[[Any], set[int]]) -> None:
+        self.recorder: R | None = None  # of this step
+        self.collectors: dict[str, Collector] = {}  # by kind, in the order of `COLLECTORS`
         self.thread: int | None = None  # the training thread, once it has shown itself
         self.on_start: Callable[[], None] = lambda: None
-        self._collectors, self._settings = collectors, collectors.first
+        self._plan, self._settings = plan, plan.first
         self._ordered: Spans = []  # the steps that a watcher wants recorded
         self._clock = StepClock(parameters_of)
         self._folders: dict[str, Folder] = {}  # the rank's, in each collector's run
         self._rank, self._world_size = 0, 1
-        self._heartbeat_writer: HeartbeatWriter | None = None
         self._level = "api"
         self._shutdown: Shutdown | None = None
         self._losses: LossLog | None = None
@@ -81,10 +83,11 @@ class BaseSession(abc.ABC, Generic[R]):
         self._finished = False
         self._step_is_over = False
         self._restart_is_due = False  # the passes so far came before the first optimizer
-        self._only_keeps_losses = False
+        self.only_keeps_losses = False
         self._is_on_trial = False  # the recorder's step was not chosen, but may turn out to be step 0
         self._kept_tensors = self._has_told_of_data = False
-        self._lasting = Patches()  # these hold for the whole job, recorded or not
+        self._lasting = Subscriptions()  # these hold for the whole job, recorded or not
+        self._patches = Patches()  # as do these, which change the job on purpose
         os.register_at_fork(after_in_child=self._forked)
 
     @abc.abstractmethod
@@ -111,30 +114,105 @@ class BaseSession(abc.ABC, Generic[R]):
         """Take over what the next step needs. Returns whether the step kept a whole tensor."""
 
     @abc.abstractmethod
-    def _refresh_hooks(self) -> None: ...
+    def refresh_hooks(self) -> None:
+        """Make the hooks what the collectors need now."""
 
     @abc.abstractmethod
-    def _new_profiler(self, settings: Settings) -> BaseProfiler: ...
+    def suspension(self) -> contextlib.AbstractContextManager[None]:
+        """The framework as it is without us, for code that would notice the hooks."""
 
     @abc.abstractmethod
-    def _new_tracker(self, options: MemoryOptions) -> BaseTracker: ...
+    def _unhooked(self) -> dict[str, str]:
+        """The private names that this release lacks, each with what is then not seen."""
+
+    @property
+    def monitor(self) -> BaseMonitor | None:
+        return cast("BaseMonitor | None", self.collectors.get("monitor"))
+
+    @property
+    def profiler(self) -> BaseProfiler | None:
+        return cast("BaseProfiler | None", self.collectors.get("profile"))
+
+    @property
+    def tracker(self) -> BaseTracker | None:
+        return cast("BaseTracker | None", self.collectors.get("memory"))
 
     def _has_trained_by_hand(self) -> bool:
         """Whether the passes before the first optimizer were training too."""
         return self._clock.backward_passes > 1
 
-    def _set_up_measuring(self) -> None:
-        """The profiler, and the tracker if it need not wait for its turn."""
-        collectors = self._collectors
-        if collectors.profile:
-            self.profiler = self._new_profiler(collectors.profile)
-        if collectors.memory and collectors.memory.memory and not collectors.first_tracked_step:
-            if not collectors.monitor:
-                self.configuration.close()  # reading the weights would allocate
-            self.tracker = self._new_tracker(collectors.memory.memory)
+    def _add_collectors(self) -> None:
+        """All but a tracker that must wait for its turn."""
+        plan = self._plan
+        if plan.monitor and not plan.record:  # it records the step after an alarm
+            self._add(dataclasses.replace(plan.monitor, kind="record"))
+        for part in plan.parts:
+            if part is not plan.memory or not plan.first_tracked_step:
+                self._add(part)
+        if self.tracker is not None and not plan.monitor:
+            self.configuration.close()  # reading the weights would allocate
+
+    def _add(self, settings: Settings, folder: Folder | None = None) -> None:
+        path = COLLECTORS[settings.kind].collector.format(framework=self.framework)
+        collector: Collector = pkgutil.resolve_name(path)(settings, self)
+        known = self.collectors | {settings.kind: collector}
+        self.collectors = {kind: known[kind] for kind in COLLECTORS if kind in known}
+        for optimizer in self._clock.optimizers:
+            collector.optimizer_created(optimizer)
+        if folder is not None:
+            collector.open(folder, self._rank, self._world_size)
+
+    def _drop(self, *kinds: str) -> None:
+        dropped = [self.collectors[kind] for kind in kinds if kind in self.collectors]
+        self.collectors = {kind: collector for kind, collector in self.collectors.items() if kind not in kinds}
+        for collector in dropped:
+            collector.close()
+
+    def tell(self, event: Callable[[Collector], object]) -> None:
+        """Each collector, the outermost first."""
+        for collector in reversed(self.collectors.values()):
+            try:
+                if not self._finished:
+                    event(collector)
+            except Exception as error:
+                if self._is_jobs_error(error):
+                    raise
+                self.fail(error)
+
+    def around(self, handlers: Iterable[Callable[[C, Run], Any]], call: C, run: Run) -> Any:
+        """An error of a handler's own ends the collecting, and the job's call goes ahead."""
+        outcome: list[Any] = []
+
+        def run_once() -> Any:
+            outcome.append(_RAISED)
+            outcome[0] = run()
+            return outcome[0]
+
+        try:
+            return chain(handlers, call, run_once)()
+        except Exception as error:
+            if (outcome and outcome[0] is _RAISED) or self._is_jobs_error(error):
+                raise
+            self.fail(error)
+        return outcome[0] if outcome else run()
+
+    def _is_jobs_error(self, error: Exception) -> bool:
+        """Where operators run behind Python, one's error is raised by whoever waits next."""
+        return False
 
     def _records(self, step: int) -> bool:
-        return bool(self._collectors.record and self._collectors.record.wants_step(step))
+        return bool(self._plan.record and self._plan.record.wants_step(step))
+
+    @property
+    def step(self) -> int:
+        return self._clock.step
+
+    @property
+    def is_training(self) -> bool:
+        return self._clock.is_training
+
+    def is_profiled(self, step: int) -> bool:
+        return self.profiler is not None and self.profiler.wants(step)
 
     @property
     def is_finished(self) -> bool:
@@ -156,6 +234,7 @@ class BaseSession(abc.ABC, Generic[R]):
     def note_skipped_update(self) -> None:
         if self._losses is not None:
             self._losses.update_skipped()
+        self.tell(lambda collector: collector.update_skipped())
 
     def note_update(self, change: Arriving) -> None:
         """Where only the device knows whether the update was skipped: `change` is 0 if it was."""
@@ -176,44 +255,38 @@ class BaseSession(abc.ABC, Generic[R]):
         self.on_start()
         self.configuration.end_set_up()
         rank, world_size = self.configuration.collector.rank_and_world_size()
-        parts, self._rank = self._collectors.parts, rank
+        parts, self._rank = self._plan.parts, rank
         if self._is_helper_process() or not any(part.wants_rank(rank, world_size) for part in parts):
             self._finish()
             return
         self._level = self._settings.level_for(world_size)
         is_shrunk = world_size > LARGE_JOB and None in (self._settings.ranks, self._settings.level)
-        if is_shrunk and rank == 0 and self._collectors.record:
+        if is_shrunk and rank == 0 and self._plan.record:
             chosen = "rank 0" if self._settings.ranks is None else "the chosen ranks"
             notify(f"{world_size} ranks: recording {chosen} at {self._level} level; --ranks and --level override")
-        worker = {
+        worker: dict[str, Any] = {
             "world_size": world_size,
             "framework": self.framework,
             "framework_version": self.framework_version,
             "python": platform.python_version(),
         }
+        if unhooked := self._unhooked():
+            worker["unhooked"] = unhooked
+            if rank == 0:
+                notify(f"{describe_unhooked(worker)}; update trainprobe")
         share = Share(rank, world_size)
         self._folders = {
             part.kind: claim_rank(run_to_join(part, share), rank, worker | vars(this_process(part.command_id)))
             for part in parts
         }
         self._world_size, self._shutdown = world_size, Shutdown(self._flush, self._note_end)
-        if self._collectors.record:
+        if self._plan.record:
             self._losses = LossLog(self._folders["record"])
-        if self.monitor is not None and self._collectors.monitor:
-            from trainprobe.collect.watch.heartbeat_writer import HeartbeatWriter
-
-            self.monitor.open(self._folders["monitor"], rank, world_size)
-            run = open_folder(self._collectors.monitor.run)
-            self._heartbeat_writer = HeartbeatWriter(
-                run, self._folders["monitor"], (rank, world_size), self.monitor.stopwatch
-            )
-            self.monitor.on_frame = self._heartbeat_writer.step_ended
-        if self.profiler is not None:
-            if self._settings.kind == "profile":
-                self.configuration.close()  # reading the weights would be part of the profile
-            self.profiler.open(self._folders["profile"])
-        if self.tracker is not None:
-            self.tracker.open(self._folders["memory"], rank)
+        if self._settings.kind == "profile":
+            self.configuration.close()  # reading the weights would be part of the profile
+        for kind, collector in reversed(self.collectors.items()):
+            if kind in self._folders:
+                collector.open(self._folders[kind], rank, world_size)
         self._begin_step()
 
     def stand_down(self) -> None:
@@ -241,7 +314,7 @@ class BaseSession(abc.ABC, Generic[R]):
         """A pass builds a graph, after others that have used up the chosen steps. It is recorded on trial."""
         if self.recorder is None and self._records(0) and not (self._finished or self._clock.is_training):
             self.recorder, self._is_on_trial = self._new_recorder(self._folders["record"].child(_TRIAL)), True
-            self._refresh_hooks()
+            self.refresh_hooks()
 
     def training_begins(self) -> None:
         """The step of the first backward pass is step 0."""
@@ -267,44 +340,30 @@ class BaseSession(abc.ABC, Generic[R]):
         self._is_on_trial = False
         restarts_monitor = self.monitor is not None and had_gradients and not keeps_step
         if self.monitor is not None and not keeps_step:
-            self.monitor.guarded(self.monitor.end_step)
+            self.monitor.end_step()
         if self._losses is not None and not keeps_step:
             self._losses.close(wait=False)
             self._losses = LossLog(self._folders["record"])
         if was_counted:
-            self._stop_measuring()
+            self._drop("profile", "memory")
         for kind, folder in self._folders.items():
             for name in folder.names() if kind != "monitor" or restarts_monitor else ():
                 if (name != kept and re.fullmatch(_NUMBERED_BY_STEP, name)) or (name == "memory" and was_counted):
                     folder.child(name).remove()
         if self.recorder is not None:
-            self._move_recorder(self.recorder, self._folders["record"].child("step0"))
+            self.recorder.move(self._folders["record"].child("step0"))
         if self.monitor is not None and restarts_monitor:
             self.monitor.open(self._folders["monitor"], self._rank, self._world_size)
-        if self._collectors.profile and self.profiler is None:
-            self.profiler = self._new_profiler(self._collectors.profile)
-            self.profiler.open(self._folders["profile"])
+        if self._plan.profile and self.profiler is None:
+            self._add(self._plan.profile, self._folders["profile"])
         self._begin_step(is_under_way=keeps_step)
-
-    def _stop_measuring(self) -> None:
-        if self.profiler is not None:
-            self.profiler.unwatch()
-            self.profiler.close()
-        if self.tracker is not None:
-            self.tracker.close()
-        self.profiler = self.tracker = None
-
-    def _move_recorder(self, recorder: R, folder: Folder) -> None:
-        """Only a session that calls `backward_starting` keeps a step through a restart."""
-        raise NotImplementedError
 
     def optimizer_created(self, optimizer: Any) -> None:
         clock = self._clock
-        if self.follows_whole_job and not clock.has_optimizer and clock.has_passes:
+        if not clock.has_optimizer and clock.has_passes:
             self._restart_is_due = not self._has_trained_by_hand()
         clock.optimizer_created(optimizer)
-        if self.tracker is not None:
-            self.tracker.optimizers.add(optimizer)
+        self.tell(lambda collector: collector.optimizer_created(optimizer))
 
     def optimizer_starting(self, optimizer: Any) -> None:
         self.configuration.optimizer_starting(optimizer)
@@ -326,7 +385,8 @@ class BaseSession(abc.ABC, Generic[R]):
 
     def close(self, *, failed: bool) -> None:
         self._flush(failed)
-        self._lasting.undo()
+        self._lasting.close()
+        self._patches.undo()
 
     def block_ended(self, error: BaseException | None) -> None:
         """The Python API's `with` block stands for the job."""
@@ -341,41 +401,37 @@ class BaseSession(abc.ABC, Generic[R]):
         self._write_end(self._end, is_flushed=False)
 
     def _write_end(self, end: RankEnd, *, is_flushed: bool) -> None:
-        for folder in (self._folders[part.kind] for part in self._collectors.parts if part.keeps_ending):
+        for folder in (self._folders[part.kind] for part in self._plan.parts if part.keeps_ending):
             with contextlib.suppress(OSError):  # a full disk has been told of
                 write_json(folder, schema.END, vars(end) | {"appended": count_appended(folder) if is_flushed else {}})
 
     @property
     def _has_steps_left(self) -> bool:
         """Whether a collector has any use for this step's number, other than for its loss."""
-        collectors = self._collectors
-        if self.monitor is not None or collectors.memory or (self.profiler is not None and self.profiler.is_open):
+        plan = self._plan
+        if plan.monitor or plan.memory or (self.profiler is not None and self.profiler.is_open):
             return True
-        return any(part.wants_steps_from(self._clock.step) for part in collectors.parts)
+        return any(part.wants_steps_from(self._clock.step) for part in plan.parts)
 
     def _begin_step(self, *, is_under_way: bool = False) -> None:
-        collectors, step, monitor = self._collectors, self._clock.step, self.monitor
-        awaits_training = self.follows_whole_job and not self._clock.is_training
-        if self._heartbeat_writer is not None and not self._finished:
-            self._follow_orders(self._heartbeat_writer, step)
-        if monitor is not None and not is_under_way:
-            # It writes nothing of a step without gradients, so its first is the training's step 0.
-            number = 0 if awaits_training else step
-            monitor.guarded(monitor.begin_step, number, self.profiler is not None and self.profiler.wants(step))
-        if self.profiler is not None and not self._finished:
-            self._turn_profiler(self.profiler, step)
+        plan, step, monitor = self._plan, self._clock.step, self.monitor
+        heartbeat = monitor.heartbeat if monitor is not None else None
+        if heartbeat is not None and not self._finished:
+            self._follow_orders(heartbeat.orders, step)
+        if plan.memory and self.tracker is None and step >= plan.first_tracked_step and not self._finished:
+            self._drop("profile")  # or it would take the tracker for a profiler of the script's
+            self._add(plan.memory, self._folders["memory"])
+        self.tell(lambda collector: collector.begin_step(step, is_under_way))
         is_profiling = self.profiler is not None and self.profiler.is_open
         has_steps_left = self._has_steps_left
         # An optimizer may yet be built, and begin the count again.
-        stays_on = self.follows_whole_job and (self._losses is not None or not self._clock.has_optimizer)
+        stays_on = self._losses is not None or not self._clock.has_optimizer
         if self._shutdown is None or self._finished or not (has_steps_left or stays_on):
             self._finish()
             return
-        self._only_keeps_losses = not (has_steps_left or is_under_way) and self._clock.has_optimizer
+        self.only_keeps_losses = not (has_steps_left or is_under_way) and self._clock.has_optimizer
         if not has_steps_left:
-            self._stop_measuring()
-        if self.tracker is None and collectors.memory and step >= collectors.first_tracked_step:
-            self._begin_tracking(collectors.memory, step)
+            self._drop("profile", "memory")
         is_asked_for = monitor is not None and (monitor.wants_recording or covers(self._ordered, step))
         if is_under_way:
             pass  # half of a step cannot be compared
@@ -385,43 +441,25 @@ class BaseSession(abc.ABC, Generic[R]):
             self.recorder = self._new_recorder(self._folders["monitor"].child(f"step{step}"))
         elif step:
             self.configuration.close()
-        if self._heartbeat_writer is not None:
-            self._heartbeat_writer.step_begins(step, is_captured=self.recorder is not None or self.profiler is not None)
+        if heartbeat is not None:
+            heartbeat.step_begins(step, is_captured=self.recorder is not None or self.profiler is not None)
         self._shutdown.guard_sigterm(self.recorder is not None or is_profiling or self.tracker is not None)
-        self._refresh_hooks()
+        self.refresh_hooks()
 
-    def _begin_tracking(self, settings: Settings, step: int) -> None:
-        assert settings.memory is not None
-        if self.profiler is not None:
-            self.profiler.unwatch()  # or it would take the tracker for a profiler of the script's
-            self.profiler = None
-        self.tracker = tracker = self._new_tracker(settings.memory)
-        tracker.allocation_log.step = step
-        tracker.optimizers.update(self._clock.optimizers)
-        tracker.open(self._folders["memory"], self._rank)
-
-    def _follow_orders(self, heartbeat_writer: HeartbeatWriter, step: int) -> None:
+    def _follow_orders(self, orders: Orders, step: int) -> None:
         """A watcher may ask a monitored rank for a profile or a recording."""
         if self.profiler is not None and not (self.profiler.is_open or self.profiler.wants_steps_from(step)):
-            self.profiler.unwatch()
-            self.profiler = None
-        order = heartbeat_writer.orders.due(
-            step, is_busy=self.profiler is not None or self._collectors.memory is not None
-        )
-        if order is None:
+            self._drop("profile")
+        if (order := orders.due(step, is_busy=self.profiler is not None or self._plan.memory is not None)) is None:
             return
         steps = [(order.first_step, order.first_step + order.steps - 1)]
         if order.action == "record":
             self._ordered = steps
         else:
-            self.profiler = self._new_profiler(Settings(self._settings.run, steps, profile=ProfileOptions()))
-            self.profiler.open(self._folders["monitor"])
-
-    def _turn_profiler(self, profiler: BaseProfiler, step: int) -> None:
-        profiler.turn(step)
+            self._add(Settings(self._settings.run, steps, profile=ProfileOptions()), self._folders["monitor"])
 
     def _next_step(self) -> None:
-        if self._losses is not None and self._only_keeps_losses:  # for the rest of the job, so it must be quick
+        if self._losses is not None and self.only_keeps_losses:  # for the rest of the job, so it must be quick
             self._losses.end_step(self._clock.step)
             self._step_is_over = False
             self._clock.advance()
@@ -429,10 +467,7 @@ class BaseSession(abc.ABC, Generic[R]):
         self._write(complete=True)
         if self._losses is not None:
             self._losses.end_step(self._clock.step)
-        if self.monitor is not None:
-            self.monitor.guarded(self.monitor.end_step)
-        if self.tracker is not None:
-            self.tracker.end_step()
+        self.tell(lambda collector: collector.end_step())
         self._step_is_over = False
         self._clock.advance()
         self._begin_step()
@@ -444,7 +479,7 @@ class BaseSession(abc.ABC, Generic[R]):
             self.configuration.write([self._folders[kind] for kind in ("record", "monitor") if kind in self._folders])
         if recorder is None:
             return
-        self._refresh_hooks()
+        self.refresh_hooks()
         if self._is_on_trial:
             self._is_on_trial = False
             recorder.abandon()
@@ -467,14 +502,7 @@ class BaseSession(abc.ABC, Generic[R]):
             if self._clock.steps_done > self._clock.step and not failed:
                 self.safely(losses.end_step, self._clock.step)
             self.safely(lambda: losses.close(wait=not failed))
-        if self.monitor is not None:
-            self.monitor.guarded(self.monitor.flush)
-        if self.profiler is not None:
-            self.safely(self.profiler.close)
-        if self.tracker is not None:
-            self.safely(self.tracker.flush)
-        if self._heartbeat_writer is not None:
-            self._heartbeat_writer.stop(failed=failed)
+        self.tell(lambda collector: collector.flush(failed))
         self.safely(self._finish)
         if (end := self._end) is not None:
             self._end = None
@@ -485,12 +513,6 @@ class BaseSession(abc.ABC, Generic[R]):
         recorder, self.recorder = self.recorder, None
         if recorder is not None:
             recorder.abandon()
-        if self.monitor is not None:
-            self.monitor.close()
-        if self._heartbeat_writer is not None:
-            self._heartbeat_writer.stop(failed=False)
-        if self.tracker is not None:
-            self.tracker.close()
         if self._shutdown is not None:
             self._shutdown.guard_sigterm(False)
         losses, self._losses = self._losses, None
@@ -498,10 +520,9 @@ class BaseSession(abc.ABC, Generic[R]):
             with contextlib.suppress(Exception):
                 losses.close(wait=False)
         self.configuration.close()
-        self._refresh_hooks()
-        if self.profiler is not None:
-            self.profiler.unwatch()
-            self.profiler.close()
+        self.refresh_hooks()
+        for collector in reversed(self.collectors.values()):
+            self.safely(collector.close)
 
     def fail(self, error: Exception) -> None:
         if self._finished:
@@ -511,7 +532,7 @@ class BaseSession(abc.ABC, Generic[R]):
             cause = f"cannot write to {self._settings.run}: {error.strerror or error}"
         else:
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        activity = " and ".join(_ACTIVITIES[part.kind] for part in self._collectors.parts)
+        activity = " and ".join(COLLECTORS[part.kind].activity for part in self._plan.parts)
         notify(f"{activity} stopped at step {self._clock.step} ({cause}); training goes on")
         if os.environ.get("TRAINPROBE_DEBUG"):
             sys.excepthook(type(error), error, error.__traceback__)

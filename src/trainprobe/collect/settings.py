@@ -16,6 +16,7 @@ AIC_METRICS = (
     "ResourceConflictRatio", "L2Cache", "AiCoreNone",
 )  # fmt: skip
 DEFAULT_BUDGET = 250_000  # calls in one step's forward passes without gradients
+EVALUATION_PASSES = 4  # scripts evaluate on hundreds of batches between two optimizer steps
 LARGE_JOB = 64  # past this many ranks, the defaults shrink
 
 
@@ -90,8 +91,10 @@ class Settings:
     budget: int | None = None
     command_id: str = ""  # of the command around the job on this node, which will store the job's exit code
     replaces: bool = False  # that command has set an earlier run aside
+    kind: str = ""  # a key of `COLLECTORS`; by default, the one whose options are given
 
     def __post_init__(self) -> None:
+        self.kind = self.kind or next((n for n in ("monitor", "profile", "memory") if getattr(self, n)), "record")
         if self.level not in (None, *LEVELS):
             raise TrainprobeError(f"unknown level {self.level!r}; choose api or module")
         if self.seed is not None and not 0 <= self.seed < 2**32:
@@ -121,7 +124,7 @@ class Settings:
         """What the manifest keeps."""
         options = dataclasses.asdict(self)
         options["keeps_data"] = self.keeps_data
-        del options["run"], options["command_id"], options["replaces"]
+        del options["run"], options["command_id"], options["replaces"], options["kind"]
         if self.monitor is not None:
             del options["monitor"]["observer"]
         if self.profile is None:
@@ -131,10 +134,6 @@ class Settings:
         if self.memory is None:
             del options["memory"]
         return options
-
-    @property
-    def kind(self) -> str:
-        return next((name for name in ("monitor", "profile", "memory") if getattr(self, name)), "record")
 
     @property
     def keeps_data(self) -> bool:

@@ -33,7 +33,7 @@ class Shutdown:
         self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=100)
         self._patches = Patches()
         if note is not None:
-            self._patches.wrap(os, "_exit", self._exit_wrapper)
+            self._patches.set(os, "_exit", self._exit_wrapper(os._exit))
 
     def cancel(self) -> None:
         self._pid = None

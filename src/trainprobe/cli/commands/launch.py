@@ -181,7 +181,7 @@ def _watching(
             raise TrainprobeError(f"`--{given[0]}` applies only to a watched job; add `--watch RUN`")
         return contextlib.nullcontext
     from trainprobe.api.monitor import monitor_settings
-    from trainprobe.collect.collectors import Collectors
+    from trainprobe.collect.collectors import CollectorPlan
     from trainprobe.collect.preparing import PreparedRun
     from trainprobe.common.variables import ENVIRONMENT_VARIABLE
 
@@ -190,7 +190,7 @@ def _watching(
     afterwards.callback(prepared.close)
     if not prepared.is_written:
         return contextlib.nullcontext
-    plan.variables[ENVIRONMENT_VARIABLE] = Collectors.joined_by(settings).to_text()
+    plan.variables[ENVIRONMENT_VARIABLE] = CollectorPlan.joined_by(settings).to_text()
     return lambda: serve(settings.run)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainprobe.collect.config.configuration import MAX_MICRO_STEPS, BaseConfiguration, Call
-from trainprobe.collect.patches import Patches
+from trainprobe.collect.hooks import Subscriptions
 from trainprobe.collect.shutdown import Shutdown
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.store.config import Setting
@@ -33,7 +33,7 @@ class BasePackConfiguration:
         self._thread = threading.get_ident()
         self._models: list[weakref.ref[Any]] = []
         self._settings: list[Setting] = []
-        self._patches = Patches()  # these last for as long as passes are collected
+        self._subscriptions = Subscriptions()  # these last for as long as passes are collected
         self._shutdown = Shutdown(lambda failed: self._at_exit())
         self._is_in_pass = False
         os.register_at_fork(after_in_child=self.close)
@@ -56,7 +56,7 @@ class BasePackConfiguration:
 
     def _stop_passes(self) -> None:
         self.collector.close()
-        self._patches.undo()
+        self._subscriptions.close()
 
     def _safely(self, method: Callable[..., None], *args: Any) -> None:
         try:

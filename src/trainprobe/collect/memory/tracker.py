@@ -10,14 +10,15 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from trainprobe.collect.callsite import CallSites
+from trainprobe.collect.events import Collector, Job
 from trainprobe.collect.memory.allocation_log import AllocationLog, Call, Held, Tag
 from trainprobe.collect.memory.holders import Search, without_collector
-from trainprobe.collect.settings import MemoryOptions
+from trainprobe.collect.settings import Settings
 from trainprobe.common.spans import covers
 from trainprobe.common.units import memory_text
 from trainprobe.errors import notify
@@ -26,9 +27,6 @@ from trainprobe.store.run import memory
 from trainprobe.store.run.memory import Failure, Holder, Origin, Timeline
 from trainprobe.store.run.metrics import Frame, MetricsWriter, Series
 from trainprobe.store.run.writer import write_json
-
-if TYPE_CHECKING:
-    from trainprobe.collect.session import BaseSession
 
 T = TypeVar("T")
 Action = Callable[[Any], object]
@@ -60,18 +58,22 @@ def _series(values: dict[str, Any]) -> Series:
     return Series(tuple(values), np.array(list(values.values()), np.float64))
 
 
-class BaseTracker(abc.ABC):
+class BaseTracker(Collector, abc.ABC):
     source: Source
 
-    def __init__(self, options: MemoryOptions, session: BaseSession[Any], sites: CallSites) -> None:
+    def __init__(self, settings: Settings, job: Job, sites: CallSites) -> None:
+        super().__init__(settings, job)
+        assert settings.memory is not None
+        options = settings.memory
         self.is_on = False
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.allocation_log = AllocationLog(on_host=options.on_host)
+        self.allocation_log.step = job.step
         self.notes = memory.Notes()
         self.backward_depth = 0
         self.sees_uses = True  # in this step
         self.extended: set[Origin] = set()  # calls that have added to an earlier step's graph
-        self._options, self._session, self._sites = options, session, sites
+        self._options, self._sites = options, sites
         self._thread = 0
         self._folder: Folder | None = None
         self._is_closed = False
@@ -105,6 +107,17 @@ class BaseTracker(abc.ABC):
     @abc.abstractmethod
     def _read_allocator(self, facts: memory.Facts) -> None: ...
 
+    @property
+    def sees_modules(self) -> bool:
+        return self.is_on
+
+    @property
+    def sees_operators(self) -> bool:
+        return True
+
+    def optimizer_created(self, optimizer: Any) -> None:
+        self.optimizers.add(optimizer)
+
     def begin(self) -> None:
         """From here on allocations are seen: when the first module is built, or at the latest when one runs."""
         if self._is_closed or (self.is_on and self._thread == threading.get_ident()):
@@ -115,8 +128,8 @@ class BaseTracker(abc.ABC):
         if self._collecting not in gc.callbacks:
             gc.callbacks.append(self._collecting)
 
-    def open(self, worker: Folder, rank: int) -> None:
-        self._folder, self._rank = worker.child(memory.FOLDER), rank
+    def open(self, folder: Folder, rank: int, world_size: int) -> None:
+        self._folder, self._rank = folder.child(memory.FOLDER), rank
         self._writer = MetricsWriter(self._folder)
         self._write_notes()
         self.begin()
@@ -142,13 +155,13 @@ class BaseTracker(abc.ABC):
         try:
             return run()
         except (MemoryError, RuntimeError) as error:
-            self._session.safely(self.raised, error)
+            self._job.safely(self.raised, error)
             raise
         finally:
             self._open_calls.remove(call)
             self.source.mark(self.allocation_log.leave, call)
             if self.source.waiting > MAX_MARKS and not (self._open_calls or self.backward_depth):
-                self._session.safely(self._cut)
+                self._job.safely(self._cut)
 
     def tag_weights(self) -> None:
         self.source.mark(self.allocation_log.tag, self._tags(self._weights()))
@@ -275,7 +288,7 @@ class BaseTracker(abc.ABC):
         if not self.backward_depth and self._failures < MAX_FAILURES:  # the profiler cannot stop inside a node
             error._trainprobe_written = True  # type: ignore[attr-defined]
             self._failures += 1
-            self._session.start()
+            self._job.start()
             if self.is_on and self._folder is not None:
                 self._write_failure(self._failure)
 
@@ -298,8 +311,8 @@ class BaseTracker(abc.ABC):
             "the report is saved"
         )
 
-    def flush(self) -> None:
-        """At the job's end. What follows the last step is kept if it has the highest peak."""
+    def flush(self, failed: bool) -> None:
+        """What follows the last step is kept if it has the highest peak."""
         if not self.is_on or self._folder is None:
             return
         if not self.backward_depth and threading.get_ident() == self._thread:

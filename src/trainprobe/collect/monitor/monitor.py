@@ -8,35 +8,41 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from trainprobe.collect.events import Collector, Job
 from trainprobe.collect.monitor.batches import HeldBatch
 from trainprobe.collect.monitor.loss_scale import ScaleEvidence
 from trainprobe.collect.monitor.payloads import Payloads
 from trainprobe.collect.monitor.readings import Gauge, Readings
 from trainprobe.collect.monitor.routing import Loads
-from trainprobe.collect.settings import MonitorOptions
+from trainprobe.collect.settings import Settings
+from trainprobe.collect.watch.heartbeat_writer import HeartbeatWriter
 from trainprobe.collect.watch.stopwatch import Stopwatch
 from trainprobe.errors import notify
 from trainprobe.findings import Finding
-from trainprobe.store.folder import Folder
+from trainprobe.store.folder import Folder, open_folder
 from trainprobe.store.run.metrics import Frame, MetricsWriter
 
 MAX_BATCHES = 10
 Observer = Callable[[Frame], list[Finding]]  # gives what is new
 
 
-class BaseMonitor(abc.ABC):
-    def __init__(self, options: MonitorOptions, gauge: Gauge, on_failure: Callable[[Exception], None]) -> None:
-        self.options = options
+class BaseMonitor(Collector, abc.ABC):
+    follows_every_step = True
+
+    def __init__(self, settings: Settings, job: Job, gauge: Gauge) -> None:
+        super().__init__(settings, job)
+        assert settings.monitor is not None
+        self.options = settings.monitor
         self.is_on = False
         self.is_sampling = False
         self.wants_recording = False  # of the step that has begun
         self.is_distributed = False
         self.seconds = 0.0  # that this step has spent in the monitor
         self.stopwatch = Stopwatch()
-        self.on_frame: Callable[[Frame, list[Finding]], None] = lambda frame, findings: None
-        self._gauge, self._on_failure = gauge, on_failure
+        self.heartbeat: HeartbeatWriter | None = None
+        self._gauge = gauge
         self._recordings = self._batches = 0
-        self._has_fired = False
+        self._has_fired = self._has_failed = False
         self._scale_evidence = ScaleEvidence()
         self._reset()
 
@@ -46,6 +52,12 @@ class BaseMonitor(abc.ABC):
 
     @abc.abstractmethod
     def _begin(self) -> None: ...
+
+    @abc.abstractmethod
+    def _update_starts(self, optimizer: Any, given: Any) -> None: ...
+
+    @abc.abstractmethod
+    def _update_ended(self, optimizer: Any) -> None: ...
 
     @abc.abstractmethod
     def _end(self) -> None:
@@ -60,7 +72,7 @@ class BaseMonitor(abc.ABC):
             return method(*args)
         except Exception as error:
             self.is_on = False
-            self._on_failure(error)
+            self._job.fail(error)
             return None
         finally:
             self.seconds += time.perf_counter() - began
@@ -73,13 +85,22 @@ class BaseMonitor(abc.ABC):
         self._folder, self._rank, self._writer = folder, rank, MetricsWriter(folder)
         self._observe: Observer = pkgutil.resolve_name(self.options.observer)(rank)
         self.is_on, self.is_distributed, self._began = True, world_size > 1, time.perf_counter()
+        if self.heartbeat is None:
+            run = open_folder(self._settings.run)
+            self.heartbeat = HeartbeatWriter(run, folder, (rank, world_size), self.stopwatch)
 
     def _reset(self) -> None:
         self.readings = Readings(self._gauge, self._scale_evidence)
         self.payloads, self.loads, self.held = Payloads(self.readings), Loads(self.readings), HeldBatch()
         self.has_work = False
 
-    def begin_step(self, step: int, is_profiled: bool) -> None:
+    def begin_step(self, step: int, is_under_way: bool) -> None:
+        if not is_under_way:
+            # It writes nothing of a step without gradients, so its first is the training's step 0.
+            number = step if self._job.is_training else 0
+            self.guarded(self._begin_step, number, self._job.is_profiled(step))
+
+    def _begin_step(self, step: int, is_profiled: bool) -> None:
         """The monitor's own operators would be part of a profile."""
         self._step = step
         # The step after an alarm is sampled too: it shows which layer the trouble is in.
@@ -93,9 +114,18 @@ class BaseMonitor(abc.ABC):
         self._begin()
 
     def update_skipped(self) -> None:
-        self.readings.put("skipped", 1)
+        self.guarded(self.readings.put, "skipped", 1)
 
-    def end_step(self, *, complete: bool = True) -> None:
+    def update_starts(self, optimizer: Any, gradients: Any) -> None:
+        self.guarded(self._update_starts, optimizer, gradients)
+
+    def update_ended(self, optimizer: Any) -> None:
+        self.guarded(self._update_ended, optimizer)
+
+    def end_step(self) -> None:
+        self.guarded(self._end_step, True)
+
+    def _end_step(self, complete: bool) -> None:
         self._end()
         readings, held, has_work, self._has_fired = self.readings, self.held, self.has_work, False
         self._reset()
@@ -118,7 +148,8 @@ class BaseMonitor(abc.ABC):
         self._writer.append(frame)
         findings = self._observe(frame)
         self._has_fired = any(finding.step == frame.step for finding in findings)
-        self.on_frame(frame, findings)
+        if self.heartbeat is not None:
+            self.heartbeat.step_ended(frame, findings)
         if self._has_fired and held.passes and self._batches < MAX_BATCHES:
             self._batches += 1
             held.write(self._folder, self._step)
@@ -128,13 +159,20 @@ class BaseMonitor(abc.ABC):
         began, self._began = self._began, time.perf_counter()
         return {"": self._began - began}
 
-    def flush(self) -> None:
-        """At the job's end. After a crash, the device may be unable to give the last readings."""
-        try:
-            self.end_step(complete=False)
-        finally:
-            self._writer.flush()
+    def flush(self, failed: bool) -> None:
+        """After a crash, the device may be unable to give the last readings."""
+
+        def write() -> None:
+            try:
+                self._end_step(complete=False)
+            finally:
+                self._writer.flush()
+
+        self._has_failed = failed
+        self.guarded(write)
 
     def close(self) -> None:
         self.is_on = self.is_sampling = self.wants_recording = False
         self._reset()
+        if self.heartbeat is not None:
+            self.heartbeat.stop(failed=self._has_failed)

@@ -6,7 +6,6 @@ import abc
 import collections
 import contextlib
 import dataclasses
-import functools
 import os
 import pkgutil
 import shutil
@@ -17,9 +16,10 @@ from collections.abc import Callable
 from typing import Any
 
 from trainprobe.collect.callsite import CallSites
-from trainprobe.collect.patches import Patches
+from trainprobe.collect.events import Collector, Job
+from trainprobe.collect.hooks import Call, Subscriptions
 from trainprobe.collect.profile.notes import Notes
-from trainprobe.collect.settings import ProfileOptions, Settings
+from trainprobe.collect.settings import Settings
 from trainprobe.errors import notify
 from trainprobe.store.folder import Folder, RemoteFolder
 from trainprobe.store.run import profile
@@ -29,16 +29,18 @@ End = Callable[[], object]
 active: BaseProfiler | None = None  # while a step is being traced
 
 
-class BaseProfiler(abc.ABC):
+class BaseProfiler(Collector, abc.ABC):
     """Drives the vendor's profiler. All three have PyTorch's interface: a schedule, start, step and stop."""
 
-    def __init__(self, settings: Settings, options: ProfileOptions, sites: CallSites) -> None:
-        self.options = options
+    def __init__(self, settings: Settings, job: Job, sites: CallSites) -> None:
+        super().__init__(settings, job)
+        assert settings.profile is not None
+        self.options = settings.profile
         self.is_open = False  # from the step that warms the profiler up
         self.notes: Notes | None = None  # from the first traced step
-        self._settings, self._sites = settings, sites
+        self._sites = sites
         self._vendor: Any = None
-        self._patches = Patches()
+        self._subscriptions = Subscriptions()
         self._window = profile.Window()
         self._first = self._last = self._step = -1
         self._scratch = ""
@@ -52,13 +54,6 @@ class BaseProfiler(abc.ABC):
         """The vendor's profiler, not yet started. `schedule` takes the vendor's enumeration of actions."""
 
     @abc.abstractmethod
-    def watch(self, safely: Callable[..., Any]) -> None:
-        """Put on the hooks that last until `unwatch`."""
-
-    def unwatch(self) -> None:
-        self._patches.undo()
-
-    @abc.abstractmethod
     def begin_range(self, name: str) -> End: ...
 
     @abc.abstractmethod
@@ -67,14 +62,24 @@ class BaseProfiler(abc.ABC):
     def _event_cost_ns(self) -> float:
         return 0.0
 
+    @property
+    def sees_modules(self) -> bool:
+        return self.wants(self._job.step) or self.wants(self._job.step + 1)
+
     def wants(self, step: int) -> bool:
         return self._settings.wants_step(step)
 
     def wants_steps_from(self, step: int) -> bool:
         return self._settings.wants_steps_from(step)
 
-    def open(self, folder: Folder) -> None:
+    def open(self, folder: Folder, rank: int, world_size: int) -> None:
         self._folder = folder
+
+    def begin_step(self, step: int, is_under_way: bool) -> None:
+        self.turn(step)
+
+    def catch_up(self) -> None:
+        """Make a turn that had to wait."""
 
     def turn(self, step: int) -> None:
         """The step before `step` is over."""
@@ -86,7 +91,7 @@ class BaseProfiler(abc.ABC):
         if self.is_open:
             self._drive(self._vendor.step)
             if step > self._last:
-                self.close()
+                self._close_window()
         wanted = self._settings.wants_step
         if not self.is_open and not self._is_displaced and (wanted(step) or wanted(step + 1)):
             self._open_window(step if wanted(step) else step + 1)
@@ -132,22 +137,24 @@ class BaseProfiler(abc.ABC):
         finally:
             self._is_driving = False
 
-    def _making_way(self, safely: Callable[..., Any], start: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(start)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            safely(self.make_way)
-            return start(*args, **kwargs)
-
-        return wrapper
+    def _other_starts(self, call: Call) -> None:
+        self._job.safely(self.make_way)
 
     def make_way(self) -> None:
         """The script starts a profiler of its own, and a process can run only one."""
         if not (self._is_driving or self._is_displaced):
             self._is_displaced = True
             notify("the script runs a profiler itself, so ours stops; `trainprobe analyze` reads its traces too")
-            self.close()
+            self._close_window()
+
+    def flush(self, failed: bool) -> None:
+        self._close_window()
 
     def close(self) -> None:
+        self._subscriptions.close()
+        self._close_window()
+
+    def _close_window(self) -> None:
         """Write the window, however far it has come."""
         if not self.is_open:
             return

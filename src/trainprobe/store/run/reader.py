@@ -57,6 +57,16 @@ class Run:
         return Losses(means, {step for own in ranks for step in own.skipped})
 
 
+def describe_unhooked(worker: dict[str, Any]) -> str:
+    """For the contents of `worker.json`. Empty if every hook was set."""
+    if not (unhooked := worker.get("unhooked")):
+        return ""
+    names = unhooked if isinstance(unhooked, dict) else {unhooked if isinstance(unhooked, str) else "?": "calls"}
+    lost = " and ".join(dict.fromkeys(map(str, names.values())))
+    release = f"{worker.get('framework')} {worker.get('framework_version')}"
+    return f"{lost} cannot be seen, because {release} has no `{next(iter(names))}`"
+
+
 def _first_attempts(run: Folder) -> dict[int, Folder]:
     return {int(m[1]): run.child(m[0]) for name in run.names() if (m := re.fullmatch(RANK_FOLDER, name)) and not m[2]}
 

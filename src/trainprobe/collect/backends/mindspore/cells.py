@@ -9,7 +9,6 @@ from typing import Any
 from mindspore import nn
 
 from trainprobe.collect.backends.mindspore.config.configuration import SITES
-from trainprobe.collect.backends.mindspore.hooks.gate import Args, Kwargs
 from trainprobe.collect.backends.mindspore.layers import dropout_rate
 from trainprobe.collect.backends.mindspore.values import tensors_in
 from trainprobe.collect.callsite import Site
@@ -49,5 +48,5 @@ def cell_settings(cell: Any) -> dict[str, Any]:
     return settings | {"training": cell.training}
 
 
-def named_tensors(names: tuple[str, ...], args: Args, kwargs: Kwargs) -> Named:
+def named_tensors(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Named:
     return tensors_in({names[i] if i < len(names) else f"arg{i}": arg for i, arg in enumerate(args)} | kwargs)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from mindspore import Parameter, Tensor, nn
 from mindspore.experimental import optim
 
+from trainprobe.collect.backends.mindspore.internals import BUFFERS, CHILDREN, PARAMETERS
 from trainprobe.store.run.schema import Role
 
 OPTIMIZERS = (nn.Optimizer, optim.Optimizer)
@@ -19,7 +20,7 @@ _SEARCHES_PER_STEP = 4
 
 def children(cell: nn.Cell) -> list[tuple[str, nn.Cell]]:
     # Through vars(), because the search meets cells whose __init__ has not finished.
-    return [(name, child) for name, child in vars(cell).get("_cells", {}).items() if child is not None]
+    return [(name, child) for name, child in vars(cell).get(CHILDREN, {}).items() if child is not None]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -59,13 +60,13 @@ def own_weights(cell: nn.Cell) -> Iterator[tuple[Role, str, Tensor]]:
     attributes = vars(cell)
     if _is_wrapper_class(cell.__class__):
         return
-    for name, parameter in attributes.get("_params", {}).items():
+    for name, parameter in attributes.get(PARAMETERS, {}).items():
         if parameter is not None:
             is_statistic = name.startswith(("moving_", "running_"))
             yield Role.BUFFER if is_statistic else Role.PARAMETER, name.replace(".", "_"), parameter
     # A mask or a table is commonly a plain attribute. Those of MindSpore's own cells are only their constants.
     plain = {} if type(cell).__module__.startswith("mindspore.") else attributes
-    for name, tensor in (*attributes.get("_buffers", {}).items(), *plain.items()):
+    for name, tensor in (*attributes.get(BUFFERS, {}).items(), *plain.items()):
         if issubclass(type(tensor), Tensor) and not issubclass(type(tensor), Parameter) and name != "init_tensor":
             yield Role.BUFFER, name, tensor
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from mindspore import Parameter, ParameterTuple, Tensor, nn
 
+from trainprobe.collect.backends.mindspore.internals import OPTIMIZED
 from trainprobe.collect.backends.mindspore.values import number_of
 
 _SETTINGS = {
@@ -21,7 +22,7 @@ _STATES = {
 def weights_of(optimizer: Any) -> list[Parameter]:
     """In the order of the gradients that it takes."""
     if isinstance(optimizer, nn.Optimizer):
-        return list(getattr(optimizer, "_parameters", ()))
+        return list(getattr(optimizer, OPTIMIZED, ()))
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Callable
 from typing import Any
 
 import mindspore
-from mindspore import nn
+import mindspore.dataset  # so that its iterator can be hooked
 from mindspore import profiler as vendor
-from mindspore.dataset.engine.iterators import Iterator
 from mindspore.profiler.schedule import ProfilerAction, Schedule
 
+from trainprobe.collect.backends.mindspore import internals
+from trainprobe.collect.backends.mindspore.cells import describe_cell
 from trainprobe.collect.backends.mindspore.config.configuration import SITES
-from trainprobe.collect.backends.mindspore.names import Names, has_weights
-from trainprobe.collect.backends.mindspore.releases import api
-from trainprobe.collect.callsite import Site
+from trainprobe.collect.backends.mindspore.internals import synchronise
+from trainprobe.collect.backends.mindspore.names import Names
+from trainprobe.collect.events import Job, ModuleCall
+from trainprobe.collect.hooks import Run
 from trainprobe.collect.profile.profiler import BaseProfiler, End, within
-from trainprobe.collect.settings import ProfileOptions, Settings
+from trainprobe.collect.settings import Settings
 from trainprobe.store.run import profile
 
 
@@ -34,23 +35,13 @@ class _Window(Schedule):
 
 
 class Profiler(BaseProfiler):
-    def __init__(self, settings: Settings, options: ProfileOptions) -> None:
-        super().__init__(settings, options, SITES)
+    def __init__(self, settings: Settings, job: Job) -> None:
+        super().__init__(settings, job, SITES)
         self._names = Names()
         self._end_step: End | None = None
         self._is_on_cpu = False
-
-    def watch(self, safely: Callable[..., Any]) -> None:
-        def loading(original: Callable[..., Any]) -> Callable[..., Any]:
-            @functools.wraps(original)
-            def __next__(iterator: Any) -> Any:
-                return within(safely(self.phase, "data"), lambda: original(iterator))
-
-            return __next__
-
-        for cls in (vendor.profile, vendor.Profiler):
-            self._patches.wrap(cls, "__init__", functools.partial(self._making_way, safely))
-        self._patches.wrap(Iterator, "__next__", loading)
+        self._subscriptions.before(internals.PROFILER_CREATION, self._other_starts)
+        self._subscriptions.around(internals.NEXT_BATCH, lambda call, run: self.around_phase("data", run))
 
     def _uses_ascend(self) -> bool:
         return mindspore.get_context("device_target") == "Ascend"
@@ -67,7 +58,7 @@ class Profiler(BaseProfiler):
             start_profile=False,
             schedule=_Window(schedule(ProfilerAction), self._step, self._first, self._last),
             on_trace_ready=vendor.tensorboard_trace_handler(folder),
-            experimental_config=vendor._ExperimentalConfig(**experimental),
+            experimental_config=internals.experimental_config(vendor, **experimental),
             record_shapes=options.shapes and self._uses_ascend(),
             with_stack=options.stacks,
             profile_memory=options.memory,
@@ -78,9 +69,9 @@ class Profiler(BaseProfiler):
         super().turn(step)
         self._end_step = self.begin_range(f"{profile.STEP}{step}")
 
-    def close(self) -> None:
+    def _close_window(self) -> None:
         self._finish_step()
-        super().close()
+        super()._close_window()
 
     def _finish_step(self) -> None:
         end, self._end_step = self._end_step, None
@@ -103,11 +94,13 @@ class Profiler(BaseProfiler):
     def _settle(self) -> None:
         """Kernels run on another thread, and the CPU's trace does not say which call started them."""
         if self._is_on_cpu:
-            api._pynative_executor.sync()
+            synchronise()
 
-    def phase(self, name: str) -> End | None:
-        return None if self.notes is None else self.begin_range(f"{profile.PHASE}{name}")
+    def around_phase(self, name: str, run: Run) -> Any:
+        return within(self._job.safely(self.begin_range, f"{profile.PHASE}{name}"), run)
 
-    def cell_called(self, cell: nn.Cell, own_site: Site, is_outermost: bool) -> End:
-        path = self._names.path(cell, search=is_outermost and has_weights(cell))
-        return self.module_range(f"({type(cell).__name__})" if path is None else path, own_site)
+    def around_module(self, call: ModuleCall, run: Run) -> Any:
+        if not self.is_open:
+            return run()
+        path, own_site = self._names.path(call.module, search=call.is_pass), describe_cell(call.module.__class__)[2]
+        return within(self._job.safely(self.module_range, f"({call.name})" if path is None else path, own_site), run)

@@ -10,9 +10,9 @@ from typing import Any
 
 import mindspore
 import numpy as np
-from mindspore import Tensor, nn, ops
-from mindspore.common.generator import default_generator
+from mindspore import nn, ops
 
+from trainprobe.collect.backends.mindspore.internals import generator_state, seed_generator
 from trainprobe.collect.config.draws import Generators, host_generators
 from trainprobe.collect.patches import Patches
 from trainprobe.store.config import Generator
@@ -22,7 +22,7 @@ _DROPOUT_HOMES = ("ops", "ops.functional", "ops.function.nn_func", "mint.nn.func
 
 def generators() -> Generators:
     """`ops` draw from the global seed, and `mint` from the default generator."""
-    state = [int(Tensor.asnumpy(part)) for part in (default_generator._seed, default_generator._offset)]
+    state = generator_state().values()
     return host_generators() | {"mindspore": Generator("{}+{}".format(*state), str(mindspore.get_seed()))}
 
 
@@ -33,13 +33,10 @@ def seed_hash() -> int:
 
 
 def set_seed(seed: int) -> None:
-    """With no operator, which would choose the device before the script can."""
     state = np.random.get_state()
     mindspore.set_seed(seed)
     np.random.set_state(state)  # NumPy is seeded once, whichever framework comes first
-    default_generator._seed.set_data(Tensor(seed, mindspore.int64))
-    default_generator._offset.set_data(Tensor(0, mindspore.int64))
-    default_generator._generator.add_prim_attr("manual_seed", True)
+    seed_generator(seed)
 
 
 def use_deterministic_kernels() -> None:
@@ -60,7 +57,8 @@ def _construct(self: Any, x: Any) -> Any:
 def disable_dropout(patches: Patches) -> None:
     for home in filter(None, (sys.modules.get(f"mindspore.{name}") for name in _DROPOUT_HOMES)):
         for name in ("dropout", "dropout_ext", "dropout1d", "dropout2d", "dropout3d"):
-            patches.wrap(home, name, lambda original: _identity)
+            if hasattr(home, name):
+                patches.set(home, name, _identity)
     for home in (nn, mindspore.mint.nn):
         for name in ("Dropout", "Dropout1d", "Dropout2d", "Dropout3d"):
             if hasattr(home, name):
@@ -73,7 +71,7 @@ def disable_dropout(patches: Patches) -> None:
         return __init__
 
     for name in ("Dropout", "Dropout2D", "Dropout3D"):
-        patches.wrap(getattr(ops, name), "__init__", keep_all)
+        patches.set(cls := getattr(ops, name), "__init__", keep_all(cls.__init__))
 
 
 def is_dropout_off() -> bool:

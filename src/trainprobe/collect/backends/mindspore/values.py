@@ -15,7 +15,7 @@ import numpy as np
 from mindspore import Tensor
 from numpy.typing import NDArray
 
-from trainprobe.collect.backends.mindspore.releases import api
+from trainprobe.collect.backends.mindspore.internals import no_grad
 from trainprobe.collect.record.arguments import Arguments, Named
 from trainprobe.numerics import fingerprint
 from trainprobe.numerics.dtypes import largest
@@ -60,7 +60,7 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
     """In host memory this is the tensor's own data, not a copy. Types that NumPy lacks come as float32."""
     dtype = dtype_name(tensor.dtype)
     if dtype == "bfloat16" or "float8" in dtype:
-        with api._no_grad():
+        with no_grad():
             tensor = mindspore.ops.cast(tensor, mindspore.float32)
     values = tensor.asnumpy()
     return np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values
@@ -100,7 +100,7 @@ def settle_numpy() -> None:
         return
     hook, sys.excepthook = sys.excepthook, lambda *_: None
     try:
-        with contextlib.redirect_stderr(io.StringIO()), contextlib.suppress(SystemError, ImportError), api._no_grad():
+        with contextlib.redirect_stderr(io.StringIO()), contextlib.suppress(SystemError, ImportError), no_grad():
             one = Tensor(np.ones(1, np.float32))
             one * one
     finally:

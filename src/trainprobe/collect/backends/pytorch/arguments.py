@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from trainprobe.collect.backends.pytorch.internals import LOCAL_SHARD
 from trainprobe.collect.backends.pytorch.operators import Operator, parameters_of_call
 from trainprobe.collect.backends.pytorch.record.tensor_registry import dtype_name, readable
 from trainprobe.collect.record.arguments import Arguments
@@ -34,7 +35,7 @@ def replay_text(args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Named) -
     strides = {}
     for slot, (_, tensor) in enumerate(tensors):
         # Of a DTensor only the local shard is recorded, on which the same call means something else.
-        if type(tensor) not in _PLAIN_TENSORS and (not readable(tensor) or hasattr(tensor, "_local_tensor")):
+        if type(tensor) not in _PLAIN_TENSORS and (not readable(tensor) or hasattr(tensor, LOCAL_SHARD)):
             return ""
         if tensor.layout is not torch.strided or tensor.is_nested:
             return ""

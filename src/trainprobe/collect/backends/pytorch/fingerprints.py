@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from trainprobe.collect.backends.pytorch.internals import undisturbed, without_autocast
 from trainprobe.numerics import fingerprint, marginals, onebit
 from trainprobe.numerics.fingerprint import ABSMAX, COLUMNS, NORM, ROW, ROWS, SKETCH
 
@@ -21,12 +21,6 @@ _CACHED_WEIGHTS = 1 << 18
 _SHORTEST_ROW = 256  # so that what is kept of each row stays under a hundredth of the tensor
 _BLOCK_ROWS = 4096
 _NUMPY_FLOATS = (torch.float32, torch.float64)
-_NOTHING = contextlib.nullcontext()
-
-
-def undisturbed() -> contextlib.AbstractContextManager[None]:
-    """Keeps our arithmetic out of the job's dispatch modes. The guard is slow, and seldom needed."""
-    return torch._C._DisableTorchDispatch() if torch._C._len_torch_dispatch_stack() else _NOTHING
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
@@ -215,7 +209,7 @@ class Fingerprints:
             tensor = tensor.float() if is_narrow else tensor.clone()
             self._digests[index] = fingerprint.fingerprint_into(to_numpy(tensor), _limit(dtype), out)
             return
-        with torch._C._DisableAutocast():
+        with without_autocast():
             is_quick = tensor.is_cpu and dtype.is_floating_point and not reduced_precision("cpu")
             by_row: list[NDArray[np.float32]] = []
             if is_quick and _ordinary_into(tensor, out, by_row):

@@ -8,15 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainprobe.collect.backends.pytorch.fingerprints import (
-    CHUNK,
-    NUMPY_SIZE,
-    chunks,
-    from_numpy,
-    sketched,
-    to_numpy,
-    undisturbed,
-)
+from trainprobe.collect.backends.pytorch.fingerprints import CHUNK, NUMPY_SIZE, chunks, from_numpy, sketched, to_numpy
+from trainprobe.collect.backends.pytorch.internals import undisturbed, without_autocast
 from trainprobe.numerics import marginals
 from trainprobe.numerics.fingerprint import COLUMNS, ROWS, SKETCH
 
@@ -67,7 +60,7 @@ class StepMarginals:
                     marginals.marginals_of(to_numpy(sketched(tensor, torch.float32).clone()))
                 )
                 return
-            with torch._C._DisableAutocast():
+            with without_autocast():
                 self._found[fingerprint] = on_device(tensor, CHUNK, by_row)
 
     def collect(self) -> dict[int, NDArray[np.float32]]:

@@ -12,9 +12,15 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from trainprobe.collect.backends.pytorch.internals import (
+    BUFFERS,
+    CHILDREN,
+    COMPILED_CHILD,
+    PARAMETERS,
+    WRAPPED_CHILDREN,
+)
 from trainprobe.store.run.schema import Role
 
-_WRAPPED_ATTRIBUTES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "Float16Module"}
 _SEARCHES_PER_STEP = 4
 OPTIMIZERS: weakref.WeakSet[Any] = weakref.WeakSet()  # the job's; they tell which of its models is trained
@@ -22,12 +28,12 @@ OPTIMIZERS: weakref.WeakSet[Any] = weakref.WeakSet()  # the job's; they tell whi
 
 def _children(module: Module) -> list[tuple[str, Module]]:
     # Through vars(), because the search meets modules whose __init__ has not finished.
-    return [(name, child) for name, child in vars(module).get("_modules", {}).items() if child is not None]
+    return [(name, child) for name, child in vars(module).get(CHILDREN, {}).items() if child is not None]
 
 
 def _is_hidden(module: Module, child: str) -> bool:
     is_wrapper = child == "module" and any(cls.__name__ in _WRAPPERS for cls in type(module).__mro__)
-    return is_wrapper or child in _WRAPPED_ATTRIBUTES
+    return is_wrapper or child in WRAPPED_CHILDREN
 
 
 def _walk(root: Module) -> dict[int, tuple[Module, str]]:
@@ -45,7 +51,7 @@ def _walk(root: Module) -> dict[int, tuple[Module, str]]:
 
 
 def _weights(module: Module) -> list[tuple[Role, str, torch.Tensor]]:
-    groups = (Role.PARAMETER, "_parameters"), (Role.BUFFER, "_buffers")
+    groups = (Role.PARAMETER, PARAMETERS), (Role.BUFFER, BUFFERS)
     return [
         (role, name, tensor)
         for role, group in groups
@@ -55,7 +61,7 @@ def _weights(module: Module) -> list[tuple[Role, str, torch.Tensor]]:
 
 
 def uncompiled(module: Module) -> Module:
-    return module._orig_mod if "_orig_mod" in vars(module).get("_modules", ()) else module
+    return vars(module)[CHILDREN][COMPILED_CHILD] if COMPILED_CHILD in vars(module).get(CHILDREN, ()) else module
 
 
 def unwrapped(module: Module) -> Module:

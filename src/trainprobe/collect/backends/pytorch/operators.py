@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from trainprobe.collect.backends.pytorch.internals import BUILT_IN_LAYERS, REGISTERED_OPERATOR, schema_of
+
 # Calls that neither compute nor write, or that are recorded elsewhere.
 _IGNORED = re.compile(
     r"size|dim|ndimension|numel|nelement|stride|storage.*|untyped_storage|_typed_storage|data_ptr|element_size"
@@ -72,7 +74,7 @@ def describe(func: Any) -> Operator:
         short = getattr(getattr(func, "__self__", None), "__name__", "")
         is_ignored = short not in _TENSOR_PROPERTIES
         return Operator(f"torch.Tensor.{short}", ("input",), ignored=is_ignored, detaches=short == "data")
-    if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(func, REGISTERED_OPERATOR):
         return _describe_registered(func)
     home = getattr(func, "__module__", None) or ""
     if _IGNORED.fullmatch(short) or home.startswith("torch.distributed"):
@@ -103,7 +105,7 @@ def describe_replacement(name: str, func: Any) -> Operator:
 def operator_name(func: Any) -> str:
     """As `describe` names it, without the cost of its signature. Empty for a call that computes nothing."""
     short = getattr(func, "__name__", type(func).__name__)
-    if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(func, REGISTERED_OPERATOR):
         return "" if str(func).startswith("profiler.") else f"torch.ops.{func}"
     if short in ("__get__", "device") or (_IGNORED.fullmatch(short) and short not in ("backward", "grad")):
         return ""
@@ -130,12 +132,11 @@ def _by_name(name: str, short: str) -> Operator:
 
 
 def _describe_registered(func: Any) -> Operator:
-    packet = getattr(func, "overloadpacket", func)
-    library, _, short = packet._qualified_op_name.partition("::")
-    overload = func if packet is not func else getattr(packet, packet.overloads()[0])
+    name, parameters = schema_of(func)
+    library, _, short = name.partition("::")
     return dataclasses.replace(
         _by_name(f"torch.ops.{library}.{short}", short),
-        parameters=tuple(argument.name for argument in overload._schema.arguments),
+        parameters=parameters,
         ignored=library in _IGNORED_LIBRARIES,
         maybe_random=True,
     )
@@ -149,7 +150,7 @@ def _full_name(func: Any, short: str, home: str) -> str:
         name = short.removeprefix(prefix)
         if getattr(functools.reduce(getattr, namespace.split(".")[1:], torch), name, None) is func:
             return f"{namespace}.{name}"
-    return f"{'torch.nn.functional' if home == 'torch._C._nn' else home or 'torch'}.{short}"
+    return f"{'torch.nn.functional' if home == BUILT_IN_LAYERS.__name__ else home or 'torch'}.{short}"
 
 
 @functools.cache

@@ -11,19 +11,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd.profiler import record_function
-from torch.nn import Module
 
-from trainprobe.collect.backends.pytorch.hooks.modes import is_compiling
+from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.kineto import starting_quietly
-from trainprobe.collect.backends.pytorch.names import Names, has_weights
+from trainprobe.collect.backends.pytorch.names import Names
+from trainprobe.collect.backends.pytorch.session import Session
 from trainprobe.collect.callsite import NOWHERE, CallSites, Site
-from trainprobe.collect.profile.profiler import BaseProfiler, End
-from trainprobe.collect.settings import ProfileOptions, Settings
+from trainprobe.collect.events import ModuleCall
+from trainprobe.collect.hooks import Call, Run
+from trainprobe.collect.profile.profiler import BaseProfiler, End, within
+from trainprobe.collect.settings import Settings
 from trainprobe.store.run import profile
 
 _SITES = CallSites(os.path.dirname(torch.__file__))
-_Range = getattr(torch._C._profiler, "_RecordFunctionFast", record_function)  # ten times cheaper, from 2.2
 _TRIAL_CALLS = 400
 
 
@@ -34,34 +34,28 @@ def _own_site(cls: Any) -> Site:
 
 
 class Profiler(BaseProfiler):
-    def __init__(self, settings: Settings, options: ProfileOptions) -> None:
-        super().__init__(settings, options, _SITES)
+    def __init__(self, settings: Settings, session: Session) -> None:
+        super().__init__(settings, session, _SITES)
+        self._optimizers = session.optimizers
         self._names = Names()
         self._due: int | None = None
+        self._subscriptions.after(internals.RANGE_END, self._range_ended)
+        self._subscriptions.before(internals.PROFILER_START, self._other_starts)
 
-    def watch(self, safely: Callable[..., Any]) -> None:
-        def leaving(original: Callable[..., Any]) -> Callable[..., Any]:
-            @functools.wraps(original)
-            def __exit__(scope: Any, *args: Any) -> Any:
-                result = original(scope, *args)
-                if not is_compiling() and self._due is not None and scope.name.startswith("Optimizer.step#"):
-                    safely(self.catch_up)
-                return result
-
-            return __exit__
-
-        self._starting = functools.partial(self._making_way, safely)
-        self._patches.wrap(record_function, "__exit__", leaving)
-        self._patches.wrap(torch.autograd.profiler.profile, "_prepare_trace", self._starting)
-
-    def unwatch(self) -> None:
+    def close(self) -> None:
         self._due = None
-        super().unwatch()
+        super().close()
 
-    def turn_after_optimizer(self, step: int) -> None:
+    def begin_step(self, step: int, is_under_way: bool) -> None:
         """A step ends inside the optimizer's own range, and the vendors need ranges that nest."""
         self.catch_up()
         self._due = step
+        if not self._optimizers.is_stepping:
+            self.catch_up()
+
+    def _range_ended(self, call: Call, result: Any) -> None:
+        if self._due is not None and call.args[0].name.startswith("Optimizer.step#"):
+            self._job.safely(self.catch_up)
 
     def catch_up(self) -> None:
         step, self._due = self._due, None
@@ -69,8 +63,7 @@ class Profiler(BaseProfiler):
             self.turn(step)
 
     def turn(self, step: int) -> None:
-        self.catch_up()
-        if not self.is_open and torch.autograd._profiler_enabled():
+        if not self.is_open and internals.is_profiling():
             self.make_way()
         super().turn(step)
 
@@ -85,8 +78,9 @@ class Profiler(BaseProfiler):
         options = self.options
         if self._uses_ascend():
             npu = sys.modules["torch_npu"].profiler
-            self._patches.wrap(npu.profile, "start", self._starting)
-            experimental = npu._ExperimentalConfig(
+            self._subscriptions.before(internals.PROFILER_START, self._other_starts)  # it is imported by now
+            experimental = internals.experimental_config(
+                npu,
                 profiler_level=getattr(npu.ProfilerLevel, f"Level{options.ascend_level}"),
                 aic_metrics=getattr(npu.AiCMetrics, options.ascend_metrics),
                 **options.vendor,
@@ -121,10 +115,14 @@ class Profiler(BaseProfiler):
         return max(profiled - plain, 1) / _TRIAL_CALLS
 
     def begin_range(self, name: str) -> End:
-        scope = _Range(name)
+        scope = internals.Range(name)
         scope.__enter__()
         return lambda: scope.__exit__(None, None, None)
 
-    def module_called(self, module: Module, is_outermost: bool) -> End:
-        path = self._names.path(module, search=is_outermost and has_weights(module))
-        return self.module_range(f"({type(module).__name__})" if path is None else path, _own_site(module.__class__))
+    def around_module(self, call: ModuleCall, run: Run) -> Any:
+        if not self.is_open or call.module is None:
+            return run()
+        path = self._names.path(call.module, search=call.is_pass)
+        return within(
+            self.module_range(f"({call.name})" if path is None else path, _own_site(call.module.__class__)), run
+        )

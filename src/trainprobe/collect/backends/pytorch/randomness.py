@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as functional
 
-from trainprobe.collect.backends.pytorch.fingerprints import to_numpy, undisturbed
-from trainprobe.collect.backends.pytorch.hooks.modes import is_compiling
+from trainprobe.collect.backends.pytorch.fingerprints import to_numpy
+from trainprobe.collect.backends.pytorch.internals import is_compiling, register_for_torchscript, undisturbed
 from trainprobe.collect.patches import Patches
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
@@ -84,6 +84,6 @@ def disable_dropout(patches: Patches) -> None:
         recurrent(self, *args, **kwargs)
         self.dropout, self.requested_dropout = 0.0, self.dropout
 
-    torch.jit._builtins._register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
+    register_for_torchscript(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
     patches.set(functional, "scaled_dot_product_attention", scaled_dot_product_attention)
     patches.set(torch.nn.RNNBase, "__init__", initialise_recurrent)

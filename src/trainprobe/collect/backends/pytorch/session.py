@@ -6,37 +6,31 @@ import gc
 import threading
 import traceback
 import weakref
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import dataloader
 
-from trainprobe.collect.backends.pytorch import randomness
+from trainprobe.collect.backends.pytorch import internals, randomness
 from trainprobe.collect.backends.pytorch.arguments import tensors_in
 from trainprobe.collect.backends.pytorch.config.configuration import Configuration
-from trainprobe.collect.backends.pytorch.fingerprints import undisturbed
-from trainprobe.collect.backends.pytorch.hooks.compiled import watch_compile
-from trainprobe.collect.backends.pytorch.hooks.interceptors import Interceptors
+from trainprobe.collect.backends.pytorch.hooks.emitter import Emitter
 from trainprobe.collect.backends.pytorch.hooks.losses import LossWatch
 from trainprobe.collect.backends.pytorch.hooks.optimizers import COMPILER_MAY_UNHOOK, OptimizerWatch
-from trainprobe.collect.backends.pytorch.memory.tracker import Tracker
-from trainprobe.collect.backends.pytorch.monitor.hooks import watch_every_step
-from trainprobe.collect.backends.pytorch.monitor.monitor import Monitor
+from trainprobe.collect.backends.pytorch.internals import undisturbed, without_function_modes
 from trainprobe.collect.backends.pytorch.names import OPTIMIZERS, Names, is_trainable
-from trainprobe.collect.backends.pytorch.profiler import Profiler
 from trainprobe.collect.backends.pytorch.record.recorder import Recorder
 from trainprobe.collect.backends.pytorch.record.tensor_registry import local, readable
 from trainprobe.collect.backends.pytorch.record.updates import parameters_of
-from trainprobe.collect.collectors import Collectors
+from trainprobe.collect.collectors import CollectorPlan
 from trainprobe.collect.config.run_configuration import RunConfiguration
 from trainprobe.collect.session import BaseSession
-from trainprobe.collect.settings import MemoryOptions, Settings
 from trainprobe.replay.signatures import Signatures
 from trainprobe.store.folder import Folder
 
 if TYPE_CHECKING:
     from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory
-    from trainprobe.collect.profile.profiler import BaseProfiler
 
 
 _TRIALS = 4  # a script that builds graphs in more passes than these without a backward pass only infers
@@ -44,7 +38,7 @@ _TRIALS = 4  # a script that builds graphs in more passes than these without a b
 
 def _some_weights(model: torch.nn.Module) -> torch.Tensor:
     """A few numbers that change when the model is trained."""
-    with torch._C.DisableTorchFunction(), undisturbed(), torch.no_grad():
+    with without_function_modes(), undisturbed(), torch.no_grad():
         weights = [local(weight) for weight in model.parameters() if weight.requires_grad][-4:]
         parts = [weight.reshape(-1)[:64] for weight in weights if readable(weight) and weight.is_contiguous()]
         return torch.cat([part.to(parts[0].device, copy=True).float() for part in parts] or [torch.zeros(0)])
@@ -53,11 +47,10 @@ def _some_weights(model: torch.nn.Module) -> torch.Tensor:
 class Session(BaseSession[Recorder]):
     framework = "pytorch"
     framework_version = str(torch.__version__)
-    follows_whole_job = True
 
-    def __init__(self, collectors: Collectors) -> None:
-        super().__init__(collectors, parameters_of)
-        settings = collectors.first
+    def __init__(self, plan: CollectorPlan) -> None:
+        super().__init__(plan, parameters_of)
+        settings = plan.first
         self._names = Names()
         self._signatures = Signatures()
         self._carried: dict[int, Memory] = {}
@@ -68,25 +61,16 @@ class Session(BaseSession[Recorder]):
         self._has_bare_start = False  # a bare weight has begun the recording, and nothing has trained since
         self._trained: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # called with gradients, before training
         OPTIMIZERS.clear()
-        self.losses = LossWatch(self, self._lasting)
+        self.losses = LossWatch(self.note_loss)
         if not settings.dropout:
-            randomness.disable_dropout(self._lasting)
+            randomness.disable_dropout(self._patches)
         self.configuration = RunConfiguration(Configuration())
         if settings.seed is not None:
             randomness.make_deterministic(settings.seed)
-        self.monitor: Monitor | None = None
-        if options := collectors.monitor and collectors.monitor.monitor:
-            self.monitor = Monitor(options, self.fail)
-            watch_every_step(self._lasting, self.monitor, lambda: self.safely(self.end_step_if_due))
-        self.profiler: Profiler | None = None
-        self.tracker: Tracker | None = None
-        self._set_up_measuring()
-        self.interceptors = Interceptors(self)
-        self._optimizers = OptimizerWatch(self)
-        watch_compile(
-            self._lasting, self.interceptors, lambda: bool(self.counts_passes or self.recorder or self.samples)
-        )
-        self.interceptors.refresh()
+        self.emitter = Emitter(self, self._lasting)
+        self.optimizers = OptimizerWatch(self)
+        self._add_collectors()
+        self.refresh_hooks()
 
     @property
     def counts_passes(self) -> bool:
@@ -101,7 +85,7 @@ class Session(BaseSession[Recorder]):
 
     @property
     def is_recording_job(self) -> bool:
-        return self._collectors.record is not None
+        return self._plan.record is not None
 
     @property
     def looks_for_bare_weights(self) -> bool:
@@ -113,7 +97,7 @@ class Session(BaseSession[Recorder]):
     @property
     def awaits_forward_pass(self) -> bool:
         is_due = self.thread is None or (self._clock.has_gradients and self.thread == threading.get_ident())
-        return is_due and self.looks_for_bare_weights and not (self.interceptors.depth or self.interceptors.suspended)
+        return is_due and self.looks_for_bare_weights and not (self.emitter.depth or self.emitter.suspended)
 
     def bare_weight_used(self) -> None:
         if self.thread is None:
@@ -122,28 +106,15 @@ class Session(BaseSession[Recorder]):
         else:
             self._next_step()
 
-    @property
-    def samples(self) -> bool:
-        """Whether a collector other than the recorder wants the module calls of this step."""
-        if self.tracker is not None and self.tracker.is_on:
-            return True
-        if self.profiler is not None and any(map(self.profiler.wants, (self._clock.step, self._clock.step + 1))):
-            return not self._finished
-        return self.monitor is not None and self.monitor.sees_modules
-
-    @property
-    def is_in_backward(self) -> bool:
-        return bool((self.monitor and self.monitor.backward_depth) or (self.tracker and self.tracker.backward_depth))
-
     def model_called(self, model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._optimizers.recover()
+        self.optimizers.recover()
         if self.profiler is not None:
             self.profiler.catch_up()
         if not self._calls_models:
             self._calls_models = True
             # What began the recording was the set-up of a job with modules after all.
             self._restart_is_due |= self._has_bare_start and not self._clock.backward_passes
-            self._refresh_hooks()
+            self.refresh_hooks()
         super().model_called(model, args, kwargs)
         if isinstance(model, torch.nn.Module) and not self._clock.has_optimizer:
             self._model = weakref.ref(model)
@@ -155,7 +126,7 @@ class Session(BaseSession[Recorder]):
 
     def backward_starting(self) -> None:
         if COMPILER_MAY_UNHOOK:
-            self._optimizers.keep_hooked(self._clock.optimizers)
+            self.optimizers.keep_hooked(self._clock.optimizers)
         is_first = not self._clock.is_training
         super().backward_starting()
         if is_first and self._model is not None and (model := self._model()) is not None:
@@ -189,18 +160,13 @@ class Session(BaseSession[Recorder]):
             self._names, self._signatures, self._carried = Names(), Signatures(), {}
         super()._restart(keeps_step=keeps_step)
 
-    def _move_recorder(self, recorder: Recorder, folder: Folder) -> None:
-        recorder.move(folder)
-
     def optimizer_created(self, optimizer: Any) -> None:
         super().optimizer_created(optimizer)
         OPTIMIZERS.add(optimizer)
         if COMPILER_MAY_UNHOOK:
-            self._optimizers.keep_hooked([optimizer])
+            self.optimizers.keep_hooked([optimizer])
         if self._restart_is_due:
-            self._refresh_hooks()
-        if self.monitor is not None:
-            self.monitor.weights.add_optimizer(optimizer)
+            self.refresh_hooks()
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         if weights and not any(isinstance(weight, torch.nn.Parameter) for weight in weights):
             self.start()  # a model of bare tensors will never call a module
@@ -210,33 +176,18 @@ class Session(BaseSession[Recorder]):
 
     def save(self, name: str, value: Any) -> None:
         self.safely(self.start)
-        if self.recorder is not None and not self.interceptors.suspended:
+        if self.recorder is not None and not self.emitter.suspended:
             self.recorder.guarded(self.recorder.save, name, value)
 
     def _is_helper_process(self) -> bool:
         return torch.utils.data.get_worker_info() is not None
 
     def _is_inside_a_call(self) -> bool:
-        return bool(self.interceptors.depth) or self.is_in_backward
-
-    def _turn_profiler(self, profiler: BaseProfiler, step: int) -> None:
-        if self.profiler is not None and self._optimizers.is_stepping:
-            self.profiler.turn_after_optimizer(step)
-        else:
-            profiler.turn(step)
-
-    def _new_profiler(self, settings: Settings) -> Profiler:
-        assert settings.profile is not None
-        profiler = Profiler(settings, settings.profile)
-        profiler.watch(self.safely)
-        return profiler
-
-    def _new_tracker(self, options: MemoryOptions) -> Tracker:
-        return Tracker(options, self)
+        return bool(self.emitter.depth) or internals.in_backward()
 
     def _new_recorder(self, folder: Folder) -> Recorder:
         self._names.refresh()
-        self.interceptors.new_step()
+        self.emitter.has_compiled = False
         return Recorder(folder, self._level, self._settings, self._names, self._carried, self.fail, self._signatures)
 
     def _set_micro_step(self, recorder: Recorder, micro_step: int) -> None:
@@ -247,26 +198,32 @@ class Session(BaseSession[Recorder]):
         return recorder.call_graph.whole.kept_any
 
     def _next_step(self) -> None:
-        self.losses.scale = None
+        self.losses.scale, self.emitter.has_compiled = None, False
         super()._next_step()
         if self._carried and not self._has_steps_left:
             self._carried = {}
 
-    def _refresh_hooks(self) -> None:
-        self.interceptors.refresh()
+    def refresh_hooks(self) -> None:
+        self.emitter.refresh()
+
+    def suspension(self) -> AbstractContextManager[None]:
+        return self.emitter.suspension()
+
+    def _unhooked(self) -> dict[str, str]:
+        return internals.unhooked()
 
     def _finish(self) -> None:
         self._carried = {}
-        self._optimizers.remove()
+        self.optimizers.remove()
         super()._finish()
 
     def _forked(self) -> None:
         if self.tracker is not None:
-            self.safely(self.interceptors.refresh)  # it has stopped for the fork
+            self.safely(self.emitter.refresh)  # it has stopped for the fork
         super()._forked()
         if not self._finished and any(
             frame.f_code.co_filename == dataloader.__file__ for frame, _ in traceback.walk_stack(None)
         ):
             self.safely(self.configuration.close)  # a loader worker would keep the hooks of the set-up for good
             self._is_loader_worker = True
-            self.safely(self.interceptors.first_use.place, False)
+            self.safely(self.emitter.first_use.place, False)

@@ -9,11 +9,13 @@ from typing import Any
 
 from mindspore import nn
 
+from trainprobe.collect.backends.mindspore import internals
 from trainprobe.collect.backends.mindspore.config.configuration import Configuration
-from trainprobe.collect.backends.mindspore.hooks.compiled import Contents, contents_of, runs_as_graph
+from trainprobe.collect.backends.mindspore.hooks.graphs import Contents, contents_of
+from trainprobe.collect.backends.mindspore.internals import runs_as_graph
 from trainprobe.collect.backends.mindspore.names import OPTIMIZERS, is_wrapper
-from trainprobe.collect.backends.mindspore.releases import api
 from trainprobe.collect.config.pack_configuration import BasePackConfiguration
+from trainprobe.collect.hooks import Call, Run
 from trainprobe.collect.patches import Patches
 
 
@@ -23,8 +25,8 @@ class PackConfiguration(BasePackConfiguration):
     def __init__(self) -> None:
         super().__init__(collector := Configuration())
         self._batch_of_graph = collector.batch_of_graph
-        self._patches.wrap(nn.Cell, "__call__", functools.partial(self._wrapper, self._cell_contents))
-        self._patches.wrap(api._JitExecutor, "__call__", functools.partial(self._wrapper, _function_contents))
+        self._subscriptions.around(internals.CELL_CALL, functools.partial(self._around, self._cell_contents))
+        self._subscriptions.around(internals.JIT_CALL, functools.partial(self._around, _function_contents))
         self._optimizer_patches = Patches()
         for cls in OPTIMIZERS:
             self._optimizer_patches.set(cls, "__call__", self._optimizer_call)
@@ -39,30 +41,27 @@ class PackConfiguration(BasePackConfiguration):
             return contents_of(cell) if runs_as_graph() else Contents()
         return Contents([cell])
 
-    def _wrapper(self, contents: Callable[[Any], Contents], original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def __call__(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if self._is_in_pass or not (self._models and self.collector.draws.is_open):
-                return original(callee, *args, **kwargs)
-            if threading.get_ident() != self._thread or _is_in_backward():
-                return original(callee, *args, **kwargs)
-            found, model = contents(callee), self._models[0]()
-            if not any(cell is model for outer in found.models for _, cell in outer.cells_and_names()):
-                return original(callee, *args, **kwargs)
-            if isinstance(callee, nn.Cell) and callee is not model and not runs_as_graph():
-                return original(callee, *args, **kwargs)  # the model's own call will be seen
-            self._is_in_pass = True
-            try:
-                given = args[1:] if getattr(callee, "obj", None) is not None else args
-                with self._batch_of_graph(callee is not model):
-                    self._safely(self._collect_pass, {"args": given, "kwargs": kwargs})
-                for optimizer in found.optimizers:
-                    self._optimizer_starting(optimizer)
-                return original(callee, *args, **kwargs)
-            finally:
-                self._is_in_pass = False
-
-        return __call__
+    def _around(self, contents: Callable[[Any], Contents], call: Call, run: Run) -> Any:
+        if self._is_in_pass or not (self._models and self.collector.draws.is_open):
+            return run()
+        if threading.get_ident() != self._thread or internals.in_backward():  # a call there is a recomputation
+            return run()
+        callee, args = call.args[0], call.args[1:]
+        found, model = contents(callee), self._models[0]()
+        if not any(cell is model for outer in found.models for _, cell in outer.cells_and_names()):
+            return run()
+        if isinstance(callee, nn.Cell) and callee is not model and not runs_as_graph():
+            return run()  # the model's own call will be seen
+        self._is_in_pass = True
+        try:
+            given = args[1:] if getattr(callee, "obj", None) is not None else args
+            with self._batch_of_graph(callee is not model):
+                self._safely(self._collect_pass, {"args": given, "kwargs": call.kwargs})
+            for optimizer in found.optimizers:
+                self._optimizer_starting(optimizer)
+            return run()
+        finally:
+            self._is_in_pass = False
 
     @property
     def _optimizer_call(self) -> Callable[..., Any]:
@@ -75,9 +74,3 @@ class PackConfiguration(BasePackConfiguration):
 
 def _function_contents(executor: Any) -> Contents:
     return contents_of(executor.fn, executor.obj)
-
-
-def _is_in_backward() -> bool:
-    """A call there is a recomputation."""
-    engine = getattr(api._pynative_executor, "get_current_autodiff_engine_id", None)
-    return engine is not None and engine() >= 0

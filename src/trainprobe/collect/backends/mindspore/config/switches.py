@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import mindspore
-from mindspore import _c_expression, nn
+from mindspore import nn
 
+from trainprobe.collect.backends.mindspore.internals import context_value, is_deterministic
 from trainprobe.collect.config.configuration import settings_of
 from trainprobe.store.config import Setting, Source
 
 _PARALLEL = ("parallel_mode", "gradients_mean", "gradient_fp32_sync", "full_batch", "pipeline_stages")
-
-
-def _context(name: str) -> Any:
-    """Not through get_context, which warns about each name that has since got a function of its own."""
-    key = getattr(_c_expression.ms_ctx_param, name, None)
-    return None if key is None else _c_expression.MSContext.get_instance().get_param(key)
 
 
 def reduced_precision(family: str) -> str | None:
@@ -26,7 +20,7 @@ def reduced_precision(family: str) -> str | None:
     device = mindspore.get_context("device_target")
     if device == "CPU":
         return None
-    chosen = _context(f"{family}_allow_{'hf32' if device == 'Ascend' else 'tf32'}")
+    chosen = context_value(f"{family}_allow_{'hf32' if device == 'Ascend' else 'tf32'}")
     return "tf32" if (family == "conv" if chosen in (None, "") else chosen in (True, "1")) else None
 
 
@@ -34,17 +28,13 @@ def framework_settings(models: Sequence[nn.Cell]) -> list[Setting]:
     """Named as PyTorch's are, where both have the switch."""
     values: dict[str, Any] = {
         "mode": "graph" if mindspore.get_context("mode") == mindspore.GRAPH_MODE else "pynative",
-        "deterministic_algorithms": _context("deterministic") == "ON",
+        "deterministic_algorithms": context_value("deterministic") == "ON",
         **{f"{family}.allow_tf32": reduced_precision(family) == "tf32" for family in ("matmul", "conv")},
     }
-    with contextlib.suppress(AttributeError):
-        values["deterministic_algorithms"] |= _c_expression.DeviceManagerConf.get_instance().get_deterministic() in (
-            True,
-            "ON",
-        )
-    if precision := _context("precision_mode"):
+    values["deterministic_algorithms"] |= is_deterministic()
+    if precision := context_value("precision_mode"):
         values["precision_mode"] = precision
-    values["parallel"] = {name: mindspore.get_auto_parallel_context(name) for name in _PARALLEL}
+    values["parallel"] = {name: mindspore.get_auto_parallelcontext_value(name) for name in _PARALLEL}
     if models:
         values["training_mode"] = models[0].training
     return settings_of(values, Source.FRAMEWORK)

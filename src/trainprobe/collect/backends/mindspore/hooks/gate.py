@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from trainprobe.collect.backends.mindspore.releases import jit_context
+from trainprobe.collect.backends.mindspore.internals import jit_context, synchronise
+from trainprobe.collect.hooks import Call, Handler, Run
 
 if TYPE_CHECKING:
     from trainprobe.collect.backends.mindspore.session import Session
-
-_RAISED = object()
-Run = Callable[..., Any]
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 
 class Gate:
@@ -26,33 +21,33 @@ class Gate:
         self.depth = 0  # of cell calls
         self.jobs_error: Exception | None = None  # an operator's, which a wait of ours was told of
         self.muted = 0  # what an operator, a graph or an optimizer does inside is its own affair
+        self.on_inner_operator: Callable[[Call], None] | None = None  # told of those, while it is set
 
-    def hooked(self, hook: Callable[[Run, Args, Kwargs], Any], original: Run) -> Run:
-        """An error of the hook's own ends the recording, and the job's call goes ahead."""
+    @property
+    def is_recorders_own(self) -> bool:
+        return (recorder := self._session.recorder) is not None and recorder.is_working
 
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self.muted or self.thread not in (None, threading.get_ident()) or jit_context():
-                return original(*args, **kwargs)
-            if (recorder := self._session.recorder) is not None and recorder.is_working:
-                return original(*args, **kwargs)
-            outcome: list[Any] = []
+    def guarded(self, handler: Handler) -> Handler:
+        def handle(call: Call, run: Run) -> Any:
+            if self.muted or self.thread not in (None, threading.get_ident()) or jit_context() or self.is_recorders_own:
+                return run()
+            return self._session.around((handler,), call, run)
 
-            def run(*args: Any, **kwargs: Any) -> Any:
-                outcome.append(_RAISED)
-                outcome[0] = original(*args, **kwargs)
-                return outcome[0]
+        return handle
 
-            try:
-                return hook(run, args, kwargs)
-            except Exception as error:
-                is_jobs = error is self.jobs_error or (recorder is not None and error is recorder.jobs_error)
-                if is_jobs or (outcome and outcome[0] is _RAISED):
-                    raise
-                self._session.fail(error)
-            return outcome[0] if outcome else original(*args, **kwargs)
+    def synchronise(self) -> None:
+        try:
+            synchronise()
+        except Exception as error:  # an operator of the job has failed, and only this wait is told
+            self.jobs_error = error
+            raise
 
-        return wrapper
+    def muting(self, run: Run) -> Run:
+        def muted() -> Any:
+            with self.mute():
+                return run()
+
+        return muted
 
     @contextlib.contextmanager
     def mute(self) -> Iterator[None]:
@@ -62,6 +57,6 @@ class Gate:
         finally:
             self.muted -= 1
 
-    def safely(self, method: Run, *args: Any) -> Any:
+    def safely(self, method: Callable[..., Any], *args: Any) -> Any:
         with self.mute():
             return self._session.safely(method, *args)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import mindspore
 from mindspore import Tensor
 
+from trainprobe.collect.backends.mindspore.internals import no_grad
 from trainprobe.collect.backends.mindspore.optimizers import weights_of
-from trainprobe.collect.backends.mindspore.releases import api
 from trainprobe.collect.backends.mindspore.values import dtype_name, is_readable, to_numpy
 from trainprobe.collect.record.arguments import Named
 from trainprobe.numerics.dtypes import is_float
@@ -58,7 +58,7 @@ class LossWatch:
         self._read_at = time.monotonic()
 
     def add(self, losses: list[Tensor], scale: Tensor | None) -> None:
-        with api._no_grad():
+        with no_grad():
             for loss in losses if self._session.keeps_losses else ():
                 plain = _copy(loss) if scale is None else _as_float32(loss) / _as_float32(scale)
                 self._session.note_loss(self._hold(plain))
@@ -69,11 +69,11 @@ class LossWatch:
             return []
         smallest = min(weights_of(optimizer), key=lambda weight: weight.size, default=None)
         watched = [t for t in (getattr(optimizer, "global_step", None), smallest) if isinstance(t, Tensor)]
-        with api._no_grad():
+        with no_grad():
             return [(tensor, _copy(tensor)) for tensor in watched if is_readable(tensor)]
 
     def after_update(self, watched: list[tuple[Tensor, Tensor]]) -> None:
-        with api._no_grad():
+        with no_grad():
             changes = [(_as_float32(tensor) - before).abs().sum() for tensor, before in watched]
             self._session.note_update(self._hold(sum(changes[1:], changes[0])))
 
@@ -95,11 +95,7 @@ class LossWatch:
         period = _HOST_SECONDS if self._is_on_host else _DEVICE_SECONDS
         if len(self._held) < _MAX_HELD and time.monotonic() < self._read_at + period:
             return
-        try:
-            api._pynative_executor.sync()
-        except Exception as error:  # an operator of the job has failed, and only this wait is told
-            self._gate.jobs_error = error
-            raise
+        self._gate.synchronise()
         self._gate.safely(self._read)
 
     def job_failed(self) -> None:

@@ -6,24 +6,19 @@ The outermost one records. A function that the script bound before the wrappers 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import re
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any
 
 from mindspore import Tensor, ops
 
-from trainprobe.collect.backends.mindspore.hooks.gate import Args, Gate, Kwargs, Run
 from trainprobe.collect.backends.mindspore.layers import LAYERS, describe_layer
 from trainprobe.collect.backends.mindspore.names import subclasses
 from trainprobe.collect.backends.mindspore.operators import Operator, describe_function, describe_primitive
-from trainprobe.collect.patches import Patches
+from trainprobe.collect.hooks import Call, Hook, Place
 
-Describe = Callable[[tuple[Any, ...]], Operator | None]
-Call = Callable[[Describe, Run, Args, Kwargs], Any]
 _NAMESPACES = ("ops", "ops.functional", "mint", "mint.nn.functional", "mint.special", "mint.linalg")
 _COMPUTING = re.compile(
     r"mindspore\.(mint.*|graph\..*|ops\.(auto_generate\..*|functional_overload|composite\.math_ops|.*\.ops_def"
@@ -41,95 +36,58 @@ _IGNORED_PRIMITIVES = re.compile(
 )
 
 
-class _Current:
-    """Wrappers are made once, and outlive their session if the script has bound one."""
-
-    listener: tuple[Gate, Call] | None = None
-
-
-_wrappers: dict[tuple[int, str], tuple[Any, Any]] = {}
+@dataclasses.dataclass(slots=True)
+class OperatorCall(Call):
+    operator: Operator
 
 
-def _wrapper(original: Any, describe: Describe) -> Callable[..., Any]:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        listener = _Current.listener
-        if listener is None or listener[0].thread != threading.get_ident():
-            return original(*args, **kwargs)
-        _, call = listener
-        return call(describe, original, args, kwargs)
-
-    return functools.wraps(original)(wrapper) if inspect.isfunction(original) else wrapper
+_PRIMITIVE = ""  # the name of such a call; the primitive is its first argument
+_LAYERS = {f"layer {number}": cls for number, cls in enumerate(LAYERS)}
+_COMMUNICATES = re.compile("Primitive|(Dist|Inner)Comm.*|All(Reduce|Gather)")
 
 
-def _function(name: str) -> Callable[[Any], Describe]:
-    return lambda original: lambda args: describe_function(name, original)
-
-
-def _primitive(original: Any) -> Describe:
-    return lambda args: describe_primitive(args[0])
-
-
-def _layer(cls: type) -> Callable[[Any], Describe]:
-    return lambda original: lambda args: describe_layer(cls, args[0])
-
-
-Place = tuple[Any, str, Callable[[Any], Describe]]
-
-
-def _primitives() -> Iterator[Place]:
-    for cls in subclasses(ops.Primitive):
-        # A constexpr is a primitive too, but takes and gives no tensor.
-        is_operator = "<locals>" not in cls.__qualname__ and not _IGNORED_PRIMITIVES.fullmatch(cls.__name__)
-        if is_operator and "__call__" in vars(cls):
-            yield cls, "__call__", _primitive
+def describe(call: Call) -> Operator | None:
+    if call.name == _PRIMITIVE:
+        return describe_primitive(call.args[0])
+    layer = _LAYERS.get(call.name)
+    return describe_function(call.name, call.function) if layer is None else describe_layer(layer, call.args[0])
 
 
 @functools.cache
-def _collectives() -> list[Place]:
-    names = re.compile("Primitive|(Dist|Inner)Comm.*|All(Reduce|Gather)")
-    return [place for place in _primitives() if names.fullmatch(place[0].__name__)]
+def primitives(*, communicate: bool) -> list[Place]:
+    """A constexpr is a primitive too, but takes and gives no tensor, and the compiler does read those."""
+    return [
+        (cls, "__call__", _PRIMITIVE)
+        for cls in subclasses(ops.Primitive)
+        if "<locals>" not in cls.__qualname__ and not _IGNORED_PRIMITIVES.fullmatch(cls.__name__)
+        if "__call__" in vars(cls) and bool(_COMMUNICATES.fullmatch(cls.__name__)) == communicate
+    ]
 
 
 @functools.cache
-def _everything() -> list[Place]:
-    places = list(_primitives())
+def _functions() -> list[Place]:
+    places: list[Place] = []
     for namespace in _NAMESPACES:
         module = sys.modules.get(f"mindspore.{namespace}")
         public = "ops" if namespace == "ops.functional" else namespace
         for name, value in vars(module).items() if module else ():
             computes = inspect.isfunction(value) and _COMPUTING.fullmatch(value.__module__ or "")
             if computes and not _IGNORED_FUNCTIONS.fullmatch(name):
-                places.append((module, name, _function(f"mindspore.{public}.{name}")))
+                places.append((module, name, f"mindspore.{public}.{name}"))
     overloads = sys.modules.get("mindspore.ops.functional_overload")
     for name in vars(overloads) if overloads else ():
         if match := re.fullmatch(r"_(\w+)_instance", name):
-            places.append((overloads, name, _function(f"mindspore.mint.{match[1]}")))
+            places.append((overloads, name, f"mindspore.mint.{match[1]}"))
     for name in dir(Tensor):
         method = inspect.getattr_static(Tensor, name)
         is_method = inspect.isfunction(method) or type(method).__name__ in ("method_descriptor", "instancemethod")
         if is_method and not (_IGNORED_METHODS.fullmatch(name) or method is vars(object).get(name)):
-            places.append((Tensor, name, _function(f"mindspore.Tensor.{name}")))
-    return places + [(cls, "construct", _layer(cls)) for cls in LAYERS]
+            places.append((Tensor, name, f"mindspore.Tensor.{name}"))
+    return places + [(cls, "construct", name) for name, cls in _LAYERS.items()]
 
 
-class Surface:
-    def __init__(self, gate: Gate, call: Call) -> None:
-        self.level: str | None = None
-        self._listener = gate, call
-        self._patches = Patches()
-
-    def set_level(self, level: str | None) -> None:
-        """At module level only the collectives are wrapped, and with None nothing is."""
-        if level == self.level:
-            return
-        self.level = level
-        self._patches.undo()
-        _Current.listener = self._listener if level else None
-        for owner, name, describer in _everything() if level == "api" else _collectives() if level else ():
-            original = getattr(owner, name)
-            known = _wrappers.get((id(owner), name))
-            if known is not None and original is known[1]:
-                continue  # another library wrapped it meanwhile, and has since put it back
-            if known is None or known[0] is not original:
-                known = _wrappers[id(owner), name] = original, _wrapper(original, describer(original))
-            self._patches.set(owner, name, known[1])
+PRIMITIVES = (
+    Hook(functools.partial(primitives, communicate=True)),
+    Hook(functools.partial(primitives, communicate=False)),
+)
+HOOKS_BY_LEVEL = {"module": PRIMITIVES[:1], "api": (*PRIMITIVES, Hook(_functions))}

@@ -7,8 +7,8 @@ from typing import Any
 import mindspore
 import numpy as np
 from mindspore import Tensor
-from mindspore.common.generator import default_generator
 
+from trainprobe.collect.backends.mindspore.internals import generator_state, set_generator_state
 from trainprobe.collect.backends.mindspore.values import dtype_name, to_numpy
 from trainprobe.collect.monitor.batches import Raw
 
@@ -31,8 +31,7 @@ class Copier:
 
     def generators(self) -> dict[str, Any]:
         """That of `mint`. Each kernel of `ops` keeps a state of its own, which cannot be read."""
-        return {name: int(getattr(default_generator, name).asnumpy()) for name in ("_seed", "_offset")}
+        return generator_state()
 
     def set_generators(self, states: dict[str, Any]) -> None:
-        for name in ("_seed", "_offset"):
-            getattr(default_generator, name).set_data(Tensor(states[name], mindspore.int64))
+        set_generator_state(states)

@@ -5,37 +5,37 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import mindspore
 from mindspore import Tensor, nn, ops
 
-from trainprobe.collect.backends.mindspore import optimizers
+from trainprobe.collect.backends.mindspore import internals, optimizers
+from trainprobe.collect.backends.mindspore.hooks.graphs import GraphCall
+from trainprobe.collect.backends.mindspore.internals import no_grad
 from trainprobe.collect.backends.mindspore.monitor.accumulation import carried_share
 from trainprobe.collect.backends.mindspore.monitor.batches import Copier
 from trainprobe.collect.backends.mindspore.monitor.gauge import Gauge, has_floats, has_values
 from trainprobe.collect.backends.mindspore.names import Names
 from trainprobe.collect.backends.mindspore.record.collectives import members_of
-from trainprobe.collect.backends.mindspore.releases import api
+from trainprobe.collect.backends.mindspore.session import Session
 from trainprobe.collect.backends.mindspore.values import tensors_in
+from trainprobe.collect.events import BackwardCall, Collective, ModuleCall
+from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.monitor.monitor import BaseMonitor
 from trainprobe.collect.monitor.readings import MAX_CALLS, Readings, rms
 from trainprobe.collect.monitor.routing import find_routers
 from trainprobe.collect.monitor.updates import MOMENTS, Update, read_weights
-from trainprobe.collect.settings import MonitorOptions
+from trainprobe.collect.settings import Settings
+from trainprobe.store.folder import Folder
 from trainprobe.store.run.metrics import Values
 
 
 class Monitor(BaseMonitor):
-    def __init__(
-        self,
-        options: MonitorOptions,
-        on_failure: Callable[[Exception], None],
-        mute: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        super().__init__(options, Gauge(), on_failure)
-        self._mute = mute
+    def __init__(self, settings: Settings, session: Session) -> None:
+        super().__init__(settings, session, Gauge())
+        self._gate = session.gate
+        self._lasting = Subscriptions()
         self._names = Names()
         self._paths: dict[int, str] = {}
         self._routers: dict[str, int] = {}
@@ -48,8 +48,68 @@ class Monitor(BaseMonitor):
     def guarded(self, method: Callable[..., Any], *args: Any) -> Any:
         if not self.is_on:
             return None
-        with self._mute(), api._no_grad():
+        with self._gate.mute(), no_grad():
             return self._timed(method, args)
+
+    @property
+    def sees_collectives(self) -> bool:
+        return self.is_sampling
+
+    def open(self, folder: Folder, rank: int, world_size: int) -> None:
+        """Importing the datasets is slow, and a script that uses them has done so by now."""
+        super().open(folder, rank, world_size)
+        self._lasting.close()
+        self._lasting.around(internals.NEXT_BATCH, lambda call, run: self.stopwatch.time("data", run))
+
+    def close(self) -> None:
+        super().close()
+        self._lasting.close()
+
+    def subscribe(self, subscriptions: Subscriptions) -> None:
+        def clipping(call: Call, run: Run) -> Any:
+            self.guarded(lambda: self._completed([tensor for _, tensor in tensors_in(call.args[:1])], scaled=False))
+            return run()
+
+        waiting = self._gate.guarded(lambda call, run: self.stopwatch.time("communication", run))
+        subscriptions.around(internals.WAIT, waiting)
+        subscriptions.around(internals.CLIPPING, self._gate.guarded(clipping))
+
+    def tracing_starts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.guarded(self._graph_starts, args, kwargs)
+
+    def tracing_ended(self) -> None:
+        self.is_differentiating = False
+
+    def seeds_are_loss_scale(self) -> None:
+        self.sens_is_scale = True
+
+    def around_module(self, call: ModuleCall, run: Run) -> Any:
+        if call.is_pass and self.is_sampling and self.is_differentiating:
+            self.guarded(self._model_starts, call.module, call.args, call.kwargs)
+        result = run()
+        if self.is_sampling and self.is_differentiating:
+            self._watch_result(call.module, result)
+        return result
+
+    def around_backward(self, call: BackwardCall, run: Run) -> Any:
+        result = run()
+        self.guarded(self._differentiated, call.roots, call.seeds, call.weights, result)
+        return result
+
+    def around_graph(self, call: GraphCall, run: Run) -> Any:
+        if not (contents := call.contents).trains:
+            return run()
+        self.tracing_starts(call.args, call.kwargs)
+        if call.model is not None:
+            self.guarded(self._model_starts, call.model, call.args, call.kwargs)
+        for optimizer in contents.optimizers:
+            self.update_starts(optimizer, None)
+        if contents.scales:
+            self.guarded(self._graph_scales, contents.scales[0], contents.optimizers)
+        result = run()
+        self.guarded(self._differentiated, result, call.sens, contents.differentiated, result)
+        self.update_ended(None)
+        return result
 
     def device_bytes(self) -> int | None:
         is_on_host = mindspore.get_context("device_target") == "CPU"
@@ -73,13 +133,13 @@ class Monitor(BaseMonitor):
         names = ((self._names.weight(weight) or (None, ""))[1] or weight.name for weight in weights)
         return {name: tensor for name, tensor in zip(names, tensors, strict=True) if has_floats(tensor)}
 
-    def graph_starts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _graph_starts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """These are the arguments of the function that is differentiated, so they hold the labels too."""
         if self.options.saves_batches and not self.is_differentiating:
             self.held.add_pass(Copier(), args, kwargs)
         self.is_differentiating = True
 
-    def model_starts(self, model: nn.Cell, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _model_starts(self, model: nn.Cell, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if id(model) not in self._paths and self._names.path(model, search=True) is not None:
             cells = self._names.cells_by_path()
             self._paths, self._routers = {id(cell): path for path, cell in cells.items()}, find_routers(cells)
@@ -100,13 +160,9 @@ class Monitor(BaseMonitor):
             self._count_choices(path, results)
         return output
 
-    def watch_result(self, cell: nn.Cell, result: Any) -> None:
+    def _watch_result(self, cell: nn.Cell, result: Any) -> None:
         output = self.guarded(self.cell_returned, cell, result)
-        if (
-            output is not None
-            and not isinstance(output, mindspore.Parameter)
-            and getattr(output, "_requires_grad", True)
-        ):
+        if output is not None and not isinstance(output, mindspore.Parameter) and internals.requires_grad(output):
             self._timed(output.register_hook, (functools.partial(self._gradient_arrived, self._paths[id(cell)]),))
 
     def _gradient_arrived(self, path: str, gradient: Tensor) -> Tensor:
@@ -122,10 +178,12 @@ class Monitor(BaseMonitor):
         matches = chosen.reshape(-1, 1) == ops.arange(scores.shape[-1], dtype=chosen.dtype)
         self.loads.add(path, matches.astype(mindspore.float32).sum(0), chosen.shape[-1])
 
-    def loss_scaled(self, scale: Tensor) -> None:
-        self._scale = scale
+    def around_scaling(self, call: Call, run: Run) -> Any:
+        if call.name == "scale":
+            self._scale = call.args[0].scale_value
+        return run()
 
-    def graph_scales(self, scale: Tensor, stepping: list[Any]) -> None:
+    def _graph_scales(self, scale: Tensor, stepping: list[Any]) -> None:
         """A gradient function returns the scaled loss. A whole step has skipped its update if nothing changes."""
         if not stepping:
             self._scale = scale
@@ -146,7 +204,7 @@ class Monitor(BaseMonitor):
         if all((before[name] == sample).all() for name, sample in after.items()):
             readings.put("skipped", 1)
 
-    def differentiated(self, output: Any, sens: Any, weights: Sequence[Any], result: Any) -> None:
+    def _differentiated(self, output: Any, sens: Any, weights: Sequence[Any], result: Any) -> None:
         """`result` ends with the weights' gradients."""
         readings, self.has_work, self.is_differentiating = self.readings, True, False
         self._passes += 1
@@ -179,32 +237,41 @@ class Monitor(BaseMonitor):
     def _add_fresh(self, samples: dict[str, Values]) -> None:
         self._fresh |= {name: sample + self._fresh.get(name, 0) for name, sample in samples.items()}
 
-    def sending(self, op: str, group: str, tensors: list[Tensor]) -> None:
+    def _sending(self, op: str, group: str, tensors: list[Tensor]) -> None:
         self.payloads.has_received |= op == "recv"
         if self.is_sampling and op != "recv":
             readable = list(filter(has_values, tensors))
-            self.payloads.add(op, members_of(group or "_world_group"), readable, in_forward=self.is_differentiating)
+            self.payloads.add(
+                op, members_of(group or internals.WORLD_GROUP), readable, in_forward=self.is_differentiating
+            )
 
-    def reducing(self, reduce: Callable[[], Any]) -> Any:
+    def around_collective(self, collective: Collective, run: Run) -> Any:
+        self.guarded(self._sending, collective.op, collective.group, collective.inputs)
+        return run()
+
+    def around_reduction(self, call: Call, run: Run) -> Any:
         """Operators run behind Python, so only a wait on either side tells their time from the reduction's."""
 
         def reduce_and_wait() -> Any:
-            result = reduce()
-            api._pynative_executor.sync()
+            result = run()
+            self._gate.synchronise()
             return result
 
         if not self.is_on:
-            return reduce()
-        api._pynative_executor.sync()
-        return self.stopwatch.time("communication", reduce_and_wait)
+            return run()
+        self._gate.synchronise()
+        result = self.stopwatch.time("communication", reduce_and_wait)
+        self.guarded(
+            self._reduced, *([t for _, t in tensors_in(own)] for own in ([call.args[1:], call.kwargs], result))
+        )
+        return result
 
-    def reduced(self, gradients: list[Tensor], results: list[Tensor]) -> None:
-        self.sending("all_reduce", "", gradients)
-        self.completed(
-            results, scaled=self._scale is None and not self.sens_is_scale
-        )  # a scaler unscales before it reduces
+    def _reduced(self, gradients: list[Tensor], results: list[Tensor]) -> None:
+        self._sending("all_reduce", "", gradients)
+        # A scaler unscales before it reduces.
+        self._completed(results, scaled=self._scale is None and not self.sens_is_scale)
 
-    def completed(self, gradients: list[Tensor], *, scaled: bool) -> None:
+    def _completed(self, gradients: list[Tensor], *, scaled: bool) -> None:
         """After a reduction, or before clipping. Their shapes tell whether these are the last pass's gradients."""
         if list(self._shapes.values()) != [tensor.shape for tensor in gradients]:
             return
@@ -220,7 +287,7 @@ class Monitor(BaseMonitor):
             self.readings.scale_evidence(gradients[self._watched], is_applied=True, divisor=divisor)
             self._watched = ""
 
-    def update_starts(self, optimizer: Any, given: Any) -> None:
+    def _update_starts(self, optimizer: Any, given: Any) -> None:
         """Inside a graph the gradients cannot be seen, and `given` is None."""
         readings, weights, self.has_work = self.readings, optimizers.weights_of(optimizer), True
         self._optimized[id(optimizer)] = set(map(id, weights))
@@ -246,7 +313,7 @@ class Monitor(BaseMonitor):
                 readings.put("gradient.carried", share * rms(self._applied[name]), name)
             self._applied[name] = applied
 
-    def update_ended(self) -> None:
+    def _update_ended(self, stepped: Any) -> None:
         if self._before_graph is not None:
             (tensors, before), self._before_graph = self._before_graph, None
             self.readings.samples(tensors, functools.partial(self._note_skip, self.readings, before))

@@ -12,8 +12,9 @@ import safetensors.numpy
 from mindspore import Parameter, Tensor, nn
 
 from trainprobe.collect.backends.mindspore import values
+from trainprobe.collect.backends.mindspore.internals import node_of
 from trainprobe.collect.backends.mindspore.names import Names, own_weights
-from trainprobe.collect.backends.mindspore.record.gradients import Gradients, node_of
+from trainprobe.collect.backends.mindspore.record.gradients import Gradients
 from trainprobe.collect.backends.mindspore.record.tensor_registry import TensorRegistry
 from trainprobe.collect.callsite import NOWHERE, Site
 from trainprobe.collect.record.arguments import Named

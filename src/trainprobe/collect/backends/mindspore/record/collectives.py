@@ -10,6 +10,7 @@ from typing import Any
 
 from mindspore import communication
 
+from trainprobe.collect.backends.mindspore.internals import WORLD_GROUP
 from trainprobe.collect.backends.mindspore.names import owner_of
 from trainprobe.collect.backends.mindspore.operators import Operator
 from trainprobe.collect.backends.mindspore.record.call_graph import CallGraph
@@ -26,7 +27,7 @@ _BUFFERS = ("other", "tensor_list", "gather_list")  # arguments that are only wr
 @functools.cache
 def members_of(group: str) -> tuple[int, ...]:
     try:
-        if group.endswith("_world_group"):
+        if group.endswith(WORLD_GROUP):
             return tuple(range(communication.get_group_size()))
         return tuple(communication.get_process_group_ranks(group))
     except (RuntimeError, ValueError, TypeError):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from mindspore import Parameter, Tensor
 
-from trainprobe.collect.backends.mindspore.releases import HAS_NODES, has_id, node_key
+from trainprobe.collect.backends.mindspore.internals import HAS_NODES, has_id, node_key, node_of, output_index
 from trainprobe.collect.backends.mindspore.values import to_numpy
 from trainprobe.collect.record.arguments import Named, to_json
 from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
@@ -19,10 +19,6 @@ if TYPE_CHECKING:
     from trainprobe.collect.backends.mindspore.record.call_graph import CallGraph
 
 _MAX_NODES = 50_000
-
-
-def node_of(tensor: Tensor) -> Any:
-    return tensor._grad_node if HAS_NODES else None
 
 
 @dataclasses.dataclass(slots=True)
@@ -113,7 +109,7 @@ class Gradients:
             if node is None or node.is_leaf():
                 continue
             backward = backward or _Backward(forward, keeps_tensors)
-            key, slot = node_key(node), tensor._output_index
+            key, slot = node_key(node), output_index(tensor)
             if (claim := self._claims.get(key)) is None:
                 claim = self._claims[key] = _Claim(node, backward)
                 fresh.append(node)

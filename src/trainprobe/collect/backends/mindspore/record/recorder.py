@@ -18,7 +18,8 @@ from mindspore import Tensor
 
 from trainprobe.collect.backends.mindspore.cells import cell_settings
 from trainprobe.collect.backends.mindspore.config.switches import reduced_precision
-from trainprobe.collect.backends.mindspore.hooks.compiled import Contents
+from trainprobe.collect.backends.mindspore.hooks.graphs import Contents
+from trainprobe.collect.backends.mindspore.internals import synchronise
 from trainprobe.collect.backends.mindspore.names import Names, is_wrapper, walk
 from trainprobe.collect.backends.mindspore.operators import Operator, draws
 from trainprobe.collect.backends.mindspore.randomness import is_dropout_off, seed_hash
@@ -28,7 +29,6 @@ from trainprobe.collect.backends.mindspore.record.collectives import Collectives
 from trainprobe.collect.backends.mindspore.record.loss_scales import LossScales, scalar_in, scale_in
 from trainprobe.collect.backends.mindspore.record.tensor_registry import TensorRegistry
 from trainprobe.collect.backends.mindspore.record.updates import Updates
-from trainprobe.collect.backends.mindspore.releases import api
 from trainprobe.collect.backends.mindspore.values import tensors_in
 from trainprobe.collect.callsite import Site
 from trainprobe.collect.record.arguments import Named, to_json
@@ -120,7 +120,7 @@ class Recorder:
         queue, self._queue, before = self._queue, [], self.call_graph.registry.elements
         try:
             if not self.collectives.unfinished:
-                api._pynative_executor.sync()
+                synchronise()
         except Exception as error:
             self._play(queue)
             raise _JobsOwnError(error) from None

@@ -11,9 +11,9 @@ from torch.nn import Module
 
 from trainprobe.collect.backends.pytorch.arguments import tensors_in
 from trainprobe.collect.backends.pytorch.config import switches
-from trainprobe.collect.backends.pytorch.config.draw_mode import DEVICES, DrawMode, generators
+from trainprobe.collect.backends.pytorch.config.draw_mode import DEVICES, draw_mode, generators
 from trainprobe.collect.backends.pytorch.config.summaries import summarise
-from trainprobe.collect.backends.pytorch.hooks.modes import is_compiling
+from trainprobe.collect.backends.pytorch.internals import is_compiling, without_function_modes
 from trainprobe.collect.backends.pytorch.names import named_weights
 from trainprobe.collect.callsite import CallSites
 from trainprobe.collect.config.configuration import BaseConfiguration, Call
@@ -36,7 +36,7 @@ class Configuration(BaseConfiguration):
 
     def __init__(self) -> None:
         super().__init__(DrawLog(CallSites(os.path.dirname(torch.__file__)), generators, is_compiling))
-        self.mode = DrawMode(self.draws)
+        self.mode = draw_mode(self.draws)
         self.watch_draws()
 
     def rank_and_world_size(self) -> tuple[int, int]:
@@ -56,7 +56,7 @@ class Configuration(BaseConfiguration):
         return [*switches.megatron_settings(), *switches.framework_settings(models, _device_of(models, call))]
 
     def _optimizer_groups(self, optimizer: Any) -> list[dict[str, Any]]:
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             return switches.optimizer_groups(optimizer)
 
     def _weights(self, model: Module) -> Iterable[tuple[Role, str, Any]]:
@@ -68,5 +68,5 @@ class Configuration(BaseConfiguration):
 
 def _device_of(models: Sequence[Module], call: dict[str, Any] | None) -> str:
     tensors = [*(weight for model in models for weight in model.parameters()), *(t for _, t in tensors_in(call))]
-    with torch._C.DisableTorchFunction():
+    with without_function_modes():
         return next((tensor.device.type for tensor in tensors if tensor.device.type not in ("cpu", "meta")), "cpu")

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from trainprobe.collect.backends.pytorch.fingerprints import to_numpy, undisturbed
-from trainprobe.collect.backends.pytorch.hooks.modes import PlacedMode, is_compiling
+from trainprobe.collect.backends.pytorch.fingerprints import to_numpy
+from trainprobe.collect.backends.pytorch.hooks.modes import FunctionMode
+from trainprobe.collect.backends.pytorch.internals import undisturbed, without_function_modes
 from trainprobe.collect.backends.pytorch.operators import describe
 from trainprobe.collect.config.draws import DrawLog, Generators, host_generators
 from trainprobe.store.config import Generator
@@ -32,7 +33,7 @@ def generators() -> Generators:
     def state(of: torch.Tensor) -> str:
         return f"{zlib.crc32(to_numpy(of).data):08x}"
 
-    with torch._C.DisableTorchFunction(), undisturbed():
+    with without_function_modes(), undisturbed():
         default = torch.default_generator
         found = {"torch": Generator(state(default.get_state()), str(default.initial_seed()))}
         for name in DEVICES:
@@ -54,15 +55,9 @@ def note_if_random(log: DrawLog, func: Any, args: tuple[Any, ...], kwargs: dict[
     log.note(describe(func).name)
 
 
-class DrawMode(PlacedMode):
-    def __init__(self, log: DrawLog) -> None:
-        super().__init__()
-        self._log = log
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if not is_compiling():
-            note_if_random(self._log, func, args, kwargs)
+def draw_mode(log: DrawLog) -> FunctionMode:
+    def operator_called(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        note_if_random(log, func, args, kwargs)
         return func(*args, **kwargs)
+
+    return FunctionMode(operator_called)

@@ -8,7 +8,8 @@ from collections.abc import Collection
 import torch
 
 from trainprobe.collect.backends.pytorch.arguments import Named
-from trainprobe.collect.backends.pytorch.fingerprints import Fingerprints, undisturbed
+from trainprobe.collect.backends.pytorch.fingerprints import Fingerprints
+from trainprobe.collect.backends.pytorch.internals import undisturbed, without_function_modes
 from trainprobe.collect.backends.pytorch.record.tensor_registry import dtype_name, local, readable
 from trainprobe.numerics import fingerprint
 from trainprobe.store.config import TensorSummary
@@ -19,7 +20,7 @@ _SAMPLE = 4096
 def summarise(tensors: Named, buffers: Collection[str] = ()) -> dict[str, TensorSummary]:
     summaries = {name: TensorSummary(dtype=dtype_name(t.dtype), is_buffer=name in buffers) for name, t in tensors}
     fingerprints = Fingerprints()
-    with torch._C.DisableTorchFunction(), torch.no_grad():
+    with without_function_modes(), torch.no_grad():
         read = [(summaries[name], local(tensor)) for name, tensor in tensors if readable(local(tensor))]
         for summary, tensor in read:
             summary.shape = list(tensor.shape)

@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 import torch
 
+from trainprobe.collect.backends.pytorch.internals import C10D, COLLECTIVE_DUMPS, known_groups
+from trainprobe.collect.hooks import find
 from trainprobe.common.spans import format_spans
 
 _EARLIER_NAMES = {
@@ -20,17 +22,15 @@ _EARLIER_NAMES = {
 class CollectiveRecords:
     def __init__(self) -> None:
         self._members: dict[str, str] = {}  # kept, since a script destroys its groups before it exits
-        if not hasattr(getattr(torch._C, "_distributed_c10d", None), "_dump_fr_trace_json"):
+        if find(f"torch.{C10D}.{COLLECTIVE_DUMPS[0]}") is None:
             for name, earlier in _EARLIER_NAMES.items():  # later releases warn of these
                 if name in os.environ:
                     os.environ.setdefault(earlier, os.environ[name])
 
     def _dumpers(self) -> list[Callable[..., bytes]]:
         """Gloo, NCCL and HCCL have one each, from the release that brought it."""
-        own = getattr(torch._C, "_distributed_c10d", None)
-        npu = getattr(sys.modules.get("torch_npu._C"), "_distributed_c10d", None)
-        names = ((own, "_dump_fr_trace_json"), (own, "_dump_nccl_trace_json"), (npu, "_dump_hccl_trace_json"))
-        return [getattr(home, name) for home, name in names if hasattr(home, name)]
+        found = (find(f"{home}.{C10D}.{name}") for name in COLLECTIVE_DUMPS for home in ("torch", "torch_npu"))
+        return list(dict.fromkeys(filter(None, found)))
 
     def is_safe_while_running(self) -> bool:
         """A full dump queries the device's events, which would break a graph capture on the training thread."""
@@ -40,9 +40,9 @@ class CollectiveRecords:
         """How far each group has come, and whether one has a collective under way."""
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return "", False
-        world = torch.distributed.distributed_c10d._world
-        for group, name in list(world.pg_names.items()):
-            if name not in self._members and (ranks := world.pg_group_ranks.get(group)):
+        names, members = known_groups()
+        for group, name in list(names.items()):
+            if name not in self._members and (ranks := members.get(group)):
                 self._members[name] = format_spans(ranks)
         pairs = [
             (status.get("last_enqueued_collective"), status.get("last_completed_collective"))

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
+
+from trainprobe.collect.backends.pytorch.arguments import tensors_in
+from trainprobe.collect.backends.pytorch.internals import without_function_modes
+from trainprobe.collect.events import ModuleCall
 
 _NEXT = "trainprobe.next"
 
@@ -16,3 +21,11 @@ def keep_freeing_flat(node: Any) -> None:
     """
     if node is not None:
         node.metadata[_NEXT] = node.next_functions
+
+
+def keep_inputs_freeing_flat(call: ModuleCall) -> None:
+    """For a collector that reads the nodes between the script's calls, of which a recurrence has thousands."""
+    if call.is_outermost:
+        with without_function_modes(), contextlib.suppress(RuntimeError):  # a view whose history is ambiguous
+            for _, tensor in tensors_in((call.args, call.kwargs)):
+                keep_freeing_flat(tensor.grad_fn)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from trainprobe.collect.backends.pytorch.internals import BUILT_IN_FUNCTIONS, BUILT_IN_LAYERS
 from trainprobe.version import PACKAGE_FOLDER
 
 _OWN_CODE = (
@@ -45,7 +46,7 @@ class Replacements:
 def as_called(func: types.FunctionType) -> types.FunctionType:
     """For a mode's handler. A function of `torch.nn.functional` names itself to a mode by its global, so once that is
     replaced, the mode is handed the replacement, and would run it a second time."""
-    if func.__globals__.get("__name__", "").startswith(("torch.", "trainprobe.")):
+    if (func.__globals__.get("__name__") or "").startswith(("torch.", "trainprobe.")):
         return func
     asker = sys._getframe(2).f_back  # above the handler and handle_torch_function
     if asker is None or asker.f_globals is not vars(torch.nn.functional):
@@ -66,8 +67,8 @@ def _function_of(code: types.CodeType) -> types.FunctionType | None:
 
 def _replaced_operators() -> Iterator[tuple[str, types.FunctionType]]:
     namespaces = (
-        (torch.nn.functional, "torch.nn.functional", torch._C._nn),
-        (torch, "torch", torch._C._VariableFunctions),
+        (torch.nn.functional, "torch.nn.functional", BUILT_IN_LAYERS),
+        (torch, "torch", BUILT_IN_FUNCTIONS),
         (torch.Tensor, "torch.Tensor", torch.Tensor.__base__),
     )
     for owner, prefix, built_in in namespaces:

@@ -6,6 +6,7 @@ import collections
 import time
 from typing import Any
 
+from trainprobe.collect.backends.pytorch.internals import start_history, stop_history
 from trainprobe.collect.memory.allocation_log import AllocationLog
 from trainprobe.collect.memory.tracker import Action
 
@@ -29,7 +30,7 @@ class HistorySource:
     def start(self) -> None:
         """Asking earlier would set a device up before the job has chosen its own."""
         if self._backend.is_initialized():
-            self._backend.memory._record_memory_history("all", context=None, max_entries=_MAX_ENTRIES)
+            start_history(self._backend, _MAX_ENTRIES)
             self._began, self._allocated, self._reserved = self._read()
             self._is_recording = True
 
@@ -57,8 +58,7 @@ class HistorySource:
         trace = []
         if self._is_recording:
             device = self._backend.current_device()
-            trace = self._backend.memory._snapshot()["device_traces"][device]
-            self._backend.memory._record_memory_history(None)
+            trace = stop_history(self._backend)[device]
             self._is_recording = False
             trace = trace if allocation_log.follows(f"{self._name}:{device}") else []
         if restarts:

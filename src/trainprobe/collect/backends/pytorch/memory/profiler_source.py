@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._C import _autograd, _profiler
 
+from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.kineto import starting_quietly
 from trainprobe.collect.memory.allocation_log import AllocationLog, Call
 from trainprobe.collect.memory.tracker import Action
@@ -42,13 +42,9 @@ class ProfilerSource:
         return len(self._marks)
 
     def start(self) -> None:
-        options = (False, True, False, False, False)  # shapes, memory, stacks, flops, modules
-        config = _profiler.ProfilerConfig(_profiler.ProfilerState.KINETO, *options, _profiler._ExperimentalConfig())
-        activities = {_profiler.ProfilerActivity.CPU}
         earlier = None if self._has_started else torch.UntypedStorage(1)
         with starting_quietly():
-            _autograd._prepare_profiler(config, activities)
-        _autograd._enable_profiler(config, activities, {_profiler.RecordScope.BACKWARD_FUNCTION})
+            internals.start_memory_profiler()
         if earlier is not None:
             self._has_started = True
             with _without_stderr():  # PyTorch warns at the first release of an older block, and here that is expected
@@ -56,7 +52,7 @@ class ProfilerSource:
 
     def mark(self, action: Action, argument: Any) -> None:
         # The collector may start in the middle of a mark, and its own mark would overtake that one.
-        if _autograd._profiler_enabled() and not self._is_marking:
+        if internals.is_profiling() and not self._is_marking:
             self._is_marking = True
             try:
                 self._marks.append((torch.UntypedStorage(_MARK_BYTES).data_ptr(), action, argument))
@@ -72,9 +68,9 @@ class ProfilerSource:
         self._finish(allocation_log, restarts=False)
 
     def _finish(self, allocation_log: AllocationLog, *, restarts: bool) -> None:
-        if not _autograd._profiler_enabled():
+        if not internals.is_profiling():
             return
-        result = _autograd._disable_profiler()
+        result = internals.stop_profiler()
         marks, self._marks = self._marks, collections.deque()
         if restarts:
             self.start()
@@ -87,9 +83,9 @@ class ProfilerSource:
 def _flatten(tree: list[Any], events: list[_Event]) -> None:
     for event in tree:
         fields = event.extra_fields
-        if type(fields) is _profiler._ExtraFields_Allocation:
+        if type(fields) is internals.ALLOCATION_EVENT:
             events.append((event.start_time_ns, fields, False))
-        elif type(fields) is _profiler._ExtraFields_TorchOp:
+        elif type(fields) is internals.OPERATOR_EVENT:
             call = Call(event.name.rpartition(" ")[2], phase="backward", sequence=fields.sequence_number, is_node=True)
             events.append((event.start_time_ns, call, True))
             _flatten(event.children, events)

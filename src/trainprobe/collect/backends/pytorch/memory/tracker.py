@@ -7,37 +7,36 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
-from torch.nn import Module
 
-from trainprobe.collect.backends.pytorch.hooks.modes import PlacedMode, is_compiling
+from trainprobe.collect import hooks
+from trainprobe.collect.backends.pytorch import internals
+from trainprobe.collect.backends.pytorch.hooks.graphs import keep_inputs_freeing_flat
+from trainprobe.collect.backends.pytorch.internals import is_tracing, next_sequence, sequence_of, without_function_modes
 from trainprobe.collect.backends.pytorch.memory.history_source import HistorySource
 from trainprobe.collect.backends.pytorch.memory.profiler_source import ProfilerSource
-from trainprobe.collect.backends.pytorch.names import Names, has_weights, named_weights, owner_of
+from trainprobe.collect.backends.pytorch.names import Names, named_weights, owner_of
 from trainprobe.collect.backends.pytorch.operators import operator_name
 from trainprobe.collect.callsite import CallSites
+from trainprobe.collect.events import BackwardCall, Collective, Job, ModuleCall
+from trainprobe.collect.hooks import Run, Subscriptions
 from trainprobe.collect.memory.allocation_log import Call, Tag
 from trainprobe.collect.memory.tracker import BaseTracker
-from trainprobe.collect.patches import Patches
-from trainprobe.collect.settings import MemoryOptions
+from trainprobe.collect.settings import Settings
 from trainprobe.errors import notify
 from trainprobe.store.run.memory import Facts, Origin
-
-if TYPE_CHECKING:
-    from trainprobe.collect.backends.pytorch.session import Session
 
 _SITES = CallSites(os.path.dirname(torch.__file__), hides_standard_library=True)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _OWN_CALLS = {"torch.Tensor.backward", "torch.autograd.backward", "torch.autograd.grad"}
 _SHARDERS = ("ZeroRedundancyOptimizer", "DistributedOptimizer", "DTensor", "FlatParameter")
-_next_sequence: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr", lambda: -1)
 
 
 def _local(tensor: Any) -> Any:
-    return tensor if type(tensor) in _PLAIN else getattr(tensor, "_local_tensor", tensor)
+    return tensor if type(tensor) in _PLAIN else getattr(tensor, internals.LOCAL_SHARD, tensor)
 
 
 def _address(tensor: Any) -> int:
@@ -59,47 +58,34 @@ def _tensors(values: Iterable[Any], depth: int = 2) -> Iterator[torch.Tensor]:
             yield from _tensors(value.values() if type(value) is dict else value, depth - 1)
 
 
-class _Mode(PlacedMode):
-    def __init__(self, tracker: Tracker) -> None:
-        super().__init__()
-        self._tracker = tracker
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if is_compiling():
-            return func(*args, **kwargs)
-        return self._tracker.operator(func, args, kwargs)
-
-
 class Tracker(BaseTracker):
-    def __init__(self, options: MemoryOptions, session: Session) -> None:
-        super().__init__(options, session, _SITES)
+    def __init__(self, settings: Settings, job: Job) -> None:
+        super().__init__(settings, job, _SITES)
         self.source = ProfilerSource()
-        self._refresh: Callable[[], None] = lambda: session.interceptors.refresh()
-        self._mode = _Mode(self)
         self._names = Names()
-        self._patches = Patches()
+        self._lasting = Subscriptions()
         self._update: Call | None = None
-        self._has_compiled = False
         self._is_paused = False
         self._made: dict[Origin, tuple[int, int, int]] = {}  # the step, and the nodes, of a line's last call
-        self._patches.wrap(Module, "__init__", functools.partial(self._before, self._first_module))
-        self._patches.wrap(
-            torch.autograd.profiler.profile, "_prepare_trace", functools.partial(self._before, self._yield)
-        )
-        pause, resume = (functools.partial(session.safely, method) for method in (self._pause, self._resume))
+        self._lasting.before(internals.MODULE_CREATION, lambda call: job.safely(self._first_module))
+        self._lasting.before(internals.PROFILER_START, lambda call: job.safely(self._yield))
+        pause, resume = (functools.partial(job.safely, method) for method in (self._pause, self._resume))
         os.register_at_fork(before=pause, after_in_parent=resume)
 
-    def _before(self, notice: Callable[[], None], original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if not is_compiling():
-                self._session.safely(notice)
-            return original(*args, **kwargs)
+    @property
+    def sees_collectives(self) -> bool:
+        return True
 
-        return wrapper
+    def subscribe(self, subscriptions: Subscriptions) -> None:
+        """Allocations that no function mode sees: batches, DDP's buckets and FSDP's gathered weights."""
+
+        def stretch(op: str, phase: str, kind: str, call: hooks.Call, run: Run) -> Any:
+            return self.within(self.call_here(op, phase, kind), run)
+
+        subscriptions.around(internals.NEXT_BATCH, functools.partial(stretch, "DataLoader", "data", ""))
+        if torch.distributed.is_available():
+            subscriptions.around(internals.DDP_BUCKETS, functools.partial(stretch, "DDP buckets", "", "communication"))
+            subscriptions.around(internals.RESIZE, functools.partial(stretch, "resize_", "", "communication"))
 
     def _first_module(self) -> None:
         if not self._thread and threading.current_thread() is threading.main_thread():
@@ -107,17 +93,17 @@ class Tracker(BaseTracker):
 
     def begin(self) -> None:
         if not self.is_on and not self._is_closed:
-            if torch.autograd._profiler_enabled():
+            if internals.is_profiling():
                 raise RuntimeError("the script runs a profiler itself, and a process can run only one")
             if "torch_npu" in sys.modules and torch.npu.is_available() and not self._options.on_host:
                 self.source = HistorySource(torch.npu, "npu")
         super().begin()
-        self._refresh()
+        self._job.refresh_hooks()
 
     def _yield(self) -> None:
         if self.is_on and isinstance(self.source, ProfilerSource):
             notify("the script runs a profiler itself, so memory is tracked no further")
-            self._session.close(failed=False)
+            self._job.close(failed=False)
 
     def _pause(self) -> None:
         """A loader's worker would inherit the profiler, and fill it for good."""
@@ -131,115 +117,102 @@ class Tracker(BaseTracker):
             self.source.start()
 
     def close(self) -> None:
-        self._patches.undo()
+        self._lasting.close()
         super().close()
-
-    def place_mode(self, on: bool) -> None:
-        # A compiled backward pass is compiled when it first runs, and must not meet the mode.
-        self._mode.place(on and not (self.backward_depth and self._has_compiled))
 
     def call_here(self, op: str, phase: str = "", kind: str = "") -> Call:
         return Call(op, *_SITES.current(), phase=phase, kind=kind)
 
-    def operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def around_operator(self, operator: hooks.Call, run: Run) -> Any:
         try:
-            name = operator_name(func) if self.is_on else ""
+            name = operator_name(operator.function) if self.is_on else ""
         except Exception:  # an object of another library's that cannot be described
             name = ""
         if not name or name in _OWN_CALLS:
-            return func(*args, **kwargs)
+            return run()
         if self._update is not None:  # an optimizer's thousands of calls are one
             try:
-                return func(*args, **kwargs)
+                return run()
             except (MemoryError, RuntimeError) as error:
-                self._session.safely(self.raised, error)
+                self._job.safely(self.raised, error)
                 raise
-        call = self._session.safely(self._operator_call, name, args, kwargs)
-        result = self.within(call, lambda: func(*args, **kwargs))
-        if call is None:
-            return result
-        call.made_node = _next_sequence() > call.sequence
+        call = self._operator_call(name, operator.args, operator.kwargs)
+        result = self.within(call, run)
+        call.made_node = next_sequence() > call.sequence
         if call.made_node and not self._open_calls and self._folder is not None:
             call.phase = "forward"  # a loss, computed outside the model
             self._made[Origin(call.file, call.line, call.op)] = (
                 self.allocation_log.step,
                 call.sequence,
-                _next_sequence(),
+                next_sequence(),
             )
         return result
 
     def _operator_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        call = Call(name, *_SITES.current(), sequence=_next_sequence())
-        if torch._C._get_tracing_state():
+        call = Call(name, *_SITES.current(), sequence=next_sequence())
+        if is_tracing():
             return call
         tensors = list(_tensors((*args, *kwargs.values())))
         call.reads = list(map(_address, tensors))
         if not self._open_calls and (made := self._made.get(origin := Origin(call.file, call.line, name))):
             step, first, last = made
-            nodes = (node for tensor in tensors if hasattr(node := tensor.grad_fn, "_sequence_nr"))
-            if step < self.allocation_log.step and any(first <= node._sequence_nr() < last for node in nodes):
+            numbers = (number for tensor in tensors if (number := sequence_of(tensor.grad_fn)) is not None)
+            if step < self.allocation_log.step and any(first <= number < last for number in numbers):
                 self.extended.add(origin)
         return call
 
-    def module_call(self, module: Module, given: tuple[Any, Any], is_outermost: bool, is_sealed: bool) -> Call:
-        is_model = is_outermost and has_weights(module)
-        path = self._names.path(module, search=is_model)
-        call = self.compiled_call(type(module).__name__) if is_sealed else self.call_here(type(module).__name__)
-        call.module, call.sequence, call.is_module = path, _next_sequence(), True
-        if is_model or path is not None:
-            call.phase = "forward"
-        with torch._C.DisableTorchFunction():
-            call.reads = [] if torch._C._get_tracing_state() else list(map(_address, _tensors(given)))
-            if not call.phase and any(tensor.grad_fn is not None for tensor in _tensors(given)):
-                call.phase = "forward"  # a loss
-        return call
+    def around_module(self, event: ModuleCall, run: Run) -> Any:
+        if not self.is_on:
+            return run()
+        call = self.call_here(event.name, "forward" if event.is_sealed else "")
+        call.sequence, call.is_module = next_sequence(), True
+        self.sees_uses &= not event.is_sealed
+        if event.module is not None:
+            given = event.args, event.kwargs
+            keep_inputs_freeing_flat(event)
+            call.module = self._names.path(event.module, search=event.is_pass)
+            with without_function_modes():
+                call.reads = [] if is_tracing() else list(map(_address, _tensors(given)))
+                is_known = call.phase or event.is_pass or call.module is not None
+                if is_known or any(tensor.grad_fn is not None for tensor in _tensors(given)):  # or it is a loss
+                    call.phase = "forward"
+        return self.within(call, run)
 
-    def compiled_call(self, name: str) -> Call:
-        self.sees_uses, self._has_compiled = False, True
-        call = self.call_here(name, "forward")
-        call.sequence, call.is_module = _next_sequence(), True
-        return call
-
-    def backward(self, run: Callable[[], Any]) -> Any:
-        """PyTorch takes the mode off for backward(); recomputation is seen only if it is put back."""
-
+    def around_backward(self, event: BackwardCall, run: Run) -> Any:
         def inside() -> Any:
-            was_placed = self._mode.is_placed()
             self.backward_depth += 1
-            self.place_mode(True)
             try:
                 return run()
             finally:
                 self.backward_depth -= 1
-                self._mode.place(was_placed and self.is_on)
 
         call = self.call_here("backward", "backward")
         call.frees_as = "backward"
         result = self.within(call, inside)
-        if not self.backward_depth:
-            self._session.safely(self.tag_weights)
+        if self.is_on and not self.backward_depth:
+            self.tag_weights()
         return result
 
-    def set_in_optimizer(self, inside: bool) -> None:
+    def optimizer_code_runs(self, is_inside: bool) -> None:
         if self._update is not None:
             self.source.mark(self.allocation_log.leave, self._update)
-        self._update = self.call_here("optimizer", "optimizer") if inside and self.is_on else None
+        self._update = self.call_here("optimizer", "optimizer") if is_inside and self.is_on else None
         if self._update is not None:
             self.source.mark(self.allocation_log.enter, self._update)
 
-    def exchanging(self, given: tuple[Any, ...]) -> None:
-        with torch._C.DisableTorchFunction():
-            tags = [Tag(_address(tensor), "communication") for tensor in _tensors(given)]
+    def around_collective(self, collective: Collective, run: Run) -> Any:
+        with without_function_modes():
+            tags = [Tag(_address(tensor), "communication") for tensor in _tensors(collective.call.args[1:3])]
         self.source.mark(self.allocation_log.tag, tags)
+        return run()
 
     def tag_weights(self) -> None:
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             super().tag_weights()
 
     def end_step(self) -> None:
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             super().end_step()
-        self._has_compiled = False
 
     def _weights(self) -> Iterator[tuple[Any, str, str | None]]:
         owners: dict[int, tuple[torch.Tensor, str | None]] = {}
@@ -265,7 +238,7 @@ class Tracker(BaseTracker):
         def exists(reference: weakref.ref[torch.Tensor], address: int) -> bool:
             return (tensor := reference()) is not None and _address(tensor) == address
 
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             for tensor in map(_local, tensors):
                 is_real = type(tensor) in _PLAIN and (address := _address(tensor))
                 if is_real and self.allocation_log.follows(str(tensor.device)):
@@ -278,9 +251,9 @@ class Tracker(BaseTracker):
     def _graph_of(self, tensor: Any, seen: set[Any]) -> Iterator[int]:
         nodes = [tensor.grad_fn] if type(tensor) in _PLAIN or _address(tensor) else []
         while nodes:
-            if (node := nodes.pop()) is not None and node not in seen and hasattr(node, "_sequence_nr"):
+            if (node := nodes.pop()) not in seen and (number := sequence_of(node)) is not None:
                 seen.add(node)
-                yield node._sequence_nr()
+                yield number
                 nodes += [earlier for earlier, _ in node.next_functions]
 
     def _read_allocator(self, facts: Facts) -> None:

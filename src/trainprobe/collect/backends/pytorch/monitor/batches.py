@@ -10,6 +10,7 @@ import torch
 
 from trainprobe.collect.backends.pytorch.config.draw_mode import DEVICES
 from trainprobe.collect.backends.pytorch.fingerprints import to_numpy
+from trainprobe.collect.backends.pytorch.internals import SAVED_TARGET
 from trainprobe.collect.backends.pytorch.record.tensor_registry import dtype_name, local
 from trainprobe.collect.monitor.batches import Raw
 
@@ -65,6 +66,6 @@ def targets_of(loss: torch.Tensor) -> Iterator[torch.Tensor]:
         if len(nodes) > _NODES_OF_A_LOSS:
             return
         if _END_OF_MODEL not in node.metadata:
-            if "_saved_target" in dir(type(node)):
-                yield node._saved_target
+            if SAVED_TARGET in dir(type(node)):
+                yield getattr(node, SAVED_TARGET)
             nodes += [earlier for earlier, _ in node.next_functions if earlier is not None and earlier not in nodes]

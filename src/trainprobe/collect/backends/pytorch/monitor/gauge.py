@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from trainprobe.collect.backends.pytorch.fingerprints import CHUNK, to_numpy
+from trainprobe.collect.backends.pytorch.internals import foreach_norm, sparse_values
 from trainprobe.collect.backends.pytorch.record.tensor_registry import dtype_name, local, readable
 from trainprobe.collect.monitor.readings import stride_of
 from trainprobe.store.run.metrics import Values
@@ -24,7 +25,7 @@ def own_part(tensor: Any) -> torch.Tensor | None:
         return None
     tensor = local(tensor)
     if tensor.is_sparse:
-        tensor = tensor._values()
+        tensor = sparse_values(tensor)
     return tensor if readable(tensor) and tensor.numel() and not tensor.is_complex() else None
 
 
@@ -85,5 +86,5 @@ class Gauge:
 
 def squares_on_device(tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
     if _FUSES_NORMS and tensors[0].device.type in ("cuda", "cpu"):
-        return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype)).square()
+        return torch.stack(foreach_norm(tensors, 2, dtype=dtype)).square()
     return torch.stack([torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]).square()

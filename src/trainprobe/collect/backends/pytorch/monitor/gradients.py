@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from trainprobe.collect.backends.pytorch.internals import SAVED_GRADIENT_SHARD
 from trainprobe.collect.backends.pytorch.monitor.gauge import floats
 from trainprobe.collect.backends.pytorch.record.updates import gradient_of
 from trainprobe.collect.monitor.readings import Readings, rms
@@ -46,8 +47,8 @@ class StepGradients:
         weights = {name: weight for name, weight in self._weights().items() if name not in self._stepped}
         held = gradients_of(weights)
         for name, weight in weights.items():
-            if (saved := floats(getattr(weight, "_saved_grad_shard", None))) is not None:
-                held[name] = saved  # FSDP1 has put it aside
+            if (saved := floats(getattr(weight, SAVED_GRADIENT_SHARD, None))) is not None:
+                held[name] = saved
         self._found |= dict.fromkeys(weights.keys() - held.keys(), 0.0)
 
         def use(samples: dict[str, Values]) -> None:

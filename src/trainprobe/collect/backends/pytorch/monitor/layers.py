@@ -11,6 +11,7 @@ import torch
 from torch.nn import Module
 
 from trainprobe.collect.backends.pytorch.arguments import tensors_in
+from trainprobe.collect.backends.pytorch.internals import PARAMETERS
 from trainprobe.collect.backends.pytorch.monitor.gauge import floats, own_part
 from trainprobe.collect.backends.pytorch.names import Names, uncompiled
 from trainprobe.collect.monitor.readings import MAX_CALLS, Readings
@@ -76,7 +77,7 @@ class Layers:
         """FSDP puts whole weights into a module for the length of its call."""
         if (path := self._paths.get(id(module))) is not None:
             # Not through getattr: ZeRO-3 would gather the weight, and change its plan of prefetches.
-            own = [*((name, vars(module).get(name)) for name in ("weight", "bias")), *module._parameters.items()]
+            own = [*((name, vars(module).get(name)) for name in ("weight", "bias")), *vars(module)[PARAMETERS].items()]
             self.watch_gradients({f"{path}.{n}".lstrip("."): w for n, w in own if isinstance(w, torch.Tensor)})
 
     def _local_gradient(self, name: str, gradient: torch.Tensor) -> None:

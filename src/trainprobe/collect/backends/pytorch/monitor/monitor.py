@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -9,20 +10,29 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.arguments import tensors_in
-from trainprobe.collect.backends.pytorch.fingerprints import undisturbed
+from trainprobe.collect.backends.pytorch.hooks.graphs import keep_inputs_freeing_flat
+from trainprobe.collect.backends.pytorch.hooks.groups import collective_of, ranks_of
+from trainprobe.collect.backends.pytorch.internals import (
+    can_observe,
+    in_backward,
+    undisturbed,
+    without_autocast,
+    without_function_modes,
+)
 from trainprobe.collect.backends.pytorch.monitor.batches import Copier, mark_results, targets_of
 from trainprobe.collect.backends.pytorch.monitor.gauge import Gauge, floats, own_part
 from trainprobe.collect.backends.pytorch.monitor.gradients import StepGradients, gradients_of
 from trainprobe.collect.backends.pytorch.monitor.layers import Layers
-from trainprobe.collect.backends.pytorch.monitor.waits import accelerator
 from trainprobe.collect.backends.pytorch.monitor.weights import Weights, piece_of
 from trainprobe.collect.backends.pytorch.names import Names
 from trainprobe.collect.backends.pytorch.randomness import generator_state
-from trainprobe.collect.backends.pytorch.record.api_calls import can_observe
+from trainprobe.collect.events import BackwardCall, Job, ModuleCall
+from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.monitor.monitor import BaseMonitor
 from trainprobe.collect.monitor.updates import MOMENTS, Update, read_weights
-from trainprobe.collect.settings import MonitorOptions
+from trainprobe.collect.settings import Settings
 
 _COPIER = Copier()
 _FEW_NUMBERS = 64  # metrics
@@ -32,18 +42,14 @@ def _parts(weights: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {name: part for name, weight in weights.items() if (part := floats(weight)) is not None}
 
 
-def _is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() >= 0)
-
-
 class Monitor(BaseMonitor):
-    def __init__(self, options: MonitorOptions, on_failure: Callable[[Exception], None]) -> None:
-        super().__init__(options, Gauge(), on_failure)
+    def __init__(self, settings: Settings, job: Job) -> None:
+        super().__init__(settings, job, Gauge())
         self._lock = threading.RLock()  # backward runs a thread per device
         self._names = Names()
         self.weights = Weights(self._names)
         self.gradients = StepGradients(self.readings, self.weights.optimized, None)
-        self.backward_depth = 0
+        self._backward_depth = 0
         self._layers: Layers | None = None
         self._forward_depth = 0
         self._is_training = False
@@ -51,17 +57,28 @@ class Monitor(BaseMonitor):
         self._sent_since_update: int | None = None  # elements of sums, until the next backward pass
         self._scale: torch.Tensor | None = None
         self._update: tuple[Update, dict[str, torch.Tensor]] | None = None
+        self._in_functional = False  # the older functional collectives call the newer
+        self._lasting = lasting = Subscriptions()
+        lasting.around(internals.NEXT_BATCH, lambda call, run: self.stopwatch.time("data", run))
+        for hook in (internals.COLLECTIVE, internals.WAIT, internals.DDP_BROADCAST):
+            lasting.around(hook, lambda call, run: self.stopwatch.time("communication", run))
+        lasting.before(internals.COLLECTIVE, lambda call: self.guarded(self._launching, call))
+        lasting.before(internals.CLIPPING, lambda call: self.guarded(lambda: self.gradients.clipping()))
+
+    def subscribe(self, subscriptions: Subscriptions) -> None:
+        """DTensor's collectives go straight to C++. The compiler knows these functions, so this hook does not last."""
+        subscriptions.around(internals.FUNCTIONAL_COLLECTIVE, self._around_functional)
 
     def guarded(self, method: Callable[..., Any], *args: Any) -> Any:
-        if not self.is_on or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        if not self.is_on or internals.is_capturing():
             return None
-        with self._lock, torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), undisturbed():
+        with self._lock, without_function_modes(), without_autocast(), undisturbed():
             was_enabled = torch.is_grad_enabled()
-            torch._C._set_grad_enabled(False)  # no_grad() costs several times this
+            internals.set_grad_enabled(False)
             try:
                 return self._timed(method, args)
             finally:
-                torch._C._set_grad_enabled(was_enabled)
+                internals.set_grad_enabled(was_enabled)
 
     def device_bytes(self) -> int | None:
         self.stopwatch.device = backend = accelerator()
@@ -75,12 +92,17 @@ class Monitor(BaseMonitor):
             self.weights.refresh()
             self._layers = Layers(self.readings, self.loads, self._names, self.guarded)
 
-    def around_module(self, module: Module, run: Callable[[], Any], call: tuple[Any, Any] | None) -> Any:
-        """`call` is a model's arguments. An evaluation, which has other statistics, is left out."""
-        if call is not None:
+    def around_module(self, call: ModuleCall, run: Run) -> Any:
+        """An evaluation, which has other statistics, is left out."""
+        if (module := call.module) is None or not self.sees_modules:
+            return run()
+        keep_inputs_freeing_flat(call)
+        if call.is_outermost:
+            if not call.is_pass:
+                return run()
             self._is_training = torch.is_grad_enabled() and can_observe()
-            if self._is_training and not _is_in_backward():
-                self.guarded(self._model_starts, module, *call)
+            if self._is_training:
+                self.guarded(self._model_starts, module, call.args, call.kwargs)
         if not self._is_training:
             return run()
         if self._layers is not None and self.is_distributed:
@@ -92,12 +114,12 @@ class Monitor(BaseMonitor):
             self._forward_depth -= 1
         if self._layers is not None:
             self.guarded(self._module_returned, self._layers, module, result)
-        if call is not None and self.options.saves_batches:
+        if call.is_pass and self.options.saves_batches:
             self.guarded(lambda: mark_results([tensor for _, tensor in tensors_in(result)]))
         return result
 
     def _module_returned(self, layers: Layers, module: Module, result: Any) -> None:
-        layers.returned(module, result, is_recomputed=_is_in_backward())
+        layers.returned(module, result, is_recomputed=in_backward())
 
     def _model_starts(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = [tensor for _, tensor in tensors_in([args, kwargs])]
@@ -111,15 +133,52 @@ class Monitor(BaseMonitor):
         if is_first and not self.payloads.has_received:
             self.readings.batch([part for part in map(own_part, inputs) if part is not None])
 
-    def loss_scaled(self, scale: torch.Tensor) -> None:
-        self._scale, self.gradients.awaits_unscaling = scale, True
+    def optimizer_created(self, optimizer: Any) -> None:
+        self.weights.add_optimizer(optimizer)
 
-    def backward_starts(self, roots: Any) -> None:
+    def around_scaling(self, call: Call, run: Run) -> Any:
+        if call.name == "unscale":
+            self.guarded(self.gradients.unscaling)
+        result = run()
+        if call.name == "scale":
+            self._scale, self.gradients.awaits_unscaling = getattr(call.args[0], internals.SCALE), True
+        return result
+
+    def around_backward(self, call: BackwardCall, run: Run) -> Any:
+        if not (self.is_on and call.trains):
+            return run()
+        self.guarded(self._backward_starts, call.roots)
+        ends: list[Callable[[], None]] = []
+        handle = self.guarded(self._time_final_wait, call.roots, ends) if self.is_distributed else None
+        self._backward_depth += 1
+        self.stopwatch.in_backward = True
+        try:
+            result = run()
+        finally:
+            self._backward_depth -= 1
+            self.stopwatch.in_backward = False
+            for end in ends:
+                end()
+            if handle is not None:
+                handle.remove()
+        self.guarded(self.gradients.backward_ended)
+        return result
+
+    def _time_final_wait(self, roots: Any, ends: list[Callable[[], None]]) -> Any:
+        """DDP waits in a callback at the end of the pass. One that is queued before it tells when that begins."""
+
+        def queue(gradients: Any) -> None:
+            internals.after_backward(lambda: ends.append(self.stopwatch.begin("communication")))
+
+        node = getattr(roots[0], "grad_fn", None) if roots else None
+        return None if node is None else node.register_prehook(queue)
+
+    def _backward_starts(self, roots: Any) -> None:
         self.has_work = True
         self._read_if_averaged()
         for root in (root for root in roots if isinstance(root, torch.Tensor) and root.numel() == 1):
             if (loss := floats(root)) is not None:
-                scale = _last_factor(root) if self._scale is None else self._scale
+                scale = own_part(internals.constant_factor(root)) if self._scale is None else self._scale
                 self.readings.loss(loss, scale, is_scaled=True, is_guess=self._scale is None)
                 self.gradients.may_be_scaled |= self._scale is None and scale is not None
             for target in targets_of(root) if self.options.saves_batches else ():
@@ -136,9 +195,34 @@ class Monitor(BaseMonitor):
             self.readings.put("averaged", 1)
             read_weights(self.readings, weights)
 
-    def sending(self, op: str, tensors: list[torch.Tensor], ranks: Callable[[], list[int]]) -> None:
+    def _launching(self, call: Call) -> None:
+        collective = collective_of(call)
+        op, group, args = collective.op, collective.group, call.args
+        if op == "recv":
+            self.payloads.has_received |= any(tensor.is_floating_point() for tensor in collective.outputs)
+        elif collective.inputs is not None:
+            is_filled = op != "broadcast" or getattr(args[-1], "rootRank", None) == group.rank()
+            tensors = [tensor for _, tensor in tensors_in(collective.inputs)] if is_filled else []
+            self._sending(op, tensors, lambda: [_ranks(group)[args[2]]] if op == "send" else _ranks(group))
+
+    def _around_functional(self, call: Call, run: Run) -> Any:
+        def launching() -> None:
+            given = inspect.signature(call.function).bind(*call.args, **call.kwargs).arguments
+            op = next(filter(call.name.startswith, internals.FUNCTIONAL_OPS))
+            self._sending(op, [next(iter(given.values()))], lambda: internals.ranks_of_functional(given["group"]))
+
+        if self._in_functional:
+            return run()
+        self.guarded(launching)
+        self._in_functional = True
+        try:
+            return run()
+        finally:
+            self._in_functional = False
+
+    def _sending(self, op: str, tensors: list[torch.Tensor], ranks: Callable[[], list[int]]) -> None:
         parts = [part for part in map(own_part, tensors) if part is not None]
-        is_in_pass = bool(self._forward_depth or self.backward_depth)
+        is_in_pass = bool(self._forward_depth or self._backward_depth)
         if op.startswith(("all_reduce", "reduce")) and parts and parts[0].is_floating_point() and not is_in_pass:
             self.gradients.reducing(parts[0])
             if self._sent_since_update is not None:
@@ -147,10 +231,7 @@ class Monitor(BaseMonitor):
             readable = [part for part in parts if not part.is_floating_point() or part.element_size() > 1]
             self.payloads.add(op, ranks(), readable, in_forward=bool(self._forward_depth))
 
-    def receiving(self, tensors: list[torch.Tensor]) -> None:
-        self.payloads.has_received |= any(tensor.is_floating_point() for tensor in tensors)
-
-    def update_starts(self, optimizer: Any) -> None:
+    def _update_starts(self, optimizer: Any, given: Any) -> None:
         readings, self.has_work = self.readings, True
         self._sent_since_update = self._sent_since_update or 0
         self.weights.add_optimizer(optimizer)
@@ -177,7 +258,7 @@ class Monitor(BaseMonitor):
         elif isinstance(rate, int | float):
             readings.put("lr", rate, group)
 
-    def update_ended(self, optimizer: Any) -> None:
+    def _update_ended(self, optimizer: Any) -> None:
         if self._update is not None:
             (update, weights), self._update = self._update, None
             states = {name: optimizer.state.get(weight) or {} for name, weight in weights.items()}
@@ -206,6 +287,7 @@ class Monitor(BaseMonitor):
 
     def close(self) -> None:
         super().close()
+        self._lasting.close()
         self._close_layers()
 
 
@@ -221,10 +303,11 @@ def _rounds_stochastically(optimizer: Any) -> bool:
     return any(value is True and "stochastic" in str(name) for name, value in settings)
 
 
-def _last_factor(loss: torch.Tensor) -> torch.Tensor | None:
-    """Megatron and DeepSpeed scale a loss by a plain multiplication."""
-    node = loss.grad_fn
-    if node is None or node.name() != "MulBackward0":
-        return None
-    is_constant = [earlier is None for earlier, _ in node.next_functions]
-    return None if not any(is_constant) else own_part(node._saved_self if is_constant[0] else node._saved_other)
+def _ranks(group: Any) -> list[int]:
+    return ranks_of(group) or list(range(group.size()))
+
+
+def accelerator() -> Any:
+    """The module of the device that the job has set up, if any."""
+    backends = (getattr(torch, name, None) for name in ("npu", "cuda", "xpu"))
+    return next((backend for backend in backends if getattr(backend, "is_initialized", bool)()), None)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trainprobe.collect.backends.pytorch.internals import FLAT_WEIGHT_MARKS
 from trainprobe.collect.backends.pytorch.names import Names
 
 
@@ -69,6 +70,6 @@ def piece_of(weight: torch.Tensor) -> int:
             if not placement.is_replicate():
                 piece = piece * mesh.size(axis) + mesh.get_coordinate()[axis]
         return piece + 1 if any(not placement.is_replicate() for placement in weight.placements) else 0
-    is_flat = hasattr(weight, "_fsdp_flattened") or hasattr(weight, "_is_flat_param") or hasattr(weight, "ds_id")
+    is_flat = any(hasattr(weight, mark) for mark in (*FLAT_WEIGHT_MARKS, "ds_id"))
     is_megatrons = getattr(weight, "tensor_model_parallel", False) or getattr(weight, "allreduce", True) is False
     return -1 if is_flat or is_megatrons or not isinstance(weight, torch.nn.Parameter) else 0

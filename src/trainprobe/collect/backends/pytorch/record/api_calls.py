@@ -10,9 +10,10 @@ import torch
 
 from trainprobe.collect.backends.pytorch import arguments
 from trainprobe.collect.backends.pytorch.arguments import Named
+from trainprobe.collect.backends.pytorch.internals import can_observe, version
 from trainprobe.collect.backends.pytorch.operators import Operator
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
-from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, local, version
+from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, local
 from trainprobe.replay.signatures import Signatures
 from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
 
@@ -318,12 +319,3 @@ class ApiCalls:
                 memory.uninitialised = False
                 memory.fingerprints.clear()
         call_graph.finish(row, outputs, written=(), fresh=True, keep=pending.is_kept)
-
-
-def can_observe() -> bool:
-    """False where tensors hold no values, or where our own arithmetic would be traced with the job's."""
-    return not (
-        torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-    )

@@ -10,9 +10,10 @@ import torch
 
 from trainprobe.collect.backends.pytorch import arguments
 from trainprobe.collect.backends.pytorch.arguments import Named
-from trainprobe.collect.backends.pytorch.hooks.group_methods import METHODS
+from trainprobe.collect.backends.pytorch.hooks.groups import ranks_of
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
 from trainprobe.collect.backends.pytorch.record.shards import Placements
+from trainprobe.collect.events import Collective
 from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
 
 _REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")
@@ -33,11 +34,12 @@ class Collectives:
         self._batched: list[InFlight] = []
         self._launched: collections.Counter[tuple[str, bool]] = collections.Counter()
 
-    def before(self, method: str, group: Any, args: tuple[Any, ...]) -> InFlight | None:
-        call_graph = self._call_graph
-        name, reads, writes = METHODS[method]
-        inputs = arguments.tensors_in(args[reads], "input") if reads is not None and reads < len(args) else []
-        outputs = arguments.tensors_in(args[writes], "output") if writes is not None and args else []
+    def before(self, collective: Collective) -> InFlight | None:
+        call_graph, name, group, args = self._call_graph, collective.op, collective.group, collective.call.args[1:]
+        inputs = arguments.tensors_in(collective.inputs, "input")
+        outputs = arguments.tensors_in(collective.outputs, "output")
+        if name.endswith("barrier"):
+            return None
         if any(tensor.dtype == torch.uint8 for _, tensor in (*inputs, *outputs)):
             return None  # pickled Python objects
         values = self._describe(group, args, point_to_point=name in ("send", "recv"))
@@ -69,10 +71,7 @@ class Collectives:
         return InFlight(row, outputs)
 
     def _describe(self, group: Any, args: tuple[Any, ...], *, point_to_point: bool) -> dict[str, Any]:
-        try:
-            ranks = torch.distributed.get_process_group_ranks(group)
-        except (KeyError, ValueError, RuntimeError):  # a group made outside torch.distributed's registry
-            ranks = []
+        ranks = ranks_of(group)
         members = f"{ranks[0]}..{ranks[-1]}/{len(ranks)}" if len(ranks) > 8 else ",".join(map(str, ranks))
         values: dict[str, Any] = {"group": members, "sequence": self._launched[members, point_to_point]}
         self._launched[members, point_to_point] += 1

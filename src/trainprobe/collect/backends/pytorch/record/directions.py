@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch.nn import Module
 
-from trainprobe.collect.backends.pytorch.fingerprints import undisturbed
+from trainprobe.collect.backends.pytorch.internals import CHILDREN, PARAMETERS, undisturbed
 from trainprobe.collect.backends.pytorch.record.tensor_registry import TensorRegistry, readable
 
 _ROWS = 16
@@ -32,9 +32,9 @@ class Directions:
         self.samples: dict[int, int] = {}  # by gradient
 
     def module_entered(self, module: Module, call: int, number: int, tensor: torch.Tensor) -> None:
-        weights = [weight for weight in module._parameters.values() if weight is not None]
+        weights = [weight for weight in vars(module)[PARAMETERS].values() if weight is not None]
         may_be_norm = all(weight.dim() == 1 for weight in weights) and (weights or "Norm" in type(module).__name__)
-        if may_be_norm and not module._modules and _is_plain(tensor):
+        if may_be_norm and not vars(module)[CHILDREN] and _is_plain(tensor):
             with undisturbed():
                 self._inputs[call] = number, _rows(tensor)
 

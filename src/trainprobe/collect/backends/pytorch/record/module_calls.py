@@ -91,6 +91,12 @@ class ModuleCalls:
             scope.weights = lambda: list(module.named_parameters(recurse=sealed))
         return scope
 
+    def enter_compiled(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scope:
+        """A compiled function is recorded as a module of its own, inside the one that calls it."""
+        outer, site = self._call_graph.scopes[-1], self._call_graph.sites.current()
+        scope = Scope(-1, outer.path, name, site, keeps_tensors=outer.keeps_tensors)
+        return self.open(scope, site, arguments.tensors_in({"args": args, **kwargs}))
+
     def open(self, scope: Scope, site: Site, inputs: Named) -> Scope:
         call_graph = self._call_graph
         if TurnedOff.is_active:

@@ -11,13 +11,12 @@ import torch
 from torch.nn import Module
 
 from trainprobe.collect.backends.pytorch.arguments import tensors_in
-from trainprobe.collect.backends.pytorch.fingerprints import undisturbed
+from trainprobe.collect.backends.pytorch.internals import undisturbed
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
 from trainprobe.collect.backends.pytorch.record.tensor_registry import readable
 from trainprobe.collect.callsite import Site
-from trainprobe.collect.settings import DEFAULT_BUDGET
+from trainprobe.collect.settings import DEFAULT_BUDGET, EVALUATION_PASSES
 
-EVALUATION_PASSES = 4  # scripts evaluate on hundreds of batches between two optimizer steps
 _TRACED_CALLS = 200  # from a pass's inputs back to earlier passes
 _Caller = tuple[int, Site]  # a model, and the line that calls it
 

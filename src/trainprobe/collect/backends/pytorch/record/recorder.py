@@ -12,6 +12,7 @@ import torch
 
 from trainprobe.collect.backends.pytorch.arguments import tensors_in, to_json
 from trainprobe.collect.backends.pytorch.fingerprints import reduced_precision
+from trainprobe.collect.backends.pytorch.internals import without_function_modes
 from trainprobe.collect.backends.pytorch.names import Names
 from trainprobe.collect.backends.pytorch.record.api_calls import ApiCalls
 from trainprobe.collect.backends.pytorch.record.backward_calls import BackwardCalls
@@ -77,7 +78,7 @@ class Recorder:
         """The one door into the recorder: nothing that goes wrong behind it reaches the job."""
         if not self._open:
             return None
-        with self._lock, torch._C.DisableTorchFunction():
+        with self._lock, without_function_modes():
             try:
                 if len(self.call_graph.calls) >= MAX_CALLS_PER_STEP:
                     raise OverflowError(f"a step has over {MAX_CALLS_PER_STEP:,} calls; use --level module")
@@ -115,7 +116,7 @@ class Recorder:
     def write(self, *, complete: bool) -> None:
         self.abandon()
         call_graph = self.call_graph
-        with self._lock, torch._C.DisableTorchFunction():
+        with self._lock, without_function_modes():
             call_graph.whole.flush()
             rows, digests = call_graph.registry.fingerprints.collect()
             order = np.array([tensor.fingerprint for tensor in call_graph.registry.rows], np.int64)

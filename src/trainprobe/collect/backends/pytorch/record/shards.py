@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from trainprobe.collect.backends.pytorch.fingerprints import CHUNK, chunks, from_numpy, reduced_precision, undisturbed
+from trainprobe.collect.backends.pytorch.fingerprints import CHUNK, chunks, from_numpy, reduced_precision
+from trainprobe.collect.backends.pytorch.internals import undisturbed, without_autocast
 from trainprobe.collect.backends.pytorch.record.tensor_registry import local
 from trainprobe.numerics import fingerprint
 from trainprobe.numerics.placement import Placement
@@ -102,7 +103,7 @@ def placed_sketch(tensor: torch.Tensor, placement: Placement) -> torch.Tensor:
     """Added to those of the other shards, it is the whole's sketch."""
     if math.prod(placement.whole) <= fingerprint.SKETCH:
         return placed_sample(tensor, placement)
-    with undisturbed(), torch._C._DisableAutocast():
+    with undisturbed(), without_autocast():
         data = local(tensor).detach()
         dtype = torch.float64 if reduced_precision(data.device.type) else torch.float32
         left, right = (weights.to(dtype) for weights in _weights(placement, data.device))

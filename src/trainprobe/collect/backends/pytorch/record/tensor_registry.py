@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from trainprobe.collect.backends.pytorch.fingerprints import Fingerprints, undisturbed
+from trainprobe.collect.backends.pytorch.fingerprints import Fingerprints
+from trainprobe.collect.backends.pytorch.internals import LOCAL_SHARD, storage_id, undisturbed, version
 from trainprobe.collect.backends.pytorch.marginals import StepMarginals
 from trainprobe.numerics.fingerprint import ABSMAX
 from trainprobe.store.run.schema import Role, TensorRow
@@ -43,7 +44,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     """The part of a distributed tensor that this rank holds."""
     if type(tensor) is torch.Tensor:
         return tensor
-    tensor = getattr(tensor, "_local_tensor", tensor)
+    tensor = getattr(tensor, LOCAL_SHARD, tensor)
     if type(tensor).__name__ != "AsyncCollectiveTensor":
         return tensor
     with torch.no_grad():
@@ -69,10 +70,6 @@ def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
 
 def readable(tensor: torch.Tensor) -> bool:
     return _storage(tensor) is not None
-
-
-def version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -131,10 +128,10 @@ class TensorRegistry:
         memory.uninitialised = True
 
     def _memory_of(self, storage: torch.UntypedStorage) -> Memory:
-        memory = self._memories.get(storage._cdata)
+        memory = self._memories.get(storage_id(storage))
         if memory is None:
-            memory = self._previous.pop(storage._cdata, None) or Memory(StorageWeakRef(storage))
-            self._memories[storage._cdata] = memory
+            memory = self._previous.pop(storage_id(storage), None) or Memory(StorageWeakRef(storage))
+            self._memories[storage_id(storage)] = memory
         return memory
 
     def lookup(self, tensor: torch.Tensor, memory: Memory | None) -> tuple[int, bool]:

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from trainprobe.collect.backends.pytorch import arguments
-from trainprobe.collect.backends.pytorch.fingerprints import from_numpy, undisturbed
+from trainprobe.collect.backends.pytorch.fingerprints import from_numpy
+from trainprobe.collect.backends.pytorch.internals import undisturbed
 from trainprobe.collect.backends.pytorch.names import owner_of
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
 from trainprobe.collect.backends.pytorch.record.shards import Placements, is_partial_sum, placed_sample, placed_sketch

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from safetensors.torch import save
 
-from trainprobe.collect.backends.pytorch.fingerprints import undisturbed
+from trainprobe.collect.backends.pytorch.internals import undisturbed
 from trainprobe.collect.backends.pytorch.record.tensor_registry import local
 from trainprobe.collect.record.whole import WholeFiles
 from trainprobe.store.run.schema import Role, TensorRow

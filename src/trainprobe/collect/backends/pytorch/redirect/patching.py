@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.redirect.cpu import Cpu
 from trainprobe.errors import notify
 
@@ -53,14 +54,11 @@ class _Redirection:
         self._module = Cpu if kind == "cpu" else getattr(torch, kind)
 
     def apply(self) -> None:
-        from torch.nn.parameter import UninitializedTensorMixin
-        from torch.utils._device import DeviceContext, _device_constructors
-
-        _device_constructors()  # it keeps the functions that a mode sees: the originals
+        device_context = internals.device_context()
         self._module_members()
         for name in _FACTORIES:
             self._wrap(torch, name)
-            torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
+            internals.register_for_torchscript(getattr(torch, name), f"aten::{name}")
         for name in _METHODS:
             self._wrap(torch.Tensor, name)
         self._wrap(torch.Tensor, "to", place=1)
@@ -72,10 +70,10 @@ class _Redirection:
                 setattr(torch, name, self._for_callers(original, original, is_question=False))
         for name in ("custom_fwd", "custom_bwd"):
             self._wrap(torch.amp, name)
-        for kind in (torch.autocast, getattr(torch.amp, "GradScaler", None), DeviceContext):
+        for kind in (torch.autocast, getattr(torch.amp, "GradScaler", None), device_context):
             self._wrap(kind, "__init__", place=1)
         self._tensor_members()
-        UninitializedTensorMixin._allowed_methods += [torch.Tensor.to, torch.Tensor.cuda]
+        internals.allow_on_lazy_weights(torch.Tensor.to, torch.Tensor.cuda)
         self._generator()
         if torch.distributed.is_available():
             self._distributed()

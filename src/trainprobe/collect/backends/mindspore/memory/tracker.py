@@ -8,24 +8,24 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import mindspore
-from mindspore import Tensor, nn
+from mindspore import Tensor
 
-from trainprobe.collect.backends.mindspore.hooks.surface import Describe
-from trainprobe.collect.backends.mindspore.names import Names, has_weights, named_weights, owner_of
+from trainprobe.collect.backends.mindspore.hooks.graphs import GraphCall
+from trainprobe.collect.backends.mindspore.names import Names, named_weights, owner_of
 from trainprobe.collect.backends.mindspore.optimizers import states_of, weights_of
+from trainprobe.collect.backends.mindspore.session import Session
 from trainprobe.collect.backends.mindspore.values import tensors_in
 from trainprobe.collect.callsite import CallSites
+from trainprobe.collect.events import BackwardCall, ModuleCall
+from trainprobe.collect.hooks import Run
 from trainprobe.collect.memory.allocation_log import AllocationLog, Call
 from trainprobe.collect.memory.tracker import Action, BaseTracker
-from trainprobe.collect.settings import MemoryOptions
+from trainprobe.collect.settings import Settings
 from trainprobe.store.run.memory import Facts
-
-if TYPE_CHECKING:
-    from trainprobe.collect.backends.mindspore.session import Session
 
 _SITES = CallSites(os.path.dirname(mindspore.__file__), hides_standard_library=True)
 
@@ -53,8 +53,8 @@ class _Marks:
 
 
 class Tracker(BaseTracker):
-    def __init__(self, options: MemoryOptions, session: Session) -> None:
-        super().__init__(options, session, _SITES)
+    def __init__(self, settings: Settings, session: Session) -> None:
+        super().__init__(settings, session, _SITES)
         self.source = _Marks()
         self._mute = session.gate.mute
         self._names = Names()
@@ -95,46 +95,47 @@ class Tracker(BaseTracker):
                 del self._views[address]
                 self.source.mark(lambda event: self.allocation_log.free(*event), (address, *self._moment()))
 
-    def watch(self, call: Call | None, given: Iterable[Any], run: Callable[[], Any]) -> Any:
+    def _watch(self, call: Call, given: Iterable[Any], run: Run) -> Any:
         def note(value: Any) -> None:
             with self._mute():
                 self._note((tensor for _, tensor in tensors_in(value)), is_new=True)
 
         def noted() -> Any:
             result = run()
-            self._session.safely(note, result)
+            self._job.safely(note, result)
             return result
 
-        if call is None or not self.is_on or threading.get_ident() != self._thread:
+        if not self.is_on or threading.get_ident() != self._thread:
             return run()
         if not self._open_calls:
-            self._session.safely(self.within, Call("Tensor", call.file, call.line), lambda: note(list(given)))
+            self._job.safely(self.within, Call("Tensor", call.file, call.line), lambda: note(list(given)))
         return self.within(call, noted)
 
-    def operator(self, describe: Describe, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        operator = self._session.safely(describe, args)
-        if operator is None:
-            return run(*args, **kwargs)
-        call = Call(operator.name, *_SITES.current(), kind="communication" if operator.collective else "")
-        return self.watch(call, args, lambda: run(*args, **kwargs))
+    def around_operator(self, event: Any, run: Run) -> Any:
+        call = Call(event.name, *_SITES.current(), kind="communication" if event.operator.collective else "")
+        return self._watch(call, event.args, run)
 
-    def cell_call(self, cell: nn.Cell, is_outermost: bool) -> Call:
-        path = self._names.path(cell, search=is_outermost and has_weights(cell))
-        return Call(type(cell).__name__, *_SITES.current(), module=path, phase="forward", is_module=True)
+    def around_module(self, event: ModuleCall, run: Run) -> Any:
+        path = self._names.path(event.module, search=event.is_pass)
+        call = Call(event.name, *_SITES.current(), module=path, phase="forward", is_module=True)
+        return self._watch(call, event.args, run)
 
-    def graph_call(self, name: str, models: list[nn.Cell]) -> Call:
-        for model in models:
+    def around_graph(self, event: GraphCall, run: Run) -> Any:
+        for model in event.contents.models:
             self._names.path(model, search=True)
-        return Call(name, *_SITES.current(), phase="forward")
+        return self._watch(Call(event.name, *_SITES.current(), phase="forward"), (), run)
 
-    def phase_call(self, phase: str) -> Call | None:
-        return None if phase == "compile" else Call(phase, *_SITES.current(), phase=phase)
+    def around_phase(self, name: str, run: Run) -> Any:
+        return run() if name == "compile" else self._watch(Call(name, *_SITES.current(), phase=name), (), run)
 
-    def differentiated(self, weights: list[Any], result: Any) -> None:
-        owners = {id(weight): module for weight, kind, module in self._weights() if kind == "parameter"}
-        gradients = [tensor for _, tensor in tensors_in(result)][-len(weights) :] if weights else []
-        tagged = [(gradient, "gradient", owners.get(id(w))) for w, gradient in zip(weights, gradients, strict=False)]
-        self.source.mark(self.allocation_log.tag, self._tags(tagged))
+    def around_backward(self, event: BackwardCall, run: Run) -> Any:
+        result, weights = run(), event.weights
+        with self._mute():
+            owners = {id(weight): module for weight, kind, module in self._weights() if kind == "parameter"}
+            gradients = [tensor for _, tensor in tensors_in(result)][-len(weights) :] if weights else []
+            tagged = [(own, "gradient", owners.get(id(w))) for w, own in zip(weights, gradients, strict=False)]
+            self.source.mark(self.allocation_log.tag, self._tags(tagged))
+        return result
 
     def _weights(self) -> Iterator[tuple[Any, str, str | None]]:
         owners = {id(w): (w, owner_of(name)) for model in self._names.models() for _, name, w in named_weights(model)}

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import os
 from typing import Any
 
-from mindspore import Parameter, amp, context, nn
+from mindspore import Parameter, amp, nn
 
 from trainprobe.collect.backends.mindspore.names import OPTIMIZERS, children, is_wrapper, models_in, named_weights
 
@@ -23,8 +22,22 @@ class Contents:
     scales: list[Parameter] = dataclasses.field(default_factory=list)  # of the loss scalers
     takes_sens: bool = False
 
+    @property
+    def trains(self) -> bool:
+        return bool(self.optimizers or self.differentiated)
+
     def weights(self) -> list[tuple[str, Any]]:
         return [(name, tensor) for model in self.models for _, name, tensor in named_weights(model)]
+
+
+@dataclasses.dataclass
+class GraphCall:
+    name: str
+    contents: Contents
+    model: nn.Cell | None  # if this is a forward pass
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    sens: Any
 
 
 def contents_of(function: Any, owner: Any = None) -> Contents:
@@ -78,7 +91,3 @@ def _reached(value: Any) -> list[Any]:
     if getattr(type(value), "__ms_class__", False):  # marked with jit_class
         return list(vars(value).values())
     return []
-
-
-def runs_as_graph() -> bool:
-    return bool(context._get_mode() == context.GRAPH_MODE and os.getenv("MS_JIT") != "0")

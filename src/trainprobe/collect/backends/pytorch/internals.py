@@ -1,0 +1,332 @@
+"""Every private name of PyTorch that the collectors use, and the entry points that they hook.
+
+A missing name fails this import, so the job runs unrecorded and says so. A missing hook is listed by `unhooked`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch._C import _autograd, _profiler
+from torch.autograd import Variable
+from torch.autograd.function import _SingleLevelFunction
+from torch.nn import Module
+
+from trainprobe.collect.hooks import Function, Hook, find
+
+# The state of this thread.
+
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+is_tracing = torch._C._get_tracing_state
+_graph_task = torch._C._current_graph_task_id
+_is_transforming = torch._C._are_functorch_transforms_active
+next_sequence: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr", lambda: -1)
+
+
+def in_backward() -> bool:
+    return bool(_graph_task() >= 0)
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def can_observe() -> bool:
+    """False where tensors hold no values, or where our own arithmetic would be traced with the job's."""
+    return not (_is_transforming() or is_tracing() or is_capturing())
+
+
+def compiler_is_off() -> bool:
+    """`torch.compile` still wraps what it is given then, but runs it as it is."""
+    if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+        return True
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    is_disabled = getattr(sys.modules.get("torch._dynamo.config"), "disable", False)
+    return bool(is_disabled) or getattr(stance, "stance", "") == "force_eager"
+
+
+# Keeping our own work out of the job's.
+
+without_function_modes = torch._C.DisableTorchFunction
+without_autocast = torch._C._DisableAutocast
+never_compiled = torch._disable_dynamo
+set_grad_enabled = torch._C._set_grad_enabled  # no_grad() costs several times this
+_NOTHING = contextlib.nullcontext()
+_without_dispatch, _dispatch_modes = torch._C._DisableTorchDispatch, torch._C._len_torch_dispatch_stack
+
+
+def undisturbed() -> contextlib.AbstractContextManager[None]:
+    """Keeps our arithmetic out of the job's dispatch modes. The guard is slow, and seldom needed."""
+    return _without_dispatch() if _dispatch_modes() else _NOTHING
+
+
+# Function modes, and operators.
+
+function_modes = torch.overrides._get_current_function_mode_stack
+function_modes_are_on = torch._C._is_torch_function_mode_enabled
+_pop_mode, _push_mode = torch._C._pop_torch_function_stack, torch._C._push_on_torch_function_stack
+register_for_torchscript = torch.jit._builtins._register_builtin  # it knows functions by their identity
+REGISTERED_OPERATOR = torch._ops.OpOverload | torch._ops.OpOverloadPacket
+BUILT_IN_LAYERS, BUILT_IN_FUNCTIONS = torch._C._nn, torch._C._VariableFunctions
+foreach_norm = torch._foreach_norm
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in function_modes():
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
+
+
+def schema_of(func: Any) -> tuple[str, tuple[str, ...]]:
+    """A registered operator's `library::name`, and its parameters."""
+    packet = getattr(func, "overloadpacket", func)
+    overload = func if packet is not func else getattr(packet, packet.overloads()[0])
+    return packet._qualified_op_name, tuple(argument.name for argument in overload._schema.arguments)
+
+
+def device_context() -> type:
+    """The mode of `torch.set_default_device`. From now on it knows the functions as they are, not replacements."""
+    from torch.utils._device import DeviceContext, _device_constructors
+
+    _device_constructors()
+    return DeviceContext
+
+
+def allow_on_lazy_weights(*methods: Any) -> None:
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.extend(methods)
+
+
+# Modules.
+
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"  # in a module's `vars`
+COMPILED_CHILD = "_orig_mod"
+WRAPPED_CHILDREN = {COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+CALL_METHOD = "_call_impl"
+FAST_PATH_MODULES = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
+
+
+def takes_fast_path(module: Module) -> bool:
+    """PyTorch's attention modules have an inference kernel that a function mode would turn off."""
+    return (
+        not module.training
+        and isinstance(module, FAST_PATH_MODULES)
+        and not (torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters()))
+    )
+
+
+# Tensors, and autograd nodes.
+
+LOCAL_SHARD = "_local_tensor"  # of a DTensor
+SAVED_GRADIENT_SHARD = "_saved_grad_shard"  # where FSDP1 puts a gradient aside
+FLAT_WEIGHT_MARKS = ("_fsdp_flattened", "_is_flat_param")
+SAVED_TARGET = "_saved_target"  # of a loss's node
+SCALE = "_scale"  # of a GradScaler
+sparse_values = torch.Tensor._values
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def sequence_of(node: Any) -> int | None:
+    return node._sequence_nr() if hasattr(node, "_sequence_nr") else None
+
+
+def constant_factor(loss: torch.Tensor) -> torch.Tensor | None:
+    """Megatron and DeepSpeed scale a loss by a plain multiplication."""
+    node = loss.grad_fn
+    if node is None or node.name() != "MulBackward0":
+        return None
+    is_constant = [earlier is None for earlier, _ in node.next_functions]
+    name = "_saved_self" if is_constant[0] else "_saved_other"
+    # To read what a checkpoint has dropped would run the checkpoint again.
+    if any(is_constant) and getattr(getattr(node, f"_raw{name}"), "unpack_hook", None) is None:
+        with contextlib.suppress(RuntimeError):  # backward() is about to say what is wrong with it
+            return getattr(node, name)
+    return None
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    Variable._execution_engine.queue_callback(callback)
+
+
+def calls_step_hooks(function: Any) -> bool:
+    """Whether it is the wrapper that PyTorch puts around an optimizer's `step`."""
+    return "_global_optimizer_pre_hooks" in function.__code__.co_names
+
+
+# Process groups.
+
+FUNCTIONAL = "torch.distributed._functional_collectives"
+C10D = "_C._distributed_c10d"  # in `torch`, and in a device's plug-in
+COLLECTIVE_DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json", "_dump_hccl_trace_json")
+
+
+def known_groups() -> tuple[dict[Any, str], dict[Any, dict[int, int]]]:
+    """Each process group's name, and its ranks."""
+    world = torch.distributed.distributed_c10d._world
+    return world.pg_names, world.pg_group_ranks
+
+
+def ranks_of_functional(group: Any) -> list[int]:
+    if isinstance(group, str):
+        group = torch.distributed.distributed_c10d._resolve_process_group(group)
+    return sys.modules[FUNCTIONAL]._expand_group(group)[1]
+
+
+# Profilers and allocators.
+
+is_profiling = _autograd._profiler_enabled
+Range = getattr(_profiler, "_RecordFunctionFast", torch.autograd.profiler.record_function)  # ten times cheaper
+ALLOCATION_EVENT, OPERATOR_EVENT = _profiler._ExtraFields_Allocation, _profiler._ExtraFields_TorchOp
+stop_profiler = _autograd._disable_profiler
+
+
+def start_memory_profiler() -> None:
+    """Of allocations, and of the nodes of backward passes."""
+    options = (False, True, False, False, False)  # shapes, memory, stacks, flops, modules
+    config = _profiler.ProfilerConfig(_profiler.ProfilerState.KINETO, *options, _profiler._ExperimentalConfig())
+    activities = {_profiler.ProfilerActivity.CPU}
+    _autograd._prepare_profiler(config, activities)
+    _autograd._enable_profiler(config, activities, {_profiler.RecordScope.BACKWARD_FUNCTION})
+
+
+def experimental_config(profiler: Any, **options: Any) -> Any:
+    """`profiler` is torch_npu's module."""
+    return profiler._ExperimentalConfig(**options)
+
+
+def start_history(device: Any, entries: int) -> None:
+    device.memory._record_memory_history("all", context=None, max_entries=entries)
+
+
+def stop_history(device: Any) -> list[Any]:
+    """Returns each device's allocations and releases."""
+    traces = device.memory._snapshot()["device_traces"]
+    device.memory._record_memory_history(None)
+    return traces
+
+
+# Entry points.
+
+
+class _Engine:
+    """Stands in for the autograd engine, which every form of backward() and grad() goes through."""
+
+    def __init__(self, engine: Any, wrap: Callable[[Function], Function]) -> None:
+        self._engine = engine
+        self._run = never_compiled(wrap(engine.run_backward))  # a job may compile its whole step
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(*args, **kwargs) if args else self._engine.run_backward(**kwargs)
+
+
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+
+
+# A process group's method: its public name, the argument that it reads, and the one that it writes.
+# The methods are below every name that a script may have imported.
+GROUP_METHODS: dict[str, tuple[str, int | None, int | None]] = {
+    "allreduce": ("all_reduce", 0, 0),
+    "allreduce_coalesced": ("all_reduce", 0, 0),
+    "reduce": ("reduce", 0, 0),
+    "broadcast": ("broadcast", 0, 0),
+    "allgather": ("all_gather", 1, 0),
+    "_allgather_base": ("all_gather_into_tensor", 1, 0),
+    "all_gather_single": ("all_gather_into_tensor", 1, 0),
+    "gather": ("gather", 1, 0),
+    "scatter": ("scatter", 1, 0),
+    "reduce_scatter": ("reduce_scatter", 1, 0),
+    "_reduce_scatter_base": ("reduce_scatter_tensor", 1, 0),
+    "reduce_scatter_single": ("reduce_scatter_tensor", 1, 0),
+    "alltoall": ("all_to_all", 1, 0),
+    "alltoall_base": ("all_to_all_single", 1, 0),
+    "all_to_all_single": ("all_to_all_single", 1, 0),
+    "send": ("send", 0, None),
+    "recv": ("recv", None, 0),
+    "recv_anysource": ("recv", None, 0),
+    "barrier": ("barrier", None, None),
+    "monitored_barrier": ("monitored_barrier", None, None),
+}
+_GROUP = "torch.distributed.ProcessGroup"
+_SCALER = "torch.amp.GradScaler" if hasattr(torch.amp, "GradScaler") else "torch.cuda.amp.GradScaler"
+_hook = functools.partial(Hook, skip=is_compiling)
+
+MODULE_CREATION = _hook("torch.nn.Module.__init__")
+MODULE_CALL = _hook(f"torch.nn.Module.{CALL_METHOD}")
+OUTER_MODULE_CALL = _hook("torch.nn.Module.__call__")  # also of a module that has compiled itself
+REGISTER_PARAMETER = _hook("torch.nn.Module.register_parameter")
+COMPILE = Hook("torch.compile")
+BACKWARD = Hook("torch.autograd.Variable._execution_engine", stand_in=_Engine)
+# Function.apply never reaches a mode. This base class is below it even if `apply` was bound early.
+FUNCTION = _hook(
+    "torch.autograd.function._SingleLevelFunction.apply", stand_in=lambda _, wrap: classmethod(wrap(_apply))
+)
+CHECKPOINT = _hook("torch.utils.checkpoint._checkpoint_hook.__init__")
+RECOMPUTATION = _hook("torch.utils.checkpoint._recomputation_hook.__init__")
+RESIZE = _hook("torch.UntypedStorage.resize_")
+OPTIMIZER_CREATION = Hook("torch.optim.Optimizer.__init__")
+SCALING = Hook(f"{_SCALER}.scale", f"{_SCALER}.unscale_")
+SCALER_STEP = Hook(f"{_SCALER}.step")
+CLIPPING = _hook(*(f"torch.nn.utils.clip_{name}_" for name in ("grad_norm", "grad_value", "grads_with_norm")))
+NEXT_BATCH = _hook("torch.utils.data.dataloader._BaseDataLoaderIter.__next__")
+COLLECTIVE = _hook(*(f"{_GROUP}.{method}" for method in GROUP_METHODS))
+COLLECTIVE_BATCH = _hook(f"{_GROUP}._end_coalescing")
+WAIT = _hook(f"torch.{C10D}.Work.wait")
+FUNCTIONAL_OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+_FORMS = ("", "_single", "_single_autograd", "_tensor", "_tensor_autograd")
+FUNCTIONAL_COLLECTIVE = _hook(*(f"{FUNCTIONAL}.{op}{form}" for op in FUNCTIONAL_OPS for form in _FORMS))
+DDP_BROADCAST = _hook("torch.distributed._broadcast_coalesced")
+DDP_BUCKETS = _hook(
+    "torch.nn.parallel.DistributedDataParallel._ddp_init_helper", "torch.distributed.Reducer._rebuild_buckets"
+)
+PROFILER_START = _hook("torch.autograd.profiler.profile._prepare_trace", "torch_npu.profiler.profile.start")
+RANGE_END = _hook("torch.autograd.profiler.record_function.__exit__")
+
+
+def _is_set_by(path: str, attribute: str) -> bool:
+    """Whether that class still has it. One that the job has not imported does not matter."""
+    if (cls := find(path)) is None or hasattr(cls, attribute):
+        return True
+    return attribute in inspect.unwrap(cls.__init__).__code__.co_names
+
+
+def unhooked() -> dict[str, str]:
+    """The names that this release lacks, each with what is then not seen."""
+    hooks = {
+        "module calls": [MODULE_CALL, REGISTER_PARAMETER],
+        "backward passes": [BACKWARD, FUNCTION],
+        "activation checkpoints": [CHECKPOINT, RECOMPUTATION],
+        "sharded weights": [RESIZE],
+        "loss scaling": [SCALING, SCALER_STEP],
+        "collectives": [COLLECTIVE_BATCH, WAIT] if torch.distributed.is_available() else [],
+    }
+    missing = {path: lost for lost, own in hooks.items() for hook in own for path in hook.missing()}
+    if torch.distributed.is_available():
+        seen = {GROUP_METHODS[name][0] for *_, name in COLLECTIVE.places()}
+        missing |= {f"{_GROUP}.{name}": "collectives" for name, (op, *_) in GROUP_METHODS.items() if op not in seen}
+    probe = vars(Module())
+    missing |= {f"torch.nn.Module.{name}": "weights" for name in (CHILDREN, PARAMETERS, BUFFERS) if name not in probe}
+    for path, attribute, lost in (
+        ("torch.distributed.tensor.DTensor", LOCAL_SHARD, "sharded weights"),
+        ("torch._dynamo.eval_frame.OptimizedModule", COMPILED_CHILD, "compiled modules"),
+    ):
+        missing |= {} if _is_set_by(path, attribute) else {f"{path}.{attribute}": lost}
+    return missing

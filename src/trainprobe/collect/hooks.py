@@ -1,0 +1,148 @@
+"""A framework's entry points. Each is patched once, for as long as it has a subscriber."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from trainprobe.collect.patches import Patches
+
+C = TypeVar("C")
+Function = Callable[..., Any]
+Run = Callable[[], Any]  # makes the job's call, and returns its result
+Place = tuple[Any, str, str]  # an owner, its attribute, and the name that the calls get
+
+
+@dataclasses.dataclass(slots=True)
+class Call:
+    function: Function
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+Handler = Callable[[Call, Run], Any]
+
+
+def chain(handlers: Iterable[Callable[[C, Run], Any]], call: C, run: Run) -> Run:
+    """`run` inside the handlers, of which the first is the innermost."""
+    for handler in handlers:
+        run = functools.partial(handler, call, run)
+    return run
+
+
+def find(path: str) -> Any:
+    """What a dotted path names, or None. It imports nothing."""
+    if path in sys.modules or "." not in path:
+        return sys.modules.get(path)
+    owner, _, name = path.rpartition(".")
+    return getattr(find(owner), name, None)
+
+
+@dataclasses.dataclass
+class _Patch:
+    original: Any
+    wrapper: Any = None
+    is_replaced: bool = False  # by a later wrapper of the same place
+
+
+class Hook:
+    """An entry point, or several of one kind.
+
+    Args:
+        places: Dotted paths, or functions that list places. Those that this release lacks are passed over.
+        skip: Tells when a call must go straight through, as while a compiler reads it.
+        stand_in: For a place that holds no plain function. Gets its value and the function that wraps a function.
+    """
+
+    def __init__(
+        self,
+        *places: str | Callable[[], Iterable[Place]],
+        skip: Callable[[], bool] = bool,
+        stand_in: Callable[[Any, Callable[[Function], Function]], Any] = lambda original, wrap: wrap(original),
+    ) -> None:
+        self.handlers: tuple[Handler, ...] = ()
+        self._added: list[Handler] = []
+        self._places, self._skip, self._stand_in = places, skip, stand_in
+        self._patches = Patches()
+        self._patched: set[tuple[int, str]] = set()
+        # A script may have bound a wrapper, so the same one serves the next subscriber.
+        self._known: dict[tuple[int, str], _Patch] = {}
+
+    def places(self) -> list[Place]:
+        found: list[Place] = []
+        for place in self._places:
+            if not isinstance(place, str):
+                found += place()
+            elif find(place) is not None:
+                owner, _, name = place.rpartition(".")
+                found.append((find(owner), name, name))
+        return found
+
+    def missing(self) -> list[str]:
+        return [place for place in self._places if isinstance(place, str) and find(place) is None]
+
+    def add(self, handler: Handler) -> None:
+        """A handler that is added twice runs once."""
+        self._added.append(handler)
+        self.handlers = tuple(dict.fromkeys(self._added))
+        for owner, attribute, name in self.places():
+            if (key := (id(owner), attribute)) in self._patched:
+                continue
+            self._patched.add(key)
+            original, patch = getattr(owner, attribute), self._known.get(key)
+            if patch is not None and original is patch.wrapper:
+                continue  # another library wrapped it meanwhile, and has since put it back
+            if patch is None or patch.original is not original:
+                if patch is not None:
+                    patch.is_replaced = True
+                patch = self._known[key] = _Patch(original)
+                patch.wrapper = self._stand_in(original, functools.partial(self._wrap, patch, name))
+            self._patches.set(owner, attribute, patch.wrapper)
+
+    def remove(self, handler: Handler) -> None:
+        self._added.remove(handler)
+        self.handlers = tuple(dict.fromkeys(self._added))
+        if not self.handlers:
+            self._patched.clear()
+            self._patches.undo()
+
+    def _wrap(self, patch: _Patch, name: str, function: Function) -> Function:
+        skip = self._skip
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if skip() or patch.is_replaced:
+                return function(*args, **kwargs)
+            call = Call(function, name, args, kwargs)
+            return chain(self.handlers, call, functools.partial(function, *args, **kwargs))()
+
+        return functools.wraps(function)(wrapper) if inspect.isfunction(function) else wrapper
+
+
+class Subscriptions(contextlib.ExitStack):
+    """`close` ends them all. A later subscriber's handler runs around an earlier one's."""
+
+    def around(self, hook: Hook, handler: Handler) -> None:
+        self.callback(hook.remove, handler)
+        hook.add(handler)
+
+    def before(self, hook: Hook, notice: Callable[[Call], object]) -> None:
+        def handler(call: Call, run: Run) -> Any:
+            notice(call)
+            return run()
+
+        self.around(hook, handler)
+
+    def after(self, hook: Hook, notice: Callable[[Call, Any], object]) -> None:
+        """`notice` gets the result too."""
+
+        def handler(call: Call, run: Run) -> Any:
+            notice(call, result := run())
+            return result
+
+        self.around(hook, handler)
