@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tests.suite.fused import Fused
-from trainprobe.analysis.compare.checks.calls.judge import judge_step
+from trainprobe.analysis.compare.checks.calls.judge_step import judge_step
 from trainprobe.analysis.compare.checks.calls.step_pair import StepPair
 from trainprobe.analysis.compare.checks.calls.tally import Tally
 from trainprobe.collect.backends.pytorch.operators import describe

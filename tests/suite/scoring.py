@@ -6,7 +6,7 @@ import math
 
 import trainprobe
 from tests.suite.training import prepare, train
-from trainprobe.analysis.compare.checks.calls.compare_runs import compare_runs
+from trainprobe.analysis.compare.engine import compare_paths
 from trainprobe.analysis.compare.table import COLUMNS
 
 
@@ -30,7 +30,7 @@ class Recordings:
 
 def table(bench, target):
     rows = []
-    compare_runs(bench, target, on_row=rows.append)
+    compare_paths(bench, target, on_row=rows.append)
     return [dict(zip(COLUMNS, row, strict=True)) for row in rows]
 
 

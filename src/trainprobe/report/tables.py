@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
+import json
 import math
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import xlsxwriter
 
 from trainprobe.findings import Finding
 from trainprobe.report.workbook import SHEET_ROWS, as_cell_text
+from trainprobe.store.folder import Folder
 
 _FINDING_COLUMNS = ("severity", "code", "message", "rank", "step", "module", "op", "file", "line", "advice")
-_WIDTHS = {
-    "module": 40,
-    "op": 36,
-    "message": 90,
-    "advice": 70,
-    "source": 60,
-    "file": 40,
-    "status": 17,
-    "code": 22,
-}
+_WIDTHS = {"module": 40, "op": 36, "message": 90, "advice": 70, "source": 60, "file": 40, "status": 17, "code": 22}
 
 
 def _csv_cell(value: Any) -> Any:
@@ -41,6 +36,7 @@ class TableFiles:
 
     def __init__(self, folder: str, name: str, columns: Sequence[str]) -> None:
         self.names = [f"{name}.xlsx", f"{name}.csv"]
+        self.folder = Folder(folder)
         self._name, self._columns = name, columns
         # The BOM is how Excel knows UTF-8.
         self._text = open(os.path.join(folder, self.names[1]), "w", newline="", encoding="utf-8-sig")  # noqa: SIM115
@@ -82,11 +78,26 @@ class TableFiles:
         self._write(self._sheet, self._row, cells)
         self._row += 1
 
-    def close(self, findings: Sequence[Finding]) -> None:
-        self._text.close()
+    def add_result(self, findings: Sequence[Finding], result: dict[str, Any]) -> None:
+        """Fill the first sheet, and write result.json."""
         for row, finding in enumerate(findings, 1):
             self._write(self._findings, row, [getattr(finding, column) for column in _FINDING_COLUMNS])
+        self.names.append("result.json")
+        self.folder.write("result.json", json.dumps(result, indent=1).encode())
+
+    def close(self) -> None:
+        self._text.close()
         try:
             self._book.close()
         except xlsxwriter.exceptions.FileCreateError as error:
             raise OSError(str(error)) from error
+
+
+@contextlib.contextmanager
+def staged_report(output: Folder, name: str, columns: Sequence[str]) -> Iterator[TableFiles]:
+    """The files are made aside, so that a failure leaves an earlier report as it was. Their `names` are then copied."""
+    with tempfile.TemporaryDirectory(prefix="trainprobe-") as scratch:
+        with contextlib.closing(TableFiles(scratch, name, columns)) as table:
+            yield table
+        for file in table.names:
+            output.write(file, table.folder.read(file))

@@ -12,7 +12,7 @@ import urllib.parse
 from collections.abc import Iterable
 from typing import Any
 
-from trainprobe.analysis.compare.result import Comparison
+from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.errors import TrainprobeError
 from trainprobe.viewer.answers.accuracy import compared
 from trainprobe.viewer.answers.nodes import NODES_A_PAGE

@@ -1,18 +1,17 @@
-"""What `match` needs beyond the compared calls: that each job trained, has the steps that were asked for, and ended
-well, and that the losses stayed together afterwards."""
+"""What `match` needs beyond the compared tensors: that no rank or step is missing, that enough was compared, and that
+each job trained and ended well."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import msgspec
 
-from trainprobe.analysis.compare.later_losses import later_divergence
 from trainprobe.analysis.compare.origins import Cause, Origin
-from trainprobe.analysis.compare.result import Comparison
+from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
 from trainprobe.common.spans import Spans, covers, format_spans
-from trainprobe.findings import Finding, worst_first
+from trainprobe.findings import Finding
 from trainprobe.store.run import schema
 from trainprobe.store.run.ending import Ending
 from trainprobe.store.run.manifest import damaged, read_json
@@ -23,52 +22,119 @@ from trainprobe.store.steps.step import Step
 
 _LISTED_STEPS = 1000
 _OF_MISSING_PASSES = (Cause.INPUT, Cause.MODE, Cause.CODE, Cause.MISSING, Cause.GRADIENT)
+_NO_COMMON_STEP, _SAME_STEPS = "the runs have no step in common", "Record both runs with the same --steps."
 _CUT_IN_VERSION_1 = "only the first 4 passes of an evaluation are recorded"
 
 
-def judge_whole_job(comparison: Comparison) -> Comparison:
-    """Adds its findings to a comparison of two recorded runs, or of one run's ranks."""
-    runs = comparison.runs
-    names = ("benchmark", "target") if len(runs) == 2 else ("job",)
-    doubts: list[Finding] = []
-    remarks: list[Finding] = []
-    for name, run in zip(names, runs, strict=True):
-        if (ending := run.ending) is None or run.manifest.get("monitor"):
-            continue
-        if ending.how == "failed":
-            doubts.append(ending.finding("warning", f"the {name}", "See the job's log. Fix that, and record it again."))
-        elif ending.how != "finished":
+def check_same_layout(comparison: Comparison) -> None:
+    """Ranks and steps that only one of two recorded runs has."""
+    bench, target = runs = comparison.runs
+    shared = sorted(bench.workers.keys() & target.workers.keys())
+    for name, run, other in zip(RUN_NAMES, runs, runs[::-1], strict=True):
+        ranks = run.workers.keys() - other.workers.keys()
+        advice = "Record the same ranks of both jobs, and copy every node's folder into the run."
+        _only_in(comparison, name, "rank", ranks, advice, is_doubt=not (shared and _has_chosen_ranks(other)))
+        steps = {s for rank in shared for s in run.workers[rank].steps.keys() - other.workers[rank].steps.keys()}
+        _only_in(comparison, name, "step", steps, _SAME_STEPS)
+        if restarted := format_spans(rank for rank in shared if run.workers[rank].attempts > 1):
+            message = f"rank {restarted} of the {name} ran more than once; its longest attempt was compared"
+            comparison.warn("restarted", message, "Record a job that does not restart.")
+    if shared and not comparison.compared["steps"]:
+        comparison.warn("nothing-comparable", _NO_COMMON_STEP, _SAME_STEPS, is_doubt=True)
+
+
+def check_other_layout(comparison: Comparison, sharded: Run, name: str, shared_steps: Collection[int]) -> None:
+    """Ranks that the sharded run lacks, and steps that not every rank of both runs has."""
+    advice = "Record all ranks, and copy every node's folder into the run."
+    _absent_ranks(comparison, sharded, f"the {name} lacks rank {{}}, so no sum was checked", advice)
+    steps = {number for run in comparison.runs for worker in run.workers.values() for number in worker.steps}
+    if not shared_steps:
+        comparison.warn("nothing-comparable", _NO_COMMON_STEP, _SAME_STEPS, is_doubt=True)
+    elif lone := steps.difference(shared_steps):
+        message = f"not all ranks of both runs have step {format_spans(lone)}, which was not compared"
+        comparison.warn("step-missing", message, _SAME_STEPS)
+
+
+def check_one_run(comparison: Comparison, unfinished: list[int]) -> None:
+    """Ranks that the run lacks, and the steps that some of its ranks left `unfinished`."""
+    _absent_ranks(comparison, comparison.runs[0], "the run lacks rank {}", "Copy every node's folder into the run.")
+    if unfinished:
+        message = f"not all ranks finished step {format_spans(unfinished)}"
+        is_all = unfinished == comparison.compared["steps"]
+        comparison.warn("step-unfinished", message, "See the job's log.", is_doubt=is_all)
+
+
+def check_dumps(comparison: Comparison, bench: set[tuple[int, int]], target: set[tuple[int, int]]) -> None:
+    """Ranks and steps that only one dump has. Each is given as its pairs of a step and a rank."""
+    for name, own, other in zip(RUN_NAMES, (bench, target), (target, bench), strict=True):
+        steps = {step for step, _ in other}
+        ranks = {rank for step, rank in own - other if step in steps}
+        _only_in(comparison, name, "rank", ranks, "Dump the same ranks of both.", is_doubt=True)
+        _only_in(comparison, name, "step", {step for step, _ in own} - steps, "Dump the same steps of both.")
+
+
+def _only_in(
+    comparison: Comparison, name: str, what: str, numbers: set[int], advice: str, *, is_doubt: bool = False
+) -> None:
+    if numbers:
+        message = f"only the {name} has {what} {format_spans(numbers)}, which was not compared"
+        comparison.warn(f"{what}-missing", message, advice, is_doubt=is_doubt)
+
+
+def _absent_ranks(comparison: Comparison, run: Run, template: str, advice: str) -> None:
+    if absent := format_spans(set(range(run.world_size)) - run.workers.keys()):
+        comparison.warn("rank-missing", template.format(absent), advice, is_doubt=not _has_chosen_ranks(run))
+
+
+def _has_chosen_ranks(run: Run) -> bool:
+    """The others were left out on purpose."""
+    return run.manifest.get("ranks") is not None
+
+
+def judge_endings(endings: Iterable[tuple[str, Ending | None]], verb: str) -> tuple[list[Finding], list[Finding]]:
+    """The doubts about jobs that failed, and the remarks on those that were stopped. `verb` is what to do again."""
+    doubts, remarks = [], []
+    for name, ending in endings:
+        if ending is not None and ending.how == "failed":
+            doubts.append(
+                ending.finding("warning", f"the {name}", f"See the job's log. Fix that, and {verb} it again.")
+            )
+        elif ending is not None and ending.how != "finished":
             remarks.append(ending.finding("warning", f"the {name}", "Only the steps that it reached were compared."))
-    for name, run in zip(names, runs, strict=True):
-        if (ending := run.ending) is not None and not run.manifest.get("monitor"):
+    return doubts, remarks
+
+
+def judge_whole_job(comparison: Comparison, check_later_losses: Callable[..., Finding | None]) -> None:
+    """Add what lies outside the compared steps to a comparison of two recorded runs, or of one run's ranks."""
+    runs = comparison.runs
+    names = RUN_NAMES if len(runs) == 2 else ("job",)
+    jobs = [(name, run) for name, run in zip(names, runs, strict=True) if not run.manifest.get("monitor")]
+    doubts, remarks = judge_endings(((name, run.ending) for name, run in jobs), "record")
+    is_explained, has_parted = bool(doubts), comparison.verdict != "match"
+    for name, run in jobs:
+        if (ending := run.ending) is not None:
             others = [other for other in runs if other is not run]
             doubts += [*_missing_steps(name, run, ending, others), *_nothing_trained(name, run, ending)]
     cut = list(_unrecorded_passes(names, runs, comparison.compared["steps"]))
     doubts += cut
-    is_explained = any(finding.code == "job-failed" for finding in doubts)
     if (origin := comparison.first_origin) is not None and len(runs) == 2:
         recorded_otherwise = list(_recorded_otherwise(names, runs, origin))
         # Where a pass is missing, so is the account of what was computed from it.
         if recorded_otherwise or (cut and (cut[0].step or 0) <= origin.step and origin.cause in _OF_MISSING_PASSES):
-            doubts = [*recorded_otherwise, *doubts]
-            comparison.findings = [finding for finding in comparison.findings if finding.severity != "error"]
-            comparison.verdict, comparison.first_origin, comparison.spread = "inconclusive", None, []
-            is_explained = True
+            doubts, is_explained = [*recorded_otherwise, *doubts], True
+            comparison.faults, comparison.first_origin, comparison.spread = [], None, []
     if len(runs) == 2 and comparison.first_origin is None:
         # After other random draws the losses differ anyway, and only NaN says more.
-        later = later_divergence(*runs, comparison.compared["steps"], only_non_finite=comparison.verdict != "match")
+        later = check_later_losses(*runs, comparison.compared["steps"], only_non_finite=has_parted)
         doubts += [later] if later else []
-    findings = comparison.findings
     if any(finding.code == "step-missing" for finding in doubts):
-        findings = [finding for finding in findings if finding.code != "step-missing"]
-    # The first finding is the headline. A job's failure explains what else is missing, but not an origin.
-    first = findings[:1] if comparison.first_origin is not None else []
-    if comparison.verdict == "inconclusive" and not is_explained and findings[0].code != "drifted":
-        first = findings[:1]
-    comparison.findings = worst_first([*first, *doubts, *findings[len(first) :], *remarks])
-    if doubts and comparison.verdict == "match":
-        comparison.verdict = "inconclusive"
-    return comparison
+        comparison.remarks = [finding for finding in comparison.remarks if finding.code != "step-missing"]
+    # The first finding is the headline. A job's failure explains what else is missing.
+    keeps_headline = (
+        comparison.verdict == "inconclusive" and not is_explained and comparison.doubts[0].code != "drifted"
+    )
+    comparison.doubts[keeps_headline:keeps_headline] = doubts
+    comparison.remarks += remarks
 
 
 def _asked_steps(run: Run) -> Spans:
@@ -149,19 +215,13 @@ def _unrecorded_passes(names: Sequence[str], runs: Sequence[Run], steps: Sequenc
         for rank, worker in run.workers.items():
             for number in sorted(worker.steps.keys() & set(steps)):
                 marker = read_json(worker.steps[number], schema.MARKER)
+                if marker.get("unrecorded") is None:
+                    continue
                 try:
-                    if marker.get("unrecorded") is not None:
-                        found.append(
-                            (
-                                name,
-                                rank,
-                                number,
-                                marker.get("level"),
-                                msgspec.convert(marker["unrecorded"], _Unrecorded),
-                            )
-                        )
+                    unrecorded = msgspec.convert(marker["unrecorded"], _Unrecorded)
                 except (TypeError, ValueError) as error:
                     raise damaged(worker.steps[number], schema.MARKER, error) from error
+                found.append((name, rank, number, marker.get("level"), unrecorded))
     if not found:
         return
     name, rank, number, level, first = found[0]

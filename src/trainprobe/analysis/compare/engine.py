@@ -1,32 +1,52 @@
-"""What `compare` was given: runs, msprobe's dumps or checkpoints."""
+"""The one way into a comparison: tell what was given, run the check for it, and judge the coverage."""
 
 from __future__ import annotations
 
-import enum
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from trainprobe.analysis.compare import table
 from trainprobe.analysis.compare.align.mapping import Mapping
-from trainprobe.analysis.compare.checks.calls.compare_runs import DEFAULT_TOLERANCE, compare_runs
+from trainprobe.analysis.compare.checks import tensors
+from trainprobe.analysis.compare.checks.calls.compare_runs import compare_runs
+from trainprobe.analysis.compare.checks.curves import compare_curves as curves
+from trainprobe.analysis.compare.checks.curves.later_losses import later_divergence
 from trainprobe.analysis.compare.checks.dumps.compare_dumps import compare_dumps
-from trainprobe.analysis.compare.checks.tensors import compare_checkpoints as checkpoints
+from trainprobe.analysis.compare.checks.replicas.compare_replicas import compare_replicas
+from trainprobe.analysis.compare.checks.sharded.compare_layouts import compare_layouts
 from trainprobe.analysis.compare.coverage import judge_whole_job
-from trainprobe.analysis.compare.result import Comparison
+from trainprobe.analysis.compare.readers.runs import layouts_differ
+from trainprobe.analysis.compare.readers.subjects import Location, Subject, monitored_pair, subject_of
+from trainprobe.analysis.compare.table import OnRow
+from trainprobe.analysis.compare.thresholds import DEFAULT_TOLERANCE
+from trainprobe.analysis.compare.verdict import Comparison
+from trainprobe.analysis.config.beside_runs import configuration_findings
+from trainprobe.analysis.pooled import open_for_pool
 from trainprobe.common.pools import OpenPool, no_pool
 from trainprobe.errors import TrainprobeError
-from trainprobe.formats.checkpoints.detection import is_checkpoint
-from trainprobe.formats.msprobe_dump import is_dump
-from trainprobe.store.run.schema import MANIFEST
-
-Location = str | os.PathLike[str]
 
 
-class Subject(enum.Enum):
-    RUN = "a trainprobe run"
-    DUMP = "an msprobe dump"
-    CHECKPOINT = "a checkpoint"
+def compare(
+    bench: Location,
+    target: Location | None,
+    *,
+    tolerance: float = DEFAULT_TOLERANCE,
+    mapping: Mapping | None = None,
+    executor: OpenPool | None = None,
+    on_row: OnRow = None,
+    keeps_marks: bool = False,
+) -> Comparison:
+    """As `compare_paths`, but monitored runs are compared by their curves, and recorded ones get their settings too."""
+    if runs := monitored_pair(bench, target, has_mapping=mapping is not None):
+        _check_tolerance(tolerance)
+        return curves.compare_curves(*runs, tolerance, on_row)
+    comparison = compare_paths(
+        bench, target, tolerance=tolerance, mapping=mapping, executor=executor, on_row=on_row, keeps_marks=keeps_marks
+    )
+    if len(comparison.runs) == 2:
+        comparison.remarks += configuration_findings(*comparison.runs)
+    return comparison
 
 
 def compare_paths(
@@ -36,55 +56,48 @@ def compare_paths(
     tolerance: float = DEFAULT_TOLERANCE,
     mapping: Mapping | None = None,
     executor: OpenPool | None = None,
-    on_row: Callable[[table.Row], None] | None = None,
+    on_row: OnRow = None,
     keeps_marks: bool = False,
 ) -> Comparison:
-    """With no `target`, the ranks of one run are checked against each other."""
-    subject = subject_of(bench, target)
-    if subject is Subject.RUN:
-        comparison = compare_runs(
-            bench,
-            target,
-            tolerance=tolerance,
-            mapping=mapping,
-            executor=executor,
-            on_row=on_row,
-            keeps_marks=keeps_marks,
-        )
-        return judge_whole_job(comparison)
-    if target is None:
+    """Compare the tensors of two recorded runs, two dumps or two checkpoints.
+
+    Args:
+        bench: The one that is known to be right.
+        target: The one to check. With None, the ranks of `bench` are checked against each other.
+        tolerance: A relative error up to this is never a fault.
+        mapping: Pairs of names that the user has stated. The rest is inferred.
+        executor: Opens the pool in which ranks are read. With None, they are read in this process.
+        on_row: Is given each row of the table that `table_of` describes.
+        keeps_marks: Whether to fill the result's `marks`.
+    """
+    subject, open_pool = subject_of(bench, target), executor or no_pool
+    if target is None and subject is not Subject.RUN:
         raise TrainprobeError(f"{bench} is {subject.value}, and only a run can be checked alone; name a second one")
+    _check_tolerance(tolerance)
+    if target is None:
+        comparison = compare_replicas(open_for_pool(bench, executor), tolerance, open_pool)
+    elif subject is Subject.RUN:
+        runs = open_for_pool(bench, executor), open_for_pool(target, executor)
+        if layouts_differ(*runs):
+            comparison = compare_layouts(*runs, tolerance, mapping or Mapping(), open_pool, on_row)
+        else:
+            comparison = compare_runs(*runs, tolerance, mapping, open_pool, on_row, keeps_marks=keeps_marks)
+    else:
+        paths = os.path.expanduser(bench), os.path.expanduser(target)
+        if subject is Subject.DUMP:
+            return compare_dumps(*paths, tolerance, mapping, open_pool, on_row)
+        return tensors.compare_checkpoints(*paths, tolerance, mapping, on_row)
+    judge_whole_job(comparison, later_divergence)
+    return comparison
+
+
+def table_of(bench: Location, target: Location | None) -> tuple[str, Sequence[str]]:
+    """The name and the columns of the rows that `compare` gives for these paths."""
+    if monitored_pair(bench, target, has_mapping=False):
+        return "curves", curves.COLUMNS
+    return ("tensors", tensors.COLUMNS) if subject_of(bench, target) is Subject.CHECKPOINT else ("calls", table.COLUMNS)
+
+
+def _check_tolerance(tolerance: float) -> None:
     if not 0 <= tolerance < math.inf:
         raise TrainprobeError(f"tolerance {tolerance} is not a relative error; give one such as 1e-4")
-    paths = os.path.expanduser(bench), os.path.expanduser(target)
-    if subject is Subject.DUMP:
-        return compare_dumps(*paths, tolerance, mapping, executor or no_pool, on_row)
-    return checkpoints.compare_checkpoints(*paths, tolerance, mapping, on_row)
-
-
-def table_of(subject: Subject) -> tuple[str, Sequence[str]]:
-    """The name and the columns of the rows that `on_row` is given."""
-    return ("tensors", checkpoints.COLUMNS) if subject is Subject.CHECKPOINT else ("calls", table.COLUMNS)
-
-
-def subject_of(bench: Location, target: Location | None) -> Subject:
-    """What is none of them counts as the other's kind, whose reader then says what is wrong."""
-    ours, theirs = recognise(bench), None if target is None else recognise(target)
-    if ours and theirs and ours is not theirs:
-        raise TrainprobeError(f"{bench} is {ours.value}, and {target} is {theirs.value}; name two of one kind")
-    subject = ours or theirs or Subject.RUN
-    for location in (bench, target):
-        if subject is not Subject.RUN and "://" in os.fspath(location or ""):
-            raise TrainprobeError(f"{subject.value} cannot be read from a URL; download {location}")
-    return subject
-
-
-def recognise(location: Location) -> Subject | None:
-    path = os.path.expanduser(location)
-    if "://" in path:
-        return None
-    if os.path.isfile(os.path.join(path, MANIFEST)):
-        return Subject.RUN
-    if is_dump(path):
-        return Subject.DUMP
-    return Subject.CHECKPOINT if is_checkpoint(path) else None

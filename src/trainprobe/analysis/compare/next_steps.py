@@ -6,7 +6,7 @@ import shlex
 
 from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.origins import Cause
-from trainprobe.analysis.compare.result import Comparison
+from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.common.spans import format_spans
 from trainprobe.store.run.reader import Run
 

@@ -6,12 +6,13 @@ import dataclasses
 import enum
 import math
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
+from trainprobe.analysis.compare.elements import factor_text
 from trainprobe.analysis.compare.error_model.side import Side
-from trainprobe.analysis.compare.factors import factor_text
 from trainprobe.findings import Finding, Severity
 from trainprobe.store.run.schema import Kind, Phase
+from trainprobe.store.steps.step import Step
 
 
 class Cause(enum.Enum):
@@ -185,6 +186,21 @@ def module_words(path: str) -> str:
     return f"the module `{path}`" if path else "the model"
 
 
+class Site(NamedTuple):
+    """Where a call was made."""
+
+    module: str
+    op: str
+    file: str
+    line: int
+    source: str
+
+    @classmethod
+    def of(cls, step: Step, call: int) -> Site:
+        calls = step.calls
+        return cls(calls.module[call], calls.op[call], calls.file[call], calls.line[call], calls.source[call])
+
+
 @dataclasses.dataclass
 class Origin:
     cause: Cause
@@ -217,8 +233,7 @@ class Origin:
         if phase is None:
             is_backward = calls.phase[call] == Phase.RECOMPUTE or calls.kind[call] == Kind.LOSS
             phase = Phase.BACKWARD if is_backward else calls.phase[call]
-        place = calls.module[call], calls.op[call], calls.file[call], calls.line[call], calls.source[call]
-        return cls(cause, phase, *place, call, side.is_benchmark, details=list(details))
+        return cls(cause, phase, *Site.of(side.step, call), call, side.is_benchmark, details=list(details))
 
     @property
     def is_fault(self) -> bool:

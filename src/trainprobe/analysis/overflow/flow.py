@@ -6,7 +6,7 @@ import collections
 import dataclasses
 from collections.abc import Hashable
 
-from trainprobe.analysis.compare.checks.calls.exchanges import group_size
+from trainprobe.analysis.compare.align.arguments import group_size
 from trainprobe.analysis.compare.error_model.operators import Family, family
 from trainprobe.analysis.overflow import masks
 from trainprobe.analysis.overflow.reading import Reading

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import json
 import re
-import tempfile
 from collections.abc import Iterator
 
 from trainprobe.analysis.precheck import reproducers
@@ -21,7 +19,7 @@ from trainprobe.findings import Finding
 from trainprobe.replay.calls import Unchecked
 from trainprobe.replay.process import Process
 from trainprobe.replay.references import Sources
-from trainprobe.report.tables import TableFiles
+from trainprobe.report.tables import staged_report
 from trainprobe.store.folder import Folder
 from trainprobe.store.run import schema
 from trainprobe.store.run.manifest import damaged
@@ -121,12 +119,8 @@ def _remove_reproducers(report: Folder) -> None:
 
 def write_report(result: Precheck, report: Folder) -> list[str]:
     """Returns the files' paths."""
-    with tempfile.TemporaryDirectory(prefix="trainprobe-") as scratch:
-        table = TableFiles(scratch, REPORT, COLUMNS)
+    with staged_report(report, REPORT, COLUMNS) as table:
         for row in result.rows():
             table.add(row)
-        table.close(result.findings)
-        for name in table.names:
-            report.write(name, Folder(scratch).read(name))
-    report.write("result.json", json.dumps(result.to_json(), indent=1).encode())
-    return [report.child(name).path for name in (*table.names, "result.json")]
+        table.add_result(result.findings, result.to_json())
+    return [report.child(name).path for name in table.names]

@@ -7,21 +7,19 @@ import contextlib
 import json
 import os
 import shlex
-import tempfile
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from trainprobe.analysis.compare.thresholds import DEFAULT_TOLERANCE
 from trainprobe.cli import options
 from trainprobe.cli.overhead import cut_overhead
 from trainprobe.errors import TrainprobeError
 
 if TYPE_CHECKING:
-    from trainprobe.analysis.compare.result import Comparison
-    from trainprobe.analysis.compare.table import Row
+    from trainprobe.analysis.compare.table import OnRow
+    from trainprobe.analysis.compare.verdict import Comparison
     from trainprobe.store.folder import Folder
 
 _EXIT_CODES = {"match": 0, "diverged": 1, "inconclusive": 2}
-_TOLERANCE = 5e-7
 
 
 def add_parser(commands: Any) -> None:
@@ -45,7 +43,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--tolerance",
         type=float,
-        default=_TOLERANCE,
+        default=DEFAULT_TOLERANCE,
         metavar="ERROR",
         help="a relative error up to this is never an origin (default: 5e-7)",
     )
@@ -60,7 +58,7 @@ def add_parser(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     cut_overhead()
     from trainprobe.analysis.compare.next_steps import next_commands
-    from trainprobe.api.compare import monitored_pair
+    from trainprobe.analysis.compare.readers.subjects import monitored_pair
     from trainprobe.cli.screens.compare import show_comparison
 
     # argparse leaves an optional TARGET over when an option stands before it.
@@ -71,15 +69,14 @@ def run(arguments: argparse.Namespace) -> int:
             f"unrecognized arguments: {' '.join(arguments.other_words)}; see `trainprobe compare --help`"
         )
     has_mapping = (arguments.mapping, arguments.save_mapping) != (None, None)
-    if runs := monitored_pair(arguments.bench, arguments.target, has_mapping=has_mapping):
-        from trainprobe.cli.commands.compare_curves import report_curves
-
-        return _EXIT_CODES[report_curves(*runs, arguments.tolerance, arguments.output, as_json=arguments.json)]
+    if arguments.target is None and has_mapping:
+        raise TrainprobeError("a mapping pairs the names of two runs; name a TARGET too")
+    is_monitored = monitored_pair(arguments.bench, arguments.target, has_mapping=has_mapping) is not None
     written: list[str] = []
     if arguments.output is None:
         comparison = _compare(arguments, None)
     else:
-        comparison, names = _compare_with_report(arguments)
+        comparison, names = _compare_with_report(arguments, is_monitored)
         written = [os.path.join(arguments.output, name) for name in names]
     scripts = [shlex.join(["python", path]) for path in written if path.endswith(".py")]
     commands = scripts or next_commands(comparison, _words(arguments), wrote_report=bool(written))
@@ -91,15 +88,12 @@ def run(arguments: argparse.Namespace) -> int:
     return _EXIT_CODES[comparison.verdict]
 
 
-def _compare(arguments: argparse.Namespace, on_row: Callable[[Row], None] | None) -> Comparison:
+def _compare(arguments: argparse.Namespace, on_row: OnRow) -> Comparison:
     from trainprobe.analysis.compare.align.mapping import read_mapping
-    from trainprobe.analysis.compare.engine import compare_paths
-    from trainprobe.api.compare import with_configuration
+    from trainprobe.analysis.compare.engine import compare
     from trainprobe.common.pools import local_pool
 
-    if arguments.target is None and (arguments.mapping, arguments.save_mapping) != (None, None):
-        raise TrainprobeError("a mapping pairs the names of two runs; name a TARGET too")
-    comparison = compare_paths(
+    return compare(
         arguments.bench,
         arguments.target,
         tolerance=arguments.tolerance,
@@ -108,13 +102,12 @@ def _compare(arguments: argparse.Namespace, on_row: Callable[[Row], None] | None
         on_row=on_row,
         keeps_marks=on_row is not None,
     )
-    return with_configuration(comparison) if len(comparison.runs) == 2 else comparison
 
 
 def _words(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
     """What was compared, and the options that a later comparison should keep."""
     kept = {"--mapping": arguments.mapping, "--cluster": arguments.cluster}
-    kept["--tolerance"] = None if arguments.tolerance == _TOLERANCE else str(arguments.tolerance)
+    kept["--tolerance"] = None if arguments.tolerance == DEFAULT_TOLERANCE else str(arguments.tolerance)
     words = [word for name, value in kept.items() if value is not None for word in (name, value)]
     return [path for path in (arguments.bench, arguments.target) if path is not None], words
 
@@ -130,38 +123,33 @@ def _save_mapping(comparison: Comparison, path: str) -> str:
     return path
 
 
-def _compare_with_report(arguments: argparse.Namespace) -> tuple[Comparison, list[str]]:
-    """The report is made aside, so that a failed comparison leaves an earlier one as it was."""
-    from trainprobe.analysis.compare.engine import subject_of, table_of
+def _compare_with_report(arguments: argparse.Namespace, is_monitored: bool) -> tuple[Comparison, list[str]]:
+    from trainprobe.analysis.compare.engine import table_of
     from trainprobe.replay.reproducer import FILES
-    from trainprobe.report.tables import TableFiles
-    from trainprobe.store.folder import Folder, open_folder
-    from trainprobe.viewer.report import PAGE, comparison_report
+    from trainprobe.report.tables import staged_report
+    from trainprobe.store.folder import open_folder
+    from trainprobe.viewer.report import PAGE, comparison_report, report
+    from trainprobe.viewer.site import Site
 
-    output, subject = open_folder(arguments.output), subject_of(arguments.bench, arguments.target)
+    output, paths = open_folder(arguments.output), _words(arguments)[0]
     try:
-        with tempfile.TemporaryDirectory(prefix="trainprobe-") as scratch:
-            table, staged = TableFiles(scratch, *table_of(subject)), Folder(scratch)
-            findings = []
-            try:
-                comparison = _compare(arguments, table.add)
-                findings = comparison.findings
-            finally:
-                table.close(findings)
-            staged.write("result.json", json.dumps(comparison.to_json(), indent=1).encode())
-            staged.write(
-                PAGE, comparison_report(_words(arguments)[0], comparison, arguments.mapping, arguments.tolerance)
-            )
-            reproducible = _write_reproducer(comparison, staged)
-            for name in [PAGE, *table.names, "result.json", *(FILES if reproducible else ())]:
-                output.write(name, staged.read(name))
+        with staged_report(output, *table_of(arguments.bench, arguments.target)) as table:
+            comparison = _compare(arguments, table.add)
+            table.add_result(comparison.findings, comparison.to_json())
+            if is_monitored:
+                page = report(Site(paths, tolerance=arguments.tolerance))
+            else:
+                page = comparison_report(paths, comparison, arguments.mapping, arguments.tolerance)
+            table.folder.write(PAGE, page)
+            names, reproducible = [PAGE, *table.names], _write_reproducer(comparison, table.folder)
+            table.names = [*names, *(FILES if reproducible else ())]
         if not reproducible and FILES[1] in output.names() and "://" not in output.path:
             for name in FILES:  # an earlier comparison's
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(output.child(name).path)
     except OSError as error:
         raise TrainprobeError(f"cannot write to {output.path}: {error.strerror or error}; choose another -o") from error
-    return comparison, [PAGE, *table.names, "result.json", *(FILES[:1] if reproducible else ())]
+    return comparison, [*names, *(FILES[:1] if reproducible else ())]
 
 
 def _write_reproducer(comparison: Comparison, folder: Folder) -> bool:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from trainprobe.analysis.compare.result import Comparison
+from trainprobe.analysis.compare.checks.curves.compare_curves import CurveComparison
+from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding
 from trainprobe.report.terminal import Screen, short_path
 
-VERDICT_STYLES = {"match": "bold green", "diverged": "bold red", "inconclusive": "bold yellow"}
+_STYLES = {"match": "bold green", "diverged": "bold red", "inconclusive": "bold yellow"}
 _LISTED = 5
 
 
@@ -19,12 +20,19 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
     headline = "no call adds more error than rounding explains"
     if comparison.compared.get("kind") == "checkpoints":
         headline = "no tensor differs by more than rounding explains"
+    elif isinstance(comparison, CurveComparison):
+        headline = "the curves do not diverge"
     elif len(comparison.runs) == 1:
         headline = "the ranks agree on all tensors that they should share"
     if comparison.verdict != "match":
         headline, first, findings = findings[0].message, findings[0], findings[1:]
-    screen.line((comparison.verdict.upper(), VERDICT_STYLES[comparison.verdict]), "  ", (headline, "bold"))
+    screen.line((comparison.verdict.upper(), _STYLES[comparison.verdict]), "  ", (headline, "bold"))
     screen.line()
+    if isinstance(comparison, CurveComparison):
+        _show_curves(screen, comparison)
+        screen.findings(findings, len(findings))
+        screen.field("wrote", *written)
+        return
     if comparison.verdict != "match":
         _show_first(screen, first)
     if comparison.spread:
@@ -48,6 +56,19 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
         screen.line()
         screen.field("wrote", *written)
         screen.field("next", *commands, style="cyan")
+
+
+def _show_curves(screen: Screen, comparison: CurveComparison) -> None:
+    if (origin := comparison.origin) is not None:
+        screen.field("when", f"{origin['phase']}, step {origin['step']}")
+        screen.field("module", *([] if origin["module"] is None else [origin["module"] or "(top level)"]))
+    screen.field("advice", *([] if comparison.verdict == "match" else [comparison.findings[0].advice]))
+    if (loss := comparison.loss) is not None:
+        rows = sorted({0, min(loss.row_at(origin["step"] if origin else 0), len(loss.steps) - 1), len(loss.steps) - 1})
+        screen.field(
+            "loss", *(f"step {loss.steps[r]}: {loss.target[r, 0]:.7g} against {loss.bench[r, 0]:.7g}" for r in rows)
+        )
+    screen.field("compared", f"{comparison.compared['steps']:,} steps and {comparison.compared['layers']:,} layers")
 
 
 def _size(error: float) -> str:

@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from trainprobe.analysis.compare.checks.sharded import choice
 from trainprobe.analysis.compare.checks.sharded.boundaries import Side
 from trainprobe.analysis.compare.engine import compare_paths
-from trainprobe.analysis.compare.result import Comparison
+from trainprobe.analysis.compare.readers import runs as run_reader
 from trainprobe.analysis.compare.table import COLUMNS, Row
+from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.analysis.overflow.tracing import trace_run
 from trainprobe.analysis.precheck.check import REPORT
 from trainprobe.common.pools import local_pool
@@ -43,7 +43,7 @@ def runs(site: Site) -> list[Run]:
 
 
 def layouts_differ(site: Site) -> bool:
-    return site.remember("layouts", None, lambda: len(runs(site)) == 2 and choice.layouts_differ(*runs(site)))
+    return site.remember("layouts", None, lambda: len(runs(site)) == 2 and run_reader.layouts_differ(*runs(site)))
 
 
 def compared(site: Site, made: Comparison | None = None) -> Compared:

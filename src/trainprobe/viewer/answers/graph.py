@@ -10,10 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trainprobe.analysis.compare.align.calls import Pairing
-from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping
-from trainprobe.analysis.compare.align.mapping_renames import rename_benchmark
-from trainprobe.analysis.compare.checks.calls.ranks import compare_rank
-from trainprobe.analysis.compare.marks import Marks
+from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping, rename_benchmark
+from trainprobe.analysis.compare.checks.calls.compare_rank import compare_rank
+from trainprobe.analysis.compare.table import Marks
 from trainprobe.analysis.profile.trace.events import Numbering
 from trainprobe.store.run.schema import Kind, Phase
 from trainprobe.store.steps.step import Step

@@ -103,3 +103,9 @@ def across_frameworks(found: list[Difference]) -> list[Difference]:
         else dataclasses.replace(difference, is_dialect=True, changes_formula=False)
         for difference in sorted(found, key=lambda difference: difference.name not in _WEIGHTS)
     ]
+
+
+def group_size(group: str) -> int:
+    """A group is written as 0,1,2,3 or, if it is large, as 0..63/64."""
+    count = group.rpartition("/")[2]
+    return int(count) if "/" in group and count.isdecimal() else group.count(",") + 1 if "," in group else 0

@@ -1,36 +1,25 @@
-"""Comparing two runs: a map over ranks, a join over collectives, and the verdict."""
+"""Comparing two runs: a map over ranks, and a join over collectives."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import os
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
+from trainprobe.analysis.compare import coverage
 from trainprobe.analysis.compare.align.mapping import Mapping
+from trainprobe.analysis.compare.checks.calls.compare_rank import compare_rank
 from trainprobe.analysis.compare.checks.calls.exchanges import Exchanges, is_exchange
-from trainprobe.analysis.compare.checks.calls.ranks import compare_rank
-from trainprobe.analysis.compare.checks.calls.tally import Counts, Loss, Tally
-from trainprobe.analysis.compare.checks.replicas.compare_replicas import compare_replicas
-from trainprobe.analysis.compare.checks.sharded.choice import layouts_differ
-from trainprobe.analysis.compare.checks.sharded.compare_layouts import compare_layouts
+from trainprobe.analysis.compare.checks.calls.tally import Counts, Loss, Sharpness, Tally
 from trainprobe.analysis.compare.distance import GROSS
-from trainprobe.analysis.compare.marks import Marks
 from trainprobe.analysis.compare.origins import Cause, Origin
-from trainprobe.analysis.compare.result import Comparison
-from trainprobe.analysis.compare.sharpness import Sharpness
-from trainprobe.analysis.compare.table import Row
-from trainprobe.analysis.pooled import open_for_pool
-from trainprobe.common.pools import OpenPool, no_pool
-from trainprobe.common.spans import format_spans
-from trainprobe.errors import TrainprobeError
-from trainprobe.findings import Finding, worst_first
+from trainprobe.analysis.compare.table import Marks, OnRow, Row
+from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
+from trainprobe.common.pools import OpenPool
+from trainprobe.findings import Finding
 from trainprobe.store.run.reader import Run, Worker
 
-__all__ = ["DEFAULT_TOLERANCE", "Comparison", "compare_runs"]
-
-DEFAULT_TOLERANCE = 5e-7
 _ENOUGH_COMPARED = 0.9
 _LISTED_ORIGINS = 10
 _SPREAD_POINTS = 5
@@ -38,54 +27,43 @@ _KEPT = 200  # of distinct origins and remarks, over all ranks
 
 
 def compare_runs(
-    bench_path: str | os.PathLike[str],
-    target_path: str | os.PathLike[str] | None,
+    bench: Run,
+    target: Run,
+    tolerance: float,
+    mapping: Mapping | None,
+    open_pool: OpenPool,
+    on_row: OnRow,
     *,
-    tolerance: float = DEFAULT_TOLERANCE,
-    mapping: Mapping | None = None,
-    executor: OpenPool | None = None,
-    on_row: Callable[[Row], None] | None = None,
-    keeps_marks: bool = False,
+    keeps_marks: bool,
 ) -> Comparison:
-    """With no target, a run's ranks are checked against each other."""
-    if not 0 <= tolerance < math.inf:
-        raise TrainprobeError(f"tolerance {tolerance} is not a relative error; give one such as 1e-4")
-    bench, open_pool = open_for_pool(bench_path, executor), executor or no_pool
-    if target_path is None:
-        return compare_replicas(bench, tolerance, open_pool)
-    target = open_for_pool(target_path, executor)
-    if layouts_differ(bench, target):
-        return compare_layouts(bench, target, tolerance, mapping or Mapping(), open_pool, on_row)
+    """Compare two runs of one layout, call by call. The arguments are those of `engine.compare_paths`."""
     ranks, total = sorted(bench.workers.keys() & target.workers.keys()), _Total()
-    wanted = on_row is not None, keeps_marks
-    jobs = ((rank, bench.workers[rank], target.workers[rank], tolerance, mapping, *wanted) for rank in ranks)
     with open_pool(len(ranks)) as pool:
-        if pool.executor is None:
-            for rank, ours, theirs, *_ in jobs:
-                marks: dict[int, Marks] = {}
-                on_marks = marks.__setitem__ if keeps_marks else None
-                total.add(compare_rank(rank, ours, theirs, tolerance, on_row, mapping, on_marks), marks)
-        else:
-            for tally, rows, marks in pool.map(_compare_elsewhere, jobs):
-                total.add(tally, marks)
-                if on_row is not None:
-                    for row in rows:
-                        on_row(row)
+        # In this process the rows are handed on as they come. A worker sends them with its result.
+        sink = on_row if pool.executor is None else None
+        options = tolerance, mapping, sink, on_row is not None, keeps_marks
+        jobs = ((rank, bench.workers[rank], target.workers[rank], *options) for rank in ranks)
+        for tally, rows, marks in pool.map(_compare_job, jobs):
+            total.add(tally, marks)
+            if on_row is not None:
+                for row in rows:
+                    on_row(row)
     return _conclude(bench, target, total)
 
 
-def _compare_elsewhere(
+def _compare_job(
     rank: int,
     bench: Worker,
     target: Worker,
     tolerance: float,
     mapping: Mapping | None,
+    sink: OnRow,
     wants_rows: bool,
     wants_marks: bool,
 ) -> tuple[Tally, list[Row], dict[int, Marks]]:
     rows: list[Row] = []
     marks: dict[int, Marks] = {}
-    on_row, on_marks = rows.append if wants_rows else None, marks.__setitem__ if wants_marks else None
+    on_row, on_marks = sink or (rows.append if wants_rows else None), marks.__setitem__ if wants_marks else None
     return compare_rank(rank, bench, target, tolerance, on_row, mapping, on_marks), rows, marks
 
 
@@ -112,8 +90,7 @@ class _Total:
         self.ranks.append(tally.rank)
         self.counts.add(tally.counts)
         self.sharpness.add(tally.sharpness)
-        self.mapping.modules |= tally.mapping.modules
-        self.mapping.weights |= tally.mapping.weights
+        self.mapping.update(tally.mapping)
         self.largest_output_error = max(self.largest_output_error, tally.largest_output_error)
         for kept, findings in ((self.doubts, tally.doubts.values()), (self.remarks, tally.remarks.values())):
             for finding in findings:
@@ -151,16 +128,6 @@ class _Total:
 
 def _conclude(bench: Run, target: Run, total: _Total) -> Comparison:
     counts, origins = total.counts, total.origins()
-    faults = [origin for origin in origins if origin.is_fault]
-    doubts = [origin.finding("warning") for origin in origins if not origin.is_fault][:1]
-    gaps, remarks = _what_was_left_out(bench, target)
-    doubts += [*total.doubts.values(), *gaps]
-    if not origins and not gaps:
-        doubts += _unaccounted(counts, total.largest_output_error)
-    remarks += total.remarks.values()
-    errors = [origin.finding("error") for origin in faults[:_LISTED_ORIGINS]]
-    if any(origin.cause is Cause.MODE for origin in faults):
-        remarks = [finding for finding in remarks if finding.code != Cause.MODE.value]
     steps = {s for rank in total.ranks for s in bench.workers[rank].steps.keys() & target.workers[rank].steps.keys()}
     compared = {
         "ranks": total.ranks,
@@ -173,49 +140,28 @@ def _conclude(bench: Run, target: Run, total: _Total) -> Comparison:
                 "judged_at_borders": counts.bridged[which],
                 "not_compared": counts.calls[which] - counts.paired - counts.bridged[which],
             }
-            for which, name in enumerate(("benchmark", "target"))
+            for which, name in enumerate(RUN_NAMES)
         },
     }
-    return Comparison(
-        "diverged" if faults else "inconclusive" if doubts else "match",
-        worst_first([*errors, *doubts, *remarks]),
-        compared,
-        [dataclasses.asdict(loss) for loss in total.losses],
-        _spread(total.spread) if origins else [],
-        faults[0] if faults else None,
-        (bench, target),
-        mapping=total.mapping,
-        marks=total.marks,
-        sharpness=None if origins else total.sharpness.summary(),
-    )
+    comparison = Comparison(compared, (bench, target), mapping=total.mapping, marks=total.marks)
+    comparison.losses = [dataclasses.asdict(loss) for loss in total.losses]
+    faults = [origin for origin in origins if origin.is_fault]
+    for origin in [*faults[:_LISTED_ORIGINS], *[origin for origin in origins if not origin.is_fault][:1]]:
+        comparison.add_origin(origin)
+    comparison.doubts += total.doubts.values()
+    coverage.check_same_layout(comparison)
+    is_mode_fault = any(origin.cause is Cause.MODE for origin in faults)
+    comparison.remarks += (r for r in total.remarks.values() if not (is_mode_fault and r.code == Cause.MODE.value))
+    if origins:
+        comparison.spread = _spread(total.spread)
+    else:
+        comparison.sharpness = total.sharpness.summary()
+        if len(comparison.doubts) == len(total.doubts):  # no rank or step is missing
+            _check_accounted(comparison, counts, total.largest_output_error)
+    return comparison
 
 
-def _what_was_left_out(bench: Run, target: Run) -> tuple[list[Finding], list[Finding]]:
-    """Ranks and steps that only one run has: the findings that forbid `match`, and the others."""
-    doubts: list[Finding] = []
-    remarks: list[Finding] = []
-    shared = sorted(bench.workers.keys() & target.workers.keys())
-    for name, run, other in (("benchmark", bench, target), ("target", target, bench)):
-        if ranks := run.workers.keys() - other.workers.keys():
-            message = f"only the {name} has rank {format_spans(ranks)}, which was not compared"
-            advice = "Record the same ranks of both jobs, and copy every node's folder into the run."
-            on_purpose = shared and other.manifest.get("ranks") is not None
-            (remarks if on_purpose else doubts).append(Finding("warning", "rank-missing", message, advice))
-        if steps := {s for rank in shared for s in run.workers[rank].steps.keys() - other.workers[rank].steps.keys()}:
-            message = f"only the {name} has step {format_spans(steps)}, which was not compared"
-            remarks.append(Finding("warning", "step-missing", message, "Record both runs with the same --steps."))
-        if restarted := [rank for rank in shared if run.workers[rank].attempts > 1]:
-            message = (
-                f"rank {format_spans(restarted)} of the {name} ran more than once; its longest attempt was compared"
-            )
-            remarks.append(Finding("warning", "restarted", message, "Record a job that does not restart."))
-    if shared and not any(bench.workers[rank].steps.keys() & target.workers[rank].steps.keys() for rank in shared):
-        advice = "Record both runs with the same --steps."
-        doubts.append(Finding("warning", "nothing-comparable", "the runs have no step in common", advice))
-    return doubts, remarks
-
-
-def _unaccounted(counts: Counts, error: float) -> list[Finding]:
+def _check_accounted(comparison: Comparison, counts: Counts, error: float) -> None:
     """No origin was found. That is a match only if enough was compared, and the results do agree."""
     shares = [
         done / total if total else 0.0
@@ -223,13 +169,12 @@ def _unaccounted(counts: Counts, error: float) -> list[Finding]:
     ]
     if not counts.tensors or max(shares) < _ENOUGH_COMPARED or min(shares) < 1 - _ENOUGH_COMPARED:
         message = f"only {shares[0]:.0%} of the benchmark's model and {shares[1]:.0%} of the target's could be compared"
-        return [Finding("warning", "nothing-comparable", message, "Check that both runs train the same model.")]
-    if error > GROSS:
+        comparison.warn("nothing-comparable", message, "Check that both runs train the same model.", is_doubt=True)
+    elif error > GROSS:
         size = f"by {error:.1e}" if math.isfinite(error) else "by a non-finite amount"
         message = f"the model's outputs differ {size}, but no single call explains the difference"
         advice = "Record both runs in float32 at --level api, where rounding hides less."
-        return [Finding("warning", "drifted", message, advice)]
-    return []
+        comparison.warn("drifted", message, advice, is_doubt=True)
 
 
 def _spread(points: list[tuple[str, int, float]]) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Hashable
 
-from trainprobe.analysis.compare.align.arguments import Difference
+from trainprobe.analysis.compare.align.arguments import Difference, group_size
 from trainprobe.analysis.compare.checks.calls.regions import Regions
 from trainprobe.analysis.compare.checks.calls.step_pair import MARGIN, Link, StepPair
 from trainprobe.analysis.compare.checks.calls.tally import Exchange
@@ -55,12 +55,6 @@ def is_exchange(origin: Origin) -> bool:
     return origin.cause is Cause.EXCHANGE or (
         origin.cause is Cause.RESULT and origin.op.startswith("torch.distributed.")
     )
-
-
-def group_size(group: str) -> int:
-    """A group is written as 0,1,2,3 or, if it is large, as 0..63/64."""
-    count = group.rpartition("/")[2]
-    return int(count) if "/" in group and count.isdecimal() else group.count(",") + 1 if "," in group else 0
 
 
 class Exchanges:

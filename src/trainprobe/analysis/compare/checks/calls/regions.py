@@ -10,8 +10,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from trainprobe.analysis.compare.checks.calls.blame import blame
 from trainprobe.analysis.compare.checks.calls.given_tensors import Sources
+from trainprobe.analysis.compare.checks.calls.region_blame import blame
 from trainprobe.analysis.compare.checks.calls.step_pair import Limits, Link, StepPair
 from trainprobe.analysis.compare.distance import GROSS, distance_of_sums, norm_of_sum
 from trainprobe.analysis.compare.error_model.side import Side

@@ -17,10 +17,10 @@ from trainprobe.analysis.compare.align.calls import Pairing
 from trainprobe.analysis.compare.align.mindspore_names import align_arguments
 from trainprobe.analysis.compare.checks.calls.tally import Tally
 from trainprobe.analysis.compare.distance import Distance, distance
+from trainprobe.analysis.compare.elements import factor_between
 from trainprobe.analysis.compare.error_model.precision import Precision
 from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.analysis.compare.error_model.terms import Allowance
-from trainprobe.analysis.compare.factors import factor_between
 from trainprobe.analysis.compare.origins import Cause, Origin, module_words
 from trainprobe.findings import Finding
 from trainprobe.numerics.dtypes import is_float

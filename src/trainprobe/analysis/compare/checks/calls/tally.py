@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+import statistics
 from collections.abc import Hashable
+from typing import Any
 
 from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.error_model.weight_drift import WeightHistory
 from trainprobe.analysis.compare.origins import Origin
-from trainprobe.analysis.compare.sharpness import Sharpness
 from trainprobe.findings import Finding
 
 _MAX_REMARKS = 200
@@ -47,6 +49,34 @@ class Counts:
         for name, value in vars(other).items():
             own = getattr(self, name)
             setattr(self, name, own + value if isinstance(own, int) else [own[0] + value[0], own[1] + value[1]])
+
+
+@dataclasses.dataclass
+class Sharpness:
+    """The smallest relative error that would have been seen in each module.
+
+    A module counts in the first step that uses it, and by the result of its own calls that is least sharp.
+    """
+
+    floors: dict[str, float] = dataclasses.field(default_factory=dict)
+    _steps: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def wants(self, step: int, module: str) -> bool:
+        return self._steps.get(module, step) == step
+
+    def note(self, step: int, module: str, floor: float) -> None:
+        if self._steps.setdefault(module, step) == step and math.isfinite(floor):
+            self.floors[module] = max(self.floors.get(module, 0.0), floor)
+
+    def add(self, other: Sharpness) -> None:
+        for module, floor in other.floors.items():
+            self.floors[module] = max(self.floors.get(module, 0.0), floor)
+
+    def summary(self) -> dict[str, Any] | None:
+        if not self.floors:
+            return None
+        worst = max(self.floors, key=self.floors.__getitem__)
+        return {"median": statistics.median(self.floors.values()), "worst": self.floors[worst], "worst_module": worst}
 
 
 @dataclasses.dataclass

@@ -1,1 +1,1 @@
-"""Two monitored runs, compared. Start at `compare_curves.py`."""
+"""Curves: of two monitored runs, and the losses of two recorded ones. Start at `compare_curves.py`."""

@@ -1,22 +1,34 @@
-"""The verdict on two monitored runs."""
+"""Two monitored runs: the step and the layer at which their curves diverge."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from trainprobe.analysis.compare.checks.curves.blame import Blame, blame
-from trainprobe.analysis.compare.checks.curves.divergence import Parting, find_parting
-from trainprobe.analysis.compare.checks.curves.gaps import NOT_FINITE, Curves, Gaps, gaps_between
-from trainprobe.errors import TrainprobeError
+from trainprobe.analysis.compare.checks.curves.divergence import (
+    LEAST,
+    LEAST_GRADIENT,
+    NOT_FINITE,
+    Gaps,
+    Parting,
+    find_parting,
+    gaps_between,
+    shifts_at,
+)
+from trainprobe.analysis.compare.coverage import judge_endings
+from trainprobe.analysis.compare.readers.metrics import Curves
+from trainprobe.analysis.compare.table import OnRow, Row
+from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
+from trainprobe.analysis.monitor.layers import owner_of
 from trainprobe.findings import Finding, strict_json
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.ending import read_endings
 from trainprobe.store.run.metrics import find_attempts
+from trainprobe.store.run.schema import Phase
 
 COLUMNS = ("step", "metric", "name", "bench", "target", "ratio")
 _WHAT = {
@@ -32,82 +44,81 @@ _ADVICE = {
     "batch": "Check the order of the data, and how each run resumes it.",
     "update.ratio": "Compare the two optimizers' settings and groups.",
 }
+_SHARE = 0.3  # of a metric's largest shift: later layers enlarge a fault
 
 
 @dataclasses.dataclass
-class CurveComparison:
-    """`verdict`, `origin`, `findings` and `to_json()` are what `trainprobe compare --json` prints."""
+class CurveComparison(Comparison):
+    """Curves name a layer and no call, so the origin is taken from the finding, and the JSON has fewer keys."""
 
-    verdict: Literal["match", "diverged", "inconclusive"]
-    origin: dict[str, Any] | None
-    findings: list[Finding]
-    compared: dict[str, Any]
-    gaps: dict[str, Gaps] = dataclasses.field(repr=False)
+    shift: float = 0.0  # the logarithm of the factor at the origin
+    loss: Gaps | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [*self.faults, *self.doubts, *self.remarks]
+
+    @property
+    def origin(self) -> dict[str, Any] | None:
+        if not self.faults:
+            return None
+        place = {key: getattr(self.faults[0], key) for key in ("step", "rank", "module", "op", "file", "line")}
+        error = abs(math.expm1(self.shift))
+        return {"phase": self.faults[0].evidence["phase"], **place, "error": error, "inherited": None}
 
     def to_json(self) -> dict[str, Any]:
-        findings = [finding.to_json() for finding in self.findings]
-        return {
-            "verdict": self.verdict,
-            "origin": strict_json(self.origin),
-            "findings": findings,
-            "compared": self.compared,
-        }
-
-    def rows(self) -> Iterator[tuple[Any, ...]]:
-        """The job's curves, and that of the layer to blame."""
-        evidence = self.findings[0].evidence if self.origin else {}
-        for metric, gaps in self.gaps.items():
-            for column, name in enumerate(gaps.names):
-                if "." not in metric or (metric, name) == (evidence.get("metric"), evidence.get("name")):
-                    columns = gaps.bench[:, column], gaps.target[:, column], np.exp(gaps.logs[:, column])
-                    for step, *values in zip(gaps.steps.tolist(), *(own.tolist() for own in columns), strict=True):
-                        yield step, metric, name, *values
+        whole = super().to_json()
+        return {key: strict_json(whole[key]) for key in ("verdict", "origin", "findings", "compared")}
 
 
-def compare_curves(bench_run: Folder, target_run: Folder, tolerance: float = 0.0) -> CurveComparison:
-    """Only the part of each relative gap that is above `tolerance` is judged."""
-    if not 0 <= tolerance < math.inf:
-        raise TrainprobeError(f"tolerance {tolerance} is not a relative error; give one such as 1e-4")
+def compare_curves(bench_run: Folder, target_run: Folder, tolerance: float = 0.0, on_row: OnRow = None) -> Comparison:
+    """Compare two monitored runs. Only the part of each relative gap that is above `tolerance` is judged.
+
+    `on_row` is given the points of the job's curves, and those of the layer to blame.
+    """
     bench, target = Curves(bench_run), Curves(target_run)
     found, steps = gaps_between(bench, target), sorted({*bench.steps} & {*target.steps})
     layers = found.get("activation.rms")
     compared = {"kind": "curves", "steps": len(steps), "layers": len(layers.names) if layers else 0}
-    if not found.keys() & {"loss", "grad_norm"}:
+    comparison = CurveComparison(compared, loss=found.get("loss"))
+    if found.keys() & {"loss", "grad_norm"}:
+        # Of each job's first attempt, whose curves are compared.
+        endings = (read_endings(run, find_attempts(run)).get(0) for run in (bench_run, target_run))
+        comparison.doubts, stops = judge_endings(zip(RUN_NAMES, endings, strict=True), "monitor")
+        _judge(comparison, found, bench, target, tolerance)
+        comparison.remarks += stops
+    else:
         message, advice = "the runs share no step with a loss or a gradient", "Monitor both from their first step."
-        return CurveComparison(
-            "inconclusive", None, [Finding("error", "nothing-compared", message, advice)], compared, found
-        )
+        comparison.doubts.append(Finding("error", "nothing-compared", message, advice))
+    if on_row is not None:
+        for row in _rows(found, comparison.faults[0].evidence if comparison.faults else {}):
+            on_row(row)
+    return comparison
+
+
+def _judge(
+    comparison: CurveComparison, found: dict[str, Gaps], bench: Curves, target: Curves, tolerance: float
+) -> None:
     weights = found.get("weight.norm")
     starts_alike = weights is not None and bool(np.mean(np.abs(weights.logs[0]) > 1e-4) < 0.2)
-    notes = list(_notes(bench, target, starts_alike=starts_alike, has_layers=weights is not None))
-    failures, stops = _endings(bench_run, target_run)
-    notes = [*failures, *notes, *stops]
+    comparison.remarks += _notes(bench, target, starts_alike=starts_alike, has_layers=weights is not None)
     allowed = math.log1p(tolerance)
     excess = {
         metric: dataclasses.replace(g, logs=g.logs - g.logs.clip(-allowed, allowed)) for metric, g in found.items()
     }
-    if (parting := find_parting(excess, sorted(bench.skipped ^ target.skipped), starts_alike=starts_alike)) is None:
-        return CurveComparison("inconclusive" if failures else "match", None, notes, compared, found)
-    culprit = blame(found, parting, bench, target)
-    finding = _finding(parting, culprit, bench.ranks[0] if len(target.ranks) == 1 else None)
-    origin = {
-        "phase": culprit.phase,
-        **{key: getattr(finding, key) for key in ("step", "rank", "module", "op", "file", "line")},
-    }
-    origin |= {"error": abs(math.expm1(culprit.shift)), "inherited": None}
-    return CurveComparison("diverged", origin, [finding, *notes], compared, found)
+    if parting := find_parting(excess, sorted(bench.skipped ^ target.skipped), starts_alike=starts_alike):
+        culprit = blame(found, parting, bench, target)
+        comparison.faults.append(_finding(parting, culprit, bench.ranks[0] if len(target.ranks) == 1 else None))
+        comparison.shift = culprit.shift
 
 
-def _endings(*runs: Folder) -> tuple[list[Finding], list[Finding]]:
-    """Of each job's first attempt, whose curves are compared: the findings that forbid `match`, and the others."""
-    failures, stops = [], []
-    for name, run in zip(("the benchmark", "the target"), runs, strict=True):
-        ending = read_endings(run, find_attempts(run)).get(0)
-        if ending is not None and ending.how == "failed":
-            failures.append(ending.finding("warning", name, "See the job's log. Fix that, and monitor it again."))
-        elif ending is not None and ending.how != "finished":
-            stops.append(ending.finding("warning", name, "Only the steps that it reached were compared."))
-    return failures, stops
+def _rows(found: dict[str, Gaps], evidence: dict[str, Any]) -> Iterator[Row]:
+    for metric, gaps in found.items():
+        for column, name in enumerate(gaps.names):
+            if "." not in metric or (metric, name) == (evidence.get("metric"), evidence.get("name")):
+                columns = gaps.bench[:, column], gaps.target[:, column], np.exp(gaps.logs[:, column])
+                for step, *values in zip(gaps.steps.tolist(), *(own.tolist() for own in columns), strict=True):
+                    yield [step, metric, name, *values]
 
 
 def _finding(parting: Parting, culprit: Blame, rank: int | None) -> Finding:
@@ -154,3 +165,104 @@ def _notes(bench: Curves, target: Curves, *, starts_alike: bool, has_layers: boo
     elif not starts_alike:
         message = "the runs start from different weights, so only large differences are significant"
         yield Finding("warning", "start-differs", message, "Give both the same seed or checkpoint.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Blame:
+    phase: str
+    metric: str
+    name: str | None = None  # of a layer or a weight
+    shift: float = 0.0  # the logarithm of the factor
+
+    @property
+    def module(self) -> str | None:
+        is_weight = self.metric in ("gradient.norm", "weight.norm", "update.ratio")
+        return owner_of(self.name) if is_weight and self.name is not None else self.name
+
+
+def _shifts(found: dict[str, Gaps], metric: str, parting: Parting) -> dict[str, float]:
+    """Those that stand out of their noise."""
+    gaps = found.get(metric)
+    if gaps is None or (row := gaps.row_at(parting.step)) == len(gaps.steps):
+        return {}
+    if parting.is_sudden:
+        shifts, noise = shifts_at(gaps, metric, row, points=3 if metric == "gradient.norm" else 1)
+        least = np.maximum(3 * noise, LEAST.get(metric, LEAST_GRADIENT) / 4)
+    else:  # what has built up by the next point, and stays on its side
+        points = gaps.logs[row : row + 3]
+        is_steady = np.abs(np.sign(points).sum(axis=0)) == len(points)
+        shifts, least = np.median(points, axis=0), np.where(is_steady, LEAST.get(metric, LEAST_GRADIENT), np.inf)
+    return {name: float(shift) for name, shift, own in zip(gaps.names, shifts, least, strict=True) if abs(shift) > own}
+
+
+def _largest(shifts: dict[str, float]) -> float:
+    return max(map(abs, shifts.values()), default=0.0)
+
+
+def _leading(shifts: dict[str, float]) -> list[str]:
+    least = _SHARE * _largest(shifts)
+    return [name for name, shift in shifts.items() if abs(shift) >= least]
+
+
+def _batches_part(bench: Curves, target: Curves, step: int) -> bool:
+    steps = sorted(bench.batches.keys() & target.batches.keys()) if bench.ranks == target.ranks else []
+    before, after = [s for s in steps if s < step][-1:], [s for s in steps if s >= step][:1]
+    return [bench.batches[s] == target.batches[s] for s in (*before, *after)] == [True, False]
+
+
+def blame(found: dict[str, Gaps], parting: Parting, bench: Curves, target: Curves) -> Blame:
+    culprit = _culprit(found, parting, bench, target)
+    gaps = found.get(culprit.metric)
+    if gaps is None or not parting.is_sudden or culprit.metric in ("lr", "update.ratio"):
+        return culprit
+    # The gaps are taken above a floor, which is right for finding one and makes its factor a little too small.
+    column, row = gaps.names.index(culprit.name or ""), min(gaps.row_at(parting.step), len(gaps.steps) - 1)
+    with np.errstate(all="ignore"):
+        logs = np.log(np.abs(gaps.target[: row + 1, column] / gaps.bench[: row + 1, column]))[-6:]
+        shift = float(logs[-1] - (np.median(logs[:-1]) if row else 0.0))
+    return dataclasses.replace(culprit, shift=shift) if abs(shift - culprit.shift) < abs(culprit.shift) / 4 else culprit
+
+
+def _scales_all_gradients(found: dict[str, Gaps], parting: Parting, gradients: dict[str, float]) -> bool:
+    """A factor on the loss is in each gradient too."""
+    shift = _shifts(found, "loss", parting).get("", 0.0)
+    return bool(gradients) and abs(float(np.median(list(gradients.values()))) - shift) < abs(shift) / 5
+
+
+def _culprit(found: dict[str, Gaps], parting: Parting, bench: Curves, target: Curves) -> Blame:
+    if parting.metric == "lr":
+        logs = found["lr"].logs[found["lr"].row_at(parting.step)]
+        return Blame(Phase.OPTIMIZER, "lr", None, float(logs[np.abs(logs).argmax()]))
+    if _batches_part(bench, target, parting.step):
+        return Blame(Phase.INPUT, "batch")
+    weights, activations, updates, gradients = (
+        _shifts(found, metric, parting) for metric in ("weight.norm", "activation.rms", "update.ratio", "gradient.norm")
+    )
+    # An update follows its gradient, so only what exceeds that is the optimizer's doing.
+    own_updates = {name: shift for name, shift in updates.items() if abs(shift) > 2 * abs(gradients.get(name, 0))}
+    others = max(LEAST["update.ratio"], 2 * _largest(activations), _largest(gradients), _largest(weights))
+    if _largest(own_updates) > others:
+        name = max(own_updates, key=lambda name: abs(own_updates[name]))
+        is_everywhere = len(_leading(own_updates)) > len(found["update.ratio"].names) / 2
+        return Blame(Phase.OPTIMIZER, "update.ratio", None if is_everywhere else name, own_updates[name])
+    if _largest(weights) > 0.7 * max(_largest(activations), 0.5 * _largest(gradients)):
+        name = max(weights, key=lambda name: abs(weights[name]))
+        return Blame(Phase.WEIGHT, "weight.norm", name, weights[name])
+    if activations and (_largest(activations) > 0.15 * _largest(gradients) or _loss_moved(found, parting)):
+        name = _leading(activations)[0]
+        return Blame(Phase.FORWARD, "activation.rms", name, activations[name])
+    if gradients and not (_loss_moved(found, parting) or _scales_all_gradients(found, parting, gradients)):
+        name = bench.order.of_weights(_leading(gradients))[-1]
+        return Blame(Phase.BACKWARD, "gradient.norm", name, gradients[name])
+    loss = found.get("loss")
+    row = min(loss.row_at(parting.step), len(loss.steps) - 1) if loss is not None else 0
+    return Blame(Phase.FORWARD, "loss", None, float(loss.logs[row, 0]) if loss is not None else 0.0)
+
+
+def _loss_moved(found: dict[str, Gaps], parting: Parting) -> bool:
+    """A fault of the backward pass leaves the loss of its first step as it was."""
+    loss = found.get("loss")
+    if loss is None or not parting.is_sudden or not 0 < (row := loss.row_at(parting.step)) < len(loss.steps):
+        return False
+    shift, noise = shifts_at(loss, "loss", row, points=1)
+    return bool(abs(shift[0]) > max(1e-4, 8 * noise[0]))

@@ -7,8 +7,7 @@ import math
 
 import numpy as np
 
-from trainprobe.analysis.compare.checks.tensors.gaps import as_real, measure
-from trainprobe.analysis.compare.factors import factor_between
+from trainprobe.analysis.compare.elements import as_real, factor_between, measure
 from trainprobe.formats.checkpoints.stored import Array
 from trainprobe.formats.msprobe_dump import Dumped
 from trainprobe.numerics.dtypes import FLOAT32, is_float, unit

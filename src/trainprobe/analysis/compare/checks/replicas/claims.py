@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.analysis.compare.checks.calls.exchanges import group_size
+from trainprobe.analysis.compare.align.arguments import group_size
 from trainprobe.analysis.compare.error_model.operators import Family, canonical, family
 from trainprobe.numerics.dtypes import FLOAT32, is_float, unit
 from trainprobe.store.folder import Folder

@@ -10,14 +10,15 @@ from collections.abc import Hashable
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.analysis.compare import coverage
 from trainprobe.analysis.compare.checks.replicas.claims import Claim, Claims, Subject, read_claims
-from trainprobe.analysis.compare.factors import factor_between, factor_text
-from trainprobe.analysis.compare.origins import Cause, Origin
-from trainprobe.analysis.compare.result import Comparison, Verdict
+from trainprobe.analysis.compare.elements import factor_between, factor_text
+from trainprobe.analysis.compare.origins import Cause, Origin, Site
+from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.common.pools import OpenPool
 from trainprobe.common.spans import format_spans
 from trainprobe.errors import TrainprobeError
-from trainprobe.findings import Finding, worst_first
+from trainprobe.findings import Finding
 from trainprobe.store.run.reader import Run
 from trainprobe.store.run.schema import Phase
 from trainprobe.store.steps.step import Step
@@ -118,6 +119,7 @@ def _weight_of(claim: Claim) -> Hashable:
 
 
 def compare_replicas(run: Run, tolerance: float, open_pool: OpenPool) -> Comparison:
+    """Check the ranks of `run` against each other. The other arguments are those of `engine.compare_paths`."""
     ranks = sorted(run.workers)
     if len(ranks) < 2:
         raise TrainprobeError(f"{run.folder.path} has only one rank; name a second run, or record a job with several")
@@ -137,38 +139,22 @@ def compare_replicas(run: Run, tolerance: float, open_pool: OpenPool) -> Compari
             if votes.split:  # all that follows is inherited
                 origin = _origin(run, number, votes.split)
                 break
-    findings = [origin.finding("error")] if origin else []
-    if not (origin or agreed):
-        message = "no two ranks hold a tensor that should be the same on both"
-        findings.append(Finding("warning", "nothing-comparable", message, "Compare the run with another."))
-    doubts, remarks = _what_was_left_out(run, [number for number in steps if finished[number] < len(ranks)], steps)
-    findings += doubts + remarks
-    if agreed and not (origin or agreed[Subject.WEIGHT]):
-        findings.append(Finding("info", "unseen", "no weight has a known replica, so none was checked"))
     counts = {subject.name.lower() + "s": agreed[subject] for subject in Subject}
-    coverage = [
+    comparison = Comparison({"ranks": ranks, "steps": steps, "tensors": agreed.total(), "replicas": counts}, (run,))
+    comparison.coverage = [
         f"rank {format_spans(ranks)} against each other, in step {format_spans(steps)}",
         "equal on all ranks that hold them: {weights:,} weights, {gradients:,} gradients, {collectives:,} results of "
         "collectives and {results:,} of repeated calls".format(**counts),
     ]
-    verdict: Verdict = "diverged" if origin else "match" if agreed and not doubts else "inconclusive"
-    compared = {"ranks": ranks, "steps": steps, "tensors": agreed.total(), "replicas": counts}
-    return Comparison(verdict, worst_first(findings), compared, [], [], origin, (run,), coverage)
-
-
-def _what_was_left_out(run: Run, unfinished: list[int], steps: list[int]) -> tuple[list[Finding], list[Finding]]:
-    """The findings that forbid `match`, and the others."""
-    doubts: list[Finding] = []
-    remarks: list[Finding] = []
-    if absent := set(range(run.world_size)) - run.workers.keys():
-        message, advice = f"the run lacks rank {format_spans(absent)}", "Copy every node's folder into the run."
-        on_purpose = run.manifest.get("ranks") is not None
-        (remarks if on_purpose else doubts).append(Finding("warning", "rank-missing", message, advice))
-    if unfinished:
-        message = f"not all ranks finished step {format_spans(unfinished)}"
-        finding = Finding("warning", "step-unfinished", message, "See the job's log.")
-        (doubts if unfinished == steps else remarks).append(finding)
-    return doubts, remarks
+    if origin is not None:
+        comparison.add_origin(origin)
+    elif not agreed:
+        message = "no two ranks hold a tensor that should be the same on both"
+        comparison.warn("nothing-comparable", message, "Compare the run with another.", is_doubt=True)
+    coverage.check_one_run(comparison, [number for number in steps if finished[number] < len(ranks)])
+    if agreed and not (origin or agreed[Subject.WEIGHT]):
+        comparison.remarks.append(Finding("info", "unseen", "no weight has a known replica, so none was checked"))
+    return comparison
 
 
 def _origin(run: Run, number: int, split: list[_Vote]) -> Origin:
@@ -188,8 +174,7 @@ def _origin(run: Run, number: int, split: list[_Vote]) -> Origin:
         Subject.RESULT: (Cause.CORRUPT, Phase.FORWARD if calls.phase[claim.call] == Phase.FORWARD else Phase.BACKWARD),
     }[claim.subject]
     call = claim.call
-    place = calls.module[call], calls.op[call], calls.file[call], calls.line[call], calls.source[call]
-    origin = Origin(cause, phase, *place, call, step=number, rank=others[0].ranks[0], error=vote.gap())
+    origin = Origin(cause, phase, *Site.of(step, call), call, step=number, rank=others[0].ranks[0], error=vote.gap())
     weight = calls.inputs[call][0] if claim.subject is Subject.GRADIENT else claim.tensor
     name = step.tensors.name[weight] if cause is Cause.REPLICA else ""
     origin.tensor = f"the gradient of {name}" if claim.subject is Subject.GRADIENT else name

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from trainprobe.analysis.compare.align.arguments import Difference
 from trainprobe.analysis.compare.checks.sharded.boundaries import Key, Measure, Side
 from trainprobe.analysis.compare.checks.sharded.flow import Trace
-from trainprobe.analysis.compare.checks.sharded.parameters import owner_of
-from trainprobe.analysis.compare.checks.sharded.ranks import Reports
+from trainprobe.analysis.compare.checks.sharded.read_ranks import Reports
 from trainprobe.analysis.compare.checks.sharded.reference import Reference
-from trainprobe.analysis.compare.checks.sharded.report import Site, Update
+from trainprobe.analysis.compare.checks.sharded.report import Update
+from trainprobe.analysis.compare.elements import factor_text
 from trainprobe.analysis.compare.error_model.update_check import UpdateCheck
-from trainprobe.analysis.compare.factors import factor_text
-from trainprobe.analysis.compare.origins import Cause, Origin
+from trainprobe.analysis.compare.origins import Cause, Origin, Site
+from trainprobe.analysis.monitor.layers import owner_of
 from trainprobe.common.module_paths import common_module
 from trainprobe.common.spans import format_spans
 from trainprobe.store.run.schema import Phase

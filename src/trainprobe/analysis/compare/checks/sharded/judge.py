@@ -16,7 +16,7 @@ from trainprobe.analysis.compare.align import arguments
 from trainprobe.analysis.compare.checks.sharded.blame import Blame, Gap
 from trainprobe.analysis.compare.checks.sharded.boundaries import Key, Measure, Side
 from trainprobe.analysis.compare.checks.sharded.flow import NOTHING, Flow, Trace
-from trainprobe.analysis.compare.checks.sharded.ranks import Reports
+from trainprobe.analysis.compare.checks.sharded.read_ranks import Reports
 from trainprobe.analysis.compare.checks.sharded.reference import Reference
 from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.error_model.terms import ROUNDOFF

@@ -21,15 +21,13 @@ from trainprobe.analysis.compare.checks.sharded.readings import (
     sketch_of,
 )
 from trainprobe.analysis.compare.checks.sharded.reference import Model, Reference
-from trainprobe.analysis.compare.checks.sharded.report import RankReport, Site, Update
+from trainprobe.analysis.compare.checks.sharded.report import RankReport, Update
 from trainprobe.analysis.compare.checks.sharded.windows import Windows, fused_windows, segment_windows
 from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.error_model.update_check import samples_of, samples_of_update
+from trainprobe.analysis.compare.origins import Site
+from trainprobe.analysis.monitor.layers import owner_of
 from trainprobe.numerics.placement import Placement
-
-
-def owner_of(name: str) -> str:
-    return name.rpartition(".")[0]
 
 
 def _tensors(model: Model, name: str) -> dict[Side, int]:

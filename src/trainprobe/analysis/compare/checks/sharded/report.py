@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,20 +12,7 @@ from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.checks.sharded.boundaries import Key
 from trainprobe.analysis.compare.checks.sharded.readings import Reading, Vector
 from trainprobe.analysis.compare.error_model.precision import Precision
-from trainprobe.store.steps.step import Step
-
-
-class Site(NamedTuple):
-    module: str
-    op: str
-    file: str
-    line: int
-    source: str
-
-    @classmethod
-    def of(cls, step: Step, call: int) -> Site:
-        calls = step.calls
-        return cls(calls.module[call], calls.op[call], calls.file[call], calls.line[call], calls.source[call])
+from trainprobe.analysis.compare.origins import Site
 
 
 @dataclasses.dataclass

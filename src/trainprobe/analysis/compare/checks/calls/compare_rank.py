@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping
-from trainprobe.analysis.compare.align.mapping_renames import rename_benchmark
-from trainprobe.analysis.compare.checks.calls.judge import judge_step
+from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping, rename_benchmark
+from trainprobe.analysis.compare.checks.calls.judge_step import judge_step
+from trainprobe.analysis.compare.checks.calls.observers import Marker, StepTable
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.checks.calls.tally import Tally
 from trainprobe.analysis.compare.distance import Distance
 from trainprobe.analysis.compare.elements import element_statistics
 from trainprobe.analysis.compare.error_model.side import Side
-from trainprobe.analysis.compare.marks import Marker, Marks
 from trainprobe.analysis.compare.origins import Origin
-from trainprobe.analysis.compare.table import Row, StepTable
+from trainprobe.analysis.compare.table import Marks, OnRow
 from trainprobe.common.progress import tracked
 from trainprobe.findings import Finding
 from trainprobe.store.run.reader import Worker
@@ -28,7 +27,7 @@ def compare_rank(
     bench: Worker,
     target: Worker,
     tolerance: float,
-    on_row: Callable[[Row], None] | None = None,
+    on_row: OnRow = None,
     mapping: Mapping | None = None,
     on_marks: Callable[[int, Marks], None] | None = None,
 ) -> Tally:
@@ -53,7 +52,7 @@ def _compare_step(
     bench: Step,
     target: Step,
     tally: Tally,
-    on_row: Callable[[Row], None] | None,
+    on_row: OnRow,
     on_marks: Callable[[int, Marks], None] | None,
 ) -> None:
     table = StepTable(tally.rank, number, bench, target) if on_row else None

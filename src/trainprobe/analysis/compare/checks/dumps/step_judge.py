@@ -21,9 +21,9 @@ from trainprobe.analysis.compare.checks.dumps.allowance import (
     forward_allowance,
     term,
 )
-from trainprobe.analysis.compare.checks.dumps.blame import Suspect, blame_input, blame_result, blame_weight
 from trainprobe.analysis.compare.checks.dumps.gaps import Gap
 from trainprobe.analysis.compare.checks.dumps.pairing import Pair
+from trainprobe.analysis.compare.checks.dumps.suspects import Suspect, blame_input, blame_result, blame_weight
 from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.error_model.operators import Family, canonical, family
 from trainprobe.analysis.compare.error_model.terms import Call, Term

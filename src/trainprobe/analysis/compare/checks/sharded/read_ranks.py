@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import re
 from collections.abc import Hashable
 
 import numpy as np
 
-from trainprobe.analysis.compare.align.mapping import Mapping
+from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping
 from trainprobe.analysis.compare.checks.sharded.activations import Activations
-from trainprobe.analysis.compare.checks.sharded.assembly import Wholes
 from trainprobe.analysis.compare.checks.sharded.boundaries import Boundary, Key
-from trainprobe.analysis.compare.checks.sharded.naming import names_in_reference
 from trainprobe.analysis.compare.checks.sharded.parameters import Parameters
-from trainprobe.analysis.compare.checks.sharded.reference import Model, Reference, load_reference
-from trainprobe.analysis.compare.checks.sharded.report import RankReport, Site, Update
+from trainprobe.analysis.compare.checks.sharded.readings import read
+from trainprobe.analysis.compare.checks.sharded.reference import Model, Reference, Wholes, load_reference
+from trainprobe.analysis.compare.checks.sharded.report import RankReport, Update
+from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.error_model.precision import Precision
 from trainprobe.analysis.compare.error_model.update_check import samples_of_update
+from trainprobe.analysis.compare.origins import Site
 from trainprobe.store.folder import Folder
 from trainprobe.store.steps.sharding import ShardedStep
+
+_NUMBERED = re.compile(r"((?:.*?\.)??)(\d+)(\..+)")
 
 
 @dataclasses.dataclass
@@ -109,8 +113,7 @@ class Reports:
         self.stray = self.stray or next(((report.rank, site) for site in report.strays), None)
         self.unpaired_weights |= dict.fromkeys(report.unpaired_weights)
         self.notes.update(report.notes)
-        self.mapping.modules |= report.mapping.modules
-        self.mapping.weights |= report.mapping.weights
+        self.mapping.update(report.mapping)
         self.is_complete &= report.is_complete
         self.update_skipped |= report.update_skipped
         self.precision = max(report.precision or self.precision, self.precision, key=lambda found: found.working)
@@ -124,3 +127,33 @@ class Reports:
         key = update.args, update.held.tobytes()
         if key not in self.updates[name] or not gap <= 2 * self.updates[name][key][0]:
             self.updates[name][key] = gap, update
+
+
+def names_in_reference(reference: Reference, own: Model, given: Mapping) -> Mapping:
+    """What a rank's modules are called in the reference."""
+    if not any(given.bench_name(name) in reference.weights for name in own.weights):
+        return infer_mapping(reference.step, own.step, given)
+    return Mapping(_renumbered(reference, own, given) | given.modules, given.weights)
+
+
+def _renumbered(reference: Reference, own: Model, given: Mapping) -> dict[str, str]:
+    """Megatron numbers each pipeline stage's layers from 0. Their weights tell which they are."""
+
+    def fits(name: str, counterpart: str) -> bool:
+        weights = reference.weights.get(counterpart), own.weights[name]
+        reading = weights[0] and read(reference.step, [weights[0].tensor], own.step, [weights[1].tensor], {})
+        return bool(reading and not reading.way.is_of_norms and reading.relative < GROSS)
+
+    if len(own.weights) >= len(reference.weights):
+        return {}
+    numbers = sorted({int(match[2]) for name in reference.weights if (match := _NUMBERED.fullmatch(name))})
+    paths: dict[str, str] = {}
+    settled: set[str] = set()
+    for name, weight in own.weights.items():
+        match, known = _NUMBERED.fullmatch(name), _NUMBERED.fullmatch(given.bench_name(name))
+        if match and known and len(own.step.tensors.shape[weight.tensor]) > 1 and match[1] + match[2] not in settled:
+            found = next((n for n in [int(known[2]), *numbers] if fits(name, f"{known[1]}{n}{known[3]}")), None)
+            if found is not None:
+                settled.add(match[1] + match[2])
+                paths |= {match[1] + match[2]: f"{known[1]}{found}"} if found != int(known[2]) else {}
+    return paths

@@ -1,4 +1,4 @@
-"""Whether two runs differ in layout, and which of them is the reference."""
+"""Two recorded runs: whether they differ in layout, and which of them is the reference."""
 
 from __future__ import annotations
 

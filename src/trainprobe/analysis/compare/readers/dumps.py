@@ -1,4 +1,4 @@
-"""Whether one dump's gradients are larger because of a loss scale, or because of a fault such as a sum for a mean."""
+"""msprobe's dumps: their files, and the loss scale by which one's gradients may be larger with no fault."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import re
 from typing import NamedTuple
 
 from trainprobe.analysis.compare.error_model.operators import canonical
-from trainprobe.formats.msprobe_dump import Dump, DumpedCall
+from trainprobe.errors import TrainprobeError
+from trainprobe.formats.msprobe_dump import Dump, DumpedCall, find_dumps
 
 _SCALING = re.compile(r"(?i)scaler|loss_?scal|scaled?_?loss|grad_?scale")
 _UNSCALING = re.compile(r"(?i)unscale|update_scale|all_?finite|float_?status")
@@ -18,6 +19,13 @@ _SMALLEST_UNPROVEN = 2**7
 class LossScale(NamedTuple):
     ratio: float = 1.0  # the target's over the benchmark's
     is_proven: bool = True
+
+
+def dump_files(path: str) -> dict[tuple[int, int], str]:
+    """Each dump.json, by step and rank."""
+    if not (found := find_dumps(path)):
+        raise TrainprobeError(f"{path} holds no dump.json; name msprobe's dump_path, or a step or rank in it")
+    return found
 
 
 def take_out_scaling(dump: Dump) -> float | None:

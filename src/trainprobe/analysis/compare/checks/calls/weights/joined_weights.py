@@ -1,4 +1,4 @@
-"""Weights that one run has joined into one, such as those of queries, keys and values."""
+"""Weights that are one in only one of the runs: fused, as those of queries, keys and values may be, or tied."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from trainprobe.analysis.compare.align import arguments
 from trainprobe.analysis.compare.checks.calls.regions import Regions
 from trainprobe.analysis.compare.checks.calls.step_pair import StepPair
-from trainprobe.analysis.compare.distance import Distance
+from trainprobe.analysis.compare.distance import Distance, distance
 from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.numerics.marginals import Vector, added_up, stretch
@@ -21,6 +21,8 @@ from trainprobe.store.steps.sharding import ShardedStep
 _WEIGHT, _GRADIENT = 0, 1  # their places among an update's inputs
 _SAME_WEIGHTS = 0.02  # well above what a few steps drift apart
 _SLACK = 2.0  # a row has one sum, so few rows are few samples
+_SAME_VALUES = 1e-5
+_CONSTANT_CREST = 1.5  # any two matrices of ones or zeros are equal
 
 
 class _Updates(NamedTuple):
@@ -118,3 +120,33 @@ def _parts(fused: Side, split: Side, name: str, free: list[str]) -> list[str]:
         if len(parts) > 1 and sum(term.size for term in parts) == whole.size and (is_alike or len(whole.shape) < 2):
             return [term.name for term in parts]
     return []
+
+
+def find_tie(pair: StepPair) -> dict[int, Origin]:
+    """By the target's call at which it first shows."""
+    for tied, untied in ((pair.bench, pair.target), (pair.target, pair.bench)):
+        for name, tensor in untied.trained.items():
+            if name in tied.trained or len(untied.tensors.shape[tensor]) < 2:
+                continue
+            user = next((call for call in range(untied.calls.count) if tensor in untied.calls.inputs[call]), None)
+            if user is not None and (other := _twin(tied, untied, tensor, user)):
+                detail = (
+                    f"`{name}` is tied to `{other}` in the {tied.name}, and is a separate weight in the {untied.name}"
+                )
+                origin = Origin.at(Cause.TIED, untied, user, detail, phase=Phase.WEIGHT)
+                origin.module = name.rpartition(".")[0]
+                return {user if untied is pair.target else max(0, *untied.partner[: user + 1]): origin}
+    return {}
+
+
+def _twin(tied: Side, untied: Side, tensor: int, user: int) -> str:
+    """A weight that both runs have, and that the other run uses in this one's place or that holds its values."""
+    partner = untied.partner[user]
+    in_its_place = {tied.tensors.name[n] for n in tied.calls.inputs[partner]} if partner >= 0 else set()
+    for name, other in tied.trained.items():
+        if name in untied.trained and tied.tensors.shape[other] == untied.tensors.shape[tensor]:
+            gap = distance(tied.tensors, other, untied.tensors, tensor)
+            is_equal = gap is not None and gap.relative < _SAME_VALUES and tied.term(other, "").crest > _CONSTANT_CREST
+            if is_equal or (name in in_its_place and untied.trained[name] not in untied.calls.inputs[user]):
+                return name
+    return ""

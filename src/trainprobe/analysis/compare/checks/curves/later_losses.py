@@ -8,8 +8,7 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprobe.analysis.compare.checks.curves.divergence import find_parting
-from trainprobe.analysis.compare.checks.curves.gaps import NOT_FINITE, Gaps
+from trainprobe.analysis.compare.checks.curves.divergence import NOT_FINITE, Gaps, find_parting
 from trainprobe.findings import Finding
 from trainprobe.store.run.metrics import Values
 from trainprobe.store.run.reader import Run

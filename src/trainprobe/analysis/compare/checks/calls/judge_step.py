@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from trainprobe.analysis.compare.checks.calls.directions import wrong_directions
 from trainprobe.analysis.compare.checks.calls.given_tensors import Sources
 from trainprobe.analysis.compare.checks.calls.gradient_checks import (
     check_lone_gradients,
     first_bad_recomputation,
     report_recomputation,
+    wrong_directions,
 )
 from trainprobe.analysis.compare.checks.calls.graphs import check_batches, check_statistics
 from trainprobe.analysis.compare.checks.calls.paired_calls import PairedCalls
@@ -18,8 +18,7 @@ from trainprobe.analysis.compare.checks.calls.settings import check_settings, ch
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.checks.calls.tally import Loss
 from trainprobe.analysis.compare.checks.calls.weights.averages import judge_averages
-from trainprobe.analysis.compare.checks.calls.weights.fused_weights import FusedWeights
-from trainprobe.analysis.compare.checks.calls.weights.tied_weights import find_tie
+from trainprobe.analysis.compare.checks.calls.weights.joined_weights import FusedWeights, find_tie
 from trainprobe.analysis.compare.checks.calls.weights.updates import judge_update
 from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.origins import Cause

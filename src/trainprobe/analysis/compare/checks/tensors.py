@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
+
 from trainprobe.analysis.compare.align.mapping import Mapping
-from trainprobe.analysis.compare.checks.tensors.gaps import Gap, as_real, measure
-from trainprobe.analysis.compare.checks.tensors.pairing import Pairing, is_training_state, unstack_experts
-from trainprobe.analysis.compare.elements import element_statistics
-from trainprobe.analysis.compare.factors import factor_between, factor_text
+from trainprobe.analysis.compare.distance import GROSS
+from trainprobe.analysis.compare.elements import (
+    ExactGap,
+    as_real,
+    element_statistics,
+    factor_between,
+    factor_text,
+    measure,
+)
 from trainprobe.analysis.compare.origins import Cause, Origin
-from trainprobe.analysis.compare.result import Comparison
-from trainprobe.analysis.compare.table import Row
-from trainprobe.findings import Finding, worst_first
-from trainprobe.formats.checkpoints.detection import open_checkpoint
-from trainprobe.formats.checkpoints.stored import Stored, Tensors
+from trainprobe.analysis.compare.readers.checkpoints import is_training_state, open_checkpoints, plain_name
+from trainprobe.analysis.compare.table import OnRow
+from trainprobe.analysis.compare.verdict import Comparison
+from trainprobe.errors import TrainprobeError
+from trainprobe.findings import Finding
+from trainprobe.formats.checkpoints.stored import Array, Stored, Tensors
 from trainprobe.store.run.schema import Phase
 
 COLUMNS = (
@@ -31,13 +38,14 @@ _LISTED = 10
 _DERIVED = re.compile(r"(num_batches_tracked|inv_freq|position_ids|_extra_state)$")  # savers differ in keeping these
 _ADVICE = "Check how it was converted or loaded. For two trainings, record both to find the first call that differs."
 _PAIRING_ADVICE = "If the other checkpoint has it under another name, pair the two with --mapping."
+_SAMPLES = 256
 
 
 def compare_checkpoints(
-    bench_path: str, target_path: str, tolerance: float, mapping: Mapping | None, on_row: Callable[[Row], None] | None
+    bench_path: str, target_path: str, tolerance: float, mapping: Mapping | None, on_row: OnRow
 ) -> Comparison:
-    bench, target = open_checkpoint(bench_path), open_checkpoint(target_path)
-    bench, target = unstack_experts(bench, target), unstack_experts(target, bench)
+    """Compare two checkpoints, tensor by tensor. The arguments are those of `engine.compare_paths`."""
+    bench, target = open_checkpoints(bench_path, target_path)
     pairing = Pairing(bench, target, mapping)
     judge = _Judge(bench, target, pairing, tolerance, on_row)
     for name in filter(pairing.pairs.__contains__, target):
@@ -48,14 +56,11 @@ def compare_checkpoints(
 
 
 class _Judge:
-    def __init__(
-        self, bench: Tensors, target: Tensors, pairing: Pairing, tolerance: float, on_row: Callable[[Row], None] | None
-    ) -> None:
+    def __init__(self, bench: Tensors, target: Tensors, pairing: Pairing, tolerance: float, on_row: OnRow) -> None:
         self._bench, self._target, self._pairing = bench, target, pairing
         self._tolerance, self._on_row = tolerance, on_row
-        self._faults: list[tuple[Origin, Finding]] = []
-        self._doubts: list[Finding] = []
-        self._remarks: list[Finding] = []
+        self._faults: list[tuple[Origin, str, str]] = []  # each with its message and advice
+        self._result = Comparison({"kind": "checkpoints", "ranks": [], "steps": [], "tensors": len(pairing.pairs)})
         self._statuses: collections.Counter[str] = collections.Counter()
         self._dtypes: collections.Counter[tuple[str, str]] = collections.Counter()
 
@@ -86,9 +91,9 @@ class _Judge:
             if (factor := factor_between(a, b) if gap.rounding else None) is not None:
                 message += f": it is {factor_text(factor)} times the benchmark's"
             self._fault(Cause.WEIGHT, name, message, gap.error, expected=gap.rounding, elements=elements, factor=factor)
-        elif gap.nans[0] and not self._doubts:
+        elif gap.nans[0] and not self._result.doubts:
             advice = "Compare with a checkpoint from before the first NaN."
-            self._doubts.append(Finding("warning", Cause.NAN.value, f"{label} has NaN in both checkpoints", advice))
+            self._result.warn(Cause.NAN.value, f"{label} has NaN in both checkpoints", advice, is_doubt=True)
         if dtypes[0] != dtypes[1]:
             self._dtypes[dtypes] += 1
         cells |= {"error": gap.error, "expected": gap.rounding, **(elements or {})}
@@ -112,7 +117,9 @@ class _Judge:
         if spare:
             more = f" and {len(spare) - 1:,} more" if len(spare) > 1 else ""
             message = f"only the {side} has {spare[0]}{more}: training state, a derived buffer or a tied weight"
-            self._remarks.append(Finding("warning", "tensor-missing", message, evidence={"tensors": spare[:100]}))
+            self._result.remarks.append(
+                Finding("warning", "tensor-missing", message, evidence={"tensors": spare[:100]})
+            )
 
     def _fault(
         self, cause: Cause, name: str, message: str, error: float, *, advice: str = _ADVICE, expected: float = 0.0,
@@ -123,9 +130,7 @@ class _Judge:
         origin.error, origin.expected = error, expected
         origin.evidence = {"tensor": name} | ({"elements": elements} if elements else {})
         origin.evidence |= {"factor": factor} if factor is not None else {}
-        placeless: dict[str, Any] = dict.fromkeys(("rank", "step", "op", "file", "line"))
-        finding = dataclasses.replace(origin.finding("error"), message=message, advice=advice, **placeless)
-        self._faults.append((origin, finding))
+        self._faults.append((origin, message, advice))
 
     def _row(self, status: str, cells: dict[str, Any]) -> None:
         self._statuses[status] += 1
@@ -133,43 +138,36 @@ class _Judge:
             self._on_row([status if column == "status" else cells.get(column) for column in COLUMNS])
 
     def conclude(self) -> Comparison:
-        pairs, how = self._pairing.pairs, collections.Counter(self._pairing.how.values())
+        result, pairs, how = self._result, self._pairing.pairs, collections.Counter(self._pairing.how.values())
         faults = sorted(self._faults, key=lambda f: (f[0].phase != Phase.WEIGHT, f[0].cause != Cause.NAN, -f[0].error))
         if all(map(is_training_state, pairs)) and not (pairs and all(map(is_training_state, self._target))):
             message = "the checkpoints have no weight in common, by name or by values"
-            faults, self._doubts = [], [Finding("warning", "nothing-comparable", message, _PAIRING_ADVICE)]
+            faults, result.doubts = [], [Finding("warning", "nothing-comparable", message, _PAIRING_ADVICE)]
+        for origin, message, advice in faults[:_LISTED]:
+            result.add_origin(
+                origin, message=message, advice=advice, rank=None, step=None, op=None, file=None, line=None
+            )
         for (ours, theirs), count in self._dtypes.items():
             message = f"{count:,} of the tensors are {theirs} in the target and {ours} in the benchmark"
-            self._remarks.append(
-                Finding(
-                    "warning",
-                    "precision-differs",
-                    message,
-                    "A difference smaller than the rounding of the less precise dtype cannot be seen.",
-                )
-            )
+            advice = "A difference smaller than the rounding of the less precise dtype cannot be seen."
+            result.warn("precision-differs", message, advice)
         if guessed := how["values"] + how["shape"]:
             message = f"{guessed:,} of the tensors have different names, and were paired by shape and values"
-            self._remarks.append(Finding("info", "renamed", message, "--save-mapping FILE shows the pairs."))
-        coverage = [f"{len(pairs):,} pairs of tensors", ", ".join(f"{n:,} {s}" for s, n in self._statuses.items())]
-        return Comparison(
-            "diverged" if faults else "inconclusive" if self._doubts else "match",
-            worst_first([*(finding for _, finding in faults[:_LISTED]), *self._doubts, *self._remarks]),
-            {"kind": "checkpoints", "ranks": [], "steps": [], "tensors": len(pairs), "statuses": dict(self._statuses)},
-            [],
-            [],
-            faults[0][0] if faults else None,
-            (),
-            coverage,
-            Mapping(weights={theirs: ours for theirs, ours in pairs.items() if theirs != ours}),
-        )
+            result.remarks.append(Finding("info", "renamed", message, "--save-mapping FILE shows the pairs."))
+        result.compared["statuses"] = dict(self._statuses)
+        result.coverage = [
+            f"{len(pairs):,} pairs of tensors",
+            ", ".join(f"{n:,} {s}" for s, n in self._statuses.items()),
+        ]
+        result.mapping = Mapping(weights={theirs: ours for theirs, ours in pairs.items() if theirs != ours})
+        return result
 
 
 def _described(side: str, tensor: Stored) -> dict[str, Any]:
     return {f"{side}_shape": str(list(tensor.shape)), f"{side}_dtype": tensor.dtype}
 
 
-def _non_finite(gap: Gap) -> str:
+def _non_finite(gap: ExactGap) -> str:
     ours, theirs = (f"{gap.nans[side]:,} NaN and {gap.infinities[side]:,} infinite values" for side in (0, 1))
     return f"its {theirs} in other places" if ours == theirs else f"{theirs} in the target, {ours} in the benchmark"
 
@@ -182,3 +180,83 @@ def _is_tied(name: str, lone: Tensors, everything: Tensors) -> bool:
     twins = [other for key, other in everything.items() if other.shape == tensor.shape and key not in lone]
     values = tensor.read() if twins else None
     return any((twin.read() == values).all() for twin in twins[:_LISTED] + twins[_LISTED:][-_LISTED:])
+
+
+class Pairing:
+    """Which tensor of the benchmark each of the target's stands for.
+
+    `pairs` leads from the target's names to the benchmark's, and `how` says what paired them.
+    """
+
+    def __init__(self, bench: Tensors, target: Tensors, mapping: Mapping | None) -> None:
+        self.pairs: dict[str, str] = {}
+        self.how: dict[str, str] = {}
+        self.lone_bench, self.lone_target = dict(bench), dict(target)
+        if mapping is not None:
+            self._by_mapping(mapping)
+        self._by_key("name", lambda name, tensor: name)
+        self._by_key("spelling", lambda name, tensor: plain_name(name))
+        self._by_values()
+        # What is left of a renamed model is what differs. In one that kept its names, it is missing.
+        if "values" in self.how.values():
+            self._by_key("shape", lambda name, tensor: (*_kind(name, tensor), _numbers(name)))
+            self._by_key("shape", _kind)
+
+    def _pair(self, ours: str, theirs: str, how: str) -> None:
+        self.pairs[theirs], self.how[theirs] = ours, how
+        del self.lone_bench[ours], self.lone_target[theirs]
+
+    def _by_mapping(self, mapping: Mapping) -> None:
+        for theirs, ours in mapping.weights.items():
+            for side, name, tensors in (("target", theirs, self.lone_target), ("benchmark", ours, self.lone_bench)):
+                if name not in tensors:
+                    raise TrainprobeError(f"the mapping names {name[:200]!r}, which the {side} lacks; correct it")
+            self._pair(ours, theirs, "mapping")
+        spelled = {plain_name(name): name for name in self.lone_bench}
+        for theirs in list(self.lone_target):
+            if (renamed := mapping.bench_name(theirs)) != theirs:
+                ours = renamed if renamed in self.lone_bench else spelled.get(plain_name(renamed), "")
+                if ours in self.lone_bench:
+                    self._pair(ours, theirs, "mapping")
+
+    def _groups(self, key: Callable[[str, Stored], Hashable]) -> list[tuple[list[str], list[str]]]:
+        groups: dict[Hashable, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
+        for which, tensors in enumerate((self.lone_bench, self.lone_target)):
+            for name, tensor in tensors.items():
+                groups[key(name, tensor)][which].append(name)
+        return [group for group in groups.values() if all(group)]
+
+    def _by_key(self, how: str, key: Callable[[str, Stored], Hashable]) -> None:
+        for ours, theirs in self._groups(key):
+            if len(ours) == len(theirs) == 1:
+                self._pair(ours[0], theirs[0], how)
+
+    def _by_values(self) -> None:
+        """The closest first. Among equals, such as norms that are all ones, names and then order decide."""
+        for ours, theirs in self._groups(_kind):
+            samples = np.stack([_sample(self.lone_bench[name]) for name in ours])
+            norms = np.maximum(np.linalg.norm(samples, axis=1), 1e-30)
+            candidates = []
+            for place, name in enumerate(theirs):
+                errors = np.linalg.norm(samples - _sample(self.lone_target[name]), axis=1) / norms
+                for other in np.flatnonzero(errors <= min(GROSS, 2 * errors.min())).tolist():
+                    unlike = _numbers(ours[other]) != _numbers(name)
+                    candidates.append((errors[other], unlike, abs(other - place), ours[other], name))
+            for *_, our_name, their_name in sorted(candidates):
+                if our_name in self.lone_bench and their_name in self.lone_target:
+                    self._pair(our_name, their_name, "values")
+
+
+def _kind(name: str, tensor: Stored) -> tuple[Hashable, ...]:
+    return tensor.shape, "float" in tensor.dtype, is_training_state(name)
+
+
+def _numbers(name: str) -> tuple[str, ...]:
+    return tuple(part for part in name.split(".") if part.isdecimal())
+
+
+def _sample(tensor: Stored) -> Array:
+    size = math.prod(tensor.shape)
+    places = np.arange(size) if size <= _SAMPLES else np.random.default_rng(0).integers(size, size=_SAMPLES)
+    values: Array = tensor.read().flat[places].real.astype(np.float64)
+    return np.nan_to_num(values, nan=0.0, posinf=0.0, neginf=0.0).clip(-1e100, 1e100)

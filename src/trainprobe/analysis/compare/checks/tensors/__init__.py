@@ -1,1 +1,0 @@
-"""Comparing two checkpoints, tensor by tensor. Start at `compare_checkpoints.py`."""

@@ -1,0 +1,1 @@
+"""Opening what `compare` was given: a file for each kind of input. Start at `subjects.py`."""

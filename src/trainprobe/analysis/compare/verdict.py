@@ -1,0 +1,63 @@
+"""The result of every kind of comparison, and the one rule that gives its verdict."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Literal
+
+from trainprobe.analysis.compare.align.mapping import Mapping
+from trainprobe.analysis.compare.origins import Origin
+from trainprobe.analysis.compare.table import Marks
+from trainprobe.findings import Finding, strict_json, worst_first
+from trainprobe.store.run.reader import Run
+
+Verdict = Literal["match", "diverged", "inconclusive"]
+RUN_NAMES = ("benchmark", "target")
+
+
+@dataclasses.dataclass
+class Comparison:
+    """`verdict`, `origin`, `findings` and `to_json()` are what `trainprobe compare --json` prints.
+
+    A check gives no verdict of its own. It files each finding under `faults`, `doubts` or `remarks`.
+    """
+
+    compared: dict[str, Any]
+    runs: tuple[Run, ...] = dataclasses.field(default=(), repr=False)  # only recorded runs
+    faults: list[Finding] = dataclasses.field(default_factory=list)  # the headline comes first
+    doubts: list[Finding] = dataclasses.field(default_factory=list)  # each forbids `match`
+    remarks: list[Finding] = dataclasses.field(default_factory=list)
+    first_origin: Origin | None = None  # of the first fault
+    losses: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    spread: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    coverage: list[str] = dataclasses.field(default_factory=list)  # in words, where it is not pairs of calls
+    mapping: Mapping | None = dataclasses.field(default=None, repr=False)
+    # By rank and step, if they were asked for. Only the rank where it began is kept.
+    marks: dict[int, dict[int, Marks]] = dataclasses.field(default_factory=dict, repr=False)
+    sharpness: dict[str, Any] | None = None  # the smallest relative errors that would have been seen
+
+    @property
+    def verdict(self) -> Verdict:
+        return "diverged" if self.faults else "inconclusive" if self.doubts else "match"
+
+    @property
+    def findings(self) -> list[Finding]:
+        return worst_first([*self.faults, *self.doubts, *self.remarks])
+
+    @property
+    def origin(self) -> dict[str, Any] | None:
+        return self.first_origin.summary() if self.first_origin is not None else None
+
+    def to_json(self) -> dict[str, Any]:
+        findings = [finding.to_json() for finding in self.findings]
+        extras = {"compared": self.compared, "losses": self.losses, "spread": self.spread, "sharpness": self.sharpness}
+        return {"verdict": self.verdict, "origin": self.origin, "findings": findings, **strict_json(extras)}
+
+    def add_origin(self, origin: Origin, **changes: Any) -> None:
+        """A fault, or a doubt if no call is to blame for it. `changes` replace fields of its finding."""
+        finding = dataclasses.replace(origin.finding("error" if origin.is_fault else "warning"), **changes)
+        (self.faults if origin.is_fault else self.doubts).append(finding)
+        self.first_origin = self.first_origin or (origin if origin.is_fault else None)
+
+    def warn(self, code: str, message: str, advice: str = "", *, is_doubt: bool = False) -> None:
+        (self.doubts if is_doubt else self.remarks).append(Finding("warning", code, message, advice))
