@@ -6,7 +6,7 @@ import dataclasses
 import math
 import re
 
-from trainprobe.analysis.compare.error_model.operators import Family, family
+from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.overflow import masks
 from trainprobe.analysis.overflow.growth import largest_input
 from trainprobe.analysis.overflow.reading import Reading
@@ -85,14 +85,14 @@ def cause_of(reading: Reading, birth: Birth) -> Cause:
     is_plain = calls.kind[call] not in (Kind.SUM, Kind.GRADIENT)
     for rule in _SINGULARITIES if is_plain else ():
         fits = rule.backward == is_backward and rule.value in ("", value) and re.fullmatch(rule.operators, name)
-        if fits and (is_in_range or family(calls.op[call]) is Family.DIVIDE) and _has_pole(reading, call):
+        if fits and (is_in_range or family(calls.op[call]).has_pole) and _has_pole(reading, call):
             return rule.cause
     if masks.is_softmax(reading, call) and _has_mask(reading, call) and is_in_range and _fills_rows(reading, birth):
         return _MASKED_ROW
     if not is_in_range:
         return _out_of_range(reading, call)
     epsilon, least = reading.arguments(call).get("eps"), 6e-8 if reading.narrowest(call) == "float16" else 1e-38
-    if is_plain and family(calls.op[call]) is Family.NORMALISE and isinstance(epsilon, int | float) and epsilon < least:
+    if is_plain and family(calls.op[call]).normalises and isinstance(epsilon, int | float) and epsilon < least:
         return Cause("division-by-zero", f"the variance is 0, and the epsilon is too small{_FLUSHED}", "Raise `eps`.")
     return _unexplained(reading, call)
 
@@ -129,7 +129,8 @@ def may_overflow(reading: Reading, birth: Birth) -> bool:
     # A sum may have as many terms as the largest operand has for each element of the result, or along one axis.
     size = reading.tensors.size
     terms = max(size[tensor] for tensor in operands) / max(1, size[birth.tensor])
-    if family(reading.calls.op[call]) in (Family.PRODUCT, Family.ATTENTION, Family.OTHER):
+    kind = family(reading.calls.op[call])
+    if kind.is_product or kind.is_attention or not kind.has_rule:
         terms = max(terms, math.sqrt(max(max(reading.tensors.shape[tensor], default=1) for tensor in operands)))
     reach = math.log(max(first, 1e-45)) * power + math.log(max(second, 1.0) * max(terms, 1.0))
     return reach >= math.log(limit / 2)

@@ -7,14 +7,11 @@ import dataclasses
 from collections.abc import Hashable
 
 from trainprobe.analysis.compare.align.arguments import group_size
-from trainprobe.analysis.compare.error_model.operators import Family, family
+from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.overflow import masks
 from trainprobe.analysis.overflow.reading import Reading
 from trainprobe.analysis.overflow.records import Arrival, Birth, Mask, Taint
 from trainprobe.store.run.schema import Kind, Phase, Role
-
-# The gradient of these does not depend on the values that went through them.
-_LINEAR = (Family.MOVE, Family.JOIN, Family.GATHER, Family.ADD, Family.SCATTER_ADD, Family.MEAN)
 
 
 class Flow:
@@ -115,7 +112,7 @@ class Flow:
         reading, calls = self.reading, self.reading.calls
         if calls.phase[call] != Phase.BACKWARD or calls.kind[call] == Kind.SUM or calls.forward[call] < 0:
             return []
-        if family(calls.op[call]) in _LINEAR or reading.name(call) == "sum":
+        if family(calls.op[call]).is_linear or reading.name(call) == "sum":
             return []
         forward = calls.forward[call]
         return [tensor for tensor in (*calls.inputs[forward], *calls.outputs[forward]) if tensor in self.taints]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from trainprobe.analysis.compare.error_model.operators import Family, family
+from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.overflow.reading import Reading
 from trainprobe.analysis.overflow.records import Mask
 from trainprobe.numerics import dtypes
@@ -16,7 +16,6 @@ _LAYER = re.compile(r"(torch|mindspore(\.mint)?)\.nn\.")
 _LABEL = re.compile("mask|(attn|attention|position|alibi).?bias", re.IGNORECASE)
 _ARITHMETIC = ("mul", "sub", "rsub", "add", "div", "kl_div")
 _FAR_BELOW = 1 / 64  # beside a value that overflowed, others come close to the limit
-_KEEPERS = (Family.MOVE, Family.JOIN, Family.GATHER, Family.KINK, Family.ADD)
 
 
 def is_softmax(reading: Reading, call: int) -> bool:
@@ -55,8 +54,10 @@ def passes_mask_on(reading: Reading, call: int) -> bool:
     """Whether an infinity that goes through the call is still a mask."""
     if _is_own_code(reading, call):
         return True
-    name = reading.name(call)
-    return family(reading.calls.op[call]) in _KEEPERS or name in _ARITHMETIC or is_softmax(reading, call)
+    kind = family(reading.calls.op[call])
+    return (
+        kind.only_moves or kind.has_kink or kind.adds or reading.name(call) in _ARITHMETIC or is_softmax(reading, call)
+    )
 
 
 def misuses_mask(reading: Reading, call: int, mask: Mask) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trainprobe.analysis.compare.error_model.operators import canonical
+from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.numerics.dtypes import is_float, largest
 from trainprobe.numerics.fingerprint import extreme_limit
 from trainprobe.store.folder import Folder

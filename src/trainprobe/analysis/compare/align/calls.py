@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 
 from trainprobe.analysis.compare.align.dense_experts import calls_in_rerouted_experts
+from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.align.sequences import align
 from trainprobe.analysis.compare.distance import GROSS, distance
-from trainprobe.analysis.compare.error_model.operators import canonical
 from trainprobe.store.run.schema import Kind, Phase
 from trainprobe.store.steps.step import Calls, Step
 

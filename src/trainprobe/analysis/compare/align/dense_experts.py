@@ -6,7 +6,7 @@ import collections
 from collections.abc import Hashable
 
 from trainprobe.analysis.compare.align.arguments import differences
-from trainprobe.analysis.compare.error_model.operators import canonical
+from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.store.run.schema import Kind
 from trainprobe.store.steps.step import Step
 

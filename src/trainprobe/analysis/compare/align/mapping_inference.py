@@ -11,9 +11,9 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable
 
+from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.align.sequences import align
 from trainprobe.analysis.compare.distance import GROSS, distance
-from trainprobe.analysis.compare.error_model.operators import canonical
 from trainprobe.store.run.schema import Kind, Phase
 from trainprobe.store.steps.step import Step
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from trainprobe.analysis.compare.error_model.operators import Family, family
+from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.error_model.terms import Term
 from trainprobe.numerics.dtypes import unit
 from trainprobe.numerics.fingerprint import SKETCH, WIDTH
@@ -33,7 +33,7 @@ def zeroed_rows(bench: Step, b: int, target: Step, t: int) -> int:
 
     Other kernels give NaN for a row of `-inf`, and equal shares for a row of a finite fill value.
     """
-    if is_coarse(bench) == is_coarse(target) or family(target.calls.op[t]) is not Family.SOFTMAX:
+    if is_coarse(bench) == is_coarse(target) or not family(target.calls.op[t]).is_softmax:
         return 0
     (coarse, call), (exact, other) = ((bench, b), (target, t))[:: 1 if is_coarse(bench) else -1]
     if not (exact.calls.inputs[other] and exact.calls.outputs[other] and coarse.calls.outputs[call]):
@@ -57,7 +57,7 @@ def zeroed_rows(bench: Step, b: int, target: Step, t: int) -> int:
 
 def spoilt_rows(bench: Step, b: int, target: Step, t: int) -> list[str]:
     """On some machines a row of `-inf` spoils the rows after it. That is a fault, and this is its remedy."""
-    if is_coarse(bench) == is_coarse(target) or family(target.calls.op[t]) is not Family.SOFTMAX:
+    if is_coarse(bench) == is_coarse(target) or not family(target.calls.op[t]).is_softmax:
         return []
     exact, call = (target, t) if is_coarse(bench) else (bench, b)
     tensors = exact.tensors

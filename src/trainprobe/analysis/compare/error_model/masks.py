@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from trainprobe.analysis.compare.error_model.operators import Family, canonical, family
+from trainprobe.analysis.compare.align.operator_names import canonical
+from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.store.steps.step import Step, parse_arguments
 
@@ -38,14 +39,14 @@ def before_masking(step: Step, masked: int) -> Scores | None:
             and isinstance(other, int | float)
             and other
         ):
-            factor *= abs(other if kind is Family.MULTIPLY else 1 / other)
-        elif kind not in (Family.ADD, Family.MOVE, Family.KINK):
+            factor *= abs(other if kind.multiplies else 1 / other)
+        elif not (kind.adds or kind.rearranges or kind.has_kink):
             break
         if not inputs:
             break
         fill, current = tensors.absmax[current], min(inputs, key=tensors.absmax.__getitem__)
-        is_fill = kind is Family.MOVE or fill >= _SURE_FILL or any(is_plain_mask(step, t) for t in floats)
-        if is_fill and kind in (Family.ADD, Family.MOVE) and fill > _DROP * tensors.absmax[current]:
+        is_fill = kind.rearranges or fill >= _SURE_FILL or any(is_plain_mask(step, t) for t in floats)
+        if is_fill and (kind.adds or kind.rearranges) and fill > _DROP * tensors.absmax[current]:
             found = Scores(current, factor)
     return found
 

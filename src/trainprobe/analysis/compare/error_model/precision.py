@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Iterator
 
-from trainprobe.analysis.compare.error_model.operators import Family, family
+from trainprobe.analysis.compare.error_model.coarse_kernels import is_coarse
+from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.findings import Finding
 from trainprobe.numerics.dtypes import FLOAT32, unit
 from trainprobe.store.run.schema import Kind, Phase, Role
@@ -13,7 +14,6 @@ from trainprobe.store.steps.step import Step
 
 _RUN_WIDE_SHARE = 0.8
 _FAST_EXPONENTIAL = 6e-7  # the error of MindSpore's CPU kernels that hold one, measured against float64
-EXPONENTIALS = (Family.EXP, Family.SMOOTH, Family.SOFTMAX, Family.LOG_SOFTMAX, Family.CROSS_ENTROPY, Family.ATTENTION)
 
 
 def _applies_weight_matrix(step: Step, call: int) -> bool:
@@ -21,9 +21,9 @@ def _applies_weight_matrix(step: Step, call: int) -> bool:
     if calls.phase[call] != Phase.FORWARD or calls.kind[call] == Kind.MODULE:
         return False
     kind = family(calls.op[call])
-    if kind is Family.PRODUCT:
+    if kind.is_product:
         return any(tensors.name[t] or tensors.requires_grad[t] for t in calls.inputs[call])
-    is_own_code = calls.kind[call] == Kind.OPAQUE and kind is Family.OTHER and not calls.is_left_over(call)
+    is_own_code = calls.kind[call] == Kind.OPAQUE and not kind.has_rule and not calls.is_left_over(call)
     return is_own_code and any(
         tensors.role[t] is Role.PARAMETER and len(tensors.shape[t]) > 1 for t in calls.inputs[call]
     )
@@ -58,8 +58,9 @@ class Precision:
         self.products = {name: max(unit(str(kind)) for kind in kinds) for name, kinds in self.reduced.items()}
         dtypes = (dtype for step in (bench, target) for dtype in set(step.tensors.dtype))
         self.coarsest = max(self.working, *self.products.values(), *map(unit, dtypes))  # anywhere in either step
-        is_coarse = [step.device == "cpu" and step.is_mindspore for step in (bench, target)]
-        self.exponential = _FAST_EXPONENTIAL if is_coarse[0] != is_coarse[1] else 0.0  # on both sides it cancels
+        self.exponential = (
+            _FAST_EXPONENTIAL if is_coarse(bench) != is_coarse(target) else 0.0
+        )  # on both sides it cancels
         # Below this, float16 has fewer digits; a loss scale moves gradients away from it.
         scales = [step.loss_scale for step in (bench, target)]
         self.smallest_gradient = max(

@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import array
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from trainprobe.analysis.compare.error_model.gradient_propagation import Crossings
-from trainprobe.analysis.compare.error_model.operators import Family, family
+from trainprobe.analysis.compare.align.operator_names import canonical
+from trainprobe.analysis.compare.error_model.coarse_kernels import tanh_rounding
+from trainprobe.analysis.compare.error_model.families import backward_error, family, forward_error
+from trainprobe.analysis.compare.error_model.families.estimates import add_parts, with_rounding
+from trainprobe.analysis.compare.error_model.masks import before_masking, is_plain_mask
 from trainprobe.analysis.compare.error_model.precision import Precision
-from trainprobe.analysis.compare.error_model.rules import EXACT, ONLY_MOVE, Rules
-from trainprobe.analysis.compare.error_model.terms import UNBOUNDED, Allowance, Term
-from trainprobe.numerics.dtypes import FLOAT32, unit
+from trainprobe.analysis.compare.error_model.terms import (
+    EXACT,
+    UNBOUNDED,
+    Allowance,
+    Backward,
+    Call,
+    Crossings,
+    Family,
+    Term,
+)
+from trainprobe.numerics.dtypes import FLOAT32, is_float, unit
 from trainprobe.store.run.schema import Kind, Phase, Role
-from trainprobe.store.steps.step import Step
+from trainprobe.store.steps.step import Step, parse_arguments
 
 _UNMEASURED = -1.0
 _SLACK_PER_CALL = 1.01  # an estimate that rests on another is less sure
@@ -23,6 +36,7 @@ _SHORT_MODULE = 24  # calls; a norm or an activation has fewer
 _WITHIN_A_MODULE = 1.2  # times the relative error at its ends
 _OUTLIER = 4.0  # times the root mean square
 _BOUNDLESS = 1e100  # bounds multiply along a region, and must not overflow
+_UNLIKELY = 0.003  # so few crossings of a kink are expected that there are none
 
 
 class Side:
@@ -43,7 +57,7 @@ class Side:
         self.accounted = bytearray(step.calls.count)  # by call: judged, itself or at its region's boundary
         self.blamed: set[int] = set()  # calls known to be wrong; their gradients are no news
         self.origins: set[int] = set()
-        self._rules = Rules(self)
+        self._rules = _Rules(self)
 
     @functools.cached_property
     def last_inside(self) -> dict[int, int]:
@@ -154,7 +168,7 @@ class Side:
         for call in region:
             outputs = self.calls.outputs[call]
             rounding = min(coarsest, max(map(unit, self.dtypes(outputs)), default=FLOAT32))
-            computes = family(self.calls.op[call]) not in ONLY_MOVE
+            computes = not family(self.calls.op[call]).only_moves
             is_guess = self._has_no_rule(call) or any(tensor in self.guessed for tensor in self._sources(call))
             if not computes and self.dtypes(outputs[:1]) == self.dtypes(self.calls.inputs[call][:1]):
                 rounding = 0.0
@@ -172,7 +186,7 @@ class Side:
 
     def _has_no_rule(self, call: int) -> bool:
         calls = self.calls
-        is_own_code = calls.kind[call] in (Kind.FUNCTION, Kind.OPAQUE) and family(calls.op[call]) is Family.OTHER
+        is_own_code = calls.kind[call] in (Kind.FUNCTION, Kind.OPAQUE) and not family(calls.op[call]).has_rule
         return is_own_code and not self.returned_results(call)
 
     def returned_results(self, call: int) -> list[int]:
@@ -226,3 +240,176 @@ class Side:
         gradients = [calls.outputs[call][0] for call, kind in enumerate(calls.kind) if kind == Kind.GRADIENT]
         norm = math.hypot(*(self.tensors.norm[tensor] for tensor in gradients))
         return math.hypot(*map(self.error, gradients)) / norm if norm else 0.0
+
+
+class _Rules:
+    """Describes a recorded call to the rule of its family, and asks that rule."""
+
+    def __init__(self, side: Side) -> None:
+        self._side = side
+        self.step, self.calls, self.tensors, self.precision = side.step, side.calls, side.tensors, side.precision
+
+    def apply(self, call: int, rounding: float, crossings: Crossings) -> list[Allowance]:
+        calls = self.calls
+        outputs = [self._side.term(t, n) for t, n in _padded(calls.outputs[call], calls.output_names[call])]
+        kind = calls.kind[call]
+        if kind in (Kind.SUM, Kind.GRADIENT, Kind.COLLECTIVE):
+            terms = self._terms(calls.inputs[call], calls.input_names[call])
+            parts = [term for term in terms if term.name != "parameter"]
+            if kind == Kind.SUM and not parts:  # what sent this gradient was not seen
+                return [UNBOUNDED] * len(outputs)
+            return [Allowance(math.hypot(add_parts(parts, rounding), rounding * out.norm)) for out in outputs]
+        if kind == Kind.LOSS:
+            return [Allowance(self._side.relative_error(calls.inputs[call]) * out.norm) for out in outputs]
+        if calls.phase[call] == Phase.BACKWARD and calls.forward[call] >= 0:
+            return self._explain_backward(call, rounding, outputs, crossings)
+        kind_of_operator, forward = self._forward(call, rounding)
+        # Unseen clipping scales each gradient by the norm of them all.
+        shared = (
+            self._side.error_of_all_gradients if (kind, calls.phase[call]) == (Kind.OPAQUE, Phase.OPTIMIZER) else 0.0
+        )
+        return [with_rounding(forward_error(kind_of_operator, forward, out), shared, out) for out in outputs]
+
+    def _forward(self, call: int, rounding: float) -> tuple[Family, Call]:
+        calls, precision = self.calls, self.precision
+        op, inputs = calls.op[call], calls.inputs[call]
+        kind = family(op)
+        if kind.is_product or kind.is_attention:
+            rounding = max(rounding, precision.products["conv" if "conv" in op.lower() else "matmul"])
+        elif not kind.has_rule and calls.kind[call] != Kind.API:  # it may work in less than it returns
+            rounding = max(rounding, precision.working, precision.products["matmul"])
+        if kind.has_exponential:
+            rounding = max(rounding, precision.exponential)
+        terms = self._terms(inputs, calls.input_names[call])
+        if precision.exponential and terms and canonical(op) in ("tanh", "mish"):
+            rounding = max(rounding, tanh_rounding(terms[0]))
+        has_indices = calls.kind[call] != Kind.API or len(terms) < len(inputs)
+        forward = Call(op, parse_arguments(calls.args[call]), terms, rounding, has_indices)
+        forward.sums_in_its_dtype, forward.is_opaque = precision.has_cpu, calls.kind[call] == Kind.OPAQUE
+        forward.slope = self._slopes.get(call, 0.0) if kind.normalises else 0.0
+        if kind.has_exponential or kind.takes_logits:
+            floats = [t for t in inputs if is_float(self.tensors.dtype[t]) and self.tensors.size[t]]
+            for place, (tensor, term) in enumerate(zip(floats, terms, strict=False)):
+                if term.name == "attn_mask" or (not place and kind.takes_logits):
+                    terms[place] = self._without_mask(tensor, term)
+                    forward.mask = max(forward.mask, term.absmax * (terms[place] is not term))
+            forward.is_proportional = kind.needs_proportion and bool(floats) and self._is_proportional(floats[0])
+        return kind, forward
+
+    @functools.cached_property
+    def _slopes(self) -> dict[int, float]:
+        """By forward call of a norm: the factor by which its backward pass changed the gradient's size."""
+        calls, norm, slopes = self.calls, self.tensors.norm, {}
+        for call, forward in enumerate(calls.forward):
+            if calls.phase[call] == Phase.BACKWARD and forward >= 0 and family(calls.op[call]).normalises:
+                arrived, left = (
+                    calls.inputs[call][:1],
+                    dict(zip(calls.output_names[call], calls.outputs[call], strict=False)),
+                )
+                if arrived and norm[arrived[0]] and "input" in left:
+                    slopes[forward] = norm[left["input"]] / norm[arrived[0]]
+        return slopes
+
+    def _is_proportional(self, tensor: int) -> bool:
+        """A product's error is in proportion to each element. A difference's is as large as its terms."""
+        calls = self.calls
+        while (call := self.tensors.call[tensor]) >= 0:
+            kind, floats = family(calls.op[call]), [t for t in calls.inputs[call] if is_float(self.tensors.dtype[t])]
+            keeps = kind.only_moves or kind.multiplies or canonical(calls.op[call]) in ("cumsum", "div")
+            if len(floats) != 1 or not keeps or floats[0] >= tensor:
+                return kind.has_proportional_error
+            tensor = floats[0]
+        return True
+
+    def _without_mask(self, tensor: int, term: Term) -> Term:
+        if (found := before_masking(self.step, tensor)) is None:
+            is_mask = term.name == "attn_mask" and is_plain_mask(self.step, tensor)
+            return dataclasses.replace(term, error=0.0, norm=0.0, absmax=0.0) if is_mask else term
+        self._side.predict([found.tensor])
+        scores, factor = self._side.term(found.tensor, term.name), found.factor
+        # A bias may have come with the mask, and the sum is rounded in the scores' own dtype.
+        rounding = unit(self.tensors.dtype[found.tensor]) * max(scores.norm, math.sqrt(scores.size) / 4)
+        sizes = math.hypot(scores.error, rounding) * factor, scores.norm * factor, scores.absmax * factor
+        return Term(term.name, *sizes, term.size, term.shape)
+
+    def _terms(self, tensors: Sequence[int], names: Sequence[str]) -> list[Term]:
+        dtype, size = self.tensors.dtype, self.tensors.size
+        return [self._side.term(t, n) for t, n in zip(tensors, names, strict=False) if is_float(dtype[t]) and size[t]]
+
+    def _explain_backward(
+        self, call: int, rounding: float, outputs: list[Term], crossings: Crossings
+    ) -> list[Allowance]:
+        calls = self.calls
+        source = calls.forward[call]
+        gradients = self._terms(calls.inputs[call], calls.input_names[call])
+        results = self._terms(calls.outputs[source], [""] * len(calls.outputs[source]))
+        if not (gradients and results):
+            is_empty = calls.inputs[call] and not any(self.tensors.size[tensor] for tensor in calls.inputs[call])
+            return [EXACT if is_empty else UNBOUNDED] * len(outputs)
+        kind, forward = self._forward(source, rounding)
+        gradient = dataclasses.replace(
+            gradients[0],
+            error=math.hypot(*(term.error for term in gradients)),
+            norm=math.hypot(*(term.norm for term in gradients)),
+            absmax=max(term.absmax for term in gradients),
+            size=sum(term.size for term in gradients),
+        )
+        is_smooth = kind.has_kink and self._is_squared_next(call)
+        if is_smooth or (kind.has_kink and crossings is not Crossings.SOME and self._crosses_no_kink(source, forward)):
+            crossings = Crossings.NONE
+        nodes = parse_arguments(calls.args[call]).get("nodes")
+        kinked = _has_kink(nodes) if nodes else self._has_kink_inside(source)
+        largest = max((out.norm for out in outputs), default=0.0)
+        backward = Backward(forward, results[0], gradient, largest, kinked, crossings)
+        allowances, underflow = (
+            (backward_error(kind, backward, out) for out in outputs),
+            self.precision.smallest_gradient,
+        )
+        return [
+            Allowance(likely + underflow * math.sqrt(out.size), slack)
+            for out, (likely, slack) in zip(outputs, allowances, strict=True)
+        ]
+
+    def _has_kink_inside(self, function: int) -> bool | None:
+        """By the calls that a custom function's forward pass made. None if they were not seen."""
+        calls, stack, seen = self.calls, self._side.returned_results(function), set[int]()
+        if not stack:
+            return None
+        arguments = set(calls.inputs[function]) - set(stack)
+        while stack:
+            tensor = stack.pop()
+            if (call := self.tensors.call[tensor]) >= 0 and tensor not in arguments and call not in seen:
+                if calls.kind[call] != Kind.API:
+                    return None
+                seen.add(call)
+                stack += calls.inputs[call]
+        return any(family(calls.op[call]).has_kink or canonical(calls.op[call]) == "where" for call in seen)
+
+    def _is_squared_next(self, backward: int) -> bool:
+        """A squared ReLU has no kink: the gradient that arrives is zero where the sign may change."""
+        makers = (self.tensors.call[tensor] for tensor in self.calls.inputs[backward])
+        is_squared = all(
+            call >= 0 and self.calls.kind[call] == Kind.API and canonical(self.calls.op[call]) in ("pow", "square")
+            for call in makers
+        )
+        return is_squared and canonical(self.calls.op[backward]) == "relu"
+
+    def _crosses_no_kink(self, call: int, forward: Call) -> bool:
+        """Both runs chose the same indices, or a rectifier's few elements have all moved too little to change sign."""
+        if indices := [tensor for tensor in self.calls.outputs[call] if not is_float(self.tensors.dtype[tensor])]:
+            return all(self._side.is_measured(tensor) and not self._side.error(tensor) for tensor in indices)
+        expected = sum(term.relative * term.size for term in forward.inputs)
+        return canonical(forward.op) in ("relu", "leaky_relu") and expected < _UNLIKELY
+
+
+def _padded(tensors: Sequence[int], names: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """A single unnamed output is stored as no names at all."""
+    return zip(tensors, names or [""] * len(tensors), strict=False)
+
+
+def _has_kink(nodes: list[str]) -> bool | None:
+    """Whether autograd nodes include one whose derivative jumps. None if one hides what it does."""
+    text = " ".join(map(str, nodes))
+    if re.search("Relu|Threshold|Hardtanh|Hard|Abs|Clamp|Max|Min|Amax|Amin|Topk|Sort|Where", text):
+        return True
+    return None if re.search("Compiled|Differentiable", text) else False

@@ -1,9 +1,11 @@
-"""Tensors and calls as the error rules see them, and what a rule answers."""
+"""Tensors and calls as the error rules see them, what a rule answers, and what an operator family is."""
 
 from __future__ import annotations
 
 import dataclasses
+import enum
 import math
+from collections.abc import Callable
 from math import sqrt
 from typing import Any, NamedTuple
 
@@ -22,7 +24,7 @@ class Allowance(NamedTuple):
         return self.likely * self.slack
 
 
-UNBOUNDED = Allowance(math.inf)
+EXACT, UNBOUNDED = Allowance(0.0), Allowance(math.inf)
 
 
 @dataclasses.dataclass(slots=True)
@@ -90,3 +92,53 @@ class Call:
         axis = self.args.get("dim")
         is_known = isinstance(axis, int) and -len(term.shape) <= axis < len(term.shape)
         return (term.shape[axis] if isinstance(axis, int) and is_known else max(term.shape, default=1)) or 1
+
+
+class Crossings(enum.Enum):
+    """How many elements lie on other sides of a kink in the two runs."""
+
+    UNKNOWN = enum.auto()
+    NONE = enum.auto()  # the recorded signs agree
+    SOME = enum.auto()  # they do not
+    MANY_OR_NONE = enum.auto()  # the error looks like noise, which one or two crossings do not
+
+
+@dataclasses.dataclass(slots=True)
+class Backward:
+    forward: Call
+    result: Term  # of the forward call
+    gradient: Term  # of that result
+    largest_output: float  # the largest norm among the gradients that the call returns
+    has_kink: bool | None  # None if its code was not seen
+    crossings: Crossings
+
+    def subject(self, out: Term) -> Term | None:
+        """The forward input whose gradient `out` is."""
+        return self.forward.named(out.name)
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """Operators that pass an error on in the same way. The flags are all that other code may ask of them."""
+
+    operators: str  # a regular expression for their canonical names
+    forward: Callable[[Call, Term], Allowance]  # the error of one output
+    backward: Callable[[Backward, Term], Allowance]  # the error of one input's gradient
+    has_rule: bool = True
+    only_moves: bool = False  # it computes nothing, so it does not round
+    rearranges: bool = False  # its result is its input in another shape or dtype, perhaps with a mask filled in
+    picks: bool = False  # its first input is a table, such as an embedding's weight
+    adds: bool = False
+    multiplies: bool = False  # element by element
+    normalises: bool = False  # it divides by its input's spread, beside an epsilon
+    is_product: bool = False  # of matrices: its dtype is the run's working dtype
+    is_attention: bool = False
+    is_softmax: bool = False
+    is_linear: bool = False  # its gradient does not depend on the values that went through it
+    is_pure: bool = False  # ranks that give it the same arguments must get the same result
+    has_kink: bool = False  # its derivative jumps
+    has_pole: bool = False  # it is infinite for some ordinary input
+    has_exponential: bool = False  # which some kernels compute less exactly
+    has_proportional_error: bool = False  # each element of its result errs in proportion to its size
+    needs_proportion: bool = False  # its rules read `Call.is_proportional`
+    takes_logits: bool = False  # a large negative mask in its first input does not count

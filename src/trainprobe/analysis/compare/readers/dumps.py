@@ -7,7 +7,7 @@ import math
 import re
 from typing import NamedTuple
 
-from trainprobe.analysis.compare.error_model.operators import canonical
+from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.errors import TrainprobeError
 from trainprobe.formats.msprobe_dump import Dump, DumpedCall, find_dumps
 

@@ -7,11 +7,11 @@ import math
 from collections.abc import Hashable
 
 from trainprobe.analysis.compare.align.arguments import Difference, group_size
+from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.checks.calls.regions import Regions
 from trainprobe.analysis.compare.checks.calls.step_pair import MARGIN, Link, StepPair
 from trainprobe.analysis.compare.checks.calls.tally import Exchange
 from trainprobe.analysis.compare.distance import Distance
-from trainprobe.analysis.compare.error_model.operators import canonical
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.store.run.schema import Kind
 from trainprobe.store.steps.step import parse_arguments

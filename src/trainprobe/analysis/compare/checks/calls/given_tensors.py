@@ -9,7 +9,7 @@ from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.checks.calls.weights.optimizer_state import resumed_run
 from trainprobe.analysis.compare.distance import GROSS, Distance
 from trainprobe.analysis.compare.error_model.side import Side
-from trainprobe.analysis.compare.error_model.update_check import samples_of_update, update_bound
+from trainprobe.analysis.compare.error_model.weights import samples_of_update, update_bound
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.numerics.dtypes import FLOAT32, is_float
 from trainprobe.store.run.schema import Kind, Phase, Role

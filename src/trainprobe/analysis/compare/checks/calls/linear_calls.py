@@ -7,9 +7,9 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.distance import Distance, between
-from trainprobe.analysis.compare.error_model.operators import canonical
 from trainprobe.analysis.compare.error_model.terms import Allowance
 from trainprobe.numerics.dtypes import unit
 from trainprobe.store.run.schema import Kind, Role

@@ -7,16 +7,16 @@ import math
 
 from trainprobe.analysis.compare.align import arguments
 from trainprobe.analysis.compare.align.arguments import Difference
+from trainprobe.analysis.compare.align.operator_names import canonical, may_reorder_ties
 from trainprobe.analysis.compare.checks.calls.exchanges import note_exchange
 from trainprobe.analysis.compare.checks.calls.linear_calls import own_error
 from trainprobe.analysis.compare.checks.calls.regions import Regions
 from trainprobe.analysis.compare.checks.calls.step_pair import Limits, Link, StepPair
 from trainprobe.analysis.compare.distance import GROSS, Distance
 from trainprobe.analysis.compare.error_model.coarse_kernels import spoilt_rows, zeroed_rows
-from trainprobe.analysis.compare.error_model.gradient_propagation import Crossings
+from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.error_model.masks import before_masking
-from trainprobe.analysis.compare.error_model.operators import Family, canonical, family, may_reorder_ties
-from trainprobe.analysis.compare.error_model.terms import Allowance
+from trainprobe.analysis.compare.error_model.terms import Allowance, Crossings
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.numerics.dtypes import FLOAT32, is_float, unit
 from trainprobe.store.run.schema import Kind, Phase, Role
@@ -118,7 +118,7 @@ class PairedCalls:
         is_result = not self._trains and self._is_escape(t)
         final = is_result or kind in (Kind.LOSS, Kind.SAVED, Kind.COLLECTIVE)
         open_links = [link for link in links if not self._regions.settle(link, t, final=final, faults_only=is_result)]
-        if links and theirs.phase[t] == Phase.FORWARD and family(theirs.op[t]) is Family.SOFTMAX:
+        if links and theirs.phase[t] == Phase.FORWARD and family(theirs.op[t]).is_softmax:
             open_links += self._differing_scores(links[0], t)
         if kind == Kind.SAVED:
             pair.show(t, links)
@@ -237,7 +237,7 @@ class PairedCalls:
         lasts = target.calls.kind[t] == Kind.GRADIENT or bool(target.tensors.name[link.target])
         if (is_chance or may_be_undone) and not lasts:
             self._regions.held[t] = origin
-            if open_links and is_edited and gap.is_gross and family(target.calls.op[t]) is Family.MOVE:
+            if open_links and is_edited and gap.is_gross and family(target.calls.op[t]).rearranges:
                 self._regions.coincidences.add(t)
             if formulas := [difference for difference in differences if difference.changes_formula]:
                 self._held_constants.append((t, formulas[0]))

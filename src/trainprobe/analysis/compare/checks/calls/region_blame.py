@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from trainprobe.analysis.compare.align.dense_experts import without_twins
-from trainprobe.analysis.compare.error_model.operators import Family, canonical, family
+from trainprobe.analysis.compare.align.operator_names import canonical
+from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.common.module_paths import common_module
@@ -52,7 +53,7 @@ def cut_gradient(flowing: Side, region: list[int], stopped: Side) -> Origin | No
         if forward < 0 or flowing.partner[call] >= 0 or flowing.calls.kind[call] == Kind.SUM:
             continue
         twin = flowing.partner[forward]
-        if twin < 0 or family(flowing.calls.op[forward]) is Family.MOVE:
+        if twin < 0 or family(flowing.calls.op[forward]).rearranges:
             continue
         origin = Origin.at(Cause.GRADIENT, flowing, call)
         # The gradient stops somewhere after that call, within the views of its result.
@@ -62,7 +63,7 @@ def cut_gradient(flowing: Side, region: list[int], stopped: Side) -> Origin | No
                 if canonical(stopped.calls.op[later]) in ("detach", "data") and stopped.partner[later] < 0:
                     origin = Origin.at(Cause.GRADIENT, stopped, later, phase=Phase.BACKWARD)
                     break
-                if family(stopped.calls.op[later]) is Family.MOVE:
+                if family(stopped.calls.op[later]).rearranges:
                     results.update(stopped.calls.outputs[later])
         return origin
     return None
@@ -105,7 +106,8 @@ def _foremost(side: Side, region: list[int]) -> int:
     """The first call that computes with the model's values, rather than on masks, indices or shapes."""
     substantial = _substantial(side, region) or region
     differentiable = [c for c in substantial if any(side.tensors.requires_grad[t] for t in side.calls.outputs[c])]
-    computing = [call for call in differentiable if family(side.calls.op[call]) not in (Family.MOVE, Family.GATHER)]
+    kinds = ((call, family(side.calls.op[call])) for call in differentiable)
+    computing = [call for call, kind in kinds if not (kind.rearranges or kind.picks)]
     return (computing or differentiable or substantial)[0]
 
 

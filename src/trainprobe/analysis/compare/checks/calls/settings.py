@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainprobe.analysis.compare.align.arguments import Difference, differences_between
+from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.checks.calls.step_pair import StepPair
-from trainprobe.analysis.compare.error_model.operators import Family, canonical, family
+from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.store.run.schema import DROPOUT_OFF, Kind, Phase
@@ -192,9 +193,9 @@ class _Module:
         calls, tensors, scales = self._side.calls, self._side.tensors, []
         for call, values in self._arguments():
             inputs, kind = calls.inputs[call], family(calls.op[call])
-            if kind is Family.SOFTMAX and inputs and calls.kind[call] == Kind.API:
+            if kind.is_softmax and inputs and calls.kind[call] == Kind.API:
                 scales.append(self._factor(inputs[0]))
-            elif kind is Family.ATTENTION and len(inputs) > 2 and tensors.size[inputs[0]] > 1:
+            elif kind.is_attention and len(inputs) > 2 and tensors.size[inputs[0]] > 1:
                 given = values.get("scale")
                 scale = given if isinstance(given, int | float) else tensors.shape[inputs[0]][-1] ** -0.5
                 scales.append(scale * self._factor(inputs[0]) * self._factor(inputs[1]))
@@ -210,7 +211,7 @@ class _Module:
             elif name in ("matmul", "baddbmm") and len(inputs) > 1 and not is_past_product:
                 alpha = values.get("alpha", 1) if isinstance(values.get("alpha"), int | float) else 1
                 return float(factor * alpha * math.prod(self._factor(n, is_past_product=True) for n in inputs[-2:]))
-            elif family(calls.op[call]) not in (Family.MOVE, Family.ADD):
+            elif not (family(calls.op[call]).rearranges or family(calls.op[call]).adds):
                 break
             tensor = max(inputs, key=lambda n: (tensors.requires_grad[n], tensors.size[n]))
         return factor

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from trainprobe.analysis.compare.align.arguments import Difference
 from trainprobe.analysis.compare.align.calls import Pairing
-from trainprobe.analysis.compare.align.mindspore_names import align_arguments
+from trainprobe.analysis.compare.align.operator_names import align_arguments
 from trainprobe.analysis.compare.checks.calls.tally import Tally
 from trainprobe.analysis.compare.distance import Distance, distance
 from trainprobe.analysis.compare.elements import factor_between

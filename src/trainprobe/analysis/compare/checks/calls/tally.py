@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from trainprobe.analysis.compare.align.mapping import Mapping
-from trainprobe.analysis.compare.error_model.weight_drift import WeightHistory
+from trainprobe.analysis.compare.error_model.weights import WeightHistory
 from trainprobe.analysis.compare.origins import Origin
 from trainprobe.findings import Finding
 

@@ -6,11 +6,11 @@ import dataclasses
 import math
 import re
 
+from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.checks.dumps.gaps import Gap
-from trainprobe.analysis.compare.error_model.gradient_propagation import Backward, Crossings, backward_error
-from trainprobe.analysis.compare.error_model.operators import Family, canonical, family
-from trainprobe.analysis.compare.error_model.propagation import forward_error
-from trainprobe.analysis.compare.error_model.terms import Allowance, Call, Term
+from trainprobe.analysis.compare.error_model.families import backward_error, family, forward_error
+from trainprobe.analysis.compare.error_model.families.unknown import UNKNOWN
+from trainprobe.analysis.compare.error_model.terms import Allowance, Backward, Call, Crossings, Term
 from trainprobe.formats.msprobe_dump import DumpedCall
 
 # Of the float tensors, in order.
@@ -52,9 +52,9 @@ def backward_allowance(call: Call, result: Term, gradients: list[Term], out: Gap
         error=math.hypot(*(each.error for each in gradients)),
         norm=math.hypot(*(each.norm for each in gradients)),
     )
-    backward = Backward(call, result, gradient, largest, kind in (Family.KINK, Family.OTHER), Crossings.UNKNOWN)
+    backward = Backward(call, result, gradient, largest, kind.has_kink or not kind.has_rule, Crossings.UNKNOWN)
     names = [each.name for each in call.inputs if each.size == out.bench.size]
-    errors = (backward_error(kind if names else Family.OTHER, backward, term(out, name, 0.0)) for name in names or [""])
+    errors = (backward_error(kind if names else UNKNOWN, backward, term(out, name, 0.0)) for name in names or [""])
     return _relative(max(errors, key=lambda error: error.widest), out)
 
 

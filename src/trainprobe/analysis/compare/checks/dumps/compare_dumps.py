@@ -17,7 +17,7 @@ from trainprobe.analysis.compare.checks.dumps.step_judge import StepJudge
 from trainprobe.analysis.compare.checks.dumps.suspects import Suspect
 from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.elements import as_real, element_statistics, factor_text
-from trainprobe.analysis.compare.error_model.operators import Family, family
+from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.analysis.compare.readers.dumps import LossScale, dump_files
 from trainprobe.analysis.compare.table import COLUMNS, OnRow, Row
@@ -144,7 +144,7 @@ def _compare_rank(
             break
         bench, target = map(read_dump, paths)
         for call in bench.calls + target.calls:
-            if call.is_module and family(call.op) is Family.OTHER:  # most are the user's own classes
+            if call.is_module and not family(call.op).has_rule:  # most are the user's own classes
                 call.op = call.op.rpartition(".")[2]
         pairs, last_lone, scale = pair_calls(bench, target, mapping)
         judge = StepJudge(pairs, step, tolerance)

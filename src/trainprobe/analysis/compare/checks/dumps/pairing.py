@@ -9,9 +9,9 @@ import math
 from collections.abc import Hashable
 
 from trainprobe.analysis.compare.align.mapping import Mapping
+from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.align.sequences import align
 from trainprobe.analysis.compare.checks.dumps.gaps import Gap, gap_between
-from trainprobe.analysis.compare.error_model.operators import canonical
 from trainprobe.analysis.compare.readers.checkpoints import plain_name
 from trainprobe.analysis.compare.readers.dumps import LossScale, relative_scale, take_out_scaling
 from trainprobe.formats.msprobe_dump import Dump, Dumped, DumpedCall

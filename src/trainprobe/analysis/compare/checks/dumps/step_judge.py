@@ -14,6 +14,7 @@ import math
 from collections.abc import Hashable, Iterator
 
 from trainprobe.analysis.compare.align import arguments
+from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.checks.dumps.allowance import (
     WEIGHTS,
     argument_names,
@@ -25,7 +26,7 @@ from trainprobe.analysis.compare.checks.dumps.gaps import Gap
 from trainprobe.analysis.compare.checks.dumps.pairing import Pair
 from trainprobe.analysis.compare.checks.dumps.suspects import Suspect, blame_input, blame_result, blame_weight
 from trainprobe.analysis.compare.distance import GROSS
-from trainprobe.analysis.compare.error_model.operators import Family, canonical, family
+from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.error_model.terms import Call, Term
 from trainprobe.analysis.compare.origins import Cause
 from trainprobe.numerics.dtypes import FLOAT32, is_float, unit
@@ -142,7 +143,7 @@ class StepJudge:
             return True
         # Without modules, only its place tells.
         kind, is_first = family(pair.target.op), tensor.name == "argument 0"
-        is_matrix = len(tensor.shape) == 2 and kind is (Family.GATHER if is_first else Family.PRODUCT)
+        is_matrix = len(tensor.shape) == 2 and (kind.picks if is_first else kind.is_product)
         is_new = tensor.requires_grad is not False and _key(gap) not in self._known
         return is_new and (is_matrix or len(tensor.shape) == 1)
 
@@ -248,7 +249,7 @@ def _key(gap: Gap) -> Hashable:
 
 
 def _is_product(pair: Pair) -> bool:
-    return pair.target.direction == "forward" and family(pair.target.op) is Family.PRODUCT
+    return pair.target.direction == "forward" and family(pair.target.op).is_product
 
 
 def _feeds_training(pair: Pair) -> bool:

@@ -6,10 +6,10 @@ import dataclasses
 import re
 
 from trainprobe.analysis.compare.align.arguments import Difference
+from trainprobe.analysis.compare.align.operator_names import canonical, may_reorder_ties
 from trainprobe.analysis.compare.checks.dumps.gaps import Gap
 from trainprobe.analysis.compare.checks.dumps.pairing import Pair
 from trainprobe.analysis.compare.distance import GROSS
-from trainprobe.analysis.compare.error_model.operators import canonical, may_reorder_ties
 from trainprobe.analysis.compare.origins import Cause
 from trainprobe.formats.msprobe_dump import DumpedCall
 from trainprobe.numerics.dtypes import is_float

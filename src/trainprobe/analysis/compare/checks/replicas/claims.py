@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.analysis.compare.align.arguments import group_size
-from trainprobe.analysis.compare.error_model.operators import Family, canonical, family
+from trainprobe.analysis.compare.align.operator_names import canonical
+from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.numerics.dtypes import FLOAT32, is_float, unit
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.schema import Kind, Phase, Role
@@ -20,8 +21,6 @@ from trainprobe.store.steps.sharding import ShardedStep
 from trainprobe.store.steps.step import parse_arguments
 
 _SAME_ON_ALL = ("all_reduce", "broadcast", "all_gather", "all_gather_into_tensor")
-# These depend on nothing but their arguments, and exchange nothing with other ranks.
-_PURE = (Family.PRODUCT, Family.NORMALISE, Family.SMOOTH, Family.SOFTMAX, Family.ATTENTION, Family.ADD, Family.MULTIPLY)
 
 
 class Subject(enum.Enum):
@@ -136,7 +135,7 @@ def _results(step: ShardedStep) -> Iterator[Claim]:
             source < 0
             or calls.kind[call] != Kind.API
             or calls.random_state[source]
-            or family(calls.op[call]) not in _PURE
+            or not family(calls.op[call]).is_pure
         ):
             continue
         read = list(calls.inputs[call]) + (list(calls.inputs[source]) if source != call else [])

@@ -13,7 +13,7 @@ from trainprobe.analysis.compare.checks.sharded.read_ranks import Reports
 from trainprobe.analysis.compare.checks.sharded.reference import Reference
 from trainprobe.analysis.compare.checks.sharded.report import Update
 from trainprobe.analysis.compare.elements import factor_text
-from trainprobe.analysis.compare.error_model.update_check import UpdateCheck
+from trainprobe.analysis.compare.error_model.weights import UpdateCheck
 from trainprobe.analysis.compare.origins import Cause, Origin, Site
 from trainprobe.analysis.monitor.layers import owner_of
 from trainprobe.common.module_paths import common_module

@@ -20,8 +20,7 @@ from trainprobe.analysis.compare.checks.sharded.read_ranks import Reports
 from trainprobe.analysis.compare.checks.sharded.reference import Reference
 from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.error_model.terms import ROUNDOFF
-from trainprobe.analysis.compare.error_model.update_check import samples_of_update, update_bound, weigh
-from trainprobe.analysis.compare.error_model.weight_drift import WeightHistory
+from trainprobe.analysis.compare.error_model.weights import WeightHistory, samples_of_update, update_bound, weigh
 from trainprobe.analysis.compare.origins import Origin
 from trainprobe.numerics.dtypes import FLOAT32, is_float, unit
 

@@ -24,7 +24,7 @@ from trainprobe.analysis.compare.checks.sharded.reference import Model, Referenc
 from trainprobe.analysis.compare.checks.sharded.report import RankReport, Update
 from trainprobe.analysis.compare.checks.sharded.windows import Windows, fused_windows, segment_windows
 from trainprobe.analysis.compare.distance import GROSS
-from trainprobe.analysis.compare.error_model.update_check import samples_of, samples_of_update
+from trainprobe.analysis.compare.error_model.weights import samples_of, samples_of_update
 from trainprobe.analysis.compare.origins import Site
 from trainprobe.analysis.monitor.layers import owner_of
 from trainprobe.numerics.placement import Placement

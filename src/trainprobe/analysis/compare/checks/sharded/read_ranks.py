@@ -18,7 +18,7 @@ from trainprobe.analysis.compare.checks.sharded.reference import Model, Referenc
 from trainprobe.analysis.compare.checks.sharded.report import RankReport, Update
 from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.error_model.precision import Precision
-from trainprobe.analysis.compare.error_model.update_check import samples_of_update
+from trainprobe.analysis.compare.error_model.weights import samples_of_update
 from trainprobe.analysis.compare.origins import Site
 from trainprobe.store.folder import Folder
 from trainprobe.store.steps.sharding import ShardedStep

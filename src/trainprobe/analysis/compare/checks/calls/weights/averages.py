@@ -6,8 +6,8 @@ import math
 from typing import NamedTuple
 
 from trainprobe.analysis.compare.align.arguments import Difference
+from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.checks.calls.step_pair import StepPair
-from trainprobe.analysis.compare.error_model.operators import canonical
 from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.findings import Finding

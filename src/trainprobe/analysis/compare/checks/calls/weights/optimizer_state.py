@@ -9,7 +9,7 @@ import numpy as np
 from trainprobe.analysis.compare.align.arguments import Difference
 from trainprobe.analysis.compare.checks.calls.step_pair import StepPair
 from trainprobe.analysis.compare.error_model.side import Side
-from trainprobe.analysis.compare.error_model.update_check import Samples, samples_of_update
+from trainprobe.analysis.compare.error_model.weights import Samples, samples_of_update
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.numerics.dtypes import unit
 from trainprobe.store.run.schema import Kind

@@ -13,7 +13,7 @@ from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.checks.calls.weights.optimizer_state import judge_state
 from trainprobe.analysis.compare.distance import Distance
 from trainprobe.analysis.compare.error_model.side import Side
-from trainprobe.analysis.compare.error_model.update_check import UpdateCheck, samples_of_update, weigh
+from trainprobe.analysis.compare.error_model.weights import UpdateCheck, samples_of_update, weigh
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.store.run.schema import Role
 from trainprobe.store.steps.step import parse_arguments

@@ -1,4 +1,4 @@
-"""MindSpore's operators and arguments under PyTorch's names, so that calls pair and compare across the two."""
+"""One name for each operator, and MindSpore's arguments under PyTorch's names, so that calls pair across the two."""
 
 from __future__ import annotations
 
@@ -11,6 +11,19 @@ from trainprobe.analysis.compare.align.pooling_arguments import Shape, window_ar
 from trainprobe.store.run.schema import Kind, Phase
 from trainprobe.store.steps.step import Step, parse_arguments
 
+_SYNONYMS = {
+    "true_divide": "div", "truediv": "div", "divide": "div", "multiply": "mul", "subtract": "sub",
+    "concat": "cat", "concatenate": "cat", "view": "reshape", "clip": "clamp", "swish": "silu",
+    "log_sigmoid": "logsigmoid",
+    "vector_norm": "norm", "radd": "add", "rmul": "mul", "iadd": "add", "imul": "mul", "isub": "sub",
+    "itruediv": "div", "mm": "matmul", "bmm": "matmul", "cuda": "to", "npu": "to", "cpu": "to", "xpu": "to",
+    "float": "to", "half": "to", "bfloat16": "to", "double": "to", "type": "to", "type_as": "to", "bool": "to",
+    # Modules, which stand for their operator when only modules are recorded.
+    "layernorm": "layer_norm", "groupnorm": "group_norm", "rmsnorm": "rms_norm", "logsoftmax": "log_softmax",
+    "batchnorm1d": "batch_norm", "batchnorm2d": "batch_norm", "batchnorm3d": "batch_norm",
+    "crossentropyloss": "cross_entropy", "leakyrelu": "leaky_relu",
+    **{f"{kind}{gap}pool{axes}d": f"{kind}_pool" for kind in ("max", "avg") for gap in ("", "_") for axes in "123"},
+}  # fmt: skip
 # By the name in lower case, without underscores or a version.
 _OPERATORS = {
     "dense": "linear", "batchmatmul": "matmul", "biasadd": "add", "realdiv": "div", "addscalar": "add", "muls": "mul",
@@ -30,7 +43,24 @@ _TENSORS = {"arg0": "input", "out_backprop": "input", "dout": "input", "filter":
 _NEW_SHARE = "momentum, as the new batch's share,"
 
 
-def pytorch_name(op: str) -> str:
+@functools.cache
+def canonical(op: str) -> str:
+    """One name for torch.add, Tensor.add_, Tensor.__iadd__ and torch._foreach_add, and for MindSpore's."""
+    if op.startswith("mindspore.") and not op.startswith("mindspore.jit("):
+        name = _pytorch_name(op)
+        return _SYNONYMS.get(name, name)
+    if not op.startswith("torch.") or op.startswith(("torch.ops.", "torch.compile")):
+        return op.split(".")[3].strip("_") if op.startswith("torch.ops.aten.") else op
+    name = op.rpartition(".")[2].lower().removeprefix("_foreach_").strip("_")
+    return _SYNONYMS.get(name, name)
+
+
+def may_reorder_ties(op: str) -> bool:
+    """Equal values have no one right order, so these may differ even on identical inputs."""
+    return bool(re.fullmatch("topk|sort|argsort|max|min|median|mode|kthvalue|.*max_pool.*", canonical(op)))
+
+
+def _pytorch_name(op: str) -> str:
     """The last part of what PyTorch would call a MindSpore operator."""
     name = re.sub(r"^Inplace|(_?(View|Ext|V\d|ext|view))+$", "", op.rpartition(".")[2].strip("_")) or "view"
     name = window_name(name) or _OPERATORS.get(name.lower().replace("_", ""), name)
