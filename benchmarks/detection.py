@@ -17,7 +17,7 @@ from tests.suite.device import Kernel
 from tests.suite.faults import noisy
 from tests.suite.scoring import Recordings, table
 from tests.suite.training import Job
-from trainprobe.analysis.compare.checks.calls.step_pair import MARGIN
+from trainprobe.analysis.compare.thresholds import MARGIN
 
 KERNELS = {
     "linear": ("mm", "addmm"),

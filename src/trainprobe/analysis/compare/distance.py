@@ -9,18 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.numerics.fingerprint import SKETCH, WIDTH
 from trainprobe.numerics.onebit import FEW
 from trainprobe.store.run.schema import Role
 from trainprobe.store.steps.step import Tensors
-
-_DOUBT_OF_NOISE = 1.1
-_SUM_ROUNDING = 0.2 * 2.0**-24  # of a running float32 sum, for each root of its length
-_NORM_ROUNDING = 2.0**-24 / 1000  # for each element
-_DOUBT_OF_LOW_RANK = 1.5
-_OTHER_BIT = 0.1  # far above the rounding of a sketch of bits, and far below one of them
-GROSS = 0.2  # a relative error past this is another value, not a perturbed one
 
 
 class Distance(NamedTuple):
@@ -38,15 +32,15 @@ class Distance(NamedTuple):
     @property
     def is_shared_by_rows(self) -> bool:
         """Or it lies in a few of them. Either way it does not average out."""
-        return self.doubt > _DOUBT_OF_LOW_RANK
+        return self.doubt > th.DOUBT_OF_LOW_RANK
 
     @property
     def is_noise(self) -> bool:
-        return self.doubt == _DOUBT_OF_NOISE
+        return self.doubt == th.DOUBT_OF_NOISE
 
     @property
     def is_gross(self) -> bool:
-        return bool(self.mismatch) or self.relative > GROSS
+        return bool(self.mismatch) or self.relative > th.GROSS
 
 
 EQUAL = Distance(0.0, 0.0)
@@ -62,7 +56,7 @@ def distance(bench: Tensors, b: int, target: Tensors, t: int) -> Distance | None
     if bench.nans[b] != target.nans[t]:
         return Distance(math.inf, math.inf, mismatch="nan")
     masked = bench.infs[b] + bench.extremes[b]
-    moved = abs(bench.pattern[b] - target.pattern[t]) > 1e-3 * math.sqrt(masked + bench.nans[b])
+    moved = abs(bench.pattern[b] - target.pattern[t]) > th.MASK_MOVED * math.sqrt(masked + bench.nans[b])
     if masked != target.infs[t] + target.extremes[t] or moved:
         return Distance(math.inf, math.inf, mismatch="mask")
     exact = not (is_float(bench.dtype[b]) or is_float(target.dtype[t]))
@@ -75,7 +69,7 @@ def distance(bench: Tensors, b: int, target: Tensors, t: int) -> Distance | None
     if exact or not gap.absolute:
         return gap._replace(mismatch="integer") if has_digests or gap.absolute else gap
     # A float32 sum of squares stalls as it grows, so a large tensor's norm is less exact than its sketch.
-    apart = abs(bench.norm[b] - target.norm[t]) - gap.blur - _NORM_ROUNDING * size * bench.norm[b]
+    apart = abs(bench.norm[b] - target.norm[t]) - gap.blur - th.NORM_ROUNDING * size * bench.norm[b]
     return gap._replace(norms_apart=min(apart, gap.absolute * gap.doubt))
 
 
@@ -85,7 +79,7 @@ def _between_bits(
     """The relative distance is the root of the share of elements that differ. Half of those have another bit."""
     size = math.prod(shape)
     apart = 0.0 if ours is None or theirs is None else between(ours, theirs, shape, 1.0).absolute
-    if not differ and apart < _OTHER_BIT:
+    if not differ and apart < th.OTHER_BIT:
         return None if ours is None or theirs is None else EQUAL
     count = min(size, max(1.0, 2 * apart**2))
     return Distance(math.sqrt(count), math.sqrt(count / size), mismatch="integer")
@@ -123,7 +117,7 @@ def between(ours: NDArray[Any], theirs: NDArray[Any], shape: tuple[int, ...], no
         absolute /= WIDTH
         doubt = _doubt(difference / math.sqrt(squares))
         # A sketch is two matrix products in float32, which each device sums in its own order.
-        blur = _SUM_ROUNDING * math.sqrt(shape[-1] + size / shape[-1]) * norm
+        blur = th.SUM_ROUNDING * math.sqrt(shape[-1] + size / shape[-1]) * norm
     return Distance(absolute, absolute / (norm or 1.0), doubt, "", blur)
 
 
@@ -135,4 +129,4 @@ def _doubt(unit_difference: np.ndarray) -> float:
     matrix = unit_difference.reshape(WIDTH, WIDTH)
     gram = (matrix @ matrix.T).reshape(-1)
     rank = 1 / float(gram @ gram)
-    return _DOUBT_OF_NOISE + 0.8 * min(1.0, max(0.0, (2.8 - rank) / 1.8))
+    return th.DOUBT_OF_NOISE + 0.8 * min(1.0, max(0.0, (th.RANK_OF_NOISE - rank) / 1.8))

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.formats.checkpoints.stored import Array
 from trainprobe.numerics.dtypes import facts, is_float, unit
 
 _CHUNK = 1 << 20
 _STATISTICS_CHUNK = 1 << 22
-_LARGE = 0.1  # an element counts as wrong if its error is this share of the largest
-_REST = 0.25  # of the difference, once the factor is taken out
 
 
 def element_statistics(bench: NDArray[Any] | None, target: NDArray[Any] | None) -> dict[str, Any] | None:
@@ -39,7 +38,7 @@ def element_statistics(bench: NDArray[Any] | None, target: NDArray[Any] | None) 
             largest_relative = max(largest_relative, float(np.where(a != 0, gap / np.abs(a), 0.0).max()))
     lengths = float(np.sqrt(products[1]) * np.sqrt(products[2]))
     worst = int(errors.argmax())
-    wrong = ((errors >= _LARGE * errors[worst]) & (errors > 0)).reshape(target.shape)
+    wrong = ((errors >= th.WRONG_ELEMENT * errors[worst]) & (errors > 0)).reshape(target.shape)
     return {
         "cosine": float(products[0] / lengths) if lengths else float(products[1] == products[2]),
         "max_abs_error": largest,
@@ -130,7 +129,9 @@ def factor_between(right: NDArray[Any], other: NDArray[Any]) -> float | None:
         size, along, difference = sums
         factor, rest = 1 + along / size, difference - along**2 / size
     # A few elements are nearly in proportion by chance.
-    limit = (_REST if right.size >= 8 else 1e-3) ** 2 * min(difference, factor**2 * size)
+    limit = (th.FACTOR_REST if right.size >= th.FEW_SAMPLES else th.FACTOR_REST_OF_FEW) ** 2 * min(
+        difference, factor**2 * size
+    )
     return float(factor) if math.isfinite(factor) and factor and difference and rest <= limit else None
 
 

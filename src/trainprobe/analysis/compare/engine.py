@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 
 from trainprobe.analysis.compare import table
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.checks import tensors
 from trainprobe.analysis.compare.checks.calls.compare_runs import compare_runs
@@ -19,7 +20,6 @@ from trainprobe.analysis.compare.coverage import judge_whole_job
 from trainprobe.analysis.compare.readers.runs import layouts_differ
 from trainprobe.analysis.compare.readers.subjects import Location, Subject, monitored_pair, subject_of
 from trainprobe.analysis.compare.table import OnRow
-from trainprobe.analysis.compare.thresholds import DEFAULT_TOLERANCE
 from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.analysis.config.beside_runs import configuration_findings
 from trainprobe.analysis.pooled import open_for_pool
@@ -31,7 +31,7 @@ def compare(
     bench: Location,
     target: Location | None,
     *,
-    tolerance: float = DEFAULT_TOLERANCE,
+    tolerance: float = th.DEFAULT_TOLERANCE,
     mapping: Mapping | None = None,
     executor: OpenPool | None = None,
     on_row: OnRow = None,
@@ -53,7 +53,7 @@ def compare_paths(
     bench: Location,
     target: Location | None,
     *,
-    tolerance: float = DEFAULT_TOLERANCE,
+    tolerance: float = th.DEFAULT_TOLERANCE,
     mapping: Mapping | None = None,
     executor: OpenPool | None = None,
     on_row: OnRow = None,

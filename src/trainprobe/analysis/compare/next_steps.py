@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 
-from trainprobe.analysis.compare.distance import GROSS
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.origins import Cause
 from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.common.spans import format_spans
@@ -56,7 +56,7 @@ def next_commands(comparison: Comparison, typed: tuple[list[str], list[str]], *,
         return record_again("nodropout", "--no-dropout", "--deterministic") if drew else []
     if (
         origin.cause in (Cause.WEIGHT, Cause.INPUT)
-        and origin.error > GROSS
+        and origin.error > th.GROSS
         and None in (r.manifest.get("seed") for r in runs)
     ):
         return record_again("seeded", "--deterministic")

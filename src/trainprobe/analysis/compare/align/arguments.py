@@ -7,10 +7,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.store.steps.step import parse_arguments
 
 _ABSENT = "(not given)"
-_MASK_VALUE = 6e4  # at or past float16's limit, a fill value means "never", whatever its size
 # These switch to another formula, though the two may agree to within rounding.
 _FORMULAS = ("approximate",)
 # These number the calls or the ranks, which the pairing has already dealt with.
@@ -52,7 +52,11 @@ def _gap(ours: Any, theirs: Any) -> float | None:
         return None
     if ours != ours or theirs != theirs:
         return 0.0 if ours != ours and theirs != theirs else 1.0
-    if min(abs(ours), abs(theirs)) >= _MASK_VALUE and ours * theirs > 0 and max(abs(ours), abs(theirs)) > 1e37:
+    if (
+        min(abs(ours), abs(theirs)) >= th.FLOAT16_MASK
+        and ours * theirs > 0
+        and max(abs(ours), abs(theirs)) > th.FLOAT32_MASK
+    ):
         return 0.0
     largest = max(abs(ours), abs(theirs))
     return float(abs(ours - theirs) / largest) if math.isfinite(largest) else 1.0
@@ -79,7 +83,7 @@ def differences_between(bench: dict[str, Any], target: dict[str, Any]) -> list[D
         gap = _gap(ours, theirs)
         if gap is None:
             found.append(Difference(name, ours, theirs, name in _FORMULAS))
-        elif gap > 2e-7:  # a constant written with float32's digits is the same constant
+        elif gap > th.SAME_CONSTANT:
             found.append(Difference(name, ours, theirs, True, gap))
     return found
 

@@ -7,10 +7,11 @@ import collections
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.dense_experts import calls_in_rerouted_experts
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.align.sequences import align
-from trainprobe.analysis.compare.distance import GROSS, distance
+from trainprobe.analysis.compare.distance import distance
 from trainprobe.store.run.schema import Kind, Phase
 from trainprobe.store.steps.step import Calls, Step
 
@@ -180,7 +181,7 @@ class Pairing:
     def _agree(self, b: int, t: int) -> bool:
         ours, theirs = self._bench.calls.outputs[b], self._target.calls.outputs[t]
         gap = distance(self._bench.tensors, ours[0], self._target.tensors, theirs[0]) if ours and theirs else None
-        return gap is not None and gap.relative < GROSS
+        return gap is not None and gap.relative < th.GROSS
 
     def _pair_dependents(self) -> None:
         renamed = self._parameter_names()

@@ -11,15 +11,14 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.align.sequences import align
-from trainprobe.analysis.compare.distance import GROSS, distance
+from trainprobe.analysis.compare.distance import distance
 from trainprobe.store.run.schema import Kind, Phase
 from trainprobe.store.steps.step import Step
 
 Names = dict[str, str]  # from the target's to the benchmark's
-_SAME_VALUES = 0.05  # far above any rounding, and far below the distance between two random draws
-_NEARBY = 64
 
 
 @dataclasses.dataclass
@@ -64,7 +63,7 @@ class _Model:
         for name, tensor in self.weights.items():
             if (
                 self.trains(name)
-                and tensors.absmax[tensor] * math.sqrt(tensors.size[tensor]) > 1.001 * tensors.norm[tensor]
+                and tensors.absmax[tensor] * math.sqrt(tensors.size[tensor]) > th.VARIED_WEIGHT * tensors.norm[tensor]
             ):
                 self.marks[name] = tensors.size[tensor], tensors.absmax[tensor]
                 self._marks_by_owner[name.rpartition(".")[0]] |= {self.marks[name]}
@@ -140,7 +139,7 @@ def _pair_weights(ours: _Model, theirs: _Model, stated: Names) -> Names:
         return ours.outline(bench_name) == theirs.outline(name) and not is_elsewhere
 
     def is_equal(bench_name: str, name: str) -> bool:
-        return _is_near(ours, ours.weights[bench_name], theirs, theirs.weights[name], _SAME_VALUES)
+        return _is_near(ours, ours.weights[bench_name], theirs, theirs.weights[name], th.ALIKE)
 
     # A name that both runs have, for the same values, needs no search.
     for name in theirs.weights.keys() & ours.weights.keys() - pairs.keys() - set(pairs.values()):
@@ -169,7 +168,7 @@ def _pair_weights(ours: _Model, theirs: _Model, stated: Names) -> Names:
             free[ours.outline(name)].append(name)
     for name in [name for name in right if name not in pairs]:
         candidates = free[theirs.outline(name)]
-        if other := next((o for o in candidates[:_NEARBY] if may_pair(o, name) and is_equal(o, name)), None):
+        if other := next((o for o in candidates[: th.NEARBY_CALLS] if may_pair(o, name) and is_equal(o, name)), None):
             pairs[name] = other
             candidates.remove(other)
     # A parameter also pairs by its place alone, unless it is the other's transpose. A mask may mean the opposite.
@@ -223,13 +222,13 @@ class _ModulePairs:
             return 0.0
         classes = (model.step.calls.op[module.call] for model, module in ((ours, first), (theirs, second)))
         is_alike = len({canonical(name).rpartition(".")[2].lower() for name in classes}) == 1
-        agrees = _is_near(ours, b, theirs, t, GROSS)
+        agrees = _is_near(ours, b, theirs, t, th.GROSS)
         # A result that the other run has elsewhere shows that the modules end at different places.
         if _lies_elsewhere(ours, b, theirs, second) or _lies_elsewhere(theirs, t, ours, first):
             return 0.0
-        if weightless and not (is_alike or _is_near(ours, b, theirs, t, _SAME_VALUES)):
+        if weightless and not (is_alike or _is_near(ours, b, theirs, t, th.ALIKE)):
             return 0.0
-        starts_alike = _is_near(ours, ours.argument(first), theirs, theirs.argument(second), GROSS)
+        starts_alike = _is_near(ours, ours.argument(first), theirs, theirs.argument(second), th.GROSS)
         return (
             1.0
             + 4 * agrees
@@ -244,10 +243,12 @@ def _lies_elsewhere(model: _Model, tensor: int, other: _Model, module: _Module) 
     """Whether a tensor near the end of `module` is far closer to `tensor` than the module's own result is."""
     calls = other.step.calls
     own = distance(model.step.tensors, tensor, other.step.tensors, other.result(module))
-    if own is None or own.relative < 1e-4:
+    if own is None or own.relative < th.SAME_RESULT:
         return False
-    limit = min(_SAME_VALUES, own.relative / 30)
-    nearby = range(max(module.call, module.last_call - _NEARBY), min(calls.count, module.last_call + _NEARBY))
+    limit = min(th.ALIKE, own.relative / th.FAR_CLOSER)
+    nearby = range(
+        max(module.call, module.last_call - th.NEARBY_CALLS), min(calls.count, module.last_call + th.NEARBY_CALLS)
+    )
     return any(
         _is_near(model, tensor, other, candidate, limit)
         for call in nearby

@@ -6,9 +6,10 @@ import bisect
 import collections
 from collections.abc import Callable, Hashable, Sequence
 
+from trainprobe.analysis.compare import thresholds as th
+
 Pairs = list[tuple[int, int]]
 Score = Callable[[int, int], float]
-_WINDOW = 160  # the largest stretch that is searched exhaustively
 
 
 def align(left: Sequence[Hashable], right: Sequence[Hashable], score: Score) -> Pairs:
@@ -29,7 +30,7 @@ def align(left: Sequence[Hashable], right: Sequence[Hashable], score: Score) -> 
             pairs.append((i_end, j_end))
         if i == i_end or j == j_end:
             continue
-        if max(i_end - i, j_end - j) <= _WINDOW:
+        if max(i_end - i, j_end - j) <= th.ALIGNED_AT_ONCE:
             pairs += _best(range(i, i_end), range(j, j_end), score)
         elif anchors := _anchors(left, range(i, i_end), right, range(j, j_end)):
             pairs += anchors
@@ -68,11 +69,15 @@ def _sliding(lefts: range, rights: range, score: Score) -> Pairs:
     """With nothing to anchor on, settle the first half of one window at a time."""
     pairs: Pairs = []
     while lefts and rights:
-        found = _best(lefts[:_WINDOW], rights[:_WINDOW], score)
-        if max(len(lefts), len(rights)) <= _WINDOW:
+        found = _best(lefts[: th.ALIGNED_AT_ONCE], rights[: th.ALIGNED_AT_ONCE], score)
+        if max(len(lefts), len(rights)) <= th.ALIGNED_AT_ONCE:
             return pairs + found
         if not found:
-            lefts, rights = (lefts[_WINDOW:], rights) if len(lefts) > len(rights) else (lefts, rights[_WINDOW:])
+            lefts, rights = (
+                (lefts[th.ALIGNED_AT_ONCE :], rights)
+                if len(lefts) > len(rights)
+                else (lefts, rights[th.ALIGNED_AT_ONCE :])
+            )
             continue
         pairs += found[: (len(found) + 1) // 2]
         lefts, rights = range(pairs[-1][0] + 1, lefts.stop), range(pairs[-1][1] + 1, rights.stop)

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping
-from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.elements import (
     ExactGap,
     as_real,
@@ -34,11 +34,9 @@ COLUMNS = (
     "target_dtype", "bench_norm", "target_norm", "bench_nans", "target_nans", "cosine", "max_abs_error",
     "max_rel_error", "where",
 )  # fmt: skip
-_LISTED = 10
 _DERIVED = re.compile(r"(num_batches_tracked|inv_freq|position_ids|_extra_state)$")  # savers differ in keeping these
 _ADVICE = "Check how it was converted or loaded. For two trainings, record both to find the first call that differs."
 _PAIRING_ADVICE = "If the other checkpoint has it under another name, pair the two with --mapping."
-_SAMPLES = 256
 
 
 def compare_checkpoints(
@@ -143,7 +141,7 @@ class _Judge:
         if all(map(is_training_state, pairs)) and not (pairs and all(map(is_training_state, self._target))):
             message = "the checkpoints have no weight in common, by name or by values"
             faults, result.doubts = [], [Finding("warning", "nothing-comparable", message, _PAIRING_ADVICE)]
-        for origin, message, advice in faults[:_LISTED]:
+        for origin, message, advice in faults[: th.LISTED_ORIGINS]:
             result.add_origin(
                 origin, message=message, advice=advice, rank=None, step=None, op=None, file=None, line=None
             )
@@ -179,7 +177,10 @@ def _is_tied(name: str, lone: Tensors, everything: Tensors) -> bool:
         return False
     twins = [other for key, other in everything.items() if other.shape == tensor.shape and key not in lone]
     values = tensor.read() if twins else None
-    return any((twin.read() == values).all() for twin in twins[:_LISTED] + twins[_LISTED:][-_LISTED:])
+    return any(
+        (twin.read() == values).all()
+        for twin in twins[: th.TIED_CANDIDATES] + twins[th.TIED_CANDIDATES :][-th.TIED_CANDIDATES :]
+    )
 
 
 class Pairing:
@@ -239,7 +240,7 @@ class Pairing:
             candidates = []
             for place, name in enumerate(theirs):
                 errors = np.linalg.norm(samples - _sample(self.lone_target[name]), axis=1) / norms
-                for other in np.flatnonzero(errors <= min(GROSS, 2 * errors.min())).tolist():
+                for other in np.flatnonzero(errors <= min(th.GROSS, 2 * errors.min())).tolist():
                     unlike = _numbers(ours[other]) != _numbers(name)
                     candidates.append((errors[other], unlike, abs(other - place), ours[other], name))
             for *_, our_name, their_name in sorted(candidates):
@@ -257,6 +258,10 @@ def _numbers(name: str) -> tuple[str, ...]:
 
 def _sample(tensor: Stored) -> Array:
     size = math.prod(tensor.shape)
-    places = np.arange(size) if size <= _SAMPLES else np.random.default_rng(0).integers(size, size=_SAMPLES)
+    places = (
+        np.arange(size)
+        if size <= th.CHECKPOINT_SAMPLES
+        else np.random.default_rng(0).integers(size, size=th.CHECKPOINT_SAMPLES)
+    )
     values: Array = tensor.read().flat[places].real.astype(np.float64)
     return np.nan_to_num(values, nan=0.0, posinf=0.0, neginf=0.0).clip(-1e100, 1e100)

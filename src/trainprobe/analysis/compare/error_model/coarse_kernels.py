@@ -6,13 +6,12 @@ import math
 
 import numpy as np
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.error_model.terms import Term
 from trainprobe.numerics.dtypes import unit
 from trainprobe.numerics.fingerprint import SKETCH, WIDTH
 from trainprobe.store.steps.step import Step, parse_arguments
-
-_SATURATED, _WORST_TANH = 5.0, 1e-4  # it returns 1 from there on; before that its error grows tenfold with each unit
 
 
 def is_coarse(step: Step) -> bool:
@@ -21,10 +20,10 @@ def is_coarse(step: Step) -> bool:
 
 def tanh_rounding(argument: Term) -> float:
     """The relative error of the result. Only so many elements can be as large as the largest."""
-    largest = min(argument.absmax, _SATURATED)
+    largest = min(argument.absmax, th.SATURATED_TANH)
     if not argument.rms or not largest:
         return 0.0
-    error = _WORST_TANH * 10 ** (largest - _SATURATED) * min(1.0, argument.rms / largest)
+    error = th.WORST_TANH * 10 ** (largest - th.SATURATED_TANH) * min(1.0, argument.rms / largest)
     return float(error / min(1.0, argument.rms))
 
 
@@ -44,13 +43,13 @@ def zeroed_rows(bench: Step, b: int, target: Step, t: int) -> int:
     if not (isinstance(axis, int) and -len(shape) <= axis < len(shape)) or ours.nans[zeroed] or theirs.nans[logits]:
         return 0
     length, norm = shape[axis], theirs.norm[kept]
-    noise = 100 * max(unit(ours.dtype[zeroed]), unit(theirs.dtype[kept]), 1e-6)
+    noise = th.ZEROED_ROW_ROUNDINGS * max(unit(ours.dtype[zeroed]), unit(theirs.dtype[kept]), 1e-6)
     gap = float(np.linalg.norm(ours.sketch[zeroed] - theirs.sketch[kept])) / (WIDTH if math.prod(shape) > SKETCH else 1)
     if nans := int(theirs.nans[kept]):  # a fingerprint counts NaN as zero
         return nans // length if nans % length == 0 and theirs.infs[logits] >= nans and gap <= noise * norm else 0
     # Each row of equal shares adds 1 / length to the squared norm.
     rows = (norm**2 - ours.norm[zeroed] ** 2) * length
-    is_masked = theirs.extremes[logits] >= length or theirs.absmax[logits] >= 1e4
+    is_masked = theirs.extremes[logits] >= length or theirs.absmax[logits] >= th.SURE_MASK
     is_whole = rows > 0.5 and abs(rows - round(rows)) < min(0.1, noise * norm**2 * length)
     return round(rows) if is_masked and is_whole and 1 / 3 < gap / math.sqrt(rows / length) < 3 else 0
 

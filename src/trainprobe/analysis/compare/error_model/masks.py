@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.store.steps.step import Step, parse_arguments
-
-_SMALLEST_FILL = 50.0  # its exponential is nothing, even in float32
-_SURE_FILL = 1e3  # below this, it may be a bias that matters, unless it takes one value
-_DROP = 5.0  # a fill is at least this many times the largest score
-_LONGEST_PATH = 12
 
 
 class Scores(NamedTuple):
@@ -26,9 +22,9 @@ def before_masking(step: Step, masked: int) -> Scores | None:
     """None if the tensor holds no mask."""
     calls, tensors = step.calls, step.tensors
     found, current, factor = None, masked, 1.0
-    for _ in range(_LONGEST_PATH):
+    for _ in range(th.CALLS_AFTER_MASK):
         call = tensors.call[current]
-        if call < 0 or tensors.absmax[current] < _SMALLEST_FILL:
+        if call < 0 or tensors.absmax[current] < th.SMALLEST_FILL:
             break
         kind, floats = family(calls.op[call]), [t for t in calls.inputs[call] if is_float(tensors.dtype[t])]
         inputs = [t for t in floats if tensors.size[t] == tensors.size[masked] and t < current]
@@ -45,8 +41,8 @@ def before_masking(step: Step, masked: int) -> Scores | None:
         if not inputs:
             break
         fill, current = tensors.absmax[current], min(inputs, key=tensors.absmax.__getitem__)
-        is_fill = kind.rearranges or fill >= _SURE_FILL or any(is_plain_mask(step, t) for t in floats)
-        if is_fill and (kind.adds or kind.rearranges) and fill > _DROP * tensors.absmax[current]:
+        is_fill = kind.rearranges or fill >= th.SURE_FILL or any(is_plain_mask(step, t) for t in floats)
+        if is_fill and (kind.adds or kind.rearranges) and fill > th.FILL_OVER_SCORES * tensors.absmax[current]:
             found = Scores(current, factor)
     return found
 
@@ -54,7 +50,7 @@ def before_masking(step: Step, masked: int) -> Scores | None:
 def is_plain_mask(step: Step, tensor: int) -> bool:
     """Nothing but zeros and a fill value, or the sum of two such masks."""
     tensors = step.tensors
-    if tensors.requires_grad[tensor] or tensors.absmax[tensor] < _SMALLEST_FILL:
+    if tensors.requires_grad[tensor] or tensors.absmax[tensor] < th.SMALLEST_FILL:
         return False
     quarters = 4 * (tensors.norm[tensor] / tensors.absmax[tensor]) ** 2
-    return bool(tensors.absmax[tensor] >= _SURE_FILL or abs(quarters - round(quarters)) < 1e-5 * quarters)
+    return bool(tensors.absmax[tensor] >= th.SURE_FILL or abs(quarters - round(quarters)) < 1e-5 * quarters)

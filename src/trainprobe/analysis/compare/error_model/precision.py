@@ -5,15 +5,13 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Iterator
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.error_model.coarse_kernels import is_coarse
 from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.findings import Finding
 from trainprobe.numerics.dtypes import FLOAT32, unit
 from trainprobe.store.run.schema import Kind, Phase, Role
 from trainprobe.store.steps.step import Step
-
-_RUN_WIDE_SHARE = 0.8
-_FAST_EXPONENTIAL = 6e-7  # the error of MindSpore's CPU kernels that hold one, measured against float64
 
 
 def _applies_weight_matrix(step: Step, call: int) -> bool:
@@ -38,7 +36,7 @@ def _working_dtype(step: Step) -> str:
         for tensor in step.calls.outputs[call][:1]
     )
     narrow = [(count, dtype) for dtype, count in counts.items() if unit(dtype) > FLOAT32]
-    if narrow and sum(count for count, _ in narrow) >= _RUN_WIDE_SHARE * counts.total():
+    if narrow and sum(count for count, _ in narrow) >= th.RUN_WIDE_SHARE * counts.total():
         return max(narrow)[1]
     return step.autocast
 
@@ -59,7 +57,7 @@ class Precision:
         dtypes = (dtype for step in (bench, target) for dtype in set(step.tensors.dtype))
         self.coarsest = max(self.working, *self.products.values(), *map(unit, dtypes))  # anywhere in either step
         self.exponential = (
-            _FAST_EXPONENTIAL if is_coarse(bench) != is_coarse(target) else 0.0
+            th.FAST_EXPONENTIAL if is_coarse(bench) != is_coarse(target) else 0.0
         )  # on both sides it cancels
         # Below this, float16 has fewer digits; a loss scale moves gradients away from it.
         scales = [step.loss_scale for step in (bench, target)]

@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.error_model.coarse_kernels import tanh_rounding
 from trainprobe.analysis.compare.error_model.families import backward_error, family, forward_error
@@ -30,13 +31,6 @@ from trainprobe.store.run.schema import Kind, Phase, Role
 from trainprobe.store.steps.step import Step, parse_arguments
 
 _UNMEASURED = -1.0
-_SLACK_PER_CALL = 1.01  # an estimate that rests on another is less sure
-_FEW_ELEMENTS = 0.25  # the largest element's share of the norm, past which that says little about the others
-_SHORT_MODULE = 24  # calls; a norm or an activation has fewer
-_WITHIN_A_MODULE = 1.2  # times the relative error at its ends
-_OUTLIER = 4.0  # times the root mean square
-_BOUNDLESS = 1e100  # bounds multiply along a region, and must not overflow
-_UNLIKELY = 0.003  # so few crossings of a kink are expected that there are none
 
 
 class Side:
@@ -93,7 +87,7 @@ class Side:
     def _note_bulk(self, tensor: int) -> None:
         """That a few large elements agree may be luck. The others keep the relative error that came in."""
         term, call = self.term(tensor, ""), self.tensors.call[tensor]
-        is_few = term.peak > _FEW_ELEMENTS and term.crest > _OUTLIER
+        is_few = term.peak > th.FEW_ELEMENTS and term.crest > th.OUTLIER
         # In a gradient, the large elements are those with the large errors.
         is_forward = call >= 0 and self.calls.phase[call] != Phase.BACKWARD
         if (is_few or (term.unevenness > 1 and is_forward)) and call >= 0 and term.norm:
@@ -106,13 +100,13 @@ class Side:
         calls, tensors = self.calls, self.tensors
         ends = [*calls.inputs[module][:1], *calls.outputs[module][:1]]
         inside = range(module + 1, self.last_inside.get(module, module) + 1)
-        if len(ends) < 2 or len(inside) > _SHORT_MODULE or len({tensors.shape[n] for n in ends}) > 1:
+        if len(ends) < 2 or len(inside) > th.SHORT_MODULE or len({tensors.shape[n] for n in ends}) > 1:
             return
         if not all(tensors.norm[n] and self.is_measured(n) for n in ends) or ends[0] == ends[1]:
             return
         if any(tensors.name[n] and len(tensors.shape[n]) > 1 for call in inside for n in calls.inputs[call]):
             return
-        limit = _WITHIN_A_MODULE * max(self.error(n) / tensors.norm[n] for n in ends)
+        limit = th.WITHIN_A_MODULE * max(self.error(n) / tensors.norm[n] for n in ends)
         for tensor in (*ends, *(n for call in inside for n in calls.outputs[call])):
             if tensor in self._bulk:
                 self._bulk[tensor] = min(self._bulk[tensor], limit)
@@ -177,7 +171,7 @@ class Side:
                     # Most rules scale with a result's norm, which an unread result lacks.
                     is_blind = not likely and self.tensors.role[tensor] is Role.UNREAD
                     inherits = is_blind and any(map(self.error, self.reads(call)))
-                    slack = min(_BOUNDLESS, slack * (_SLACK_PER_CALL if computes else 1.0))
+                    slack = min(th.BOUNDLESS, slack * (th.SLACK_PER_CALL if computes else 1.0))
                     self._predicted[tensor] = UNBOUNDED if inherits else Allowance(likely, slack)
                     self._note_bulk(tensor)
                     if is_guess:
@@ -225,7 +219,7 @@ class Side:
     def explain(self, call: int, rounding: float, crossings: Crossings = Crossings.UNKNOWN) -> list[Allowance]:
         """For each output, the error that the inputs' errors and rounding account for."""
         reads = self.reads(call)
-        if any(self.error(tensor) > _BOUNDLESS for tensor in reads):
+        if any(self.error(tensor) > th.BOUNDLESS for tensor in reads):
             return [UNBOUNDED] * len(self.calls.outputs[call])
         if results := self.returned_results(call):
             return list(map(self.allowance, results))
@@ -399,7 +393,7 @@ class _Rules:
         if indices := [tensor for tensor in self.calls.outputs[call] if not is_float(self.tensors.dtype[tensor])]:
             return all(self._side.is_measured(tensor) and not self._side.error(tensor) for tensor in indices)
         expected = sum(term.relative * term.size for term in forward.inputs)
-        return canonical(forward.op) in ("relu", "leaky_relu") and expected < _UNLIKELY
+        return canonical(forward.op) in ("relu", "leaky_relu") and expected < th.UNLIKELY_CROSSING
 
 
 def _padded(tensors: Sequence[int], names: Sequence[str]) -> Iterator[tuple[int, str]]:

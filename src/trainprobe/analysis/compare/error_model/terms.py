@@ -9,8 +9,9 @@ from collections.abc import Callable
 from math import sqrt
 from typing import Any, NamedTuple
 
+from trainprobe.analysis.compare import thresholds as th
+
 ROUNDOFF = 2.0**-24
-_EVEN_CREST = 8.0  # no element of a bell-shaped tensor is this many times its root mean square
 
 
 class Allowance(NamedTuple):
@@ -58,7 +59,7 @@ class Term:
     @property
     def unevenness(self) -> float:
         """When a few large elements make the norm, the relative error says little about the rest."""
-        return sqrt(max(1.0, self.crest / _EVEN_CREST))
+        return sqrt(max(1.0, self.crest / th.EVEN_CREST))
 
     @property
     def peak(self) -> float:

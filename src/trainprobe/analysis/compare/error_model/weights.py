@@ -9,14 +9,13 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.numerics.dtypes import FLOAT32, unit
 from trainprobe.numerics.fingerprint import SKETCH
 from trainprobe.store.steps.step import Step, Tensors, parse_arguments
 
 Samples = dict[str, NDArray[np.float64]]
-_TOLERANCE = 4.0
-_WRONG_SHARE = 0.25
 
 
 @dataclasses.dataclass
@@ -59,21 +58,24 @@ def weigh(
     # One that works in less than its weights' dtype, as Muon does, iterates and amplifies that rounding.
     working = unit(bench.tensors.dtype[bench.calls.outputs[b][0]])
     gradient_error = bench.relative_error(bench.calls.inputs[b][1:2])
-    moved = np.full(len(update), gradient_error + working * (20 if working > weight_unit else 2)) + leeway
+    moved = (
+        np.full(len(update), gradient_error + working * (th.ITERATED_ROUNDINGS if working > weight_unit else 2))
+        + leeway
+    )
     for name in ours.keys() & theirs.keys():
         moved += np.abs(ours[name] - theirs[name]) / np.maximum(np.abs(ours[name]), 1e-300)
     size = math.sqrt(float(update @ update) / len(update))
     magnitudes = np.maximum(np.abs(update), np.abs(other))
     last_place = 4 * max(weight_unit, FLOAT32) * np.maximum(np.abs(weights), np.abs(update))
-    drift = 1e-2 * np.abs(weights - theirs["weight"])
-    allowed = (_TOLERANCE * np.minimum(moved, 2) * np.maximum(magnitudes, size) + last_place + drift)[held]
+    drift = th.UPDATE_PER_DRIFT * np.abs(weights - theirs["weight"])
+    allowed = (th.UPDATE_MARGIN * np.minimum(moved, 2) * np.maximum(magnitudes, size) + last_place + drift)[held]
     gaps = np.abs(update - other)[held]
     active = int(np.count_nonzero(magnitudes[held]))
     scale = float(np.linalg.norm(update[held])) or float(np.linalg.norm(other[held])) or 1.0
     return UpdateCheck(
         error=float(np.linalg.norm(gaps)) / scale,
-        expected=float(np.median(allowed)) / _TOLERANCE / (size or 1.0),
-        is_wrong=int(np.count_nonzero(gaps > allowed)) > max(_WRONG_SHARE * active, min(3, len(gaps) - 1)),
+        expected=float(np.median(allowed)) / th.UPDATE_MARGIN / (size or 1.0),
+        is_wrong=int(np.count_nonzero(gaps > allowed)) > max(th.WRONG_UPDATE_SHARE * active, min(3, len(gaps) - 1)),
         bound=update_bound(bench.step, b, magnitudes),
     )
 

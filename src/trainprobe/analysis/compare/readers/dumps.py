@@ -7,13 +7,13 @@ import math
 import re
 from typing import NamedTuple
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.errors import TrainprobeError
 from trainprobe.formats.msprobe_dump import Dump, DumpedCall, find_dumps
 
 _SCALING = re.compile(r"(?i)scaler|loss_?scal|scaled?_?loss|grad_?scale")
 _UNSCALING = re.compile(r"(?i)unscale|update_scale|all_?finite|float_?status")
-_SMALLEST_UNPROVEN = 2**7
 
 
 class LossScale(NamedTuple):
@@ -56,18 +56,18 @@ def relative_scale(
     dumps: tuple[Dump, Dump], scales: list[float | None], pairs: list[tuple[DumpedCall, DumpedCall]]
 ) -> LossScale:
     shown, seen = (scales[1] or 1.0) / (scales[0] or 1.0), _first_ratio(pairs)
-    if None not in scales or seen is None or math.isclose(seen, shown, rel_tol=0.05):
+    if None not in scales or seen is None or math.isclose(seen, shown, rel_tol=th.ALIKE):
         return LossScale(shown)
     # What is left may be the scale of a dump that does not show it, if that dump's gradients are the larger.
     power = math.log2(seen / shown)
     larger, ratio = int(power > 0), shown * 2.0 ** round(power)
-    if abs(power - round(power)) > 0.02 or scales[larger] is not None:
+    if abs(power - round(power)) > th.POWER_OF_TWO or scales[larger] is not None:
         return LossScale(shown)
     calls = dumps[larger].calls
     if any(_UNSCALING.search(call.op) for call in calls):
         return LossScale(ratio)
     has_float16 = any(tensor.dtype == "float16" for call in calls for tensor in call.outputs)
-    is_large = 2.0 ** abs(round(power)) >= _SMALLEST_UNPROVEN or scales[1 - larger] is not None
+    is_large = 2.0 ** abs(round(power)) >= th.SMALLEST_UNPROVEN_SCALE or scales[1 - larger] is not None
     return LossScale(ratio, is_proven=False) if has_float16 and is_large else LossScale(shown)
 
 

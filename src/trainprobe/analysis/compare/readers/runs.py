@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.store.run.reader import Run
 from trainprobe.store.steps.sharding import Outline, read_outline
 
@@ -24,7 +25,7 @@ def layouts_differ(bench: Run, target: Run) -> bool:
     is_batched_otherwise = ours.passes != theirs.passes and ours.batch == theirs.batch > 0
     # Fused weights have other sizes with the same total. On several ranks, each may have another share.
     is_cut_otherwise = ours.cuts != theirs.cuts and min(ours.weights, theirs.weights) > 0
-    is_far_smaller = min(ours.whole, theirs.whole) < 0.8 * max(ours.whole, theirs.whole)
+    is_far_smaller = min(ours.whole, theirs.whole) < th.SMALLER_MODEL * max(ours.whole, theirs.whole)
     is_same_model = ours.whole == theirs.whole or (bench.world_size > 1 and is_far_smaller)
     # Sequence parallelism cuts the activations, and nothing else.
     is_sequence_cut = ours.batch == theirs.batch and ours.stream != theirs.stream and ours.whole > ours.weights

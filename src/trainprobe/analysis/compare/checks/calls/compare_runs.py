@@ -8,22 +8,17 @@ from collections.abc import Hashable
 from typing import Any
 
 from trainprobe.analysis.compare import coverage
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.checks.calls.compare_rank import compare_rank
 from trainprobe.analysis.compare.checks.calls.exchanges import Exchanges, is_exchange
 from trainprobe.analysis.compare.checks.calls.tally import Counts, Loss, Sharpness, Tally
-from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.analysis.compare.table import Marks, OnRow, Row
 from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
 from trainprobe.common.pools import OpenPool
 from trainprobe.findings import Finding
 from trainprobe.store.run.reader import Run, Worker
-
-_ENOUGH_COMPARED = 0.9
-_LISTED_ORIGINS = 10
-_SPREAD_POINTS = 5
-_KEPT = 200  # of distinct origins and remarks, over all ranks
 
 
 def compare_runs(
@@ -94,7 +89,7 @@ class _Total:
         self.largest_output_error = max(self.largest_output_error, tally.largest_output_error)
         for kept, findings in ((self.doubts, tally.doubts.values()), (self.remarks, tally.remarks.values())):
             for finding in findings:
-                if len(kept) < _KEPT:
+                if len(kept) < th.KEPT_FINDINGS:
                     kept.setdefault((finding.code, finding.message), finding)
         for exchange in tally.exchanges:
             self._exchanges.add(exchange)
@@ -106,8 +101,8 @@ class _Total:
             known = self._origins.get(origin.identity, origin)
             first = self._origins[origin.identity] = min(known, origin, key=lambda found: found.order)
             first.evidence["ranks"] = [*known.evidence.get("ranks", []), origin.rank]
-        if len(self._origins) > _KEPT:
-            self._origins = dict(sorted(self._origins.items(), key=lambda item: item[1].order)[:_KEPT])
+        if len(self._origins) > th.KEPT_FINDINGS:
+            self._origins = dict(sorted(self._origins.items(), key=lambda item: item[1].order)[: th.KEPT_FINDINGS])
         # The losses and the spread are those of the rank where it began, if that rank has any.
         earliest = min(((not found.is_fault, found.order) for found in tally.origins.values()), default=None)
         is_first = earliest is not None and (self._shown is None or earliest < self._shown)
@@ -146,7 +141,7 @@ def _conclude(bench: Run, target: Run, total: _Total) -> Comparison:
     comparison = Comparison(compared, (bench, target), mapping=total.mapping, marks=total.marks)
     comparison.losses = [dataclasses.asdict(loss) for loss in total.losses]
     faults = [origin for origin in origins if origin.is_fault]
-    for origin in [*faults[:_LISTED_ORIGINS], *[origin for origin in origins if not origin.is_fault][:1]]:
+    for origin in [*faults[: th.LISTED_ORIGINS], *[origin for origin in origins if not origin.is_fault][:1]]:
         comparison.add_origin(origin)
     comparison.doubts += total.doubts.values()
     coverage.check_same_layout(comparison)
@@ -167,10 +162,10 @@ def _check_accounted(comparison: Comparison, counts: Counts, error: float) -> No
         done / total if total else 0.0
         for done, total in zip(counts.model_calls_judged, counts.model_calls, strict=True)
     ]
-    if not counts.tensors or max(shares) < _ENOUGH_COMPARED or min(shares) < 1 - _ENOUGH_COMPARED:
+    if not counts.tensors or max(shares) < th.ENOUGH_COMPARED or min(shares) < 1 - th.ENOUGH_COMPARED:
         message = f"only {shares[0]:.0%} of the benchmark's model and {shares[1]:.0%} of the target's could be compared"
         comparison.warn("nothing-comparable", message, "Check that both runs train the same model.", is_doubt=True)
-    elif error > GROSS:
+    elif error > th.GROSS:
         size = f"by {error:.1e}" if math.isfinite(error) else "by a non-finite amount"
         message = f"the model's outputs differ {size}, but no single call explains the difference"
         advice = "Record both runs in float32 at --level api, where rounding hides less."
@@ -179,12 +174,12 @@ def _check_accounted(comparison: Comparison, counts: Counts, error: float) -> No
 
 def _spread(points: list[tuple[str, int, float]]) -> list[dict[str, Any]]:
     """A few module outputs between the origin and the model's output."""
-    if len(points) > _SPREAD_POINTS:
+    if len(points) > th.SPREAD_POINTS:
         # Numbered modules are the layers, whose outputs are the stream that reaches the loss.
         layers = [point for point in points[1:-1] if point[0].rpartition(".")[2].isdecimal()]
         depth = min((module.count(".") for module, _, _ in layers), default=0)
         outer = [*(point for point in layers if point[0].count(".") == depth), points[-1]]
-        stride = max(1.0, len(outer) / (_SPREAD_POINTS - 1))
-        picks = sorted({len(outer) - 1 - int(n * stride) for n in range(min(len(outer), _SPREAD_POINTS - 1))})
+        stride = max(1.0, len(outer) / (th.SPREAD_POINTS - 1))
+        picks = sorted({len(outer) - 1 - int(n * stride) for n in range(min(len(outer), th.SPREAD_POINTS - 1))})
         points = [points[0], *(outer[pick] for pick in picks)]
     return [{"module": module, "step": step, "error": error} for module, step, error in points]

@@ -6,10 +6,11 @@ import dataclasses
 import math
 from collections.abc import Hashable
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.arguments import Difference, group_size
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.checks.calls.regions import Regions
-from trainprobe.analysis.compare.checks.calls.step_pair import MARGIN, Link, StepPair
+from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.checks.calls.tally import Exchange
 from trainprobe.analysis.compare.distance import Distance
 from trainprobe.analysis.compare.origins import Cause, Origin
@@ -82,6 +83,6 @@ class Exchanges:
 
     def _judge(self, exchange: Exchange) -> None:
         origin = exchange.origin
-        if origin is not None and exchange.error > MARGIN * exchange.explained < math.inf:
+        if origin is not None and exchange.error > th.MARGIN * exchange.explained < math.inf:
             known = self._unexplained.get(origin.identity, origin)
             self._unexplained[origin.identity] = min(known, origin, key=lambda found: found.order)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import math
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.checks.calls.weights.optimizer_state import resumed_run
-from trainprobe.analysis.compare.distance import GROSS, Distance
+from trainprobe.analysis.compare.distance import Distance
 from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.analysis.compare.error_model.weights import samples_of_update, update_bound
 from trainprobe.analysis.compare.origins import Cause, Origin
@@ -88,16 +89,19 @@ class Sources:
         if Role.CARRIED in (ours.role[b], theirs.role[t]) or (pair.number and ours.requires_grad[b]):
             return math.inf
         # Preprocessing rounds too, and the script may have fed back what the model computed.
-        return 2 * rounding + 4 * pair.tally.escaped * norm if is_float(ours.dtype[b]) else 0.0
+        return 2 * rounding + th.ESCAPE_GAIN * pair.tally.escaped * norm if is_float(ours.dtype[b]) else 0.0
 
     def _drift_without_history(self, name: str, gap: Distance, norm: float) -> float:
         """Earlier steps were not recorded, so only a wholly different weight is known to be wrong."""
         pair = self._pair
-        if gap.relative > (1e-3 if pair.precision.working == FLOAT32 else 5e-2) and not pair.disturbed:
+        if (
+            gap.relative > (th.PARTED_WEIGHT if pair.precision.working == FLOAT32 else th.PARTED_NARROW_WEIGHT)
+            and not pair.disturbed
+        ):
             message = f"{name} already differs by {gap.relative:.1e} at step {pair.number}, when it is first compared"
             pair.doubt(
                 "parted-earlier",
                 message,
                 "Record both runs from step 0, or from a checkpoint that they share.",
             )
-        return GROSS * norm
+        return th.GROSS * norm

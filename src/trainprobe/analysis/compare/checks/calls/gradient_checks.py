@@ -6,6 +6,7 @@ import collections
 
 import numpy as np
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.calls.region_blame import cut_gradient
 from trainprobe.analysis.compare.checks.calls.step_pair import StepPair
 from trainprobe.analysis.compare.distance import Distance, distance
@@ -15,10 +16,6 @@ from trainprobe.findings import Finding
 from trainprobe.numerics.dtypes import unit
 from trainprobe.store.run.schema import Kind, Phase, Role
 
-_LEAST_SHARE, _UNITS = 1e-4, 2.0  # of the gradient's length; the second in units of its dtype's rounding
-_TIMES_THE_OTHER = 8.0
-_FEWEST_ROWS = 4
-
 
 def first_bad_recomputation(side: Side) -> tuple[int, Distance] | None:
     """A recomputed call must repeat its own run's forward pass."""
@@ -27,8 +24,9 @@ def first_bad_recomputation(side: Side) -> tuple[int, Distance] | None:
         names = calls.output_names[call] or ("",)
         for name, first, again in zip(names, calls.outputs[calls.forward[call]], calls.outputs[call], strict=False):
             gap = None if name.startswith("running") else distance(tensors, first, tensors, again)
-            # Kernels that add in no fixed order repeat themselves only to within rounding.
-            if gap is not None and (gap.mismatch or gap.relative > max(1e-4, 10 * unit(tensors.dtype[first]))):
+            if gap is not None and (
+                gap.mismatch or gap.relative > max(th.RECOMPUTED, th.RECOMPUTED_UNITS * unit(tensors.dtype[first]))
+            ):
                 return call, gap
     return None
 
@@ -113,7 +111,9 @@ def wrong_directions(pair: StepPair) -> dict[int, Origin]:
             continue
         rounding = max(pair.precision.coarsest, unit(target.tensors.dtype[gradients[0]]))
         small, large = sorted((shares[0], shares[1]))
-        if large > max(_LEAST_SHARE, _UNITS * rounding, _TIMES_THE_OTHER * small, pair.tally.tolerance):
+        if large > max(
+            th.DIRECTION_SHARE, th.DIRECTION_UNITS * rounding, th.DIRECTION_OVER_OTHER * small, pair.tally.tolerance
+        ):
             call = max(target.tensors.call[gradient] for gradient in gradients)
             detail = (
                 f"its component along that input is {shares[1]:.2%} in the target and {shares[0]:.2%} in the benchmark"
@@ -140,6 +140,6 @@ def _share(side: Side, gradients: list[int]) -> float | None:
     parts = side.tensors.sketch[samples, : side.tensors.size[samples[0]]].astype(np.float64)
     along, lengths = np.split(parts, 2, axis=1)
     used = lengths.max(0) > 0
-    if np.count_nonzero(used) < _FEWEST_ROWS:
+    if np.count_nonzero(used) < th.DIRECTION_ROWS:
         return None
     return float(np.median(np.abs(along.sum(0))[used] / lengths.max(0)[used]))

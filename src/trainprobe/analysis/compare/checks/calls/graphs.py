@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.distance import Distance
 from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.store.run.schema import COMPILED, Kind, Phase, Role
-
-_ROUNDINGS = 100  # that the calls inside a graph may add up to
-_AMPLIFICATION = 30  # of a difference in the weights, on its way to a statistic
 
 
 def _graphs(side: Side) -> list[int]:
@@ -59,7 +57,7 @@ def _check_input(pair: StepPair, side: Side, graph: int, candidates: list[Link])
         return
     link, gap = min(gaps, key=lambda found: (bool(found[1].mismatch), found[1].relative))
     rounding = pair.precision.allowed([ours.dtype[link.bench]], [theirs.dtype[link.target]])
-    explained = 4 * (rounding + pair.tally.escaped) * ours.norm[link.bench]
+    explained = th.ESCAPE_GAIN * (rounding + pair.tally.escaped) * ours.norm[link.bench]
     # A compiled function may prepare its batch itself, so there the results must differ too.
     may_prepare = side.calls.op[graph].startswith("mindspore.jit(")
     if pair.exceeds(gap, explained) and (not may_prepare or _losses_differ(pair) or _wrong_statistics(pair)):
@@ -95,7 +93,10 @@ def _leeway(pair: StepPair) -> float:
     weights = [name for name in ours.keys() & theirs.keys() if pair.bench.tensors.requires_grad[ours[name]]]
     gaps = [pair.distance(Link(name, ours[name], theirs[name])) for name in weights]
     drift = max((gap.relative for gap in gaps if gap is not None), default=0.0)
-    return _ROUNDINGS * max(pair.precision.working, *pair.precision.products.values()) + _AMPLIFICATION * drift
+    return (
+        th.GRAPH_ROUNDINGS * max(pair.precision.working, *pair.precision.products.values())
+        + th.GRAPH_AMPLIFICATION * drift
+    )
 
 
 def _statistics(pair: StepPair) -> list[tuple[Link, Distance, float]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.calls.given_tensors import Sources
 from trainprobe.analysis.compare.checks.calls.gradient_checks import (
     check_lone_gradients,
@@ -20,15 +21,12 @@ from trainprobe.analysis.compare.checks.calls.tally import Loss
 from trainprobe.analysis.compare.checks.calls.weights.averages import judge_averages
 from trainprobe.analysis.compare.checks.calls.weights.joined_weights import FusedWeights, find_tie
 from trainprobe.analysis.compare.checks.calls.weights.updates import judge_update
-from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.origins import Cause
 from trainprobe.common.progress import tracked
 from trainprobe.findings import Finding
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.store.run.schema import Kind, Phase
 from trainprobe.store.steps.step import Tensors, parse_arguments
-
-_OTHER_GRADIENT = 0.4
 
 
 def judge_step(pair: StepPair) -> None:
@@ -82,12 +80,12 @@ def _check_all_gradients(pair: StepPair) -> None:
     """Many errors that are each excused can add up to another gradient."""
     if pair.number or pair.disturbed or pair.gradients_are_void:
         return
-    if not _OTHER_GRADIENT < pair.bench.error_of_all_gradients < math.inf:
+    if not th.OTHER_GRADIENT < pair.bench.error_of_all_gradients < math.inf:
         return
     # Where a student still equals its teacher, every gradient is pure noise from the loss on.
     bench, norm = pair.bench, pair.bench.tensors.norm
     gradients = (bench.calls.outputs[call][0] for call, kind in enumerate(bench.calls.kind) if kind == Kind.GRADIENT)
-    if any(bench.is_measured(n) and bench.error(n) < GROSS * norm[n] for n in gradients):
+    if any(bench.is_measured(n) and bench.error(n) < th.GROSS * norm[n] for n in gradients):
         error = _measured_error_of_gradients(pair)
         message = f"the gradients differ by {error:.0%} in step 0, but no single call explains the difference"
         pair.doubt("drifted", message, "Record both runs in float32, where rounding hides less.")
@@ -154,7 +152,7 @@ def _leave_module(pair: StepPair, regions: Regions, t: int) -> None:
     if errors and is_model:
         tally.largest_output_error = max(tally.largest_output_error, *errors)
         if target.step.level == "module":  # the script's own calls are unseen
-            tally.escaped = max(tally.escaped, min(max(errors), 0.02))
+            tally.escaped = max(tally.escaped, min(max(errors), th.MOST_ESCAPED))
 
 
 def _note_loss(pair: StepPair, t: int) -> None:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.distance import Distance, between
@@ -17,7 +18,6 @@ from trainprobe.store.run.schema import Kind, Role
 _SUMS = ("add", "sub", "rsub")
 _MULTIPLES = ("to", "clone", "contiguous", "neg", "mul", "div")  # of their one tensor
 _DTYPES = {"float64", "float32", "bfloat16"}  # the others underflow at ordinary values
-_LEAST_SIZE = 32  # with fewer elements, a fit explains anything
 
 
 def own_error(pair: StepPair, t: int, result: Link, gap: Distance) -> tuple[Distance, float] | None:
@@ -25,7 +25,7 @@ def own_error(pair: StepPair, t: int, result: Link, gap: Distance) -> tuple[Dist
     ours, theirs, calls = pair.bench.tensors, pair.target.tensors, pair.target.calls
     name, source = canonical(calls.op[t]), calls.forward[t] if calls.forward[t] >= 0 else t
     is_linear = name in _SUMS or (name in _MULTIPLES and len(calls.inputs[source]) == 1)
-    if not is_linear or calls.kind[t] != Kind.API or gap.mismatch or ours.size[result.bench] < _LEAST_SIZE:
+    if not is_linear or calls.kind[t] != Kind.API or gap.mismatch or ours.size[result.bench] < th.LINEAR_FIT_SIZE:
         return None
     inputs, shape = pair.inputs(t), ours.shape[result.bench]
     tensors = [(side, n) for link in (result, *inputs) for side, n in ((ours, link.bench), (theirs, link.target))]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align import arguments
 from trainprobe.analysis.compare.align.arguments import Difference
 from trainprobe.analysis.compare.align.operator_names import canonical, may_reorder_ties
@@ -12,7 +13,7 @@ from trainprobe.analysis.compare.checks.calls.exchanges import note_exchange
 from trainprobe.analysis.compare.checks.calls.linear_calls import own_error
 from trainprobe.analysis.compare.checks.calls.regions import Regions
 from trainprobe.analysis.compare.checks.calls.step_pair import Limits, Link, StepPair
-from trainprobe.analysis.compare.distance import GROSS, Distance
+from trainprobe.analysis.compare.distance import Distance
 from trainprobe.analysis.compare.error_model.coarse_kernels import spoilt_rows, zeroed_rows
 from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.error_model.masks import before_masking
@@ -21,7 +22,6 @@ from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.numerics.dtypes import FLOAT32, is_float, unit
 from trainprobe.store.run.schema import Kind, Phase, Role
 
-_REDRAWN = 0.02  # past this, a random call has drawn other numbers rather than computed badly
 _ESCAPES = ("item", "tolist", "numpy", "array", "to", "int")
 _SET_BY_MODE = ("training", "train", "use_input_stats", "dropout_p", "p")
 _SUMS = (Kind.SUM, Kind.GRADIENT)
@@ -97,7 +97,7 @@ class PairedCalls:
             target, tally = self._pair.target, self._pair.tally
             floats = [tensor for tensor in target.calls.inputs[t] if is_float(target.tensors.dtype[tensor])]
             target.predict(floats)
-            tally.escaped = max(tally.escaped, min(target.relative_error(floats), 0.02))
+            tally.escaped = max(tally.escaped, min(target.relative_error(floats), th.MOST_ESCAPED))
             for call in target.region(target.calls.inputs[t]) if self._regions.held else ():
                 if (origin := self._regions.held.get(call)) is not None and not origin.is_fault:
                     self._pair.escaped_chance = self._pair.escaped_chance or origin
@@ -164,7 +164,7 @@ class PairedCalls:
         if t in self._rewritten or not all(map(bench.is_measured, bench.reads(b))):
             self._regions.predict(bench.reads(b), target.reads(t))
         # The rules are of first order. They hold no longer for an input that is another value altogether.
-        is_far = any(bench.error(tensor) > GROSS * bench.tensors.norm[tensor] for tensor in bench.reads(b))
+        is_far = any(bench.error(tensor) > th.GROSS * bench.tensors.norm[tensor] for tensor in bench.reads(b))
         if is_far and pair.disturbed:
             return dict.fromkeys(ours, Limits(math.inf, math.inf))
         errors = bench.explain(b, rounding, self._crossings(t, gaps) if is_backward else Crossings.UNKNOWN)
@@ -195,7 +195,7 @@ class PairedCalls:
         return Crossings.MANY_OR_NONE if all(gap.is_noise for _, gap in gaps) else Crossings.UNKNOWN
 
     def _is_inherited(self, difference: Difference) -> bool:
-        return difference.gap <= 4 * self._pair.tally.escaped
+        return difference.gap <= th.ESCAPE_GAIN * self._pair.tally.escaped
 
     def _is_wrong(self, t: int, link: Link, gap: Distance, explained: dict[int, float]) -> bool:
         pair, limit = self._pair, explained[link.bench]
@@ -232,7 +232,9 @@ class PairedCalls:
         is_edited = pair.bench.calls.source[target.partner[t]] != target.calls.source[t]
         follows_rewrite = target.calls.forward[t] in self._undoing
         may_be_undone |= (
-            follows_rewrite or bool(open_links) or (is_edited and bool(differences) and gap.absolute > 1e4 * explained)
+            follows_rewrite
+            or bool(open_links)
+            or (is_edited and bool(differences) and gap.absolute > th.FAR_ABOVE_NOISE * explained)
         )
         lasts = target.calls.kind[t] == Kind.GRADIENT or bool(target.tensors.name[link.target])
         if (is_chance or may_be_undone) and not lasts:
@@ -253,7 +255,7 @@ class PairedCalls:
         states = bench.calls.random_state[b], calls.random_state[t]
         if stated and (stated[0].changes_formula or not all(states)):
             return self._other_arguments(t, stated)
-        if all(states) and (gap.mismatch in ("integer", "shape") or _REDRAWN < gap.relative < math.inf):
+        if all(states) and (gap.mismatch in ("integer", "shape") or th.REDRAWN < gap.relative < math.inf):
             seeds = "were in different states" if states[0] != states[1] else "draw differently from the same state"
             return Origin.at(Cause.RANDOM, target, t, f"the generators {seeds}")
         if gap.mismatch in ("integer", "shape") and self._may_be_tie(t, link, gap):
@@ -281,8 +283,8 @@ class PairedCalls:
         if may_reorder_ties(target.calls.op[t]) or target.calls.kind[t] != Kind.API:
             return True
         moved = target.relative_error(target.calls.inputs[t])
-        share = 0.0 if gap.mismatch == "shape" else gap.relative**2 - 16 / target.tensors.size[link.target]
-        return moved > 0 and share < 200 * moved
+        share = 0.0 if gap.mismatch == "shape" else gap.relative**2 - th.FREE_TIES / target.tensors.size[link.target]
+        return moved > 0 and share < th.TIES_PER_ERROR * moved
 
     def _check_silent_differences(self, t: int, gaps: Gaps, differences: list[Difference], *, undoes: bool) -> None:
         """Another constant or a lower dtype is a fault even where its error hides in the noise.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.dense_experts import without_twins
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.error_model.families import family
@@ -10,8 +11,6 @@ from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.common.module_paths import common_module
 from trainprobe.numerics.dtypes import is_float, unit
 from trainprobe.store.run.schema import Kind, Phase, Role
-
-_LISTED = 6
 
 
 def blame(bench: Side, ours: list[int], target: Side, theirs: list[int]) -> Origin | None:
@@ -113,5 +112,5 @@ def _foremost(side: Side, region: list[int]) -> int:
 
 def _listing(side: Side, region: list[int]) -> str:
     names = [side.calls.op[call].rpartition(".")[2] for call in region]
-    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return ", ".join(names[:_LISTED]) + more if names else "nothing"
+    more = f" and {len(names) - th.LISTED_CALLS} more" if len(names) > th.LISTED_CALLS else ""
+    return ", ".join(names[: th.LISTED_CALLS]) + more if names else "nothing"

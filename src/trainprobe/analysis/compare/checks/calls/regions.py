@@ -10,20 +10,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.calls.given_tensors import Sources
 from trainprobe.analysis.compare.checks.calls.region_blame import blame
 from trainprobe.analysis.compare.checks.calls.step_pair import Limits, Link, StepPair
-from trainprobe.analysis.compare.distance import GROSS, distance_of_sums, norm_of_sum
+from trainprobe.analysis.compare.distance import distance_of_sums, norm_of_sum
 from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.analysis.compare.error_model.terms import Allowance
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.numerics.dtypes import FLOAT32, unit
 from trainprobe.store.run.schema import Kind, Phase
-
-_SLACK = 1.2  # the least, for any estimate through code that only one run has
-_FORMS_APART = 3.0  # how far two estimates of one error can differ
-_LEAST_DRIFT, _UNITS_OF_DRIFT = 5e-5, 15.0  # what no healthy stretch of code adds up to, before the margin
-_COINCIDENCE = 1e-3  # in a port, calls that only share a name may come this close
 
 
 class Regions:
@@ -48,7 +44,7 @@ class Regions:
         if pair.exceeds(gap, limits.of_an_origin) or pair.is_scaled(link, gap, limits.of_an_origin):
             # Two single numbers, such as running totals, come close by chance too.
             is_loose = pair.crosses_frameworks or pair.target.tensors.size[link.target] == 1
-            may_be_chance = gap.is_gross or (is_loose and gap.relative > _COINCIDENCE)
+            may_be_chance = gap.is_gross or (is_loose and gap.relative > th.COINCIDENCE)
             if not final and (may_be_chance or is_held):
                 return False
             origin = self.suspect([link.bench], [link.target], consumer)
@@ -68,9 +64,9 @@ class Regions:
         norm, call = tensors.norm[link.bench], tensors.call[link.bench]
         # A gradient may cancel to pure noise, and in later steps the weights have drifted.
         may_be_noise = pair.number or call < 0 or pair.bench.calls.phase[call] != Phase.FORWARD
-        if limits.of_a_match <= GROSS * norm or (may_be_noise and limits.of_a_match < math.inf):
+        if limits.of_a_match <= th.GROSS * norm or (may_be_noise and limits.of_a_match < math.inf):
             return limits
-        return limits._replace(of_a_match=max(_LEAST_DRIFT, _UNITS_OF_DRIFT * pair.precision.coarsest) * norm)
+        return limits._replace(of_a_match=max(th.REGION_DRIFT, th.REGION_DRIFT_UNITS * pair.precision.coarsest) * norm)
 
     def settle_parts(self, t: int) -> None:
         """Of a sum of gradients, the parts that came by different code. The others would dilute their error."""
@@ -99,7 +95,7 @@ class Regions:
         """A port may keep its mask in another form: as booleans, or with another value for "never"."""
         sides = (self._pair.bench.tensors, link.bench), (self._pair.target.tensors, link.target)
         return all(tensors.name[n] and not tensors.requires_grad[n] for tensors, n in sides) and any(
-            tensors.dtype[n] == "bool" or tensors.infs[n] or tensors.extremes[n] or tensors.absmax[n] >= 1e4
+            tensors.dtype[n] == "bool" or tensors.infs[n] or tensors.extremes[n] or tensors.absmax[n] >= th.SURE_MASK
             for tensors, n in sides
         )
 
@@ -124,7 +120,9 @@ class Regions:
             plain, fused = estimates[guessed[0]], estimates[guessed[1]]
             # One kernel's estimate has not run away, and that kernel may be the less exact of the two.
             is_one_call = len(target.region(theirs) if guessed[0] else bench.region(ours)) == 1
-            allowance = plain._replace(slack=max(_SLACK, plain.slack)) if is_one_call else _by_plain_form(plain, fused)
+            allowance = (
+                plain._replace(slack=max(th.REGION_SLACK, plain.slack)) if is_one_call else _by_plain_form(plain, fused)
+            )
             for side, tensors in ((bench, ours), (target, theirs)):
                 side.assume([tensor for tensor in tensors if not side.is_measured(tensor)], allowance)
             return allowance
@@ -162,15 +160,15 @@ def _parts(side: Side, call: int) -> tuple[list[int], list[int]]:
 
 def _by_both_forms(smaller: Allowance, larger: Allowance, rounding: float) -> Allowance:
     """Both estimate the same inherited error. The longer code adds more rounding, and more doubt."""
-    likely = min(larger.likely, _FORMS_APART * math.hypot(smaller.likely, rounding))
+    likely = min(larger.likely, th.FORMS_APART * math.hypot(smaller.likely, rounding))
     if not 0 < likely < math.inf:
         return larger
-    return Allowance(likely, max(_SLACK, min(smaller.slack, larger.slack), larger.likely / likely))
+    return Allowance(likely, max(th.REGION_SLACK, min(smaller.slack, larger.slack), larger.likely / likely))
 
 
 def _by_plain_form(plain: Allowance, fused: Allowance) -> Allowance:
     """A fused kernel is judged by the other run's plain code, unless that is so long that its estimate has run away."""
-    likely = min(plain.likely, _FORMS_APART * fused.likely)
+    likely = min(plain.likely, th.FORMS_APART * fused.likely)
     if not 0 < likely < math.inf:
         return Allowance(likely)
-    return Allowance(likely, max(_SLACK, min(plain.widest, _FORMS_APART * fused.widest) / likely))
+    return Allowance(likely, max(th.REGION_SLACK, min(plain.widest, th.FORMS_APART * fused.widest) / likely))

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.arguments import Difference, differences_between
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.checks.calls.step_pair import StepPair
@@ -27,9 +28,6 @@ _EPSILON = re.compile(r"(.*_)?eps(ilon)?")
 _SCALE = re.compile(r"((softmax|sm|attn|attention|qk)_)?(scale|scaling|multiplier|scale_value)")
 _DROPOUT = re.compile(r"p|.*drop.*")
 _RECURRENT = ("mode", "batch_first", "bidirectional", "num_layers")
-_LARGEST_EPSILON = 1e-3
-_SAME = 1e-6  # a constant written with seven digits is the same constant
-_NEAR_SCALE = 0.2  # a larger gap shows in the results, or comes from a factor that was not followed
 
 
 def check_settings(pair: StepPair, t: int) -> None:
@@ -98,7 +96,7 @@ def _by_name(pair: StepPair, ours: Settings, theirs: Settings) -> list[Differenc
         difference
         for difference in differences_between({n: ours[n] for n in names}, {n: theirs[n] for n in names})
         if difference.changes_formula
-        and difference.gap > max(_SAME, 4 * pair.tally.escaped)
+        and difference.gap > max(th.SAME_SETTING, th.ESCAPE_GAIN * pair.tally.escaped)
         and not (_SCALE.fullmatch(difference.name) and _is_same_scale(difference.bench, difference.target))
     ]
 
@@ -114,7 +112,7 @@ def _is_same_scale(ours: Any, theirs: Any) -> bool:
     """One module may divide where the other multiplies, or scale both queries and keys by the root."""
     if not all(isinstance(value, int | float) and 1e-30 < value < 1e30 for value in (ours, theirs)):
         return False
-    return any(math.isclose(ours**power, theirs, rel_tol=_SAME) for power in (1, -1, 2, -2, 0.5, -0.5))
+    return any(math.isclose(ours**power, theirs, rel_tol=th.SAME_SETTING) for power in (1, -1, 2, -2, 0.5, -0.5))
 
 
 def _by_meaning(ours: _Module, theirs: _Module) -> Iterator[Difference]:
@@ -123,7 +121,7 @@ def _by_meaning(ours: _Module, theirs: _Module) -> Iterator[Difference]:
     # An epsilon may stand beside a sum in place of a mean, or outside the square root.
     width = ours.width()
     forms = [form for value in left for form in (value, value * width, value / width, value**2, value**0.5)]
-    if left and right and not any(math.isclose(a, b, rel_tol=_SAME) for a in forms for b in right):
+    if left and right and not any(math.isclose(a, b, rel_tol=th.SAME_SETTING) for a in forms for b in right):
         yield Difference("the epsilon", left[0], right[0], True)
     left, right = ours.named(_SCALE), theirs.named(_SCALE)
     if len(left) == len(right) == 1 and ours.settings.keys().isdisjoint(filter(_SCALE.fullmatch, theirs.settings)):
@@ -133,7 +131,7 @@ def _by_meaning(ours: _Module, theirs: _Module) -> Iterator[Difference]:
     left, right = ours.attention_scales(), theirs.attention_scales()
     scales += zip(left, right, strict=True) if len(left) == len(right) else ()
     for first, second in scales:
-        if first and _SAME < abs(second / first - 1) < _NEAR_SCALE:
+        if first and th.SAME_SETTING < abs(second / first - 1) < th.NEAR_SCALE:
             yield Difference("the scale", first, second, True)
             break
     rates = ours.dropout_rates(), theirs.dropout_rates()
@@ -175,7 +173,7 @@ class _Module:
             value
             for call, values in self._arguments()
             for name, value in values.items()
-            if isinstance(value, float) and 0 < value <= _LARGEST_EPSILON
+            if isinstance(value, float) and 0 < value <= th.LARGEST_EPSILON
             if _EPSILON.fullmatch(name) or calls.kind[call] == Kind.FUNCTION or canonical(calls.op[call]) == "add"
         ]
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.arguments import Difference
 from trainprobe.analysis.compare.align.calls import Pairing
 from trainprobe.analysis.compare.align.operator_names import align_arguments
@@ -28,17 +29,6 @@ from trainprobe.numerics.fingerprint import SKETCH
 from trainprobe.store.run.schema import COMPILED, Kind, Phase, Role
 from trainprobe.store.steps.step import Step
 
-MARGIN = 2.2  # an origin's error is at least this many times what is explained
-_MARGIN_OF_A_FACTOR = 1.5  # in healthy pairs, no factor has been over 1.1 times what is explained
-_POWER = 3.0  # the most by which one call multiplies a small factor
-_LATER_MARGIN = 8.0  # on top, once a fault is about: its error is not noise, and travels differently
-_SLACK_OF_A_MATCH = 2.0  # an error that needs more to be excused forbids `match`
-_COARSE = 1e-3  # past this relative error, what many layers put out says little about any one of them
-_UNITS_OF_NOISE = 30.0  # an inherited error past this many roundings is no longer plain noise
-_IRREGULAR = 2.5  # the most that such an error widens a limit
-_USUAL_SHARE = 0.55  # of what is explained, in a healthy call
-_UNDONE = 0.15  # the relative error under which a gross difference may count as undone
-_ONE_DRAW = 2.0  # how far one element's error strays from the likely one
 _FRAMEWORK_LAYER = r"(torch|mindspore)\.nn\.(?!DataParallel)"  # one layer, though it has several matrices
 UNSURE = "bound-too-wide"
 _WHATEVER_THE_DATA = (Cause.SETTING, Cause.MODE, Cause.DTYPE, Cause.TIED, Cause.RECOMPUTE)
@@ -119,9 +109,9 @@ class StepPair:
         """From here on, this error is inherited. One in few rows has few samples, and may be small by luck."""
         self._settled.add(link.bench << 32 | link.target)
         self.tally.counts.tensors += 1
-        error = math.inf if gap.mismatch else gap.absolute * max(gap.doubt**0.5, 1.1 * (gap.doubt > 1))
+        error = math.inf if gap.mismatch else gap.absolute * max(gap.doubt**0.5, th.DOUBT_OF_NOISE * (gap.doubt > 1))
         if gap.is_shared_by_rows:
-            error = max(error, min(_USUAL_SHARE * explained, gap.absolute * gap.doubt**1.5))
+            error = max(error, min(th.USUAL_SHARE * explained, gap.absolute * gap.doubt**1.5))
         for side, tensor in ((self.bench, link.bench), (self.target, link.target)):
             side.set_error(tensor, error)
             if gap.is_shared_by_rows:
@@ -131,25 +121,25 @@ class StepPair:
         """With `is_held`, a gross difference has led here. An estimate that has grown to meet it has not undone it."""
         tensors = self.bench.tensors
         if is_held and tensors.size[link.bench] > SKETCH and len(tensors.shape[link.bench]) > 1:
-            most = _UNDONE / MARGIN * tensors.norm[link.bench]
+            most = th.UNDONE / th.MARGIN * tensors.norm[link.bench]
             return Limits(*(min(limit, most) if limit < math.inf else limit for limit in self.limits(link, allowance)))
         # The error of a few elements is a few draws, and not their average.
-        likely = allowance.likely * math.hypot(1, _ONE_DRAW * self.bench.term(link.bench, "").peak)
+        likely = allowance.likely * math.hypot(1, th.ONE_DRAW * self.bench.term(link.bench, "").peak)
         if (call := self.target.tensors.call[link.target]) >= 0:
             # An error far above the rounding is amplified or biased, and travels less regularly than noise.
             units = self.target.relative_error(self.target.calls.inputs[call]) / self.precision.coarsest
-            likely *= min(_IRREGULAR, math.sqrt(max(1.0, units / _UNITS_OF_NOISE)))
-        return Limits(likely * min(allowance.slack, _SLACK_OF_A_MATCH), likely * allowance.slack)
+            likely *= min(th.IRREGULAR, math.sqrt(max(1.0, units / th.UNITS_OF_NOISE)))
+        return Limits(likely * min(allowance.slack, th.SLACK_OF_A_MATCH), likely * allowance.slack)
 
     def exceeds(self, gap: Distance, explained: float) -> bool:
         if gap.mismatch:
             return explained < math.inf
-        margin = MARGIN * (_LATER_MARGIN if self.disturbed else 1)
+        margin = th.MARGIN * (th.LATER_MARGIN if self.disturbed else 1)
         return gap.relative > self.tally.tolerance and gap.least > margin * max(explained, gap.blur)
 
     def is_scaled(self, link: Link, gap: Distance, explained: float) -> bool:
         """Rounding hardly ever gives a constant factor, so one that did not come in needs a smaller margin."""
-        norm, least = self.bench.tensors.norm[link.bench], _MARGIN_OF_A_FACTOR * max(explained, gap.blur)
+        norm, least = self.bench.tensors.norm[link.bench], th.MARGIN_OF_A_FACTOR * max(explained, gap.blur)
         if self.disturbed or gap.mismatch or gap.absolute * gap.doubt <= least or gap.relative <= self.tally.tolerance:
             return False
         factor = self._factor(link) if self.bench.tensors.size[link.bench] > SKETCH / 2 else None
@@ -157,7 +147,7 @@ class StepPair:
             return False
         read = {n for call in self.target.region([link.target]) for n in self.target.reads(call)}
         links = (Link("", key >> 32, key & 0xFFFFFFFF) for key in self._settled if key & 0xFFFFFFFF in read)
-        return _POWER * sum(map(self._shift, links)) < abs(factor - 1)
+        return th.POWER_OF_A_CALL * sum(map(self._shift, links)) < abs(factor - 1)
 
     def _sketches(self, link: Link) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         count = min(self.bench.tensors.size[link.bench], SKETCH)
@@ -185,7 +175,11 @@ class StepPair:
             )
             advice = "Record both runs in float32, or make this module's code the same in both."
             self._doubt_at(t, UNSURE, message, advice)
-        if gap.absolute and MARGIN * limits.of_a_match > _COARSE * norm and (side := self._with_unseen_layers(link)):
+        if (
+            gap.absolute
+            and th.MARGIN * limits.of_a_match > th.COARSE * norm
+            and (side := self._with_unseen_layers(link))
+        ):
             is_compiled = COMPILED in side.step.notes
             reason = "is compiled" if is_compiled else "runs several layers where they cannot be recorded"
             message = (
@@ -196,7 +190,7 @@ class StepPair:
             self._doubt_at(t, UNSURE, message, f"Record both runs {eagerly}in float32.", is_compiled=is_compiled)
         # A result that is nothing but noise, as an attention key's bias gradient is, has no relative error to give.
         if norm and not gap.is_gross and is_float(self.target.tensors.dtype[link.target]):
-            floor = MARGIN * max(gap.doubt, 1.1) * max(limits.of_a_match, gap.blur) / norm
+            floor = th.MARGIN * max(gap.doubt, th.DOUBT_OF_NOISE) * max(limits.of_a_match, gap.blur) / norm
             self.tally.sharpness.note(self.number, calls.module[t], max(floor, self.tally.tolerance))
 
     def _with_unseen_layers(self, link: Link) -> Side | None:

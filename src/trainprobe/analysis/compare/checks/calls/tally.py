@@ -8,13 +8,11 @@ import statistics
 from collections.abc import Hashable
 from typing import Any
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.error_model.weights import WeightHistory
 from trainprobe.analysis.compare.origins import Origin
 from trainprobe.findings import Finding
-
-_MAX_REMARKS = 200
-_MAX_ORIGINS = 200
 
 
 @dataclasses.dataclass
@@ -104,9 +102,9 @@ class Tally:
         if key in self.origins:
             evidence = self.origins[key].evidence
             evidence["repeats"] = evidence.get("repeats", 0) + 1
-        elif len(self.origins) < _MAX_ORIGINS:
+        elif len(self.origins) < th.KEPT_FINDINGS:
             self.origins[key] = origin
 
     def remark(self, finding: Finding) -> None:
-        if len(self.remarks) < _MAX_REMARKS:
+        if len(self.remarks) < th.KEPT_FINDINGS:
             self.remarks.setdefault((finding.code, finding.op, finding.file, finding.line), finding)

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.curves.divergence import (
-    LEAST,
-    LEAST_GRADIENT,
     NOT_FINITE,
     Gaps,
     Parting,
@@ -44,7 +43,6 @@ _ADVICE = {
     "batch": "Check the order of the data, and how each run resumes it.",
     "update.ratio": "Compare the two optimizers' settings and groups.",
 }
-_SHARE = 0.3  # of a metric's largest shift: later layers enlarge a fault
 
 
 @dataclasses.dataclass
@@ -100,7 +98,7 @@ def _judge(
     comparison: CurveComparison, found: dict[str, Gaps], bench: Curves, target: Curves, tolerance: float
 ) -> None:
     weights = found.get("weight.norm")
-    starts_alike = weights is not None and bool(np.mean(np.abs(weights.logs[0]) > 1e-4) < 0.2)
+    starts_alike = weights is not None and bool(np.mean(np.abs(weights.logs[0]) > th.SAME_POINT) < th.OTHER_START)
     comparison.remarks += _notes(bench, target, starts_alike=starts_alike, has_layers=weights is not None)
     allowed = math.log1p(tolerance)
     excess = {
@@ -187,11 +185,14 @@ def _shifts(found: dict[str, Gaps], metric: str, parting: Parting) -> dict[str, 
         return {}
     if parting.is_sudden:
         shifts, noise = shifts_at(gaps, metric, row, points=3 if metric == "gradient.norm" else 1)
-        least = np.maximum(3 * noise, LEAST.get(metric, LEAST_GRADIENT) / 4)
+        least = np.maximum(th.OVER_NOISE * noise, th.LEAST_GAP.get(metric, th.LEAST_GRADIENT_GAP) / 4)
     else:  # what has built up by the next point, and stays on its side
         points = gaps.logs[row : row + 3]
         is_steady = np.abs(np.sign(points).sum(axis=0)) == len(points)
-        shifts, least = np.median(points, axis=0), np.where(is_steady, LEAST.get(metric, LEAST_GRADIENT), np.inf)
+        shifts, least = (
+            np.median(points, axis=0),
+            np.where(is_steady, th.LEAST_GAP.get(metric, th.LEAST_GRADIENT_GAP), np.inf),
+        )
     return {name: float(shift) for name, shift, own in zip(gaps.names, shifts, least, strict=True) if abs(shift) > own}
 
 
@@ -200,7 +201,7 @@ def _largest(shifts: dict[str, float]) -> float:
 
 
 def _leading(shifts: dict[str, float]) -> list[str]:
-    least = _SHARE * _largest(shifts)
+    least = th.LEADING_SHARE * _largest(shifts)
     return [name for name, shift in shifts.items() if abs(shift) >= least]
 
 
@@ -240,15 +241,17 @@ def _culprit(found: dict[str, Gaps], parting: Parting, bench: Curves, target: Cu
     )
     # An update follows its gradient, so only what exceeds that is the optimizer's doing.
     own_updates = {name: shift for name, shift in updates.items() if abs(shift) > 2 * abs(gradients.get(name, 0))}
-    others = max(LEAST["update.ratio"], 2 * _largest(activations), _largest(gradients), _largest(weights))
+    others = max(th.LEAST_GAP["update.ratio"], 2 * _largest(activations), _largest(gradients), _largest(weights))
     if _largest(own_updates) > others:
         name = max(own_updates, key=lambda name: abs(own_updates[name]))
         is_everywhere = len(_leading(own_updates)) > len(found["update.ratio"].names) / 2
         return Blame(Phase.OPTIMIZER, "update.ratio", None if is_everywhere else name, own_updates[name])
-    if _largest(weights) > 0.7 * max(_largest(activations), 0.5 * _largest(gradients)):
+    if _largest(weights) > th.WEIGHT_SHARE * max(_largest(activations), 0.5 * _largest(gradients)):
         name = max(weights, key=lambda name: abs(weights[name]))
         return Blame(Phase.WEIGHT, "weight.norm", name, weights[name])
-    if activations and (_largest(activations) > 0.15 * _largest(gradients) or _loss_moved(found, parting)):
+    if activations and (
+        _largest(activations) > th.ACTIVATION_SHARE * _largest(gradients) or _loss_moved(found, parting)
+    ):
         name = _leading(activations)[0]
         return Blame(Phase.FORWARD, "activation.rms", name, activations[name])
     if gradients and not (_loss_moved(found, parting) or _scales_all_gradients(found, parting, gradients)):
@@ -265,4 +268,4 @@ def _loss_moved(found: dict[str, Gaps], parting: Parting) -> bool:
     if loss is None or not parting.is_sudden or not 0 < (row := loss.row_at(parting.step)) < len(loss.steps):
         return False
     shift, noise = shifts_at(loss, "loss", row, points=1)
-    return bool(abs(shift[0]) > max(1e-4, 8 * noise[0]))
+    return bool(abs(shift[0]) > max(th.SAME_POINT, th.SUDDEN * noise[0]))

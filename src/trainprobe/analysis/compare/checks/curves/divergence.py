@@ -13,17 +13,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.readers.metrics import EVERY_STEP, Curves
 from trainprobe.analysis.monitor.layers import aligned
 from trainprobe.store.run.metrics import Series, Values
 
-LEAST = {"lr": 1e-3, "loss": 0.01, "weight.norm": 0.02, "activation.rms": 0.02, "update.ratio": 0.2}
-LEAST_GRADIENT = 0.05
-_SUDDEN = 8  # times the gaps before it
-_FINAL_LOSS_GAP = 0.05
-_SMOOTHED_STEPS = 20
 NOT_FINITE = 100.0  # the gap where only one run has a number
-_NOISE = 5e-3  # of the usual gradient. A key bias's is all rounding, and Adam turns that into full-size updates
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +30,7 @@ class Parting:
 
 def windows_of(metric: str) -> tuple[int, int]:
     """The points before a step that give its noise, and those from it on that must agree."""
-    return (20, 8) if metric in EVERY_STEP else (5, 3)
+    return (th.NOISE_STEPS, th.LASTING_STEPS) if metric in EVERY_STEP else (th.NOISE_SAMPLES, th.LASTING_SAMPLES)
 
 
 def shifts_at(gaps: Gaps, metric: str, row: int, *, points: int | None = None) -> tuple[Values, Values]:
@@ -56,7 +51,7 @@ def _background(found: dict[str, Gaps], step: int) -> float:
     gaps = found.get("gradient.norm")
     if gaps is None or not (row := gaps.row_at(step)):
         return 0.0
-    return float(np.median(np.quantile(np.abs(gaps.logs[max(0, row - 20) : row]), 0.75, axis=1)))
+    return float(np.median(np.quantile(np.abs(gaps.logs[max(0, row - th.NOISE_STEPS) : row]), 0.75, axis=1)))
 
 
 def _learnt_share(weights: Gaps, row: int) -> Values:
@@ -68,7 +63,7 @@ def _learnt_share(weights: Gaps, row: int) -> Values:
 
 
 def _first_jump(found: dict[str, Gaps], metric: str, skips: list[int], *, starts_alike: bool) -> int | None:
-    gaps, smallest, (before, after) = found[metric], LEAST.get(metric, LEAST_GRADIENT), windows_of(metric)
+    gaps, smallest, (before, after) = found[metric], th.LEAST_GAP.get(metric, th.LEAST_GRADIENT_GAP), windows_of(metric)
     moves = np.abs(np.diff(gaps.logs, axis=0, prepend=0)).max(axis=1)
     for row in np.flatnonzero(moves > smallest / 2).tolist():
         # An update that one run skips is a jump of its own, and may delay that run's schedule for good.
@@ -77,13 +72,13 @@ def _first_jump(found: dict[str, Gaps], metric: str, skips: list[int], *, starts
             return int(row)
         if earlier_skips and (metric == "lr" or gaps.row_at(earlier_skips[-1] + 1) + after > row):
             continue
-        if not starts_alike and row < min(before, 10):
+        if not starts_alike and row < min(before, th.SETTLING_POINTS):
             continue  # too little of the noise has been seen
         later = gaps.logs[row : row + after]
-        least = smallest if metric == "loss" else max(smallest, 3 * _background(found, gaps.steps[row]))
+        least = smallest if metric == "loss" else max(smallest, th.OVER_NOISE * _background(found, gaps.steps[row]))
         if metric == "loss" and row > 2:  # one step is enough: the batch or the weights were other ones
             step, noise = shifts_at(gaps, metric, row, points=1)
-            if abs(step[0]) > max(least, 4 * _SUDDEN * noise[0]):
+            if abs(step[0]) > max(least, 4 * th.SUDDEN * noise[0]):
                 return int(row)
         if len(later) < (after if row < 3 else 2):
             continue
@@ -91,22 +86,22 @@ def _first_jump(found: dict[str, Gaps], metric: str, skips: list[int], *, starts
         moved = (later - np.median(later, axis=0) + shifts) * np.sign(shifts)
         lasts = (moved[0] > np.abs(shifts) / 2) & (moved.min(axis=0) > np.abs(shifts) / 4)
         if metric == "weight.norm":
-            noise = np.maximum(noise, _learnt_share(gaps, row) * LEAST["update.ratio"] / _SUDDEN)
-        if (lasts & (np.abs(shifts) > np.maximum(least, _SUDDEN * noise))).any():
+            noise = np.maximum(noise, _learnt_share(gaps, row) * th.LEAST_GAP["update.ratio"] / th.SUDDEN)
+        if (lasts & (np.abs(shifts) > np.maximum(least, th.SUDDEN * noise))).any():
             return int(row)
     return None
 
 
 def _slow_parting(loss: Gaps) -> int | None:
     """The row from which the smoothed loss stays on the side where it ends."""
-    logs, width = loss.logs[:, 0], min(_SMOOTHED_STEPS, len(loss.logs))
+    logs, width = loss.logs[:, 0], min(th.SMOOTHED_STEPS, len(loss.logs))
     smooth = np.median(sliding_window_view(logs, width), axis=1)
     tail = logs[-max(width, len(logs) // 10) :]
     noise = 1.3 * float(np.std(np.diff(tail))) / np.sqrt(2) if len(tail) > 1 else 0.0
     final = float(np.median(tail))
-    if abs(final) < max(_FINAL_LOSS_GAP, 5 * noise / np.sqrt(len(tail))):
+    if abs(final) < max(th.FINAL_LOSS_GAP, th.FINAL_OVER_NOISE * noise / np.sqrt(len(tail))):
         return None
-    close = np.flatnonzero(smooth * np.sign(final) < max(LEAST["loss"], 2 * noise / np.sqrt(width)))
+    close = np.flatnonzero(smooth * np.sign(final) < max(th.LEAST_GAP["loss"], 2 * noise / np.sqrt(width)))
     return min(int(close[-1]) + 1 + width // 2, len(logs) - 1) if len(close) else 0
 
 
@@ -117,7 +112,7 @@ def _exact_step(found: dict[str, Gaps], step: int, reach: int) -> int:
         return step
     sizes, last = np.quantile(np.abs(gaps.logs), 0.9, axis=1), min(gaps.row_at(step), len(gaps.steps) - 1)
     for row in range(max(1, gaps.row_at(step - reach + 1)), last + 1):
-        if sizes[row] > _SUDDEN * max(sizes[max(0, row - 20) : row].max(), 1e-5):
+        if sizes[row] > th.SUDDEN * max(sizes[max(0, row - th.NOISE_STEPS) : row].max(), th.LEAST_NOISE):
             return int(gaps.steps[row])
     return step
 
@@ -130,7 +125,7 @@ def find_parting(found: dict[str, Gaps], skips: list[int], *, starts_alike: bool
     if "loss" in found and (row := _slow_parting(found["loss"])) is not None:
         slow = Parting(int(found["loss"].steps[row]), "loss", False)
         # Smoothing blurs a jump over the steps on both sides of it.
-        if all(parting.step > slow.step + _SMOOTHED_STEPS for parting in partings):
+        if all(parting.step > slow.step + th.SMOOTHED_STEPS for parting in partings):
             return slow
     if not partings:
         return None
@@ -164,7 +159,11 @@ def _gaps(metric: str, bench: dict[int, Series], target: dict[int, Series]) -> G
     first, second = (np.stack([aligned(run[step], names, absent) for step in steps]) for run in (bench, target))
     sizes = np.where(np.isfinite(first), np.abs(first), 0)
     # Ratios of what is next to nothing say nothing: a loss that has been learnt away, or a gradient of noise.
-    floor = 0.02 * sizes[0] if metric == "loss" else 1e-3 * np.median(sizes, axis=1, keepdims=True) + 1e-300
+    floor = (
+        th.LEARNT_AWAY * sizes[0]
+        if metric == "loss"
+        else th.NEGLIGIBLE * np.median(sizes, axis=1, keepdims=True) + 1e-300
+    )
     logs = np.log((np.abs(second) + floor) / (np.abs(first) + floor))
     logs = np.where(np.isfinite(logs), logs, NOT_FINITE * (np.isfinite(first) != np.isfinite(second)))
     logs[np.isneginf(first) | np.isneginf(second)] = 0
@@ -177,7 +176,9 @@ def gaps_between(bench: Curves, target: Curves) -> dict[str, Gaps]:
     if (gradients := found.get("gradient.norm")) is not None:
         usual = np.median(np.nan_to_num(gradients.bench, posinf=0), axis=0)
         noise = {
-            name for name, size in zip(gradients.names, usual, strict=True) if 0 < size < _NOISE * np.median(usual)
+            name
+            for name, size in zip(gradients.names, usual, strict=True)
+            if 0 < size < th.NOISE_GRADIENT * np.median(usual)
         }
         for gaps in (found[metric] for metric in ("gradient.norm", "weight.norm", "update.ratio") if metric in found):
             gaps.logs[:, [name in noise for name in gaps.names]] = 0

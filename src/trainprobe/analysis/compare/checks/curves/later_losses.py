@@ -8,13 +8,11 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.curves.divergence import NOT_FINITE, Gaps, find_parting
 from trainprobe.findings import Finding
 from trainprobe.store.run.metrics import Values
 from trainprobe.store.run.reader import Run
-
-_LEARNT_AWAY = 0.02  # of the first loss; a ratio of smaller losses says nothing
-_CANCELLED = 1e-3  # a loss with terms of both signs, as in a policy gradient, is rounding noise below this
 
 
 def later_divergence(bench: Run, target: Run, compared: Collection[int], *, only_non_finite: bool) -> Finding | None:
@@ -74,7 +72,7 @@ def _constant_factor(first: Values, second: Values) -> float:
     if not 1e-30 < ratio < 1e30:
         return 1.0
     whole = round(ratio) if ratio >= 1 else 1 / round(1 / ratio)
-    return whole if abs(ratio / whole - 1) < 0.05 else ratio if abs(math.log(ratio)) > 0.3 else 1.0
+    return whole if abs(ratio / whole - 1) < th.ALIKE else ratio if abs(math.log(ratio)) > th.SCALED_LOSS else 1.0
 
 
 def _gaps(first: Values, second: Values) -> Values:
@@ -83,9 +81,9 @@ def _gaps(first: Values, second: Values) -> Values:
     if not len(finite):
         return np.zeros(len(first))
     if finite.min() < 0 or not finite[0]:
-        gaps = np.arcsinh((second - first) / max(float(np.quantile(np.abs(finite), 0.9)), _CANCELLED))
+        gaps = np.arcsinh((second - first) / max(float(np.quantile(np.abs(finite), 0.9)), th.CANCELLED_LOSS))
     else:
-        floor = _LEARNT_AWAY * finite[0]
+        floor = th.LEARNT_AWAY * finite[0]
         gaps = np.sign(second - first) * np.log1p(np.abs(second - first) / (np.clip(second, 0, first) + floor))
     found: Values = np.where(np.isfinite(gaps), np.clip(gaps, -NOT_FINITE / 4, NOT_FINITE / 4), 0.0)
     return found

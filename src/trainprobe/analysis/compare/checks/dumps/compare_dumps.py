@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainprobe.analysis.compare import coverage
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.arguments import Difference
 from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.checks.dumps.gaps import Gap
 from trainprobe.analysis.compare.checks.dumps.pairing import Pair, pair_calls
 from trainprobe.analysis.compare.checks.dumps.step_judge import StepJudge
 from trainprobe.analysis.compare.checks.dumps.suspects import Suspect
-from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.elements import as_real, element_statistics, factor_text
 from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.origins import Cause, Origin
@@ -28,7 +28,6 @@ from trainprobe.findings import Finding
 from trainprobe.formats.msprobe_dump import DumpedCall, read_dump
 from trainprobe.store.run.schema import Phase
 
-_ENOUGH_PAIRED = 0.5  # of the smaller dump; one without dataflow cannot account for the rest
 _UNPROVEN_SCALE = "loss-scale-unproven"
 _DOUBTS = (Cause.NAN.value, _UNPROVEN_SCALE)
 _RECORD = "Statistics can hide small errors, so the fault may be earlier. `trainprobe record` records more detail."
@@ -67,11 +66,11 @@ def compare_dumps(
     coverage.check_dumps(comparison, set(bench), set(target))
     if total.origin is not None:
         _add_origin(comparison, total.origin, total.message)
-    elif not total.tensors or total.paired < _ENOUGH_PAIRED * min(total.calls):
+    elif not total.tensors or total.paired < th.DUMP_ENOUGH_PAIRED * min(total.calls):
         message = f"only {total.paired:,} calls could be paired, with {total.tensors:,} tensors that have values"
         advice = "Dump the same model, steps and level; for modules with other names, give --mapping."
         comparison.warn("nothing-comparable", message, advice, is_doubt=True)
-    elif total.last_error > GROSS:
+    elif total.last_error > th.GROSS:
         message = "the last results differ by over 20%, but no single call explains the difference"
         comparison.warn("drifted", message, _RECORD, is_doubt=True)
     for finding in total.remarks.values():
@@ -167,7 +166,7 @@ def _count(result: RankResult, pairs: list[Pair], ours: int, theirs: int) -> Non
     result.tensors += len(gaps)
     result.whole += sum(bool(gap.is_exact and gap.bench.file) for gap in gaps)
     forward = [pair for pair in pairs if _phase(pair.target) == Phase.FORWARD]
-    last = sorted(gap.error for pair in forward[-20:] for gap in pair.outputs)
+    last = sorted(gap.error for pair in forward[-th.LAST_RESULTS :] for gap in pair.outputs)
     result.last_error = max([result.last_error, *last[len(last) // 2 :][:1]])
 
 

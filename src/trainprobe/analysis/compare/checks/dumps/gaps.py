@@ -7,12 +7,11 @@ import math
 
 import numpy as np
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.elements import as_real, factor_between, measure
 from trainprobe.formats.checkpoints.stored import Array
 from trainprobe.formats.msprobe_dump import Dumped
 from trainprobe.numerics.dtypes import FLOAT32, is_float, unit
-
-_MASK = 1e30  # a value this large stands for infinity
 
 
 @dataclasses.dataclass(slots=True)
@@ -38,11 +37,13 @@ class Gap:
             size = other[3] / right[3] / self.scale
             # Any two numbers are in proportion, so a scalar's factor says something only if it is a count.
             count = max(size, 1 / size)
-            if not 0 < size < math.inf or (ours.size == 1 and not (count > 1.5 and abs(count - round(count)) < 1e-2)):
+            if not 0 < size < math.inf or (
+                ours.size == 1 and not (count > th.LEAST_COUNT and abs(count - round(count)) < th.WHOLE_COUNT)
+            ):
                 return None
             for factor, expected in ((size, right[:3]), (-size, right[[1, 0, 2]])):
                 rest = np.abs(other[:3] / self.scale - factor * expected).max()
-                if rest < 0.03 * min(size, abs(factor - 1)) * self.absmax:
+                if rest < th.DUMP_FACTOR_REST * min(size, abs(factor - 1)) * self.absmax:
                     return float(factor)
         return None
 
@@ -88,7 +89,7 @@ def _mismatched(gap: Gap, mismatch: str) -> Gap:
 
 
 def _limit(tensor: Dumped) -> float:
-    return 6.5e4 if tensor.dtype == "float16" else _MASK
+    return th.DUMP_FLOAT16_MASK if tensor.dtype == "float16" else th.DUMP_MASK
 
 
 def _is_plain(value: float, tensor: Dumped) -> bool:
@@ -124,7 +125,7 @@ def _from_statistics(gap: Gap, scale: float) -> Gap:
     errors = [abs(ours - theirs) / (gap.absmax or largest) for ours, theirs in ends if ours != theirs]
     # The sums are rounded themselves: to the tensor's dtype, and in an order that each device chooses.
     size = bench.size
-    rounded = 3.3 * max(unit(bench.dtype), unit(target.dtype))
+    rounded = th.DUMP_ROUNDINGS * max(unit(bench.dtype), unit(target.dtype))
     summed = FLOAT32 * (math.sqrt(size) / 8 + size / 2000)
     for ours, theirs, whole in (
         (bench.mean, target.mean, gap.norm / math.sqrt(size)),

@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Hashable
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.align.sequences import align
@@ -97,7 +98,7 @@ def _agree(ours: DumpedCall, theirs: DumpedCall) -> bool:
         return False
     a, b = ours.outputs[0], theirs.outputs[0]
     return a.size == b.size and all(
-        math.isclose(x or 0, y or 0, rel_tol=0.05) for x, y in ((a.norm, b.norm), (a.max, b.max))
+        math.isclose(x or 0, y or 0, rel_tol=th.ALIKE) for x, y in ((a.norm, b.norm), (a.max, b.max))
     )
 
 

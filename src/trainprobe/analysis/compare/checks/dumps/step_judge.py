@@ -13,6 +13,7 @@ import json
 import math
 from collections.abc import Hashable, Iterator
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align import arguments
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.checks.dumps.allowance import (
@@ -25,18 +26,10 @@ from trainprobe.analysis.compare.checks.dumps.allowance import (
 from trainprobe.analysis.compare.checks.dumps.gaps import Gap
 from trainprobe.analysis.compare.checks.dumps.pairing import Pair
 from trainprobe.analysis.compare.checks.dumps.suspects import Suspect, blame_input, blame_result, blame_weight
-from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.error_model.terms import Call, Term
 from trainprobe.analysis.compare.origins import Cause
 from trainprobe.numerics.dtypes import FLOAT32, is_float, unit
-
-_MARGIN = {True: 4.0, False: 10.0}  # with whole tensors, and with statistics: one element stands for all
-_UNSEEN_GAIN = 6.0  # of code that the dump leaves out
-_RECENT = 48
-_NEARBY, _LOOK_AHEAD, _QUIET_RUN = 6, 200, 10
-_UNSEEN_DRIFT = 3e-6
-_DRIFT = 5e-3  # of a float32 matrix in one step: Adam makes whole updates of noise, but in few elements
 
 
 @dataclasses.dataclass
@@ -49,8 +42,8 @@ class StepJudge:
     def __init__(self, pairs: list[Pair], steps_before: int, tolerance: float) -> None:
         self._pairs, self._steps_before, self._tolerance = pairs, steps_before, tolerance
         self._known: dict[Hashable, float] = {}
-        self._recent: collections.deque[float] = collections.deque([0.0], _RECENT)
-        self._gradient_norms: collections.deque[float] = collections.deque([0.0], _RECENT)
+        self._recent: collections.deque[float] = collections.deque([0.0], th.RECENT_RESULTS)
+        self._gradient_norms: collections.deque[float] = collections.deque([0.0], th.RECENT_RESULTS)
         self._forwards: dict[str, _Forward] = {}
         self._rewritten: set[str] = set()
         self.expected: dict[int, float] = {}  # by the id of an output's gap
@@ -70,7 +63,7 @@ class StepJudge:
         has_drifted = any(
             not gap.is_exact and (gap.bench.key, gap.bench.mean) != (gap.target.key, gap.target.mean) for gap in drifts
         )
-        self._drift = min(steps_before * _UNSEEN_DRIFT, _DRIFT) * has_drifted
+        self._drift = min(steps_before * th.UNSEEN_DRIFT, th.DUMP_DRIFT) * has_drifted
 
     @property
     def level(self) -> float:
@@ -123,14 +116,14 @@ class StepJudge:
         if not gap.error or call.in_optimizer or (self._is_boundary(pair) and call.direction == "backward"):
             return None
         if not self._is_weight(pair, gap, name):
-            expected = max(self._known.get(_key(gap), 0.0), _UNSEEN_GAIN * self.level)
+            expected = max(self._known.get(_key(gap), 0.0), th.UNSEEN_GAIN * self.level)
             if call.direction == "backward" and gap.norm:  # it may be what is left of larger ones
-                expected = max(expected, self.level * min(max(self._gradient_norms) / gap.norm, 100))
+                expected = max(expected, self.level * min(max(self._gradient_norms) / gap.norm, th.MOST_CANCELLED))
             return blame_input(self._pairs, index, gap, expected) if self._exceeds(gap, expected) else None
         expected = 2 * max(unit(gap.bench.dtype), unit(gap.target.dtype), self._known.get(_key(gap), 0.0))
         if self._steps_before:
             is_firm = len(gap.bench.shape) > 1 and self._floor == FLOAT32
-            expected = self._steps_before * _DRIFT / _MARGIN[gap.is_exact] if is_firm else math.inf
+            expected = self._steps_before * th.DUMP_DRIFT / th.DUMP_MARGIN[gap.is_exact] if is_firm else math.inf
         if self._exceeds(gap, expected):
             return blame_weight(index, call, gap, expected, self._weights.get(gap.target.key, ""), self._steps_before)
         return None
@@ -163,20 +156,24 @@ class StepJudge:
     def _allowance(self, pair: Pair, this: Call, gap: Gap) -> float:
         call, known = pair.target, self._known.get(_key(gap), 0.0)
         unseen = max(
-            known, _UNSEEN_GAIN * max([self.level, *(each.relative for each in this.inputs if not each.is_weight)])
+            known, th.UNSEEN_GAIN * max([self.level, *(each.relative for each in this.inputs if not each.is_weight)])
         )
         if call.direction == "parameters_grad" or (call.direction == "backward" and self._is_boundary(pair)):
             # A sum of many terms, which may cancel.
             cancelled = max(self._gradient_norms) / gap.norm if gap.norm else 1e9
-            return 2 * unseen * max(1.0, cancelled if len(gap.bench.shape) < 2 else min(cancelled, 100))
+            return 2 * unseen * max(1.0, cancelled if len(gap.bench.shape) < 2 else min(cancelled, th.MOST_CANCELLED))
         if self._is_boundary(pair) or ".distributed." in call.op or not this.inputs:
             return unseen
         if call.in_optimizer:  # Adam makes whole updates of noise, so its result shows only in the next step
-            return math.inf if self.level > self._floor or any(each.error for each in pair.inputs) else 100 * unseen
+            return (
+                math.inf
+                if self.level > self._floor or any(each.error for each in pair.inputs)
+                else th.UNSEEN_OPTIMIZER_GAIN * unseen
+            )
         if call.direction == "forward":
             return max(forward_allowance(this, gap), known)
         if (forward := self._forwards.get(call.forward)) is None:
-            return 10 * unseen
+            return th.UNSEEN_FORWARD_GAIN * unseen
         largest = max(out.norm for out in pair.outputs)
         rounded = dataclasses.replace(forward.call, rounding=max(forward.call.rounding, this.rounding))
         return max(backward_allowance(rounded, forward.result, this.inputs, gap, largest), known)
@@ -185,14 +182,17 @@ class StepJudge:
         if gap.mismatch:
             return True
         rounding = max(unit(gap.bench.dtype), unit(gap.target.dtype))
-        return gap.error > max(self._tolerance, _MARGIN[gap.is_exact] * max(expected, rounding))
+        return gap.error > max(self._tolerance, th.DUMP_MARGIN[gap.is_exact] * max(expected, rounding))
 
     def _differences(self, pair: Pair) -> list[arguments.Difference]:
         """A number that Python took from a tensor has that tensor's error."""
         if pair.bench.op != pair.target.op or pair.bench.args == pair.target.args:
             return []
         found = arguments.differences(json.dumps(pair.bench.args), json.dumps(pair.target.args))
-        return sorted((d for d in found if d.gap > min(30 * self.level, 0.02)), key=lambda d: not d.changes_formula)
+        return sorted(
+            (d for d in found if d.gap > min(th.DUMP_ESCAPE_GAIN * self.level, th.MOST_ESCAPED)),
+            key=lambda d: not d.changes_formula,
+        )
 
     def _accept(self, pair: Pair, this: Call) -> None:
         call = pair.target
@@ -214,8 +214,8 @@ class StepJudge:
     def _undone_at(self, index: int, suspect: Suspect) -> int | None:
         """Where the dumps agree again, if their code differs here: one may scale the queries, and one the scores."""
         pairs, call = self._pairs, self._pairs[index].target
-        nearby = pairs[max(0, index - _NEARBY) : index + _NEARBY]
-        is_edited = pairs[index].bench.source != call.source and suspect.gap.error > GROSS
+        nearby = pairs[max(0, index - th.REWRITE_NEARBY) : index + th.REWRITE_NEARBY]
+        is_edited = pairs[index].bench.source != call.source and suspect.gap.error > th.GROSS
         if suspect.cause is Cause.WEIGHT or not (is_edited or any(any(pair.lone) for pair in nearby)):
             return None
         is_same_call = not is_edited and all(gap.bench.shape == gap.target.shape for gap in pairs[index].inputs)
@@ -223,22 +223,26 @@ class StepJudge:
             return None
         if call.in_optimizer or not _feeds_training(pairs[index]):
             return index + 1 if suspect.cause is not Cause.INPUT else None
-        if suspect.cause is Cause.ARGUMENT and suspect.gap.error < GROSS / 10:
+        if suspect.cause is Cause.ARGUMENT and suspect.gap.error < th.GROSS / 10:
             return None
-        limit = min(50 * self.level, max(1e-3, 3 * self.level), suspect.gap.error / 5)
+        limit = min(
+            th.MOST_QUIET_GAIN * self.level,
+            max(th.COARSE, th.LEAST_QUIET_GAIN * self.level),
+            suspect.gap.error / th.QUIET_DROP,
+        )
         quiet: list[int] = []
         for later, pair in self._later_results(index):
             is_quiet = all(gap.error <= limit for gap in pair.outputs)
             quiet = [*quiet, later] if is_quiet else []
             if pair.target.forward == call.parent and is_quiet:
                 return later
-            if len(quiet) == _QUIET_RUN:
+            if len(quiet) == th.QUIET_CALLS:
                 return quiet[0]
-        return quiet[0] if quiet and index + _LOOK_AHEAD > len(pairs) else None
+        return quiet[0] if quiet and index + th.REWRITE_CALLS > len(pairs) else None
 
     def _later_results(self, index: int) -> Iterator[tuple[int, Pair]]:
         direction = self._pairs[index].target.direction
-        for later, pair in itertools.islice(enumerate(self._pairs), index + 1, index + _LOOK_AHEAD):
+        for later, pair in itertools.islice(enumerate(self._pairs), index + 1, index + th.REWRITE_CALLS):
             is_same_pass = pair.target.direction == direction and not pair.target.in_optimizer
             if is_same_pass and _feeds_training(pair) and any(is_float(gap.bench.dtype) for gap in pair.outputs):
                 yield later, pair

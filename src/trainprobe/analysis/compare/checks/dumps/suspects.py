@@ -5,17 +5,16 @@ from __future__ import annotations
 import dataclasses
 import re
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.arguments import Difference
 from trainprobe.analysis.compare.align.operator_names import canonical, may_reorder_ties
 from trainprobe.analysis.compare.checks.dumps.gaps import Gap
 from trainprobe.analysis.compare.checks.dumps.pairing import Pair
-from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.origins import Cause
 from trainprobe.formats.msprobe_dump import DumpedCall
 from trainprobe.numerics.dtypes import is_float
 
 _RANDOM = re.compile(r".*dropout.*|rand.*|bernoulli|multinomial|normal|uniform")
-_LOOK_BACK = 64
 
 
 @dataclasses.dataclass
@@ -78,7 +77,7 @@ def blame_input(pairs: list[Pair], index: int, gap: Gap, expected: float) -> Sus
     if call.direction == "forward" and (is_first or (gap.target.requires_grad is False and not call.parent)):
         return suspect
     if call.direction == "forward" and not is_float(gap.target.dtype):
-        made_integers = any(may_reorder_ties(pair.target.op) for pair in pairs[max(0, index - _LOOK_BACK) : index])
+        made_integers = any(may_reorder_ties(pair.target.op) for pair in pairs[max(0, index - th.NEARBY_CALLS) : index])
         return dataclasses.replace(suspect, cause=Cause.TIE) if made_integers else suspect
     suspect.module = call.module.rpartition(".")[0] if call.is_module else None
     return _unseen(
@@ -97,7 +96,7 @@ def _differentiates(call: DumpedCall) -> bool:
 def _lone_maker(pairs: list[Pair], index: int, gap: Gap, expected: float) -> Suspect | None:
     """The first of the calls that only one dump has, and that lead to this tensor."""
     for side, tensor in ((1, gap.target), (0, gap.bench)):
-        lone = [call for pair in pairs[max(0, index - _LOOK_BACK) : index + 1] for call in pair.lone[side]]
+        lone = [call for pair in pairs[max(0, index - th.NEARBY_CALLS) : index + 1] for call in pair.lone[side]]
         wanted, first = {tensor.key}, None
         for call in reversed(lone):
             if not call.is_module and not wanted.isdisjoint(output.key for output in call.outputs):
@@ -126,10 +125,10 @@ def _reordering(pairs: list[Pair], index: int) -> Suspect | None:
     pair = pairs[earlier]
     changed = [gap for gap in pair.inputs + pair.parameters + pair.outputs if gap.bits_differ]
     gap = changed[0]
-    if gap.error or gap.bench.key != gap.target.key or index - earlier > _LOOK_BACK:
+    if gap.error or gap.bench.key != gap.target.key or index - earlier > th.NEARBY_CALLS:
         return None
     # Rounding would have changed some result in between, and not only the last.
-    if any(0 < each.error < GROSS / 1e4 for pair in pairs[earlier:index] for each in pair.outputs):
+    if any(0 < each.error < th.GROSS / 1e4 for pair in pairs[earlier:index] for each in pair.outputs):
         return None
     details = ["its statistics agree and its checksum does not, as with swapped elements"]
     if any(gap is output for output in pair.outputs):

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.arguments import group_size
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.error_model.families import family
@@ -84,9 +85,12 @@ def _stage(step: ShardedStep, call: int, rank: int, world_size: int) -> Hashable
 def _claim(step: ShardedStep, subject: Subject, key: Hashable, call: int, tensor: int) -> Claim:
     tensors = step.tensors
     values = np.append(tensors.sketch[tensor], np.float32(tensors.nans[tensor] + tensors.infs[tensor]))
-    # A kernel that adds in no fixed order repeats itself only to within rounding.
     is_computed = subject in (Subject.GRADIENT, Subject.RESULT)
-    tolerance = max(1e-5, 4 * unit(tensors.dtype[tensor])) if is_computed else 4 * FLOAT32
+    tolerance = (
+        max(th.REPEATED_RESULT, th.REPLICA_ROUNDINGS * unit(tensors.dtype[tensor]))
+        if is_computed
+        else th.REPLICA_ROUNDINGS * FLOAT32
+    )
     return Claim(subject, (subject, key, tensors.shape[tensor]), call, tensor, values, tolerance)
 
 
@@ -96,8 +100,9 @@ def _weights(step: ShardedStep, stage: Hashable, world_size: int, has_own_expert
         name, shard = step.tensors.name[weight], step.shards.get(call)
         is_unplaced = not (shard.whole or shard.is_partial) if shard else has_own_experts and "expert" in name
         placement = step.placement(call)
-        # With replicas, a shard is about twice its even share or more.
-        is_alone = placement is not None and world_size * math.prod(placement.shape) < 1.2 * math.prod(placement.whole)
+        is_alone = placement is not None and world_size * math.prod(placement.shape) < th.LONE_SHARD * math.prod(
+            placement.whole
+        )
         if name and not (is_unplaced or is_alone):
             key = name, stage, tuple(shard.start) if shard else ()
             yield _claim(step, Subject.WEIGHT, key, call, weight)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.analysis.compare import coverage
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.replicas.claims import Claim, Claims, Subject, read_claims
 from trainprobe.analysis.compare.elements import factor_between, factor_text
 from trainprobe.analysis.compare.origins import Cause, Origin, Site
@@ -22,10 +23,6 @@ from trainprobe.findings import Finding
 from trainprobe.store.run.reader import Run
 from trainprobe.store.run.schema import Phase
 from trainprobe.store.steps.step import Step
-
-_NEIGHBOURS = 8  # ranks that repeat each other's calls are those of one tensor-parallel group
-_VARIANTS = 16
-_NAMED_RANKS = 16
 
 
 def _distance(first: NDArray[np.floating], second: NDArray[np.floating]) -> float:
@@ -59,15 +56,15 @@ class _Vote:
             first, second = variant.claim.values, claim.values
             if first[-1] == second[-1] and _distance(first, second) <= max(tolerance, claim.tolerance):
                 variant.count += variant.ranks[-1] != rank
-                variant.ranks += [rank] * (variant.ranks[-1] != rank and len(variant.ranks) < _NAMED_RANKS)
+                variant.ranks += [rank] * (variant.ranks[-1] != rank and len(variant.ranks) < th.LISTED_RANKS)
                 return
-        if len(self.variants) < _VARIANTS and all(rank not in variant.ranks for variant in self.variants):
+        if len(self.variants) < th.MAX_VARIANTS and all(rank not in variant.ranks for variant in self.variants):
             self.variants.append(_Variant(claim, [rank]))
 
     def outcome(self) -> tuple[_Variant, list[_Variant], bool]:
         """The right variant, the others, and whether that is more than a guess."""
         for variant in self.variants if self._sum is not None else ():
-            if _distance(variant.claim.values[:-1], self._sum) < min(1e-2, self.gap() / 10):  # type: ignore[arg-type]
+            if _distance(variant.claim.values[:-1], self._sum) < min(th.RIGHT_SUM, self.gap() / th.STANDS_OUT):  # type: ignore[arg-type]
                 return variant, [other for other in self.variants if other is not variant], True
         ranked = sorted(self.variants, key=lambda variant: (variant.claim.values[-1] > 0, -variant.count))
         is_known = ranked[0].count > ranked[1].count or ranked[0].claim.values[-1] < ranked[1].claim.values[-1]
@@ -99,7 +96,7 @@ class _Votes:
                 key = key, self._classes.get((found.rank, _weight_of(claim)), found.rank)
             votes = self._results if claim.subject is Subject.RESULT else self._open
             votes[key].add(found.rank, claim, self._tolerance)
-        for key in [key for key, vote in self._results.items() if vote.last_rank < found.rank - _NEIGHBOURS]:
+        for key in [key for key, vote in self._results.items() if vote.last_rank < found.rank - th.NEIGHBOUR_RANKS]:
             self._count(self._results.pop(key))
 
     def close(self) -> None:
@@ -164,7 +161,7 @@ def _origin(run: Run, number: int, split: list[_Vote]) -> Origin:
 
     vote = min(split, key=when)
     right, others, is_known = vote.outcome()
-    claim, ranks = others[0].claim, sorted(rank for variant in others for rank in variant.ranks)[:_NAMED_RANKS]
+    claim, ranks = others[0].claim, sorted(rank for variant in others for rank in variant.ranks)[: th.LISTED_RANKS]
     step = Step(run.workers[others[0].ranks[0]].steps[number])
     calls = step.calls
     cause, phase = {

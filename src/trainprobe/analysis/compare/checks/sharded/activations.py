@@ -7,18 +7,14 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.sharded.boundaries import Key, Side
 from trainprobe.analysis.compare.checks.sharded.readings import Memory, Reading, Way, read
 from trainprobe.analysis.compare.checks.sharded.reference import Model, Reference
 from trainprobe.analysis.compare.checks.sharded.report import RankReport
-from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.origins import Site
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.store.steps.step import Calls
-
-_TRIED_TO_ANCHOR = 12
-_ALIKE = 4
-_READ_AHEAD = 96  # arguments and results; a transformer's first layer has fewer
 
 
 @dataclasses.dataclass
@@ -89,7 +85,7 @@ class Activations:
         """The reference's micro-step that has this pass's samples: the only one in which some tensor is found."""
         ours, theirs = self._reference.step.calls, self._own.step.calls
         known = [(call, self._reference.calls_of[path]) for call, path in zip(inside, paths, strict=True)]
-        known = [(call, by_micro_step) for call, by_micro_step in known if by_micro_step][:_TRIED_TO_ANCHOR]
+        known = [(call, by_micro_step) for call, by_micro_step in known if by_micro_step][: th.MODULES_TO_ANCHOR]
         if known and len(known[0][1]) == 1 and self._is_alone:
             return next(iter(known[0][1]))
         if (same := self._with_same_arguments(inside[0], paths[0])) is not None:
@@ -104,12 +100,14 @@ class Activations:
                         gaps[slot.tensors[1]][micro_step] = reading.relative
             for tensor, found in gaps.items():
                 least = min(found.values())
-                fits = [n for n, gap in found.items() if gap <= 10 * least + 1e-6 and gap < GROSS]
+                fits = [
+                    n for n, gap in found.items() if gap <= th.STANDS_OUT * least + th.EXACT_READING and gap < th.GROSS
+                ]
                 # Positions and masks are the same for other samples too, so alone they prove nothing.
                 is_computed = bool(self._own.step.tensors.requires_grad[tensor])
-                if fits and (is_computed or (len(fits) < len(found) and least < 1e-6)):
+                if fits and (is_computed or (len(fits) < len(found) and least < th.EXACT_READING)):
                     fitting, computed = fits, computed + is_computed
-            if fitting and (len(fitting) == 1 or computed >= _ALIKE):
+            if fitting and (len(fitting) == 1 or computed >= th.TENSORS_TO_ANCHOR):
                 break
         # Micro-steps that are all alike, as with synthetic data, are taken in turn.
         return min(fitting or (), key=lambda n: (n in self._memories, n), default=None)
@@ -121,7 +119,9 @@ class Activations:
 
         def is_same(micro_step: int) -> bool:
             readings = (self._read(slot, {}) for slot in _slots(ours, calls[micro_step][0], theirs, root, Side.INPUT))
-            same = itertools.takewhile(lambda r: r and not r.way.is_of_norms and r.relative < 1e-6, readings)
+            same = itertools.takewhile(
+                lambda r: r and not r.way.is_of_norms and r.relative < th.EXACT_READING, readings
+            )
             return 0 < len(theirs.inputs[root]) == len(list(same))
 
         in_turn = sorted(calls, key=lambda n: (n <= last, n))
@@ -159,8 +159,8 @@ class Activations:
             ),
         )
         # An embedding has no stored rows to tell where this pass's samples lie, so the tensors after it tell first.
-        if any(self._own.step.has_hidden_rows(slot.tensors[1]) for slot in slots[:_READ_AHEAD]):
-            for slot in slots[:_READ_AHEAD]:
+        if any(self._own.step.has_hidden_rows(slot.tensors[1]) for slot in slots[: th.READ_AHEAD]):
+            for slot in slots[: th.READ_AHEAD]:
                 self._read(slot, memory)
         seen: set[tuple[int, int]] = set()
         for slot in slots:

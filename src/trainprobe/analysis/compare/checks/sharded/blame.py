@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.arguments import Difference
 from trainprobe.analysis.compare.checks.sharded.boundaries import Key, Measure, Side
 from trainprobe.analysis.compare.checks.sharded.flow import Trace
@@ -19,9 +20,6 @@ from trainprobe.analysis.monitor.layers import owner_of
 from trainprobe.common.module_paths import common_module
 from trainprobe.common.spans import format_spans
 from trainprobe.store.run.schema import Phase
-
-_NEARLY_ALL = 0.9
-_CLEARLY = 30.0
 
 
 @dataclasses.dataclass
@@ -45,7 +43,7 @@ class Gap:
     def factor(self) -> float | None:
         """The multiple of the reference that it is, if that is the whole difference."""
         factors = self.measure.worst_factor, self.measure.factor  # a mean over ranks that differ is nobody's factor
-        return next((f for f in factors if f is not None and abs(f - 1) > 0.9 * self.relative), None)
+        return next((f for f in factors if f is not None and abs(f - 1) > th.NEARLY_ALL * self.relative), None)
 
 
 class Blame:
@@ -89,13 +87,13 @@ class Blame:
         measure, signs = gap.measure, []
         if measure.is_incomplete:
             signs.append("two ranks hold the same shard of it, and another shard is on no rank")
-        elif _CLEARLY * measure.sum_error < measure.error:
+        elif th.SUM_MISSING * measure.sum_error < measure.error:
             signs.append(f"the ranks' values add up to {self._theirs}, so a sum over the ranks is missing")
         elif gap.factor is not None:
-            is_everywhere = abs(gap.factor - (measure.factor or 1)) < 0.05 * abs(gap.factor - 1)
+            is_everywhere = abs(gap.factor - (measure.factor or 1)) < th.SAME_FACTOR * abs(gap.factor - 1)
             where = "" if is_everywhere else f" on rank {format_spans(measure.ranks)}"
             signs.append(f"it is {factor_text(gap.factor)} times {self._theirs}{where}")
-        elif measure.spread > 0.1 * measure.error > 0:
+        elif measure.spread > th.REPLICAS_APART * measure.error > 0:
             signs.append(f"its replicas differ, and the one on rank {format_spans(measure.ranks)} is wrong")
         return signs + ["only norms could be compared"] * (not measure.is_exact)
 
@@ -144,7 +142,7 @@ class Blame:
 
     def gradients(self, wrong: list[Gap], count: int) -> Origin:
         first = min(wrong, key=self._when_computed)
-        is_everywhere = len(wrong) >= max(2, _NEARLY_ALL * count)
+        is_everywhere = len(wrong) >= max(2, th.NEARLY_ALL * count)
         phase = Phase.COMMUNICATION if self._reports.ranks > 1 else Phase.BACKWARD
         origin = self._at(
             first,

@@ -11,10 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.sharded.readings import Reading, Vector, Way, length
-
-_RANKS_KEPT = 16
-_STANDS_OUT = 10.0
 
 
 class Side(enum.Enum):
@@ -68,7 +66,7 @@ class _Place:
         error = math.inf if reading.mismatch else length(reading.values - reading.reference)
         self.worst = reading if error > max(self.errors.values(), default=0.0) else self.worst
         self.errors[rank] = max(self.errors.get(rank, 0.0), apart if reading.way is Way.PLACED else error)
-        if len(self.errors) > _RANKS_KEPT:
+        if len(self.errors) > th.LISTED_RANKS:
             del self.errors[min(reversed(self.errors), key=self.errors.__getitem__)]
 
 
@@ -106,7 +104,9 @@ class Boundary:
         if not measures:
             return None
         # A rank's own error names the rank, so it goes first unless the ranks' sum shows far more.
-        worst = max(measures, key=lambda m: (m.is_incomplete, m.error * (1 if m.ranks else 0.2), m.is_exact))
+        worst = max(
+            measures, key=lambda m: (m.is_incomplete, m.error * (1 if m.ranks else th.SUM_BEFORE_RANK), m.is_exact)
+        )
         worst.is_exact = any(measure.is_exact for measure in measures)
         worst.mismatch = self._mismatch
         worst.ranks = worst.ranks or sorted({r for by in self._places.values() for p in by.values() for r in p.errors})
@@ -118,13 +118,13 @@ def _standing_out(places: list[_Place]) -> list[int]:
     for place in places:
         errors |= {rank: max(error, errors.get(rank, 0.0)) for rank, error in place.errors.items()}
     worst = max(errors.values())
-    return sorted(rank for rank, error in errors.items() if error * _STANDS_OUT >= worst)[:_RANKS_KEPT]
+    return sorted(rank for rank, error in errors.items() if error * th.STANDS_OUT >= worst)[: th.LISTED_RANKS]
 
 
 def _of_parts(places: list[_Place], may_be_sum: bool) -> Measure:
     own = math.hypot(*(max(place.errors.values()) for place in places))
     summed = math.hypot(*(length(place.total - place.first.reference) for place in places))
-    is_sum = (may_be_sum or places[0].first.is_term) and summed * _STANDS_OUT < own < math.inf
+    is_sum = (may_be_sum or places[0].first.is_term) and summed * th.STANDS_OUT < own < math.inf
     first = places[0].first
     joined = dataclasses.replace(
         first,
@@ -133,7 +133,7 @@ def _of_parts(places: list[_Place], may_be_sum: bool) -> Measure:
     )
     spread = 0.0 if is_sum or not all(p.first.is_sure for p in places) else max(place.spread for place in places)
     # Rows that share a cell may err alike, and then their errors add up faster than noise would.
-    doubt = 1.5 * first.by**0.25
+    doubt = th.DOUBT_OF_PARTS * first.by**0.25
     measure = Measure(
         summed if is_sum else own, doubt, True, _standing_out(places), is_sum, summed, joined.factor(), spread
     )
@@ -150,8 +150,10 @@ def _of_placed(places: list[_Place]) -> Measure | None:
     total = summed if first.is_term else np.sum([place.first.values for place in places], 0)
     error, spread = length(total - first.reference), 0.0 if first.is_term else max(place.spread for place in places)
     factor = Reading(Way.SKETCH, total, first.reference).factor()
-    ranks = _standing_out(places) if spread > _STANDS_OUT * error else []
-    return Measure(max(error, spread), 1.5, True, ranks, False, length(summed - first.reference), factor, spread)
+    ranks = _standing_out(places) if spread > th.STANDS_OUT * error else []
+    return Measure(
+        max(error, spread), th.DOUBT_OF_PARTS, True, ranks, False, length(summed - first.reference), factor, spread
+    )
 
 
 def _of_norms(places: list[_Place]) -> Measure | None:
@@ -159,4 +161,4 @@ def _of_norms(places: list[_Place]) -> Measure | None:
     if any(place.shares < 0.999 or abs(place.shares - round(place.shares)) > 1e-6 for place in places):
         return None
     gaps = (np.sqrt(place.total / round(place.shares)) - np.sqrt(place.first.reference) for place in places)
-    return Measure(math.hypot(*map(length, gaps)), 1.5, False, [])
+    return Measure(math.hypot(*map(length, gaps)), th.DOUBT_OF_PARTS, False, [])

@@ -11,6 +11,7 @@ import math
 from typing import Any
 
 from trainprobe.analysis.compare import coverage
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.checks.sharded.blame import Gap
 from trainprobe.analysis.compare.checks.sharded.boundaries import Side
@@ -33,8 +34,6 @@ from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding
 from trainprobe.store.run.reader import Run
 from trainprobe.store.steps.sharding import read_outline
-
-_ENOUGH_COMPARED = 0.9
 
 
 def compare_layouts(
@@ -136,7 +135,7 @@ class _Tally:
         if is_alone and reports.has_all_ranks and reports.losses:
             sums = [math.fsum(float(tensors.sketch[loss, 0]) for loss in losses), math.fsum(reports.losses.values())]
             # Where all else agrees, each rank has counted only a share of a loss that several hold.
-            if self.origin is not None or math.isclose(*sums, rel_tol=0.1):
+            if self.origin is not None or math.isclose(*sums, rel_tol=th.SAME_LOSS):
                 self._losses.append(
                     {"step": number, "bench": sums[self._is_swapped], "target": sums[not self._is_swapped]}
                 )
@@ -175,7 +174,7 @@ class _Tally:
         total = max(len(wanted), len(wanted) - len(missed) + len(reports.unpaired_weights))
         if judge.is_partial or (self._is_covered and not trains):
             return
-        if len(wanted) - len(missed) < _ENOUGH_COMPARED * total or not (trains or has_outputs):
+        if len(wanted) - len(missed) < th.ENOUGH_COMPARED * total or not (trains or has_outputs):
             message = f"only {len(wanted) - len(missed)} of {total} weights could be compared between the layouts"
             self._shortfall = message if trains or has_outputs else "no module's output could be compared"
             if self._is_covered:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.operator_names import canonical, may_reorder_ties
 from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.error_model.precision import Precision
@@ -65,7 +66,7 @@ class Flow:
         inputs, op = calls.inputs[call], calls.op[call]
         elements = max((side.tensors.size[tensor] for tensor in inputs), default=0)
         may_tie = may_reorder_ties(op) and calls.phase[call] == Phase.FORWARD
-        is_chance = calls.random_state[call] or (may_tie and side.relative_error(inputs) * elements > 0.02)
+        is_chance = calls.random_state[call] or (may_tie and side.relative_error(inputs) * elements > th.EXPECTED_TIES)
         computes = calls.kind[call] not in (Kind.SUM, Kind.ALIAS) and not family(op).rearranges
         is_model = calls.phase[call] == Phase.BACKWARD or any(
             side.tensors.requires_grad[n] for n in calls.outputs[call]

@@ -12,19 +12,17 @@ import math
 
 import numpy as np
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align import arguments
 from trainprobe.analysis.compare.checks.sharded.blame import Blame, Gap
 from trainprobe.analysis.compare.checks.sharded.boundaries import Key, Measure, Side
 from trainprobe.analysis.compare.checks.sharded.flow import NOTHING, Flow, Trace
 from trainprobe.analysis.compare.checks.sharded.read_ranks import Reports
 from trainprobe.analysis.compare.checks.sharded.reference import Reference
-from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.error_model.terms import ROUNDOFF
 from trainprobe.analysis.compare.error_model.weights import WeightHistory, samples_of_update, update_bound, weigh
 from trainprobe.analysis.compare.origins import Origin
 from trainprobe.numerics.dtypes import FLOAT32, is_float, unit
-
-_MARGIN = 3.0
 
 
 @dataclasses.dataclass
@@ -84,15 +82,21 @@ class Judge:
         shape = self._tensors.shape[key.tensors[0]] or (1,)
         summing = 4 * FLOAT32 + ROUNDOFF * math.sqrt(max(math.prod(shape[:-1]), shape[-1])) / 2
         rounding = summing + max(unit(self._tensors.dtype[key.tensors[0]]), self._run_wide_rounding(key))
-        explained = explained + rounding * norm if is_float(self._tensors.dtype[key.tensors[0]]) else 1e-6 * norm
+        explained = (
+            explained + rounding * norm if is_float(self._tensors.dtype[key.tensors[0]]) else th.EXACT_READING * norm
+        )
         gap = Gap(key, measure, norm, explained, trace, self._latest)
-        is_large = measure.error > _MARGIN * measure.doubt * explained and gap.relative > self._terms.tolerance
+        is_large = measure.error > th.LAYOUT_MARGIN * measure.doubt * explained and gap.relative > self._terms.tolerance
         gap.exceeds = is_large or bool(measure.mismatch) or measure.is_incomplete
         self.gaps.append(gap)
         return gap
 
     def _run_wide_rounding(self, key: Key) -> float:
-        return 0.0 if key.side is Side.WEIGHT else self._precision.working * (3 if self._precision.run_wide else 1)
+        return (
+            0.0
+            if key.side is Side.WEIGHT
+            else self._precision.working * (th.RUN_WIDE_ROUNDINGS if self._precision.run_wide else 1)
+        )
 
     def _weight(self, key: Key, measure: Measure) -> Origin | None:
         history, norm = self._terms.history, self._tensors.norm[key.tensors[0]]
@@ -101,16 +105,22 @@ class Judge:
         gap = self._gap(
             key,
             measure,
-            (GROSS / _MARGIN * norm if len(self._tensors.shape[key.tensors[0]]) > 1 else drift)
+            (th.GROSS / th.LAYOUT_MARGIN * norm if len(self._tensors.shape[key.tensors[0]]) > 1 else drift)
             if is_unknown
             else drift,
         )
-        if is_unknown and not history.has_seen(key.name) and gap.relative > max(1e-3, 20 * self._precision.working):
+        if (
+            is_unknown
+            and not history.has_seen(key.name)
+            and gap.relative > max(th.PARTED_WEIGHT, th.PARTED_UNITS * self._precision.working)
+        ):
             self.drifted = self.drifted or (gap if len(self._tensors.shape[key.tensors[0]]) > 1 else None)
         # Replicas have taken the same updates, so normal drift does not part them.
-        gap.exceeds |= measure.spread > 4 * unit(self._tensors.dtype[key.tensors[0]]) * norm > 0
+        gap.exceeds |= measure.spread > th.REPLICA_ROUNDINGS * unit(self._tensors.dtype[key.tensors[0]]) * norm > 0
         error = (
-            measure.error * measure.doubt if measure.is_exact else max(measure.error, min(0.05 * drift, GROSS * norm))
+            measure.error * measure.doubt
+            if measure.is_exact
+            else max(measure.error, min(th.DRIFT_BEHIND_NORMS * drift, th.GROSS * norm))
         )
         if len(self._tensors.shape[key.tensors[0]]) > 1:
             self._weights_drift = max(self._weights_drift, gap.relative)
@@ -123,13 +133,17 @@ class Judge:
         trace = dataclasses.replace(trace, suspects=frozenset(trace.suspects & self._suspects.keys()))
         norm = math.hypot(*(self._tensors.norm[tensor] for tensor in key.tensors))
         # A bound that has come a long way, or through tensors that could not be compared, bounds nothing.
-        if trace.suspects or not explained < 1e3 * max(
+        if trace.suspects or not explained < th.RUNAWAY * max(
             norm, self._largest_gradient if key.side is Side.WEIGHT_GRADIENT else 0.0
         ):
-            explained = min(explained, min(GROSS / 10, 30 * max(self._usual, self._precision.working)) * norm)
+            explained = min(
+                explained, min(th.GROSS / 10, th.RUNAWAY_OVER_USUAL * max(self._usual, self._precision.working)) * norm
+            )
         if key.side is Side.WEIGHT_GRADIENT and self._reference.is_sharded:  # other ranks made most of it
             usual = max(self._usual, self._precision.working, self._weights_drift)
-            explained = min(GROSS / 10, 10 * usual) * max(norm, self._largest_gradient / 30)
+            explained = min(th.GROSS / 10, th.OVER_USUAL * usual) * max(
+                norm, self._largest_gradient / th.SMALL_GRADIENT
+            )
         return self._gap(key, measure, explained, trace)
 
     @functools.cached_property
@@ -148,7 +162,7 @@ class Judge:
             sums = (trace.sums or frozenset([key.module])) if measure.is_sum else frozenset()
             self._flow.settle(key.tensors, measure.error * measure.doubt, Trace(sums=sums) if sums else NOTHING)
             self._latest = gap.relative
-            self._usual = max(self._usual, min(gap.relative, 1e3 * self._precision.working))
+            self._usual = max(self._usual, min(gap.relative, th.RUNAWAY * self._precision.working))
         else:
             suspect = min(trace.suspects, default=len(self.gaps))
             origin = self._suspects.get(suspect) or self._suspects.setdefault(suspect, self._blame.activation(gap))
@@ -164,8 +178,8 @@ class Judge:
             return True
         # Rows in another order may still be much alike.
         if gap.trace.suspects or gap.trace.is_routed or "expert" in key.module:
-            return gap.relative > GROSS / 4
-        return gap.relative > 2 * GROSS and (measure.factor is None or key.side not in (Side.INPUT, Side.OUTPUT))
+            return gap.relative > th.GROSS / 4
+        return gap.relative > 2 * th.GROSS and (measure.factor is None or key.side not in (Side.INPUT, Side.OUTPUT))
 
     def _gradients(self, measures: list[tuple[Key, Measure]]) -> Origin | None:
         gaps = []
@@ -173,7 +187,7 @@ class Judge:
             gaps.append(self._reach(key, measure))
             self._flow.settle(key.tensors, measure.error * measure.doubt if measure.is_exact else None, NOTHING)
         wrong = [gap for gap in gaps if gap.exceeds]
-        allowed = 10 * max(self._usual, self._precision.working, self._terms.tolerance) + 1e-5
+        allowed = th.OVER_USUAL * max(self._usual, self._precision.working, self._terms.tolerance) + th.LEAST_FACTOR
         low, high = self._reports.gradient_factors.span()
         if not wrong and max(abs(low - 1), abs(high - 1)) <= allowed:
             return None

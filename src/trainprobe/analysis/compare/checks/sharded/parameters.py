@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.sharded.boundaries import Key, Side
 from trainprobe.analysis.compare.checks.sharded.readings import (
     Memory,
@@ -23,7 +24,6 @@ from trainprobe.analysis.compare.checks.sharded.readings import (
 from trainprobe.analysis.compare.checks.sharded.reference import Model, Reference
 from trainprobe.analysis.compare.checks.sharded.report import RankReport, Update
 from trainprobe.analysis.compare.checks.sharded.windows import Windows, fused_windows, segment_windows
-from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.error_model.weights import samples_of, samples_of_update
 from trainprobe.analysis.compare.origins import Site
 from trainprobe.analysis.monitor.layers import owner_of
@@ -128,7 +128,7 @@ class Parameters:
         found = cut_of(whole, self._own.step.tensors.shape[theirs])[1]
         reading = read(self._reference.step, [ours], self._own.step, [theirs], self._memory)
         return bool(
-            found and reading and reading.relative < GROSS and self._memory.get(found) not in (None, *found.blocks)
+            found and reading and reading.relative < th.GROSS and self._memory.get(found) not in (None, *found.blocks)
         )
 
     def _note_update(self, counterpart: str, name: str, placement: Placement | None, *, is_whole: bool) -> None:

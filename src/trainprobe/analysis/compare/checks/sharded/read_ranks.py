@@ -9,6 +9,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping
 from trainprobe.analysis.compare.checks.sharded.activations import Activations
 from trainprobe.analysis.compare.checks.sharded.boundaries import Boundary, Key
@@ -16,7 +17,6 @@ from trainprobe.analysis.compare.checks.sharded.parameters import Parameters
 from trainprobe.analysis.compare.checks.sharded.readings import read
 from trainprobe.analysis.compare.checks.sharded.reference import Model, Reference, Wholes, load_reference
 from trainprobe.analysis.compare.checks.sharded.report import RankReport, Update
-from trainprobe.analysis.compare.distance import GROSS
 from trainprobe.analysis.compare.error_model.precision import Precision
 from trainprobe.analysis.compare.error_model.weights import samples_of_update
 from trainprobe.analysis.compare.origins import Site
@@ -142,7 +142,7 @@ def _renumbered(reference: Reference, own: Model, given: Mapping) -> dict[str, s
     def fits(name: str, counterpart: str) -> bool:
         weights = reference.weights.get(counterpart), own.weights[name]
         reading = weights[0] and read(reference.step, [weights[0].tensor], own.step, [weights[1].tensor], {})
-        return bool(reading and not reading.way.is_of_norms and reading.relative < GROSS)
+        return bool(reading and not reading.way.is_of_norms and reading.relative < th.GROSS)
 
     if len(own.weights) >= len(reference.weights):
         return {}

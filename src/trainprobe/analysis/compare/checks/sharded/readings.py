@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.sharded.windows import Indices, Windows, windows
-from trainprobe.analysis.compare.distance import GROSS, distance
+from trainprobe.analysis.compare.distance import distance
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.numerics.fingerprint import SKETCH, WIDTH
 from trainprobe.numerics.marginals import added_up, stretch
@@ -23,7 +24,6 @@ from trainprobe.store.steps.sharding import ShardedStep
 Vector = NDArray[np.float64]
 Shape = tuple[int, ...]
 Memory = dict[Windows, int]  # the window that a rank has been seen to hold, for each kind of cut
-_CLEARLY = 5.0  # a window fits clearly if the next is this many times further off
 
 
 class Way(enum.Enum):
@@ -69,7 +69,7 @@ class Reading:
         if self.way not in (Way.SKETCH, Way.ROWS, Way.COLUMNS) or len(self.values) < 2 or not size or self.mismatch:
             return None
         factor = float(self.values @ self.reference) / size
-        limit = 0.05 if len(self.values) >= 8 else 1e-3
+        limit = th.SAME_FACTOR if len(self.values) >= th.FEW_SAMPLES else th.FACTOR_REST_OF_FEW
         return factor if length(self.values - factor * self.reference) < limit * length(self.values) else None
 
     def divide(self, factor: float) -> None:
@@ -107,16 +107,19 @@ def in_window(way: Way, found: Windows, values: Vector, whole: Vector, memory: M
     """
     index, ties = memory.get(found, 0 if len(found.cells) == 1 else None), None
     gap = math.inf if index is None else length(values - whole[found.cells[index]])
-    if index is None or not (is_gradient or gap < 1e-2 * length(values)):
+    if index is None or not (is_gradient or gap < th.WINDOW_FITS * length(values)):
         candidates = whole[found.cells]
         if is_gradient and len(values) > 2:
             norms = np.linalg.norm(candidates, axis=1, keepdims=True)
             candidates = candidates * (length(values) / np.maximum(norms, 1e-300))
         gaps = np.linalg.norm(candidates - values, axis=1)
         best = int(gaps.argmin())
-        if index is None or _CLEARLY * gaps[best] < gap:
-            index, ties = best, np.flatnonzero(gaps <= _CLEARLY * gaps[best] + 1e-6 * length(values))
-            if len(ties) == 1 and gaps[best] < GROSS * length(values):
+        if index is None or th.WINDOW_STANDS_OUT * gaps[best] < gap:
+            index, ties = (
+                best,
+                np.flatnonzero(gaps <= th.WINDOW_STANDS_OUT * gaps[best] + th.EXACT_READING * length(values)),
+            )
+            if len(ties) == 1 and gaps[best] < th.GROSS * length(values):
                 memory[found] = best
     cells, is_sure = found.cells[index], ties is None or len(ties) == 1
     covers = cells if is_sure else np.unique(found.cells[ties])

@@ -11,11 +11,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.numerics.marginals import stretch
 
 Indices = NDArray[np.int64]
-_MAX_SEGMENTS = 16
-_MAX_WINDOWS = 4096
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,7 +44,7 @@ def _cuts(whole: int, own: int, *, blocks_only: bool) -> list[_Cut]:
         return cuts
     shards = whole // own
     # A block of each segment: a fused weight's parts, the sequences of a flattened batch, a strided sampler.
-    for segments in sorted({n for n in (*range(2, _MAX_SEGMENTS + 1), own) if n > 1 and own % n == 0}):
+    for segments in sorted({n for n in (*range(2, th.MAX_SEGMENTS + 1), own) if n > 1 and own % n == 0}):
         length = own // segments
         cuts += [_Cut(range(shard * length, whole, whole // segments), length) for shard in range(shards)]
     if own % 2 == 0:  # context parallelism evens out a causal mask's work with a block from each end
@@ -79,7 +78,7 @@ def windows(whole: tuple[int, ...], own: tuple[int, ...], start: tuple[int, ...]
         choices = [_cuts(length, part, blocks_only=blocks_only) for part, length in zip(own, whole, strict=True)]
         if start is not None:
             choices = [[_Cut([first], part)] for first, part in zip(start, own, strict=True)]
-        if math.prod(map(len, choices)) <= _MAX_WINDOWS:
+        if math.prod(map(len, choices)) <= th.MAX_WINDOWS:
             break
     else:
         return None

@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from math import hypot, sqrt
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.error_model.terms import ROUNDOFF, Allowance, Backward, Crossings, Term
 from trainprobe.numerics.fingerprint import SKETCH
-
-CANCELLATION = 3.0  # a result this much smaller than its terms is routine; beyond, the terms may be correlated
-_FINE = 1e-5  # the rounding of float32, and of no narrower type
 
 
 def with_rounding(allowance: Allowance, rounding: float, out: Term) -> Allowance:
@@ -29,7 +27,7 @@ def moved(term: Term, out: Term) -> float:
         return spread(term, out)
     share = term.error * sqrt(out.size / term.size)
     own = term.error / term.norm * out.norm if term.norm else share
-    return min(spread(term, out), max(own, min(share, CANCELLATION * own)))
+    return min(spread(term, out), max(own, min(share, th.CANCELLATION * own)))
 
 
 def add_parts(parts: list[Term], rounding: float) -> float:
@@ -63,7 +61,7 @@ def logit_error(logits: Term, rounding: float) -> float:
 def elementwise_product(first: Term, second: Term, out: Term) -> Allowance:
     """A result far below its factors' sizes means that the large elements of one meet the small ones of the other."""
     independent = first.rms * second.rms * sqrt(out.size)
-    typical = max(out.norm, min(independent, sqrt(CANCELLATION) * out.norm)) if out.norm else independent
+    typical = max(out.norm, min(independent, sqrt(th.CANCELLATION) * out.norm)) if out.norm else independent
     slack = min(2.0, sqrt(independent / typical)) if independent > typical else 1.0
     return Allowance(hypot(first.relative, second.relative) * typical, slack)
 
@@ -73,7 +71,7 @@ def shared_gain(call: Backward, tokens: float) -> float:
 
     In float32 the kernels' small biases are much of the error, and in the narrow dtypes rounding drowns them.
     """
-    share = 0.6 if call.gradient.is_low_rank else 0.25 if call.forward.rounding <= _FINE else 0.06
+    share = 0.6 if call.gradient.is_low_rank else 0.25 if call.forward.rounding <= th.FINE_ROUNDING else 0.06
     return max(1.0, share * sqrt(tokens))
 
 

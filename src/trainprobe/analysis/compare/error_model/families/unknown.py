@@ -6,13 +6,11 @@ import functools
 import re
 from math import hypot, sqrt
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.error_model.families.estimates import flip_error, outliers, shared_gain
 from trainprobe.analysis.compare.error_model.terms import Allowance, Backward, Call, Family, Term
 from trainprobe.numerics.dtypes import FLOAT32
-
-_UNKNOWN_SLACK = 1.5  # for an operator without a rule, on top of what its tensors add
-_ILL_CONDITIONED_SLACK = 300.0
 
 
 def unknown(call: Call, out: Term) -> Allowance:
@@ -65,10 +63,10 @@ def _unknown_gain(call: Call) -> float:
 def _unknown_slack(call: Call, terms: list[Term]) -> float:
     """It may hold an exponential, which turns an absolute error into a relative one."""
     if _is_ill_conditioned(call.op):
-        return _ILL_CONDITIONED_SLACK
+        return th.ILL_CONDITIONED_SLACK
     uneven = max((term.unevenness for term in terms), default=1.0)
     size = max((term.rms for term in terms if not term.is_weight), default=1.0)
-    return max(_UNKNOWN_SLACK * max(sqrt(uneven), min(size, 4.0)), 2.0 * call.is_opaque)
+    return max(th.UNKNOWN_SLACK * max(sqrt(uneven), min(size, 4.0)), 2.0 * call.is_opaque)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.arguments import Difference
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.checks.calls.step_pair import StepPair
@@ -17,7 +18,6 @@ from trainprobe.store.steps.step import parse_arguments
 
 Mixture = dict[int, float]  # a tensor as a sum of tensors that no call made, each with its factor
 _KEEPS = ("data", "detach", "to", "clone", "contiguous", "memory written in place")
-_SAME_SHARE = 1e-3  # 1 - 0.9999 has only four digits in float32
 
 
 class Average(NamedTuple):
@@ -55,7 +55,7 @@ def judge_averages(pair: StepPair) -> dict[int, Origin]:
 
 def _difference(pair: StepPair, ours: Average, theirs: Average) -> str:
     old = 0.0 if ours.old is None or theirs.old is None else abs(ours.old - theirs.old)
-    if max(old, abs(ours.new - theirs.new)) > _SAME_SHARE * abs(ours.new) + 2e-7:
+    if max(old, abs(ours.new - theirs.new)) > th.SAME_DECAY * abs(ours.new) + th.SAME_CONSTANT:
         return str(Difference("its formula", ours.formula, theirs.formula))
     is_lower = unit(theirs.dtype) > unit(ours.dtype) and not pair.precision.run_wide
     return str(Difference("its dtype", ours.dtype, theirs.dtype)) if is_lower else ""

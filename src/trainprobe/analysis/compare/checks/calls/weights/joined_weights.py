@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align import arguments
 from trainprobe.analysis.compare.checks.calls.regions import Regions
 from trainprobe.analysis.compare.checks.calls.step_pair import StepPair
@@ -19,10 +20,6 @@ from trainprobe.store.run.schema import Kind, Phase
 from trainprobe.store.steps.sharding import ShardedStep
 
 _WEIGHT, _GRADIENT = 0, 1  # their places among an update's inputs
-_SAME_WEIGHTS = 0.02  # well above what a few steps drift apart
-_SLACK = 2.0  # a row has one sum, so few rows are few samples
-_SAME_VALUES = 1e-5
-_CONSTANT_CREST = 1.5  # any two matrices of ones or zeros are equal
 
 
 class _Updates(NamedTuple):
@@ -62,14 +59,16 @@ class FusedWeights:
     def _judge(self, ours: _Updates, theirs: _Updates) -> None:
         pair, t = self._pair, theirs.calls[0]
         likely, slack = self._regions.predict(ours.tensors(_GRADIENT), theirs.tensors(_GRADIENT))
-        norm, explained = ours.norm(_GRADIENT) or 1.0, likely * max(slack, _SLACK)
+        norm, explained = ours.norm(_GRADIENT) or 1.0, likely * max(slack, th.FUSED_SLACK)
         error = max(abs(ours.norm(_GRADIENT) - theirs.norm(_GRADIENT)), self._rows_apart(ours, theirs))
         settings = [
             difference
             for first in ours.calls
             for second in theirs.calls
             for difference in arguments.differences(pair.bench.calls.args[first], pair.target.calls.args[second])
-            if difference.is_given_in_both and difference.changes_formula and difference.gap > 4 * pair.tally.escaped
+            if difference.is_given_in_both
+            and difference.changes_formula
+            and difference.gap > th.ESCAPE_GAIN * pair.tally.escaped
         ]
         if pair.exceeds(Distance(error, error / norm), explained) and not pair.disturbed:
             origin = Origin.at(Cause.REDUCTION, pair.target, t, phase=Phase.BACKWARD)
@@ -93,7 +92,7 @@ class FusedWeights:
             if first is None or second is None or len(first) != len(second):
                 return 0.0
             gaps.append(float(np.linalg.norm(first - second)))
-        return gaps[_GRADIENT] if gaps[_WEIGHT] <= _SAME_WEIGHTS * ours.norm(_WEIGHT) else 0.0
+        return gaps[_GRADIENT] if gaps[_WEIGHT] <= th.SAME_WEIGHTS * ours.norm(_WEIGHT) else 0.0
 
     def _rows(self, updates: _Updates, place: int) -> Vector | None:
         step, tensors = self._steps[updates.side.name], updates.tensors(place)
@@ -116,7 +115,7 @@ def _parts(fused: Side, split: Side, name: str, free: list[str]) -> list[str]:
         while stop < len(near) and sum(term.size for term in near[start:stop]) < whole.size:
             stop += 1
         parts = near[start:stop]
-        is_alike = math.isclose(math.hypot(*(term.norm for term in parts)), whole.norm, rel_tol=_SAME_WEIGHTS)
+        is_alike = math.isclose(math.hypot(*(term.norm for term in parts)), whole.norm, rel_tol=th.SAME_WEIGHTS)
         if len(parts) > 1 and sum(term.size for term in parts) == whole.size and (is_alike or len(whole.shape) < 2):
             return [term.name for term in parts]
     return []
@@ -146,7 +145,9 @@ def _twin(tied: Side, untied: Side, tensor: int, user: int) -> str:
     for name, other in tied.trained.items():
         if name in untied.trained and tied.tensors.shape[other] == untied.tensors.shape[tensor]:
             gap = distance(tied.tensors, other, untied.tensors, tensor)
-            is_equal = gap is not None and gap.relative < _SAME_VALUES and tied.term(other, "").crest > _CONSTANT_CREST
+            is_equal = (
+                gap is not None and gap.relative < th.TIED_VALUES and tied.term(other, "").crest > th.CONSTANT_CREST
+            )
             if is_equal or (name in in_its_place and untied.trained[name] not in untied.calls.inputs[user]):
                 return name
     return ""

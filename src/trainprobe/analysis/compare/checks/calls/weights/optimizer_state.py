@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.arguments import Difference
 from trainprobe.analysis.compare.checks.calls.step_pair import StepPair
 from trainprobe.analysis.compare.error_model.side import Side
@@ -15,8 +16,6 @@ from trainprobe.numerics.dtypes import unit
 from trainprobe.store.run.schema import Kind
 
 _NO_STATE = ("weight", "gradient", "update")
-_GROWTH = 20.0  # an element of the state may differ this many times as much as all that has gone into it
-_LEAST_ERROR = 1e-4
 
 
 def resumed_run(pair: StepPair) -> str | None:
@@ -30,7 +29,7 @@ def _has_state(side: Side, call: int) -> bool:
     """Moments start at zero. A master copy of the weight, or a constant, is no sign of earlier steps."""
     samples = samples_of_update(side.step, call)
     return any(
-        np.ptp(values) > 0 and not np.allclose(values, samples["weight"], rtol=0.02)
+        np.ptp(values) > 0 and not np.allclose(values, samples["weight"], rtol=th.SAME_WEIGHTS)
         for values in _state(samples).values()
     )
 
@@ -82,6 +81,8 @@ def _relative(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 def _mostly_differ(ours: np.ndarray, theirs: np.ndarray, explained: float) -> bool:
     sizes = np.maximum(np.abs(ours), np.abs(theirs))
-    if explained == math.inf or (active := np.count_nonzero(sizes)) < 8:
+    if explained == math.inf or (active := np.count_nonzero(sizes)) < th.FEW_SAMPLES:
         return False
-    return bool(np.count_nonzero(np.abs(ours - theirs) > max(_LEAST_ERROR, _GROWTH * explained) * sizes) > active / 2)
+    return bool(
+        np.count_nonzero(np.abs(ours - theirs) > max(th.STATE_ERROR, th.STATE_GROWTH * explained) * sizes) > active / 2
+    )

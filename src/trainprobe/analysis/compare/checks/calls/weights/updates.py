@@ -7,6 +7,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align import arguments
 from trainprobe.analysis.compare.checks.calls.regions import Regions
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
@@ -18,7 +19,6 @@ from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.store.run.schema import Role
 from trainprobe.store.steps.step import parse_arguments
 
-_UNSEEN_GRADIENT = 2e-3
 _EARLY_EPSILON = "mindspore.nn.Adam"  # adds epsilon before the bias correction, where the others add it after
 
 
@@ -42,9 +42,12 @@ def judge_update(pair: StepPair, regions: Regions, t: int) -> None:
     differences = [
         difference
         for difference in arguments.differences(bench.calls.args[b], target.calls.args[t])
-        if difference.is_given_in_both and not (difference.name == "lr" and difference.gap <= 4 * pair.tally.escaped)
+        if difference.is_given_in_both
+        and not (difference.name == "lr" and difference.gap <= th.ESCAPE_GAIN * pair.tally.escaped)
     ]
-    is_clear = not pair.disturbed or (update_check.error > 0.5 > 20 * update_check.expected and not pair.tally.parted)
+    is_clear = not pair.disturbed or (
+        update_check.error > th.CLEAR_UPDATE > th.CLEAR_UPDATE_MARGIN * update_check.expected and not pair.tally.parted
+    )
     if (state := judge_state(pair, t)) is not None:
         pair.report(state)
         pair.tally.parted = True
@@ -76,7 +79,7 @@ def _leeway(bench: Side, b: int, target: Side, t: int) -> float | NDArray[np.flo
     if any(side.tensors.role[side.calls.inputs[call][1]] is Role.UNREAD for side, call in calls):
         # In a graph the gradient is unseen. A vector's may be pure noise, as an attention key's bias is.
         is_matrix = len(bench.tensors.shape[bench.calls.inputs[b][0]]) > 1
-        return max(_UNSEEN_GRADIENT, 30 * bench.precision.working) if is_matrix else 2.0
+        return max(th.UNSEEN_GRADIENT, th.UNSEEN_GRADIENT_UNITS * bench.precision.working) if is_matrix else 2.0
     if sum(side.calls.op[call] == _EARLY_EPSILON for side, call in calls) != 1:
         return 0.0
     settings, samples = parse_arguments(bench.calls.args[b]), samples_of_update(bench.step, b)
