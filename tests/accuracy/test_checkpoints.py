@@ -25,6 +25,7 @@ from tests.train.configs import tiny, write_corpus
 from tests.train.ranks import on_ranks
 from trainprobe import Trainer, TrainprobeError
 from trainprobe.analysis.compare.engine import compare_paths
+from trainprobe.analysis.compare.options import Options
 from trainprobe.formats.checkpoints.detection import open_checkpoint
 
 
@@ -241,7 +242,7 @@ def test_memory_follows_one_tensor_and_no_framework_is_imported(save):
     flat = torch.randn(200, 50_000)
     path = save({f"w{n}": row for n, row in enumerate(flat)}, "torch")
     tracemalloc.start()
-    assert compare_paths(path, path).verdict == "match"
+    assert compare_paths(path, path, Options()).verdict == "match"
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < flat.nbytes / 8
@@ -310,7 +311,7 @@ def test_damage_is_never_a_crash(samples, number, kept, changes):
         data[int(place * len(data))] = byte
     file.write_bytes(data if changes else data[: int(kept * len(data))])
     try:
-        compare_paths(path, path)
+        compare_paths(path, path, Options())
     except TrainprobeError as error:
         assert "\n" not in str(error)
     finally:

@@ -18,6 +18,7 @@ from tests.launch.jobs import free_port, marked_line
 from tests.runs import ROOT, cli
 from trainprobe import TrainprobeError
 from trainprobe.analysis.compare.engine import compare_paths
+from trainprobe.analysis.compare.options import Options
 
 MODES = {"statistics": ("statistics", "statistics"), "md5": ("statistics", "md5"), "tensor": ("tensor", "statistics")}
 
@@ -166,7 +167,7 @@ def test_any_value_in_a_dump_is_never_a_crash(sample, number, part, key, value, 
     list(content["data"].values())[number][part][0][key] = value
     file.write_text(json.dumps(content))
     try:
-        json.dumps(compare_paths(*sample[:: -1 if swaps else 1], on_row=len).to_json(), allow_nan=False)
+        json.dumps(compare_paths(*sample[:: -1 if swaps else 1], Options(on_row=len)).to_json(), allow_nan=False)
     except TrainprobeError as error:
         assert "\n" not in str(error)
     finally:

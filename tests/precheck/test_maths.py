@@ -8,9 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainprobe.analysis.precheck import casts
 from trainprobe.analysis.precheck.cases import Recorded
-from trainprobe.analysis.precheck.generation import values_like
+from trainprobe.analysis.precheck.generation import rounded, values_like
 from trainprobe.analysis.precheck.noise import Noise, unit
 from trainprobe.replay.signatures import GROWTH, Signatures
 
@@ -28,7 +27,7 @@ def quiet_numpy():
 @given(st.lists(st.floats(width=32), max_size=20), FLOATS)
 def test_rounding_is_pytorchs(values, dtype):
     expected = torch.tensor(values).to(getattr(torch, dtype)).float().numpy()
-    assert np.array_equal(casts.rounded(np.array(values, np.float32), dtype), expected, equal_nan=True)
+    assert np.array_equal(rounded(np.array(values, np.float32), dtype), expected, equal_nan=True)
 
 
 @given(SHAPES, FLOATS, st.integers(-45, 39), SEEDS, st.booleans())
@@ -36,7 +35,7 @@ def test_a_rounded_result_passes_at_any_magnitude(shape, dtype, exponent, seed, 
     random = np.random.default_rng(seed)
     exact = np.asarray(random.standard_normal(shape) * np.exp(random.standard_normal(shape) * 3) * 10.0**exponent)
     noise = Noise(exact, dtype, dtype, 1, is_product=is_product)
-    assert noise.errors(casts.rounded(exact, dtype)).score() < 0.5
+    assert noise.errors(rounded(exact, dtype)).score() < 0.5
 
 
 @given(st.integers(1000, 100_000), FLOATS, SEEDS)
@@ -44,9 +43,9 @@ def test_a_common_factor_and_one_wrong_element_are_seen(size, dtype, seed):
     random = np.random.default_rng(seed)
     exact, place = random.standard_normal(size), int(random.integers(size))
     noise = Noise(exact, dtype, dtype, 1, is_product=False)
-    assert noise.errors(casts.rounded(exact * (1 + 4 * unit(dtype)), dtype)).score() > 1
+    assert noise.errors(rounded(exact * (1 + 4 * unit(dtype)), dtype)).score() > 1
     for wrong in (exact[place] + 80 * unit(dtype), np.nan, np.inf):
-        result = casts.rounded(exact, dtype)
+        result = rounded(exact, dtype)
         result[place] = wrong
         errors = noise.errors(result)
         assert (errors.score() > 1, errors.worst) == (True, place)
@@ -64,11 +63,11 @@ def test_a_masks_constant_hides_no_error(constant):
 
 @given(SHAPES, FLOATS, st.floats(1e-3, 1e3), st.floats(0.01, 1), SEEDS, st.booleans())
 def test_generated_floats_reach_the_recorded_range_and_stay_in_it(shape, dtype, largest, share, seed, positive):
-    largest = float(casts.rounded(np.array(largest), dtype))
+    largest = float(rounded(np.array(largest), dtype))
     recorded = Recorded("input", dtype, shape, norm=largest * share * math.sqrt(math.prod(shape)), largest=largest)
     values = values_like(recorded, np.random.default_rng(seed), 1 if positive else None)
     assert (values.shape, np.abs(values).max()) == (shape, largest)
-    assert np.array_equal(values, casts.rounded(values, dtype))
+    assert np.array_equal(values, rounded(values, dtype))
     assert not positive or values.min() >= 0
 
 

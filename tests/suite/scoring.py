@@ -7,6 +7,7 @@ import math
 import trainprobe
 from tests.suite.training import prepare, train
 from trainprobe.analysis.compare.engine import compare_paths
+from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.table import COLUMNS
 
 
@@ -30,7 +31,7 @@ class Recordings:
 
 def table(bench, target):
     rows = []
-    compare_paths(bench, target, on_row=rows.append)
+    compare_paths(bench, target, Options(on_row=rows.append))
     return [dict(zip(COLUMNS, row, strict=True)) for row in rows]
 
 

@@ -6,6 +6,7 @@ import os
 
 from trainprobe.analysis.compare import engine
 from trainprobe.analysis.compare.align.mapping import Mapping, read_mapping
+from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.readers.subjects import Location
 from trainprobe.analysis.compare.thresholds import DEFAULT_TOLERANCE
 from trainprobe.analysis.compare.verdict import Comparison
@@ -33,4 +34,4 @@ def compare(
         TrainprobeError: If an input cannot be read, or the two are of different kinds.
     """
     names = read_mapping(mapping) if isinstance(mapping, str | os.PathLike) else mapping
-    return engine.compare(bench, target, tolerance=tolerance, mapping=names)
+    return engine.compare(bench, target, Options(tolerance, names))

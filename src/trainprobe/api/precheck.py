@@ -25,8 +25,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 def reference(operator: Any) -> Callable[[F], F]:
     """Register the decorated function as what `operator` should compute.
 
-    `operator` is a name from the pre-check's table, a `torch.library` operator, or an autograd function's class. The
-    function gets the call's arguments on the CPU, with floats as float64, and must be differentiable.
+    The function gets the call's arguments on the CPU, with floats as float64, and must be differentiable.
+
+    Args:
+        operator: A name from the pre-check's table, a `torch.library` operator, or an autograd function's class.
     """
     name = references.name_of(operator)
 
@@ -48,7 +50,15 @@ def precheck(
 ) -> Iterator[Precheck]:
     """Check the calls inside the `with` block, as `trainprobe precheck` would. The result fills when the block ends.
 
-    Each rank checks its own calls. Without a `run`, nothing is kept: no tensors, table or reproducers.
+    Args:
+        run: The folder for the tensors, the table and the reproducers. Without it, nothing is kept.
+        steps: The steps to check, as in "0-2,10", "5-" or "all".
+        ranks: The ranks to check, in the same form. Each rank checks its own calls.
+        dropout: False turns dropout off, so that attention can be checked.
+        overwrite: Whether to replace a run that the folder already holds.
+
+    Yields:
+        A result with `findings`, `apis`, `checked`, `signatures` and `to_json()`.
     """
     from trainprobe.analysis.precheck.result import Precheck
 

@@ -7,10 +7,9 @@ import dataclasses
 from collections.abc import Hashable
 
 from trainprobe.analysis.overflow.flow import Flow
-from trainprobe.analysis.overflow.harms import Harms
+from trainprobe.analysis.overflow.harms import Harms, first_saturation
 from trainprobe.analysis.overflow.reading import Reading
 from trainprobe.analysis.overflow.records import Arrival, Birth, RankTrace, Taint
-from trainprobe.analysis.overflow.saturation import first_saturation
 from trainprobe.common.progress import tracked
 from trainprobe.store.run.reader import Run, Worker
 

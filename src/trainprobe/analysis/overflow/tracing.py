@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import os
+from collections.abc import Callable
 from typing import Any, Literal
 
-from trainprobe.analysis.overflow import saturation
+from trainprobe.analysis.overflow.causes import cause_of
+from trainprobe.analysis.overflow.harms import MINDSPORE_SCALING, SATURATED
 from trainprobe.analysis.overflow.origins import explain, record_again
 from trainprobe.analysis.overflow.ranks import Join, Root, trace_rank
 from trainprobe.analysis.overflow.reading import Reading
 from trainprobe.analysis.overflow.records import Attempt, Birth, Harm, RankTrace
-from trainprobe.analysis.overflow.scaling import judge_skips
 from trainprobe.analysis.pooled import open_for_pool
 from trainprobe.common.pools import OpenPool, no_pool
 from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding, strict_json, worst_first
+from trainprobe.numerics import dtypes
 from trainprobe.store.run.reader import Run
+from trainprobe.store.run.schema import Phase
 
 _LISTED = 5
 _STEPS_TO_SETTLE = 20  # a scaler halves 65536 to 1 in 16
 _LARGE_JOB = 64  # past this, `record` leaves ranks out by itself
+_ENOUGH = 3  # skips in a row; a scaler with hysteresis tries one scale twice
+_ENOUGH_FOR_ANY_SCALE = 64
 
 
 @dataclasses.dataclass
@@ -35,7 +41,7 @@ class Trace:
     def verdict(self) -> Literal["finite", "non-finite", "inconclusive"]:
         if any(finding.severity == "error" for finding in self.findings):
             return "non-finite"
-        is_unsure = any(finding.code in ("rank-missing", saturation.CODE) for finding in self.findings)
+        is_unsure = any(finding.code in ("rank-missing", SATURATED) for finding in self.findings)
         return "inconclusive" if is_unsure else "finite"
 
     @property
@@ -52,6 +58,12 @@ class Trace:
 
 
 def trace_run(path: str | os.PathLike[str], executor: OpenPool | None = None) -> Trace:
+    """Find the call that first made a NaN or an infinity that did harm.
+
+    Args:
+        path: A recorded or monitored run.
+        executor: Opens the pool that reads the ranks. With None, this process reads them.
+    """
     run = open_for_pool(path, executor)
     jobs = ((rank, worker, run.world_size == 1) for rank, worker in sorted(run.workers.items()))
     with (executor or no_pool)(len(run.workers)) as pool:
@@ -136,15 +148,8 @@ class _Tracer:
             self._run, "later", format_spans(range(last + _STEPS_TO_SETTLE, last + _STEPS_TO_SETTLE + 3))
         )
         message = "the loss scaler skipped every recorded update, which is normal while it lowers its initial scale"
-        return [
-            Finding(
-                "info",
-                "scaler-unsettled",
-                message,
-                "Record later steps, when the scale has become stable.",
-                evidence={"command": command},
-            )
-        ]
+        advice = "Record later steps, when the scale has become stable."
+        return [Finding("info", "scaler-unsettled", message, advice, evidence={"command": command})]
 
 
 def _gaps(run: Run, traces: list[RankTrace]) -> list[Finding]:
@@ -160,9 +165,68 @@ def _gaps(run: Run, traces: list[RankTrace]) -> list[Finding]:
         findings.append(Finding("warning", "rank-missing", message, "Copy every node's folder into the run."))
     if restarted := [rank for rank, worker in run.workers.items() if worker.attempts > 1]:
         message = f"rank {format_spans(restarted)} ran more than once; its longest attempt was read"
-        findings.append(
-            Finding(
-                "warning", "restarted", message, "To read a different attempt, move the other attempts out of the run."
-            )
-        )
+        advice = "To read a different attempt, move the other attempts out of the run."
+        findings.append(Finding("warning", "restarted", message, advice))
     return findings
+
+
+@dataclasses.dataclass
+class Verdict:
+    """On the skips of a run. Without a `reason`, they are the scaler's ordinary work."""
+
+    attempt: Attempt | None = None
+    reason: str = ""
+    is_stuck: bool = False
+
+
+def judge_skips(
+    attempts: list[Attempt], root_of: Callable[[Attempt], Root | None], read: Callable[[Birth], Reading]
+) -> Verdict:
+    """Whether a loss scaler's skipped updates are how it finds its scale, or a fault that no scale cures."""
+    streak = list(itertools.takewhile(lambda attempt: attempt.is_skipped, reversed(attempts)))[::-1]
+    skipped = [attempt for attempt in attempts if attempt.is_skipped]
+    if not skipped:
+        return Verdict()
+    last = skipped[-1]
+    root = root_of(last)
+    is_lasting = len(streak) >= min(_ENOUGH, len(attempts))
+    if root is not None and (reason := _incurable(read(root.birth), root.birth)):
+        return Verdict(last, reason, is_lasting)
+    if streak and last.scale is not None and last.scale <= 1:
+        return Verdict(last, f"the scale has fallen to {last.scale:g}", is_lasting)
+    if len(streak) >= _ENOUGH_FOR_ANY_SCALE:
+        return Verdict(last, f"it has skipped {len(streak)} in a row", True)
+    if len(streak) < _ENOUGH:
+        return Verdict()
+    recent = streak[-_ENOUGH:]
+    if last.scale is not None and len({attempt.scale for attempt in recent}) == 1:
+        return Verdict(last, f"the scale stays at {last.scale:g}", True)
+    roots = [found.birth for found in map(root_of, recent) if found is not None]
+    if len(roots) == _ENOUGH and len({birth.site for birth in roots}) == 1 and _is_pole(read(roots[-1]), roots[-1]):
+        return Verdict(last, "a lower scale has not helped, and the call's finite results are far from the limit", True)
+    return Verdict()
+
+
+def _incurable(reading: Reading, birth: Birth) -> str:
+    if birth.missing:
+        return ""
+    is_scaled_loss = reading.tensors.size[birth.tensor] == 1 and reading.name(birth.call) in (
+        "mul",
+        "to",
+        MINDSPORE_SCALING,
+    )
+    if birth.is_given or (birth.site[0] == Phase.FORWARD and not is_scaled_loss):
+        return "the value comes from the forward pass, which no scale changes"
+    dtype = reading.narrowest(birth.call)
+    if (
+        dtypes.largest(dtype) > 1e38
+        and cause_of(reading, birth).code != "range-overflow"
+        and reading.step.level == "api"
+    ):
+        return f"the call works in {dtype}, far from its limit, so no scale helps"
+    return ""
+
+
+def _is_pole(reading: Reading, birth: Birth) -> bool:
+    is_far = reading.share(birth.tensor) < 1 and reading.peak(birth.tensor) < dtypes.largest("float16") / 16
+    return is_far and not birth.missing and cause_of(reading, birth).code == "infinite-derivative"

@@ -38,6 +38,16 @@ def check_run(
     ranks: Spans | None = None,
     device: str | None = None,
 ) -> Precheck:
+    """Make each distinct call of a run again in higher precision, and judge the device's result.
+
+    Args:
+        run: Recorded at the level `api`. Inputs that it does not hold are generated.
+        references: The user's own reference functions.
+        report: The folder for reproducers. With None, none is written.
+        steps: The steps to take calls from, or None for all.
+        ranks: The ranks to take calls from, or None for all.
+        device: Where to make the calls again, in place of judging the stored results.
+    """
     is_online = run.manifest.get("precheck") is True
     needs_device = device is not None or not (is_online or run.manifest.get("tensors"))
     options = Options(framework_of(run), references, device, report.path if report else None, needs_device)

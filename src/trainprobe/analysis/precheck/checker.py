@@ -12,10 +12,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from trainprobe.analysis.precheck import casts
 from trainprobe.analysis.precheck.cases import Case, Recorded
 from trainprobe.analysis.precheck.freedom import Dropout
-from trainprobe.analysis.precheck.generation import generate
+from trainprobe.analysis.precheck.generation import generate, rounded
 from trainprobe.analysis.precheck.judge import Evaluate, Judge, Verdict
 from trainprobe.analysis.precheck.reproducers import Reproducers
 from trainprobe.errors import TrainprobeError
@@ -127,7 +126,7 @@ class Checker:
         loaded = {tensor.number: self._load(case, tensor) for tensor in recorded}
         # Gradients are stored without the loss scale, but float16 rounded them with it.
         if any(tensor.dtype == "float16" and loaded[tensor.number].dtype != np.float16 for tensor in recorded):
-            loaded = {t.number: casts.rounded(loaded[t.number] * case.loss_scale, t.dtype) for t in recorded}
+            loaded = {t.number: rounded(loaded[t.number] * case.loss_scale, t.dtype) for t in recorded}
         gradients: dict[int, Array] = {}
         for slot, parts in case.leaving.items():
             arrays = [loaded[part.number] for part in parts]
@@ -146,7 +145,7 @@ def _as_cast(case: Case) -> Call:
 
 def _cast(inputs: Sequence[Array], case: Case, call: Call) -> list[Array]:
     changes = zip(inputs, case.call.dtypes, call.dtypes, strict=True)
-    return [values if before == after else casts.rounded(values, after) for values, before, after in changes]
+    return [values if before == after else rounded(values, after) for values, before, after in changes]
 
 
 def _reference(exactly: Evaluate, inputs: Sequence[Array], gradients: Mapping[int, Array]) -> Results:

@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 
-from trainprobe.analysis.precheck import casts
 from trainprobe.analysis.precheck.cases import Case, Recorded
 from trainprobe.numerics import dtypes
 from trainprobe.numerics.dtypes import is_float
@@ -64,13 +63,13 @@ def _floats(tensor: Recorded, size: int, random: np.random.Generator, positive: 
     limit = dtypes.largest(tensor.dtype)
     specials = min(tensor.infinities + tensor.extremes, size)
     if tensor.values is not None:
-        values = casts.rounded(np.clip(np.array(tensor.values) * scale, -limit, limit), tensor.dtype)
+        values = rounded(np.clip(np.array(tensor.values) * scale, -limit, limit), tensor.dtype)
     else:
         largest = min(tensor.largest * scale, limit)
         spread = min(tensor.norm * scale / math.sqrt(max(size - specials, 1)), largest)
         block = np.clip(random.standard_normal(min(size, _PERIOD)) * spread, -largest, largest)
         block[random.integers(len(block), size=4)] = [-largest, largest] * 2
-        values = np.resize(casts.rounded(np.abs(block) if positive else block, tensor.dtype), size)
+        values = np.resize(rounded(np.abs(block) if positive else block, tensor.dtype), size)
     if specials:  # as a mask has them; each row keeps its first element, so that a softmax has something left
         places = random.random(size, np.float32) < specials / size
         places[:: tensor.shape[-1] if tensor.shape else 1] &= specials == size
@@ -88,3 +87,20 @@ def _attention_mask(tensor: Recorded, case: Case) -> Array:
     is_ascends = tensor.name == "atten_mask" or case.call.op.startswith("mindspore.")
     marked = ~visible if is_ascends else visible  # Ascend's masks mark what is hidden
     return np.broadcast_to(marked, tensor.shape).astype("bool" if tensor.dtype == "bool" else np.uint8)
+
+
+def rounded(values: Array, dtype: str) -> Array:
+    """To the nearest value of `dtype`, ties to even. Narrow types come back as float32, since NumPy lacks bfloat16."""
+    if dtype == "float16":
+        return values.astype(np.float16).astype(np.float32)
+    if dtype != "bfloat16":
+        return values.astype(np.float64 if dtype == "float64" else np.float32, copy=False)
+    flat = np.ascontiguousarray(values, np.float32).reshape(-1)
+    bits = flat.view(np.uint32) >> 16
+    bits &= 1
+    bits += flat.view(np.uint32)
+    bits += 0x7FFF
+    bits &= 0xFFFF0000
+    nearest: Array = bits.view(np.float32)
+    nearest[np.isnan(flat)] = np.nan
+    return nearest.reshape(values.shape)

@@ -91,17 +91,12 @@ def run(arguments: argparse.Namespace) -> int:
 def _compare(arguments: argparse.Namespace, on_row: OnRow) -> Comparison:
     from trainprobe.analysis.compare.align.mapping import read_mapping
     from trainprobe.analysis.compare.engine import compare
+    from trainprobe.analysis.compare.options import Options
     from trainprobe.common.pools import local_pool
 
-    return compare(
-        arguments.bench,
-        arguments.target,
-        tolerance=arguments.tolerance,
-        mapping=None if arguments.mapping is None else read_mapping(arguments.mapping),
-        executor=options.pool(arguments, local_pool),
-        on_row=on_row,
-        keeps_marks=on_row is not None,
-    )
+    mapping = None if arguments.mapping is None else read_mapping(arguments.mapping)
+    chosen = Options(arguments.tolerance, mapping, options.pool(arguments, local_pool), on_row, on_row is not None)
+    return compare(arguments.bench, arguments.target, chosen)
 
 
 def _words(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:

@@ -9,6 +9,7 @@ import msgspec
 
 from trainprobe.analysis.compare.checks.sharded.boundaries import Side
 from trainprobe.analysis.compare.engine import compare_paths
+from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.readers import runs as run_reader
 from trainprobe.analysis.compare.table import COLUMNS, Row
 from trainprobe.analysis.compare.verdict import Comparison
@@ -54,15 +55,9 @@ def compared(site: Site, made: Comparison | None = None) -> Compared:
             return Compared(made)
         found, paths = Compared(), [held.path for held in site.having(Data.RECORDING) or site.having(Data.TENSORS)]
         if len(paths) == 2 or not runs(site) or len(runs(site)[0].workers) > 1:
-            found.comparison = compare_paths(
-                paths[0],
-                paths[1] if paths[1:] else None,
-                tolerance=site.tolerance,
-                mapping=site.mapping,
-                executor=local_pool,
-                on_row=found.add_row if layouts_differ(site) else None,
-                keeps_marks=True,
-            )
+            on_row = found.add_row if layouts_differ(site) else None
+            options = Options(site.tolerance, site.mapping, local_pool, on_row, keeps_marks=True)
+            found.comparison = compare_paths(paths[0], paths[1] if paths[1:] else None, options)
         return found
 
     return site.remember("comparison", None, compare)

@@ -12,6 +12,7 @@ from typing import Any
 from trainprobe.analysis.compare.align.calls import Pairing
 from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping, rename_benchmark
 from trainprobe.analysis.compare.checks.calls.compare_rank import compare_rank
+from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.table import Marks
 from trainprobe.analysis.profile.trace.events import Numbering
 from trainprobe.store.run.schema import Kind, Phase
@@ -80,10 +81,8 @@ def _marks(site: Site, rank: int, number: int, steps: dict[int, Step]) -> Marks:
         return Marks(pairing.of_target, errors, unknown)
 
     def compare() -> dict[int, Marks]:
-        marks: dict[int, Marks] = {}
-        workers = bench.workers[rank], target.workers[rank]
-        compare_rank(rank, *workers, site.tolerance, None, site.mapping, marks.__setitem__)
-        return marks
+        options = Options(site.tolerance, site.mapping, keeps_marks=True)
+        return compare_rank(rank, bench.workers[rank], target.workers[rank], options).marks
 
     kept = compared.comparison.marks if compared.comparison else {}
     return (kept.get(rank) or site.remember("marks", rank, compare))[number]

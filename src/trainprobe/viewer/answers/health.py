@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainprobe.analysis.compare.checks.curves.compare_curves import compare_curves
+from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.monitor.analysis import Health, analyse
 from trainprobe.analysis.monitor.layers import Order, aligned
 from trainprobe.analysis.monitor.replicas import Frames
@@ -81,7 +82,7 @@ def findings(site: Site) -> list[Finding]:
 
 def curve_differences(site: Site) -> list[Finding]:
     runs = [open_folder(given.path) for given in site.having(Data.METRICS)]
-    return compare_curves(runs[0], runs[1], site.tolerance).findings if len(runs) == 2 else []
+    return compare_curves(runs[0], runs[1], Options(site.tolerance)).findings if len(runs) == 2 else []
 
 
 def _thinned(points: list[tuple[int, float]]) -> list[list[Any]]:

@@ -20,9 +20,9 @@ from trainprobe.analysis.compare.elements import (
     factor_text,
     measure,
 )
+from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.analysis.compare.readers.checkpoints import is_training_state, open_checkpoints, plain_name
-from trainprobe.analysis.compare.table import OnRow
 from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
@@ -39,13 +39,11 @@ _ADVICE = "Check how it was converted or loaded. For two trainings, record both 
 _PAIRING_ADVICE = "If the other checkpoint has it under another name, pair the two with --mapping."
 
 
-def compare_checkpoints(
-    bench_path: str, target_path: str, tolerance: float, mapping: Mapping | None, on_row: OnRow
-) -> Comparison:
-    """Compare two checkpoints, tensor by tensor. The arguments are those of `engine.compare_paths`."""
+def compare_checkpoints(bench_path: str, target_path: str, options: Options) -> Comparison:
+    """Compare two checkpoints, tensor by tensor. Each path is a file, or a folder of shards."""
     bench, target = open_checkpoints(bench_path, target_path)
-    pairing = Pairing(bench, target, mapping)
-    judge = _Judge(bench, target, pairing, tolerance, on_row)
+    pairing = Pairing(bench, target, options.mapping)
+    judge = _Judge(bench, target, pairing, options)
     for name in filter(pairing.pairs.__contains__, target):
         judge.pair(pairing.pairs[name], name)
     judge.lone("benchmark", pairing.lone_bench, bench)
@@ -54,9 +52,9 @@ def compare_checkpoints(
 
 
 class _Judge:
-    def __init__(self, bench: Tensors, target: Tensors, pairing: Pairing, tolerance: float, on_row: OnRow) -> None:
+    def __init__(self, bench: Tensors, target: Tensors, pairing: Pairing, options: Options) -> None:
         self._bench, self._target, self._pairing = bench, target, pairing
-        self._tolerance, self._on_row = tolerance, on_row
+        self._tolerance, self._on_row = options.tolerance, options.on_row
         self._faults: list[tuple[Origin, str, str]] = []  # each with its message and advice
         self._result = Comparison({"kind": "checkpoints", "ranks": [], "steps": [], "tensors": len(pairing.pairs)})
         self._statuses: collections.Counter[str] = collections.Counter()

@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.operator_names import canonical
-from trainprobe.analysis.compare.error_model.coarse_kernels import tanh_rounding
 from trainprobe.analysis.compare.error_model.families import backward_error, family, forward_error
 from trainprobe.analysis.compare.error_model.families.estimates import add_parts, with_rounding
 from trainprobe.analysis.compare.error_model.masks import before_masking, is_plain_mask
-from trainprobe.analysis.compare.error_model.precision import Precision
+from trainprobe.analysis.compare.error_model.precision import Precision, tanh_rounding
 from trainprobe.analysis.compare.error_model.terms import (
     EXACT,
     UNBOUNDED,
@@ -65,8 +64,7 @@ class Side:
     @functools.cached_property
     def updates(self) -> dict[str, int]:
         """By the weight's name."""
-        calls = self.calls
-        return {calls.output_names[call][0]: call for call, kind in enumerate(calls.kind) if kind == Kind.UPDATE}
+        return {self.calls.output_names[call][0]: call for call in self.calls_of(Kind.UPDATE)}
 
     @functools.cached_property
     def trained(self) -> dict[str, int]:
@@ -76,6 +74,19 @@ class Side:
             if name and tensors.role[tensor] is Role.PARAMETER and tensors.requires_grad[tensor]:
                 found.setdefault(name, tensor)
         return found
+
+    @functools.cached_property
+    def last_named(self) -> dict[str, int]:
+        """Each weight and buffer as the step left it."""
+        return {name: tensor for tensor, name in enumerate(self.tensors.name) if name}
+
+    @functools.cached_property
+    def first_named(self) -> dict[str, int]:
+        """And as the step found it."""
+        return {name: tensor for tensor, name in reversed(list(enumerate(self.tensors.name))) if name}
+
+    def calls_of(self, kind: str) -> list[int]:
+        return [call for call, found in enumerate(self.calls.kind) if found == kind]
 
     def is_measured(self, tensor: int) -> bool:
         return self._measured[tensor] != _UNMEASURED
@@ -230,8 +241,7 @@ class Side:
 
     @functools.cached_property
     def error_of_all_gradients(self) -> float:
-        calls = self.calls
-        gradients = [calls.outputs[call][0] for call, kind in enumerate(calls.kind) if kind == Kind.GRADIENT]
+        gradients = [self.calls.outputs[call][0] for call in self.calls_of(Kind.GRADIENT)]
         norm = math.hypot(*(self.tensors.norm[tensor] for tensor in gradients))
         return math.hypot(*map(self.error, gradients)) / norm if norm else 0.0
 

@@ -8,7 +8,7 @@ import re
 
 import numpy as np
 
-from trainprobe.formats.checkpoints.formats import open_checkpoint
+from trainprobe.formats.checkpoints.detection import open_checkpoint
 from trainprobe.formats.checkpoints.stored import Array, Stored, Tensors
 
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_backbone"}

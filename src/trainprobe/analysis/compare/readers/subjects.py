@@ -7,7 +7,7 @@ import os
 
 from trainprobe.analysis.monitor.analysis import is_monitored
 from trainprobe.errors import TrainprobeError
-from trainprobe.formats.checkpoints.formats import is_checkpoint
+from trainprobe.formats.checkpoints.detection import is_checkpoint
 from trainprobe.formats.msprobe_dump import is_dump
 from trainprobe.store.folder import Folder, open_folder
 from trainprobe.store.run.schema import MANIFEST

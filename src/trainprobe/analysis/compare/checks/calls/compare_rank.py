@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import array
+import collections
+import math
+from collections.abc import Iterator
+from typing import Any
 
 from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping, rename_benchmark
 from trainprobe.analysis.compare.checks.calls.judge_step import judge_step
-from trainprobe.analysis.compare.checks.calls.observers import Marker, StepTable
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.checks.calls.tally import Tally
 from trainprobe.analysis.compare.distance import Distance
 from trainprobe.analysis.compare.elements import element_statistics
 from trainprobe.analysis.compare.error_model.side import Side
+from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.origins import Origin
-from trainprobe.analysis.compare.table import Marks, OnRow
+from trainprobe.analysis.compare.table import COLUMNS, ELEMENT_COLUMNS, Marks, Row
 from trainprobe.common.progress import tracked
 from trainprobe.findings import Finding
 from trainprobe.store.run.reader import Worker
@@ -22,18 +26,9 @@ from trainprobe.store.steps.step import Step
 from trainprobe.store.steps.whole import WholeTensors
 
 
-def compare_rank(
-    rank: int,
-    bench: Worker,
-    target: Worker,
-    tolerance: float,
-    on_row: OnRow = None,
-    mapping: Mapping | None = None,
-    on_marks: Callable[[int, Marks], None] | None = None,
-) -> Tally:
-    """`mapping` is what the user has stated; the rest of the pairing is inferred."""
-    tally = Tally(rank, tolerance)
-    mapping, known = mapping or Mapping(), set[str]()
+def compare_rank(rank: int, bench: Worker, target: Worker, options: Options) -> Tally:
+    tally = Tally(rank, options.tolerance)
+    mapping, known = options.mapping or Mapping(), set[str]()
     for number in tracked(sorted(bench.steps.keys() & target.steps.keys()), "steps"):
         ours, theirs = Step(bench.steps[number]), Step(target.steps[number])
         if not known:
@@ -42,21 +37,14 @@ def compare_rank(
             known.update(theirs.tensors.name)
             mapping = tally.mapping = infer_mapping(ours, theirs, mapping)
         rename_benchmark(ours, theirs, mapping)
-        _compare_step(number, ours, theirs, tally, on_row, on_marks)
+        _compare_step(number, ours, theirs, tally, options)
         del ours, theirs  # before the next step is read
     return tally
 
 
-def _compare_step(
-    number: int,
-    bench: Step,
-    target: Step,
-    tally: Tally,
-    on_row: OnRow,
-    on_marks: Callable[[int, Marks], None] | None,
-) -> None:
-    table = StepTable(tally.rank, number, bench, target) if on_row else None
-    marker = Marker(bench, target) if on_marks else None
+def _compare_step(number: int, bench: Step, target: Step, tally: Tally, options: Options) -> None:
+    table = StepTable(tally.rank, number, bench, target) if options.on_row else None
+    marker = Marker(bench, target) if options.keeps_marks else None
     observers = [observer for observer in (table, marker) if observer]
 
     def observe(t: int, link: Link, gap: Distance, explained: float) -> None:
@@ -65,8 +53,8 @@ def _compare_step(
 
     pair = StepPair(number, bench, target, tally, observe if observers else None)
     judge_step(pair)
-    if marker and on_marks:
-        on_marks(number, marker.finish(pair))
+    if marker:
+        tally.marks[number] = marker.finish(pair)
     for origin in tally.origins.values():
         if origin.step == number:
             _add_evidence(origin, bench, target)
@@ -75,9 +63,8 @@ def _compare_step(
         tally.remark(finding)
     for name, step in (("benchmark", bench), ("target", target)):
         _remark_on_step(name, number, step, tally)
-    if table and on_row:
-        for row in table.rows(pair.bench, pair.target):
-            on_row(row)
+    if table:
+        options.give_rows(table.rows(pair.bench, pair.target))
 
 
 def _remark_on_mapping(given: Mapping, bench: Step, target: Step, tally: Tally) -> None:
@@ -149,3 +136,93 @@ def _remark_on_step(run: str, number: int, step: Step, tally: Tally) -> None:
         tally.remark(Finding("info", "overflow", message))
     for note in step.notes:
         tally.remarks.setdefault(note, Finding("info", "unseen", note))
+
+
+class StepTable:
+    """A row for each compared output, and for each call that only one run has."""
+
+    def __init__(self, rank: int, number: int, bench: Step, target: Step) -> None:
+        self._place = [rank, number]
+        self._whole = WholeTensors(bench), WholeTensors(target)
+        self._seen: dict[int, list[tuple[str, int, int, Distance, float]]] = collections.defaultdict(list)
+
+    def observe(self, t: int, link: Link, gap: Distance, explained: float) -> None:
+        self._seen[t].append((*link, gap, explained))
+
+    def rows(self, bench: Side, target: Side) -> Iterator[Row]:
+        """In the target's order. A call of the benchmark's own stands after the pair that precedes it."""
+        after: dict[int, list[int]] = collections.defaultdict(list)
+        previous = -1
+        for b, t in enumerate(bench.partner):
+            if t < 0:
+                after[previous].append(b)
+            else:
+                previous = t
+        for t in range(-1, target.calls.count):
+            if t >= 0 and target.partner[t] < 0:
+                yield self._lone_row(target, t)
+            elif t >= 0:
+                yield from self._paired_rows(bench, target, t)
+            for b in after.get(t, ()):
+                yield self._lone_row(bench, b)
+
+    def _row(self, side: Side, call: int, **cells: Any) -> Row:
+        calls = side.calls
+        for name in ("micro_step", "phase", "kind", "module", "op", "file", "line", "source"):
+            cells[name] = getattr(calls, name)[call]
+        return [*self._place, *(cells.get(name) for name in COLUMNS[2:])]
+
+    def _lone_row(self, side: Side, call: int) -> Row:
+        status = "recomputed" if side.calls.phase[call] == Phase.RECOMPUTE else f"only in {side.name}"
+        status = "origin" if call in side.origins else status
+        column = "bench_args" if side.is_benchmark else "target_args"
+        return self._row(side, call, status=status, **{column: side.calls.args[call]})
+
+    def _paired_rows(self, bench: Side, target: Side, t: int) -> Iterator[Row]:
+        is_origin = t in target.origins
+        shared = {
+            "bench_args": bench.calls.args[target.partner[t]],
+            "target_args": target.calls.args[t],
+            "inherited": target.relative_error(target.calls.inputs[t]),
+        }
+        if t not in self._seen:
+            yield self._row(target, t, status="origin" if is_origin else "paired", **shared)
+        for name, ours, theirs, gap, explained in self._seen.get(t, ()):
+            norm = bench.tensors.norm[ours]
+            exact = element_statistics(self._whole[0].get(ours), self._whole[1].get(theirs)) or {}
+            status = "inherited" if gap.absolute or gap.mismatch else "equal"
+            yield self._row(
+                target,
+                t,
+                tensor=name,
+                status="origin" if is_origin else status,
+                error=gap.relative,
+                expected=explained / norm if norm and not math.isnan(explained) else None,
+                shape=str(list(target.tensors.shape[theirs])),
+                bench_dtype=bench.tensors.dtype[ours],
+                target_dtype=target.tensors.dtype[theirs],
+                bench_norm=norm,
+                target_norm=target.tensors.norm[theirs],
+                **shared,
+                **{column: exact.get(column) for column in ELEMENT_COLUMNS},
+            )
+
+
+class Marker:
+    def __init__(self, bench: Step, target: Step) -> None:
+        self._norms = bench.tensors.norm
+        self._errors = array.array("f", [math.nan]) * target.calls.count
+        self._expected = self._errors[:]
+
+    def observe(self, t: int, link: Link, gap: Distance, explained: float) -> None:
+        if not gap.relative <= self._errors[t]:
+            self._errors[t] = gap.relative
+            self._expected[t] = explained / (self._norms[link.bench] or math.nan)
+
+    def finish(self, pair: StepPair) -> Marks:
+        for t, b in enumerate(pair.target.partner):
+            if b >= 0 and math.isnan(self._errors[t]):  # it passes on a tensor that was judged where it was made
+                for link in pair.outputs(t):
+                    if (gap := pair.distance(link)) is not None:
+                        self.observe(t, link, gap, math.nan)
+        return Marks(pair.target.partner, self._errors, self._expected, pair.bench.origins, pair.target.origins)

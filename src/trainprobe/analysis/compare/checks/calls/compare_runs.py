@@ -13,53 +13,34 @@ from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.checks.calls.compare_rank import compare_rank
 from trainprobe.analysis.compare.checks.calls.exchanges import Exchanges, is_exchange
 from trainprobe.analysis.compare.checks.calls.tally import Counts, Loss, Sharpness, Tally
+from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.origins import Cause, Origin
-from trainprobe.analysis.compare.table import Marks, OnRow, Row
+from trainprobe.analysis.compare.table import Marks, Row
 from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
-from trainprobe.common.pools import OpenPool
 from trainprobe.findings import Finding
 from trainprobe.store.run.reader import Run, Worker
 
 
-def compare_runs(
-    bench: Run,
-    target: Run,
-    tolerance: float,
-    mapping: Mapping | None,
-    open_pool: OpenPool,
-    on_row: OnRow,
-    *,
-    keeps_marks: bool,
-) -> Comparison:
-    """Compare two runs of one layout, call by call. The arguments are those of `engine.compare_paths`."""
+def compare_runs(bench: Run, target: Run, options: Options) -> Comparison:
+    """Compare the ranks and steps that `bench` and `target`, of one layout, both have, call by call."""
     ranks, total = sorted(bench.workers.keys() & target.workers.keys()), _Total()
-    with open_pool(len(ranks)) as pool:
+    with options.open_pool(len(ranks)) as pool:
         # In this process the rows are handed on as they come. A worker sends them with its result.
-        sink = on_row if pool.executor is None else None
-        options = tolerance, mapping, sink, on_row is not None, keeps_marks
-        jobs = ((rank, bench.workers[rank], target.workers[rank], *options) for rank in ranks)
-        for tally, rows, marks in pool.map(_compare_job, jobs):
-            total.add(tally, marks)
-            if on_row is not None:
-                for row in rows:
-                    on_row(row)
+        sends_rows = pool.executor is not None and options.on_row is not None
+        own = options if pool.executor is None else dataclasses.replace(options, executor=None, on_row=None)
+        jobs = ((rank, bench.workers[rank], target.workers[rank], own, sends_rows) for rank in ranks)
+        for tally, rows in pool.map(_compare_job, jobs):
+            total.add(tally)
+            options.give_rows(rows)
     return _conclude(bench, target, total)
 
 
 def _compare_job(
-    rank: int,
-    bench: Worker,
-    target: Worker,
-    tolerance: float,
-    mapping: Mapping | None,
-    sink: OnRow,
-    wants_rows: bool,
-    wants_marks: bool,
-) -> tuple[Tally, list[Row], dict[int, Marks]]:
+    rank: int, bench: Worker, target: Worker, options: Options, sends_rows: bool
+) -> tuple[Tally, list[Row]]:
     rows: list[Row] = []
-    marks: dict[int, Marks] = {}
-    on_row, on_marks = sink or (rows.append if wants_rows else None), marks.__setitem__ if wants_marks else None
-    return compare_rank(rank, bench, target, tolerance, on_row, mapping, on_marks), rows, marks
+    options = dataclasses.replace(options, on_row=rows.append) if sends_rows else options
+    return compare_rank(rank, bench, target, options), rows
 
 
 class _Total:
@@ -81,7 +62,7 @@ class _Total:
         self._exchanges = Exchanges()
         self._shown: tuple[bool, tuple[int, bool, int, int]] | None = None
 
-    def add(self, tally: Tally, marks: dict[int, Marks]) -> None:
+    def add(self, tally: Tally) -> None:
         self.ranks.append(tally.rank)
         self.counts.add(tally.counts)
         self.sharpness.add(tally.sharpness)
@@ -108,8 +89,8 @@ class _Total:
         is_first = earliest is not None and (self._shown is None or earliest < self._shown)
         if is_first:
             self._shown, self.spread = earliest, tally.spread
-        if marks and (is_first or not self.marks):
-            self.marks = {tally.rank: marks}
+        if tally.marks and (is_first or not self.marks):
+            self.marks = {tally.rank: tally.marks}
         if tally.losses and (is_first or not self.losses):
             self.losses = tally.losses
 

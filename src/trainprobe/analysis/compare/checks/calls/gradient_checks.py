@@ -7,7 +7,7 @@ import collections
 import numpy as np
 
 from trainprobe.analysis.compare import thresholds as th
-from trainprobe.analysis.compare.checks.calls.region_blame import cut_gradient
+from trainprobe.analysis.compare.checks.calls.regions import cut_gradient
 from trainprobe.analysis.compare.checks.calls.step_pair import StepPair
 from trainprobe.analysis.compare.distance import Distance, distance
 from trainprobe.analysis.compare.error_model.side import Side
@@ -51,15 +51,15 @@ def check_lone_gradients(pair: StepPair, fused: set[str]) -> None:
     unpaired = judged | _unpaired_weights(pair, judged)
     for kind, cause in ((Kind.GRADIENT, Cause.GRADIENT), (Kind.UPDATE, Cause.NO_UPDATE)):
         for side, other in ((pair.bench, pair.target), (pair.target, pair.bench)):
-            present = {other.calls.output_names[call] for call in _calls_of(other, kind)}
+            present = {other.calls.output_names[call] for call in other.calls_of(kind)}
             present |= unpaired | {
                 other.calls.output_names[call]
-                for call in _calls_of(other, Kind.UPDATE)
+                for call in other.calls_of(Kind.UPDATE)
                 if other.tensors.role[other.calls.inputs[call][1]] is Role.UNREAD  # its gradient lay inside a graph
             }
             lone = [
                 call
-                for call in _calls_of(side, kind)
+                for call in side.calls_of(kind)
                 if side.partner[call] < 0
                 and side.calls.output_names[call] not in present
                 and side.tensors.norm[side.calls.outputs[call][0]]
@@ -78,7 +78,7 @@ def check_lone_gradients(pair: StepPair, fused: set[str]) -> None:
 def _unpaired_weights(pair: StepPair, judged: set[tuple[str, ...]]) -> set[tuple[str, ...]]:
     """Where both runs train weights that the other lacks, they hold them in another form: fused, or transposed."""
     ours, theirs = (
-        {side.calls.output_names[call] for call in _calls_of(side, Kind.GRADIENT)}
+        {side.calls.output_names[call] for call in side.calls_of(Kind.GRADIENT)}
         - {(name,) for name in set(other.tensors.name)}
         for side, other in ((pair.bench, pair.target), (pair.target, pair.bench))
     )
@@ -92,10 +92,6 @@ def _unpaired_weights(pair: StepPair, judged: set[tuple[str, ...]]) -> set[tuple
     advice = "If they have the same shapes, pair them in a --mapping file."
     pair.tally.remark(Finding("warning", "weights-unpaired", message, advice))
     return ours | theirs
-
-
-def _calls_of(side: Side, kind: str) -> list[int]:
-    return [call for call, found in enumerate(side.calls.kind) if found == kind]
 
 
 def wrong_directions(pair: StepPair) -> dict[int, Origin]:

@@ -20,10 +20,8 @@ def _graphs(side: Side) -> list[int]:
         return []
     return [
         call
-        for call, kind in enumerate(calls.kind)
-        if kind == Kind.OPAQUE
-        and calls.phase[call] == Phase.FORWARD
-        and any(side.tensors.name[tensor] for tensor in calls.inputs[call])
+        for call in side.calls_of(Kind.OPAQUE)
+        if calls.phase[call] == Phase.FORWARD and any(side.tensors.name[tensor] for tensor in calls.inputs[call])
     ]
 
 
@@ -70,26 +68,16 @@ def _check_input(pair: StepPair, side: Side, graph: int, candidates: list[Link])
 
 def _losses_differ(pair: StepPair) -> bool:
     ours, theirs = (
-        [
-            side.calls.inputs[c][0]
-            for c, kind in enumerate(side.calls.kind)
-            if kind == Kind.LOSS and side.calls.inputs[c]
-        ]
+        [loss for call in side.calls_of(Kind.LOSS) for loss in side.calls.inputs[call][:1]]
         for side in (pair.bench, pair.target)
     )
     gaps = (pair.distance(Link("loss", b, t)) for b, t in zip(ours, theirs, strict=False))
     return any(gap is not None and gap.relative > _leeway(pair) for gap in gaps)
 
 
-def _by_name(side: Side) -> tuple[dict[str, int], dict[str, int]]:
-    """Each weight and buffer as the step found it, and as it left it."""
-    named = [(name, tensor) for tensor, name in enumerate(side.tensors.name) if name]
-    return dict(reversed(named)), dict(named)
-
-
 def _leeway(pair: StepPair) -> float:
     """The relative error that a result of a graph may have."""
-    (ours, _), (theirs, _) = _by_name(pair.bench), _by_name(pair.target)
+    ours, theirs = pair.bench.first_named, pair.target.first_named
     weights = [name for name in ours.keys() & theirs.keys() if pair.bench.tensors.requires_grad[ours[name]]]
     gaps = [pair.distance(Link(name, ours[name], theirs[name])) for name in weights]
     drift = max((gap.relative for gap in gaps if gap is not None), default=0.0)
@@ -105,7 +93,7 @@ def _statistics(pair: StepPair) -> list[tuple[Link, Distance, float]]:
     graphs = [_graphs(side) for side in sides]
     if not any(graphs):
         return []
-    firsts, lasts = zip(*map(_by_name, sides), strict=True)
+    firsts, lasts = [side.first_named for side in sides], [side.last_named for side in sides]
     written = {
         name
         for side, calls, last in zip(sides, graphs, lasts, strict=True)

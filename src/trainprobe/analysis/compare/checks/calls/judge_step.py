@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from trainprobe.analysis.compare import thresholds as th
+from trainprobe.analysis.compare.checks.calls.averages import judge_averages
 from trainprobe.analysis.compare.checks.calls.given_tensors import Sources
 from trainprobe.analysis.compare.checks.calls.gradient_checks import (
     check_lone_gradients,
@@ -13,14 +14,13 @@ from trainprobe.analysis.compare.checks.calls.gradient_checks import (
     wrong_directions,
 )
 from trainprobe.analysis.compare.checks.calls.graphs import check_batches, check_statistics
+from trainprobe.analysis.compare.checks.calls.joined_weights import FusedWeights, find_tie
 from trainprobe.analysis.compare.checks.calls.paired_calls import PairedCalls
 from trainprobe.analysis.compare.checks.calls.regions import Regions
 from trainprobe.analysis.compare.checks.calls.settings import check_settings, check_unseen_settings
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.checks.calls.tally import Loss
-from trainprobe.analysis.compare.checks.calls.weights.averages import judge_averages
-from trainprobe.analysis.compare.checks.calls.weights.joined_weights import FusedWeights, find_tie
-from trainprobe.analysis.compare.checks.calls.weights.updates import judge_update
+from trainprobe.analysis.compare.checks.calls.updates import judge_update
 from trainprobe.analysis.compare.origins import Cause
 from trainprobe.common.progress import tracked
 from trainprobe.findings import Finding
@@ -84,7 +84,7 @@ def _check_all_gradients(pair: StepPair) -> None:
         return
     # Where a student still equals its teacher, every gradient is pure noise from the loss on.
     bench, norm = pair.bench, pair.bench.tensors.norm
-    gradients = (bench.calls.outputs[call][0] for call, kind in enumerate(bench.calls.kind) if kind == Kind.GRADIENT)
+    gradients = (bench.calls.outputs[call][0] for call in bench.calls_of(Kind.GRADIENT))
     if any(bench.is_measured(n) and bench.error(n) < th.GROSS * norm[n] for n in gradients):
         error = _measured_error_of_gradients(pair)
         message = f"the gradients differ by {error:.0%} in step 0, but no single call explains the difference"
@@ -92,8 +92,7 @@ def _check_all_gradients(pair: StepPair) -> None:
 
 
 def _measured_error_of_gradients(pair: StepPair) -> float:
-    calls, partner = pair.target.calls, pair.target.partner
-    paired = (t for t, kind in enumerate(calls.kind) if kind == Kind.GRADIENT and partner[t] >= 0)
+    paired = (t for t in pair.target.calls_of(Kind.GRADIENT) if pair.target.partner[t] >= 0)
     gaps = [(gap, link) for t in paired for link in pair.outputs(t)[:1] if (gap := pair.distance(link)) is not None]
     norm = math.hypot(*(pair.bench.tensors.norm[link.bench] for _, link in gaps))
     return math.hypot(*(gap.absolute for gap, _ in gaps)) / norm if norm else pair.bench.error_of_all_gradients
@@ -108,7 +107,7 @@ def _saw_the_same(pair: StepPair) -> bool:
 def _settle_written_weights(pair: StepPair, regions: Regions) -> None:
     """What the script writes into a weight is judged now; in the next step it would pass for drift."""
     sides = pair.bench, pair.target
-    latest = [{name: tensor for tensor, name in enumerate(side.tensors.name) if name} for side in sides]
+    latest = [side.last_named for side in sides]
     updated = {*pair.bench.updates, *pair.target.updates}
     for name in dict.fromkeys([*latest[1], *latest[0]]):
         writers = [side.tensors.call[last[name]] for side, last in zip(sides, latest, strict=True) if name in last]

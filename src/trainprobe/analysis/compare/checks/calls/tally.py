@@ -12,6 +12,7 @@ from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.error_model.weights import WeightHistory
 from trainprobe.analysis.compare.origins import Origin
+from trainprobe.analysis.compare.table import Marks
 from trainprobe.findings import Finding
 
 
@@ -88,6 +89,7 @@ class Tally:
     exchanges: list[Exchange] = dataclasses.field(default_factory=list)
     losses: list[Loss] = dataclasses.field(default_factory=list)
     spread: list[tuple[str, int, float]] = dataclasses.field(default_factory=list)  # module, step and error
+    marks: dict[int, Marks] = dataclasses.field(default_factory=dict)  # by step, if they were asked for
     spread_is_complete: bool = False
     modes_differ: bool = False
     parted: bool = False  # the optimizers no longer make the same updates

@@ -19,8 +19,9 @@ from trainprobe.analysis.compare.checks.curves.divergence import (
     shifts_at,
 )
 from trainprobe.analysis.compare.coverage import judge_endings
+from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.readers.metrics import Curves
-from trainprobe.analysis.compare.table import OnRow, Row
+from trainprobe.analysis.compare.table import Row
 from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
 from trainprobe.analysis.monitor.layers import owner_of
 from trainprobe.findings import Finding, strict_json
@@ -69,11 +70,8 @@ class CurveComparison(Comparison):
         return {key: strict_json(whole[key]) for key in ("verdict", "origin", "findings", "compared")}
 
 
-def compare_curves(bench_run: Folder, target_run: Folder, tolerance: float = 0.0, on_row: OnRow = None) -> Comparison:
-    """Compare two monitored runs. Only the part of each relative gap that is above `tolerance` is judged.
-
-    `on_row` is given the points of the job's curves, and those of the layer to blame.
-    """
+def compare_curves(bench_run: Folder, target_run: Folder, options: Options) -> Comparison:
+    """Compare the folders of two monitored runs. Only the part of each gap that is above the tolerance is judged."""
     bench, target = Curves(bench_run), Curves(target_run)
     found, steps = gaps_between(bench, target), sorted({*bench.steps} & {*target.steps})
     layers = found.get("activation.rms")
@@ -83,14 +81,12 @@ def compare_curves(bench_run: Folder, target_run: Folder, tolerance: float = 0.0
         # Of each job's first attempt, whose curves are compared.
         endings = (read_endings(run, find_attempts(run)).get(0) for run in (bench_run, target_run))
         comparison.doubts, stops = judge_endings(zip(RUN_NAMES, endings, strict=True), "monitor")
-        _judge(comparison, found, bench, target, tolerance)
+        _judge(comparison, found, bench, target, options.tolerance)
         comparison.remarks += stops
     else:
         message, advice = "the runs share no step with a loss or a gradient", "Monitor both from their first step."
         comparison.doubts.append(Finding("error", "nothing-compared", message, advice))
-    if on_row is not None:
-        for row in _rows(found, comparison.faults[0].evidence if comparison.faults else {}):
-            on_row(row)
+    options.give_rows(_rows(found, comparison.faults[0].evidence if comparison.faults else {}))
     return comparison
 
 
@@ -111,6 +107,7 @@ def _judge(
 
 
 def _rows(found: dict[str, Gaps], evidence: dict[str, Any]) -> Iterator[Row]:
+    """The job's curves, and that of the layer to blame."""
     for metric, gaps in found.items():
         for column, name in enumerate(gaps.names):
             if "." not in metric or (metric, name) == (evidence.get("metric"), evidence.get("name")):

@@ -12,17 +12,16 @@ from trainprobe.analysis.compare import coverage
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.arguments import Difference
 from trainprobe.analysis.compare.align.mapping import Mapping
-from trainprobe.analysis.compare.checks.dumps.gaps import Gap
-from trainprobe.analysis.compare.checks.dumps.pairing import Pair, pair_calls
+from trainprobe.analysis.compare.checks.dumps.pairing import Gap, Pair, pair_calls
 from trainprobe.analysis.compare.checks.dumps.step_judge import StepJudge
 from trainprobe.analysis.compare.checks.dumps.suspects import Suspect
 from trainprobe.analysis.compare.elements import as_real, element_statistics, factor_text
 from trainprobe.analysis.compare.error_model.families import family
+from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.analysis.compare.readers.dumps import LossScale, dump_files
-from trainprobe.analysis.compare.table import COLUMNS, OnRow, Row
+from trainprobe.analysis.compare.table import COLUMNS, Row
 from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
-from trainprobe.common.pools import OpenPool
 from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding
 from trainprobe.formats.msprobe_dump import DumpedCall, read_dump
@@ -34,15 +33,8 @@ _RECORD = "Statistics can hide small errors, so the fault may be earlier. `train
 _ADVICE = {Cause.RANDOM: "Dump both with dropout off.", Cause.TIE: "Dump both in float32, or on another batch."}
 
 
-def compare_dumps(
-    bench_path: str,
-    target_path: str,
-    tolerance: float,
-    mapping: Mapping | None,
-    open_pool: OpenPool,
-    on_row: OnRow,
-) -> Comparison:
-    """Compare two of msprobe's dumps. The arguments are those of `engine.compare_paths`."""
+def compare_dumps(bench_path: str, target_path: str, options: Options) -> Comparison:
+    """Compare two of msprobe's dumps. Each path is a `dump_path`, or a step or a rank in one."""
     bench, target = dump_files(bench_path), dump_files(target_path)
     if len(bench) == len(target) == 1:  # two files that the user chose
         bench = dict(zip(target, bench.values(), strict=True))
@@ -50,19 +42,18 @@ def compare_dumps(
     for step, rank in sorted(bench.keys() & target.keys(), key=lambda place: place[::-1]):
         by_rank.setdefault(rank, []).append((step, bench[step, rank], target[step, rank]))
     total = RankResult()
-    jobs = ((rank, files, tolerance, mapping or Mapping(), on_row is not None) for rank, files in by_rank.items())
-    with open_pool(len(by_rank)) as pool:
+    shared = options.tolerance, options.mapping or Mapping(), options.on_row is not None
+    jobs = ((rank, files, *shared) for rank, files in by_rank.items())
+    with options.open_pool(len(by_rank)) as pool:
         for result in pool.map(_compare_rank, jobs):
             _add(total, result)
-            if on_row is not None:
-                for row in result.rows:
-                    on_row(row)
+            options.give_rows(result.rows)
     steps = sorted({step for files in by_rank.values() for step, _, _ in files})
     steps = [step for step in steps if total.origin is None or step <= total.origin.step]
     compared = {"kind": "msprobe", "ranks": list(by_rank), "steps": steps, "tensors": total.tensors}
     compared |= {"paired_calls": total.paired, "whole_tensors": total.whole}
     compared |= {name: {"calls": total.calls[side]} for side, name in enumerate(RUN_NAMES)}
-    comparison = Comparison(compared, coverage=_coverage(total, steps, list(by_rank)), mapping=mapping)
+    comparison = Comparison(compared, coverage=_coverage(total, steps, list(by_rank)), mapping=options.mapping)
     coverage.check_dumps(comparison, set(bench), set(target))
     if total.origin is not None:
         _add_origin(comparison, total.origin, total.message)

@@ -11,25 +11,31 @@ import dataclasses
 import itertools
 import json
 import math
+import re
 from collections.abc import Hashable, Iterator
 
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align import arguments
 from trainprobe.analysis.compare.align.operator_names import canonical
-from trainprobe.analysis.compare.checks.dumps.allowance import (
-    WEIGHTS,
-    argument_names,
-    backward_allowance,
-    forward_allowance,
-    term,
-)
-from trainprobe.analysis.compare.checks.dumps.gaps import Gap
-from trainprobe.analysis.compare.checks.dumps.pairing import Pair
+from trainprobe.analysis.compare.checks.dumps.pairing import Gap, Pair
 from trainprobe.analysis.compare.checks.dumps.suspects import Suspect, blame_input, blame_result, blame_weight
-from trainprobe.analysis.compare.error_model.families import family
-from trainprobe.analysis.compare.error_model.terms import Call, Term
+from trainprobe.analysis.compare.error_model.families import backward_error, family, forward_error
+from trainprobe.analysis.compare.error_model.families.unknown import UNKNOWN
+from trainprobe.analysis.compare.error_model.terms import Allowance, Backward, Call, Crossings, Term
 from trainprobe.analysis.compare.origins import Cause
+from trainprobe.formats.msprobe_dump import DumpedCall
 from trainprobe.numerics.dtypes import FLOAT32, is_float, unit
+
+# Of the float tensors, in order.
+_ARGUMENTS = {
+    "linear|conv.*|(layer|rms|group)_norm": "input weight bias",
+    "(batch|instance)_norm": "input running_mean running_var weight bias",
+    "embedding": "weight",
+    "addmm|baddbmm": "input first second",
+    "scaled_dot_product_attention": "query key value attn_mask",
+}
+_SPELLINGS = {"gamma": "weight", "beta": "bias"}
+WEIGHTS = ("weight", "bias", "running_mean", "running_var")
 
 
 @dataclasses.dataclass
@@ -267,3 +273,44 @@ def _named(op: str, args: dict[str, object]) -> dict[str, object]:
     """The positional numbers that the rules ask for by name."""
     name = {"pow": "exponent", "div": "other"}.get(canonical(op))
     return {name: args["argument 1"]} if name and isinstance(args.get("argument 1"), int | float) else {}
+
+
+def argument_names(call: DumpedCall, gaps: list[Gap]) -> list[str]:
+    """The rules for runs ask for arguments by name. A dump names none, so their places do."""
+    name = canonical(call.op)
+    usual = next((words.split() for pattern, words in _ARGUMENTS.items() if re.fullmatch(pattern, name)), [])
+    usual = usual[: usual[:1] == ["input"]] if call.is_module else usual
+    given = [_SPELLINGS.get(gap.target.name, gap.target.name) for gap in gaps]
+    return [usual[n] if n < len(usual) and name.startswith("argument") else name for n, name in enumerate(given)]
+
+
+def term(gap: Gap, name: str, error: float, *, is_weight: bool = False) -> Term:
+    """`error` is relative. The rules multiply norms, which must not overflow."""
+    norm, absmax = min(gap.norm, 1e30), min(gap.absmax, 1e30)
+    return Term(name, min(error, 1e3) * norm, norm, absmax, gap.bench.size or 1, gap.bench.shape, is_weight)
+
+
+def forward_allowance(call: Call, out: Gap) -> float:
+    call = dataclasses.replace(call, is_opaque=True)
+    return _relative(forward_error(family(call.op), call, term(out, "", 0.0)), out)
+
+
+def backward_allowance(call: Call, result: Term, gradients: list[Term], out: Gap, largest: float) -> float:
+    """The dump does not say whose gradient an output is, so it may be that of any input of its size."""
+    kind, call = family(call.op), dataclasses.replace(call, is_opaque=True, sums_in_its_dtype=True)
+    gradient = dataclasses.replace(
+        gradients[0],
+        error=math.hypot(*(each.error for each in gradients)),
+        norm=math.hypot(*(each.norm for each in gradients)),
+    )
+    backward = Backward(call, result, gradient, largest, kind.has_kink or not kind.has_rule, Crossings.UNKNOWN)
+    names = [each.name for each in call.inputs if each.size == out.bench.size]
+    errors = (backward_error(kind if names else UNKNOWN, backward, term(out, name, 0.0)) for name in names or [""])
+    return _relative(max(errors, key=lambda error: error.widest), out)
+
+
+def _relative(allowance: Allowance, out: Gap) -> float:
+    """Against nothing, any error is 1."""
+    error = allowance.widest
+    scale = out.norm or abs(out.target.norm or 0.0)
+    return error / scale if scale else 0.0

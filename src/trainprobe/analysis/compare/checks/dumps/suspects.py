@@ -8,8 +8,7 @@ import re
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.arguments import Difference
 from trainprobe.analysis.compare.align.operator_names import canonical, may_reorder_ties
-from trainprobe.analysis.compare.checks.dumps.gaps import Gap
-from trainprobe.analysis.compare.checks.dumps.pairing import Pair
+from trainprobe.analysis.compare.checks.dumps.pairing import Gap, Pair
 from trainprobe.analysis.compare.origins import Cause
 from trainprobe.formats.msprobe_dump import DumpedCall
 from trainprobe.numerics.dtypes import is_float

@@ -8,10 +8,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from trainprobe.analysis.compare import thresholds as th
-from trainprobe.analysis.compare.checks.sharded.boundaries import Key, Side
+from trainprobe.analysis.compare.checks.sharded.boundaries import Key, RankReport, Side
 from trainprobe.analysis.compare.checks.sharded.readings import Memory, Reading, Way, read
 from trainprobe.analysis.compare.checks.sharded.reference import Model, Reference
-from trainprobe.analysis.compare.checks.sharded.report import RankReport
 from trainprobe.analysis.compare.origins import Site
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.store.steps.step import Calls

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.arguments import Difference
-from trainprobe.analysis.compare.checks.sharded.boundaries import Key, Measure, Side
+from trainprobe.analysis.compare.checks.sharded.boundaries import Key, Measure, Side, Update
 from trainprobe.analysis.compare.checks.sharded.flow import Trace
 from trainprobe.analysis.compare.checks.sharded.read_ranks import Reports
 from trainprobe.analysis.compare.checks.sharded.reference import Reference
-from trainprobe.analysis.compare.checks.sharded.report import Update
 from trainprobe.analysis.compare.elements import factor_text
 from trainprobe.analysis.compare.error_model.weights import UpdateCheck
 from trainprobe.analysis.compare.origins import Cause, Origin, Site

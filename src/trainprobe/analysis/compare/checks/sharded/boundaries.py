@@ -1,4 +1,4 @@
-"""One of the reference's tensors, with all ranks' readings of it folded in."""
+"""What a rank reports of a step, and one of the reference's tensors with all ranks' readings of it folded in."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.analysis.compare import thresholds as th
+from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.checks.sharded.readings import Reading, Vector, Way, length
+from trainprobe.analysis.compare.error_model.precision import Precision
+from trainprobe.analysis.compare.origins import Site
 
 
 class Side(enum.Enum):
@@ -162,3 +165,33 @@ def _of_norms(places: list[_Place]) -> Measure | None:
         return None
     gaps = (np.sqrt(place.total / round(place.shares)) - np.sqrt(place.first.reference) for place in places)
     return Measure(math.hypot(*map(length, gaps)), th.DOUBT_OF_PARTS, False, [])
+
+
+@dataclasses.dataclass
+class Update:
+    rank: int
+    site: Site
+    args: str
+    samples: dict[str, Vector]  # at the whole weight's positions; empty if the shard's are not known
+    held: NDArray[np.bool_]
+
+
+@dataclasses.dataclass
+class RankReport:
+    """What one rank tells of one step. It is all that travels from a worker."""
+
+    rank: int
+    mapping: Mapping
+    readings: list[tuple[Key, int, Reading]] = dataclasses.field(default_factory=list)  # with the rank's tensor
+    updates: dict[str, Update] = dataclasses.field(default_factory=dict)  # by the reference's name
+    sites: dict[str, Site] = dataclasses.field(default_factory=dict)  # by the reference's module
+    loss_site: Site | None = None
+    losses: dict[Hashable, float] = dataclasses.field(default_factory=dict)  # by their samples; weighted
+    pass_weights: list[float] = dataclasses.field(default_factory=list)  # each pass's gradient over the reference's
+    strays: list[Site] = dataclasses.field(default_factory=list)  # passes over samples that the reference lacks
+    gradient_factor: float | None = None  # the optimizer's gradients over the reference's
+    unpaired_weights: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    is_complete: bool = True
+    update_skipped: bool = False
+    precision: Precision | None = None

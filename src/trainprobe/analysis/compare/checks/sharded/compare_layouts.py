@@ -25,35 +25,29 @@ from trainprobe.analysis.compare.checks.sharded.reference import (
     load_reference,
     read_shards,
 )
+from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.origins import Origin
 from trainprobe.analysis.compare.readers.runs import target_is_reference
-from trainprobe.analysis.compare.table import COLUMNS, OnRow, Row
+from trainprobe.analysis.compare.table import COLUMNS, Row
 from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
-from trainprobe.common.pools import OpenPool, Pool
+from trainprobe.common.pools import Pool
 from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding
 from trainprobe.store.run.reader import Run
 from trainprobe.store.steps.sharding import read_outline
 
 
-def compare_layouts(
-    bench: Run,
-    target: Run,
-    tolerance: float,
-    mapping: Mapping,
-    open_pool: OpenPool,
-    on_row: OnRow,
-) -> Comparison:
-    """Compare two runs of different layouts. The arguments are those of `engine.compare_paths`."""
+def compare_layouts(bench: Run, target: Run, options: Options) -> Comparison:
+    """Compare `bench` and `target` up to the first step that differs. Either of them may be the reference."""
     is_swapped = target_is_reference(bench, target)
     whole, sharded = (target, bench) if is_swapped else (bench, target)
-    if is_swapped:
-        mapping = mapping.inverse()
+    mapping = options.mapping or Mapping()
+    mapping = mapping.inverse() if is_swapped else mapping
     ranks, steps = sorted(sharded.workers), whole.workers[min(whole.workers)].steps
     shared = sorted(number for number in steps if all(number in worker.steps for worker in sharded.workers.values()))
-    terms, tally = Terms(tolerance, RUN_NAMES[is_swapped]), _Tally(is_swapped)
+    terms, tally = Terms(options.tolerance, RUN_NAMES[is_swapped]), _Tally(is_swapped)
     try:
-        with open_pool(len(ranks)) as pool:
+        with options.open_pool(len(ranks)) as pool:
             for number in shared:
                 against = Against(steps[number], _wholes(whole, number, pool), mapping, whole.world_size == 1)
                 reference = load_reference(against.folder, against.wholes)
@@ -62,9 +56,7 @@ def compare_layouts(
                     reports.add(report)
                 judge = Judge(number, reference, reports, terms)
                 tally.add(number, reference, reports, judge, is_alone=whole.world_size == 1)
-                if on_row is not None:
-                    for gap in judge.gaps:
-                        on_row(_row(number, reference, gap, is_swapped, tally.origin))
+                options.give_rows(_row(number, reference, gap, is_swapped, tally.origin) for gap in judge.gaps)
                 if tally.origin is not None:  # all that follows is inherited
                     break
     finally:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainprobe.analysis.compare import thresholds as th
-from trainprobe.analysis.compare.checks.sharded.boundaries import Key, Side
+from trainprobe.analysis.compare.checks.sharded.boundaries import Key, RankReport, Side, Update
 from trainprobe.analysis.compare.checks.sharded.readings import (
     Memory,
     Reading,
@@ -22,7 +22,6 @@ from trainprobe.analysis.compare.checks.sharded.readings import (
     sketch_of,
 )
 from trainprobe.analysis.compare.checks.sharded.reference import Model, Reference
-from trainprobe.analysis.compare.checks.sharded.report import RankReport, Update
 from trainprobe.analysis.compare.checks.sharded.windows import Windows, fused_windows, segment_windows
 from trainprobe.analysis.compare.error_model.weights import samples_of, samples_of_update
 from trainprobe.analysis.compare.origins import Site

@@ -12,11 +12,10 @@ import numpy as np
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping
 from trainprobe.analysis.compare.checks.sharded.activations import Activations
-from trainprobe.analysis.compare.checks.sharded.boundaries import Boundary, Key
+from trainprobe.analysis.compare.checks.sharded.boundaries import Boundary, Key, RankReport, Update
 from trainprobe.analysis.compare.checks.sharded.parameters import Parameters
 from trainprobe.analysis.compare.checks.sharded.readings import read
 from trainprobe.analysis.compare.checks.sharded.reference import Model, Reference, Wholes, load_reference
-from trainprobe.analysis.compare.checks.sharded.report import RankReport, Update
 from trainprobe.analysis.compare.error_model.precision import Precision
 from trainprobe.analysis.compare.error_model.weights import samples_of_update
 from trainprobe.analysis.compare.origins import Site

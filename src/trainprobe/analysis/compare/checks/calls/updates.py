@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align import arguments
+from trainprobe.analysis.compare.checks.calls.given_tensors import judge_state
 from trainprobe.analysis.compare.checks.calls.regions import Regions
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
-from trainprobe.analysis.compare.checks.calls.weights.optimizer_state import judge_state
 from trainprobe.analysis.compare.distance import Distance
 from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.analysis.compare.error_model.weights import UpdateCheck, samples_of_update, weigh

@@ -1,1 +1,0 @@
-"""Checks of the weights, their updates, and the state that outlives a step."""

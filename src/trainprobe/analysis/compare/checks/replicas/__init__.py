@@ -1,1 +1,0 @@
-"""Checking the ranks of one run against each other."""
