@@ -34,7 +34,7 @@ def framework_settings(models: Sequence[nn.Cell]) -> list[Setting]:
     values["deterministic_algorithms"] |= is_deterministic()
     if precision := context_value("precision_mode"):
         values["precision_mode"] = precision
-    values["parallel"] = {name: mindspore.get_auto_parallelcontext_value(name) for name in _PARALLEL}
+    values["parallel"] = {name: mindspore.get_auto_parallel_context(name) for name in _PARALLEL}
     if models:
         values["training_mode"] = models[0].training
     return settings_of(values, Source.FRAMEWORK)
