@@ -155,7 +155,7 @@ def test_ascends_options_reach_torch_npu(tmp_path, monkeypatch):
         AiCMetrics=types.SimpleNamespace(MemoryUB="ub"),
     )
     monkeypatch.setitem(sys.modules, "torch_npu", types.SimpleNamespace(profiler=vendor))
-    monkeypatch.setattr("trainprobe.collect.backends.pytorch.profiler.Profiler._uses_ascend", lambda self: True)
+    monkeypatch.setattr("trainprobe.devices.from_plugin", lambda: trainprobe.devices.by_type("npu"))
     with trainprobe.profile(tmp_path, steps="2-3", level=2, aic_metrics="memoryub", options={"l2_cache": True}):
         fit(mlp(), 5)
     options = {"profiler_level": "two", "aic_metrics": "ub", "l2_cache": True}

@@ -7,15 +7,12 @@ import random
 
 import numpy as np
 
-_DETERMINISTIC_ENVIRONMENT = {
-    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
-    "HCCL_DETERMINISTIC": "true",
-    "CLOSE_MATMUL_K_SHIFT": "1",
-}
+from trainprobe import devices
 
 
 def seed_host(seed: int) -> None:
-    for name, value in _DETERMINISTIC_ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+    for device in devices.ACCELERATORS:
+        for name, value in device.deterministic_variables:
+            os.environ.setdefault(name, value)
     random.seed(seed)
     np.random.seed(seed)

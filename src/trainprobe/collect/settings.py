@@ -58,15 +58,6 @@ class ProfileOptions:
                 raise TrainprobeError("level 0 collects no AI Core metrics; choose level 1 or 2")
             self.aic_metrics = spelled
 
-    @property
-    def ascend_level(self) -> int:
-        """Level 1 is the first with kernels' types and the collectives' details."""
-        return 1 if self.level is None else self.level
-
-    @property
-    def ascend_metrics(self) -> str:
-        return self.aic_metrics or ("PipeUtilization" if self.ascend_level else "AiCoreNone")
-
 
 @dataclasses.dataclass
 class MemoryOptions:

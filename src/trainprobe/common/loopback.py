@@ -1,15 +1,8 @@
-"""Keeping a job whose master address is loopback off the machine's other interfaces."""
+"""Telling a loopback address from others."""
 
 from __future__ import annotations
 
 import ipaddress
-import sys
-
-# Each library would otherwise listen on the address of the machine's name, or of its first network card.
-INTERFACES = dict.fromkeys(
-    ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"),
-    "lo" if sys.platform == "linux" else "lo0",
-)
 
 
 def loopback_address(host: str) -> str | None:

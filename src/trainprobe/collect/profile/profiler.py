@@ -20,6 +20,7 @@ from trainprobe.collect.events import Collector, Job
 from trainprobe.collect.hooks import Call, Subscriptions
 from trainprobe.collect.profile.notes import Notes
 from trainprobe.collect.settings import Settings
+from trainprobe.devices.device import Device
 from trainprobe.errors import notify
 from trainprobe.store.folder import Folder, RemoteFolder
 from trainprobe.store.run import profile
@@ -57,7 +58,7 @@ class BaseProfiler(Collector, abc.ABC):
     def begin_range(self, name: str) -> End: ...
 
     @abc.abstractmethod
-    def _uses_ascend(self) -> bool: ...
+    def _device(self) -> Device: ...
 
     def _event_cost_ns(self) -> float:
         return 0.0
@@ -105,7 +106,9 @@ class BaseProfiler(Collector, abc.ABC):
         self._first = self._last = first
         while self._last + 1 - first < self.options.window and self._settings.wants_step(self._last + 1):
             self._last += 1
-        if not self._uses_ascend() and (self.options.level is not None or self.options.aic_metrics is not None):
+        if not self._device().has_own_profiler and (
+            self.options.level is not None or self.options.aic_metrics is not None
+        ):
             notify("--level and --aic-metrics are for Ascend, and this job does not use it")
         self._target = self._folder.child(f"profile{first}")
         if isinstance(self._target, RemoteFolder):

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import msgspec
 import psutil
 
+from trainprobe import devices
 from trainprobe.collect.callsite import CallSites
 from trainprobe.collect.thread_stack import thread_stack
 from trainprobe.collect.watch.orders import Orders
@@ -48,7 +49,7 @@ class HeartbeatWriter:
         self._process = psutil.Process()
         self._interval = _REMOTE_SECONDS if isinstance(worker, RemoteFolder) else _SECONDS
         self.orders = Orders(run, worker, place[0], self._stack)
-        frameworks = (sys.modules.get(name) for name in ("torch", "torch_npu", "mindspore"))
+        frameworks = (sys.modules.get(name) for name in ("torch", "mindspore", *devices.plugins()))
         folders = (os.path.dirname(module.__file__ or "") for module in frameworks if module is not None)
         self._sites = CallSites(*folders, hides_standard_library=True)
         self._step, self._began = 0, time.monotonic()

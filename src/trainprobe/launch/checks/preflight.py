@@ -8,10 +8,10 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from trainprobe.devices import ACCELERATORS
 from trainprobe.launch.plan import Plan
 from trainprobe.numerics.degrees import Degrees, arithmetic, nearest_layouts, spell
 
-_VISIBLE = ("ASCEND_RT_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _DEGREES = {
     "dp_replicate": r"parallelism\.data_parallel_replicate(_degree)?",
     "dp_shard": r"parallelism\.data_parallel_shard(_degree)?",
@@ -23,7 +23,7 @@ _DEGREES = {
 
 def visible_devices() -> tuple[str, list[str]]:
     """The variable that chooses them, and their ids. Empty if none does."""
-    for name in _VISIBLE:
+    for name in (device.visible_variable for device in ACCELERATORS):
         if os.environ.get(name, "").strip() not in ("", "-1"):
             return name, [device for device in os.environ[name].split(",") if device]
     return "", []
@@ -31,17 +31,16 @@ def visible_devices() -> tuple[str, list[str]]:
 
 def count_devices() -> int:
     name, devices = visible_devices()
-    if name or any(name in os.environ for name in _VISIBLE):
+    if name or any(device.visible_variable in os.environ for device in ACCELERATORS):
         return len(devices)
-    return len(glob.glob("/dev/davinci[0-9]*") or glob.glob("/dev/nvidia[0-9]*"))
+    return next(filter(None, (len(glob.glob(device.files)) for device in ACCELERATORS)), 0)
 
 
 def local_problems(plan: Plan) -> Iterator[str]:
     name, devices = visible_devices()
-    if name == _VISIBLE[0]:
-        is_plain = all(re.fullmatch(r"\d{1,6}", device) for device in devices)
-        if not is_plain or list(map(int, devices)) != sorted(set(map(int, devices))):
-            yield f"CANN misreads {name}={os.environ[name]}; write ascending ids with no spaces, as in 0,1,2,3"
+    for device in ACCELERATORS:
+        if name and name == device.visible_variable and (problem := device.visible_ids_problem(os.environ[name])):
+            yield problem
     if name and len(devices) < plan.local_workers:
         yield (
             f"{name}={os.environ[name]} lists only {len(devices)} of the {plan.local_workers} devices that this node's "

@@ -10,6 +10,7 @@ from typing import Any
 
 import mindspore
 
+from trainprobe import devices
 from trainprobe.common.workspaces import RESULTS
 from trainprobe.replay.calls import Array, Call, Results, Unchecked
 from trainprobe.replay.mindspore import formulas, fused, kernels
@@ -27,11 +28,11 @@ class Backend:
         self._device: str | None = None
 
     def has_device(self, device: str) -> bool:
-        match = re.fullmatch(r"(cpu|npu|cuda)(:\d{1,4})?", device)
+        match = re.fullmatch(r"([a-z]+)(:\d{1,4})?", device)
         if not match or match[1] == "cpu":
             return device == "cpu"
         try:
-            context = getattr(mindspore.device_context, "ascend" if match[1] == "npu" else "gpu")
+            context = getattr(mindspore.device_context, devices.by_type(match[1]).mindspore_target.lower())
             return bool(context.is_available()) and int((match[2] or ":0")[1:]) < context.device_count()
         except (AttributeError, RuntimeError, ValueError):
             return False

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainprobe import devices
 from trainprobe.replay.calls import Array, Call, Results, Unchecked
 from trainprobe.replay.pytorch import allowed, fused
 
-_DEVICES = ("cpu", "cuda", "npu", "xpu", "mps")
 _CASTS = tuple(f"torch.Tensor.{name}" for name in ("float", "half", "bfloat16"))
-_TRANSFERS = tuple(f"torch.Tensor.{name}" for name in _DEVICES)
+_TRANSFERS = tuple(f"torch.Tensor.{device.type}" for device in (devices.CPU, *devices.ACCELERATORS))
 
 
 class Backend:
@@ -30,12 +30,10 @@ class Backend:
 
     def has_device(self, device: str) -> bool:
         match = re.fullmatch(r"([a-z]+)(?::(\d{1,4}))?", device)
-        if not match or match[1] not in _DEVICES or match[1] == "cpu":
+        if not match or (kind := devices.by_type(match[1])) not in devices.ACCELERATORS:
             return device == "cpu"
-        if match[1] == "npu":
-            with contextlib.suppress(ImportError):
-                importlib.import_module("torch_npu")
-        module = getattr(torch, match[1], None)
+        kind.import_plugin()
+        module = kind.torch_module()
         return module is not None and module.is_available() and int(match[2] or 0) < module.device_count()
 
     def refusal(self, op: str) -> str:
@@ -59,7 +57,7 @@ class Backend:
             tensors[slot] = tensors[slot].clone()
         args, kwargs = _arguments(call, tensors, place, is_exact)
         torch.set_default_dtype(torch.float64 if is_exact else torch.float32)
-        _allow_reduced_precision(place.type, bool(call.reduced_precision))
+        devices.by_type(place.type).allow_reduced_precision(torch, bool(call.reduced_precision))
         autocast = contextlib.nullcontext()
         if call.autocast and not is_exact:
             autocast = torch.autocast(place.type, _constant(call.autocast, False))
@@ -112,13 +110,6 @@ def _arguments(
     if call.op.endswith(".view") and any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
         raise Unchecked("it reads bits as another dtype, which has no higher precision")
     return args, kwargs
-
-
-def _allow_reduced_precision(device: str, allowed: bool) -> None:
-    if device == "cuda":
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
-    elif device == "npu":
-        torch.npu.matmul.allow_hf32 = torch.npu.conv.allow_hf32 = allowed
 
 
 def _strided(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

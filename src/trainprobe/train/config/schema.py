@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from trainprobe import devices
 from trainprobe.common.spans import Spans, covers, parse_spans
 from trainprobe.errors import TrainprobeError
 from trainprobe.train.config.dataset import KEY, Source, TrainDataset
@@ -186,7 +187,7 @@ class Context(Section):
     def device_type(self) -> str | None:
         """PyTorch's word for MindSpore's."""
         target = self.device_target.strip().lower()
-        return {"auto": None, "ascend": "npu", "gpu": "cuda"}.get(target, target)
+        return None if target == "auto" else devices.by_target(target).type
 
 
 class Config(Section):

@@ -20,13 +20,13 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, communication, ops
 
+from trainprobe import devices
 from trainprobe.errors import TrainprobeError
 from trainprobe.train.config.section import SettingError
 from trainprobe.train.layout import Layout
 from trainprobe.train.loop import peak_process_memory
 from trainprobe.train.plan import Plan, is_scheduler
 
-_DEVICES = {"cpu": "CPU", "npu": "Ascend", "cuda": "GPU"}
 _TIMEOUT_SECONDS = 1800  # ranks wait for the slowest one to load and to save
 
 
@@ -143,7 +143,9 @@ def _surviving_numpy_2() -> Iterator[None]:
 
 def _device(plan: Plan) -> str:
     context, found = plan.config.context, str(ms.get_context("device_target"))
-    wanted = found if context.device_type is None else _DEVICES.get(context.device_type, context.device_target)
+    wanted = found
+    if context.device_type is not None:
+        wanted = devices.by_type(context.device_type).mindspore_target or context.device_target
     if wanted != found:
         try:
             ms.set_device(wanted)

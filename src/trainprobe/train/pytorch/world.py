@@ -14,8 +14,9 @@ import torch.distributed as dist
 from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from trainprobe import devices
 from trainprobe.collect.backends.pytorch.loopback_store import open_store
-from trainprobe.common.loopback import INTERFACES, loopback_address
+from trainprobe.common.loopback import loopback_address
 from trainprobe.errors import TrainprobeError
 from trainprobe.train.config.section import SettingError
 from trainprobe.train.layout import Layout
@@ -121,7 +122,8 @@ def _keep_to_loopback(plan: Plan) -> dist.TCPStore | None:
     )
     if address is None or os.environ.get("LOCAL_WORLD_SIZE", world) != world:
         return None
-    os.environ.update({name: value for name, value in INTERFACES.items() if name not in os.environ})
+    for name, value in devices.loopback_variables().items():
+        os.environ.setdefault(name, value)
     if plan.rank or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return None
     try:

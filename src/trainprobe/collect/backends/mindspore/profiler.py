@@ -6,20 +6,21 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import mindspore
-import mindspore.dataset  # so that its iterator can be hooked
 from mindspore import profiler as vendor
 from mindspore.profiler.schedule import ProfilerAction, Schedule
 
+from trainprobe import devices
 from trainprobe.collect.backends.mindspore import internals
 from trainprobe.collect.backends.mindspore.cells import describe_cell
 from trainprobe.collect.backends.mindspore.config.configuration import SITES
 from trainprobe.collect.backends.mindspore.internals import synchronise
 from trainprobe.collect.backends.mindspore.names import Names
+from trainprobe.collect.backends.mindspore.values import current_device
 from trainprobe.collect.events import Job, ModuleCall
 from trainprobe.collect.hooks import Run
 from trainprobe.collect.profile.profiler import BaseProfiler, End, within
 from trainprobe.collect.settings import Settings
+from trainprobe.devices.device import Device
 from trainprobe.store.run import profile
 
 
@@ -43,23 +44,22 @@ class Profiler(BaseProfiler):
         self._subscriptions.before(internals.PROFILER_CREATION, self._other_starts)
         self._subscriptions.around(internals.NEXT_BATCH, lambda call, run: self.around_phase("data", run))
 
-    def _uses_ascend(self) -> bool:
-        return mindspore.get_context("device_target") == "Ascend"
+    def _device(self) -> Device:
+        return current_device()
 
     def _create(self, folder: str, schedule: Callable[[Any], Callable[[int], Any]]) -> Any:
-        options, activities = self.options, [vendor.ProfilerActivity.CPU]
-        self._is_on_cpu, experimental = mindspore.get_context("device_target") == "CPU", dict(options.vendor)
-        if self._uses_ascend():
-            activities.append(vendor.ProfilerActivity.NPU)
-            experimental["profiler_level"] = getattr(vendor.ProfilerLevel, f"Level{options.ascend_level}")
-            experimental["aic_metrics"] = getattr(vendor.AicoreMetrics, options.ascend_metrics)
+        options, device, activities = self.options, current_device(), [vendor.ProfilerActivity.CPU]
+        self._is_on_cpu = device is devices.CPU
+        experimental = options.vendor | device.profiler_options(vendor, options.level, options.aic_metrics)
+        if device.has_own_profiler:
+            activities.append(getattr(vendor.ProfilerActivity, device.type.upper()))
         return vendor.profile(
             activities=activities,
             start_profile=False,
             schedule=_Window(schedule(ProfilerAction), self._step, self._first, self._last),
             on_trace_ready=vendor.tensorboard_trace_handler(folder),
             experimental_config=internals.experimental_config(vendor, **experimental),
-            record_shapes=options.shapes and self._uses_ascend(),
+            record_shapes=options.shapes and device.has_own_profiler,
             with_stack=options.stacks,
             profile_memory=options.memory,
         )

@@ -15,8 +15,10 @@ import numpy as np
 from mindspore import Tensor
 from numpy.typing import NDArray
 
+from trainprobe import devices
 from trainprobe.collect.backends.mindspore.internals import no_grad
 from trainprobe.collect.record.arguments import Arguments, Named
+from trainprobe.devices.device import Device
 from trainprobe.numerics import fingerprint
 from trainprobe.numerics.dtypes import largest
 
@@ -105,3 +107,7 @@ def settle_numpy() -> None:
             one * one
     finally:
         sys.excepthook = hook
+
+
+def current_device() -> Device:
+    return devices.by_target(mindspore.get_context("device_target"))

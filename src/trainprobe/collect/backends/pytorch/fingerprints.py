@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from trainprobe import devices
 from trainprobe.collect.backends.pytorch.internals import undisturbed, without_autocast
 from trainprobe.numerics import fingerprint, marginals, onebit
 from trainprobe.numerics.fingerprint import ABSMAX, COLUMNS, NORM, ROW, ROWS, SKETCH
@@ -40,18 +41,7 @@ def from_numpy(values: NDArray[Any], device: torch.device) -> torch.Tensor:
 
 def reduced_precision(device: str, family: str = "matmul") -> str | None:
     """The narrower type in which this device multiplies float32, if the job allows one."""
-    if device == "npu":
-        return "tf32" if getattr(getattr(torch.npu, family, None), "allow_hf32", False) else None
-    if device not in ("cpu", "cuda"):
-        return None
-    backends = torch.backends
-    owner = backends.mkldnn if device == "cpu" else backends.cuda if family == "matmul" else backends.cudnn
-    if hasattr(backends, "fp32_precision"):  # once a job has used these settings, reading the older ones raises
-        precision = getattr(owner, family).fp32_precision
-        return precision if precision in ("tf32", "bf16") else None
-    if device == "cpu":
-        return "bf16" if family == "matmul" and torch.get_float32_matmul_precision() == "medium" else None
-    return "tf32" if (owner.matmul if family == "matmul" else owner).allow_tf32 else None
+    return devices.by_type(device).reduced_precision(torch, family)
 
 
 @functools.cache

@@ -20,6 +20,7 @@ from torch.autograd import Variable
 from torch.autograd.function import _SingleLevelFunction
 from torch.nn import Module
 
+from trainprobe import devices
 from trainprobe.collect.hooks import Function, Hook, find
 
 # The state of this thread.
@@ -205,7 +206,7 @@ def start_memory_profiler() -> None:
 
 
 def experimental_config(profiler: Any, **options: Any) -> Any:
-    """`profiler` is torch_npu's module."""
+    """`profiler` is a plug-in's module."""
     return profiler._ExperimentalConfig(**options)
 
 
@@ -297,7 +298,10 @@ DDP_BROADCAST = _hook("torch.distributed._broadcast_coalesced")
 DDP_BUCKETS = _hook(
     "torch.nn.parallel.DistributedDataParallel._ddp_init_helper", "torch.distributed.Reducer._rebuild_buckets"
 )
-PROFILER_START = _hook("torch.autograd.profiler.profile._prepare_trace", "torch_npu.profiler.profile.start")
+PROFILER_START = _hook(
+    "torch.autograd.profiler.profile._prepare_trace",
+    *(f"{plugin}.profiler.profile.start" for plugin in devices.plugins()),
+)
 RANGE_END = _hook("torch.autograd.profiler.record_function.__exit__")
 
 

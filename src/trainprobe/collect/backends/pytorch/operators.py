@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from trainprobe import devices
 from trainprobe.collect.backends.pytorch.internals import BUILT_IN_LAYERS, REGISTERED_OPERATOR, schema_of
 
 # Calls that neither compute nor write, or that are recorded elsewhere.
@@ -127,7 +128,7 @@ def _by_name(name: str, short: str) -> Operator:
         for_each=short.startswith("_foreach_"),
         keeps_statistics=short in ("batch_norm", "instance_norm"),
         rectifies=short.rstrip("_") in ("relu", "leaky_relu"),
-        only_converts=short in ("to", "type", "cuda", "npu", "cpu", "xpu"),
+        only_converts=short in ("to", "type", "cpu", *(device.type for device in devices.ACCELERATORS)),
     )
 
 

@@ -1,4 +1,4 @@
-"""torch.profiler, or torch_npu's, with a range for each module."""
+"""torch.profiler, or the device's own, with a range for each module."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from trainprobe import devices
 from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.kineto import starting_quietly
 from trainprobe.collect.backends.pytorch.names import Names
@@ -21,6 +22,7 @@ from trainprobe.collect.events import ModuleCall
 from trainprobe.collect.hooks import Call, Run
 from trainprobe.collect.profile.profiler import BaseProfiler, End, within
 from trainprobe.collect.settings import Settings
+from trainprobe.devices.device import Device
 from trainprobe.store.run import profile
 
 _SITES = CallSites(os.path.dirname(torch.__file__))
@@ -67,8 +69,8 @@ class Profiler(BaseProfiler):
             self.make_way()
         super().turn(step)
 
-    def _uses_ascend(self) -> bool:
-        return "torch_npu" in sys.modules and torch.npu.is_available()
+    def _device(self) -> Device:
+        return devices.from_plugin() or devices.CPU
 
     def _shared_options(self) -> dict[str, Any]:
         options = self.options
@@ -76,19 +78,14 @@ class Profiler(BaseProfiler):
 
     def _create(self, folder: str, schedule: Callable[[Any], Callable[[int], Any]]) -> Any:
         options = self.options
-        if self._uses_ascend():
-            npu = sys.modules["torch_npu"].profiler
+        if (device := self._device()).has_own_profiler:
+            vendor = sys.modules[device.plugin].profiler
             self._subscriptions.before(internals.PROFILER_START, self._other_starts)  # it is imported by now
-            experimental = internals.experimental_config(
-                npu,
-                profiler_level=getattr(npu.ProfilerLevel, f"Level{options.ascend_level}"),
-                aic_metrics=getattr(npu.AiCMetrics, options.ascend_metrics),
-                **options.vendor,
-            )
-            return npu.profile(
-                schedule=schedule(npu.ProfilerAction),
-                on_trace_ready=npu.tensorboard_trace_handler(folder),
-                experimental_config=experimental,
+            chosen = device.profiler_options(vendor, options.level, options.aic_metrics)
+            return vendor.profile(
+                schedule=schedule(vendor.ProfilerAction),
+                on_trace_ready=vendor.tensorboard_trace_handler(folder),
+                experimental_config=internals.experimental_config(vendor, **chosen, **options.vendor),
                 **self._shared_options(),
             )
         return torch.profiler.profile(
@@ -99,7 +96,7 @@ class Profiler(BaseProfiler):
 
     def _event_cost_ns(self) -> float:
         """The same tiny operators, with and without the profiler."""
-        if self._uses_ascend():  # a trial of torch_npu's would write and parse a whole profile
+        if self._device().has_own_profiler:  # a trial of it would write and parse a whole profile
             return 0.0
         number = torch.zeros(2, device="cpu", dtype=torch.float32)
 

@@ -8,7 +8,9 @@ from typing import Any
 import mindspore
 from mindspore import nn
 
+from trainprobe import devices
 from trainprobe.collect.backends.mindspore.internals import context_value, is_deterministic
+from trainprobe.collect.backends.mindspore.values import current_device
 from trainprobe.collect.config.configuration import settings_of
 from trainprobe.store.config import Setting, Source
 
@@ -17,10 +19,9 @@ _PARALLEL = ("parallel_mode", "gradients_mean", "gradient_fp32_sync", "full_batc
 
 def reduced_precision(family: str) -> str | None:
     """The narrower type in which the device multiplies float32. Convolutions do so unless told not to."""
-    device = mindspore.get_context("device_target")
-    if device == "CPU":
+    if (device := current_device()) is devices.CPU:
         return None
-    chosen = context_value(f"{family}_allow_{'hf32' if device == 'Ascend' else 'tf32'}")
+    chosen = context_value(f"{family}_allow_{device.reduced_type}")
     return "tf32" if (family == "conv" if chosen in (None, "") else chosen in (True, "1")) else None
 
 

@@ -13,9 +13,11 @@ from typing import Any
 import mindspore
 from mindspore import nn
 
+from trainprobe import devices
 from trainprobe.collect.backends.mindspore import internals
 from trainprobe.collect.backends.mindspore.hooks import surface
 from trainprobe.collect.backends.mindspore.record.collectives import members_of
+from trainprobe.collect.backends.mindspore.values import current_device
 from trainprobe.collect.callsite import CallSites
 from trainprobe.collect.flight_recorder.recorder import FlightRecorder
 from trainprobe.collect.hooks import Call, Run, Subscriptions
@@ -40,8 +42,7 @@ def _collective_name(primitive: str) -> str:
 
 
 def _device_bytes() -> int:
-    on_device = mindspore.get_context("device_target") != "CPU"
-    return int(mindspore.runtime.memory_allocated()) if on_device else 0
+    return 0 if current_device() is devices.CPU else int(mindspore.runtime.memory_allocated())
 
 
 class _Calls:

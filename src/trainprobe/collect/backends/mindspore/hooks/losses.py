@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import mindspore
 from mindspore import Tensor
 
+from trainprobe import devices
 from trainprobe.collect.backends.mindspore.internals import no_grad
 from trainprobe.collect.backends.mindspore.optimizers import weights_of
-from trainprobe.collect.backends.mindspore.values import dtype_name, is_readable, to_numpy
+from trainprobe.collect.backends.mindspore.values import current_device, dtype_name, is_readable, to_numpy
 from trainprobe.collect.record.arguments import Named
 from trainprobe.numerics.dtypes import is_float
 
@@ -79,7 +80,7 @@ class LossWatch:
 
     def _hold(self, tensor: Tensor) -> _Held:
         if not self._held:
-            self._is_on_host = mindspore.get_context("device_target") == "CPU"
+            self._is_on_host = current_device() is devices.CPU
         self._step = self._session.step
         self._held.append(held := _Held(tensor))
         return held

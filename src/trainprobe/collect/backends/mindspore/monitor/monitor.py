@@ -10,6 +10,7 @@ from typing import Any
 import mindspore
 from mindspore import Tensor, nn, ops
 
+from trainprobe import devices
 from trainprobe.collect.backends.mindspore import internals, optimizers
 from trainprobe.collect.backends.mindspore.hooks.graphs import GraphCall
 from trainprobe.collect.backends.mindspore.internals import no_grad
@@ -19,7 +20,7 @@ from trainprobe.collect.backends.mindspore.monitor.gauge import Gauge, has_float
 from trainprobe.collect.backends.mindspore.names import Names
 from trainprobe.collect.backends.mindspore.record.collectives import members_of
 from trainprobe.collect.backends.mindspore.session import Session
-from trainprobe.collect.backends.mindspore.values import tensors_in
+from trainprobe.collect.backends.mindspore.values import current_device, tensors_in
 from trainprobe.collect.events import BackwardCall, Collective, ModuleCall
 from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.monitor.monitor import BaseMonitor
@@ -112,8 +113,7 @@ class Monitor(BaseMonitor):
         return result
 
     def device_bytes(self) -> int | None:
-        is_on_host = mindspore.get_context("device_target") == "CPU"
-        return None if is_on_host else mindspore.runtime.max_memory_allocated()
+        return None if current_device() is devices.CPU else mindspore.runtime.max_memory_allocated()
 
     def _begin(self) -> None:
         self._passes = 0

@@ -29,7 +29,7 @@ from trainprobe.collect.backends.mindspore.record.collectives import Collectives
 from trainprobe.collect.backends.mindspore.record.loss_scales import LossScales, scalar_in, scale_in
 from trainprobe.collect.backends.mindspore.record.tensor_registry import TensorRegistry
 from trainprobe.collect.backends.mindspore.record.updates import Updates
-from trainprobe.collect.backends.mindspore.values import tensors_in
+from trainprobe.collect.backends.mindspore.values import current_device, tensors_in
 from trainprobe.collect.callsite import Site
 from trainprobe.collect.record.arguments import Named, to_json
 from trainprobe.collect.record.module_gradients import add_module_gradients
@@ -302,11 +302,10 @@ class Recorder:
             self._signatures.end_step(counts=not self.updates.skipped)
         if self.collectives.unfinished:
             call_graph.notes.add("collectives that nothing waited for in Python were not read")
-        device = mindspore.get_context("device_target")
         marker = {
             "complete": complete and not self.is_cut_short,
             "level": self.level,
-            "device": {"Ascend": "npu", "GPU": "cuda"}.get(device, "cpu"),
+            "device": current_device().type,
             "autocast": None,
             "loss_scale": self.backward.largest_scale,
             "update_skipped": self.updates.skipped,

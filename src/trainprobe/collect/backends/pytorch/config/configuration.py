@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from trainprobe import devices
 from trainprobe.collect.backends.pytorch.arguments import tensors_in
 from trainprobe.collect.backends.pytorch.config import switches
-from trainprobe.collect.backends.pytorch.config.draw_mode import DEVICES, draw_mode, generators
+from trainprobe.collect.backends.pytorch.config.draw_mode import draw_mode, generators
 from trainprobe.collect.backends.pytorch.config.summaries import summarise
 from trainprobe.collect.backends.pytorch.internals import is_compiling, without_function_modes
 from trainprobe.collect.backends.pytorch.names import named_weights
@@ -45,8 +46,8 @@ class Configuration(BaseConfiguration):
     def watch_draws(self) -> None:
         self.draws.watch_host()
         self.draws.watch(torch, "torch", _SEEDERS)
-        for name in DEVICES:
-            self.draws.watch(vars(torch).get(name), f"torch.{name}", _SEEDERS)
+        for device in devices.ACCELERATORS:
+            self.draws.watch(device.torch_module(), f"torch.{device.type}", _SEEDERS)
         self.mode.place(True)
 
     def end_set_up(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from trainprobe import devices
 from trainprobe.collect.backends.pytorch.fingerprints import to_numpy
 from trainprobe.collect.backends.pytorch.hooks.modes import FunctionMode
 from trainprobe.collect.backends.pytorch.internals import undisturbed, without_function_modes
@@ -19,7 +20,6 @@ from trainprobe.collect.backends.pytorch.operators import describe
 from trainprobe.collect.config.draws import DrawLog, Generators, host_generators
 from trainprobe.store.config import Generator
 
-DEVICES = ("cuda", "npu", "xpu")
 _DRAWS = re.compile(
     r"rand(n|int|perm|om)?(_like|_)?|(bernoulli|(log_|trunc_|kaiming_|xavier_)?normal|(kaiming_|xavier_)?uniform)_?"
     r"|multinomial|poisson|binomial|(exponential|cauchy|geometric|orthogonal)_|gumbel_softmax|_standard_gamma"
@@ -36,9 +36,8 @@ def generators() -> Generators:
     with without_function_modes(), undisturbed():
         default = torch.default_generator
         found = {"torch": Generator(state(default.get_state()), str(default.initial_seed()))}
-        for name in DEVICES:
-            if (backend := getattr(torch, name, None)) is not None and getattr(backend, "is_initialized", bool)():
-                found[name] = Generator(state(backend.get_rng_state()), str(backend.initial_seed()))
+        for name, module in devices.started().items():
+            found[name] = Generator(state(module.get_rng_state()), str(module.initial_seed()))
     return host_generators() | found
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from trainprobe import devices
 from trainprobe.collect.backends.pytorch.arguments import autocast_dtype
-from trainprobe.collect.backends.pytorch.fingerprints import reduced_precision
 from trainprobe.collect.backends.pytorch.record.tensor_registry import dtype_name
 from trainprobe.collect.config.configuration import plain_setting, settings_of, type_name
 from trainprobe.store.config import Setting, Source
@@ -25,28 +25,15 @@ def _plain(value: Any) -> Any:
 
 
 def framework_settings(models: Iterable[Module], device: str) -> list[Setting]:
-    """Named alike on every device, so that TF32 on a GPU pairs with HF32 on an NPU."""
     backends, modules = torch.backends, [module for model in models for module in model.modules()]
-    # A switch of another device is still read: the host may be only where the check runs.
-    accelerator = "npu" if device == "npu" else "cuda"
     values: dict[str, Any] = {
         "default_dtype": dtype_name(torch.get_default_dtype()),
         "autocast": autocast_dtype(device),
         "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
         "cudnn.deterministic": backends.cudnn.deterministic,
         "cudnn.benchmark": backends.cudnn.benchmark,
+        **devices.by_type(device).switches(torch),
     }
-    for family in ("matmul", "conv"):
-        values[f"{family}.allow_tf32"] = reduced_precision(accelerator, family) == "tf32"
-    if device == "cpu":
-        values["matmul.cpu_precision"] = reduced_precision("cpu") or "float32"
-    if accelerator == "cuda":
-        for kind in ("fp16", "bf16"):
-            switch = f"allow_{kind}_reduced_precision_reduction"
-            values[f"matmul.{switch}"] = getattr(backends.cuda.matmul, switch)
-        for kernel in ("flash", "mem_efficient", "math", "cudnn"):
-            if enabled := getattr(backends.cuda, f"{kernel}_sdp_enabled", None):
-                values[f"attention.{kernel}_sdp"] = enabled()
     configs = (vars(module).get("config") for module in modules)
     if chosen := {getattr(config, "_attn_implementation", None) for config in configs} - {None}:
         values["attention.implementation"] = sorted(map(str, chosen))

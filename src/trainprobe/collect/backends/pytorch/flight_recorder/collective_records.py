@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+from trainprobe import devices
 from trainprobe.collect.backends.pytorch.internals import C10D, COLLECTIVE_DUMPS, known_groups
 from trainprobe.collect.hooks import find
 from trainprobe.common.spans import format_spans
@@ -29,12 +30,13 @@ class CollectiveRecords:
 
     def _dumpers(self) -> list[Callable[..., bytes]]:
         """Gloo, NCCL and HCCL have one each, from the release that brought it."""
-        found = (find(f"{home}.{C10D}.{name}") for name in COLLECTIVE_DUMPS for home in ("torch", "torch_npu"))
+        homes = ("torch", *devices.plugins())
+        found = (find(f"{home}.{C10D}.{name}") for name in COLLECTIVE_DUMPS for home in homes)
         return list(dict.fromkeys(filter(None, found)))
 
     def is_safe_while_running(self) -> bool:
         """A full dump queries the device's events, which would break a graph capture on the training thread."""
-        return not torch.cuda.is_initialized() and "torch_npu" not in sys.modules
+        return not devices.started() and sys.modules.keys().isdisjoint(devices.plugins())
 
     def counters(self) -> tuple[str, bool]:
         """How far each group has come, and whether one has a collective under way."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from trainprobe import devices
 from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.hooks.compiled import around_compiled
 from trainprobe.collect.backends.pytorch.hooks.groups import collective_of
@@ -47,8 +47,7 @@ def follow(flight_recorder: FlightRecorder) -> None:
 
 
 def _device_bytes() -> int:
-    devices = (torch.cuda, getattr(sys.modules.get("torch_npu"), "npu", None))
-    return sum(device.memory_allocated() for device in devices if device is not None and device.is_initialized())
+    return next((module.memory_allocated() for module in devices.started().values()), 0)
 
 
 class _Operators:

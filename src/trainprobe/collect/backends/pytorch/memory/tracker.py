@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 
+from trainprobe import devices
 from trainprobe.collect import hooks
 from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.hooks.graphs import keep_inputs_freeing_flat
@@ -95,8 +95,8 @@ class Tracker(BaseTracker):
         if not self.is_on and not self._is_closed:
             if internals.is_profiling():
                 raise RuntimeError("the script runs a profiler itself, and a process can run only one")
-            if "torch_npu" in sys.modules and torch.npu.is_available() and not self._options.on_host:
-                self.source = HistorySource(torch.npu, "npu")
+            if (device := devices.from_plugin()) and device.has_own_profiler and not self._options.on_host:
+                self.source = HistorySource(device.torch_module(), device.type)
         super().begin()
         self._job.refresh_hooks()
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainprobe.collect.backends.pytorch.config.draw_mode import DEVICES
+from trainprobe import devices
 from trainprobe.collect.backends.pytorch.fingerprints import to_numpy
 from trainprobe.collect.backends.pytorch.internals import SAVED_TARGET
 from trainprobe.collect.backends.pytorch.record.tensor_registry import dtype_name, local
@@ -16,11 +16,6 @@ from trainprobe.collect.monitor.batches import Raw
 
 _END_OF_MODEL = "trainprobe.model"
 _NODES_OF_A_LOSS = 64
-
-
-def _started_devices() -> dict[str, Any]:
-    backends = {name: getattr(torch, name, None) for name in DEVICES}
-    return {name: backend for name, backend in backends.items() if getattr(backend, "is_initialized", bool)()}
 
 
 class Copier:
@@ -42,14 +37,15 @@ class Copier:
             raise ValueError("an unknown dtype")
         flat = torch.frombuffer(bytearray(data), dtype=dtype) if len(data) else torch.zeros(0, dtype=dtype)
         device = description["device"]
-        is_at_hand = device in DEVICES and getattr(getattr(torch, device, None), "is_available", bool)()
+        known = (accelerator.torch_module() for accelerator in devices.ACCELERATORS if accelerator.type == device)
+        is_at_hand = any(module is not None and module.is_available() for module in known)
         return flat.reshape(description["shape"]).to(device if is_at_hand else "cpu")
 
     def generators(self) -> dict[str, Any]:
-        return {"cpu": torch.get_rng_state()} | {name: own.get_rng_state() for name, own in _started_devices().items()}
+        return {"cpu": torch.get_rng_state()} | {name: own.get_rng_state() for name, own in devices.started().items()}
 
     def set_generators(self, states: dict[str, Any]) -> None:
-        for name, backend in ({"cpu": torch} | _started_devices()).items():
+        for name, backend in ({"cpu": torch} | devices.started()).items():
             if name in states:
                 backend.set_rng_state(states[name])
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainprobe import devices
 from trainprobe.collect.backends.pytorch.fingerprints import CHUNK, to_numpy
 from trainprobe.collect.backends.pytorch.internals import foreach_norm, sparse_values
 from trainprobe.collect.backends.pytorch.record.tensor_registry import dtype_name, local, readable
@@ -85,6 +86,6 @@ class Gauge:
 
 
 def squares_on_device(tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-    if _FUSES_NORMS and tensors[0].device.type in ("cuda", "cpu"):
+    if _FUSES_NORMS and devices.by_type(tensors[0].device.type).has_foreach_norm:
         return torch.stack(foreach_norm(tensors, 2, dtype=dtype)).square()
     return torch.stack([torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]).square()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from trainprobe import devices
 from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.arguments import tensors_in
 from trainprobe.collect.backends.pytorch.hooks.graphs import keep_inputs_freeing_flat
@@ -81,7 +82,7 @@ class Monitor(BaseMonitor):
                 internals.set_grad_enabled(was_enabled)
 
     def device_bytes(self) -> int | None:
-        self.stopwatch.device = backend = accelerator()
+        self.stopwatch.device = backend = next(iter(devices.started().values()), None)
         return None if backend is None else backend.max_memory_allocated()
 
     def _begin(self) -> None:
@@ -305,9 +306,3 @@ def _rounds_stochastically(optimizer: Any) -> bool:
 
 def _ranks(group: Any) -> list[int]:
     return ranks_of(group) or list(range(group.size()))
-
-
-def accelerator() -> Any:
-    """The module of the device that the job has set up, if any."""
-    backends = (getattr(torch, name, None) for name in ("npu", "cuda", "xpu"))
-    return next((backend for backend in backends if getattr(backend, "is_initialized", bool)()), None)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import importlib
 import os
 import re
 import sys
@@ -13,6 +11,7 @@ from typing import Any
 
 import torch
 
+from trainprobe import devices
 from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.redirect.cpu import Cpu
 from trainprobe.errors import notify
@@ -27,13 +26,7 @@ _DEVICE_OPTIONS = ("device", "device_type", "map_location", "device_id")
 
 
 def redirect() -> None:
-    if torch.cuda.device_count():
-        return
-    if not hasattr(torch, "npu"):
-        with contextlib.suppress(ImportError):  # before PyTorch 2.5, it does not load itself
-            importlib.import_module("torch_npu")
-    if "torch_npu" in sys.modules and torch.npu.device_count():
-        importlib.import_module("torch_npu.contrib.transfer_to_npu")
+    if torch.cuda.device_count() or any(device.take_cuda_calls() for device in devices.ACCELERATORS):
         return
     has_accelerator = hasattr(torch, "accelerator") and torch.accelerator.device_count()
     _Redirection(torch.accelerator.current_accelerator().type if has_accelerator else "cpu").apply()
