@@ -20,6 +20,7 @@ from trainprobe.collect.events import Collector
 from trainprobe.collect.hooks import Run, Subscriptions, chain
 from trainprobe.collect.patches import Patches
 from trainprobe.collect.preparing import run_to_join
+from trainprobe.collect.record.call_graph import BaseCallGraph
 from trainprobe.collect.record.losses import Arriving, LossLog
 from trainprobe.collect.settings import LARGE_JOB, ProfileOptions, Settings
 from trainprobe.collect.shutdown import Shutdown
@@ -47,11 +48,12 @@ _NUMBERED_BY_STEP = r"trial|(step|profile)\d+|batch\d+\.safetensors|metrics|loss
 
 
 class StepRecorder(Protocol):
+    @property
+    def call_graph(self) -> BaseCallGraph: ...
+
     def has_work(self) -> bool: ...
 
     def abandon(self) -> None: ...
-
-    def move(self, folder: Folder) -> None: ...
 
     def write(self, *, complete: bool) -> None: ...
 
@@ -110,8 +112,8 @@ class BaseSession(abc.ABC, Generic[R]):
     def _set_micro_step(self, recorder: R, micro_step: int) -> None: ...
 
     @abc.abstractmethod
-    def _retire(self, recorder: R) -> bool:
-        """Take over what the next step needs. Returns whether the step kept a whole tensor."""
+    def _retire(self, recorder: R) -> None:
+        """Take over what the next step needs."""
 
     @abc.abstractmethod
     def refresh_hooks(self) -> None:
@@ -351,7 +353,7 @@ class BaseSession(abc.ABC, Generic[R]):
                 if (name != kept and re.fullmatch(_NUMBERED_BY_STEP, name)) or (name == "memory" and was_counted):
                     folder.child(name).remove()
         if self.recorder is not None:
-            self.recorder.move(self._folders["record"].child("step0"))
+            self.recorder.call_graph.move(self._folders["record"].child("step0"))
         if self.monitor is not None and restarts_monitor:
             self.monitor.open(self._folders["monitor"], self._rank, self._world_size)
         if self._plan.profile and self.profiler is None:
@@ -488,7 +490,8 @@ class BaseSession(abc.ABC, Generic[R]):
             return
         if has_work := recorder.has_work():
             recorder.write(complete=complete)
-        kept_any = self._retire(recorder)
+        self._retire(recorder)
+        kept_any = recorder.call_graph.whole.kept_any
         if has_work and self._settings.tensors and not (self._kept_tensors or kept_any):
             notify(f"--tensors {' '.join(self._settings.tensors)} matched no module; try a glob like '*.mlp'")
         self._kept_tensors |= has_work

@@ -11,11 +11,11 @@ from mindspore import Parameter, Tensor, nn
 from mindspore.experimental import optim
 
 from trainprobe.collect.backends.mindspore.internals import BUFFERS, CHILDREN, PARAMETERS
+from trainprobe.collect.module_tree import SEARCHES_PER_STEP, ModuleTree
 from trainprobe.store.run.schema import Role
 
 OPTIMIZERS = (nn.Optimizer, optim.Optimizer)
 _WRAPPER_HOMES = ("mindspore.nn.wrap.", "mindspore.train.", "mindspore.boost.", "mindspore.common.recompute")
-_SEARCHES_PER_STEP = 4
 
 
 def children(cell: nn.Cell) -> list[tuple[str, nn.Cell]]:
@@ -41,18 +41,9 @@ def models_in(cell: nn.Cell) -> list[nn.Cell]:
     return [cell] if has_weights(cell) else []
 
 
-def walk(root: nn.Cell) -> dict[int, tuple[nn.Cell, str]]:
-    """As cells_and_names(), without the names that wrappers add."""
-    found: dict[int, tuple[nn.Cell, str]] = {}
-    stack = [(root, "")]
-    while stack:
-        cell, path = stack.pop()
-        if id(cell) in found or isinstance(cell, OPTIMIZERS):
-            continue
-        found[id(cell)] = cell, path
-        hides = _is_wrapper_class(cell.__class__)
-        stack += [(child, path if hides else f"{path}.{name}".lstrip(".")) for name, child in children(cell)[::-1]]
-    return found
+def _named_children(cell: nn.Cell) -> list[tuple[str, nn.Cell]]:
+    hides = _is_wrapper_class(cell.__class__)
+    return [("" if hides else name, child) for name, child in children(cell) if not isinstance(child, OPTIMIZERS)]
 
 
 def own_weights(cell: nn.Cell) -> Iterator[tuple[Role, str, Tensor]]:
@@ -71,23 +62,13 @@ def own_weights(cell: nn.Cell) -> Iterator[tuple[Role, str, Tensor]]:
             yield Role.BUFFER, name, tensor
 
 
-def named_weights(model: nn.Cell) -> Iterator[tuple[Role, str, Tensor]]:
-    """A tied weight comes once, under its first name."""
-    seen: set[int] = set()
-    for cell, path in walk(model).values():
-        for role, name, tensor in own_weights(cell):
-            if id(tensor) not in seen:
-                seen.add(id(tensor))
-                yield role, f"{path}.{name}".lstrip("."), tensor
+_TREE = ModuleTree(_named_children, own_weights)
+walk, named_weights = _TREE.walk, _TREE.named_weights
 
 
 def has_weights(cell: nn.Cell) -> bool:
     """False for a loss or a data transform, whose calls are no forward pass."""
     return next(cell.get_parameters(), None) is not None
-
-
-def owner_of(weight: str) -> str:
-    return weight.rpartition(".")[0]
 
 
 class Names:
@@ -118,16 +99,11 @@ class Names:
         return [root for reference in self._roots if (root := reference()) is not None]
 
     def cells_by_path(self) -> dict[str, nn.Cell]:
-        """A second model's duplicate paths end as its weights' names do."""
-        found: dict[str, nn.Cell] = {}
-        for number, reference in enumerate(self._roots, 1):
-            if (root := reference()) is not None:
-                for path, cell in {path: cell for cell, path in walk(root).values()}.items():
-                    found[path if found.get(path, cell) is cell else f"{path}#{number}"] = cell
-        return found
+        roots = ((number, reference(), "") for number, reference in enumerate(self._roots, 1))
+        return _TREE.by_path(root for root in roots if root[1] is not None)
 
     def parameters_by_model(self) -> list[dict[str, Tensor]]:
-        weights = ([w for role, _, w in named_weights(root) if role is Role.PARAMETER] for root in self.models())
+        weights = map(_TREE.parameters, self.models())
         return [{self._weights[id(w)][1]: w for w in own if id(w) in self._weights} for own in weights]
 
     def path(self, cell: nn.Cell, *, search: bool) -> str | None:
@@ -146,23 +122,15 @@ class Names:
         return (Role.PARAMETER, "") if is_parameter else None
 
     def _find_root(self, member: nn.Cell | Tensor) -> None:
-        """The largest model that holds `member`. A script may call only the parts of its model."""
         searches = self._searches + 1
-        candidates = [member] if isinstance(member, nn.Cell) else []
-        if searches <= _SEARCHES_PER_STEP:
+        candidates = [member] if isinstance(member, nn.Cell) and not isinstance(member, OPTIMIZERS) else []
+        if searches <= SEARCHES_PER_STEP:
             kinds = subclasses(nn.Cell)
             cells = [
                 c for c in gc.get_objects() if type(c) in kinds and not (isinstance(c, OPTIMIZERS) or is_wrapper(c))
             ]
-            inner = {id(child) for cell in cells for _, child in children(cell)}
-            candidates += [cell for cell in cells if id(cell) not in inner]
-        holders = [
-            (len(tree), root)
-            for tree, root in ((walk(root), root) for root in candidates)
-            if id(member) in tree or any(t is member for cell, _ in tree.values() for _, _, t in own_weights(cell))
-        ]
-        if holders:
-            root = max(holders, key=lambda holder: holder[0])[1]
+            candidates += _TREE.outermost(cells)
+        if (root := _TREE.largest_holder(member, candidates)) is not None:
             self._roots = [reference for reference in self._roots if reference() is not None]
             if not any(reference() is root for reference in self._roots):
                 self._roots.append(weakref.ref(root))

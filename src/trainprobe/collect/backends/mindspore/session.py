@@ -134,10 +134,9 @@ class Session(BaseSession[Recorder]):
     def _set_micro_step(self, recorder: Recorder, micro_step: int) -> None:
         recorder.micro_step = micro_step
 
-    def _retire(self, recorder: Recorder) -> bool:
+    def _retire(self, recorder: Recorder) -> None:
         recorder.abandon()
         self._carried = recorder.call_graph.registry.carried()
-        return recorder.call_graph.whole.kept_any
 
     def refresh_hooks(self) -> None:
         self.emitter.refresh()

@@ -21,7 +21,10 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.nn import Module
 
 from trainprobe import devices
+from trainprobe.collect.callsite import CallSites
 from trainprobe.collect.hooks import Function, Hook, find
+
+SITES = CallSites(os.path.dirname(torch.__file__))
 
 # The state of this thread.
 

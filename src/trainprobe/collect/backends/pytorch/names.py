@@ -6,7 +6,6 @@ import dataclasses
 import gc
 import itertools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,10 +18,10 @@ from trainprobe.collect.backends.pytorch.internals import (
     PARAMETERS,
     WRAPPED_CHILDREN,
 )
+from trainprobe.collect.module_tree import SEARCHES_PER_STEP, ModuleTree, joined
 from trainprobe.store.run.schema import Role
 
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "Float16Module"}
-_SEARCHES_PER_STEP = 4
 OPTIMIZERS: weakref.WeakSet[Any] = weakref.WeakSet()  # the job's; they tell which of its models is trained
 
 
@@ -36,18 +35,8 @@ def _is_hidden(module: Module, child: str) -> bool:
     return is_wrapper or child in WRAPPED_CHILDREN
 
 
-def _walk(root: Module) -> dict[int, tuple[Module, str]]:
-    """As named_modules(), without the names that wrappers add."""
-    found: dict[int, tuple[Module, str]] = {}
-    stack = [(root, "")]
-    while stack:
-        module, path = stack.pop()
-        if id(module) in found:
-            continue
-        found[id(module)] = module, path
-        for name, child in reversed(_children(module)):
-            stack.append((child, path if _is_hidden(module, name) else f"{path}.{name}".lstrip(".")))
-    return found
+def _named_children(module: Module) -> list[tuple[str, Module]]:
+    return [("" if _is_hidden(module, name) else name, child) for name, child in _children(module)]
 
 
 def _weights(module: Module) -> list[tuple[Role, str, torch.Tensor]]:
@@ -60,6 +49,10 @@ def _weights(module: Module) -> list[tuple[Role, str, torch.Tensor]]:
     ]
 
 
+_TREE = ModuleTree(_named_children, _weights)
+_walk, _parameters, named_weights = _TREE.walk, _TREE.parameters, _TREE.named_weights
+
+
 def uncompiled(module: Module) -> Module:
     return vars(module)[CHILDREN][COMPILED_CHILD] if COMPILED_CHILD in vars(module).get(CHILDREN, ()) else module
 
@@ -70,27 +63,9 @@ def unwrapped(module: Module) -> Module:
     return unwrapped(inner[0]) if inner else module
 
 
-def named_weights(model: Module) -> Iterator[tuple[Role, str, torch.Tensor]]:
-    """A tied weight comes once, under its first name."""
-    seen: set[int] = set()
-    for module, path in _walk(model).values():
-        for role, name, tensor in _weights(module):
-            if id(tensor) not in seen:
-                seen.add(id(tensor))
-                yield role, f"{path}.{name}".lstrip("."), tensor
-
-
 def has_weights(module: Module) -> bool:
     """False for a loss or a data transform, whose calls are no forward pass."""
     return next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
-
-
-def owner_of(weight: str) -> str:
-    return weight.rpartition(".")[0]
-
-
-def _parameters(root: Module) -> list[torch.Tensor]:
-    return [weight for role, _, weight in named_weights(root) if role is Role.PARAMETER]
 
 
 def is_trainable(root: Module) -> bool:
@@ -111,10 +86,6 @@ def _steps_copies(models: list[Module]) -> bool:
 
 def _holds_any(root: Module, weights: set[int]) -> bool:
     return not weights.isdisjoint(map(id, _parameters(root)))
-
-
-def _joined(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}".strip(".")
 
 
 @dataclasses.dataclass
@@ -146,13 +117,13 @@ class Names:
         taken: set[str] = set()
         for number, (root, known) in enumerate(self._alive(), 1):
             for key, (_, path) in _walk(root).items():
-                self._paths.setdefault(key, _joined(known.prefix, path))
+                self._paths.setdefault(key, joined(known.prefix, path))
                 if known.is_trained:
                     self._trained.add(key)
             for role, name, tensor in named_weights(root):
                 if id(tensor) not in seen:
                     seen.add(id(tensor))
-                    name = _joined(known.prefix, name)
+                    name = joined(known.prefix, name)
                     name += f"#{number}" if name in taken else ""  # each chunk of a pipeline has its own buffers
                     taken.add(name)
                     self._weights[id(tensor)] = role, name
@@ -194,16 +165,13 @@ class Names:
         return {id(copy): weight for weight in weights if (copy := vars(weight).get("main_param")) is not None}
 
     def modules_by_path(self) -> dict[str, Module]:
-        """Of a wrapper and its model, the model. The parts of one model may share a path, such as the empty one."""
-        found: dict[str, Module] = {}
-        for number, (root, known) in enumerate(self._alive(), 1):
-            for path, module in {_joined(known.prefix, path): module for module, path in _walk(root).values()}.items():
-                found[path if found.get(path, module) is module else f"{path}#{number}"] = module
-        return found
+        return _TREE.by_path((number, root, known.prefix) for number, (root, known) in enumerate(self._alive(), 1))
 
     def parameters_by_model(self) -> list[dict[str, torch.Tensor]]:
-        weights = ([w for role, _, w in named_weights(root) if role is Role.PARAMETER] for root in self.models())
-        return [{self._weights[id(w)][1]: w for w in own if id(w) in self._weights} for own in weights]
+        return [
+            {self._weights[id(w)][1]: w for w in own if id(w) in self._weights}
+            for own in map(_parameters, self.models())
+        ]
 
     def stands_for(self, copy: torch.Tensor, original: torch.Tensor) -> None:
         self._weights[id(copy)] = self._weights[id(original)]
@@ -224,22 +192,11 @@ class Names:
         return self._weights.get(id(tensor))
 
     def _find_root(self, member: Module | torch.Tensor) -> None:
-        """The largest module that holds `member`. A script may call only the parts of its model."""
         searches = self._searches + 1
         candidates = [member] if isinstance(member, Module) else []
-        if searches <= _SEARCHES_PER_STEP:
-            modules = [found for found in gc.get_objects() if issubclass(type(found), Module)]
-            inner = {id(child) for module in modules for _, child in _children(module)}
-            candidates += [module for module in modules if id(module) not in inner]
-        trees = [(_walk(root), root) for root in candidates]
-        holders = [
-            (len(tree), root)
-            for tree, root in trees
-            if id(member) in tree
-            or any(tensor is member for module, _ in tree.values() for _, _, tensor in _weights(module))
-        ]
-        if holders:
-            root = max(holders, key=lambda holder: holder[0])[1]
+        if searches <= SEARCHES_PER_STEP:
+            candidates += _TREE.outermost([found for found in gc.get_objects() if issubclass(type(found), Module)])
+        if (root := _TREE.largest_holder(member, candidates)) is not None:
             if not any(known is root for known in self.models()):
                 self._add_root(root, [other for other in candidates if other is not root])
             self._learn()

@@ -17,7 +17,7 @@ from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.kineto import starting_quietly
 from trainprobe.collect.backends.pytorch.names import Names
 from trainprobe.collect.backends.pytorch.session import Session
-from trainprobe.collect.callsite import NOWHERE, CallSites, Site
+from trainprobe.collect.callsite import NOWHERE, Site
 from trainprobe.collect.events import ModuleCall
 from trainprobe.collect.hooks import Call, Run
 from trainprobe.collect.profile.profiler import BaseProfiler, End, within
@@ -25,19 +25,18 @@ from trainprobe.collect.settings import Settings
 from trainprobe.devices.device import Device
 from trainprobe.store.run import profile
 
-_SITES = CallSites(os.path.dirname(torch.__file__))
 _TRIAL_CALLS = 400
 
 
 @functools.lru_cache(maxsize=4096)
 def _own_site(cls: Any) -> Site:
     code = getattr(inspect.unwrap(getattr(cls, "forward", cls)), "__code__", None)
-    return NOWHERE if code is None else (_SITES.shown_name(code.co_filename), code.co_firstlineno)
+    return NOWHERE if code is None else (internals.SITES.shown_name(code.co_filename), code.co_firstlineno)
 
 
 class Profiler(BaseProfiler):
     def __init__(self, settings: Settings, session: Session) -> None:
-        super().__init__(settings, session, _SITES)
+        super().__init__(settings, session, internals.SITES)
         self._optimizers = session.optimizers
         self._names = Names()
         self._due: int | None = None

@@ -193,9 +193,8 @@ class Session(BaseSession[Recorder]):
     def _set_micro_step(self, recorder: Recorder, micro_step: int) -> None:
         recorder.call_graph.micro_step = micro_step
 
-    def _retire(self, recorder: Recorder) -> bool:
+    def _retire(self, recorder: Recorder) -> None:
         self._carried = recorder.call_graph.registry.computed_memories()
-        return recorder.call_graph.whole.kept_any
 
     def _next_step(self) -> None:
         self.losses.scale, self.emitter.has_compiled = None, False

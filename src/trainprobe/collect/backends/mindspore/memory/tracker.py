@@ -15,7 +15,7 @@ import mindspore
 from mindspore import Tensor
 
 from trainprobe.collect.backends.mindspore.hooks.graphs import GraphCall
-from trainprobe.collect.backends.mindspore.names import Names, named_weights, owner_of
+from trainprobe.collect.backends.mindspore.names import Names, named_weights
 from trainprobe.collect.backends.mindspore.optimizers import states_of, weights_of
 from trainprobe.collect.backends.mindspore.session import Session
 from trainprobe.collect.backends.mindspore.values import tensors_in
@@ -24,6 +24,7 @@ from trainprobe.collect.events import BackwardCall, ModuleCall
 from trainprobe.collect.hooks import Run
 from trainprobe.collect.memory.allocation_log import AllocationLog, Call
 from trainprobe.collect.memory.tracker import Action, BaseTracker
+from trainprobe.collect.module_tree import owner_of
 from trainprobe.collect.settings import Settings
 from trainprobe.store.run.memory import Facts
 

@@ -8,10 +8,10 @@ import numpy as np
 from mindspore import Parameter, Tensor
 
 from trainprobe.collect.backends.mindspore.internals import HAS_NODES
-from trainprobe.collect.backends.mindspore.names import owner_of
 from trainprobe.collect.backends.mindspore.record.call_graph import CallGraph
 from trainprobe.collect.backends.mindspore.record.loss_scales import scale_in
 from trainprobe.collect.callsite import Site
+from trainprobe.collect.module_tree import owner_of
 from trainprobe.collect.record.arguments import Named
 from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
 

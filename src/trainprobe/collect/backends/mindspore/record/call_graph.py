@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import dataclasses
-import fnmatch
 from collections.abc import Callable
 
 import numpy as np
@@ -18,75 +15,33 @@ from trainprobe.collect.backends.mindspore.record.gradients import Gradients
 from trainprobe.collect.backends.mindspore.record.tensor_registry import TensorRegistry
 from trainprobe.collect.callsite import NOWHERE, Site
 from trainprobe.collect.record.arguments import Named
-from trainprobe.collect.record.whole import WholeFiles
+from trainprobe.collect.record.call_graph import BaseCallGraph, Scope
 from trainprobe.store.folder import Folder
-from trainprobe.store.run.schema import SCRIPT, CallRow, Kind, Phase, Role
-
-_RECENT_TENSORS = 16
+from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
 
 
-@dataclasses.dataclass(slots=True)
-class Scope:
-    """A cell's call in progress, or the script around them all."""
-
-    row: int = -1
-    path: str = ""
-    op: str = SCRIPT
-    site: Site = NOWHERE
-    args: str = "{}"
-    keeps_tensors: bool = False
-    # What code that is not seen may have read: the cell's inputs and weights, and its latest results.
-    inputs: list[tuple[str, int]] = dataclasses.field(default_factory=list)
-    weights: Named = dataclasses.field(default_factory=list)
-    recent: collections.deque[int] = dataclasses.field(
-        default_factory=lambda: collections.deque(maxlen=_RECENT_TENSORS)
-    )
-
-
-class CallGraph:
+class CallGraph(BaseCallGraph):
     def __init__(
         self,
         folder: Folder,
+        level: str,
+        globs: list[str],
         registry: TensorRegistry,
         names: Names,
-        globs: list[str],
         later: Callable[..., None],
-        level: str,
     ) -> None:
-        self.calls: list[CallRow] = []
+        super().__init__(folder, level, globs, safetensors.numpy.save)
         self.registry = registry
         self.names = names
-        self.folder = folder
-        self.whole = WholeFiles(
-            lambda name, data: self.folder.write(name, data, is_private=True), safetensors.numpy.save
-        )
-        self.sees_calls = level == "api"
-        self.scopes = [Scope(keeps_tensors="*" in globs)]
         self.gradients = Gradients(self, later)
         self.from_gradients: dict[int, str] = {}  # what stems from a parameter's gradient, and that one's name
-        self.notes: set[str] = set()
-        self.kept_calls: set[int] = set()  # those whose tensors and gradients a pre-check keeps whole
-        self.micro_step = 0
         self.site = NOWHERE  # of the call that is being put on the call graph
         self.drawn = 0  # a hash of the seed, if unseen code has drawn random numbers
-        self._globs = globs
         self._inherited_scales: dict[int, float] = {}  # by the id of a row: the loss scale that its inputs carry
 
-    @property
-    def in_script(self) -> bool:
-        return len(self.scopes) == 1
-
-    def is_chosen(self, path: str) -> bool:
-        """A glob that matches a cell also takes the cells inside it."""
-        return any(fnmatch.fnmatchcase(path, glob) or fnmatch.fnmatchcase(path, f"{glob}.*") for glob in self._globs)
-
     def draft(self, kind: str, op: str, site: Site, args: str = "{}", phase: str = Phase.FORWARD) -> CallRow:
-        scope, self.site = self.scopes[-1], site
-        return CallRow(kind, phase, op, scope.path, scope.row, self.micro_step, site[0], site[1], args)
-
-    def append(self, row: CallRow) -> int:
-        self.calls.append(row)
-        return len(self.calls) - 1
+        self.site = site
+        return super().draft(kind, op, site, args, phase)
 
     def keep(self, number: int, tensor: Tensor) -> None:
         row = self.registry.rows[number]
@@ -152,18 +107,8 @@ class CallGraph:
 
     def _adopt(self, tensors: Named) -> list[int]:
         """Attribute tensors to the enclosing cell's own code, which was seen only at its boundaries."""
-        scope = self.scopes[-1]
-        row = self.draft(Kind.OPAQUE, scope.op, scope.site if scope.site != NOWHERE else self.site, scope.args)
-        weights, scope.weights = scope.weights, []
-        scope.inputs += zip([name for name, _ in weights], self.resolve(weights), strict=True)
-        known = {number for _, number in scope.inputs}
-        others = [number for number in dict.fromkeys(scope.recent) if number not in known]
-        inputs = [*scope.inputs, *((f"recent.{place}", number) for place, number in enumerate(others))]
-        row.input_names, row.inputs = [name for name, _ in inputs], [number for _, number in inputs]
-        row.random_state = self.drawn
-        self.drawn = 0
-        if not self.sees_calls:
-            scope.recent.clear()
+        row = self.draft_unseen(lambda: self.site, self.resolve)
+        row.random_state, self.drawn = self.drawn, 0
         return self.finish(row, tensors)
 
     def finish(
@@ -220,7 +165,7 @@ class CallGraph:
         outer, self.micro_step = self.scopes[-1], micro_step
         path = self.names.path(cell, search=self.in_script)
         scope.path = outer.path if path is None else path
-        scope.keeps_tensors = outer.keeps_tensors or (bool(self._globs) and self.is_chosen(scope.path))
+        scope.keeps_tensors = outer.keeps_tensors or self.is_chosen(scope.path)
         row = self.draft(Kind.MODULE, scope.op, site, scope.args)
         row.module = scope.path
         self.read(row, inputs)
@@ -234,14 +179,10 @@ class CallGraph:
             weights = list(own_weights(cell))
             buffers = [(name, tensor) for role, name, tensor in weights if role is Role.BUFFER]
             scope.inputs += zip([name for name, _ in buffers], self.resolve(buffers), strict=True)
-            scope.weights = [(name, tensor) for role, name, tensor in weights if role is Role.PARAMETER]
+            scope.weights = lambda: [(name, tensor) for role, name, tensor in weights if role is Role.PARAMETER]
 
     def leave(self, scope: Scope, outputs: Named) -> None:
         numbers = self.resolve(outputs)
         for number, (_, tensor) in zip(numbers, outputs, strict=True):
             self.registry.add_boundary(number, tensor)
-        while self.scopes.pop() is not scope:
-            pass
-        self.scopes[-1].recent.extend(numbers)
-        row = self.calls[scope.row]
-        row.outputs, row.output_names = numbers, [name or "output" for name, _ in outputs]
+        self.close_scope(scope, outputs, numbers)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import json
 import re
@@ -11,11 +10,11 @@ from typing import Any
 from mindspore import communication
 
 from trainprobe.collect.backends.mindspore.internals import WORLD_GROUP
-from trainprobe.collect.backends.mindspore.names import owner_of
 from trainprobe.collect.backends.mindspore.operators import Operator
 from trainprobe.collect.backends.mindspore.record.call_graph import CallGraph
 from trainprobe.collect.backends.mindspore.values import tensors_in
 from trainprobe.collect.callsite import Site
+from trainprobe.collect.module_tree import owner_of
 from trainprobe.collect.record.arguments import Named, to_json
 from trainprobe.store.run.schema import CallRow, Kind, Phase
 
@@ -44,27 +43,17 @@ class Collectives:
     def __init__(self, call_graph: CallGraph) -> None:
         self._call_graph = call_graph
         self._in_flight: dict[int, tuple[Any, CallRow, Named]] = {}
-        self._launched: collections.Counter[tuple[str, bool]] = collections.Counter()
         call_graph.gradients.on_collective = self._backward
 
     @property
     def unfinished(self) -> bool:
         return bool(self._in_flight)
 
-    def _numbered(self, group: str, *, point_to_point: bool = False) -> dict[str, Any]:
-        ranks = members_of(group)
-        members = f"{ranks[0]}..{ranks[-1]}/{len(ranks)}" if len(ranks) > 8 else ",".join(map(str, ranks))
-        return self._next(members, point_to_point)
-
-    def _next(self, members: str, point_to_point: bool) -> dict[str, Any]:
-        self._launched[members, point_to_point] += 1
-        return {"group": members, "sequence": self._launched[members, point_to_point] - 1}
-
     def before(self, operator: Operator, tensors: Named, given: dict[str, Any], site: Site) -> CallRow | None:
         call_graph = self._call_graph
         name = collective_name(operator)
         is_direct = name in ("send", "recv")
-        values = self._numbered(str(given.get("group", "")), point_to_point=is_direct)
+        values = call_graph.number_collective(members_of(str(given.get("group", ""))), is_direct=is_direct)
         values |= {_VALUES[key]: value for key, value in given.items() if key in _VALUES}
         values |= {"peer" if is_direct else "root": given[key] for key in ("src", "dst") if key in given}
         inputs = [(place, tensor) for place, tensor in tensors if place.partition(".")[0] not in _BUFFERS]
@@ -100,8 +89,7 @@ class Collectives:
 
     def _finish(self, row: CallRow, outputs: Named) -> None:
         call_graph = self._call_graph
-        if row.parent not in (scope.row for scope in call_graph.scopes):  # waited for outside its cell
-            row.parent = call_graph.scopes[-1].row
+        call_graph.adopt_collective(row)
         if row.inputs and row.inputs[0] in call_graph.from_gradients and call_graph.in_script:
             row.module = owner_of(call_graph.from_gradients[row.inputs[0]])
         call_graph.finish(row, outputs, written=outputs)
@@ -112,7 +100,7 @@ class Collectives:
         """A collective's gradient is a collective too, with a number of its own."""
         members = json.loads(self._call_graph.calls[row.forward].args)["group"]
         row.phase, row.forward = Phase.COMMUNICATION, -1
-        row.args = to_json(self._next(members, row.op.endswith((".send", ".recv"))))
+        row.args = to_json(self._call_graph.number_collective(members, is_direct=row.op.endswith((".send", ".recv"))))
 
     def reduced(self, reducer: Any, gradients: Named, results: Named, site: Site) -> None:
         """DistributedGradReducer is compiled, but all that it does is known."""
@@ -120,7 +108,7 @@ class Collectives:
         primitives = [*getattr(reducer, "op_list", ()), getattr(reducer, "allreduce", None)]
         reduction = {"reduction": "avg" if reducer.mean else "sum"}
         for (_, gradient), (_, result) in zip(gradients, results, strict=True):
-            args = to_json(self._numbered(getattr(primitives[0], "group", "")) | reduction)
+            args = to_json(call_graph.number_collective(members_of(getattr(primitives[0], "group", ""))) | reduction)
             row = call_graph.draft(Kind.COLLECTIVE, "mindspore.distributed.all_reduce", site, args, Phase.COMMUNICATION)
             call_graph.read(row, [("input.0", gradient)])
             self._finish(row, [("output.0", result)])

@@ -15,7 +15,6 @@ from trainprobe.collect.backends.mindspore.hooks.graphs import GraphCall
 from trainprobe.collect.backends.mindspore.names import own_weights
 from trainprobe.collect.backends.mindspore.operators import Operator
 from trainprobe.collect.backends.mindspore.randomness import seed_hash
-from trainprobe.collect.backends.mindspore.record.call_graph import Scope
 from trainprobe.collect.backends.mindspore.record.loss_scales import scalar_in
 from trainprobe.collect.backends.mindspore.record.recorder import Pending, Recorder, may_draw
 from trainprobe.collect.backends.mindspore.session import Session
@@ -23,6 +22,7 @@ from trainprobe.collect.backends.mindspore.values import tensors_in
 from trainprobe.collect.events import BackwardCall, Collective, Collector, ModuleCall
 from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.record.arguments import Named, to_json
+from trainprobe.collect.record.call_graph import Scope
 from trainprobe.collect.settings import EVALUATION_PASSES, Settings
 from trainprobe.store.run.schema import MAX_MODULE_DEPTH, Kind
 

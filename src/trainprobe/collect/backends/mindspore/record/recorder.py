@@ -36,7 +36,7 @@ from trainprobe.collect.record.module_gradients import add_module_gradients
 from trainprobe.collect.settings import Settings
 from trainprobe.replay.signatures import Signatures
 from trainprobe.store.folder import Folder
-from trainprobe.store.run.schema import COMPILED, MAX_CALLS_PER_STEP, CallRow, Kind, Phase, Role
+from trainprobe.store.run.schema import COMPILED, CallRow, Kind, Phase, Role
 from trainprobe.store.steps.tables import write_step
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ class Recorder:
         self.level = level
         self.micro_step = 0
         self._unseen_settings: dict[str, dict[str, Any]] = {}  # by path, of the cells inside graphs
-        self.call_graph = CallGraph(folder, TensorRegistry(carried), names, settings.tensors, self.later, level)
+        self.call_graph = CallGraph(folder, level, settings.tensors, TensorRegistry(carried), names, self.later)
         self.backward = BackwardCalls(self.call_graph)
         self.updates = Updates(self.call_graph, self.backward.returned)
         self.loss_scales = LossScales(self.call_graph)
@@ -115,8 +115,7 @@ class Recorder:
             self.is_working = False
 
     def _catch_up(self) -> None:
-        if len(self.call_graph.calls) >= MAX_CALLS_PER_STEP:
-            raise OverflowError(f"a step has over {MAX_CALLS_PER_STEP:,} calls; use --level module")
+        self.call_graph.check_size()
         queue, self._queue, before = self._queue, [], self.call_graph.registry.elements
         try:
             if not self.collectives.unfinished:
@@ -276,17 +275,9 @@ class Recorder:
         call_graph.append(row)
 
     def has_work(self) -> bool:
-        """False for the few calls between the last optimizer step and the end of the script."""
         with contextlib.suppress(Exception):  # the job's last operator may have failed
             self.now(lambda: None)
-        kinds = (Kind.MODULE, Kind.LOSS, Kind.UPDATE, Kind.SAVED)
-        return (self.is_open or self.is_cut_short) and any(call.kind in kinds for call in self.call_graph.calls)
-
-    def move(self, folder: Folder) -> None:
-        """The step has been given another number. Whole tensors may have been written already."""
-        earlier, self.call_graph.folder = self.call_graph.folder, folder
-        if earlier.exists() and earlier.path != folder.path:
-            earlier.move(folder)
+        return (self.is_open or self.is_cut_short) and self.call_graph.has_work()
 
     def abandon(self) -> None:
         self.is_open = False

@@ -18,13 +18,14 @@ from trainprobe.collect.backends.pytorch.hooks.graphs import keep_inputs_freeing
 from trainprobe.collect.backends.pytorch.internals import is_tracing, next_sequence, sequence_of, without_function_modes
 from trainprobe.collect.backends.pytorch.memory.history_source import HistorySource
 from trainprobe.collect.backends.pytorch.memory.profiler_source import ProfilerSource
-from trainprobe.collect.backends.pytorch.names import Names, named_weights, owner_of
+from trainprobe.collect.backends.pytorch.names import Names, named_weights
 from trainprobe.collect.backends.pytorch.operators import operator_name
 from trainprobe.collect.callsite import CallSites
 from trainprobe.collect.events import BackwardCall, Collective, Job, ModuleCall
 from trainprobe.collect.hooks import Run, Subscriptions
 from trainprobe.collect.memory.allocation_log import Call, Tag
 from trainprobe.collect.memory.tracker import BaseTracker
+from trainprobe.collect.module_tree import owner_of
 from trainprobe.collect.settings import Settings
 from trainprobe.errors import notify
 from trainprobe.store.run.memory import Facts, Origin

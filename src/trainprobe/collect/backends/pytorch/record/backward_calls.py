@@ -7,18 +7,16 @@ from typing import Any
 import torch
 
 from trainprobe.collect.backends.pytorch.arguments import tensors_in
-from trainprobe.collect.backends.pytorch.names import owner_of
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
-from trainprobe.collect.backends.pytorch.record.module_calls import matches
+from trainprobe.collect.module_tree import owner_of
 from trainprobe.store.run.schema import Kind, Phase, Role
 
 DDP_REDUCTION = "torch.nn.parallel.DistributedDataParallel"
 
 
 class BackwardCalls:
-    def __init__(self, call_graph: CallGraph, globs: list[str], from_gradients: set[int]) -> None:
+    def __init__(self, call_graph: CallGraph, from_gradients: set[int]) -> None:
         self._call_graph = call_graph
-        self._globs = globs
         self._from_gradients = from_gradients
         self._scales: dict[int, torch.Tensor] = {}
         self._earlier: dict[int, int] = {}
@@ -93,5 +91,5 @@ class BackwardCalls:
         number = call_graph.gradients.read(leaf.grad, call_graph.append(row), again=reduced or len(parts) > 1)
         row.outputs, row.output_names = [number], [name or "grad"]
         self._from_gradients.add(number)
-        if matches(row.module, self._globs):
+        if call_graph.is_chosen(row.module):
             call_graph.keep(number, leaf.grad)

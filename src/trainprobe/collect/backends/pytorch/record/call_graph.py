@@ -2,91 +2,63 @@
 
 from __future__ import annotations
 
-import collections
-import dataclasses
 from collections.abc import Callable
 
 import torch
+from safetensors.torch import save
 
 from trainprobe.collect.backends.pytorch.arguments import Named
+from trainprobe.collect.backends.pytorch.internals import SITES, undisturbed
 from trainprobe.collect.backends.pytorch.names import Names
 from trainprobe.collect.backends.pytorch.randomness import generator_state
 from trainprobe.collect.backends.pytorch.record.directions import Directions
 from trainprobe.collect.backends.pytorch.record.gradients import Gradients
-from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, TensorRegistry
-from trainprobe.collect.backends.pytorch.record.whole import WholeWriter
-from trainprobe.collect.callsite import NOWHERE, CallSites, Site
+from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, TensorRegistry, local
+from trainprobe.collect.record.call_graph import BaseCallGraph
 from trainprobe.collect.record.recomputation import Originals
-from trainprobe.store.run.schema import SCRIPT, CallRow, Kind, Phase, Role
-
-_RECENT_TENSORS = 16
-
-
-@dataclasses.dataclass(slots=True)
-class Scope:
-    """A module call in progress, or the script around them all."""
-
-    row: int = -1
-    path: str = ""
-    op: str = SCRIPT
-    site: Site = NOWHERE
-    args: str = "{}"
-    keeps_tensors: bool = False
-    # What code that is not seen may have read: the module's inputs and weights, and its latest results.
-    inputs: list[tuple[str, int]] = dataclasses.field(default_factory=list)
-    weights: Callable[[], Named] = list
-    recent: collections.deque[int] = dataclasses.field(
-        default_factory=lambda: collections.deque(maxlen=_RECENT_TENSORS)
-    )
+from trainprobe.store.folder import Folder
+from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
 
 
-class CallGraph:
+def _serialise(tensors: dict[str, torch.Tensor]) -> bytes:
+    with undisturbed():
+        return save(tensors)
+
+
+class CallGraph(BaseCallGraph):
     def __init__(
         self,
+        folder: Folder,
+        level: str,
+        globs: list[str],
         registry: TensorRegistry,
-        whole: WholeWriter,
         names: Names,
-        sites: CallSites,
         guarded: Callable[..., object],
-        *,
-        sees_calls: bool,
-        keeps_all: bool,
     ) -> None:
-        self.calls: list[CallRow] = []
+        super().__init__(folder, level, globs, _serialise)
         self.registry = registry
-        self.whole = whole
         self.names = names
-        self.sites = sites
-        self.sees_calls = sees_calls
-        self.scopes = [Scope(keeps_tensors=keeps_all)]
+        self.sites = SITES
         self.gradients = Gradients(self, guarded)
         self.directions = Directions(registry)
         self.originals = Originals(self.calls)
-        self.notes: set[str] = set()
-        self.kept_calls: set[int] = set()  # those whose tensors and gradients a pre-check keeps whole
         self.reads_unrecorded = False  # the training takes results of a pass that was not recorded
-        self.micro_step = 0
         self.backward_depth = 0
         self.function_depth = 0
         self.device: torch.device | None = None
         self.autocast: str | None = None  # around the whole model
         self.random_mark = generator_state(None)
 
-    @property
-    def in_script(self) -> bool:
-        return len(self.scopes) == 1
-
-    def draft(self, kind: str, op: str, site: Site, args: str = "{}", phase: str = Phase.FORWARD) -> CallRow:
-        scope = self.scopes[-1]
-        return CallRow(kind, phase, op, scope.path, scope.row, self.micro_step, site[0], site[1], args)
-
-    def append(self, row: CallRow) -> int:
-        self.calls.append(row)
-        return len(self.calls) - 1
-
     def keep(self, number: int, tensor: torch.Tensor) -> None:
-        if number >= 0:
-            self.whole.keep(number, self.registry.rows[number], tensor, self.gradients.scale_of(number))
+        if number < 0 or (row := self.registry.rows[number]).whole or row.role is Role.UNREAD or tensor.is_complex():
+            return
+        with undisturbed():
+            copy = local(tensor).detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            if (scale := self.gradients.scale_of(number)) is not None:
+                copy = copy.float() / scale.cpu()
+            elif copy.is_floating_point() and copy.element_size() == 1:
+                copy = copy.float()
+        self.whole.add(number, row, copy, copy.numel() * copy.element_size())
 
     def is_computed(self, tensor: torch.Tensor) -> bool:
         """False for data on its way into the model. Preparing a batch is not recorded; the batch is."""
@@ -180,22 +152,10 @@ class CallGraph:
 
     def _adopt(self, tensors: Named, earlier: list[int]) -> list[int]:
         """Attribute tensors to the enclosing module's own code, which was seen only at its boundaries."""
-        scope = self.scopes[-1]
-        site = scope.site if scope.site != NOWHERE else self.sites.current()
-        row = self.draft(Kind.OPAQUE, scope.op, site, scope.args)
-        weights, scope.weights = scope.weights(), list
-        if weights:
-            scope.inputs += zip([name for name, _ in weights], self.resolve(weights), strict=True)
-        known = {number for _, number in scope.inputs}
-        others = [number for number in dict.fromkeys([*scope.recent, *earlier]) if number not in known]
-        inputs = [*scope.inputs, *((f"recent.{place}", number) for place, number in enumerate(others))]
-        row.input_names = [name for name, number in inputs if number >= 0]
-        row.inputs = [number for _, number in inputs if number >= 0]
+        row = self.draft_unseen(self.sites.current, self.resolve, earlier)
         before = self.random_mark
         if self.mark_randomness() != before:
             row.random_state = before
-        if not self.sees_calls:
-            scope.recent.clear()
         return self.finish(row, tensors, written=(), fresh=True)
 
     def mark_randomness(self) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from typing import Any
 
@@ -32,7 +31,6 @@ class Collectives:
         self._placements = placements
         self._in_flight: dict[int, list[InFlight]] = {}
         self._batched: list[InFlight] = []
-        self._launched: collections.Counter[tuple[str, bool]] = collections.Counter()
 
     def before(self, collective: Collective) -> InFlight | None:
         call_graph, name, group, args = self._call_graph, collective.op, collective.group, collective.call.args[1:]
@@ -59,9 +57,7 @@ class Collectives:
             Kind.COLLECTIVE, op, call_graph.sites.current(), arguments.to_json(values), Phase.COMMUNICATION
         )
         row.input_names = [input_name for input_name, _ in inputs]
-        is_unseen = may_be_results and not all(
-            call_graph.is_computed(tensor) for _, tensor in inputs
-        )  # an input's .grad
+        is_unseen = may_be_results and not all(call_graph.is_computed(t) for _, t in inputs)  # an input's .grad
         row.inputs = [
             number if number >= 0 else self._read(tensor, -1, Role.CARRIED)
             for number, (_, tensor) in zip(
@@ -71,10 +67,7 @@ class Collectives:
         return InFlight(row, outputs)
 
     def _describe(self, group: Any, args: tuple[Any, ...], *, point_to_point: bool) -> dict[str, Any]:
-        ranks = ranks_of(group)
-        members = f"{ranks[0]}..{ranks[-1]}/{len(ranks)}" if len(ranks) > 8 else ",".join(map(str, ranks))
-        values: dict[str, Any] = {"group": members, "sequence": self._launched[members, point_to_point]}
-        self._launched[members, point_to_point] += 1
+        values = self._call_graph.number_collective(ranks_of(group), is_direct=point_to_point)
         options: Any = args[-1] if args else None
         if hasattr(options, "reduceOp"):
             known = (name for name in _REDUCTIONS if options.reduceOp == getattr(torch.distributed.ReduceOp, name))
@@ -109,8 +102,7 @@ class Collectives:
 
     def _finish(self, collective: InFlight) -> None:
         call_graph, row = self._call_graph, collective.row
-        if row.parent not in (scope.row for scope in call_graph.scopes):  # waited for outside its module
-            row.parent = call_graph.scopes[-1].row
+        call_graph.adopt_collective(row)
         index = call_graph.append(row)
         for name, tensor in collective.outputs:
             row.outputs.append(self._read(tensor, index, Role.RESULT))

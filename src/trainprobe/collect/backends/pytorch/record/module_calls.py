@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import fnmatch
 import functools
 import inspect
 import json
@@ -15,14 +14,10 @@ from trainprobe.collect.backends.pytorch import arguments
 from trainprobe.collect.backends.pytorch.arguments import Named
 from trainprobe.collect.backends.pytorch.names import uncompiled
 from trainprobe.collect.backends.pytorch.randomness import TurnedOff
-from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph, Scope
+from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
 from trainprobe.collect.callsite import Site
+from trainprobe.collect.record.call_graph import Scope
 from trainprobe.store.run.schema import DROPOUT_OFF, MAX_MODULE_DEPTH, Kind
-
-
-def matches(path: str, globs: list[str]) -> bool:
-    """A glob that matches a module also takes the modules inside it."""
-    return any(fnmatch.fnmatchcase(path, glob) or fnmatch.fnmatchcase(path, f"{glob}.*") for glob in globs)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -52,9 +47,8 @@ def _settings(module: Module) -> dict[str, Any]:
 
 
 class ModuleCalls:
-    def __init__(self, call_graph: CallGraph, globs: list[str]) -> None:
+    def __init__(self, call_graph: CallGraph) -> None:
         self._call_graph = call_graph
-        self._globs = globs
         self._dropout_rates: dict[int, set[float]] = collections.defaultdict(set)  # by the module's row
         self.unseen_settings: dict[str, dict[str, Any]] = {}
 
@@ -70,7 +64,7 @@ class ModuleCalls:
         site = call_graph.sites.current()
         # PyTorch's own modules are placed at the line that calls them.
         own_site = (shown, line) if (shown := filename and call_graph.sites.shown_name(filename)) else site
-        keeps = outer.keeps_tensors or matches(path, self._globs)
+        keeps = outer.keeps_tensors or call_graph.is_chosen(path)
         scope = Scope(-1, path, name, own_site, arguments.to_json(_settings(module)), keeps)
         given = {parameters[i] if i < len(parameters) else f"arg{i}": arg for i, arg in enumerate(args)}
         inputs = arguments.tensors_in({**given, **kwargs})
@@ -125,12 +119,8 @@ class ModuleCalls:
         numbers = call_graph.resolve(outputs)
         for (_, tensor), number in zip(outputs, numbers, strict=True):
             call_graph.registry.add_boundary(number, tensor)
-        while call_graph.scopes.pop() is not scope:
-            pass
-        call_graph.scopes[-1].recent.extend(number for number in numbers if number >= 0)
-        if scope.row >= 0:
+        call_graph.close_scope(scope, outputs, numbers)
+        if scope.row >= 0 and TurnedOff.is_active:
             row = call_graph.calls[scope.row]
-            row.outputs, row.output_names = numbers, [name or "output" for name, _ in outputs]
-            if TurnedOff.is_active:
-                rates = sorted(self._dropout_rates.pop(scope.row, set()) | TurnedOff.take())
-                row.args = arguments.to_json({**json.loads(row.args), DROPOUT_OFF: rates})
+            rates = sorted(self._dropout_rates.pop(scope.row, set()) | TurnedOff.take())
+            row.args = arguments.to_json({**json.loads(row.args), DROPOUT_OFF: rates})

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
 from trainprobe.collect.backends.pytorch.arguments import tensors_in, to_json
 from trainprobe.collect.backends.pytorch.fingerprints import reduced_precision
@@ -23,18 +21,15 @@ from trainprobe.collect.backends.pytorch.record.no_grad_passes import NoGradPass
 from trainprobe.collect.backends.pytorch.record.shards import Placements
 from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, TensorRegistry
 from trainprobe.collect.backends.pytorch.record.updates import Updates
-from trainprobe.collect.backends.pytorch.record.whole import WholeWriter
-from trainprobe.collect.callsite import CallSites
 from trainprobe.collect.record.module_gradients import add_module_gradients
 from trainprobe.collect.settings import Settings
 from trainprobe.numerics import fingerprint
 from trainprobe.replay.signatures import Signatures
 from trainprobe.store.folder import Folder
-from trainprobe.store.run.schema import MAX_CALLS_PER_STEP, Kind
+from trainprobe.store.run.schema import Kind
 from trainprobe.store.steps.tables import write_step
 
 T = TypeVar("T")
-_SITES = CallSites(os.path.dirname(torch.__file__))
 
 
 class Recorder:
@@ -50,26 +45,17 @@ class Recorder:
     ) -> None:
         """`signatures` are those of the earlier steps, for a pre-check."""
         self._signatures = (signatures or Signatures()) if settings.precheck else None
-        self._folder = folder
         self._on_failure = on_failure
         self._lock = threading.RLock()  # backward runs a thread per device
         self._open = True
         self.level = level
         self.prechecks = settings.precheck
-        globs = settings.tensors
-        self.call_graph = call_graph = CallGraph(
-            TensorRegistry(carried),
-            WholeWriter(lambda name, data: self._folder.write(name, data, is_private=True)),
-            names,
-            _SITES,
-            self.guarded,
-            sees_calls=level == "api",
-            keeps_all="*" in globs,
-        )
+        registry = TensorRegistry(carried)
+        self.call_graph = call_graph = CallGraph(folder, level, settings.tensors, registry, names, self.guarded)
         self.api = ApiCalls(call_graph, self._signatures)
         self.passes = NoGradPasses(call_graph, settings.budget)
-        self.modules = ModuleCalls(call_graph, globs)
-        self.backward = BackwardCalls(call_graph, globs, self.api.from_gradients)
+        self.modules = ModuleCalls(call_graph)
+        self.backward = BackwardCalls(call_graph, self.api.from_gradients)
         placements = Placements(settings.hints())
         self.updates = Updates(call_graph, placements)
         self.collectives = Collectives(call_graph, placements)
@@ -80,8 +66,7 @@ class Recorder:
             return None
         with self._lock, without_function_modes():
             try:
-                if len(self.call_graph.calls) >= MAX_CALLS_PER_STEP:
-                    raise OverflowError(f"a step has over {MAX_CALLS_PER_STEP:,} calls; use --level module")
+                self.call_graph.check_size()
                 return method(*args, **kwargs)
             except Exception as error:
                 self._open = False
@@ -100,14 +85,7 @@ class Recorder:
         call_graph.append(row)
 
     def has_work(self) -> bool:
-        """False for the few calls between the last optimizer step and the end of the script."""
-        return any(call.kind in (Kind.MODULE, Kind.LOSS, Kind.UPDATE, Kind.SAVED) for call in self.call_graph.calls)
-
-    def move(self, folder: Folder) -> None:
-        """The step has been given another number. Whole tensors may have been written already."""
-        earlier, self._folder = self._folder, folder
-        if earlier.exists() and earlier.path != folder.path:
-            earlier.move(folder)
+        return self.call_graph.has_work()
 
     def abandon(self) -> None:
         self._open = False
@@ -150,7 +128,7 @@ class Recorder:
             "unrecorded": self.passes.left_out(),
         }
         write_step(
-            self._folder,
+            call_graph.folder,
             call_graph.calls,
             call_graph.registry.rows,
             rows,

@@ -16,11 +16,11 @@ import torch
 from trainprobe.collect.backends.pytorch import arguments
 from trainprobe.collect.backends.pytorch.fingerprints import from_numpy
 from trainprobe.collect.backends.pytorch.internals import undisturbed
-from trainprobe.collect.backends.pytorch.names import owner_of
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
 from trainprobe.collect.backends.pytorch.record.shards import Placements, is_partial_sum, placed_sample, placed_sketch
 from trainprobe.collect.backends.pytorch.record.tensor_registry import local, readable
 from trainprobe.collect.callsite import Site
+from trainprobe.collect.module_tree import owner_of
 from trainprobe.numerics import fingerprint
 from trainprobe.numerics.placement import Placement
 from trainprobe.store.run.schema import CallRow, Kind, Phase
