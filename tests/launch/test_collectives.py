@@ -5,7 +5,7 @@ import dataclasses
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainprobe.analysis.diagnose.collectives import find_parting
+from trainprobe.analysis.diagnose.hangs import find_parting
 from trainprobe.store.job import Collective
 from trainprobe.store.ring import SECTIONS, Ring, entry_of, read_ring
 

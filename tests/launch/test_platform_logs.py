@@ -11,7 +11,7 @@ from tests.launch.jobs import diagnose
 from tests.launch.known_errors import raised
 from tests.launch.test_diagnose import PEER_DIED, STEPS, brief, of_rank, write
 from tests.runs import cli
-from trainprobe.analysis.diagnose.logs.prefixes import split_prefix
+from trainprobe.analysis.diagnose.logs.lines import split_prefix
 
 CAUSE = raised("KeyError: 'label'")
 FEW_STEPS = "step 1 loss 2.5\nstep 2 loss 2.4\n"

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainprobe import TrainprobeError
-from trainprobe.analysis.compare.checks.sharded.readings import Way, in_window
-from trainprobe.analysis.compare.checks.sharded.windows import fused_windows, segment_windows, windows
+from trainprobe.analysis.compare.checks.sharded.readings import Way, fused_windows, in_window, segment_windows, windows
 from trainprobe.collect.backends.pytorch.marginals import on_device
 from trainprobe.collect.backends.pytorch.record.shards import placed_sample, placed_sketch
 from trainprobe.numerics import fingerprint, marginals

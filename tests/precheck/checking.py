@@ -5,9 +5,8 @@ import itertools
 
 import torch
 
-from trainprobe.analysis.precheck.check import check_case, clean_process, plan
+from trainprobe.analysis.precheck.check import Precheck, check_case, clean_process, plan
 from trainprobe.analysis.precheck.checker import Options
-from trainprobe.analysis.precheck.result import Precheck
 from trainprobe.api.block import collecting
 from trainprobe.collect.settings import Settings
 from trainprobe.replay.references import Sources

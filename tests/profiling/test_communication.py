@@ -12,7 +12,7 @@ from tests.profiling.simulated import Rank, codes, healthy
 from tests.runs import cli
 from trainprobe.analysis.profile.exports.lanes import load_lanes
 from trainprobe.analysis.profile.readers.discovery import find_sources
-from trainprobe.analysis.profile.trace.communication_kernels import collective_of
+from trainprobe.analysis.profile.trace.names import collective_of
 
 COMMUNICATING = {
     "void deep_ep::internode::dispatch<false, 8>(int4*, float*)": "all_to_all",

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainprobe.analysis.profile.readers.chrome import nanoseconds
-from trainprobe.analysis.profile.trace.intervals import Intervals
-from trainprobe.analysis.profile.trace.nesting import enclosing, match, nearest, outermost
+from trainprobe.analysis.profile.trace.intervals import Intervals, enclosing, match, nearest, outermost
 
 pairs = st.lists(st.tuples(st.integers(0, 60), st.integers(0, 15)), max_size=14)
 

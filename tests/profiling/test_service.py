@@ -14,15 +14,9 @@ from hypothesis import strategies as st
 
 import trainprobe
 from tests.runs import ROOT
-from trainprobe.analysis.profile.service.analysis import (
-    holds_service,
-    latencies_of,
-    queueing_findings,
-    read_service,
-)
-from trainprobe.analysis.profile.service.marked import follow_requests
+from trainprobe.analysis.profile.service.analysis import holds_service, latencies_of, queueing_findings, read_service
 from trainprobe.analysis.profile.service.model import Batch, Request
-from trainprobe.analysis.profile.service.ranges import Range, meaning_of
+from trainprobe.analysis.profile.service.ranges import Range, follow_requests, meaning_of
 from trainprobe.errors import TrainprobeError
 
 MS = 10**6

@@ -7,8 +7,8 @@ import msgspec
 import pytest
 import torch
 
-from trainprobe.analysis.watch.cluster import Cluster
-from trainprobe.analysis.watch.detectors import detect
+from trainprobe.analysis.watch.heartbeats import Cluster
+from trainprobe.analysis.watch.watcher import detect
 from trainprobe.collect.watch import heartbeat_writer, saving
 from trainprobe.collect.watch.stopwatch import Stopwatch
 from trainprobe.store.folder import Folder

@@ -17,7 +17,7 @@ from trainprobe.findings import Finding
 from trainprobe.replay import references
 
 if TYPE_CHECKING:
-    from trainprobe.analysis.precheck.result import Precheck
+    from trainprobe.analysis.precheck.check import Precheck
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -60,7 +60,7 @@ def precheck(
     Yields:
         A result with `findings`, `apis`, `checked`, `signatures` and `to_json()`.
     """
-    from trainprobe.analysis.precheck.result import Precheck
+    from trainprobe.analysis.precheck.check import Precheck
 
     result = Precheck()
     chosen = parse_spans(steps, "steps"), None if ranks is None else parse_spans(ranks, "ranks")

@@ -178,7 +178,7 @@ class Attempt:
                 if succeeded and not state.raised:
                     state.collectives = state.flight = None
                 else:
-                    from trainprobe.analysis.diagnose.logs.watched_logs import find_clue  # slow to import
+                    from trainprobe.analysis.diagnose.logs.ranks import find_clue  # slow to import
 
                     raised = worker.read(files.EXCEPTION).get("message", "") if state.raised else ""
                     has_agent = bool(worker.read(files.HEARTBEAT))

@@ -1,24 +1,99 @@
-"""A table as CSV and xlsx, streamed. Text stays text: no cell can become a formula or a link."""
+"""Tables as CSV and xlsx: small ones at once, and a large one streamed. No cell can become a formula or a link."""
 
 from __future__ import annotations
 
 import contextlib
 import csv
+import io
 import json
 import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import xlsxwriter
 
+from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
-from trainprobe.report.workbook import SHEET_ROWS, as_cell_text
-from trainprobe.store.folder import Folder
+from trainprobe.store.folder import Folder, open_folder
 
+SHEET_ROWS = 1_048_576
+_COLOURS = {"error": ("#9C0006", "#FFC7CE"), "warning": ("#9C5700", "#FFEB9C"), "pass": ("#006100", "#C6EFCE")}
+Tables = dict[str, list[dict[str, Any]]]
+_SHEET_FINDING_COLUMNS = ("severity", "code", "message", "advice", "rank", "step", "module", "op", "file", "line")
 _FINDING_COLUMNS = ("severity", "code", "message", "rank", "step", "module", "op", "file", "line", "advice")
 _WIDTHS = {"module": 40, "op": 36, "message": 90, "advice": 70, "source": 60, "file": 40, "status": 17, "code": 22}
+
+
+class Sheet(NamedTuple):
+    name: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+
+def workbook_bytes(sheets: Sequence[Sheet]) -> bytes:
+    """Rows past a sheet's end are left out, so put the worst first."""
+    buffer = io.BytesIO()
+    book = xlsxwriter.Workbook(buffer, {"in_memory": True})
+    bold = book.add_format({"bold": True})
+    levels = {level: book.add_format({"font_color": ink, "bg_color": fill}) for level, (ink, fill) in _COLOURS.items()}
+    for name, columns, rows in sheets:
+        sheet, rows = book.add_worksheet(name), rows[: SHEET_ROWS - 1]
+        for place, column in enumerate(columns):
+            longest = max(len(str(cell)) for cell in [column, *(row[place] for row in rows[:200])])
+            sheet.set_column(place, place, min(longest + 4, 60))
+            sheet.write_string(0, place, column, bold)
+        sheet.freeze_panes(1, 0)
+        sheet.autofilter(0, 0, len(rows), len(columns) - 1)
+        for number, row in enumerate(rows, 1):
+            for place, value in enumerate(row):
+                if isinstance(value, bool):
+                    sheet.write_boolean(number, place, value)
+                elif isinstance(value, int | float) and abs(value) < 1e15 and math.isfinite(value):
+                    sheet.write_number(number, place, value)
+                elif value not in (None, ""):
+                    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                    style = levels.get(text) if columns[place] in ("level", "pass_check") else None
+                    sheet.write_string(number, place, as_cell_text(text), style)
+    book.close()
+    return buffer.getvalue()
+
+
+def as_cell_text(text: str) -> str:
+    """XlsxWriter takes text of the form <r>…</r> for its own markup, and writes it unescaped."""
+    text = text.encode(errors="replace").decode()
+    return f" {text}" if text.startswith("<r>") else text
+
+
+def _sheets(findings: list[Finding], tables: Tables, figure: str) -> list[Sheet]:
+    listed = [
+        [*(getattr(finding, column) for column in _SHEET_FINDING_COLUMNS), finding.evidence.get(figure)]
+        for finding in findings
+    ]
+    sheets = [Sheet(name, [*rows[0]], [[*row.values()] for row in rows]) for name, rows in tables.items() if rows]
+    return [Sheet("findings", [*_SHEET_FINDING_COLUMNS, figure], listed), *sheets]
+
+
+def _csv_bytes(sheet: Sheet) -> bytes:
+    text = io.StringIO()
+    rows = [sheet.columns, *sheet.rows]
+    csv.writer(text).writerows([csv_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    return text.getvalue().encode("utf-8-sig", "replace")  # the BOM is how Excel knows UTF-8
+
+
+def write_tables(
+    findings: list[Finding], tables: Tables, location: str | os.PathLike[str], workbook: str, figure: str
+) -> None:
+    """`figure` is the part of each finding's evidence that gets a column."""
+    folder, sheets = open_folder(location), _sheets(findings, tables, figure)
+    try:
+        folder.write(workbook, workbook_bytes(sheets))
+        for sheet in sheets:
+            folder.write(f"{sheet.name}.csv", _csv_bytes(sheet))
+    except OSError as error:
+        reason = error.strerror or error
+        raise TrainprobeError(f"cannot write to {folder.path}: {reason}; choose another folder") from error
 
 
 def _csv_cell(value: Any) -> Any:

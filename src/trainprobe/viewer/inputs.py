@@ -79,7 +79,7 @@ def _of_other(path: str, files: list[File]) -> set[Data]:
     elif holds_service(path):
         return {Data.SERVICE}
     from trainprobe.analysis.compare.readers.subjects import recognise
-    from trainprobe.analysis.diagnose.logs.plain_logs import is_log
+    from trainprobe.analysis.diagnose.logs.ranks import is_log
     from trainprobe.analysis.memory.ascend import is_ascend_table
     from trainprobe.analysis.memory.inputs import is_snapshot
     from trainprobe.analysis.profile.readers.discovery import find_sources

@@ -15,10 +15,10 @@ from typing import Any
 from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.errors import TrainprobeError
 from trainprobe.viewer.answers.accuracy import compared
-from trainprobe.viewer.answers.nodes import NODES_A_PAGE
+from trainprobe.viewer.answers.graph import NODES_A_PAGE
 from trainprobe.viewer.answers.timeline import MAX_COLUMNS
 from trainprobe.viewer.inputs import Data
-from trainprobe.viewer.routes import page_files, refusal
+from trainprobe.viewer.server import page_files, refusal
 from trainprobe.viewer.site import Site
 
 PAGE = "report.html"  # in the folder of `compare -o`

@@ -1,15 +1,23 @@
-"""The server of `trainprobe view`."""
+"""The server of `trainprobe view`, and what a request gets there or in TensorBoard. None names a file of the user's."""
 
 from __future__ import annotations
 
+import functools
 import hmac
+import importlib.resources
+import json
+import os
 import secrets
+import traceback
 import urllib.parse
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from trainprobe.common.listening import Handler, Listener
-from trainprobe.viewer import routes
-from trainprobe.viewer.site import Site
+from trainprobe.errors import TrainprobeError
+from trainprobe.viewer.site import ANSWERS, Site
 
+_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "img-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -18,6 +26,47 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
+
+
+class Reply(NamedTuple):
+    status: int
+    kind: str
+    body: bytes
+
+
+NOT_FOUND = Reply(404, "text/plain", b"there is no such page\n")
+
+
+@functools.cache
+def page_files() -> dict[str, bytes]:
+    files = (importlib.resources.files("trainprobe.viewer") / "page").iterdir()
+    return {file.name: file.read_bytes() for file in files if file.name.rpartition(".")[2] in _TYPES}
+
+
+def page_file(name: str) -> Reply:
+    if name not in page_files():
+        return NOT_FOUND
+    return Reply(200, f"{_TYPES[name.rpartition('.')[2]]}; charset=utf-8", page_files()[name])
+
+
+def refusal(message: str) -> Reply:
+    """The page shows it in the view's place. The request itself went well."""
+    return Reply(200, "application/json", json.dumps({"refused": message}).encode())
+
+
+def answer(site: Site, name: str, query: Mapping[str, str]) -> Reply:
+    if name not in ANSWERS:
+        return NOT_FOUND
+    try:
+        if name == "overview":
+            site.refresh()
+        return Reply(200, "application/json", site.answer(name, query))
+    except TrainprobeError as error:
+        return refusal(str(error))
+    except Exception as error:
+        if os.environ.get("TRAINPROBE_DEBUG"):
+            traceback.print_exc()
+        return refusal(f"internal error ({type(error).__name__}: {error}); set TRAINPROBE_DEBUG=1 to see the traceback")
 
 
 class Server(Listener):
@@ -53,9 +102,9 @@ class _Handler(Handler):
             self.reply(401, b"this page needs a token; open the address that `trainprobe view` printed\n")
             return
         if path.startswith("/api/"):
-            status, kind, body = routes.answer(self.server.site, path.removeprefix("/api/"), query)
+            status, kind, body = answer(self.server.site, path.removeprefix("/api/"), query)
         else:
-            status, kind, body = routes.page_file("index.html" if path == "/" else path.removeprefix("/page/"))
+            status, kind, body = page_file("index.html" if path == "/" else path.removeprefix("/page/"))
         self.reply(status, body, kind, _HEADERS)
 
     def _is_token(self, text: str) -> bool:

@@ -23,7 +23,7 @@ T = TypeVar("T")
 _KEPT = {
     "overview": "overview",
     "graph": "graph",
-    "nodes": "nodes",
+    "nodes": "graph",
     "timeline": "timeline",
     "operators": "profiles",
     "shapes": "profiles",
@@ -35,7 +35,7 @@ _KEPT = {
     "configuration": "configuration",
     "failure": "failure",
 }
-_FRESH = {"live": "live", **dict.fromkeys(("tracks", "slices", "event", "totals", "search"), "timeline")}
+_FRESH = {"live": "health", **dict.fromkeys(("tracks", "slices", "event", "totals", "search"), "timeline")}
 ANSWERS = _KEPT | _FRESH
 _WORTH_KEEPING_BYTES = 1 << 20
 _REMEMBERED = 4  # of each kind; a step of a million calls takes 0.5 GB

@@ -17,7 +17,7 @@ from tensorboard.plugins import base_plugin
 from trainprobe.errors import TrainprobeError
 
 if TYPE_CHECKING:
-    from trainprobe.viewer.routes import Reply
+    from trainprobe.viewer.server import Reply
     from trainprobe.viewer.site import Site
 
 _MAX_DEPTH, _MAX_RUNS = 3, 1000
@@ -55,18 +55,18 @@ class Plugin(base_plugin.TBPlugin):  # type: ignore[misc]
         return Site([os.path.join(self._logdir, one_of(name, runs, "run")) for name in names])
 
     def _reply(self, path: str, query: dict[str, str]) -> Reply:
-        from trainprobe.viewer import routes  # late: every TensorBoard imports this file as it starts
+        from trainprobe.viewer import server  # late: every TensorBoard imports this file as it starts
 
         folder, name = path.split("/")[-2:]
         if folder == "page":
-            return routes.page_file(name)
+            return server.page_file(name)
         if name == "runs":
-            return routes.Reply(200, "application/json", json.dumps(self._runs()).encode())
+            return server.Reply(200, "application/json", json.dumps(self._runs()).encode())
         try:
             site = self._site(*filter(None, [query.pop("bench", "")]), query.pop("target", ""))
         except TrainprobeError as error:
-            return routes.refusal(str(error))
-        return routes.answer(site, name, query) if name in ("overview", "graph", "nodes") else routes.NOT_FOUND
+            return server.refusal(str(error))
+        return server.answer(site, name, query) if name in ("overview", "graph", "nodes") else server.NOT_FOUND
 
     def _serve(self, environ: dict[str, Any], start_response: Callable[..., object]) -> Iterable[bytes]:
         status, kind, body = self._reply(environ["PATH_INFO"], dict(urllib.parse.parse_qsl(environ["QUERY_STRING"])))

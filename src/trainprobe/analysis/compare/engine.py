@@ -15,10 +15,9 @@ from trainprobe.analysis.compare.checks.replicas import compare_replicas
 from trainprobe.analysis.compare.checks.sharded.compare_layouts import compare_layouts
 from trainprobe.analysis.compare.coverage import judge_whole_job
 from trainprobe.analysis.compare.options import Options
-from trainprobe.analysis.compare.readers.runs import layouts_differ
-from trainprobe.analysis.compare.readers.subjects import Location, Subject, monitored_pair, subject_of
+from trainprobe.analysis.compare.readers.subjects import Location, Subject, layouts_differ, monitored_pair, subject_of
 from trainprobe.analysis.compare.verdict import Comparison
-from trainprobe.analysis.config.beside_runs import configuration_findings
+from trainprobe.analysis.config.compare_configs import configuration_findings
 from trainprobe.analysis.pooled import open_for_pool
 from trainprobe.errors import TrainprobeError
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from trainprobe.analysis.compare.elements import factor_text
+from trainprobe.analysis.compare.distance import factor_text
 from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.findings import Finding, Severity
 from trainprobe.store.run.schema import Kind, Phase

@@ -1,4 +1,4 @@
-"""Comparing two configurations, item by item and rank by rank."""
+"""Comparing two configurations, item by item and rank by rank: for `config_check`, and beside `compare`'s verdict."""
 
 from __future__ import annotations
 
@@ -7,14 +7,19 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from trainprobe.analysis.config.items import packages, randomness, settings, tensors, variables
+from trainprobe.analysis.config.loading import load_run
 from trainprobe.analysis.config.rows import LEVELS, Row, worst
 from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding, Severity, strict_json, worst_first
 from trainprobe.store.config import Config
+from trainprobe.store.run.reader import Run
 
 NOT_COLLECTED = "not collected"
 
 Ranks = dict[int, Config]
+# `compare` itself judges weights and batches, call by call.
+_ITEMS_BESIDE_RUNS = ("env", "pip", "hyperparameters", "random")
+_LISTED = 50
 
 
 class Check(NamedTuple):
@@ -152,3 +157,23 @@ def _discount_trained_weights(items: dict[str, list[Row] | None]) -> None:
             )
     if items.get("weights"):
         items["weights"] = sorted(items["weights"] or (), key=lambda row: (LEVELS.index(row.level), row.step or 0))
+
+
+def about_target(message: str) -> str:
+    """`config_check` calls it cmp, as msprobe does."""
+    return message.replace(" in cmp", " in target").replace("only cmp", "only target")
+
+
+def configuration_findings(bench: Run, target: Run) -> list[Finding]:
+    """Worst first, but all as information: the calls decide the verdict, and healthy ports differ in settings."""
+    ranks = load_run(bench).ranks, load_run(target).ranks
+    return [
+        dataclasses.replace(
+            finding,
+            severity="info",
+            evidence={**finding.evidence, "level": finding.severity},
+            message=about_target(finding.message),
+        )
+        for finding in compare_configs(*ranks, _ITEMS_BESIDE_RUNS).findings
+        if finding.code not in ("not-collected", "setting-unread")
+    ][:_LISTED]

@@ -10,7 +10,7 @@ import tempfile
 from trainprobe.analysis.config.compare_configs import CHECKS, ConfigComparison
 from trainprobe.common.spans import format_spans
 from trainprobe.errors import TrainprobeError, os_errors
-from trainprobe.report.workbook import Sheet, workbook_bytes
+from trainprobe.report.tables import Sheet, workbook_bytes
 from trainprobe.store.folder import Folder
 
 WORKBOOK = "result.xlsx"

@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 
-from trainprobe.analysis.diagnose.logs.plain_logs import find_files, is_log, read_ranks, scan_logs
+from trainprobe.analysis.diagnose.logs.ranks import find_files, is_log, read_ranks, scan_logs
 from trainprobe.analysis.diagnose.rules.general import BY_CODE
 from trainprobe.analysis.diagnose.verdict import judge
 from trainprobe.errors import TrainprobeError

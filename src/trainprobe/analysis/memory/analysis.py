@@ -7,10 +7,18 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from trainprobe.analysis.memory import savings
 from trainprobe.analysis.memory.inputs import find_usages
 from trainprobe.analysis.memory.leaks import Leaks
-from trainprobe.analysis.memory.peak import Row, changes, describe_peak, peak_tables
+from trainprobe.analysis.memory.peak import (
+    Row,
+    changes,
+    describe_peak,
+    peak_tables,
+    recomputation,
+    recomputation_advice,
+    sharding_advice,
+    wasted_lifetimes,
+)
 from trainprobe.analysis.memory.usage import Usage
 from trainprobe.common.spans import format_spans
 from trainprobe.common.units import memory_text
@@ -36,7 +44,7 @@ class MemoryReport:
         return {"findings": findings, "peak": self.peak, "against": self.against, "tables": strict_json(self.tables)}
 
     def write_tables(self, folder: Location) -> None:
-        from trainprobe.report.sheets import write_tables
+        from trainprobe.report.tables import write_tables
 
         write_tables(self.findings, self.tables, folder, "memory.xlsx", "bytes")
 
@@ -104,7 +112,7 @@ def explain(
         [s for s in usage.timelines if s is not None],
     )
     report = MemoryReport([], peak, peak_tables(timeline), timeline, kept)
-    report.tables["recomputation"] = savings.recomputation(timeline)
+    report.tables["recomputation"] = recomputation(timeline)
     report.tables["steps"] = chosen.steps
     report.tables["ranks"] = [{"rank": own.usage.rank, "step": own.step, "peak_bytes": own.peak} for own in ranks]
     findings = _once([finding for own in ranks for finding in own.findings])
@@ -112,9 +120,9 @@ def explain(
     is_sound = not timeline.facts.failure and not any(finding.code == "leak" for finding in findings)
     advice = [
         *_fragmentation(timeline),
-        *(savings.wasted_lifetimes(timeline) if is_sound else ()),
-        *savings.recomputation_advice(timeline, report.tables["recomputation"]),
-        *(() if usage.notes.state_is_sharded else savings.sharding_advice(timeline, usage.world_size)),
+        *(wasted_lifetimes(timeline) if is_sound else ()),
+        *recomputation_advice(timeline, report.tables["recomputation"]),
+        *(() if usage.notes.state_is_sharded else sharding_advice(timeline, usage.world_size)),
     ]
     advice.sort(key=lambda finding: -finding.evidence["bytes"])
     findings += [dataclasses.replace(finding, rank=usage.rank, step=timeline.facts.step) for finding in advice]

@@ -1,25 +1,30 @@
-"""The findings of a monitored run, finished or running."""
+"""The findings of a monitored run: after it has ended, or while it runs, from the process that wraps it."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import os
+import platform
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trainprobe.analysis.monitor.job import Lockstep, WholeJob
+from trainprobe.analysis.monitor.live import RankRules, tell
 from trainprobe.analysis.monitor.replicas import Drift, Frames, SameBatch
-from trainprobe.analysis.monitor.rules import RankRules
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, notify
 from trainprobe.findings import Finding, strict_json, worst_first
 from trainprobe.store.folder import Folder, open_folder
+from trainprobe.store.run import schema
 from trainprobe.store.run.ending import Ending, read_endings
-from trainprobe.store.run.manifest import read_manifest
+from trainprobe.store.run.manifest import read_json, read_manifest
 from trainprobe.store.run.metrics import Frame, find_attempts
 from trainprobe.store.run.reader import find_workers
 
 Listener = Callable[[int, Frames, Frame], None]  # takes the attempt, the ranks' frames, and the whole job's
+_POLL_SECONDS = 5
 
 
 def is_monitored(run: Folder) -> bool:
@@ -134,3 +139,37 @@ def analyse(run: Folder, listeners: Sequence[Listener] = ()) -> Health:
     health.findings = worst_first([*alike.values(), *failures])
     health.recorded = sorted({step for worker in find_workers(run).values() for step in worker.steps})
     return health
+
+
+def _has_work(run: Folder, listeners: Sequence[Listener]) -> bool:
+    """Of the nodes that share a run, the first rank's follows it."""
+    workers = find_attempts(run).get(0, {})
+    if not workers or schema.WORKER not in (first := workers[min(workers)]).names():
+        return False
+    worker = read_json(first, schema.WORKER)
+    return worker.get("host") == platform.node() and (bool(listeners) or worker.get("world_size") != 1)
+
+
+@contextlib.contextmanager
+def following(run: Folder, listeners: Sequence[Listener]) -> Iterator[None]:
+    analysis, has_ended = Analysis(run, listeners, is_live=True), threading.Event()
+
+    def follow() -> None:
+        try:
+            is_over = False
+            while not is_over:
+                is_over = has_ended.wait(_POLL_SECONDS)
+                for finding in analysis.advance(is_over=is_over) if _has_work(run, listeners) else ():
+                    tell(finding)
+        except Exception as error:
+            notify(
+                f"the ranks are no longer compared and the metrics are no longer exported ({error}); training goes on"
+            )
+
+    thread = threading.Thread(target=follow, name="trainprobe", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        thread.join()

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sized
 import numpy as np
 
 from trainprobe.analysis.monitor.layers import owner_of, some_of
-from trainprobe.analysis.monitor.rules.rule import fault
+from trainprobe.analysis.monitor.rules import fault
 from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding
 from trainprobe.store.run.metrics import Frame

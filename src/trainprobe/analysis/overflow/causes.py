@@ -7,8 +7,7 @@ import math
 import re
 
 from trainprobe.analysis.compare.error_model.families import family
-from trainprobe.analysis.overflow import masks
-from trainprobe.analysis.overflow.growth import largest_input
+from trainprobe.analysis.overflow.flow import is_softmax
 from trainprobe.analysis.overflow.reading import Reading
 from trainprobe.analysis.overflow.records import Birth
 from trainprobe.numerics import dtypes
@@ -87,7 +86,7 @@ def cause_of(reading: Reading, birth: Birth) -> Cause:
         fits = rule.backward == is_backward and rule.value in ("", value) and re.fullmatch(rule.operators, name)
         if fits and (is_in_range or family(calls.op[call]).has_pole) and _has_pole(reading, call):
             return rule.cause
-    if masks.is_softmax(reading, call) and _has_mask(reading, call) and is_in_range and _fills_rows(reading, birth):
+    if is_softmax(reading, call) and _has_mask(reading, call) and is_in_range and _fills_rows(reading, birth):
         return _MASKED_ROW
     if not is_in_range:
         return _out_of_range(reading, call)
@@ -159,7 +158,7 @@ _MASKED_ROW = Cause(
 
 def _of_mask(reading: Reading, birth: Birth) -> Cause:
     name = reading.name(birth.call)
-    if masks.is_softmax(reading, birth.call) or name in ("sub", "rsub"):
+    if is_softmax(reading, birth.call) or name in ("sub", "rsub"):
         if may_overflow(reading, birth) and "softmax" not in name:
             return _out_of_range(reading, birth.call)
         if not _fills_rows(reading, birth):
@@ -181,7 +180,7 @@ def _of_constant(reading: Reading, birth: Birth, number: float) -> Cause:
 
 def _in_update(reading: Reading, birth: Birth) -> Cause:
     call, settings = birth.call, reading.arguments(birth.call)
-    dtype, gradient = reading.tensors.dtype[birth.tensor], largest_input(reading, call)
+    dtype, gradient = reading.tensors.dtype[birth.tensor], reading.largest_input(call)
     master = "keep the weights and the optimizer's state in float32, and compute under autocast"
     if bad := [name for name, value in settings.items() if type(value) is float and not math.isfinite(value)]:
         reason = f"its `{bad[0]}` is {settings[bad[0]]}"

@@ -1,17 +1,28 @@
-"""Following non-finite values through one step: each such tensor learns where its values come from."""
+"""Following non-finite values through one step: each such tensor learns where its values come from.
+
+A mask's infinity must be told from one that an overflow made. Fingerprints count infinities, but keep no sign.
+"""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
+import math
+import re
 from collections.abc import Hashable
 
 from trainprobe.analysis.compare.align.arguments import group_size
 from trainprobe.analysis.compare.error_model.families import family
-from trainprobe.analysis.overflow import masks
 from trainprobe.analysis.overflow.reading import Reading
 from trainprobe.analysis.overflow.records import Arrival, Birth, Mask, Taint
+from trainprobe.numerics import dtypes
 from trainprobe.store.run.schema import Kind, Phase, Role
+
+_SOFTMAX = re.compile(".*(softmax|attention|logsumexp|logaddexp|cross_?entropy).*", re.IGNORECASE)
+_LAYER = re.compile(r"(torch|mindspore(\.mint)?)\.nn\.")
+_LABEL = re.compile("mask|(attn|attention|position|alibi).?bias", re.IGNORECASE)
+_ARITHMETIC = ("mul", "sub", "rsub", "add", "div", "kl_div")
+_FAR_BELOW = 1 / 64  # beside a value that overflowed, others come close to the limit
 
 
 class Flow:
@@ -75,7 +86,7 @@ class Flow:
             known = self.latest_gradient or self._earlier.get(reading.content(tensor))
         if known is not None and (known.mask is Mask.NO or not reading.has_nan(tensor)):
             return known
-        return Taint(self.birth(call, tensor, is_given=True), masks.given_mask(reading, tensor, f"{label} {name}"))
+        return Taint(self.birth(call, tensor, is_given=True), given_mask(reading, tensor, f"{label} {name}"))
 
     def _first(self, tensors: list[int]) -> Taint:
         return min((self.taints[tensor] for tensor in tensors), key=lambda taint: (taint.mask, taint.start))
@@ -90,11 +101,11 @@ class Flow:
         taint = self._first(tainted)
         if taint.mask is not Mask.NO:
             if reading.has_nan(tensor) or is_saved:
-                if masks.misuses_mask(reading, call, taint.mask):
+                if misuses_mask(reading, call, taint.mask):
                     return self._born(call, tensor, self._writer(taint))
             elif self._adds_infinities(call, tensor, tainted):
                 return self._born(call, tensor)
-            elif masks.passes_mask_on(reading, call):
+            elif passes_mask_on(reading, call):
                 return taint
             taint = dataclasses.replace(taint, mask=Mask.NO)
         if is_saved and not taint.came_back:
@@ -105,7 +116,7 @@ class Flow:
 
     def _born(self, call: int, tensor: int, mask: str = "") -> Taint:
         self.births += 1
-        return Taint(self.birth(call, tensor, mask=mask), masks.made_mask(self.reading, call, tensor))
+        return Taint(self.birth(call, tensor, mask=mask), made_mask(self.reading, call, tensor))
 
     def _saved(self, call: int) -> list[int]:
         """The non-finite tensors of the forward pass that a backward call may have read."""
@@ -198,3 +209,58 @@ def _members(group: str) -> tuple[int, ...]:
     if first.isdecimal() and last.isdecimal() and 1 < (size := group_size(group)) <= 1 << 20:
         return tuple(int(first) + place * (int(last) - int(first)) // (size - 1) for place in range(size))
     return tuple(int(rank) for rank in group.split(",") if rank.isdecimal())
+
+
+def is_softmax(reading: Reading, call: int) -> bool:
+    return bool(_SOFTMAX.fullmatch(reading.name(call).rpartition(".")[2]))
+
+
+def given_mask(reading: Reading, tensor: int, label: str) -> Mask:
+    """For a batch or a buffer, which comes with a name at best."""
+    if reading.has_nan(tensor):
+        return Mask.NO
+    is_partly_filled = reading.is_filled_like_a_mask(tensor) and reading.share(tensor) < 1
+    return Mask.YES if is_partly_filled or _LABEL.search(label) else Mask.MAYBE
+
+
+def made_mask(reading: Reading, call: int, tensor: int) -> Mask:
+    """For a result whose inputs were finite."""
+    calls, name = reading.calls, reading.name(call)
+    if reading.has_nan(tensor) or calls.phase[call] not in (Phase.FORWARD, Phase.RECOMPUTE):
+        return Mask.NO
+    if -math.inf in reading.numbers(call):
+        return Mask.YES
+    if calls.kind[call] == Kind.OPAQUE:
+        if reading.is_filled_like_a_mask(tensor) and (reading.share(tensor) < 1 or not reading.tensors.shape[tensor]):
+            return Mask.YES
+        is_far = reading.peak(tensor) < _FAR_BELOW * dtypes.largest(reading.narrowest(call))
+        is_patterned = reading.tensors.infs[tensor] > 1 and reading.share(tensor) < 1
+        return Mask.MAYBE if is_far and is_patterned and _is_own_code(reading, call) else Mask.NO
+    if name in ("log", "to") and reading.is_filled_like_a_mask(tensor) and reading.share(tensor) < 1:
+        return Mask.MAYBE  # the log of ones and zeros; -1e9 in float16
+    if name in ("add", "sub", "to") and any(map(reading.is_filled_like_a_mask, reading.inputs(call))):
+        return Mask.MAYBE  # the dtype's least value, and a little more
+    return Mask.NO
+
+
+def passes_mask_on(reading: Reading, call: int) -> bool:
+    """Whether an infinity that goes through the call is still a mask."""
+    if _is_own_code(reading, call):
+        return True
+    kind = family(reading.calls.op[call])
+    return (
+        kind.only_moves or kind.has_kink or kind.adds or reading.name(call) in _ARITHMETIC or is_softmax(reading, call)
+    )
+
+
+def misuses_mask(reading: Reading, call: int, mask: Mask) -> bool:
+    """Whether a NaN that the call makes of a mask is its own doing, not that of whoever wrote the infinity."""
+    if _is_own_code(reading, call):
+        return mask is Mask.YES
+    is_arithmetic = mask is Mask.YES and reading.name(call) in _ARITHMETIC
+    return is_arithmetic or is_softmax(reading, call) or reading.is_backward(call)
+
+
+def _is_own_code(reading: Reading, call: int) -> bool:
+    """Neither an operator nor one of the framework's layers."""
+    return reading.calls.kind[call] != Kind.API and not _LAYER.match(reading.calls.op[call])

@@ -1,24 +1,26 @@
-"""A birth as a finding: its place, cause and growth, or why the run does not hold the call that made it."""
+"""Reporting the call that first produced a NaN: its place, its cause, and how large the values had become."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Any
 
 from trainprobe.analysis.compare.next_steps import record_command
-from trainprobe.analysis.overflow import growth
 from trainprobe.analysis.overflow.causes import Cause, cause_of
-from trainprobe.analysis.overflow.ranks import Root
 from trainprobe.analysis.overflow.reading import Reading
-from trainprobe.analysis.overflow.records import Birth, Harm, Harmed
+from trainprobe.analysis.overflow.records import Birth, Harm, Harmed, Root
 from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding
 from trainprobe.numerics import dtypes
-from trainprobe.store.run.reader import Run
+from trainprobe.store.run.reader import Run, Worker
 from trainprobe.store.run.schema import Kind, Phase, Role
 
 _MONITORS_DELAY = 4  # steps between a NaN and the recording that it sets off, at most
 _MOST_STEPS = 50  # that are worth recording in full to find one
+_JUMP = 2.0
+_JUMPS_SHOWN = 4
+_STEPS_SHOWN = 5
 
 
 def record_again(run: Run, suffix: str, steps: str, **options: str) -> str:
@@ -61,8 +63,8 @@ def explain(run: Run, reading: Reading, root: Root, harm: Harm, ranks: list[int]
         "came_back": root.taint.came_back if harm.what is Harmed.GRADIENT else "",
         "dtype": dtype,
         "limit": dtypes.largest(dtype),
-        "growth": growth.along_calls(reading, call) if is_made else [],
-        "steps": growth.over_steps(reading, call, run.workers[birth.rank]) if is_made else [],
+        "growth": _growth_along_calls(reading, call) if is_made else [],
+        "steps": _growth_over_steps(reading, call, run.workers[birth.rank]) if is_made else [],
         "command": account.command,
     }
     if tensors.role[tensor] is not Role.SAMPLE:
@@ -138,3 +140,58 @@ def _given(run: Run, reading: Reading, birth: Birth, value: str) -> _Account:
     command = record_again(run, "earlier", format_spans(range(max(first, birth.step - _MOST_STEPS), birth.step)))
     cause = Cause("older-than-recording", reason, advice)
     return _Account(f"{subject} already holds {value}: {reason}", cause, phase, module, command, is_located=False)
+
+
+def _growth_along_calls(reading: Reading, origin: int) -> list[dict[str, Any]]:
+    """The start of the chain, the calls at which the largest magnitude rose most, and the origin's input."""
+    chain: list[int] = []
+    call = origin
+    while call >= 0 and (tensor := reading.largest_input(call)) >= 0:
+        if reading.tensors.role[tensor] is not Role.VIEW:
+            chain.append(tensor)
+        call = reading.tensors.call[tensor] if reading.tensors.call[tensor] < call else -1
+    chain.reverse()
+    rises = {b: reading.peak(b) / max(reading.peak(a), 1e-45) for a, b in itertools.pairwise(chain)}
+    jumps = sorted((tensor for tensor, rise in rises.items() if rise >= _JUMP), key=lambda tensor: -rises[tensor])
+    shown = {*chain[:1], *jumps[:_JUMPS_SHOWN], *chain[-1:]}
+    return [_point(reading, tensor) for tensor in chain if tensor in shown]
+
+
+def _point(reading: Reading, tensor: int) -> dict[str, Any]:
+    tensors, calls, call = reading.tensors, reading.calls, reading.tensors.call[tensor]
+    point = {"largest": reading.peak(tensor), "dtype": tensors.dtype[tensor]}
+    if call >= 0 and calls.kind[call] == Kind.LOSS:
+        return {**point, "tensor": "the loss's own gradient"}
+    if call < 0:
+        given = "the batch" if tensors.role[tensor] is Role.INPUT else "a tensor of an earlier step"
+        return {**point, "tensor": tensors.name[tensor] or given}
+    place = {"module": calls.module[call], "op": calls.op[call], "file": calls.file[call], "line": calls.line[call]}
+    return {**point, "phase": reading.phase(call), **place}
+
+
+def _growth_over_steps(reading: Reading, origin: int, worker: Worker) -> list[dict[str, Any]]:
+    """The largest input of the same call in some of the steps up to this one, the last two among them."""
+    earlier = [number for number in worker.steps if number < reading.number]
+    if len(earlier) > _STEPS_SHOWN:
+        stride = (len(earlier) - 2) / (_STEPS_SHOWN - 2)
+        earlier = [*(earlier[int(place * stride)] for place in range(_STEPS_SHOWN - 2)), *earlier[-2:]]
+    identity, points = _identity(reading, origin), []
+    turn = _alike(reading, identity).index(origin)
+    for number in (*earlier, reading.number):
+        other = reading if number == reading.number else Reading(reading.rank, number, worker.steps[number])
+        for call in _alike(other, identity)[turn : turn + 1]:
+            if (tensor := other.largest_input(call)) >= 0:
+                points.append({"step": number, "largest": other.peak(tensor)})
+    return points
+
+
+def _identity(reading: Reading, call: int) -> tuple[Any, ...]:
+    calls = reading.calls
+    weight = calls.output_names[call] if calls.kind[call] in (Kind.UPDATE, Kind.GRADIENT) else ()
+    return calls.op[call], calls.module[call], calls.line[call], calls.phase[call], calls.kind[call], weight
+
+
+def _alike(reading: Reading, identity: tuple[Any, ...]) -> list[int]:
+    return [
+        call for call, op in enumerate(reading.calls.op) if op == identity[0] and _identity(reading, call) == identity
+    ]

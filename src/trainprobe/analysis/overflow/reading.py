@@ -105,3 +105,13 @@ class Reading:
         text = f"the backward pass of {calls.op[call]}" if calls.phase[call] == Phase.BACKWARD else calls.op[call]
         text += f" in {calls.module[call]}" if calls.module[call] else ""
         return text + (f" ({os.path.basename(calls.file[call])}:{calls.line[call]})" if calls.file[call] else "")
+
+    def largest_input(self, call: int) -> int:
+        """-1 if the call has no input but masks."""
+        inputs = self.calls.inputs[call][1:2] if self.calls.kind[call] == Kind.UPDATE else self.inputs(call)
+        values = [
+            tensor
+            for tensor in self.floats(inputs)
+            if self.tensors.role[tensor] is not Role.SAMPLE and not self.is_filled_like_a_mask(tensor)
+        ]
+        return max(values, key=self.peak, default=-1)

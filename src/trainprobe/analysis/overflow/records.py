@@ -54,6 +54,15 @@ class Taint:
         return self.source if isinstance(self.source, Birth) else self.source.at
 
 
+@dataclasses.dataclass(frozen=True)
+class Root:
+    """A birth, and the way from there to another rank."""
+
+    birth: Birth
+    taint: Taint
+    crossed: tuple[str, ...] = ()  # collectives, in the order in which it went through them
+
+
 class Harmed(enum.Enum):
     """A non-finite value is a fault only if it gets to one of these."""
 

@@ -1,4 +1,4 @@
-"""What runs in the clean process: one case after another, from its tensors to its verdict."""
+"""What runs in the clean process: one case after another, from its tensors to its verdict and its reproducer."""
 
 from __future__ import annotations
 
@@ -6,27 +6,32 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import json
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import safetensors.numpy
 
 from trainprobe.analysis.precheck.cases import Case, Recorded
-from trainprobe.analysis.precheck.freedom import Dropout
 from trainprobe.analysis.precheck.generation import generate, rounded
-from trainprobe.analysis.precheck.judge import Evaluate, Judge, Verdict
-from trainprobe.analysis.precheck.reproducers import Reproducers
+from trainprobe.analysis.precheck.judge import Dropout, Evaluate, Judge, Subject, Verdict
 from trainprobe.errors import TrainprobeError
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.replay.calls import Array, Backend, Call, Results, Unchecked
 from trainprobe.replay.process import Process, describe, free_memory, limit_memory
 from trainprobe.replay.references import Sources
 from trainprobe.store.folder import open_folder
+from trainprobe.store.run.schema import Phase
 from trainprobe.store.steps.whole import WholeFolder
 
 _BYTES_PER_ELEMENT = 24  # as stored, widened, and the gradient
 _RANDOM = "it draws random numbers"
+REPRODUCER_FOLDER = "reproducers"
+REPRODUCER_FILES = ("reproduce.py", "reproduce.json", "reproduce.safetensors")
 
 
 @dataclasses.dataclass
@@ -174,3 +179,71 @@ def _is_all_nan(values: Array) -> bool:
 def _has_nan(results: Results) -> bool:
     arrays = (*results.outputs, *results.gradients.values())
     return any(values is not None and values.dtype.kind == "f" and np.isnan(values.sum()) for values in arrays)
+
+
+def failure_of(case: Case, verdict: Verdict) -> tuple[str, str, str]:
+    """Calls that fail alike are one finding, with one reproducer."""
+    return case.call.op, verdict.phase, verdict.dtype
+
+
+class Reproducers:
+    """The files from which a framework's fixed script repeats a failure.
+
+    reproduce.json describes the call. reproduce.safetensors holds `input.N`, the outputs' `gradient.N`, the device's
+    result `target`, the exact one `benchmark`, and for floats each element's rounding `noise`.
+    """
+
+    def __init__(self, report: str | None, script: bytes) -> None:
+        self._folder = None if report is None else open_folder(report).child(REPRODUCER_FOLDER)
+        self._script = script
+        self._written: set[tuple[str, ...]] = set()
+
+    def write(
+        self,
+        case: Case,
+        device: str,
+        inputs: Sequence[Array],
+        gradients: Mapping[int, Array],
+        verdict: Verdict,
+        subject: Subject,
+    ) -> str:
+        """The script's path, or "" if this failure has one already or the folder takes none."""
+        failure = failure_of(case, verdict)
+        if self._folder is None or failure in self._written:
+            return ""
+        call, errors = case.call, subject.errors
+        measure = "peak" if errors.peak > max(errors.spread, errors.gain) else "spread"
+        arrays = {f"input.{slot}": values for slot, values in enumerate(inputs)}
+        dtypes = {f"input.{slot}": dtype for slot, dtype in enumerate(call.dtypes)}
+        description: dict[str, Any] = {
+            "version": 1,
+            "op": call.op,
+            "place": f"{case.module} at {case.file}:{case.line}",
+            "device": device,
+            "call": {"args": call.args, "kwargs": call.kwargs, "autocast": call.autocast, "strides": call.strides},
+            "written": call.written,
+            "output": subject.place,
+            "dtypes": dtypes,
+            "dtype": subject.dtype,
+            "measure": "rate" if verdict.code == "wrong-rate" else measure,
+            "dropout": Dropout.rate_of(case),
+        }
+        if verdict.phase == Phase.BACKWARD:
+            description["gradient_of"] = subject.place
+            for place, values in gradients.items():
+                arrays[f"gradient.{place}"], dtypes[f"gradient.{place}"] = values, case.arriving[place].dtype
+        arrays |= {"target": subject.result, "benchmark": subject.exact}
+        if subject.noise is not None and verdict.code != "wrong-rate":
+            arrays["noise"] = subject.noise.deviations().reshape(subject.exact.shape)
+        folder = self._folder.child(re.sub(r"[^A-Za-z0-9_.-]", "_", "-".join(failure))[-120:].lstrip("."))
+        try:
+            tensors = safetensors.numpy.save({k: np.array(v, order="C") for k, v in arrays.items()})
+            folder.write(REPRODUCER_FILES[2], tensors, is_private=True)
+            folder.write(REPRODUCER_FILES[1], json.dumps(description, indent=1).encode())
+            folder.write(
+                REPRODUCER_FILES[0], self._script
+            )  # the same text every time: nothing from a run is written as code
+        except (OSError, MemoryError):
+            return ""
+        self._written.add(failure)
+        return folder.child(REPRODUCER_FILES[0]).path

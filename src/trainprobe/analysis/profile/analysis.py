@@ -7,11 +7,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from trainprobe.analysis.profile import difference, tables
+from trainprobe.analysis.profile import tables
 from trainprobe.analysis.profile.advice.peers import slow_ranks
 from trainprobe.analysis.profile.advice.ranking import advise
 from trainprobe.analysis.profile.job import Job, read_job
-from trainprobe.analysis.profile.trace.communication_kernels import is_named
+from trainprobe.analysis.profile.trace.names import is_named
 from trainprobe.common.pools import OpenPool, no_pool
 from trainprobe.common.spans import Spans
 from trainprobe.errors import TrainprobeError
@@ -34,12 +34,12 @@ class Analysis:
 
     def write_tables(self, folder: Location) -> None:
         """The findings and every table, as one workbook and as CSV files."""
-        from trainprobe.report.sheets import write_tables
+        from trainprobe.report.tables import write_tables
 
         write_tables(self.findings, self.tables, folder, "analysis.xlsx", "saving_ms")
 
     def write_perfetto(self, file: Location) -> None:
-        from trainprobe.analysis.profile.exports.timeline_file import write_timeline
+        from trainprobe.analysis.profile.exports.perfetto import write_timeline
 
         write_timeline(self.job, file)
 
@@ -75,10 +75,10 @@ def analyze_profile(
     if against is not None:
         other = read_job(against, steps, pool, communication)
         kernels += other.kernels
-        changes = difference.differences(job, other)
+        changes = tables.differences(job, other)
         found |= changes
         doubts = [notice for notice in other.notices if notice.code not in ("missing-rank", "no-communication")]
-        findings = [difference.verdict(job, other, changes), *findings, *doubts]
+        findings = [tables.speed_finding(job, other, changes), *findings, *doubts]
     for name in communication:
         if not any(is_named(kernel, [name]) for kernel in kernels):
             message, advice = f"no kernel has {name!r} in its name", "The table `kernels` lists the names."

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import collections
 import functools
+from typing import Any
 
 import numpy as np
 
-from trainprobe.analysis.profile.summary import Place
+from trainprobe.analysis.profile.summary import Opportunity, Place
 from trainprobe.analysis.profile.timeline import STALL, Timeline
 from trainprobe.analysis.profile.trace import names
 from trainprobe.analysis.profile.trace.events import PHASES, Kind
-from trainprobe.analysis.profile.trace.intervals import Array, Intervals
-from trainprobe.analysis.profile.trace.nesting import lookup
+from trainprobe.analysis.profile.trace.intervals import Array, Intervals, lookup
 from trainprobe.common.module_paths import in_any_layer
+from trainprobe.findings import Severity
 
 _DISPATCH = 2_000  # what an operator on the CPU takes with nothing to compute
 
@@ -120,3 +121,23 @@ class Costs:
         is_there = events.site[samples] == site
         callee = events.strings[int(np.bincount(events.name[samples[is_there]]).argmax())]
         return events.strings[site], callee, moments.where(np.unique(holder[is_there]))
+
+    def each_step(self, count: float) -> int:
+        return round(count / len(self.timeline.numbers))
+
+    def opportunity(
+        self,
+        code: str,
+        message: str,
+        advice: str,
+        savings: Array,
+        place: Place,
+        *,
+        ceiling: Severity = "error",
+        is_waiting: bool = False,
+        usual_share: float = 0.01,
+        **evidence: Any,
+    ) -> Opportunity:
+        """`savings` has an entry for each chosen step."""
+        by_step = dict(zip(self.timeline.numbers.tolist(), map(round, savings.clip(min=0).tolist()), strict=True))
+        return Opportunity(code, message, advice, by_step, place, evidence, ceiling, is_waiting, usual_share)

@@ -1,20 +1,25 @@
-"""From one source's events to its summary."""
+"""From one source's events to its summary: totals by operator, kernel and shape, and what each detector finds."""
 
 from __future__ import annotations
 
 import collections
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-from trainprobe.analysis.profile.advice.detectors import find_opportunities
+from trainprobe.analysis.profile import cache
+from trainprobe.analysis.profile.advice import ascend, communication, fusion, host
 from trainprobe.analysis.profile.costs import Costs
-from trainprobe.analysis.profile.summary import Launches, Step, Summary, Traffic, Work
+from trainprobe.analysis.profile.readers.discovery import Source
+from trainprobe.analysis.profile.summary import Launches, Opportunity, Step, Summary, Traffic, Work
 from trainprobe.analysis.profile.timeline import Timeline
 from trainprobe.analysis.profile.trace import names
 from trainprobe.analysis.profile.trace.events import PHASES, Events, Kind
 from trainprobe.analysis.profile.trace.facts import Facts, Total
 from trainprobe.analysis.profile.trace.intervals import Array
 from trainprobe.common.spans import Spans, covers
+from trainprobe.common.units import milliseconds
 
 
 def summarise(events: Events, wanted: Spans | None) -> Summary:
@@ -65,10 +70,10 @@ def _work(costs: Costs) -> list[Work]:
     on_host = events.duration[rows] * (events.kind[rows] == Kind.OPERATOR)
     sums = (np.bincount(group, amounts).astype(np.int64).tolist() for amounts in (None, costs.time, on_host))
     merged: dict[tuple[str, str, str], Work] = {}
-    for row, calls, time, host in zip(rows[members].tolist(), *sums, strict=True):
+    for row, calls, time, host_time in zip(rows[members].tolist(), *sums, strict=True):
         key = (events.strings[events.module[row]], PHASES[events.phase[row]], costs.operator_name(row))
         work = merged.setdefault(key, Work(*key, events.strings[events.site[row]], 0, 0, 0))
-        work.calls, work.time, work.host = work.calls + calls, work.time + time, work.host + host
+        work.calls, work.time, work.host = work.calls + calls, work.time + time, work.host + host_time
     return list(merged.values())
 
 
@@ -112,3 +117,50 @@ def _launches(timeline: Timeline) -> Launches | None:
         slow_latency=int(latency[len(rows) * 95 // 100]),
         shorter_than_call=int((events.duration[rows] < calls).sum()),
     )
+
+
+def find_opportunities(costs: Costs) -> list[Opportunity]:
+    opportunities = [
+        *host.starved_loader(costs),
+        *host.collector_pauses(costs),
+        *host.recompilation(costs),
+        *host.python_stall(costs),
+        *host.needless_syncs(costs),
+        *host.pageable_copies(costs),
+        *fusion.unfused_optimizer(costs),
+        *fusion.unfused_sequences(costs),
+        *host.slow_host_calls(costs),
+        *host.late_launches(costs),
+        *communication.waits(costs),
+    ]
+    if costs.events.facts.device == "npu":
+        opportunities += [*ascend.cpu_fallbacks(costs), *ascend.format_conversions(costs), *ascend.idle_cube(costs)]
+    return [found for found in opportunities if any(found.savings.values()) or found.ceiling == "info"]
+
+
+def shape_rows(sources: Iterable[Source]) -> list[dict[str, Any]]:
+    """A step's means. Where the operators have no shapes, as in Ascend's kernel tables, the kernels' are used."""
+    totals: dict[tuple[str, str, str], Total] = collections.defaultdict(Total)
+    steps = 0
+    for source in sources:
+        events = cache.load_events(source)
+        if not events.facts.steps:
+            continue
+        steps += len(events.facts.steps)
+        costs = Costs(Timeline(events, events.facts.steps))
+        has_shapes = np.array([bool(detail.shapes) for detail in events.details])
+        rows, times = costs.rows, costs.time
+        if not has_shapes[events.detail[rows]].any():
+            rows = costs.timeline.chosen(costs.timeline.work)
+            times = events.duration[rows]
+        members, group = groups(events.name[rows], events.detail[rows])
+        sums = (np.bincount(group, amounts).astype(np.int64).tolist() for amounts in (None, times))
+        for row, calls, time in zip(rows[members].tolist(), *sums, strict=True):
+            if (detail := events.details[events.detail[row]]).shapes:
+                totals[costs.operator_name(row), detail.shapes, detail.dtypes].add(Total(calls, time))
+    return [
+        dict(zip(("operator", "shapes", "dtypes"), key, strict=True))
+        | {"calls": round(total.calls / steps, 2), "time_ms": milliseconds(total.time / steps)}
+        | {"mean_us": round(total.time / total.calls / 1e3, 3)}
+        for key, total in sorted(totals.items(), key=lambda item: -item[1].time)
+    ]

@@ -11,8 +11,7 @@ from trainprobe.analysis.profile.summary import Step
 from trainprobe.analysis.profile.trace import names
 from trainprobe.analysis.profile.trace.events import DEVICE_WORK, PHASES, Events, Kind
 from trainprobe.analysis.profile.trace.facts import StepRange
-from trainprobe.analysis.profile.trace.intervals import Array, Intervals
-from trainprobe.analysis.profile.trace.nesting import lookup
+from trainprobe.analysis.profile.trace.intervals import Array, Intervals, lookup
 
 STALL = 1_000_000  # the host is this long outside any operator only if it does something else
 _DEAREST_EVENT = 10_000

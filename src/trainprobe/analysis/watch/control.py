@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from trainprobe.analysis.watch.cluster import Cluster
-from trainprobe.analysis.watch.heartbeats import Source
+from trainprobe.analysis.watch.heartbeats import Cluster, Source
 from trainprobe.common.spans import Spans, covers, format_spans
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding

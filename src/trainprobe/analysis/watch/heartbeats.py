@@ -1,4 +1,4 @@
-"""Where heartbeats come from, and where orders go: a run's folder, or the nodes' servers."""
+"""The ranks' latest heartbeats, where they come from, and where orders go: a run's folder, or the nodes' servers."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import concurrent.futures
 import contextlib
 import http.client
 import os
+import platform
+import time
 import urllib.parse
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import msgspec
 
@@ -19,11 +21,60 @@ from trainprobe.store.run.live import Heartbeat
 from trainprobe.store.run.manifest import read_manifest
 from trainprobe.store.run.metrics import find_attempts
 
+_SKEW_SECONDS = 60
 _ONE, _MANY = msgspec.json.Decoder(Heartbeat), msgspec.json.Decoder(list[Heartbeat])
 _DAMAGE = (msgspec.MsgspecError, ValueError, RecursionError)
 _TIMEOUT_SECONDS = 2
 _THREADS = 32
 _MAX_REPLY_BYTES = 64 << 20
+
+
+class Cluster:
+    """The latest heartbeat of each rank, and how long ago it came. Nothing older is kept."""
+
+    def __init__(self) -> None:
+        self.heartbeats: dict[int, Heartbeat] = {}
+        self.now = 0.0
+        self._heard: dict[int, float] = {}
+        self._host = platform.node()
+
+    def update(self, heartbeats: Iterable[Heartbeat], now: float | None = None) -> None:
+        """Silence is timed by the watcher's clock. Another node's is trusted only for a heartbeat's first sight."""
+        wall, self.now = time.time(), time.monotonic() if now is None else now
+        for heartbeat in heartbeats:
+            if (earlier := self.heartbeats.get(heartbeat.rank)) is None:
+                age = wall - heartbeat.time
+                self._heard[heartbeat.rank] = self.now - max(
+                    0, age if heartbeat.host == self._host or age > _SKEW_SECONDS else 0
+                )
+            elif earlier.time != heartbeat.time:
+                self._heard[heartbeat.rank] = self.now
+            self.heartbeats[heartbeat.rank] = heartbeat
+
+    def silence(self, rank: int) -> float:
+        return self.now - self._heard[rank]
+
+    def running(self) -> list[Heartbeat]:
+        return [heartbeat for heartbeat in self.heartbeats.values() if heartbeat.state == "running"]
+
+    def row(self, rank: int) -> dict[str, Any]:
+        heartbeat, pace = self.heartbeats[rank], self.heartbeats[rank].pace
+        return {
+            "rank": rank,
+            "host": heartbeat.host,
+            "state": heartbeat.state,
+            "activity": heartbeat.activity,
+            "step": heartbeat.step,
+            "step_seconds": pace and pace.step,
+            "data_seconds": pace and pace.data,
+            "compute_seconds": pace and max(0, pace.own - pace.data),
+            "communication_seconds": pace and pace.communication,
+            "device_bytes": heartbeat.device_bytes,
+            "host_bytes": heartbeat.host_bytes,
+            "loss": heartbeat.loss,
+            "alarms": heartbeat.alarm_count,
+            "silent_seconds": round(self.silence(rank), 1),
+        }
 
 
 class Source(Protocol):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from trainprobe.analysis.watch.cluster import Cluster
+from trainprobe.analysis.watch.heartbeats import Cluster
 from trainprobe.store.run.live import Heartbeat
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

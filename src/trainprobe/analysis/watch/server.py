@@ -13,8 +13,7 @@ import threading
 
 import msgspec
 
-from trainprobe.analysis.watch.cluster import Cluster
-from trainprobe.analysis.watch.heartbeats import Source, reading_proof
+from trainprobe.analysis.watch.heartbeats import Cluster, Source, reading_proof
 from trainprobe.common.listening import Handler, Listener
 from trainprobe.errors import TrainprobeError
 from trainprobe.store.run import live

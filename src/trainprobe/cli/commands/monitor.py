@@ -83,7 +83,7 @@ def _exports(arguments: argparse.Namespace) -> Iterator[list[Listener]]:
 
 
 def _collect(words: list[str], arguments: argparse.Namespace) -> int:
-    from trainprobe.analysis.monitor.following import following
+    from trainprobe.analysis.monitor.analysis import following
     from trainprobe.api.monitor import monitor_settings
     from trainprobe.collect.job import resolve_command, run_job
     from trainprobe.collect.preparing import PreparedRun

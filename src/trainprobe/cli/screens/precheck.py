@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import shlex
 
-from trainprobe.analysis.precheck.result import Precheck
+from trainprobe.analysis.precheck.check import Precheck
 from trainprobe.report.terminal import Screen, short_path
 
 _SHOWN = 12

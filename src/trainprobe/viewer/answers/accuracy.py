@@ -10,7 +10,7 @@ import msgspec
 from trainprobe.analysis.compare.checks.sharded.boundaries import Side
 from trainprobe.analysis.compare.engine import compare_paths
 from trainprobe.analysis.compare.options import Options
-from trainprobe.analysis.compare.readers import runs as run_reader
+from trainprobe.analysis.compare.readers import subjects
 from trainprobe.analysis.compare.table import COLUMNS, Row
 from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.analysis.overflow.tracing import trace_run
@@ -44,7 +44,7 @@ def runs(site: Site) -> list[Run]:
 
 
 def layouts_differ(site: Site) -> bool:
-    return site.remember("layouts", None, lambda: len(runs(site)) == 2 and run_reader.layouts_differ(*runs(site)))
+    return site.remember("layouts", None, lambda: len(runs(site)) == 2 and subjects.layouts_differ(*runs(site)))
 
 
 def compared(site: Site, made: Comparison | None = None) -> Compared:

@@ -5,8 +5,12 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from trainprobe.analysis.config.beside_runs import about_target, configuration_findings
-from trainprobe.analysis.config.compare_configs import ConfigComparison, compare_configs
+from trainprobe.analysis.config.compare_configs import (
+    ConfigComparison,
+    about_target,
+    compare_configs,
+    configuration_findings,
+)
 from trainprobe.analysis.config.loading import load
 from trainprobe.analysis.config.rows import Row, shown
 from trainprobe.common.spans import format_spans

@@ -1,10 +1,14 @@
-"""One phase of one step, as columns: the tree, the dataflow, and what was found at each node."""
+"""One phase of one step, as columns: the tree, the dataflow, and what was found at each node.
+
+The nodes' tensors, arguments and source are given a page of nodes at a time.
+"""
 
 from __future__ import annotations
 
 import array
 import dataclasses
 import enum
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,17 +16,21 @@ from typing import Any
 from trainprobe.analysis.compare.align.calls import Pairing
 from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping, rename_benchmark
 from trainprobe.analysis.compare.checks.calls.compare_rank import compare_rank
+from trainprobe.analysis.compare.checks.calls.step_pair import matched
+from trainprobe.analysis.compare.distance import distance
 from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.table import Marks
 from trainprobe.analysis.profile.trace.events import Numbering
-from trainprobe.store.run.schema import Kind, Phase
-from trainprobe.store.steps.step import Step
+from trainprobe.store.run.schema import Kind, Phase, Role
+from trainprobe.store.steps.step import Step, parse_arguments
 from trainprobe.viewer.answers import accuracy
 from trainprobe.viewer.call_tree import BENCH, PHASES, TARGET, CallTree, Half, Node
 from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site, one_of
 
 _AT_CALLS = ("compare", "overflow", "precheck")
+NODES_A_PAGE = 128  # graph-node.js has the same
+_MAX_TENSORS = 64  # a fused optimizer takes thousands
 
 
 class Flag(enum.IntEnum):
@@ -235,3 +243,57 @@ def _rounded(values: Sequence[float], calls: list[int]) -> list[float]:
     """JSON has no infinity, so a difference in kind is -1."""
     found = (values[call] if call >= 0 else math.nan for call in calls)
     return [-1 if value == math.inf else value and float(f"{value:.3g}") for value in found]
+
+
+def nodes(site: Site, rank: int, step: int, phase: str, page: int) -> list[list[dict[str, Any] | None]]:
+    calls = site.remember(
+        "calls", (rank, step, phase), lambda: site.ask("graph", rank=rank, step=step, phase=phase)["calls"]
+    )
+    steps, described = read_steps(site, rank, step), []
+    for pair in zip(*(own[page * NODES_A_PAGE : (page + 1) * NODES_A_PAGE] for own in calls), strict=True):
+        errors = _errors(steps, *pair) if min(pair) >= 0 and not accuracy.layouts_differ(site) else {}
+        described.append(
+            [
+                _call(steps[side], call, errors if side == TARGET else {}) if call >= 0 else None
+                for side, call in enumerate(pair)
+            ]
+        )
+    return described
+
+
+def _errors(steps: dict[int, Step], b: int, t: int) -> dict[int, float | str]:
+    """By the target's tensor. A difference in kind is named."""
+    ours, theirs = steps[BENCH].calls, steps[TARGET].calls
+    links = matched(ours.input_names[b], ours.inputs[b], theirs.input_names[t], theirs.inputs[t])[:_MAX_TENSORS]
+    links += matched(ours.output_names[b], ours.outputs[b], theirs.output_names[t], theirs.outputs[t])[:_MAX_TENSORS]
+    gaps = {
+        link.target: distance(steps[BENCH].tensors, link.bench, steps[TARGET].tensors, link.target) for link in links
+    }
+    return {
+        tensor: gap.relative if math.isfinite(gap.relative) else gap.mismatch for tensor, gap in gaps.items() if gap
+    }
+
+
+def _call(step: Step, call: int, errors: dict[int, float | str]) -> dict[str, Any]:
+    calls = step.calls
+    forward = calls.forward[call] if calls.forward[call] >= 0 else call
+    described: dict[str, Any] = {
+        name: getattr(calls, name)[call] for name in ("op", "module", "file", "line", "source")
+    }
+    described["arguments"] = {name: str(value) for name, value in parse_arguments(calls.args[forward]).items()}
+    for title, tensors, names in (
+        ("inputs", calls.inputs[call], calls.input_names[call]),
+        ("outputs", calls.outputs[call], calls.output_names[call]),
+    ):
+        labelled = zip(tensors[:_MAX_TENSORS], itertools.chain(names, itertools.repeat("")), strict=False)
+        described[title] = [_tensor(step, tensor, name) | {"error": errors.get(tensor)} for tensor, name in labelled]
+    described["unlisted"] = sum(max(0, len(own[call]) - _MAX_TENSORS) for own in (calls.inputs, calls.outputs))
+    return described
+
+
+def _tensor(step: Step, tensor: int, name: str) -> dict[str, Any]:
+    tensors = step.tensors
+    described = {"name": name or tensors.name[tensor], "dtype": tensors.dtype[tensor], "shape": tensors.shape[tensor]}
+    if tensors.role[tensor] is Role.UNREAD:
+        return described
+    return described | {column: getattr(tensors, column)[tensor] for column in ("norm", "absmax", "nans", "infs")}

@@ -1,9 +1,11 @@
-"""A monitored run's curves, and its layers step by step."""
+"""A monitored run's curves, its layers step by step, and its ranks just now."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
+import threading
+import time
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.monitor.analysis import Health, analyse
 from trainprobe.analysis.monitor.layers import Order, aligned
 from trainprobe.analysis.monitor.replicas import Frames
+from trainprobe.analysis.watch.heartbeats import open_source
+from trainprobe.analysis.watch.watcher import Watcher
 from trainprobe.findings import Finding
 from trainprobe.store.folder import open_folder
 from trainprobe.store.run.metrics import Frame, Series
@@ -25,6 +29,7 @@ MAPS = (
     *("gradient.norm", "weight.norm", "update.ratio", "update.lost", "moment2.rms", "routing.busiest", "payload.rms"),
 )
 _POINTS, _COLUMNS, _CELLS = 1500, 400, 300_000
+_LOOK_SECONDS = 0.8
 
 
 class Columns:
@@ -127,3 +132,25 @@ def heat(site: Site, metric: str, attempt: int = 0, side: str = "target") -> dic
         "steps": [column[:2] for column in columns],
         "values": [[float(f"{value:.4g}") for value in row] for row in values.tolist()],
     }
+
+
+class _Lookout:
+    """The watcher counts looks, so several open pages must not make it look more often."""
+
+    def __init__(self, path: str) -> None:
+        self.watcher, self.lock, self.looked = Watcher(open_source([path])), threading.Lock(), 0.0
+
+
+def live(site: Site, side: str = "target") -> dict[str, Any]:
+    path = site.path_of(Data.METRICS, side)
+    lookout = site.remember("lookout", path, lambda: _Lookout(path))
+    with lookout.lock:
+        watcher, now = lookout.watcher, time.monotonic()
+        if now - lookout.looked >= _LOOK_SECONDS:
+            watcher.look(is_only_look=now - lookout.looked > 10 * _LOOK_SECONDS)
+            lookout.looked = now
+        return {
+            "is_over": watcher.is_over or not watcher.cluster.heartbeats,
+            "ranks": [watcher.cluster.row(rank) for rank in sorted(watcher.cluster.heartbeats)],
+            "findings": [f.to_json() for f in watcher.active.values() if f.evidence.get("source") != "monitor"],
+        }

@@ -34,7 +34,7 @@ def operators(site: Site, side: str = "target") -> dict[str, Any]:
 
 
 def shapes(site: Site, rank: int, side: str = "target") -> list[dict[str, Any]]:
-    from trainprobe.analysis.profile.shapes import shape_rows
+    from trainprobe.analysis.profile.summarising import shape_rows
 
     job = analysis(site, side).job
     one_of(rank, list(job.ranks), "rank")

@@ -16,7 +16,7 @@ from trainprobe.analysis.compare import coverage
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.arguments import group_size
 from trainprobe.analysis.compare.align.operator_names import canonical
-from trainprobe.analysis.compare.elements import factor_between, factor_text
+from trainprobe.analysis.compare.distance import factor_between, factor_text
 from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.origins import Cause, Origin, Site

@@ -12,7 +12,7 @@ import numpy as np
 
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping
-from trainprobe.analysis.compare.elements import (
+from trainprobe.analysis.compare.distance import (
     ExactGap,
     as_real,
     element_statistics,

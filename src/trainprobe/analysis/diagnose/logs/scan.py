@@ -12,13 +12,20 @@ import re
 import ahocorasick_rs as aho
 
 from trainprobe.analysis.diagnose.exits import MARKS, Exits
-from trainprobe.analysis.diagnose.logs.lines import FRAMEWORK_CHATTER, blocks_of, rank_in, time_in
-from trainprobe.analysis.diagnose.logs.prefixes import Line, split_prefix
-from trainprobe.analysis.diagnose.logs.progress_lines import LONG_AFTER, last_progress, shows_the_end
-from trainprobe.analysis.diagnose.logs.tracebacks import LINE_BYTES, TRACEBACK, lines_of, read_traceback
+from trainprobe.analysis.diagnose.logs.lines import (
+    FRAMEWORK_CHATTER,
+    LONG_AFTER,
+    Line,
+    blocks_of,
+    last_progress,
+    rank_in,
+    shows_the_end,
+    split_prefix,
+    time_in,
+)
 from trainprobe.analysis.diagnose.rules.general import BY_CODE, CUT_OFF, EXCEPTION, NATIVE_CRASH, RULES
 from trainprobe.analysis.diagnose.rules.rule import BETWEEN_RANKS, Rule
-from trainprobe.analysis.diagnose.stacks import parse_crash_dump
+from trainprobe.analysis.diagnose.stacks import LINE_BYTES, TRACEBACK, lines_of, parse_crash_dump, read_traceback
 from trainprobe.store.job import Clue
 
 _RAY_RANK = "world_rank="

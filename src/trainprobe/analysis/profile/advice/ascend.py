@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainprobe.analysis.profile.advice.opportunity import each_step, opportunity
 from trainprobe.analysis.profile.costs import Costs
 from trainprobe.analysis.profile.summary import Opportunity
 from trainprobe.analysis.profile.trace.events import Detail
@@ -35,20 +34,19 @@ def cpu_fallbacks(costs: Costs) -> Iterator[Opportunity]:
         return
     op, detail = _heaviest(costs, rows)
     advice = "Cast the inputs to float32, float16 or int32, or use an equivalent operator that has an AI Core kernel."
-    message = f"{each_step(costs, len(rows))} kernel(s) per step run on the AI CPU, mainly {op}"
+    message = f"{costs.each_step(len(rows))} kernel(s) per step run on the AI CPU, mainly {op}"
     message += f" with {detail.dtypes} inputs" if detail.dtypes else ""
     place = costs.place_of(rows, events.duration[rows])
-    yield opportunity(costs, "ai-cpu", message, advice, _time_of(costs, rows) * 0.9, place, shapes=detail.shapes)
+    yield costs.opportunity("ai-cpu", message, advice, _time_of(costs, rows) * 0.9, place, shapes=detail.shapes)
 
 
 def format_conversions(costs: Costs) -> Iterator[Opportunity]:
     events, rows = costs.events, costs.timeline.chosen(costs.timeline.kernels)
     rows = np.union1d(events.named(".*TransData", rows), rows[events.of_details(lambda d: d.op == "TransData", rows)])
     if len(rows):
-        yield opportunity(
-            costs,
+        yield costs.opportunity(
             "format-conversion",
-            f"{each_step(costs, len(rows))} TransData kernel(s) per step convert between memory formats",
+            f"{costs.each_step(len(rows))} TransData kernel(s) per step convert between memory formats",
             "Set torch.npu.config.allow_internal_format = False, so that tensors keep one format.",
             _time_of(costs, rows),
             costs.place_of(rows, events.duration[rows]),
@@ -70,8 +68,7 @@ def idle_cube(costs: Costs) -> Iterator[Opportunity]:
     rows = kernels[events.of_details(lambda detail: detail.op == op, kernels)]
     if len(rows):
         loading = metrics.get("aic_mte2_ratio", metrics.get("mte2_ratio", 0))
-        yield opportunity(
-            costs,
+        yield costs.opportunity(
             "idle-cube",
             f"{op} keeps the cube unit busy {busy:.0%} of its time and loads data {loading:.0%} of it; "
             f"the costliest inputs are [{_heaviest(costs, rows)[1].shapes}]",

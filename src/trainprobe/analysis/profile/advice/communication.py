@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainprobe.analysis.profile.advice.opportunity import each_step, opportunity
 from trainprobe.analysis.profile.costs import Costs
 from trainprobe.analysis.profile.summary import Opportunity
 from trainprobe.analysis.profile.trace.events import PHASES
@@ -25,7 +24,7 @@ def waits(costs: Costs) -> Iterator[Opportunity]:
     rows = np.setdiff1d(timeline.chosen(timeline.collectives), direct)
     sizes = events.of_details(lambda detail: detail.size, rows)
     is_small = (sizes > 0) & (sizes < _SMALL)
-    if each_step(costs, is_small.sum()) >= _MANY:
+    if costs.each_step(is_small.sum()) >= _MANY:
         yield _small_collectives(costs, rows[is_small], sizes[is_small])
         rows = rows[~is_small]
     if len(rows):
@@ -41,7 +40,7 @@ def _commonest(costs: Costs, rows: Array) -> str:
 
 def _small_collectives(costs: Costs, rows: Array, sizes: Array) -> Opportunity:
     events, timeline = costs.events, costs.timeline
-    count = each_step(costs, len(rows))
+    count = costs.each_step(len(rows))
     bursts = events.during(rows, bridge=_BETWEEN_CALLS) - timeline.compute
     calls = events.parent[rows]
     profiling = 4 * timeline.event_cost * count  # the call, its record, the work, and the wait
@@ -51,8 +50,7 @@ def _small_collectives(costs: Costs, rows: Array, sizes: Array) -> Opportunity:
         advice = "Merge those that do not depend on each other, raise the micro-batch, or shard over fewer ranks."
     place = costs.place_of(calls[calls >= 0], events.duration[rows[calls >= 0]])
     place.op, place.site = _commonest(costs, rows), costs.line_during(bursts)[0] or place.site
-    return opportunity(
-        costs,
+    return costs.opportunity(
         "small-collectives",
         f"{count:,} collectives per step carry only {size_text(np.median(sizes))} each",
         advice,
@@ -80,8 +78,7 @@ def _poor_overlap(costs: Costs, rows: Array) -> Opportunity:
         advice = "Start it earlier and wait later (async_op=True): FSDP's prefetching, or Megatron's "
         advice += "--overlap-param-gather and --tp-comm-overlap."
     share = hidden.sum() / max(hidden.sum() + exposed.sum(), 1)
-    return opportunity(
-        costs,
+    return costs.opportunity(
         "poor-overlap",
         f"computation overlaps only {share:.0%} of the communication, most of which is {place.op}",
         advice,
@@ -99,8 +96,7 @@ def _bubble(costs: Costs, rows: Array) -> Opportunity:
     bubble = timeline.per_step(waiting)
     place = costs.place_of(rows, events.duration[rows])
     place.op, place.site = _commonest(costs, rows), costs.line_during(waiting)[0] or place.site
-    return opportunity(
-        costs,
+    return costs.opportunity(
         "pipeline-bubble",
         f"every pipeline stage waits at least {duration_text(bubble.mean())} per step in sends and receives",
         "Split the batch into four times as many micro-batches, or interleave the stages.",

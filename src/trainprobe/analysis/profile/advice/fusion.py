@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainprobe.analysis.profile.advice.opportunity import each_step, opportunity
 from trainprobe.analysis.profile.costs import Costs
 from trainprobe.analysis.profile.summary import Opportunity, Place
 from trainprobe.analysis.profile.trace.events import Kind
@@ -83,10 +82,10 @@ def unfused_sequences(costs: Costs) -> Iterator[Opportunity]:
         is_kept[indexes[np.isin(letters, [*kept.encode()])]] = True
         shares = costs.with_backward(is_fused & ~is_kept) * saved + costs.with_backward(is_fused & is_kept) * _SPARED
         savings = shares * (costs.work + costs.delay)
-        count = max(each_step(costs, len(spans)), 1)
+        count = max(costs.each_step(len(spans)), 1)
         message = f"{what} is computed by separate operators, {count} time(s) per step"
         place = costs.place_of(costs.rows, savings)
-        yield opportunity(costs, code, message, remedy[costs.events.facts.device], costs.per_step(savings), place)
+        yield costs.opportunity(code, message, remedy[costs.events.facts.device], costs.per_step(savings), place)
     yield from _attention_fallback(costs)
 
 
@@ -97,8 +96,7 @@ def _attention_fallback(costs: Costs) -> Iterator[Opportunity]:
     is_fallback[fallbacks[fallbacks >= 0]] = True
     savings = costs.with_backward(is_fallback) * (costs.work + costs.delay) / 2
     if is_fallback.any():
-        yield opportunity(
-            costs,
+        yield costs.opportunity(
             "attention-fallback",
             "scaled_dot_product_attention falls back to its unfused form",
             "Its fused kernels need 4-dimensional inputs, a mask without gradient, mostly half precision, and on the "
@@ -112,7 +110,7 @@ def unfused_optimizer(costs: Costs) -> Iterator[Opportunity]:
     events = costs.events
     is_update = costs.in_phase("optimizer")
     rows = costs.rows[is_update & (costs.launches > 0)]
-    count = each_step(costs, costs.launches[is_update].sum())
+    count = costs.each_step(costs.launches[is_update].sum())
     if count < 20 or len(events.named(r"(?i).*(fused|apply_?adam|npu::)", rows)):
         return
     # A fused update passes over the weights and their states once, which is what some 2.5 operators do.
@@ -128,4 +126,4 @@ def unfused_optimizer(costs: Costs) -> Iterator[Opportunity]:
     site = costs.line_during(events.during(updates))[0] or costs.place_of(rows, np.ones(len(rows))).site
     message = f"{name or 'the optimizer'} updates the weights with {count:,} separate operators per step"
     place = Place("", name, site)
-    yield opportunity(costs, "unfused-optimizer", message, advice, costs.per_step(savings), place, calls_per_step=count)
+    yield costs.opportunity("unfused-optimizer", message, advice, costs.per_step(savings), place, calls_per_step=count)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainprobe.analysis.profile.advice.opportunity import each_step, opportunity
 from trainprobe.analysis.profile.costs import Costs
 from trainprobe.analysis.profile.summary import Opportunity, Place
 from trainprobe.analysis.profile.trace import names
@@ -52,15 +51,14 @@ def starved_loader(costs: Costs) -> Iterator[Opportunity]:
         advice = "Give the DataLoader workers: num_workers=4 or more, and pin_memory=True with an accelerator."
     elif not len(events.named(names.DATA_LOADING, ranges)):
         advice = "Raise num_parallel_workers of the dataset and of its map calls, or decode ahead."
-    yield opportunity(costs, "starved-loader", message, advice, waits, _place_during(costs, idle)[0])
+    yield costs.opportunity("starved-loader", message, advice, waits, _place_during(costs, idle)[0])
 
 
 def collector_pauses(costs: Costs) -> Iterator[Opportunity]:
     if (idle := _idle(costs, "gc")) is None:
         return
     longest = int(costs.timeline.pauses.lengths.max())
-    yield opportunity(
-        costs,
+    yield costs.opportunity(
         "gc-pauses",
         f"Python's garbage collector stops the job for up to {duration_text(longest)} at a time",
         "Call gc.freeze() once the model and the data are set up. With several ranks, gc.disable() and "
@@ -106,12 +104,12 @@ def recompilation(costs: Costs) -> Iterator[Opportunity]:
             advice = "Keep the arguments' shapes and types the same, and pass changing numbers as tensors."
         message = f"the job compiles in {np.count_nonzero(waits)} of {len(waits)} steps"
         place = _place_during(costs, idle)[0]
-        yield opportunity(costs, "recompilation", "; ".join(filter(None, (message, shapes))), advice, waits, place)
+        yield costs.opportunity("recompilation", "; ".join(filter(None, (message, shapes))), advice, waits, place)
     elif steps >= 2:
         advice = "Padding to a few fixed lengths lets compilers, tuned kernels and the allocator reuse their work."
         place = costs.place_of(np.array([row]), np.ones(1))
-        yield opportunity(
-            costs, "dynamic-shapes", shapes, advice, np.zeros(len(timeline.numbers)), place, ceiling="info"
+        yield costs.opportunity(
+            "dynamic-shapes", shapes, advice, np.zeros(len(timeline.numbers)), place, ceiling="info"
         )
 
 
@@ -127,16 +125,15 @@ def python_stall(costs: Costs) -> Iterator[Opportunity]:
         advice += " `trainprobe profile` finds the line."
     message = f"the host spends {duration_text(waits.mean())} per step outside any operator"
     message += f", in {callee[:120]}" if callee else ""
-    yield opportunity(costs, "python-stall", message, advice, waits, place, usual_share=0.03)
+    yield costs.opportunity("python-stall", message, advice, waits, place, usual_share=0.03)
 
 
 def needless_syncs(costs: Costs) -> Iterator[Opportunity]:
     events, syncs = costs.events, costs.timeline.syncs
     if not len(syncs):
         return
-    place, count = costs.place_of(syncs, events.duration[syncs]), max(each_step(costs, len(syncs)), 1)
-    yield opportunity(
-        costs,
+    place, count = costs.place_of(syncs, events.duration[syncs]), max(costs.each_step(len(syncs)), 1)
+    yield costs.opportunity(
         "synchronization",
         f"the host waits for the device {count} time(s) per step, mostly in {place.op}, and then falls behind",
         "Keep values on the device: no .item(), .cpu(), print or `if` on a tensor inside the step. "
@@ -150,10 +147,9 @@ def needless_syncs(costs: Costs) -> Iterator[Opportunity]:
 def pageable_copies(costs: Costs) -> Iterator[Opportunity]:
     events, timeline = costs.events, costs.timeline
     rows = timeline.chosen(events.named(r".*HtoD.*Pageable", events.rows(Kind.COPY)))
-    yield opportunity(
-        costs,
+    yield costs.opportunity(
         "pageable-copy",
-        f"{each_step(costs, len(rows))} copies per step come from pageable memory while nothing is computed",
+        f"{costs.each_step(len(rows))} copies per step come from pageable memory while nothing is computed",
         "Use pin_memory=True in the DataLoader, and .to(device, non_blocking=True).",
         timeline.per_step(timeline.copies & events.during(rows)) / 2,  # pinned memory is about twice as fast
         costs.place_of(rows, events.duration[rows]),
@@ -163,8 +159,7 @@ def pageable_copies(costs: Costs) -> Iterator[Opportunity]:
 def slow_host_calls(costs: Costs) -> Iterator[Opportunity]:
     if costs.blocking.any():
         place = costs.place_of(costs.rows, costs.blocking)
-        yield opportunity(
-            costs,
+        yield costs.opportunity(
             "slow-host-call",
             f"the device waits while {place.op[:80]} runs on the host",
             "Its tensors may be on the CPU, or it may have no kernel for this device and fall back. "
@@ -179,7 +174,7 @@ def late_launches(costs: Costs) -> Iterator[Opportunity]:
     """The optimizer's part is its own advice."""
     timeline = costs.timeline
     is_counted = ~costs.in_phase("optimizer", "data", "compile")
-    count = each_step(costs, costs.launches[is_counted].sum())
+    count = costs.each_step(costs.launches[is_counted].sum())
     if count < _MANY_OPERATORS:
         return
     delay = costs.delay * is_counted
@@ -191,8 +186,7 @@ def late_launches(costs: Costs) -> Iterator[Opportunity]:
     }[costs.events.facts.device]
     late = timeline.per_step(timeline.causes.get("launch", timeline.idle))
     is_inflated = bool(costs.events.is_a(Kind.PYTHON).any())
-    yield opportunity(
-        costs,
+    yield costs.opportunity(
         "host-bound",
         f"the host cannot issue work fast enough: {count:,} {'operators' if timeline.is_on_host else 'launches'} "
         f"per step, typically of {typical}",

@@ -15,8 +15,7 @@ import pyarrow as pa
 from trainprobe.analysis.profile import cache
 from trainprobe.analysis.profile.readers.discovery import Source
 from trainprobe.analysis.profile.trace.events import DEVICE_WORK, Detail, Events, Kind
-from trainprobe.analysis.profile.trace.intervals import Array
-from trainprobe.analysis.profile.trace.nesting import enclosing, lookup
+from trainprobe.analysis.profile.trace.intervals import Array, enclosing, lookup
 from trainprobe.store.cache import keep, kept
 
 MAX_DEPTH = 200  # what lies deeper shares the last lane

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import os
+import tempfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -12,11 +14,32 @@ from trainprobe.analysis.profile import cache
 from trainprobe.analysis.profile.exports.lanes import DRAWN, track_title
 from trainprobe.analysis.profile.job import Job
 from trainprobe.analysis.profile.trace.events import DEVICE_WORK, PHASES, Events, Kind
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, os_errors
+from trainprobe.store.folder import RemoteFolder, open_folder
 
+Location = str | os.PathLike[str]
 _BEGIN, _END = 1, 2  # TrackEvent.Type
 _NEW_STATE, _NEEDS_STATE = 1, 2  # TracePacket.SequenceFlags
 _PACKETS_AT_ONCE = 20_000
+
+
+def write_timeline(job: Job, location: Location) -> None:
+    path = os.fspath(location)
+    above, name = os.path.split(path if "://" in path else os.path.abspath(os.path.expanduser(path)))
+    if name.lower().endswith((".json", ".gz", ".csv", ".db")):
+        raise TrainprobeError(f"{path} could be a profile's own file; name one that ends in .pftrace")
+    folder = open_folder(above)
+    with os_errors(f"cannot write {path}", "choose another file"):
+        if isinstance(folder, RemoteFolder):
+            with tempfile.TemporaryFile() as file:
+                write_perfetto(job, file)
+                size = file.tell()
+                file.seek(0)
+                folder.upload(name, file, size, lambda: None)
+        else:
+            os.makedirs(above, exist_ok=True)
+            with open(os.path.join(above, name), "wb") as file:
+                write_perfetto(job, file)
 
 
 def trace_message() -> Any:

@@ -10,8 +10,8 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
-from trainprobe.analysis.profile.readers import ascend_links, labels
-from trainprobe.analysis.profile.readers.ascend_tables import METRIC
+from trainprobe.analysis.profile.readers import labels
+from trainprobe.analysis.profile.readers.ascend_tables import METRIC, add_links, add_transits
 from trainprobe.analysis.profile.readers.discovery import Source
 from trainprobe.analysis.profile.trace import names
 from trainprobe.analysis.profile.trace.events import Detail, EventList, Kind
@@ -164,7 +164,7 @@ def read_analysis(events: EventList, files: list[File], source: Source) -> None:
         for *key, transport, size in database.select(columns, "CommAnalyzerBandwidth"):
             sizes[tuple(key)][transport] = size  # repeated for each size of packet
         columns = "step, hccl_op_name, group_name, elapse_time, transit_time"
-        ascend_links.add_transits(
+        add_transits(
             facts,
             [
                 (*row, sizes[row[:3]].get("SDMA", 0) + sizes[row[:3]].get("RDMA", 0))
@@ -172,4 +172,4 @@ def read_analysis(events: EventList, files: list[File], source: Source) -> None:
             ],
         )
         columns = "step, hccl_op_name, src_rank, dst_rank, transport_type, transit_size, transit_time"
-        ascend_links.add_links(facts, list(database.select(columns, "CommAnalyzerMatrix")))
+        add_links(facts, list(database.select(columns, "CommAnalyzerMatrix")))

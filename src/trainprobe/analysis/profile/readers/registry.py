@@ -45,8 +45,8 @@ FORMATS = [
     Format("analysis", r"analysis\.db", ".ascend_database:read_analysis", "folder", ("steps", "collectives")),
     Format("steps", r"step_trace_time\.csv", ".ascend_tables:read_step_times", "folder"),
     Format("statistics", r"op_statistic.*\.csv", ".ascend_tables:read_statistics", "folder"),
-    Format("collectives", r"communication\.json", ".ascend_links:read_collectives", "extra"),
-    Format("links", r"communication_matrix\.json", ".ascend_links:read_links", "extra"),
+    Format("collectives", r"communication\.json", ".ascend_tables:read_collectives", "extra"),
+    Format("links", r"communication_matrix\.json", ".ascend_tables:read_links", "extra"),
     Format("trace", r".*\.(json|trace)", ".traces:read_trace", certain="trace|rank"),
     Format("notes", "", ".traces:read_trace", "extra"),  # our own, found by their place in a run
 ]

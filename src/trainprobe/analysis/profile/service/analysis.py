@@ -6,8 +6,8 @@ import numpy as np
 
 from trainprobe.analysis.profile.readers.discovery import find_sources
 from trainprobe.analysis.profile.service import ascend
-from trainprobe.analysis.profile.service.marked import read_marked
 from trainprobe.analysis.profile.service.model import Latency, Request, Service
+from trainprobe.analysis.profile.service.ranges import read_marked
 from trainprobe.common.units import duration_text, milliseconds
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding

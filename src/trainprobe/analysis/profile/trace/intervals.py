@@ -1,4 +1,4 @@
-"""Sets of moments, as sorted intervals that do not touch. All times are whole nanoseconds."""
+"""Intervals of time, millions at once: sets of moments, and which event lies inside which. Times are nanoseconds."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _FOREVER = 2**62
 
 
 class Intervals:
+    """A set of moments, as sorted intervals that do not touch."""
+
     def __init__(self, starts: Array, ends: Array) -> None:
         self.starts, self.ends = starts, ends
 
@@ -71,3 +73,78 @@ class Intervals:
         """For each moment, the index of the interval that it lies in, or -1."""
         index = np.searchsorted(self.starts, moments, "right") - 1
         return np.where(np.append(self.ends, -_FOREVER)[index] > moments, index, -1)
+
+
+def enclosing(track: Array, start: Array, duration: Array) -> Array:
+    """For each event, the latest one on its track that began no later and has not ended; or -1."""
+    order = _in_order(track, start, duration)
+    track, start = track[order], start[order]
+    end = start + duration[order]
+    around = np.arange(-1, len(order) - 1, dtype=np.int32)
+    around[1:][track[1:] != track[:-1]] = -1
+    open_rows = np.flatnonzero(around >= 0).astype(np.int32)
+    while len(open_rows):
+        # Whatever a finished candidate has passed over is finished too, so the steps double.
+        open_rows = open_rows[end[around[open_rows]] <= start[open_rows]]
+        around[open_rows] = around[around[open_rows]]
+        open_rows = open_rows[around[open_rows] >= 0]
+    result = np.empty_like(around)
+    result[order] = np.append(order, np.int32(-1))[around]
+    return result
+
+
+def _in_order(track: Array, start: Array, duration: Array) -> Array:
+    """By track and start, and the longer first. Traces are nearly sorted, and few events begin together."""
+    order = np.argsort(start, kind="stable").astype(np.int32)
+    order = order[np.argsort(track[order].astype(np.min_scalar_type(track.max(initial=0))), kind="stable")]
+    is_tie = np.diff(start[order]) == 0
+    tied = np.flatnonzero(np.append(is_tie, False) | np.append(False, is_tie)) if len(order) else order
+    rows = order[tied]
+    order[tied] = rows[np.lexsort((-duration[rows], start[rows], track[rows]))]
+    return order
+
+
+def nearest(parent: Array, rows: Array) -> Array:
+    """For each event, itself or its closest ancestor among the rows; or -1."""
+    if not len(rows):
+        return np.full(len(parent), -1, np.int32)
+    found = np.append(parent, np.int32(-1))
+    found[rows] = rows
+    for _ in range(32):  # each round doubles the reach
+        further = found.take(found)
+        if np.array_equal(further, found):
+            break
+        found = further
+    return found[:-1]
+
+
+def outermost(parent: Array, rows: Array) -> Array:
+    """For each event, itself or its furthest ancestor among the rows; or -1."""
+    return nearest(parent, rows[lookup(nearest(parent, rows), parent[rows], -1) < 0])
+
+
+def ancestors(parent: Array, rows: Array) -> Array:
+    """Whether each event has one of the rows inside it."""
+    is_found = np.zeros(len(parent), bool)
+    while len(rows):
+        rows = np.unique(parent[rows])
+        rows = rows[(rows >= 0) & ~is_found[rows]]
+        is_found[rows] = True
+    return is_found
+
+
+def lookup(column: Array, rows: Array, otherwise: int) -> Array:
+    """The column at each row, and `otherwise` for -1."""
+    if not len(column):
+        return np.full(len(rows), otherwise, column.dtype)
+    values = column.take(rows)
+    values[rows < 0] = otherwise
+    return np.asarray(values)
+
+
+def match(keys: Array, rows: Array, wanted: Array) -> Array:
+    """For each wanted key, the last of the rows that has it; or -1. `keys` are those of the rows."""
+    order = np.argsort(keys, kind="stable")
+    place = np.searchsorted(keys[order], wanted, "right") - 1
+    is_found = (lookup(keys[order], place, -1) == wanted) & (wanted >= 0)
+    return np.where(is_found, lookup(rows[order], place, -1), -1)

@@ -12,8 +12,7 @@ from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping, re
 from trainprobe.analysis.compare.checks.calls.judge_step import judge_step
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.checks.calls.tally import Tally
-from trainprobe.analysis.compare.distance import Distance
-from trainprobe.analysis.compare.elements import element_statistics
+from trainprobe.analysis.compare.distance import Distance, element_statistics
 from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.origins import Origin

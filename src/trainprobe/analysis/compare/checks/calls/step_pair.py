@@ -17,8 +17,7 @@ from trainprobe.analysis.compare.align.arguments import Difference
 from trainprobe.analysis.compare.align.calls import Pairing
 from trainprobe.analysis.compare.align.operator_names import align_arguments
 from trainprobe.analysis.compare.checks.calls.tally import Tally
-from trainprobe.analysis.compare.distance import Distance, distance
-from trainprobe.analysis.compare.elements import factor_between
+from trainprobe.analysis.compare.distance import Distance, distance, factor_between
 from trainprobe.analysis.compare.error_model.precision import Precision
 from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.analysis.compare.error_model.terms import Allowance

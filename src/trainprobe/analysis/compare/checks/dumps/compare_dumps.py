@@ -15,7 +15,7 @@ from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.checks.dumps.pairing import Gap, Pair, pair_calls
 from trainprobe.analysis.compare.checks.dumps.step_judge import StepJudge
 from trainprobe.analysis.compare.checks.dumps.suspects import Suspect
-from trainprobe.analysis.compare.elements import as_real, element_statistics, factor_text
+from trainprobe.analysis.compare.distance import as_real, element_statistics, factor_text
 from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.origins import Cause, Origin

@@ -17,7 +17,7 @@ from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.align.sequences import align
-from trainprobe.analysis.compare.elements import as_real, factor_between, measure
+from trainprobe.analysis.compare.distance import as_real, factor_between, measure
 from trainprobe.analysis.compare.readers.checkpoints import plain_name
 from trainprobe.analysis.compare.readers.dumps import LossScale, relative_scale, take_out_scaling
 from trainprobe.formats.checkpoints.stored import Array

@@ -12,7 +12,7 @@ from trainprobe.analysis.compare.checks.sharded.boundaries import Key, Measure, 
 from trainprobe.analysis.compare.checks.sharded.flow import Trace
 from trainprobe.analysis.compare.checks.sharded.read_ranks import Reports
 from trainprobe.analysis.compare.checks.sharded.reference import Reference
-from trainprobe.analysis.compare.elements import factor_text
+from trainprobe.analysis.compare.distance import factor_text
 from trainprobe.analysis.compare.error_model.weights import UpdateCheck
 from trainprobe.analysis.compare.origins import Cause, Origin, Site
 from trainprobe.analysis.monitor.layers import owner_of

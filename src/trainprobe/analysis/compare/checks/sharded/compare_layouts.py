@@ -27,7 +27,7 @@ from trainprobe.analysis.compare.checks.sharded.reference import (
 )
 from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.origins import Origin
-from trainprobe.analysis.compare.readers.runs import target_is_reference
+from trainprobe.analysis.compare.readers.subjects import target_is_reference
 from trainprobe.analysis.compare.table import COLUMNS, Row
 from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
 from trainprobe.common.pools import Pool

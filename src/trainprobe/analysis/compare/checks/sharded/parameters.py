@@ -15,14 +15,16 @@ from trainprobe.analysis.compare.checks.sharded.readings import (
     Memory,
     Reading,
     Way,
+    Windows,
     cut_of,
+    fused_windows,
     in_window,
     marginal_of,
     read,
+    segment_windows,
     sketch_of,
 )
 from trainprobe.analysis.compare.checks.sharded.reference import Model, Reference
-from trainprobe.analysis.compare.checks.sharded.windows import Windows, fused_windows, segment_windows
 from trainprobe.analysis.compare.error_model.weights import samples_of, samples_of_update
 from trainprobe.analysis.compare.origins import Site
 from trainprobe.analysis.monitor.layers import owner_of

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainprobe.analysis.monitor.layers import Order, aligned, owner_of
-from trainprobe.analysis.monitor.rules.rule import Rule, fault
+from trainprobe.analysis.monitor.rules import Rule, fault
 from trainprobe.findings import Finding
 from trainprobe.store.run.metrics import Frame, Series
 
