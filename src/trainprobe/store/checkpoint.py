@@ -23,6 +23,7 @@ from safetensors.numpy import save_file
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.store import checksums
+from trainprobe.store.run.manifest import check_version
 
 FORMAT = "trainprobe-checkpoint"
 VERSION = 2
@@ -149,11 +150,7 @@ class Checkpoint:
                 content = json.loads(file.read(min(os.fstat(file.fileno()).st_size, MAX_INDEX_BYTES)))
             if content["format"] != FORMAT:
                 raise ValueError("it is another program's")
-            if content["version"] > VERSION:
-                raise TrainprobeError(
-                    f"{self.folder} has format version {content['version']}, and this trainprobe reads up to "
-                    f"{VERSION}; upgrade trainprobe"
-                )
+            check_version(self.folder, content["version"], VERSION)
             checksums.check_json(content)
             index: Index = msgspec.convert(content, Index)
             pieces = [piece for pieces in index.tensors.values() for piece in pieces]

@@ -32,6 +32,15 @@ def checked(data: bytes) -> bytes:
     return data
 
 
+def of_file(path: str) -> int:
+    """Read in blocks, and not mapped: a pass through a map would count as this process's memory."""
+    checksum = 0
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
 def count_seals(data: bytes) -> int:
     return data.count(_PREFIX)
 

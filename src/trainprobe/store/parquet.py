@@ -11,6 +11,13 @@ from trainprobe.store import checksums
 from trainprobe.store.folder import Folder
 
 
+def column(values: Any, kind: Any) -> Any:
+    try:
+        return pa.array(values, kind)
+    except UnicodeError:  # a path that is not valid UTF-8
+        return pa.array([value and value.encode(errors="replace").decode() for value in values], kind)
+
+
 def write_table(folder: Folder, name: str, table: Any, **options: Any) -> None:
     sink = pa.BufferOutputStream()
     pq.write_table(table.replace_schema_metadata(checksums.UNSEALED), sink, compression="zstd", **options)

@@ -12,13 +12,11 @@ import time
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
-import msgspec
-
 from trainprobe.findings import Finding
 from trainprobe.store.folder import Folder
 from trainprobe.store.run import schema
 from trainprobe.store.run.live import HEARTBEAT
-from trainprobe.store.run.manifest import damaged, read_json, read_manifest
+from trainprobe.store.run.manifest import damaged, read_json, read_manifest, read_object
 
 T = TypeVar("T")
 # What a user or a scheduler sends to stop a job.
@@ -143,12 +141,9 @@ def read_endings(run: Folder, attempts: Mapping[int, Mapping[int, Folder]]) -> d
 
 def _read(kind: type[T], folder: Folder, name: str) -> T | None:
     try:
-        if not folder.child(name).exists():
-            return None
-        found: T = msgspec.convert(read_json(folder, name), kind)
-    except (OSError, ValueError, TypeError) as error:
+        return read_object(kind, folder, name) if folder.child(name).exists() else None
+    except OSError as error:
         raise damaged(folder, name, error) from error
-    return found
 
 
 def _judge(rank: int, folder: Folder, process: Process, command: CommandEnd | None) -> Ending:
@@ -206,7 +201,7 @@ def _check_appended(worker: Folder, own: RankEnd) -> None:
     try:
         found = count_appended(worker) if own.appended else {}
     except OSError as error:
-        raise damaged(worker, "", error.strerror or error) from error
+        raise damaged(worker, "", error) from error
     for name, count in found.items():
         if count < own.appended.get(name, 0):
             raise damaged(worker, name, "cut short or missing")

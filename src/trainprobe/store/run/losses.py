@@ -77,5 +77,5 @@ def read_losses(worker: Folder) -> Losses:
             if int(skipped):
                 losses.skipped.add(int(step))
     except (OSError, ValueError) as error:
-        raise damaged(worker, schema.LOSSES, getattr(error, "strerror", None) or error) from error
+        raise damaged(worker, schema.LOSSES, error) from error
     return losses

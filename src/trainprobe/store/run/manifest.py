@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Any, TypeVar
 
-from trainprobe.errors import TrainprobeError
+import msgspec
+
+from trainprobe.errors import TrainprobeError, os_errors
 from trainprobe.store import checksums
 from trainprobe.store.folder import Folder
 from trainprobe.store.run import schema
@@ -13,11 +15,26 @@ from trainprobe.store.run import schema
 RANK_FOLDER = r"rank(\d+)(?:\.(\d+))?"
 STEP_FOLDER = r"step(\d+)"
 _MAX_JSON_BYTES = 16 << 20
+T = TypeVar("T")
 
 
 def damaged(folder: Folder, name: str, reason: object) -> TrainprobeError:
-    detail = " ".join(str(reason).split())[:120]
+    detail = " ".join(str(getattr(reason, "strerror", None) or reason).split())[:120]
     return TrainprobeError(f"{folder.child(name).path} is damaged ({detail}); copy or record the run again")
+
+
+def check_version(path: str, version: int, newest: int) -> None:
+    if version > newest:
+        raise TrainprobeError(
+            f"{path} has format version {version}, and this trainprobe reads up to {newest}; upgrade trainprobe"
+        )
+
+
+def read_object(kind: type[T], folder: Folder, name: str) -> T:
+    try:
+        return msgspec.convert(read_json(folder, name), kind)
+    except (ValueError, TypeError) as error:
+        raise damaged(folder, name, error) from error
 
 
 def read_json(folder: Folder, name: str, limit: int = _MAX_JSON_BYTES) -> dict[str, Any]:
@@ -36,7 +53,7 @@ def _parse(folder: Folder, name: str, limit: int) -> dict[str, Any]:
     try:
         content = json.loads(folder.read(name, limit))  # from bytes it detects a BOM and UTF-16
     except (OSError, ValueError, RecursionError) as error:
-        raise damaged(folder, name, getattr(error, "strerror", None) or error) from error
+        raise damaged(folder, name, error) from error
     if not isinstance(content, dict):
         raise damaged(folder, name, "not a JSON object")
     return content
@@ -44,12 +61,10 @@ def _parse(folder: Folder, name: str, limit: int) -> dict[str, Any]:
 
 def read_manifest(folder: Folder, *, any_version: bool = False) -> dict[str, Any]:
     remedy = "name a folder written by `trainprobe record -o`"
-    try:
+    with os_errors(f"cannot read {folder.path}", remedy):
         if not folder.exists():
             raise TrainprobeError(f"{folder.path} does not exist; {remedy}")
         names = folder.names()
-    except OSError as error:
-        raise TrainprobeError(f"cannot read {folder.path}: {error.strerror or error}; {remedy}") from error
     if not names:
         raise TrainprobeError(f"{folder.path} is empty; {remedy}")
     if schema.MANIFEST not in names:
@@ -62,9 +77,7 @@ def read_manifest(folder: Folder, *, any_version: bool = False) -> dict[str, Any
     version = manifest.get("version")
     if not isinstance(version, int) or version < 1:
         raise damaged(folder, schema.MANIFEST, "no format version")
-    if version > schema.VERSION and not any_version:
-        raise TrainprobeError(
-            f"{folder.path} has format version {version}, and this trainprobe reads up to "
-            f"{schema.VERSION}; upgrade trainprobe"
-        )
-    return manifest if any_version else _checked(folder, schema.MANIFEST, manifest)
+    if any_version:
+        return manifest
+    check_version(folder.path, version, schema.VERSION)
+    return _checked(folder, schema.MANIFEST, manifest)

@@ -7,15 +7,13 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from trainprobe.errors import TrainprobeError
 from trainprobe.store import parquet
 from trainprobe.store.folder import Folder
-from trainprobe.store.run.manifest import STEP_FOLDER, damaged, read_json
+from trainprobe.store.run.manifest import STEP_FOLDER, check_version, damaged, read_object
 from trainprobe.store.run.writer import write_json
 
 VERSION = 1
@@ -172,13 +170,6 @@ _SCHEMAS = {
 }
 
 
-def _column(values: Any, field: Any) -> Any:
-    try:
-        return pa.array(values, field.type)
-    except UnicodeError:  # a path that is not valid UTF-8
-        return pa.array([value and value.encode(errors="replace").decode() for value in values], field.type)
-
-
 def write_timeline(memory: Folder, timeline: Timeline) -> None:
     folder = memory.child(f"step{timeline.facts.step}")
     columns: dict[str, list[Any]] = {
@@ -187,7 +178,7 @@ def write_timeline(memory: Folder, timeline: Timeline) -> None:
     for name, rows in (("blocks", timeline.blocks), ("calls", timeline.calls)):
         columns[name] = [[getattr(row, column) for row in rows] for column in _SCHEMAS[name].names]
     for name, schema in _SCHEMAS.items():
-        table = pa.Table.from_arrays(list(map(_column, columns[name], schema)), schema=schema)
+        table = pa.Table.from_arrays(list(map(parquet.column, columns[name], schema.types)), schema=schema)
         parquet.write_table(folder, f"{name}.parquet", table, write_statistics=False)
     write_json(folder, MARKER, dataclasses.asdict(timeline.facts))
 
@@ -205,16 +196,8 @@ def _read_table(folder: Folder, name: str) -> Any:
     return table
 
 
-def _read_object(kind: type, folder: Folder, name: str) -> Any:
-    try:
-        return msgspec.convert(read_json(folder, name), kind)
-    except (ValueError, TypeError) as error:
-        raise damaged(folder, name, error) from error
-
-
 def read_facts(memory: Folder, step: int) -> Facts:
-    facts: Facts = _read_object(Facts, memory.child(f"step{step}"), MARKER)
-    return facts
+    return read_object(Facts, memory.child(f"step{step}"), MARKER)
 
 
 def read_timeline(memory: Folder, step: int) -> Timeline:
@@ -243,12 +226,8 @@ def read_timeline(memory: Folder, step: int) -> Timeline:
 
 
 def read_notes(memory: Folder) -> Notes:
-    notes: Notes = _read_object(Notes, memory, NOTES)
-    if notes.version > VERSION:
-        raise TrainprobeError(
-            f"{memory.path} has format version {notes.version}, and this trainprobe reads up to {VERSION}; "
-            "upgrade trainprobe"
-        )
+    notes = read_object(Notes, memory, NOTES)
+    check_version(memory.path, notes.version, VERSION)
     return notes
 
 

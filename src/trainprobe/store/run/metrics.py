@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import os_errors
 from trainprobe.store import checksums, parquet
 from trainprobe.store.folder import Folder, RemoteFolder
 from trainprobe.store.run.manifest import RANK_FOLDER, damaged
@@ -127,7 +127,7 @@ class MetricsReader:
         try:
             names = self._folder.names() if self._folder.exists() else []
         except OSError as error:
-            raise damaged(self._folder, "", error.strerror or error) from error
+            raise damaged(self._folder, "", error) from error
         parts = {int(match[1]) for name in names if (match := re.fullmatch(r"(\d{1,9})\.(arrow|parquet)", name))}
         # A listing may miss the file that the job is just closing.
         for part in sorted(set(range(len(parts))) - parts)[:1]:
@@ -198,10 +198,8 @@ def _frames_of(table: Any) -> Iterator[Frame]:
 def find_attempts(run: Folder) -> dict[int, dict[int, Folder]]:
     """The workers' folders, by attempt and rank. Each restart of a job is an attempt, with steps from 0."""
     attempts: dict[int, dict[int, Folder]] = {}
-    try:
+    with os_errors(f"cannot read {run.path}", "copy the run again"):
         matches = [match for name in run.names() if (match := re.fullmatch(RANK_FOLDER, name))]
-    except OSError as error:
-        raise TrainprobeError(f"cannot read {run.path}: {error.strerror or error}; copy the run again") from error
     for match in sorted(matches, key=lambda match: (int(match[2] or 0), int(match[1]))):
         attempts.setdefault(int(match[2] or 0), {})[int(match[1])] = run.child(match[0])
     return attempts

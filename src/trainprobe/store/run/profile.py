@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 import re
-import zlib
 
-import msgspec
-
-from trainprobe.errors import TrainprobeError
 from trainprobe.store import checksums
 from trainprobe.store.folder import Folder
-from trainprobe.store.run.manifest import RANK_FOLDER, damaged, read_json
+from trainprobe.store.run.manifest import RANK_FOLDER, check_version, damaged, read_object
 
 VERSION = 1
 WINDOW_FOLDER = r"profile(\d+)"
@@ -46,12 +41,8 @@ class Window:
 
 
 def checksums_in(folder: str) -> dict[str, int]:
-    found = {}
-    for name in {TRACE, NOTES}.intersection(os.listdir(folder)):
-        with open(os.path.join(folder, name), "rb") as file:
-            blocks = iter(functools.partial(file.read, 1 << 20), b"")
-            found[name] = functools.reduce(lambda crc, block: zlib.crc32(block, crc), blocks, 0)
-    return found
+    names = {TRACE, NOTES}.intersection(os.listdir(folder))
+    return {name: checksums.of_file(os.path.join(folder, name)) for name in names}
 
 
 def check_files(folder: Folder, window: Window) -> None:
@@ -62,17 +53,10 @@ def check_files(folder: Folder, window: Window) -> None:
 
 
 def read_window(folder: Folder) -> Window:
-    try:
-        window: Window = msgspec.convert(read_json(folder, MARKER), Window)
-    except (ValueError, TypeError) as error:
-        raise damaged(folder, MARKER, error) from error
+    window = read_object(Window, folder, MARKER)
     if not 0 <= window.event_cost_ns < 1e9:
         raise damaged(folder, MARKER, "event_cost_ns is no time")
-    if window.version > VERSION:
-        raise TrainprobeError(
-            f"{folder.path} has format version {window.version}, and this trainprobe reads up to {VERSION}; "
-            "upgrade trainprobe"
-        )
+    check_version(folder.path, window.version, VERSION)
     return window
 
 

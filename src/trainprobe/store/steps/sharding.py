@@ -128,7 +128,7 @@ class ShardedStep(Step):
             lists = Lists(table["margins"], np.float32)
             return dict(zip(table["tensor"].to_pylist(), lists.arrays(), strict=True))
         except READ_ERRORS as error:
-            raise damaged(self.folder, schema.MARGINALS, getattr(error, "strerror", None) or error) from error
+            raise damaged(self.folder, schema.MARGINALS, error) from error
 
     def has_hidden_rows(self, tensor: int) -> bool:
         return tensor in self._marginals and bool(np.isnan(self._marginals[tensor][:1]).any())

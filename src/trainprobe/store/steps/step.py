@@ -203,7 +203,7 @@ class Step:
             self._check_references()
             self.tensors.salt = int(marker["salt"]) if "salt" in marker else self._hide_digests()
         except READ_ERRORS as error:
-            raise damaged(folder, name, getattr(error, "strerror", None) or error) from error
+            raise damaged(folder, name, error) from error
 
     @functools.cached_property
     def is_mindspore(self) -> bool:

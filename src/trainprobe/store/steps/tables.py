@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from trainprobe.common.redaction import Redactor
 from trainprobe.numerics import fingerprint
+from trainprobe.store import parquet
 from trainprobe.store.folder import Folder
 from trainprobe.store.run import schema
 from trainprobe.store.run.schema import CallRow, TensorRow
@@ -56,10 +57,7 @@ def write_step(
 
 
 def _texts(values: list[str]) -> Any:
-    try:
-        return pa.array(values, pa.string())
-    except UnicodeError:  # a path that is not valid UTF-8
-        return pa.array([value.encode(errors="replace").decode() for value in values], pa.string())
+    return parquet.column(values, pa.string())
 
 
 def _call_table(calls: list[CallRow]) -> Any:

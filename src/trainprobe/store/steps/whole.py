@@ -71,7 +71,7 @@ class WholeFolder:
                 values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
             return values.reshape(shape)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise damaged(self._folder, name, getattr(error, "strerror", None) or error) from error
+            raise damaged(self._folder, name, error) from error
 
     def _load(self, name: str) -> tuple[dict[str, Any], memoryview]:
         if not re.fullmatch(r"whole\d+\.safetensors", name):
