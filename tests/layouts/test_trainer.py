@@ -11,7 +11,7 @@ from tests.train.configs import SEPARATE_DOCUMENTS, parallel, tiny, write_corpus
 from tests.train.ranks import on_ranks
 from tests.train.test_layouts import MORE, QUICK
 from tests.train.test_mindspore import LAYOUTS, SMALL, trainings
-from trainprobe.train.pytorch import context_parallel, passes, shards
+from trainprobe.train.pytorch import loop, parallelism, shards
 
 ALWAYS = [(2, "qwen3", "tp=2"), (2, "tied", "pp=2")]
 
@@ -22,22 +22,22 @@ def forget_head_norms():
 
 
 def start_each_stretch_at_zero():
-    real = passes.Passes._on_device
+    real = loop.Passes._on_device
 
     def on_device(self, batch):
         tokens, columns = real(self, batch)
         return tokens, columns | {"position_ids": columns["position_ids"] - columns["position_ids"][:, :1]}
 
-    passes.Passes._on_device = on_device
+    loop.Passes._on_device = on_device
 
 
 def swap_heads_on_the_way_back():
-    real = context_parallel._ExchangedAttention._exchange
+    real = parallelism._ExchangedAttention._exchange
 
     def exchange(self, x, split, join):
         return real(self, x, split, join).roll(2 * (join == 2), 2)
 
-    context_parallel._ExchangedAttention._exchange = exchange
+    parallelism._ExchangedAttention._exchange = exchange
 
 
 def _record(config, run, overrides, plant):

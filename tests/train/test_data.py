@@ -17,11 +17,10 @@ from tests.train.configs import EOD, SOURCE, parallel, sparse_corpus, write_corp
 from trainprobe import TrainprobeError
 from trainprobe.train.config.dataset import Source
 from trainprobe.train.config.loading import Settings
-from trainprobe.train.data import datasets, samples
-from trainprobe.train.data.batches import Position, columns, permuted
+from trainprobe.train.data import datasets
+from trainprobe.train.data.batches import Position, columns, permuted, prefetched
 from trainprobe.train.data.cache import Cache
 from trainprobe.train.data.indexed import TokenFile, write_token_file
-from trainprobe.train.data.workers import prefetched
 from trainprobe.train.plan import make_plan, read_config
 from trainprobe.train.pytorch.decoder import visible
 
@@ -131,9 +130,9 @@ def test_samples_and_blend_order_are_megatrons(
     st.integers(2, 40),
 )
 def test_stretches_side_by_side_give_the_serial_blend(megatron, weights, size, lane):
-    shares = samples.normalized(weights)
+    shares = datasets.normalized(weights)
     ours, theirs = [(np.zeros(size, np.int16), np.zeros(size, np.int64)) for _ in range(2)]
-    samples.fill_turns(shares, *ours, lane=lane)
+    datasets.fill_turns(shares, *ours, lane=lane)
     megatron.build_blending_indices(*theirs, shares, len(shares), size, False)
     np.testing.assert_array_equal(ours, theirs)
 

@@ -177,13 +177,13 @@ def test_what_the_cpu_build_lacks_gets_one_line(setting, refused, config, tmp_pa
 
 _FREEING = """
 import mindspore as ms
-from trainprobe.train.mindspore import data_parallel, layers, world
+from trainprobe.train.mindspore import decoder, parallelism, world
 with world._surviving_numpy_2():
     ms.Tensor([0.0]).reshape(1, 1)
 for frees in (False, True):
-    group, linear, sums = world.Group(1, 0, ""), layers.Linear(4, 5, False), []
+    group, linear, sums = world.Group(1, 0, ""), decoder.Linear(4, 5, False), []
     group.add_up = lambda x: sums.append(x.shape) or x
-    data_parallel.Gatherer(group).apply(linear, [data_parallel.Sharded(linear, "weight", (5, 4))], frees=frees)
+    parallelism.Gatherer(group).apply(linear, [parallelism.Sharded(linear, "weight", (5, 4))], frees=frees)
     ms.grad(lambda x: linear(x).sum())(ms.ops.ones((2, 3, 4)))
     print(len(sums))
 """

@@ -19,9 +19,9 @@ from trainprobe.train.checkpoints import huggingface
 from trainprobe.train.checkpoints.start import choose_start
 from trainprobe.train.config.loading import Settings
 from trainprobe.train.config.model import Model
+from trainprobe.train.data.batches import IGNORED
 from trainprobe.train.plan import read_config
-from trainprobe.train.pytorch import loss
-from trainprobe.train.pytorch.decoder import Decoder
+from trainprobe.train.pytorch.decoder import Decoder, SummedLoss
 from trainprobe.train.weights import RandomWeights, weight_shapes
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -159,11 +159,11 @@ def test_fewer_layers_load_with_a_remark(config, tmp_path, capsys):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_loss_in_chunks_is_the_plain_one(monkeypatch, dtype):
-    monkeypatch.setattr(loss, "_CHUNK_VALUES", 150)
+    monkeypatch.setattr("trainprobe.train.pytorch.decoder._CHUNK_VALUES", 150)
     torch.manual_seed(0)
     logits, labels = (5 * torch.randn(2, 17, 50)).to(dtype).requires_grad_(), torch.randint(50, (2, 17))
-    labels[0, 3:9] = loss.IGNORED
-    got = loss.SummedLoss()(logits, labels)
+    labels[0, 3:9] = IGNORED
+    got = SummedLoss()(logits, labels)
     assert "InChunks" in got.grad_fn.name()
     expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
     torch.testing.assert_close(got, expected)

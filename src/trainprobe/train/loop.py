@@ -21,6 +21,17 @@ from trainprobe.train.stopping import Stopped, StopRequest
 _SAVE_SECONDS = 360  # what a large checkpoint may take, so that a signal does not cut its save short
 
 
+class Ranks(Protocol):
+    """What the loop needs of a back end's `World`."""
+
+    def gather(self, value: Any) -> list[Any]:
+        """Gives each rank the values of all."""
+
+    def add_up(self, *numbers: float) -> Any: ...
+
+    def peak_memory(self) -> int: ...
+
+
 class Learner(Protocol):
     """A rank's part of the model and its optimizer. The numbers that it returns are those of the whole job."""
 
@@ -30,22 +41,18 @@ class Learner(Protocol):
     def evaluate(self, batch: Batch) -> list[float]:
         """The summed loss, and the tokens that carry it."""
 
-    def holds_anywhere(self, condition: bool) -> bool:
-        """On any rank."""
-
     def weights(self) -> Pieces: ...
 
     def moments(self) -> Pieces: ...
 
-    def peak_memory(self) -> int: ...
-
 
 def run_steps(
-    plan: Plan, batches: Iterator[Batch], device: str, gather: Callable[[Any], list[Any]], build: Callable[[], Learner]
+    plan: Plan, batches: Iterator[Batch], device: str, ranks: Ranks, build: Callable[[], Learner]
 ) -> list[Step]:
-    """`gather` gives each rank the values of all."""
     training, stop = plan.config.training, StopRequest(is_shown=plan.rank == 0)
-    with contextlib.closing(Progress(plan)) as progress, Saver(plan, gather) as saver, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        progress = stack.enter_context(contextlib.closing(Progress(plan)))
+        saver = stack.enter_context(Saver(plan, ranks.gather))
         progress.begin(device)
         learner = build()
         if can_save := plan.config.checkpoint.enable_save:
@@ -53,9 +60,9 @@ def run_steps(
 
         def must_stop() -> bool:
             """All ranks get the same answer, whichever of them has had a signal."""
-            return can_save and (
-                learner.holds_anywhere(bool(stop.number)) if plan.layout.world > 1 else bool(stop.number)
-            )
+            if can_save and plan.layout.world > 1:
+                return float(ranks.add_up(float(bool(stop.number)))[0]) > 0
+            return can_save and bool(stop.number)
 
         def save(step: int, position: Position) -> str:
             stop.expect(_SAVE_SECONDS)
@@ -76,7 +83,7 @@ def run_steps(
             slowest = max(slowest, seconds := time.perf_counter() - began)
             speed = plan.layout.global_batch * plan.config.source.seq_length / seconds
             balance_loss = balance if plan.layout.has_experts else None
-            history.append(Step(step, loss, grad_norm, rate, speed, learner.peak_memory(), balance_loss))
+            history.append(Step(step, loss, grad_norm, rate, speed, ranks.peak_memory(), balance_loss))
             with stop.tolerating_lost_output():
                 progress.step(history[-1])
             if not math.isfinite(loss + grad_norm):
@@ -95,7 +102,7 @@ def run_steps(
                         progress.evaluated(step, part, mean)
             if must_stop():
                 progress.stopped(step, saved or save(step, position))
-                raise Stopped(max(gather(stop.number)), history)
+                raise Stopped(max(ranks.gather(stop.number)), history)
         progress.finished()
     return history
 

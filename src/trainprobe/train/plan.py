@@ -11,8 +11,16 @@ from dataclasses import dataclass
 from trainprobe.errors import TrainprobeError
 from trainprobe.numerics.degrees import MAX_WORKERS
 from trainprobe.store.checkpoint import Index
-from trainprobe.train.checkpoints.experiment import LOCAL_BATCH, Experiment, listed, refusal, settings_of
-from trainprobe.train.checkpoints.start import Start, choose_start, describe_loaded_model
+from trainprobe.train.checkpoints.start import (
+    LOCAL_BATCH,
+    Experiment,
+    Start,
+    choose_start,
+    describe_loaded_model,
+    listed,
+    refusal,
+    settings_of,
+)
 from trainprobe.train.config.loading import Settings
 from trainprobe.train.config.schema import Config, Parallelism, rule_matches
 from trainprobe.train.config.section import SettingError

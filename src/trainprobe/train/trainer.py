@@ -10,8 +10,7 @@ from trainprobe.errors import TrainprobeError, notify
 from trainprobe.report.terminal import short_path
 from trainprobe.store.checkpoint import checkpoints_in
 from trainprobe.train.config.loading import Settings
-from trainprobe.train.data.batches import Batch
-from trainprobe.train.data.workers import prefetched
+from trainprobe.train.data.batches import Batch, prefetched
 from trainprobe.train.extras import optional_module
 from trainprobe.train.plan import Plan, make_plan, place_in_job, read_config
 from trainprobe.train.progress import Step

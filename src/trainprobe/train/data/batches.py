@@ -1,11 +1,20 @@
-"""A rank's part of each step's samples. Which samples a step has does not depend on the layout."""
+"""A rank's part of each step's samples, read ahead in worker processes.
+
+Which samples a step has does not depend on the layout.
+"""
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import hashlib
 import itertools
+import multiprocessing
+import os
+import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 
 import numpy as np
 
@@ -100,3 +109,51 @@ def permuted(indices: Array, size: int, key: str) -> Array:
         values[pending] = left << half | right
         pending = values >= size
     return values.astype(np.int64)
+
+
+@contextlib.contextmanager
+def prefetched(batches: Batches, start: Position, workers: int, ahead: int) -> Iterator[Iterator[Batch]]:
+    """The same batches for any number of workers. Enter it before the framework starts threads: it forks."""
+    positions = batches.positions(start)
+    if not workers or not hasattr(os, "fork"):
+        yield map(batches.read, positions)
+        return
+    context = multiprocessing.get_context("fork")
+    pipes: list[Connection] = []
+    processes = []
+    try:
+        for _ in range(workers):
+            ours, theirs = context.Pipe()
+            pipes.append(ours)
+            process = context.Process(target=_serve, args=(batches, theirs, pipes), daemon=True)
+            process.start()
+            processes.append(process)
+            theirs.close()
+        yield _in_turn(pipes, positions, ahead)
+    finally:
+        for pipe, process in zip(pipes, processes, strict=False):
+            process.kill()
+            process.join()
+            pipe.close()
+
+
+def _in_turn(pipes: list[Connection], positions: Iterator[Position], ahead: int) -> Iterator[Batch]:
+    asked: collections.deque[Connection] = collections.deque()
+    try:
+        for pipe, position in zip(itertools.cycle(pipes), positions):
+            pipe.send(position)
+            asked.append(pipe)
+            if len(asked) > ahead * len(pipes):
+                yield asked.popleft().recv()
+    except (EOFError, OSError) as error:
+        raise RuntimeError("a data worker died; set `num_parallel_workers: 0` to see the error") from error
+
+
+def _serve(batches: Batches, pipe: Connection, inherited: list[Connection]) -> None:
+    for other in inherited:  # so that the trainer's death, however sudden, closes every pipe
+        other.close()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)  # the trainer may need one more batch before it saves
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            pipe.send(batches.read(pipe.recv()))

@@ -8,13 +8,13 @@ import os
 import pathlib
 import shutil
 import tempfile
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from trainprobe.errors import TrainprobeError, notify, os_errors
+from trainprobe.store import checksums
 from trainprobe.store.checkpoint import flush
 from trainprobe.train.data.indexed import Array
 from trainprobe.train.locks import locked
@@ -45,8 +45,8 @@ class Cache:
         with tempfile.TemporaryDirectory(".partial", ".", self._folder) as scratch:
             os.mkdir(built := os.path.join(scratch, "entry"))
             build(built)
-            checksums = {name: _checksum(os.path.join(built, name)) for name in os.listdir(built)}
-            pathlib.Path(built, _CHECKSUMS).write_text(json.dumps(checksums))
+            stated = {name: checksums.of_file(os.path.join(built, name)) for name in os.listdir(built)}
+            pathlib.Path(built, _CHECKSUMS).write_text(json.dumps(stated))
             for name in os.listdir(built):
                 flush(os.path.join(built, name))
             try:
@@ -59,18 +59,10 @@ class Cache:
                     raise
 
 
-def _checksum(path: str) -> int:
-    checksum = 0
-    with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
-
-
 def _is_whole(folder: str) -> bool:
     try:
-        checksums = dict(json.loads(pathlib.Path(folder, _CHECKSUMS).read_bytes()))
-        return all(_checksum(os.path.join(folder, name)) == checksums[name] for name in checksums)
+        stated = dict(json.loads(pathlib.Path(folder, _CHECKSUMS).read_bytes()))
+        return all(checksums.of_file(os.path.join(folder, name)) == stated[name] for name in stated)
     except (OSError, ValueError, TypeError):
         return False
 

@@ -6,16 +6,138 @@ Weights are float32, and are cast to the activations' dtype where they are used.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, mint, nn, ops
+from mindspore import Parameter, Tensor, mint, nn, ops
+from mindspore.common.initializer import initializer
+from mindspore.mint.nn import functional as F
 
 from trainprobe.train.config.model import Model
-from trainprobe.train.mindspore.experts import MixtureOfExperts
-from trainprobe.train.mindspore.layers import Embedding, Linear, RMSNorm, SummedLoss, cast
+from trainprobe.train.data.batches import IGNORED
 
 Rotation = tuple[Tensor, Tensor]
+
+
+def unfilled(*shape: int) -> Parameter:
+    """It takes no memory until it is used."""
+    return Parameter(initializer("zeros", shape, ms.float32))
+
+
+def cast(x: Tensor, dtype: Any) -> Tensor:
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+class Linear(nn.Cell):
+    def __init__(self, inputs: int, outputs: int, has_bias: bool) -> None:
+        super().__init__()
+        self.weight = unfilled(outputs, inputs)
+        self.bias = unfilled(outputs) if has_bias else None
+
+    def construct(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else cast(self.bias, x.dtype)
+        return F.linear(x, cast(self.weight, x.dtype), bias)
+
+
+class Embedding(nn.Cell):
+    def __init__(self, rows: int, size: int) -> None:
+        super().__init__()
+        self.weight = unfilled(rows, size)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.gather(self.weight, x, 0)
+
+
+class RMSNorm(nn.Cell):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = unfilled(size), float(eps)
+
+    def construct(self, x: Tensor) -> Tensor:
+        wide = cast(x, ms.float32)
+        return cast(wide * mint.rsqrt(mint.mean(mint.square(wide), -1, True) + self.eps) * self.weight, x.dtype)
+
+
+class SummedLoss(nn.Cell):
+    def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
+        rows = cast(logits, ms.float32).reshape(-1, logits.shape[-1])
+        return ops.cross_entropy(rows, labels.reshape(-1).astype(ms.int32), ignore_index=IGNORED, reduction="sum")
+
+
+class Experts(nn.Cell):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        count, hidden, inner = model.num_experts, model.hidden_size, model.moe_intermediate_size
+        self.gate_proj = unfilled(count, inner, hidden)
+        self.up_proj = unfilled(count, inner, hidden)
+        self.down_proj = unfilled(count, hidden, inner)
+
+    def construct(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """The rows are sorted by expert. The CPU kernels cannot take an expert with no rows."""
+        stacks = (ops.unstack(cast(stack, rows.dtype)) for stack in (self.gate_proj, self.up_proj, self.down_proj))
+        sizes = counts.asnumpy().tolist()
+        busy = [weights for size, weights in zip(sizes, zip(*stacks, strict=True), strict=True) if size]
+        each = zip(ops.split(rows, [size for size in sizes if size]), busy, strict=True)
+        return mint.cat([F.linear(F.silu(F.linear(x, g)) * F.linear(x, u), d) for x, (g, u, d) in each])
+
+
+class Router(Linear):
+    def construct(self, x: Tensor) -> Tensor:
+        """In float32: bfloat16 would turn near ties into ties."""
+        return F.softmax(F.linear(cast(x, ms.float32), cast(cast(self.weight, x.dtype), ms.float32)), -1)
+
+
+class Balance(nn.Cell):
+    """The Switch Transformer's balancing loss, taken per sequence so that batching does not change it."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.coefficient, self.top_k = float(model.router_aux_loss_coef), model.num_experts_per_tok
+        self.scale = 1 / len(model.expert_layers)  # the trainer also divides it by the sequences of a step
+        self._terms: list[Tensor] = []
+
+    def construct(self, weights: Tensor, probabilities: Tensor, counts: Tensor) -> Tensor:
+        return weights * 1.0
+
+    def bprop(
+        self, weights: Tensor, probabilities: Tensor, counts: Tensor, result: Tensor, gradient: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss joins here, so it need not travel with the weights, and a recomputed layer counts it once."""
+        lengths = counts.sum(-1, keepdims=True) / self.top_k
+        slope = (counts / lengths / lengths * (counts.shape[-1] * self.scale)).expand_dims(1)
+        self._terms.append((slope * probabilities).sum())
+        return gradient, (slope * self.coefficient).broadcast_to(probabilities.shape), ops.zeros_like(counts)
+
+    def take_total(self) -> Tensor:
+        total = ops.stack(self._terms).sum()
+        self._terms.clear()
+        return total
+
+
+class MixtureOfExperts(nn.Cell):
+    """Qwen3's mixture of experts. No token is dropped."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.top_k, self.normalizes = model.num_experts_per_tok, model.norm_topk_prob
+        self.gate = Router(model.hidden_size, model.num_experts, False)
+        self.balance = Balance(model)
+        self.experts = Experts(model)
+
+    def construct(self, x: Tensor) -> Tensor:
+        probabilities = self.gate(x)
+        weights, chosen = ops.topk(probabilities, self.top_k)
+        if self.normalizes:
+            weights = weights / weights.sum(-1, keepdims=True)
+        # On the host, which needs the counts anyway, and has a stable sort.
+        choices = chosen.asnumpy().reshape(len(x), -1)
+        counts = np.stack([np.bincount(sequence, minlength=probabilities.shape[-1]) for sequence in choices])
+        weights = self.balance(weights, probabilities, Tensor(counts, ms.float32))
+        order = choices.ravel().argsort(kind="stable")
+        rows = ops.gather(x.reshape(-1, x.shape[-1]), Tensor(order // self.top_k), 0)
+        results = ops.gather(self.experts(rows, Tensor(counts.sum(0))), Tensor(order.argsort()), 0)
+        return (results.reshape(*chosen.shape, -1) * cast(weights, x.dtype).expand_dims(-1)).sum(-2)
 
 
 def rotation(model: Model, positions: Tensor) -> Rotation:
@@ -56,7 +178,7 @@ class DotProductAttention(nn.Cell):
             keys, values = ops.repeat_interleave(keys, group, 2), ops.repeat_interleave(values, group, 2)
         scores = mint.matmul(queries.permute(0, 2, 1, 3), keys.permute(0, 2, 3, 1))
         scores = mint.where(mask, cast(scores, ms.float32) * queries.shape[-1] ** -0.5, -math.inf)
-        weights = cast(mint.nn.functional.softmax(scores, -1), values.dtype)
+        weights = cast(F.softmax(scores, -1), values.dtype)
         return mint.matmul(weights, values.permute(0, 2, 1, 3)).permute(0, 2, 1, 3)
 
 
@@ -92,7 +214,7 @@ class MLP(nn.Cell):
         self.down_proj = Linear(model.intermediate_size, model.hidden_size, model.mlp_bias)
 
     def construct(self, x: Tensor) -> Tensor:
-        return self.down_proj(mint.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class Layer(nn.Cell):

@@ -1,20 +1,21 @@
-"""A training step in MindSpore. The loop around it is train/loop.py."""
+"""A training step in MindSpore, and its optimizer. The loop around it is train/loop.py."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, mint, ops
+from mindspore.experimental.optim import Optimizer
 
 from trainprobe.train.checkpoints.saving import MOMENTS, Pieces
 from trainprobe.train.data.batches import Batch, masked_labels
 from trainprobe.train.loop import run_steps
-from trainprobe.train.mindspore.assembly import WeightShard, build_decoder
-from trainprobe.train.mindspore.data_parallel import Gatherer
-from trainprobe.train.mindspore.experts import Balance
-from trainprobe.train.mindspore.optimizer import AdamW
+from trainprobe.train.mindspore.decoder import Balance
+from trainprobe.train.mindspore.parallelism import Gatherer, WeightShard, build_decoder
 from trainprobe.train.mindspore.world import World, join
 from trainprobe.train.plan import Plan
 from trainprobe.train.progress import Step
@@ -26,9 +27,7 @@ def train(plan: Plan, batches: Iterator[Batch]) -> list[Step]:
         ms.set_deterministic(True)
     if (world := join(plan)) is None:
         return []
-    return run_steps(
-        plan, batches, f"{world.device.lower()} with MindSpore", world.gather, lambda: _Learner(plan, world)
-    )
+    return run_steps(plan, batches, f"{world.device.lower()} with MindSpore", world, lambda: _Learner(plan, world))
 
 
 class _Learner:
@@ -111,9 +110,6 @@ class _Learner:
         sums = [mint.square(gradient).sum(-1).sum() for gradient in counted]
         return ops.stack(sums).sum() if sums else 0.0
 
-    def holds_anywhere(self, condition: bool) -> bool:
-        return float(self._world.add_up(float(condition))[0]) > 0
-
     def weights(self) -> Pieces:
         return {shard.name: (shard.region, shard.parameter.asnumpy()) for shard in self._shards if shard.is_original}
 
@@ -125,5 +121,25 @@ class _Learner:
             if shard.is_original
         }
 
-    def peak_memory(self) -> int:
-        return self._world.peak_memory()
+
+class AdamW(Optimizer):
+    """PyTorch's. Of MindSpore's, one has no CPU kernel, one no bias correction, and one compiles at every step."""
+
+    def __init__(self, groups: list[dict[str, Any]], betas: tuple[float, float], eps: float) -> None:
+        super().__init__(groups, {"lr": 0.0, "betas": betas, "eps": eps, "weight_decay": 0.0})
+        self.exp_avg = self.parameters.clone(prefix="exp_avg", init="zeros")
+        self.exp_avg_sq = self.parameters.clone(prefix="exp_avg_sq", init="zeros")
+        self.steps = 0
+
+    def construct(self, gradients: tuple[Tensor, ...]) -> None:
+        self.steps += 1
+        groups = [group for group in self.param_groups for _ in group["params"]]
+        for group, weight, gradient, mean, square in zip(
+            groups, self.parameters, gradients, self.exp_avg, self.exp_avg_sq, strict=True
+        ):
+            rate, (first, second) = float(group["lr"]), group["betas"]
+            ops.assign(mean, mean + (gradient - mean) * (1 - first))
+            ops.assign(square, square * second + mint.square(gradient) * (1 - second))
+            spread = mint.sqrt(square) / math.sqrt(1 - second**self.steps) + group["eps"]
+            update = mean / spread * (rate / (1 - first**self.steps))
+            ops.assign(weight, weight * (1 - rate * group["weight_decay"]) - update)

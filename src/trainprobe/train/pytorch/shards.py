@@ -15,7 +15,7 @@ from trainprobe.train.checkpoints.saving import MOMENTS, Pieces
 from trainprobe.train.checkpoints.start import Start
 from trainprobe.train.config.schema import Config, Optimizer
 from trainprobe.train.pytorch.decoder import Decoder
-from trainprobe.train.pytorch.tensor_parallel import has_partial_gradient
+from trainprobe.train.pytorch.parallelism import has_partial_gradient
 from trainprobe.train.pytorch.world import World
 from trainprobe.train.weights import EMBEDDING, HEAD, is_expert
 
