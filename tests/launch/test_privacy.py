@@ -16,8 +16,8 @@ from tests.launch.jobs import diagnose, eventually
 from tests.runs import ROOT, cli
 from tests.train.configs import tiny, write_corpus
 from trainprobe.common.loopback import loopback_address
-from trainprobe.launch.evidence import masking, upload
-from trainprobe.launch.evidence.masking import MaskedFile, Masks, redactor_for
+from trainprobe.launch.evidence import upload
+from trainprobe.launch.evidence.upload import MaskedFile, Masks, redactor_for
 from trainprobe.store import job as records
 from trainprobe.store.folder import open_folder
 
@@ -98,7 +98,7 @@ def test_masks_do_not_depend_on_how_a_log_grew_or_is_read(pieces, step):
     file.masks = masks
     sent = b"".join(iter(lambda: file.read(step), b""))
     assert len(sent) == len(data) and b"a1B" not in sent
-    assert sent.replace(b" ", b"") == data.replace(TOKEN.encode(), masking.REDACTED.encode()).replace(b" ", b"")
+    assert sent.replace(b" ", b"") == data.replace(TOKEN.encode(), upload.REDACTED.encode()).replace(b" ", b"")
 
 
 def test_no_flipped_bit_in_a_launch_folder_is_read(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.launch.jobs import FAULTY, WRAPPER, diagnose, eventually
 from tests.runs import cli
-from trainprobe.launch.checks import master_port
+from trainprobe.launch import rendezvous
 from trainprobe.launch.checks.node_differences import describe_node, differences
 from trainprobe.launch.engines import choose_engine
 
@@ -89,7 +89,7 @@ def test_a_master_address_of_another_machine(cluster, job, monkeypatch):
     def not_here(*_):
         raise OSError(errno.EADDRNOTAVAIL, "Cannot assign requested address")
 
-    monkeypatch.setattr(master_port, "_listen", not_here)
+    monkeypatch.setattr(rendezvous, "_listen", not_here)
     assert "is not an address of this machine, whose NODE_RANK is 0" in refused(cluster, job)
 
 

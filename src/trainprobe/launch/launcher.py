@@ -20,16 +20,21 @@ from trainprobe.common.spans import format_spans
 from trainprobe.errors import TrainprobeError, os_errors
 from trainprobe.launch.attempt import STOP_SECONDS, Attempt
 from trainprobe.launch.channel import CLOSED, Channel, Events, Message, next_event
-from trainprobe.launch.checks import master_port
 from trainprobe.launch.checks.node_differences import describe_node
 from trainprobe.launch.checks.preflight import local_problems
 from trainprobe.launch.console import Console, Detachment
 from trainprobe.launch.coordinator import ANSWER_SECONDS, GATHER_SECONDS, Coordinator, Verdict, reach_verdict
-from trainprobe.launch.evidence.masking import redactor_for
-from trainprobe.launch.evidence.upload import Uploader, spool_for
+from trainprobe.launch.evidence.upload import Uploader, redactor_for, spool_for
 from trainprobe.launch.log_layout import Layout
 from trainprobe.launch.plan import Plan
-from trainprobe.launch.rendezvous import FIRST_REMINDER_SECONDS, LAST_REMINDER_SECONDS, Hello
+from trainprobe.launch.rendezvous import (
+    FIRST_REMINDER_SECONDS,
+    LAST_REMINDER_SECONDS,
+    Hello,
+    Stranger,
+    open_port,
+    reach,
+)
 from trainprobe.store.folder import RemoteFolder, open_folder
 from trainprobe.store.job import Ending
 from trainprobe.version import __version__
@@ -60,7 +65,7 @@ class Launcher:
         self._plan.umask = os.umask(0o077)  # logs hold whatever the job prints
         try:
             self._check()
-            opened = master_port.open_port(self._plan) if self._plan.node == 0 else None
+            opened = open_port(self._plan) if self._plan.node == 0 else None
             if not self._joins:
                 self._detachment = Detachment()
             with beside():
@@ -129,8 +134,8 @@ class Launcher:
         pause = reminder = FIRST_REMINDER_SECONDS
         while not self._signals:
             try:
-                return master_port.reach(plan, _GREETING_SECONDS)
-            except master_port.Stranger:
+                return reach(plan, _GREETING_SECONDS)
+            except Stranger:
                 raise TrainprobeError(
                     f"the program that listens at {where} is not the launcher of node 0: the port is taken, or the "
                     "job has "

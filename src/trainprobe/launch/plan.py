@@ -7,8 +7,8 @@ import dataclasses
 from trainprobe.common.loopback import loopback_address
 from trainprobe.common.spans import Spans
 from trainprobe.errors import TrainprobeError
+from trainprobe.numerics.degrees import MAX_WORKERS
 
-MAX_WORKERS = 1 << 20
 MAX_LOCAL_WORKERS = 1024
 
 

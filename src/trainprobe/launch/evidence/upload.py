@@ -1,22 +1,97 @@
-"""Copying the logs to an object store, without their secrets, while the job runs. They stay on the disk as well."""
+"""Copying the logs to an object store while the job runs. They stay on the disk as well.
+
+Secrets are masked in the copy, in which every line keeps its place and its length.
+"""
 
 from __future__ import annotations
 
+import bisect
 import io
 import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO
 
-from trainprobe.common.redaction import Redactor
-from trainprobe.launch.evidence.masking import MaskedFile, Masks
+from trainprobe.common.redaction import REDACTED, Redactor
 from trainprobe.store.folder import RemoteFolder
+
+_BLOCK_BYTES = 1 << 20
+_KEY_BOUNDARY = re.compile(rb"-----(BEGIN|END) [A-Z ]*PRIVATE KEY")
+_KEY_LINE = re.compile(rb"[A-Za-z0-9+/=]{16,}|[A-Za-z0-9+/]*=+(?=\s*$)")
 
 ROUND_SECONDS = 5.0
 PATIENCE_SECONDS = 20.0  # at the end, without a byte sent
 _OWN_RECORD = re.compile(r"/(node_\d+|rank_\d+/(state|exception|record|flight_recorder))\.json$")
 _SHARE_OF_TIME = 0.05  # an object cannot be appended to, so a large log is sent less often
+
+
+def redactor_for(command: Sequence[str]) -> Redactor:
+    """A script may print a secret that its command gave it, without the name."""
+    redactor = Redactor()
+    for before, word in zip(["", *command], command, strict=False):
+        redactor.learn(*word.partition("=")[::2])
+        if before.startswith("-") and "=" not in before:
+            redactor.learn(before, word)
+    return redactor
+
+
+class Masks:
+    """The places of the secrets in a file that only grows, so that each line is searched once."""
+
+    def __init__(self, redactor: Redactor) -> None:
+        self._redactor = redactor
+        self._lines: list[tuple[int, bytes]] = []  # the offset of each that changes, and what it becomes
+        self._is_in_key = False
+        self.size = 0  # searched so far
+
+    def search(self, file: BinaryIO, size: int, on_progress: Callable[[], None], *, is_final: bool) -> None:
+        """An unfinished line waits: half of a secret would not be known as one."""
+        while self.size < size:
+            file.seek(self.size)
+            block = file.read(min(_BLOCK_BYTES, size - self.size))
+            end = max(block.rfind(b"\n"), block.rfind(b"\r")) + 1
+            if len(block) == _BLOCK_BYTES:
+                end = end or block.rfind(b" ") + 1 or len(block)
+            elif is_final:
+                end = len(block)
+            if not end:
+                return
+            for line in block[:end].splitlines(keepends=True):
+                if (masked := self._masked(line)) != line:
+                    self._lines.append((self.size, masked))
+                self.size += len(line)
+            on_progress()
+
+    def _masked(self, line: bytes) -> bytes:
+        body = line.rstrip(b"\r\n")
+        text = body.decode(errors="surrogateescape")
+        if (redacted := self._redactor.text(text)) != text:
+            forms = (form.encode(errors="surrogateescape") for form in (redacted, redacted.replace(REDACTED, "*")))
+            body = next((form for form in forms if len(form) <= len(body)), b"").ljust(len(body))
+        if self._is_in_key:
+            body = _KEY_LINE.sub(lambda match: b"*" * len(match[0]), body)
+        if boundaries := _KEY_BOUNDARY.findall(line):
+            self._is_in_key = boundaries[-1] == b"BEGIN"
+        return body + line[len(body) :]
+
+    def applied(self, start: int, data: bytes) -> bytes:
+        """To the bytes that the file has from `start` on."""
+        result = bytearray(data)
+        first = max(bisect.bisect(self._lines, (start, b"")) - 1, 0)
+        for offset, line in self._lines[first : bisect.bisect(self._lines, (start + len(data), b""))]:
+            part, place = line[max(start - offset, 0) : start + len(data) - offset], max(offset - start, 0)
+            result[place : place + len(part)] = part
+        return bytes(result)
+
+
+class MaskedFile(io.BufferedReader):
+    masks: Masks | None = None
+
+    def read(self, size: int | None = -1) -> bytes:
+        start, data = self.tell(), super().read(size)
+        return self.masks.applied(start, data) if self.masks else data
 
 
 def spool_for(url: str) -> str:
