@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 import yaml
 
-from trainprobe.migrate.cuda_names import VARIABLE, value_place, variable_place
+from trainprobe.migrate.cuda_names import VARIABLE, library_of_package, library_place, value_place, variable_place
 from trainprobe.migrate.cuda_options import MENTIONS, option_place
-from trainprobe.migrate.libraries import library_of_package, library_place
 from trainprobe.migrate.places import Goal, Place
 from trainprobe.migrate.shell import listed_in_script
 

@@ -1,4 +1,7 @@
-"""The words that mean CUDA in any kind of file: devices, back ends and environment variables."""
+"""The names that mean CUDA in any kind of file, and what takes their place on Ascend.
+
+They are devices, back ends, environment variables and libraries.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,39 @@ _ADVICE = {
     "NCCL_TIMEOUT": "See `HCCL_EXEC_TIMEOUT` and `HCCL_CONNECT_TIMEOUT`.",
     "CUBLAS_WORKSPACE_CONFIG": "Call `torch.use_deterministic_algorithms`, and set `HCCL_DETERMINISTIC`.",
 }
+
+_ATTENTION = "Use `torch_npu.npu_fusion_attention`, or `torch.nn.functional.scaled_dot_product_attention`."
+_MINDSPEED = "MindSpeed (Ascend/MindSpeed) supplies these layers for Megatron-LM."
+_KERNELS = "Write the kernel in Ascend C or for triton-ascend, or use PyTorch's operators."
+_APEX = "Use `torch.amp` and the fused optimizers in `torch_npu.optim`, or Ascend's build of apex (Ascend/apex)."
+COUNTERPARTS = {
+    "flash_attn": _ATTENTION,
+    "flash_attn_3": _ATTENTION,
+    "flash_attn_interface": _ATTENTION,
+    "flashinfer": _ATTENTION,
+    "xformers": _ATTENTION,
+    "apex": _APEX,
+    "amp_C": _APEX,
+    "bitsandbytes": "Use a build of bitsandbytes with an Ascend back end, or quantize with msModelSlim.",
+    "transformer_engine": _MINDSPEED,
+    "transformer_engine_torch": _MINDSPEED,
+    "grouped_gemm": "Use `torch_npu.npu_grouped_matmul`.",
+    "deep_gemm": "Use `torch_npu.npu_grouped_matmul`.",
+    "deep_ep": "Exchange the tokens with `torch.distributed.all_to_all_single`, or use MindSpeed's dispatchers.",
+    "triton": "Install triton-ascend, and check each kernel with `trainprobe precheck`.",
+    "vllm": "Also install vllm-ascend.",
+    "mamba_ssm": _KERNELS,
+    "causal_conv1d": _KERNELS,
+    "cupy": _KERNELS,
+    "pycuda": _KERNELS,
+    "cutlass": _KERNELS,
+    "numba.cuda": _KERNELS,
+    "nvidia.dali": "Decode and augment on the host, with torchvision.",
+    "tensorrt": "Export to ONNX and convert with CANN's ATC, or serve with MindIE.",
+    "pynvml": "Use `torch.npu.utilization` and `torch.npu.mem_get_info`, or `npu-smi`.",
+    "nvtx": "Use `torch.npu.mstx`.",
+}
+_DISTRIBUTIONS = {"nvidia_ml_py": "pynvml", "nvidia_dali": "nvidia.dali"}
 
 
 def is_named(pattern: re.Pattern[str], name: str) -> bool:
@@ -67,3 +103,19 @@ def value_place(name: str, value: str, offset: int, goal: Goal) -> Place | None:
         f"Use `{word}`." if edits else "No single value works on every device. Remove it, to use the program's default."
     )
     return Place(offset, "error", code, f"the {kind} is `{value[:4]}`", advice, value[:4], edits)
+
+
+def library_of(dotted: str) -> str | None:
+    parts = dotted.split(".")
+    return next((name for name in (parts[0], ".".join(parts[:2])) if name in COUNTERPARTS), None)
+
+
+def library_of_package(package: str) -> str | None:
+    name = re.sub(r"_cuda\d\w*", "", package.lower().replace("-", "_"))
+    return library_of(_DISTRIBUTIONS.get(name, name))
+
+
+def library_place(library: str, offset: int, *, is_optional: bool) -> Place:
+    message = f"`{library}` is built for CUDA" + " (it may be optional here)" * is_optional
+    severity = "warning" if is_optional else "error"
+    return Place(offset, severity, "cuda-library", message, COUNTERPARTS[library], library)  # type: ignore[arg-type]

@@ -17,8 +17,8 @@ from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding, worst_first
 from trainprobe.migrate.files import MAX_BYTES, Examined, examine_file, kind_of
 from trainprobe.migrate.places import Goal
-from trainprobe.migrate.python.owners import classes_with_cuda
 from trainprobe.migrate.python.roles import imported_devices
+from trainprobe.migrate.python.rules.methods import classes_with_cuda
 from trainprobe.migrate.text import decode
 
 MAX_FILES = 1_000_000

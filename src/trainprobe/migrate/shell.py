@@ -11,9 +11,15 @@ from collections.abc import Iterator
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from trainprobe.migrate.cuda_names import VARIABLE, ascend_variable, value_place, variable_place
+from trainprobe.migrate.cuda_names import (
+    VARIABLE,
+    ascend_variable,
+    library_of_package,
+    library_place,
+    value_place,
+    variable_place,
+)
 from trainprobe.migrate.cuda_options import command_places, scheduler_places
-from trainprobe.migrate.libraries import library_of_package, library_place
 from trainprobe.migrate.places import Edit, Goal, Place
 
 _PROGRAMS = {

@@ -8,11 +8,10 @@ import os
 from collections.abc import Callable
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.formats.checkpoints import distributed_files
 from trainprobe.formats.checkpoints.mindspore_files import read_mindspore
 from trainprobe.formats.checkpoints.safetensor_files import read_safetensors
 from trainprobe.formats.checkpoints.stored import MAX_INDEX_BYTES, Tensors, read_span, reading, stored
-from trainprobe.formats.checkpoints.torch_files import read_torch
+from trainprobe.formats.checkpoints.torch_files import DISTRIBUTED_INDEX, read_distributed, read_torch
 from trainprobe.store.checkpoint import Checkpoint, newest_checkpoint, whole
 
 _EXTENSIONS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
@@ -26,7 +25,7 @@ def is_checkpoint(path: str) -> bool:
     try:
         if not os.path.isdir(path):
             return path.lower().endswith(_EXTENSIONS) or (os.path.isfile(path) and _reader_of(path) is not None)
-        endings = (*_EXTENSIONS, *_INDEXES, ".distcp", distributed_files.INDEX)
+        endings = (*_EXTENSIONS, *_INDEXES, ".distcp", DISTRIBUTED_INDEX)
         return bool(newest_checkpoint(path)) or any(name.endswith(endings) for name in os.listdir(path))
     except OSError:
         return False
@@ -69,8 +68,8 @@ def _read_folder(folder: str) -> Tensors:
     if own := newest_checkpoint(folder):
         return _read_own(Checkpoint(own))
     names = sorted(os.listdir(folder))
-    if distributed_files.INDEX in names or any(name.endswith(".distcp") for name in names):
-        return distributed_files.read_distributed(folder)
+    if DISTRIBUTED_INDEX in names or any(name.endswith(".distcp") for name in names):
+        return read_distributed(folder)
     tensors: Tensors = {}
     for name in _weight_files(folder, names):
         part = _read_file(os.path.join(folder, name))

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from trainprobe.formats.shell.unknowns import MARKS, Unknowns
+from trainprobe.formats.shell.values import MARKS, Unknowns
 from trainprobe.store.config import Setting
 
 PROGRAM = "program"

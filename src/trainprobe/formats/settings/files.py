@@ -14,7 +14,7 @@ from trainprobe.formats.settings.arguments import parse_command
 from trainprobe.formats.settings.following import Command, Follower
 from trainprobe.formats.settings.hubs import mark_local_paths
 from trainprobe.formats.settings.text import read_text
-from trainprobe.formats.shell.unknowns import Unknowns
+from trainprobe.formats.shell.values import Unknowns
 from trainprobe.store.config import Setting, unread
 
 _SCRIPTS = (".sh", ".bash", ".slurm", ".sbatch", ".sub", ".pbs", ".lsf", ".zsh", ".env")
@@ -30,9 +30,8 @@ class Files:
 
 
 def read_files(paths: Sequence[str], redactor: Redactor) -> Files:
-    from trainprobe.formats.settings.containers import open_containers
     from trainprobe.formats.settings.documents import EXTENSIONS
-    from trainprobe.formats.settings.scripts import read_script
+    from trainprobe.formats.settings.scripts import open_containers, read_script
 
     named = _distinct(paths)
     documents = [path for path in named if path.lower().endswith(EXTENSIONS)]

@@ -12,10 +12,8 @@ from trainprobe.formats.shell import utilities, words
 from trainprobe.formats.shell.conditions import Condition
 from trainprobe.formats.shell.expansion import Expander, Vanishing
 from trainprobe.formats.shell.launches import Launch, has_settings, quoted_launch, start_of_launch
-from trainprobe.formats.shell.paths import Jump, Leaving
-from trainprobe.formats.shell.state import Shell, Truth
-from trainprobe.formats.shell.unknowns import MARKS
-from trainprobe.formats.shell.variables import POSITIONAL, Value, Variables, array_of, elements_of
+from trainprobe.formats.shell.state import Jump, Leaving, Shell, Truth
+from trainprobe.formats.shell.values import MARKS, POSITIONAL, Value, Variables, array_of, elements_of
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[(.*?)\])?(\+?)=(.*)", re.DOTALL | re.ASCII)
 _DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")

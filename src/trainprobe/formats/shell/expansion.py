@@ -12,8 +12,7 @@ from collections.abc import Callable
 from trainprobe.formats.shell import patterns, words
 from trainprobe.formats.shell.arithmetic import Arithmetic
 from trainprobe.formats.shell.state import Shell
-from trainprobe.formats.shell.unknowns import MARKS, TooLarge
-from trainprobe.formats.shell.variables import MAX_VALUE, POSITIONAL, elements_of
+from trainprobe.formats.shell.values import MARKS, MAX_VALUE, POSITIONAL, TooLarge, elements_of
 
 MAX_WORDS = 10_000
 _NAME = r"[A-Za-z_]\w*"

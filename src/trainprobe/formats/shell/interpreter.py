@@ -16,10 +16,8 @@ from trainprobe.formats.shell import patterns, words
 from trainprobe.formats.shell.commands import Commands
 from trainprobe.formats.shell.conditions import Condition, negate
 from trainprobe.formats.shell.expansion import Expander, Vanishing
-from trainprobe.formats.shell.paths import Leaving
-from trainprobe.formats.shell.state import Shell, Truth
-from trainprobe.formats.shell.unknowns import MARKS, TooLarge
-from trainprobe.formats.shell.variables import POSITIONAL, elements_of
+from trainprobe.formats.shell.state import Leaving, Shell, Truth
+from trainprobe.formats.shell.values import MARKS, POSITIONAL, TooLarge, elements_of
 
 MAX_ROUNDS = 2000
 MAX_SUBSTITUTIONS = 32  # inside each other. Frameworks raise the recursion limit, so that cannot be the bound

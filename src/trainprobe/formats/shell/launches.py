@@ -6,7 +6,7 @@ import dataclasses
 import os
 import re
 
-from trainprobe.formats.shell.unknowns import MARKS
+from trainprobe.formats.shell.values import MARKS
 
 DISTRIBUTED = re.compile(r"torchrun|msrun|deepspeed|accelerate|horovodrun|colossalai|torch\.distributed\.(launch|run)")
 _PROGRAM = re.compile(rf"{DISTRIBUTED.pattern}|python[\d.]*|llamafactory-cli|lmf|swift|xtuner|tune|trl|axolotl|.*\.py")

@@ -11,8 +11,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from trainprobe.migrate.cuda_names import COUNTERPARTS, library_of
 from trainprobe.migrate.cuda_options import MENTIONS_IN_PYTHON
-from trainprobe.migrate.libraries import COUNTERPARTS, library_of
 from trainprobe.migrate.places import Goal
 from trainprobe.migrate.text import Lines
 from trainprobe.migrate.verdicts import DTYPE_ALIASES, api_verdict, dtype_verdict

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from trainprobe.migrate.libraries import COUNTERPARTS, library_of, library_place
+from trainprobe.migrate.cuda_names import COUNTERPARTS, library_of, library_place
 from trainprobe.migrate.places import Goal, Place
 from trainprobe.migrate.python.preamble import Helpers
 from trainprobe.migrate.python.tree import Node, Tree, keyword, last_word, module_of, string_of

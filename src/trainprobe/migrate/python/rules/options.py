@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import libcst as cst
 
+from trainprobe.migrate.cuda_names import library_of
 from trainprobe.migrate.cuda_options import option_place
-from trainprobe.migrate.libraries import library_of
 from trainprobe.migrate.places import Goal, Place
 from trainprobe.migrate.python.preamble import Helpers
 from trainprobe.migrate.python.tree import Node, Tree, keyword, last_word, string_of
