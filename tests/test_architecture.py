@@ -1,10 +1,13 @@
 """What import-linter's contracts do not cover."""
 
 import graphlib
+import inspect
 import re
 
 import grimp
+import pytest
 
+import trainprobe
 from tests.runs import ROOT
 
 
@@ -13,6 +16,16 @@ def test_no_module_imports_itself_through_others():
     graph = grimp.build_graph("trainprobe", exclude_type_checking_imports=True, cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)
+
+
+@pytest.mark.parametrize("name", [name for name in trainprobe.__all__ if name != "__version__"])
+def test_the_public_api_documents_every_argument(name):
+    """Each has an entry under `Args:` or `Attributes:`, or is named in backticks."""
+    public = getattr(trainprobe, name)
+    assert public.__doc__
+    if name not in ("Record", "TrainprobeError"):  # users receive these, and never construct them
+        text, arguments = inspect.getdoc(public), inspect.signature(public).parameters
+        assert not [word for word in arguments if not re.search(rf"(?m)^ +{word}: |`{word}`", text)]
 
 
 def test_every_source_path_in_the_developers_pages_exists():
