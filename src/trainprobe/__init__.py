@@ -35,14 +35,11 @@ __all__ = [
 if TYPE_CHECKING:
     from trainprobe.analysis.profile.exports.records import Record
     from trainprobe.api.analyze import analyze
+    from trainprobe.api.collecting import explain_memory, load_batch, mark, memory, monitor, profile, record, save, span
     from trainprobe.api.compare import compare
     from trainprobe.api.config_checker import ConfigChecker
-    from trainprobe.api.memory import explain_memory, memory
-    from trainprobe.api.monitor import load_batch, monitor
     from trainprobe.api.overflow import overflow
     from trainprobe.api.precheck import precheck, reference
-    from trainprobe.api.profile import mark, profile, span
-    from trainprobe.api.record import record, save
     from trainprobe.api.records import records, subscribe
     from trainprobe.errors import TrainprobeError
     from trainprobe.findings import Finding
@@ -56,19 +53,19 @@ _HOMES = {
     "TrainprobeError": "errors",
     "analyze": "api.analyze",
     "compare": "api.compare",
-    "explain_memory": "api.memory",
-    "load_batch": "api.monitor",
-    "mark": "api.profile",
-    "memory": "api.memory",
-    "monitor": "api.monitor",
+    "explain_memory": "api.collecting",
+    "load_batch": "api.collecting",
+    "mark": "api.collecting",
+    "memory": "api.collecting",
+    "monitor": "api.collecting",
     "overflow": "api.overflow",
     "precheck": "api.precheck",
-    "profile": "api.profile",
-    "record": "api.record",
+    "profile": "api.collecting",
+    "record": "api.collecting",
     "records": "api.records",
     "reference": "api.precheck",
-    "save": "api.record",
-    "span": "api.profile",
+    "save": "api.collecting",
+    "span": "api.collecting",
     "subscribe": "api.records",
 }
 

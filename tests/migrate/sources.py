@@ -5,7 +5,7 @@ import textwrap
 
 from trainprobe.migrate.places import Goal, apply
 from trainprobe.migrate.python.examining import examine_python
-from trainprobe.migrate.python.owners import classes_with_cuda
+from trainprobe.migrate.python.rules.methods import classes_with_cuda
 from trainprobe.migrate.support import choose_release
 
 

@@ -7,7 +7,7 @@ import torch
 
 from trainprobe.analysis.precheck.check import Precheck, check_case, clean_process, plan
 from trainprobe.analysis.precheck.checker import Options
-from trainprobe.api.block import collecting
+from trainprobe.api.collecting import collecting
 from trainprobe.collect.settings import Settings
 from trainprobe.replay.references import Sources
 from trainprobe.store.run.reader import open_run

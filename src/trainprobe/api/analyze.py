@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from trainprobe.analysis.profile.analysis import Analysis, analyze_profile
-from trainprobe.api.block import Location, Selection
-from trainprobe.common.spans import parse_spans
+from trainprobe.api.collecting import Location, Selection
+from trainprobe.common.spans import parse_optional_spans
 
 
 def analyze(
@@ -27,6 +27,5 @@ def analyze(
     The result has `findings`, `device`, `step`, `tables`, `to_json()`, `write_tables(folder)` and
     `write_perfetto(file)`.
     """
-    chosen = None if steps is None else parse_spans(steps, "steps")
     names = [communication] if isinstance(communication, str) else list(communication)
-    return analyze_profile(traces, against, chosen, communication=names)
+    return analyze_profile(traces, against, parse_optional_spans(steps, "steps"), communication=names)

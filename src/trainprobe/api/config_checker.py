@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from trainprobe.api.block import Location
+from trainprobe.api.collecting import Location
 from trainprobe.collect.config.static import write_static_pack
 from trainprobe.common.redaction import Redactor
 from trainprobe.errors import TrainprobeError, notify

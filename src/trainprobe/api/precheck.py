@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from trainprobe.api.block import Location, Selection, collecting
+from trainprobe.api.collecting import Location, Selection, collecting
 from trainprobe.collect.preparing import place_in_job
 from trainprobe.collect.settings import Settings
-from trainprobe.common.spans import parse_spans
+from trainprobe.common.spans import parse_optional_spans, parse_spans
 from trainprobe.errors import notify
 from trainprobe.findings import Finding
 from trainprobe.replay import references
@@ -63,7 +63,7 @@ def precheck(
     from trainprobe.analysis.precheck.check import Precheck
 
     result = Precheck()
-    chosen = parse_spans(steps, "steps"), None if ranks is None else parse_spans(ranks, "ranks")
+    chosen = parse_spans(steps, "steps"), parse_optional_spans(ranks, "ranks")
     with contextlib.ExitStack() as stack:
         location = stack.enter_context(tempfile.TemporaryDirectory(prefix="trainprobe-")) if run is None else run
         settings = Settings(os.fspath(location), *chosen, "api", dropout=dropout, precheck=True)

@@ -11,7 +11,7 @@ from trainprobe.analysis.profile.exports.records import Record, chosen_kinds, re
 from trainprobe.analysis.profile.readers.discovery import find_sources
 from trainprobe.analysis.profile.readers.reading import read_source
 from trainprobe.analysis.profile.trace.events import Kind
-from trainprobe.api.block import Location, Selection, collecting
+from trainprobe.api.collecting import Location, Selection, collecting
 from trainprobe.collect import attach
 from trainprobe.collect.settings import ProfileOptions, Settings
 from trainprobe.common.spans import parse_spans

@@ -4,40 +4,30 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib
 import json
 import os
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trainprobe import __version__
-from trainprobe.cli.commands import (
-    analyze,
-    compare,
-    completion,
-    config_check,
-    diagnose,
-    export,
-    launch,
-    memory,
-    migrate,
-    monitor,
-    overflow,
-    precheck,
-    profile,
-    record,
-    tokenize,
-    train,
-    view,
-    watch,
-)
+from trainprobe.cli.commands import completion, migrate, record
 from trainprobe.common.progress import show_bars
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.findings import Finding
 
+# The files of commands/, in the order of --help.
+_COMMANDS = (
+    "migrate config_check launch diagnose monitor watch record precheck overflow compare profile analyze memory view "
+    "train tokenize export"
+).split()
 _SPELLINGS = {"config-check": "config_check", "analyse": "analyze"}
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, *, allow_abbrev: bool = False, **settings: Any) -> None:
+        super().__init__(allow_abbrev=allow_abbrev, **settings)
+
     def error(self, message: str) -> NoReturn:
         raise TrainprobeError(f"{message}; see `{self.prog} --help`")
 
@@ -48,29 +38,12 @@ def command_line() -> argparse.ArgumentParser:
         description="Find where and why a training job fails or diverges. The commands are listed in the order in "
         "which you need them when you port a model.",
         epilog="`trainprobe COMMAND --help` shows the options of a command, and an example.",
+        allow_abbrev=True,
     )
     parser.add_argument("--version", action="version", version=f"trainprobe {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (
-        migrate,
-        config_check,
-        launch,
-        diagnose,
-        monitor,
-        watch,
-        record,
-        precheck,
-        overflow,
-        compare,
-        profile,
-        analyze,
-        memory,
-        view,
-        train,
-        tokenize,
-        export,
-    ):
-        command.add_parser(commands)
+    for name in _COMMANDS:
+        importlib.import_module(f"trainprobe.cli.commands.{name}").add_parser(commands)
     completion.add_parser(commands, parser)
     return parser
 

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import json
+import os
+import platform
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import TrainprobeError, notify
 from trainprobe.findings import has_error
 
 if TYPE_CHECKING:
@@ -21,11 +25,11 @@ def add_json(parser: Any, default: bool | None = False) -> None:
     parser.add_argument("--json", action="store_true", default=default, help=words)
 
 
-def finish(arguments: argparse.Namespace, result: Any) -> int:
-    """Prints the result if `--json` was given. Returns the exit code, which is 1 if a finding is an error."""
+def finish(arguments: argparse.Namespace, result: Any, code: int | None = None) -> int:
+    """Prints the result if `--json` was given. Returns the exit code: `code`, or else 1 if a finding is an error."""
     if arguments.json:
         print(json.dumps(result.to_json(), allow_nan=False))
-    return int(has_error(result.findings))
+    return int(has_error(result.findings)) if code is None else code
 
 
 def add_top(parser: Any) -> None:
@@ -55,3 +59,35 @@ def add_seeding(parser: Any) -> None:
 
 def seed(arguments: argparse.Namespace) -> int | None:
     return _SEED if arguments.seed is None and arguments.deterministic else arguments.seed
+
+
+def add_serving(parser: Any) -> None:
+    parser.add_argument("--serve", metavar="[HOST:]PORT", help="serve Prometheus metrics (default host: 127.0.0.1)")
+    parser.add_argument(
+        "--control",
+        action="store_true",
+        default=None,
+        help="also accept `trainprobe watch` requests at that address; they must carry the job's token",
+    )
+
+
+def listen(
+    arguments: argparse.Namespace, *, only_this_node: bool = True
+) -> Callable[[str], contextlib.AbstractContextManager[None]]:
+    """Takes the port now, so that a busy one is told before the job starts. Returns what serves a run."""
+    if arguments.serve is None:
+        if arguments.control:
+            raise TrainprobeError("`--control` needs an address; add `--serve HOST:PORT`")
+        return lambda location: contextlib.nullcontext()
+    from trainprobe.analysis.watch.heartbeats import RunFolder
+    from trainprobe.analysis.watch.server import Server
+    from trainprobe.store.folder import open_folder
+
+    server = Server(arguments.serve, takes_orders=bool(arguments.control))
+
+    def serve(location: str) -> contextlib.AbstractContextManager[None]:
+        notify(f"serving {server.url}/metrics")
+        source = RunFolder(open_folder(location), platform.node() if only_this_node else None)
+        return server.serving(source, os.path.basename(os.path.abspath(location)))
+
+    return serve

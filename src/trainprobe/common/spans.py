@@ -33,6 +33,10 @@ def parse_spans(selection: str | int | Iterable[int], what: str) -> Spans:
     return spans
 
 
+def parse_optional_spans(selection: str | int | Iterable[int] | None, what: str) -> Spans | None:
+    return None if selection is None else parse_spans(selection, what)
+
+
 def covers(spans: Spans, number: int) -> bool:
     return any(first <= number <= last for first, last in spans)
 

@@ -18,7 +18,6 @@ def add_parser(commands: Any) -> None:
         description="Show where a profiled step spends its time, and what to fix first. The exit code is 1 if one "
         "problem costs a tenth of a step or more, 2 if the input cannot be analysed, and otherwise 0.",
         epilog="example: trainprobe analyze runs/npu --against runs/gpu -o report",
-        allow_abbrev=False,
     )
     parser.add_argument(
         "path", metavar="TRACES", help="a run from `trainprobe profile`, PyTorch's traces, or Ascend's output folders"
@@ -53,10 +52,10 @@ def _run(arguments: argparse.Namespace) -> int:
     from trainprobe.analysis.profile.analysis import analyze_profile
     from trainprobe.cli.screens.analyze import show_analysis
     from trainprobe.common.pools import forking_pool
-    from trainprobe.common.spans import parse_spans
+    from trainprobe.common.spans import parse_optional_spans
 
     top = options.top(arguments)
-    steps = None if arguments.steps is None else parse_spans(arguments.steps, "--steps")
+    steps = parse_optional_spans(arguments.steps, "--steps")
     pool = options.pool(arguments, forking_pool)
     analysis = analyze_profile(arguments.path, arguments.against, steps, pool, arguments.communication)
     show_analysis(analysis, arguments.path, top, stderr=arguments.json)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 import os
 import shlex
 from typing import TYPE_CHECKING, Any
@@ -28,6 +27,7 @@ def add_parser(commands: Any) -> None:
         help="name the call at which two runs diverge",
         description="Name the call at which two runs diverge. It also takes two monitored runs, two of "
         "msprobe's dumps, or two checkpoints. Exits with 0 (match), 1 (diverged) or 2 (cannot tell).",
+        allow_abbrev=True,
     )
     parser.add_argument("bench", metavar="BENCH", help="the run that trains well")
     parser.add_argument(
@@ -83,9 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.save_mapping is not None:
         written.append(_save_mapping(comparison, arguments.save_mapping))
     show_comparison(comparison, written, commands, stderr=arguments.json)
-    if arguments.json:
-        print(json.dumps(comparison.to_json(), allow_nan=False))
-    return _EXIT_CODES[comparison.verdict]
+    return options.finish(arguments, comparison, _EXIT_CODES[comparison.verdict])
 
 
 def _compare(arguments: argparse.Namespace, on_row: OnRow) -> Comparison:

@@ -14,6 +14,7 @@ def add_parser(commands: Any, root: argparse.ArgumentParser) -> None:
         help="print a shell's completion script",
         description="Print the script that completes commands, options and paths.",
         epilog='example: eval "$(trainprobe completion bash)"',
+        allow_abbrev=True,
     )
     parser.add_argument("shell", choices=("bash", "zsh", "tcsh"))
     parser.set_defaults(run=lambda arguments: _print_script(root, commands.choices.values(), arguments.shell))

@@ -23,6 +23,7 @@ def add_parser(commands: Any) -> None:
         "The comparison exits with 1 if it finds an error, and with 2 if some settings could not be read.",
         usage="trainprobe config_check -d [FILE...] [-o X.zip] | -c BENCH CMP [-o DIR]",
         epilog="example: trainprobe config_check -d train.sh config.yaml -o gpu.zip",
+        allow_abbrev=True,
     )
     mode = parser.add_mutually_exclusive_group(required=True)
     mode.add_argument(
@@ -124,6 +125,4 @@ def _compare(arguments: argparse.Namespace) -> int:
             "trainprobe record -o RUN -- COMMAND    in both environments, then `trainprobe compare`",
             style="cyan",
         )
-    if arguments.json:
-        print(json.dumps(comparison.to_json(), allow_nan=False))
-    return 0 if arguments.exit_zero else _EXIT_CODES[verdict]
+    return options.finish(arguments, comparison, 0 if arguments.exit_zero else _EXIT_CODES[verdict])

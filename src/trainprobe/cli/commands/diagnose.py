@@ -17,7 +17,6 @@ def add_parser(commands: Any) -> None:
         description="Read the logs of a job from `trainprobe launch`, torchrun or msrun, and name the rank that "
         "failed first, and why. Exits with 1 if it finds a failure.",
         epilog="example: trainprobe diagnose output/msrun_log",
-        allow_abbrev=False,
     )
     parser.add_argument("logs", metavar="LOG_DIR", help="a folder, one log, or a URL such as s3://...")
     options.add_json(parser)

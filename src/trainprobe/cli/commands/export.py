@@ -15,7 +15,6 @@ def add_parser(commands: Any) -> None:
         description="Convert a checkpoint of `trainprobe train` to safetensors and config.json. It works for any "
         "parallel layout, and needs neither PyTorch nor MindSpore.",
         epilog="example: trainprobe export output/checkpoints -o my-model",
-        allow_abbrev=False,
     )
     parser.add_argument(
         "checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a folder to take the newest one from"

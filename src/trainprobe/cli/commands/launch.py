@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import math
 import os
 import re
@@ -14,7 +15,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from trainprobe.cli import serving
+from trainprobe.cli import options
 from trainprobe.errors import TrainprobeError
 
 if TYPE_CHECKING:
@@ -33,95 +34,72 @@ def add_parser(commands: Any) -> None:
         "rank that failed first, and why. The exit code is the job's.",
         usage="trainprobe launch [--mode general|performance|diagnosis] [options] [--] COMMAND...",
         epilog="example: trainprobe launch --worker-num 8 train.py --config model.yaml",
-        allow_abbrev=False,
     )
 
-    def option(group: Any, *names: str, **settings: Any) -> None:
-        """msrun writes its options with underscores."""
-        group.add_argument(*names, **settings)
-        if hidden := [f"--{name[2:].replace('-', '_')}" for name in names if "-" in name[2:]]:
-            settings |= {"dest": names[0][2:].replace("-", "_"), "help": argparse.SUPPRESS}
-            group.add_argument(*hidden, **{**settings, "default": argparse.SUPPRESS})
-
-    cluster = parser.add_argument_group("the cluster")
+    add = functools.partial(_add_option, parser.add_argument_group("the cluster"))
     count: dict[str, Any] = {"type": int, "metavar": "N"}
-    option(cluster, "--worker-num", **count, help="the number of workers on all nodes (default: one per local device)")
-    option(
-        cluster,
-        "--local-worker-num",
-        "--nproc-per-node",
-        **count,
-        help="the number of workers on this node (default: all)",
-    )
-    option(cluster, "--nnodes", **count, help="the number of nodes, if all are of one size; replaces --worker-num")
-    option(cluster, "--node-rank", metavar="N", help="this node's number, from 0 (default: $NODE_RANK)")
-    option(
-        cluster, "--master-addr", default="127.0.0.1", metavar="HOST", help="the address of node 0 (default: 127.0.0.1)"
-    )
-    option(cluster, "--master-port", type=int, default=8118, metavar="PORT", help="its port (default: 8118)")
+    add("--worker-num", **count, help="the number of workers on all nodes (default: one per local device)")
+    add("--local-worker-num", "--nproc-per-node", **count, help="the number of workers on this node (default: all)")
+    add("--nnodes", **count, help="the number of nodes, if all are of one size; replaces --worker-num")
+    add("--node-rank", metavar="N", help="this node's number, from 0 (default: $NODE_RANK)")
+    add("--master-addr", default="127.0.0.1", metavar="HOST", help="the address of node 0 (default: 127.0.0.1)")
+    add("--master-port", type=int, default=8118, metavar="PORT", help="its port (default: 8118)")
     seconds: dict[str, Any] = {"type": _seconds, "metavar": "S"}
-    option(
-        cluster,
+    add(
         "--cluster-time-out",
         **seconds,
         default=7200,
         help="the seconds to wait for all nodes to join (default: 7200; -1 for no limit)",
     )
-    option(
-        cluster,
+    add(
         "--engine",
         type=_engine,
         metavar="torchrun|msrun",
         help="the launcher to use (default: the one of the script's framework)",
     )
-    option(
-        cluster,
+    add(
         "--engine-option",
         action="append",
         metavar="WORD",
         help="pass WORD to the engine, as in --engine-option=--bind_core=True",
     )
-    option(cluster, "--force", action="store_true", help="start even if the checks of devices, layout or nodes fail")
-    job = parser.add_argument_group("the job")
-    option(job, "--mode", type=_mode, metavar="MODE", help="general (default), performance or diagnosis")
-    option(job, "--diagnosis-types", metavar="LIST", help="any of crash,hang,numerics,memory (default: all)")
-    option(job, "--join", type=_truth, default=True, metavar="true|false", help="wait for the job (default: true)")
-    option(
-        job,
-        "--max-restarts",
-        **count,
-        default=0,
-        help="restart all workers after a failure, up to N times (default: 0)",
+    add("--force", action="store_true", help="start even if the checks of devices, layout or nodes fail")
+    add = functools.partial(_add_option, parser.add_argument_group("the job"))
+    add("--mode", type=_mode, metavar="MODE", help="general (default), performance or diagnosis")
+    add("--diagnosis-types", metavar="LIST", help="any of crash,hang,numerics,memory (default: all)")
+    add("--join", type=_truth, default=True, metavar="true|false", help="wait for the job (default: true)")
+    add("--max-restarts", **count, default=0, help="restart all workers after a failure, up to N times (default: 0)")
+    add(
+        "--hang-timeout", **seconds, help="end the job after S seconds without progress (default: only report the hang)"
     )
-    option(
-        job,
-        "--hang-timeout",
-        **seconds,
-        help="end the job after S seconds without progress (default: only report the hang)",
-    )
-    logs = parser.add_argument_group("the logs")
-    option(
-        logs,
+    add = functools.partial(_add_option, parser.add_argument_group("the logs"))
+    add(
         "--log-dir",
         default="output/msrun_log",
         metavar="DIR",
         help="a folder, or a URL such as s3://... (default: output/msrun_log)",
     )
-    option(logs, "--job-id", metavar="ID", help="use the log layout of ModelArts, in the folder modelarts-job-ID")
-    option(
-        logs, "--show-ranks", metavar="RANKS", help="the ranks whose output is shown, as in 0,8 or none (default: all)"
-    )
+    add("--job-id", metavar="ID", help="use the log layout of ModelArts, in the folder modelarts-job-ID")
+    add("--show-ranks", metavar="RANKS", help="the ranks whose output is shown, as in 0,8 or none (default: all)")
     live = parser.add_argument_group("watching the job")
     either = live.add_mutually_exclusive_group()
     either.add_argument(
         "--watch", metavar="RUN", help="write each rank's step time and loss to RUN, for `trainprobe watch`"
     )
     either.add_argument("--monitor", metavar="RUN", help="like --watch, with all the metrics of `trainprobe monitor`")
-    serving.add_options(live)
+    options.add_serving(live)
     live.add_argument("--overwrite", action="store_true", help="replace RUN if it exists")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="a .py script, or a program")
     parser.set_defaults(run=run)
+
+
+def _add_option(group: Any, *names: str, **settings: Any) -> None:
+    """msrun writes its options with underscores."""
+    group.add_argument(*names, **settings)
+    if hidden := [f"--{name[2:].replace('-', '_')}" for name in names if "-" in name[2:]]:
+        settings |= {"dest": names[0][2:].replace("-", "_"), "help": argparse.SUPPRESS}
+        group.add_argument(*hidden, **{**settings, "default": argparse.SUPPRESS})
 
 
 def _choice(text: str, choices: dict[str, Any], shown: str) -> Any:
@@ -180,12 +158,12 @@ def _watching(
         if given := [name for name in ("serve", "control", "overwrite") if getattr(arguments, name)]:
             raise TrainprobeError(f"`--{given[0]}` applies only to a watched job; add `--watch RUN`")
         return contextlib.nullcontext
-    from trainprobe.api.monitor import monitor_settings
+    from trainprobe.api.collecting import monitor_settings
     from trainprobe.collect.collectors import CollectorPlan
     from trainprobe.collect.preparing import PreparedRun
     from trainprobe.common.variables import ENVIRONMENT_VARIABLE
 
-    settings, serve = monitor_settings(location, light=arguments.watch is not None), serving.listen(arguments)
+    settings, serve = monitor_settings(location, light=arguments.watch is not None), options.listen(arguments)
     prepared = PreparedRun(settings, plan.command, overwrite=arguments.overwrite)
     afterwards.callback(prepared.close)
     if not prepared.is_written:

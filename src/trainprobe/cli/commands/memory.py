@@ -23,7 +23,6 @@ def add_parser(commands: Any) -> None:
         "operator_memory.csv; the exit code is 1 if memory leaks or ran out.",
         usage="trainprobe memory -o RUN [options] [--] COMMAND...\n       trainprobe memory RUN [options]",
         epilog="example: trainprobe memory -o runs/full -- torchrun --nproc-per-node 8 train.py",
-        allow_abbrev=False,
     )
     job = parser.add_argument_group("tracking a job")
     wrapping.add_job(parser, job)
@@ -59,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _collect(arguments: argparse.Namespace) -> int:
-    from trainprobe.api.memory import memory_settings
+    from trainprobe.api.collecting import memory_settings
 
     if given := [name for name in _REPORTING if getattr(arguments, name) is not None]:
         option = f"--{given[0].replace('_', '-')}"

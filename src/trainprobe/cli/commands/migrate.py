@@ -26,7 +26,6 @@ def add_parser(commands: Any) -> None:
         usage="trainprobe migrate PATH [-o DIR | --diff | --in-place] [options]\n"
         "       trainprobe migrate --run [--] COMMAND...",
         epilog="example: trainprobe migrate nanoGPT -o nanoGPT-npu",
-        allow_abbrev=False,
     )
     parser.add_argument("path", metavar="PATH", nargs="?", help="a project's folder, one file, or a recorded run")
     writing = parser.add_mutually_exclusive_group()

@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from trainprobe.cli import options, serving, wrapping
+from trainprobe.cli import options, wrapping
 from trainprobe.errors import TrainprobeError, notify, os_errors
 
 if TYPE_CHECKING:
@@ -28,7 +28,6 @@ def add_parser(commands: Any) -> None:
         "job's. Without -o, report on a monitored run; the exit code is 1 if a rule found an error.",
         usage="trainprobe monitor -o RUN [options] [--] COMMAND...\n       trainprobe monitor RUN [options]",
         epilog="example: trainprobe monitor -o runs/long --tensorboard board -- torchrun --nproc-per-node 8 train.py",
-        allow_abbrev=False,
     )
     wrapping.add_job(parser, parser.add_argument_group("the job"), ranks="all")
     parser.add_argument("--interval", type=int, metavar="N", help="measure each layer every N steps (default: 10)")
@@ -47,7 +46,7 @@ def add_parser(commands: Any) -> None:
         default=None,
         help="collect only the loss and the step times, which is enough for `watch`",
     )
-    serving.add_options(parser)
+    options.add_serving(parser)
     parser.add_argument("--tensorboard", metavar="DIR", help="also write the whole job's curves for TensorBoard")
     parser.add_argument("--csv", metavar="FILE", help="also write every rank's metrics as CSV")
     options.add_json(parser)
@@ -84,7 +83,7 @@ def _exports(arguments: argparse.Namespace) -> Iterator[list[Listener]]:
 
 def _collect(words: list[str], arguments: argparse.Namespace) -> int:
     from trainprobe.analysis.monitor.analysis import following
-    from trainprobe.api.monitor import monitor_settings
+    from trainprobe.api.collecting import monitor_settings
     from trainprobe.collect.job import resolve_command, run_job
     from trainprobe.collect.preparing import PreparedRun
     from trainprobe.store.folder import open_folder
@@ -103,7 +102,7 @@ def _collect(words: list[str], arguments: argparse.Namespace) -> int:
     )
     command = resolve_command(words)
     _check_exports(arguments)
-    serve = serving.listen(arguments)
+    serve = options.listen(arguments)
     prepared = PreparedRun(settings, wrapping.innermost(arguments), overwrite=bool(arguments.overwrite))
     if not prepared.is_written:
         return wrapping.end_as_the_job_did(run_job(command, None))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 from typing import Any
 
 from trainprobe.cli import options
@@ -18,7 +17,6 @@ def add_parser(commands: Any) -> None:
         description="Name the call that first made a NaN or Inf in a recorded run, and why. Exits with 0 (none "
         "reached a loss, a gradient or a weight), 1 (one did) or 2 (cannot tell).",
         epilog="example: trainprobe record -o runs/nan --steps 40-45 train.py; trainprobe overflow runs/nan",
-        allow_abbrev=False,
     )
     parser.add_argument("path", metavar="RUN", help="a run from `trainprobe record` or `trainprobe monitor`")
     options.add_json(parser)
@@ -34,6 +32,4 @@ def run(arguments: argparse.Namespace) -> int:
     pool = options.pool(arguments, local_pool)
     trace = trace_run(arguments.path, pool)
     show_trace(trace, stderr=arguments.json)
-    if arguments.json:
-        print(json.dumps(trace.to_json(), allow_nan=False))
-    return _EXIT_CODES[trace.verdict]
+    return options.finish(arguments, trace, _EXIT_CODES[trace.verdict])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 import os
 import signal
 import sys
@@ -13,10 +12,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.cli import options, wrapping
+from trainprobe.common.spans import parse_optional_spans, parse_spans
 from trainprobe.errors import TrainprobeError, notify
 
 if TYPE_CHECKING:
-    from trainprobe.common.spans import Spans
     from trainprobe.replay.references import Sources
 
 _STEPS = "0-9"
@@ -30,7 +29,6 @@ def add_parser(commands: Any) -> None:
         "the device's result. Exits with 0 (nothing wrong), 1 (a wrong operator) or 2 (cannot tell).",
         usage="trainprobe precheck [-o RUN] [options] [--] COMMAND...\n       trainprobe precheck RUN [options]",
         epilog="example: trainprobe precheck -o runs/npu -- torchrun --nproc-per-node 8 train.py",
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add("-o", "--output", metavar="FOLDER", help="with COMMAND, the run; with RUN, the report (default: RUN/precheck)")
@@ -73,19 +71,12 @@ def run(arguments: argparse.Namespace) -> int:
     return _check(location, None, references, arguments, code)
 
 
-def _spans(text: str | None, option: str) -> Spans | None:
-    from trainprobe.common.spans import parse_spans
-
-    return None if text is None else parse_spans(text, option)
-
-
 def _record(words: list[str], references: Sources, arguments: argparse.Namespace) -> tuple[str, int]:
     """Returns the run and the job's exit code."""
     import shutil
     import tempfile
 
     from trainprobe.collect.settings import Settings
-    from trainprobe.common.spans import parse_spans
     from trainprobe.replay.references import HANDOVER_VARIABLE
     from trainprobe.store.folder import Folder, open_folder
     from trainprobe.store.run.reader import find_workers
@@ -93,7 +84,7 @@ def _record(words: list[str], references: Sources, arguments: argparse.Namespace
     if len(words) == 1 and not (words[0].endswith(".py") or os.path.exists(words[0]) or shutil.which(words[0])):
         raise TrainprobeError(f"there is no run or command {words[0]}; check the path")
     location = time.strftime("precheck-%Y%m%d-%H%M%S") if arguments.output is None else arguments.output
-    steps, ranks = parse_spans(arguments.steps or _STEPS, "--steps"), _spans(arguments.ranks, "--ranks")
+    steps, ranks = parse_spans(arguments.steps or _STEPS, "--steps"), parse_optional_spans(arguments.ranks, "--ranks")
     settings = Settings(
         location, steps, ranks, "api", seed=options.seed(arguments), dropout=not arguments.no_dropout, precheck=True
     )
@@ -132,7 +123,7 @@ def _check(location: str, output: str | None, references: Sources, arguments: ar
     from trainprobe.store.folder import open_folder
     from trainprobe.store.run.reader import open_run
 
-    steps, ranks = _spans(arguments.steps, "--steps"), _spans(arguments.ranks, "--ranks")
+    steps, ranks = parse_optional_spans(arguments.steps, "--steps"), parse_optional_spans(arguments.ranks, "--ranks")
     recorded = open_run(location)
     report = recorded.folder.child(REPORT) if output is None else open_folder(output)
     result = check_run(
@@ -157,6 +148,4 @@ def _check(location: str, output: str | None, references: Sources, arguments: ar
     has_errors = any(finding.severity == "error" for finding in result.findings)
     can_tell = has_errors or (result.checked > 0 and not code)
     show_precheck(result, written, can_tell=can_tell, stderr=arguments.json)
-    if arguments.json:
-        print(json.dumps(result.to_json(), allow_nan=False))
-    return int(has_errors) if can_tell else 2
+    return options.finish(arguments, result, int(has_errors) if can_tell else 2)

@@ -21,7 +21,6 @@ def add_parser(commands: Any) -> None:
         "The exit code is the job's.",
         usage="trainprobe profile -o RUN [options] [--] COMMAND...",
         epilog="example: trainprobe profile -o runs/slow --steps 10-14 -- torchrun --nproc-per-node 8 train.py",
-        allow_abbrev=False,
     )
     wrapping.add_job(parser)
     parser.add_argument(
@@ -61,13 +60,13 @@ def _vendor_option(text: str) -> tuple[str, Any]:
 
 def run(arguments: argparse.Namespace) -> int:
     from trainprobe.collect.settings import ProfileOptions, Settings
-    from trainprobe.common.spans import parse_spans
+    from trainprobe.common.spans import parse_optional_spans, parse_spans
     from trainprobe.store.run.profile import profiled_steps
 
     settings = Settings(
         run=arguments.output,
         steps=parse_spans(arguments.steps, "--steps"),
-        ranks=None if arguments.ranks is None else parse_spans(arguments.ranks, "--ranks"),
+        ranks=parse_optional_spans(arguments.ranks, "--ranks"),
         profile=ProfileOptions(
             shapes=not arguments.no_shapes,
             stacks=arguments.stacks,

@@ -25,7 +25,6 @@ def add_parser(commands: Any) -> None:
         description="Run a training job without editing it, and record its calls. The exit code is the job's.",
         usage="trainprobe record -o RUN [options] [--] COMMAND...",
         epilog="example: trainprobe record -o runs/gpu --deterministic -- torchrun --nproc-per-node 8 train.py",
-        allow_abbrev=False,
     )
     wrapping.add_job(parser)
     parser.add_argument("--steps", default="0-2", help="the steps to record, as in 0-2,10 or 5- or all (default: 0-2)")
@@ -77,12 +76,12 @@ def separate_command(words: list[str]) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> int:
     from trainprobe.collect.settings import Settings
-    from trainprobe.common.spans import parse_spans
+    from trainprobe.common.spans import parse_optional_spans, parse_spans
 
     settings = Settings(
         run=arguments.output,
         steps=parse_spans(arguments.steps, "--steps"),
-        ranks=None if arguments.ranks is None else parse_spans(arguments.ranks, "--ranks"),
+        ranks=parse_optional_spans(arguments.ranks, "--ranks"),
         level=arguments.level,
         tensors=arguments.tensors or [],
         seed=options.seed(arguments),

@@ -16,7 +16,6 @@ def add_parser(commands: Any) -> None:
         help="turn text or JSONL into Megatron's .bin and .idx",
         description="Tokenize text and JSONL files, gzipped or not, into PREFIX.bin and PREFIX.idx.",
         epilog="example: trainprobe tokenize corpus.jsonl --tokenizer hf://HuggingFaceTB/SmolLM2-135M -o data/corpus",
-        allow_abbrev=False,
     )
     parser.add_argument(
         "files", nargs="+", metavar="FILE", help="read as JSONL if it ends in .jsonl or .json, and otherwise as text"

@@ -27,7 +27,6 @@ def add_parser(commands: Any) -> None:
         "`trainprobe launch`, torchrun or msrun.",
         usage="trainprobe train --config X.yaml [options] [--SECTION.KEY VALUE ...]",
         epilog="example: trainprobe train --config examples/pretrain.yaml --training.steps 20",
-        allow_abbrev=False,
     )
     parser.add_argument("--config", required=True, metavar="X.yaml", help="the settings; see examples/pretrain.yaml")
     for name, (metavar, text) in _FLAGS.items():

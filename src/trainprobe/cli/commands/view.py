@@ -28,7 +28,6 @@ def add_parser(commands: Any) -> None:
         "profile, a memory snapshot, a configuration pack, or a folder of logs. If you give two, the first is the "
         "benchmark.",
         epilog="example: trainprobe view runs/gpu runs/npu",
-        allow_abbrev=False,
     )
     parser.add_argument("paths", metavar="RUN", nargs="+", help="one path, or the benchmark and then the target")
     parser.add_argument("--html", metavar="FILE", help="write one self-contained page, and start no server")

@@ -10,7 +10,7 @@ import shlex
 import time
 from typing import TYPE_CHECKING, Any
 
-from trainprobe.cli import serving
+from trainprobe.cli import options
 from trainprobe.errors import TrainprobeError, notify, os_errors
 
 if TYPE_CHECKING:
@@ -32,7 +32,6 @@ def add_parser(commands: Any) -> None:
         "ends, and name a straggler, a stalled rank, a lost node or a slow-down. The exit code is 1 after an error.",
         usage="trainprobe watch RUN [options]\n       trainprobe watch RUN --profile N | --record N | --stacks",
         epilog="example: trainprobe watch runs/long --profile 5 --ranks 0,3",
-        allow_abbrev=False,
     )
     parser.add_argument(
         "places", nargs="*", metavar="RUN", help="the run, or the nodes' addresses, as in http://node1:9400"
@@ -48,7 +47,7 @@ def add_parser(commands: Any) -> None:
         help="the seconds without progress after which a rank counts as stalled (default: 5)",
     )
     parser.add_argument("--webhook", metavar="URL", help="post each finding to URL when it begins and when it ends")
-    serving.add_options(parser)
+    options.add_serving(parser)
     request = parser.add_mutually_exclusive_group()
     request.add_argument("--profile", type=int, metavar="N", help="make the ranks profile the same N steps")
     request.add_argument("--record", type=int, metavar="N", help="make the ranks record N steps, for `compare`")
@@ -126,7 +125,7 @@ def _watch(source: Source, ranks: Spans, arguments: argparse.Namespace) -> int:
     watcher, has_error = Watcher(source, arguments.patience, across), False
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         webhook = arguments.webhook and stack.enter_context(contextlib.closing(Webhook(arguments.webhook, name)))
-        stack.enter_context(serving.listen(arguments, only_this_node=False)(name))
+        stack.enter_context(options.listen(arguments, only_this_node=False)(name))
         screen = stack.enter_context(WatchScreen(watcher, name, ranks, is_once=is_once, stderr=arguments.json))
         while True:
             began = time.monotonic()
