@@ -7,9 +7,7 @@ STEADY_HEAP := MALLOC_TRIM_THRESHOLD_=68719476736 MALLOC_MMAP_MAX_=0
 
 # These mostly wait for other processes, so they run beside the rest.
 JOBS := tests/watching tests/launch tests/layouts tests/train tests/health/test_ranks.py tests/test_installation.py
-JOBS += tests/test_tutorials.py
-# First in its process: late in a long one, MindSpore's backward pass of LayerNorm has failed in it.
-JOBS := tests/mindspore/test_faults.py $(JOBS)
+JOBS += tests/test_tutorials.py tests/mindspore/test_faults.py
 
 .PHONY: demo test test-jobs test-rest suite suite-pytorch suite-mindspore lint acceptance benchmarks servers
 

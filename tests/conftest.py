@@ -2,6 +2,7 @@ import collections
 import gc
 import os
 import signal
+import sys
 import zlib
 
 import pytest
@@ -39,6 +40,16 @@ def recorder_never_fails_unnoticed(request, monkeypatch):
     yield
     if "recorder_may_fail" not in request.fixturenames:
         assert not [message for message in messages if "ing stopped at" in message]
+
+
+@pytest.fixture(autouse=True)
+def mindspore_starts_afresh():
+    """After an error inside `value_and_grad`, MindSpore takes every later gradient for a second-order one."""
+    yield
+    internals = sys.modules.get("trainprobe.collect.backends.mindspore.internals")
+    if internals is not None and internals.is_differentiating():
+        internals._executor.clear_res()
+        internals._executor.set_grad_flag(False)
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def find(path: str) -> Any:
     if path in sys.modules or "." not in path:
         return sys.modules.get(path)
     owner, _, name = path.rpartition(".")
-    return getattr(find(owner), name, None)
+    return None if (found := find(owner)) is None else getattr(found, name, None)
 
 
 @dataclasses.dataclass

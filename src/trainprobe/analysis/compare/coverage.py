@@ -110,6 +110,7 @@ def judge_whole_job(comparison: Comparison, check_later_losses: Callable[..., Fi
     names = RUN_NAMES if len(runs) == 2 else ("job",)
     jobs = [(name, run) for name, run in zip(names, runs, strict=True) if not run.manifest.get("monitor")]
     doubts, remarks = judge_endings(((name, run.ending) for name, run in jobs), "record")
+    doubts += [found for name, run in zip(names, runs, strict=True) for found in run.unhooked(name)]
     is_explained, has_parted = bool(doubts), comparison.verdict != "match"
     for name, run in jobs:
         if (ending := run.ending) is not None:

@@ -21,7 +21,7 @@ from trainprobe.store.run import schema
 from trainprobe.store.run.ending import Ending, read_endings
 from trainprobe.store.run.manifest import read_json, read_manifest
 from trainprobe.store.run.metrics import Frame, find_attempts
-from trainprobe.store.run.reader import find_workers
+from trainprobe.store.run.reader import find_workers, unhooked_findings
 
 Listener = Callable[[int, Frames, Frame], None]  # takes the attempt, the ranks' frames, and the whole job's
 _POLL_SECONDS = 5
@@ -136,7 +136,8 @@ def analyse(run: Folder, listeners: Sequence[Listener] = ()) -> Health:
             if failures[-1].step is None:
                 failures[-1].step = health.last_steps.get(number, -1) + 1
             failures[-1].evidence |= {"attempt": number} if number else {}
-    health.findings = worst_first([*alike.values(), *failures])
+    unhooked = unhooked_findings("job", (worker for own in find_attempts(run).values() for worker in own.values()))
+    health.findings = worst_first([*alike.values(), *failures, *unhooked])
     health.recorded = sorted({step for worker in find_workers(run).values() for step in worker.steps})
     return health
 

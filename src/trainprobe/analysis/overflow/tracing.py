@@ -43,7 +43,7 @@ class Trace:
     def verdict(self) -> Literal["finite", "non-finite", "inconclusive"]:
         if any(finding.severity == "error" for finding in self.findings):
             return "non-finite"
-        is_unsure = any(finding.code in ("rank-missing", SATURATED) for finding in self.findings)
+        is_unsure = any(finding.code in ("rank-missing", "unhooked", SATURATED) for finding in self.findings)
         return "inconclusive" if is_unsure else "finite"
 
     @property
@@ -169,7 +169,7 @@ def _gaps(run: Run, traces: list[RankTrace]) -> list[Finding]:
         message = f"rank {format_spans(restarted)} ran more than once; its longest attempt was read"
         advice = "To read a different attempt, move the other attempts out of the run."
         findings.append(Finding("warning", "restarted", message, advice))
-    return findings
+    return findings + run.unhooked()
 
 
 @dataclasses.dataclass

@@ -229,6 +229,7 @@ def plan(run: Run, steps: Spans | None, ranks: Spans | None, notes: list[Finding
         for note in sorted(unseen)
         if "collectives" not in note
     ]
+    notes += run.unhooked()
     return cases
 
 

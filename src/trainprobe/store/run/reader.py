@@ -6,9 +6,11 @@ import dataclasses
 import functools
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from trainprobe.errors import TrainprobeError
+from trainprobe.findings import Finding
 from trainprobe.store.folder import Folder, open_folder
 from trainprobe.store.run import schema
 from trainprobe.store.run.ending import Ending, read_ending
@@ -56,6 +58,9 @@ class Run:
         means = {step: sum(own.by_step[step] for own in ranks) / len(ranks) for step in sorted(steps)}
         return Losses(means, {step for own in ranks for step in own.skipped})
 
+    def unhooked(self, name: str = "job") -> list[Finding]:
+        return unhooked_findings(name, (worker.folder for worker in self.workers.values()))
+
 
 def describe_unhooked(worker: dict[str, Any]) -> str:
     """For the contents of `worker.json`. Empty if every hook was set."""
@@ -65,6 +70,15 @@ def describe_unhooked(worker: dict[str, Any]) -> str:
     lost = " and ".join(dict.fromkeys(map(str, names.values())))
     release = f"{worker.get('framework')} {worker.get('framework_version')}"
     return f"{lost} cannot be seen, because {release} has no `{next(iter(names))}`"
+
+
+def unhooked_findings(name: str, workers: Iterable[Folder]) -> list[Finding]:
+    """A warning if the framework of one of these ranks lacked a hook. `name` is the run's, as in "benchmark"."""
+    for worker in workers:
+        if worker.child(schema.WORKER).exists() and (lost := describe_unhooked(read_json(worker, schema.WORKER))):
+            advice = "Update trainprobe, or use an earlier release of the framework, and run the job again."
+            return [Finding("warning", "unhooked", f"in the {name}, {lost}", advice)]
+    return []
 
 
 def _first_attempts(run: Folder) -> dict[int, Folder]:

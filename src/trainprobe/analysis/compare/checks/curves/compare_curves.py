@@ -28,6 +28,7 @@ from trainprobe.findings import Finding, strict_json
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.ending import read_endings
 from trainprobe.store.run.metrics import find_attempts
+from trainprobe.store.run.reader import unhooked_findings
 from trainprobe.store.run.schema import Phase
 
 COLUMNS = ("step", "metric", "name", "bench", "target", "ratio")
@@ -81,6 +82,8 @@ def compare_curves(bench_run: Folder, target_run: Folder, options: Options) -> C
         # Of each job's first attempt, whose curves are compared.
         endings = (read_endings(run, find_attempts(run)).get(0) for run in (bench_run, target_run))
         comparison.doubts, stops = judge_endings(zip(RUN_NAMES, endings, strict=True), "monitor")
+        for name, run in zip(RUN_NAMES, (bench_run, target_run), strict=True):
+            comparison.doubts += unhooked_findings(name, find_attempts(run).get(0, {}).values())
         _judge(comparison, found, bench, target, options.tolerance)
         comparison.remarks += stops
     else:

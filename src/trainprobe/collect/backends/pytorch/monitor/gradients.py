@@ -28,9 +28,9 @@ def gradients_of(weights: Weights) -> dict[str, torch.Tensor]:
 class StepGradients:
     def __init__(self, readings: Readings, weights: Callable[[], Weights], previous: StepGradients | None) -> None:
         self._readings, self._weights = readings, weights
-        self._expected: int = (previous.passes or previous._expected) if previous else 1
-        self._waits_for_reduction: bool = previous is not None and previous._was_reduced
-        self._was_reduced: bool = False
+        self.expected: int = (previous.passes or previous.expected) if previous else 1
+        self._waits_for_reduction: bool = previous is not None and previous.was_reduced
+        self.was_reduced: bool = False
         self._is_clipped = False
         self._read: set[str] = set()
         self._stepped: set[str] = set()
@@ -60,21 +60,21 @@ class StepGradients:
     def backward_ended(self) -> None:
         self.passes += 1
         self._read, self._is_clipped = set(self._stepped), False
-        if self.may_be_scaled and self.passes >= self._expected:
+        if self.may_be_scaled and self.passes >= self.expected:
             for name, weight in reversed(list(self._weights().items())):
                 if weight.ndim > 1 and (gradient := floats(gradient_of(weight))) is not None:
                     self._watched = {name: weight}
                     self._readings.scale_evidence(gradient, is_applied=False)
                     break
-        if self.passes >= self._expected and not self._waits_for_reduction:
+        if self.passes >= self.expected and not self._waits_for_reduction:
             self._take(self._weights(), scaled=True)
 
     def reducing(self, tensor: torch.Tensor) -> None:
         """Outside the passes. A sum of a few numbers is how a sharded job begins to clip."""
-        if self.passes < self._expected or self._is_clipped:
+        if self.passes < self.expected or self._is_clipped:
             return
         if tensor.numel() > _FEW_NUMBERS or self._is_a_gradient(tensor):
-            self._was_reduced, self._read = True, set(self._stepped)
+            self.was_reduced, self._read = True, set(self._stepped)
         else:
             self._take(self._weights(), scaled=self.awaits_unscaling)
 
