@@ -94,7 +94,7 @@ def test_trls_grpo_matches_itself_and_faults_in_its_other_passes_are_placed(tmp_
     [
         (["record"], ["precheck"], "inside another `record`"),
         (["record", "--steps=0-5"], ["profile"], "other --steps"),
-        (["memory"], ["record", "--steps=all"], "give their --steps an end"),
+        (["memory"], ["record", "--steps=all"], "give their --steps a last step"),
     ],
 )
 def test_collectors_that_cannot_share_a_job_say_so(tmp_path, capfd, outer, inner, cause):

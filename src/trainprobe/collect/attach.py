@@ -123,7 +123,7 @@ def _redirect() -> None:
 
         redirect()
     except Exception as error:
-        notify(f"cannot redirect CUDA calls ({type(error).__name__}: {error}); the job runs as it is")
+        notify(f"cannot redirect CUDA calls ({type(error).__name__}: {error}); the job runs unchanged")
 
 
 def _start_worker_agent(orders: str, framework: str) -> None:

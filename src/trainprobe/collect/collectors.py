@@ -49,7 +49,7 @@ class CollectorPlan:
         text = os.environ.get(ENVIRONMENT_VARIABLE)
         outer = cls.from_text(text).parts if text else []
         if any(part.kind == settings.kind for part in outer):
-            raise TrainprobeError(f"this command runs inside another `{settings.kind}` already; leave one of them out")
+            raise TrainprobeError(f"this command runs inside another `{settings.kind}` already; remove one of them")
         joined = cls([*outer, settings])
         joined._check_turns()
         return joined
@@ -57,9 +57,13 @@ class CollectorPlan:
     def _check_turns(self) -> None:
         recorded, profiled = (part.steps if part else [] for part in (self.record, self.profile))
         if any(first <= end and start <= last for first, last in recorded for start, end in profiled):
-            raise TrainprobeError("a profile of a recorded step would time the recorder; give them other --steps")
+            raise TrainprobeError(
+                "a profile of a recorded step would time the recorder; choose different --steps for the two"
+            )
         if self.memory and self.first_tracked_step > sys.maxsize:
-            raise TrainprobeError("memory is tracked after the recorded and profiled steps; give their --steps an end")
+            raise TrainprobeError(
+                "memory is tracked after the recorded and profiled steps; give their --steps a last step"
+            )
 
     @property
     def first_tracked_step(self) -> int:

@@ -80,7 +80,7 @@ class PreparedRun:
         try:
             old = settle(open_folder(self._settings.run), self._share)
         except (OSError, TrainprobeError) as error:
-            notify(f"cannot clear up the run that {self._folder.path} held before: {error}")
+            notify(f"cannot remove the earlier run in {self._folder.path}: {error}")
             return
         if old is not None and self._share.rank is None:
             self.is_written, self.kept_old_run = False, True

@@ -265,7 +265,9 @@ class BaseSession(abc.ABC, Generic[R]):
         is_shrunk = world_size > LARGE_JOB and None in (self._settings.ranks, self._settings.level)
         if is_shrunk and rank == 0 and self._plan.record:
             chosen = "rank 0" if self._settings.ranks is None else "the chosen ranks"
-            notify(f"{world_size} ranks: recording {chosen} at {self._level} level; --ranks and --level override")
+            notify(
+                f"{world_size} ranks: recording {chosen} at {self._level} level; choose otherwise with --ranks and --level"
+            )
         worker: dict[str, Any] = {
             "world_size": world_size,
             "framework": self.framework,

@@ -30,9 +30,9 @@ class MonitorOptions:
 
     def __post_init__(self) -> None:
         if not isinstance(self.interval, int) or self.interval < 1:
-            raise TrainprobeError(f"interval {self.interval!r} is no number of steps; give 1 or more")
+            raise TrainprobeError(f"interval {self.interval!r} is not a number of steps; give 1 or more")
         if not isinstance(self.recordings, int) or self.recordings < 0:
-            raise TrainprobeError(f"recordings {self.recordings!r} is no count; give 0 or more")
+            raise TrainprobeError(f"recordings {self.recordings!r} is not a count; give 0 or more")
 
 
 @dataclasses.dataclass

@@ -48,7 +48,7 @@ class FlightRecorder:
             method(*args)
         except Exception as error:
             self.is_on = False
-            notify(f"the running data recorder stopped ({type(error).__name__}: {error}); training goes on")
+            notify(f"the flight recorder stopped ({type(error).__name__}: {error}); training goes on")
 
     def operator(self, name: str, site: Site, *shapes: tuple[int, ...]) -> None:
         """Called before the operator runs, since it may be the one that crashes."""

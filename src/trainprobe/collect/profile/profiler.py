@@ -147,7 +147,9 @@ class BaseProfiler(Collector, abc.ABC):
         """The script starts a profiler of its own, and a process can run only one."""
         if not (self._is_driving or self._is_displaced):
             self._is_displaced = True
-            notify("the script runs a profiler itself, so ours stops; `trainprobe analyze` reads its traces too")
+            notify(
+                "the script has started its own profiler, so profiling stops; `trainprobe analyze` reads its traces too"
+            )
             self._close_window()
 
     def flush(self, failed: bool) -> None:

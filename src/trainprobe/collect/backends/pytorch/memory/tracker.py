@@ -95,7 +95,7 @@ class Tracker(BaseTracker):
     def begin(self) -> None:
         if not self.is_on and not self._is_closed:
             if internals.is_profiling():
-                raise RuntimeError("the script runs a profiler itself, and a process can run only one")
+                raise RuntimeError("the script has started its own profiler, and a process can run only one")
             if (device := devices.from_plugin()) and device.has_own_profiler and not self._options.on_host:
                 self.source = HistorySource(device.torch_module(), device.type)
         super().begin()
@@ -103,7 +103,7 @@ class Tracker(BaseTracker):
 
     def _yield(self) -> None:
         if self.is_on and isinstance(self.source, ProfilerSource):
-            notify("the script runs a profiler itself, so memory is tracked no further")
+            notify("the script has started its own profiler, so memory tracking stops")
             self._job.close(failed=False)
 
     def _pause(self) -> None:
