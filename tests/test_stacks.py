@@ -93,7 +93,7 @@ def test_trls_grpo_matches_itself_and_faults_in_its_other_passes_are_placed(tmp_
     ("outer", "inner", "cause"),
     [
         (["record"], ["precheck"], "inside another `record`"),
-        (["record", "--steps=0-5"], ["profile"], "other --steps"),
+        (["record", "--steps=0-5"], ["profile"], "different --steps"),
         (["memory"], ["record", "--steps=all"], "give their --steps a last step"),
     ],
 )

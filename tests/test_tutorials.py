@@ -23,7 +23,7 @@ def test_a_tutorial(framework, tmp_path):
         done = subprocess.run(["bash", "-c", typed], cwd=tmp_path, env=environment, capture_output=True, text=True)
         print(f"$ {line}\n{done.stdout}{done.stderr}")
         assert str(done.returncode) in (line.partition("# exits with")[2].split() or ["0"]), line
-        assert not re.search(" stopped at step|USDT|runs a profiler itself", done.stderr)
+        assert not re.search(" stopped at step|USDT|has started its own profiler", done.stderr)
         said += done.stdout
     assert "is called with different arguments" in said and "HEALTHY" in said and "MATCH" in said
     assert "page/graph.js" in (tmp_path / "report.html").read_text()

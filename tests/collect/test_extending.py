@@ -12,7 +12,7 @@ import torch
 import trainprobe
 from tests.runs import fit, mlp
 from trainprobe import devices
-from trainprobe.api.block import collecting
+from trainprobe.api.collecting import collecting
 from trainprobe.collect.collectors import COLLECTORS, Registration
 from trainprobe.collect.config.environment import describe_environment
 from trainprobe.collect.events import Collector

@@ -178,7 +178,7 @@ def test_the_scripts_own_profiler_takes_over(track, capsys):
 
     report = trainprobe.explain_memory(track(train))
     assert track.result > 100 and len(report.tables["steps"]) == 2
-    assert "runs a profiler itself" in capsys.readouterr().err
+    assert "has started its own profiler" in capsys.readouterr().err
 
 
 def test_a_failure_of_the_tracker_leaves_the_job_alone(track, monkeypatch, recorder_may_fail, capsys):

@@ -118,7 +118,7 @@ def test_the_scripts_own_profiler_wins(tmp_path, capsys):
         with torch.profiler.profile() as own:
             fit(model, 2)
     assert sum(event.name == "aten::linear" for event in own.events()) == 4
-    assert "the script runs a profiler itself" in capsys.readouterr().err and steps_of(tmp_path) == [1, 2]
+    assert "the script has started its own profiler" in capsys.readouterr().err and steps_of(tmp_path) == [1, 2]
 
 
 def test_a_wrong_option_of_the_vendors_does_not_stop_the_job(tmp_path, capsys, recorder_may_fail):

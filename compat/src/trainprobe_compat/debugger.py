@@ -110,7 +110,7 @@ class _Switch:
         if self._pause is None and self._sessions is not None:
             self._pause = contextlib.ExitStack()
             for session in self._sessions:
-                self._pause.enter_context(session.suspension())
+                self._pause.enter_context(session.emitter.suspension())
 
     def go_to(self, step: int) -> None:
         """An optimizer may have ended the step already."""

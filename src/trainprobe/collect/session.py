@@ -58,6 +58,16 @@ class StepRecorder(Protocol):
     def write(self, *, complete: bool) -> None: ...
 
 
+class Emitter(Protocol):
+    """A back end's source of events."""
+
+    def refresh(self) -> None:
+        """Make the hooks what the collectors need now."""
+
+    def suspension(self) -> contextlib.AbstractContextManager[None]:
+        """The framework as it is without us, for code that would notice the hooks."""
+
+
 R = TypeVar("R", bound=StepRecorder)
 
 
@@ -67,8 +77,12 @@ class BaseSession(abc.ABC, Generic[R]):
     framework: str
     framework_version: str
     configuration: RunConfiguration
+    emitter: Emitter
 
-    def __init__(self, plan: CollectorPlan, parameters_of: Callable[[Any], set[int]]) -> None:
+    def __init__(
+        self, plan: CollectorPlan, parameters_of: Callable[[Any], set[int]], unhooked: Callable[[], dict[str, str]]
+    ) -> None:
+        self._unhooked = unhooked
         self.recorder: R | None = None  # of this step
         self.collectors: dict[str, Collector] = {}  # by kind, in the order of `COLLECTORS`
         self.thread: int | None = None  # the training thread, once it has shown itself
@@ -115,17 +129,8 @@ class BaseSession(abc.ABC, Generic[R]):
     def _retire(self, recorder: R) -> None:
         """Take over what the next step needs."""
 
-    @abc.abstractmethod
     def refresh_hooks(self) -> None:
-        """Make the hooks what the collectors need now."""
-
-    @abc.abstractmethod
-    def suspension(self) -> contextlib.AbstractContextManager[None]:
-        """The framework as it is without us, for code that would notice the hooks."""
-
-    @abc.abstractmethod
-    def _unhooked(self) -> dict[str, str]:
-        """The private names that this release lacks, each with what is then not seen."""
+        self.emitter.refresh()
 
     @property
     def monitor(self) -> BaseMonitor | None:
@@ -265,9 +270,7 @@ class BaseSession(abc.ABC, Generic[R]):
         is_shrunk = world_size > LARGE_JOB and None in (self._settings.ranks, self._settings.level)
         if is_shrunk and rank == 0 and self._plan.record:
             chosen = "rank 0" if self._settings.ranks is None else "the chosen ranks"
-            notify(
-                f"{world_size} ranks: recording {chosen} at {self._level} level; choose otherwise with --ranks and --level"
-            )
+            notify(f"{world_size} ranks: recording {chosen} at {self._level} level; --ranks and --level change that")
         worker: dict[str, Any] = {
             "world_size": world_size,
             "framework": self.framework,

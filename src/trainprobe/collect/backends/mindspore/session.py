@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import weakref
-from contextlib import AbstractContextManager
 from typing import Any
 
 import mindspore
@@ -32,9 +31,10 @@ from trainprobe.store.folder import Folder
 class Session(BaseSession[Recorder]):
     framework = "mindspore"
     framework_version = str(mindspore.__version__)
+    emitter: Emitter
 
     def __init__(self, plan: CollectorPlan) -> None:
-        super().__init__(plan, parameters_of)
+        super().__init__(plan, parameters_of, internals.unhooked)
         settings = plan.first
         self._names = Names()
         self._signatures = Signatures()
@@ -137,15 +137,6 @@ class Session(BaseSession[Recorder]):
     def _retire(self, recorder: Recorder) -> None:
         recorder.abandon()
         self._carried = recorder.call_graph.registry.carried()
-
-    def refresh_hooks(self) -> None:
-        self.emitter.refresh()
-
-    def suspension(self) -> AbstractContextManager[None]:
-        return self.emitter.suspension()
-
-    def _unhooked(self) -> dict[str, str]:
-        return internals.unhooked()
 
     def _finish(self) -> None:
         self._carried = {}

@@ -6,7 +6,6 @@ import gc
 import threading
 import traceback
 import weakref
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -47,9 +46,10 @@ def _some_weights(model: torch.nn.Module) -> torch.Tensor:
 class Session(BaseSession[Recorder]):
     framework = "pytorch"
     framework_version = str(torch.__version__)
+    emitter: Emitter
 
     def __init__(self, plan: CollectorPlan) -> None:
-        super().__init__(plan, parameters_of)
+        super().__init__(plan, parameters_of, internals.unhooked)
         settings = plan.first
         self._names = Names()
         self._signatures = Signatures()
@@ -201,15 +201,6 @@ class Session(BaseSession[Recorder]):
         super()._next_step()
         if self._carried and not self._has_steps_left:
             self._carried = {}
-
-    def refresh_hooks(self) -> None:
-        self.emitter.refresh()
-
-    def suspension(self) -> AbstractContextManager[None]:
-        return self.emitter.suspension()
-
-    def _unhooked(self) -> dict[str, str]:
-        return internals.unhooked()
 
     def _finish(self) -> None:
         self._carried = {}

@@ -59,9 +59,8 @@ class Emitter:
                 collector.subscribe(self._collectors_own)
         self._operator_handlers = [c.around_operator for c in self.collectors if c.sees_operators]
         self._collective_handlers = [c.around_collective for c in self.collectors if c.sees_collectives]
-        if (
-            level := "api" if self._operator_handlers else "module" if self._collective_handlers else None
-        ) != self._level:
+        level = "api" if self._operator_handlers else "module" if self._collective_handlers else None
+        if level != self._level:
             self._level = level
             self._operators.close()
             for hook in surface.HOOKS_BY_LEVEL[level] if level else ():

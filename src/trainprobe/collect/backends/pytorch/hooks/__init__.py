@@ -1,1 +1,1 @@
-"""The entry points of PyTorch that are wrapped. Start at `interceptors.py`."""
+"""From PyTorch's calls to events. Start at `emitter.py`."""
