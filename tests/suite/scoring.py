@@ -7,8 +7,7 @@ import math
 import trainprobe
 from tests.suite.training import prepare, train
 from trainprobe.analysis.compare.engine import compare_paths
-from trainprobe.analysis.compare.options import Options
-from trainprobe.analysis.compare.table import COLUMNS
+from trainprobe.analysis.compare.options import COLUMNS, Options
 
 
 class Recordings:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import xlsxwriter
 
-from trainprobe.errors import TrainprobeError
+from trainprobe.errors import os_errors
 from trainprobe.findings import Finding
 from trainprobe.store.folder import Folder, open_folder
 
@@ -87,13 +87,10 @@ def write_tables(
 ) -> None:
     """`figure` is the part of each finding's evidence that gets a column."""
     folder, sheets = open_folder(location), _sheets(findings, tables, figure)
-    try:
+    with os_errors(f"cannot write to {folder.path}", "choose another folder"):
         folder.write(workbook, workbook_bytes(sheets))
         for sheet in sheets:
             folder.write(f"{sheet.name}.csv", _csv_bytes(sheet))
-    except OSError as error:
-        reason = error.strerror or error
-        raise TrainprobeError(f"cannot write to {folder.path}: {reason}; choose another folder") from error
 
 
 def _csv_cell(value: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
 
+from trainprobe.analysis.compare.align.calls import in_target_order
 from trainprobe.store.run.schema import Kind, Phase
 from trainprobe.store.steps.step import Calls, Step
 
@@ -62,7 +63,9 @@ class CallTree:
         self._halves, self._phase = halves, phase
         self._root = self._group("")
         self._known: dict[Hashable, Node] = {}
-        for side, call in self._in_order():
+        of_bench = halves[BENCH].partner if BENCH in halves else ()
+        for is_targets, call in in_target_order(of_bench, halves[TARGET].calls.count):
+            side = TARGET if is_targets else BENCH
             half = halves[side]
             if half.phases[call] != phase:
                 continue
@@ -79,19 +82,6 @@ class CallTree:
             yield parent, node
             waiting += [(count, child) for child in reversed(node.children)]
             count += 1
-
-    def _in_order(self) -> Iterator[tuple[int, int]]:
-        after: dict[int, list[int]] = {}
-        previous = -1
-        for b, t in enumerate(self._halves[BENCH].partner if BENCH in self._halves else ()):
-            if t < 0:
-                after.setdefault(previous, []).append(b)
-            else:
-                previous = t
-        for t in range(-1, self._halves[TARGET].calls.count):
-            if t >= 0:
-                yield TARGET, t
-            yield from ((BENCH, b) for b in after.get(t, ()))
 
     def _group(self, label: str, module: str = "") -> Node:
         return Node(label, "", module, [BENCH in self._halves, True], [-1, -1])

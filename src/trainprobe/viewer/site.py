@@ -28,7 +28,7 @@ _KEPT = {
     "operators": "profiles",
     "shapes": "profiles",
     "cluster": "profiles",
-    "service": "service",
+    "service": "profiles",
     "memory": "memory",
     "health": "health",
     "heat": "health",

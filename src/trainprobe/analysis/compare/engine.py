@@ -5,16 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from trainprobe.analysis.compare import table
 from trainprobe.analysis.compare.checks import tensors
 from trainprobe.analysis.compare.checks.calls.compare_runs import compare_runs
 from trainprobe.analysis.compare.checks.curves import compare_curves as curves
-from trainprobe.analysis.compare.checks.curves.later_losses import later_divergence
+from trainprobe.analysis.compare.checks.curves.divergence import later_divergence
 from trainprobe.analysis.compare.checks.dumps.compare_dumps import compare_dumps
 from trainprobe.analysis.compare.checks.replicas import compare_replicas
 from trainprobe.analysis.compare.checks.sharded.compare_layouts import compare_layouts
 from trainprobe.analysis.compare.coverage import judge_whole_job
-from trainprobe.analysis.compare.options import Options
+from trainprobe.analysis.compare.options import COLUMNS, Options
 from trainprobe.analysis.compare.readers.subjects import Location, Subject, layouts_differ, monitored_pair, subject_of
 from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.analysis.config.compare_configs import configuration_findings
@@ -59,4 +58,4 @@ def table_of(bench: Location, target: Location | None) -> tuple[str, Sequence[st
     """The name and the columns of the rows that `compare` gives for these paths."""
     if monitored_pair(bench, target, has_mapping=False):
         return "curves", curves.COLUMNS
-    return ("tensors", tensors.COLUMNS) if subject_of(bench, target) is Subject.CHECKPOINT else ("calls", table.COLUMNS)
+    return ("tensors", tensors.COLUMNS) if subject_of(bench, target) is Subject.CHECKPOINT else ("calls", COLUMNS)

@@ -48,17 +48,12 @@ def next_commands(comparison: Comparison, typed: tuple[list[str], list[str]], *,
             if (there := finding.evidence.get("record_steps")) is not None:
                 return record_again(f"steps{there}", "--steps", there)
             if finding.evidence.get("is_compiled"):
-                *records, compare = record_again("eager") or [""]
-                return (
-                    [*(f"TORCH_COMPILE_DISABLE=1 MS_JIT=0 {record}" for record in records), compare] if records else []
-                )
+                commands = record_again("eager")
+                return [f"TORCH_COMPILE_DISABLE=1 MS_JIT=0 {record}" for record in commands[:-1]] + commands[-1:]
         drew = any(finding.code == Cause.RANDOM.value for finding in comparison.findings)
         return record_again("nodropout", "--no-dropout", "--deterministic") if drew else []
-    if (
-        origin.cause in (Cause.WEIGHT, Cause.INPUT)
-        and origin.error > th.GROSS
-        and None in (r.manifest.get("seed") for r in runs)
-    ):
+    is_unseeded = None in (run.manifest.get("seed") for run in runs)
+    if is_unseeded and origin.cause in (Cause.WEIGHT, Cause.INPUT) and origin.error > th.GROSS:
         return record_again("seeded", "--deterministic")
     steps = format_spans(step for step in comparison.compared["steps"] if step <= origin.step)
     if "module" in (run.manifest.get("level") for run in runs):

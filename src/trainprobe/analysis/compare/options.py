@@ -1,17 +1,37 @@
-"""How to compare: what every check is given beside its two inputs."""
+"""What every check is given beside its two inputs, and the rows and marks that it can be asked to give of each call."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
 from trainprobe.analysis.compare.align.mapping import Mapping
-from trainprobe.analysis.compare.table import OnRow, Row
 from trainprobe.analysis.compare.thresholds import DEFAULT_TOLERANCE
 from trainprobe.common.pools import OpenPool, Pool, no_pool
 from trainprobe.errors import TrainprobeError
+
+Row = list[Any]
+OnRow = Callable[[Row], None] | None
+ELEMENT_COLUMNS = ("cosine", "max_abs_error", "max_rel_error", "where")
+COLUMNS = (
+    "rank", "step", "micro_step", "phase", "kind", "module", "op", "tensor", "status", "error", "inherited",
+    "expected", "shape", "bench_dtype", "target_dtype", "bench_norm", "target_norm", "bench_args", "target_args",
+    "file", "line", "source", *ELEMENT_COLUMNS,
+)  # fmt: skip
+
+
+@dataclasses.dataclass
+class Marks:
+    """For a picture of a step, by the target's call. An error is its results' largest, or NaN if none was compared."""
+
+    partner: Sequence[int]
+    errors: Sequence[float]
+    expected: Sequence[float]
+    bench_origins: Collection[int] = ()
+    target_origins: Collection[int] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,8 +6,8 @@ import dataclasses
 from typing import Any, Literal
 
 from trainprobe.analysis.compare.align.mapping import Mapping
+from trainprobe.analysis.compare.options import Marks
 from trainprobe.analysis.compare.origins import Origin
-from trainprobe.analysis.compare.table import Marks
 from trainprobe.findings import Finding, strict_json, worst_first
 from trainprobe.store.run.reader import Run
 

@@ -125,14 +125,8 @@ def _compare_item(name: str, bench: Ranks, cmp: Ranks) -> list[Row] | None:
     if name in ("dataset", "weights", "random") or not ours & theirs:
         for side, alone in (("bench", ours - theirs), ("cmp", theirs - ours)):
             if alone:
-                rows.append(
-                    Row(
-                        "warning",
-                        "not-collected",
-                        f"only {side} has rank {format_spans(alone)}, which was not compared",
-                        advice,
-                    )
-                )
+                message = f"only {side} has rank {format_spans(alone)}, which was not compared"
+                rows.append(Row("warning", "not-collected", message, advice))
         expected = set(range(min(max(config.world_size for config in [*bench.values(), *cmp.values()]), 1 << 20)))
         if missing := expected - ours - theirs:
             rows.append(Row("warning", "not-collected", f"neither side has rank {format_spans(missing)}", advice))

@@ -72,10 +72,8 @@ def _replace(folder: Folder, earlier: set[str], unpacked: dict[str, bytes], resu
 
 
 def _is_inside(folder: Folder, name: str) -> bool:
-    root = os.path.realpath(folder.path)
-    return name.startswith(("bench/", "cmp/")) and os.path.realpath(os.path.join(root, name)) == os.path.join(
-        root, name
-    )
+    path = os.path.join(os.path.realpath(folder.path), name)
+    return name.startswith(("bench/", "cmp/")) and os.path.realpath(path) == path
 
 
 def _earlier_files(folder: Folder) -> set[str]:

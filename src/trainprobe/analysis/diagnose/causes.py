@@ -72,22 +72,15 @@ def cause_of(state: RankState) -> Cause | None:
     if code is not None and 128 < code < 160 and state.raised is None:
         code = 128 - code  # a shell script passes its child's signal on like this
     if state.oom_killed:
-        rule = dataclasses.replace(
-            BY_CODE["host-out-of-memory"], says="was killed by the kernel because host memory ran out"
-        )
-        return Cause(state, rule)
+        says = "was killed by the kernel because host memory ran out"
+        return Cause(state, dataclasses.replace(BY_CODE["host-out-of-memory"], says=says))
     if clue is not None and _holds(state, clue, code):
         return Cause(state, BY_CODE.get(clue.code, EXCEPTION), clue)
     if not code:
         return None
     if code == 2 and clue is not None and clue.text.startswith("trainprobe: "):
-        return Cause(
-            state,
-            dataclasses.replace(
-                EXIT_CODE, says="refused its input", advice="Follow the instruction in its error message."
-            ),
-            clue,
-        )
+        advice = "Follow the instruction in its error message."
+        return Cause(state, dataclasses.replace(EXIT_CODE, says="refused its input", advice=advice), clue)
     if code > 0:
         return Cause(state, dataclasses.replace(EXIT_CODE, says=f"exited with code {code}"), clue)
     name = signal_name(-code)

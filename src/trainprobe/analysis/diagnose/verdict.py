@@ -13,8 +13,7 @@ from trainprobe.analysis.diagnose import hangs
 from trainprobe.analysis.diagnose.causes import Cause, cause_of, signal_name
 from trainprobe.analysis.diagnose.logs.lines import line_number
 from trainprobe.analysis.diagnose.logs.scan import rule_for
-from trainprobe.analysis.diagnose.rules.general import EXCEPTION, ORDER
-from trainprobe.analysis.diagnose.rules.platforms import TIME_LIMIT
+from trainprobe.analysis.diagnose.rules.general import EXCEPTION, ORDER, TIME_LIMIT
 from trainprobe.analysis.diagnose.rules.rule import BETWEEN_RANKS, Kind
 from trainprobe.analysis.diagnose.stacks import is_waiting
 from trainprobe.analysis.diagnose.wording import about, describe_stacks, name_ranks, spans_of
@@ -151,10 +150,8 @@ def _own_failures(causes: Sequence[Cause]) -> list[Finding]:
     """One finding for each distinct failure. Those after the first may follow from it, and are warnings."""
     alike = collections.defaultdict(list)
     for cause in causes:
-        is_free_text = cause.rule is EXCEPTION and cause.clue is not None
-        alike[cause.rule.code, re.sub(r"0x\w+|\d+", "", cause.clue.text) if cause.clue and is_free_text else ""].append(
-            cause
-        )
+        text = re.sub(r"0x\w+|\d+", "", cause.clue.text) if cause.clue and cause.rule is EXCEPTION else ""
+        alike[cause.rule.code, text].append(cause)
     findings = [_explain(group) for group in list(alike.values())[: 1 + _OTHER_FAILURES]]
     for finding in findings[1:]:
         finding.severity = "warning"
@@ -170,11 +167,8 @@ def _explain(group: Sequence[Cause]) -> Finding:
     if clue is not None:
         if clue.log_line is None and os.path.exists(clue.log):
             clue.log_line = line_number(clue.log, clue.offset)
-        evidence |= {
-            "log": clue.log or state.log,
-            "log_line": clue.log_line,
-            "said": "" if rule is EXCEPTION else clue.text,
-        }
+        said = "" if rule is EXCEPTION else clue.text
+        evidence |= {"log": clue.log or state.log, "log_line": clue.log_line, "said": said}
     if "memory" in rule.code or rule.code == "killed":
         evidence["memory"] = state.memory or None
     finding = about(state, rule.code, f"{who} {says}", rule.advice, (clue and clue.stack) or state.stack, **evidence)
@@ -216,14 +210,7 @@ def _bad_losses(states: Sequence[RankState]) -> list[Finding]:
         return []
     first = min(bad, key=lambda state: (state.first_bad_loss, state.bad_loss_time or 0))
     ranks = [state.rank for state in bad if state.first_bad_loss == first.first_bad_loss]
-    return [
-        Finding(
-            "error",
-            "loss-not-finite",
-            f"the loss has been NaN or infinite since step {first.first_bad_loss}, first on {name_ranks(ranks)}",
-            "Look at that step's batch and learning rate; `trainprobe record --steps` keeps its calls.",
-            rank=first.rank,
-            step=first.first_bad_loss,
-            evidence={"ranks": spans_of(state.rank for state in bad)},
-        )
-    ]
+    step, evidence = first.first_bad_loss, {"ranks": spans_of(state.rank for state in bad)}
+    message = f"the loss has been NaN or infinite since step {step}, first on {name_ranks(ranks)}"
+    advice = "Look at that step's batch and learning rate; `trainprobe record --steps` keeps its calls."
+    return [Finding("error", "loss-not-finite", message, advice, first.rank, step, evidence=evidence)]

@@ -44,6 +44,7 @@ class MemoryReport:
         return {"findings": findings, "peak": self.peak, "against": self.against, "tables": strict_json(self.tables)}
 
     def write_tables(self, folder: Location) -> None:
+        """Write the findings and every table into `folder`, as one workbook and as CSV files."""
         from trainprobe.report.tables import write_tables
 
         write_tables(self.findings, self.tables, folder, "memory.xlsx", "bytes")
@@ -72,7 +73,7 @@ class _Rank:
     def timeline(self, step: int | None) -> Timeline:
         timelines = self.usage.timelines
         if step is not None and step not in timelines:
-            kept = [kept for kept in timelines if kept is not None]
+            kept = self.usage.kept_steps
             remedy = (
                 f"choose from step {format_spans(kept)}" if kept else "this file has no steps, so do not choose one"
             )
@@ -107,11 +108,8 @@ def explain(
     chosen = _choose(ranks, rank)
     usage, timeline = chosen.usage, chosen.timeline(step)
     figures = {f"{name}_bytes": size for name, size in usage.figures.items()}
-    peak, kept = (
-        {"rank": usage.rank, **describe_peak(timeline), **figures},
-        [s for s in usage.timelines if s is not None],
-    )
-    report = MemoryReport([], peak, peak_tables(timeline), timeline, kept)
+    peak = {"rank": usage.rank, **describe_peak(timeline), **figures}
+    report = MemoryReport([], peak, peak_tables(timeline), timeline, usage.kept_steps)
     report.tables["recomputation"] = recomputation(timeline)
     report.tables["steps"] = chosen.steps
     report.tables["ranks"] = [{"rank": own.usage.rank, "step": own.step, "peak_bytes": own.peak} for own in ranks]

@@ -20,3 +20,7 @@ class Usage:
     failed_steps: list[int | None] = dataclasses.field(default_factory=list)
     figures: dict[str, int] = dataclasses.field(default_factory=dict)  # that only this kind of file has
     findings: list[Finding] = dataclasses.field(default_factory=list)  # about the files
+
+    @property
+    def kept_steps(self) -> list[int]:
+        return [step for step in self.timelines if step is not None]

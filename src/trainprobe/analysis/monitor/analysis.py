@@ -76,11 +76,10 @@ class _Attempt:
     def __init__(self, *, judges_each_rank: bool) -> None:
         self.lockstep, self.job = Lockstep(), WholeJob()
         self._across = Drift(self.job.replicas), SameBatch()
-        self._own: dict[int, RankRules] | None = {} if judges_each_rank else None
+        self._judges_each_rank, self._own = judges_each_rank, dict[int, RankRules]()
 
     def check(self, frames: Frames) -> Iterator[Finding]:
-        for rank, frame in frames.items() if self._own is not None else ():
-            assert self._own is not None
+        for rank, frame in frames.items() if self._judges_each_rank else ():
             if rank not in self._own:
                 self._own[rank] = RankRules(rank)
             yield from self._own[rank].check(frame)

@@ -158,7 +158,7 @@ class SameBatch:
     """The ranks that share a model's work share its batch too. Any more than these read the same data."""
 
     def __init__(self) -> None:
-        self._earlier: dict[tuple[int, ...], float] = {}
+        self._earlier: set[tuple[int, ...]] = set()
         self._has_fired = False
 
     def check(self, frames: Frames) -> Iterator[Finding]:
@@ -166,23 +166,13 @@ class SameBatch:
         for rank, frame in frames.items():
             if "batch" in frame.metrics:
                 readers.setdefault(frame.number("batch"), []).append(rank)
-        earlier, self._earlier = (
-            self._earlier,
-            {
-                tuple(ranks): digest
-                for digest, ranks in readers.items()
-                if len(ranks) > max(frames[rank].number("batch.sharers", 1) for rank in ranks)
-            },
-        )
-        for ranks in (ranks for ranks in self._earlier if ranks in earlier and not self._has_fired):
+        sharers = {rank: frame.number("batch.sharers", 1) for rank, frame in frames.items()}
+        alike = [tuple(ranks) for ranks in readers.values() if len(ranks) > max(sharers[rank] for rank in ranks)]
+        earlier, self._earlier = self._earlier, set(alike)
+        if not self._has_fired and (group := next(filter(earlier.__contains__, alike), None)):
             self._has_fired = True
-            finding = fault(
-                frames[ranks[0]],
-                "same-batch",
-                f"ranks {format_spans(ranks)} read the same batch",
-                "Give each data-parallel rank its own part of the data, as `DistributedSampler` does.",
-                None,
-                ranks=list(ranks),
-            )
-            finding.rank = ranks[0]
+            message = f"ranks {format_spans(group)} read the same batch"
+            advice = "Give each data-parallel rank its own part of the data, as `DistributedSampler` does."
+            finding = fault(frames[group[0]], "same-batch", message, advice, None, ranks=list(group))
+            finding.rank = group[0]
             yield finding

@@ -209,11 +209,7 @@ class Vanishing(Rule):
         for layer in _behind_zeros(frame, list(layers)):
             del layers[layer]
         least = max(largest * _VANISHED_SHARE, 0 if abs(frame.number("loss")) < 1e-4 else _VANISHED_SIZE)
-        first = []
-        for layer, size in layers.items():
-            if size >= least:
-                break
-            first.append(layer)
+        first = itertools.takewhile(lambda layer: not layers[layer] >= least, layers)
         vanished = self.twice_running(layer for layer in first if layers[layer] > 0)
         if self.is_news(vanished):
             yield fault(

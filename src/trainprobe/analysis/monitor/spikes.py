@@ -71,9 +71,8 @@ class Spikes(Rule):
     def check(self, frame: Frame) -> Iterator[Finding]:
         yield from self._placed_better(frame)
         passes, self._passes = self._passes, frame.number("losses", 0)
-        if passes != self._passes:  # a step that is cut short, or two with a skipped update between them
-            found = []
-        else:
+        found = []
+        if passes == self._passes:  # otherwise a step is cut short, or is two with a skipped update between them
             found = [finding for finding in (self._loss_spike(frame), self._gradient_spike(frame)) if finding]
         if found:
             forward = self._first_activation(frame)

@@ -79,9 +79,8 @@ def _made(run: Run, reading: Reading, birth: Birth, value: str) -> _Account:
     cause, subject = cause_of(reading, birth), calls.op[call]
     if calls.kind[call] in (Kind.UPDATE, Kind.GRADIENT):
         name = "".join(calls.output_names[call][:1])
-        message = (
-            f"{subject} produces {value} in {name if calls.kind[call] == Kind.UPDATE else f'the gradient of {name}'}"
-        )
+        place = name if calls.kind[call] == Kind.UPDATE else f"the gradient of {name}"
+        message = f"{subject} produces {value} in {place}"
     elif calls.kind[call] == Kind.SUM:
         message = f"the gradient that arrives at {subject} becomes {value}"
     else:
@@ -90,9 +89,8 @@ def _made(run: Run, reading: Reading, birth: Birth, value: str) -> _Account:
         subject = f"the recomputation of {subject}" if calls.phase[call] == Phase.RECOMPUTE else subject
         message = f"{subject} produces {value} from {'a mask' if birth.mask else 'finite inputs'}"
     is_coarse = reading.step.level == "module" and calls.kind[call] == Kind.OPAQUE
-    command = record_again(run, "api", str(birth.step), ranks=str(birth.rank), level="api") if is_coarse else ""
-    if is_coarse and run.world_size == 1:
-        command = record_again(run, "api", str(birth.step), level="api")
+    ranks = {} if run.world_size == 1 else {"ranks": str(birth.rank)}
+    command = record_again(run, "api", str(birth.step), **ranks, level="api") if is_coarse else ""
     return _Account(f"{message}: {cause.reason}", cause, reading.phase(call), calls.module[call], command)
 
 

@@ -20,7 +20,7 @@ from trainprobe.analysis.pooled import open_for_pool
 from trainprobe.common.pools import OpenPool, no_pool
 from trainprobe.common.progress import tracked
 from trainprobe.common.spans import format_spans
-from trainprobe.findings import Finding, strict_json, worst_first
+from trainprobe.findings import Finding, has_error, strict_json, worst_first
 from trainprobe.numerics import dtypes
 from trainprobe.store.run.reader import Run, Worker
 from trainprobe.store.run.schema import Phase
@@ -41,7 +41,7 @@ class Trace:
 
     @property
     def verdict(self) -> Literal["finite", "non-finite", "inconclusive"]:
-        if any(finding.severity == "error" for finding in self.findings):
+        if has_error(self.findings):
             return "non-finite"
         is_unsure = any(finding.code in ("rank-missing", "unhooked", SATURATED) for finding in self.findings)
         return "inconclusive" if is_unsure else "finite"
@@ -139,9 +139,8 @@ class _Tracer:
             finding = next(iter(self._explain(self._overflows(verdict.attempt))), unknown)
             finding.evidence["scaler"] = f"the loss scaler {what}; {verdict.reason}"
             finding.message = f"the loss scaler {what}, since {finding.message}"
-            finding.severity, finding.code = (
-                ("error", "scaler-stuck") if verdict.is_stuck else ("warning", "scaler-hides")
-            )
+            finding.severity = "error" if verdict.is_stuck else "warning"
+            finding.code = "scaler-stuck" if verdict.is_stuck else "scaler-hides"
             return [finding]
         if not self.attempts or not all(attempt.is_skipped for attempt in self.attempts):
             return []
@@ -158,11 +157,8 @@ def _gaps(run: Run, traces: list[RankTrace]) -> list[Finding]:
     findings = [Finding("info", "unseen", note) for note in sorted({note for trace in traces for note in trace.notes})]
     findings += sorted(filter(None, (trace.saturation for trace in traces)), key=lambda found: found.step or 0)[:1]
     is_on_purpose = run.manifest.get("ranks") is not None or run.manifest.get("monitor") is not None
-    if (
-        run.world_size <= _LARGE_JOB
-        and not is_on_purpose
-        and (ranks := set(range(run.world_size)) - run.workers.keys())
-    ):
+    may_lack_ranks = is_on_purpose or run.world_size > _LARGE_JOB
+    if not may_lack_ranks and (ranks := set(range(run.world_size)) - run.workers.keys()):
         message = f"the run has no step of rank {format_spans(ranks)}"
         findings.append(Finding("warning", "rank-missing", message, "Copy every node's folder into the run."))
     if restarted := [rank for rank, worker in run.workers.items() if worker.attempts > 1]:
@@ -212,19 +208,13 @@ def judge_skips(
 def _incurable(reading: Reading, birth: Birth) -> str:
     if birth.missing:
         return ""
-    is_scaled_loss = reading.tensors.size[birth.tensor] == 1 and reading.name(birth.call) in (
-        "mul",
-        "to",
-        MINDSPORE_SCALING,
-    )
+    is_scaling = reading.name(birth.call) in ("mul", "to", MINDSPORE_SCALING)
+    is_scaled_loss = is_scaling and reading.tensors.size[birth.tensor] == 1
     if birth.is_given or (birth.site[0] == Phase.FORWARD and not is_scaled_loss):
         return "the value comes from the forward pass, which no scale changes"
     dtype = reading.narrowest(birth.call)
-    if (
-        dtypes.largest(dtype) > 1e38
-        and cause_of(reading, birth).code != "range-overflow"
-        and reading.step.level == "api"
-    ):
+    is_wide = dtypes.largest(dtype) > 1e38
+    if is_wide and reading.step.level == "api" and cause_of(reading, birth).code != "range-overflow":
         return f"the call works in {dtype}, far from its limit, so no scale helps"
     return ""
 

@@ -90,11 +90,8 @@ class Precheck:
         for api in self.apis:
             if api.checked < api.signatures:
                 share = f"{api.signatures - api.checked} of {api.signatures} signatures"
-                advice = (
-                    "Use `--no-dropout` to check attention."
-                    if "random" in api.reason and "att" in api.op.lower()
-                    else ""
-                )
+                is_attention = "random" in api.reason and "att" in api.op.lower()
+                advice = "Use `--no-dropout` to check attention." if is_attention else ""
                 findings.append(Finding("info", "not-checked", f"{api.op}, {share}: {api.reason}", advice, op=api.op))
         return worst_first([*self.notes, *findings])
 
@@ -224,11 +221,8 @@ def plan(run: Run, steps: Spans | None, ranks: Spans | None, notes: list[Finding
         cause = "was recorded with --level module" if "module" in levels else "holds no API call"
         remedy = "check the job online" if "module" in levels else "for compiled code set TORCH_COMPILE_DISABLE=1"
         raise TrainprobeError(f"{path} {cause}; {remedy}")
-    notes += [
-        Finding("warning", "unseen-calls", f"not checked: {note}")
-        for note in sorted(unseen)
-        if "collectives" not in note
-    ]
+    unchecked = sorted(note for note in unseen if "collectives" not in note)
+    notes += [Finding("warning", "unseen-calls", f"not checked: {note}") for note in unchecked]
     notes += run.unhooked()
     return cases
 

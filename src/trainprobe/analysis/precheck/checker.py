@@ -97,7 +97,7 @@ class Checker:
                 results = self._device.request("run", case.call, inputs, gradients, device)
             except Unchecked as error:
                 raise Unchecked(f"it cannot run on {device} here: {error}") from error
-        dropout = None if rate is None else Dropout(rate, inputs[0], gradients, results)
+        dropout = None if rate is None else Dropout(rate, inputs[0], results)
         if dropout is not None:
             exactly, on_cpu, exact = dropout, None, dropout(inputs, gradients)
         verdict, subject = Judge(case, _cast(inputs, case, call), gradients).judge(results, exact, exactly, on_cpu)

@@ -286,7 +286,7 @@ def shares_between_ties(source: Array, gradient: Array, exact: Array, unit: floa
 class Dropout:
     """With the mask that the device drew, dropout is a product. The mask itself is judged by its rate."""
 
-    def __init__(self, rate: float, source: Array, gradients: Mapping[int, Array], device: Results) -> None:
+    def __init__(self, rate: float, source: Array, device: Results) -> None:
         output = device.outputs[0]
         assert output is not None
         self._rate = rate

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import os
 import re
+import statistics
 from collections.abc import Sequence
 
 from trainprobe.analysis.profile import cache
 from trainprobe.analysis.profile.readers.discovery import NotATrace, Source, find_sources
-from trainprobe.analysis.profile.summary import Launches, Opportunity, Step, Summary, Traffic, Work
+from trainprobe.analysis.profile.summary import IDLE_CAUSES, Launches, Opportunity, Step, Summary, Traffic, Work
 from trainprobe.analysis.profile.trace.facts import CoreUse, Facts, Link, StepRange, Total, Transit
 from trainprobe.common.pools import OpenPool
 from trainprobe.common.spans import Spans, covers, format_spans
@@ -34,6 +36,11 @@ class Rank:
     heaviest: list[Work] = dataclasses.field(default_factory=list)  # only these, so that memory stays small
     calls: int = 0  # of all operators
     is_whole: bool = True
+
+    def mean(self, part: str) -> float:
+        """Over its steps. `part` is one of `IDLE_CAUSES`, or a field of `Step`."""
+        steps, is_idle = self.steps.values(), part in IDLE_CAUSES
+        return statistics.fmean(step.idle.get(part, 0) if is_idle else getattr(step, part) for step in steps)
 
 
 @dataclasses.dataclass
@@ -86,7 +93,7 @@ class Job:
         rank.transits += facts.transits
         rank.links += facts.links
         rank.launches += filter(None, [summary.launches])
-        rank.heaviest += map(_copied, sorted(summary.work, key=lambda work: -work.time)[:_HEAVIEST])
+        rank.heaviest += map(copy.copy, sorted(summary.work, key=lambda work: -work.time)[:_HEAVIEST])
         self._add_totals(summary)
 
     def _add_totals(self, summary: Summary) -> None:
@@ -101,10 +108,6 @@ class Job:
                 totals.setdefault(name, Total()).add(part)
         for op, use in summary.facts.cores.items():
             self.cores.setdefault(op, CoreUse()).add(use.time, use.means())
-
-
-def _copied(work: Work) -> Work:
-    return Work(work.module, work.phase, work.op, work.site, work.calls, work.time, work.host)
 
 
 def summarise_source(source: Source, steps: Spans | None) -> Summary | str:
@@ -180,11 +183,7 @@ def _note_gaps(job: Job) -> None:
                 evidence={"ranks": format_spans(missing)},
             )
         )
-    silent = [
-        number
-        for number, rank in job.ranks.items()
-        if not (rank.traffic or any(s.exposed for s in rank.steps.values()))
-    ]
+    silent = [n for n, own in job.ranks.items() if not (own.traffic or any(s.exposed for s in own.steps.values()))]
     if size > 1 and silent:
         kernels = [name for name in job.kernels if re.search("(?i)ccl|comm(?!on)|send|recv|p2p|peer|rdma", name)]
         job.notices.append(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,21 +56,21 @@ def _as_reported(facts: Facts, wanted: Spans | None) -> Summary:
     return summary
 
 
-def groups(*columns: Array) -> tuple[Array, Array]:
-    """One member of each group of equal rows, and the group of each row."""
-    key = np.zeros(len(columns[0]), np.int64)
-    for column in columns:
-        key = np.unique(key * (int(column.max(initial=0)) + 1) + column, return_inverse=True)[1]
-    return np.unique(key, return_index=True)[1], key
+def _sums_by(keys: Sequence[Array], rows: Array, *amounts: Array) -> Iterator[tuple[int, ...]]:
+    """For each group of `rows` that agree in all `keys`: one of them, their number, and their sum of each amount."""
+    group = np.zeros(len(rows), np.int64)
+    for key in keys:
+        group = np.unique(group * (int(key.max(initial=0)) + 1) + key, return_inverse=True)[1]
+    sums = (np.bincount(group, each).astype(np.int64).tolist() for each in (None, *amounts))
+    return zip(rows[np.unique(group, return_index=True)[1]].tolist(), *sums, strict=True)
 
 
 def _work(costs: Costs) -> list[Work]:
     events, rows = costs.events, costs.rows
-    members, group = groups(events.module[rows], costs.phase, events.name[rows])
+    keys = events.module[rows], costs.phase, events.name[rows]
     on_host = events.duration[rows] * (events.kind[rows] == Kind.OPERATOR)
-    sums = (np.bincount(group, amounts).astype(np.int64).tolist() for amounts in (None, costs.time, on_host))
     merged: dict[tuple[str, str, str], Work] = {}
-    for row, calls, time, host_time in zip(rows[members].tolist(), *sums, strict=True):
+    for row, calls, time, host_time in _sums_by(keys, rows, costs.time, on_host):
         key = (events.strings[events.module[row]], PHASES[events.phase[row]], costs.operator_name(row))
         work = merged.setdefault(key, Work(*key, events.strings[events.site[row]], 0, 0, 0))
         work.calls, work.time, work.host = work.calls + calls, work.time + time, work.host + host_time
@@ -79,9 +79,8 @@ def _work(costs: Costs) -> list[Work]:
 
 def _add_kernels(summary: Summary, costs: Costs) -> None:
     events, rows = costs.events, costs.timeline.chosen(costs.timeline.work)
-    members, group = groups(events.name[rows], events.detail[rows] * (events.facts.device == "npu"))
-    sums = (np.bincount(group, amounts).astype(np.int64).tolist() for amounts in (None, events.duration[rows]))
-    for row, calls, time in zip(rows[members].tolist(), *sums, strict=True):
+    keys = events.name[rows], events.detail[rows] * (events.facts.device == "npu")
+    for row, calls, time in _sums_by(keys, rows, events.duration[rows]):
         kind, name = events.kind[row], events.strings[events.name[row]]
         if events.facts.device == "npu":  # where each instance has a name of its own
             name = events.details[events.detail[row]].op or name
@@ -153,9 +152,7 @@ def shape_rows(sources: Iterable[Source]) -> list[dict[str, Any]]:
         if not has_shapes[events.detail[rows]].any():
             rows = costs.timeline.chosen(costs.timeline.work)
             times = events.duration[rows]
-        members, group = groups(events.name[rows], events.detail[rows])
-        sums = (np.bincount(group, amounts).astype(np.int64).tolist() for amounts in (None, times))
-        for row, calls, time in zip(rows[members].tolist(), *sums, strict=True):
+        for row, calls, time in _sums_by((events.name[rows], events.detail[rows]), rows, times):
             if (detail := events.details[events.detail[row]]).shapes:
                 totals[costs.operator_name(row), detail.shapes, detail.dtypes].add(Total(calls, time))
     return [

@@ -29,14 +29,11 @@ Amounts = dict[tuple[str, ...], tuple[float, float]]  # calls and nanoseconds in
 
 
 def breakdown(steps: Collection[Step]) -> Row:
-    def mean(of: Callable[[Step], int]) -> float:
-        return milliseconds(sum(map(of, steps)) / len(steps))
-
-    def parts(names: Iterable[str]) -> Row:
-        return {f"{name}_ms": milliseconds(sum(getattr(step, name) for step in steps) / len(steps)) for name in names}
-
-    idle = {f"idle_{c}_ms": milliseconds(sum(step.idle.get(c, 0) for step in steps) / len(steps)) for c in IDLE_CAUSES}
-    return parts(_PARTS) | {"idle_ms": mean(lambda step: sum(step.idle.values()))} | idle | parts(_EDGES)
+    totals = {name: sum(getattr(step, name) for step in steps) for name in _PARTS}
+    totals["idle"] = sum(sum(step.idle.values()) for step in steps)
+    totals |= {f"idle_{cause}": sum(step.idle.get(cause, 0) for step in steps) for cause in IDLE_CAUSES}
+    totals |= {name: sum(getattr(step, name) for step in steps) for name in _EDGES}
+    return {f"{name}_ms": milliseconds(total / len(steps)) for name, total in totals.items()}
 
 
 def step_rows(job: Job) -> list[Row]:
@@ -60,9 +57,8 @@ def _launches(rank: Rank) -> Row:
     count = sum(part.count for part in rank.launches)
 
     def mean(name: str) -> float | None:
-        return (
-            round(sum(getattr(part, name) * part.count for part in rank.launches) / count / 1e3, 3) if count else None
-        )
+        total = sum(getattr(part, name) * part.count for part in rank.launches)
+        return round(total / count / 1e3, 3) if count else None
 
     return {
         "launches": round(count / len(rank.steps), 2),
@@ -144,11 +140,8 @@ def collective_rows(job: Job) -> list[Row]:
     for (op, group, group_size), ranks in by_kind.items():
         calls, size, _, transfer = min(ranks, key=lambda total: total[3])
         bandwidth = size / transfer if size and transfer else None
-        bus = (
-            bandwidth
-            and group_size > 1
-            and bandwidth * (_CROSSINGS[op] * (1 - 1 / group_size) if op in _CROSSINGS else 1)
-        )
+        crossings = _CROSSINGS[op] * (1 - 1 / group_size) if op in _CROSSINGS and group_size > 1 else 1
+        bus = bandwidth * crossings if bandwidth and group_size > 1 else None
         table.append(
             {
                 "collective": op,
@@ -252,10 +245,8 @@ def speed_finding(job: Job, other: Job, tables: dict[str, list[Row]]) -> Finding
     times = f"a step takes {duration_text(job.step_time)} against {duration_text(other.step_time)} ({ratio:.2f}×)"
     evidence = {"change_ms": milliseconds(change), "ratio": round(ratio, 4)}
     # A change that is no larger than the steps' own scatter may be chance.
-    if min(step.duration for step in job.steps) <= max(step.duration for step in other.steps):
-        allowed = ["warning"]
-    else:
-        allowed = list(_SLOWER)
+    may_be_chance = min(step.duration for step in job.steps) <= max(step.duration for step in other.steps)
+    allowed = ["warning"] if may_be_chance else list(_SLOWER)
     severity = next((name for name, least in _SLOWER.items() if name in allowed and ratio - 1 >= least), None)
     if severity is None and ratio > 1 - _SLOWER["warning"]:
         return Finding("info", "same-speed", times, evidence=evidence)

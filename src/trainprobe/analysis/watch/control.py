@@ -74,11 +74,8 @@ class Request:
             if self._cluster.silence(heartbeat.rank) > _HEARTBEATS_TO_ARRIVE * heartbeat.interval:
                 return "does not answer: its process is stopped or dead"
             return f"ignores the request: its token differs from {live.TOKEN_VARIABLE} or RUN/live/token"
-        return (
-            "has stopped sending heartbeats"
-            if self._cluster.silence(heartbeat.rank) > _HEARTBEATS_OF_SILENCE * heartbeat.interval
-            else None
-        )
+        is_silent = self._cluster.silence(heartbeat.rank) > _HEARTBEATS_OF_SILENCE * heartbeat.interval
+        return "has stopped sending heartbeats" if is_silent else None
 
 
 def _reachable_step(heartbeat: Heartbeat) -> int:

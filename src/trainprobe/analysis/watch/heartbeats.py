@@ -44,9 +44,8 @@ class Cluster:
         for heartbeat in heartbeats:
             if (earlier := self.heartbeats.get(heartbeat.rank)) is None:
                 age = wall - heartbeat.time
-                self._heard[heartbeat.rank] = self.now - max(
-                    0, age if heartbeat.host == self._host or age > _SKEW_SECONDS else 0
-                )
+                is_trusted = heartbeat.host == self._host or age > _SKEW_SECONDS
+                self._heard[heartbeat.rank] = self.now - max(0, age if is_trusted else 0)
             elif earlier.time != heartbeat.time:
                 self._heard[heartbeat.rank] = self.now
             self.heartbeats[heartbeat.rank] = heartbeat
@@ -110,22 +109,18 @@ def _known(heartbeat: Heartbeat) -> Heartbeat:
 class RunFolder:
     def __init__(self, run: Folder, host: str | None = None) -> None:
         """With a `host`, only that node's ranks: the others' files are then read just once."""
-        self._run, self._host = run, host
+        self.folder, self._host = run, host
         self._names: list[str] = []
         self._workers: dict[int, Folder] = {}
 
     @property
-    def folder(self) -> Folder:
-        return self._run
-
-    @property
     def token(self) -> str | None:
-        return live.read_token(self._run)
+        return live.read_token(self.folder)
 
     def heartbeats(self) -> Iterator[Heartbeat]:
         with contextlib.suppress(OSError, TrainprobeError):
-            if (names := self._run.names()) != self._names:
-                attempts = find_attempts(self._run).values()
+            if (names := self.folder.names()) != self._names:
+                attempts = find_attempts(self.folder).values()
                 self._names, self._workers = names, {r: own for ranks in attempts for r, own in ranks.items()}
         for rank, worker in list(self._workers.items()):
             try:
@@ -138,8 +133,8 @@ class RunFolder:
                 self._workers.pop(rank, None)
 
     def send(self, order: bytes) -> None:
-        with os_errors(f"cannot write to {self._run.path}", "send the request as the job's owner"):
-            self._run.child(live.FOLDER).write(live.ORDER, order)
+        with os_errors(f"cannot write to {self.folder.path}", "send the request as the job's owner"):
+            self.folder.child(live.FOLDER).write(live.ORDER, order)
 
 
 def _read_heartbeat(worker: Folder) -> bytes:

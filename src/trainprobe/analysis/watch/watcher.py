@@ -101,19 +101,12 @@ def detect(cluster: Cluster, patience: float = PATIENCE_SECONDS) -> list[Finding
     """A rank that has stopped explains every other symptom, and a straggler explains a slow-down."""
     running = cluster.running()
     failed = [heartbeat for heartbeat in cluster.heartbeats.values() if heartbeat.state == "failed"]
-    findings = [
-        _about(
-            heartbeat, "rank-failed", f"rank {heartbeat.rank} has failed", "Read its log, or run `trainprobe diagnose`."
-        )
-        for heartbeat in sorted(failed, key=lambda heartbeat: heartbeat.time)[:1]
-    ]
+    first = sorted(failed, key=lambda heartbeat: heartbeat.time)[:1]
+    advice = "Read its log, or run `trainprobe diagnose`."
+    findings = [_about(heartbeat, "rank-failed", f"rank {heartbeat.rank} has failed", advice) for heartbeat in first]
     findings += _silent(cluster, running, patience)
     if not findings and not any(heartbeat.is_capturing for heartbeat in running):
-        paces = [
-            (heartbeat, heartbeat.pace)
-            for heartbeat in running
-            if heartbeat.pace is not None and heartbeat.pace.low_step
-        ]
+        paces = [(beat, beat.pace) for beat in running if beat.pace is not None and beat.pace.low_step]
         findings = list(_stalled(running, patience)) or list(_stragglers(paces)) or list(_slow_down(paces))
     return findings + _alarms(cluster)
 
@@ -157,15 +150,10 @@ def _stalled(running: list[Heartbeat], patience: float) -> Iterator[Finding]:
     """Until the pace is known, a long wait may be another rank's compilation."""
     usual = [heartbeat.pace.step for heartbeat in running if heartbeat.pace is not None]
     limit = max(patience, 2 * statistics.median(usual)) if usual else patience * _HANG_PATIENCES
-    waiting = [
-        heartbeat for heartbeat in running if heartbeat.activity == "communication" and heartbeat.activity_age > limit
-    ]
-    if not waiting:
+    late = [heartbeat for heartbeat in running if heartbeat.activity_age > limit]
+    if not (waiting := [heartbeat for heartbeat in late if heartbeat.activity == "communication"]):
         return
-    absent = [
-        heartbeat for heartbeat in running if heartbeat.activity != "communication" and heartbeat.activity_age > limit
-    ]
-    for heartbeat in absent[:_NAMED]:
+    for heartbeat in [heartbeat for heartbeat in late if heartbeat.activity != "communication"][:_NAMED]:
         doing = "waited for a batch" if heartbeat.activity == "data" else "been in one step"
         message = (
             f"rank {heartbeat.rank} has {doing} for {_text(heartbeat.step_age)}, and {len(waiting):,} other(s) wait"

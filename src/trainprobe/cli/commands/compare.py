@@ -14,7 +14,7 @@ from trainprobe.cli.overhead import cut_overhead
 from trainprobe.errors import TrainprobeError
 
 if TYPE_CHECKING:
-    from trainprobe.analysis.compare.table import OnRow
+    from trainprobe.analysis.compare.options import OnRow
     from trainprobe.analysis.compare.verdict import Comparison
     from trainprobe.store.folder import Folder
 

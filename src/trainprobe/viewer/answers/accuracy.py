@@ -9,9 +9,8 @@ import msgspec
 
 from trainprobe.analysis.compare.checks.sharded.boundaries import Side
 from trainprobe.analysis.compare.engine import compare_paths
-from trainprobe.analysis.compare.options import Options
+from trainprobe.analysis.compare.options import COLUMNS, Options, Row
 from trainprobe.analysis.compare.readers import subjects
-from trainprobe.analysis.compare.table import COLUMNS, Row
 from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.analysis.overflow.tracing import trace_run
 from trainprobe.analysis.precheck.check import REPORT

@@ -18,8 +18,7 @@ from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping, re
 from trainprobe.analysis.compare.checks.calls.compare_rank import compare_rank
 from trainprobe.analysis.compare.checks.calls.step_pair import matched
 from trainprobe.analysis.compare.distance import distance
-from trainprobe.analysis.compare.options import Options
-from trainprobe.analysis.compare.table import Marks
+from trainprobe.analysis.compare.options import Marks, Options
 from trainprobe.analysis.profile.trace.events import Numbering
 from trainprobe.store.run.schema import Kind, Phase, Role
 from trainprobe.store.steps.step import Step, parse_arguments
@@ -141,9 +140,7 @@ class _Scene:
     def _likenesses(self, finding: dict[str, Any]) -> Iterator[tuple[int, int, int]]:
         """A finding names a place, which several calls may share; the first of the likeliest is taken."""
         evidence, op, module = finding["evidence"], finding["op"], finding["module"]
-        phase = {Phase.WEIGHT: Phase.FORWARD, Phase.INPUT: Phase.FORWARD}.get(
-            evidence.get("phase"), evidence.get("phase")
-        )
+        phase = Phase.FORWARD if evidence.get("phase") in (Phase.WEIGHT, Phase.INPUT) else evidence.get("phase")
         for side, half in self._halves.items():
             calls = half.calls
             for call in range(calls.count):
@@ -152,9 +149,7 @@ class _Scene:
                     continue
                 is_marked = self._flags.get((side, call), 0) & Flag.ORIGIN and finding["source"] == "compare"
                 likeness = (
-                    calls.op[call] == op
-                    and calls.line[call] == finding["line"]
-                    and calls.file[call] == finding["file"],
+                    (calls.op[call], calls.file[call], calls.line[call]) == (op, finding["file"], finding["line"]),
                     phase in (calls.phase[call], half.phases[call]),
                     calls.module[call] == module,
                     bool(is_marked or (finding["source"] == "overflow" and _health(half.step, call)[1])),

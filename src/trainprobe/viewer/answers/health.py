@@ -41,11 +41,8 @@ class Columns:
 
     def add(self, first: int, last: int, series: Series) -> None:
         if (known := self.columns.get(first // self.width)) is not None:
-            names = (
-                known[2].names
-                if known[2].names == series.names
-                else tuple(dict.fromkeys(known[2].names + series.names))
-            )
+            names = known[2].names
+            names = names if names == series.names else tuple(dict.fromkeys(names + series.names))
             first = known[0]
             series = Series(names, np.maximum(*(aligned(own, names, -np.inf) for own in (known[2], series))))
         self.columns[first // self.width] = first, last, Series(series.names, series.values.copy())

@@ -9,7 +9,7 @@ from typing import Any
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding, worst_first
 from trainprobe.version import __version__
-from trainprobe.viewer.answers import accuracy, configuration, failure, health, memory, profiles, service
+from trainprobe.viewer.answers import accuracy, configuration, failure, health, memory, profiles
 from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
 
@@ -23,7 +23,7 @@ _SEARCHES: tuple[tuple[str, str, tuple[Data, ...], Search], ...] = (
     ("memory", "memory", (Data.MEMORY,), memory.findings),
     ("curves", "health", (Data.METRICS,), health.curve_differences),
     ("monitor", "health", (Data.METRICS,), health.findings),
-    ("service", "service", (Data.SERVICE, Data.PROFILE), service.findings),
+    ("service", "service", (Data.SERVICE, Data.PROFILE), profiles.service_findings),
     ("analyze", "timeline", (Data.PROFILE,), profiles.findings),
     ("config_check", "configuration", (Data.CONFIGURATION,), configuration.findings),
 )
@@ -77,7 +77,7 @@ def _views(site: Site) -> Iterator[tuple[str, int]]:
     yield "timeline", count[Data.PROFILE]
     yield "operators", count[Data.PROFILE]
     yield "cluster", count[Data.PROFILE] or count[Data.METRICS]
-    yield "service", count[Data.SERVICE] or count[Data.PROFILE] * service.may_be_served(site)
+    yield "service", count[Data.SERVICE] or count[Data.PROFILE] * profiles.may_be_served(site)
     yield "memory", count[Data.MEMORY]
     yield "health", count[Data.METRICS]
     yield "configuration", count[Data.CONFIGURATION]

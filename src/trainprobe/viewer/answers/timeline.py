@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import re
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Iterable
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -12,12 +13,10 @@ import numpy as np
 from trainprobe.analysis.profile.exports.lanes import Lanes, load_lanes
 from trainprobe.analysis.profile.readers.discovery import Source, find_sources
 from trainprobe.analysis.profile.trace.events import PHASES, Kind
+from trainprobe.analysis.profile.trace.intervals import Array
 from trainprobe.errors import TrainprobeError
 from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site, one_of
-
-if TYPE_CHECKING:
-    from trainprobe.analysis.profile.trace.intervals import Array
 
 Moment = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]
 MAX_COLUMNS = 100_000
@@ -98,15 +97,12 @@ def slices(site: Site, lanes: str, start: Moment, end: Moment, columns: int, sid
 
 def _arrows(lanes: Lanes, origin: int, source: int, rows: Array) -> list[Any]:
     """For each of the rows: the lane and the time of its link, then its own."""
-    ends = (
-        zip(
-            (f"{source}.{t}.{d}" for t, d in lanes.places(own).T.tolist()),
-            (lanes.start[own] - origin).tolist(),
-            strict=True,
-        )
-        for own in (lanes.columns["link"][rows], rows)
-    )
-    return list(zip(*ends, strict=True))
+
+    def ends(own: Array) -> Iterable[tuple[str, int]]:
+        names = (f"{source}.{track}.{depth}" for track, depth in lanes.places(own).T.tolist())
+        return zip(names, (lanes.start[own] - origin).tolist(), strict=True)
+
+    return list(zip(ends(lanes.columns["link"][rows]), ends(rows), strict=True))
 
 
 def event(site: Site, source: int, row: int, side: str = "target") -> dict[str, Any]:

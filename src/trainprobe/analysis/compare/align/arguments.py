@@ -52,13 +52,9 @@ def _gap(ours: Any, theirs: Any) -> float | None:
         return None
     if ours != ours or theirs != theirs:
         return 0.0 if ours != ours and theirs != theirs else 1.0
-    if (
-        min(abs(ours), abs(theirs)) >= th.FLOAT16_MASK
-        and ours * theirs > 0
-        and max(abs(ours), abs(theirs)) > th.FLOAT32_MASK
-    ):
+    smallest, largest = sorted((abs(ours), abs(theirs)))
+    if smallest >= th.FLOAT16_MASK and largest > th.FLOAT32_MASK and ours * theirs > 0:
         return 0.0
-    largest = max(abs(ours), abs(theirs))
     return float(abs(ours - theirs) / largest) if math.isfinite(largest) else 1.0
 
 

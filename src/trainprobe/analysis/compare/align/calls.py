@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import collections
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.dense_experts import calls_in_rerouted_experts
@@ -161,9 +161,8 @@ class Pairing:
             if left[i][0] != right[j][0]:
                 return 0.0
             is_elsewhere = left[i][1] != right[j][1] or bench.calls.module[ours[i]] != target.calls.module[theirs[j]]
-            if (is_elsewhere or bench.calls.phase[ours[i]] == Phase.OPTIMIZER) and self._only_share_a_name(
-                ours[i], theirs[j]
-            ):
+            is_doubtful = is_elsewhere or bench.calls.phase[ours[i]] == Phase.OPTIMIZER
+            if is_doubtful and self._only_share_a_name(ours[i], theirs[j]):
                 return 0.0
             likeness = 1.0 + 2 * (left[i][1] == right[j][1]) + (left[i][2] == right[j][2])
             return likeness + 4 * self._agree(ours[i], theirs[j]) + 8 * (bench.calls.kind[ours[i]] == Kind.MODULE)
@@ -233,3 +232,18 @@ def _dependent_key(calls: Calls, call: int, in_target: Callable[[int], int], ren
     if forward < 0:
         return None
     return (forward, calls.output_names[call]) if kind == Kind.SUM else forward
+
+
+def in_target_order(of_bench: Sequence[int], target_count: int) -> Iterator[tuple[bool, int]]:
+    """Each call of the target (True), and each of the benchmark's own (False) after the pair that precedes it."""
+    after: dict[int, list[int]] = collections.defaultdict(list)
+    previous = -1
+    for b, t in enumerate(of_bench):
+        if t < 0:
+            after[previous].append(b)
+        else:
+            previous = t
+    for t in range(-1, target_count):
+        if t >= 0:
+            yield True, t
+        yield from ((False, b) for b in after.get(t, ()))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.operator_names import canonical
-from trainprobe.analysis.compare.align.sequences import align
+from trainprobe.analysis.compare.align.sequences import align, side_by_side
 from trainprobe.analysis.compare.distance import distance
 from trainprobe.store.run.schema import Kind, Phase
 from trainprobe.store.steps.step import Step
@@ -61,10 +61,8 @@ class _Model:
         self.marks: dict[str, Hashable] = {}
         self._marks_by_owner: dict[str, frozenset[Hashable]] = collections.defaultdict(frozenset)
         for name, tensor in self.weights.items():
-            if (
-                self.trains(name)
-                and tensors.absmax[tensor] * math.sqrt(tensors.size[tensor]) > th.VARIED_WEIGHT * tensors.norm[tensor]
-            ):
+            norm_if_constant = tensors.absmax[tensor] * math.sqrt(tensors.size[tensor])
+            if self.trains(name) and norm_if_constant > th.VARIED_WEIGHT * tensors.norm[tensor]:
                 self.marks[name] = tensors.size[tensor], tensors.absmax[tensor]
                 self._marks_by_owner[name.rpartition(".")[0]] |= {self.marks[name]}
 
@@ -186,18 +184,17 @@ class _ModulePairs:
         self._ours, self._theirs = ours, theirs
         self.found = dict(stated)
         paired = set(weights.values())
-        nests: dict[frozenset[str], tuple[list[_Module], list[_Module]]] = collections.defaultdict(lambda: ([], []))
-        for module in ours.modules.values():
-            nests[frozenset(module.weights & paired)][0].append(module)
-        for module in theirs.modules.values():
-            nests[frozenset(weights[name] for name in module.weights if name in weights)][1].append(module)
+        nests = side_by_side(
+            ((frozenset(m.weights & paired), m) for m in ours.modules.values()),
+            ((frozenset(weights[name] for name in m.weights if name in weights), m) for m in theirs.modules.values()),
+        )
         # Modules that use the same weights are wrappers of each other, or share a weight.
         self._pair_in_order([nest for used, nest in nests.items() if used])
-        siblings: dict[str | None, tuple[list[_Module], list[_Module]]] = collections.defaultdict(lambda: ([], []))
-        identity = {path: path for path in self.found.values()}
-        for side, (model, names) in enumerate(((ours, identity), (theirs, self.found))):
-            for module in nests[frozenset()][side]:
-                siblings[_paired_ancestor(model, module, names)][side].append(module)
+        identity, (left, right) = {path: path for path in self.found.values()}, nests[frozenset()]
+        siblings = side_by_side(
+            ((_paired_ancestor(ours, module, identity), module) for module in left),
+            ((_paired_ancestor(theirs, module, self.found), module) for module in right),
+        )
         self._pair_in_order(list(siblings.values()), weightless=True)
 
     def _pair_in_order(self, groups: list[tuple[list[_Module], list[_Module]]], *, weightless: bool = False) -> None:
@@ -229,14 +226,8 @@ class _ModulePairs:
         if weightless and not (is_alike or _is_near(ours, b, theirs, t, th.ALIKE)):
             return 0.0
         starts_alike = _is_near(ours, ours.argument(first), theirs, theirs.argument(second), th.GROSS)
-        return (
-            1.0
-            + 4 * agrees
-            + 3 * starts_alike
-            + 2 * is_alike
-            + (first.path == second.path)
-            + (not first.path) * (not second.path)
-        )
+        are_models = not (first.path or second.path)
+        return 1.0 + 4 * agrees + 3 * starts_alike + 2 * is_alike + (first.path == second.path) + are_models
 
 
 def _lies_elsewhere(model: _Model, tensor: int, other: _Model, module: _Module) -> bool:

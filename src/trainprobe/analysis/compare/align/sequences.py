@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import bisect
 import collections
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
 
 from trainprobe.analysis.compare import thresholds as th
 
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
 Pairs = list[tuple[int, int]]
 Score = Callable[[int, int], float]
+
+
+def side_by_side(left: Iterable[tuple[K, T]], right: Iterable[tuple[K, T]]) -> dict[K, tuple[list[T], list[T]]]:
+    """Both sides list items behind their keys. Gives each key's items on each side; another key has none."""
+    groups: dict[K, tuple[list[T], list[T]]] = collections.defaultdict(lambda: ([], []))
+    for side, items in enumerate((left, right)):
+        for key, item in items:
+            groups[key][side].append(item)
+    return groups
 
 
 def align(left: Sequence[Hashable], right: Sequence[Hashable], score: Score) -> Pairs:
@@ -45,11 +57,7 @@ def align(left: Sequence[Hashable], right: Sequence[Hashable], score: Score) -> 
 
 def _anchors(left: Sequence[Hashable], lefts: range, right: Sequence[Hashable], rights: range) -> Pairs:
     """The longest rising run among keys that both sides hold equally often, the nth with the nth."""
-    places: dict[Hashable, tuple[list[int], list[int]]] = collections.defaultdict(lambda: ([], []))
-    for i in lefts:
-        places[left[i]][0].append(i)
-    for j in rights:
-        places[right[j]][1].append(j)
+    places = side_by_side(((left[i], i) for i in lefts), ((right[j], j) for j in rights))
     candidates = sorted(pair for a, b in places.values() if len(a) == len(b) for pair in zip(a, b, strict=True))
     tails: list[int] = []
     ends: list[int] = []
@@ -72,15 +80,13 @@ def _sliding(lefts: range, rights: range, score: Score) -> Pairs:
         found = _best(lefts[: th.ALIGNED_AT_ONCE], rights[: th.ALIGNED_AT_ONCE], score)
         if max(len(lefts), len(rights)) <= th.ALIGNED_AT_ONCE:
             return pairs + found
-        if not found:
-            lefts, rights = (
-                (lefts[th.ALIGNED_AT_ONCE :], rights)
-                if len(lefts) > len(rights)
-                else (lefts, rights[th.ALIGNED_AT_ONCE :])
-            )
-            continue
-        pairs += found[: (len(found) + 1) // 2]
-        lefts, rights = range(pairs[-1][0] + 1, lefts.stop), range(pairs[-1][1] + 1, rights.stop)
+        if found:
+            pairs += found[: (len(found) + 1) // 2]
+            lefts, rights = range(pairs[-1][0] + 1, lefts.stop), range(pairs[-1][1] + 1, rights.stop)
+        elif len(lefts) > len(rights):
+            lefts = lefts[th.ALIGNED_AT_ONCE :]
+        else:
+            rights = rights[th.ALIGNED_AT_ONCE :]
     return pairs
 
 

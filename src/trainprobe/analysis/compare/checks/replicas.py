@@ -76,9 +76,8 @@ def read_claims(rank: int, world_size: int, folder: Folder) -> Claims:
     claims = [*_weights(step, stage, world_size, has_own_experts), *_collectives(step, collectives), *_results(step)]
     if not (inside or step.shards):  # otherwise a frozen weight may be a shard
         claims += _frozen_weights(step, stage)
-    return Claims(
-        rank, [claim for claim in claims if step.tensors.role[claim.tensor] is not Role.UNREAD], knows, step.complete
-    )
+    claims = [claim for claim in claims if step.tensors.role[claim.tensor] is not Role.UNREAD]
+    return Claims(rank, claims, knows, step.complete)
 
 
 def _name(step: ShardedStep, call: int) -> str:
@@ -98,11 +97,8 @@ def _claim(step: ShardedStep, subject: Held, key: Hashable, call: int, tensor: i
     tensors = step.tensors
     values = np.append(tensors.sketch[tensor], np.float32(tensors.nans[tensor] + tensors.infs[tensor]))
     is_computed = subject in (Held.GRADIENT, Held.RESULT)
-    tolerance = (
-        max(th.REPEATED_RESULT, th.REPLICA_ROUNDINGS * unit(tensors.dtype[tensor]))
-        if is_computed
-        else th.REPLICA_ROUNDINGS * FLOAT32
-    )
+    rounding = th.REPLICA_ROUNDINGS * (unit(tensors.dtype[tensor]) if is_computed else FLOAT32)
+    tolerance = max(th.REPEATED_RESULT, rounding) if is_computed else rounding
     return Claim(subject, (subject, key, tensors.shape[tensor]), call, tensor, values, tolerance)
 
 
@@ -148,24 +144,15 @@ def _results(step: ShardedStep) -> Iterator[Claim]:
     calls, tensors = step.calls, step.tensors
     for call in range(calls.count):
         source = call if calls.phase[call] == Phase.FORWARD else calls.forward[call]
-        if (
-            source < 0
-            or calls.kind[call] != Kind.API
-            or calls.random_state[source]
-            or not family(calls.op[call]).is_pure
-        ):
+        is_repeatable = source >= 0 and calls.kind[call] == Kind.API and not calls.random_state[source]
+        if not (is_repeatable and family(calls.op[call]).is_pure):
             continue
         read = list(calls.inputs[call]) + (list(calls.inputs[source]) if source != call else [])
         # Equal fingerprints prove little where there is nothing to sketch.
         if not calls.inputs[call] or any(tensors.role[n] is Role.UNREAD or not tensors.norm[n] for n in read):
             continue
-        facts = (
-            calls.op[call],
-            calls.phase[call],
-            calls.module[call],
-            calls.args[source],
-            [(tensors.pattern[n], tensors.digest[n]) for n in read],
-        )
+        marks = [(tensors.pattern[n], tensors.digest[n]) for n in read]
+        facts = calls.op[call], calls.phase[call], calls.module[call], calls.args[source], marks
         inputs = hashlib.blake2b(repr(facts).encode() + tensors.sketch[read].tobytes(), digest_size=12).digest()
         for place, tensor in enumerate(calls.outputs[call]):
             if is_float(tensors.dtype[tensor]):

@@ -12,6 +12,7 @@ import numpy as np
 
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping
+from trainprobe.analysis.compare.align.sequences import side_by_side
 from trainprobe.analysis.compare.distance import (
     ExactGap,
     as_real,
@@ -67,12 +68,9 @@ class _Judge:
         cells |= _described("bench", ours) | _described("target", theirs)
         dtypes = ours.dtype, theirs.dtype
         a, b = as_real(ours.read()), as_real(theirs.read())
-        is_transposed = a.ndim == 2 and a.shape == b.shape[::-1]
         if a.shape != b.shape and not a.size == b.size == 1:
             message = f"{label} has shape {list(theirs.shape)} in the target and {list(ours.shape)} in the benchmark"
-            if is_transposed and not measure(a, b.T, dtypes).exceeds(self._tolerance):
-                message += ": it is transposed"
-            self._fault(Cause.WEIGHT, name, message, math.inf)
+            self._fault(Cause.WEIGHT, name, message + self._if_transposed(a, b, dtypes), math.inf)
             self._row("other shape", cells)
             return
         gap = measure(a, b, dtypes)
@@ -81,9 +79,7 @@ class _Judge:
         if gap.unlike:
             self._fault(Cause.NAN, name, f"{label} has {_non_finite(gap)}", math.inf, elements=elements)
         elif is_wrong:
-            message = f"{label} differs by {gap.error:.1e}"
-            if is_transposed and not measure(a, b.T, dtypes).exceeds(self._tolerance):
-                message += ": it is transposed"
+            message = f"{label} differs by {gap.error:.1e}" + self._if_transposed(a, b, dtypes)
             if (factor := factor_between(a, b) if gap.rounding else None) is not None:
                 message += f": it is {factor_text(factor)} times the benchmark's"
             self._fault(Cause.WEIGHT, name, message, gap.error, expected=gap.rounding, elements=elements, factor=factor)
@@ -93,10 +89,12 @@ class _Judge:
         if dtypes[0] != dtypes[1]:
             self._dtypes[dtypes] += 1
         cells |= {"error": gap.error, "expected": gap.rounding, **(elements or {})}
-        cells |= dict(
-            zip(("bench_norm", "target_norm", "bench_nans", "target_nans"), gap.norms + gap.nans, strict=True)
-        )
+        (cells["bench_norm"], cells["target_norm"]), (cells["bench_nans"], cells["target_nans"]) = gap.norms, gap.nans
         self._row("differs" if is_wrong else "equal" if gap.is_equal else "rounded", cells)
+
+    def _if_transposed(self, a: Array, b: Array, dtypes: tuple[str, str]) -> str:
+        may_be = a.ndim == 2 and a.shape == b.shape[::-1]
+        return ": it is transposed" if may_be and not measure(a, b.T, dtypes).exceeds(self._tolerance) else ""
 
     def lone(self, side: str, tensors: Tensors, everything: Tensors) -> None:
         """A file may leave out the optimizer, a buffer that the model computes, or the second name of a tied weight."""
@@ -106,10 +104,8 @@ class _Judge:
                 spare.append(name)
             else:
                 self._fault(Cause.WEIGHT, name, f"only the {side} has {name}", math.inf, advice=_PAIRING_ADVICE)
-            self._row(
-                f"only in {side}",
-                {"bench_tensor" if column == "bench" else "tensor": name} | _described(column, tensor),
-            )
+            cells = {"bench_tensor" if column == "bench" else "tensor": name} | _described(column, tensor)
+            self._row(f"only in {side}", cells)
         if spare:
             more = f" and {len(spare) - 1:,} more" if len(spare) > 1 else ""
             message = f"only the {side} has {spare[0]}{more}: training state, a derived buffer or a tied weight"
@@ -175,10 +171,8 @@ def _is_tied(name: str, lone: Tensors, everything: Tensors) -> bool:
         return False
     twins = [other for key, other in everything.items() if other.shape == tensor.shape and key not in lone]
     values = tensor.read() if twins else None
-    return any(
-        (twin.read() == values).all()
-        for twin in twins[: th.TIED_CANDIDATES] + twins[th.TIED_CANDIDATES :][-th.TIED_CANDIDATES :]
-    )
+    candidates = twins[: th.TIED_CANDIDATES] + twins[th.TIED_CANDIDATES :][-th.TIED_CANDIDATES :]
+    return any((twin.read() == values).all() for twin in candidates)
 
 
 class Pairing:
@@ -219,11 +213,8 @@ class Pairing:
                     self._pair(ours, theirs, "mapping")
 
     def _groups(self, key: Callable[[str, Stored], Hashable]) -> list[tuple[list[str], list[str]]]:
-        groups: dict[Hashable, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
-        for which, tensors in enumerate((self.lone_bench, self.lone_target)):
-            for name, tensor in tensors.items():
-                groups[key(name, tensor)][which].append(name)
-        return [group for group in groups.values() if all(group)]
+        sides = ([(key(name, own[name]), name) for name in own] for own in (self.lone_bench, self.lone_target))
+        return [group for group in side_by_side(*sides).values() if all(group)]
 
     def _by_key(self, how: str, key: Callable[[str, Stored], Hashable]) -> None:
         for ours, theirs in self._groups(key):
@@ -255,11 +246,7 @@ def _numbers(name: str) -> tuple[str, ...]:
 
 
 def _sample(tensor: Stored) -> Array:
-    size = math.prod(tensor.shape)
-    places = (
-        np.arange(size)
-        if size <= th.CHECKPOINT_SAMPLES
-        else np.random.default_rng(0).integers(size, size=th.CHECKPOINT_SAMPLES)
-    )
+    size, most = math.prod(tensor.shape), th.CHECKPOINT_SAMPLES
+    places = np.arange(size) if size <= most else np.random.default_rng(0).integers(size, size=most)
     values: Array = tensor.read().flat[places].real.astype(np.float64)
     return np.nan_to_num(values, nan=0.0, posinf=0.0, neginf=0.0).clip(-1e100, 1e100)

@@ -29,12 +29,8 @@ def before_masking(step: Step, masked: int) -> Scores | None:
         kind, floats = family(calls.op[call]), [t for t in calls.inputs[call] if is_float(tensors.dtype[t])]
         inputs = [t for t in floats if tensors.size[t] == tensors.size[masked] and t < current]
         other = parse_arguments(calls.args[call]).get("other")
-        if (
-            canonical(calls.op[call]) in ("mul", "div")
-            and len(floats) == 1
-            and isinstance(other, int | float)
-            and other
-        ):
+        is_scaling = canonical(calls.op[call]) in ("mul", "div") and len(floats) == 1
+        if is_scaling and isinstance(other, int | float) and other:
             factor *= abs(other if kind.multiplies else 1 / other)
         elif not (kind.adds or kind.rearranges or kind.has_kink):
             break

@@ -60,15 +60,11 @@ class Precision:
         self.products = {name: max(unit(str(kind)) for kind in kinds) for name, kinds in self.reduced.items()}
         dtypes = (dtype for step in (bench, target) for dtype in set(step.tensors.dtype))
         self.coarsest = max(self.working, *self.products.values(), *map(unit, dtypes))  # anywhere in either step
-        self.exponential = (
-            th.FAST_EXPONENTIAL if is_coarse(bench) != is_coarse(target) else 0.0
-        )  # on both sides it cancels
+        # On both sides it cancels.
+        self.exponential = th.FAST_EXPONENTIAL if is_coarse(bench) != is_coarse(target) else 0.0
         # Below this, float16 has fewer digits; a loss scale moves gradients away from it.
-        scales = [step.loss_scale for step in (bench, target)]
-        self.smallest_gradient = max(
-            (6e-8 / scale for dtype, scale in zip(self.dtypes, scales, strict=True) if dtype == "float16"),
-            default=0.0,
-        )
+        scales = [step.loss_scale for step, own in zip((bench, target), self.dtypes, strict=True) if own == "float16"]
+        self.smallest_gradient = max((6e-8 / scale for scale in scales), default=0.0)
 
     def remarks(self, names: tuple[str, str] = ("benchmark", "target")) -> Iterator[Finding]:
         advice = "A fault smaller than that rounding cannot be seen; record both runs in float32 to look closer."

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.operator_names import canonical
@@ -255,7 +255,8 @@ class _Rules:
 
     def apply(self, call: int, rounding: float, crossings: Crossings) -> list[Allowance]:
         calls = self.calls
-        outputs = [self._side.term(t, n) for t, n in _padded(calls.outputs[call], calls.output_names[call])]
+        names = calls.output_names[call] or [""] * len(calls.outputs[call])  # an unnamed output is stored as no name
+        outputs = list(map(self._side.term, calls.outputs[call], names))
         kind = calls.kind[call]
         if kind in (Kind.SUM, Kind.GRADIENT, Kind.COLLECTIVE):
             terms = self._terms(calls.inputs[call], calls.input_names[call])
@@ -306,10 +307,8 @@ class _Rules:
         calls, norm, slopes = self.calls, self.tensors.norm, {}
         for call, forward in enumerate(calls.forward):
             if calls.phase[call] == Phase.BACKWARD and forward >= 0 and family(calls.op[call]).normalises:
-                arrived, left = (
-                    calls.inputs[call][:1],
-                    dict(zip(calls.output_names[call], calls.outputs[call], strict=False)),
-                )
+                arrived = calls.inputs[call][:1]
+                left = dict(zip(calls.output_names[call], calls.outputs[call], strict=False))
                 if arrived and norm[arrived[0]] and "input" in left:
                     slopes[forward] = norm[left["input"]] / norm[arrived[0]]
         return slopes
@@ -365,12 +364,9 @@ class _Rules:
         kinked = _has_kink(nodes) if nodes else self._has_kink_inside(source)
         largest = max((out.norm for out in outputs), default=0.0)
         backward = Backward(forward, results[0], gradient, largest, kinked, crossings)
-        allowances, underflow = (
-            (backward_error(kind, backward, out) for out in outputs),
-            self.precision.smallest_gradient,
-        )
+        allowances = (backward_error(kind, backward, out) for out in outputs)
         return [
-            Allowance(likely + underflow * math.sqrt(out.size), slack)
+            Allowance(likely + self.precision.smallest_gradient * math.sqrt(out.size), slack)
             for out, (likely, slack) in zip(outputs, allowances, strict=True)
         ]
 
@@ -404,11 +400,6 @@ class _Rules:
             return all(self._side.is_measured(tensor) and not self._side.error(tensor) for tensor in indices)
         expected = sum(term.relative * term.size for term in forward.inputs)
         return canonical(forward.op) in ("relu", "leaky_relu") and expected < th.UNLIKELY_CROSSING
-
-
-def _padded(tensors: Sequence[int], names: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """A single unnamed output is stored as no names at all."""
-    return zip(tensors, names or [""] * len(tensors), strict=False)
 
 
 def _has_kink(nodes: list[str]) -> bool | None:

@@ -93,14 +93,7 @@ def target_is_reference(bench: Run, target: Run) -> bool:
     if not (outlines := _outlines(bench, target)):
         return target.world_size < bench.world_size
     ours, theirs = (
-        (
-            outline.whole,
-            not outline.is_model_cut,
-            outline.whole == outline.weights,
-            outline.stream,
-            outline.weights,
-            -run.world_size,
-        )
-        for outline, run in zip(outlines, (bench, target), strict=True)
+        (own.whole, not own.is_model_cut, own.whole == own.weights, own.stream, own.weights, -run.world_size)
+        for own, run in zip(outlines, (bench, target), strict=True)
     )
     return theirs > ours

@@ -68,13 +68,8 @@ def _draw_row(ours: list[Draw], theirs: list[Draw]) -> Row:
     counts = [sum(draw.count for draw in side) for side in (ours, theirs)]
     seeds = [", ".join(seed for draw in side for seed in draw.seeds) for side in (ours, theirs)]
     stacks = ["\n".join(f"{d.file}:{d.line}: {d.code}" for d in side) for side in (ours, theirs)]
-    cells = {
-        "op": draw.op,
-        "bench_stack": stacks[0],
-        "cmp_stack": stacks[1],
-        "bench_count": counts[0],
-        "cmp_count": counts[1],
-    }
+    cells: dict[str, object] = {"op": draw.op, "bench_stack": stacks[0], "cmp_stack": stacks[1]}
+    cells |= {"bench_count": counts[0], "cmp_count": counts[1]}
     row = Row("warning", "draws-differ", "", _SHIFTS, cells, file=draw.file, line=draw.line)
     if all(seeds) and seeds[0] != seeds[1]:
         return dataclasses.replace(row, code="seed-differs", message=differs(f"the seed of {draw.op}", *seeds))
@@ -99,13 +94,8 @@ def _generators(bench: dict[str, Generator], cmp: dict[str, Generator]) -> Itera
                 yield Row("warning", "generator-differs", message, "Seed it in both jobs.", cells)
         elif ours.seed != theirs.seed and name in _HOST:
             why = "Give both jobs the same seed; a job that sets none gets a new one each time."
-            yield Row(
-                "warning",
-                "seed-differs",
-                differs(f"the seed of the {name} generator", ours.seed, theirs.seed),
-                why,
-                cells,
-            )
+            message = differs(f"the seed of the {name} generator", ours.seed, theirs.seed)
+            yield Row("warning", "seed-differs", message, why, cells)
         elif ours.state != theirs.state and ours.seed == theirs.seed:
             why = "It was seeded differently or not at all, or one job has drawn more from it."
             yield Row("warning", "generator-differs", f"the {name} generator is in another state", why, cells)

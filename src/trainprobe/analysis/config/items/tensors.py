@@ -72,11 +72,9 @@ def compare_batches(bench: Config, cmp: Config) -> list[Row]:
             rows += _rows_across_modes(step, bench.rank, ours.batch, theirs.batch)
         else:
             # One script may pass by position what the other passes by name.
-            alone = [
-                [name for name in one if name not in other]
-                for one, other in ((ours.batch, theirs.batch), (theirs.batch, ours.batch))
-            ]
-            renamed = dict(zip(alone[1], alone[0], strict=True)) if len(alone[0]) == len(alone[1]) else {}
+            only_ours = [name for name in ours.batch if name not in theirs.batch]
+            only_theirs = [name for name in theirs.batch if name not in ours.batch]
+            renamed = dict(zip(only_theirs, only_ours, strict=True)) if len(only_ours) == len(only_theirs) else {}
             batch = {renamed.get(name, name): tensor for name, tensor in theirs.batch.items()}
             rows += _rows("batch", "tag", step, bench.rank, ours.batch, batch)
     return rows
@@ -125,15 +123,9 @@ def _rows(kind: str, column: str, step: int, rank: int, bench: Tensors, cmp: Ten
         yield Row(judged.level, f"{kind}-differs", judged.what and f"{name} {judged.what}", advice, cells, [rank], step)
 
 
-def _statistics(tensor: TensorSummary) -> list[float | None]:
-    return [getattr(tensor, name) for name in _STATISTICS]
-
-
 def _relative_differences(ours: TensorSummary, theirs: TensorSummary) -> list[float | None]:
-    return [
-        None if a is None or b is None else 0.0 if a == b else abs(a - b) / abs(a) if a else None
-        for a, b in zip(_statistics(ours), _statistics(theirs), strict=True)
-    ]
+    pairs = ((getattr(ours, name), getattr(theirs, name)) for name in _STATISTICS)
+    return [None if None in (a, b) else 0.0 if a == b else abs(a - b) / abs(a) if a else None for a, b in pairs]
 
 
 def _row_of(tensor: TensorSummary) -> NDArray[np.float64]:

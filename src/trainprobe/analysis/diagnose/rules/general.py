@@ -3,9 +3,57 @@
 from __future__ import annotations
 
 from trainprobe.analysis.diagnose.rules import ascend as ascend
-from trainprobe.analysis.diagnose.rules import platforms as platforms
 from trainprobe.analysis.diagnose.rules.rule import Kind, Rule
 
+# What schedulers say when they end a job: Slurm, PBS, LSF, Kubernetes, Ray and YARN.
+_SCHEDULERS_MEMORY = (
+    *(": Out Of Memory", "Exceeded job memory limit", "Exceeded step memory limit", "Memory cgroup out of memory"),
+    *("job killed: mem", "job killed: vmem", "TERM_MEMLIMIT: ", "OOMKilled", "low on resource: memory"),
+    *("node running low on memory", "killed due to memory pressure"),
+    *("for exceeding memory limits", "beyond physical memory limits"),
+)
+_RESUME = "Resume from the last checkpoint."
+
+NODE_LOST = Rule(
+    "node-lost",
+    Kind.CAUSE,
+    "lost a node",
+    (
+        *("DUE TO NODE ", "Node failure on ", "NodeLost", "NodeNotReady", "imminent node shutdown"),
+        *("has been marked dead because", "NodeDiedError", "because its node has died"),
+    ),
+    f"The machine went down or lost its network; the script is not at fault. Leave that node out. {_RESUME}",
+    requires=r"^(?!.*preempt)",
+    ends_job=True,
+    node=r"Node failure on ([\w.,\[\]-]+)|DUE TO NODE (\S+) FAILURE|node name: ([\w.-]+)",
+)
+TIME_LIMIT = Rule(
+    "time-limit",
+    Kind.CAUSE,
+    "reached its time limit",
+    (
+        *("DUE TO TIME LIMIT", "job killed: walltime", "TERM_RUNLIMIT: ", "MaxRuntimeExceeded"),
+        *("longer than specified deadline", "longer than the specified deadline"),
+    ),
+    "Ask for more time, or resume from the last checkpoint.",
+    ends_job=True,
+)
+_SCHEDULERS = [
+    NODE_LOST,
+    Rule(
+        "preempted",
+        Kind.CAUSE,
+        "was preempted or requeued by its scheduler",
+        (
+            *("DUE TO PREEMPTION", "DUE TO JOB REQUEUE", "TERM_PREEMPT: ", "TERM_REQUEUE_", "PreemptionByScheduler"),
+            *("Preempted by ", "Preempted in order to", "node was preempted", "EvictionByEvictionAPI"),
+            "The node was low on resource: ",
+        ),
+        f"{_RESUME} Save on SIGTERM, or ask for a queue or nodes that are not preempted.",
+        ends_job=True,
+    ),
+    TIME_LIMIT,
+]
 EXCEPTION = Rule("exception", Kind.EXCEPTION, "raised an exception", (), "Its traceback is in the log.")
 EXIT_CODE = Rule("exit-code", Kind.VAGUE, "exited", (), "It gave no error that is known here; read the end of its log.")
 CUT_OFF = Rule(
@@ -56,7 +104,7 @@ _MEMORY = [
         (
             *("can't allocate memory", "[Errno 12] Cannot allocate memory", "std::bad_alloc", "_ArrayMemoryError"),
             *("MemoryError", "oom-kill", "oom_kill event", "Out of memory: Killed process"),
-            *platforms.MEMORY,
+            *_SCHEDULERS_MEMORY,
         ),
         "Give the job more memory, or load less in each rank: fewer loader workers, and a checkpoint that is "
         "mapped or sharded instead of read whole by every rank.",
@@ -350,7 +398,7 @@ _WRAPPERS = [
     Rule("core-dump", Kind.VAGUE, "crashed in native code", ("(core dumped)",), NATIVE_CRASH.advice),
 ]
 
-RULES = [*_MEMORY, *_DEVICES, *ascend.RULES, *platforms.RULES, *_JOB, *_BETWEEN_RANKS, *_WRAPPERS]
+RULES = [*_MEMORY, *_DEVICES, *ascend.RULES, *_SCHEDULERS, *_JOB, *_BETWEEN_RANKS, *_WRAPPERS]
 RULES.sort(key=lambda rule: rule.kind is Kind.VAGUE)
 BY_CODE = {rule.code: rule for rule in (EXCEPTION, *RULES, CUT_OFF, EXIT_CODE)}
 ORDER = {code: place for place, code in enumerate(BY_CODE)}

@@ -67,19 +67,13 @@ def slow_ranks(job: Job) -> dict[int, dict[int, int]]:
     return lateness
 
 
-def _mean(rank: Rank, part: str) -> float:
-    return statistics.fmean(
-        step.idle.get(part, 0) if part in IDLE_CAUSES else getattr(step, part) for step in rank.steps.values()
-    )
-
-
 def _find_straggler(job: Job, opportunities: Opportunities) -> None:
     if not (slow := slow_ranks(job)):
         return
     worst = job.ranks[max(slow, key=lambda rank: sum(slow[rank].values()))]
-    others = sorted((rank for rank in job.ranks.values() if rank.number not in slow), key=lambda r: _mean(r, "own"))
+    others = sorted((rank for rank in job.ranks.values() if rank.number not in slow), key=lambda r: r.mean("own"))
     usual = others[len(others) // 2]
-    excess = {part: _mean(worst, part) - _mean(usual, part) for part in ("compute", "copies", *IDLE_CAUSES)}
+    excess = {part: worst.mean(part) - usual.mean(part) for part in ("compute", "copies", *IDLE_CAUSES)}
     cause = max(excess, key=excess.__getitem__)
     code = _CODES.get(cause, "")
     ceiling: Severity = "error"

@@ -109,10 +109,9 @@ def _finding(job: Job, by_rank: dict[int, Opportunity], step_time: float) -> Fin
 
 
 def _mean(rank: Rank, part: str) -> float:
-    steps = rank.steps.values()
-    if part == "idle":
-        return statistics.fmean(max(sum(step.idle.values()) - step.overhead, 0) for step in steps)
-    return statistics.fmean(step.idle.get(part, 0) if part in IDLE_CAUSES else getattr(step, part) for step in steps)
+    if part != "idle":
+        return rank.mean(part)
+    return statistics.fmean(max(sum(step.idle.values()) - step.overhead, 0) for step in rank.steps.values())
 
 
 def unexplained(job: Job, findings: Sequence[Finding], step_time: float) -> list[Finding]:
@@ -130,7 +129,7 @@ def unexplained(job: Job, findings: Sequence[Finding], step_time: float) -> list
         message = f"{says} for {duration_text(time)} per step ({share:.0%})"
         evidence = {"saving_ms": milliseconds(time - explained), "share": round((time - explained) / step_time, 4)}
         if part == "idle":
-            cause = max(IDLE_CAUSES, key=lambda cause: _mean(rank, cause))
+            cause = max(IDLE_CAUSES, key=rank.mean)
             message, advice = f"{message}, mostly counted as `{cause}`", _IDLE_ADVICE.get(cause, _HOST_ADVICE)
         may_wait_for_absent = part == "exposed" and len(job.ranks) < job.world_size
         is_sure = share >= _ERROR and rank.is_whole and not (is_on_host or may_wait_for_absent)

@@ -91,20 +91,7 @@ def records_of(events: Events, kinds: list[Kind]) -> Iterator[Record]:
     rows = rows[np.lexsort((-events.duration[rows], events.start[rows]))]
     strings, rank = events.strings, events.facts.rank or 0
     tracks = [" ".join(track) for track in events.tracks]
-    columns = (
-        "kind",
-        "name",
-        "step",
-        "start",
-        "duration",
-        "track",
-        "parent",
-        "phase",
-        "module",
-        "site",
-        "detail",
-        "number",
-    )
+    columns = "kind name step start duration track parent phase module site detail number".split()
     for first in range(0, len(rows), _AT_ONCE):
         part = rows[first : first + _AT_ONCE]
         for row, kind, name, step, start, duration, track, parent, phase, module, site, detail, number in zip(

@@ -164,12 +164,7 @@ def read_analysis(events: EventList, files: list[File], source: Source) -> None:
         for *key, transport, size in database.select(columns, "CommAnalyzerBandwidth"):
             sizes[tuple(key)][transport] = size  # repeated for each size of packet
         columns = "step, hccl_op_name, group_name, elapse_time, transit_time"
-        add_transits(
-            facts,
-            [
-                (*row, sizes[row[:3]].get("SDMA", 0) + sizes[row[:3]].get("RDMA", 0))
-                for row in database.select(columns, "CommAnalyzerTime")
-            ],
-        )
+        rows = ((row, sizes[row[:3]]) for row in database.select(columns, "CommAnalyzerTime"))
+        add_transits(facts, [(*row, size.get("SDMA", 0) + size.get("RDMA", 0)) for row, size in rows])
         columns = "step, hccl_op_name, src_rank, dst_rank, transport_type, transit_size, transit_time"
         add_links(facts, list(database.select(columns, "CommAnalyzerMatrix")))

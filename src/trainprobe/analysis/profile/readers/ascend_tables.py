@@ -204,14 +204,8 @@ def read_links(events: EventList, files: list[File], source: Source) -> None:
 def _link_rows(file: File) -> Iterator[tuple[Any, ...]]:
     for step, name, _, content in _operations(file):
         for pair, link in content.items():
-            yield (
-                step,
-                name,
-                *pair.split("-"),
-                link["Transport Type"],
-                link["Transit Size(MB)"],
-                link["Transit Time(ms)"],
-            )
+            amounts = link["Transport Type"], link["Transit Size(MB)"], link["Transit Time(ms)"]
+            yield step, name, *pair.split("-"), *amounts
 
 
 def add_links(facts: Facts, rows: list[tuple[Any, ...]]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -87,7 +88,7 @@ class TraceFile:
                 if self.is_whole:
                     break
                 raise TrainprobeError(f"{self.path} holds an event of more than 32 MB; export the trace again")
-        for take in (self._take, self._take_rest):
+        for take in (self._take, functools.partial(self._take_singly, is_last=True)):
             if not self.is_whole:
                 entries, pending = take(pending)
                 yield entries
@@ -121,11 +122,8 @@ class TraceFile:
                 try:
                     return _decode_many(b"".join((b"[", memoryview(text)[begin : ends[-1]], b"]"))), text[ends[-1] :]
                 except _FAILURES:
-                    return self._take_singly(text, is_last=False)
+                    break
         return self._take_singly(text, is_last=False)
-
-    def _take_rest(self, text: bytes) -> tuple[list[Entry], bytes]:
-        return self._take_singly(text, is_last=True)
 
     def _take_singly(self, data: bytes, *, is_last: bool) -> tuple[list[Entry], bytes]:
         text, entries, place = data.decode(errors="surrogateescape"), [], 0

@@ -44,12 +44,11 @@ def classify(label: Label) -> Meaning:
         return host_event(name, is_operator=category in ("cpu_op", "operator"))
     if category == "python_function":
         return python_call(name)
-    if category == "kernel":
-        return Meaning(Kind.COLLECTIVE if names.is_collective_kernel(name) else Kind.KERNEL, name)
-    if category in ("gpu_memcpy", "gpu_memset", "memcpy", "memset"):
+    is_mtia = category == "mtia_ccp_events"
+    if category in ("gpu_memcpy", "gpu_memset", "memcpy", "memset") or (is_mtia and name.startswith("dma")):
         return Meaning(Kind.COPY, name)
-    if category == "mtia_ccp_events":
-        return _mtia_task(name)
+    if category == "kernel" or is_mtia:
+        return Meaning(Kind.COLLECTIVE if names.is_collective_kernel(name) else Kind.KERNEL, name)
     if category == profile.SAMPLE:
         return Meaning(Kind.SAMPLE, *name.partition(profile.SITE)[::2])
     return Meaning(Kind.GC, name) if category == "gc" else Meaning(Kind.IGNORED)
@@ -83,9 +82,3 @@ def host_event(name: str, *, is_operator: bool) -> Meaning:
     # Ascend, and Kineto before 2022, file ranges under operators.
     is_range = re.match(rf"{names.DATA_LOADING}|{names.COMPILING}|Optimizer\.|nccl:|##|[A-Z]\w+\.forward$", name)
     return Meaning(Kind.OPERATOR if is_operator and not is_range else Kind.RANGE, name)
-
-
-def _mtia_task(name: str) -> Meaning:
-    if name.startswith("dma"):
-        return Meaning(Kind.COPY, name)
-    return Meaning(Kind.COLLECTIVE if names.is_collective_kernel(name) else Kind.KERNEL, name)

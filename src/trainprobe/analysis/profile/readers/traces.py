@@ -5,9 +5,10 @@ from __future__ import annotations
 import array
 import collections
 import contextlib
+import functools
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -17,7 +18,7 @@ from trainprobe.analysis.profile.readers.chrome import Arguments, Entry, TraceFi
 from trainprobe.analysis.profile.readers.discovery import NotATrace, Source
 from trainprobe.analysis.profile.readers.labels import ASCEND_DEVICE, Label, classify
 from trainprobe.analysis.profile.trace import names
-from trainprobe.analysis.profile.trace.events import Detail, EventList, Kind, Memo, Numbering
+from trainprobe.analysis.profile.trace.events import Detail, EventList, Kind, Numbering
 from trainprobe.analysis.profile.trace.intervals import Array
 from trainprobe.formats.trace_files import File
 
@@ -44,9 +45,9 @@ class _TraceReader:
         self._labels: Numbering[tuple[Any, ...]] = Numbering()
         self._threads: Numbering[tuple[Any, Any]] = Numbering()
         self._processes: dict[Any, str] = {}
-        self._inputs = Memo(lambda key: events.details[Detail(_listed(key[0]), _listed(key[1]))])
-        self._details = Memo(lambda key: events.details[_detail(*key)])
-        self._sites = Memo(lambda stack: events.strings[_first_user_site(stack)])
+        self._inputs = functools.cache(lambda key: events.details[Detail(_listed(key[0]), _listed(key[1]))])
+        self._details = functools.cache(lambda key: events.details[_detail(*key)])
+        self._sites = functools.cache(lambda stack: events.strings[_first_user_site(stack)])
         self._flow_numbers: Numbering[Any] = Numbering()
         self._flows = {"s": array.array("q"), "f": array.array("q")}  # number, thread, time; again and again
         self._base_time = self._untimed = 0
@@ -91,7 +92,7 @@ class _TraceReader:
         self._events.extend(
             count,
             kind=0,
-            name=_numbered(self._labels, map(_LABEL, entries)),
+            name=_numbered(self._labels.__getitem__, map(_LABEL, entries)),
             track=0,
             start=starts,
             duration=np.rint(np.where(is_timed, durations, -1) * 1000),
@@ -104,7 +105,7 @@ class _TraceReader:
 
     def _described(self, arguments: Arguments) -> int:
         try:
-            return self._details[_DESCRIPTION(arguments)]
+            return self._details(_DESCRIPTION(arguments))
         except TypeError:  # a list where a number belongs
             return 0
 
@@ -199,8 +200,8 @@ def _whole_numbers(values: list[Any]) -> Array:
         return np.array([_whole(value, -1) for value in values])
 
 
-def _numbered(numbers: dict[Any, int], keys: Iterable[Any]) -> Array:
-    return np.fromiter(map(numbers.__getitem__, keys), np.int32)
+def _numbered(number_of: Callable[[Any], int], keys: Iterable[Any]) -> Array:
+    return np.fromiter(map(number_of, keys), np.int32)
 
 
 def _detail(

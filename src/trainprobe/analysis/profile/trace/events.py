@@ -58,15 +58,6 @@ class Numbering(dict[K, int], Generic[K]):
         return len(self) - 1
 
 
-class Memo(dict[Any, int]):
-    def __init__(self, compute: Callable[[Any], int]) -> None:
-        self._compute = compute
-
-    def __missing__(self, key: Any) -> int:
-        value = self[key] = self._compute(key)
-        return value
-
-
 @dataclasses.dataclass
 class Events:
     """Columns. Those that point at another event hold its row, or -1."""

@@ -199,11 +199,8 @@ def _place_in_modules(events: Events) -> None:
     for row, outer in zip(modules.tolist(), lookup(inside, events.parent[modules], -1).tolist(), strict=True):
         name = events.strings[events.name[row]]
         if name.startswith((VENDOR_MODULE, "(")) and name != profile.MODEL:  # it has no path of its own
-            name = ".".join(
-                filter(
-                    None, (paths.get(outer, "")[-400:].removeprefix(profile.MODEL), name.removeprefix(VENDOR_MODULE))
-                )
-            )
+            around = paths.get(outer, "")[-400:].removeprefix(profile.MODEL)
+            name = ".".join(filter(None, (around, name.removeprefix(VENDOR_MODULE))))
         paths[row] = name
         if name not in numbers:
             numbers[name] = events.add_string(name)
@@ -267,9 +264,8 @@ def _marked(events: Events) -> list[StepRange]:
     # MindSpore's profiler and our notes may both mark a step.
     for row in rows[np.argsort(events.start[rows], kind="stable")].tolist():
         number = int(events.strings[events.name[row]].removeprefix(profile.STEP))
-        steps.setdefault(
-            number, StepRange(number, int(events.start[row]), int(events.start[row] + events.duration[row]))
-        )
+        start = int(events.start[row])
+        steps.setdefault(number, StepRange(number, start, start + int(events.duration[row])))
     return list(steps.values())
 
 

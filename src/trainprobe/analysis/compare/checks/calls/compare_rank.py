@@ -8,15 +8,15 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from trainprobe.analysis.compare.align.calls import in_target_order
 from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping, rename_benchmark
 from trainprobe.analysis.compare.checks.calls.judge_step import judge_step
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.checks.calls.tally import Tally
 from trainprobe.analysis.compare.distance import Distance, element_statistics
 from trainprobe.analysis.compare.error_model.side import Side
-from trainprobe.analysis.compare.options import Options
+from trainprobe.analysis.compare.options import COLUMNS, ELEMENT_COLUMNS, Marks, Options, Row
 from trainprobe.analysis.compare.origins import Origin
-from trainprobe.analysis.compare.table import COLUMNS, ELEMENT_COLUMNS, Marks, Row
 from trainprobe.common.progress import tracked
 from trainprobe.findings import Finding
 from trainprobe.store.run.reader import Worker
@@ -149,21 +149,11 @@ class StepTable:
         self._seen[t].append((*link, gap, explained))
 
     def rows(self, bench: Side, target: Side) -> Iterator[Row]:
-        """In the target's order. A call of the benchmark's own stands after the pair that precedes it."""
-        after: dict[int, list[int]] = collections.defaultdict(list)
-        previous = -1
-        for b, t in enumerate(bench.partner):
-            if t < 0:
-                after[previous].append(b)
+        for is_targets, call in in_target_order(bench.partner, target.calls.count):
+            if is_targets and target.partner[call] >= 0:
+                yield from self._paired_rows(bench, target, call)
             else:
-                previous = t
-        for t in range(-1, target.calls.count):
-            if t >= 0 and target.partner[t] < 0:
-                yield self._lone_row(target, t)
-            elif t >= 0:
-                yield from self._paired_rows(bench, target, t)
-            for b in after.get(t, ()):
-                yield self._lone_row(bench, b)
+                yield self._lone_row(target if is_targets else bench, call)
 
     def _row(self, side: Side, call: int, **cells: Any) -> Row:
         calls = side.calls

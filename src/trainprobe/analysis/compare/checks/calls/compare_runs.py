@@ -12,10 +12,9 @@ from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.checks.calls.compare_rank import compare_rank
 from trainprobe.analysis.compare.checks.calls.exchanges import Exchanges, is_exchange
-from trainprobe.analysis.compare.checks.calls.tally import Counts, Loss, Sharpness, Tally
-from trainprobe.analysis.compare.options import Options
+from trainprobe.analysis.compare.checks.calls.tally import Counts, Sharpness, Tally
+from trainprobe.analysis.compare.options import Marks, Options, Row
 from trainprobe.analysis.compare.origins import Cause, Origin
-from trainprobe.analysis.compare.table import Marks, Row
 from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
 from trainprobe.findings import Finding
 from trainprobe.store.run.reader import Run, Worker
@@ -52,7 +51,7 @@ class _Total:
         self.sharpness = Sharpness()
         self.mapping = Mapping()
         self.largest_output_error = 0.0
-        self.losses: list[Loss] = []
+        self.losses: list[dict[str, Any]] = []
         self.spread: list[tuple[str, int, float]] = []
         self.marks: dict[int, dict[int, Marks]] = {}
         # The ranks of one job mostly say the same.
@@ -119,8 +118,7 @@ def _conclude(bench: Run, target: Run, total: _Total) -> Comparison:
             for which, name in enumerate(RUN_NAMES)
         },
     }
-    comparison = Comparison(compared, (bench, target), mapping=total.mapping, marks=total.marks)
-    comparison.losses = [dataclasses.asdict(loss) for loss in total.losses]
+    comparison = Comparison(compared, (bench, target), losses=total.losses, mapping=total.mapping, marks=total.marks)
     faults = [origin for origin in origins if origin.is_fault]
     for origin in [*faults[: th.LISTED_ORIGINS], *[origin for origin in origins if not origin.is_fault][:1]]:
         comparison.add_origin(origin)

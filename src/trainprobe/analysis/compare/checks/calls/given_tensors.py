@@ -98,16 +98,10 @@ class Sources:
     def _drift_without_history(self, name: str, gap: Distance, norm: float) -> float:
         """Earlier steps were not recorded, so only a wholly different weight is known to be wrong."""
         pair = self._pair
-        if (
-            gap.relative > (th.PARTED_WEIGHT if pair.precision.working == FLOAT32 else th.PARTED_NARROW_WEIGHT)
-            and not pair.disturbed
-        ):
+        limit = th.PARTED_WEIGHT if pair.precision.working == FLOAT32 else th.PARTED_NARROW_WEIGHT
+        if gap.relative > limit and not pair.disturbed:
             message = f"{name} already differs by {gap.relative:.1e} at step {pair.number}, when it is first compared"
-            pair.doubt(
-                "parted-earlier",
-                message,
-                "Record both runs from step 0, or from a checkpoint that they share.",
-            )
+            pair.doubt("parted-earlier", message, "Record both runs from step 0, or from a checkpoint that they share.")
         return th.GROSS * norm
 
 
@@ -176,6 +170,5 @@ def _mostly_differ(ours: np.ndarray, theirs: np.ndarray, explained: float) -> bo
     sizes = np.maximum(np.abs(ours), np.abs(theirs))
     if explained == math.inf or (active := np.count_nonzero(sizes)) < th.FEW_SAMPLES:
         return False
-    return bool(
-        np.count_nonzero(np.abs(ours - theirs) > max(th.STATE_ERROR, th.STATE_GROWTH * explained) * sizes) > active / 2
-    )
+    limit = max(th.STATE_ERROR, th.STATE_GROWTH * explained)
+    return bool(np.count_nonzero(np.abs(ours - theirs) > limit * sizes) > active / 2)

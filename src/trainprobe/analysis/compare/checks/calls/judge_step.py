@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from trainprobe.analysis.compare import thresholds as th
-from trainprobe.analysis.compare.checks.calls.averages import judge_averages
 from trainprobe.analysis.compare.checks.calls.given_tensors import Sources
 from trainprobe.analysis.compare.checks.calls.gradient_checks import (
     check_lone_gradients,
@@ -19,8 +18,7 @@ from trainprobe.analysis.compare.checks.calls.paired_calls import PairedCalls
 from trainprobe.analysis.compare.checks.calls.regions import Regions
 from trainprobe.analysis.compare.checks.calls.settings import check_settings, check_unseen_settings
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
-from trainprobe.analysis.compare.checks.calls.tally import Loss
-from trainprobe.analysis.compare.checks.calls.updates import judge_update
+from trainprobe.analysis.compare.checks.calls.updates import judge_averages, judge_update
 from trainprobe.analysis.compare.origins import Cause
 from trainprobe.common.progress import tracked
 from trainprobe.findings import Finding
@@ -158,9 +156,9 @@ def _note_loss(pair: StepPair, t: int) -> None:
     ours, theirs = pair.bench.tensors, pair.target.tensors
     for link in pair.inputs(t)[:1]:
         if ours.size[link.bench] == theirs.size[link.target] == 1:
-            loss = Loss(pair.number, _scalar(ours, link.bench), _scalar(theirs, link.target))
-            pair.tally.losses.append(loss)
-            if not (math.isfinite(loss.bench) or math.isfinite(loss.target)):
+            bench, target = _scalar(ours, link.bench), _scalar(theirs, link.target)
+            pair.tally.losses.append({"step": pair.number, "bench": bench, "target": target})
+            if not (math.isfinite(bench) or math.isfinite(target)):
                 message = f"the loss is not finite in either run at step {pair.number}"
                 pair.doubt("non-finite", message, "Compare with a benchmark that trains well.")
 

@@ -156,14 +156,9 @@ class PairedCalls:
         ours, theirs = bench.calls.outputs[b], target.calls.outputs[t]
         if target.calls.forward[t] in target.blamed:
             return dict.fromkeys(ours, Limits(math.inf, math.inf))
-        if is_backward:  # a gradient is computed in the dtype in which it arrives
-            dtypes = (
-                bench.dtypes([*ours, *bench.calls.inputs[b]]),
-                target.dtypes([*theirs, *target.calls.inputs[t]]),
-            )
-        else:
-            dtypes = bench.dtypes(ours), target.dtypes(theirs)
-        rounding = pair.precision.allowed(*dtypes)
+        # A gradient is computed in the dtype in which it arrives.
+        arrived = (bench.calls.inputs[b], target.calls.inputs[t]) if is_backward else ((), ())
+        rounding = pair.precision.allowed(bench.dtypes([*ours, *arrived[0]]), target.dtypes([*theirs, *arrived[1]]))
         if pair.disturbed:  # a lower dtype that has been reported travels on
             rounding = max(rounding, FLOAT32, *map(unit, target.dtypes(target.reads(t))))
         if t in self._rewritten or not all(map(bench.is_measured, bench.reads(b))):

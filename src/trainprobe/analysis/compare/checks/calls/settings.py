@@ -124,10 +124,8 @@ def _by_meaning(ours: _Module, theirs: _Module) -> Iterator[Difference]:
     if left and right and not any(math.isclose(a, b, rel_tol=th.SAME_SETTING) for a in forms for b in right):
         yield Difference("the epsilon", left[0], right[0], True)
     left, right = ours.named(_SCALE), theirs.named(_SCALE)
-    if len(left) == len(right) == 1 and ours.settings.keys().isdisjoint(filter(_SCALE.fullmatch, theirs.settings)):
-        scales = [] if _is_same_scale(left[0], right[0]) else [(left[0], right[0])]
-    else:
-        scales = []
+    is_renamed = len(left) == len(right) == 1 and not any(map(_SCALE.fullmatch, ours.settings.keys() & theirs.settings))
+    scales = [(left[0], right[0])] if is_renamed and not _is_same_scale(left[0], right[0]) else []
     left, right = ours.attention_scales(), theirs.attention_scales()
     scales += zip(left, right, strict=True) if len(left) == len(right) else ()
     for first, second in scales:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import dataclasses
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -16,6 +14,7 @@ from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.arguments import Difference
 from trainprobe.analysis.compare.align.calls import Pairing
 from trainprobe.analysis.compare.align.operator_names import align_arguments
+from trainprobe.analysis.compare.align.sequences import side_by_side
 from trainprobe.analysis.compare.checks.calls.tally import Tally
 from trainprobe.analysis.compare.distance import Distance, distance, factor_between
 from trainprobe.analysis.compare.error_model.precision import Precision
@@ -58,10 +57,7 @@ def matched(names: Sequence[str], ours: Sequence[int], other_names: Sequence[str
     names, other_names = names or [""] * len(ours), other_names or [""] * len(theirs)
     if len(ours) == len(theirs) and (names == other_names or set(names).isdisjoint(other_names)):
         return list(map(Link, other_names, ours, theirs))
-    groups: dict[str, tuple[list[int], list[int]]] = collections.defaultdict(lambda: ([], []))
-    for which, (labels, tensors) in enumerate(((names, ours), (other_names, theirs))):
-        for label, tensor in zip(labels, tensors, strict=False):
-            groups[label][which].append(tensor)
+    groups = side_by_side(zip(names, ours, strict=False), zip(other_names, theirs, strict=False))
     return [Link(name, *pair) for name, (a, b) in groups.items() if len(a) == len(b) for pair in zip(a, b, strict=True)]
 
 
@@ -141,7 +137,7 @@ class StepPair:
         norm, least = self.bench.tensors.norm[link.bench], th.MARGIN_OF_A_FACTOR * max(explained, gap.blur)
         if self.disturbed or gap.mismatch or gap.absolute * gap.doubt <= least or gap.relative <= self.tally.tolerance:
             return False
-        factor = self._factor(link) if self.bench.tensors.size[link.bench] > SKETCH / 2 else None
+        factor = factor_between(*self._sketches(link)) if self.bench.tensors.size[link.bench] > SKETCH / 2 else None
         if factor is None or abs(factor - 1) * norm <= least:
             return False
         read = {n for call in self.target.region([link.target]) for n in self.target.reads(call)}
@@ -151,9 +147,6 @@ class StepPair:
     def _sketches(self, link: Link) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         count = min(self.bench.tensors.size[link.bench], SKETCH)
         return self.bench.tensors.sketch[link.bench, :count], self.target.tensors.sketch[link.target, :count]
-
-    def _factor(self, link: Link) -> float | None:
-        return factor_between(*self._sketches(link))
 
     def _shift(self, link: Link) -> float:
         """The part of its relative difference that is a factor."""
@@ -174,11 +167,8 @@ class StepPair:
             )
             advice = "Record both runs in float32, or make this module's code the same in both."
             self._doubt_at(t, UNSURE, message, advice)
-        if (
-            gap.absolute
-            and th.MARGIN * limits.of_a_match > th.COARSE * norm
-            and (side := self._with_unseen_layers(link))
-        ):
+        is_coarse = gap.absolute and th.MARGIN * limits.of_a_match > th.COARSE * norm
+        if is_coarse and (side := self._with_unseen_layers(link)):
             is_compiled = COMPILED in side.step.notes
             reason = "is compiled" if is_compiled else "runs several layers where they cannot be recorded"
             message = (
@@ -265,7 +255,7 @@ class StepPair:
             if origin.cause is Cause.RESULT and theirs.nans[t] + theirs.infs[t] > ours.nans[b] + ours.infs[b]:
                 origin.cause = Cause.NAN
         elif not gap.mismatch:
-            origin.factor = self._factor(link)
+            origin.factor = factor_between(*self._sketches(link))
         if ours.dtype[b] != theirs.dtype[t] and not (origin.details and origin.cause is Cause.DTYPE):
             origin.details.append(str(Difference("the dtype", ours.dtype[b], theirs.dtype[t])))
         return origin
@@ -274,14 +264,12 @@ class StepPair:
         self.tally.remark(self._warning_at(t, code, message, advice))
 
     def _doubt_at(self, t: int, code: str, message: str, advice: str, **evidence: object) -> None:
-        self.tally.doubts.setdefault(
-            code, dataclasses.replace(self._warning_at(t, code, message, advice), evidence=evidence)
-        )
+        self.tally.doubts.setdefault(code, self._warning_at(t, code, message, advice, **evidence))
 
-    def _warning_at(self, t: int, code: str, message: str, advice: str) -> Finding:
+    def _warning_at(self, t: int, code: str, message: str, advice: str, **evidence: object) -> Finding:
         calls = self.target.calls
         place = self.tally.rank, self.number, calls.module[t], calls.op[t], calls.file[t], calls.line[t]
-        return Finding("warning", code, message, advice, *place)
+        return Finding("warning", code, message, advice, *place, evidence)
 
     def doubt(self, code: str, message: str, advice: str) -> None:
         self.tally.doubts.setdefault(code, Finding("warning", code, message, advice, self.tally.rank, self.number))

@@ -11,8 +11,8 @@ from typing import Any
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.error_model.weights import WeightHistory
+from trainprobe.analysis.compare.options import Marks
 from trainprobe.analysis.compare.origins import Origin
-from trainprobe.analysis.compare.table import Marks
 from trainprobe.findings import Finding
 
 
@@ -25,13 +25,6 @@ class Exchange:
     explained: float  # by this rank's input
     error: float
     origin: Origin | None  # if this rank's input alone does not explain the error
-
-
-@dataclasses.dataclass
-class Loss:
-    step: int
-    bench: float
-    target: float
 
 
 @dataclasses.dataclass
@@ -87,7 +80,7 @@ class Tally:
     remarks: dict[Hashable, Finding] = dataclasses.field(default_factory=dict)
     doubts: dict[str, Finding] = dataclasses.field(default_factory=dict)  # each forbids `match`
     exchanges: list[Exchange] = dataclasses.field(default_factory=list)
-    losses: list[Loss] = dataclasses.field(default_factory=list)
+    losses: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     spread: list[tuple[str, int, float]] = dataclasses.field(default_factory=list)  # module, step and error
     marks: dict[int, Marks] = dataclasses.field(default_factory=dict)  # by step, if they were asked for
     spread_is_complete: bool = False

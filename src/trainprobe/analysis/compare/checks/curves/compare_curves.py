@@ -19,9 +19,8 @@ from trainprobe.analysis.compare.checks.curves.divergence import (
     shifts_at,
 )
 from trainprobe.analysis.compare.coverage import judge_endings
-from trainprobe.analysis.compare.options import Options
+from trainprobe.analysis.compare.options import Options, Row
 from trainprobe.analysis.compare.readers.metrics import Curves
-from trainprobe.analysis.compare.table import Row
 from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
 from trainprobe.analysis.monitor.layers import owner_of
 from trainprobe.findings import Finding, strict_json
@@ -127,15 +126,8 @@ def _finding(parting: Parting, culprit: Blame, rank: int | None) -> Finding:
         what = _WHAT[culprit.metric].format(
             name="most weights" if culprit.name is None else named if culprit.name else "the model"
         )
-        size = (
-            "finite in only one run"
-            if culprit.shift > NOT_FINITE / 2
-            else f"{math.exp(culprit.shift):.3g} times the benchmark's"
-        )
-        cause = f"{what} is {size}"
-    when = (
-        f"diverge at step {parting.step}" if parting.is_sudden else f"diverge gradually from about step {parting.step}"
-    )
+        factor = f"{math.exp(culprit.shift):.3g} times the benchmark's"
+        cause = f"{what} is {'finite in only one run' if culprit.shift > NOT_FINITE / 2 else factor}"
     first = max(0, parting.step - 1)
     advice = _ADVICE.get(
         culprit.metric, f"Record both jobs with --steps {first}-{first + 2}; `trainprobe compare` then names the call."
@@ -147,7 +139,7 @@ def _finding(parting: Parting, culprit: Blame, rank: int | None) -> Finding:
         "sudden": parting.is_sudden,
         "factor": math.exp(culprit.shift),
     }
-    message = f"the curves {when}: {cause}"
+    message = f"the curves {parting.describe()}: {cause}"
     return Finding("error", "curves-part", message, advice, rank, parting.step, culprit.module, evidence=evidence)
 
 
@@ -183,16 +175,14 @@ def _shifts(found: dict[str, Gaps], metric: str, parting: Parting) -> dict[str, 
     gaps = found.get(metric)
     if gaps is None or (row := gaps.row_at(parting.step)) == len(gaps.steps):
         return {}
+    smallest = th.LEAST_GAP.get(metric, th.LEAST_GRADIENT_GAP)
     if parting.is_sudden:
         shifts, noise = shifts_at(gaps, metric, row, points=3 if metric == "gradient.norm" else 1)
-        least = np.maximum(th.OVER_NOISE * noise, th.LEAST_GAP.get(metric, th.LEAST_GRADIENT_GAP) / 4)
+        least = np.maximum(th.OVER_NOISE * noise, smallest / 4)
     else:  # what has built up by the next point, and stays on its side
         points = gaps.logs[row : row + 3]
         is_steady = np.abs(np.sign(points).sum(axis=0)) == len(points)
-        shifts, least = (
-            np.median(points, axis=0),
-            np.where(is_steady, th.LEAST_GAP.get(metric, th.LEAST_GRADIENT_GAP), np.inf),
-        )
+        shifts, least = np.median(points, axis=0), np.where(is_steady, smallest, np.inf)
     return {name: float(shift) for name, shift, own in zip(gaps.names, shifts, least, strict=True) if abs(shift) > own}
 
 

@@ -1,4 +1,4 @@
-"""The step at which two curves part.
+"""The step at which two curves diverge.
 
 Healthy runs drift apart too, but slowly and to either side. A fault is a gap that opens at once and stays on one side,
 or a loss that ends on one side.
@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import math
+from collections.abc import Collection
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -16,7 +18,9 @@ from numpy.typing import NDArray
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.readers.metrics import EVERY_STEP, Curves
 from trainprobe.analysis.monitor.layers import aligned
+from trainprobe.findings import Finding
 from trainprobe.store.run.metrics import Series, Values
+from trainprobe.store.run.reader import Run
 
 NOT_FINITE = 100.0  # the gap where only one run has a number
 
@@ -26,6 +30,9 @@ class Parting:
     step: int
     metric: str
     is_sudden: bool
+
+    def describe(self) -> str:
+        return f"diverge at step {self.step}" if self.is_sudden else f"diverge gradually from about step {self.step}"
 
 
 def windows_of(metric: str) -> tuple[int, int]:
@@ -159,11 +166,10 @@ def _gaps(metric: str, bench: dict[int, Series], target: dict[int, Series]) -> G
     first, second = (np.stack([aligned(run[step], names, absent) for step in steps]) for run in (bench, target))
     sizes = np.where(np.isfinite(first), np.abs(first), 0)
     # Ratios of what is next to nothing say nothing: a loss that has been learnt away, or a gradient of noise.
-    floor = (
-        th.LEARNT_AWAY * sizes[0]
-        if metric == "loss"
-        else th.NEGLIGIBLE * np.median(sizes, axis=1, keepdims=True) + 1e-300
-    )
+    if metric == "loss":
+        floor = th.LEARNT_AWAY * sizes[0]
+    else:
+        floor = th.NEGLIGIBLE * np.median(sizes, axis=1, keepdims=True) + 1e-300
     logs = np.log((np.abs(second) + floor) / (np.abs(first) + floor))
     logs = np.where(np.isfinite(logs), logs, NOT_FINITE * (np.isfinite(first) != np.isfinite(second)))
     logs[np.isneginf(first) | np.isneginf(second)] = 0
@@ -175,11 +181,8 @@ def gaps_between(bench: Curves, target: Curves) -> dict[str, Gaps]:
         found = {m: gaps for m in bench.points if (gaps := _gaps(m, bench.points[m], target.points[m])) is not None}
     if (gradients := found.get("gradient.norm")) is not None:
         usual = np.median(np.nan_to_num(gradients.bench, posinf=0), axis=0)
-        noise = {
-            name
-            for name, size in zip(gradients.names, usual, strict=True)
-            if 0 < size < th.NOISE_GRADIENT * np.median(usual)
-        }
+        least = th.NOISE_GRADIENT * np.median(usual)
+        noise = {name for name, size in zip(gradients.names, usual, strict=True) if 0 < size < least}
         for gaps in (found[metric] for metric in ("gradient.norm", "weight.norm", "update.ratio") if metric in found):
             gaps.logs[:, [name in noise for name in gaps.names]] = 0
     if (updates := found.get("update.ratio")) is not None and (weights := found.get("weight.norm")) is not None:
@@ -198,3 +201,75 @@ def _split_factor(first_gap: float, ratio: float) -> float:
     """A rank's loss is a mean in one script, and its part of a sum in another."""
     factors = np.log(np.arange(1, round(max(ratio, 1 / ratio)) + 1)) * np.sign(first_gap)
     return first_gap if np.abs(factors - first_gap).argmin() else 0.0
+
+
+def later_divergence(bench: Run, target: Run, compared: Collection[int], *, only_non_finite: bool) -> Finding | None:
+    """Whether the losses of two recorded jobs diverge in the steps that were not `compared`."""
+    ours, theirs = bench.losses, target.losses
+    steps = sorted(ours.by_step.keys() & theirs.by_step.keys())
+    if not set(steps).difference(compared):
+        return None
+    first, second = (np.array([losses.by_step[step] for step in steps]) for losses in (ours, theirs))
+    # Some of the ranks of two layouts have seen other samples.
+    is_partial = any(len(run.workers) < run.world_size for run in (bench, target))
+    has_same_ranks = bench.world_size == target.world_size and bench.workers.keys() == target.workers.keys()
+    is_same_data = not is_partial or has_same_ranks
+    with np.errstate(all="ignore"):
+        gaps = _loss_gaps(first, second / _constant_factor(first, second))
+    # A step that a loss scaler skips may have overflowed, on purpose.
+    is_harmless = _passes(steps, ours.skipped | theirs.skipped, first, second)
+    is_lost = (np.isfinite(first) != np.isfinite(second)) & ~is_harmless
+    gaps = np.where(is_lost, NOT_FINITE, gaps if is_same_data and not only_non_finite else 0.0)
+    curve = Gaps(np.array(steps), ("",), first[:, None], second[:, None], gaps[:, None])
+    parting = find_parting({"loss": curve}, sorted(ours.skipped ^ theirs.skipped), starts_alike=True)
+    lost = [step for step, gone in zip(steps, is_lost, strict=True) if gone]
+    starts = [*([parting.step] if parting else []), *lost[:1]]
+    step = next((step for step in steps if starts and step >= min(starts) and step not in compared), None)
+    if step is None:
+        return None
+    is_sudden = parting is None or parting.is_sudden
+    shown = step if is_sudden else steps[-1]
+    when = Parting(step, "loss", is_sudden).describe()
+    message = (
+        f"the recorded steps agree, but the losses {when}: {'' if is_sudden else f'at step {shown} '}the target's is "
+        f"{theirs.by_step[shown]:.5g} and the benchmark's {ours.by_step[shown]:.5g}"
+    )
+    if only_non_finite:
+        message = message.removeprefix("the recorded steps agree, but ")
+    if lost and lost[0] > step:
+        message += f"; at step {lost[0]} only one is finite"
+    # The update that is at fault comes before the first loss that shows it.
+    there = f"{max(0, step - 2)}-{step}"
+    evidence = {"sudden": is_sudden, "record_steps": there}
+    advice = f"Record both jobs with --steps {there}, and compare those runs."
+    return Finding("warning", "losses-diverge", message, advice, step=step, evidence=evidence)
+
+
+def _passes(steps: list[int], skipped: set[int], first: Values, second: Values) -> NDArray[np.bool_]:
+    """The skipped steps after which both jobs have a finite loss again."""
+    recovered = np.flatnonzero(np.isfinite(first) & np.isfinite(second))
+    last = steps[recovered[-1]] if len(recovered) else -1
+    return np.array([step in skipped and step < last for step in steps])
+
+
+def _constant_factor(first: Values, second: Values) -> float:
+    """A rank's loss is a mean in one script, and its part of a sum, or a scaled one, in another."""
+    ratio = float(second[0] / first[0])
+    if not 1e-30 < ratio < 1e30:
+        return 1.0
+    whole = round(ratio) if ratio >= 1 else 1 / round(1 / ratio)
+    return whole if abs(ratio / whole - 1) < th.ALIKE else ratio if abs(math.log(ratio)) > th.SCALED_LOSS else 1.0
+
+
+def _loss_gaps(first: Values, second: Values) -> Values:
+    """The logarithm of the ratio, or what stands for it where a loss passes through zero."""
+    finite = first[np.isfinite(first)]
+    if not len(finite):
+        return np.zeros(len(first))
+    if finite.min() < 0 or not finite[0]:
+        gaps = np.arcsinh((second - first) / max(float(np.quantile(np.abs(finite), 0.9)), th.CANCELLED_LOSS))
+    else:
+        floor = th.LEARNT_AWAY * finite[0]
+        gaps = np.sign(second - first) * np.log1p(np.abs(second - first) / (np.clip(second, 0, first) + floor))
+    found: Values = np.where(np.isfinite(gaps), np.clip(gaps, -NOT_FINITE / 4, NOT_FINITE / 4), 0.0)
+    return found

@@ -17,10 +17,9 @@ from trainprobe.analysis.compare.checks.dumps.step_judge import StepJudge
 from trainprobe.analysis.compare.checks.dumps.suspects import Suspect
 from trainprobe.analysis.compare.distance import as_real, element_statistics, factor_text
 from trainprobe.analysis.compare.error_model.families import family
-from trainprobe.analysis.compare.options import Options
+from trainprobe.analysis.compare.options import COLUMNS, Options, Row
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.analysis.compare.readers.dumps import LossScale, dump_files
-from trainprobe.analysis.compare.table import COLUMNS, Row
 from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
 from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding
@@ -229,11 +228,8 @@ def _rows(
     pairs: list[Pair], last_lone: tuple[list[DumpedCall], list[DumpedCall]], judge: StepJudge, suspect: Suspect | None
 ) -> Iterator[Row]:
     def row(call: DumpedCall, status: str, **cells: Any) -> Row:
-        cells |= {
-            "phase": _phase(call),
-            "kind": "module" if call.is_module else "api",
-            "tensor": cells.get("tensor", call.name),
-        }
+        cells |= {"phase": _phase(call), "kind": "module" if call.is_module else "api"}
+        cells.setdefault("tensor", call.name)
         cells |= {name: getattr(call, name) for name in ("module", "op", "file", "line", "source")}
         cells["status"] = "origin" if suspect is not None and call is suspect.call else status
         return [cells.get(column) for column in COLUMNS]

@@ -52,9 +52,8 @@ class Gap:
             size = other[3] / right[3] / self.scale
             # Any two numbers are in proportion, so a scalar's factor says something only if it is a count.
             count = max(size, 1 / size)
-            if not 0 < size < math.inf or (
-                ours.size == 1 and not (count > th.LEAST_COUNT and abs(count - round(count)) < th.WHOLE_COUNT)
-            ):
+            is_count = count > th.LEAST_COUNT and abs(count - np.round(count)) < th.WHOLE_COUNT
+            if not 0 < size < math.inf or (ours.size == 1 and not is_count):
                 return None
             for factor, expected in ((size, right[:3]), (-size, right[[1, 0, 2]])):
                 rest = np.abs(other[:3] / self.scale - factor * expected).max()
@@ -189,9 +188,8 @@ def gap_between(bench: Dumped, target: Dumped, scale: float = 1.0) -> Gap | None
     finite = [abs(value) for value in (bench.max, bench.min) if value is not None and _is_plain(value, bench)]
     absmax = max(finite, default=0.0)
     has_norm = len(finite) == 2 and absmax / 2 <= abs(bench.norm or 0.0) < math.inf  # it may overflow, or underflow
-    gap = Gap(
-        bench, target, abs(bench.norm or 0.0) if has_norm else absmax * math.sqrt(bench.size) / 3, absmax, scale=scale
-    )
+    norm = abs(bench.norm or 0.0) if has_norm else absmax * math.sqrt(bench.size) / 3
+    gap = Gap(bench, target, norm, absmax, scale=scale)
     if "bool" in (bench.dtype, target.dtype) and bench.dtype != target.dtype:
         return None  # two forms of a mask; what it does to the results is judged
     if bench.size != target.size:
@@ -234,9 +232,8 @@ def _masked(values: Array, tensor: Dumped) -> Array:
 
 
 def _from_values(gap: Gap, ours: Array, theirs: Array, scale: float) -> Gap:
-    found = measure(
-        ours, theirs if scale == 1 else theirs.astype(np.float64) / scale, (gap.bench.dtype, gap.target.dtype)
-    )
+    unscaled = theirs if scale == 1 else theirs.astype(np.float64) / scale
+    found = measure(ours, unscaled, (gap.bench.dtype, gap.target.dtype))
     gap.error, gap.norm, gap.is_exact = found.error, found.norms[0], True
     if found.unlike:
         return _mismatched(gap, "nan" if found.nans[0] != found.nans[1] else "mask")
@@ -257,18 +254,9 @@ def _from_statistics(gap: Gap, scale: float) -> Gap:
     size = bench.size
     rounded = th.DUMP_ROUNDINGS * max(unit(bench.dtype), unit(target.dtype))
     summed = FLOAT32 * (math.sqrt(size) / 8 + size / 2000)
-    for ours, theirs, whole in (
-        (bench.mean, target.mean, gap.norm / math.sqrt(size)),
-        (bench.norm, target.norm, gap.norm),
-    ):
-        if (
-            len(ends) == 2
-            and gap.norm == bench.norm
-            and ours is not None
-            and theirs is not None
-            and math.isfinite(ours + theirs)
-            and whole
-        ):
+    sums = (bench.mean, target.mean, gap.norm / math.sqrt(size)), (bench.norm, target.norm, gap.norm)
+    for ours, theirs, whole in sums if len(ends) == 2 and gap.norm == bench.norm else ():
+        if whole and ours is not None and theirs is not None and math.isfinite(ours + theirs):
             slack = (rounded + summed) * abs(ours) + FLOAT32 * whole
             errors.append((abs(ours - theirs / scale) - slack) / whole)
     gap.error = max([0.0, *errors])

@@ -171,11 +171,8 @@ class StepJudge:
         if self._is_boundary(pair) or ".distributed." in call.op or not this.inputs:
             return unseen
         if call.in_optimizer:  # Adam makes whole updates of noise, so its result shows only in the next step
-            return (
-                math.inf
-                if self.level > self._floor or any(each.error for each in pair.inputs)
-                else th.UNSEEN_OPTIMIZER_GAIN * unseen
-            )
+            has_error = self.level > self._floor or any(each.error for each in pair.inputs)
+            return math.inf if has_error else th.UNSEEN_OPTIMIZER_GAIN * unseen
         if call.direction == "forward":
             return max(forward_allowance(this, gap), known)
         if (forward := self._forwards.get(call.forward)) is None:

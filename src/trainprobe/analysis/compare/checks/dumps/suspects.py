@@ -101,13 +101,8 @@ def _lone_maker(pairs: list[Pair], index: int, gap: Gap, expected: float) -> Sus
             if not call.is_module and not wanted.isdisjoint(output.key for output in call.outputs):
                 wanted, first = wanted | {each.key for each in call.inputs}, call
         if first is not None:
-            cause = (
-                Cause.RANDOM
-                if _RANDOM.fullmatch(canonical(first.op)) and side
-                else Cause.CODE
-                if side
-                else Cause.MISSING
-            )
+            is_random = _RANDOM.fullmatch(canonical(first.op))
+            cause = Cause.MISSING if not side else Cause.RANDOM if is_random else Cause.CODE
             return Suspect(cause, index, first, gap, expected, in_benchmark=not side)
     return None
 
@@ -116,14 +111,9 @@ def _reordering(pairs: list[Pair], index: int) -> Suspect | None:
     """Statistics cannot see swapped elements. Where all before had the same checksums, the first other one does."""
     if not any(gap.bits_differ for gap in pairs[index].inputs):
         return None
-    earlier = next(
-        n
-        for n, pair in enumerate(pairs)
-        if any(gap.bits_differ for gap in pair.inputs + pair.parameters + pair.outputs)
-    )
+    gaps = ((n, gap) for n, pair in enumerate(pairs) for gap in pair.inputs + pair.parameters + pair.outputs)
+    earlier, gap = next((n, gap) for n, gap in gaps if gap.bits_differ)
     pair = pairs[earlier]
-    changed = [gap for gap in pair.inputs + pair.parameters + pair.outputs if gap.bits_differ]
-    gap = changed[0]
     if gap.error or gap.bench.key != gap.target.key or index - earlier > th.NEARBY_CALLS:
         return None
     # Rounding would have changed some result in between, and not only the last.

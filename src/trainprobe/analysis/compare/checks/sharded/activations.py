@@ -42,6 +42,12 @@ def _slots(ours: Calls, b: int, theirs: Calls, t: int, side: Side) -> list[_Slot
     return [_Slot(side, (b, t), (first[0], second[0]), (first[1], second[1])) for first, second in pairs]
 
 
+def _ownership(slot: _Slot) -> tuple[int, bool, int]:
+    """A tensor belongs to the innermost module that returns it, or else to the first that takes it."""
+    is_input = slot.side is Side.INPUT
+    return slot.tensors[1], is_input, slot.calls[1] if is_input else -slot.calls[1]
+
+
 def _returns_bias(model: Model, call: int) -> bool:
     """Megatron's layers may leave it to their caller to add."""
     return any(model.step.tensors.name[tensor] for tensor in model.step.calls.outputs[call])
@@ -148,15 +154,7 @@ class Activations:
     def _read_pass(self, inside: list[int], paths: list[str], micro_step: int) -> tuple[object, float | None]:
         """Returns what identifies the pass's samples, and the weight of its gradient."""
         memory, module_of = self._memories.setdefault(micro_step, {}), self._reference.step.calls.module
-        # A tensor belongs to the innermost module that returns it, or else to the first that takes it.
-        slots = sorted(
-            self._pair(inside, paths, micro_step),
-            key=lambda slot: (
-                slot.tensors[1],
-                slot.side is Side.INPUT,
-                slot.calls[1] * (1 if slot.side is Side.INPUT else -1),
-            ),
-        )
+        slots = sorted(self._pair(inside, paths, micro_step), key=_ownership)
         # An embedding has no stored rows to tell where this pass's samples lie, so the tensors after it tell first.
         if any(self._own.step.has_hidden_rows(slot.tensors[1]) for slot in slots[: th.READ_AHEAD]):
             for slot in slots[: th.READ_AHEAD]:

@@ -143,12 +143,8 @@ class Blame:
         first = min(wrong, key=self._when_computed)
         is_everywhere = len(wrong) >= max(2, th.NEARLY_ALL * count)
         phase = Phase.COMMUNICATION if self._reports.ranks > 1 else Phase.BACKWARD
-        origin = self._at(
-            first,
-            Cause.NAN if first.measure.mismatch else Cause.REDUCTION,
-            phase,
-            "" if is_everywhere else first.key.module,
-        )
+        cause = Cause.NAN if first.measure.mismatch else Cause.REDUCTION
+        origin = self._at(first, cause, phase, "" if is_everywhere else first.key.module)
         if is_everywhere and not any(key.side is Side.OUTPUT for key in self._reports.boundaries):
             origin.details.append("no activation could be compared, so any module may be the cause")
         if len(wrong) > 1:
@@ -164,15 +160,14 @@ class Blame:
         factors = self._reports.gradient_factors
         low, high = factors.span()
         by_rank = high - low > allowed * abs(high)
-        size = (
-            f"{low:.4g} to {high:.4g} times {self._theirs}, by rank" if by_rank else f"{low:.4g} times {self._theirs}"
-        )
+        size = f"{low:.4g} to {high:.4g}" if by_rank else f"{low:.4g}"
+        detail = f"they are {size} times {self._theirs}" + (", by rank" if by_rank else "")
         site = next((u.site for found in self._reports.updates.values() for _, u in found.values()), self._site(""))
         rank = factors.furthest_rank(1.0) if by_rank else self._reports.first_rank
         # A count of ranks or micro-batches makes a whole number; clipping makes any.
         count = max(abs(low), 1 / abs(low))
         phase = Phase.OPTIMIZER if by_rank or abs(count - round(count)) > allowed * count else Phase.COMMUNICATION
-        origin = self._origin(Cause.FACTOR, phase, site._replace(module=""), [rank], f"they are {size}")
+        origin = self._origin(Cause.FACTOR, phase, site._replace(module=""), [rank], detail)
         origin.error = max(abs(low - 1), abs(high - 1))
         origin.evidence |= {} if by_rank else {"factor": self._of_target(low)}
         return origin

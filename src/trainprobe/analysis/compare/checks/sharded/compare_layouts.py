@@ -25,10 +25,9 @@ from trainprobe.analysis.compare.checks.sharded.reference import (
     load_reference,
     read_shards,
 )
-from trainprobe.analysis.compare.options import Options
+from trainprobe.analysis.compare.options import COLUMNS, Options, Row
 from trainprobe.analysis.compare.origins import Origin
 from trainprobe.analysis.compare.readers.subjects import target_is_reference
-from trainprobe.analysis.compare.table import COLUMNS, Row
 from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
 from trainprobe.common.pools import Pool
 from trainprobe.common.spans import format_spans

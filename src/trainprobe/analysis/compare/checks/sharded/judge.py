@@ -81,48 +81,29 @@ class Judge:
         # The marginals are sums too, and each rank has rounded its own terms.
         shape = self._tensors.shape[key.tensors[0]] or (1,)
         summing = 4 * FLOAT32 + ROUNDOFF * math.sqrt(max(math.prod(shape[:-1]), shape[-1])) / 2
-        rounding = summing + max(unit(self._tensors.dtype[key.tensors[0]]), self._run_wide_rounding(key))
-        explained = (
-            explained + rounding * norm if is_float(self._tensors.dtype[key.tensors[0]]) else th.EXACT_READING * norm
-        )
+        working = self._precision.working * (th.RUN_WIDE_ROUNDINGS if self._precision.run_wide else 1)
+        dtype = self._tensors.dtype[key.tensors[0]]
+        rounding = summing + max(unit(dtype), 0.0 if key.side is Side.WEIGHT else working)
+        explained = explained + rounding * norm if is_float(dtype) else th.EXACT_READING * norm
         gap = Gap(key, measure, norm, explained, trace, self._latest)
         is_large = measure.error > th.LAYOUT_MARGIN * measure.doubt * explained and gap.relative > self._terms.tolerance
         gap.exceeds = is_large or bool(measure.mismatch) or measure.is_incomplete
         self.gaps.append(gap)
         return gap
 
-    def _run_wide_rounding(self, key: Key) -> float:
-        return (
-            0.0
-            if key.side is Side.WEIGHT
-            else self._precision.working * (th.RUN_WIDE_ROUNDINGS if self._precision.run_wide else 1)
-        )
-
     def _weight(self, key: Key, measure: Measure) -> Origin | None:
         history, norm = self._terms.history, self._tensors.norm[key.tensors[0]]
         drift = history.allowance(key.name, self._number, norm)
-        is_unknown = drift == math.inf
-        gap = self._gap(
-            key,
-            measure,
-            (th.GROSS / th.LAYOUT_MARGIN * norm if len(self._tensors.shape[key.tensors[0]]) > 1 else drift)
-            if is_unknown
-            else drift,
-        )
-        if (
-            is_unknown
-            and not history.has_seen(key.name)
-            and gap.relative > max(th.PARTED_WEIGHT, th.PARTED_UNITS * self._precision.working)
-        ):
-            self.drifted = self.drifted or (gap if len(self._tensors.shape[key.tensors[0]]) > 1 else None)
+        is_unknown, is_matrix = drift == math.inf, len(self._tensors.shape[key.tensors[0]]) > 1
+        gap = self._gap(key, measure, th.GROSS / th.LAYOUT_MARGIN * norm if is_unknown and is_matrix else drift)
+        has_parted = gap.relative > max(th.PARTED_WEIGHT, th.PARTED_UNITS * self._precision.working)
+        if is_unknown and is_matrix and has_parted and not history.has_seen(key.name):
+            self.drifted = self.drifted or gap
         # Replicas have taken the same updates, so normal drift does not part them.
         gap.exceeds |= measure.spread > th.REPLICA_ROUNDINGS * unit(self._tensors.dtype[key.tensors[0]]) * norm > 0
-        error = (
-            measure.error * measure.doubt
-            if measure.is_exact
-            else max(measure.error, min(th.DRIFT_BEHIND_NORMS * drift, th.GROSS * norm))
-        )
-        if len(self._tensors.shape[key.tensors[0]]) > 1:
+        unseen = min(th.DRIFT_BEHIND_NORMS * drift, th.GROSS * norm)
+        error = measure.error * measure.doubt if measure.is_exact else max(measure.error, unseen)
+        if is_matrix:
             self._weights_drift = max(self._weights_drift, gap.relative)
         history.observe(key.name, self._number, error, norm)
         self._flow.settle([*key.tensors, *self._reference.uses[key.name]], error, NOTHING)
@@ -132,18 +113,14 @@ class Judge:
         explained, trace = self._flow.reach(key.tensors)
         trace = dataclasses.replace(trace, suspects=frozenset(trace.suspects & self._suspects.keys()))
         norm = math.hypot(*(self._tensors.norm[tensor] for tensor in key.tensors))
+        largest = self._largest_gradient if key.side is Side.WEIGHT_GRADIENT else 0.0
+        usual = max(self._usual, self._precision.working)
         # A bound that has come a long way, or through tensors that could not be compared, bounds nothing.
-        if trace.suspects or not explained < th.RUNAWAY * max(
-            norm, self._largest_gradient if key.side is Side.WEIGHT_GRADIENT else 0.0
-        ):
-            explained = min(
-                explained, min(th.GROSS / 10, th.RUNAWAY_OVER_USUAL * max(self._usual, self._precision.working)) * norm
-            )
+        if trace.suspects or not explained < th.RUNAWAY * max(norm, largest):
+            explained = min(explained, min(th.GROSS / 10, th.RUNAWAY_OVER_USUAL * usual) * norm)
         if key.side is Side.WEIGHT_GRADIENT and self._reference.is_sharded:  # other ranks made most of it
-            usual = max(self._usual, self._precision.working, self._weights_drift)
-            explained = min(th.GROSS / 10, th.OVER_USUAL * usual) * max(
-                norm, self._largest_gradient / th.SMALL_GRADIENT
-            )
+            relative = min(th.GROSS / 10, th.OVER_USUAL * max(usual, self._weights_drift))
+            explained = relative * max(norm, largest / th.SMALL_GRADIENT)
         return self._gap(key, measure, explained, trace)
 
     @functools.cached_property

@@ -50,7 +50,7 @@ class Parameters:
         # What has no namesake is fused in one run and split in the other, if they are siblings.
         siblings: dict[tuple[str, str], tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
         # A matrix goes first: its bias, all zeros, could lie anywhere.
-        for name in sorted(own.weights, key=lambda name: (owner_of(name), len(self._shape(own, name)) < 2)):
+        for name in sorted(own.weights, key=lambda name: (owner_of(name), len(own.shape_of(name)) < 2)):
             if counterpart := self._counterpart(report.mapping.bench_name(name)):
                 self._read_weight(counterpart, name)
         for which, model in enumerate((reference, own)):
@@ -65,10 +65,6 @@ class Parameters:
                 report.unpaired_weights += theirs
         self._undo_common_factor([r for key, _, r in report.readings[start:] if key.side is Side.WEIGHT_GRADIENT])
         return self._paired >= reference.weights.keys()
-
-    @staticmethod
-    def _shape(model: Model, name: str) -> tuple[int, ...]:
-        return model.step.tensors.shape[model.weights[name].tensor]
 
     def _counterpart(self, name: str) -> str | None:
         """A tied weight has one name in the reference, and another on a pipeline's last stage."""
@@ -90,16 +86,9 @@ class Parameters:
 
     def _read_weight(self, counterpart: str, name: str) -> None:
         reference, step = self._reference.step, self._own.step
-        ours, theirs, update = (
-            _tensors(self._reference, counterpart),
-            _tensors(self._own, name),
-            self._own.weights[name].update,
-        )
-        whole, shard, placement = (
-            self._shape(self._reference, counterpart),
-            step.shards.get(update),
-            step.placement(update),
-        )
+        ours, theirs = _tensors(self._reference, counterpart), _tensors(self._own, name)
+        whole, update = self._reference.shape_of(counterpart), self._own.weights[name].update
+        shard, placement = step.shards.get(update), step.placement(update)
         if placement and placement.whole != whole:  # as with a vocabulary that is padded to divide
             self._report.unpaired_weights.append(name)
             return
@@ -108,7 +97,7 @@ class Parameters:
         if shard and shard.source == "megatron" and self._is_segmented(whole, ours[Side.WEIGHT], theirs[Side.WEIGHT]):
             placement = None
         # Where two groups cut a weight, a window seen on another weight may be the other group's.
-        memory = {} if cut_of(whole, self._shape(self._own, name))[0] is Way.ROW_NORMS else self._memory
+        memory = {} if cut_of(whole, self._own.shape_of(name))[0] is Way.ROW_NORMS else self._memory
         for side in (side for side in theirs if side in ours):
             start, is_gradient = placement.start if placement else None, side is Side.WEIGHT_GRADIENT
             reading = read(reference, [ours[side]], step, [theirs[side]], memory, is_gradient=is_gradient, start=start)
@@ -122,7 +111,7 @@ class Parameters:
             for reading in readings:
                 reading.is_term = side is Side.WEIGHT_GRADIENT and shard is not None and shard.is_partial
                 self._add(counterpart, side, theirs[side], reading)
-        self._note_update(counterpart, name, placement, is_whole=self._shape(self._own, name) == whole)
+        self._note_update(counterpart, name, placement, is_whole=self._own.shape_of(name) == whole)
 
     def _is_segmented(self, whole: tuple[int, ...], ours: int, theirs: int) -> bool:
         """Megatron's attributes do not say that a gated MLP's shard holds a block of each half."""
@@ -148,10 +137,7 @@ class Parameters:
         )
 
     def _read_fused(self, ours: list[str], theirs: list[str]) -> bool:
-        shapes = (
-            [self._shape(self._reference, name) for name in ours],
-            [self._shape(self._own, name) for name in theirs],
-        )
+        shapes = ([self._reference.shape_of(name) for name in ours], [self._own.shape_of(name) for name in theirs])
         every = [*shapes[0], *shapes[1]]
         if {len(shape) for shape in every} not in ({1}, {2}):
             return False

@@ -60,10 +60,8 @@ class Extremes:
     count: int = 0
 
     def add(self, value: float, rank: int) -> None:
-        self.low, self.high = (
-            min(self.low or (value, rank), (value, rank)),
-            max(self.high or (value, rank), (value, rank)),
-        )
+        point = value, rank
+        self.low, self.high = min(self.low or point, point), max(self.high or point, point)
         self.total, self.count = self.total + value, self.count + 1
 
     def span(self) -> tuple[float, float]:
@@ -148,9 +146,9 @@ def _renumbered(reference: Reference, own: Model, given: Mapping) -> dict[str, s
     numbers = sorted({int(match[2]) for name in reference.weights if (match := _NUMBERED.fullmatch(name))})
     paths: dict[str, str] = {}
     settled: set[str] = set()
-    for name, weight in own.weights.items():
+    for name in own.weights:
         match, known = _NUMBERED.fullmatch(name), _NUMBERED.fullmatch(given.bench_name(name))
-        if match and known and len(own.step.tensors.shape[weight.tensor]) > 1 and match[1] + match[2] not in settled:
+        if match and known and len(own.shape_of(name)) > 1 and match[1] + match[2] not in settled:
             found = next((n for n in [int(known[2]), *numbers] if fits(name, f"{known[1]}{n}{known[3]}")), None)
             if found is not None:
                 settled.add(match[1] + match[2])

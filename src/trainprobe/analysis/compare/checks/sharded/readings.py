@@ -241,10 +241,8 @@ def in_window(way: Way, found: Windows, values: Vector, whole: Vector, memory: M
         gaps = np.linalg.norm(candidates - values, axis=1)
         best = int(gaps.argmin())
         if index is None or th.WINDOW_STANDS_OUT * gaps[best] < gap:
-            index, ties = (
-                best,
-                np.flatnonzero(gaps <= th.WINDOW_STANDS_OUT * gaps[best] + th.EXACT_READING * length(values)),
-            )
+            index = best
+            ties = np.flatnonzero(gaps <= th.WINDOW_STANDS_OUT * gaps[best] + th.EXACT_READING * length(values))
             if len(ties) == 1 and gaps[best] < th.GROSS * length(values):
                 memory[found] = best
     cells, is_sure = found.cells[index], ties is None or len(ties) == 1
@@ -256,11 +254,8 @@ def cut_of(whole: Shape, own: Shape, start: Shape | None = None) -> tuple[Way, W
     """The marginal in which a shard of this shape shows, and where it may lie in it."""
     if not (whole and own) or own[-1] > whole[-1] or (len(own) > 1) != (len(whole) > 1):
         return Way.NORM, None
-    if (
-        own[-1] < whole[-1]
-        and own[:-1] == whole[:-1]
-        and (found := windows(whole[-1:], own[-1:], start and start[-1:]))
-    ):
+    is_cut_by_columns = own[-1] < whole[-1] and own[:-1] == whole[:-1]
+    if is_cut_by_columns and (found := windows(whole[-1:], own[-1:], start and start[-1:])):
         return Way.COLUMNS, found
     found = windows(whole[:-1], own[:-1], start and start[:-1]) if len(own) > 1 else None
     return (Way.ROWS if own[-1] == whole[-1] else Way.ROW_NORMS, found) if found else (Way.NORM, None)
@@ -283,12 +278,8 @@ def read(
     whole, own, b, t = reference.tensors, step.tensors, ours[0], theirs[0]
     is_unread = any(whole.role[n] is Role.UNREAD for n in ours) or any(own.role[n] is Role.UNREAD for n in theirs)
     is_mixed = len({whole.shape[n] for n in ours}) > 1 or len({own.shape[n] for n in theirs}) > 1
-    if (
-        is_unread
-        or is_mixed
-        or not 0 < own.size[t] <= whole.size[b]
-        or is_float(whole.dtype[b]) != is_float(own.dtype[t])
-    ):
+    is_other_type = is_float(whole.dtype[b]) != is_float(own.dtype[t])
+    if is_unread or is_mixed or is_other_type or not 0 < own.size[t] <= whole.size[b]:
         return None
     if any(own.nans[n] or (is_gradient and own.infs[n]) for n in theirs) and not (whole.nans[b] or whole.infs[b]):
         return Reading(Way.SKETCH, np.zeros(1), np.zeros(1), "nan", mismatch="nan")

@@ -78,6 +78,9 @@ class Model:
             if is_loss and len(inside) == 1 and not calls.module[root]:  # a criterion, outside the model
                 del self.roots[root]
 
+    def shape_of(self, weight: str) -> tuple[int, ...]:
+        return self.step.tensors.shape[self.weights[weight].tensor]
+
 
 class Reference(Model):
     def __init__(self, step: ShardedStep, wholes: Wholes) -> None:
