@@ -28,6 +28,13 @@ def test_the_public_api_documents_every_argument(name):
         assert not [word for word in arguments if not re.search(rf"(?m)^ +{word}: |`{word}`", text)]
 
 
+def test_the_analyses_have_no_cycle_even_in_their_annotations():
+    graph = grimp.build_graph("trainprobe", cache_dir=None)
+    modules = {module for module in graph.modules if re.match(r"trainprobe\.(analysis|report|viewer)\b", module)}
+    imports = {module: graph.find_modules_directly_imported_by(module) & modules for module in modules}
+    assert modules and len(list(graphlib.TopologicalSorter(imports).static_order())) == len(modules)
+
+
 def test_every_source_path_in_the_developers_pages_exists():
     folders = [ROOT / name for name in ("src", "tests", "scripts", "examples", "compat")]
     found = [path for folder in folders for path in (folder, *folder.rglob("*"))]

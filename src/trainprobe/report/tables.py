@@ -167,7 +167,10 @@ class TableFiles:
 
 @contextlib.contextmanager
 def staged_report(output: Folder, name: str, columns: Sequence[str]) -> Iterator[TableFiles]:
-    """The files are made aside, so that a failure leaves an earlier report as it was. Their `names` are then copied."""
+    """A table with these `columns`, whose files are called `name` and end up in `output`.
+
+    The files are made aside, so that a failure leaves an earlier report as it was. Their `names` are then copied.
+    """
     with tempfile.TemporaryDirectory(prefix="trainprobe-") as scratch:
         with contextlib.closing(TableFiles(scratch, name, columns)) as table:
             yield table

@@ -44,6 +44,7 @@ class _Answers:
 
 
 def report(site: Site) -> bytes:
+    """One HTML page that holds the answers of `site`, and so needs no server."""
     answers, overview = _Answers(site), site.ask("overview")
     answers.ask("overview")
     _add_graphs(answers, overview)
@@ -66,6 +67,7 @@ def report(site: Site) -> bytes:
 
 
 def comparison_report(paths: list[str], made: Comparison, mapping: str | None, tolerance: float) -> bytes:
+    """The page for the comparison already `made` of `paths`, with this `mapping` file and `tolerance`."""
     site = Site(paths, mapping=mapping, tolerance=tolerance, known=Data.TENSORS)
     compared(site, made)
     return report(site)

@@ -55,7 +55,7 @@ def compare_paths(bench: Location, target: Location | None, options: Options) ->
 
 
 def table_of(bench: Location, target: Location | None) -> tuple[str, Sequence[str]]:
-    """The name and the columns of the rows that `compare` gives for these paths."""
+    """The name and the columns of the rows that `compare` gives for `bench` and `target`."""
     if monitored_pair(bench, target, has_mapping=False):
         return "curves", curves.COLUMNS
     return ("tensors", tensors.COLUMNS) if subject_of(bench, target) is Subject.CHECKPOINT else ("calls", COLUMNS)

@@ -25,7 +25,10 @@ def record_command(run: Run, suffix: str, *options: str) -> str:
 
 
 def next_commands(comparison: Comparison, typed: tuple[list[str], list[str]], *, wrote_report: bool) -> list[str]:
-    """`typed` are the paths that `compare` was given, and the options to keep."""
+    """The commands that would take `comparison` further. Unless it `wrote_report`, one of them may write one.
+
+    `typed` are the paths that `compare` was given, and the options to keep.
+    """
     origin, runs = comparison.first_origin, comparison.runs
     report = [] if wrote_report else [shlex.join(["trainprobe", "compare", *typed[0], *typed[1], "-o", "report"])]
     if len(runs) < 2:

@@ -23,6 +23,7 @@ class Loaded:
 
 
 def load(location: str) -> Loaded:
+    """The settings in the pack or the run at `location`, a path or a URL."""
     is_remote = "://" in location
     if os.path.isdir(location) or (is_remote and not location.lower().endswith(".zip")):
         loaded = load_run(open_run(location))

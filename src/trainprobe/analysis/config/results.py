@@ -33,6 +33,7 @@ def _sheets(comparison: ConfigComparison) -> list[Sheet]:
 
 
 def write_results(path: str, comparison: ConfigComparison, bench: dict[str, bytes], cmp: dict[str, bytes]) -> None:
+    """Write `comparison` to the local folder `path`, beside the files of the two packs, `bench` and `cmp`, by name."""
     if not path or "://" in path:
         raise TrainprobeError(f"-o {path!r} is not a local folder; name one")
     folder = Folder(os.path.expanduser(path))

@@ -13,6 +13,7 @@ _LISTED = 6
 
 
 def show_diagnosis(screen: Screen, title: str, findings: Sequence[Finding]) -> None:
+    """Show on `screen` the first of `findings` in full after `title`, a word such as FAILED, and list the others."""
     first, evidence = findings[0], findings[0].evidence
     screen.line((title, _STYLES[title]), "  ", (first.message, "bold"), (f" [{first.code}]", "dim"))
     screen.line()

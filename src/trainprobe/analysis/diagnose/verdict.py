@@ -26,6 +26,7 @@ _SIGNAL_LEAD = 1.0  # a killed process's sockets close, and its peers fail, befo
 
 
 def judge(states: Sequence[RankState], ending: Ending | None) -> list[Finding]:
+    """What went wrong, from the `states` of all ranks and from the job's `ending`, if a launcher saw it."""
     reason = ending.reason if ending else ""
     findings = _hidden_failures(states) if reason == "succeeded" else _failures(states, ending or Ending(""))
     findings += _bad_losses(states)

@@ -32,6 +32,7 @@ def is_monitored(run: Folder) -> bool:
 
 
 def open_monitored(location: str | os.PathLike[str]) -> Folder:
+    """The folder of the run at `location`, which must have metrics."""
     run = open_folder(location)
     if not is_monitored(run):
         raise TrainprobeError(f"{run.path} has no metrics; collect them with `trainprobe monitor -o RUN COMMAND`")
@@ -152,6 +153,7 @@ def _has_work(run: Folder, listeners: Sequence[Listener]) -> bool:
 
 @contextlib.contextmanager
 def following(run: Folder, listeners: Sequence[Listener]) -> Iterator[None]:
+    """Analyse `run` in a thread while it trains: tell the findings, and hand its metrics to the `listeners`."""
     analysis, has_ended = Analysis(run, listeners, is_live=True), threading.Event()
 
     def follow() -> None:

@@ -238,7 +238,7 @@ def _remove_reproducers(report: Folder) -> None:
 
 
 def write_report(result: Precheck, report: Folder) -> list[str]:
-    """Returns the files' paths."""
+    """Write `result` to the folder `report`, and return the files' paths."""
     with staged_report(report, REPORT, COLUMNS) as table:
         for row in result.rows():
             table.add(row)

@@ -39,6 +39,7 @@ class Analysis:
         write_tables(self.findings, self.tables, folder, "analysis.xlsx", "saving_ms")
 
     def write_perfetto(self, file: Location) -> None:
+        """Write the timeline of all ranks to `file`, for Perfetto."""
         from trainprobe.analysis.profile.exports.perfetto import write_timeline
 
         write_timeline(self.job, file)

@@ -87,6 +87,7 @@ class Source(Protocol):
 
 
 def open_source(locations: Sequence[str]) -> Source:
+    """Where the heartbeats come from. `locations` are one monitored run, or the addresses of its nodes."""
     if all(location.startswith(("http://", "https://")) for location in locations):
         return Nodes(locations)
     if len(locations) > 1:

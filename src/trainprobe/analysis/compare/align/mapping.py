@@ -68,6 +68,7 @@ def infer_mapping(bench: Step, target: Step, given: Mapping | None) -> Mapping:
 
 
 def read_mapping(path: str | os.PathLike[str]) -> Mapping:
+    """Read the YAML file at `path`, which says what each side's names are called on the other."""
     import yaml  # slow to import, and most comparisons have no mapping file
 
     from trainprobe.formats.settings.documents import read_yaml

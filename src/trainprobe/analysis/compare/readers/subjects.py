@@ -48,7 +48,10 @@ def recognise(location: Location) -> Subject | None:
 
 
 def monitored_pair(bench: Location, target: Location | None, *, has_mapping: bool) -> tuple[Folder, Folder] | None:
-    """A monitored run's few recorded steps can still be compared with a recording, or with each other."""
+    """`bench` and `target`, if both are monitored runs. Those take no mapping, so `has_mapping` is then an error.
+
+    A monitored run's few recorded steps can still be compared with a recording, or with each other.
+    """
     if target is None or subject_of(bench, target) is not Subject.RUN:
         return None
     runs = open_folder(bench), open_folder(target)

@@ -179,7 +179,15 @@ def _name_unranked(states: dict[int | str, RankState], exits: Sequence[tuple[Sca
 
 
 def find_clue(state: RankState, size: int, plog: str, raised: str, *, has_agent: bool) -> Clue | None:
-    """The clue of a rank whose end a launcher saw. What follows `size` in its log is its answer to being stopped."""
+    """The clue of a rank whose end a launcher saw.
+
+    Args:
+        state: The rank's log and exit code.
+        size: The length of its log when it ended. What follows is its answer to being stopped.
+        plog: Where its Ascend logs are.
+        raised: The uncaught exception that it reported, or "".
+        has_agent: Whether it ran the worker agent, which reports every uncaught exception.
+    """
     scan = scan_log(state.log, size)
     clues = [clue for clue in scan.clues if not scan.was_survived(clue)]
     clue = choose(clues or (scan.clues[-4:] if raised else []))

@@ -63,6 +63,7 @@ class Record:
 
 
 def chosen_kinds(kinds: str | Iterable[str] | None) -> list[Kind]:
+    """The kinds of event that the user's names in `kinds` stand for; all of them for None."""
     wanted = list(KINDS if kinds is None else [kinds] if isinstance(kinds, str) else kinds)
     if unknown := [name for name in wanted if name not in KINDS]:
         raise TrainprobeError(f"unknown kind of record {unknown[0]!r}; choose from {', '.join(KINDS)}")
@@ -70,6 +71,7 @@ def chosen_kinds(kinds: str | Iterable[str] | None) -> list[Kind]:
 
 
 def read_records(location: str | os.PathLike[str], kinds: list[Kind]) -> Iterator[Record]:
+    """The records of these `kinds` in the profile at `location`, one trace after another."""
     sources = find_sources(location)  # not lazily, so that a wrong path fails where it is given
     return (record for events in each_table(sources) for record in records_of(events, kinds))
 
@@ -86,7 +88,7 @@ def each_table(sources: list[Source]) -> Iterator[Events]:
 
 
 def records_of(events: Events, kinds: list[Kind]) -> Iterator[Record]:
-    """In the order of their starts."""
+    """The `events` of these `kinds`, in the order of their starts."""
     rows = events.rows(*kinds)
     rows = rows[np.lexsort((-events.duration[rows], events.start[rows]))]
     strings, rank = events.strings, events.facts.rank or 0

@@ -31,6 +31,7 @@ class Source(NamedTuple):
 
 
 def find_sources(location: str | os.PathLike[str]) -> list[Source]:
+    """The traces in the file or under the folder `location`, each with the files that belong to it."""
     files = list_files(location)
     shown = os.fspath(location)
     is_one_file = len(files) == 1 and files[0].name == os.path.basename(shown).lower()

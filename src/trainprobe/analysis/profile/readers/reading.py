@@ -16,6 +16,7 @@ from trainprobe.store.run.profile import check_files, read_window
 
 
 def read_source(source: Source) -> Events:
+    """The events in all the files of `source`, each read as its row of the format table says."""
     facts = Facts(source.path)
     events = EventList(facts)
     for folder in (open_folder(file.folder) for file in source.files.get("window", [])):
