@@ -137,7 +137,7 @@ def test_each_layout_gives_the_steps_of_one_pytorch_process(workers, cluster, co
     [
         ("pp=2", "pipeline_parallel` 2 is not supported on MindSpore"),
         ("ep=2", "expert_parallel` 2 is not supported on MindSpore"),
-        ("cp=2 method=ulysses", "context_parallel_method ulysses is not supported on MindSpore"),
+        ("cp=2 method=ulysses", "context_parallel_method` ulysses is not supported on MindSpore"),
     ],
 )
 def test_other_layouts_are_refused_by_name(layout, refused, corpus, tmp_path):
@@ -153,7 +153,7 @@ def test_other_layouts_are_refused_by_name(layout, refused, corpus, tmp_path):
     [
         ({"WORLD_SIZE": "2"}, "mindspore", "torchrun started this job.*--engine msrun"),
         ({"MS_WORKER_NUM": "2"}, "pytorch", "msrun started this job.*set `framework` to mindspore"),
-        ({"MS_WORKER_NUM": "2", "MS_ROLE": "MS_WORKER"}, "mindspore", "no rank; give each node its --node_rank"),
+        ({"MS_WORKER_NUM": "2", "MS_ROLE": "MS_WORKER"}, "mindspore", "no rank; give each node its `--node_rank`"),
     ],
 )
 def test_a_wrong_start_is_refused(variables, framework, refused, config, monkeypatch):
