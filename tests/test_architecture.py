@@ -12,8 +12,8 @@ from tests.runs import ROOT
 
 
 def test_no_module_imports_itself_through_others():
-    """Imports for type annotations alone do not count."""
-    graph = grimp.build_graph("trainprobe", exclude_type_checking_imports=True, cache_dir=None)
+    """Imports for type annotations count too."""
+    graph = grimp.build_graph("trainprobe", cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)
 
@@ -26,13 +26,6 @@ def test_the_public_api_documents_every_argument(name):
     if name not in ("Record", "TrainprobeError"):  # users receive these, and never construct them
         text, arguments = inspect.getdoc(public), inspect.signature(public).parameters
         assert not [word for word in arguments if not re.search(rf"(?m)^ +{word}: |`{word}`", text)]
-
-
-def test_the_analyses_have_no_cycle_even_in_their_annotations():
-    graph = grimp.build_graph("trainprobe", cache_dir=None)
-    modules = {module for module in graph.modules if re.match(r"trainprobe\.(analysis|report|viewer)\b", module)}
-    imports = {module: graph.find_modules_directly_imported_by(module) & modules for module in modules}
-    assert modules and len(list(graphlib.TopologicalSorter(imports).static_order())) == len(modules)
 
 
 def test_every_source_path_in_the_developers_pages_exists():

@@ -385,6 +385,16 @@ class BaseSession(abc.ABC, Generic[R]):
         self._step_is_over |= self._clock.optimizer_stepped(optimizer)
         self.end_step_if_due()
 
+    def update_skipped(self, optimizer: Any = None) -> None:
+        """Where it is not known whose update that was, it was that of all that have yet to step."""
+        step, known = self.step, [optimizer] if optimizer is not None else self._clock.optimizers
+        for waiting in [found for found in known if found is optimizer or not self._clock.has_stepped(found)]:
+            self.optimizer_starting(waiting)
+            self.note_skipped_update()
+            self.optimizer_stepped(waiting)
+            if self.step != step:
+                break
+
     def end_step_if_due(self) -> None:
         """An optimizer may step inside backward() or compiled code; the step then ends after it."""
         if self._step_is_over and not (self._is_inside_a_call() or self._finished):

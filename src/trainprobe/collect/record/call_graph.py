@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import collections
 import dataclasses
 import fnmatch
@@ -36,7 +37,7 @@ class Scope:
     )
 
 
-class BaseCallGraph:
+class BaseCallGraph(abc.ABC):
     """`globs` choose the modules whose tensors are kept whole. `serialise` makes a file of such tensors."""
 
     def __init__(self, folder: Folder, level: str, globs: list[str], serialise: Callable[[dict[str, Any]], bytes]):
@@ -50,6 +51,14 @@ class BaseCallGraph:
         self.micro_step = 0
         self._globs = globs
         self._launched: collections.Counter[tuple[str, bool]] = collections.Counter()
+
+    @abc.abstractmethod
+    def resolve(self, tensors: Named) -> list[int]:
+        """The numbers of tensors that are about to be read, with an account of any that are new."""
+
+    @abc.abstractmethod
+    def keep(self, number: int, tensor: Any) -> None:
+        """Keep the tensor whole, without a loss scale."""
 
     @property
     def in_script(self) -> bool:
@@ -81,14 +90,12 @@ class BaseCallGraph:
         self.calls.append(row)
         return len(self.calls) - 1
 
-    def draft_unseen(
-        self, site: Callable[[], Site], resolve: Callable[[Named], list[int]], also: Iterable[int] = ()
-    ) -> CallRow:
+    def draft_unseen(self, site: Callable[[], Site], also: Iterable[int] = ()) -> CallRow:
         """The enclosing module's own code, which was seen only at its boundaries. It may `also` have read those."""
         scope = self.scopes[-1]
         row = self.draft(Kind.OPAQUE, scope.op, scope.site if scope.site != NOWHERE else site(), scope.args)
         weights, scope.weights = scope.weights(), list
-        scope.inputs += zip([name for name, _ in weights], resolve(weights), strict=True)
+        scope.inputs += zip([name for name, _ in weights], self.resolve(weights), strict=True)
         known = {number for _, number in scope.inputs}
         others = [number for number in dict.fromkeys([*scope.recent, *also]) if number not in known]
         inputs = [*scope.inputs, *((f"recent.{place}", number) for place, number in enumerate(others))]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import weakref
 from typing import Any
@@ -10,33 +9,27 @@ from typing import Any
 import mindspore
 from mindspore import Tensor
 
-from trainprobe.collect.backends.mindspore import internals, randomness
+from trainprobe.collect.backends.mindspore import randomness
 from trainprobe.collect.backends.mindspore.config.configuration import SITES, Configuration
 from trainprobe.collect.backends.mindspore.hooks.emitter import Emitter
-from trainprobe.collect.backends.mindspore.hooks.gate import Gate
-from trainprobe.collect.backends.mindspore.hooks.losses import LossWatch
-from trainprobe.collect.backends.mindspore.hooks.scaler_hooks import ScalerHooks
+from trainprobe.collect.backends.mindspore.hooks.passes import PassSession
 from trainprobe.collect.backends.mindspore.names import Names
-from trainprobe.collect.backends.mindspore.optimizers import parameters_of
 from trainprobe.collect.backends.mindspore.record.recorder import Recorder
 from trainprobe.collect.backends.mindspore.values import settle_numpy, tensors_in
 from trainprobe.collect.collectors import CollectorPlan
 from trainprobe.collect.config.run_configuration import RunConfiguration
-from trainprobe.collect.hooks import Run
-from trainprobe.collect.session import BaseSession
 from trainprobe.replay.signatures import Signatures
 from trainprobe.store.folder import Folder
 
 
-class Session(BaseSession[Recorder]):
+class Session(PassSession):
     framework = "mindspore"
     framework_version = str(mindspore.__version__)
     emitter: Emitter
 
     def __init__(self, plan: CollectorPlan) -> None:
-        super().__init__(plan, parameters_of, internals.unhooked)
+        super().__init__(plan)
         settings = plan.first
-        self._names = Names()
         self._signatures = Signatures()
         self._carried: dict[int, weakref.ref[Tensor]] = {}
         if not settings.dropout:
@@ -45,10 +38,6 @@ class Session(BaseSession[Recorder]):
         self.batch_of_graph = collector.batch_of_graph
         if settings.seed is not None:
             randomness.set_seed(settings.seed)
-        self.gate = Gate(self)
-        self.losses = LossWatch(self)
-        self._has_differentiated = False
-        self.scalers = ScalerHooks(self)
         self.emitter = Emitter(self)
         self._add_collectors()
         self.refresh_hooks()
@@ -59,20 +48,6 @@ class Session(BaseSession[Recorder]):
         stays = self._step_is_over and all(map(self._records, (self.step, self.step + 1)))
         return self._level if self.recorder is not None or stays else None
 
-    def is_part_of_model(self, cell: Any) -> bool:
-        return self.recorder is not None and self._names.path(cell, search=False) is not None
-
-    @property
-    def has_gradients(self) -> bool:
-        return self._clock.has_gradients
-
-    def gradient_pass_starts(self) -> None:
-        """Unlike in PyTorch, a pass is known to be differentiated before it runs, so none is recorded on trial."""
-        is_first, self._has_differentiated = not self._has_differentiated, True
-        if self._restart_is_due or (is_first and self.step and not self._clock.is_training):
-            self.gate.safely(functools.partial(self._restart, keeps_step=False))
-        self.losses.read_if_due()
-
     def _restart(self, *, keeps_step: bool) -> None:
         if not keeps_step:
             self._names, self._signatures, self._carried = Names(), Signatures(), {}
@@ -82,9 +57,6 @@ class Session(BaseSession[Recorder]):
         if failed and not self._finished:
             self.losses.job_failed()
         super()._flush(failed)
-
-    def in_phase(self, name: str, run: Run) -> Any:
-        return self.around([collector.around_phase for collector in self.collectors.values()], name, run)
 
     def _is_jobs_error(self, error: Exception) -> bool:
         return error is self.gate.jobs_error or (self.recorder is not None and error is self.recorder.jobs_error)
@@ -100,16 +72,6 @@ class Session(BaseSession[Recorder]):
         self.scalers.updated()
         self.losses.scale = None
         super().optimizer_stepped(optimizer)
-
-    def update_skipped(self, optimizer: Any = None) -> None:
-        """Where it is not known whose update that was, it was that of all that have yet to step."""
-        step, known = self.step, [optimizer] if optimizer is not None else self._clock.optimizers
-        for waiting in [found for found in known if found is optimizer or not self._clock.has_stepped(found)]:
-            self.optimizer_starting(waiting)
-            self.note_skipped_update()
-            self.optimizer_stepped(waiting)
-            if self.step != step:
-                break
 
     def owns(self, value: Any) -> bool:
         return bool(tensors_in(value))

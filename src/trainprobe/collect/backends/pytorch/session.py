@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import gc
-import threading
 import traceback
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.data import dataloader
@@ -15,24 +14,17 @@ from trainprobe.collect.backends.pytorch import internals, randomness
 from trainprobe.collect.backends.pytorch.arguments import tensors_in
 from trainprobe.collect.backends.pytorch.config.configuration import Configuration
 from trainprobe.collect.backends.pytorch.hooks.emitter import Emitter
-from trainprobe.collect.backends.pytorch.hooks.losses import LossWatch
 from trainprobe.collect.backends.pytorch.hooks.optimizers import COMPILER_MAY_UNHOOK, OptimizerWatch
+from trainprobe.collect.backends.pytorch.hooks.passes import PassSession
 from trainprobe.collect.backends.pytorch.internals import undisturbed, without_function_modes
 from trainprobe.collect.backends.pytorch.names import OPTIMIZERS, Names, is_trainable
 from trainprobe.collect.backends.pytorch.record.recorder import Recorder
-from trainprobe.collect.backends.pytorch.record.tensor_registry import local, readable
+from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, local, readable
 from trainprobe.collect.backends.pytorch.record.updates import parameters_of
 from trainprobe.collect.collectors import CollectorPlan
 from trainprobe.collect.config.run_configuration import RunConfiguration
-from trainprobe.collect.session import BaseSession
 from trainprobe.replay.signatures import Signatures
 from trainprobe.store.folder import Folder
-
-if TYPE_CHECKING:
-    from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory
-
-
-_TRIALS = 4  # a script that builds graphs in more passes than these without a backward pass only infers
 
 
 def _some_weights(model: torch.nn.Module) -> torch.Tensor:
@@ -43,68 +35,30 @@ def _some_weights(model: torch.nn.Module) -> torch.Tensor:
         return torch.cat([part.to(parts[0].device, copy=True).float() for part in parts] or [torch.zeros(0)])
 
 
-class Session(BaseSession[Recorder]):
+class Session(PassSession):
     framework = "pytorch"
     framework_version = str(torch.__version__)
     emitter: Emitter
 
     def __init__(self, plan: CollectorPlan) -> None:
-        super().__init__(plan, parameters_of, internals.unhooked)
+        super().__init__(plan)
         settings = plan.first
         self._names = Names()
         self._signatures = Signatures()
         self._carried: dict[int, Memory] = {}
         self._model: weakref.ref[torch.nn.Module] | None = None  # the last one that was called
         self._first_weights: tuple[weakref.ref[torch.nn.Module], torch.Tensor] | None = None
-        self._trials = 0
-        self._calls_models = self._is_loader_worker = False
-        self._has_bare_start = False  # a bare weight has begun the recording, and nothing has trained since
         self._trained: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # called with gradients, before training
         OPTIMIZERS.clear()
-        self.losses = LossWatch(self.note_loss)
         if not settings.dropout:
             randomness.disable_dropout(self._patches)
         self.configuration = RunConfiguration(Configuration())
         if settings.seed is not None:
             randomness.make_deterministic(settings.seed)
         self.emitter = Emitter(self, self._lasting)
-        self.optimizers = OptimizerWatch(self)
+        self.optimizers = OptimizerWatch(self, self.emitter)
         self._add_collectors()
         self.refresh_hooks()
-
-    @property
-    def counts_passes(self) -> bool:
-        if self._finished or self.thread is None or self._restart_is_due:
-            return not self._finished
-        return not self._clock.has_optimizer and (self._has_steps_left or self.recorder is not None)
-
-    @property
-    def awaits_training(self) -> bool:
-        """The chosen steps are used up, and none of them has trained."""
-        return not (self._finished or self._clock.is_training) and self._records(0) and self._trials < _TRIALS
-
-    @property
-    def is_recording_job(self) -> bool:
-        return self._plan.record is not None
-
-    @property
-    def looks_for_bare_weights(self) -> bool:
-        """Until a model is called. Once it has an optimizer, a script needs no forward pass to end its steps."""
-        if self._finished or self._calls_models or self._is_loader_worker or not self.is_recording_job:
-            return False
-        return self.thread is None or (not self._clock.has_optimizer and self._has_steps_left)
-
-    @property
-    def awaits_forward_pass(self) -> bool:
-        is_due = self.thread is None or (self._clock.has_gradients and self.thread == threading.get_ident())
-        return is_due and self.looks_for_bare_weights and not (self.emitter.depth or self.emitter.suspended)
-
-    def bare_weight_used(self) -> None:
-        if self.thread is None:
-            self._has_bare_start = True
-            self.start()
-        else:
-            self._next_step()
 
     def model_called(self, model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.optimizers.recover()
@@ -141,12 +95,6 @@ class Session(BaseSession[Recorder]):
             # Only now is it known which model is trained.
             if (renamed := self._names.put_first(list(self._trained))) and (recorder := self.recorder) is not None:
                 recorder.guarded(recorder.call_graph.rename, *renamed)
-
-    def backward_ended(self) -> None:
-        """After the chosen steps no hook sees forward passes, so without an optimizer this ends the step."""
-        if not (self._finished or self._clock.has_optimizer or self.counts_passes or self.thread is None):
-            self._step_is_over = True
-            self.end_step_if_due()
 
     def _has_trained_by_hand(self) -> bool:
         if not super()._has_trained_by_hand():

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mindspore import nn
 
 from trainprobe.collect.backends.mindspore.cells import describe_cell
 from trainprobe.collect.backends.mindspore.hooks.graphs import Contents, GraphCall, contents_of
 from trainprobe.collect.backends.mindspore.hooks.losses import losses_among
+from trainprobe.collect.backends.mindspore.hooks.passes import PassSession
 from trainprobe.collect.backends.mindspore.internals import runs_as_graph
 from trainprobe.collect.backends.mindspore.names import OPTIMIZERS, has_weights, is_wrapper
 from trainprobe.collect.backends.mindspore.values import tensors_in
-from trainprobe.collect.events import ModuleCall
+from trainprobe.collect.events import Collector, ModuleCall
 from trainprobe.collect.hooks import Call, Run
-
-if TYPE_CHECKING:
-    from trainprobe.collect.backends.mindspore.session import Session
 
 
 class CellHooks:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: PassSession) -> None:
         self._session, self._gate = session, session.gate
+        self.collectors: list[Collector] = []  # those that see modules now
 
     def cell(self, call: Call, run: Run) -> Any:
         cell, session, gate = call.args[0], self._session, self._gate
         if isinstance(cell, OPTIMIZERS):
             return self._optimizer(call, run)
-        if gate.depth and not session.emitter.collectors:
+        if gate.depth and not self.collectors:
             return run()
         if isinstance(cell, nn.DistributedGradReducer):
             return session.around([c.around_reduction for c in session.collectors.values()], call, gate.muting(run))
@@ -46,7 +45,7 @@ class CellHooks:
         event = ModuleCall(cell, type(cell).__name__, call.args[1:], call.kwargs, not gate.depth, is_pass)
         gate.depth += 1
         try:
-            return session.around([collector.around_module for collector in session.emitter.collectors], event, run)
+            return session.around([collector.around_module for collector in self.collectors], event, run)
         finally:
             gate.depth -= 1
             if not gate.depth:

@@ -6,23 +6,21 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainprobe.collect.backends.mindspore import internals
 from trainprobe.collect.backends.mindspore.hooks import surface
 from trainprobe.collect.backends.mindspore.hooks.cell_hooks import CellHooks
 from trainprobe.collect.backends.mindspore.hooks.gradient_hooks import GradientHooks
+from trainprobe.collect.backends.mindspore.hooks.passes import PassSession
 from trainprobe.collect.backends.mindspore.hooks.surface import OperatorCall
 from trainprobe.collect.backends.mindspore.record.collectives import collective_name
-from trainprobe.collect.events import Collective, Collector
+from trainprobe.collect.events import Collective
 from trainprobe.collect.hooks import Call, Handler, Run, Subscriptions
-
-if TYPE_CHECKING:
-    from trainprobe.collect.backends.mindspore.session import Session
 
 
 class Emitter:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: PassSession) -> None:
         self._session, self._gate = session, session.gate
         self._cells, self._gradients = CellHooks(session), GradientHooks(session)
         self._lasting, self._own, self._collectors_own, self._operators = (Subscriptions() for _ in range(4))
@@ -30,7 +28,6 @@ class Emitter:
         self._state: tuple[object, ...] = ()
         self._level: str | None = None
         self._suspended = 0
-        self.collectors: list[Collector] = []  # those that see modules now
         self._operator_handlers: list[Handler] = []
         self._collective_handlers: list[Callable[[Collective, Run], Any]] = []
         self._lasting.after(
@@ -45,8 +42,8 @@ class Emitter:
         session = self._session
         self._gate.thread = session.thread
         is_on = not (self._suspended or session.is_finished)
-        self.collectors = [collector for collector in session.collectors.values() if is_on and collector.sees_modules]
-        subscribers = [c for c in session.collectors.values() if c in self.collectors or c.follows_every_step]
+        seeing = self._cells.collectors = [c for c in session.collectors.values() if is_on and c.sees_modules]
+        subscribers = [c for c in session.collectors.values() if c in seeing or c.follows_every_step]
         if is_on != self._is_on:
             self._is_on = is_on
             self._own.close()
@@ -57,8 +54,8 @@ class Emitter:
             self._collectors_own.close()
             for collector in subscribers if is_on else ():
                 collector.subscribe(self._collectors_own)
-        self._operator_handlers = [c.around_operator for c in self.collectors if c.sees_operators]
-        self._collective_handlers = [c.around_collective for c in self.collectors if c.sees_collectives]
+        self._operator_handlers = [c.around_operator for c in seeing if c.sees_operators]
+        self._collective_handlers = [c.around_collective for c in seeing if c.sees_collectives]
         level = "api" if self._operator_handlers else "module" if self._collective_handlers else None
         if level != self._level:
             self._level = level

@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainprobe.collect.backends.mindspore.internals import jit_context, synchronise
+from trainprobe.collect.backends.mindspore.record.recorder import Recorder
 from trainprobe.collect.hooks import Call, Handler, Run
-
-if TYPE_CHECKING:
-    from trainprobe.collect.backends.mindspore.session import Session
+from trainprobe.collect.session import BaseSession
 
 
 class Gate:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: BaseSession[Recorder]) -> None:
         self._session = session
         self.thread: int | None = None
         self.depth = 0  # of cell calls

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mindspore import Parameter
 
 from trainprobe.collect.backends.mindspore.hooks.losses import losses_among
+from trainprobe.collect.backends.mindspore.hooks.passes import PassSession
 from trainprobe.collect.backends.mindspore.values import tensors_in
 from trainprobe.collect.events import BackwardCall
 from trainprobe.collect.hooks import Call, Run
 
-if TYPE_CHECKING:
-    from trainprobe.collect.backends.mindspore.session import Session
-
 
 class GradientHooks:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: PassSession) -> None:
         self._session, self._gate = session, session.gate
         self._output: Any = None  # of the function that is being differentiated
 

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import mindspore
 from mindspore import Tensor
 
 from trainprobe import devices
+from trainprobe.collect.backends.mindspore.hooks.gate import Gate
 from trainprobe.collect.backends.mindspore.internals import no_grad
 from trainprobe.collect.backends.mindspore.optimizers import weights_of
+from trainprobe.collect.backends.mindspore.record.recorder import Recorder
 from trainprobe.collect.backends.mindspore.values import current_device, dtype_name, is_readable, to_numpy
 from trainprobe.collect.record.arguments import Named
+from trainprobe.collect.session import BaseSession
 from trainprobe.numerics.dtypes import is_float
-
-if TYPE_CHECKING:
-    from trainprobe.collect.backends.mindspore.session import Session
 
 _MAX_HELD = 4096
 _HOST_SECONDS, _DEVICE_SECONDS = 1.0, 60.0  # between two readings; a killed job loses what is held
@@ -50,8 +50,8 @@ def losses_among(tensors: Named) -> list[Tensor]:
 
 
 class LossWatch:
-    def __init__(self, session: Session) -> None:
-        self._session, self._gate = session, session.gate
+    def __init__(self, session: BaseSession[Recorder], gate: Gate) -> None:
+        self._session, self._gate = session, gate
         self.scale: Tensor | None = None  # of the scaler that has scaled this pass's loss
         self._held: list[_Held] = []
         self._step = 0  # of the last one that is held

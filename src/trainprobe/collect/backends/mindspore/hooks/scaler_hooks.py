@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from mindspore import Tensor, ops
 
+from trainprobe.collect.backends.mindspore.hooks.gate import Gate
+from trainprobe.collect.backends.mindspore.hooks.losses import LossWatch
 from trainprobe.collect.backends.mindspore.internals import no_grad
+from trainprobe.collect.backends.mindspore.record.recorder import Recorder
 from trainprobe.collect.backends.mindspore.values import tensors_in, to_numpy
 from trainprobe.collect.hooks import Call, Run
-
-if TYPE_CHECKING:
-    from trainprobe.collect.backends.mindspore.session import Session
+from trainprobe.collect.session import BaseSession
 
 
 class ScalerHooks:
     """The script itself leaves the optimizer out, so a skip shows only in what it tells the scaler, or does next."""
 
-    def __init__(self, session: Session) -> None:
-        self._session, self._gate = session, session.gate
+    def __init__(self, session: BaseSession[Recorder], gate: Gate, losses: LossWatch) -> None:
+        self._session, self._gate, self._losses = session, gate, losses
         self._awaits_update = False  # a backward pass has ended, and no optimizer has stepped since
         self._is_adjusted = False  # the script tells the scaler of each overflow
         self._unscaled: list[Tensor] = []
 
     def scaling(self, call: Call, run: Run) -> Any:
         if call.name == "scale":
-            self._session.losses.scale = call.args[0].scale_value
+            self._losses.scale = call.args[0].scale_value
         handlers = [collector.around_scaling for collector in self._session.collectors.values()]
         result = self._session.around(handlers, call, self._gate.muting(run))
         if call.name == "unscale" and self._awaits_update and not self._is_adjusted:

@@ -33,7 +33,7 @@ class CallGraph(BaseCallGraph):
         super().__init__(folder, level, globs, safetensors.numpy.save)
         self.registry = registry
         self.names = names
-        self.gradients = Gradients(self, later)
+        self.gradients = Gradients(self, registry, later)
         self.from_gradients: dict[int, str] = {}  # what stems from a parameter's gradient, and that one's name
         self.site = NOWHERE  # of the call that is being put on the call graph
         self.drawn = 0  # a hash of the seed, if unseen code has drawn random numbers
@@ -70,7 +70,6 @@ class CallGraph(BaseCallGraph):
             self._inherited_scales[id(row)] = max(scales, default=1.0)
 
     def resolve(self, tensors: Named) -> list[int]:
-        """The numbers of tensors that are about to be read, with an account of any that are new."""
         numbers = [self._explain(tensor) for _, tensor in tensors]
         if -1 in numbers:
             adopted = iter(self._adopt([named for named, number in zip(tensors, numbers, strict=True) if number < 0]))
@@ -107,7 +106,7 @@ class CallGraph(BaseCallGraph):
 
     def _adopt(self, tensors: Named) -> list[int]:
         """Attribute tensors to the enclosing cell's own code, which was seen only at its boundaries."""
-        row = self.draft_unseen(lambda: self.site, self.resolve)
+        row = self.draft_unseen(lambda: self.site)
         row.random_state, self.drawn = self.drawn, 0
         return self.finish(row, tensors)
 

@@ -6,17 +6,16 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mindspore import Parameter, Tensor
 
 from trainprobe.collect.backends.mindspore.internals import HAS_NODES, has_id, node_key, node_of, output_index
+from trainprobe.collect.backends.mindspore.record.tensor_registry import TensorRegistry
 from trainprobe.collect.backends.mindspore.values import to_numpy
 from trainprobe.collect.record.arguments import Named, to_json
+from trainprobe.collect.record.call_graph import BaseCallGraph
 from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
-
-if TYPE_CHECKING:
-    from trainprobe.collect.backends.mindspore.record.call_graph import CallGraph
 
 _MAX_NODES = 50_000
 
@@ -42,8 +41,8 @@ class _Claim:
 
 
 class Gradients:
-    def __init__(self, call_graph: CallGraph, later: Callable[..., None]) -> None:
-        self._call_graph = call_graph
+    def __init__(self, call_graph: BaseCallGraph, registry: TensorRegistry, later: Callable[..., None]) -> None:
+        self._call_graph, self._registry = call_graph, registry
         self._later = later
         self._claims: dict[Hashable, _Claim] = {}
         self._weights: dict[int, tuple[Parameter, int]] = {}
@@ -97,9 +96,7 @@ class Gradients:
         return False
 
     def _is_batch(self, claim: _Claim) -> bool:
-        return claim.backward is None and all(
-            self._call_graph.registry.rows[n].role is Role.INPUT for n in claim.tensors.values()
-        )
+        return claim.backward is None and all(self._registry.rows[n].role is Role.INPUT for n in claim.tensors.values())
 
     def follow(self, forward: int, outputs: Named, nodes: list[Any], inputs: Named) -> None:
         """Claim the nodes that a call made, and hook those where gradients enter and leave it."""
@@ -144,7 +141,7 @@ class Gradients:
         self, node: Any, slot: int, call: CallRow, inputs: Named, met: collections.Counter[Hashable]
     ) -> _Claim | None:
         """The node of a batch: no recorded call made it."""
-        key, rows = node_key(node), self._call_graph.registry.rows
+        key, rows = node_key(node), self._registry.rows
         candidates = [(t, n) for (_, t), n in zip(inputs, call.inputs, strict=False) if rows[n].call < 0]
         if node.is_leaf() and not has_id(node):  # told by its name and its turn among the call's inputs
             candidates += [(self._by_number[n], n) for n in call.inputs if n in self._by_number]
@@ -161,7 +158,7 @@ class Gradients:
         if number in call.inputs:
             return call.input_names[call.inputs.index(number)]
         # A cast to the same dtype gives another tensor, with the first one's data and node.
-        rows, own = self._call_graph.registry.rows, self._call_graph.registry.rows[number]
+        rows, own = self._registry.rows, self._registry.rows[number]
         for name, other in zip(call.input_names, call.inputs, strict=True) if call.kind == Kind.API else ():
             if (rows[other].fingerprint, rows[other].shape) == (own.fingerprint, own.shape):
                 return name
@@ -169,7 +166,7 @@ class Gradients:
 
     def read(self, gradient: Tensor, call: int, sources: list[tuple[int, Tensor]], of: int) -> int:
         """The gradient `of` a tensor. A call may hand on one of the gradients that it got, or a view of it."""
-        registry, scale = self._call_graph.registry, self._scale(of)
+        registry, scale = self._registry, self._scale(of)
         for number, other in sources:
             if registry.is_same(gradient, other):
                 return registry.bind(gradient, number, scale=scale).number
@@ -178,7 +175,7 @@ class Gradients:
 
     def _scale(self, tensor: int) -> float:
         """What is computed from a scaled loss has the scale in its value, and so not in its gradient."""
-        return self.loss_scale / self._call_graph.registry.scales.get(tensor, 1.0)
+        return self.loss_scale / self._registry.scales.get(tensor, 1.0)
 
     def _row(self, kind: str, backward: _Backward) -> CallRow:
         call = self._call_graph.calls[backward.forward]
@@ -190,8 +187,8 @@ class Gradients:
         if not isinstance(gradient, Tensor):
             return
         parts = self.parts.pop(tensor, [])
-        if len(parts) == 1 and call_graph.registry.is_same(gradient, parts[0][1]):
-            number = call_graph.registry.bind(gradient, parts[0][0], scale=self._scale(tensor)).number
+        if len(parts) == 1 and self._registry.is_same(gradient, parts[0][1]):
+            number = self._registry.bind(gradient, parts[0][0], scale=self._scale(tensor)).number
         elif not parts and self.loss_row >= 0 and tensor in (loss := call_graph.calls[self.loss_row]).inputs:
             number = self.read(gradient, self.loss_row, [], tensor)
             loss.outputs.append(number)
@@ -199,15 +196,15 @@ class Gradients:
         else:
             row = self._row(Kind.SUM, backward)
             row.inputs, row.input_names = [n for n, _ in parts], [f"part.{place}" for place in range(len(parts))]
-            number = call_graph.registry.add(gradient, Role.RESULT, requires_grad=False, scale=self._scale(tensor))
-            if not parts and call_graph.registry.is_zero(number):
+            number = self._registry.add(gradient, Role.RESULT, requires_grad=False, scale=self._scale(tensor))
+            if not parts and self._registry.is_zero(number):
                 return  # a stand-in for a result that nothing used
-            call_graph.registry.rows[number].call = call_graph.append(row)
+            self._registry.rows[number].call = call_graph.append(row)
             row.outputs, row.output_names = [number], [name]
         if backward.keeps_tensors:
             call_graph.keep(number, gradient)
-        if tensor in call_graph.registry.boundaries:
-            call_graph.registry.add_boundary(number, gradient)
+        if tensor in self._registry.boundaries:
+            self._registry.add_boundary(number, gradient)
         if backward.row >= 0:  # the graph is run again
             backward.arrived, backward.row = {}, -1
         backward.arrived[name] = number, gradient
@@ -241,6 +238,6 @@ class Gradients:
                 row.output_names.append(name)
             if backward.keeps_tensors:
                 call_graph.keep(number, gradient)
-            if target in call_graph.registry.boundaries:
-                call_graph.registry.add_boundary(number, gradient)
+            if target in self._registry.boundaries:
+                self._registry.add_boundary(number, gradient)
             parts.append((number, gradient))

@@ -5,17 +5,15 @@ from __future__ import annotations
 import math
 import re
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mindspore import Parameter, Tensor
 
+from trainprobe.collect.backends.mindspore.record.call_graph import CallGraph
 from trainprobe.collect.backends.mindspore.values import dtype_name, is_readable, to_numpy
 from trainprobe.collect.record.arguments import Named
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.store.run.schema import Kind
-
-if TYPE_CHECKING:
-    from trainprobe.collect.backends.mindspore.record.call_graph import CallGraph
 
 _SCALES = ("scale_value", "scale_sense")  # the names that MindSpore's scalers give their parameter
 _PRODUCT = re.compile(r"(?i).*\._*(?:[ri]|inplace)?(?:(mul)(?:s|tiply)?|(?:true_?|real)?div(?:s|ide)?)_*")

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -18,24 +18,23 @@ from trainprobe.collect.backends.pytorch.hooks.compiled import CompiledCall, aro
 from trainprobe.collect.backends.pytorch.hooks.first_use import FirstUse
 from trainprobe.collect.backends.pytorch.hooks.groups import collective_of
 from trainprobe.collect.backends.pytorch.hooks.modes import FunctionMode
+from trainprobe.collect.backends.pytorch.hooks.passes import PassSession
 from trainprobe.collect.backends.pytorch.internals import can_observe, in_backward
 from trainprobe.collect.backends.pytorch.names import has_weights, uncompiled
 from trainprobe.collect.events import BackwardCall, Collector, ModuleCall
 from trainprobe.collect.hooks import Call, Handler, Run, Subscriptions
 
-if TYPE_CHECKING:
-    from trainprobe.collect.backends.pytorch.session import Session
-
 
 class Emitter:
-    def __init__(self, session: Session, lasting: Subscriptions) -> None:
+    def __init__(self, session: PassSession, lasting: Subscriptions) -> None:
         self._session = session
         self._subscriptions = Subscriptions()
         self._state: tuple[object, ...] = ()
         self._collectors: list[Collector] = []  # those that see modules now
         self._operator_handlers: list[Handler] = []
         self.mode = FunctionMode(self._operator_called)
-        self.first_use = FunctionMode(FirstUse(session).operator_called, is_outer=True)
+        first_use = FirstUse(session, lambda: not (self.depth or self.suspended))
+        self.first_use = FunctionMode(first_use.operator_called, is_outer=True)
         self.depth = 0  # of module calls
         self.suspended = 0
         self.in_optimizer = False

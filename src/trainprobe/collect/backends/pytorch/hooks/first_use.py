@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import gc
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.nn import Module
 
+from trainprobe.collect.backends.pytorch.hooks.passes import PassSession
 from trainprobe.collect.backends.pytorch.internals import PARAMETERS, can_observe, in_backward, without_function_modes
 from trainprobe.collect.backends.pytorch.operators import describe
-
-if TYPE_CHECKING:
-    from trainprobe.collect.backends.pytorch.session import Session
 
 _SEARCHES = 3  # a job that goes on making modules' weights is not a script without modules
 
 
 class FirstUse:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: PassSession, is_in_script: Callable[[], bool]) -> None:
+        self._session, self._is_in_script = session, is_in_script
         self._in_modules: set[int] = set()
         self._searches = 0
 
     def operator_called(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         session = self._session
-        if session.awaits_forward_pass and torch.is_grad_enabled() and session.safely(self._uses_weight, func, args):
+        is_due = session.awaits_forward_pass and self._is_in_script() and torch.is_grad_enabled()
+        if is_due and session.safely(self._uses_weight, func, args):
             session.safely(session.bare_weight_used)
         return func(*args, **kwargs)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.optim.optimizer import (
@@ -14,11 +14,10 @@ from torch.optim.optimizer import (
 )
 
 from trainprobe.collect.backends.pytorch import internals
+from trainprobe.collect.backends.pytorch.hooks.emitter import Emitter
+from trainprobe.collect.backends.pytorch.hooks.passes import PassSession
 from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.patches import Patches
-
-if TYPE_CHECKING:
-    from trainprobe.collect.backends.pytorch.session import Session
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 COMPILER_MAY_UNHOOK = torch.__version__ < "2.6"  # 2.1 does; the later ones of these are checked at run time
@@ -31,8 +30,8 @@ def _calls_hooks(step: Any) -> bool:
 
 
 class OptimizerWatch:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: PassSession, emitter: Emitter) -> None:
+        self._session, self._emitter = session, emitter
         self._depth = 0  # one optimizer may step another
         self._steps_taken = 0
         self._patches = Patches()
@@ -94,10 +93,10 @@ class OptimizerWatch:
         self._session.optimizer_starting(optimizer)
         # Lightning and L-BFGS run the forward and backward passes inside step(), as its closure.
         if callable(kwargs.get("closure")):
-            self._session.emitter.set_in_optimizer(True)
+            self._emitter.set_in_optimizer(True)
             return args, {**kwargs, "closure": self._closure_wrapper(optimizer, kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
-            self._session.emitter.set_in_optimizer(True)
+            self._emitter.set_in_optimizer(True)
             return (args[0], self._closure_wrapper(optimizer, args[1]), *args[2:]), kwargs
         self._begin_update(optimizer)
         return None
@@ -109,9 +108,9 @@ class OptimizerWatch:
             nonlocal calls
             calls += 1
             if calls > 1:  # a line search: its trial weights are the optimizer's business
-                with self._session.emitter.suspension():
+                with self._emitter.suspension():
                     return closure(*args, **kwargs)
-            self._session.emitter.set_in_optimizer(False)
+            self._emitter.set_in_optimizer(False)
             depth, self._depth = self._depth, 0
             result = closure(*args, **kwargs)
             self._depth = depth
@@ -122,7 +121,7 @@ class OptimizerWatch:
 
     def _begin_update(self, optimizer: Any) -> None:
         self._session.tell(lambda collector: collector.update_starts(optimizer, None))
-        self._session.emitter.set_in_optimizer(True)
+        self._emitter.set_in_optimizer(True)
 
     def _after(self, optimizer: Any) -> None:
         if self._removed:
@@ -130,7 +129,7 @@ class OptimizerWatch:
         try:
             if self._depth <= 1:
                 self._steps_taken += 1
-                self._session.emitter.set_in_optimizer(False)
+                self._emitter.set_in_optimizer(False)
                 self._session.tell(lambda collector: collector.update_ended(optimizer))
                 self._session.optimizer_stepped(optimizer)
         finally:
@@ -139,7 +138,7 @@ class OptimizerWatch:
     def recover(self) -> None:
         """A forward pass has begun, so a step() that never returned must have raised."""
         self._depth = 0
-        self._session.emitter.set_in_optimizer(False)
+        self._emitter.set_in_optimizer(False)
 
     def _around_scaling(self, call: Call, run: Run) -> Any:
         session, scaler = self._session, call.args[0]
@@ -152,10 +151,6 @@ class OptimizerWatch:
     def _around_scaler_step(self, call: Call, run: Run) -> Any:
         taken, result = self._steps_taken, run()
         if self._steps_taken == taken and not self._removed:  # an overflow: the step still counts
-            self._session.safely(self._skipped, call.args[1] if len(call.args) > 1 else call.kwargs["optimizer"])
+            optimizer = call.args[1] if len(call.args) > 1 else call.kwargs["optimizer"]
+            self._session.safely(self._session.update_skipped, optimizer)
         return result
-
-    def _skipped(self, optimizer: Any) -> None:
-        self._session.optimizer_starting(optimizer)
-        self._session.note_skipped_update()
-        self._session.optimizer_stepped(optimizer)

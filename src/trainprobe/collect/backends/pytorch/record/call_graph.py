@@ -12,9 +12,8 @@ from trainprobe.collect.backends.pytorch.internals import SITES, undisturbed
 from trainprobe.collect.backends.pytorch.names import Names
 from trainprobe.collect.backends.pytorch.randomness import generator_state
 from trainprobe.collect.backends.pytorch.record.directions import Directions
-from trainprobe.collect.backends.pytorch.record.gradients import Gradients
+from trainprobe.collect.backends.pytorch.record.gradients import ForwardGraph, Gradients
 from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, TensorRegistry, local
-from trainprobe.collect.record.call_graph import BaseCallGraph
 from trainprobe.collect.record.recomputation import Originals
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
@@ -25,7 +24,7 @@ def _serialise(tensors: dict[str, torch.Tensor]) -> bytes:
         return save(tensors)
 
 
-class CallGraph(BaseCallGraph):
+class CallGraph(ForwardGraph):
     def __init__(
         self,
         folder: Folder,
@@ -89,10 +88,7 @@ class CallGraph(BaseCallGraph):
         self.registry.rename(names)
 
     def resolve(self, tensors: Named) -> list[int]:
-        """The numbers of tensors that are about to be read, with an account of any that are new.
-
-        During backward, a tensor that the forward pass did not make stays -1.
-        """
+        """During backward, a tensor that the forward pass did not make stays -1."""
         numbers: list[int] = []
         unexplained: list[tuple[int, int]] = []
         for place, (_, tensor) in enumerate(tensors):
@@ -152,7 +148,7 @@ class CallGraph(BaseCallGraph):
 
     def _adopt(self, tensors: Named, earlier: list[int]) -> list[int]:
         """Attribute tensors to the enclosing module's own code, which was seen only at its boundaries."""
-        row = self.draft_unseen(self.sites.current, self.resolve, earlier)
+        row = self.draft_unseen(self.sites.current, earlier)
         before = self.random_mark
         if self.mark_randomness() != before:
             row.random_state = before

@@ -5,20 +5,32 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from trainprobe.collect.backends.pytorch.arguments import Named, to_json
 from trainprobe.collect.backends.pytorch.hooks.graphs import keep_freeing_flat
+from trainprobe.collect.backends.pytorch.names import Names
+from trainprobe.collect.backends.pytorch.record.directions import Directions
+from trainprobe.collect.backends.pytorch.record.tensor_registry import TensorRegistry
+from trainprobe.collect.record.call_graph import BaseCallGraph
+from trainprobe.collect.record.recomputation import Originals
 from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
-
-if TYPE_CHECKING:
-    from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
 
 _CLAIM = "trainprobe"
 _NO_PARTS = -2
 _MAX_NODES = 50_000  # a running total can drag the graphs of all earlier steps behind it
+
+
+class ForwardGraph(BaseCallGraph):
+    """What the gradients need of the call graph that they are added to."""
+
+    registry: TensorRegistry
+    names: Names
+    directions: Directions
+    originals: Originals
+    backward_depth: int
 
 
 @dataclasses.dataclass(slots=True)
@@ -53,7 +65,7 @@ class _Door:
 
 
 class Gradients:
-    def __init__(self, call_graph: CallGraph, guarded: Callable[..., object]) -> None:
+    def __init__(self, call_graph: ForwardGraph, guarded: Callable[..., object]) -> None:
         self._call_graph = call_graph
         self._door = _Door(self, guarded)
         self._token = object()
