@@ -54,7 +54,8 @@ def test_the_wrapper_compares_the_ranks_of_a_torchrun_job(tmp_path):
     options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     done = run_command("monitor", "-o", tmp_path, "--", torchrun, *options, JOB, "raises")
     assert done.returncode == 1 and "ranks 0-1 read the same batch [same-batch]" in done.stderr
-    assert [finding.evidence["ranks"] for finding in findings(tmp_path)] == [[0, 1]] * 3
+    *alarms, ending = findings(tmp_path)
+    assert [finding.evidence["ranks"] for finding in alarms] == [[0, 1]] * 3 and ending.code == "job-failed"
 
 
 @pytest.fixture(scope="module")
