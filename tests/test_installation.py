@@ -80,7 +80,7 @@ def test_the_oldest_pytorch(wheel, tmp_path):
     programs = environment_with(tmp_path / "env", OLDEST_TORCH, "numpy<2", "pytest", "hypothesis", f"{wheel}[watch]")
     main_job(programs, tmp_path)
     tests = ["tests/collect/test_capture.py", "tests/collect/test_distributed.py", "tests/test_fingerprint.py"]
-    # This one comes first: there, torch.compile turns the optimizers' hooks off for the rest of the process.
+    # This one comes first, since the others must hold after torch.compile has taken the optimizers' hooks off.
     tests[:0] = ["tests/collect/test_compiler.py"]
     tests += ["tests/memory/test_leaks.py", "tests/watching/test_detectors.py", "tests/configcheck/test_checker.py"]
     tests += [f"tests/launch/test_failures.py::test_diagnosis_mode[{fault}]" for fault in ("sigkill", "shapes")]

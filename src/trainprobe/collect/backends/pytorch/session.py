@@ -14,8 +14,9 @@ from trainprobe.collect.backends.pytorch import internals, randomness
 from trainprobe.collect.backends.pytorch.arguments import tensors_in
 from trainprobe.collect.backends.pytorch.config.configuration import Configuration
 from trainprobe.collect.backends.pytorch.hooks.emitter import Emitter
-from trainprobe.collect.backends.pytorch.hooks.optimizers import COMPILER_MAY_UNHOOK, OptimizerWatch
+from trainprobe.collect.backends.pytorch.hooks.optimizers import OptimizerWatch
 from trainprobe.collect.backends.pytorch.hooks.passes import PassSession
+from trainprobe.collect.backends.pytorch.hooks.step_hooks import COMPILER_MAY_UNHOOK, keep_hooked
 from trainprobe.collect.backends.pytorch.internals import undisturbed, without_function_modes
 from trainprobe.collect.backends.pytorch.names import OPTIMIZERS, Names, is_trainable
 from trainprobe.collect.backends.pytorch.record.recorder import Recorder
@@ -80,7 +81,7 @@ class Session(PassSession):
 
     def backward_starting(self) -> None:
         if COMPILER_MAY_UNHOOK:
-            self.optimizers.keep_hooked(self._clock.optimizers)
+            keep_hooked()
         is_first = not self._clock.is_training
         super().backward_starting()
         if is_first and self._model is not None and (model := self._model()) is not None:
@@ -112,7 +113,7 @@ class Session(PassSession):
         super().optimizer_created(optimizer)
         OPTIMIZERS.add(optimizer)
         if COMPILER_MAY_UNHOOK:
-            self.optimizers.keep_hooked([optimizer])
+            keep_hooked()
         if self._restart_is_due:
             self.refresh_hooks()
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]

@@ -9,11 +9,11 @@ import threading
 from typing import Any
 
 from torch.nn import Module
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.config.configuration import Configuration
 from trainprobe.collect.backends.pytorch.hooks.compiled import around_compiled
+from trainprobe.collect.backends.pytorch.hooks.step_hooks import StepHooks
 from trainprobe.collect.backends.pytorch.internals import can_observe, takes_fast_path
 from trainprobe.collect.backends.pytorch.names import uncompiled, unwrapped
 from trainprobe.collect.config.pack_configuration import BasePackConfiguration
@@ -31,7 +31,7 @@ class PackConfiguration(BasePackConfiguration):
         self._module_calls.around(internals.OUTER_MODULE_CALL, self._around_module)
         around_compiled(self._subscriptions, lambda call, run: self._unhooked(run))
         hook = internals.never_compiled(lambda optimizer, *_: self._optimizer_starting(optimizer))
-        self._optimizer_hook = register_optimizer_step_pre_hook(hook)
+        self._optimizer_hook = StepHooks(hook)
 
     def close(self) -> None:
         super().close()

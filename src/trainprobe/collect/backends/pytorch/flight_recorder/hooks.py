@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from trainprobe import devices
 from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.hooks.compiled import around_compiled
 from trainprobe.collect.backends.pytorch.hooks.groups import collective_of
 from trainprobe.collect.backends.pytorch.hooks.modes import FunctionMode
+from trainprobe.collect.backends.pytorch.hooks.step_hooks import StepHooks
 from trainprobe.collect.backends.pytorch.internals import is_compiling
 from trainprobe.collect.backends.pytorch.operators import operator_name
 from trainprobe.collect.callsite import CallSites
@@ -43,7 +43,7 @@ def follow(flight_recorder: FlightRecorder) -> None:
         if not is_compiling():
             flight_recorder.safely(flight_recorder.optimizer_stepped, optimizer, _device_bytes)
 
-    register_optimizer_step_post_hook(stepped)
+    StepHooks(after=stepped)
 
 
 def _device_bytes() -> int:
@@ -63,8 +63,7 @@ class _Operators:
         subscriptions.after(internals.COMPILE, self._compiled)
         for kind in internals.FAST_PATH_MODULES:
             self._add_boundary(kind, internals.takes_fast_path)
-        register_optimizer_step_pre_hook(self._before_optimizer)
-        register_optimizer_step_post_hook(self._after_optimizer)
+        StepHooks(self._before_optimizer, self._after_optimizer)
         os.register_at_fork(after_in_child=lambda: self._mode.place(False))
         self._mode.place(True)
 

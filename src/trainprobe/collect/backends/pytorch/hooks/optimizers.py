@@ -2,31 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
-
-import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.hooks.emitter import Emitter
 from trainprobe.collect.backends.pytorch.hooks.passes import PassSession
+from trainprobe.collect.backends.pytorch.hooks.step_hooks import StepHooks
 from trainprobe.collect.hooks import Call, Run, Subscriptions
-from trainprobe.collect.patches import Patches
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
-COMPILER_MAY_UNHOOK = torch.__version__ < "2.6"  # 2.1 does; the later ones of these are checked at run time
-
-
-def _calls_hooks(step: Any) -> bool:
-    """Whether it is the wrapper that PyTorch puts around `step()`, or ours."""
-    code = getattr(step, "__code__", None)
-    return code is not None and (code.co_filename == __file__ or internals.calls_step_hooks(step))
 
 
 class OptimizerWatch:
@@ -34,22 +19,17 @@ class OptimizerWatch:
         self._session, self._emitter = session, emitter
         self._depth = 0  # one optimizer may step another
         self._steps_taken = 0
-        self._patches = Patches()
         self._subscriptions = subscriptions = Subscriptions()
-        subscriptions.callback(self._patches.undo)
         subscriptions.after(
             internals.OPTIMIZER_CREATION, lambda call, _: session.safely(session.optimizer_created, call.args[0])
         )
         subscriptions.around(internals.SCALING, self._around_scaling)
         subscriptions.around(internals.SCALER_STEP, self._around_scaler_step)
         # A job may compile its optimizer; the hooks must still run as Python.
-        self._pre_hook = internals.never_compiled(lambda *a: session.safely(self._before, *a))
-        self._post_hook = internals.never_compiled(lambda *a: session.safely(self._after, a[0]))
-        self._handles = [
-            register_optimizer_step_pre_hook(self._pre_hook),
-            register_optimizer_step_post_hook(self._post_hook),
-        ]
-        self._checked: dict[type, object] = {}  # each class's `step`, when it was last seen to call the hooks
+        self._hooks = StepHooks(
+            internals.never_compiled(lambda *a: session.safely(self._before, *a)),
+            internals.never_compiled(lambda *a: session.safely(self._after, a[0])),
+        )
         self._removed = False
 
     @property
@@ -59,30 +39,7 @@ class OptimizerWatch:
     def remove(self) -> None:
         self._removed = True
         self._subscriptions.close()
-        # PyTorch is iterating over its hooks when the last step ends, so then they stay, and do nothing.
-        if not self._depth:
-            for handle in self._handles:
-                handle.remove()
-
-    def keep_hooked(self, optimizers: list[Any]) -> None:
-        """In early releases, `torch.compile` takes the hooks off PyTorch's optimizers for good. Only ours come back."""
-        for optimizer in optimizers:
-            cls: Any = type(optimizer)
-            if self._checked.get(cls) is not cls.step and not self._removed:
-                step = inspect.unwrap(cls.step, stop=_calls_hooks)
-                if not _calls_hooks(step) and getattr(step, "__module__", "").startswith("torch.optim"):
-                    self._patches.set(cls, "step", self._step_wrapper(cls.step))
-                self._checked[cls] = cls.step
-
-    def _step_wrapper(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = self._pre_hook(args[0], args, kwargs) or (args, kwargs)
-            result = original(*args, **kwargs)
-            self._post_hook(args[0])
-            return result
-
-        return wrapper
+        self._hooks.remove(is_stepping=self.is_stepping)
 
     def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
         if self._removed:
