@@ -40,6 +40,8 @@ def run(case, *words, profile=None):
     return loss, float(time)
 
 
-def planted_line(case):
+def planted_line(case, rank):
+    """Each stage of the pipeline waits at a line of its own, and timing decides which of them is named."""
     lines = JOB.read_text().splitlines()
-    return next((number for number, line in enumerate(lines, 1) if line.endswith(f"# planted: {case}")), None)
+    found = [number for number, line in enumerate(lines, 1) if line.endswith(f"# planted: {case}")]
+    return found[rank if len(found) > 1 else 0] if found else None

@@ -180,7 +180,7 @@ def pipeline(fixed):
     def last_stage():
         sendings = []
         for part in parts:
-            dist.recv(hidden := torch.empty_like(part), 0)
+            dist.recv(hidden := torch.empty_like(part), 0)  # planted: pipeline
             (loss := model(hidden.requires_grad_()).square().mean()).backward()
             sendings.append(dist.isend(hidden.grad, 0))
         for sending in sendings:

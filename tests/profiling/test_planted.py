@@ -17,7 +17,7 @@ def test_a_planted_slowdown_comes_first(tmp_path, case):
     analysis = trainprobe.analyze(tmp_path)
     first = analysis.findings[0]
     assert (first.code, first.severity) == (CODES[case], "error")
-    assert first.file.endswith("slow_job.py") and planted_line(case) in (None, first.line)
+    assert first.file.endswith("slow_job.py") and planted_line(case, first.rank) in (None, first.line)
     if case == "straggler":
         assert [row["role"] for row in analysis.tables["ranks"]] == ["waits", "waits", "slow", "waits"]
 
