@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,6 +12,12 @@ from trainprobe.store.run.schema import Role
 
 SEARCHES_PER_STEP = 4  # of all Python objects, for the model that holds a module
 Weight = tuple[Role, str, Any]
+
+
+def instances_of(cls: type) -> list[Any]:
+    """All in the process. No object is asked for its class, since a proxy would run code to answer."""
+    objects = gc.get_objects()
+    return list(itertools.compress(objects, map(cls.__subclasscheck__, map(type, objects))))
 
 
 def joined(prefix: str, name: str) -> str:

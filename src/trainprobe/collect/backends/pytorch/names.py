@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 import itertools
 import weakref
 from typing import Any
@@ -18,7 +17,7 @@ from trainprobe.collect.backends.pytorch.internals import (
     PARAMETERS,
     WRAPPED_CHILDREN,
 )
-from trainprobe.collect.module_tree import SEARCHES_PER_STEP, ModuleTree, joined
+from trainprobe.collect.module_tree import SEARCHES_PER_STEP, ModuleTree, instances_of, joined
 from trainprobe.store.run.schema import Role
 
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "Float16Module"}
@@ -195,7 +194,7 @@ class Names:
         searches = self._searches + 1
         candidates = [member] if isinstance(member, Module) else []
         if searches <= SEARCHES_PER_STEP:
-            candidates += _TREE.outermost([found for found in gc.get_objects() if issubclass(type(found), Module)])
+            candidates += _TREE.outermost(instances_of(Module))
         if (root := _TREE.largest_holder(member, candidates)) is not None:
             if not any(known is root for known in self.models()):
                 self._add_root(root, [other for other in candidates if other is not root])

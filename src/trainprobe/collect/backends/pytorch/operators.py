@@ -7,6 +7,7 @@ import functools
 import inspect
 import re
 import warnings
+from types import GetSetDescriptorType, MethodWrapperType
 from typing import Any
 
 import torch
@@ -111,6 +112,12 @@ def operator_name(func: Any) -> str:
     if short in ("__get__", "device") or (_IGNORED.fullmatch(short) and short not in ("backward", "grad")):
         return ""
     return _full_name(func, short, getattr(func, "__module__", None) or "")
+
+
+def is_query(func: Any) -> bool:
+    """Whether it gets or sets a tensor's attribute that no collector follows, such as `shape`."""
+    is_accessor = type(func) is MethodWrapperType and type(func.__self__) is GetSetDescriptorType
+    return is_accessor and func.__self__.__name__ not in _TENSOR_PROPERTIES
 
 
 def _by_name(name: str, short: str) -> Operator:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import traceback
 import weakref
 from typing import Any
@@ -24,6 +23,7 @@ from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, l
 from trainprobe.collect.backends.pytorch.record.updates import parameters_of
 from trainprobe.collect.collectors import CollectorPlan
 from trainprobe.collect.config.run_configuration import RunConfiguration
+from trainprobe.collect.module_tree import instances_of
 from trainprobe.replay.signatures import Signatures
 from trainprobe.store.folder import Folder
 
@@ -88,9 +88,8 @@ class Session(PassSession):
             self._first_weights = weakref.ref(model), _some_weights(model)
             # An optimizer may be older than the Python API's block. Unknown, it would not join its micro-steps.
             weights = set(map(id, model.parameters()))
-            for found in gc.get_objects():
-                is_optimizer = issubclass(type(found), torch.optim.Optimizer) and "param_groups" in vars(found)
-                if is_optimizer and not weights.isdisjoint(parameters_of(found)):
+            for found in instances_of(torch.optim.Optimizer):
+                if "param_groups" in vars(found) and not weights.isdisjoint(parameters_of(found)):
                     self._clock.optimizer_created(found)
                     OPTIMIZERS.add(found)
             # Only now is it known which model is trained.

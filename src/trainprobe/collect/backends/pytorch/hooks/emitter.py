@@ -21,6 +21,7 @@ from trainprobe.collect.backends.pytorch.hooks.modes import FunctionMode
 from trainprobe.collect.backends.pytorch.hooks.passes import PassSession
 from trainprobe.collect.backends.pytorch.internals import can_observe, in_backward
 from trainprobe.collect.backends.pytorch.names import has_weights, uncompiled
+from trainprobe.collect.backends.pytorch.operators import is_query
 from trainprobe.collect.events import BackwardCall, Collector, ModuleCall
 from trainprobe.collect.hooks import Call, Handler, Run, Subscriptions
 
@@ -130,6 +131,8 @@ class Emitter:
             return run()
 
     def _operator_called(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_query(func):  # a third of all calls
+            return func(*args, **kwargs)
         run = functools.partial(func, *args, **kwargs)
         return self._session.around(self._operator_handlers, Call(func, "", args, kwargs), run)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.nn import Module
 from trainprobe.collect.backends.pytorch.hooks.passes import PassSession
 from trainprobe.collect.backends.pytorch.internals import PARAMETERS, can_observe, in_backward, without_function_modes
 from trainprobe.collect.backends.pytorch.operators import describe
+from trainprobe.collect.module_tree import instances_of
 
 _SEARCHES = 3  # a job that goes on making modules' weights is not a script without modules
 
@@ -49,6 +49,6 @@ class FirstUse:
             if self._searches == _SEARCHES:
                 return True
             self._searches += 1
-            modules = (found for found in gc.get_objects() if issubclass(type(found), Module))
+            modules = instances_of(Module)
             self._in_modules = {id(own) for module in modules for own in vars(module).get(PARAMETERS, {}).values()}
         return id(weight) in self._in_modules
