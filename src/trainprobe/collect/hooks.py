@@ -79,9 +79,10 @@ class Hook:
         for place in self._places:
             if not isinstance(place, str):
                 found += place()
-            elif find(place) is not None:
-                owner, _, name = place.rpartition(".")
-                found.append((find(owner), name, name))
+                continue
+            path, _, name = place.rpartition(".")
+            if (owner := find(path)) is not None and getattr(owner, name, None) is not None:
+                found.append((owner, name, name))
         return found
 
     def missing(self) -> list[str]:

@@ -24,10 +24,6 @@ def joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}".strip(".")
 
 
-def owner_of(weight: str) -> str:
-    return weight.rpartition(".")[0]
-
-
 @dataclasses.dataclass(frozen=True)
 class ModuleTree:
     children: Callable[[Any], list[tuple[str, Any]]]  # the name is empty where a wrapper would add one

@@ -22,7 +22,7 @@ from trainprobe.collect.patches import Patches
 from trainprobe.collect.preparing import run_to_join
 from trainprobe.collect.record.call_graph import BaseCallGraph
 from trainprobe.collect.record.losses import Arriving, LossLog
-from trainprobe.collect.settings import LARGE_JOB, ProfileOptions, Settings
+from trainprobe.collect.settings import ProfileOptions, Settings
 from trainprobe.collect.shutdown import Shutdown
 from trainprobe.collect.steps import StepClock
 from trainprobe.common.spans import Spans, covers
@@ -267,7 +267,7 @@ class BaseSession(abc.ABC, Generic[R]):
             self._finish()
             return
         self._level = self._settings.level_for(world_size)
-        is_shrunk = world_size > LARGE_JOB and None in (self._settings.ranks, self._settings.level)
+        is_shrunk = world_size > schema.LARGE_JOB and None in (self._settings.ranks, self._settings.level)
         if is_shrunk and rank == 0 and self._plan.record:
             chosen = "rank 0" if self._settings.ranks is None else "the chosen ranks"
             notify(f"{world_size} ranks: recording {chosen} at {self._level} level; --ranks and --level change that")

@@ -8,7 +8,7 @@ from typing import Any
 from trainprobe.common.spans import Spans, covers
 from trainprobe.errors import TrainprobeError
 from trainprobe.numerics.shard_hints import Hint, parse_hint
-from trainprobe.store.run.schema import MAX_BUDGET
+from trainprobe.store.run.schema import LARGE_JOB, MAX_BUDGET
 
 LEVELS = ("api", "module")
 AIC_METRICS = (
@@ -17,7 +17,6 @@ AIC_METRICS = (
 )  # fmt: skip
 DEFAULT_BUDGET = 250_000  # calls in one step's forward passes without gradients
 EVALUATION_PASSES = 4  # scripts evaluate on hundreds of batches between two optimizer steps
-LARGE_JOB = 64  # past this many ranks, the defaults shrink
 
 
 @dataclasses.dataclass

@@ -5,6 +5,10 @@ import re
 from collections.abc import Iterable
 
 
+def owner_of(weight: str) -> str:
+    return weight.rpartition(".")[0]
+
+
 def in_any_layer(module: str) -> str:
     """Repeated layers are one pattern: `layers.*.mlp`."""
     return re.sub(r"(?<=[._])\d+(?=\.|$)|^\d+(?=\.|$)", "*", module)

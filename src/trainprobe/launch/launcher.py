@@ -138,8 +138,7 @@ class Launcher:
             except Stranger:
                 raise TrainprobeError(
                     f"the program that listens at {where} is not the launcher of node 0: the port is taken, or the "
-                    "job has "
-                    "started without this node; check MASTER_PORT, WORKER_NUM and NODE_RANK"
+                    "job has started without this node; check MASTER_PORT, WORKER_NUM and NODE_RANK"
                 ) from None
             except (OSError, UnicodeError) as error:
                 problem = f"node 0 does not answer at {where} ({getattr(error, 'strerror', None) or error})"

@@ -177,8 +177,7 @@ class Rendezvous:
         if gaps := set(range(len(ranks))) - ranks:
             raise TrainprobeError(
                 f"all {self._plan.workers} workers have joined, from {name_ranks(ranks, 'node')}, but no node has "
-                "NODE_RANK "
-                f"{min(gaps)}; number the nodes from 0 without a gap"
+                f"NODE_RANK {min(gaps)}; number the nodes from 0 without a gap"
             )
 
     def _joined(self) -> int:

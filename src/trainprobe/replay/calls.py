@@ -6,11 +6,11 @@ A framework has two parts to supply, and no shared file names it.
    worker.json. It is made in a clean process, for references, and in an ordinary one, for the device's kernels.
 2. In its recorder: each `api` or `function` row's `replay` column, which is `Arguments.encode` as JSON, with
    "autocast" (a dtype's name, or null) and optionally "strides" (by input). Under `Settings.precheck`, the calls that
-   `collect.signatures.Signatures` admits keep their inputs, outputs and gradients whole. A backward row names its
+   `replay.signatures.Signatures` admits keep their inputs, outputs and gradients whole. A backward row names its
    inputs `grad` or `grad.N`, and its outputs as the forward row names its inputs. An output that is an input,
    written in place and not returned, has that input's name and comes last.
 
-Planning, generating inputs, judging and the reproducer's data need no framework: see `accuracy/precheck/`.
+Planning, generating inputs, judging and the reproducer's data need no framework: see `analysis/precheck/`.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
+
+REPRODUCER_FILES = ("reproduce.py", "reproduce.json", "reproduce.safetensors")
 
 Array = NDArray[Any]  # a float type that NumPy lacks travels as one that holds it exactly
 

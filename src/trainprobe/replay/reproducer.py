@@ -10,13 +10,11 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from trainprobe.replay.calls import REPRODUCER_FILES
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.schema import Kind, Phase
 from trainprobe.store.steps.step import Step
 from trainprobe.store.steps.whole import WholeTensors
-
-SCRIPT = "reproduce.py"
-FILES = (SCRIPT, "reproduce.json", "reproduce.safetensors")
 
 
 def write_reproducer(folder: Folder, bench: Step, target: Step, call: int, tensors: tuple[int, int]) -> bool:
@@ -51,7 +49,7 @@ def write_reproducer(folder: Folder, bench: Step, target: Step, call: int, tenso
         return False
     description["dtypes"] = {name: target.tensors.dtype[tensor] for name, tensor in stored.items()}
     # The script is the same text every time: nothing from a run is ever written as code.
-    folder.write(FILES[0], importlib.resources.files(__package__).joinpath("reproduce.py.txt").read_bytes())
-    folder.write(FILES[1], json.dumps(description, indent=1).encode())
-    folder.write(FILES[2], safetensors.numpy.save(present), is_private=True)
+    folder.write(REPRODUCER_FILES[0], importlib.resources.files(__package__).joinpath("reproduce.py.txt").read_bytes())
+    folder.write(REPRODUCER_FILES[1], json.dumps(description, indent=1).encode())
+    folder.write(REPRODUCER_FILES[2], safetensors.numpy.save(present), is_private=True)
     return True

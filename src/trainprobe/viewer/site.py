@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from trainprobe.analysis.compare.thresholds import DEFAULT_TOLERANCE
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import strict_json
 from trainprobe.store import cache
@@ -45,7 +46,12 @@ class Site:
     """With two paths that hold the same kind of data, the first is the benchmark."""
 
     def __init__(
-        self, paths: Sequence[str], *, mapping: str | None = None, tolerance: float = 5e-7, known: Data | None = None
+        self,
+        paths: Sequence[str],
+        *,
+        mapping: str | None = None,
+        tolerance: float = DEFAULT_TOLERANCE,
+        known: Data | None = None,
     ) -> None:
         """`known` is what the paths hold, if the caller has read them."""
         self.paths, self.tolerance = list(paths), tolerance

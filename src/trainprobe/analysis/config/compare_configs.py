@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from trainprobe.analysis.config.items import packages, randomness, settings, tensors, variables
 from trainprobe.analysis.config.loading import load_run
 from trainprobe.analysis.config.rows import LEVELS, Row, worst
+from trainprobe.common.module_paths import owner_of
 from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding, Severity, strict_json, worst_first
 from trainprobe.store.config import Config
@@ -87,7 +88,7 @@ def finding_of(row: Row, item: str) -> Finding:
         row.why,
         rank=row.ranks[0] if row.ranks else None,
         step=row.step,
-        module=weight and weight.rpartition(".")[0],
+        module=weight and owner_of(weight),
         op=row.cells.get("op"),
         file=row.file,
         line=row.line,

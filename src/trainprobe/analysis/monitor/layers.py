@@ -6,11 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from trainprobe.common.module_paths import owner_of
 from trainprobe.store.run.metrics import Frame, Series, Values
-
-
-def owner_of(weight: str) -> str:
-    return weight.rpartition(".")[0]
 
 
 def some_of(names: Sequence[str]) -> str:

@@ -8,8 +8,9 @@ from collections.abc import Hashable, Iterator, Mapping, Sized
 
 import numpy as np
 
-from trainprobe.analysis.monitor.layers import owner_of, some_of
+from trainprobe.analysis.monitor.layers import some_of
 from trainprobe.analysis.monitor.rules import fault
+from trainprobe.common.module_paths import owner_of
 from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding
 from trainprobe.store.run.metrics import Frame

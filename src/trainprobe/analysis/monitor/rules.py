@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from trainprobe.analysis.monitor.layers import Order, owner_of, some_of
+from trainprobe.analysis.monitor.layers import Order, some_of
+from trainprobe.common.module_paths import owner_of
 from trainprobe.findings import Finding
 from trainprobe.store.run.metrics import Frame
 

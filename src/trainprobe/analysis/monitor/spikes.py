@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainprobe.analysis.monitor.layers import Order, aligned, owner_of
+from trainprobe.analysis.monitor.layers import Order, aligned
 from trainprobe.analysis.monitor.rules import Rule, fault
+from trainprobe.common.module_paths import owner_of
 from trainprobe.findings import Finding
 from trainprobe.store.run.metrics import Frame, Series
 

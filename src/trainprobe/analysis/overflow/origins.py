@@ -10,6 +10,7 @@ from trainprobe.analysis.compare.next_steps import record_command
 from trainprobe.analysis.overflow.causes import Cause, cause_of
 from trainprobe.analysis.overflow.reading import Reading
 from trainprobe.analysis.overflow.records import Birth, Harm, Harmed, Root
+from trainprobe.common.module_paths import owner_of
 from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding
 from trainprobe.numerics import dtypes
@@ -111,7 +112,7 @@ def _given(run: Run, reading: Reading, birth: Birth, value: str) -> _Account:
         cause = Cause("non-finite-batch", "it is in the data before any recorded call", advice)
         message = f"the batch holds {value}, in the argument `{label}` of {calls.op[birth.call]}"
         return _Account(message, cause, Phase.INPUT, calls.module[birth.call])
-    phase, module = Phase.WEIGHT, name.rpartition(".")[0] if name else calls.module[birth.call]
+    phase, module = Phase.WEIGHT, owner_of(name) if name else calls.module[birth.call]
     subject = name or ("a weight" if role is Role.PARAMETER else "a tensor from an earlier step")
     if role is Role.SAMPLE:
         phase, subject = Phase.OPTIMIZER, f"the optimizer's state for {''.join(calls.output_names[birth.call][:1])}"

@@ -23,11 +23,10 @@ from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding, has_error, strict_json, worst_first
 from trainprobe.numerics import dtypes
 from trainprobe.store.run.reader import Run, Worker
-from trainprobe.store.run.schema import Phase
+from trainprobe.store.run.schema import LARGE_JOB, Phase
 
 _LISTED = 5
 _STEPS_TO_SETTLE = 20  # a scaler halves 65536 to 1 in 16
-_LARGE_JOB = 64  # past this, `record` leaves ranks out by itself
 _ENOUGH = 3  # skips in a row; a scaler with hysteresis tries one scale twice
 _ENOUGH_FOR_ANY_SCALE = 64
 
@@ -157,7 +156,7 @@ def _gaps(run: Run, traces: list[RankTrace]) -> list[Finding]:
     findings = [Finding("info", "unseen", note) for note in sorted({note for trace in traces for note in trace.notes})]
     findings += sorted(filter(None, (trace.saturation for trace in traces)), key=lambda found: found.step or 0)[:1]
     is_on_purpose = run.manifest.get("ranks") is not None or run.manifest.get("monitor") is not None
-    may_lack_ranks = is_on_purpose or run.world_size > _LARGE_JOB
+    may_lack_ranks = is_on_purpose or run.world_size > LARGE_JOB
     if not may_lack_ranks and (ranks := set(range(run.world_size)) - run.workers.keys()):
         message = f"the run has no step of rank {format_spans(ranks)}"
         findings.append(Finding("warning", "rank-missing", message, "Copy every node's folder into the run."))

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainprobe.analysis.precheck.cases import Case, Planner
-from trainprobe.analysis.precheck.checker import REPRODUCER_FILES, REPRODUCER_FOLDER, Checker, Options, failure_of
+from trainprobe.analysis.precheck.checker import REPRODUCER_FOLDER, Checker, Options, failure_of
 from trainprobe.analysis.precheck.judge import Status, Verdict
 from trainprobe.common.progress import tracked
 from trainprobe.common.spans import Spans, covers
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding, strict_json, worst_first
-from trainprobe.replay.calls import Unchecked
+from trainprobe.replay.calls import REPRODUCER_FILES, Unchecked
 from trainprobe.replay.process import Process
 from trainprobe.replay.references import Sources
 from trainprobe.report.tables import staged_report

@@ -21,7 +21,7 @@ from trainprobe.analysis.precheck.generation import generate, rounded
 from trainprobe.analysis.precheck.judge import Dropout, Evaluate, Judge, Subject, Verdict
 from trainprobe.errors import TrainprobeError
 from trainprobe.numerics.dtypes import is_float
-from trainprobe.replay.calls import Array, Backend, Call, Results, Unchecked
+from trainprobe.replay.calls import REPRODUCER_FILES, Array, Backend, Call, Results, Unchecked
 from trainprobe.replay.process import Process, describe, free_memory, limit_memory
 from trainprobe.replay.references import Sources
 from trainprobe.store.folder import open_folder
@@ -31,7 +31,6 @@ from trainprobe.store.steps.whole import WholeFolder
 _BYTES_PER_ELEMENT = 24  # as stored, widened, and the gradient
 _RANDOM = "it draws random numbers"
 REPRODUCER_FOLDER = "reproducers"
-REPRODUCER_FILES = ("reproduce.py", "reproduce.json", "reproduce.safetensors")
 
 
 @dataclasses.dataclass
@@ -240,9 +239,8 @@ class Reproducers:
             tensors = safetensors.numpy.save({k: np.array(v, order="C") for k, v in arrays.items()})
             folder.write(REPRODUCER_FILES[2], tensors, is_private=True)
             folder.write(REPRODUCER_FILES[1], json.dumps(description, indent=1).encode())
-            folder.write(
-                REPRODUCER_FILES[0], self._script
-            )  # the same text every time: nothing from a run is written as code
+            # The same text every time: nothing from a run is written as code.
+            folder.write(REPRODUCER_FILES[0], self._script)
         except (OSError, MemoryError):
             return ""
         self._written.add(failure)

@@ -118,7 +118,7 @@ def _save_mapping(comparison: Comparison, path: str) -> str:
 
 def _compare_with_report(arguments: argparse.Namespace, is_monitored: bool) -> tuple[Comparison, list[str]]:
     from trainprobe.analysis.compare.engine import table_of
-    from trainprobe.replay.reproducer import FILES
+    from trainprobe.replay.calls import REPRODUCER_FILES
     from trainprobe.report.tables import staged_report
     from trainprobe.store.folder import open_folder
     from trainprobe.viewer.report import PAGE, comparison_report, report
@@ -135,14 +135,14 @@ def _compare_with_report(arguments: argparse.Namespace, is_monitored: bool) -> t
                 page = comparison_report(paths, comparison, arguments.mapping, arguments.tolerance)
             table.folder.write(PAGE, page)
             names, reproducible = [PAGE, *table.names], _write_reproducer(comparison, table.folder)
-            table.names = [*names, *(FILES if reproducible else ())]
-        if not reproducible and FILES[1] in output.names() and "://" not in output.path:
-            for name in FILES:  # an earlier comparison's
+            table.names = [*names, *(REPRODUCER_FILES if reproducible else ())]
+        if not reproducible and REPRODUCER_FILES[1] in output.names() and "://" not in output.path:
+            for name in REPRODUCER_FILES:  # an earlier comparison's
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(output.child(name).path)
     except OSError as error:
         raise TrainprobeError(f"cannot write to {output.path}: {error.strerror or error}; choose another -o") from error
-    return comparison, [*names, *(FILES[:1] if reproducible else ())]
+    return comparison, [*names, *(REPRODUCER_FILES[:1] if reproducible else ())]
 
 
 def _write_reproducer(comparison: Comparison, folder: Folder) -> bool:

@@ -30,8 +30,7 @@ def add_parser(commands: Any) -> None:
         "launch",
         help="start a distributed job, and explain why it failed",
         description="Start this node's workers with torchrun or msrun, and write a log for each. "
-        "If the job fails, name the "
-        "rank that failed first, and why. The exit code is the job's.",
+        "If the job fails, name the rank that failed first, and why. The exit code is the job's.",
         usage="trainprobe launch [--mode general|performance|diagnosis] [options] [--] COMMAND...",
         epilog="example: trainprobe launch --worker-num 8 train.py --config model.yaml",
     )

@@ -17,8 +17,7 @@ def add_parser(commands: Any) -> None:
         "profile",
         help="run a training job and profile some steps",
         description="Run a training job without editing it, and profile the chosen steps with its framework's "
-        "profiler. "
-        "The exit code is the job's.",
+        "profiler. The exit code is the job's.",
         usage="trainprobe profile -o RUN [options] [--] COMMAND...",
         epilog="example: trainprobe profile -o runs/slow --steps 10-14 -- torchrun --nproc-per-node 8 train.py",
     )

@@ -9,6 +9,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
+from trainprobe.analysis.compare.thresholds import DEFAULT_TOLERANCE
 from trainprobe.cli.overhead import cut_overhead
 from trainprobe.errors import TrainprobeError, notify, os_errors
 
@@ -39,7 +40,11 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--no-browser", action="store_true", help="only print the address")
     parser.add_argument("--mapping", metavar="FILE", help="the same as for `trainprobe compare`")
     parser.add_argument(
-        "--tolerance", type=float, default=5e-7, metavar="ERROR", help="the same as for `trainprobe compare`"
+        "--tolerance",
+        type=float,
+        default=DEFAULT_TOLERANCE,
+        metavar="ERROR",
+        help="the same as for `trainprobe compare`",
     )
     parser.set_defaults(run=run, other_words=[])
 

@@ -24,6 +24,7 @@ SCRIPT = "script"  # the `op` of code outside all modules that was seen only at 
 COMPILED = "compiled code is seen only at its borders"  # among a step's notes
 DROPOUT_OFF = "dropout_off"  # in a module row's `args`: the rates that `--no-dropout` turned off in its own code
 
+LARGE_JOB = 64  # past this many ranks, a run by default holds only rank 0, at module level
 MAX_CALLS_PER_STEP = 2_000_000
 MAX_BUDGET = 1_800_000  # of those, in forward passes without gradients
 MAX_MODULE_DEPTH = 200

@@ -15,6 +15,7 @@ from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.align.sequences import align, side_by_side
 from trainprobe.analysis.compare.distance import distance
+from trainprobe.common.module_paths import owner_of
 from trainprobe.store.run.schema import Kind, Phase
 from trainprobe.store.steps.step import Step
 
@@ -64,12 +65,12 @@ class _Model:
             norm_if_constant = tensors.absmax[tensor] * math.sqrt(tensors.size[tensor])
             if self.trains(name) and norm_if_constant > th.VARIED_WEIGHT * tensors.norm[tensor]:
                 self.marks[name] = tensors.size[tensor], tensors.absmax[tensor]
-                self._marks_by_owner[name.rpartition(".")[0]] |= {self.marks[name]}
+                self._marks_by_owner[owner_of(name)] |= {self.marks[name]}
 
     def surroundings(self, weight: str) -> frozenset[Hashable]:
         if weight in self.marks or not self.trains(weight):
             return frozenset({self.marks[weight]} if weight in self.marks else ())
-        return self._marks_by_owner[weight.rpartition(".")[0]]
+        return self._marks_by_owner[owner_of(weight)]
 
     def level(self, weight: str) -> str:
         return f"{self.step.tensors.norm[self.weights[weight]]:.2e}"

@@ -25,6 +25,7 @@ from trainprobe.analysis.compare.options import Options
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.analysis.compare.readers.checkpoints import is_training_state, open_checkpoints, plain_name
 from trainprobe.analysis.compare.verdict import Comparison
+from trainprobe.common.module_paths import owner_of
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
 from trainprobe.formats.checkpoints.stored import Array, Stored, Tensors
@@ -118,7 +119,7 @@ class _Judge:
         elements: dict[str, Any] | None = None, factor: float | None = None,
     ) -> None:  # fmt: skip
         phase = Phase.OPTIMIZER if is_training_state(name) else Phase.WEIGHT
-        origin = Origin(cause, phase, name.rpartition(".")[0], "", "", 0, "", 0, tensor=name)
+        origin = Origin(cause, phase, owner_of(name), "", "", 0, "", 0, tensor=name)
         origin.error, origin.expected = error, expected
         origin.evidence = {"tensor": name} | ({"elements": elements} if elements else {})
         origin.evidence |= {"factor": factor} if factor is not None else {}

@@ -22,7 +22,7 @@ from trainprobe.analysis.compare.coverage import judge_endings
 from trainprobe.analysis.compare.options import Options, Row
 from trainprobe.analysis.compare.readers.metrics import Curves
 from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
-from trainprobe.analysis.monitor.layers import owner_of
+from trainprobe.common.module_paths import owner_of
 from trainprobe.findings import Finding, strict_json
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.ending import read_endings

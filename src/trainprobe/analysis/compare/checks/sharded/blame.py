@@ -15,8 +15,7 @@ from trainprobe.analysis.compare.checks.sharded.reference import Reference
 from trainprobe.analysis.compare.distance import factor_text
 from trainprobe.analysis.compare.error_model.weights import UpdateCheck
 from trainprobe.analysis.compare.origins import Cause, Origin, Site
-from trainprobe.analysis.monitor.layers import owner_of
-from trainprobe.common.module_paths import common_module
+from trainprobe.common.module_paths import common_module, owner_of
 from trainprobe.common.spans import format_spans
 from trainprobe.store.run.schema import Phase
 

@@ -27,7 +27,7 @@ from trainprobe.analysis.compare.checks.sharded.readings import (
 from trainprobe.analysis.compare.checks.sharded.reference import Model, Reference
 from trainprobe.analysis.compare.error_model.weights import samples_of, samples_of_update
 from trainprobe.analysis.compare.origins import Site
-from trainprobe.analysis.monitor.layers import owner_of
+from trainprobe.common.module_paths import owner_of
 from trainprobe.numerics.placement import Placement
 
 

@@ -24,8 +24,8 @@ from trainprobe.collect.events import BackwardCall, ModuleCall
 from trainprobe.collect.hooks import Run
 from trainprobe.collect.memory.allocation_log import AllocationLog, Call
 from trainprobe.collect.memory.tracker import Action, BaseTracker
-from trainprobe.collect.module_tree import owner_of
 from trainprobe.collect.settings import Settings
+from trainprobe.common.module_paths import owner_of
 from trainprobe.store.run.memory import Facts
 
 _SITES = CallSites(os.path.dirname(mindspore.__file__), hides_standard_library=True)

@@ -11,8 +11,8 @@ from trainprobe.collect.backends.mindspore.internals import HAS_NODES
 from trainprobe.collect.backends.mindspore.record.call_graph import CallGraph
 from trainprobe.collect.backends.mindspore.record.loss_scales import scale_in
 from trainprobe.collect.callsite import Site
-from trainprobe.collect.module_tree import owner_of
 from trainprobe.collect.record.arguments import Named
+from trainprobe.common.module_paths import owner_of
 from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
 
 _GRAD = "mindspore.grad"

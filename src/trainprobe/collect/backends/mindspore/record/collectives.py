@@ -14,8 +14,8 @@ from trainprobe.collect.backends.mindspore.operators import Operator
 from trainprobe.collect.backends.mindspore.record.call_graph import CallGraph
 from trainprobe.collect.backends.mindspore.values import tensors_in
 from trainprobe.collect.callsite import Site
-from trainprobe.collect.module_tree import owner_of
 from trainprobe.collect.record.arguments import Named, to_json
+from trainprobe.common.module_paths import owner_of
 from trainprobe.store.run.schema import CallRow, Kind, Phase
 
 _NAMES = {"isend": "send", "irecv": "recv", "receive": "recv", "allto_all": "all_to_all"}

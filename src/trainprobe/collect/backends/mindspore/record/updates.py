@@ -13,8 +13,8 @@ from trainprobe.collect.backends.mindspore import optimizers, values
 from trainprobe.collect.backends.mindspore.record.call_graph import CallGraph
 from trainprobe.collect.backends.mindspore.record.loss_scales import is_same_scale
 from trainprobe.collect.callsite import Site
-from trainprobe.collect.module_tree import owner_of
 from trainprobe.collect.record.arguments import to_json
+from trainprobe.common.module_paths import owner_of
 from trainprobe.store.run.schema import CallRow, Kind, Phase, Role, TensorRow
 
 

@@ -25,8 +25,8 @@ from trainprobe.collect.events import BackwardCall, Collective, Job, ModuleCall
 from trainprobe.collect.hooks import Run, Subscriptions
 from trainprobe.collect.memory.allocation_log import Call, Tag
 from trainprobe.collect.memory.tracker import BaseTracker
-from trainprobe.collect.module_tree import owner_of
 from trainprobe.collect.settings import Settings
+from trainprobe.common.module_paths import owner_of
 from trainprobe.errors import notify
 from trainprobe.store.run.memory import Facts, Origin
 

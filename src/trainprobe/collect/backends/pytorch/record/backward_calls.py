@@ -8,7 +8,7 @@ import torch
 
 from trainprobe.collect.backends.pytorch.arguments import tensors_in
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
-from trainprobe.collect.module_tree import owner_of
+from trainprobe.common.module_paths import owner_of
 from trainprobe.store.run.schema import Kind, Phase, Role
 
 DDP_REDUCTION = "torch.nn.parallel.DistributedDataParallel"

@@ -20,7 +20,7 @@ from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
 from trainprobe.collect.backends.pytorch.record.shards import Placements, is_partial_sum, placed_sample, placed_sketch
 from trainprobe.collect.backends.pytorch.record.tensor_registry import local, readable
 from trainprobe.collect.callsite import Site
-from trainprobe.collect.module_tree import owner_of
+from trainprobe.common.module_paths import owner_of
 from trainprobe.numerics import fingerprint
 from trainprobe.numerics.placement import Placement
 from trainprobe.store.run.schema import CallRow, Kind, Phase
