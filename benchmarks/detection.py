@@ -13,8 +13,8 @@ import tempfile
 import torch
 
 import trainprobe
-from tests.suite.device import Kernel
 from tests.suite.faults import noisy
+from tests.suite.kernels import Kernel
 from tests.suite.scoring import Recordings, table
 from tests.suite.training import Job
 from trainprobe.analysis.compare.thresholds import MARGIN
@@ -38,7 +38,7 @@ def places(precision: str, recordings: Recordings) -> list[tuple[Job, dict]]:
     found = []
     for model in ("llama", "gpt2", "bert", "convnext"):
         job = Job(model, precision, steps=1, seed=3)
-        rows = table(recordings.of(job), recordings.of(job.but(other_device=True)))
+        rows = table(recordings.of(job), recordings.of(job.but(other_rounding=True)))
         rows = [row for row in rows if (row["phase"], row["kind"]) == ("forward", "api") and row["error"]]
         found += [(job, row) for row in rows if row["op"].rpartition(".")[2] in KERNELS]
     return found
@@ -46,7 +46,7 @@ def places(precision: str, recordings: Recordings) -> list[tuple[Job, dict]]:
 
 def is_found(job: Job, row: dict, corrupt, recordings: Recordings) -> bool:
     for op in KERNELS[row["op"].rpartition(".")[2]]:  # a linear layer has one kernel with a bias, another without
-        target = recordings.of(job.but(other_device=True, kernel=Kernel(op, row["module"], corrupt)))
+        target = recordings.of(job.but(other_rounding=True, kernel=Kernel(op, row["module"], corrupt)))
         origin = trainprobe.compare(recordings.of(job), target).origin
         if origin and (origin["phase"], origin["module"], origin["op"]) == ("forward", row["module"], row["op"]):
             return True

@@ -23,7 +23,7 @@ def record_pair(scratch: pathlib.Path) -> list[pathlib.Path]:
         model.model.norm.register_forward_hook(lambda module, inputs, output: output.abs().max().item() and None)
 
     job, recordings = Job("llama", steps=1), Recordings(scratch)
-    return [recordings.of(job), recordings.of(job.but(other_device=True, edit=log))]
+    return [recordings.of(job), recordings.of(job.but(other_rounding=True, edit=log))]
 
 
 def repeat(source: pathlib.Path, destination: pathlib.Path, times: int) -> None:

@@ -20,8 +20,8 @@ import torch
 import trainprobe
 from benchmarks.architectures import SEEN, UNSEEN, Built, tf
 from tests.suite import fused
-from tests.suite.device import OtherDevice
 from tests.suite.faults import scaled
+from tests.suite.kernels import OtherKernels
 from tests.suite.planting import Place, Planted, exact_noise, places
 
 MULTIPLE = 10
@@ -37,7 +37,7 @@ class Job:
     build: Callable[[], Built]
     dtype: torch.dtype
     seed: int
-    is_other_device: bool = False
+    is_other_rounding: bool = False
     part: str | None = None  # that is rewritten
     hidden: bool = False
 
@@ -53,8 +53,8 @@ class Job:
             if fault:
                 stack.enter_context(Planted(model, *fault))
             stack.enter_context(trainprobe.record(path, steps=range(steps), dropout=False, overwrite=True))
-            if self.is_other_device:
-                stack.enter_context(OtherDevice(model))
+            if self.is_other_rounding:
+                stack.enter_context(OtherKernels(model))
             for _ in range(steps):
                 loss_of(model, generator, self.dtype).backward()
                 optimizer.step()
@@ -71,7 +71,7 @@ def pairs(name: str, build: Callable[[], Built], seed: int) -> Iterator[tuple[st
     gc.freeze()
     for dtype in (torch.float32, torch.bfloat16):
         bench = Job(build, dtype, seed)
-        target = dataclasses.replace(bench, is_other_device=True)
+        target = dataclasses.replace(bench, is_other_rounding=True)
         label = f"{name} {str(dtype).removeprefix('torch.')}"
         yield label, bench, target
         change = {"part": chance.choice(parts), "hidden": chance.random() < 0.5}

@@ -7,7 +7,7 @@ import transformers
 import trainprobe
 from tests.runs import ROOT, codes, fit, place, run_command
 from tests.suite import fused
-from tests.suite.device import OtherDevice
+from tests.suite.kernels import OtherKernels
 
 EXAMPLES = {
     "finetune_gpt2.py": ("forward", "transformer.h.7.mlp.act", "torch.nn.functional.gelu"),
@@ -41,7 +41,7 @@ def test_a_custom_norm_in_a_pretrained_bfloat16_model(record):
         for norm in [module for module in model.modules() if function and "RMSNorm" in type(module).__name__]:
             norm.forward = lambda x, norm=norm: function.apply(x, norm.weight, None, norm.variance_epsilon, False, 0)
         optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
-        with OtherDevice(model, rounds_differently=bool(function)):
+        with OtherKernels(model, rounds_differently=bool(function)):
             return record(fit, model, 2, lambda model, _: model(tokens, labels=tokens, use_cache=False).loss, optimizer)
 
     bench = run(None)

@@ -9,13 +9,13 @@ from torch.optim import swa_utils
 
 import trainprobe
 from tests.runs import codes, data, fit, mlp, place
-from tests.suite.device import OtherDevice
+from tests.suite.kernels import OtherKernels
 
 
 def train(after_step=lambda model, optimizer, step: None, *, other=True, model=None, optimizer=None):
     model = model or mlp()
     optimizer = optimizer or torch.optim.Adam(model.parameters(), lr=1e-3, foreach=False)
-    with OtherDevice(model, rounds_differently=other):
+    with OtherKernels(model, rounds_differently=other):
         for step in range(3):
             model(data(step)).square().mean().backward()
             optimizer.step()

@@ -8,8 +8,8 @@ from torch import nn
 
 import trainprobe
 from tests.runs import Lambda, fit
-from tests.suite.device import OtherDevice
 from tests.suite.faults import scaled
+from tests.suite.kernels import OtherKernels
 from tests.suite.planting import Planted, exact_noise, places
 
 CALLS = {
@@ -27,7 +27,7 @@ def job(run, function, *, other=False, fault=None):
         nn.Linear(16, 16), Lambda(lambda x: (x * 100).sin()), Lambda(function), nn.Linear(16, 16), nn.Tanh()
     )
     planted = Planted(model, *fault) if fault else contextlib.nullcontext()
-    with planted, trainprobe.record(run, steps=[0], overwrite=True), OtherDevice(model, rounds_differently=other):
+    with planted, trainprobe.record(run, steps=[0], overwrite=True), OtherKernels(model, rounds_differently=other):
         fit(model, 1, lambda model, x: (model(x) * 30).sin().sum())
     return run
 

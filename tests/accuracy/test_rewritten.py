@@ -11,7 +11,7 @@ from torch import nn
 import trainprobe
 from tests.runs import Lambda, cli, codes, edit_json, fit, mlp, place
 from tests.suite import fused
-from tests.suite.device import Kernel, OtherDevice
+from tests.suite.kernels import Kernel, OtherKernels
 
 DTYPES = [torch.bfloat16, torch.float32]
 
@@ -90,7 +90,7 @@ class Block(nn.Module):
 def train(model, dtype, *, other=False, hidden=False, kernel=None, loss_of=F.cross_entropy, **options):
     model.to(dtype)
     optimizer = torch.optim.AdamW(model.parameters(), **{"lr": 1e-4, **options})
-    device = OtherDevice(model, kernel) if other else contextlib.nullcontext()
+    device = OtherKernels(model, kernel) if other else contextlib.nullcontext()
     with device, fused.rewritten([], hidden=hidden):
         for step in range(2):
             tokens = torch.randint(100, (2, 24), generator=torch.Generator().manual_seed(step))
@@ -129,7 +129,7 @@ def test_a_shift_whose_gradient_cancels_between_samples(is_fused, record):
         pulls = torch.randn(1, 1, 24) * torch.tensor([1, 1, -1, -0.9]).reshape(4, 1, 1) + 0.1 * torch.randn(4, 64, 24)
         x = torch.randn(4, 64, 16).bfloat16()
         with (
-            OtherDevice(model, rounds_differently=other),
+            OtherKernels(model, rounds_differently=other),
             fused.rewritten(fused.patches(model, "norm") * (other and is_fused), hidden=False),
         ):
             fit(model, 1, lambda model, _: (model(x) * pulls).sum())
@@ -208,7 +208,7 @@ def test_compiled_layers_match_only_where_rounding_hides_nothing(record):
 def test_the_loss_of_an_unrecorded_step_is_no_unseen_layer(record):
     def job(other):
         model = mlp().bfloat16()
-        with OtherDevice(model, rounds_differently=other):
+        with OtherKernels(model, rounds_differently=other):
             fit(model, 3, lambda model, x: model(x.bfloat16()).float().square().mean())
 
     comparison = trainprobe.compare(record(job, False, steps=[1, 2]), record(job, True, steps=[1, 2]))
@@ -305,7 +305,7 @@ def test_wide_weights_whose_fingerprints_are_summed_in_another_order(record, mon
 def test_a_match_says_how_sharp_it_is(record):
     def job(size):
         model = mlp()
-        with OtherDevice(model, Kernel("gelu", "1", lambda result, _: result.double() * (1 + size))):
+        with OtherKernels(model, Kernel("gelu", "1", lambda result, _: result.double() * (1 + size))):
             fit(model)
 
     runs = record(fit, mlp()), record(job, 0.0)

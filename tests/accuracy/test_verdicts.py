@@ -7,7 +7,7 @@ from torch import nn
 
 import trainprobe
 from tests.runs import Lambda, codes, data, fit, mlp, place
-from tests.suite.device import Kernel, OtherDevice
+from tests.suite.kernels import Kernel, OtherKernels
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def test_other_dropout_masks_are_named_and_are_no_fault(record):
 def test_a_device_that_draws_other_masks_from_the_same_seed(record):
     def job(kernel):
         model = mlp(nn.Dropout(0.1))
-        with OtherDevice(model, kernel):
+        with OtherKernels(model, kernel):
             fit(model)
 
     other = Kernel("bernoulli_", "1", lambda mask, args: mask.copy_(mask.flip(0)))
@@ -135,7 +135,7 @@ def _routed(nudge):
 def test_a_near_tie_is_neither_a_match_nor_a_fault(record):
     def job(kernel):
         model = mlp(Lambda(_routed(1.0)))
-        with OtherDevice(model, kernel, rounds_differently=False):
+        with OtherKernels(model, kernel, rounds_differently=False):
             fit(model)
 
     last_place = Kernel("mul", "1", lambda result, args: result.nextafter(result + 1))
@@ -150,7 +150,7 @@ def test_one_element_that_crosses_relus_kink_is_no_fault(record):
             return result
 
         model = mlp(nn.ReLU())
-        with OtherDevice(model, Kernel("addmm", "0", nudge)):
+        with OtherKernels(model, Kernel("addmm", "0", nudge)):
             fit(model)
 
     assert trainprobe.compare(record(job, 1e-9), record(job, -1e-9)).verdict == "match"
@@ -159,7 +159,7 @@ def test_one_element_that_crosses_relus_kink_is_no_fault(record):
 def test_a_wrong_argmax_is_a_fault(record):
     def job(kernel):
         model = mlp(Lambda(_routed(2.0)))
-        with OtherDevice(model, kernel, rounds_differently=False):
+        with OtherKernels(model, kernel, rounds_differently=False):
             fit(model)
 
     comparison = trainprobe.compare(
@@ -197,7 +197,7 @@ def test_other_labels_are_an_input(record):
 def test_other_optimizers_match_under_other_rounding(name, level, record):
     def job(rounds_differently):
         model = mlp()
-        with OtherDevice(model, rounds_differently=rounds_differently):
+        with OtherKernels(model, rounds_differently=rounds_differently):
             fit(model, optimizer=getattr(torch.optim, name)([model[0].weight, model[2].weight], lr=0.02))
 
     assert trainprobe.compare(record(job, False, level=level), record(job, True, level=level)).findings == []
@@ -254,7 +254,7 @@ def test_another_model_never_matches(record):
 def test_a_higher_tolerance_lets_a_small_error_pass(record):
     def job(kernel):
         model = mlp()
-        with OtherDevice(model, kernel):
+        with OtherKernels(model, kernel):
             fit(model)
 
     runs = record(job, None), record(job, Kernel("gelu", "1", lambda result, args: result * 1.00002))

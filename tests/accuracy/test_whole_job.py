@@ -14,7 +14,7 @@ from torch import nn
 
 import trainprobe
 from tests.runs import ROOT, calls, cli, codes, command, data, edit_json, fit, mlp, place, run_command, steps
-from tests.suite.device import OtherDevice
+from tests.suite.kernels import OtherKernels
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.losses import read_losses
 from trainprobe.store.run.metrics import MetricsReader
@@ -336,7 +336,7 @@ def test_the_commands_that_record_there_are_printed(record):
 def test_another_summation_order_stays_a_match(dtype, record):
     def job(rounds_differently):
         model = mlp(nn.LayerNorm(32), nn.GELU()).to(dtype)
-        with OtherDevice(model, rounds_differently=rounds_differently):
+        with OtherKernels(model, rounds_differently=rounds_differently):
             train(300, model=model, optimizer=torch.optim.AdamW(model.parameters(), lr=3e-3))
 
     runs = record(job, False), record(job, True)
@@ -367,7 +367,7 @@ def test_a_loss_that_is_only_rounding_noise_does_not_diverge(record):
             scores, rewards = model(batch).log_softmax(-1)[:, 0], model(batch).detach()[:, 1]
             return ((scores - scores.detach()).exp() * (rewards - rewards.mean())).mean()
 
-        with OtherDevice(model, rounds_differently=rounds_differently):
+        with OtherKernels(model, rounds_differently=rounds_differently):
             fit(model, 60, surrogate, torch.optim.SGD(model.parameters(), lr=0.01))
 
     assert "losses-diverge" not in codes(trainprobe.compare(record(job, False), record(job, True)))

@@ -14,7 +14,7 @@ from torch import nn
 
 import trainprobe
 from tests.runs import Lambda, cli, edit_json, fit, mlp
-from tests.suite.device import Kernel, OtherDevice
+from tests.suite.kernels import Kernel, OtherKernels
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def bench(record):
 
 def _with_kernel(kernel):
     model = mlp()
-    with OtherDevice(model, kernel, rounds_differently=False):
+    with OtherKernels(model, kernel, rounds_differently=False):
         fit(model)
 
 

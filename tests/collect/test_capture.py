@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import trainprobe
 from tests.runs import Lambda, calls, codes, data, fit, marker, mlp, place, steps, tensors
-from tests.suite.device import Kernel, OtherDevice
+from tests.suite.kernels import Kernel, OtherKernels
 
 
 def test_a_call_has_its_place_arguments_dataflow_and_fingerprint(record):
@@ -206,7 +206,7 @@ def test_a_buffer_that_is_filled_piece_by_piece(record):
             return out @ x
 
         model = mlp(Lambda(halves))
-        with OtherDevice(model, kernel):
+        with OtherKernels(model, kernel):
             fit(model)
 
     bench = record(job, None)

@@ -7,7 +7,7 @@ from torch import nn
 
 import trainprobe
 from tests.runs import calls, cli, codes, data, edit_json, marker, mlp, place, tensors
-from tests.suite.device import OtherDevice
+from tests.suite.kernels import OtherKernels
 
 
 class Mixer(nn.Module):
@@ -96,7 +96,7 @@ def test_results_of_an_unrecorded_evaluation_are_never_the_batch(record):
     def job(rounds_differently):
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        with OtherDevice(model, rounds_differently=rounds_differently):
+        with OtherKernels(model, rounds_differently=rounds_differently):
             with torch.no_grad():
                 labels = [model.eval()(data(number)).softmax(-1) for number in range(8)]
             F.cross_entropy(model.train()(data(7)), labels[-1] * 1.0).backward()

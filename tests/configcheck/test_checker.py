@@ -18,7 +18,7 @@ from torch import nn
 import trainprobe
 from tests.configcheck.packs import ITEMS, check, messages, not_passed
 from tests.runs import ROOT, Lambda, cli, data, fit, mlp, run_command
-from tests.suite.device import OtherDevice
+from tests.suite.kernels import OtherKernels
 from trainprobe import ConfigChecker, TrainprobeError
 from trainprobe.analysis.config.loading import load
 from trainprobe.api import config_checker
@@ -144,7 +144,7 @@ def test_weights_that_part_in_training_are_a_warning(collect):
 
 def test_honest_rounding_in_training_passes(collect):
     def job(model):
-        with OtherDevice(model):
+        with OtherKernels(model):
             return fit(model)
 
     assert check(collect("a"), collect("b", job))[1]["findings"] == []

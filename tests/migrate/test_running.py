@@ -1,7 +1,6 @@
-"""The ports train: on the CPU, on a test device named `npu`, and unedited under `--run`."""
+"""The ports train: on the CPU, on the simulated accelerator, and unedited under `--run`."""
 
 import ast
-import os
 import re
 import subprocess
 import sys
@@ -13,11 +12,11 @@ import pytest
 import trainprobe
 from tests.migrate.sources import body
 from tests.runs import ROOT, cli, command, run_command
+from tests.simulated import environment, run_python
 from trainprobe.migrate.python.rules.hints import FUSED
 from trainprobe.migrate.support import choose_release
 
 PROJECT = ROOT / "examples/cuda"
-WITH_DEVICE = {**os.environ, "PYTHONPATH": str(ROOT / "tests/migrate/device")}
 
 
 def ported(folder, to):
@@ -44,19 +43,15 @@ def test_the_neutral_port_and_the_redirected_source_match(tmp_path, launcher):
     assert trainprobe.compare(tmp_path / "a", tmp_path / "b").verdict == "match"
 
 
-def on_device(*words):
-    return subprocess.run([sys.executable, *words], env=WITH_DEVICE, capture_output=True, text=True)
-
-
-def test_both_ports_train_on_the_test_device_and_the_source_does_not(tmp_path):
+def test_both_ports_train_on_the_simulated_device_and_the_source_does_not(tmp_path):
     program = "import torch_npu, runpy, sys\nfor path in sys.argv[1:]:\n sys.argv = [path]; runpy.run_path(path)"
-    done = on_device("-c", program, ported(tmp_path, "npu"), ported(tmp_path, "any"), PROJECT / "train.py")
+    done = run_python("-c", program, ported(tmp_path, "npu"), ported(tmp_path, "any"), PROJECT / "train.py")
     lines = done.stdout.splitlines()
     assert len(lines) == 16 and lines[:8] == lines[8:] and lines[7].endswith("on npu"), done.stderr
     assert "this script needs CUDA" in done.stderr
 
 
-def test_the_other_edits_run_on_the_test_device():
+def test_the_other_edits_run_on_the_simulated_device():
     source = """
         import torch.distributed as dist
         from torch.profiler import ProfilerActivity, profile
@@ -67,7 +62,7 @@ def test_the_other_edits_run_on_the_test_device():
         print(x.is_cuda, x.sum().item(), dist.get_backend(), dist.is_nccl_available())
         x + torch.ones(2)
     """
-    done = on_device("-c", f"import torch, torch_npu\n{body(source)}")
+    done = run_python("-c", f"import torch, torch_npu\n{body(source)}")
     assert done.stdout.split() == ["True", "7.0", "hccl", "True"] and "two devices" in done.stderr, done.stderr
 
 
@@ -97,12 +92,10 @@ def test_redirected_calls_and_the_jobs_exit_code(tmp_path):
 
 
 @pytest.mark.acceptance
-def test_on_an_npu_the_vendors_transfer_does_the_redirecting(tmp_path):
-    subprocess.run(["cp", "-r", ROOT / "tests/migrate/device/torch_npu", tmp_path], check=True)
-    (tmp_path / "torch_npu/contrib").mkdir()
-    (tmp_path / "torch_npu/contrib/transfer_to_npu.py").write_text("print('transferred')")
-    done = run_command("migrate", "--run", sys.executable, "-c", "import torch", PYTHONPATH=str(tmp_path))
-    assert (done.stdout, done.stderr) == ("transferred\n", "")
+def test_on_an_npu_the_vendors_transfer_does_the_redirecting():
+    program = "import sys, torch; print('torch_npu.contrib' in sys.modules, torch.ones(1).cuda().device)"
+    done = run_command("migrate", "--run", sys.executable, "-c", program, **environment())
+    assert (done.stdout, done.stderr) == ("True npu:0\n", "")
 
 
 @pytest.mark.acceptance

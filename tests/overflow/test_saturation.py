@@ -5,7 +5,7 @@ import torch
 
 import trainprobe
 from tests.runs import Lambda, edit_json, fit, mlp
-from tests.suite.device import Kernel, OtherDevice
+from tests.suite.kernels import Kernel, OtherKernels
 
 LIMIT = torch.finfo(torch.float16).max
 MASK = torch.arange(32) % 2 == 0
@@ -22,7 +22,7 @@ MASK = torch.arange(32) % 2 == 0
 )
 def test_a_result_at_the_limit_is_not_called_finite(function, verdict, record):
     model = mlp(Lambda(function)).half()
-    with OtherDevice(model, Kernel("pow", "1", lambda result, _: result.clamp(-LIMIT, LIMIT))):
+    with OtherKernels(model, Kernel("pow", "1", lambda result, _: result.clamp(-LIMIT, LIMIT))):
         run = record(
             fit, model, 1, lambda model, x: model(x.half()).float().mean(), torch.optim.SGD(model.parameters())
         )

@@ -86,7 +86,7 @@ def test_a_run_without_tensors_is_checked_on_this_machines_kernels(tmp_path):
 
 
 @pytest.mark.acceptance
-def test_another_device_is_judged_on_the_stored_inputs(online, tmp_path):
+def test_another_rounding_is_judged_on_the_stored_inputs(online, tmp_path):
     assert cli("precheck", online[0], "-o", tmp_path)[0] == 1
     assert cli("precheck", online[0], "-o", tmp_path, "--device", "cpu")[0] == 0
     assert not list(tmp_path.glob("reproducers/*"))

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.precheck.checking import blamed, call, randn, statuses
 from tests.precheck.kernels import MODELS, PRECISIONS, Wrong, WrongKernels, job, run_job
-from tests.suite.device import OtherDevice
+from tests.suite.kernels import OtherKernels
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -25,20 +25,20 @@ def cases(quick):
 
 
 @pytest.mark.parametrize(
-    ("model", "precision", "other_device"),
+    ("model", "precision", "other_rounding"),
     cases({("gpt2", "float16", True), ("t5", "autocast", True), ("resnet", "bfloat16", False)}),
 )
-def test_healthy_models_pass_on_their_own_inputs(check, model, precision, other_device):
-    result = check(run_job, job(model, precision, other_device=other_device, dropout=0.1, clip=True))
+def test_healthy_models_pass_on_their_own_inputs(check, model, precision, other_rounding):
+    result = check(run_job, job(model, precision, other_rounding=other_rounding, dropout=0.1, clip=True))
     assert_healthy(result)
     assert sum(verdict.has_backward for _, verdict in result.checks) >= 15
 
 
 @pytest.mark.parametrize(
-    ("model", "precision", "other_device"),
+    ("model", "precision", "other_rounding"),
     [case for case in cases({("llama", "bfloat16", False), ("vit", "float32", False)}) if not case.values[2]],
 )
-def test_healthy_models_pass_on_generated_inputs(check, model, precision, other_device):
+def test_healthy_models_pass_on_generated_inputs(check, model, precision, other_rounding):
     result = check(run_job, job(model, precision), online=False)
     assert_healthy(result)
     assert not any(case.is_stored for case, _ in result.checks)
@@ -105,7 +105,7 @@ def zoo(x, y, index):
 )
 def test_hard_calls_pass(check, dtype, how):
     x, y = (randn(16, 48, dtype=DTYPES[dtype], seed=seed) for seed in (0, 1))
-    around = functools.partial(OtherDevice, None, rounds_differently=how == "other")
+    around = functools.partial(OtherKernels, None, rounds_differently=how == "other")
     run = functools.partial(call, zoo, x, y, torch.arange(16) * 5 % 7, around=around)
     assert_healthy(check(run, online=how != "generated"), share=0.9)
 

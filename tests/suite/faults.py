@@ -1,4 +1,4 @@
-"""Planted faults. Every target also runs on the simulated other device, so honest differences are present."""
+"""Planted faults. Every target also runs on kernels that round differently, so honest differences are present."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 from tests.suite import models
-from tests.suite.device import Kernel
+from tests.suite.kernels import Kernel
 from tests.suite.training import Job, adamw
 
 LINEAR, SILU = "torch.nn.functional.linear", "torch.nn.functional.silu"
@@ -29,9 +29,10 @@ class Fault:
     source: str  # text of the right source line
     step: int = 0
     times: float | None = None  # a subtle fault is made this many times the healthy pair's error there
+    device: str = "cpu"  # the target's
 
     def healthy(self):
-        return self.bench.but(other_device=True)
+        return self.bench.but(other_rounding=True, device=self.device)
 
     def target(self, healthy_error=0.0):
         if self.times is None:
@@ -44,7 +45,7 @@ class Fault:
 
 def noisy(size):
     def corrupt(result, args):
-        noise = torch.randn(result.shape, generator=torch.Generator().manual_seed(7))
+        noise = torch.randn(result.shape, generator=torch.Generator().manual_seed(7)).to(result.device)
         return result + noise * (size * result.float().square().mean().sqrt())
 
     return corrupt
@@ -123,7 +124,7 @@ def _rotary(self, x, position_ids, *, guarded):
     """The matrix form, as in the public report of positions that bfloat16 could not tell apart."""
     frequencies = self.inv_freq[None, :, None].float().expand(len(position_ids), -1, 1)
     positions = position_ids[:, None, :].float()
-    with torch.autocast("cpu", torch.bfloat16, enabled=not guarded):
+    with torch.autocast(x.device.type, torch.bfloat16, enabled=not guarded):
         angles = (frequencies @ positions).transpose(1, 2)
     both = torch.cat((angles, angles), dim=-1)
     return both.cos().to(x.dtype), both.sin().to(x.dtype)
@@ -233,7 +234,7 @@ FAULTS = {
     "nan": Fault(BERT, kernel("gelu", f"{BERT_LAYER}.intermediate", set_one_element(float("nan")), step=1), "forward", f"{BERT_LAYER}.intermediate.intermediate_act_fn", "torch.nn.functional.gelu", "self.act(", step=1),
     "backward-nan-bfloat16": Fault(LLAMA_16, kernel("silu_backward", f"{MLP}.act_fn", set_one_element(float("nan")), backward=True), "backward", f"{MLP}.act_fn", SILU, "silu("),
     # Wrong backward kernels.
-    "backward-attention": Fault(LLAMA, kernel("_scaled_dot_product_flash_attention_for_cpu_backward", SELF_ATTENTION, scaled(1e-3), backward=True, output=1), "backward", SELF_ATTENTION, ATTENTION, "scaled_dot_product_attention("),
+    "backward-attention": Fault(LLAMA, kernel("_scaled_dot_product_*_backward", SELF_ATTENTION, scaled(1e-3), backward=True, output=1), "backward", SELF_ATTENTION, ATTENTION, "scaled_dot_product_attention("),
     "backward-layer-norm-weight": Fault(GPT2, kernel("native_layer_norm_backward", "transformer.h.0.ln_2", scaled(1e-3), backward=True, output=1, step=1), "backward", "transformer.h.0.ln_2", LAYER_NORM, "self.ln_2(", step=1),
     "backward-convolution": Fault(RESNET, kernel("convolution_backward", f"{STAGE}.convolution", lose_last_rows, backward=True, output=1), "backward", f"{STAGE}.convolution", CONV, "self.convolution("),
     "backward-relu": Fault(RESNET, kernel("threshold_backward", "resnet.encoder.stages.1.layers.0.activation", scaled(1e-4), backward=True), "backward", "resnet.encoder.stages.1.layers.0.activation", "torch.nn.functional.relu", "self.activation("),

@@ -1,6 +1,7 @@
 """Recording the suite's jobs with trainprobe, and checking its answers."""
 
 import dataclasses
+import itertools
 import linecache
 import math
 
@@ -16,15 +17,16 @@ class Recordings:
     def __init__(self, folder):
         self._folder = folder
         self._runs = {}
+        self._numbers = itertools.count()
 
     def of(self, job, **options):
         key = repr(job), repr(options)
         if key not in self._runs:
-            path = self._folder / str(len(self._runs))
-            self._runs[key] = path, job  # the job is held so that the addresses in its repr stay its own
+            path = self._folder / str(next(self._numbers))
             model = prepare(job)
             with trainprobe.record(path, steps="all", **options):
                 train(job, model)
+            self._runs[key] = path, job  # the job is held so that the addresses in its repr stay its own
         return self._runs[key][0]
 
 

@@ -8,7 +8,12 @@ from collections.abc import Callable
 import torch
 
 from tests.suite import models
-from tests.suite.device import Kernel, OtherDevice
+from tests.suite.kernels import Kernel, OtherKernels
+from trainprobe import devices
+
+
+class NotPlanted(Exception):
+    """The device never ran the kernel that was to be wrong."""
 
 
 def adamw(parameters, **changes):
@@ -19,11 +24,13 @@ def adamw(parameters, **changes):
 class Job:
     model: str
     precision: str = "float32"  # or "autocast", "bfloat16" (weights too), "float16" (with GradScaler)
+    device: str = "cpu"
+    tf32: bool = False  # or HF32, for an accelerator's products and convolutions
     attention: str = "sdpa"
     dropout: float = 0.0
     recompute: str | None = None  # "reentrant" or "hooks"
     preserve_rng: bool = True
-    other_device: bool = False
+    other_rounding: bool = False
     kernel: Kernel | None = None
     edit: Callable | None = None  # changes the model before training
     optimizer: Callable = adamw
@@ -49,25 +56,29 @@ def prepare(job):
             model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
     if job.edit:
         job.edit(model)
-    return model
+    return model.to(job.device)
 
 
 def train(job, model, around_step=contextlib.nullcontext):
     """Returns the losses."""
     torch.set_num_threads(job.threads)
     torch.manual_seed(job.seed + 1)
+    if job.device != "cpu":
+        devices.by_type(job.device).allow_reduced_precision(torch, job.tf32)
     optimizer = job.optimizer(model.parameters())
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0, enabled=job.precision == "float16")
-    device = OtherDevice(model, job.kernel, rounds_differently=job.other_device)
+    scaler = torch.amp.GradScaler(job.device, init_scale=1024.0, enabled=job.precision == "float16")
+    kernels = OtherKernels(model, job.kernel, rounds_differently=job.other_rounding)
     dtype = {"autocast": torch.bfloat16, "float16": torch.float16}.get(job.precision)
     losses = []
-    for device.step in range(job.steps):
-        with around_step(), device if job.other_device or job.kernel else contextlib.nullcontext():
+    for kernels.step in range(job.steps):
+        with around_step(), kernels if job.other_rounding or job.kernel else contextlib.nullcontext():
             for micro_step in range(job.micro_steps):
-                batch = job.batch(job.model, job.seed * 100 + device.step * job.micro_steps + micro_step)
+                batch = job.batch(job.model, job.seed * 100 + kernels.step * job.micro_steps + micro_step)
                 if job.precision == "bfloat16" and "pixel_values" in batch:
                     batch["pixel_values"] = batch["pixel_values"].bfloat16()
-                with torch.autocast("cpu", dtype, enabled=dtype is not None):
+                if job.device != "cpu":
+                    batch = {name: values.to(job.device) for name, values in batch.items()}
+                with torch.autocast(job.device, dtype, enabled=dtype is not None):
                     loss = model(**batch).loss
                 scaler.scale(loss).backward()
                 losses.append(loss.item())
@@ -77,4 +88,6 @@ def train(job, model, around_step=contextlib.nullcontext):
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
+    if job.kernel and not kernels.has_corrupted:
+        raise NotPlanted(f"`{job.kernel.op}` did not run in `{job.kernel.module}`")
     return losses

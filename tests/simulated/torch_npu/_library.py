@@ -59,4 +59,5 @@ library.simulated_is_capturing.restype = ctypes.c_bool
 library.simulated_begin_capture.restype = ctypes.c_void_p
 library.simulated_replay.restype = ctypes.c_char_p
 library.simulated_replay.argtypes = library.simulated_free_graph.argtypes = [ctypes.c_void_p]
+library.simulated_read_history.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 state = State.in_dll(library, "simulated_state")

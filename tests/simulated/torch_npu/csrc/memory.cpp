@@ -22,6 +22,28 @@ struct Block {
   Moment written;
 };
 
+// `npu/memory.py` reads these as triples.
+struct HistoryEntry {
+  int64_t is_allocation, address, bytes;
+};
+
+auto& history = *new std::vector<HistoryEntry>;
+bool keeps_history = false;
+int64_t allocations = 0, releases = 0;
+
+void account(bool is_allocation, const Block& block) {
+  if (!block.data) {
+    return;
+  }
+  Lock lock(mutex);
+  ++(is_allocation ? allocations : releases);
+  state.live_bytes += is_allocation ? block.bytes : -block.bytes;
+  state.peak_bytes = std::max(state.peak_bytes, state.live_bytes);
+  if (keeps_history) {
+    history.push_back({is_allocation, reinterpret_cast<int64_t>(block.data), block.bytes});
+  }
+}
+
 void* unwritten(size_t bytes) {
   void* data = c10::alloc_cpu(bytes);
   if (data && state.poison >= 0) {
@@ -32,19 +54,17 @@ void* unwritten(size_t bytes) {
 
 void free_block(void* context) {
   auto* block = static_cast<Block*>(context);
-  Lock lock(mutex);
-  state.live_bytes -= block->bytes;
+  account(false, *block);
   c10::free_cpu(block->data);
   delete block;
 }
 
 struct DeviceMemory : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t bytes) override {
-    TORCH_CHECK_WITH(OutOfMemoryError, bytes <= kCapacity, "NPU out of memory. Tried to allocate ", bytes, " bytes");
+    TORCH_CHECK_WITH(OutOfMemoryError, bytes + state.live_bytes <= kCapacity, "NPU out of memory. Tried to allocate ",
+                     bytes, " bytes");
     auto* block = new Block{unwritten(bytes), (static_cast<int64_t>(bytes) + kGranule - 1) / kGranule * kGranule, {}};
-    Lock lock(mutex);
-    state.live_bytes += block->bytes;
-    state.peak_bytes = std::max(state.peak_bytes, state.live_bytes);
+    account(true, *block);
     return {block->data, block, &free_block, kDevice};
   }
 
@@ -54,6 +74,8 @@ struct DeviceMemory : c10::DeviceAllocator {
       (*bytes)[0].current = state.live_bytes;
       (*bytes)[0].peak = state.peak_bytes;
     }
+    stats.allocation[0].allocated = allocations;
+    stats.allocation[0].freed = releases;
     return stats;
   }
 
@@ -89,6 +111,18 @@ struct PinnedMemory : c10::Allocator {
 };
 
 }  // namespace
+
+extern "C" void simulated_keep_history(bool keeps) {
+  Lock lock(mutex);
+  keeps_history = keeps;
+  history.clear();
+}
+
+extern "C" size_t simulated_read_history(HistoryEntry* into, size_t capacity) {
+  Lock lock(mutex);
+  std::copy_n(history.begin(), std::min(capacity, history.size()), into);
+  return history.size();
+}
 
 c10::Allocator* device_allocator() {
   static auto* allocator = new DeviceMemory;

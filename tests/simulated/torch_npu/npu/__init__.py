@@ -16,6 +16,7 @@ from torch_npu.npu.memory import (
     memory_allocated,
     memory_reserved,
     memory_stats,
+    memory_stats_as_nested_dict,
     reset_peak_memory_stats,
 )
 from torch_npu.npu.random import (

@@ -1,6 +1,7 @@
-"""Another device, simulated below the recorder: it rounds differently, and one of its kernels may be wrong."""
+"""Other kernels, put in below the recorder on any device: they round differently, and one of them may be wrong."""
 
 import dataclasses
+import fnmatch
 from collections.abc import Callable
 
 import torch
@@ -41,7 +42,7 @@ def _widened(func, args, kwargs):
 
 @dataclasses.dataclass
 class Kernel:
-    """`corrupt(result, args)` replaces a result of the aten operator `op` inside `module`."""
+    """`corrupt(result, args)` replaces a result of the aten operator `op`, a glob, inside `module`."""
 
     op: str
     module: str
@@ -52,10 +53,11 @@ class Kernel:
     output: int = 0
 
 
-class OtherDevice(TorchDispatchMode):
+class OtherKernels(TorchDispatchMode):
     def __init__(self, model, kernel=None, *, rounds_differently=True):
         super().__init__()
         self.step = 0
+        self.has_corrupted = False
         self._kernel = kernel
         self._rounds_differently = rounds_differently
         self._inside = False
@@ -78,11 +80,12 @@ class OtherDevice(TorchDispatchMode):
         name = func.overloadpacket.__name__
         result = self._honest(name, func, args, kwargs or {})
         kernel = self._kernel
-        if kernel is None or name != kernel.op or self.step < kernel.step or not self._is_in_place():
+        if kernel is None or not fnmatch.fnmatch(name, kernel.op) or self.step < kernel.step or not self._is_in_place():
             return result
         self._seen += 1
         if self._seen - 1 != kernel.occurrence:
             return result
+        self.has_corrupted = True
         if isinstance(result, torch.Tensor):
             return kernel.corrupt(result, args).to(result.dtype)
         wrong = result[kernel.output]
