@@ -292,14 +292,14 @@ def test_wide_weights_whose_fingerprints_are_summed_in_another_order(record, mon
         fit(nn.Sequential(nn.Linear(16, 16384), nn.Linear(16384, 8)), 1)
 
     bench = record(job)
-    real = F.linear
+    real, calls = torch.Tensor.__matmul__, []
 
-    def one_running_sum(x, weight, bias=None):
-        is_fingerprint = len(weight) == 9 and bias is None
-        return sum(map(real, x.split(4, -1), weight.split(4, -1))) if is_fingerprint else real(x, weight, bias)
+    def one_running_sum(weights, tile):
+        calls.append(len(weights))
+        return sum(map(real, weights.split(4, -1), tile.split(4, -2)))
 
-    monkeypatch.setattr(F, "linear", one_running_sum)
-    assert trainprobe.compare(bench, record(job)).verdict == "match"
+    monkeypatch.setattr(torch.Tensor, "__matmul__", one_running_sum)
+    assert trainprobe.compare(bench, record(job)).verdict == "match" and calls
 
 
 def test_a_match_says_how_sharp_it_is(record):

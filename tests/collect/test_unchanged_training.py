@@ -126,11 +126,11 @@ def test_compiled_code_is_compared_at_its_boundaries(record):
 
 
 def test_a_failure_inside_the_recorder_costs_only_the_recording(record, monkeypatch, capsys, recorder_may_fail):
-    from trainprobe.collect.backends.pytorch.fingerprints import Fingerprints
+    from trainprobe.collect.backends.pytorch.fingerprints.table import Fingerprints
 
     plain, real, budget = fit(mlp()), Fingerprints.add, iter(range(70))  # a step takes about 48
     monkeypatch.setenv("TRAINPROBE_DEBUG", "")
-    monkeypatch.setattr(Fingerprints, "add", lambda *args: (next(budget), real(*args))[1])
+    monkeypatch.setattr(Fingerprints, "add", lambda *args, **more: (next(budget), real(*args, **more))[1])
     run = record(fit, mlp())
     assert record.result == plain
     assert steps(run) == [0]

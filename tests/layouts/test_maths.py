@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from trainprobe import TrainprobeError
 from trainprobe.analysis.compare.checks.sharded.readings import Way, fused_windows, in_window, segment_windows, windows
-from trainprobe.collect.backends.pytorch.marginals import on_device
-from trainprobe.collect.backends.pytorch.record.shards import placed_sample, placed_sketch
+from trainprobe.collect.backends.pytorch.fingerprints.table import Fingerprints
+from trainprobe.collect.backends.pytorch.record.samples import Samples
 from trainprobe.numerics import fingerprint, marginals
 from trainprobe.numerics.placement import Placement
 from trainprobe.numerics.shard_hints import parse_hint
@@ -26,24 +26,14 @@ def test_the_sketches_and_samples_of_any_shards_add_up(shape, data):
     whole, row = drawn(shape), np.zeros(fingerprint.ROW, np.float32)
     fingerprint.fingerprint_into(whole, np.inf, row)
     edges = [sorted({0, length, *data.draw(st.lists(st.integers(0, length), max_size=2))}) for length in shape]
-    sketch = samples = 0
+    sketch, samples, taker = 0, 0, Samples(Fingerprints())
     for corner in np.ndindex(*(len(axis) - 1 for axis in edges)):
         start = tuple(axis[n] for axis, n in zip(edges, corner, strict=True))
         shard = torch.from_numpy(whole[tuple(slice(*axis[n : n + 2]) for axis, n in zip(edges, corner, strict=True))])
         placement = Placement(shape, start, tuple(shard.shape))
-        sketch, samples = sketch + placed_sketch(shard, placement), samples + placed_sample(shard, placement)
+        sketch, samples = sketch + taker.placed_sketch(shard, placement), samples + taker.placed(shard, placement)
     np.testing.assert_allclose(sketch, row[: len(sketch)], atol=1e-5 * np.linalg.norm(whole))
     assert samples.tolist() == whole.reshape(-1)[fingerprint.sample_indices(whole.size)].tolist()
-
-
-@given(
-    st.sampled_from([(5,), (700,), (3, 7, 9), (600, 3), (4, 300, 5), (2, 1030)]), st.integers(4, 4000), st.booleans()
-)
-def test_a_device_computes_the_marginals_that_are_defined(shape, chunk, is_transposed):
-    values = torch.from_numpy(drawn(shape))
-    values = values.transpose(0, -1) if is_transposed else values
-    expected = np.concatenate(marginals.marginals_of(values.numpy()))
-    np.testing.assert_allclose(on_device(values, max(chunk, values.numel() // 50)), expected, atol=2e-4, rtol=1e-4)
 
 
 def rows_of(values, by):

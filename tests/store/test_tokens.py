@@ -10,12 +10,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import trainprobe
 from tests.runs import calls, place, tensors
-from trainprobe.collect.backends.pytorch.fingerprints import without_synchronising
 from trainprobe.numerics import fingerprint, marginals, onebit
 
 TEXT = list(
@@ -187,14 +184,6 @@ def test_what_is_counted_from_masks_and_shapes_keeps_its_values(record):
     model = Language(lambda model, ids: (torch.arange(5, 9), (ids != 32).cumsum(0), model.table(ids))[2])
     run = record(train, lambda: LOADED, model)
     assert holds(run, [5, 6, 7, 8]) and holds(run, [6, 7, 7, 8])
-
-
-@given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(-3, 300), min_size=65, max_size=90))
-def test_a_device_takes_the_same_bits_as_the_host(values):
-    row = np.zeros(fingerprint.ROW, np.float32)
-    digest = fingerprint.fingerprint_into(np.array(values), np.inf, row)
-    on_device, other = without_synchronising(torch.tensor(values), 32)
-    assert int(other) == digest and np.allclose(on_device, row, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize("how", ["tensors", "precheck", "save_batch", "save"])

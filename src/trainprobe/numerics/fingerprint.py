@@ -26,6 +26,11 @@ ROW = SKETCH + 6
 ROWS, COLUMNS, SAMPLES = 0, 1, 2  # the hash's streams
 # Between these magnitudes a float32 sum of squares neither overflows nor underflows.
 SAFE_MAGNITUDES = (1e-15, 1e15)
+# SplitMix64: an index times the first is mixed by each shift and multiplier in turn, and by a last shift.
+GOLDEN, MIXING, LAST_SHIFT = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)), 31
+MIDDLE_LEVEL, LEVEL = 127.5, math.sqrt(12 / (256**2 - 1))  # a weight is a byte's distance from the one, times the other
+INTEGER_STREAMS = 8  # added to a stream's number for the digest's weights
+BIT_DIGESTS = 1 << 32
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -34,29 +39,32 @@ def extreme_limit(dtype_max: float) -> float:
     return min(dtype_max, _FLOAT32_MAX) * 0.9
 
 
+def first_counter(stream: int) -> int:
+    return (stream << 56) + 1
+
+
 def _hash(counters: NDArray[np.uint64], stream: int) -> NDArray[np.uint64]:
     """The SplitMix64 output function, so that weights never depend on a library's generator."""
-    mixed: NDArray[np.uint64] = (counters + np.uint64((stream << 56) + 1)) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    mixed ^= mixed >> np.uint64(31)
+    mixed: NDArray[np.uint64] = (counters + np.uint64(first_counter(stream))) * np.uint64(GOLDEN)
+    for shift, multiplier in MIXING:
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(multiplier)
+    mixed ^= mixed >> np.uint64(LAST_SHIFT)
     return mixed
 
 
 def weights(stream: int, start: int, stop: int) -> NDArray[np.float32]:
     """The 8 weights of each index from `start` to `stop`: 256 even levels, mean 0, variance 1."""
-    return weights_at(stream, np.arange(start, stop))
+    return (levels(stream, start, stop) - np.float32(MIDDLE_LEVEL)) * np.float32(LEVEL)
 
 
-def weights_at(stream: int, indices: NDArray[np.int64]) -> NDArray[np.float32]:
-    words = _hash(indices.astype(np.uint64), stream).astype("<u8")
-    levels = words.view(np.uint8).reshape(-1, WIDTH).astype(np.float32)
-    return (levels - np.float32(127.5)) * np.float32(math.sqrt(12 / (256**2 - 1)))
+def levels(stream: int, start: int, stop: int) -> NDArray[np.float32]:
+    words = _hash(np.arange(start, stop, dtype=np.uint64), stream).astype("<u8")
+    return words.view(np.uint8).reshape(-1, WIDTH).astype(np.float32)
 
 
 def integer_weights(stream: int, start: int, stop: int) -> NDArray[np.int64]:
     """Odd multipliers for the exact digest: modulo 2^64, no change of one element can cancel."""
-    return (_hash(np.arange(start, stop, dtype=np.uint64), stream + 8) | np.uint64(1)).view(np.int64)
+    return (_hash(np.arange(start, stop, dtype=np.uint64), stream + INTEGER_STREAMS) | np.uint64(1)).view(np.int64)
 
 
 def sample_indices(size: int) -> NDArray[np.int64]:
@@ -114,10 +122,45 @@ def fingerprint_into(values: NDArray[Any], limit: float, row: NDArray[np.float32
         row[NORM] = math.sqrt(flat @ flat)
         row[ABSMAX] = absmax
         _sketch_into(matrix, row)
-    if original.dtype.kind == "f":
-        return 0
-    by_row = original.astype(np.int64, copy=False) @ integer_weights(COLUMNS, 0, original.shape[1])
-    return int(by_row @ integer_weights(ROWS, 0, original.shape[0]))
+    return 0 if original.dtype.kind == "f" else digest(original)
+
+
+def digest(matrix: NDArray[Any]) -> int:
+    by_row = matrix.astype(np.int64, copy=False) @ integer_weights(COLUMNS, 0, matrix.shape[1])
+    return int(by_row @ integer_weights(ROWS, 0, matrix.shape[0]))
+
+
+def word_weights(stream: int, start: int, stop: int) -> NDArray[np.int32]:
+    """The halves of `integer_weights`, made odd."""
+    halves: NDArray[np.int32] = integer_weights(stream, start // 2, (stop + 1) // 2).astype("<i8").view("<i4")
+    return halves[start % 2 : start % 2 + stop - start] | np.int32(1)
+
+
+def bit_digest(words: NDArray[np.int16]) -> int:
+    """Of a float matrix whose rows are read as 16-bit words. It needs no integers wider than 32 bits."""
+    by_row = words.astype(np.int32) @ word_weights(COLUMNS, 0, words.shape[1])
+    return int(by_row.astype(np.int64) @ word_weights(ROWS, 0, len(by_row))) % BIT_DIGESTS
+
+
+def digest_of_signs(values: NDArray[Any]) -> int:
+    """Of which elements are positive: how many, in each row."""
+    counts = (values > 0).sum(-1).reshape(-1)
+    return int((counts + 1) @ integer_weights(ROWS, 0, len(counts)))
+
+
+def of_ordinary(stack: NDArray[np.float32], limit: float) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    """The fingerprints of many matrices at once, and which of them hold: the others need `fingerprint_into`."""
+    count, height, width = stack.shape
+    flat, rows = stack.reshape(count, 1, -1), np.zeros((count, ROW), np.float32)
+    with np.errstate(all="ignore"):
+        rows[:, ABSMAX] = absmax = np.abs(flat).max((1, 2))
+        rows[:, NORM] = np.sqrt(flat @ flat.swapaxes(1, 2)).reshape(-1)
+        if height * width <= SKETCH:
+            rows[:, : height * width] = flat[:, 0]
+        else:
+            sketches = _leading_weights(ROWS, height).T @ (stack @ _leading_weights(COLUMNS, width))
+            rows[:, :SKETCH] = sketches.reshape(count, -1)
+    return rows, (absmax < min(limit, SAFE_MAGNITUDES[1])) & ((absmax > SAFE_MAGNITUDES[0]) | (absmax == 0))
 
 
 def _set_aside_special(matrix: NDArray[np.float32], limit: float, row: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from trainprobe.numerics import fingerprint, onebit
 
 CELLS = 256  # a longer marginal is added up in stretches
+SPREAD = 1.932  # of a sketch's weight plus its sign
 Vector = NDArray[np.floating[Any]]
 
 
@@ -37,20 +38,25 @@ def cells(length: int) -> int:
 def weights(stream: int, count: int) -> NDArray[np.float32]:
     """With variance 1. None is near zero, since a marginal has only one for each element."""
     drawn = fingerprint.weights(stream, 0, count)[:, 0]
-    return (drawn + np.sign(drawn)) / np.float32(1.932)
+    return (drawn + np.sign(drawn)) / np.float32(SPREAD)
 
 
 def added_up(values: Vector, by: int) -> Vector:
-    return values if by == 1 else np.add.reduceat(values, np.arange(0, len(values), by))
+    return values if by == 1 else np.add.reduceat(values, np.arange(0, values.shape[-1], by), -1)
 
 
 def marginals_of(values: NDArray[Any]) -> Marginals:
     values = onebit.code(values) if fingerprint.is_sketched_by_bits(values) else values
+    return of_matrices(values.reshape(-1, values.shape[-1] if values.ndim else 1))
+
+
+def of_matrices(values: NDArray[Any]) -> Marginals:
+    """Of one matrix, or of a stack of them."""
+    height, width = values.shape[-2:]
     with np.errstate(all="ignore"):
-        matrix = values.reshape(-1, values.shape[-1] if values.ndim else 1).astype(np.float32, copy=False)
-        height, width = matrix.shape
+        values = values.astype(np.float32, copy=False)
         return Marginals(
-            added_up(matrix @ weights(fingerprint.COLUMNS, width), stretch(height)),
-            np.sqrt(added_up(np.einsum("ij,ij->i", matrix, matrix), stretch(height))),
-            added_up(weights(fingerprint.ROWS, height) @ matrix, stretch(width)),
+            added_up(values @ weights(fingerprint.COLUMNS, width), stretch(height)),
+            np.sqrt(added_up(np.einsum("...j,...j->...", values, values), stretch(height))),
+            added_up(weights(fingerprint.ROWS, height) @ values, stretch(width)),
         )

@@ -8,7 +8,7 @@ import itertools
 import json
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -157,7 +157,15 @@ class Tensors:
         self.sketch = _read_sketches(table.file)
         has_bits = "coded" in table.file.schema_arrow.names
         self.is_coded = _compact(_numbers(table["coded"], np.int8) if has_bits else np.zeros(self.count, np.int8))
+        has_digests = "bits" in table.file.schema_arrow.names
+        self.bit_digest = _compact(_numbers(table["bits"], np.int64) if has_digests else np.zeros(self.count, np.int64))
         self.salt = 0  # of the small tensors' digests
+
+    def identity(self, tensor: int) -> Hashable:
+        """Equal for equal tensors. On an accelerator, a sketch's rounding depends on what was read with it."""
+        if not is_float(self.dtype[tensor]) and self.size[tensor] > fingerprint.SKETCH:
+            return int(self.digest[tensor])
+        return self.bit_digest[tensor] or (self.sketch[tensor].tobytes(), self.pattern[tensor], self.digest[tensor])
 
     def bits(self, tensor: int) -> NDArray[Any] | None:
         """The sketch of its `onebit.code`. None if that cannot be had from what is stored."""

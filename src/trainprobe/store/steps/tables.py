@@ -33,15 +33,16 @@ def write_step(
     marker: dict[str, Any],
     marginals: Mapping[int, NDArray[np.float32]] | None = None,
     shards: Sequence[Shard] = (),
+    bits: NDArray[np.int64] | None = None,
 ) -> None:
-    """`fingerprints` and `digests` have a row per tensor. The marker goes last: it makes the step exist."""
+    """`fingerprints`, `digests` and `bits` have a row per tensor. The marker goes last: it makes the step exist."""
     checksums, stored = {}, Concealed(calls, tensors, fingerprints, digests, marginals or {})
+    by_tensor = _tensor_table(stored.tensors, fingerprints, digests).append_column("coded", [stored.is_coded])
+    if bits is not None and bits.any():
+        by_tensor = by_tensor.append_column("bits", [stored.hidden_bits(bits)])
     for name, table in (
         (schema.CALLS, _call_table(stored.calls)),
-        (
-            schema.TENSORS,
-            _tensor_table(stored.tensors, fingerprints, digests).append_column("coded", [stored.is_coded]),
-        ),
+        (schema.TENSORS, by_tensor),
         (schema.MARGINALS, marginal_table(stored.marginals)),
     ):
         sink = pa.BufferOutputStream()

@@ -59,6 +59,13 @@ class Concealed:
         self._hide_copies()
         self._hide_rows()
 
+    def hidden_bits(self, bits: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A linear digest of floats could be solved for a few values, as that of integers could."""
+        pairs = zip(bits.tolist(), self.tensors, strict=True)
+        return np.array(
+            [onebit.hashed(own) if own and row.role is not Role.UNREAD else 0 for own, row in pairs], np.int64
+        )
+
     def _size(self, tensor: int) -> int:
         return math.prod(self.tensors[tensor].shape)
 

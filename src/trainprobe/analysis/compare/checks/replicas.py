@@ -51,6 +51,7 @@ class Claim:
     tensor: int
     values: NDArray[np.float32]  # the sketch, and the count of what is not finite
     tolerance: float
+    bits: int  # their digest, or 0
     term: NDArray[np.float32] | None = None  # what this rank put into a sum
 
 
@@ -99,7 +100,9 @@ def _claim(step: ShardedStep, subject: Held, key: Hashable, call: int, tensor: i
     is_computed = subject in (Held.GRADIENT, Held.RESULT)
     rounding = th.REPLICA_ROUNDINGS * (unit(tensors.dtype[tensor]) if is_computed else FLOAT32)
     tolerance = max(th.REPEATED_RESULT, rounding) if is_computed else rounding
-    return Claim(subject, (subject, key, tensors.shape[tensor]), call, tensor, values, tolerance)
+    return Claim(
+        subject, (subject, key, tensors.shape[tensor]), call, tensor, values, tolerance, tensors.bit_digest[tensor]
+    )
 
 
 def _weights(step: ShardedStep, stage: Hashable, world_size: int, has_own_experts: bool) -> Iterator[Claim]:
@@ -151,9 +154,8 @@ def _results(step: ShardedStep) -> Iterator[Claim]:
         # Equal fingerprints prove little where there is nothing to sketch.
         if not calls.inputs[call] or any(tensors.role[n] is Role.UNREAD or not tensors.norm[n] for n in read):
             continue
-        marks = [(tensors.pattern[n], tensors.digest[n]) for n in read]
-        facts = calls.op[call], calls.phase[call], calls.module[call], calls.args[source], marks
-        inputs = hashlib.blake2b(repr(facts).encode() + tensors.sketch[read].tobytes(), digest_size=12).digest()
+        facts = calls.op[call], calls.phase[call], calls.module[call], calls.args[source], *map(tensors.identity, read)
+        inputs = hashlib.blake2b(repr(facts).encode(), digest_size=12).digest()
         for place, tensor in enumerate(calls.outputs[call]):
             if is_float(tensors.dtype[tensor]):
                 yield _claim(step, Held.RESULT, (inputs, place), call, tensor)
@@ -188,7 +190,8 @@ class _Vote:
             self._sum = claim.term.astype(np.float64) + (0 if self._sum is None else self._sum)
         for variant in self.variants:
             first, second = variant.claim.values, claim.values
-            if first[-1] == second[-1] and _distance(first, second) <= max(tolerance, claim.tolerance):
+            allowed = max(tolerance, claim.tolerance, th.SAME_BITS * (variant.claim.bits == claim.bits != 0))
+            if first[-1] == second[-1] and _distance(first, second) <= allowed:
                 variant.count += variant.ranks[-1] != rank
                 variant.ranks += [rank] * (variant.ranks[-1] != rank and len(variant.ranks) < th.LISTED_RANKS)
                 return
@@ -223,7 +226,8 @@ class _Votes:
         for claim in found.claims if not found.knows_replicas else ():
             # Ranks that once had the same gradient are taken for replicas.
             if claim.subject is Held.GRADIENT and claim.values.any():
-                self._classes.setdefault((found.rank, _weight_of(claim)), claim.values.tobytes()[:16])
+                mark = claim.bits.to_bytes(8, "little", signed=True) if claim.bits else claim.values.tobytes()[:16]
+                self._classes.setdefault((found.rank, _weight_of(claim)), mark)
         for claim in found.claims:
             key = claim.key
             if claim.subject in (Held.WEIGHT, Held.GRADIENT) and not found.knows_replicas:

@@ -196,12 +196,15 @@ class Side:
 
     def returned_results(self, call: int) -> list[int]:
         """What a custom function returns, if the calls that were seen inside it made all of that."""
-        calls, sketch = self.calls, self.tensors.sketch
+        calls, sketch, bits = self.calls, self.tensors.sketch, self.tensors.bit_digest
         if calls.kind[call] != Kind.FUNCTION or calls.phase[call] != Phase.FORWARD:
             return []
         named = zip(calls.input_names[call], calls.inputs[call], strict=False)
         results, outputs = [tensor for name, tensor in named if name.startswith("result.")], calls.outputs[call]
-        is_seen = len(results) == len(outputs) and (sketch[results] == sketch[list(outputs)]).all()
+        is_seen = len(results) == len(outputs) and all(
+            bits[seen] == bits[own] != 0 or (sketch[seen] == sketch[own]).all()
+            for seen, own in zip(results, outputs, strict=True)
+        )
         return results if is_seen else []
 
     def assume(self, parts: Sequence[int], allowance: Allowance) -> None:

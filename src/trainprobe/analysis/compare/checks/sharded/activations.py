@@ -169,7 +169,7 @@ class Activations:
         # Tensor parallelism may cut a stage's input, but not the labels and positions beside it.
         tensors, arguments = self._own.step.tensors, list(self._own.step.calls.inputs[inside[0]])
         samples = [tensor for tensor in arguments if not is_float(tensors.dtype[tensor])] or arguments
-        identity = micro_step, tensors.sketch[samples].tobytes(), *(tensors.digest[n] for n in samples)
+        identity = micro_step, *map(tensors.identity, samples)
         return identity, self._read_gradients(slots)
 
     def _read_gradients(self, slots: list[_Slot]) -> float | None:

@@ -8,7 +8,8 @@ from collections.abc import Collection
 import torch
 
 from trainprobe.collect.backends.pytorch.arguments import Named
-from trainprobe.collect.backends.pytorch.fingerprints import Fingerprints
+from trainprobe.collect.backends.pytorch.fingerprints.arrays import extremes
+from trainprobe.collect.backends.pytorch.fingerprints.table import Fingerprints
 from trainprobe.collect.backends.pytorch.internals import undisturbed, without_function_modes
 from trainprobe.collect.backends.pytorch.record.tensor_registry import dtype_name, local, readable
 from trainprobe.numerics import fingerprint
@@ -28,8 +29,8 @@ def summarise(tensors: Named, buffers: Collection[str] = ()) -> dict[str, Tensor
             if tensor.numel() and not tensor.is_complex():
                 with undisturbed():
                     _add_statistics(summary, tensor.detach())
-        rows, digests = fingerprints.collect()
-    for (summary, _), row, digest in zip(read, rows, digests, strict=False):
+        rows, digests, _ = fingerprints.collect(range(len(read)))
+    for (summary, _), row, digest in zip(read, rows, digests, strict=True):
         summary.norm, summary.digest = float(row[fingerprint.NORM]), int(digest)
         summary.fingerprint = base64.b64encode(row.astype("<f4").tobytes()).decode()
     return summaries
@@ -39,7 +40,7 @@ def _add_statistics(summary: TensorSummary, tensor: torch.Tensor) -> None:
     """msprobe keeps these, and a pack may be compared with one of its packs."""
     is_usual = tensor.dtype in (torch.float32, torch.bfloat16, torch.float16)
     values = tensor if is_usual else tensor.float()
-    summary.min, summary.max = map(float, torch.aminmax(values))
+    summary.min, summary.max = map(float, extremes(values))
     summary.mean = float(values.mean())
     if is_usual and summary.min != summary.max:
         while tensor.dim() > 1 and tensor.numel() // len(tensor) >= _SAMPLE:

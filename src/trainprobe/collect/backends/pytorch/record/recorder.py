@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from trainprobe.collect.backends.pytorch.arguments import tensors_in, to_json
-from trainprobe.collect.backends.pytorch.fingerprints import reduced_precision
+from trainprobe.collect.backends.pytorch.fingerprints.arrays import reduced_precision
 from trainprobe.collect.backends.pytorch.internals import without_function_modes
 from trainprobe.collect.backends.pytorch.names import Names
 from trainprobe.collect.backends.pytorch.record.api_calls import ApiCalls
@@ -96,16 +96,17 @@ class Recorder:
         call_graph = self.call_graph
         with self._lock, without_function_modes():
             call_graph.whole.flush()
-            rows, digests = call_graph.registry.fingerprints.collect()
-            order = np.array([tensor.fingerprint for tensor in call_graph.registry.rows], np.int64)
-            rows, digests = rows[order], digests[order]
+            order = [tensor.fingerprint for tensor in call_graph.registry.rows]
+            rows, digests, bits = call_graph.registry.fingerprints.collect(order)
             scales = {
                 id(scale): float(scale) for scale in {id(s): s for s in call_graph.gradients.scaled.values()}.values()
             }
-            taken = call_graph.registry.marginals.collect()
+            taken = call_graph.registry.fingerprints.marginals
             marginals = {n: taken[order[n]] for n in sorted(call_graph.registry.boundaries) if order[n] in taken}
             for number, scale in call_graph.gradients.scaled.items():
                 rows[number, : fingerprint.ABSMAX + 1] /= scales[id(scale)]
+                if bits[number]:  # the same bits under another scale are another gradient
+                    bits[number] += int(np.float32(scales[id(scale)]).view(np.int32)) * fingerprint.BIT_DIGESTS
                 if number in marginals:
                     marginals[number] = marginals[number] / np.float32(scales[id(scale)])
         add_module_gradients(call_graph.calls)
@@ -136,4 +137,5 @@ class Recorder:
             marker,
             marginals,
             self.updates.shards,
+            bits,
         )

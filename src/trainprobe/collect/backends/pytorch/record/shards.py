@@ -1,19 +1,14 @@
-"""Which part of a whole weight a parameter is, and its fingerprint in the whole's indices."""
+"""Which part of a whole weight a parameter is."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import math
 import sys
 from typing import Any
 
 import torch
 
-from trainprobe.collect.backends.pytorch.fingerprints import CHUNK, chunks, from_numpy, reduced_precision
-from trainprobe.collect.backends.pytorch.internals import undisturbed, without_autocast
 from trainprobe.collect.backends.pytorch.record.tensor_registry import local
-from trainprobe.numerics import fingerprint
 from trainprobe.numerics.placement import Placement
 from trainprobe.numerics.shard_hints import Hint
 
@@ -76,39 +71,3 @@ class Placements:
                 state = sys.modules[name]
                 return state.get_tensor_model_parallel_rank(), state.get_tensor_model_parallel_world_size()
         return self._smallest_group or (0, 1)
-
-
-@functools.lru_cache(maxsize=64)
-def _weights(placement: Placement, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    first = placement.start[-1]
-    columns = fingerprint.weights(fingerprint.COLUMNS, first, first + placement.shape[-1])
-    return from_numpy(fingerprint.weights_at(fingerprint.ROWS, placement.rows()), device), from_numpy(columns, device)
-
-
-@functools.lru_cache(maxsize=1024)
-def _samples(placement: Placement, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    positions, held = placement.samples()
-    return from_numpy(positions, device), from_numpy(held, device)
-
-
-def placed_sample(tensor: torch.Tensor, placement: Placement) -> torch.Tensor:
-    """The whole's sampled elements, with zeros for those of other ranks."""
-    with undisturbed():
-        data = local(tensor).detach()
-        positions, held = _samples(placement, data.device)
-        return torch.where(held, torch.take(data, positions).float(), 0.0)
-
-
-def placed_sketch(tensor: torch.Tensor, placement: Placement) -> torch.Tensor:
-    """Added to those of the other shards, it is the whole's sketch."""
-    if math.prod(placement.whole) <= fingerprint.SKETCH:
-        return placed_sample(tensor, placement)
-    with undisturbed(), without_autocast():
-        data = local(tensor).detach()
-        dtype = torch.float64 if reduced_precision(data.device.type) else torch.float32
-        left, right = (weights.to(dtype) for weights in _weights(placement, data.device))
-        parts = [
-            left[row : row + piece.shape[0]].t() @ (piece.to(dtype) @ right[column : column + piece.shape[1]])
-            for row, column, piece in chunks(data, CHUNK)
-        ]
-        return torch.stack(parts).sum(0).reshape(-1).float()

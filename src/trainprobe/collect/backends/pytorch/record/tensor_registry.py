@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from trainprobe.collect.backends.pytorch.fingerprints import Fingerprints
-from trainprobe.collect.backends.pytorch.internals import LOCAL_SHARD, storage_id, undisturbed, version
-from trainprobe.collect.backends.pytorch.marginals import StepMarginals
-from trainprobe.numerics.fingerprint import ABSMAX
+from trainprobe.collect.backends.pytorch.fingerprints.table import Fingerprints
+from trainprobe.collect.backends.pytorch.internals import LOCAL_SHARD, storage_id, version
 from trainprobe.store.run.schema import Role, TensorRow
 
 _SOURCES = (Role.PARAMETER, Role.BUFFER, Role.INPUT)
@@ -81,24 +79,12 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.storage_offset(), tensor.shape, strides, tensor.dtype, tensor.is_conj()
 
 
-class _ReadableFingerprints(Fingerprints):
-    def largest(self, index: int) -> float:
-        """A tensor's largest ordinary magnitude, before the step ends. On an accelerator this waits for it."""
-        for rows in self._rows_on_device.values():
-            if index in rows:
-                with undisturbed():
-                    return float(rows[index][ABSMAX])
-        block, row = divmod(index, len(self._blocks[0]))
-        return float(self._blocks[block][row, ABSMAX])
-
-
 class TensorRegistry:
     """The tensors of one step. It holds none of them alive."""
 
     def __init__(self, previous: dict[int, Memory]) -> None:
         self.rows: list[TensorRow] = []
-        self.fingerprints = _ReadableFingerprints()
-        self.marginals = StepMarginals()
+        self.fingerprints = Fingerprints()
         self.boundaries: set[int] = set()  # the tensors whose marginals are kept
         self._memories: dict[int, Memory] = {}
         self._previous = previous
@@ -182,11 +168,11 @@ class TensorRegistry:
         if number >= 0 and number not in self.boundaries:
             self.boundaries.add(number)
             if (fingerprint := self.rows[number].fingerprint) >= 0:
-                self.marginals.add(fingerprint, local(tensor), self.fingerprints.by_row.pop(fingerprint, None))
+                self.fingerprints.add_marginals(fingerprint, local(tensor))
 
     def add_sample(self, values: torch.Tensor, dtype: torch.dtype, call: int = -1) -> int:
-        """`dtype` is that of the tensor from which the values were taken."""
-        fingerprint = self.fingerprints.add(values)
+        """`dtype` is that of the tensor from which the values were taken. Nothing may change them later."""
+        fingerprint = self.fingerprints.add(values, is_own=True)
         self.rows.append(TensorRow(Role.SAMPLE, dtype_name(dtype), (len(values),), False, fingerprint, call))
         return len(self.rows) - 1
 

@@ -8,20 +8,18 @@ lie in any other, so the least and greatest value of the weight and of each stat
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Any
 
 import torch
 
 from trainprobe.collect.backends.pytorch import arguments
-from trainprobe.collect.backends.pytorch.fingerprints import from_numpy
 from trainprobe.collect.backends.pytorch.internals import undisturbed
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
-from trainprobe.collect.backends.pytorch.record.shards import Placements, is_partial_sum, placed_sample, placed_sketch
+from trainprobe.collect.backends.pytorch.record.samples import Samples, bounds
+from trainprobe.collect.backends.pytorch.record.shards import Placements, is_partial_sum
 from trainprobe.collect.backends.pytorch.record.tensor_registry import local, readable
 from trainprobe.collect.callsite import Site
 from trainprobe.common.module_paths import owner_of
-from trainprobe.numerics import fingerprint
 from trainprobe.numerics.placement import Placement
 from trainprobe.store.run.schema import CallRow, Kind, Phase
 from trainprobe.store.steps.sharding import Shard
@@ -33,31 +31,9 @@ def parameters_of(optimizer: Any) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
-@functools.lru_cache(maxsize=1024)
-def _positions(size: int, device: torch.device) -> torch.Tensor:
-    return from_numpy(fingerprint.sample_indices(size), device)
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    with undisturbed():
-        data = local(tensor).detach()
-        values = torch.take(data, _positions(data.numel(), data.device))
-        return values if values.dtype == torch.float64 else values.float()
-
-
 def _can_sample(tensor: Any) -> bool:
     is_float = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
     return is_float and readable(local(tensor)) and local(tensor).numel() > 0
-
-
-def _bounds(tensor: torch.Tensor) -> torch.Tensor:
-    """The least and the greatest value. One NaN anywhere makes both NaN."""
-    with undisturbed():
-        data = local(tensor).detach()
-        data = data if data.element_size() > 1 else data.float()
-        # Early releases have no aminmax for 16 bits on the CPU.
-        bounds = (data.amin(), data.amax()) if data.is_cpu and data.element_size() == 2 else torch.aminmax(data)
-        return torch.stack(list(bounds)).float()
 
 
 def _states(optimizer: Any, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -96,6 +72,7 @@ class Updates:
     def __init__(self, call_graph: CallGraph, placements: Placements) -> None:
         self._call_graph = call_graph
         self._placements = placements
+        self._samples = Samples(call_graph.registry.fingerprints)
         self._waiting: list[_Waiting] = []
         self.shards: list[Shard] = []
         self.dtypes: set[torch.dtype] = set()  # those that the optimizer's own calls return
@@ -145,9 +122,9 @@ class Updates:
                 values = values / scale.to(values.device)
             return registry.add_sample(values, sampled[key].dtype)
 
-        waiting = _Waiting(row, optimizer, parameter, _sample(parameter))
+        waiting = _Waiting(row, optimizer, parameter, self._samples.of(parameter))
         for key, tensor in sampled.items():
-            row.inputs.append(add(key, waiting.before if tensor is parameter else _sample(tensor)))
+            row.inputs.append(add(key, waiting.before if tensor is parameter else self._samples.of(tensor)))
             row.input_names.append(f"sample.{key}")
         self._waiting.append(waiting)
         placement, source = self._placements.find(name, original)
@@ -159,12 +136,12 @@ class Updates:
         elif is_partial_sum(gradient):
             waiting.shard = Shard(-1, "dtensor", [], [], True, {})
         if placement and waiting.shard:
-            waiting.placement, waiting.placed_before = placement, placed_sample(parameter, placement)
+            waiting.placement, waiting.placed_before = placement, self._samples.placed(parameter, placement)
             for key, tensor in sampled.items():
                 if tuple(local(tensor).shape) == placement.shape:
-                    waiting.shard.placed[f"sample.{key}"] = add(key, placed_sample(tensor, placement))
+                    waiting.shard.placed[f"sample.{key}"] = add(key, self._samples.placed(tensor, placement))
                     if key in ("weight", "gradient"):
-                        waiting.shard.placed[key] = add(key, placed_sketch(tensor, placement))
+                        waiting.shard.placed[key] = add(key, self._samples.placed_sketch(tensor, placement))
 
     def _read_again(self, parameter: torch.Tensor, gradient: torch.Tensor, site: Site) -> None:
         """Clipping is not a module, so at module level it shows only in its effect."""
@@ -189,12 +166,13 @@ class Updates:
         for waiting in self._waiting:
             row, parameter, index = waiting.row, waiting.parameter, call_graph.append(waiting.row)
             with undisturbed():
-                row.outputs = [call_graph.registry.add_sample(_sample(parameter) - waiting.before, narrowest, index)]
+                update = self._samples.of(parameter) - waiting.before
+                row.outputs = [call_graph.registry.add_sample(update, narrowest, index)]
                 if waiting.shard and waiting.placement:
-                    update = placed_sample(parameter, waiting.placement) - waiting.placed_before
+                    update = self._samples.placed(parameter, waiting.placement) - waiting.placed_before
                     waiting.shard.placed["sample.update"] = call_graph.registry.add_sample(update, narrowest)
             for tensor in (parameter, *_states(waiting.optimizer, parameter).values()):
-                call_graph.registry.add_sample(_bounds(tensor), tensor.dtype, index)
+                call_graph.registry.add_sample(bounds(tensor), tensor.dtype, index)
             if waiting.shard:
                 self.shards.append(dataclasses.replace(waiting.shard, call=index))
             row.output_names = [call_graph.registry.rows[row.inputs[0]].name or "update"]

@@ -7,24 +7,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainprobe.collect.backends.pytorch import fingerprints
-from trainprobe.collect.backends.pytorch.fingerprints import Fingerprints, without_synchronising
+from tests.fingerprints.ways import random
+from trainprobe.collect.backends.pytorch.fingerprints.arrays import reduced_precision
+from trainprobe.collect.backends.pytorch.fingerprints.table import Fingerprints
 from trainprobe.numerics import fingerprint
 from trainprobe.numerics.fingerprint import ABSMAX, COLUMNS, EXTREMES, INFS, NANS, NORM, PATTERN, ROWS, SKETCH
 
 seeds = st.integers(0, 2**31)
-shapes = st.lists(st.integers(1, 14), min_size=0, max_size=4)
 
 
 def of(tensor):
     store = Fingerprints()
-    store.add(tensor)
-    rows, digests = store.collect()
+    rows, digests, _ = store.collect([store.add(tensor)])
     return rows[0], digests[0]
-
-
-def random(seed, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def estimate(first, second):
@@ -38,25 +33,9 @@ def test_the_weights_are_part_of_the_format():
     assert parts[0].var() == pytest.approx(1, abs=0.03)
 
 
-@given(
-    seeds, shapes, st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool]), st.data()
-)
-def test_the_device_path_agrees_with_the_definition(seed, shape, dtype, data):
-    tensor = (random(seed, *shape) * 9).to(dtype)
-    if dtype.is_floating_point:
-        for value in data.draw(st.lists(st.sampled_from([math.nan, math.inf, torch.finfo(dtype).min]), max_size=3)):
-            tensor.view(-1)[data.draw(st.integers(0, tensor.numel() - 1))] = value
-    tensor = tensor.permute(data.draw(st.permutations(range(len(shape)))))
-    expected, expected_digest = of(tensor)
-    row, digest = without_synchronising(tensor, chunk=data.draw(st.sampled_from([64, 200, 10**6])))
-    np.testing.assert_allclose(row, expected, rtol=1e-4, atol=1e-5 * expected[NORM] + 1e-5)
-    assert (digest or 0) == expected_digest
-
-
 @pytest.mark.parametrize("scale", [1.0, 1e-25, 1e25])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_the_path_for_large_host_tensors_agrees_with_the_definition(scale, transposed, monkeypatch):
-    monkeypatch.setattr(fingerprints, "CHUNK", 200_000)
+def test_the_path_for_large_host_tensors_agrees_with_the_definition(scale, transposed):
     tensor = random(0, 1100, 700) * scale
     tensor = tensor.t() if transposed else tensor
     exact = tensor.double().numpy()
@@ -69,18 +48,12 @@ def test_the_path_for_large_host_tensors_agrees_with_the_definition(scale, trans
     )
 
 
-def test_the_device_path_never_reads_a_value():
-    # A meta tensor has none, so any synchronisation would raise.
-    row, digest = without_synchronising(torch.empty(300, 40, dtype=torch.int32, device="meta"), chunk=1000)
-    assert row.shape == (fingerprint.ROW,) and digest.is_meta
-
-
 def test_the_jobs_precision_settings_do_not_reach_the_fingerprint():
     tensor = random(0, 300, 300)
     expected = of(tensor)[0]
     torch.set_float32_matmul_precision("medium")
     try:
-        assert fingerprints.reduced_precision("cpu") == "bf16"
+        assert reduced_precision("cpu") == "bf16"
         with torch.autocast("cpu"):
             row = of(tensor)[0]
     finally:
@@ -89,10 +62,10 @@ def test_the_jobs_precision_settings_do_not_reach_the_fingerprint():
 
 
 def test_the_tf32_switches_of_cuda_are_read():
-    assert [fingerprints.reduced_precision("cuda", family) for family in ("matmul", "conv")] == [None, "tf32"]
+    assert [reduced_precision("cuda", family) for family in ("matmul", "conv")] == [None, "tf32"]
     torch.backends.cuda.matmul.allow_tf32 = True
     try:
-        assert fingerprints.reduced_precision("cuda") == "tf32"
+        assert reduced_precision("cuda") == "tf32"
     finally:
         torch.backends.cuda.matmul.allow_tf32 = False
 
