@@ -13,6 +13,7 @@ import torch
 
 import trainprobe
 from tests.runs import calls, place, tensors
+from trainprobe.api import config_checker
 from trainprobe.numerics import fingerprint, marginals, onebit
 
 TEXT = list(
@@ -121,6 +122,7 @@ def test_nor_is_it_in_what_the_other_collectors_store(tmp_path, collector):
             lambda: LOADED,
             before=lambda model: trainprobe.ConfigChecker(model, output_zip_path=str(tmp_path / "a.zip")),
         )
+        config_checker._hooks["pytorch"].close()
         zipfile.ZipFile(tmp_path / "a.zip").extractall(tmp_path)
     else:
         with trainprobe.monitor(tmp_path) if collector == "monitor" else trainprobe.record(tmp_path, level="module"):

@@ -27,7 +27,7 @@ _AXES = 3  # over which the kernel numbers the rows
 class Plan(NamedTuple):
     """The launches for one layout."""
 
-    grid: tuple[int, int]
+    grids: tuple[tuple[int, int], tuple[int]]
     reading: tuple[int, ...]
     adding: tuple[int, ...]
     tile: tuple[int, int]
@@ -54,7 +54,7 @@ def plan(shape: tuple[int, ...], strides: tuple[int, ...], results: int) -> Plan
     row_bands, column_bands = (-(-side // own) for side, own in zip(sides, band, strict=True))
     groups, cells = min(row_bands, _PROGRAMS // column_bands), [marginals.cells(side) for side in sides]
     return Plan(
-        grid=(column_bands, groups),
+        grids=((column_bands, groups), (max(results, *cells),)),
         reading=(*sides, *lengths[1:], *row_strides, strides[-1], *band, row_bands),
         adding=(column_bands, groups, row_bands, *cells, *runs),
         tile=tile,
@@ -107,8 +107,8 @@ class Fused:
         out = torch.empty(self._results + launches.cells, dtype=torch.float32, device=self._device)
         limit, data = extreme_limit(tensor.dtype), tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
         with getattr(torch, self._device.type).device(self._device):  # Triton launches on the current one
-            self._kernels.read_tiles[launches.grid](data, work, *launches.reading, limit, *launches.tile)
-            self._kernels.add_up[(marginals.CELLS,)](work, out, *launches.adding, *launches.tile)
+            self._kernels.read_tiles[launches.grids[0]](data, work, *launches.reading, limit, *launches.tile)
+            self._kernels.add_up[launches.grids[1]](work, out, *launches.adding, *launches.tile)
         outbox.send(out, functools.partial(self._arrived, table, index, tensor.is_floating_point()))
         return True
 
