@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch_npu import simulation
+from triton.runtime import interpreter
 
 from tests.fingerprints.ways import check, random
 from trainprobe.collect.backends.pytorch.fingerprints import fused, kernels
@@ -21,17 +22,17 @@ def with_special_values(tensor):
 
 
 CASES = {
-    "ragged": random(0, 70, 300),
+    "ragged": random(0, 9, 300),
     "flat": random(1, 2500).bfloat16(),
     "few rows": random(2, 3, 1100).half(),
-    "heads": random(3, 2, 5, 3, 20).bfloat16().transpose(1, 2),
-    "transposed": random(4, 130, 40).t(),
+    "heads": random(3, 2, 3, 2, 20).bfloat16().transpose(1, 2),
+    "transposed": random(4, 130, 10).t(),
     "expanded": random(5, 1, 30).expand(9, 30),
-    "special float32": with_special_values(random(6, 40, 140)),
-    "special float16": with_special_values(random(7, 40, 20).half()),
-    "huge": (random(8, 20, 20) * 1e25).bfloat16(),
-    "tiny": random(9, 20, 20) * 1e-25,
-    "tokens": (random(10, 33, 130) * 2**60).long(),
+    "special float32": with_special_values(random(6, 5, 300)),
+    "special float16": with_special_values(random(7, 6, 40).half()),
+    "huge": (random(8, 5, 20) * 1e25).bfloat16(),
+    "tiny": random(9, 5, 20) * 1e-25,
+    "tokens": (random(10, 5, 270) * 2**60).long(),
     "int8": (random(11, 9, 9) * 3).to(torch.int8),
     "mask": random(12, 9, 9) > 0,
 }
@@ -63,15 +64,28 @@ def test_two_launches_give_the_definitions_values(name, launches):
 def test_cells_that_span_several_tiles_and_programs_that_take_several_bands(monkeypatch):
     monkeypatch.setattr(marginals, "CELLS", 4)
     monkeypatch.setattr(fused, "_PROGRAMS", 6)
-    table, tensor = Fingerprints(), random(0, 150, 600)
+    table, tensor = Fingerprints(), random(0, 30, 1100)
     check(table, table.add(moved(tensor)), tensor, has_bits=True)
     assert fused.plan(tensor.shape, tensor.stride(), kernels.RESULTS.value).grids[0] == (3, 2)
+
+
+def test_each_element_is_loaded_once(monkeypatch):
+    loads, real, tensor = [], interpreter.InterpreterBuilder.create_masked_load, moved(random(0, 9, 300).half())
+
+    def counted(builder, pointers, mask, *others, **named):
+        if pointers.get_element_ty().is_fp16():
+            loads.extend(pointers.data[mask.data.astype(bool)])
+        return real(builder, pointers, mask, *others, **named)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_masked_load", counted)
+    Fingerprints().add(tensor)
+    assert len(loads) == len(set(loads)) == tensor.numel()
 
 
 def test_nothing_else_is_launched_for_a_tensor(monkeypatch):
     for name in ("read_tiles", "add_up"):  # the interpreter copies their arguments to the host and back
         monkeypatch.setattr(getattr(kernels, name), "run", lambda *_, **__: None)
-    table, tensor, before = Fingerprints(), moved(random(0, 70, 300)), simulation.counts()
+    table, tensor, before = Fingerprints(), moved(random(0, 9, 300)), simulation.counts()
     table.add(tensor)
     assert [simulation.counts()[name] - before[name] for name in ("kernels", "synchronisations")] == [0, 0]
 

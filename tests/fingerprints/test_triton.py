@@ -14,7 +14,15 @@ TRITON = pathlib.Path(__file__).parents[2] / "build" / "triton"
 def test_the_kernels(name, interprets, tmp_path):
     """In a process of its own, since other libraries change their ways where Triton can be imported."""
     done = run_python(
-        *("-m", "pytest", "-q", "-p", "no:cacheprovider", "--noconftest", pathlib.Path(__file__).with_name(f"{name}.py")),
+        *(
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            "--noconftest",
+            pathlib.Path(__file__).with_name(f"{name}.py"),
+        ),
         cwd=tmp_path,
         PYTHONPATH=f"{environment()['PYTHONPATH']}:{TRITON}",
         TRITON_INTERPRET=interprets,

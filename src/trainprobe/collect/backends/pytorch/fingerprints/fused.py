@@ -19,8 +19,9 @@ from trainprobe.numerics import fingerprint, marginals
 from trainprobe.numerics.fingerprint import SAFE_MAGNITUDES, SKETCH
 
 _DTYPES = {getattr(torch, name) for name in "float32 bfloat16 float16 int64 int32 int16 int8 uint8 bool".split()}
-_TILE, _FLAT_TILE, _FEW_ROWS = (32, 128), (1, 1024), 8
-_PROGRAMS = 1024
+_TILE, _FLAT_TILE, _FEW_ROWS = (4, 256), (1, 1024), 4
+_PROGRAMS = 512  # enough to fill a GPU twice
+OPTIONS = {"enable_fp_fusion": True}
 _AXES = 3  # over which the kernel numbers the rows
 
 
@@ -52,10 +53,12 @@ def plan(shape: tuple[int, ...], strides: tuple[int, ...], results: int) -> Plan
     band = [max(marginals.stretch(side), own) for side, own in zip(sides, tile, strict=True)]
     runs = [min(marginals.stretch(side), own) for side, own in zip(sides, tile, strict=True)]
     row_bands, column_bands = (-(-side // own) for side, own in zip(sides, band, strict=True))
-    groups, cells = min(row_bands, _PROGRAMS // column_bands), [marginals.cells(side) for side in sides]
+    bands_each = -(-row_bands // (_PROGRAMS // column_bands))
+    groups, cells = -(-row_bands // bands_each), [marginals.cells(side) for side in sides]
+    bands = band[0].bit_length() - 1, band[1], row_bands, bands_each * band[0]
     return Plan(
         grids=((column_bands, groups), (max(results, *cells),)),
-        reading=(*sides, *lengths[1:], *row_strides, strides[-1], *band, row_bands),
+        reading=(*sides, *lengths[1:], *row_strides, strides[-1], *bands, len(axes) > 1),
         adding=(column_bands, groups, row_bands, *cells, *runs),
         tile=tile,
         work=column_bands * (groups * (results + tile[1]) + 2 * row_bands * tile[0]),
@@ -78,8 +81,8 @@ class Fused:
             self.problem = f"{type(error).__name__}: {error}"
 
     def _try(self) -> None:
-        values = np.sin(np.arange(40 * 300, dtype=np.float32)).reshape(40, 300)
-        values[3, 5], values[39, 299] = np.nan, -np.inf
+        values = np.sin(np.arange(9 * 300, dtype=np.float32)).reshape(9, 300)
+        values[3, 5], values[8, 299] = np.nan, -np.inf
         arrays, table, limit = TorchArrays(self._device), FingerprintTable(), extreme_limit(torch.float32)
         outbox, found, expected = Outbox(arrays), table.new(), table.new()
         self._launch(table, found, arrays.upload(values), outbox)
@@ -107,8 +110,8 @@ class Fused:
         out = torch.empty(self._results + launches.cells, dtype=torch.float32, device=self._device)
         limit, data = extreme_limit(tensor.dtype), tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
         with getattr(torch, self._device.type).device(self._device):  # Triton launches on the current one
-            self._kernels.read_tiles[launches.grids[0]](data, work, *launches.reading, limit, *launches.tile)
-            self._kernels.add_up[launches.grids[1]](work, out, *launches.adding, *launches.tile)
+            self._kernels.read_tiles[launches.grids[0]](data, work, *launches.reading, limit, *launches.tile, **OPTIONS)
+            self._kernels.add_up[launches.grids[1]](work, out, *launches.adding, *launches.tile, **OPTIONS)
         outbox.send(out, functools.partial(self._arrived, table, index, tensor.is_floating_point()))
         return True
 

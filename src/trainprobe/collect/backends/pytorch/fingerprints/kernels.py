@@ -1,7 +1,8 @@
 """The fingerprint as two Triton kernels. The first reads the tensor once, and hashes its weights in registers.
 
 The matrix is cut into bands of rows and of columns, each a whole number of tiles and of the marginals' cells. A program
-takes one band of columns and several of rows. Nothing is added atomically, so the same tensor gives the same bits.
+takes one band of columns and several of rows. It walks down a column of tiles with a sum for each of a tile's elements,
+so threads seldom exchange values. Nothing is added atomically, so the same tensor gives the same bits.
 The products stay off the matrix unit, whose sums are truncated.
 """
 
@@ -51,19 +52,22 @@ def _word_weight(indices, first: tl.constexpr):
 
 
 @triton.jit
-def _digest_of_rows(tile, columns):
-    """Each row's part of the digest, before the row's own weight."""
+def _integer_weight(indices, first: tl.constexpr):
+    return (_hashed(indices, first + INTEGERS) | 1).to(tl.int64)
+
+
+@triton.jit
+def _digest_terms(tile, rows, columns):
+    """Each element's part of the digest."""
     if tile.dtype.is_int():
-        weights = (_hashed(columns, COLUMNS + INTEGERS) | 1).to(tl.int64)
-        sums = tl.sum(tile.to(tl.int64) * weights[None, :], 1)
+        terms = tile.to(tl.int64) * _integer_weight(columns, COLUMNS) * _integer_weight(rows, ROWS)
     elif tile.dtype.primitive_bitwidth == 16:
-        words = tile.to(tl.int16, bitcast=True).to(tl.int32)
-        sums = tl.sum(words * _word_weight(columns, COLUMNS)[None, :], 1).to(tl.int64)
+        terms = tile.to(tl.int16, bitcast=True).to(tl.int32) * _word_weight(columns, COLUMNS) * _word_weight(rows, ROWS)
     else:
         bits = tile.to(tl.int32, bitcast=True)
         low, high = _word_weight(2 * columns, COLUMNS), _word_weight(2 * columns + 1, COLUMNS)
-        sums = tl.sum(((bits << 16) >> 16) * low[None, :] + (bits >> 16) * high[None, :], 1).to(tl.int64)
-    return sums
+        terms = (((bits << 16) >> 16) * low + (bits >> 16) * high) * _word_weight(rows, ROWS)
+    return terms
 
 
 @triton.jit
@@ -75,7 +79,24 @@ def _as_float32(tile):
     return values
 
 
-@triton.jit(do_not_specialize=["height", "length_1", "length_2", "band_height", "row_bands"])
+@triton.jit
+def _sketch_row(sums, right, number: tl.constexpr):
+    """The sketch with only that row filled, from the sums of the elements times their rows' weights of that number."""
+    row = tl.sum(tl.sum(sums, 0)[:, None] * right, 0)
+    return tl.where(tl.arange(0, 8)[:, None] == number, row[None, :], 0.0)
+
+
+@triton.jit
+def _starts(rows, length_1, length_2, stride_0, stride_1, stride_2, HAS_AXES: tl.constexpr):
+    if HAS_AXES:
+        outer = rows // length_2
+        starts = outer // length_1 * stride_0 + outer % length_1 * stride_1 + rows % length_2 * stride_2
+    else:
+        starts = rows * stride_2
+    return starts
+
+
+@triton.jit(do_not_specialize=["height", "length_1", "length_2", "band_shift", "row_bands", "group_height"])
 def read_tiles(
     tensor,
     work,
@@ -87,101 +108,103 @@ def read_tiles(
     stride_1,
     stride_2,
     column_stride,
-    band_height,
+    band_shift,
     band_width,
     row_bands,
+    group_height,
+    HAS_AXES: tl.constexpr,
     limit,
     TILE_HEIGHT: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
 ):
-    """The rows are numbered over three axes. `work` gets each program's results and columns, and each band's rows."""
+    """Rows may lie along three axes. `work` gets each program's results and columns, and each band's rows."""
     column_band, column_bands = tl.program_id(0), tl.num_programs(0)
     group, groups = tl.program_id(1), tl.num_programs(1)
     down, across, eight = tl.arange(0, TILE_HEIGHT), tl.arange(0, TILE_WIDTH), tl.arange(0, 8)
     all_columns = work + groups * column_bands * RESULTS
-    all_rows = all_columns + groups * column_bands * TILE_WIDTH
+    own_rows = all_columns + groups * column_bands * TILE_WIDTH + 2 * column_band * row_bands * TILE_HEIGHT + down
+    first_row, first_column = group.to(tl.int64) * group_height, column_band.to(tl.int64) * band_width
+    last_row = tl.minimum(first_row + group_height, height)
 
-    sketch = tl.zeros([TILE_HEIGHT, 8, 8], tl.float32)
-    column_sums = tl.zeros([TILE_WIDTH], tl.float32)
-    absmax = tl.zeros([TILE_HEIGHT], tl.float32)
-    squares, of_large, of_small, pattern = absmax, absmax, absmax, absmax
-    nans = tl.zeros([TILE_HEIGHT], tl.int32)
-    infs, special_count = nans, nans
-    digest = tl.zeros([TILE_HEIGHT], tl.int64)
+    zeros, sketch = tl.zeros([TILE_HEIGHT, TILE_WIDTH], tl.float32), tl.zeros([8, 8], tl.float32)
+    squares = tl.zeros([TILE_HEIGHT], tl.float32)
+    absmax, of_large, of_small, column_sums, pattern = zeros, zeros, zeros, zeros, zeros
+    nans, infs, special = zeros, zeros, zeros
+    digest = zeros.to(tl.int64) if tensor.dtype.element_ty.is_int() else zeros.to(tl.int32)
 
-    first_column = column_band.to(tl.int64) * band_width
-    band = group
-    while band < row_bands:  # the interpreter takes only constants as the bounds of a `for`
-        row_sums = tl.zeros([TILE_HEIGHT], tl.float32)
-        row_squares = row_sums
-        row = band.to(tl.int64) * band_height
-        last_row = tl.minimum(row + band_height, height)
+    column = first_column
+    while column < tl.minimum(first_column + band_width, width):  # the interpreter's `for` takes only constants
+        columns = (tl.multiple_of(column, TILE_WIDTH) + across)[None, :]
+        column_words, is_inside = _hashed(columns, COLUMNS), columns < width
+        tops, rows = tensor + columns * column_stride, first_row + down[:, None]
+        starts = _starts(rows, length_1, length_2, stride_0, stride_1, stride_2, HAS_AXES)
+        ahead = tl.load(tops + starts, is_inside & (rows < last_row), other=0)
+        by_0, by_1, by_2, by_3, by_4, by_5, by_6, by_7 = zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros
+        marks, row_sums, row_squares = zeros, zeros, zeros
+        row = first_row
         while row < last_row:
-            rows = row + down
-            outer = rows // length_2
-            starts = outer // length_1 * stride_0 + outer % length_1 * stride_1 + rows % length_2 * stride_2
-            row_words = _hashed(rows, ROWS)
-            products = tl.zeros([TILE_HEIGHT, 8], tl.float32)
-            row_digests = tl.zeros([TILE_HEIGHT], tl.int64)
-            column = first_column
-            while column < tl.minimum(first_column + band_width, width):
-                columns = tl.multiple_of(column, TILE_WIDTH) + across
-                is_inside = (rows < height)[:, None] & (columns < width)[None, :]
-                tile = tl.load(tensor + starts[:, None] + columns[None, :] * column_stride, is_inside, other=0)
-                column_words = _hashed(columns, COLUMNS)
-                row_digests += _digest_of_rows(tile, columns)
-                values = _as_float32(tile)
-                sizes = tl.abs(values)
-                if tile.dtype.is_int():
-                    wide = tile.to(tl.int64)
-                    values = tl.where(sizes <= 1, values, (wide * ONE_BIT < 0).to(tl.float32))
-                else:
-                    is_ordinary = sizes < limit
-                    if tl.min(is_ordinary.to(tl.int32)) == 0:
-                        nans += tl.sum((sizes != sizes).to(tl.int32), 1)
-                        infs += tl.sum((sizes == float("inf")).to(tl.int32), 1)
-                        special_count += tl.sum(tl.where(is_ordinary, 0, 1), 1)
-                        marks = tl.where(is_ordinary, 0.0, _weight(column_words, 0)[None, :])
-                        pattern += tl.sum(marks, 1) * _weight(row_words, 0)
-                    values = tl.where(is_ordinary, values, 0.0)
-                    sizes = tl.abs(values)
-                    large, small = values * (1 / FAR), values * FAR
-                    of_large += tl.sum(large * large, 1)
-                    of_small += tl.sum(small * small, 1)
-                absmax = tl.maximum(absmax, tl.max(sizes, 1))
-                row_squares += tl.sum(values * values, 1)
-                row_sums += tl.sum(values * _marginal_weight(column_words)[None, :], 1)
-                column_sums += tl.sum(values * _marginal_weight(row_words)[:, None], 0)
-                for k in tl.static_range(8):
-                    product = tl.sum(values * _weight(column_words, 8 * k)[None, :], 1)
-                    products += tl.where(eight[None, :] == k, product[:, None], 0.0)
-                column += TILE_WIDTH
-            left = _weight(row_words[:, None], (8 * eight[None, :]).to(tl.uint64))
-            sketch += left[:, :, None] * products[:, None, :]
-            if tensor.dtype.element_ty.is_int():
-                digest += row_digests * (_hashed(rows, ROWS + INTEGERS) | 1).to(tl.int64)
+            tile, rows = ahead, row + down[:, None]
+            # The next tile is on its way while this one is worked on.
+            starts = _starts(rows + TILE_HEIGHT, length_1, length_2, stride_0, stride_1, stride_2, HAS_AXES)
+            ahead = tl.load(tops + starts, is_inside & (rows + TILE_HEIGHT < last_row), other=0)
+            words = _hashed(rows, ROWS)
+            digest += _digest_terms(tile, rows, columns)
+            values = _as_float32(tile)
+            sizes = tl.abs(values)
+            if tile.dtype.is_int():
+                values = tl.where(sizes <= 1, values, (tile.to(tl.int64) * ONE_BIT < 0).to(tl.float32))
             else:
-                digest += row_digests * _word_weight(rows, ROWS).to(tl.int64)
+                is_special = tl.where(sizes < limit, 0.0, 1.0)
+                nans += tl.where(sizes != sizes, 1.0, 0.0)
+                infs += tl.where(sizes == float("inf"), 1.0, 0.0)
+                special += is_special
+                marks += is_special * _weight(words, 0)
+                values = tl.where(sizes < limit, values, 0.0)
+                sizes, large, small = tl.abs(values), values * (1 / FAR), values * FAR
+                of_large += large * large
+                of_small += small * small
+            absmax = tl.maximum(absmax, sizes)
+            row_squares += values * values
+            row_sums += values * _marginal_weight(column_words)
+            column_sums += values * _marginal_weight(words)
+            by_0 += values * _weight(words, 0)
+            by_1 += values * _weight(words, 8)
+            by_2 += values * _weight(words, 16)
+            by_3 += values * _weight(words, 24)
+            by_4 += values * _weight(words, 32)
+            by_5 += values * _weight(words, 40)
+            by_6 += values * _weight(words, 48)
+            by_7 += values * _weight(words, 56)
+            band = row >> band_shift
             row += TILE_HEIGHT
-        own_rows = all_rows + (2 * column_band * row_bands + band) * TILE_HEIGHT + down
-        tl.store(own_rows, row_sums)
-        tl.store(own_rows + row_bands * TILE_HEIGHT, row_squares)
-        squares += row_squares
-        band += groups
+            if (row >> band_shift != band) | (row >= last_row):
+                of_band, has_earlier = own_rows + band * TILE_HEIGHT, column + down >= first_column + TILE_WIDTH
+                squares_of_band, band_squares = of_band + row_bands * TILE_HEIGHT, tl.sum(row_squares, 1)
+                tl.store(of_band, tl.load(of_band, has_earlier, other=0.0) + tl.sum(row_sums, 1))
+                tl.store(squares_of_band, tl.load(squares_of_band, has_earlier, other=0.0) + band_squares)
+                squares += band_squares
+                row_sums, row_squares = zeros, zeros
+        tl.debug_barrier()  # the next column of tiles reads what this one has stored
+        right = _weight(_hashed(column + across, COLUMNS)[:, None], (8 * eight[None, :]).to(tl.uint64))
+        sketch += _sketch_row(by_0, right, 0) + _sketch_row(by_1, right, 1) + _sketch_row(by_2, right, 2)
+        sketch += _sketch_row(by_3, right, 3) + _sketch_row(by_4, right, 4) + _sketch_row(by_5, right, 5)
+        sketch += _sketch_row(by_6, right, 6) + _sketch_row(by_7, right, 7)
+        pattern += marks * _weight(column_words, 0)
+        column += TILE_WIDTH
 
     program = group * column_bands + column_band
-    tl.store(all_columns + program * TILE_WIDTH + across, column_sums)
+    tl.store(all_columns + program * TILE_WIDTH + across, tl.sum(column_sums, 0))
     own = work + program * RESULTS
-    tl.store(own + 8 * eight[:, None] + eight[None, :], tl.sum(sketch, 0))
-    tl.store(own + ABSMAX, tl.max(absmax, 0))
-    tl.store(own + SQUARES, tl.sum(squares, 0))
-    tl.store(own + SQUARES_OF_LARGE, tl.sum(of_large, 0))
-    tl.store(own + SQUARES_OF_SMALL, tl.sum(of_small, 0))
-    tl.store(own + NANS, tl.sum(nans, 0).to(tl.float32))
-    tl.store(own + INFS, tl.sum(infs, 0).to(tl.float32))
-    tl.store(own + SPECIAL, tl.sum(special_count, 0).to(tl.float32))
-    tl.store(own + PATTERN, tl.sum(pattern, 0))
-    tl.store(own + DIGEST + eight, ((tl.sum(digest, 0) >> (8 * eight).to(tl.int64)) & 255).to(tl.float32))
+    tl.store(own + 8 * eight[:, None] + eight[None, :], sketch)
+    tl.store(own + ABSMAX, tl.max(absmax))
+    tl.store(own + SQUARES, tl.sum(squares))
+    tl.store(own + SQUARES_OF_LARGE, tl.sum(of_large))
+    tl.store(own + SQUARES_OF_SMALL, tl.sum(of_small))
+    tl.store(own + NANS, tl.sum(nans))
+    tl.store(own + INFS, tl.sum(infs))
+    tl.store(own + SPECIAL, tl.sum(special))
+    tl.store(own + PATTERN, tl.sum(pattern))
+    tl.store(own + DIGEST + eight, ((tl.sum(digest).to(tl.int64) >> (8 * eight).to(tl.int64)) & 255).to(tl.float32))
 
 
 @triton.jit
