@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dis
+import inspect
 import os
 import sys
 import sysconfig
+from types import FrameType
 
 from trainprobe.version import PACKAGE_FOLDER
 
@@ -12,6 +15,14 @@ Site = tuple[str, int]
 NOWHERE: Site = ("", 0)
 _ONLY_WRAP = ("contextlib.py", "typing_extensions.py")
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_CALL_WITH_STARS = dis.opmap["CALL_FUNCTION_EX"]
+
+
+def _passes_on(frame: FrameType) -> bool:
+    """Whether a function of `*args, **kwargs` now hands them on, as a wrapper does. Its other calls are its own."""
+    code = frame.f_code
+    return code.co_code[frame.f_lasti] == _CALL_WITH_STARS and code.co_name not in ("forward", "construct")
 
 
 def is_standard(filename: str) -> bool:
@@ -19,7 +30,7 @@ def is_standard(filename: str) -> bool:
 
 
 class CallSites:
-    """Finds the innermost frame that is neither the framework's nor trainprobe's. The trainer counts as a job."""
+    """Finds the innermost frame that is not the framework's, ours or a wrapper's. The trainer counts as a job."""
 
     def __init__(self, *framework_folders: str, hides_standard_library: bool = False) -> None:
         self._hides_standard_library = hides_standard_library
@@ -41,8 +52,11 @@ class CallSites:
     def current(self) -> Site:
         frame = sys._getframe().f_back
         while frame is not None:
-            name = self._shown.get(frame.f_code.co_filename)  # this runs for every operator
-            if name or (name is None and (name := self.shown_name(frame.f_code.co_filename))):
+            code = frame.f_code
+            name = self._shown.get(code.co_filename)  # this runs for every operator
+            if name is None:
+                name = self.shown_name(code.co_filename)
+            if name and not (code.co_flags & _ANY_ARGUMENTS == _ANY_ARGUMENTS and _passes_on(frame)):
                 return name, frame.f_lineno or 0
             frame = frame.f_back
         return NOWHERE

@@ -28,6 +28,7 @@ class BackwardCall:
     seeds: Any  # the roots' gradients, if the job gives them
     trains: bool  # it computes the weights' gradients, and is not part of another backward pass
     weights: list[Any] = dataclasses.field(default_factory=list)  # in MindSpore, which returns their gradients
+    freed_roots: Any = ()  # in place of `roots`, if only their graphs are left, and no values
 
 
 @dataclasses.dataclass(slots=True)

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -44,6 +45,20 @@ def find(path: str) -> Any:
     return None if (found := find(owner)) is None else getattr(found, name, None)
 
 
+def overrides(base: type | None, names: Iterable[str]) -> list[Place]:
+    """Where a class and all its subclasses define these methods. One from a mixin counts as the subclass's own."""
+    classes: list[type] = [] if base is None else [base]
+    found: list[Place] = []
+    for cls in classes:  # grows as we go
+        children: list[type] = cls.__subclasses__()
+        classes += [child for child in children if child not in classes]
+        for name in names:
+            home = next((parent for parent in cls.__mro__ if name in vars(parent)), None)
+            if home is not None and (home is cls or not issubclass(home, classes[0])):
+                found.append((cls, name, name))
+    return found
+
+
 @dataclasses.dataclass
 class _Patch:
     original: Any
@@ -58,6 +73,8 @@ class Hook:
         places: Dotted paths, or functions that list places. Those that this release lacks are passed over.
         skip: Tells when a call must go straight through, as while a compiler reads it.
         stand_in: For a place that holds no plain function. Gets its value and the function that wraps a function.
+        nests: False if a call that another one makes, as through `super()`, is only a part of that one.
+        parts: If it does not nest, the calls that the handlers get in place of one. The first is the outermost.
     """
 
     def __init__(
@@ -65,10 +82,13 @@ class Hook:
         *places: str | Callable[[], Iterable[Place]],
         skip: Callable[[], bool] = bool,
         stand_in: Callable[[Any, Callable[[Function], Function]], Any] = lambda original, wrap: wrap(original),
+        nests: bool = True,
+        parts: Callable[[Call], list[Call]] = lambda call: [call],
     ) -> None:
         self.handlers: tuple[Handler, ...] = ()
         self._added: list[Handler] = []
         self._places, self._skip, self._stand_in = places, skip, stand_in
+        self._nests, self._parts, self._thread = nests, parts, threading.local()
         self._patches = Patches()
         self._patched: set[tuple[int, str]] = set()
         # A script may have bound a wrapper, so the same one serves the next subscriber.
@@ -92,7 +112,11 @@ class Hook:
         """A handler that is added twice runs once."""
         self._added.append(handler)
         self.handlers = tuple(dict.fromkeys(self._added))
-        for owner, attribute, name in self.places():
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Patch the places that have appeared since, such as a new subclass."""
+        for owner, attribute, name in self.places() if self.handlers else ():
             if (key := (id(owner), attribute)) in self._patched:
                 continue
             self._patched.add(key)
@@ -120,9 +144,21 @@ class Hook:
             if skip() or patch.is_replaced:
                 return function(*args, **kwargs)
             call = Call(function, name, args, kwargs)
-            return chain(self.handlers, call, functools.partial(function, *args, **kwargs))()
+            run = functools.partial(function, *args, **kwargs)
+            return chain(self.handlers, call, run)() if self._nests else self._run_outermost(call, run)
 
         return functools.wraps(function)(wrapper) if inspect.isfunction(function) else wrapper
+
+    def _run_outermost(self, call: Call, run: Run) -> Any:
+        if getattr(self._thread, "is_inside", False):
+            return run()
+        for part in reversed(self._parts(call)):
+            run = chain(self.handlers, part, run)
+        self._thread.is_inside = True
+        try:
+            return run()
+        finally:
+            self._thread.is_inside = False
 
 
 class Subscriptions(contextlib.ExitStack):

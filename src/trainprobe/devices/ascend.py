@@ -6,11 +6,16 @@ import glob
 import importlib
 import os
 import re
+import sys
 from typing import Any
 
 from trainprobe.devices.device import FLIGHT_ENTRIES, Device, Installation, Worker, search_files
 
 _ASCEND = "usr/local/Ascend"
+_FIRST_WITH_HF32 = 220  # torch_npu's number for the 910B1. Earlier chips multiply float32 in float16.
+_ALLOW_LOWER, _USE_FLOAT16, _USE_HF32 = 1, 2, 3  # of `torch.npu.CubeMathType`; its other values keep float32
+# By each internal format, the one that it is made from: NCHW, ND or NCDHW.
+_TILED = {3: 0, 4: 0, 12: 0, **dict.fromkeys((29, 50, 51, 52, 53, 54), 2), 32: 30, 33: 30}
 
 
 class Ascend(Device):
@@ -24,10 +29,27 @@ class Ascend(Device):
     deterministic_variables = (("HCCL_DETERMINISTIC", "true"), ("CLOSE_MATMUL_K_SHIFT", "1"))
 
     def reduced_precision(self, torch: Any, family: str) -> str | None:
-        return "tf32" if getattr(getattr(torch.npu, family, None), "allow_hf32", False) else None
+        """As torch_npu chooses CANN's `cubeMathType`. A choice of the job's comes before `allow_hf32`."""
+        plugin = getattr(sys.modules.get(self.plugin), "_C", None)
+        is_old_chip = 0 < getattr(plugin, "_npu_get_soc_version", int)() < _FIRST_WITH_HF32
+        mode = getattr(plugin, "_npu_getOption", lambda name: None)("ACL_PRECISION_MODE")
+        allows_float16 = mode == b"allow_fp32_to_fp16" or (is_old_chip and mode != b"must_keep_origin_dtype")
+        allows_hf32 = bool(getattr(getattr(torch.npu, family, None), "allow_hf32", False))
+        lower = "float16" if is_old_chip else "tf32"
+        by_switches = lower if allows_hf32 else "float16" if allows_float16 else None
+        chosen = getattr(getattr(torch.npu, "matmul", None), "cube_math_type", None)
+        by_choice = {_ALLOW_LOWER: lower, _USE_FLOAT16: "float16", _USE_HF32: "tf32"}.get(chosen or 0)
+        return by_choice or (by_switches if chosen is None or family == "conv" else None)
 
     def allow_reduced_precision(self, torch: Any, allowed: bool) -> None:
         torch.npu.matmul.allow_hf32 = torch.npu.conv.allow_hf32 = allowed
+
+    def in_plain_format(self, tensor: Any) -> Any:
+        """FRACTAL_NZ and the other internal formats hold the elements in padded tiles, whatever the strides say."""
+        plugin: Any = sys.modules.get(self.plugin)
+        if not hasattr(plugin, "get_npu_format") or (plain := _TILED.get(int(plugin.get_npu_format(tensor)))) is None:
+            return tensor
+        return plugin.npu_format_cast(tensor.detach(), plain)
 
     def profiler_options(self, profiler: Any, level: int | None, metrics: str | None) -> dict[str, Any]:
         """Level 1 is the first with kernels' types and the collectives' details."""

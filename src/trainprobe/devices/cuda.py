@@ -24,6 +24,9 @@ class Cuda(Device):
     deterministic_variables = (("CUBLAS_WORKSPACE_CONFIG", ":4096:8"),)
 
     def reduced_precision(self, torch: Any, family: str) -> str | None:
+        # NVIDIA's libraries obey this variable whatever PyTorch asks for. PyTorch's own is in its settings.
+        if (override := os.environ.get("NVIDIA_TF32_OVERRIDE")) in ("0", "1") and not torch.version.hip:
+            return "tf32" if override == "1" else None
         backend = torch.backends.cuda if family == "matmul" else torch.backends.cudnn
         if hasattr(torch.backends, "fp32_precision"):  # once a job has used these, reading the older ones raises
             return narrower_type(backend, family)

@@ -63,6 +63,10 @@ class Device:
     def allow_reduced_precision(self, torch: Any, allowed: bool) -> None:
         pass
 
+    def in_plain_format(self, tensor: Any) -> Any:
+        """The tensor, or a copy of it if its memory is not laid out as its strides say."""
+        return tensor
+
     def switches(self, torch: Any) -> dict[str, Any]:
         """PyTorch's settings that change its results. Named alike on every device, so that TF32 pairs with HF32."""
         families = ("matmul", "conv")

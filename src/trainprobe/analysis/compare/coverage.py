@@ -15,7 +15,7 @@ from trainprobe.findings import Finding
 from trainprobe.store.run import schema
 from trainprobe.store.run.ending import Ending
 from trainprobe.store.run.manifest import damaged, read_json
-from trainprobe.store.run.reader import Run
+from trainprobe.store.run.reader import REPLAYS_GRAPHS, WITHOUT_GRAPHS, Run
 from trainprobe.store.run.schema import Kind
 from trainprobe.store.steps.sharding import read_outline
 from trainprobe.store.steps.step import Step
@@ -111,6 +111,7 @@ def judge_whole_job(comparison: Comparison, check_later_losses: Callable[..., Fi
     jobs = [(name, run) for name, run in zip(names, runs, strict=True) if not run.manifest.get("monitor")]
     doubts, remarks = judge_endings(((name, run.ending) for name, run in jobs), "record")
     doubts += [found for name, run in zip(names, runs, strict=True) for found in run.unhooked(name)]
+    doubts += [found for name, run in zip(names, runs, strict=True) for found in _replayed_graphs(name, run)]
     is_explained, has_parted = bool(doubts), comparison.verdict != "match"
     for name, run in jobs:
         if (ending := run.ending) is not None:
@@ -136,6 +137,16 @@ def judge_whole_job(comparison: Comparison, check_later_losses: Callable[..., Fi
     )
     comparison.doubts[keeps_headline:keeps_headline] = doubts
     comparison.remarks += remarks
+
+
+def _replayed_graphs(name: str, run: Run) -> Iterator[Finding]:
+    """The steps that warm a graph up run other code, so they say little about those that replay it."""
+    for rank, worker in run.workers.items():
+        if worker.folder.child(schema.REPLAYS).exists():
+            step = read_json(worker.folder, schema.REPLAYS).get("first_step")
+            message = f"from step {step} on, the {name} {REPLAYS_GRAPHS}"
+            yield Finding("warning", "graph-replayed", message, WITHOUT_GRAPHS, rank)
+            return
 
 
 def _asked_steps(run: Run) -> Spans:
@@ -167,6 +178,8 @@ def _missing_steps(name: str, run: Run, ending: Ending, others: Sequence[Run]) -
     reason = f"it {ending.text}{length}"
     if ending.how == "finished" and not length:
         reason = "the recording stopped early"
+    if any(_replayed_graphs(name, run)):
+        reason = f"it {REPLAYS_GRAPHS}"
     ranks = [rank for rank, own in missing.items() if own]
     where = f" of rank {format_spans(ranks)}" if len(ranks) < len(missing) else ""
     message = f"the {name} lacks step {format_spans(steps)}{where}, which `--steps` asked for: {reason}"

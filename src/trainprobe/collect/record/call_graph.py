@@ -29,6 +29,7 @@ class Scope:
     site: Site = NOWHERE
     args: str = "{}"
     keeps_tensors: bool = False
+    has_own_code: bool = True  # False for one of the framework's modules, with no hooks
     # What code that is not seen may have read: the module's inputs and weights, and its latest results.
     inputs: list[tuple[str, int]] = dataclasses.field(default_factory=list)
     weights: Callable[[], Named] = list

@@ -18,6 +18,8 @@ from trainprobe.store.run.losses import Losses, read_losses
 from trainprobe.store.run.manifest import RANK_FOLDER, STEP_FOLDER, read_json, read_manifest
 
 _MAX_RANKS = 1 << 20
+REPLAYS_GRAPHS = "replays a captured graph, whose calls cannot be recorded"
+WITHOUT_GRAPHS = "Turn CUDA or NPU graphs off, and record again."
 
 
 @dataclasses.dataclass
@@ -98,6 +100,8 @@ def open_run(location: str | os.PathLike[str]) -> Run:
         )
     if not workers and (ending := read_ending(folder, manifest, _first_attempts(folder))) and ending.how == "failed":
         raise TrainprobeError(f"{folder.path} holds no recorded step: the job {ending.text}; see its log")
+    if not workers and any(worker.child(schema.REPLAYS).exists() for worker in _first_attempts(folder).values()):
+        raise TrainprobeError(f"{folder.path} holds no recorded step: the job {REPLAYS_GRAPHS}. {WITHOUT_GRAPHS}")
     if not workers:
         raise TrainprobeError(
             f"{folder.path} holds no recorded step; check that the job reaches the chosen --steps and "

@@ -12,6 +12,7 @@ MANIFEST = "run.json"
 WORKER = "worker.json"
 END = "end.json"
 LOSSES = "losses.csv"
+REPLAYS = "replays.json"  # only if the script has replayed a device's graph
 EXITS = "exits"
 PRECHECK = "precheck"  # the pre-check's report
 REPLACED = ".replaced"  # the earlier run, until the job that replaces it has ended
@@ -22,6 +23,8 @@ MARGINALS = "margins.parquet"
 
 SCRIPT = "script"  # the `op` of code outside all modules that was seen only at its boundaries
 COMPILED = "compiled code is seen only at its borders"  # among a step's notes
+HIDDEN_FP8 = "some kernels round to FP8 inside, where it is not seen"  # among a step's notes
+OVERWRITTEN = "overwritten"  # the name of the input that an unseen kernel has changed in place
 DROPOUT_OFF = "dropout_off"  # in a module row's `args`: the rates that `--no-dropout` turned off in its own code
 
 LARGE_JOB = 64  # past this many ranks, a run by default holds only rank 0, at module level

@@ -192,6 +192,8 @@ class Step:
         try:
             self.complete = bool(marker["complete"])
             self.notes = [str(note) for note in marker["notes"]]
+            self.unreadable = [str(name) for name in marker.get("unreadable", ())]  # classes of tensors
+            self.sees_hidden_writes = bool(marker.get("sees_hidden_writes"))
             self.device = str(marker["device"])
             self.level = str(marker["level"])
             self.autocast = str(marker["autocast"] or "float32")

@@ -14,7 +14,7 @@ from trainprobe.analysis.compare.error_model.terms import Term
 from trainprobe.findings import Finding
 from trainprobe.numerics.dtypes import FLOAT32, unit
 from trainprobe.numerics.fingerprint import SKETCH, WIDTH
-from trainprobe.store.run.schema import Kind, Phase, Role
+from trainprobe.store.run.schema import HIDDEN_FP8, Kind, Phase, Role
 from trainprobe.store.steps.step import Step, parse_arguments
 
 
@@ -33,6 +33,8 @@ def _applies_weight_matrix(step: Step, call: int) -> bool:
 
 def _working_dtype(step: Step) -> str:
     """The dtype of nearly all the calls that apply a weight matrix."""
+    if HIDDEN_FP8 in step.notes:
+        return "float8_e4m3fn"
     counts = collections.Counter(
         step.tensors.dtype[tensor]
         for call in range(step.calls.count)

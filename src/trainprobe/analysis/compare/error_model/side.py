@@ -62,6 +62,10 @@ class Side:
         return last
 
     @functools.cached_property
+    def kinds(self) -> set[str]:
+        return set(self.calls.kind)
+
+    @functools.cached_property
     def updates(self) -> dict[str, int]:
         """By the weight's name."""
         return {self.calls.output_names[call][0]: call for call in self.calls_of(Kind.UPDATE)}

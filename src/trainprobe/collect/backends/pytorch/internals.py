@@ -22,7 +22,8 @@ from torch.nn import Module
 
 from trainprobe import devices
 from trainprobe.collect.callsite import CallSites
-from trainprobe.collect.hooks import Function, Hook, find
+from trainprobe.collect.events import BackwardCall
+from trainprobe.collect.hooks import Call, Function, Hook, Place, find, overrides
 
 SITES = CallSites(os.path.dirname(torch.__file__))
 
@@ -39,8 +40,25 @@ def in_backward() -> bool:
     return bool(_graph_task() >= 0)
 
 
+_TORCH = vars(torch)
+_plugin_type = torch._C._get_privateuse1_backend_name
+captures: list[Any] = []  # the graphs between their `capture_begin` and `capture_end`
+
+
+def accelerator_modules() -> list[Any]:
+    """`torch.cuda` and its like, with that of a plug-in that we do not know."""
+    return [_TORCH[name] for name in ("cuda", "xpu", _plugin_type()) if name in _TORCH]
+
+
 def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    """Whether kernels are being captured into a graph. One of ours would join it, and a wait would end the job."""
+    if captures:
+        return True
+    for module in accelerator_modules():
+        asks = getattr(module, "is_current_stream_capturing", None)
+        if asks is not None and getattr(module, "is_initialized", bool)() and asks():
+            return True
+    return False
 
 
 def can_observe() -> bool:
@@ -80,6 +98,7 @@ _pop_mode, _push_mode = torch._C._pop_torch_function_stack, torch._C._push_on_to
 register_for_torchscript = torch.jit._builtins._register_builtin  # it knows functions by their identity
 REGISTERED_OPERATOR = torch._ops.OpOverload | torch._ops.OpOverloadPacket
 BUILT_IN_LAYERS, BUILT_IN_FUNCTIONS = torch._C._nn, torch._C._VariableFunctions
+TENSOR_MODULE = "torch._tensor"  # of the methods that are written in Python
 foreach_norm = torch._foreach_norm
 
 
@@ -90,11 +109,13 @@ def set_function_modes(modes: list[Any]) -> None:
         _push_mode(mode)
 
 
-def schema_of(func: Any) -> tuple[str, tuple[str, ...]]:
-    """A registered operator's `library::name`, and its parameters."""
+def schema_of(func: Any) -> tuple[str, tuple[str, ...], frozenset[str]]:
+    """A registered operator's `library::name`, its parameters, and those that it says it writes."""
     packet = getattr(func, "overloadpacket", func)
     overload = func if packet is not func else getattr(packet, packet.overloads()[0])
-    return packet._qualified_op_name, tuple(argument.name for argument in overload._schema.arguments)
+    arguments = overload._schema.arguments
+    written = (argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write)
+    return packet._qualified_op_name, tuple(argument.name for argument in arguments), frozenset(written)
 
 
 def device_context() -> type:
@@ -114,6 +135,7 @@ def allow_on_lazy_weights(*methods: Any) -> None:
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"  # in a module's `vars`
 COMPILED_CHILD = "_orig_mod"
 WRAPPED_CHILDREN = {COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 CALL_METHOD = "_call_impl"
 FAST_PATH_MODULES = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
 
@@ -147,6 +169,12 @@ def storage_id(storage: torch.UntypedStorage) -> int:
 
 def sequence_of(node: Any) -> int | None:
     return node._sequence_nr() if hasattr(node, "_sequence_nr") else None
+
+
+def scale_of(scaler: Any) -> torch.Tensor:
+    """A subclass of GradScaler may keep its scale elsewhere."""
+    scale = getattr(scaler, SCALE, None)
+    return scale if isinstance(scale, torch.Tensor) else torch.tensor(float(scale or scaler.get_scale()), device="cpu")
 
 
 def constant_factor(loss: torch.Tensor) -> torch.Tensor | None:
@@ -183,6 +211,17 @@ def known_groups() -> tuple[dict[Any, str], dict[Any, dict[int, int]]]:
     """Each process group's name, and its ranks."""
     world = torch.distributed.distributed_c10d._world
     return world.pg_names, world.pg_group_ranks
+
+
+def _group_of(backend: Any) -> Any:
+    """The process group that a back end works for. A method of either starts a collective."""
+    if not isinstance(backend, torch.distributed.ProcessGroup):
+        for group in list(known_groups()[0]):
+            with contextlib.suppress(AttributeError, RuntimeError):
+                own = (group._get_backend(device) for device in group._device_types)
+                if any(backend is found or backend is getattr(found, "wrapped_pg", None) for found in own):
+                    return group
+    return backend
 
 
 def ranks_of_functional(group: Any) -> list[int]:
@@ -226,6 +265,8 @@ def stop_history(device: Any) -> list[Any]:
 
 # Entry points.
 
+_ENGINE_PARAMETERS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs", "unreached", "accumulate_grad")
+
 
 class _Engine:
     """Stands in for the autograd engine, which every form of backward() and grad() goes through."""
@@ -238,7 +279,24 @@ class _Engine:
         return getattr(self._engine, name)
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(*args, **kwargs) if args else self._engine.run_backward(**kwargs)
+        return self._run(*args, **kwargs)
+
+
+def backward_of(call: Call) -> BackwardCall:
+    """For a call of the engine.
+
+    Megatron frees a pipeline stage's output, and leaves one unwritten element in its place. It then calls the engine
+    itself, with keywords, since `backward()` would refuse such a root.
+    """
+    given = dict(zip(_ENGINE_PARAMETERS, call.args, strict=False)) | call.kwargs
+    roots, seeds = given.get("tensors", ()), given.get("grad_tensors")
+    # grad() trains nothing, and a pass inside a pass is a recomputation.
+    event = BackwardCall(roots, seeds, bool(given.get("accumulate_grad")) and not in_backward())
+    with without_function_modes(), contextlib.suppress(AttributeError, TypeError):  # an edge of the graph has no shape
+        is_direct = not call.args or any(seed is not None and seed.numel() != 1 for seed in seeds or ())
+        if is_direct and all(root.shape == (1,) for root in roots):
+            event.roots, event.freed_roots = (), roots
+    return event
 
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -269,9 +327,49 @@ GROUP_METHODS: dict[str, tuple[str, int | None, int | None]] = {
     "barrier": ("barrier", None, None),
     "monitored_barrier": ("monitored_barrier", None, None),
 }
-_GROUP = "torch.distributed.ProcessGroup"
+# These take lists, and do for each element what the other method does.
+_COALESCED = {
+    "allgather_coalesced": "allgather",
+    "allgather_into_tensor_coalesced": "_allgather_base",
+    "all_gather_single_coalesced": "_allgather_base",
+    "reduce_scatter_tensor_coalesced": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "_reduce_scatter_base",
+}
+_BATCHED = "batch_isend_irecv"  # of HCCL's back end. It takes lists of "isend" or "irecv", of tensors, and of peers.
+_GROUP, _BACKEND = "torch.distributed.ProcessGroup", f"torch.{C10D}.Backend"
 _SCALER = "torch.amp.GradScaler" if hasattr(torch.amp, "GradScaler") else "torch.cuda.amp.GradScaler"
 _hook = functools.partial(Hook, skip=is_compiling)
+
+
+def _methods(paths: tuple[str, ...], *names: str) -> Callable[[], list[Place]]:
+    return lambda: [place for path in paths for place in overrides(find(path), names)]
+
+
+def _single_collectives(call: Call) -> list[Call]:
+    """As calls of `GROUP_METHODS` on a process group, whichever way they were started."""
+    group, args = _group_of(call.args[0]), (*call.args[1:], *call.kwargs.values())
+    calls: list[tuple[str, tuple[Any, ...]]]
+    if call.name == _BATCHED and len(args) > 2:
+        each = zip(*args[:3], strict=False)
+        calls = [("send" if "send" in str(op) else "recv", ([tensor], peer, 0)) for op, tensor, peer in each]
+    elif call.name in _COALESCED and len(args) > 1:
+        outputs = list(map(list, zip(*args[0], strict=False))) if call.name == "allgather_coalesced" else args[0]
+        calls = [(_COALESCED[call.name], (*pair, *args[2:])) for pair in zip(outputs, args[1], strict=False)]
+    else:
+        calls = [(call.name, args)] if call.name in GROUP_METHODS else []
+    return [Call(call.function, name, (group, *own), {}) for name, own in calls]
+
+
+def _graph_methods(*names: str) -> list[Place]:
+    """Of `torch.cuda.CUDAGraph` and its like."""
+    homes = filter(None, (*accelerator_modules(), _TORCH.get("accelerator")))
+    classes = {id(value): value for home in homes for value in vars(home).values() if isinstance(value, type)}
+    return [(cls, name, name) for cls in classes.values() if hasattr(cls, "capture_begin") for name in names]
+
+
+def _notice_subclasses(original: Any, wrap: Callable[[Function], Function]) -> Any:
+    return classmethod(wrap(lambda cls, **options: super(find(_SCALER), cls).__init_subclass__(**options)))
+
 
 MODULE_CREATION = _hook("torch.nn.Module.__init__")
 MODULE_CALL = _hook(f"torch.nn.Module.{CALL_METHOD}")
@@ -287,13 +385,22 @@ CHECKPOINT = _hook("torch.utils.checkpoint._checkpoint_hook.__init__")
 RECOMPUTATION = _hook("torch.utils.checkpoint._recomputation_hook.__init__")
 RESIZE = _hook("torch.UntypedStorage.resize_")
 OPTIMIZER_CREATION = Hook("torch.optim.Optimizer.__init__")
-SCALING = Hook(f"{_SCALER}.scale", f"{_SCALER}.unscale_")
-SCALER_STEP = Hook(f"{_SCALER}.step")
+# Subclasses override these, with or without `super()`: torch_npu's and FSDP's do.
+SCALING = Hook(
+    f"{_SCALER}.scale", f"{_SCALER}.unscale_", _methods((_SCALER,), "scale", "unscale_", "_unscale_grads_"), nests=False
+)
+SCALER_STEP = Hook(f"{_SCALER}.step", _methods((_SCALER,), "step"), nests=False)
+SCALER_SUBCLASS = Hook(f"{_SCALER}.__init_subclass__", stand_in=_notice_subclasses)
+GRAPH = _hook(functools.partial(_graph_methods, "capture_begin", "capture_end", "replay"))
 CLIPPING = _hook(*(f"torch.nn.utils.clip_{name}_" for name in ("grad_norm", "grad_value", "grads_with_norm")))
 NEXT_BATCH = _hook("torch.utils.data.dataloader._BaseDataLoaderIter.__next__")
-COLLECTIVE = _hook(*(f"{_GROUP}.{method}" for method in GROUP_METHODS))
-COLLECTIVE_BATCH = _hook(f"{_GROUP}._end_coalescing")
-WAIT = _hook(f"torch.{C10D}.Work.wait")
+COLLECTIVE = _hook(
+    _methods((_GROUP, _BACKEND), *GROUP_METHODS, *_COALESCED, _BATCHED), nests=False, parts=_single_collectives
+)
+BACKEND_LOOKUP = _hook(f"{_GROUP}._get_backend")
+COALESCING = _hook(_methods((_GROUP, _BACKEND), "_start_coalescing"), nests=False)
+COLLECTIVE_BATCH = _hook(f"{_GROUP}._end_coalescing", _methods((_GROUP, _BACKEND), "_end_coalescing"), nests=False)
+WAIT = _hook(f"torch.{C10D}.Work.wait", _methods((f"torch.{C10D}.Work",), "wait"), nests=False)
 FUNCTIONAL_OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 _FORMS = ("", "_single", "_single_autograd", "_tensor", "_tensor_autograd")
 FUNCTIONAL_COLLECTIVE = _hook(*(f"{FUNCTIONAL}.{op}{form}" for op in FUNCTIONAL_OPS for form in _FORMS))
@@ -306,6 +413,12 @@ PROFILER_START = _hook(
     *(f"{plugin}.profiler.profile.start" for plugin in devices.plugins()),
 )
 RANGE_END = _hook("torch.autograd.profiler.record_function.__exit__")
+
+
+def refresh_hooks() -> None:
+    """For what a plug-in or a library has added since PyTorch was imported."""
+    for hook in (SCALING, SCALER_STEP, GRAPH, COLLECTIVE, WAIT):
+        hook.refresh()
 
 
 def _is_set_by(path: str, attribute: str) -> bool:
@@ -327,7 +440,7 @@ def unhooked() -> dict[str, str]:
     }
     missing = {path: lost for lost, own in hooks.items() for hook in own for path in hook.missing()}
     if torch.distributed.is_available():
-        seen = {GROUP_METHODS[name][0] for *_, name in COLLECTIVE.places()}
+        seen = {GROUP_METHODS[name][0] for *_, name in COLLECTIVE.places() if name in GROUP_METHODS}
         missing |= {f"{_GROUP}.{name}": "collectives" for name, (op, *_) in GROUP_METHODS.items() if op not in seen}
     probe = vars(Module())
     missing |= {f"torch.nn.Module.{name}": "weights" for name in (CHILDREN, PARAMETERS, BUFFERS) if name not in probe}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
+import os
 import re
 import warnings
 from types import GetSetDescriptorType, MethodWrapperType
@@ -14,6 +16,7 @@ import torch
 
 from trainprobe import devices
 from trainprobe.collect.backends.pytorch.internals import BUILT_IN_LAYERS, REGISTERED_OPERATOR, schema_of
+from trainprobe.collect.hooks import find
 
 # Calls that neither compute nor write, or that are recorded elsewhere.
 _IGNORED = re.compile(
@@ -46,6 +49,7 @@ _RECURRENCES = frozenset(
 )
 _OF_A_RECURRENCE = ("hx", "params", "has_biases", "num_layers", "dropout", "train", "bidirectional")
 _NAMESPACES = ("torch.nn.functional", "torch", "torch.linalg", "torch.special", "torch.fft", "torch.nn.init")
+_MAX_WRAPPERS = 3  # around one function
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -66,6 +70,10 @@ class Operator:
     for_each: bool = False
     keeps_statistics: bool = False  # writes running_mean and running_var without raising their version
     rectifies: bool = False  # its derivative jumps where its result changes sign
+    copies: bool = False  # maybe to the host, and without waiting
+    exposes: bool = False  # hands out the tensor's address, as Triton's launcher asks it to
+    is_foreign: bool = False  # another library's kernel, which may write any tensor without raising its version
+    writes: frozenset[str] = frozenset()  # the parameters that such a kernel says it writes
     only_converts: bool = False  # its arguments say no more than its result's dtype and device do
 
 
@@ -80,7 +88,7 @@ def describe(func: Any) -> Operator:
         return _describe_registered(func)
     home = getattr(func, "__module__", None) or ""
     if _IGNORED.fullmatch(short) or home.startswith("torch.distributed"):
-        return Operator(short, ignored=True)
+        return Operator(short, ignored=True, exposes=short == "data_ptr")
     parameters, defaults = _signature(func, short)
     return dataclasses.replace(_by_name(_full_name(func, short, home), short), parameters=parameters, defaults=defaults)
 
@@ -135,18 +143,21 @@ def _by_name(name: str, short: str) -> Operator:
         for_each=short.startswith("_foreach_"),
         keeps_statistics=short in ("batch_norm", "instance_norm"),
         rectifies=short.rstrip("_") in ("relu", "leaky_relu"),
+        copies=short in ("to", "type", "cpu", "copy_", "_to_copy", "_foreach_copy_"),
         only_converts=short in ("to", "type", "cpu", *(device.type for device in devices.ACCELERATORS)),
     )
 
 
 def _describe_registered(func: Any) -> Operator:
-    name, parameters = schema_of(func)
+    name, parameters, written = schema_of(func)
     library, _, short = name.partition("::")
     return dataclasses.replace(
         _by_name(f"torch.ops.{library}.{short}", short),
         parameters=parameters,
         ignored=library in _IGNORED_LIBRARIES,
         maybe_random=True,
+        is_foreign=library not in ("aten", "prims"),
+        writes=written if library != "aten" else frozenset(),
     )
 
 
@@ -154,11 +165,23 @@ def _full_name(func: Any, short: str, home: str) -> str:
     if getattr(func, "__qualname__", "").startswith(("TensorBase.", "_TensorBase.", "Tensor.")):
         return f"torch.Tensor.{short}"
     for namespace in _NAMESPACES:
-        prefix = namespace.rpartition(".")[2] + "_"
-        name = short.removeprefix(prefix)
-        if getattr(functools.reduce(getattr, namespace.split(".")[1:], torch), name, None) is func:
+        name = short.removeprefix(namespace.rpartition(".")[2] + "_")
+        if _wraps(getattr(find(namespace), name, None), func):
             return f"{namespace}.{name}"
     return f"{'torch.nn.functional' if home == BUILT_IN_LAYERS.__name__ else home or 'torch'}.{short}"
+
+
+def _wraps(public: Any, func: Any, depth: int = 0) -> bool:
+    """Whether what has the public name is that function, or another library's wrapper around it."""
+    if public is func or not inspect.isfunction(public) or depth > _MAX_WRAPPERS:
+        return public is func
+    if public.__code__.co_filename.startswith(os.path.dirname(torch.__file__) + os.sep):
+        return False
+    with contextlib.suppress(ValueError):  # an empty cell
+        held = [cell.cell_contents for cell in public.__closure__ or ()]
+        held += [vars(public).get("__wrapped__"), *map(public.__globals__.get, public.__code__.co_names)]
+        return any(_wraps(inner, func, depth + 1) for inner in held if inner is not public)
+    return False
 
 
 @functools.cache
@@ -172,7 +195,9 @@ def _signature(func: Any, short: str) -> tuple[tuple[str, ...], tuple[tuple[str,
     """Names make f(x, 1) and f(x, dim=1) one call. Built-in functions have theirs in torch.overrides."""
     if short in _PARAMETERS:
         return _PARAMETERS[short], ()
-    stand_in = _stand_ins().get(func)
+    # The table is of the functions that had the public names when it was made, and those may be wrappers.
+    public = find(_full_name(func, short, getattr(func, "__module__", None) or ""))
+    stand_in = _stand_ins().get(func) or (_stand_ins().get(public) if inspect.isfunction(public) else None)
     is_functional = inspect.isfunction(func) and not func.__qualname__.startswith(("Tensor", "_Tensor"))
     try:
         parameters = inspect.signature(func if is_functional or stand_in is None else stand_in).parameters

@@ -18,6 +18,7 @@ from trainprobe.collect.backends.pytorch.hooks.passes import PassSession
 from trainprobe.collect.backends.pytorch.hooks.step_hooks import COMPILER_MAY_UNHOOK, keep_hooked
 from trainprobe.collect.backends.pytorch.internals import undisturbed, without_function_modes
 from trainprobe.collect.backends.pytorch.names import OPTIMIZERS, Names, is_trainable
+from trainprobe.collect.backends.pytorch.record.hidden_writes import WriteSites
 from trainprobe.collect.backends.pytorch.record.recorder import Recorder
 from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, local, readable
 from trainprobe.collect.backends.pytorch.record.updates import parameters_of
@@ -46,6 +47,7 @@ class Session(PassSession):
         settings = plan.first
         self._names = Names()
         self._signatures = Signatures()
+        self._write_sites = WriteSites()
         self._carried: dict[int, Memory] = {}
         self._model: weakref.ref[torch.nn.Module] | None = None  # the last one that was called
         self._first_weights: tuple[weakref.ref[torch.nn.Module], torch.Tensor] | None = None
@@ -60,6 +62,11 @@ class Session(PassSession):
         self.optimizers = OptimizerWatch(self, self.emitter)
         self._add_collectors()
         self.refresh_hooks()
+
+    def start(self) -> None:
+        if self.thread is None:
+            internals.refresh_hooks()
+        super().start()
 
     def model_called(self, model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.optimizers.recover()
@@ -106,6 +113,7 @@ class Session(PassSession):
     def _restart(self, *, keeps_step: bool) -> None:
         if not keeps_step:
             self._names, self._signatures, self._carried = Names(), Signatures(), {}
+        self._write_sites.is_searching = True
         super()._restart(keeps_step=keeps_step)
 
     def optimizer_created(self, optimizer: Any) -> None:
@@ -123,6 +131,8 @@ class Session(PassSession):
         return bool(tensors_in(value))
 
     def save(self, name: str, value: Any) -> None:
+        if internals.is_capturing():
+            return
         self.safely(self.start)
         if self.recorder is not None and not self.emitter.suspended:
             self.recorder.guarded(self.recorder.save, name, value)
@@ -136,7 +146,16 @@ class Session(PassSession):
     def _new_recorder(self, folder: Folder) -> Recorder:
         self._names.refresh()
         self.emitter.has_compiled = False
-        return Recorder(folder, self._level, self._settings, self._names, self._carried, self.fail, self._signatures)
+        return Recorder(
+            folder,
+            self._level,
+            self._settings,
+            self._names,
+            self._carried,
+            self.fail,
+            self._signatures,
+            self._write_sites,
+        )
 
     def _set_micro_step(self, recorder: Recorder, micro_step: int) -> None:
         recorder.call_graph.micro_step = micro_step

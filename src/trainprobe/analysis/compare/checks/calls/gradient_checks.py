@@ -9,6 +9,7 @@ import numpy as np
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.calls.regions import cut_gradient
 from trainprobe.analysis.compare.checks.calls.step_pair import StepPair
+from trainprobe.analysis.compare.checks.calls.unwritten import is_side_result
 from trainprobe.analysis.compare.distance import Distance, distance
 from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.analysis.compare.origins import Cause, Origin
@@ -22,8 +23,10 @@ def first_bad_recomputation(side: Side) -> tuple[int, Distance] | None:
     calls, tensors = side.calls, side.tensors
     for call in (call for call, phase in enumerate(calls.phase) if phase == Phase.RECOMPUTE):
         names = calls.output_names[call] or ("",)
-        for name, first, again in zip(names, calls.outputs[calls.forward[call]], calls.outputs[call], strict=False):
-            gap = None if name.startswith("running") else distance(tensors, first, tensors, again)
+        results = zip(names, calls.outputs[calls.forward[call]], calls.outputs[call], strict=False)
+        for place, (name, first, again) in enumerate(results):
+            may_differ = name.startswith("running") or is_side_result(side, calls.forward[call], place)
+            gap = None if may_differ else distance(tensors, first, tensors, again)
             if gap is not None and (
                 gap.mismatch or gap.relative > max(th.RECOMPUTED, th.RECOMPUTED_UNITS * unit(tensors.dtype[first]))
             ):
@@ -57,6 +60,9 @@ def check_lone_gradients(pair: StepPair, fused: set[str]) -> None:
                 for call in other.calls_of(Kind.UPDATE)
                 if other.tensors.role[other.calls.inputs[call][1]] is Role.UNREAD  # its gradient lay inside a graph
             }
+            if kind == Kind.GRADIENT:  # one in `main_grad` may be seen only as the optimizer takes it
+                updates = other.calls_of(Kind.UPDATE)
+                present |= {other.calls.output_names[call] for call in updates if _has_new_gradient(other, call)}
             lone = [
                 call
                 for call in side.calls_of(kind)
@@ -73,6 +79,11 @@ def check_lone_gradients(pair: StepPair, fused: set[str]) -> None:
             origin.details.append(f"only the {side.name} has one for {origin.tensor}{more}")
             pair.report(origin)
             return
+
+
+def _has_new_gradient(side: Side, update: int) -> bool:
+    gradient = side.calls.inputs[update][1]
+    return bool(side.tensors.norm[gradient]) and side.tensors.role[gradient] is not Role.CARRIED
 
 
 def _unpaired_weights(pair: StepPair, judged: set[tuple[str, ...]]) -> set[tuple[str, ...]]:

@@ -17,17 +17,19 @@ from trainprobe.analysis.compare.checks.calls.joined_weights import FusedWeights
 from trainprobe.analysis.compare.checks.calls.paired_calls import PairedCalls
 from trainprobe.analysis.compare.checks.calls.regions import Regions
 from trainprobe.analysis.compare.checks.calls.settings import check_settings, check_unseen_settings
-from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
+from trainprobe.analysis.compare.checks.calls.step_pair import UNSURE, Link, StepPair
+from trainprobe.analysis.compare.checks.calls.unwritten import Unwritten
 from trainprobe.analysis.compare.checks.calls.updates import judge_averages, judge_update
 from trainprobe.analysis.compare.origins import Cause
 from trainprobe.common.progress import tracked
 from trainprobe.findings import Finding
 from trainprobe.numerics.dtypes import is_float
-from trainprobe.store.run.schema import Kind, Phase
+from trainprobe.store.run.schema import HIDDEN_FP8, Kind, Phase
 from trainprobe.store.steps.step import Tensors, parse_arguments
 
 
 def judge_step(pair: StepPair) -> None:
+    Unwritten(pair).set_aside()
     regions = Regions(pair, Sources(pair))
     paired_calls = PairedCalls(pair, regions)
     calls, partner = pair.target.calls, pair.target.partner
@@ -67,11 +69,24 @@ def judge_step(pair: StepPair) -> None:
     _check_all_gradients(pair)
     paired_calls.remark_on_undone_differences()
     _settle_written_weights(pair, regions)
+    _doubt_unseen_values(pair)
     skipped = [side.name for side in (pair.bench, pair.target) if side.step.update_skipped]
     if len(skipped) == 1 and not pair.disturbed:
         message = f"GradScaler skipped step {pair.number} in the {skipped[0]} only, so later results are not comparable"
         pair.doubt("update-skipped", message, "Give GradScaler a lower init_scale, and record again.")
         pair.disturbed = pair.tally.parted = True
+
+
+def _doubt_unseen_values(pair: StepPair) -> None:
+    for side in (pair.bench, pair.target):
+        if side.step.unreadable:
+            message = (
+                f"the {side.name} uses tensors of the class `{side.step.unreadable[0]}`, whose values cannot be read"
+            )
+            pair.doubt("tensors-unreadable", message, "Give that class a `dequantize` method, or record without it.")
+        if HIDDEN_FP8 in side.step.notes and pair.tally.differs:
+            message = f"in the {side.name}, kernels round to FP8 inside, and that rounding could hide a fault"
+            pair.doubt(UNSURE, message, "Record both runs with FP8 turned off.")
 
 
 def _check_all_gradients(pair: StepPair) -> None:
@@ -155,7 +170,7 @@ def _leave_module(pair: StepPair, regions: Regions, t: int) -> None:
 def _note_loss(pair: StepPair, t: int) -> None:
     ours, theirs = pair.bench.tensors, pair.target.tensors
     for link in pair.inputs(t)[:1]:
-        if ours.size[link.bench] == theirs.size[link.target] == 1:
+        if ours.size[link.bench] == theirs.size[link.target] == 1 and pair.distance(link) is not None:
             bench, target = _scalar(ours, link.bench), _scalar(theirs, link.target)
             pair.tally.losses.append({"step": pair.number, "bench": bench, "target": target})
             if not (math.isfinite(bench) or math.isfinite(target)):

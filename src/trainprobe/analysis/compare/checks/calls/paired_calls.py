@@ -52,6 +52,8 @@ class PairedCalls:
         open_links, differences = self._take_inputs(t)
         if open_links or differences or calls.forward[t] in self._rewritten or self._sums_unmeasured_parts(t):
             self._rewritten.add(t)
+        if pair.padded and not pair.padded.keys().isdisjoint(calls.inputs[t]):
+            self._rewritten.add(t)  # it is the first to show what the kernel has written
         if open_links:
             self._undoing.add(t)
         links = [link for link in pair.outputs(t) if not pair.is_settled(link)]
@@ -262,6 +264,8 @@ class PairedCalls:
             return Origin.at(Cause.TIE, target, t)
         if calls.phase[t] == Phase.FORWARD and (rows := zeroed_rows(bench.step, b, target.step, t)):
             return Origin.at(Cause.MASKED_ROW, target, t, f"{rows} of the rows are fully masked")
+        if kernels := [self._pair.padded[n] for n in calls.inputs[t] if n in self._pair.padded]:
+            return None if kernels[0] in target.blamed else Origin.at(Cause.RESULT, target, kernels[0])
         if calls.kind[t] in _SUMS and t in self._rewritten:
             return self._regions.suspect(bench.calls.inputs[b], calls.inputs[t], t)
         if calls.phase[t] == Phase.BACKWARD:

@@ -148,6 +148,9 @@ class Regions:
         sums = [call for call in regions[1] if target.calls.kind[call] == Kind.SUM and target.partner[call] < 0]
         if origin is None and sums and len(target.calls.inputs[sums[0]]) == 1:
             origin = Origin.at(Cause.CODE, target, sums[0], "a hook on its result changes the gradient")
+        unjudged = [target.tensors.call[n] for n in theirs if target.tensors.role[n] is Role.UNREAD]
+        if origin is None and max(unjudged, default=-1) >= 0:  # it added its result to a total
+            origin = Origin.at(Cause.RESULT, target, max(unjudged))
         if origin is None:
             origin = Origin.at(Cause.ARGUMENT, target, consumer)
             origin.details.append("its input is a different tensor from the benchmark's")

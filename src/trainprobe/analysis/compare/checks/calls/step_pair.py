@@ -24,7 +24,7 @@ from trainprobe.analysis.compare.origins import Cause, Origin, module_words
 from trainprobe.findings import Finding
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.numerics.fingerprint import SKETCH
-from trainprobe.store.run.schema import COMPILED, Kind, Phase, Role
+from trainprobe.store.run.schema import COMPILED, OVERWRITTEN, Kind, Phase, Role
 from trainprobe.store.steps.step import Step
 
 _FRAMEWORK_LAYER = r"(torch|mindspore)\.nn\.(?!DataParallel)"  # one layer, though it has several matrices
@@ -61,6 +61,16 @@ def matched(names: Sequence[str], ours: Sequence[int], other_names: Sequence[str
     return [Link(name, *pair) for name, (a, b) in groups.items() if len(a) == len(b) for pair in zip(a, b, strict=True)]
 
 
+def _pass_over_hidden_writes(step: Step) -> None:
+    """The other run is older. It holds a tensor as it was before a kernel overwrote it, and so must this one."""
+    calls, first = step.calls, np.arange(step.tensors.count, dtype=np.int32)
+    for call, names in enumerate(calls.input_names):
+        if names[:1] == (OVERWRITTEN,):
+            first[calls.outputs[call][0]] = first[calls.inputs[call][0]]
+    for tensors in (calls.inputs.flat, calls.outputs.flat):
+        tensors[:] = first[tensors]
+
+
 class StepPair:
     """Paired calls are named by the target's, `t`; the benchmark's is `target.partner[t]`."""
 
@@ -69,6 +79,8 @@ class StepPair:
         if self.crosses_frameworks:
             align_arguments(bench)
             align_arguments(target)
+        if bench.sees_hidden_writes != target.sees_hidden_writes and not self.crosses_frameworks:
+            _pass_over_hidden_writes(bench if bench.sees_hidden_writes else target)
         pairing = Pairing(bench, target, crosses_frameworks=self.crosses_frameworks)
         self.number = number
         self.tally = tally
@@ -84,6 +96,7 @@ class StepPair:
         )
         self.gradients_are_void |= any(origin.cause is Cause.TIED for origin in tally.origins.values())
         self.escaped_chance: Origin | None = None  # other draws or choices, which Python has taken out of a tensor
+        self.padded: dict[int, int] = {}  # the target's tensors that are partly unwritten, each with its kernel
         self._settled: set[int] = set()
 
     def inputs(self, t: int) -> list[Link]:
@@ -104,6 +117,7 @@ class StepPair:
         """From here on, this error is inherited. One in few rows has few samples, and may be small by luck."""
         self._settled.add(link.bench << 32 | link.target)
         self.tally.counts.tensors += 1
+        self.tally.differs |= bool(gap.absolute)
         error = math.inf if gap.mismatch else gap.absolute * max(gap.doubt**0.5, th.DOUBT_OF_NOISE * (gap.doubt > 1))
         if gap.is_shared_by_rows:
             error = max(error, min(th.USUAL_SHARE * explained, gap.absolute * gap.doubt**1.5))
@@ -207,6 +221,9 @@ class StepPair:
         side = self.bench if origin.in_benchmark else self.target
         if self.gradients_are_void and origin.phase not in (Phase.FORWARD, Phase.WEIGHT, Phase.INPUT):
             return
+        if side.step.unreadable and origin.cause not in _WHATEVER_THE_DATA and self._reads_unknown_values(side, origin):
+            self.disturbed = self.tally.parted = True  # `judge_step` has raised a doubt
+            return
         if origin.cause not in _SOURCES:
             if origin.call in side.blamed:
                 return
@@ -216,6 +233,10 @@ class StepPair:
         side.origins.add(origin.call)
         self.disturbed = True
         self.tally.add_origin(self.placed(origin))
+
+    @staticmethod
+    def _reads_unknown_values(side: Side, origin: Origin) -> bool:
+        return any(side.tensors.role[tensor] is Role.UNREAD for tensor in side.reads(origin.call))
 
     def _follows_from_chance(self, origin: Origin) -> bool:
         """After other draws or choices, the runs take other paths with other data."""

@@ -83,7 +83,9 @@ class Tally:
     losses: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     spread: list[tuple[str, int, float]] = dataclasses.field(default_factory=list)  # module, step and error
     marks: dict[int, Marks] = dataclasses.field(default_factory=dict)  # by step, if they were asked for
+    set_aside: dict[Hashable, Origin] = dataclasses.field(default_factory=dict)  # as unwritten, in the last step
     spread_is_complete: bool = False
+    differs: bool = False  # some tensor does, however little
     modes_differ: bool = False
     parted: bool = False  # the optimizers no longer make the same updates
     largest_output_error: float = 0.0

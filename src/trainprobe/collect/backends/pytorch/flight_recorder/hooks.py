@@ -15,7 +15,7 @@ from torch.nn import Module
 from trainprobe import devices
 from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.hooks.compiled import around_compiled
-from trainprobe.collect.backends.pytorch.hooks.groups import collective_of
+from trainprobe.collect.backends.pytorch.hooks.groups import collective_of, follow_new_backends
 from trainprobe.collect.backends.pytorch.hooks.modes import FunctionMode
 from trainprobe.collect.backends.pytorch.hooks.step_hooks import StepHooks
 from trainprobe.collect.backends.pytorch.internals import is_compiling
@@ -36,11 +36,12 @@ def follow(flight_recorder: FlightRecorder) -> None:
     if "hang" in flight_recorder.types:
         note = functools.partial(_note_collective, flight_recorder, sites)
         subscriptions.before(internals.COLLECTIVE, functools.partial(flight_recorder.safely, note))
+        follow_new_backends(subscriptions)
     if "numerics" in flight_recorder.types:
         subscriptions.before(internals.BACKWARD, functools.partial(flight_recorder.safely, _note_loss, flight_recorder))
 
     def stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not is_compiling():
+        if not (is_compiling() or internals.is_capturing()):
             flight_recorder.safely(flight_recorder.optimizer_stepped, optimizer, _device_bytes)
 
     StepHooks(after=stepped)
@@ -129,15 +130,20 @@ def _note_collective(flight_recorder: FlightRecorder, sites: CallSites, call: Ca
         tensor = tensor[0] if tensor else None
     shape, dtype = (tensor.shape, str(tensor.dtype)[6:]) if isinstance(tensor, torch.Tensor) else ((), "")
     if op in ("send", "recv"):  # each direction between two ranks is a sequence of its own
-        peer = call.args[2] if call.name != "recv_anysource" else None
+        peer = call.args[2] if call.name != "recv_anysource" and len(call.args) > 2 else None
         ends = [] if peer is None or not ranks else [ranks[group.rank()], ranks[peer]][:: 1 if op == "send" else -1]
         name, members = f"{name} {'>'.join(map(str, ends))}", format_spans(ends)
     flight_recorder.collective(name, members, op, shape, dtype, sites.current())
 
 
 def _note_loss(flight_recorder: FlightRecorder, call: Call) -> None:
-    roots, trains = call.args[0], call.kwargs.get("accumulate_grad") and not internals.in_backward()
-    if trains and len(roots) == 1 and type(roots[0]) is torch.Tensor and not internals.is_capturing():
+    event = internals.backward_of(call)
+    if (
+        event.trains
+        and len(roots := event.roots) == 1
+        and type(roots[0]) is torch.Tensor
+        and not internals.is_capturing()
+    ):
         # It may have no values: a trace, or a meta tensor.
         with internals.without_function_modes(), contextlib.suppress(RuntimeError):
             if roots[0].numel() == 1:

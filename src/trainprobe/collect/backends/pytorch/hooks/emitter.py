@@ -14,15 +14,17 @@ from typing import Any
 import torch
 
 from trainprobe.collect.backends.pytorch import internals
+from trainprobe.collect.backends.pytorch.arguments import tensors_in
 from trainprobe.collect.backends.pytorch.hooks.compiled import CompiledCall, around_compiled
+from trainprobe.collect.backends.pytorch.hooks.device_graphs import GraphWatch
 from trainprobe.collect.backends.pytorch.hooks.first_use import FirstUse
-from trainprobe.collect.backends.pytorch.hooks.groups import collective_of
+from trainprobe.collect.backends.pytorch.hooks.groups import collective_of, follow_new_backends
 from trainprobe.collect.backends.pytorch.hooks.modes import FunctionMode
 from trainprobe.collect.backends.pytorch.hooks.passes import PassSession
-from trainprobe.collect.backends.pytorch.internals import can_observe, in_backward
+from trainprobe.collect.backends.pytorch.internals import can_observe, in_backward, is_capturing
 from trainprobe.collect.backends.pytorch.names import has_weights, uncompiled
 from trainprobe.collect.backends.pytorch.operators import is_query
-from trainprobe.collect.events import BackwardCall, Collector, ModuleCall
+from trainprobe.collect.events import Collector, ModuleCall
 from trainprobe.collect.hooks import Call, Handler, Run, Subscriptions
 
 
@@ -42,6 +44,8 @@ class Emitter:
         self.has_compiled = False  # in this step
         lasting.around(internals.BACKWARD, self._backward_called)
         around_compiled(lasting, self._compiled_called)
+        follow_new_backends(lasting)
+        self.graphs = GraphWatch(session, lasting, lambda: not (self.depth or self.suspended or in_backward()))
 
     def refresh(self) -> None:
         session = self._session
@@ -99,7 +103,7 @@ class Emitter:
         """The first argument is the module, or None for a compiled function."""
         session, module, args = self._session, call.args[0], call.args[1:]
         is_wrapper = module is not None and uncompiled(module) is not module
-        if self.suspended or (is_wrapper and internals.compiler_is_off()):
+        if self.suspended or (is_wrapper and internals.compiler_is_off()) or is_capturing():
             return run()
         if not self.is_on_training_thread():
             session.tell(lambda collector: collector.module_missed())
@@ -137,6 +141,8 @@ class Emitter:
         return self._session.around(self._operator_handlers, Call(func, "", args, kwargs), run)
 
     def _collective_called(self, call: Call, run: Run) -> Any:
+        if is_capturing():
+            return run()
         session, collective = self._session, collective_of(call)
         # A later stage of a pipeline begins its first step by receiving, not by calling a module.
         if session.thread is None and call.name == "recv" and session.safely(_is_activation, collective.outputs):
@@ -145,13 +151,17 @@ class Emitter:
         return session.around(handlers, collective, run)
 
     def _backward_called(self, call: Call, run: Run) -> Any:
-        session, roots = self._session, call.args[0]
+        session = self._session
         if session.is_finished:
+            return run()
+        event = internals.backward_of(call)
+        roots, trains = event.roots, event.trains
+        if is_capturing():
+            if trains:
+                session.safely(self.graphs.backward_captured, roots)
             return run()
         if session.thread is None and not (self.depth or self.suspended):
             session.safely(session.start)
-        # grad() trains nothing, and a pass inside a pass is a recomputation.
-        trains = bool(call.kwargs.get("accumulate_grad")) and not in_backward()
         if trains:
             session.safely(session.backward_starting)
             if session.keeps_losses and not self.in_optimizer:  # nor are a line search's losses kept
@@ -159,11 +169,10 @@ class Emitter:
         if session.only_keeps_losses:
             result = run()
         else:
-            seeds = call.args[1] if len(call.args) > 1 else call.kwargs.get("grad_tensors")
             # Compiled code hides no backward pass from a collector that follows every step.
             collectors = [c for c in session.collectors.values() if c.follows_every_step or c in self._collectors]
             handlers = [collector.around_backward for collector in collectors]
-            result = session.around(handlers, BackwardCall(roots, seeds, trains), functools.partial(self._seen, run))
+            result = session.around(handlers, event, functools.partial(self._seen, run))
         if trains:
             session.safely(session.backward_ended)
         if session.recorder is None:  # or else PyTorch would put the recorder's mode back after its step
@@ -176,5 +185,5 @@ class Emitter:
             return run()
 
 
-def _is_activation(tensors: list[torch.Tensor]) -> bool:
-    return tensors[0].is_floating_point() and tensors[0].dim() > 1
+def _is_activation(received: Any) -> bool:
+    return any(tensor.is_floating_point() and tensor.dim() > 1 for _, tensor in tensors_in(received))

@@ -20,9 +20,8 @@ class OptimizerWatch:
         self._depth = 0  # one optimizer may step another
         self._steps_taken = 0
         self._subscriptions = subscriptions = Subscriptions()
-        subscriptions.after(
-            internals.OPTIMIZER_CREATION, lambda call, _: session.safely(session.optimizer_created, call.args[0])
-        )
+        subscriptions.after(internals.OPTIMIZER_CREATION, lambda call, _: session.safely(self._created, call.args[0]))
+        subscriptions.after(internals.SCALER_SUBCLASS, lambda *_: session.safely(internals.refresh_hooks))
         subscriptions.around(internals.SCALING, self._around_scaling)
         subscriptions.around(internals.SCALER_STEP, self._around_scaler_step)
         # A job may compile its optimizer; the hooks must still run as Python.
@@ -41,8 +40,15 @@ class OptimizerWatch:
         self._subscriptions.close()
         self._hooks.remove(is_stepping=self.is_stepping)
 
+    def _created(self, optimizer: Any) -> None:
+        internals.refresh_hooks()
+        self._session.optimizer_created(optimizer)
+
     def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
         if self._removed:
+            return None
+        if internals.is_capturing():
+            self._emitter.graphs.optimizer_captured(optimizer)
             return None
         self._depth += 1
         if self._depth > 1:
@@ -81,7 +87,7 @@ class OptimizerWatch:
         self._emitter.set_in_optimizer(True)
 
     def _after(self, optimizer: Any) -> None:
-        if self._removed:
+        if self._removed or internals.is_capturing():
             return
         try:
             if self._depth <= 1:
@@ -99,15 +105,20 @@ class OptimizerWatch:
 
     def _around_scaling(self, call: Call, run: Run) -> Any:
         session, scaler = self._session, call.args[0]
-        handlers = [collector.around_scaling for collector in session.collectors.values() if scaler.is_enabled()]
-        result = session.around(handlers, Call(call.function, call.name.rstrip("_"), call.args, call.kwargs), run)
-        if call.name == "scale":
-            session.losses.scale = getattr(scaler, internals.SCALE) if scaler.is_enabled() else None
+        is_on, name = session.safely(scaler.is_enabled), "scale" if call.name == "scale" else "unscale"
+        is_captured = internals.is_capturing()
+        handlers = [collector.around_scaling for collector in session.collectors.values() if is_on and not is_captured]
+        result = session.around(handlers, Call(call.function, name, (*call.args, *call.kwargs.values()), {}), run)
+        if name == "scale" and is_captured:
+            self._emitter.graphs.scale = getattr(scaler, internals.SCALE, None) if is_on else None
+        elif name == "scale":
+            session.losses.scale = session.safely(internals.scale_of, scaler) if is_on else None
         return result
 
     def _around_scaler_step(self, call: Call, run: Run) -> Any:
         taken, result = self._steps_taken, run()
-        if self._steps_taken == taken and not self._removed:  # an overflow: the step still counts
-            optimizer = call.args[1] if len(call.args) > 1 else call.kwargs["optimizer"]
+        # After an overflow the step still counts.
+        if self._steps_taken == taken and not (self._removed or internals.is_capturing()):
+            optimizer = (*call.args, *call.kwargs.values(), None)[1]
             self._session.safely(self._session.update_skipped, optimizer)
         return result

@@ -10,6 +10,8 @@ from trainprobe.collect.backends.pytorch.record.recorder import Recorder
 from trainprobe.collect.backends.pytorch.record.updates import parameters_of
 from trainprobe.collect.collectors import CollectorPlan
 from trainprobe.collect.session import BaseSession
+from trainprobe.store.run import schema
+from trainprobe.store.run.writer import write_json
 
 _TRIALS = 4  # a script that builds graphs in more passes than these without a backward pass only infers
 
@@ -20,6 +22,7 @@ class PassSession(BaseSession[Recorder]):
         self._trials = 0
         self._calls_models = self._is_loader_worker = False
         self._has_bare_start = False  # a bare weight has begun the recording, and nothing has trained since
+        self._has_replayed = False
         self.losses = LossWatch(self.note_loss)
 
     @property
@@ -55,6 +58,17 @@ class PassSession(BaseSession[Recorder]):
             self.start()
         else:
             self._next_step()
+
+    def note_replay(self) -> None:
+        """The script runs a device's graph. A step that lacks the calls inside it would seem to have skipped them."""
+        if self.recorder is not None:
+            self.recorder.abandon()
+            self.recorder, self._is_on_trial = None, False
+            self.refresh_hooks()
+        if self._folders and not self._has_replayed:
+            self._has_replayed = True
+            for folder in self._folders.values():
+                write_json(folder, schema.REPLAYS, {"first_step": self.step})
 
     def backward_ended(self) -> None:
         """After the chosen steps no hook sees forward passes, so without an optimizer this ends the step."""

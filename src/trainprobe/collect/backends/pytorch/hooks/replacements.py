@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from trainprobe.collect.backends.pytorch.internals import BUILT_IN_FUNCTIONS, BUILT_IN_LAYERS
+from trainprobe.collect.backends.pytorch.internals import BUILT_IN_FUNCTIONS, BUILT_IN_LAYERS, TENSOR_MODULE
 from trainprobe.version import PACKAGE_FOLDER
 
 _OWN_CODE = (
@@ -43,15 +43,24 @@ class Replacements:
             function.__code__, function.__kwdefaults__ = copy.__code__, copy.__kwdefaults__
 
 
-def as_called(func: types.FunctionType) -> types.FunctionType:
-    """For a mode's handler. A function of `torch.nn.functional` names itself to a mode by its global, so once that is
-    replaced, the mode is handed the replacement, and would run it a second time."""
+def as_called(func: types.FunctionType) -> Any:
+    """For a mode's handler. A method of tensors, or a function of `torch.nn.functional`, is looked up by its name for
+    a mode. So once it is replaced, the mode is handed the replacement, and would run that a second time."""
     if (func.__globals__.get("__name__") or "").startswith(("torch.", "trainprobe.")):
         return func
-    asker = sys._getframe(2).f_back  # above the handler and handle_torch_function
-    if asker is None or asker.f_globals is not vars(torch.nn.functional):
+    caller = sys._getframe(2)  # above the handler
+    if caller.f_globals is not vars(torch.overrides):
+        return _built_in_method(func) or func
+    asker = caller.f_back
+    if asker is None or asker.f_globals.get("__name__") not in ("torch.nn.functional", TENSOR_MODULE):
         return func
     return _function_of(asker.f_code) or func
+
+
+@functools.lru_cache(maxsize=1024)
+def _built_in_method(replacement: types.FunctionType) -> Any:
+    names = (name for name, value in vars(torch.Tensor).items() if value is replacement)
+    return next(filter(None, (getattr(torch.Tensor.__base__, name, None) for name in names)), None)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import torch
 
 from trainprobe.collect.backends.pytorch.internals import SAVED_GRADIENT_SHARD
 from trainprobe.collect.backends.pytorch.monitor.gauge import floats
-from trainprobe.collect.backends.pytorch.record.updates import gradient_of
+from trainprobe.collect.backends.pytorch.record.main_gradients import gradient_of
 from trainprobe.collect.monitor.readings import Readings, rms
 from trainprobe.store.run.metrics import Values
 

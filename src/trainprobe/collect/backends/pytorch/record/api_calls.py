@@ -10,12 +10,13 @@ import torch
 
 from trainprobe.collect.backends.pytorch import arguments
 from trainprobe.collect.backends.pytorch.arguments import Named
-from trainprobe.collect.backends.pytorch.internals import can_observe, version
+from trainprobe.collect.backends.pytorch.internals import can_observe, undisturbed, version
 from trainprobe.collect.backends.pytorch.operators import Operator
+from trainprobe.collect.backends.pytorch.record import quantised
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
 from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, local
 from trainprobe.replay.signatures import Signatures
-from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
+from trainprobe.store.run.schema import HIDDEN_FP8, CallRow, Kind, Phase, Role
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,6 +33,7 @@ class Pending:
     calls_before: int = 0
     first_original: int = 0  # where the calls lie that a checkpoint will repeat
     is_kept: bool = False
+    is_late: bool = False  # a copy that does not wait
     elements: list[tuple[str, bool]] = dataclasses.field(default_factory=list)  # of lists: replay text, is kept
 
 
@@ -101,7 +103,7 @@ class ApiCalls:
         if operator.slices and len(tensors) == 1 and self._may_be_scratch(tensors[0][1]):
             return None  # the slice is recorded if something reads it
         row = call_graph.draft(Kind.API, operator.name, call_graph.sites.current(), arguments.to_json(values))
-        writes = {name for name, _ in tensors if name.partition(".")[0] == "out"}
+        writes = {name for name, _ in tensors if name.partition(".")[0] in ("out", *operator.writes)}
         if (operator.in_place or kwargs.get("inplace")) and tensors:
             first = tensors[0][0].partition(".")[0]
             writes |= {name for name, _ in tensors if name.partition(".")[0] == first}
@@ -111,7 +113,8 @@ class ApiCalls:
         unread = [place for place, (_, tensor) in enumerate(tensors) if self._is_uninitialised(tensor)]
         ignored = self._ignored_scratch(operator, tensors, kwargs, unread)
         unread, skipped = [place for place in unread if place not in ignored], {*ignored, *unread}
-        numbers = iter(call_graph.resolve([named for place, named in enumerate(tensors) if place not in skipped]))
+        read = [named for place, named in enumerate(tensors) if place not in skipped]
+        numbers = iter(call_graph.resolve(read, (row.file, row.line)))
         row.inputs = [-1 if place in skipped else next(numbers) for place in range(len(tensors))]
         for place in ignored:
             row.inputs[place] = call_graph.registry.add(tensors[place][1], None, Role.UNREAD)
@@ -119,6 +122,7 @@ class ApiCalls:
         if kwargs.get("generator") is not None:
             row.random_state = -1
         pending = Pending(operator, row, tensors, [version(tensor) for _, tensor in tensors], unread, writes)
+        pending.is_late = operator.copies and bool(kwargs.get("non_blocking") or any(arg is True for arg in args))
         if not (skipped or call_graph.backward_depth or operator.escapes or operator.allocates):
             if operator.for_each:
                 pending.elements = self._describe_elements(pending, args, kwargs)
@@ -171,7 +175,10 @@ class ApiCalls:
         places += [0] * (operator.adds_product and kwargs.get("beta", 1) == 0)
         is_filled = operator.overwrites and not operator.name.endswith(".copy_")
         return [
-            p for p in places if self._may_be_scratch(tensors[p][1]) or (is_filled and self._is_unseen(tensors[p][1]))
+            place
+            for place in places
+            if self._may_be_scratch(tensor := tensors[place][1])
+            or ((is_filled or not tensor.is_floating_point()) and self._is_unseen(tensor))
         ]
 
     def _is_unseen(self, tensor: torch.Tensor) -> bool:
@@ -213,23 +220,40 @@ class ApiCalls:
                 outputs[place : place + 1] = [(outputs[place][0] if place < len(outputs) else name, tensor)]
                 written.append(place)
         if not outputs and not operator.escapes:
+            if operator.is_foreign:
+                self._look_for_writes(pending, [])
             return
         memories = [call_graph.registry.memory(tensor) for _, tensor in outputs]
         filled = self._settle_unread(pending, memories) if pending.unread else []
         shared = [call_graph.registry.memory(tensor) for _, tensor in pending.tensors]
+        if any(memory is not None and (memory.is_arriving or memory.is_void) for memory in shared):
+            self._follow_unreadable(pending, shared, memories, bool(written))
+        for memory in filter(None, memories) if operator.is_foreign else ():
+            memory.fingerprints.clear()
         roles = []
         for place, memory in enumerate(memories):
             if memory is not None and memory.uninitialised and not any(outputs[place][1] is t for t in filled):
                 roles.append(Role.UNREAD)
             else:
-                is_view = place not in written and any(memory is other for other in shared)
+                is_view = not (place in written or operator.is_foreign) and any(memory is other for other in shared)
                 roles.append(Role.VIEW if is_view else Role.RESULT)
         if call_graph.in_script and not self.from_gradients.isdisjoint(row.inputs):
             row.phase = Phase.OPTIMIZER  # clipping and the like
+        sources = self._late_sources(pending, outputs) if pending.is_late else {}
         if operator.for_each and not call_graph.backward_depth:
-            self._finish_each(pending, outputs, bool(written))
+            self._finish_each(pending, outputs, bool(written), sources)
         else:
-            call_graph.finish(row, outputs, written=tuple(written), roles=roles, keep=pending.is_kept)
+            call_graph.finish(
+                row,
+                outputs,
+                written=tuple(written),
+                fresh=operator.is_foreign,
+                roles=roles,
+                keep=pending.is_kept,
+                source=sources.get(0),
+            )
+        if operator.is_foreign:
+            self._look_for_writes(pending, row.outputs)
         if operator.rectifies and row.outputs and roles == [Role.RESULT] and outputs[0][1].requires_grad:
             fingerprint = call_graph.registry.rows[row.outputs[0]].fingerprint
             if fingerprint >= 0 and outputs[0][1].dim():
@@ -239,9 +263,59 @@ class ApiCalls:
         if operator.shares and shared:
             call_graph.registry.invalidate(shared[0])
 
+    def _late_sources(self, pending: Pending, outputs: Named) -> dict[int, torch.Tensor]:
+        """By its place, what each output on the host will hold once a copy from the device has landed."""
+        registry, sources = self._call_graph.registry, {}
+        given = [tensor for _, tensor in pending.tensors]
+        given = given[len(outputs) :] if pending.operator.in_place else given[:1]
+        for place, ((_, output), source) in enumerate(zip(outputs, given, strict=False)):
+            if output.is_cpu and not source.is_cpu and (memory := registry.memory(output)) is not None:
+                memory.is_arriving = True
+                if (values := registry.values(source)) is not None:
+                    with undisturbed():
+                        sources[place] = values.detach().to(output.dtype).expand(output.shape)
+        return sources
+
+    def _follow_unreadable(
+        self, pending: Pending, given: list[Memory | None], results: list[Memory | None], has_written: bool
+    ) -> None:
+        """What is computed from a freed result is garbage. A copy has landed once the job computes with it."""
+        if any(memory is not None and memory.is_void for memory in given):
+            for result in filter(None, results):
+                result.is_void = True
+        if pending.is_late or pending.operator.shares:
+            return
+        for place, memory in enumerate(given):
+            is_read = has_written or not any(memory is other for other in results)
+            if memory is not None and memory.is_arriving and is_read:
+                memory.is_arriving = False
+                if not has_written:
+                    pending.row.inputs[place] = self._call_graph.resolve([pending.tensors[place]])[0]
+
+    def _look_for_writes(self, pending: Pending, outputs: list[int]) -> None:
+        """After another library's code, in the tensors that it was given and has not returned."""
+        call_graph, row = self._call_graph, pending.row
+        if call_graph.backward_depth or not call_graph.hidden_writes.is_suspected(site := (row.file, row.line)):
+            return
+
+        def writer() -> CallRow:
+            inputs = [(name, n) for name, n in zip(row.input_names, row.inputs, strict=True) if "result." not in name]
+            names, numbers = [name for name, _ in inputs], [number for _, number in inputs]
+            return dataclasses.replace(row, kind=Kind.OPAQUE, inputs=numbers, input_names=names, replay="")
+
+        for _, tensor in pending.tensors:
+            memory = call_graph.registry.memory(tensor)
+            number, is_fresh = call_graph.registry.lookup(tensor, memory)
+            if is_fresh and memory is not None and number not in outputs:
+                call_graph.read_again(number, tensor, memory, site, writer)
+
+    def address_taken(self, tensor: torch.Tensor) -> None:
+        if (memory := self._call_graph.registry.memory(tensor)) is not None:
+            memory.is_exposed = True
+
     def _settle_unread(self, pending: Pending, results: list[Memory | None]) -> list[torch.Tensor]:
         """Number the inputs in uninitialised memory. Returns those that the call has filled completely."""
-        call_graph, row, filled = self._call_graph, pending.row, []
+        call_graph, row, operator, filled = self._call_graph, pending.row, pending.operator, []
         for place in pending.unread:
             name, tensor = pending.tensors[place]
             memory = call_graph.registry.memory(tensor)
@@ -253,13 +327,13 @@ class ApiCalls:
             row.inputs[place] = (
                 memory.writes[-1] if memory.writes else call_graph.registry.add(tensor, None, Role.UNREAD)
             )
-            if name in pending.writes and (pending.operator.overwrites or name.startswith("out")):
+            if name in pending.writes and (operator.overwrites or operator.is_foreign or name.startswith("out")):
                 filled.append(tensor)
                 data = local(tensor)
                 memory.uninitialised = data.numel() * data.element_size() < data.untyped_storage().nbytes()
         return filled
 
-    def _finish_each(self, pending: Pending, outputs: Named, in_place: bool) -> None:
+    def _finish_each(self, pending: Pending, outputs: Named, in_place: bool, sources: dict[int, torch.Tensor]) -> None:
         """A row for each element of the lists, as the loop that the call replaces would have."""
         row = pending.row
         by_element: dict[str, list[tuple[str, int]]] = {}
@@ -271,17 +345,21 @@ class ApiCalls:
             replay, keep = pending.elements[place] if place < len(pending.elements) else ("", False)
             single = dataclasses.replace(row, replay=replay, outputs=[], output_names=[])
             single.input_names, single.inputs = [name for name, _ in inputs], [number for _, number in inputs]
-            row.outputs += self._call_graph.finish(single, [("", tensor)], written=(0,) if in_place else (), keep=keep)
+            row.outputs += self._call_graph.finish(
+                single, [("", tensor)], written=(0,) if in_place else (), keep=keep, source=sources.get(place)
+            )
 
     def before_function(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending | None:
         call_graph = self._call_graph
-        if not can_observe():
+        if not can_observe() or quantised.is_decoding():
             return None
+        if quantised.hides_fp8():
+            call_graph.notes.add(HIDDEN_FP8)
         operator = Operator(f"{function.__module__}.{function.__qualname__}")
         tensors, values = arguments.split(operator, args, kwargs)
         row = call_graph.draft(Kind.FUNCTION, operator.name, call_graph.sites.current(), arguments.to_json(values))
         read = [named for named in tensors if not self._is_uninitialised(named[1])]
-        row.input_names, row.inputs = [name for name, _ in read], call_graph.resolve(read)
+        row.input_names, row.inputs = [name for name, _ in read], call_graph.resolve(read, (row.file, row.line))
         pending = Pending(operator, row, tensors, [], [], set(), call_graph.mark_randomness(), len(call_graph.calls))
         pending.first_original = call_graph.originals.position(is_repeating=bool(call_graph.backward_depth))
         if len(read) == len(tensors) and not call_graph.backward_depth:
@@ -305,6 +383,7 @@ class ApiCalls:
         finally:
             call_graph.function_depth -= 1
         if not outputs:
+            self._look_for_writes(pending, [])
             return
         if call_graph.mark_randomness() != pending.random_state:
             row.random_state = pending.random_state
@@ -319,3 +398,4 @@ class ApiCalls:
                 memory.uninitialised = False
                 memory.fingerprints.clear()
         call_graph.finish(row, outputs, written=(), fresh=True, keep=pending.is_kept)
+        self._look_for_writes(pending, row.outputs)

@@ -13,7 +13,9 @@ from trainprobe.collect.backends.pytorch.names import Names
 from trainprobe.collect.backends.pytorch.randomness import generator_state
 from trainprobe.collect.backends.pytorch.record.directions import Directions
 from trainprobe.collect.backends.pytorch.record.gradients import ForwardGraph, Gradients
-from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, TensorRegistry, local
+from trainprobe.collect.backends.pytorch.record.hidden_writes import HiddenWrites, WriteSites
+from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, TensorRegistry
+from trainprobe.collect.callsite import NOWHERE, Site
 from trainprobe.collect.record.recomputation import Originals
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
@@ -33,12 +35,14 @@ class CallGraph(ForwardGraph):
         registry: TensorRegistry,
         names: Names,
         guarded: Callable[..., object],
+        write_sites: WriteSites,
     ) -> None:
         super().__init__(folder, level, globs, _serialise)
         self.registry = registry
         self.names = names
         self.sites = SITES
         self.gradients = Gradients(self, guarded)
+        self.hidden_writes = HiddenWrites(self.calls, registry, write_sites)
         self.directions = Directions(registry)
         self.originals = Originals(self.calls)
         self.reads_unrecorded = False  # the training takes results of a pass that was not recorded
@@ -51,8 +55,10 @@ class CallGraph(ForwardGraph):
     def keep(self, number: int, tensor: torch.Tensor) -> None:
         if number < 0 or (row := self.registry.rows[number]).whole or row.role is Role.UNREAD or tensor.is_complex():
             return
+        if (values := self.registry.values(tensor)) is None:
+            return
         with undisturbed():
-            copy = local(tensor).detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            copy = values.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
             if (scale := self.gradients.scale_of(number)) is not None:
                 copy = copy.float() / scale.cpu()
             elif copy.is_floating_point() and copy.element_size() == 1:
@@ -87,8 +93,14 @@ class CallGraph(ForwardGraph):
                 row.module = roots.get(row.op.rpartition(".")[2], "")
         self.registry.rename(names)
 
-    def resolve(self, tensors: Named) -> list[int]:
-        """During backward, a tensor that the forward pass did not make stays -1."""
+    def resolve(self, tensors: Named, site: Site | None = None) -> list[int]:
+        """During backward, a tensor that the forward pass did not make stays -1.
+
+        With the reader's `site`, it also looks for what a kernel has written since the last call.
+        """
+        if self.backward_depth or not self.scopes[-1].has_own_code:
+            site = None
+        is_suspected = site is not None and self.hidden_writes.is_suspected(site)
         numbers: list[int] = []
         unexplained: list[tuple[int, int]] = []
         for place, (_, tensor) in enumerate(tensors):
@@ -99,11 +111,15 @@ class CallGraph(ForwardGraph):
                 self.reads_unrecorded |= joins_graph and torch.is_grad_enabled()
                 if not fresh:
                     known, fresh = self.registry.add(tensor, memory, Role.CARRIED), True
-            if not fresh or (self.registry.rows[known].role is Role.UNREAD and known >= 0):
+            if fresh and memory is not None and (memory.is_arriving or memory.is_void):
+                pass
+            elif not fresh or self.registry.rows[known].role is Role.UNREAD:
                 number = self._explain(tensor, memory, known)
                 if number < 0:
                     unexplained.append((place, known))
                 known = number
+            elif site is not None and memory is not None and (is_suspected or memory.is_exposed):
+                known = self.read_again(known, tensor, memory, site, self._own_code(site))
             numbers.append(known)
         if unexplained:
             named = [tensors[place] for place, _ in unexplained]
@@ -115,11 +131,32 @@ class CallGraph(ForwardGraph):
                 self.keep(number, tensor)
         return numbers
 
+    def read_again(
+        self, number: int, tensor: torch.Tensor, memory: Memory, site: Site, writer: Callable[[], CallRow]
+    ) -> int:
+        scale = None if number in self.gradients.unscaled else self.gradients.scale_of(number)
+        return self.hidden_writes.read_again(number, tensor, memory, site, writer, scale)
+
+    def _own_code(self, site: Site) -> Callable[[], CallRow]:
+        """Makes the row of the code that has run in this module since the last call. It is seldom needed."""
+        scope, recent, micro_step = self.scopes[-1], tuple(self.scopes[-1].recent), self.micro_step
+
+        def writer() -> CallRow:
+            place = scope.path, scope.row, micro_step, *(site if scope.site == NOWHERE else scope.site)
+            row = CallRow(Kind.OPAQUE, Phase.FORWARD, scope.op, *place, scope.args)
+            inputs = [*scope.inputs, *((f"recent.{place}", number) for place, number in enumerate(recent))]
+            row.input_names, row.inputs = [name for name, _ in inputs], [number for _, number in inputs]
+            return row
+
+        return writer
+
     def _explain(self, tensor: torch.Tensor, memory: Memory | None, earlier: int) -> int:
         """Record a tensor that is a weight, a batch or a rewritten view. -1 if unseen code made it."""
         registry = self.registry
         if self.device is None or self.device.type == "cpu":
             self.device = tensor.device if memory is not None else self.device
+        if memory is not None and not memory.views and (freed := self._freed_result(tensor, memory)) >= 0:
+            return freed
         if memory is not None and memory.writes and not self.backward_depth:
             row = self.draft(Kind.ALIAS, "memory written in place", self.sites.current())
             row.inputs = [earlier] * (earlier >= 0) + [number for number in memory.writes if number > earlier]
@@ -146,12 +183,26 @@ class CallGraph(ForwardGraph):
                 return registry.add(tensor, memory, Role.INPUT)
         return -1
 
+    def _freed_result(self, tensor: torch.Tensor, memory: Memory) -> int:
+        """Megatron gives a pipeline stage's output one unwritten element as its data, and keeps only its graph."""
+        if tensor.numel() != 1 or (number := self.gradients.number_of(tensor)) < 0:
+            return -1
+        if not (memory.is_new or memory.uninitialised or self.registry.rows[number].shape != tensor.shape):
+            return -1
+        memory.is_void, memory.uninitialised = True, False
+        self.registry.bind(tensor, memory, number)
+        return number
+
     def _adopt(self, tensors: Named, earlier: list[int]) -> list[int]:
         """Attribute tensors to the enclosing module's own code, which was seen only at its boundaries."""
         row = self.draft_unseen(self.sites.current, earlier)
         before = self.random_mark
         if self.mark_randomness() != before:
             row.random_state = before
+        if not self.sees_calls and self.device is not None and self.device.type != "cpu":
+            for _, tensor in tensors:  # the copy that made it was not seen, and may not have landed
+                if tensor.is_cpu and not tensor.requires_grad and (memory := self.registry.memory(tensor)) is not None:
+                    memory.is_arriving = tensor.is_pinned()
         return self.finish(row, tensors, written=(), fresh=True)
 
     def mark_randomness(self) -> int:
@@ -167,11 +218,13 @@ class CallGraph(ForwardGraph):
         fresh: bool = False,
         roles: list[Role] | None = None,
         keep: bool = False,
+        source: torch.Tensor | None = None,
     ) -> list[int]:
         """Put a call on the call graph with its outputs, and follow their gradients.
 
         `written` are the places of outputs that the call changed in place. With `fresh`, every output is
-        read again; otherwise one that is a known tensor, unchanged, keeps its number.
+        read again; otherwise one that is a known tensor, unchanged, keeps its number. `source` is what a copy that
+        is under way will put into the one output.
         """
         registry = self.registry
         memories = [registry.memory(tensor) for _, tensor in outputs]
@@ -188,11 +241,11 @@ class CallGraph(ForwardGraph):
             number, unchanged = registry.lookup(tensor, memory)
             role = roles[place] if roles else Role.RESULT
             if (fresh and number not in row.outputs) or not unchanged:
-                number = registry.add(tensor, memory, role, index)
-            if place in written and memory is not None:
+                number = registry.add(tensor, memory, role, index, source)
+            if (place in written or source is not None) and memory is not None:
                 memory.written(number)
             if keep or self.scopes[-1].keeps_tensors:
-                self.keep(number, tensor)
+                self.keep(number, tensor if source is None else source)
             row.outputs.append(number)
             row.output_names.append(name)
             if original >= 0:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ _REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")
 class InFlight:
     row: CallRow
     outputs: Named
+    order: int
     work: Any = None  # held, so that its id stays its own
 
 
@@ -31,6 +33,8 @@ class Collectives:
         self._placements = placements
         self._in_flight: dict[int, list[InFlight]] = {}
         self._batched: list[InFlight] = []
+        self._count = itertools.count()
+        self.is_batching = False  # what is started now runs only when the batch ends
 
     def before(self, collective: Collective) -> InFlight | None:
         call_graph, name, group, args = self._call_graph, collective.op, collective.group, collective.call.args[1:]
@@ -61,10 +65,22 @@ class Collectives:
         row.inputs = [
             number if number >= 0 else self._read(tensor, -1, Role.CARRIED)
             for number, (_, tensor) in zip(
-                [-1] * len(inputs) if is_unseen else call_graph.resolve(inputs), inputs, strict=True
+                [-1] * len(inputs) if is_unseen else call_graph.resolve(inputs, (row.file, row.line)),
+                inputs,
+                strict=True,
             )
         ]
-        return InFlight(row, outputs)
+        in_flight = InFlight(row, outputs, next(self._count))
+        self._count_writers(outputs, 1)
+        if not outputs:
+            self._finish(in_flight)
+            return None
+        return in_flight
+
+    def _count_writers(self, outputs: Named, change: int) -> None:
+        for _, tensor in outputs:
+            if (memory := self._call_graph.registry.memory(tensor)) is not None:
+                memory.exchanges += change
 
     def _describe(self, group: Any, args: tuple[Any, ...], *, point_to_point: bool) -> dict[str, Any]:
         values = self._call_graph.number_collective(ranks_of(group), is_direct=point_to_point)
@@ -80,21 +96,21 @@ class Collectives:
 
     def launched(self, collective: InFlight, work: Any) -> None:
         """A result is read after its wait. A back end that has already waited returns no work."""
-        if work is None and collective.row.op.endswith(".recv"):  # NCCL has one work for a whole batch
+        if self.is_batching or (work is None and collective.row.op.endswith(".recv")):  # a batch has one work
             self._batched.append(collective)
-        elif work is None or not collective.outputs:
+        elif work is None:
             self._finish(collective)
         else:
             collective.work = work
-            self._in_flight[id(work)] = [collective]
+            self._in_flight.setdefault(id(work), []).append(collective)
 
     def batch_launched(self, work: Any) -> None:
-        if self._batched and work is not None:
-            self._batched[0].work = work
-            self._in_flight[id(work)], self._batched = self._batched, []
+        batch, self._batched, self.is_batching = self._batched, [], False
+        for collective in batch:
+            self.launched(collective, work)
 
     def waited(self, work: Any) -> None:
-        for collective in self._in_flight.pop(id(work), ()):
+        for collective in sorted(self._in_flight.pop(id(work), ()), key=lambda found: found.order):
             self._finish(collective)
 
     def unfinished(self) -> bool:
@@ -102,6 +118,7 @@ class Collectives:
 
     def _finish(self, collective: InFlight) -> None:
         call_graph, row = self._call_graph, collective.row
+        self._count_writers(collective.outputs, -1)
         call_graph.adopt_collective(row)
         index = call_graph.append(row)
         for name, tensor in collective.outputs:

@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from trainprobe.collect.backends.pytorch.arguments import Named, to_json
 from trainprobe.collect.backends.pytorch.hooks.graphs import keep_freeing_flat
 from trainprobe.collect.backends.pytorch.names import Names
 from trainprobe.collect.backends.pytorch.record.directions import Directions
+from trainprobe.collect.backends.pytorch.record.main_gradients import MainGradients, returns_placeholder
 from trainprobe.collect.backends.pytorch.record.tensor_registry import TensorRegistry
 from trainprobe.collect.record.call_graph import BaseCallGraph
 from trainprobe.collect.record.recomputation import Originals
@@ -40,6 +42,9 @@ class _Backward:
     owner: object
     forward: int
     keeps_tensors: bool
+    is_foreign: bool = False  # its code is not PyTorch's, so it may write tensors without raising their versions
+    weights: tuple[int, ...] = ()  # of such a call
+    first_tensor: int = 0  # of those that were recorded while it ran
     nodes: str = "{}"
     arrived: dict[str, int] = dataclasses.field(default_factory=dict)
     row: int = -1
@@ -73,6 +78,8 @@ class Gradients:
         self.leaves: dict[int, torch.Tensor] = {}  # the parameters that this step's graphs reach
         self.loss_scale: torch.Tensor | None = None
         self.scaled: dict[int, torch.Tensor] = {}  # the gradients that carry a loss scale
+        self.unscaled: set[int] = set()  # those of them whose memory has lost it since
+        self.main = MainGradients(call_graph.registry)
 
     def close(self) -> None:
         self._door.behind = None
@@ -80,6 +87,11 @@ class Gradients:
 
     def scale_of(self, number: int) -> torch.Tensor | None:
         return self.scaled.get(number)
+
+    def number_of(self, tensor: torch.Tensor) -> int:
+        """The result that a tensor was, by its place in the graph. -1 if it is not known."""
+        claim = None if tensor.grad_fn is None else self._claim_of(tensor.grad_fn)
+        return -1 if claim is None else claim.tensors.get(tensor.output_nr, -1)
 
     def follow(self, forward: int, outputs: Named, numbers: list[int]) -> None:
         """Claim the nodes that a call made, and hook those where gradients enter and leave it."""
@@ -94,7 +106,7 @@ class Gradients:
                 continue
             if node is None:
                 continue
-            backward = backward or _Backward(self._token, forward, keeps_tensors)
+            backward = backward or _Backward(self._token, forward, keeps_tensors, _is_foreign(call))
             # Such a node hands the gradient on unchanged; only a custom function can do more.
             passes_on = number in call.inputs and call.kind != Kind.FUNCTION
             claim = self._claim_of(node)
@@ -149,6 +161,12 @@ class Gradients:
                     continue
                 if (leaf := _leaf_behind(child, claimed=_CLAIM in child.metadata)) is not None:
                     exits.append((slot, self._leaf_number(leaf, call)))
+                    if (
+                        backward.is_foreign
+                        and isinstance(node, BackwardCFunction)
+                        and leaf is getattr(child, "variable", None)
+                    ):
+                        backward.weights += (exits[-1][1],)
                 elif (claim := self._claim_of(child)) is None:
                     if _CLAIM not in child.metadata and len(nodes) < _MAX_NODES:
                         _put_claim(child, _Claim(backward))
@@ -185,14 +203,14 @@ class Gradients:
     def _input_name(call: CallRow, number: int) -> str:
         return call.input_names[call.inputs.index(number)] if number in call.inputs else ""
 
-    def read(self, gradient: torch.Tensor, call: int, *, again: bool) -> int:
+    def read(self, gradient: torch.Tensor, call: int, *, again: bool, may_be_view: bool = True) -> int:
         registry = self._call_graph.registry
         memory = registry.memory(gradient)
         if again:
             registry.invalidate(memory)
         number, unchanged = registry.lookup(gradient, memory)
         if not unchanged:
-            is_view = number < 0 and not again and memory is not None and bool(memory.views)
+            is_view = may_be_view and number < 0 and not again and memory is not None and bool(memory.views)
             number = registry.add(gradient, memory, Role.VIEW if is_view else Role.RESULT, call)
             if self.loss_scale is not None:
                 self.scaled[number] = self.loss_scale
@@ -222,7 +240,17 @@ class Gradients:
         if tensor in call_graph.registry.boundaries:
             call_graph.registry.add_boundary(number, gradient)
         backward.arrived[name] = number
-        backward.row = -1
+        backward.row, backward.first_tensor = -1, len(call_graph.registry.rows)
+        for weight in filter(self.leaves.__contains__, backward.weights):
+            self.main.call_starts(weight, self.leaves[weight])
+
+    def _forget(self, gradients: Sequence[torch.Tensor | None], since: int) -> None:
+        """A kernel may have put its results into a gradient that arrived, or into a saved tensor."""
+        registry = self._call_graph.registry
+        for memory in (registry.memory(gradient) for gradient in gradients if gradient is not None):
+            if memory is not None and all(number < since for number, _ in memory.views.values()):
+                registry.invalidate(memory)
+                memory.uninitialised = False
 
     def _leave(
         self,
@@ -238,18 +266,32 @@ class Gradients:
             row.input_names, row.inputs = list(backward.arrived), list(backward.arrived.values())
             backward.row = call_graph.append(row)
         row = call_graph.calls[backward.row]
+        if backward.is_foreign:
+            self._forget(gradients, backward.first_tensor)
         for slot, target, name in exits:
-            if (gradient := gradients[slot]) is None:
+            gradient, weight = gradients[slot], self.leaves.get(target) if target in backward.weights else None
+            if gradient is None or (weight is not None and returns_placeholder(weight)):
+                number = -1
+            else:
+                number = self.read(gradient, backward.row, again=False, may_be_view=not backward.is_foreign)
+                if backward.keeps_tensors:
+                    call_graph.keep(number, gradient)
+                if target in call_graph.registry.boundaries:
+                    call_graph.registry.add_boundary(number, gradient)
+                call_graph.directions.gradient_left(call_graph.calls[backward.forward].parent, target, number, gradient)
+            if weight is not None:
+                number = self.main.call_ended(target, weight, number, backward.row)
+                if number >= 0 and self.loss_scale is not None:
+                    self.scaled[number] = self.loss_scale
+            if number < 0:
                 continue
-            number = self.read(gradient, backward.row, again=False)
-            if backward.keeps_tensors:
-                call_graph.keep(number, gradient)
-            if target in call_graph.registry.boundaries:
-                call_graph.registry.add_boundary(number, gradient)
-            call_graph.directions.gradient_left(call_graph.calls[backward.forward].parent, target, number, gradient)
             row.outputs.append(number)
             row.output_names.append(name or "other")
             self.parts.setdefault(target, []).append(number)
+
+
+def _is_foreign(call: CallRow) -> bool:
+    return call.kind != Kind.API or (call.op.startswith("torch.ops.") and not call.op.startswith("torch.ops.aten."))
 
 
 def _put_claim(node: Any, claim: _Claim) -> _Claim:

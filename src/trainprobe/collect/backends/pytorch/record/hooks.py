@@ -54,6 +54,7 @@ class RecordingHooks(Collector):
         subscriptions.after(internals.CHECKPOINT, self._checkpoint_began)
         subscriptions.after(internals.RECOMPUTATION, self._recomputation_began)
         subscriptions.before(internals.RESIZE, self._resizing)
+        subscriptions.after(internals.COALESCING, self._batch_began)
         subscriptions.after(internals.COLLECTIVE_BATCH, self._batch_launched)
         subscriptions.after(internals.WAIT, self._waited)
         if recorder.prechecks:  # it judges a replaced operator by the original's meaning, and so as one call
@@ -110,8 +111,10 @@ class RecordingHooks(Collector):
         except Exception:  # an object of another library's that cannot be described goes unseen
             operator = None
         if operator is None or operator.ignored:
+            if operator is not None and operator.exposes:
+                recorder.guarded(recorder.api.address_taken, call.args[0])
             return run()
-        if operator.maybe_random and not recorder.call_graph.backward_depth:
+        if operator.maybe_random and not (recorder.call_graph.backward_depth or internals.is_capturing()):
             note_if_random(self._session.configuration.draws, call.function, call.args, call.kwargs)
         return self._record(recorder, operator, call, run)
 
@@ -163,7 +166,7 @@ class RecordingHooks(Collector):
     def around_backward(self, call: BackwardCall, run: Run) -> Any:
         if (recorder := self._recorder()) is None or not internals.can_observe():
             return run()
-        recorder.guarded(recorder.backward.begin, call.roots, call.seeds)
+        recorder.guarded(recorder.backward.begin, call.roots or call.freed_roots, call.seeds)
         try:
             return run()
         finally:
@@ -177,12 +180,16 @@ class RecordingHooks(Collector):
             recorder.guarded(recorder.collectives.launched, in_flight, work)
         return work
 
+    def _batch_began(self, call: Call, result: None) -> None:
+        if recorder := self._recorder():
+            recorder.collectives.is_batching = True
+
     def _batch_launched(self, call: Call, work: Any) -> None:
         if recorder := self._recorder():
             recorder.guarded(recorder.collectives.batch_launched, work)
 
     def _waited(self, call: Call, result: Any) -> None:
-        if recorder := self._recorder():
+        if (recorder := self._recorder()) and not internals.is_capturing():
             recorder.guarded(recorder.collectives.waited, call.args[0])
 
     def _around_registration(self, call: Call, run: Run) -> Any:
@@ -232,9 +239,9 @@ class RecordingHooks(Collector):
             return run()
         with self._emitter.suspension():
             result = run()
-        scaler, given = *call.args, *call.kwargs.values()
+        scaler, given = call.args[:2]
         if call.name == "scale":
-            recorder.guarded(recorder.backward.loss_scaled, given, result, getattr(scaler, internals.SCALE))
+            recorder.guarded(recorder.backward.loss_scaled, given, result, internals.scale_of(scaler))
         else:
             recorder.guarded(recorder.updates.unscaled, given)
         return result

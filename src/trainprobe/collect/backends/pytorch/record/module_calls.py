@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from trainprobe.collect.backends.pytorch import arguments
 from trainprobe.collect.backends.pytorch.arguments import Named
+from trainprobe.collect.backends.pytorch.internals import FORWARD_HOOKS
 from trainprobe.collect.backends.pytorch.names import uncompiled
 from trainprobe.collect.backends.pytorch.randomness import TurnedOff
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
@@ -66,6 +67,7 @@ class ModuleCalls:
         own_site = (shown, line) if (shown := filename and call_graph.sites.shown_name(filename)) else site
         keeps = outer.keeps_tensors or call_graph.is_chosen(path)
         scope = Scope(-1, path, name, own_site, arguments.to_json(_settings(module)), keeps)
+        scope.has_own_code = bool(shown) or any(map(vars(module).get, ("forward", *FORWARD_HOOKS)))
         given = {parameters[i] if i < len(parameters) else f"arg{i}": arg for i, arg in enumerate(args)}
         inputs = arguments.tensors_in({**given, **kwargs})
         self.open(scope, site, inputs)
@@ -95,7 +97,7 @@ class ModuleCalls:
         call_graph = self._call_graph
         if TurnedOff.is_active:
             self._dropout_rates[call_graph.scopes[-1].row] |= TurnedOff.take()
-        numbers = call_graph.resolve(inputs)
+        numbers = call_graph.resolve(inputs, site)
         scope.inputs = [(name, number) for (name, _), number in zip(inputs, numbers, strict=True)]
         if call_graph.in_script:
             call_graph.mark_randomness()
@@ -116,7 +118,7 @@ class ModuleCalls:
     def leave(self, scope: Scope, result: Any) -> None:
         call_graph = self._call_graph
         outputs = arguments.tensors_in(result)
-        numbers = call_graph.resolve(outputs)
+        numbers = call_graph.resolve(outputs, scope.site)
         for (_, tensor), number in zip(outputs, numbers, strict=True):
             call_graph.registry.add_boundary(number, tensor)
         call_graph.close_scope(scope, outputs, numbers)

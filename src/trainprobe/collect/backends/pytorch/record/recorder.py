@@ -16,6 +16,7 @@ from trainprobe.collect.backends.pytorch.record.api_calls import ApiCalls
 from trainprobe.collect.backends.pytorch.record.backward_calls import BackwardCalls
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
 from trainprobe.collect.backends.pytorch.record.collectives import Collectives
+from trainprobe.collect.backends.pytorch.record.hidden_writes import WriteSites
 from trainprobe.collect.backends.pytorch.record.module_calls import ModuleCalls
 from trainprobe.collect.backends.pytorch.record.no_grad_passes import NoGradPasses
 from trainprobe.collect.backends.pytorch.record.shards import Placements
@@ -42,6 +43,7 @@ class Recorder:
         carried: dict[int, Memory],
         on_failure: Callable[[Exception], None],
         signatures: Signatures | None = None,
+        write_sites: WriteSites | None = None,
     ) -> None:
         """`signatures` are those of the earlier steps, for a pre-check."""
         self._signatures = (signatures or Signatures()) if settings.precheck else None
@@ -51,7 +53,9 @@ class Recorder:
         self.level = level
         self.prechecks = settings.precheck
         registry = TensorRegistry(carried)
-        self.call_graph = call_graph = CallGraph(folder, level, settings.tensors, registry, names, self.guarded)
+        self.call_graph = call_graph = CallGraph(
+            folder, level, settings.tensors, registry, names, self.guarded, write_sites or WriteSites()
+        )
         self.api = ApiCalls(call_graph, self._signatures)
         self.passes = NoGradPasses(call_graph, settings.budget)
         self.modules = ModuleCalls(call_graph)
@@ -96,11 +100,17 @@ class Recorder:
         call_graph = self.call_graph
         with self._lock, without_function_modes():
             call_graph.whole.flush()
-            order = [tensor.fingerprint for tensor in call_graph.registry.rows]
-            rows, digests, bits = call_graph.registry.fingerprints.collect(order)
+            call_graph.registry.fingerprints.settle()
             scales = {
                 id(scale): float(scale) for scale in {id(s): s for s in call_graph.gradients.scaled.values()}.values()
             }
+            add_module_gradients(call_graph.calls)
+            moved = call_graph.hidden_writes.account(call_graph.gradients.scaled, scales)
+            for shard in self.updates.shards:
+                shard.call = moved(shard.call)
+            call_graph.gradients.main.account()
+            order = [tensor.fingerprint for tensor in call_graph.registry.rows]
+            rows, digests, bits = call_graph.registry.fingerprints.collect(order)
             taken = call_graph.registry.fingerprints.marginals
             marginals = {n: taken[order[n]] for n in sorted(call_graph.registry.boundaries) if order[n] in taken}
             for number, scale in call_graph.gradients.scaled.items():
@@ -109,7 +119,6 @@ class Recorder:
                     bits[number] += int(np.float32(scales[id(scale)]).view(np.int32)) * fingerprint.BIT_DIGESTS
                 if number in marginals:
                     marginals[number] = marginals[number] / np.float32(scales[id(scale)])
-        add_module_gradients(call_graph.calls)
         if self._signatures is not None:
             self._signatures.end_step(counts=not self.updates.skipped)
         if self.collectives.unfinished():
@@ -126,6 +135,8 @@ class Recorder:
             "module_settings": self.modules.unseen_settings,
             "directions": list(call_graph.directions.samples.items()),
             "notes": sorted(call_graph.notes),
+            "unreadable": sorted(call_graph.registry.unreadable),
+            "sees_hidden_writes": True,
             "unrecorded": self.passes.left_out(),
         }
         write_step(

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from trainprobe import devices
 from trainprobe.collect.backends.pytorch.fingerprints.table import Fingerprints
-from trainprobe.collect.backends.pytorch.internals import LOCAL_SHARD, storage_id, version
+from trainprobe.collect.backends.pytorch.internals import LOCAL_SHARD, storage_id, undisturbed, version
+from trainprobe.collect.backends.pytorch.record import quantised
+from trainprobe.devices.device import Device
 from trainprobe.store.run.schema import Role, TensorRow
 
 _SOURCES = (Role.PARAMETER, Role.BUFFER, Role.INPUT)
@@ -32,10 +36,16 @@ class Memory:
     unrecorded: bool = False  # holds a result of a pass that was not recorded, or what the script made of one
     is_new: bool = False  # made in this step, by the script or for a module, and maybe waiting for its initialiser
     is_weight: bool = False  # for a module
+    is_arriving: bool = False  # a copy from a device may not have landed yet
+    is_exposed: bool = False  # its address was taken, so a kernel may write it at any time
+    is_void: bool = False  # it stands in for a result that was freed, or was computed from such a one
+    is_scaled_loss: bool = False  # it goes by the number of the loss without its scale
+    exchanges: int = 0  # the collectives that are writing it now
+    gradients: int = 0  # how many weights' gradients lie in it
     name: str = ""
 
     def written(self, number: int) -> None:
-        self.writes = [*self.writes[-_WRITES:], number]
+        self.writes = [*self.writes[-_WRITES - self.gradients :], number]
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -66,6 +76,24 @@ def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     return storage if storage.nbytes() or not tensor.numel() else None
 
 
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH
+
+
+def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """This rank's values of a tensor that has a `Memory`, as a plain tensor."""
+    data: torch.Tensor | None = local(tensor)
+    if data is not None and _is_wrapper(data):
+        with undisturbed():
+            data = quantised.decoded(data)
+    return data if data is None or data.is_cpu or data.is_cuda else _device_of(data.device).in_plain_format(data)
+
+
+@functools.cache
+def _device_of(device: torch.device) -> Device:
+    return devices.by_type(device.type)
+
+
 def readable(tensor: torch.Tensor) -> bool:
     return _storage(tensor) is not None
 
@@ -86,6 +114,7 @@ class TensorRegistry:
         self.rows: list[TensorRow] = []
         self.fingerprints = Fingerprints()
         self.boundaries: set[int] = set()  # the tensors whose marginals are kept
+        self.unreadable: set[str] = set()  # the classes of wrappers whose values are not known
         self._memories: dict[int, Memory] = {}
         self._previous = previous
 
@@ -105,6 +134,8 @@ class TensorRegistry:
         """None for a tensor whose data cannot be read."""
         tensor = local(tensor)
         storage = _storage(tensor)
+        if storage is None and _is_wrapper(tensor) and (data := quantised.payload(tensor)) is not None:
+            storage = _storage(data)
         return None if storage is None else self._memory_of(storage)
 
     def regrown(self, storage: torch.UntypedStorage) -> None:
@@ -147,19 +178,31 @@ class TensorRegistry:
             memory.views = {layout: (known, None) for layout, (known, _) in memory.views.items()}
             memory.fingerprints.clear()
 
-    def add(self, tensor: torch.Tensor, memory: Memory | None, role: Role, call: int = -1) -> int:
-        """Record the tensor as it is now."""
-        data = local(tensor)
-        if memory is None or role is Role.UNREAD:
-            role, fingerprint = Role.UNREAD, -1
-        else:
-            fingerprint = self._fingerprint(data, memory)
+    def add(
+        self,
+        tensor: torch.Tensor,
+        memory: Memory | None,
+        role: Role,
+        call: int = -1,
+        source: torch.Tensor | None = None,
+    ) -> int:
+        """Record the tensor as it is now, or as it will be once `source` has been copied into it."""
+        data, fingerprint = local(tensor), -1
+        if memory is not None and role is not Role.UNREAD:
+            fingerprint = self._fingerprint(data, memory) if source is None else self.fingerprints.add(source)
             if role is not Role.VIEW:
                 memory.computed = role not in _SOURCES
+        dtype = dtype_name(data.dtype)
+        if type(data) is not torch.Tensor and _is_wrapper(data):
+            dtype = quantised.stored_dtype(data) or dtype
+            if fingerprint < 0 and role is not Role.UNREAD and not (data.is_nested or data.is_meta):
+                self.unreadable.add(type(data).__name__)
+        if fingerprint < 0:
+            role = Role.UNREAD
         unshaped = data.is_nested or isinstance(data, torch.nn.parameter.UninitializedTensorMixin)
         shape = () if unshaped else tuple(data.shape)
         name = memory.name if memory is not None and role is not Role.VIEW else ""
-        self.rows.append(TensorRow(role, dtype_name(data.dtype), shape, tensor.requires_grad, fingerprint, call, name))
+        self.rows.append(TensorRow(role, dtype, shape, tensor.requires_grad, fingerprint, call, name))
         self.bind(data, memory, len(self.rows) - 1)
         return len(self.rows) - 1
 
@@ -167,8 +210,8 @@ class TensorRegistry:
         """For what is the same in every layout: what enters and leaves a module, a weight, and their gradients."""
         if number >= 0 and number not in self.boundaries:
             self.boundaries.add(number)
-            if (fingerprint := self.rows[number].fingerprint) >= 0:
-                self.fingerprints.add_marginals(fingerprint, local(tensor))
+            if (fingerprint := self.rows[number].fingerprint) >= 0 and (data := self.values(tensor)) is not None:
+                self.fingerprints.add_marginals(fingerprint, data)
 
     def add_sample(self, values: torch.Tensor, dtype: torch.dtype, call: int = -1) -> int:
         """`dtype` is that of the tensor from which the values were taken. Nothing may change them later."""
@@ -176,11 +219,26 @@ class TensorRegistry:
         self.rows.append(TensorRow(Role.SAMPLE, dtype_name(dtype), (len(values),), False, fingerprint, call))
         return len(self.rows) - 1
 
+    def values(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """None if they cannot be read now."""
+        memory = self.memory(tensor)
+        return None if memory is None or memory.is_arriving or memory.is_void else values_of(tensor)
+
+    def read_again(self, tensor: torch.Tensor, memory: Memory) -> int:
+        """A new fingerprint, or -1, which no tensor has yet."""
+        memory.fingerprints.clear()
+        return self._fingerprint(local(tensor), memory)
+
+    def _read(self, tensor: torch.Tensor) -> int:
+        return -1 if (data := values_of(tensor)) is None else self.fingerprints.add(data)
+
     def _fingerprint(self, tensor: torch.Tensor, memory: Memory) -> int:
+        if memory.is_arriving or memory.is_void:
+            return -1
         if not (tensor.dim() and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
-            return self.fingerprints.add(tensor)
+            return self._read(tensor)
         # Reshaping the leading axes leaves the matrix as it is.
         key = tensor.storage_offset(), tensor.numel(), tensor.shape[-1], tensor.dtype, version(tensor)
         if key not in memory.fingerprints:
-            memory.fingerprints[key] = self.fingerprints.add(tensor)
+            memory.fingerprints[key] = self._read(tensor)
         return memory.fingerprints[key]

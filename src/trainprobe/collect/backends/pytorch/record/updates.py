@@ -15,6 +15,7 @@ import torch
 from trainprobe.collect.backends.pytorch import arguments
 from trainprobe.collect.backends.pytorch.internals import undisturbed
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
+from trainprobe.collect.backends.pytorch.record.main_gradients import gradient_of
 from trainprobe.collect.backends.pytorch.record.samples import Samples, bounds
 from trainprobe.collect.backends.pytorch.record.shards import Placements, is_partial_sum
 from trainprobe.collect.backends.pytorch.record.tensor_registry import local, readable
@@ -47,12 +48,6 @@ def _states(optimizer: Any, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
 def _optimizer_name(optimizer: Any) -> str:
     cls = type(optimizer)
     return f"{'torch.optim' if cls.__module__.startswith('torch.optim') else cls.__module__}.{cls.__name__}.step"
-
-
-def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
-    """Megatron adds up and reduces gradients in `main_grad`. What it leaves in `grad` may be a placeholder."""
-    main = vars(parameter).get("main_grad")
-    return main if isinstance(main, torch.Tensor) else parameter.grad
 
 
 @dataclasses.dataclass(slots=True)
@@ -97,7 +92,7 @@ class Updates:
         call_graph, registry = self._call_graph, self._call_graph.registry
         if original is not parameter:
             call_graph.names.stands_for(parameter, original)
-        if not (call_graph.sees_calls or call_graph.backward_depth):
+        if not call_graph.backward_depth:
             self._read_again(parameter, gradient, (row.file, row.line))
         row.inputs = call_graph.resolve([("weight", parameter), ("gradient", gradient)])
         if row.inputs[1] < 0:  # the optimizer runs inside backward()
@@ -144,15 +139,17 @@ class Updates:
                         waiting.shard.placed[key] = add(key, self._samples.placed_sketch(tensor, placement))
 
     def _read_again(self, parameter: torch.Tensor, gradient: torch.Tensor, site: Site) -> None:
-        """Clipping is not a module, so at module level it shows only in its effect."""
+        """Clipping shows only in its effect if a fused kernel does it, and always at module level."""
         call_graph = self._call_graph
         memory = call_graph.registry.memory(gradient)
-        earlier = call_graph.registry.lookup(gradient, memory)[0]
+        earlier, is_fresh = call_graph.registry.lookup(gradient, memory)
         row = call_graph.draft(Kind.OPAQUE, "the script's changes to gradients", site, phase=Phase.OPTIMIZER)
-        if earlier >= 0:
-            row.module = owner_of((call_graph.names.weight(parameter) or (None, ""))[1])
+        row.module = owner_of((call_graph.names.weight(parameter) or (None, ""))[1])
+        if earlier >= 0 and not call_graph.sees_calls:
             row.inputs, row.input_names = [earlier], ["gradient"]
             call_graph.finish(row, [("", gradient)], written=(0,))
+        elif is_fresh and memory is not None:
+            call_graph.read_again(earlier, gradient, memory, site, lambda: row)
 
     @staticmethod
     def _setting(value: Any) -> Any:
@@ -191,3 +188,4 @@ class Updates:
                 if memory is not None and number >= 0:
                     memory.fingerprints.clear()
                     registry.bind(gradient, memory, number)
+                    self._call_graph.gradients.unscaled.add(number)
