@@ -2,8 +2,9 @@
 
 import torch
 from torch_npu import distributed, npu, profiler, simulation
+from torch_npu.operators import npu_fusion_attention
 
-__all__ = ["distributed", "npu", "profiler", "simulation"]
+__all__ = ["distributed", "npu", "npu_fusion_attention", "profiler", "simulation"]
 
 torch.utils.rename_privateuse1_backend("npu")
 torch._register_device_module("npu", npu)

@@ -17,7 +17,7 @@ def _compile(output):
     root = pathlib.Path(torch.__file__).parent
     # As one unit, since nearly all the time goes into PyTorch's headers.
     unit = "".join(f'#include "{path}"\n' for path in sorted(SOURCES.glob("*.cpp")))
-    command = ["g++", "-std=c++20", "-O0", "-shared", "-fPIC", "-x", "c++", "-", "-o", output, f"-I{root}/include"]
+    command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", "-x", "c++", "-", "-o", output, f"-I{root}/include"]
     command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
     command += [f"-L{root}/lib", "-lc10", "-ltorch_cpu"]
     subprocess.run(command, input=unit, text=True, check=True)

@@ -247,6 +247,13 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty_strided", empty_strided);
   m.impl("_copy_from", copy_from);
   m.impl("_to_copy", to_copy);
+  // As torch_npu: `Module.to` then moves a parameter in place, and tied weights stay tied.
+  m.impl("_has_compatible_shallow_copy_type", [](const Tensor& first, const Tensor& second) {
+    auto is_dense = [](const Tensor& own) {
+      return own.layout() == at::kStrided && (own.is_cpu() || own.is_privateuseone());
+    };
+    return is_dense(first) && is_dense(second);
+  });
   m.impl("record_stream", [](Tensor&, at::Stream) {});
   for (const char* name :
        {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "resize_", "is_set_to",
@@ -254,7 +261,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_without_kernel>());
   }
   // PyTorch would otherwise refuse these, or make them of many kernels.
-  for (const char* name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"}) {
+  for (const char* name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm",
+                           "silu_backward", "mish_backward"}) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_kernel>());
   }
 }

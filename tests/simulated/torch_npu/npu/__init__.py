@@ -47,6 +47,7 @@ class _Precision:
 
 # The defaults are torch_npu's.
 matmul, conv = _Precision("matmul_hf32", False), _Precision("conv_hf32", True)
+_initialized = True  # `checkpoint` keeps the random state only of a device that has this
 
 
 def is_available():

@@ -11,6 +11,7 @@ import torch
 
 from trainprobe import devices
 from trainprobe.collect.backends.pytorch.fingerprints import CHUNK, to_numpy
+from trainprobe.collect.backends.pytorch.fingerprints.arrays import extremes
 from trainprobe.collect.backends.pytorch.internals import foreach_norm, sparse_values
 from trainprobe.collect.backends.pytorch.record.tensor_registry import dtype_name, local, readable
 from trainprobe.collect.monitor.readings import stride_of
@@ -67,7 +68,7 @@ class Gauge:
         return pieces
 
     def extremes(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        return list(torch.aminmax(_flat(tensor)))
+        return list(extremes(_flat(tensor)))
 
     def samples(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         groups = itertools.groupby(tensors, lambda tensor: (tensor.device, tensor.dtype))
