@@ -9,7 +9,7 @@ STEADY_HEAP := MALLOC_TRIM_THRESHOLD_=68719476736 MALLOC_MMAP_MAX_=0
 JOBS := tests/watching tests/launch tests/layouts tests/train tests/health/test_ranks.py tests/test_installation.py
 JOBS += tests/test_tutorials.py tests/mindspore/test_faults.py
 
-.PHONY: demo test test-jobs test-rest suite suite-pytorch suite-mindspore lint acceptance benchmarks servers
+.PHONY: demo test test-jobs test-rest suite suite-pytorch suite-mindspore lint acceptance benchmarks servers device
 
 demo: .venv/.base
 	$(BIN)/trainprobe record -o runs/demo-bench --overwrite examples/demo/train.py
@@ -97,6 +97,10 @@ suite-pytorch:
 
 suite-mindspore:
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'acceptance or not acceptance' tests/mindspore/test_faults.py
+
+# In the environment of $(PYTHON), which has the user's own build of PyTorch. It installs nothing.
+device:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.device_check $(DEVICE) $(OPTIONS)
 
 servers: build/prometheus/bin/prometheus build/s3/bin/weed
 

@@ -4,7 +4,7 @@ import pytest
 
 import trainprobe
 from tests.runs import codes
-from tests.suite.faults import FAULTS
+from tests.suite.faults import BELOW_THE_FLOOR, FAULTS
 from tests.suite.healthy import HEALTHY
 from tests.suite.scoring import Recordings, score
 
@@ -12,10 +12,6 @@ from tests.suite.scoring import Recordings, score
 @pytest.fixture(scope="module")
 def recordings(tmp_path_factory):
     return Recordings(tmp_path_factory.mktemp("suite"))
-
-
-# Four columns give the sketch too few samples of an error for so small a margin.
-BELOW_THE_FLOOR = {"subtle-convolution"}
 
 
 def test_the_suite_is_large_enough_and_nearly_all_of_it_must_be_found():

@@ -57,6 +57,14 @@ def test_its_kernels_give_the_cpus_values_on_autograds_own_thread():
 
 
 @on_device
+def test_a_module_moves_its_parameters_in_place():
+    layer = torch.nn.Linear(2, 2)
+    weight = layer.weight
+    assert layer.npu().weight is weight and weight.is_npu
+    assert layer.cpu().weight is weight and weight.is_cpu
+
+
+@on_device
 def test_the_switches():
     from torch_npu import simulation
 

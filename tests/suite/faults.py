@@ -250,3 +250,6 @@ FAULTS = {
     "eval-mode-dropout": Fault(Job("bert", dropout=0.1), edit("", torch.nn.Module.eval), "forward", "bert.embeddings.dropout", "torch.nn.functional.dropout", "self.dropout("),
 }
 # fmt: on
+
+# Four columns give the sketch too few samples of an error for so small a margin.
+BELOW_THE_FLOOR = {"subtle-convolution"}
