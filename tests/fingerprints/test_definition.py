@@ -18,7 +18,7 @@ seeds = st.integers(0, 2**31)
 
 def of(tensor):
     store = Fingerprints()
-    rows, digests, _ = store.collect([store.add(tensor)])
+    rows, digests, *_ = store.collect([store.add(tensor)])
     return rows[0], digests[0]
 
 

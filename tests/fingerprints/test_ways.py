@@ -12,7 +12,7 @@ from tests.fingerprints.ways import DTYPES, SHAPES, check, random, tensors
 from trainprobe.collect.backends.pytorch.fingerprints import host
 from trainprobe.collect.backends.pytorch.fingerprints.arrays import TorchArrays, extreme_limit
 from trainprobe.collect.backends.pytorch.fingerprints.table import Fingerprints
-from trainprobe.collect.fingerprints import tiles, weights
+from trainprobe.collect.fingerprints import arrays, tiles, weights
 from trainprobe.collect.fingerprints.stream import Stream
 from trainprobe.collect.fingerprints.table import FingerprintTable
 from trainprobe.numerics import fingerprint
@@ -46,6 +46,22 @@ def test_the_portable_path(given, budget, kept_bits):
 @given(st.lists(st.integers(-(2**63) + 1, 2**63 - 1) | st.integers(-3, 300), min_size=65, max_size=90))
 def test_the_portable_path_takes_the_same_bit_of_any_integer(values):
     check(portably(torch.tensor(values)), 0, torch.tensor(values))
+
+
+@given(tensors())
+def test_a_device_whose_integers_pass_through_floats(tensor):
+    def through_floats(method):
+        return lambda *args: (result := method(*args)).double().to(result.dtype) | 1
+
+    with (
+        mock.patch.dict(arrays._TRIED, clear=True),
+        mock.patch.object(weights, "_KEPT", 256),
+        mock.patch.object(TorchArrays, "weighted_sums", through_floats(TorchArrays.weighted_sums)),
+        mock.patch.object(TorchArrays, "shift_right", through_floats(TorchArrays.shift_right)),
+    ):
+        table = portably(tensor)
+    check(table, 0, tensor)
+    assert not table.bits
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])

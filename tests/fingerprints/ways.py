@@ -47,7 +47,7 @@ def check(table, index, tensor, *, has_bits=False):
     values = (tensor.float() if tensor.is_floating_point() else tensor.clone()).numpy()
     expected = np.zeros(fingerprint.ROW, np.float32)
     digest = fingerprint.fingerprint_into(values, extreme_limit(tensor.dtype), expected)
-    (row,), (found_digest,), (bits,) = table.collect([index])
+    (row,), (found_digest,), (bits,), _ = table.collect([index])
     assert found_digest == digest
     if has_bits and tensor.is_floating_point() and tensor.numel() > SKETCH:
         words = tensor.flatten().contiguous().view(torch.int16).view(tensor.numel() // width, -1)

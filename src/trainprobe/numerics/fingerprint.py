@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,15 @@ BIT_DIGESTS = 1 << 32
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
+class Fingerprinted(NamedTuple):
+    """A step's tensors, by their numbers."""
+
+    rows: NDArray[np.float32]
+    digests: NDArray[np.int64]  # of integers, and of the signs of a ReLU's result
+    bits: NDArray[np.int64]  # the digest of a float tensor's bits, or 0 where it was not taken
+    marginals: dict[int, NDArray[np.float32]]
+
+
 def extreme_limit(dtype_max: float) -> float:
     """Values this large are what masks are filled with; they would drown everything else."""
     return min(dtype_max, _FLOAT32_MAX) * 0.9
@@ -43,7 +52,7 @@ def first_counter(stream: int) -> int:
     return (stream << 56) + 1
 
 
-def _hash(counters: NDArray[np.uint64], stream: int) -> NDArray[np.uint64]:
+def hashed(counters: NDArray[np.uint64], stream: int) -> NDArray[np.uint64]:
     """The SplitMix64 output function, so that weights never depend on a library's generator."""
     mixed: NDArray[np.uint64] = (counters + np.uint64(first_counter(stream))) * np.uint64(GOLDEN)
     for shift, multiplier in MIXING:
@@ -58,13 +67,13 @@ def weights(stream: int, start: int, stop: int) -> NDArray[np.float32]:
 
 
 def levels(stream: int, start: int, stop: int) -> NDArray[np.float32]:
-    words = _hash(np.arange(start, stop, dtype=np.uint64), stream).astype("<u8")
+    words = hashed(np.arange(start, stop, dtype=np.uint64), stream).astype("<u8")
     return words.view(np.uint8).reshape(-1, WIDTH).astype(np.float32)
 
 
 def integer_weights(stream: int, start: int, stop: int) -> NDArray[np.int64]:
     """Odd multipliers for the exact digest: modulo 2^64, no change of one element can cancel."""
-    return (_hash(np.arange(start, stop, dtype=np.uint64), stream + INTEGER_STREAMS) | np.uint64(1)).view(np.int64)
+    return (hashed(np.arange(start, stop, dtype=np.uint64), stream + INTEGER_STREAMS) | np.uint64(1)).view(np.int64)
 
 
 def sample_indices(size: int) -> NDArray[np.int64]:
@@ -72,7 +81,7 @@ def sample_indices(size: int) -> NDArray[np.int64]:
     if size <= SKETCH:
         return np.arange(size, dtype=np.int64)
     starts = np.arange(SKETCH + 1, dtype=np.int64) * size // SKETCH
-    offsets = _hash(np.arange(SKETCH, dtype=np.uint64), SAMPLES) % np.diff(starts).astype(np.uint64)
+    offsets = hashed(np.arange(SKETCH, dtype=np.uint64), SAMPLES) % np.diff(starts).astype(np.uint64)
     return starts[:-1] + offsets.astype(np.int64)
 
 

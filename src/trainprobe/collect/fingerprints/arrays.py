@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -13,10 +14,9 @@ from numpy.typing import NDArray
 from trainprobe.numerics import fingerprint
 
 Tensor = Any
-_KEPT_BITS: dict[tuple[Hashable, str | None], int] = {}
-_WRAPS: dict[Hashable, bool] = {}
+_TRIED: dict[tuple[Hashable, Hashable], bool] = {}
 _FLOAT32_BITS, _TF32_BITS = 24, 11
-_PROBE_SIDE = 128
+_SIDE = 128
 
 
 class Arrays(abc.ABC):
@@ -91,36 +91,42 @@ class Arrays(abc.ABC):
 
     @abc.abstractmethod
     def weighted_sums(self, words: Tensor, weights: Tensor) -> Tensor:
-        """Along the last axis, in int32."""
+        """Along the last axis, in the weights' dtype."""
+
+    def tried(self, key: Hashable, trial: Callable[[], tuple[Tensor, NDArray[Any]]]) -> bool:
+        """Whether the device gives the result that `trial` returns beside it. It is asked once in a process."""
+        if (self.device, key) not in _TRIED:
+            try:
+                result, expected = trial()
+                found = self.download(result)
+                self.wait()
+                _TRIED[self.device, key] = np.array_equal(found(), expected)
+            except (RuntimeError, TypeError):  # it lacks a kernel
+                _TRIED[self.device, key] = False
+        return _TRIED[self.device, key]
 
     def kept_bits(self) -> int:
         """How many significant bits of a float32 operand reach a matrix product: all, TF32's, or none for sure.
 
-        A device may round with no setting that says so, so it is tried too, once for each setting.
+        A device may round with no setting that says so.
         """
         setting = self.reduced_precision()
-        if (key := (self.device, setting)) not in _KEPT_BITS:
-            claimed = {None: (_FLOAT32_BITS, _TF32_BITS), "tf32": (_TF32_BITS,)}.get(setting, ())
-            _KEPT_BITS[key] = next(filter(self._keeps, claimed), 0)
-        return _KEPT_BITS[key]
+        for bits in {None: (_FLOAT32_BITS, _TF32_BITS), "tf32": (_TF32_BITS,)}.get(setting, ()):
+            if self.tried((setting, bits), functools.partial(self._product_of, bits)):
+                return bits
+        return 0
 
-    def wraps_around(self) -> bool:
-        """Whether its int32 arithmetic is that modulo 2^32. It may saturate, or pass through floats."""
-        if self.device not in _WRAPS:
-            weights = fingerprint.word_weights(fingerprint.ROWS, 0, _PROBE_SIDE)
-            words = weights.view(np.int16).reshape(2, -1)
-            try:
-                on_device = self.upload(weights)
-                found = self.weighted_sums(self.viewed(on_device, "int16").reshape(2, -1), on_device)
-                sums = self.download(found)
-                self.wait()
-                _WRAPS[self.device] = np.array_equal(sums(), words.astype(np.int32) @ weights)
-            except (RuntimeError, TypeError):  # it lacks a kernel
-                _WRAPS[self.device] = False
-        return _WRAPS[self.device]
+    def _product_of(self, bits: int) -> tuple[Tensor, NDArray[Any]]:
+        values = np.full((_SIDE, _SIDE), (2**bits - 1) * 2.0**20, np.float32)  # past float16's range
+        return self.upload(values) @ self.upload(np.eye(_SIDE, dtype=np.float32)), values
 
-    def _keeps(self, bits: int) -> bool:
-        values = np.full((_PROBE_SIDE, _PROBE_SIDE), (2**bits - 1) * 2.0**20, np.float32)  # past float16's range
-        product = self.download(self.upload(values) @ self.upload(np.eye(_PROBE_SIDE, dtype=np.float32)))
-        self.wait()
-        return np.array_equal(product(), values)
+    def wraps_around(self, dtype: str) -> bool:
+        """Whether its products and sums of int32 or int64 drop the carry. They may saturate, or pass through floats."""
+
+        def trial() -> tuple[Tensor, NDArray[Any]]:
+            weights = fingerprint.integer_weights(fingerprint.ROWS, 0, _SIDE).view(dtype)
+            on_device, words = self.upload(weights), weights.view(np.int16).reshape(-1, len(weights))
+            found = self.weighted_sums(self.viewed(on_device, "int16").reshape(words.shape), on_device)
+            return found, words.astype(dtype) @ weights
+
+        return self.tried(dtype, trial)

@@ -20,7 +20,7 @@ from trainprobe.numerics.fingerprint import ABSMAX, COLUMNS, EXTREMES, INFS, NAN
 from trainprobe.numerics.placement import Placement
 
 _NARROW = ("bfloat16", "float16")
-_FEW_ROWS, _LONG_ROW = 8, 4096
+_FEW_ROWS = 8
 _BY_ROW = WIDTH + 3  # what is found for each row: its squares, its 9 products, and its special values' pattern
 Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -89,24 +89,24 @@ class Portable:
         self._arrays, self._table, self._outbox = arrays, table, outbox
         self._weights = weights.Weights(arrays)
 
-    def _plan(self, dtype: str, height: int, width: int) -> tuple[Cost, Product, Product]:
+    def _plan(self, dtype: str, height: int) -> tuple[Cost, Product, Product]:
         """With the product for the tensor's own values, and that for sums of them, which have all of float32's bits."""
         kept, is_float = self._arrays.kept_bits(), dtypes.is_float(dtype)
         needed = 1 - math.log2(dtypes.facts(dtype).spacing) if is_float else 1
         # A matrix unit would add up a few long rows one element after the other: slowly, and with more rounding.
-        suits = kept >= needed and (height >= _FEW_ROWS or width <= _LONG_ROW)
+        suits = kept >= needed and height >= _FEW_ROWS
         keeps_sums = kept > -math.log2(dtypes.facts("float32").spacing)
         element = (9 if dtype in (*_NARROW, "float32") else 24 if is_float else 34) + (0 if suits else 4 * (WIDTH + 1))
         cost = Cost(element) if keeps_sums else Cost(element, row=Cost(0).row + 4 * WIDTH * _BY_ROW)
         return cost, _by_matrices if suits else _by_elements, _by_matrices if keeps_sums else _by_elements
 
     def bytes_needed(self, dtype: str, height: int, width: int) -> int:
-        return self._plan(dtype, height, width)[0].of(height, width)
+        return self._plan(dtype, height)[0].of(height, width)
 
     def read(self, index: int, tensor: Tensor, limit: float) -> None:
         """`limit` is where extreme values begin."""
         height, width = math.prod(tensor.shape[:-1]), tensor.shape[-1]
-        cost, *products = self._plan(self._arrays.dtype(tensor), height, width)
+        cost, *products = self._plan(self._arrays.dtype(tensor), height)
         totals = _Totals(self._table, [index], height, width)
         for column, count, tiles in stripes(tensor, cost):
             right = self._weights.floats(COLUMNS, column, count)
@@ -117,7 +117,7 @@ class Portable:
     def read_stack(self, indices: Sequence[int], stack: Tensor, limit: float) -> None:
         """Matrices that together are no more than a tile."""
         _, height, width = stack.shape
-        _, *products = self._plan(self._arrays.dtype(stack), height, width)
+        _, *products = self._plan(self._arrays.dtype(stack), height)
         totals, right = _Totals(self._table, indices, height, width), self._weights.floats(COLUMNS, 0, width)
         self._read_tile(totals, indices, stack, (0, 0), (height, width), right, limit, products)
 
@@ -135,13 +135,14 @@ class Portable:
         arrays, (count, height, width), (of_values, of_sums) = self._arrays, tile.shape, products
         left = self._weights.floats(ROWS, corner[0], height).swapaxes(0, 1)
         if dtypes.is_float(arrays.dtype(tile)):
-            if tile.itemsize > 1 and arrays.wraps_around():
+            if tile.itemsize > 1 and arrays.wraps_around("int32"):
                 self._add_bit_digests(indices, tile, *corner)
             values, special, pattern = self._set_special_aside(tile, limit, right, of_values)
             largest = unit = arrays.absmax(values)
         else:
             wide = arrays.cast(tile, "int64")
-            self._add_digests(indices, (wide * self._weights.integers(COLUMNS, corner[1], width)).sum(-1), corner[0])
+            by_row = arrays.weighted_sums(wide, self._weights.integers(COLUMNS, corner[1], width))
+            self._add_digests(indices, by_row, corner[0])
             largest = arrays.absmax(arrays.cast(wide, "float32"))
             bits = arrays.cast(wide * onebit.MULTIPLIER < 0, "int64")
             values = arrays.cast(arrays.select(abs(wide) <= 1, wide, bits), "float32")
@@ -187,11 +188,21 @@ class Portable:
         return range(start, start + length, by), values
 
     def _add_digests(self, indices: Sequence[int], by_row: Tensor, row: int) -> None:
-        def add(parts: NDArray[np.int64]) -> None:
+        arrays, height = self._arrays, by_row.shape[-1]
+        is_exact = arrays.wraps_around("int64")
+
+        def add(values: NDArray[np.int64]) -> None:
+            parts = (
+                values
+                if is_exact
+                else values.reshape(-1, height) @ fingerprint.integer_weights(ROWS, row, row + height)
+            )
             for index, part in zip(indices, parts.tolist(), strict=True):
                 self._table.digests[index] = weights.signed(self._table.digests.get(index, 0) + part)
 
-        self._outbox.send((by_row * self._weights.integers(ROWS, row, by_row.shape[-1])).sum(-1), add)
+        self._outbox.send(
+            arrays.weighted_sums(by_row, self._weights.integers(ROWS, row, height)) if is_exact else by_row, add
+        )
 
     def _add_bit_digests(self, indices: Sequence[int], tile: Tensor, row: int, column: int) -> None:
         def add(parts: NDArray[np.int32]) -> None:
@@ -213,7 +224,7 @@ class Portable:
     def placed_sketch(self, shard: Tensor, placement: Placement) -> Tensor:
         """Added to those of the other shards, it is the sketch of the whole."""
         arrays, rows, total = self._arrays, placement.rows(), 0
-        cost, of_values, of_sums = self._plan(arrays.dtype(shard), len(rows), shard.shape[-1])
+        cost, of_values, of_sums = self._plan(arrays.dtype(shard), len(rows))
         for column, count, tiles in stripes(shard, cost):
             right = self._weights.floats(COLUMNS, placement.start[-1] + column, count)[:, 1:]
             for row, tile in tiles:
@@ -221,7 +232,7 @@ class Portable:
                 if own[-1] - own[0] == len(own) - 1:
                     left = self._weights.floats(ROWS, int(own[0]), len(own))
                 else:
-                    left = self._weights.floats_at(ROWS, arrays.upload(own))
+                    left = self._weights.floats_at(ROWS, own)
                 total = total + of_sums(left[:, 1:].swapaxes(0, 1), of_values(arrays.cast(tile, "float32"), right))
         sketch: Tensor = total * weights.SCALE**2
         return sketch.reshape(-1)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.collect.fingerprints import tiles
@@ -16,6 +17,7 @@ from trainprobe.collect.fingerprints.portable import Portable
 from trainprobe.collect.fingerprints.table import FingerprintTable, matrix_shape
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.numerics.fingerprint import SKETCH
+from trainprobe.numerics.marginals import marginals_of
 
 WAITING = 5 << 20  # bytes of copies on the device
 
@@ -27,6 +29,7 @@ class _Batch:
     limit: float
     bytes_each: int
     room: int
+    goes_to_host: bool
     indices: list[int] = dataclasses.field(default_factory=list)
     copies: list[Tensor] = dataclasses.field(default_factory=list)
 
@@ -53,36 +56,39 @@ class Stream:
         key = tensor.shape, tensor.dtype, limit
         if (batch := self._batches.get(key)) is None:
             batch = self._batches[key] = self._new_batch(tensor, limit)
-        if batch.room < 2:
+        if batch.room < 2 and not batch.goes_to_host:
             self.portable.read(index, tensor, limit)
             return
         batch.indices.append(index)
         batch.copies.append(tensor if is_own else self.arrays.copy(tensor))
         self._bytes += batch.bytes_each
-        if len(batch.copies) == batch.room:
+        if len(batch.copies) >= batch.room:
             self._read(batch)
         while self._bytes > WAITING:
             self._read(max(self._batches.values(), key=lambda own: own.bytes_each * len(own.copies)))
 
     def _new_batch(self, tensor: Tensor, limit: float) -> _Batch:
         size, held = math.prod(tensor.shape), tensor.nbytes + BLOCK
-        if size <= SKETCH:
-            return _Batch(limit, held, 512)
-        needed = self.portable.bytes_needed(self.arrays.dtype(tensor), *matrix_shape(tensor.shape, size)) + held
-        return _Batch(limit, held, min(tiles.BUDGET // needed, WAITING // held))
+        dtype = self.arrays.dtype(tensor)
+        if size <= SKETCH or not (is_float(dtype) or self.arrays.wraps_around("int64")):
+            return _Batch(limit, held, min(512, WAITING // held), True)
+        needed = self.portable.bytes_needed(dtype, *matrix_shape(tensor.shape, size)) + held
+        return _Batch(limit, held, min(tiles.BUDGET // needed, WAITING // held), False)
 
     def _read(self, batch: _Batch) -> None:
         arrays, indices, stack = self.arrays, batch.indices, self.arrays.stack(batch.copies)
         batch.indices, batch.copies = [], []
         self._bytes -= batch.bytes_each * len(indices)
         shape = tuple(stack.shape[1:])
-        if (size := math.prod(shape)) > SKETCH:
-            self.portable.read_stack(indices, stack.reshape(-1, *matrix_shape(shape, size)), batch.limit)
+        if not batch.goes_to_host:
+            self.portable.read_stack(indices, stack.reshape(-1, *matrix_shape(shape, math.prod(shape))), batch.limit)
             return
 
         def arrived(values: NDArray[Any]) -> None:
             for index, own in zip(indices, values.reshape(-1, *shape or (1,)), strict=True):
                 self._table.add_values(index, own, batch.limit)
+                if own.size > SKETCH:
+                    self._table.marginals[index] = np.concatenate(marginals_of(own))
 
         dtype = arrays.dtype(stack)
         is_plain = dtype in ("float64", "bool")

@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.numerics import fingerprint, marginals
-from trainprobe.numerics.fingerprint import ABSMAX, ROW, SKETCH
+from trainprobe.numerics.fingerprint import ABSMAX, ROW, SKETCH, Fingerprinted
 
 SMALL = 1 << 15  # up to this many elements, the cost of a call outweighs that of a copy, so host tensors are batched
 _BATCHED = 1 << 19  # elements that wait at most
-
-
-class Fingerprinted(NamedTuple):
-    """A row for each tensor."""
-
-    rows: NDArray[np.float32]
-    digests: NDArray[np.int64]  # of integers, and of the signs of a ReLU's result
-    bits: NDArray[np.int64]  # the digest of a float tensor's bits, or 0 where it was not taken
 
 
 def matrix_shape(shape: Sequence[int], size: int) -> tuple[int, int]:
@@ -91,9 +83,18 @@ class FingerprintTable:
         self.settle()
         return float(self.rows[index, ABSMAX])
 
-    def collect(self, indices: Iterable[int]) -> Fingerprinted:
-        """Index -1 stands for a tensor that was not read, and gives zeros."""
+    def collect(
+        self, indices: Sequence[int], boundaries: Iterable[int] = (), scales: Mapping[int, float] | None = None
+    ) -> Fingerprinted:
+        """Of each tensor, by its index or -1. `boundaries` keep their marginals, and loss `scales` are taken out."""
         self.settle()
-        order = list(indices)
-        digests, bits = (np.array([found.get(n, 0) for n in order], np.int64) for found in (self.digests, self.bits))
-        return Fingerprinted(self.rows[order], digests, bits)
+        digests, bits = (np.array([found.get(n, 0) for n in indices], np.int64) for found in (self.digests, self.bits))
+        rows = self.rows[list(indices)]  # the last is never used, so -1 gives zeros
+        kept = {n: self.marginals[indices[n]] for n in sorted(boundaries) if indices[n] in self.marginals}
+        for number, scale in (scales or {}).items():
+            rows[number, : ABSMAX + 1] /= scale
+            if number in kept:
+                kept[number] = kept[number] / np.float32(scale)
+            if bits[number]:  # the same bits under another scale are another gradient
+                bits[number] += int(np.float32(scale).view(np.int32)) * fingerprint.BIT_DIGESTS
+        return Fingerprinted(rows, digests, bits, kept)

@@ -14,6 +14,7 @@ from trainprobe.numerics.fingerprint import INTEGER_STREAMS, MIDDLE_LEVEL
 _STEP = 1 / 64  # a power of two, so a weight keeps the 8 significant bits of its level
 SCALE = fingerprint.LEVEL / _STEP  # of a sketch's weight, over ours
 _KEPT = 1 << 15  # the weights of this many first indices serve most tensors, and are kept for the step
+Indices = range | NDArray[np.int64]
 _ALL_BITS = 1 << 64
 
 
@@ -28,6 +29,11 @@ def marginal(by_sign: NDArray[Any], by_first: NDArray[Any]) -> NDArray[Any]:
     return total
 
 
+def _on_host(stream: int, indices: Indices) -> NDArray[np.int64]:
+    counters = np.arange(indices.start, indices.stop) if isinstance(indices, range) else indices
+    return fingerprint.hashed(counters.astype(np.uint64), stream).view(np.int64)
+
+
 class Weights:
     """For one stream of one device, so that no other stream reads them before they are written."""
 
@@ -38,13 +44,13 @@ class Weights:
     def floats(self, stream: int, start: int, count: int) -> Tensor:
         """A row for each index: the sign of its first weight, then its 8 weights."""
         if start + count > _KEPT:
-            return self.floats_at(stream, self._arrays.arange(start, start + count))
+            return self.floats_at(stream, range(start, start + count))
         if stop := self._growth(stream, start + count):
             steps = (fingerprint.levels(stream, 0, stop) - np.float32(MIDDLE_LEVEL)) * np.float32(_STEP)
             self._kept[stream] = self._arrays.upload(np.concatenate([np.sign(steps[:, :1]), steps], 1))
         return self._kept[stream][start : start + count]
 
-    def floats_at(self, stream: int, indices: Tensor) -> Tensor:
+    def floats_at(self, stream: int, indices: Indices) -> Tensor:
         arrays = self._arrays
         steps = arrays.cast(arrays.viewed(self._hashed(stream, indices)[:, None], "uint8"), "float32")
         steps -= MIDDLE_LEVEL
@@ -54,7 +60,7 @@ class Weights:
     def integers(self, stream: int, start: int, count: int) -> Tensor:
         key = stream + INTEGER_STREAMS
         if start + count > _KEPT:
-            return self._hashed(key, self._arrays.arange(start, start + count)) | 1
+            return self._hashed(key, range(start, start + count)) | 1
         if stop := self._growth(key, start + count):
             self._kept[key] = self._arrays.upload(fingerprint.integer_weights(stream, 0, stop))
         return self._kept[key][start : start + count]
@@ -74,7 +80,16 @@ class Weights:
         is_enough = key in self._kept and self._kept[key].shape[0] >= stop
         return 0 if is_enough else max(1024, 1 << (stop - 1).bit_length())
 
-    def _hashed(self, stream: int, indices: Tensor) -> Tensor:
+    def _hashed(self, stream: int, indices: Indices) -> Tensor:
+        """On the host if the device's 64-bit integers are not up to it."""
+        arrays = self._arrays
+        if not arrays.tried("hash", lambda: (self._mixed(1, arrays.arange(0, 64)), _on_host(1, range(64)))):
+            return arrays.upload(_on_host(stream, indices))
+        if isinstance(indices, range):
+            return self._mixed(stream, arrays.arange(indices.start, indices.stop))
+        return self._mixed(stream, arrays.upload(indices))
+
+    def _mixed(self, stream: int, indices: Tensor) -> Tensor:
         mixed = (indices + fingerprint.first_counter(stream)) * signed(fingerprint.GOLDEN)
         for shift, multiplier in fingerprint.MIXING:
             mixed = self._folded(mixed, shift) * signed(multiplier)

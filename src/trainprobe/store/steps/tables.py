@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from trainprobe.common.redaction import Redactor
 from trainprobe.numerics import fingerprint
+from trainprobe.numerics.fingerprint import Fingerprinted
 from trainprobe.store import parquet
 from trainprobe.store.folder import Folder
 from trainprobe.store.run import schema
@@ -28,17 +29,15 @@ def write_step(
     folder: Folder,
     calls: list[CallRow],
     tensors: list[TensorRow],
-    fingerprints: NDArray[np.float32],
-    digests: NDArray[np.int64],
+    fingerprinted: Fingerprinted,
     marker: dict[str, Any],
-    marginals: Mapping[int, NDArray[np.float32]] | None = None,
     shards: Sequence[Shard] = (),
-    bits: NDArray[np.int64] | None = None,
 ) -> None:
-    """`fingerprints`, `digests` and `bits` have a row per tensor. The marker goes last: it makes the step exist."""
-    checksums, stored = {}, Concealed(calls, tensors, fingerprints, digests, marginals or {})
+    """The marker goes last: it makes the step exist."""
+    fingerprints, digests, bits, marginals = fingerprinted
+    checksums, stored = {}, Concealed(calls, tensors, fingerprints, digests, marginals)
     by_tensor = _tensor_table(stored.tensors, fingerprints, digests).append_column("coded", [stored.is_coded])
-    if bits is not None and bits.any():
+    if bits.any():
         by_tensor = by_tensor.append_column("bits", [stored.hidden_bits(bits)])
     for name, table in (
         (schema.CALLS, _call_table(stored.calls)),

@@ -68,22 +68,6 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
     return np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values
 
 
-def sample(tensor: Tensor) -> NDArray[Any]:
-    values = to_numpy(tensor)
-    taken = np.take(values, _positions(values.size))
-    return taken if taken.dtype == np.float64 else taken.astype(np.float32)
-
-
-_positions = functools.lru_cache(maxsize=1024)(fingerprint.sample_indices)
-
-
-def bounds(tensor: Tensor) -> NDArray[np.float32]:
-    """The least and the greatest value. One NaN anywhere makes both NaN."""
-    values = to_numpy(tensor)
-    with np.errstate(all="ignore"):
-        return np.array([values.min(), values.max()], np.float32)
-
-
 def number_of(value: Any) -> Any:
     """A setting that is kept in a tensor, with the digits that the script gave it."""
     if isinstance(value, Tensor) and value.size == 1:

@@ -12,11 +12,12 @@ from typing import Any
 
 import mindspore
 import numpy as np
-from mindspore import communication, nn, ops
-from numpy.typing import NDArray
+from mindspore import Tensor, communication, nn, ops
 
 from trainprobe.collect.backends.mindspore import optimizers, values
 from trainprobe.collect.backends.mindspore.config.switches import framework_settings
+from trainprobe.collect.backends.mindspore.fingerprints import Fingerprints, is_on_accelerator, statistics
+from trainprobe.collect.backends.mindspore.internals import no_grad
 from trainprobe.collect.backends.mindspore.names import named_weights, subclasses
 from trainprobe.collect.backends.mindspore.operators import RANDOM
 from trainprobe.collect.backends.mindspore.randomness import generators
@@ -112,7 +113,7 @@ class Configuration(BaseConfiguration):
             summary = summaries[name] = TensorSummary(dtype=values.dtype_name(tensor.dtype), is_buffer=name in buffers)
             if values.is_readable(tensor):
                 summary.shape = list(tensor.shape)
-                _add_values(summary, values.to_numpy(tensor))
+                _add_values(summary, tensor)
         return summaries
 
 
@@ -124,16 +125,19 @@ def _random_primitives() -> list[type]:
     ]
 
 
-def _add_values(summary: TensorSummary, array: NDArray[Any]) -> None:
-    row = np.zeros(fingerprint.ROW, np.float32)
-    summary.digest = fingerprint.fingerprint_into(array, values.extreme_limit(summary.dtype), row)
+def _add_values(summary: TensorSummary, tensor: Tensor) -> None:
+    table = Fingerprints()
+    found = table.collect([table.add(tensor)])
+    row, summary.digest = found.rows[0], int(found.digests[0])
     summary.norm, summary.fingerprint = float(row[fingerprint.NORM]), base64.b64encode(row.astype("<f4").data).decode()
-    if not array.size:
+    if not tensor.size:
         return
-    with np.errstate(all="ignore"):
-        summary.min, summary.max, summary.mean = float(array.min()), float(array.max()), float(array.mean(dtype="f8"))
-        sample = array.flat[:_SAMPLE]
-        if summary.dtype == "float32" and summary.min != summary.max and np.any(sample % 1):
+    summary.min, summary.max, summary.mean = map(float, statistics(tensor))
+    if summary.dtype != "float32" or summary.min == summary.max:
+        return
+    with np.errstate(all="ignore"), no_grad():
+        sample = values.to_numpy(tensor.reshape(-1)[:_SAMPLE] if is_on_accelerator(tensor) else tensor).flat[:_SAMPLE]
+        if np.any(sample % 1):
             if not np.any(sample.view(np.uint32) & 0xFFFF):
                 summary.fits = "bfloat16"
             elif np.array_equal(sample.astype(np.float16), sample):

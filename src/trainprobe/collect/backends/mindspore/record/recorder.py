@@ -304,14 +304,8 @@ class Recorder:
             "notes": sorted(call_graph.notes),
             "module_settings": self._unseen_settings,
         }
-        write_step(
-            call_graph.folder,
-            call_graph.calls,
-            call_graph.registry.rows,
-            *call_graph.registry.collect(),
-            marker,
-            call_graph.registry.marginals(),
-        )
+        registry = call_graph.registry
+        write_step(call_graph.folder, call_graph.calls, registry.rows, registry.collect(), marker)
 
 
 class _JobsOwnError(Exception):

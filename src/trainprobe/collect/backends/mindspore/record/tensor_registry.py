@@ -7,18 +7,16 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
 from mindspore import Tensor
 from numpy.typing import NDArray
 
 from trainprobe.collect.backends.mindspore import values
-from trainprobe.numerics import fingerprint
+from trainprobe.collect.backends.mindspore.fingerprints import Fingerprints
 from trainprobe.numerics.dtypes import is_float
-from trainprobe.numerics.marginals import marginals_of
+from trainprobe.numerics.fingerprint import Fingerprinted
 from trainprobe.store.run.schema import Role, TensorRow
 
 _SOURCES = (Role.PARAMETER, Role.BUFFER, Role.INPUT)
-_BLOCK_ROWS = 4096
 _WRITES = 64
 
 
@@ -57,10 +55,9 @@ class TensorRegistry:
         self._entries: dict[int, Entry] = {}
         self._layouts: dict[Hashable, Entry] = {}
         self._writes: dict[int, list[int]] = {}  # by storage; MindSpore raises no version when it writes in place
-        self._blocks: list[NDArray[np.float32]] = []
-        self._digests: list[int] = []
+        self._fingerprints = Fingerprints()
         self.boundaries: set[int] = set()  # the tensors whose marginals are kept
-        self._marginals: dict[int, NDArray[np.float32]] = {}  # by fingerprint
+        self._divisors: dict[int, float] = {}  # by fingerprint
         self.scales: dict[int, float] = {}  # by number: the loss scale that was divided out of it
         self.has_scales = False
         self.elements = 0  # of all that has been read
@@ -117,9 +114,7 @@ class TensorRegistry:
         entry.scale = self.scales[entry.number] = scale
         self.has_scales = True
         if (index := self.rows[entry.number].fingerprint) >= 0:
-            self._blocks[index // _BLOCK_ROWS][index % _BLOCK_ROWS, : fingerprint.ABSMAX + 1] /= scale
-            if index in self._marginals:
-                self._marginals[index] /= np.float32(scale)
+            self._divisors[index] = self._divisors.get(index, 1.0) * scale
 
     def forget(self, tensor: Tensor) -> None:
         """It has been written, or given other memory."""
@@ -151,7 +146,8 @@ class TensorRegistry:
         scale = scale if is_float(dtype) else 1.0
         if (twin := self._twin(layout)) is not None and twin.scale != scale:
             twin = None
-        index = self.rows[twin.number].fingerprint if twin else self._fingerprint(values.to_numpy(tensor), dtype)
+        index = self.rows[twin.number].fingerprint if twin else self._fingerprints.add(tensor)
+        self.elements += 0 if twin else tensor.size
         self.rows.append(TensorRow(role, dtype, tensor.shape, requires_grad, index, call, name))
         entry = self.bind(tensor, number, storage, scale=scale)
         if scale != 1 and twin is None:
@@ -175,47 +171,30 @@ class TensorRegistry:
         return bool(storage) and any(entry is not None and entry.storage == storage for entry in entries)
 
     def add_values(self, array: NDArray[Any], role: Role, dtype: str, call: int = -1) -> int:
-        self.rows.append(TensorRow(role, dtype, array.shape, False, self._fingerprint(array, dtype), call))
+        """Nothing may change the array later."""
+        self._fingerprints.add_values(index := self._fingerprints.new(), array, values.extreme_limit(dtype))
+        self.rows.append(TensorRow(role, dtype, array.shape, False, index, call))
         return len(self.rows) - 1
 
     def add_boundary(self, number: int, tensor: Tensor) -> None:
         """For what is the same in every layout: what enters and leaves a cell, a weight, and their gradients."""
         self.boundaries.add(number)
-        row = self.rows[number]
-        is_new = row.fingerprint >= 0 and row.fingerprint not in self._marginals
-        if is_new and tensor.size > fingerprint.SKETCH and "complex" not in row.dtype:
-            self._marginals[row.fingerprint] = np.concatenate(marginals_of(values.to_numpy(tensor)))
-            self._marginals[row.fingerprint] /= np.float32(self.scale_of(tensor))
-
-    def marginals(self) -> dict[int, NDArray[np.float32]]:
-        indices = {number: self.rows[number].fingerprint for number in sorted(self.boundaries)}
-        return {number: self._marginals[index] for number, index in indices.items() if index in self._marginals}
+        if (index := self.rows[number].fingerprint) >= 0:
+            self._fingerprints.add_marginals(index, tensor)
 
     def add_signs(self, number: int, tensor: Tensor) -> None:
-        """Give a float tensor a digest of which elements are positive: how many, in each row."""
         if (index := self.rows[number].fingerprint) >= 0 and tensor.shape and tensor.size:
-            counts = (values.to_numpy(tensor) > 0).sum(-1).reshape(-1)
-            self._digests[index] = int((counts + 1) @ fingerprint.integer_weights(fingerprint.ROWS, 0, len(counts)))
+            self._fingerprints.add_signs(index, tensor)
 
     def largest(self, number: int) -> float:
         index = self.rows[number].fingerprint
-        return float(self._blocks[index // _BLOCK_ROWS][index % _BLOCK_ROWS, fingerprint.ABSMAX]) if index >= 0 else 0.0
+        return self._fingerprints.largest(index) / self._divisors.get(index, 1.0) if index >= 0 else 0.0
 
     def is_zero(self, number: int) -> bool:
-        block, row = divmod(self.rows[number].fingerprint, _BLOCK_ROWS)
-        return not self._blocks[block][row].any()
+        self._fingerprints.settle()
+        return not self._fingerprints.rows[self.rows[number].fingerprint].any()
 
-    def _fingerprint(self, array: NDArray[Any], dtype: str) -> int:
-        index = len(self._digests)
-        self.elements += array.size
-        if index == len(self._blocks) * _BLOCK_ROWS:
-            self._blocks.append(np.zeros((_BLOCK_ROWS, fingerprint.ROW), np.float32))
-        row = self._blocks[-1][index % _BLOCK_ROWS]
-        self._digests.append(fingerprint.fingerprint_into(array, values.extreme_limit(dtype), row))
-        return index
-
-    def collect(self) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-        """A fingerprint and a digest for each tensor; zeros for one that was not read."""
-        count, order = len(self._digests), np.array([row.fingerprint for row in self.rows], np.int64)
-        rows = np.concatenate([*self._blocks, np.zeros((1, fingerprint.ROW), np.float32)])[: count + 1]
-        return rows[order], np.array([*self._digests, 0], np.int64)[order]
+    def collect(self) -> Fingerprinted:
+        indices = [row.fingerprint for row in self.rows]
+        divisors = {number: self._divisors[index] for number, index in enumerate(indices) if index in self._divisors}
+        return self._fingerprints.collect(indices, self.boundaries, divisors)

@@ -10,6 +10,7 @@ from mindspore import Parameter, Tensor
 from numpy.typing import NDArray
 
 from trainprobe.collect.backends.mindspore import optimizers, values
+from trainprobe.collect.backends.mindspore.fingerprints import bounds, sample
 from trainprobe.collect.backends.mindspore.record.call_graph import CallGraph
 from trainprobe.collect.backends.mindspore.record.loss_scales import is_same_scale
 from trainprobe.collect.callsite import Site
@@ -50,11 +51,11 @@ class Updates:
             for number, tensor in zip(row.inputs, (weight, gradient), strict=True):
                 if isinstance(tensor, Tensor):
                     call_graph.registry.add_boundary(number, tensor)
-            before = values.sample(weight)
+            before = sample(weight)
             sampled = {"weight": weight, "gradient": gradient, **{key: state[place] for key, state in states.items()}}
             for key, tensor in sampled.items():
                 if _can_sample(tensor):
-                    taken = before if tensor is weight else values.sample(tensor)
+                    taken = before if tensor is weight else sample(tensor)
                     taken = taken / np.float32(scale) if key == "gradient" else taken
                     row.inputs.append(
                         call_graph.registry.add_values(taken, Role.SAMPLE, values.dtype_name(tensor.dtype))
@@ -86,17 +87,15 @@ class Updates:
     def after(self, *, may_be_skipped: bool = False) -> None:
         """A graph that holds a loss scaler has skipped its update if no weight has changed."""
         call_graph, waiting, self._waiting = self._call_graph, self._waiting, []
-        if may_be_skipped and waiting and all(np.array_equal(values.sample(w), before) for _, w, before, _ in waiting):
+        if may_be_skipped and waiting and all(np.array_equal(sample(w), before) for _, w, before, _ in waiting):
             self.skipped = True
             return
         for row, weight, before, states in waiting:
             with np.errstate(all="ignore"):
-                update = values.sample(weight) - before
+                update = sample(weight) - before
             index = call_graph.append(row)
             row.outputs = [call_graph.registry.add_values(update, Role.SAMPLE, values.dtype_name(weight.dtype), index)]
             for tensor in filter(_can_sample, (weight, *states)):
-                call_graph.registry.add_values(
-                    values.bounds(tensor), Role.SAMPLE, values.dtype_name(tensor.dtype), index
-                )
+                call_graph.registry.add_values(bounds(tensor), Role.SAMPLE, values.dtype_name(tensor.dtype), index)
             row.output_names = [call_graph.registry.rows[row.inputs[0]].name or "update"]
             call_graph.registry.forget(weight)

@@ -29,7 +29,7 @@ def summarise(tensors: Named, buffers: Collection[str] = ()) -> dict[str, Tensor
             if tensor.numel() and not tensor.is_complex():
                 with undisturbed():
                     _add_statistics(summary, tensor.detach())
-        rows, digests, _ = fingerprints.collect(range(len(read)))
+        rows, digests, *_ = fingerprints.collect(range(len(read)))
     for (summary, _), row, digest in zip(read, rows, digests, strict=True):
         summary.norm, summary.digest = float(row[fingerprint.NORM]), int(digest)
         summary.fingerprint = base64.b64encode(row.astype("<f4").tobytes()).decode()

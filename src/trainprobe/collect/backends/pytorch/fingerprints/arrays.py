@@ -117,6 +117,5 @@ class TorchArrays(Arrays):
         return (tensor if tensor.stride(-1) == 1 else self.copy(tensor)).view(getattr(torch, dtype))
 
     def weighted_sums(self, words: Tensor, weights: Tensor) -> Tensor:
-        return (words * weights if words.dtype == weights.dtype else words.int().mul_(weights)).sum(
-            -1, dtype=torch.int32
-        )
+        terms = words * weights if words.dtype == weights.dtype else words.to(weights.dtype).mul_(weights)
+        return terms.sum(-1, dtype=weights.dtype)

@@ -6,8 +6,6 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-
 from trainprobe.collect.backends.pytorch.arguments import tensors_in, to_json
 from trainprobe.collect.backends.pytorch.fingerprints.arrays import reduced_precision
 from trainprobe.collect.backends.pytorch.internals import without_function_modes
@@ -24,7 +22,6 @@ from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, T
 from trainprobe.collect.backends.pytorch.record.updates import Updates
 from trainprobe.collect.record.module_gradients import add_module_gradients
 from trainprobe.collect.settings import Settings
-from trainprobe.numerics import fingerprint
 from trainprobe.replay.signatures import Signatures
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.schema import Kind
@@ -100,25 +97,19 @@ class Recorder:
         call_graph = self.call_graph
         with self._lock, without_function_modes():
             call_graph.whole.flush()
-            call_graph.registry.fingerprints.settle()
-            scales = {
-                id(scale): float(scale) for scale in {id(s): s for s in call_graph.gradients.scaled.values()}.values()
-            }
+            registry, scaled = call_graph.registry, call_graph.gradients.scaled
+            registry.fingerprints.settle()
+            scales = {id(scale): float(scale) for scale in {id(s): s for s in scaled.values()}.values()}
             add_module_gradients(call_graph.calls)
-            moved = call_graph.hidden_writes.account(call_graph.gradients.scaled, scales)
+            moved = call_graph.hidden_writes.account(scaled, scales)
             for shard in self.updates.shards:
                 shard.call = moved(shard.call)
             call_graph.gradients.main.account()
-            order = [tensor.fingerprint for tensor in call_graph.registry.rows]
-            rows, digests, bits = call_graph.registry.fingerprints.collect(order)
-            taken = call_graph.registry.fingerprints.marginals
-            marginals = {n: taken[order[n]] for n in sorted(call_graph.registry.boundaries) if order[n] in taken}
-            for number, scale in call_graph.gradients.scaled.items():
-                rows[number, : fingerprint.ABSMAX + 1] /= scales[id(scale)]
-                if bits[number]:  # the same bits under another scale are another gradient
-                    bits[number] += int(np.float32(scales[id(scale)]).view(np.int32)) * fingerprint.BIT_DIGESTS
-                if number in marginals:
-                    marginals[number] = marginals[number] / np.float32(scales[id(scale)])
+            fingerprinted = registry.fingerprints.collect(
+                [tensor.fingerprint for tensor in registry.rows],
+                registry.boundaries,
+                {number: scales[id(scale)] for number, scale in scaled.items()},
+            )
         if self._signatures is not None:
             self._signatures.end_step(counts=not self.updates.skipped)
         if self.collectives.unfinished():
@@ -139,14 +130,4 @@ class Recorder:
             "sees_hidden_writes": True,
             "unrecorded": self.passes.left_out(),
         }
-        write_step(
-            call_graph.folder,
-            call_graph.calls,
-            call_graph.registry.rows,
-            rows,
-            digests,
-            marker,
-            marginals,
-            self.updates.shards,
-            bits,
-        )
+        write_step(call_graph.folder, call_graph.calls, registry.rows, fingerprinted, marker, self.updates.shards)
