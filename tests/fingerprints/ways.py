@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from trainprobe.analysis.compare.thresholds import SUM_ROUNDING
 from trainprobe.collect.backends.pytorch.fingerprints.arrays import extreme_limit
 from trainprobe.numerics import fingerprint, marginals
-from trainprobe.numerics.fingerprint import ABSMAX, EXTREMES, NORM, PATTERN, SKETCH
+from trainprobe.numerics.fingerprint import ABSMAX, COLUMNS, EXTREMES, NORM, PATTERN, ROWS, SKETCH
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 DTYPES = [*FLOATS, torch.int64, torch.int32, torch.uint8, torch.bool]
@@ -47,6 +47,10 @@ def check(table, index, tensor, *, has_bits=False):
     values = (tensor.float() if tensor.is_floating_point() else tensor.clone()).numpy()
     expected = np.zeros(fingerprint.ROW, np.float32)
     digest = fingerprint.fingerprint_into(values, extreme_limit(tensor.dtype), expected)
+    if tensor.is_floating_point() and tensor.numel() > SKETCH:  # NumPy's own float32 sums are no better than others
+        matrix = np.where(abs(values) < extreme_limit(tensor.dtype), values, 0).reshape(-1, width).astype(float)
+        left, right = fingerprint.weights(ROWS, 0, len(matrix)), fingerprint.weights(COLUMNS, 0, width)
+        expected[:SKETCH] = (left.T @ matrix @ right).reshape(-1)
     (row,), (found_digest,), (bits,), _ = table.collect([index])
     assert found_digest == digest
     if has_bits and tensor.is_floating_point() and tensor.numel() > SKETCH:

@@ -133,6 +133,6 @@ class Fingerprints(FingerprintTable):
         if len(self._streams) > 1:
             mindspore.runtime.synchronize()  # the last batches of all streams are read on this one
         with no_grad():
-            for stream in self._streams.values():
-                stream.settle()
+            while self._streams:
+                self._streams.popitem()[1].settle()
         super().settle()

@@ -36,8 +36,6 @@ def _stream_getter(device: torch.device) -> Callable[[], Hashable]:
 
 
 class Fingerprints(FingerprintTable):
-    """Nothing of it stays on a device once it is dropped."""
-
     def __init__(self) -> None:
         super().__init__()
         self._streams: dict[Hashable, Stream] = {}
@@ -107,6 +105,6 @@ class Fingerprints(FingerprintTable):
 
     def settle(self) -> None:
         with undisturbed(), without_autocast():
-            for stream in self._streams.values():
-                stream.settle()
+            while self._streams:  # with each goes all that it holds on the device
+                self._streams.popitem()[1].settle()
         super().settle()
