@@ -61,7 +61,7 @@ def _digest_terms(tile, rows, columns):
     """Each element's part of the digest."""
     if tile.dtype.is_int():
         terms = tile.to(tl.int64) * _integer_weight(columns, COLUMNS) * _integer_weight(rows, ROWS)
-    elif tile.dtype.primitive_bitwidth == 16:
+    elif not tile.dtype.is_fp32():
         terms = tile.to(tl.int16, bitcast=True).to(tl.int32) * _word_weight(columns, COLUMNS) * _word_weight(rows, ROWS)
     else:
         bits = tile.to(tl.int32, bitcast=True)
@@ -204,7 +204,7 @@ def read_tiles(
     tl.store(own + INFS, tl.sum(infs))
     tl.store(own + SPECIAL, tl.sum(special))
     tl.store(own + PATTERN, tl.sum(pattern))
-    tl.store(own + DIGEST + eight, ((tl.sum(digest).to(tl.int64) >> (8 * eight).to(tl.int64)) & 255).to(tl.float32))
+    tl.store(own + DIGEST + eight, ((tl.sum(digest.to(tl.int64)) >> (8 * eight).to(tl.int64)) & 255).to(tl.float32))
 
 
 @triton.jit
