@@ -61,12 +61,12 @@ def _digest_terms(tile, rows, columns):
     """Each element's part of the digest."""
     if tile.dtype.is_int():
         terms = tile.to(tl.int64) * _integer_weight(columns, COLUMNS) * _integer_weight(rows, ROWS)
-    elif not tile.dtype.is_fp32():
-        terms = tile.to(tl.int16, bitcast=True).to(tl.int32) * _word_weight(columns, COLUMNS) * _word_weight(rows, ROWS)
-    else:
+    elif tile.dtype.is_fp32():
         bits = tile.to(tl.int32, bitcast=True)
         low, high = _word_weight(2 * columns, COLUMNS), _word_weight(2 * columns + 1, COLUMNS)
         terms = (((bits << 16) >> 16) * low + (bits >> 16) * high) * _word_weight(rows, ROWS)
+    else:
+        terms = tile.to(tl.int16, bitcast=True).to(tl.int32) * _word_weight(columns, COLUMNS) * _word_weight(rows, ROWS)
     return terms
 
 
