@@ -51,7 +51,7 @@ def test_the_portable_path_takes_the_same_bit_of_any_integer(values):
 @given(tensors())
 def test_a_device_whose_integers_pass_through_floats(tensor):
     def through_floats(method):
-        return lambda *args: (result := method(*args)).double().to(result.dtype) | 1
+        return lambda *args: (result := method(*args)).float().to(result.dtype)
 
     with (
         mock.patch.dict(arrays._TRIED, clear=True),
@@ -71,10 +71,13 @@ def test_the_portable_path_reads_8_bit_floats(dtype, size):
     check(portably(tensor), 0, tensor)
 
 
-@given(st.lists(tensors([(), (3,), *SHAPES, (3, 70, 300), (40_000,), (9, 5000), (300_000,)]), min_size=1, max_size=3))
-def test_tensors_in_host_memory(given):
+@given(
+    st.lists(tensors([(), (3,), *SHAPES, (3, 70, 300), (40_000,), (9, 5000), (5, 999, 7)]), min_size=1, max_size=3),
+    st.booleans(),
+)
+def test_tensors_in_host_memory(given, is_in_blocks):
     table = Fingerprints()
-    with mock.patch.object(host, "TILE", 12_000):
+    with mock.patch.multiple(host, TILE=12_000, BLOCK=1000, LONGEST=2000 if is_in_blocks else host.LONGEST):
         indices = [table.add(tensor) for tensor in given]
         table.add_marginals(indices[0], given[0])
         table.settle()

@@ -56,19 +56,20 @@ def hashed(counters: NDArray[np.uint64], stream: int) -> NDArray[np.uint64]:
     """The SplitMix64 output function, so that weights never depend on a library's generator."""
     mixed: NDArray[np.uint64] = (counters + np.uint64(first_counter(stream))) * np.uint64(GOLDEN)
     for shift, multiplier in MIXING:
-        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(multiplier)
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(multiplier)
     mixed ^= mixed >> np.uint64(LAST_SHIFT)
     return mixed
 
 
 def weights(stream: int, start: int, stop: int) -> NDArray[np.float32]:
     """The 8 weights of each index from `start` to `stop`: 256 even levels, mean 0, variance 1."""
-    return (levels(stream, start, stop) - np.float32(MIDDLE_LEVEL)) * np.float32(LEVEL)
+    return (level_bytes(stream, start, stop).astype(np.float32) - np.float32(MIDDLE_LEVEL)) * np.float32(LEVEL)
 
 
-def levels(stream: int, start: int, stop: int) -> NDArray[np.float32]:
-    words = hashed(np.arange(start, stop, dtype=np.uint64), stream).astype("<u8")
-    return words.view(np.uint8).reshape(-1, WIDTH).astype(np.float32)
+def level_bytes(stream: int, start: int, stop: int) -> NDArray[np.uint8]:
+    words = hashed(np.arange(start, stop, dtype=np.uint64), stream).astype("<u8", copy=False)
+    return words.view(np.uint8).reshape(-1, WIDTH)
 
 
 def integer_weights(stream: int, start: int, stop: int) -> NDArray[np.int64]:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from trainprobe.numerics import fingerprint, onebit
 
 CELLS = 256  # a longer marginal is added up in stretches
-SPREAD = 1.932  # of a sketch's weight plus its sign
+SPREAD = 1.932  # of a sketch's weight plus its sign: over it, the variance is 1
 Vector = NDArray[np.floating[Any]]
 
 
@@ -36,8 +36,11 @@ def cells(length: int) -> int:
 
 @functools.lru_cache(maxsize=256)
 def weights(stream: int, count: int) -> NDArray[np.float32]:
-    """With variance 1. None is near zero, since a marginal has only one for each element."""
-    drawn = fingerprint.weights(stream, 0, count)[:, 0]
+    return weights_from(fingerprint.weights(stream, 0, count)[:, 0])
+
+
+def weights_from(drawn: NDArray[np.float32]) -> NDArray[np.float32]:
+    """From the sketch's first weights. None is near zero, since a marginal has only one for each element."""
     return (drawn + np.sign(drawn)) / np.float32(SPREAD)
 
 

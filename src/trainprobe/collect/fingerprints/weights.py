@@ -25,7 +25,7 @@ def signed(word: int) -> int:
 
 def marginal(by_sign: NDArray[Any], by_first: NDArray[Any]) -> NDArray[Any]:
     """From the products with the first two columns of `Weights.floats`."""
-    total: NDArray[Any] = (by_sign + by_first * SCALE) / marginals.SPREAD
+    total: NDArray[Any] = (by_sign / (MIDDLE_LEVEL * _STEP) + by_first * SCALE) / marginals.SPREAD
     return total
 
 
@@ -42,20 +42,23 @@ class Weights:
         self._kept: dict[int, Tensor] = {}
 
     def floats(self, stream: int, start: int, count: int) -> Tensor:
-        """A row for each index: the sign of its first weight, then its 8 weights."""
+        """A row for each index: the extreme weight with the sign of its first, then its 8 weights."""
         if start + count > _KEPT:
             return self.floats_at(stream, range(start, start + count))
         if stop := self._growth(stream, start + count):
-            steps = (fingerprint.levels(stream, 0, stop) - np.float32(MIDDLE_LEVEL)) * np.float32(_STEP)
-            self._kept[stream] = self._arrays.upload(np.concatenate([np.sign(steps[:, :1]), steps], 1))
-        return self._kept[stream][start : start + count]
+            levels = fingerprint.level_bytes(stream, 0, stop).astype(np.float32)
+            levels = np.concatenate([levels[:, :1] // 128 * 255, levels], 1)
+            self._kept[stream] = self._arrays.upload((levels.T - np.float32(MIDDLE_LEVEL)).copy() * np.float32(_STEP))
+        return self._kept[stream][:, start : start + count].swapaxes(0, 1)
 
     def floats_at(self, stream: int, indices: Indices) -> Tensor:
         arrays = self._arrays
-        steps = arrays.cast(arrays.viewed(self._hashed(stream, indices)[:, None], "uint8"), "float32")
+        levels = arrays.viewed(self._hashed(stream, indices)[:, None], "uint8").swapaxes(0, 1).reshape(-1)
+        signs = arrays.shift_right(levels[: len(indices)], 7) * 255
+        steps = arrays.cast(arrays.join([signs, levels]), "float32")
         steps -= MIDDLE_LEVEL
         steps *= _STEP
-        return arrays.join([steps[:, :1].sign(), steps])
+        return steps.reshape(-1, len(indices)).swapaxes(0, 1)  # a long row meets each weight's values in order
 
     def integers(self, stream: int, start: int, count: int) -> Tensor:
         key = stream + INTEGER_STREAMS

@@ -5,25 +5,58 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainprobe.collect.backends.pytorch.fingerprints.arrays import extreme_limit, from_numpy, to_numpy
+from trainprobe.collect.backends.pytorch.fingerprints.arrays import extreme_limit, to_numpy
+from trainprobe.collect.fingerprints.table import matrix_shape
 from trainprobe.collect.fingerprints.tiles import row_tiles
 from trainprobe.numerics import fingerprint, marginals
-from trainprobe.numerics.fingerprint import ABSMAX, COLUMNS, NORM, ROWS, SAFE_MAGNITUDES, SKETCH
+from trainprobe.numerics.fingerprint import ABSMAX, COLUMNS, NORM, ROWS, SAFE_MAGNITUDES, SKETCH, WIDTH
 
 TILE = 1 << 17  # elements for each thread: the passes after the first find them in its cache
-LONGEST = 1 << 18  # a longer side has too many weights to keep
+LONGEST = 1 << 18  # a longer side has too many weights to keep, and is read in blocks
+BLOCK = 1 << 15
 _LEAST_ROWS = 32  # with fewer, reading the weights costs more than reading the tile
 
 
-@functools.lru_cache(maxsize=128)
-def _weights(stream: int, count: int) -> torch.Tensor:
+def _new_weights(stream: int, start: int, count: int) -> torch.Tensor:
     """A column for each index. The ninth row is the marginal's, and costs the product next to nothing."""
-    return from_numpy(np.concatenate([fingerprint.weights(stream, 0, count).T, marginals.weights(stream, count)[None]]))
+    weights = torch.empty(WIDTH + 1, count, dtype=torch.float32, device="cpu")
+    values = to_numpy(weights)
+    values[:-1] = fingerprint.level_bytes(stream, start, start + count).T
+    values[:-1] -= np.float32(fingerprint.MIDDLE_LEVEL)
+    values[:-1] *= np.float32(fingerprint.LEVEL)
+    values[-1] = marginals.weights_from(values[0])
+    return weights
+
+
+_first_weights = functools.lru_cache(maxsize=128)(_new_weights)
+
+
+def _weights(stream: int, start: int, count: int) -> torch.Tensor:
+    return (_new_weights if start else _first_weights)(stream, start, count)
+
+
+def _blocks(tensor: torch.Tensor) -> Iterator[tuple[int, int, torch.Tensor]]:
+    """With their first row and column. Most tensors are one block."""
+    height, width = matrix_shape(tensor.shape, tensor.numel())
+    if max(height, width) <= LONGEST:
+        yield 0, 0, tensor
+        return
+    tensor, step = tensor.view(height, width) if tensor.is_contiguous() else tensor, BLOCK if width > LONGEST else width
+    for column in range(0, width, step):
+        for row, block in row_tiles(tensor[..., column : column + step], BLOCK):
+            yield row, column, block
+
+
+def _add_to_cells(cells: NDArray[np.float64], values: NDArray[Any], start: int, length: int) -> None:
+    by = marginals.stretch(length)
+    sums = np.add.reduceat(values, np.maximum(0, np.arange(-(start % by), len(values), by)), dtype=np.float64)
+    cells[start // by : start // by + len(sums)] += sums
 
 
 def _float_tiles(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -39,31 +72,35 @@ def _float_tiles(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def read(tensor: torch.Tensor, out: NDArray[np.float32]) -> NDArray[np.float32] | None:
     """Fills the fingerprint, and returns the two marginals of rows. None if a value is special, or far from 1."""
-    width = tensor.shape[-1]
-    height = tensor.numel() // width
-    right, products, norms, bounds = _weights(COLUMNS, width), [], [], []
-    for tile in _float_tiles(tensor):
-        bounds += torch.aminmax(tile)
-        products.append(right @ tile.t())
-        norms.append(torch.linalg.vector_norm(tile, dim=1))
-    absmax = float(np.abs(to_numpy(torch.stack(bounds))).max())
-    if not absmax < min(extreme_limit(tensor.dtype), SAFE_MAGNITUDES[1]) or 0 < absmax < SAFE_MAGNITUDES[0]:
+    height = tensor.numel() // tensor.shape[-1]
+    limit = min(extreme_limit(tensor.dtype), SAFE_MAGNITUDES[1])
+    sketch, (sums, squares), absmax = np.zeros(SKETCH), np.zeros((2, marginals.cells(height))), 0.0
+    for row, column, block in _blocks(tensor):
+        right, products, norms, bounds = _weights(COLUMNS, column, block.shape[-1]), [], [], []
+        for tile in _float_tiles(block):
+            bounds += torch.aminmax(tile)
+            products.append(right @ tile.t())
+            norms.append(torch.linalg.vector_norm(tile, dim=1))
+        if not (absmax := float(np.abs(to_numpy(torch.stack(bounds))).max(initial=absmax))) < limit:
+            return None
+        by_row = torch.cat(products, 1)
+        sketch += to_numpy(_weights(ROWS, row, by_row.shape[1])[:-1] @ by_row[:-1].t()).reshape(-1)
+        _add_to_cells(sums, to_numpy(by_row)[-1], row, height)
+        _add_to_cells(squares, np.square(to_numpy(torch.cat(norms)), dtype=np.float64), row, height)
+    if 0 < absmax < SAFE_MAGNITUDES[0]:
         return None
-    by_row, squares = torch.cat(products, 1), np.square(to_numpy(torch.cat(norms)), dtype=np.float64)
-    out[:SKETCH] = to_numpy(_weights(ROWS, height)[:-1] @ by_row[:-1].t()).reshape(-1)
-    out[NORM], out[ABSMAX] = math.sqrt(squares.sum()), absmax
-    sums = [marginals.added_up(values, marginals.stretch(height)) for values in (to_numpy(by_row)[-1], squares)]
-    return np.concatenate([sums[0], np.sqrt(sums[1])]).astype(np.float32)
+    out[:SKETCH], out[NORM], out[ABSMAX] = sketch, math.sqrt(squares.sum()), absmax
+    return np.concatenate([sums, np.sqrt(squares)], dtype=np.float32)
 
 
 def column_marginal(tensor: torch.Tensor) -> NDArray[np.float32]:
     width = tensor.shape[-1]
-    left, total, row = (
-        _weights(ROWS, tensor.numel() // width)[-1],
-        torch.zeros(width, dtype=torch.float32, device="cpu"),
-        0,
-    )
-    for tile in _float_tiles(tensor):
-        total.addmv_(tile.t(), left[row : row + len(tile)])
-        row += len(tile)
-    return marginals.added_up(to_numpy(total), marginals.stretch(width)).astype(np.float32)
+    cells = np.zeros(marginals.cells(width))
+    for row, column, block in _blocks(tensor):
+        height, count = matrix_shape(block.shape, block.numel())
+        left, total = _weights(ROWS, row, height)[-1], torch.zeros(count, dtype=torch.float32, device="cpu")
+        for tile in _float_tiles(block):
+            total.addmv_(tile.t(), left[: len(tile)])
+            left = left[len(tile) :]
+        _add_to_cells(cells, to_numpy(total), column, width)
+    return cells.astype(np.float32)

@@ -67,19 +67,15 @@ class Fingerprints(FingerprintTable):
 
     def _add_in_place(self, index: int, tensor: torch.Tensor, is_own: bool) -> None:
         stream, limit = self.stream_of(tensor), extreme_limit(tensor.dtype)
+        is_quick = tensor.is_cpu and tensor.is_floating_point() and not stream.arrays.reduced_precision()
         if not tensor.is_cpu:
             is_whole = tensor.numel() <= fingerprint.SKETCH
             if is_whole or not fused_on(tensor.device).read(self, index, tensor, stream.outbox):
                 stream.add(index, tensor, limit, is_own=is_own)
-        elif self._is_quick(tensor, stream) and (found := host.read(tensor, self.rows[index])) is not None:
+        elif is_quick and (found := host.read(tensor, self.rows[index])) is not None:
             self._row_marginals[index] = found
         else:
             stream.portable.read(index, tensor, limit)
-
-    @staticmethod
-    def _is_quick(tensor: torch.Tensor, stream: Stream) -> bool:
-        longest = max(tensor.shape[-1], tensor.numel() // tensor.shape[-1])
-        return tensor.is_floating_point() and longest <= host.LONGEST and not stream.arrays.reduced_precision()
 
     def add_marginals(self, index: int, tensor: torch.Tensor) -> None:
         """On an accelerator they were taken with the fingerprint. In host memory, that would cost a pass."""
