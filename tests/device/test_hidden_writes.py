@@ -96,6 +96,25 @@ def in_a_silent_operator(factor, module, x):
     return in_an_operator("silent", factor, module, x)
 
 
+class Hidden(torch.autograd.Function):
+    """Nothing tells whether it has a kink."""
+
+    @staticmethod
+    def forward(ctx, x, fault):
+        with unseen():
+            ctx.slope = x.cos() * fault.factor
+        return write(torch.empty_like(x), lambda: x.sin())
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gradient = gradient.contiguous()
+        return write(gradient, lambda: gradient * ctx.slope), None
+
+
+def in_the_gradient_that_arrived(factor, module, x):
+    return Hidden.apply(x @ module.weight, Fault(factor))
+
+
 def job(function, factor=1.0):
     return lambda: train(model_with(functools.partial(function, factor)))
 
@@ -106,6 +125,7 @@ def job(function, factor=1.0):
     [
         (in_forward, FORWARD, "Tanh"),
         (in_backward, BACKWARD, "Tanh"),
+        (in_the_gradient_that_arrived, BACKWARD, "Hidden"),
         (in_an_argument, FORWARD, "Scale"),
         (between_calls, FORWARD, "Middle"),
         (at_the_end, FORWARD, "Middle"),

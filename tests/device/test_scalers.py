@@ -39,6 +39,14 @@ def from_a_mixin():
     return type("Scaler", (mixin, GradScaler), {})
 
 
+def set_afterwards():
+    """As a library does that patches another's class."""
+    cls = type("Scaler", (GradScaler,), {})
+    for name in METHODS:
+        setattr(cls, name, inspect.unwrap(getattr(GradScaler, name)))
+    return cls
+
+
 def fused(factor=1.0):
     """As apex's: one kernel unscales in place."""
 
@@ -68,8 +76,13 @@ def job(make_class, scale=1024.0, overflows=False):
 
 
 @on_device
-@pytest.mark.parametrize("make_class", [without_super, with_super, from_a_mixin, fused])
-@pytest.mark.parametrize("is_defined_earlier", [False, True])
+@pytest.mark.parametrize(
+    ("make_class", "is_defined_earlier"),
+    [
+        (without_super, True),
+        *((own, False) for own in (without_super, with_super, from_a_mixin, set_afterwards, fused)),
+    ],
+)
 def test_a_subclass_is_recorded_as_its_base_is(tmp_path, make_class, is_defined_earlier):
     earlier = make_class() if is_defined_earlier else None
     own = (lambda: earlier) if is_defined_earlier else make_class

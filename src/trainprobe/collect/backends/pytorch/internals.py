@@ -391,6 +391,7 @@ SCALING = Hook(
 )
 SCALER_STEP = Hook(f"{_SCALER}.step", _methods((_SCALER,), "step"), nests=False)
 SCALER_SUBCLASS = Hook(f"{_SCALER}.__init_subclass__", stand_in=_notice_subclasses)
+SCALER_CREATION = Hook(_methods((_SCALER,), "__init__"), nests=False)
 GRAPH = _hook(functools.partial(_graph_methods, "capture_begin", "capture_end", "replay"))
 CLIPPING = _hook(*(f"torch.nn.utils.clip_{name}_" for name in ("grad_norm", "grad_value", "grads_with_norm")))
 NEXT_BATCH = _hook("torch.utils.data.dataloader._BaseDataLoaderIter.__next__")
@@ -417,7 +418,7 @@ RANGE_END = _hook("torch.autograd.profiler.record_function.__exit__")
 
 def refresh_hooks() -> None:
     """For what a plug-in or a library has added since PyTorch was imported."""
-    for hook in (SCALING, SCALER_STEP, GRAPH, COLLECTIVE, WAIT):
+    for hook in (SCALING, SCALER_STEP, SCALER_CREATION, GRAPH, COLLECTIVE, WAIT):
         hook.refresh()
 
 

@@ -15,6 +15,7 @@ from trainprobe.analysis.compare.align.operator_names import canonical, may_reor
 from trainprobe.analysis.compare.checks.calls.exchanges import note_exchange
 from trainprobe.analysis.compare.checks.calls.regions import Regions
 from trainprobe.analysis.compare.checks.calls.step_pair import Limits, Link, StepPair
+from trainprobe.analysis.compare.checks.calls.unwritten import is_kernel
 from trainprobe.analysis.compare.distance import Distance, between
 from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.error_model.masks import before_masking
@@ -69,7 +70,7 @@ class PairedCalls:
                 pair.observe(t, link, gap, explained.get(link.bench, 0.0))
         if calls.phase[t] == Phase.COMMUNICATION:
             note_exchange(pair, self._regions, t, gaps, differences)
-        elif wrong := [found for found in gaps if differs and self._is_wrong(t, *found, explained)]:
+        elif wrong := [found for found in gaps if differs and self._is_wrong(t, *found, limits[found[0].bench])]:
             link, gap = max(wrong, key=lambda found: (not found[1].mismatch, found[1].relative))
             if self._blame_or_hold(t, link, gap, explained[link.bench], open_links, differences):
                 gaps = [found for found in gaps if found not in wrong]
@@ -199,9 +200,13 @@ class PairedCalls:
     def _is_inherited(self, difference: Difference) -> bool:
         return difference.gap <= th.ESCAPE_GAIN * self._pair.tally.escaped
 
-    def _is_wrong(self, t: int, link: Link, gap: Distance, explained: dict[int, float]) -> bool:
-        pair, limit = self._pair, explained[link.bench]
-        return not self._is_plain_view(t, link, gap) and (pair.exceeds(gap, limit) or pair.is_scaled(link, gap, limit))
+    def _is_wrong(self, t: int, link: Link, gap: Distance, limits: Limits) -> bool:
+        pair, calls = self._pair, self._pair.target.calls
+        # A kernel's backward pass has slack for a kink that it may hide, but a kink gives no constant factor.
+        is_for_kinks = calls.phase[t] == Phase.BACKWARD and is_kernel(calls.kind[t], calls.op[t])
+        of_a_factor = limits.of_a_match if is_for_kinks and calls.kind[t] != Kind.OPAQUE else limits.of_an_origin
+        is_large = pair.exceeds(gap, limits.of_an_origin) or pair.is_scaled(link, gap, of_a_factor)
+        return is_large and not self._is_plain_view(t, link, gap)
 
     def _is_plain_view(self, t: int, link: Link, gap: Distance) -> bool:
         tensors = self._pair.bench.tensors, self._pair.target.tensors

@@ -30,7 +30,7 @@ _COMPUTING = (Kind.API, Kind.FUNCTION, Kind.OPAQUE, Kind.ALIAS, Kind.SUM)
 
 
 @functools.cache
-def _is_kernel(kind: str, op: str) -> bool:
+def is_kernel(kind: str, op: str) -> bool:
     """Code from outside the framework, or one of PyTorch's own operators that leave padding unwritten."""
     is_foreign = op.startswith("torch.ops.") or bool(re.search("grouped_mm|_attention", op))
     return kind in (Kind.FUNCTION, Kind.OPAQUE) or (kind == Kind.API and is_foreign and not family(op).only_moves)
@@ -53,7 +53,7 @@ def is_side_result(side: Side, call: int, place: int) -> bool:
     """A kernel's further result without a gradient. If it matters, the first result or the backward pass shows it."""
     tensor = side.calls.outputs[call][place]
     is_further = len(side.calls.outputs[call]) > 1 and not side.tensors.requires_grad[tensor]
-    return is_further and place > 0 and _is_kernel(side.calls.kind[call], side.calls.op[call])
+    return is_further and place > 0 and is_kernel(side.calls.kind[call], side.calls.op[call])
 
 
 class Unwritten:
@@ -75,7 +75,7 @@ class Unwritten:
             return
         self._judge_carried()
         for t, partner in enumerate(pair.target.partner):
-            if partner < 0 or not _is_kernel(calls.kind[t], calls.op[t]):
+            if partner < 0 or not is_kernel(calls.kind[t], calls.op[t]):
                 continue
             given = [link for link in pair.inputs(t) if self._may_be_workspace(link)]
             for link in (*given, *pair.outputs(t)):
@@ -140,7 +140,7 @@ class Unwritten:
         """Arithmetic cannot. If its result agrees, it has only made a real difference look small."""
         calls, tensors = self._pair.target.calls, self._pair.target.tensors
         name = canonical(calls.op[t])
-        if _is_kernel(calls.kind[t], calls.op[t]):
+        if is_kernel(calls.kind[t], calls.op[t]):
             return not tensors.requires_grad[given] or tensors.size[result] < tensors.size[given]
         return bool(
             _SELECTS.fullmatch(name)
@@ -150,12 +150,15 @@ class Unwritten:
 
     def _takes_part(self, t: int, given: int, result: int) -> bool:
         calls, tensors = self._pair.target.calls, self._pair.target.tensors
-        is_data = tensors.requires_grad[given] or calls.forward[t] >= 0 or not _is_kernel(calls.kind[t], calls.op[t])
+        is_data = tensors.requires_grad[given] or calls.forward[t] >= 0 or not is_kernel(calls.kind[t], calls.op[t])
         return bool(is_data) and is_float(tensors.dtype[given]) and is_float(tensors.dtype[result])
 
     def _hide(self, first: Link, spoilt: dict[int, tuple[Link, float]]) -> None:
         pair, maker = self._pair, self._pair.target.tensors.call[first.target]
         for link, size in spoilt.values():
+            own = pair.target.tensors.call[link.target]
+            if own >= 0 and is_kernel(pair.target.calls.kind[own], pair.target.calls.op[own]):
+                maker = own  # the last kernel on its way
             if maker >= 0:
                 self._remember(link, maker)
             for side, tensor in ((pair.bench, link.bench), (pair.target, link.target)):

@@ -21,7 +21,8 @@ class OptimizerWatch:
         self._steps_taken = 0
         self._subscriptions = subscriptions = Subscriptions()
         subscriptions.after(internals.OPTIMIZER_CREATION, lambda call, _: session.safely(self._created, call.args[0]))
-        subscriptions.after(internals.SCALER_SUBCLASS, lambda *_: session.safely(internals.refresh_hooks))
+        for hook in (internals.SCALER_SUBCLASS, internals.SCALER_CREATION):  # a method may be set in between
+            subscriptions.after(hook, lambda *_: session.safely(internals.refresh_hooks))
         subscriptions.around(internals.SCALING, self._around_scaling)
         subscriptions.around(internals.SCALER_STEP, self._around_scaler_step)
         # A job may compile its optimizer; the hooks must still run as Python.

@@ -119,7 +119,7 @@ class CallGraph(ForwardGraph):
                     unexplained.append((place, known))
                 known = number
             elif site is not None and memory is not None and (is_suspected or memory.is_exposed):
-                known = self.read_again(known, tensor, memory, site, self._own_code(site))
+                known = self.read_again(known, tensor, memory, site, self._own_code(site, known))
             numbers.append(known)
         if unexplained:
             named = [tensors[place] for place, _ in unexplained]
@@ -137,13 +137,15 @@ class CallGraph(ForwardGraph):
         scale = None if number in self.gradients.unscaled else self.gradients.scale_of(number)
         return self.hidden_writes.read_again(number, tensor, memory, site, writer, scale)
 
-    def _own_code(self, site: Site) -> Callable[[], CallRow]:
+    def _own_code(self, site: Site, number: int) -> Callable[[], CallRow]:
         """Makes the row of the code that has run in this module since the last call. It is seldom needed."""
         scope, recent, micro_step = self.scopes[-1], tuple(self.scopes[-1].recent), self.micro_step
+        maker = self.registry.rows[number].call
+        is_gradient = self.in_script and maker >= 0 and self.calls[maker].phase in (Phase.BACKWARD, Phase.OPTIMIZER)
 
         def writer() -> CallRow:
             place = scope.path, scope.row, micro_step, *(site if scope.site == NOWHERE else scope.site)
-            row = CallRow(Kind.OPAQUE, Phase.FORWARD, scope.op, *place, scope.args)
+            row = CallRow(Kind.OPAQUE, Phase.OPTIMIZER if is_gradient else Phase.FORWARD, scope.op, *place, scope.args)
             inputs = [*scope.inputs, *((f"recent.{place}", number) for place, number in enumerate(recent))]
             row.input_names, row.inputs = [name for name, _ in inputs], [number for _, number in inputs]
             return row
