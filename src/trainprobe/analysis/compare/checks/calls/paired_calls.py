@@ -15,7 +15,7 @@ from trainprobe.analysis.compare.align.operator_names import canonical, may_reor
 from trainprobe.analysis.compare.checks.calls.exchanges import note_exchange
 from trainprobe.analysis.compare.checks.calls.regions import Regions
 from trainprobe.analysis.compare.checks.calls.step_pair import Limits, Link, StepPair
-from trainprobe.analysis.compare.checks.calls.unwritten import is_kernel
+from trainprobe.analysis.compare.checks.calls.unwritten import is_kernel, kernel_behind
 from trainprobe.analysis.compare.distance import Distance, between
 from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.error_model.masks import before_masking
@@ -53,7 +53,7 @@ class PairedCalls:
         open_links, differences = self._take_inputs(t)
         if open_links or differences or calls.forward[t] in self._rewritten or self._sums_unmeasured_parts(t):
             self._rewritten.add(t)
-        if pair.padded and not pair.padded.keys().isdisjoint(calls.inputs[t]):
+        if pair.padded and not pair.padded.isdisjoint(calls.inputs[t]):
             self._rewritten.add(t)  # it is the first to show what the kernel has written
         if open_links:
             self._undoing.add(t)
@@ -269,8 +269,8 @@ class PairedCalls:
             return Origin.at(Cause.TIE, target, t)
         if calls.phase[t] == Phase.FORWARD and (rows := zeroed_rows(bench.step, b, target.step, t)):
             return Origin.at(Cause.MASKED_ROW, target, t, f"{rows} of the rows are fully masked")
-        if kernels := [self._pair.padded[n] for n in calls.inputs[t] if n in self._pair.padded]:
-            return None if kernels[0] in target.blamed else Origin.at(Cause.RESULT, target, kernels[0])
+        if (kernel := kernel_behind(self._pair, t)) is not None:
+            return None if kernel in target.blamed else Origin.at(Cause.RESULT, target, kernel)
         if calls.kind[t] in _SUMS and t in self._rewritten:
             return self._regions.suspect(bench.calls.inputs[b], calls.inputs[t], t)
         if calls.phase[t] == Phase.BACKWARD:

@@ -96,7 +96,7 @@ class StepPair:
         )
         self.gradients_are_void |= any(origin.cause is Cause.TIED for origin in tally.origins.values())
         self.escaped_chance: Origin | None = None  # other draws or choices, which Python has taken out of a tensor
-        self.padded: dict[int, int] = {}  # the target's tensors that are partly unwritten, each with its kernel
+        self.padded: set[int] = set()  # the target's results that are partly unwritten
         self._settled: set[int] = set()
 
     def inputs(self, t: int) -> list[Link]:

@@ -56,6 +56,16 @@ def is_side_result(side: Side, call: int, place: int) -> bool:
     return is_further and place > 0 and is_kernel(side.calls.kind[call], side.calls.op[call])
 
 
+def kernel_behind(pair: StepPair, t: int) -> int | None:
+    """The last kernel before a call, if the call is the first to show what that kernel has written."""
+    calls, call = pair.target.calls, t
+    while padded := [tensor for tensor in calls.inputs[call] if tensor in pair.padded]:
+        call = pair.target.tensors.call[padded[0]]
+        if is_kernel(calls.kind[call], calls.op[call]):
+            break
+    return None if call == t else call
+
+
 class Unwritten:
     def __init__(self, pair: StepPair) -> None:
         self._pair = pair
@@ -156,9 +166,6 @@ class Unwritten:
     def _hide(self, first: Link, spoilt: dict[int, tuple[Link, float]]) -> None:
         pair, maker = self._pair, self._pair.target.tensors.call[first.target]
         for link, size in spoilt.values():
-            own = pair.target.tensors.call[link.target]
-            if own >= 0 and is_kernel(pair.target.calls.kind[own], pair.target.calls.op[own]):
-                maker = own  # the last kernel on its way
             if maker >= 0:
                 self._remember(link, maker)
             for side, tensor in ((pair.bench, link.bench), (pair.target, link.target)):
@@ -170,7 +177,7 @@ class Unwritten:
                 if not size:
                     side.set_error(tensor, 0.0)
             if size and maker >= 0:
-                pair.padded[link.target] = maker
+                pair.padded.add(link.target)
 
     def _remember(self, link: Link, maker: int) -> None:
         """It may be a state that only the next step reads."""
