@@ -131,6 +131,9 @@ def _looks_random(value: str) -> bool:
     return bool(re.fullmatch(r"(?=.*\d)(?=.*[a-zA-Z])(?!/)(?=.*[a-zA-Z0-9]{16})[\w+/=-]{20,512}", value[:513]))
 
 
+_source_lines: dict[tuple[str, frozenset[str]], str] = {}  # by the line, and the secrets that are known
+
+
 class Redactor:
     """Knows a secret by its name or its shape, and then also wherever else its value turns up."""
 
@@ -153,7 +156,11 @@ class Redactor:
         return self._redact(_STRING_OR_COMMENT.sub(lambda found: self.text(found[0]), line), _IN_CODE)
 
     def source_line(self, file: str, line: int) -> str:
-        return self.code(linecache.getline(file, line).strip())[:MAX_SOURCE_CHARACTERS]
+        """Every recorded step asks for the same ones."""
+        key = linecache.getline(file, line).strip(), frozenset(self._values)
+        if (text := _source_lines.get(key)) is None:
+            text = _source_lines[key] = self.code(key[0])[:MAX_SOURCE_CHARACTERS]
+        return text
 
     def value(self, name: str, value: Any) -> Any:
         if isinstance(value, list):

@@ -6,6 +6,8 @@ import json
 import zlib
 from typing import Any
 
+import msgspec
+
 KEY = "checksum"
 _PREFIX, _BLANK = b"trainprobe crc32:", b"00000000"
 # For the metadata of a Parquet file, an Arrow batch or a safetensors file. `seal` fills it in.
@@ -51,7 +53,11 @@ def _crc_of_json(content: dict[str, Any]) -> int:
 
 
 def sealed_json(content: dict[str, Any]) -> bytes:
-    return json.dumps({**content, KEY: _crc_of_json(content)}, indent=1).encode()
+    sealed = {**content, KEY: _crc_of_json(content)}
+    try:  # Python's own encoder is ten times slower if it has to indent
+        return msgspec.json.format(json.dumps(sealed).encode(), indent=1)
+    except msgspec.DecodeError:  # NaN or infinity
+        return json.dumps(sealed, indent=1).encode()
 
 
 def check_json(content: dict[str, Any]) -> None:

@@ -109,8 +109,8 @@ class Config:
         """Its packs have no stack; nor buffers, optimizers or switches."""
         return self.stack is None
 
-    def encode(self) -> bytes:
-        return json.dumps({"version": VERSION, **vars(self)}, default=vars, indent=1).encode()
+    def encode(self, indent: int | None = 1) -> bytes:
+        return json.dumps({"version": VERSION, **vars(self)}, default=vars, indent=indent).encode()
 
 
 def package_name(name: str) -> str:

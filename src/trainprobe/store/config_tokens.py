@@ -15,9 +15,15 @@ from trainprobe.numerics.fingerprint import NORM, code_row
 from trainprobe.store.config import Config, TensorSummary
 
 
+def _copied(tensors: dict[str, TensorSummary] | None) -> dict[str, TensorSummary] | None:
+    """Only those that `concealed` changes."""
+    return tensors and {name: own if is_float(own.dtype) else copy.copy(own) for name, own in tensors.items()}
+
+
 def concealed(config: Config) -> Config:
     """A copy, as it is stored. One of version 1 gets the same form as it is read."""
-    config = dataclasses.replace(config, micro_steps=copy.deepcopy(config.micro_steps))
+    steps = [dataclasses.replace(s, batch=_copied(s.batch), weights=_copied(s.weights)) for s in config.micro_steps]
+    config = dataclasses.replace(config, micro_steps=steps)
     exact: list[TensorSummary] = []
     groups: list[range] = []  # of those, each batch's
     earlier: dict[str, TensorSummary] = {}

@@ -55,7 +55,7 @@ class RunConfiguration:
             if self.collector.config.variables is None:  # the job calls no module
                 self._describe([], None)
             for folder in folders:
-                write_json(folder, IN_RUN, json.loads(concealed(self.collector.config).encode()))
+                write_json(folder, IN_RUN, json.loads(concealed(self.collector.config).encode(indent=None)))
 
     def close(self) -> None:
         self.collector.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -53,7 +54,7 @@ class Arguments:
 
     def plain(self, value: Any, depth: int = 0) -> Any:
         """A value as JSON can hold it. A tensor leaves a placeholder, and an object its type's name."""
-        if value is None or isinstance(value, bool):
+        if type(value) in _PLAIN_TYPES:
             return value
         if isinstance(value, numbers.Integral):
             return int(value)
@@ -103,21 +104,22 @@ class Arguments:
         `other` encodes the framework's own values, as {"constant": name} or {"device": type}, or raises TypeError.
         """
         slots = {id(tensor): slot for slot, (_, tensor) in reversed(list(enumerate(tensors)))}
-
-        def encode(value: Any) -> Any:
-            if type(value) in _PLAIN_TYPES:
-                return value
-            if isinstance(value, self.tensor_type):
-                return {"tensor": slots[id(value)]}
-            if isinstance(value, list | tuple) and len(value) <= _MAX_REPLAYED_VALUES:
-                return {"list" if isinstance(value, list) else "tuple": [encode(item) for item in value]}
-            if isinstance(value, slice):
-                return {"slice": [encode(value.start), encode(value.stop), encode(value.step)]}
-            if value is Ellipsis:
-                return {"ellipsis": None}
-            return self.plain(value) if isinstance(value, numbers.Real | str) else other(value)
-
+        encode = functools.partial(self._encode, slots, other)
         try:
             return {"args": [encode(arg) for arg in args], "kwargs": {key: encode(v) for key, v in kwargs.items()}}
         except (TypeError, KeyError, RecursionError):
             return None
+
+    def _encode(self, slots: dict[int, int], other: Callable[[Any], Any], value: Any) -> Any:
+        if type(value) in _PLAIN_TYPES:
+            return value
+        if isinstance(value, self.tensor_type):
+            return {"tensor": slots[id(value)]}
+        if isinstance(value, list | tuple) and len(value) <= _MAX_REPLAYED_VALUES:
+            items = [self._encode(slots, other, item) for item in value]
+            return {"list" if isinstance(value, list) else "tuple": items}
+        if isinstance(value, slice):
+            return {"slice": [self._encode(slots, other, end) for end in (value.start, value.stop, value.step)]}
+        if value is Ellipsis:
+            return {"ellipsis": None}
+        return self.plain(value) if isinstance(value, numbers.Real | str) else other(value)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import itertools
+import operator
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -17,12 +21,13 @@ from trainprobe.numerics.fingerprint import Fingerprinted
 from trainprobe.store import parquet
 from trainprobe.store.folder import Folder
 from trainprobe.store.run import schema
-from trainprobe.store.run.schema import CallRow, TensorRow
+from trainprobe.store.run.schema import CallRow, Role, TensorRow
 from trainprobe.store.run.writer import write_json
 from trainprobe.store.steps.sharding import Shard, marginal_table, outline_of
 from trainprobe.store.steps.tokens import Concealed
 
 STATISTICS = ("norm", "absmax", "nans", "infs", "extremes", "pattern")
+_ROLES = {role: role.name.lower() for role in Role}
 
 
 def write_step(
@@ -60,35 +65,51 @@ def _texts(values: list[str]) -> Any:
     return parquet.column(values, pa.string())
 
 
+def _columns(rows: Sequence[Any], names: Sequence[str]) -> dict[str, list[Any]]:
+    return {name: list(map(operator.attrgetter(name), rows)) for name in names}
+
+
+@functools.lru_cache(maxsize=4096)
+def _joined_names(*names: str) -> str:
+    return ",".join(name.replace(",", ";") for name in names)
+
+
+@functools.lru_cache(maxsize=4096)
+def _shape_text(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
 def _call_table(calls: list[CallRow]) -> Any:
-    redactor = Redactor()
-    sources = {site: redactor.source_line(*site) for site in {(call.file, call.line) for call in calls}}
+    own, redactor = _columns(calls, [field.name for field in dataclasses.fields(CallRow)]), Redactor()
+    sites = list(zip(own["file"], own["line"], strict=True))
+    sources = {site: redactor.source_line(*site) for site in set(sites)}
     columns = {"call": pa.array(np.arange(len(calls), dtype=np.int32))}
     for name in ("kind", "phase", "op", "module", "file", "args", "replay"):
-        columns[name] = _texts([getattr(call, name) for call in calls])
-    columns["source"] = _texts([sources[call.file, call.line] for call in calls])
+        columns[name] = _texts(own[name])
+    columns["source"] = _texts([sources[site] for site in sites])
     for name in ("line", "parent", "forward", "micro_step"):
-        columns[name] = pa.array([getattr(call, name) for call in calls], pa.int32())
+        columns[name] = pa.array(own[name], pa.int32())
     for name in ("inputs", "outputs"):
-        columns[name] = pa.array([getattr(call, name) for call in calls], pa.list_(pa.int32()))
+        columns[name] = pa.array(own[name], pa.list_(pa.int32()))
     for name in ("input_names", "output_names"):
-        columns[name] = _texts([",".join(n.replace(",", ";") for n in getattr(call, name)) for call in calls])
-    columns["random_state"] = pa.array([call.random_state for call in calls], pa.int64())
+        columns[name] = _texts(list(itertools.starmap(_joined_names, own[name])))
+    columns["random_state"] = pa.array(own["random_state"], pa.int64())
     return pa.table(columns)
 
 
 def _tensor_table(tensors: list[TensorRow], fingerprints: NDArray[np.float32], digests: NDArray[np.int64]) -> Any:
     sketches = pa.array(np.ascontiguousarray(fingerprints[:, : fingerprint.SKETCH]).reshape(-1))
+    own = _columns(tensors, ("call", "role", "name", "dtype", "shape", "requires_grad", "whole"))
     return pa.table(
         {
             "tensor": pa.array(np.arange(len(tensors), dtype=np.int32)),
-            "call": pa.array([tensor.call for tensor in tensors], pa.int32()),
-            "role": _texts([tensor.role.name.lower() for tensor in tensors]),
-            "name": _texts([tensor.name for tensor in tensors]),
-            "dtype": _texts([tensor.dtype for tensor in tensors]),
-            "shape": _texts(["x".join(map(str, tensor.shape)) for tensor in tensors]),
-            "requires_grad": pa.array([int(tensor.requires_grad) for tensor in tensors], pa.int8()),
-            "whole": _texts([tensor.whole for tensor in tensors]),
+            "call": pa.array(own["call"], pa.int32()),
+            "role": _texts([_ROLES[role] for role in own["role"]]),
+            "name": _texts(own["name"]),
+            "dtype": _texts(own["dtype"]),
+            "shape": _texts(list(map(_shape_text, own["shape"]))),
+            "requires_grad": pa.array(np.array(own["requires_grad"], np.int8)),
+            "whole": _texts(own["whole"]),
             "sketch": pa.FixedSizeListArray.from_arrays(sketches, fingerprint.SKETCH),
             **{
                 name: pa.array(np.ascontiguousarray(fingerprints[:, column]))

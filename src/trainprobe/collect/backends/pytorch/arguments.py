@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
 from trainprobe.collect.backends.pytorch.internals import LOCAL_SHARD
 from trainprobe.collect.backends.pytorch.operators import Operator, parameters_of_call
-from trainprobe.collect.backends.pytorch.record.tensor_registry import dtype_name, readable
+from trainprobe.collect.backends.pytorch.record.tensor_registry import PLAIN_TENSORS, dtype_name, readable
 from trainprobe.collect.record.arguments import Arguments
 from trainprobe.collect.record.arguments import to_json as to_json
 
@@ -18,7 +19,7 @@ _INCIDENTAL = {
     "device", "non_blocking", "pin_memory", "memory_format", "layout", "inplace", "copy", "requires_grad",
     "_stacklevel", "cudnn_enabled", "dtype", "generator",
 }  # fmt: skip
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")  # autocast's functions do, from PyTorch 2.4
 _PYTHON_DTYPES = {bool: "bool", int: "int64", float: "float64"}
 _ARGUMENTS = Arguments(torch.Tensor, torch.dtype, dtype_name, frozenset(_INCIDENTAL), (torch.device, torch.dtype))
 tensors_in, plain = _ARGUMENTS.tensors_in, _ARGUMENTS.plain
@@ -35,7 +36,7 @@ def replay_text(args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Named) -
     strides = {}
     for slot, (_, tensor) in enumerate(tensors):
         # Of a DTensor only the local shard is recorded, on which the same call means something else.
-        if type(tensor) not in _PLAIN_TENSORS and (not readable(tensor) or hasattr(tensor, LOCAL_SHARD)):
+        if type(tensor) not in PLAIN_TENSORS and (not readable(tensor) or hasattr(tensor, LOCAL_SHARD)):
             return ""
         if tensor.layout is not torch.strided or tensor.is_nested:
             return ""
@@ -58,10 +59,15 @@ def _encode_constant(value: Any) -> dict[str, str]:
     raise TypeError
 
 
+@functools.cache
+def _has_autocast(device: str) -> bool:
+    return bool(torch.amp.is_autocast_available(device))
+
+
 def autocast_dtype(device: str) -> str | None:
-    if hasattr(torch, "get_autocast_dtype"):
-        known = torch.amp.is_autocast_available(device)
-        return dtype_name(torch.get_autocast_dtype(device)) if known and torch.is_autocast_enabled(device) else None
+    if _TAKES_DEVICE:
+        is_on = _has_autocast(device) and torch.is_autocast_enabled(device)
+        return dtype_name(torch.get_autocast_dtype(device)) if is_on else None
     if device == "cpu":
         return dtype_name(torch.get_autocast_cpu_dtype()) if torch.is_autocast_cpu_enabled() else None
     return dtype_name(torch.get_autocast_gpu_dtype()) if torch.is_autocast_enabled() else None

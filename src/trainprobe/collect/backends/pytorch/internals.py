@@ -47,18 +47,23 @@ captures: list[Any] = []  # the graphs between their `capture_begin` and `captur
 
 def accelerator_modules() -> list[Any]:
     """`torch.cuda` and its like, with that of a plug-in that we do not know."""
-    return [_TORCH[name] for name in ("cuda", "xpu", _plugin_type()) if name in _TORCH]
+    names = ("cuda", "xpu" * getattr(torch._C, "_has_xpu", False), _plugin_type())
+    return [_TORCH[name] for name in names if name in _TORCH]
+
+
+@functools.lru_cache(maxsize=1)
+def _capturing_modules(attributes: int) -> list[Any]:
+    """Until `torch` has more attributes, as it does once a plug-in is imported."""
+    needed = ("is_initialized", "is_current_stream_capturing")
+    return [module for module in accelerator_modules() if all(hasattr(module, name) for name in needed)]
 
 
 def is_capturing() -> bool:
     """Whether kernels are being captured into a graph. One of ours would join it, and a wait would end the job."""
-    if captures:
-        return True
-    for module in accelerator_modules():
-        asks = getattr(module, "is_current_stream_capturing", None)
-        if asks is not None and getattr(module, "is_initialized", bool)() and asks():
+    for module in _capturing_modules(len(_TORCH)):
+        if module.is_initialized() and module.is_current_stream_capturing():
             return True
-    return False
+    return bool(captures)
 
 
 def can_observe() -> bool:

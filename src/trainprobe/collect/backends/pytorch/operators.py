@@ -52,7 +52,7 @@ _NAMESPACES = ("torch.nn.functional", "torch", "torch.linalg", "torch.special", 
 _MAX_WRAPPERS = 3  # around one function
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Operator:
     name: str
     parameters: tuple[str, ...] = ()
@@ -93,9 +93,14 @@ def describe(func: Any) -> Operator:
     return dataclasses.replace(_by_name(_full_name(func, short, home), short), parameters=parameters, defaults=defaults)
 
 
+def has_overloads(operator: Operator) -> bool:
+    """Whether its parameters' names depend on the tensors that it is given."""
+    return operator.name in _RECURRENCES
+
+
 def parameters_of_call(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
     """Those of the overload that was called."""
-    if operator.name not in _RECURRENCES:
+    if not has_overloads(operator):
         return operator.parameters
     second = args[1] if len(args) > 1 else kwargs.get("batch_sizes")
     if isinstance(second, torch.Tensor) and second.dtype == torch.int64:

@@ -162,6 +162,7 @@ class Session(PassSession):
 
     def _retire(self, recorder: Recorder) -> None:
         self._carried = recorder.call_graph.registry.computed_memories()
+        recorder.release()
 
     def _next_step(self) -> None:
         self.losses.scale, self.emitter.has_compiled = None, False

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from trainprobe.collect.backends.pytorch.internals import can_observe, undisturb
 from trainprobe.collect.backends.pytorch.operators import Operator
 from trainprobe.collect.backends.pytorch.record import quantised
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
+from trainprobe.collect.backends.pytorch.record.forms import Form, form_of
 from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, local
+from trainprobe.collect.callsite import Site
 from trainprobe.replay.signatures import Signatures
 from trainprobe.store.run.schema import HIDDEN_FP8, CallRow, Kind, Phase, Role
 
@@ -26,19 +29,21 @@ class Pending:
     operator: Operator
     row: CallRow
     tensors: Named
+    memories: list[Memory | None]
     versions: list[int]
     unread: list[int]  # the places of inputs in uninitialised memory
-    writes: set[str]  # the names of inputs that the call is known to write
+    form: Form
     random_state: int = 0
     calls_before: int = 0
     first_original: int = 0  # where the calls lie that a checkpoint will repeat
     is_kept: bool = False
-    is_late: bool = False  # a copy that does not wait
-    elements: list[tuple[str, bool]] = dataclasses.field(default_factory=list)  # of lists: replay text, is kept
+    elements: Sequence[tuple[str, bool]] = ()  # of lists: replay text, is kept
 
 
 # For a call that is not recorded, but whose results take over a mark from its inputs.
 Passing = Callable[[Named], None]
+
+_function_operator = functools.lru_cache(maxsize=1024)(Operator)
 
 
 class ApiCalls:
@@ -87,10 +92,13 @@ class ApiCalls:
             return None
         if operator.name == "torch.Tensor.new" and all(isinstance(size, int | torch.Size) for size in args[1:]):
             operator = dataclasses.replace(operator, allocates=True)  # given a list, it copies that
-        tensors, values = arguments.split(operator, args, kwargs)
+        form, tensors = form_of(operator, args, kwargs)
         if operator.allocates:
             tensors = []
-        if operator.shares and any(self._is_uninitialised(tensor) for _, tensor in tensors):
+        memories = [call_graph.registry.memory(tensor) for _, tensor in tensors]
+        # Garbage must not be compared. Whether a call reads it or only fills it shows in the result.
+        unread = [place for place, memory in enumerate(memories) if memory is not None and memory.uninitialised]
+        if operator.shares and unread:
             return None  # about to be filled from outside PyTorch
         is_data = call_graph.in_script and not (call_graph.function_depth or call_graph.backward_depth)
         if is_data and self._follows_unrecorded(tensors):
@@ -102,36 +110,37 @@ class ApiCalls:
             return None
         if operator.slices and len(tensors) == 1 and self._may_be_scratch(tensors[0][1]):
             return None  # the slice is recorded if something reads it
-        row = call_graph.draft(Kind.API, operator.name, call_graph.sites.current(), arguments.to_json(values))
-        writes = {name for name, _ in tensors if name.partition(".")[0] in ("out", *operator.writes)}
-        if (operator.in_place or kwargs.get("inplace")) and tensors:
-            first = tensors[0][0].partition(".")[0]
-            writes |= {name for name, _ in tensors if name.partition(".")[0] == first}
-        if operator.keeps_statistics and (values.get("training") or values.get("use_input_stats")):
-            writes |= {"running_mean", "running_var"}
-        # Garbage must not be compared. Whether a call reads it or only fills it shows in the result.
-        unread = [place for place, (_, tensor) in enumerate(tensors) if self._is_uninitialised(tensor)]
-        ignored = self._ignored_scratch(operator, tensors, kwargs, unread)
-        unread, skipped = [place for place in unread if place not in ignored], {*ignored, *unread}
-        read = [named for place, named in enumerate(tensors) if place not in skipped]
-        numbers = iter(call_graph.resolve(read, (row.file, row.line)))
-        row.inputs = [-1 if place in skipped else next(numbers) for place in range(len(tensors))]
-        for place in ignored:
-            row.inputs[place] = call_graph.registry.add(tensors[place][1], None, Role.UNREAD)
-        row.input_names = [name for name, _ in tensors]
-        if kwargs.get("generator") is not None:
+        row = call_graph.draft(Kind.API, operator.name, site := call_graph.sites.current(), form.text)
+        may_ignore = operator.overwrites or operator.adds_product or "out" in kwargs
+        ignored = self._ignored_scratch(operator, tensors, kwargs, unread) if may_ignore else []
+        if is_partial := bool(ignored or unread):
+            row.inputs = self._resolve_others(tensors, site, ignored, unread)
+            unread = [place for place in unread if place not in ignored]
+        else:
+            row.inputs = call_graph.resolve(tensors, site, memories)
+        row.input_names = form.names[: len(tensors)]
+        if kwargs and kwargs.get("generator") is not None:
             row.random_state = -1
-        pending = Pending(operator, row, tensors, [version(tensor) for _, tensor in tensors], unread, writes)
-        pending.is_late = operator.copies and bool(kwargs.get("non_blocking") or any(arg is True for arg in args))
-        if not (skipped or call_graph.backward_depth or operator.escapes or operator.allocates):
+        pending = Pending(operator, row, tensors, memories, [version(tensor) for _, tensor in tensors], unread, form)
+        if not (is_partial or call_graph.backward_depth or operator.escapes or operator.allocates):
             if operator.for_each:
                 pending.elements = self._describe_elements(pending, args, kwargs)
             else:
-                row.replay = arguments.replay_text(args, kwargs, tensors)
-                pending.is_kept = self._keep_if_distinct(row.op, row.replay, tensors, row.inputs)
+                row.replay = (form.replay_text if all(memories) else arguments.replay_text)(args, kwargs, tensors)
+                if self._signatures is not None:
+                    pending.is_kept = self._keep_if_distinct(row.op, row.replay, tensors, row.inputs)
         if operator.maybe_random:
             pending.random_state = call_graph.mark_randomness()
         return pending
+
+    def _resolve_others(self, tensors: Named, site: Site, ignored: list[int], unread: list[int]) -> list[int]:
+        """The numbers of inputs of which some are not to be read. Those that are `unread` stay -1."""
+        call_graph, skipped = self._call_graph, {*ignored, *unread}
+        read = iter(call_graph.resolve([named for place, named in enumerate(tensors) if place not in skipped], site))
+        numbers = [-1 if place in skipped else next(read) for place in range(len(tensors))]
+        for place in ignored:
+            numbers[place] = call_graph.registry.add(tensors[place][1], None, Role.UNREAD)
+        return numbers
 
     def _keep_if_distinct(self, op: str, replay: str, tensors: Named, numbers: list[int]) -> bool:
         call_graph = self._call_graph
@@ -205,7 +214,7 @@ class ApiCalls:
         call_graph, row, operator = self._call_graph, pending.row, pending.operator
         if operator.maybe_random and call_graph.mark_randomness() != pending.random_state:
             row.random_state = pending.random_state
-        outputs = arguments.tensors_in(result)
+        outputs = [("", result)] if type(result) is torch.Tensor else arguments.tensors_in(result)
         if operator.allocates:
             for _, tensor in outputs:
                 if call_graph.in_script and not (call_graph.function_depth or call_graph.backward_depth):
@@ -215,7 +224,7 @@ class ApiCalls:
             return
         written = []
         for (name, tensor), before in zip(pending.tensors, pending.versions, strict=True):
-            if name in pending.writes or version(tensor) != before:
+            if name in pending.form.writes or version(tensor) != before:
                 place = next((p for p, (_, output) in enumerate(outputs) if output is tensor), len(outputs))
                 outputs[place : place + 1] = [(outputs[place][0] if place < len(outputs) else name, tensor)]
                 written.append(place)
@@ -225,9 +234,11 @@ class ApiCalls:
             return
         memories = [call_graph.registry.memory(tensor) for _, tensor in outputs]
         filled = self._settle_unread(pending, memories) if pending.unread else []
-        shared = [call_graph.registry.memory(tensor) for _, tensor in pending.tensors]
-        if any(memory is not None and (memory.is_arriving or memory.is_void) for memory in shared):
-            self._follow_unreadable(pending, shared, memories, bool(written))
+        shared = [call_graph.registry.memory(tensor) for _, tensor in pending.tensors] if written else pending.memories
+        for memory in shared:
+            if memory is not None and (memory.is_arriving or memory.is_void):
+                self._follow_unreadable(pending, shared, memories, bool(written))
+                break
         for memory in filter(None, memories) if operator.is_foreign else ():
             memory.fingerprints.clear()
         roles = []
@@ -235,11 +246,11 @@ class ApiCalls:
             if memory is not None and memory.uninitialised and not any(outputs[place][1] is t for t in filled):
                 roles.append(Role.UNREAD)
             else:
-                is_view = not (place in written or operator.is_foreign) and any(memory is other for other in shared)
+                is_view = not (place in written or operator.is_foreign) and memory in shared
                 roles.append(Role.VIEW if is_view else Role.RESULT)
         if call_graph.in_script and not self.from_gradients.isdisjoint(row.inputs):
             row.phase = Phase.OPTIMIZER  # clipping and the like
-        sources = self._late_sources(pending, outputs) if pending.is_late else {}
+        sources = self._late_sources(pending, outputs) if pending.form.may_be_late else {}
         if operator.for_each and not call_graph.backward_depth:
             self._finish_each(pending, outputs, bool(written), sources)
         else:
@@ -251,6 +262,7 @@ class ApiCalls:
                 roles=roles,
                 keep=pending.is_kept,
                 source=sources.get(0),
+                memories=memories,
             )
         if operator.is_foreign:
             self._look_for_writes(pending, row.outputs)
@@ -283,7 +295,7 @@ class ApiCalls:
         if any(memory is not None and memory.is_void for memory in given):
             for result in filter(None, results):
                 result.is_void = True
-        if pending.is_late or pending.operator.shares:
+        if pending.form.may_be_late or pending.operator.shares:
             return
         for place, memory in enumerate(given):
             is_read = has_written or not any(memory is other for other in results)
@@ -327,7 +339,7 @@ class ApiCalls:
             row.inputs[place] = (
                 memory.writes[-1] if memory.writes else call_graph.registry.add(tensor, None, Role.UNREAD)
             )
-            if name in pending.writes and (operator.overwrites or operator.is_foreign or name.startswith("out")):
+            if name in pending.form.writes and (operator.overwrites or operator.is_foreign or name.startswith("out")):
                 filled.append(tensor)
                 data = local(tensor)
                 memory.uninitialised = data.numel() * data.element_size() < data.untyped_storage().nbytes()
@@ -355,12 +367,12 @@ class ApiCalls:
             return None
         if quantised.hides_fp8():
             call_graph.notes.add(HIDDEN_FP8)
-        operator = Operator(f"{function.__module__}.{function.__qualname__}")
-        tensors, values = arguments.split(operator, args, kwargs)
-        row = call_graph.draft(Kind.FUNCTION, operator.name, call_graph.sites.current(), arguments.to_json(values))
+        operator = _function_operator(f"{function.__module__}.{function.__qualname__}")
+        form, tensors = form_of(operator, args, kwargs)
+        row = call_graph.draft(Kind.FUNCTION, operator.name, call_graph.sites.current(), form.text)
         read = [named for named in tensors if not self._is_uninitialised(named[1])]
         row.input_names, row.inputs = [name for name, _ in read], call_graph.resolve(read, (row.file, row.line))
-        pending = Pending(operator, row, tensors, [], [], set(), call_graph.mark_randomness(), len(call_graph.calls))
+        pending = Pending(operator, row, tensors, [], [], [], form, call_graph.mark_randomness(), len(call_graph.calls))
         pending.first_original = call_graph.originals.position(is_repeating=bool(call_graph.backward_depth))
         if len(read) == len(tensors) and not call_graph.backward_depth:
             row.replay = arguments.replay_text(args, kwargs, tensors)

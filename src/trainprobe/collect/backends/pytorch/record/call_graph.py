@@ -20,6 +20,8 @@ from trainprobe.collect.record.recomputation import Originals
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
 
+Memories = list[Memory | None]  # of some tensors, where the caller has them already
+
 
 def _serialise(tensors: dict[str, torch.Tensor]) -> bytes:
     with undisturbed():
@@ -93,7 +95,7 @@ class CallGraph(ForwardGraph):
                 row.module = roots.get(row.op.rpartition(".")[2], "")
         self.registry.rename(names)
 
-    def resolve(self, tensors: Named, site: Site | None = None) -> list[int]:
+    def resolve(self, tensors: Named, site: Site | None = None, memories: Memories | None = None) -> list[int]:
         """During backward, a tensor that the forward pass did not make stays -1.
 
         With the reader's `site`, it also looks for what a kernel has written since the last call.
@@ -104,7 +106,7 @@ class CallGraph(ForwardGraph):
         numbers: list[int] = []
         unexplained: list[tuple[int, int]] = []
         for place, (_, tensor) in enumerate(tensors):
-            memory = self.registry.memory(tensor)
+            memory = self.registry.memory(tensor) if memories is None else memories[place]
             known, fresh = self.registry.lookup(tensor, memory)
             if memory is not None and memory.unrecorded:
                 joins_graph = not self.in_script or any(other.requires_grad for _, other in tensors)
@@ -221,6 +223,7 @@ class CallGraph(ForwardGraph):
         roles: list[Role] | None = None,
         keep: bool = False,
         source: torch.Tensor | None = None,
+        memories: Memories | None = None,
     ) -> list[int]:
         """Put a call on the call graph with its outputs, and follow their gradients.
 
@@ -229,7 +232,7 @@ class CallGraph(ForwardGraph):
         is under way will put into the one output.
         """
         registry = self.registry
-        memories = [registry.memory(tensor) for _, tensor in outputs]
+        memories = memories or [registry.memory(tensor) for _, tensor in outputs]
         for place in written:
             registry.invalidate(memories[place])
         original = self.originals.find(row, len(outputs), torch.is_grad_enabled()) if self.backward_depth else -1

@@ -7,6 +7,7 @@ off in just that direction, by too little for a fingerprint to tell from the noi
 from __future__ import annotations
 
 import torch
+from torch.linalg import vector_norm
 from torch.nn import Module
 
 from trainprobe.collect.backends.pytorch.internals import CHILDREN, PARAMETERS, undisturbed
@@ -17,7 +18,7 @@ _ROWS = 16
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
     matrix = tensor.detach().reshape(-1, tensor.shape[-1])
-    return matrix[:: -(-len(matrix) // _ROWS)].to(torch.float32, copy=True)
+    return matrix[:: -(-matrix.shape[0] // _ROWS)].to(torch.float32, copy=True)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -45,5 +46,5 @@ class Directions:
             return
         with undisturbed():
             if (values := _rows(gradient)).shape == rows.shape and values.device == rows.device:
-                lengths = torch.cat([(values * rows).sum(1) / rows.norm(dim=1), values.norm(dim=1)])
+                lengths = torch.cat([(values * rows).sum(1) / vector_norm(rows, dim=1), vector_norm(values, dim=1)])
                 self.samples[number] = self._registry.add_sample(lengths, gradient.dtype)

@@ -23,6 +23,8 @@ from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
 _CLAIM = "trainprobe"
 _NO_PARTS = -2
 _MAX_NODES = 50_000  # a running total can drag the graphs of all earlier steps behind it
+# Where a gradient enters a node, or leaves it: its slot, the tensor that it is the gradient of, and its name.
+_Edge = tuple[int, int, str]
 
 
 class ForwardGraph(BaseCallGraph):
@@ -55,7 +57,7 @@ class _Claim:
     """Kept on a node: whose it is, and which recorded tensors its outputs are."""
 
     backward: _Backward
-    tensors: dict[int, int] = dataclasses.field(default_factory=dict)
+    tensors: dict[int, int]
 
 
 class _Door:
@@ -95,40 +97,42 @@ class Gradients:
 
     def follow(self, forward: int, outputs: Named, numbers: list[int]) -> None:
         """Claim the nodes that a call made, and hook those where gradients enter and leave it."""
-        call = self._call_graph.calls[forward]
-        keeps_tensors = self._call_graph.scopes[-1].keeps_tensors or forward in self._call_graph.kept_calls
-        backward = None
-        fresh = []
-        for place, ((_, tensor), number) in enumerate(zip(outputs, numbers, strict=True)):
+        call, backward = self._call_graph.calls[forward], None
+        fresh: list[Any] = []
+        entry: _Edge | None = None
+        for place, (_, tensor) in enumerate(outputs):
             try:
                 node = tensor.grad_fn
             except RuntimeError:  # a view that was made and written without gradients, as initialisers do
                 continue
             if node is None:
                 continue
-            backward = backward or _Backward(self._token, forward, keeps_tensors, _is_foreign(call))
+            if backward is None:
+                keeps_tensors = self._call_graph.scopes[-1].keeps_tensors or forward in self._call_graph.kept_calls
+                backward = _Backward(self._token, forward, keeps_tensors, _is_foreign(call.kind, call.op))
+            number, slot = numbers[place], tensor.output_nr
             # Such a node hands the gradient on unchanged; only a custom function can do more.
             passes_on = number in call.inputs and call.kind != Kind.FUNCTION
             claim = self._claim_of(node)
             # An earlier call's inner node: part of its gradient comes from inside that call, unrecorded.
             is_inner = claim is not None and claim.backward is not backward
             if claim is None:
-                claim = _put_claim(node, _Claim(backward))
+                claim = _put_claim(node, _Claim(backward, {}))
                 if not passes_on:
                     fresh.append(node)
-            if tensor.output_nr not in claim.tensors:
-                claim.tensors[tensor.output_nr] = number
-                if not passes_on:
-                    name = f"grad.{place}" if len(outputs) > 1 else "grad"
-                    entry = claim.backward, tensor.output_nr, _NO_PARTS if is_inner else number
-                    self._hook(
-                        node.register_prehook,
-                        Gradients._enter,
-                        *entry,
-                        f"inner{len(claim.tensors)}" if is_inner else name,
-                    )
+            if slot in claim.tensors:
+                continue
+            claim.tensors[slot] = number
+            if passes_on:
+                continue
+            if is_inner:
+                self._hook_entry(node, claim.backward, (slot, _NO_PARTS, f"inner{len(claim.tensors)}"))
+            elif len(outputs) > 1 or backward.is_foreign:
+                self._hook_entry(node, backward, (slot, number, f"grad.{place}" if len(outputs) > 1 else "grad"))
+            else:
+                entry = slot, number, "grad"
         if backward is not None and fresh:
-            self._claim_interior(backward, fresh)
+            self._claim_interior(backward, fresh, entry)
 
     def pass_through(self, inputs: Named, outputs: Named, first_original: int) -> None:
         """For a reentrant checkpoint: the recomputed calls, not its node, account for the gradient."""
@@ -138,8 +142,8 @@ class Gradients:
         for (_, tensor), number in zip(outputs, self._call_graph.resolve(outputs), strict=True):
             if (node := tensor.grad_fn) is not None:
                 if (claim := self._claim_of(node)) is None:
-                    claim = _put_claim(node, _Claim(_Backward(self._token, -1, False)))
-                    self._hook(node.register_prehook, Gradients._repeat_from, first_original)
+                    claim = _put_claim(node, _Claim(_Backward(self._token, -1, False), {}))
+                    node.register_prehook(functools.partial(self._door, Gradients._repeat_from, first_original))
                 claim.tensors[tensor.output_nr] = number
 
     def _repeat_from(self, position: int, _arrived: object) -> None:
@@ -149,33 +153,39 @@ class Gradients:
         claim = node.metadata.get(_CLAIM)
         return claim if claim is not None and claim.backward.owner is self._token else None
 
-    def _hook(self, register: Callable[..., object], method: Callable[..., None], *args: Any) -> None:
-        register(functools.partial(self._door, method, *args))
+    def _hook_entry(self, node: Any, backward: _Backward, entry: _Edge) -> None:
+        node.register_prehook(functools.partial(self._door, Gradients._enter, backward, entry))
 
-    def _claim_interior(self, backward: _Backward, nodes: list[Any]) -> None:
+    def _claim_interior(self, backward: _Backward, nodes: list[Any], entry: _Edge | None) -> None:
+        """`entry` is the first node's. PyTorch's own nodes leave what arrives as it is, so one hook can read both."""
         call = self._call_graph.calls[backward.forward]
         for node in nodes:  # grows as we go
-            exits = []
+            exits: list[_Edge] = []
             for slot, (child, output_nr) in enumerate(node.next_functions):
                 if child is None:
                     continue
-                if (leaf := _leaf_behind(child, claimed=_CLAIM in child.metadata)) is not None:
-                    exits.append((slot, self._leaf_number(leaf, call)))
-                    if (
-                        backward.is_foreign
-                        and isinstance(node, BackwardCFunction)
-                        and leaf is getattr(child, "variable", None)
-                    ):
-                        backward.weights += (exits[-1][1],)
-                elif (claim := self._claim_of(child)) is None:
-                    if _CLAIM not in child.metadata and len(nodes) < _MAX_NODES:
-                        _put_claim(child, _Claim(backward))
+                claim = child.metadata.get(_CLAIM)
+                if claim is None and (leaf := _leaf_behind(child)) is not None:
+                    target = self._leaf_number(leaf, call)
+                    if isinstance(node, BackwardCFunction) and leaf is getattr(child, "variable", None):
+                        backward.weights += (target,)
+                elif claim is None:
+                    if len(nodes) < _MAX_NODES:
+                        _put_claim(child, _Claim(backward, {}))
                         nodes.append(child)
-                elif output_nr in claim.tensors or claim.backward is not backward:
-                    exits.append((slot, claim.tensors.get(output_nr, -1)))
+                    continue
+                elif claim.backward.owner is self._token and (
+                    output_nr in claim.tensors or claim.backward is not backward
+                ):
+                    target = claim.tensors.get(output_nr, -1)
+                else:
+                    continue
+                exits.append((slot, target, self._input_name(call, target)))
             if exits:
-                named = [(slot, target, self._input_name(call, target)) for slot, target in exits]
-                self._hook(node.register_hook, Gradients._leave, backward, named)
+                node.register_hook(functools.partial(self._door, Gradients._leave, backward, entry, tuple(exits)))
+            elif entry is not None:
+                self._hook_entry(node, backward, entry)
+            entry = None
         if call.kind == Kind.OPAQUE:  # the nodes are all that tells what unseen code did
             backward.nodes = to_json({"nodes": sorted({node.name() for node in nodes})})
 
@@ -219,11 +229,10 @@ class Gradients:
     def _row(self, kind: str, backward: _Backward) -> CallRow:
         call = self._call_graph.calls[backward.forward]
         place = call.module, -1, call.micro_step, call.file, call.line
-        return CallRow(kind, Phase.BACKWARD, call.op, *place, forward=backward.forward)
+        return CallRow(kind, Phase.BACKWARD, call.op, *place, "{}", backward.forward)
 
-    def _enter(
-        self, backward: _Backward, slot: int, tensor: int, name: str, gradients: Sequence[torch.Tensor | None]
-    ) -> None:
+    def _enter(self, backward: _Backward, entry: _Edge, gradients: Sequence[torch.Tensor | None]) -> None:
+        slot, tensor, name = entry
         gradient = gradients[slot]
         if gradient is None:
             return
@@ -241,8 +250,9 @@ class Gradients:
             call_graph.registry.add_boundary(number, gradient)
         backward.arrived[name] = number
         backward.row, backward.first_tensor = -1, len(call_graph.registry.rows)
-        for weight in filter(self.leaves.__contains__, backward.weights):
-            self.main.call_starts(weight, self.leaves[weight])
+        for weight in backward.weights:
+            if weight in self.leaves:
+                self.main.call_starts(weight, self.leaves[weight])
 
     def _forget(self, gradients: Sequence[torch.Tensor | None], since: int) -> None:
         """A kernel may have put its results into a gradient that arrived, or into a saved tensor."""
@@ -255,10 +265,13 @@ class Gradients:
     def _leave(
         self,
         backward: _Backward,
-        exits: list[tuple[int, int, str]],
+        entry: _Edge | None,
+        exits: Sequence[_Edge],
         gradients: Sequence[torch.Tensor | None],
-        _arrived: object,
+        arrived: Sequence[torch.Tensor | None],
     ) -> None:
+        if entry is not None:
+            self._enter(backward, entry, arrived)
         call_graph = self._call_graph
         if backward.row < 0:
             row = self._row(call_graph.calls[backward.forward].kind, backward)
@@ -290,8 +303,9 @@ class Gradients:
             self.parts.setdefault(target, []).append(number)
 
 
-def _is_foreign(call: CallRow) -> bool:
-    return call.kind != Kind.API or (call.op.startswith("torch.ops.") and not call.op.startswith("torch.ops.aten."))
+@functools.cache
+def _is_foreign(kind: str, op: str) -> bool:
+    return kind != Kind.API or (op.startswith("torch.ops.") and not op.startswith("torch.ops.aten."))
 
 
 def _put_claim(node: Any, claim: _Claim) -> _Claim:
@@ -300,8 +314,8 @@ def _put_claim(node: Any, claim: _Claim) -> _Claim:
     return claim
 
 
-def _leaf_behind(node: Any, *, claimed: bool) -> torch.Tensor | None:
+def _leaf_behind(node: Any) -> torch.Tensor | None:
     """Autocast casts a weight once for all its uses, so that cast belongs to the weight, not to a call."""
-    if not claimed and node.name() == "ToCopyBackward0":
+    if node.name() == "ToCopyBackward0":
         node = node.next_functions[0][0]
     return node.variable if type(node).__name__ == "AccumulateGrad" else None

@@ -92,6 +92,11 @@ class Recorder:
         self._open = False
         self.call_graph.gradients.close()
 
+    def release(self) -> None:
+        """Its parts refer to each other, so the rows would otherwise wait for a full garbage collection."""
+        self.call_graph.calls.clear()
+        self.call_graph.registry.release()
+
     def write(self, *, complete: bool) -> None:
         self.abandon()
         call_graph = self.call_graph

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import torch
@@ -18,10 +19,11 @@ from trainprobe.store.run.schema import Role, TensorRow
 
 _SOURCES = (Role.PARAMETER, Role.BUFFER, Role.INPUT)
 _WRITES = 63
+PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(slots=True, eq=False)
 class Memory:
     """What is known about one storage."""
 
@@ -30,7 +32,7 @@ class Memory:
     pin: StorageWeakRef
     views: dict[Any, tuple[int, int | None]] = dataclasses.field(default_factory=dict)  # tensor, version
     fingerprints: dict[Any, int] = dataclasses.field(default_factory=dict)
-    writes: list[int] = dataclasses.field(default_factory=list)  # the latest results written into it
+    writes: tuple[int, ...] = ()  # the latest results written into it
     uninitialised: bool = False
     computed: bool = False
     unrecorded: bool = False  # holds a result of a pass that was not recorded, or what the script made of one
@@ -45,12 +47,12 @@ class Memory:
     name: str = ""
 
     def written(self, number: int) -> None:
-        self.writes = [*self.writes[-_WRITES - self.gradients :], number]
+        self.writes = (*self.writes[-_WRITES - self.gradients :], number)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """The part of a distributed tensor that this rank holds."""
-    if type(tensor) is torch.Tensor:
+    if type(tensor) in PLAIN_TENSORS:
         return tensor
     tensor = getattr(tensor, LOCAL_SHARD, tensor)
     if type(tensor).__name__ != "AsyncCollectiveTensor":
@@ -62,7 +64,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     cls = type(tensor)
-    if cls is not torch.Tensor and cls is not torch.nn.Parameter:
+    if cls not in PLAIN_TENSORS:
         is_lazy = issubclass(cls, torch.nn.parameter.UninitializedTensorMixin)
         if is_lazy or cls.__torch_dispatch__ is not _PLAIN_DISPATCH:
             return None
@@ -82,8 +84,8 @@ def _is_wrapper(tensor: torch.Tensor) -> bool:
 
 def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """This rank's values of a tensor that has a `Memory`, as a plain tensor."""
-    data: torch.Tensor | None = local(tensor)
-    if data is not None and _is_wrapper(data):
+    data: torch.Tensor | None = tensor
+    if type(tensor) not in PLAIN_TENSORS and _is_wrapper(data := local(tensor)):
         with undisturbed():
             data = quantised.decoded(data)
     return data if data is None or data.is_cpu or data.is_cuda else _device_of(data.device).in_plain_format(data)
@@ -98,13 +100,14 @@ def readable(tensor: torch.Tensor) -> bool:
     return _storage(tensor) is not None
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype)[len("torch.") :]
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     strides = None if tensor.is_contiguous() else tensor.stride()
-    return tensor.storage_offset(), tensor.shape, strides, tensor.dtype, tensor.is_conj()
+    return tensor.storage_offset(), tuple(tensor.shape), strides, tensor.dtype, tensor.is_conj()
 
 
 class TensorRegistry:
@@ -124,6 +127,9 @@ class TensorRegistry:
         kept = ((key, memory) for key, memory in alive if memory.computed and not memory.pin.expired())
         return {key: Memory(memory.pin, computed=True, unrecorded=memory.unrecorded) for key, memory in kept}
 
+    def release(self) -> None:
+        self.rows, self.fingerprints, self._memories, self._previous = [], Fingerprints(), {}, {}
+
     def rename(self, names: dict[str, str]) -> None:
         for row in self.rows:
             row.name = names.get(row.name, row.name) if row.name else ""
@@ -132,11 +138,13 @@ class TensorRegistry:
 
     def memory(self, tensor: torch.Tensor) -> Memory | None:
         """None for a tensor whose data cannot be read."""
-        tensor = local(tensor)
-        storage = _storage(tensor)
-        if storage is None and _is_wrapper(tensor) and (data := quantised.payload(tensor)) is not None:
-            storage = _storage(data)
-        return None if storage is None else self._memory_of(storage)
+        if type(tensor) in PLAIN_TENSORS:
+            storage = _storage(tensor)
+        else:
+            storage = _storage(tensor := local(tensor))
+            if storage is None and _is_wrapper(tensor) and (data := quantised.payload(tensor)) is not None:
+                storage = _storage(data)
+        return None if storage is None else self._memories.get(storage_id(storage)) or self._memory_of(storage)
 
     def regrown(self, storage: torch.UntypedStorage) -> None:
         """FSDP gives a released parameter's storage new memory, which holds garbage until it is gathered into."""
@@ -145,10 +153,9 @@ class TensorRegistry:
         memory.uninitialised = True
 
     def _memory_of(self, storage: torch.UntypedStorage) -> Memory:
-        memory = self._memories.get(storage_id(storage))
-        if memory is None:
-            memory = self._previous.pop(storage_id(storage), None) or Memory(StorageWeakRef(storage))
-            self._memories[storage_id(storage)] = memory
+        if (memory := self._memories.get(key := storage_id(storage))) is None:
+            earlier = self._previous.pop(key, None)
+            memory = self._memories[key] = earlier or Memory(StorageWeakRef(storage))
         return memory
 
     def lookup(self, tensor: torch.Tensor, memory: Memory | None) -> tuple[int, bool]:
@@ -187,24 +194,27 @@ class TensorRegistry:
         source: torch.Tensor | None = None,
     ) -> int:
         """Record the tensor as it is now, or as it will be once `source` has been copied into it."""
-        data, fingerprint = local(tensor), -1
-        if memory is not None and role is not Role.UNREAD:
-            fingerprint = self._fingerprint(data, memory) if source is None else self.fingerprints.add(source)
+        data, number, fingerprint, name = local(tensor), len(self.rows), -1, ""
+        if memory is None:
+            unshaped = data.is_nested or isinstance(data, torch.nn.parameter.UninitializedTensorMixin)
+            shape = () if unshaped else tuple(data.shape)
+        else:
+            layout, seen = _layout(data), version(data)
+            memory.views[layout], shape = (number, seen), layout[1]
+            if role is not Role.UNREAD and source is None:
+                fingerprint = self._fingerprint(data, memory, layout, seen)
+            elif role is not Role.UNREAD and source is not None:
+                fingerprint = self.fingerprints.add(source)
             if role is not Role.VIEW:
-                memory.computed = role not in _SOURCES
+                name, memory.computed = memory.name, memory.computed if role is Role.UNREAD else role not in _SOURCES
         dtype = dtype_name(data.dtype)
-        if type(data) is not torch.Tensor and _is_wrapper(data):
+        if type(data) not in PLAIN_TENSORS and _is_wrapper(data):
             dtype = quantised.stored_dtype(data) or dtype
             if fingerprint < 0 and role is not Role.UNREAD and not (data.is_nested or data.is_meta):
                 self.unreadable.add(type(data).__name__)
-        if fingerprint < 0:
-            role = Role.UNREAD
-        unshaped = data.is_nested or isinstance(data, torch.nn.parameter.UninitializedTensorMixin)
-        shape = () if unshaped else tuple(data.shape)
-        name = memory.name if memory is not None and role is not Role.VIEW else ""
+        role = Role.UNREAD if fingerprint < 0 else role
         self.rows.append(TensorRow(role, dtype, shape, tensor.requires_grad, fingerprint, call, name))
-        self.bind(data, memory, len(self.rows) - 1)
-        return len(self.rows) - 1
+        return number
 
     def add_boundary(self, number: int, tensor: torch.Tensor) -> None:
         """For what is the same in every layout: what enters and leaves a module, a weight, and their gradients."""
@@ -216,7 +226,7 @@ class TensorRegistry:
     def add_sample(self, values: torch.Tensor, dtype: torch.dtype, call: int = -1) -> int:
         """`dtype` is that of the tensor from which the values were taken. Nothing may change them later."""
         fingerprint = self.fingerprints.add(values, is_own=True)
-        self.rows.append(TensorRow(Role.SAMPLE, dtype_name(dtype), (len(values),), False, fingerprint, call))
+        self.rows.append(TensorRow(Role.SAMPLE, dtype_name(dtype), tuple(values.shape), False, fingerprint, call))
         return len(self.rows) - 1
 
     def values(self, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -227,18 +237,18 @@ class TensorRegistry:
     def read_again(self, tensor: torch.Tensor, memory: Memory) -> int:
         """A new fingerprint, or -1, which no tensor has yet."""
         memory.fingerprints.clear()
-        return self._fingerprint(local(tensor), memory)
+        data = local(tensor)
+        return self._fingerprint(data, memory, _layout(data), version(data))
 
-    def _read(self, tensor: torch.Tensor) -> int:
-        return -1 if (data := values_of(tensor)) is None else self.fingerprints.add(data)
-
-    def _fingerprint(self, tensor: torch.Tensor, memory: Memory) -> int:
+    def _fingerprint(self, tensor: torch.Tensor, memory: Memory, layout: tuple[Any, ...], seen: int) -> int:
         if memory.is_arriving or memory.is_void:
             return -1
-        if not (tensor.dim() and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
-            return self._read(tensor)
+        offset, shape, strides, dtype, is_conj = layout
+        is_matrix = shape and strides is None and not (is_conj or tensor.is_neg())
         # Reshaping the leading axes leaves the matrix as it is.
-        key = tensor.storage_offset(), tensor.numel(), tensor.shape[-1], tensor.dtype, version(tensor)
-        if key not in memory.fingerprints:
-            memory.fingerprints[key] = self._read(tensor)
-        return memory.fingerprints[key]
+        key = (offset, math.prod(shape), shape[-1], dtype, seen) if is_matrix else None
+        if (fingerprint := memory.fingerprints.get(key)) is None:
+            fingerprint = -1 if (data := values_of(tensor)) is None else self.fingerprints.add(data)
+            if key is not None:
+                memory.fingerprints[key] = fingerprint
+        return fingerprint

@@ -175,7 +175,7 @@ class Updates:
             row.output_names = [call_graph.registry.rows[row.inputs[0]].name or "update"]
             if (memory := call_graph.registry.memory(parameter)) is not None:
                 call_graph.registry.invalidate(memory)
-                memory.writes = []
+                memory.writes = ()
         self._waiting = []
 
     def unscaled(self, optimizer: Any) -> None:
