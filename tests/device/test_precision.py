@@ -130,9 +130,21 @@ def test_fp8_tensors_are_read_with_their_scales(tmp_path):
     healthy = compared(tmp_path, in_fp8(Float8), in_fp8(Float8))
     assert_outcome(healthy, "match")
     assert not [call for call in calls(healthy.runs[0].folder.path) if "Decode" in call["op"]]
-    faulty = compared(tmp_path, in_fp8(Float8), in_fp8(Float8, 2.0))
+    faulty = compared(tmp_path, in_fp8(Float8), in_fp8(Float8, 1.1))
     assert_outcome(faulty, ("middle", "forward"))
     assert faulty.origin["op"].endswith("Quantise")
+
+
+@on_device
+def test_an_fp8_weight_with_another_scale_is_found(tmp_path):
+    def with_scale(scale):
+        model = model_with(lambda module, x: x @ module.weight + x @ module.frozen)
+        data = (model.middle.weight.detach() * 100).to(torch.float8_e4m3fn)
+        model.middle.frozen = torch.nn.Parameter(Float8(data, torch.full((1,), scale, device="npu")), False)
+        return lambda: train(model)
+
+    assert_outcome(compared(tmp_path, with_scale(0.01), with_scale(0.01)), "match")
+    assert_outcome(compared(tmp_path, with_scale(0.01), with_scale(0.011)), ("middle", "weight"))
 
 
 @on_device

@@ -51,7 +51,7 @@ def test_a_wrapper_changes_nothing_that_is_recorded(tmp_path, wrap):
     for owner, names in NAMES.items():
         for name in names:
             setattr(owner, name, wrap(getattr(owner, name)))
-    for cached in (operators.describe, operators._stand_ins, torch.overrides.get_testing_overrides):
+    for cached in (operators.describe, operators.stand_ins, torch.overrides.get_testing_overrides):
         cached.cache_clear()  # as in a process that has had the wrappers from its start
     wrapped = recorded(tmp_path, lambda: train(model_with(function)))
     assert [pair for pair in zip(calls(wrapped), calls(plain), strict=True) if pair[0] != pair[1]] == []
@@ -71,6 +71,21 @@ def test_a_wrapper_of_a_method_runs_as_often_as_without_us(tmp_path, name):
     recorded(tmp_path, lambda: train(model_with(function)))
     assert seen.count("function") == 2
     assert not {"_operator_called", "run_once", "around_operator", "_record"}.intersection(seen)
+
+
+@on_device
+def test_wrappers_with_a_signature_of_their_own_or_without_a_name(tmp_path):
+    from trainprobe.collect.backends.pytorch import operators
+
+    plain, erf = recorded(tmp_path, lambda: train(model_with(function))), torch.special.erf
+    torch.special.erf = lambda x: erf(x)
+    torch.cumsum = functools.partial(torch.cumsum)  # PyTorch's table of signatures fails on this
+    for cached in (operators.describe, operators.stand_ins, torch.overrides.get_testing_overrides):
+        cached.cache_clear()
+    wrapped = recorded(tmp_path, lambda: train(model_with(function)))
+    assert [(call["op"], call["line"]) for call in calls(wrapped)] == [
+        (call["op"], call["line"]) for call in calls(plain)
+    ]
 
 
 @on_device

@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 import sysconfig
-from types import FrameType
+from types import CodeType, FrameType
 
 from trainprobe.version import PACKAGE_FOLDER
 
@@ -49,14 +49,19 @@ class CallSites:
             self._shown[filename] = name
         return name
 
-    def current(self) -> Site:
+    def current(self, wrappers: tuple[CodeType, ...] = ()) -> Site:
+        """`wrappers` are known to lie around the function that is called."""
         frame = sys._getframe().f_back
         while frame is not None:
             code = frame.f_code
             name = self._shown.get(code.co_filename)  # this runs for every operator
             if name is None:
                 name = self.shown_name(code.co_filename)
-            if name and not (code.co_flags & _ANY_ARGUMENTS == _ANY_ARGUMENTS and _passes_on(frame)):
+            if (
+                name
+                and code not in wrappers
+                and not (code.co_flags & _ANY_ARGUMENTS == _ANY_ARGUMENTS and _passes_on(frame))
+            ):
                 return name, frame.f_lineno or 0
             frame = frame.f_back
         return NOWHERE

@@ -74,6 +74,7 @@ ZEROED_ROW_ROUNDINGS = 100  # what the other rows may differ by, where that kern
 MARGIN = 2.2  # an origin's error is at least this many times what is explained
 LATER_MARGIN = 8.0  # on top, once a fault is about: its error is not noise, and travels differently
 MARGIN_OF_A_FACTOR = 1.5  # in healthy pairs, no factor has been over 1.1 times what is explained
+FP8_FACTOR = 0.02  # the most that rounding to FP8 changes a tensor by as a whole; a wrong scale does more
 POWER_OF_A_CALL = 3.0  # the most by which one call multiplies a small factor
 SLACK_OF_A_MATCH = 2.0  # an error that needs more to be excused forbids `match`
 UNITS_OF_NOISE = 30.0  # an inherited error past this many roundings is no longer plain noise

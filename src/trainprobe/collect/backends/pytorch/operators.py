@@ -9,7 +9,8 @@ import inspect
 import os
 import re
 import warnings
-from types import GetSetDescriptorType, MethodWrapperType
+from collections.abc import Hashable
+from types import CodeType, GetSetDescriptorType, MethodWrapperType
 from typing import Any
 
 import torch
@@ -57,6 +58,7 @@ class Operator:
     name: str
     parameters: tuple[str, ...] = ()
     defaults: tuple[tuple[str, Any], ...] = ()
+    wrappers: tuple[CodeType, ...] = ()  # that another library has put around it
     ignored: bool = False
     escapes: bool = False  # hands the tensor's values to Python
     shares: bool = False  # and lets Python write to them
@@ -90,7 +92,9 @@ def describe(func: Any) -> Operator:
     if _IGNORED.fullmatch(short) or home.startswith("torch.distributed"):
         return Operator(short, ignored=True, exposes=short == "data_ptr")
     parameters, defaults = _signature(func, short)
-    return dataclasses.replace(_by_name(_full_name(func, short, home), short), parameters=parameters, defaults=defaults)
+    name = _full_name(func, short, home)
+    wrappers = _wrappers(find(name), func) or ()
+    return dataclasses.replace(_by_name(name, short), parameters=parameters, defaults=defaults, wrappers=wrappers)
 
 
 def has_overloads(operator: Operator) -> bool:
@@ -171,29 +175,35 @@ def _full_name(func: Any, short: str, home: str) -> str:
         return f"torch.Tensor.{short}"
     for namespace in _NAMESPACES:
         name = short.removeprefix(namespace.rpartition(".")[2] + "_")
-        if _wraps(getattr(find(namespace), name, None), func):
+        if _wrappers(getattr(find(namespace), name, None), func) is not None:
             return f"{namespace}.{name}"
     return f"{'torch.nn.functional' if home == BUILT_IN_LAYERS.__name__ else home or 'torch'}.{short}"
 
 
-def _wraps(public: Any, func: Any, depth: int = 0) -> bool:
-    """Whether what has the public name is that function, or another library's wrapper around it."""
-    if public is func or not inspect.isfunction(public) or depth > _MAX_WRAPPERS:
-        return public is func
+def _wrappers(public: Any, func: Any, depth: int = 0) -> tuple[CodeType, ...] | None:
+    """Those of other libraries that lie between what has a public name and `func`. None if it does not lead there."""
+    if public is func or public is None or depth > _MAX_WRAPPERS:
+        return () if public is func else None
+    if isinstance(public, functools.partial):
+        return _wrappers(public.func, func, depth + 1)
+    if not inspect.isfunction(public):
+        return _wrappers(inspect.getattr_static(public, "__wrapped__", None), func, depth + 1)
     if public.__code__.co_filename.startswith(os.path.dirname(torch.__file__) + os.sep):
-        return False
+        return None
+    held = [vars(public).get("__wrapped__"), *map(public.__globals__.get, public.__code__.co_names)]
     with contextlib.suppress(ValueError):  # an empty cell
-        held = [cell.cell_contents for cell in public.__closure__ or ()]
-        held += [vars(public).get("__wrapped__"), *map(public.__globals__.get, public.__code__.co_names)]
-        return any(_wraps(inner, func, depth + 1) for inner in held if inner is not public)
-    return False
+        held += [cell.cell_contents for cell in public.__closure__ or ()]
+    inner = (_wrappers(own, func, depth + 1) for own in held if callable(own) and own is not public)
+    return next(((public.__code__, *found) for found in inner if found is not None), None)
 
 
 @functools.cache
-def _stand_ins() -> dict[Any, Any]:
-    with warnings.catch_warnings():
+def stand_ins() -> dict[Any, Any]:
+    """Functions with the signatures of PyTorch's. It is best asked for before a library has replaced any of those."""
+    with warnings.catch_warnings(), contextlib.suppress(AttributeError, TypeError):  # a replacement without a name
         warnings.simplefilter("ignore")  # building the table touches deprecated names
         return torch.overrides.get_testing_overrides()
+    return {}
 
 
 def _signature(func: Any, short: str) -> tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]:
@@ -202,7 +212,7 @@ def _signature(func: Any, short: str) -> tuple[tuple[str, ...], tuple[tuple[str,
         return _PARAMETERS[short], ()
     # The table is of the functions that had the public names when it was made, and those may be wrappers.
     public = find(_full_name(func, short, getattr(func, "__module__", None) or ""))
-    stand_in = _stand_ins().get(func) or (_stand_ins().get(public) if inspect.isfunction(public) else None)
+    stand_in = stand_ins().get(func) or (stand_ins().get(public) if isinstance(public, Hashable) else None)
     is_functional = inspect.isfunction(func) and not func.__qualname__.startswith(("Tensor", "_Tensor"))
     try:
         parameters = inspect.signature(func if is_functional or stand_in is None else stand_in).parameters

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import dataloader
 
-from trainprobe.collect.backends.pytorch import internals, randomness
+from trainprobe.collect.backends.pytorch import internals, operators, randomness
 from trainprobe.collect.backends.pytorch.arguments import tensors_in
 from trainprobe.collect.backends.pytorch.config.configuration import Configuration
 from trainprobe.collect.backends.pytorch.hooks.emitter import Emitter
@@ -53,6 +53,8 @@ class Session(PassSession):
         self._first_weights: tuple[weakref.ref[torch.nn.Module], torch.Tensor] | None = None
         self._trained: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # called with gradients, before training
         OPTIMIZERS.clear()
+        if plan.record:
+            operators.stand_ins()
         if not settings.dropout:
             randomness.disable_dropout(self._patches)
         self.configuration = RunConfiguration(Configuration())

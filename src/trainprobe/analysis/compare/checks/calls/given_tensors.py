@@ -60,8 +60,10 @@ class Sources:
     def judge(self, link: Link, gap: Distance, consumer: int) -> None:
         pair = self._pair
         explained = self._explained(link, gap)
+        is_quantised = not pair.number and pair.target.tensors.dtype[link.target].startswith("float8")
+        has_other_scale = is_quantised and pair.is_scaled(link, gap, explained)
         pair.accept(link, gap)
-        if not pair.exceeds(gap, explained):
+        if not (has_other_scale or pair.exceeds(gap, explained)):
             return
         ours, theirs, calls = pair.bench.tensors, pair.target.tensors, pair.target.calls
         name = theirs.name[link.target] or ours.name[link.bench]

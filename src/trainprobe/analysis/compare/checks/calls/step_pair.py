@@ -148,7 +148,10 @@ class StepPair:
 
     def is_scaled(self, link: Link, gap: Distance, explained: float) -> bool:
         """Rounding hardly ever gives a constant factor, so one that did not come in needs a smaller margin."""
-        norm, least = self.bench.tensors.norm[link.bench], th.MARGIN_OF_A_FACTOR * max(explained, gap.blur)
+        norm = self.bench.tensors.norm[link.bench]
+        if self.target.tensors.dtype[link.target].startswith("float8") and explained < math.inf:
+            explained = min(explained, th.FP8_FACTOR * norm)
+        least = th.MARGIN_OF_A_FACTOR * max(explained, gap.blur)
         if self.disturbed or gap.mismatch or gap.absolute * gap.doubt <= least or gap.relative <= self.tally.tolerance:
             return False
         factor = factor_between(*self._sketches(link)) if self.bench.tensors.size[link.bench] > SKETCH / 2 else None

@@ -110,7 +110,7 @@ class ApiCalls:
             return None
         if operator.slices and len(tensors) == 1 and self._may_be_scratch(tensors[0][1]):
             return None  # the slice is recorded if something reads it
-        row = call_graph.draft(Kind.API, operator.name, site := call_graph.sites.current(), form.text)
+        row = call_graph.draft(Kind.API, operator.name, site := call_graph.sites.current(operator.wrappers), form.text)
         may_ignore = operator.overwrites or operator.adds_product or "out" in kwargs
         ignored = self._ignored_scratch(operator, tensors, kwargs, unread) if may_ignore else []
         if is_partial := bool(ignored or unread):
