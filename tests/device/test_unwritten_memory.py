@@ -106,6 +106,25 @@ def test_garbage_that_is_used_is_a_fault(tmp_path):
     assert faulty.origin["op"].endswith("Tanh")
 
 
+class WithDummy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2, torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx, gradient, _):
+        return gradient * 2
+
+
+@on_device
+def test_garbage_is_not_blamed_for_a_later_fault(tmp_path):
+    def function(module, x):
+        return Tanh.apply(WithDummy.apply(x @ module.weight)[0], _padded)[:ROWS]
+
+    faulty = compared(tmp_path, job(function), job(function, 3.0))
+    assert {finding.op.rpartition(".")[2] for finding in faulty.faults} == {"Tanh"}
+
+
 class Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, state):

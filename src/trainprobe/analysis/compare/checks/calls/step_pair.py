@@ -157,6 +157,8 @@ class StepPair:
         factor = factor_between(*self._sketches(link)) if self.bench.tensors.size[link.bench] > SKETCH / 2 else None
         if factor is None or abs(factor - 1) * norm <= least:
             return False
+        if self.target.tensors.call[link.target] < 0:
+            return True
         read = {n for call in self.target.region([link.target]) for n in self.target.reads(call)}
         links = (Link("", key >> 32, key & 0xFFFFFFFF) for key in self._settled if key & 0xFFFFFFFF in read)
         return th.POWER_OF_A_CALL * sum(map(self._shift, links)) < abs(factor - 1)

@@ -7,6 +7,7 @@ differing part out, so that nothing which training depends on differs.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import math
 import re
@@ -66,6 +67,15 @@ def kernel_behind(pair: StepPair, t: int) -> int | None:
     return None if call == t else call
 
 
+@dataclasses.dataclass
+class _Reach:
+    """The tensors that one difference spreads to."""
+
+    links: list[Link]
+    sizes: dict[int, float] = dataclasses.field(default_factory=dict)  # of a written element, where a part is used
+    is_harmless: bool = False
+
+
 class Unwritten:
     def __init__(self, pair: StepPair) -> None:
         self._pair = pair
@@ -81,7 +91,7 @@ class Unwritten:
     def set_aside(self) -> None:
         """From here on, such tensors count as not read. What is taken from them is judged in their place."""
         pair, calls, seen = self._pair, self._pair.target.calls, set[int]()
-        if pair.disturbed or pair.crosses_frameworks:
+        if pair.crosses_frameworks:
             return
         self._judge_carried()
         for t, partner in enumerate(pair.target.partner):
@@ -90,10 +100,10 @@ class Unwritten:
             given = [link for link in pair.inputs(t) if self._may_be_workspace(link)]
             for link in (*given, *pair.outputs(t)):
                 if link.target not in seen and (gap := self._large_gap(link)) is not None:
-                    spoilt, is_harmless = self._follow(link, gap)
-                    seen.update(spoilt)
-                    if is_harmless:
-                        self._hide(link, spoilt)
+                    reach = self._follow(link, gap)
+                    seen.update(reached.target for reached in reach.links)
+                    if reach.is_harmless:
+                        self._hide(reach)
 
     def _may_be_workspace(self, link: Link) -> bool:
         tensors, tensor = self._pair.target.tensors, link.target
@@ -105,46 +115,49 @@ class Unwritten:
         least = min(th.UNWRITTEN_UNITS * self._pair.precision.coarsest, th.GROSS)
         return gap if gap is not None and gap.mismatch != "shape" and (gap.mismatch or gap.relative > least) else None
 
-    def _follow(self, first: Link, first_gap: Distance) -> tuple[dict[int, tuple[Link, float]], bool]:
-        """The tensors that the difference reaches, with the size of their proper elements. Does it end there?"""
-        pair, target = self._pair, self._pair.target
-        calls, spoilt, gaps = target.calls, [first], {first.target: first_gap}
-        sizes: dict[int, float] = {}
-        made_from: dict[int, int] = {}
-        is_harmless = True
+    def _follow(self, first: Link, first_gap: Distance) -> _Reach:
+        pair, calls = self._pair, self._pair.target.calls
+        reach, gaps, made_from = _Reach([first]), {first.target: first_gap}, dict[int, int]()
         # A buffer that was loaded or set wrongly may have only a small effect.
-        drop = math.inf if target.tensors.name[first.target] else th.UNWRITTEN_DROP
-        for link in spoilt:  # grows as we go
-            readers = self._readers.get(link.target, [])
-            maker = target.tensors.call[link.target]
-            is_weight = target.tensors.name[link.target] and (maker >= 0 or target.tensors.requires_grad[link.target])
-            is_gradient = maker >= 0 and calls.phase[maker] != Phase.FORWARD
-            is_only_result = link is first and maker >= 0 and len(calls.outputs[maker]) == 1
-            is_only_result = is_only_result and OVERWRITTEN not in calls.input_names[maker]
-            is_unpaired = any(pair.bench.partner[b] < 0 for b in self._bench_readers.get(link.bench, ()))
-            if is_weight or is_unpaired or (not readers and (is_gradient or is_only_result)):
-                is_harmless = False
-            for t in readers if is_harmless else ():
-                results = pair.outputs(t) if target.partner[t] >= 0 and calls.kind[t] in _COMPUTING else []
+        drop = math.inf if pair.target.tensors.name[first.target] else th.UNWRITTEN_DROP
+        for link in reach.links:  # grows as we go
+            if self._matters_itself(link, is_first=link is first):
+                return reach
+            for t in self._readers.get(link.target, ()):
+                is_argument = link.target in calls.inputs[t]
+                if not is_argument and any(map(self._large_gap, pair.inputs(t) if pair.target.partner[t] >= 0 else ())):
+                    continue  # a backward call whose gradient arrives wrong says nothing about what it has saved
+                results = pair.outputs(t) if pair.target.partner[t] >= 0 and calls.kind[t] in _COMPUTING else []
                 found = [(result, gap) for result in results if (gap := pair.distance(result)) is not None]
-                is_harmless &= bool(found) or (bool(results) and calls.forward[t] >= 0)
-                for result, gap in found:
-                    if result.target in gaps:
-                        continue
+                if not (found or (results and calls.forward[t] >= 0)):
+                    return reach
+                for result, gap in (each for each in found if each[0].target not in gaps):
                     if self._large_gap(result) and gap.relative * drop > min(gaps[link.target].relative, 1):
                         gaps[result.target], made_from[result.target] = gap, link.target
-                        spoilt.append(result)
-                    elif link.target in calls.inputs[t]:
-                        is_harmless &= self._may_leave_out(t, link.target, result.target)
-                        if self._takes_part(t, link.target, result.target):
-                            size = pair.bench.term(result.bench, "").rms
-                            sizes[link.target] = max(sizes.get(link.target, 0.0), size)
-            if not is_harmless:
-                break
-        for link in reversed(spoilt[1:]):
-            if link.target in sizes:
-                sizes.setdefault(made_from[link.target], sizes[link.target])
-        return {link.target: (link, sizes.get(link.target, 0.0)) for link in spoilt}, is_harmless
+                        reach.links.append(result)
+                    elif is_argument and not self._may_leave_out(t, link.target, result.target):
+                        return reach
+                    elif is_argument and self._takes_part(t, link.target, result.target):
+                        size = pair.bench.term(result.bench, "").rms
+                        reach.sizes[link.target] = max(reach.sizes.get(link.target, 0.0), size)
+        for link in reversed(reach.links[1:]):
+            if link.target in reach.sizes:
+                reach.sizes.setdefault(made_from[link.target], reach.sizes[link.target])
+        reach.is_harmless = True
+        return reach
+
+    def _matters_itself(self, link: Link, *, is_first: bool) -> bool:
+        """A weight does, and so does a gradient or a kernel's only result, though no call is seen to read it."""
+        pair, calls, tensors = self._pair, self._pair.target.calls, self._pair.target.tensors
+        maker = tensors.call[link.target]
+        if tensors.name[link.target] and (maker >= 0 or tensors.requires_grad[link.target]):
+            return True
+        if any(pair.bench.partner[b] < 0 for b in self._bench_readers.get(link.bench, ())):
+            return True  # what it does there cannot be followed
+        if maker < 0 or link.target in self._readers:
+            return False
+        is_only_result = is_first and len(calls.outputs[maker]) == 1 and OVERWRITTEN not in calls.input_names[maker]
+        return is_only_result or calls.phase[maker] != Phase.FORWARD
 
     def _may_leave_out(self, t: int, given: int, result: int) -> bool:
         """Arithmetic cannot. If its result agrees, it has only made a real difference look small."""
@@ -163,9 +176,10 @@ class Unwritten:
         is_data = tensors.requires_grad[given] or calls.forward[t] >= 0 or not is_kernel(calls.kind[t], calls.op[t])
         return bool(is_data) and is_float(tensors.dtype[given]) and is_float(tensors.dtype[result])
 
-    def _hide(self, first: Link, spoilt: dict[int, tuple[Link, float]]) -> None:
-        pair, maker = self._pair, self._pair.target.tensors.call[first.target]
-        for link, size in spoilt.values():
+    def _hide(self, reach: _Reach) -> None:
+        pair, maker = self._pair, self._pair.target.tensors.call[reach.links[0].target]
+        for link in reach.links:
+            size = reach.sizes.get(link.target, 0.0)
             if maker >= 0:
                 self._remember(link, maker)
             for side, tensor in ((pair.bench, link.bench), (pair.target, link.target)):
@@ -194,10 +208,10 @@ class Unwritten:
     def _judge_carried(self) -> None:
         pair, tensors = self._pair, self._pair.target.tensors
         earlier, pair.tally.set_aside = pair.tally.set_aside, {}
-        for t, partner in enumerate(pair.target.partner) if earlier else ():
+        for t, partner in enumerate(pair.target.partner) if earlier and not pair.disturbed else ():
             for link in pair.inputs(t) if partner >= 0 else ():
                 origin = earlier.pop(self._key(link.target), None) if tensors.call[link.target] < 0 else None
-                if origin and (gap := self._large_gap(link)) and not self._follow(link, gap)[1]:
+                if origin and (gap := self._large_gap(link)) and not self._follow(link, gap).is_harmless:
                     origin.details.append("the next step reads this result")
                     pair.tally.add_origin(origin)
                     pair.disturbed = True
