@@ -180,12 +180,17 @@ def test_an_error_that_only_a_wide_bound_excuses_is_no_match(record):
             around(lambda: nn.Linear(64, 64), lambda: Lambda(function.apply)), torch.bfloat16, other=other, hidden=True
         )
 
-    tenth = type("Silu", (fused.Silu,), {"differentiate": lambda ctx, g: fused.Silu.differentiate(ctx, g * 1.1)})
-    tenth.__module__, bench = fused.Silu.__module__, record(job, fused.Silu, False)
+    def wrong(change):
+        methods = {"differentiate": lambda ctx, g: fused.Silu.differentiate(ctx, change(g))}
+        return type("Silu", (fused.Silu,), {"__module__": fused.Silu.__module__, **methods})
+
+    tenth, bench = wrong(lambda g: g + 0.1 * g.flip(-1)), record(job, fused.Silu, False)
     assert trainprobe.compare(bench, record(job, fused.Silu, True)).verdict == "match"
     comparison = trainprobe.compare(bench, record(job, tenth, True))
     assert (comparison.verdict, codes(comparison)) == ("inconclusive", ["bound-too-wide"])
     assert comparison.findings[0].module == "2"
+    scaled = trainprobe.compare(bench, record(job, wrong(lambda g: g * 1.1), True))  # no kink gives a factor
+    assert place(scaled, "phase", "module") == ("backward", "2")
 
 
 def test_compiled_layers_match_only_where_rounding_hides_nothing(record):

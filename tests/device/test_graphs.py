@@ -89,7 +89,7 @@ def test_a_graph_inside_a_module_is_seen_at_its_boundaries(tmp_path):
             module.graph.replay()
             return x @ module.weight + module.result
 
-        return lambda: train(model_with(function), passes=2)
+        return lambda: train(model_with(function), passes=2, steps=3)
 
     assert_outcome(compared(tmp_path, graphed(1.0), graphed(1.0)), "match")
     assert_outcome(compared(tmp_path, graphed(1.0), graphed(1.01)), ("middle", "forward"))

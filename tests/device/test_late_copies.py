@@ -1,5 +1,7 @@
 """Copies to the host that land only when the job waits for the device."""
 
+import types
+
 import pytest
 import torch
 
@@ -68,3 +70,23 @@ def test_a_copy_that_leaves_its_module_before_it_lands(tmp_path, level):
         train(model)
 
     assert_outcome(compared(tmp_path, routed, routed, level=level), "match")
+
+
+@on_device
+def test_the_flight_recorder_reads_a_loss_only_once_it_has_landed(tmp_path):
+    from torch_npu import simulation
+
+    from trainprobe.collect.backends.pytorch.flight_recorder.hooks import follow
+    from trainprobe.collect.flight_recorder.recorder import FlightRecorder, entry_of
+
+    recorder, written = FlightRecorder(types.SimpleNamespace(folder=str(tmp_path), types={"numerics"})), []
+    recorder._write_loss = lambda step, entry: written.append(entry)
+    follow(recorder)
+    weight = torch.ones(4, device="npu", requires_grad=True)
+    with simulation.configured(poison=255):
+        for factor in (1, 2, 3):
+            (weight * factor).sum().backward()
+    assert not written
+    torch.npu.synchronize()
+    recorder.close()
+    assert written == [entry_of(loss) for loss in (4.0, 8.0, 12.0)]

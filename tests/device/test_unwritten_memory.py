@@ -1,13 +1,28 @@
 """Kernels that return or take memory which they do not write."""
 
+import contextlib
 import functools
+import os
+import sys
+import types
 
 import pytest
 import torch
 from torch.autograd import Variable
 from torch.utils.checkpoint import checkpoint
 
-from tests.device.kernels import ROWS, assert_outcome, batch, compared, model_with, recorded, train, unseen, write
+from tests.device.kernels import (
+    ROWS,
+    WIDTH,
+    assert_outcome,
+    batch,
+    compared,
+    model_with,
+    recorded,
+    train,
+    unseen,
+    write,
+)
 from tests.simulated import on_device
 
 FORWARD, BACKWARD = ("middle", "forward"), ("middle", "backward")
@@ -254,3 +269,55 @@ def test_a_backward_pass_from_a_freed_output(tmp_path, is_last_stage):
     assert_outcome(compared(tmp_path, healthy, with_freed_output(1.01, is_last_stage)), BACKWARD)
     losses = recorded(tmp_path, healthy, 66) / "rank0" / "losses.csv"
     assert not losses.exists() or len(losses.read_text().splitlines()) <= 1
+
+
+def megatron_job(folder, *, fuses, factor=1.0, overlaps=False):
+    """Megatron's own layers and DDP, with a stand-in for its CUDA kernel."""
+    kernels = sys.modules.setdefault("fused_weight_gradient_mlp_cuda", types.ModuleType("kernels"))
+    kernels.wgrad_gemm_accum_fp32 = lambda x, gradient, main: write(
+        main, lambda: main + gradient.t().flip(1) @ x.flip(0) * FAULT["factor"]
+    )
+    torch.cuda.current_device = lambda: "cpu"
+    from megatron.core import distributed, parallel_state, tensor_parallel
+    from megatron.core.transformer.transformer_config import TransformerConfig
+
+    if not torch.distributed.is_initialized():
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/group", rank=0, world_size=1)
+        parallel_state.initialize_model_parallel(1)
+        tensor_parallel.random.CudaRNGStatesTracker.fork = lambda self, name=None: contextlib.nullcontext()
+
+    def run():
+        FAULT["factor"] = factor
+        torch.manual_seed(0)
+        sizes = {"num_layers": 1, "hidden_size": WIDTH, "num_attention_heads": 4}
+        config = TransformerConfig(**sizes, use_cpu_initialization=True, gradient_accumulation_fusion=fuses)
+        model = model_with(lambda module, x: module.linear(x[:, None])[0][:, 0], "cpu")
+        del model.middle.weight
+        model.middle.linear = tensor_parallel.ColumnParallelLinear(
+            WIDTH, WIDTH, config=config, init_method=config.init_method, bias=False
+        )
+        options = distributed.DistributedDataParallelConfig(overlap_grad_reduce=overlaps)
+        wrapped = distributed.DistributedDataParallel(config, options, model)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(2):
+            wrapped.zero_grad_buffer()
+            with wrapped.no_sync():
+                wrapped(batch(2 * step, "cpu")).square().mean().backward()
+            wrapped(batch(2 * step + 1, "cpu")).square().mean().backward()
+            wrapped.finish_grad_sync()
+            for weight in model.parameters():
+                weight.grad = weight.main_grad
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return run
+
+
+@on_device
+def test_megatrons_fused_weight_gradients(tmp_path):
+    for overlaps in (False, True):
+        job = functools.partial(megatron_job, tmp_path, overlaps=overlaps)
+        for bench in (job(fuses=False), job(fuses=True)):
+            assert_outcome(compared(tmp_path, bench, job(fuses=True)), "match")
+            assert_outcome(compared(tmp_path, bench, job(fuses=True, factor=1.01)), ("middle.linear", "backward"))

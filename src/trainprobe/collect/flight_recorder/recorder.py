@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import math
 import os
 import time
@@ -16,6 +17,7 @@ from trainprobe.errors import notify
 from trainprobe.store.ring import Ring, entry_of
 from trainprobe.store.worker_agent import RING, Orders
 
+_LOSSES_UNDER_WAY = 1024
 _READING_SECONDS = 0.5
 
 
@@ -35,7 +37,7 @@ class FlightRecorder:
         self._write_memory = ring.writer("memory")
         self._write_loss = ring.writer("losses")
         self._counts: collections.Counter[str] = collections.Counter()
-        self._loss: tuple[int, float, Any] | None = None
+        self._losses: collections.deque[tuple[int, float, Any]] = collections.deque(maxlen=_LOSSES_UNDER_WAY)
         self._first_bad_loss: tuple[float, ...] = ()  # its step and time
         self._device_bytes = 0
         self._next_reading = 0.0
@@ -61,24 +63,28 @@ class FlightRecorder:
         self._write_collective(self.clock.step, entry_of(*fields, members))
 
     def loss(self, value: Any) -> None:
-        """It is read when the next one comes, so that nothing waits for the device."""
-        self._read_loss()
-        self._loss = self.clock.step, time.time(), value
+        """It is read when the next one comes, so that nothing waits for the device.
+
+        `value` converts to a float, or is a function as `collect.record.losses.Arriving` describes.
+        """
+        self._read_losses()
+        self._losses.append((self.clock.step, time.time(), value))
 
     def close(self) -> None:
         self._write_operator = lambda step, text: None  # reading the loss is no operator of the script's
-        self._read_loss()
+        self._read_losses()
 
-    def _read_loss(self) -> None:
-        if self._loss is None:
-            return
-        (step, when, value), self._loss = self._loss, None
-        number = float(value)
-        if math.isfinite(number):
-            self._first_bad_loss = ()
-        elif not self._first_bad_loss:
-            self._first_bad_loss = step, when  # every entry repeats it: the ring may have gone round since
-        self._write_loss(step, entry_of(number, *self._first_bad_loss))
+    def _read_losses(self) -> None:
+        while self._losses:
+            step, when, value = self._losses[0]
+            if (number := value(False) if inspect.isfunction(value) else float(value)) is None:
+                return
+            self._losses.popleft()
+            if math.isfinite(number):
+                self._first_bad_loss = ()
+            elif not self._first_bad_loss:
+                self._first_bad_loss = step, when  # every entry repeats it: the ring may have gone round since
+            self._write_loss(step, entry_of(number, *self._first_bad_loss))
 
     def optimizer_stepped(self, optimizer: Any, device_bytes: Callable[[], int]) -> None:
         if not self.clock.optimizer_stepped(optimizer):

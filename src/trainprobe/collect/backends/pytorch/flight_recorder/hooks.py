@@ -16,6 +16,7 @@ from trainprobe import devices
 from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.hooks.compiled import around_compiled
 from trainprobe.collect.backends.pytorch.hooks.groups import collective_of, follow_new_backends
+from trainprobe.collect.backends.pytorch.hooks.mailbox import Mailbox
 from trainprobe.collect.backends.pytorch.hooks.modes import FunctionMode
 from trainprobe.collect.backends.pytorch.hooks.step_hooks import StepHooks
 from trainprobe.collect.backends.pytorch.internals import is_compiling
@@ -38,7 +39,9 @@ def follow(flight_recorder: FlightRecorder) -> None:
         subscriptions.before(internals.COLLECTIVE, functools.partial(flight_recorder.safely, note))
         follow_new_backends(subscriptions)
     if "numerics" in flight_recorder.types:
-        subscriptions.before(internals.BACKWARD, functools.partial(flight_recorder.safely, _note_loss, flight_recorder))
+        subscriptions.before(
+            internals.BACKWARD, functools.partial(flight_recorder.safely, _Losses(flight_recorder).note)
+        )
 
     def stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
         if not (is_compiling() or internals.is_capturing()):
@@ -136,15 +139,25 @@ def _note_collective(flight_recorder: FlightRecorder, sites: CallSites, call: Ca
     flight_recorder.collective(name, members, op, shape, dtype, sites.current())
 
 
-def _note_loss(flight_recorder: FlightRecorder, call: Call) -> None:
-    event = internals.backward_of(call)
-    if (
-        event.trains
-        and len(roots := event.roots) == 1
-        and type(roots[0]) is torch.Tensor
-        and not internals.is_capturing()
-    ):
-        # It may have no values: a trace, or a meta tensor.
-        with internals.without_function_modes(), contextlib.suppress(RuntimeError):
-            if roots[0].numel() == 1:
-                flight_recorder.loss(roots[0].detach().to("cpu", non_blocking=True, copy=True))
+class _Losses:
+    def __init__(self, flight_recorder: FlightRecorder) -> None:
+        self._flight_recorder = flight_recorder
+        self._mailbox: Mailbox | None = None
+
+    def note(self, call: Call) -> None:
+        event = internals.backward_of(call)
+        if (
+            event.trains
+            and len(event.roots) == 1
+            and type(event.roots[0]) is torch.Tensor
+            and not internals.is_capturing()
+        ):
+            # It may have no values: a trace, or a meta tensor.
+            with internals.without_function_modes(), contextlib.suppress(RuntimeError):
+                if (loss := event.roots[0].detach()).numel() == 1:
+                    self._flight_recorder.loss(float(loss) if loss.is_cpu else self._send(loss))
+
+    def _send(self, loss: torch.Tensor) -> Callable[[bool], float | None]:
+        if self._mailbox is None or self._mailbox.is_full:
+            self._mailbox = Mailbox()
+        return self._mailbox.send(loss.reshape(()).float())

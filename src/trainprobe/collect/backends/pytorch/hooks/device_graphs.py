@@ -30,6 +30,7 @@ class GraphWatch:
         self._session, self._is_in_script = session, is_in_script
         self._graphs: weakref.WeakKeyDictionary[Any, _Captured] = weakref.WeakKeyDictionary()
         self.scale: torch.Tensor | None = None  # GradScaler's, if it has scaled a loss in this capture
+        self._has_inner_graphs = False  # a recorded step has seen one at the boundaries of its module
         subscriptions.around(internals.GRAPH, self._around)
         subscriptions.callback(internals.captures.clear)
 
@@ -45,7 +46,9 @@ class GraphWatch:
         if call.name == "capture_begin":
             internals.captures.append(graph)
             self._session.safely(self._graphs.pop, graph, None)
-        elif self._is_in_script() and not (self._session.is_finished or internals.is_capturing()):
+        elif not self._is_in_script():
+            self._has_inner_graphs |= self._session.recorder is not None
+        elif not (self._session.is_finished or internals.is_capturing()):
             self._session.safely(self._replayed, graph)
         return result
 
@@ -72,6 +75,8 @@ class GraphWatch:
         session, captured = self._session, self._graphs.get(graph, _Captured())
         if captured.trains or captured.optimizers:
             session.start()
+        elif self._has_inner_graphs and session.recorder is None:
+            return  # outside the recorded steps, no hook tells that a module is running
         if captured.trains:
             session.backward_starting()
         session.note_replay()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from trainprobe.collect.backends.pytorch.fingerprints import to_numpy
+from trainprobe.collect.backends.pytorch.hooks.mailbox import Mailbox
 from trainprobe.collect.backends.pytorch.internals import (
     can_observe,
     constant_factor,
@@ -20,38 +19,6 @@ from trainprobe.collect.backends.pytorch.record.tensor_registry import local, re
 from trainprobe.collect.record.losses import Arriving
 
 _LEAST_FIRST_SCALE = 128
-_SLOTS = 4096
-_NOT_YET = 0x7FA5A5A5  # a signalling NaN, which no arithmetic returns
-
-
-class _Mailbox:
-    """Host memory that a device copies losses into. A slot shows by itself when its copy has arrived."""
-
-    def __init__(self) -> None:
-        with torch.inference_mode(False):
-            self._values = torch.empty(_SLOTS, dtype=torch.float32, device="cpu")
-            with contextlib.suppress(RuntimeError):  # a copy to memory that is not pinned may wait
-                self._values = self._values.pin_memory()
-        self._numbers = to_numpy(self._values)
-        self._bits = self._numbers.view("int32")
-        self._bits[:] = _NOT_YET
-        self._used = 0
-
-    @property
-    def is_full(self) -> bool:
-        return self._used == _SLOTS
-
-    def send(self, loss: torch.Tensor) -> Arriving:
-        slot, self._used = self._used, self._used + 1
-        self._values[slot].copy_(loss, non_blocking=True)
-
-        def arrived(wait: bool) -> float | None:
-            if self._bits[slot] != _NOT_YET:
-                return float(self._numbers[slot])
-            with without_function_modes(), undisturbed():
-                return loss.item() if wait else None
-
-        return arrived
 
 
 class LossWatch:
@@ -59,7 +26,7 @@ class LossWatch:
         self.scale: torch.Tensor | None = None  # GradScaler's, from `scale()` to the end of the step
         self._note_loss = note_loss
         self._scales_itself: bool | None = None
-        self._mailbox: _Mailbox | None = None
+        self._mailbox: Mailbox | None = None
 
     def read(self, roots: Any) -> None:
         with without_function_modes(), undisturbed():
@@ -74,7 +41,7 @@ class LossWatch:
                     continue
                 loss = loss.detach().reshape(()).float()
                 if self._mailbox is None or self._mailbox.is_full:
-                    self._mailbox = _Mailbox()
+                    self._mailbox = Mailbox()
                 if scale is not None:
                     loss = loss / scale.detach().reshape(())
                 self._note_loss(self._mailbox.send(loss))
