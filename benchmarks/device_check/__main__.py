@@ -75,9 +75,6 @@ def check(runner, options, chosen, pattern):
     machine = json.loads(next(line for line in output.splitlines() if line.startswith('{"device"')))
     device, facts, groups, cost = machine["device"], machine["facts"], {}, ""
     print(f"Checking on: {facts['Device']}. This takes up to {options.minutes:g} minutes.", flush=True)
-    if "cost" in chosen:  # alone, since it measures time
-        result, cost = measure_cost(runner, device, machine["memory"] < LARGE_MODEL_BYTES)
-        groups["Cost benchmark"] = [result]
     with concurrent.futures.ThreadPoolExecutor(options.workers) as pool:
         futures = {
             title: pool.submit(runner.group, f"{__package__}.groups.{name}", device, pattern)
@@ -85,6 +82,9 @@ def check(runner, options, chosen, pattern):
             if name in chosen
         }
         groups |= {title: future.result() for title, future in futures.items()}
+    if "cost" in chosen:  # alone, since it measures time
+        result, cost = measure_cost(runner, device, machine["memory"] < LARGE_MODEL_BYTES)
+        groups["Cost benchmark"] = [result]
     facts |= {"Commit": commit(), "Checks": options.only or "all", "Time": f"{time.monotonic() - began:.0f} s"}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text(report.render(facts, groups, cost), encoding="utf-8")

@@ -19,6 +19,10 @@ OUT_OF_TIME = "the time ran out; allow more with `--minutes`"
 ALL = "(all)"
 
 
+def _seconds_since(*files):
+    return time.time() - max(file.stat().st_mtime for file in files)
+
+
 class Runner:
     def __init__(self, scratch, seconds, *, is_simulated):
         self._scratch, self._deadline = scratch, time.monotonic() + seconds
@@ -48,7 +52,9 @@ class Runner:
             options = {"cwd": folder, "env": self._variables, "start_new_session": True}
             child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=log, **options)
         try:
-            while child.poll() is None and not self.is_over() and time.time() - events.stat().st_mtime < self._silence:
+            while (
+                child.poll() is None and not self.is_over() and _seconds_since(events, folder / "out") < self._silence
+            ):
                 time.sleep(0.1)
             code = child.poll()
         finally:
@@ -62,7 +68,11 @@ class Runner:
         """The status and the remark of what was running when its process ended."""
         if code is None and self.is_over():
             return NOT_RUN, OUT_OF_TIME
-        what = f"It did not end in {self._silence:.0f} s." if code is None else f"Its process ended with code {code}."
+        what = (
+            f"It made no progress for {self._silence:.0f} s."
+            if code is None
+            else f"Its process ended with code {code}."
+        )
         return FAILED, f"{what}\n{errors}"
 
     def group(self, group, device, pattern):

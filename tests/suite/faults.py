@@ -30,9 +30,10 @@ class Fault:
     step: int = 0
     times: float | None = None  # a subtle fault is made this many times the healthy pair's error there
     device: str = "cpu"  # the target's
+    other_rounding: bool = True  # a real device has its own
 
     def healthy(self):
-        return self.bench.but(other_rounding=True, device=self.device)
+        return self.bench.but(other_rounding=self.other_rounding, device=self.device)
 
     def target(self, healthy_error=0.0):
         if self.times is None:

@@ -31,7 +31,8 @@ def _widened(func, args, kwargs):
         return expected
 
     def widen(value):
-        return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+        return value.to(value.device, torch.float64) if is_float else value  # on Ascend, `double()` gives float32
 
     exact = func(*tree_map(widen, args), **tree_map(widen, kwargs))
     for like, wide in zip(tree_flatten(expected)[0], tree_flatten(exact)[0], strict=True):

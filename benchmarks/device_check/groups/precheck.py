@@ -18,6 +18,7 @@ JOBS = {
 
 
 def passes(job, target):
+    target.unobserved(run_job, job.but(device=target.device))
     result = target.precheck(run_job, job.but(device=target.device))
     remark = f"{result.checked} of {result.signatures} signatures checked"
     expect(not blamed(result) and result.checked >= 0.95 * result.signatures > 0, [remark, *result.findings])
@@ -25,9 +26,10 @@ def passes(job, target):
 
 
 def is_named(fault, target):
-    result = target.precheck(run_job, fault.job.but(device=target.device), fault)
-    if not target.precheck.returned[1]:
+    job = fault.job.but(device=target.device)
+    if not target.unobserved(run_job, job, fault)[1]:
         raise NotRun(f"this device uses another kernel than `{fault.kernel}`")
+    result = target.precheck(run_job, job, fault)
     expect(blamed(result) and all(fault.blames(*found) for found in blamed(result)), result.findings)
 
 
