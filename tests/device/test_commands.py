@@ -1,4 +1,4 @@
-"""`monitor`, `memory`, `precheck` and the trainer on the simulated device, beyond what `make device` checks."""
+"""`monitor`, `memory`, `profile` and `precheck` on the simulated device, beyond what `make device` checks."""
 
 import dataclasses
 import functools
