@@ -17,7 +17,7 @@ demo: .venv/.base
 	$(BIN)/trainprobe compare runs/demo-bench runs/demo-ported; test $$? -eq 1
 	@echo "To see it: $(BIN)/trainprobe view runs/demo-bench runs/demo-ported"
 
-test: lint
+test: lint build/triton
 	$(MAKE) --jobs 2 --keep-going --output-sync test-jobs test-rest
 
 test-jobs:
@@ -33,7 +33,7 @@ lint: .venv/.dev
 	MYPYPATH=src $(BIN)/mypy compat/src/trainprobe_compat compat/src/msprobe compat/src/mindformers
 	$(BIN)/lint-imports
 
-acceptance: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/stacks/.ready servers
+acceptance: .venv/.dev build/triton build/msprobe/.ready build/msprobe-mindspore/.ready build/stacks/.ready servers
 	$(MAKE) --jobs 2 --keep-going --output-sync test-jobs test-rest CHOSEN="-m 'acceptance or not acceptance'"
 
 benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/trace-peers/.ready build/models/.ready
@@ -101,6 +101,10 @@ suite-mindspore:
 # In the environment of $(PYTHON), which has the user's own build of PyTorch. It installs nothing.
 device:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.device_check $(DEVICE) $(OPTIONS)
+
+# Apart from the tests' environment, since other libraries change their ways where they can import it.
+build/triton: | .venv/.dev
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.9.0
 
 servers: build/prometheus/bin/prometheus build/s3/bin/weed
 
