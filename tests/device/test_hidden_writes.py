@@ -168,6 +168,23 @@ def test_later_steps_look_where_the_first_found_a_write_or_an_address_was_taken(
     assert [len(calls(run, step, kind="opaque", phase="forward")) for step in (0, 1)] == [1, 1]
 
 
+def with_hook(factor, is_fused):
+    def function(module, x):
+        y = x @ module.weight
+        y.register_hook(lambda g: (write(g, lambda: g * factor), None)[1] if is_fused else g * factor)
+        return y.tanh()
+
+    return lambda: train(model_with(function))
+
+
+@on_device
+@pytest.mark.parametrize("bench_is_fused", [False, True])
+def test_a_kernel_in_a_gradients_hook(tmp_path, bench_is_fused):
+    bench = with_hook(0.9, bench_is_fused)
+    assert_outcome(compared(tmp_path, bench, with_hook(0.9, True)), "match")
+    assert_outcome(compared(tmp_path, bench, with_hook(0.91, True)), BACKWARD)
+
+
 def clipping(factor, is_fused):
     def clip(model):
         for weight in model.parameters():

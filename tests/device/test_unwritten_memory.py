@@ -140,6 +140,28 @@ def test_garbage_is_not_blamed_for_a_later_fault(tmp_path):
     assert {finding.op.rpartition(".")[2] for finding in faulty.faults} == {"Tanh"}
 
 
+class Choose(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        with unseen():
+            rows = torch.arange(50 * ROWS, device=x.device) % ROWS
+            rows[0] = FAULT["factor"]
+        return x.clone(), rows
+
+    @staticmethod
+    def backward(ctx, gradient, _):
+        return gradient
+
+
+@on_device
+def test_one_other_choice_is_not_taken_for_garbage(tmp_path):
+    def routed(module, x):
+        y, rows = Choose.apply((x @ module.weight).bfloat16() + 1)
+        return y.index_select(0, rows).float()[:ROWS]
+
+    assert_outcome(compared(tmp_path, job(routed, 0), job(routed, 2), poison=1), ("inconclusive", "near-tie"))
+
+
 class Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, state):

@@ -22,7 +22,7 @@ def slow(*values):
     [slow(model, precision, level) for model in MODELS for precision in PRECISIONS for level in ("api", "module")],
 )
 def test_a_healthy_model_is_silent(record, model, precision, level):
-    job = Job(model, precision, "eager" if level == "api" else "sdpa", clip=True, steps=2)
+    job = Job(model, precision, attention="eager" if level == "api" else "sdpa", clip=True, steps=2)
     trace = trainprobe.overflow(record(train, job, prepare(job), level=level))
     assert (trace.verdict, trace.findings) == ("finite", [])
 
@@ -33,7 +33,7 @@ def test_values_planted_at_random(tmp_path, level):
     """With -s, it prints the figures."""
     counts = collections.Counter()
     for number, model in enumerate(MODELS):
-        job = Job(model, PRECISIONS[number % 3], ("eager", "sdpa")[number % 2], steps=1)
+        job = Job(model, PRECISIONS[number % 3], attention=("eager", "sdpa")[number % 2], steps=1)
         kernels = count_kernels(job)
         for seed in range(DRAWS):
             outcome = plant(job, kernels, 1000 * number + seed, tmp_path / f"{model}{seed}", level)

@@ -74,6 +74,7 @@ class Operator:
     rectifies: bool = False  # its derivative jumps where its result changes sign
     copies: bool = False  # maybe to the host, and without waiting
     exposes: bool = False  # hands out the tensor's address, as Triton's launcher asks it to
+    adds_hook: bool = False  # that gets the tensor's gradient
     is_foreign: bool = False  # another library's kernel, which may write any tensor without raising its version
     writes: frozenset[str] = frozenset()  # the parameters that such a kernel says it writes
     only_converts: bool = False  # its arguments say no more than its result's dtype and device do
@@ -90,7 +91,7 @@ def describe(func: Any) -> Operator:
         return _describe_registered(func)
     home = getattr(func, "__module__", None) or ""
     if _IGNORED.fullmatch(short) or home.startswith("torch.distributed"):
-        return Operator(short, ignored=True, exposes=short == "data_ptr")
+        return Operator(short, ignored=True, exposes=short == "data_ptr", adds_hook=short == "register_hook")
     parameters, defaults = _signature(func, short)
     name = _full_name(func, short, home)
     wrappers = _wrappers(find(name), func) or ()

@@ -203,7 +203,11 @@ def blame(bench: Side, ours: list[int], target: Side, theirs: list[int]) -> Orig
         return None
     if origin.cause in (Cause.CODE, Cause.MISSING):
         # The first call may lie in a module that only begins the code, such as a fused projection.
-        paths = [side.calls.module[call] for side, region in ((bench, ours), (target, theirs)) for call in region]
+        calls = [(side, call) for side, region in ((bench, ours), (target, theirs)) for call in region]
+        # A mask that only plain attention needs is made outside its module.
+        trained = [(s, call) for s, call in calls if any(s.tensors.requires_grad[n] for n in s.calls.outputs[call])]
+        has_kernel = target.calls.kind[origin.call] == Kind.FUNCTION if origin.cause is Cause.CODE else False
+        paths = [side.calls.module[call] for side, call in (trained if has_kernel and trained else calls)]
         origin.module = common_module(paths) or origin.module
     if len(ours) + len(theirs) > 1:
         origin.details.append(

@@ -135,7 +135,7 @@ class Unwritten:
                     if self._large_gap(result) and gap.relative * drop > min(gaps[link.target].relative, 1):
                         gaps[result.target], made_from[result.target] = gap, link.target
                         reach.links.append(result)
-                    elif is_argument and not self._may_leave_out(t, link.target, result.target):
+                    elif is_argument and not self._may_leave_out(t, link.target, gaps[link.target], result.target):
                         return reach
                     elif is_argument and self._takes_part(t, link.target, result.target):
                         size = pair.bench.term(result.bench, "").rms
@@ -159,12 +159,15 @@ class Unwritten:
         is_only_result = is_first and len(calls.outputs[maker]) == 1 and OVERWRITTEN not in calls.input_names[maker]
         return is_only_result or calls.phase[maker] != Phase.FORWARD
 
-    def _may_leave_out(self, t: int, given: int, result: int) -> bool:
+    def _may_leave_out(self, t: int, given: int, gap: Distance, result: int) -> bool:
         """Arithmetic cannot. If its result agrees, it has only made a real difference look small."""
         calls, tensors = self._pair.target.calls, self._pair.target.tensors
         name = canonical(calls.op[t])
+        is_unrelated = gap.relative > th.GROSS
+        if not (is_unrelated or is_float(tensors.dtype[given])) and tensors.dtype[result] != tensors.dtype[given]:
+            return False  # a few other indices, as after a near tie, have a small effect too
         if is_kernel(calls.kind[t], calls.op[t]):
-            return not tensors.requires_grad[given] or tensors.size[result] < tensors.size[given]
+            return (is_unrelated and not tensors.requires_grad[given]) or tensors.size[result] < tensors.size[given]
         return bool(
             _SELECTS.fullmatch(name)
             or calls.kind[t] == Kind.ALIAS

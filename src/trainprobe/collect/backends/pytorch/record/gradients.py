@@ -14,6 +14,7 @@ from trainprobe.collect.backends.pytorch.arguments import Named, to_json
 from trainprobe.collect.backends.pytorch.hooks.graphs import keep_freeing_flat
 from trainprobe.collect.backends.pytorch.names import Names
 from trainprobe.collect.backends.pytorch.record.directions import Directions
+from trainprobe.collect.backends.pytorch.record.hidden_writes import HiddenWrites
 from trainprobe.collect.backends.pytorch.record.main_gradients import MainGradients, returns_placeholder
 from trainprobe.collect.backends.pytorch.record.tensor_registry import TensorRegistry
 from trainprobe.collect.record.call_graph import BaseCallGraph
@@ -33,6 +34,7 @@ class ForwardGraph(BaseCallGraph):
     registry: TensorRegistry
     names: Names
     directions: Directions
+    hidden_writes: HiddenWrites
     originals: Originals
     backward_depth: int
 
@@ -81,6 +83,7 @@ class Gradients:
         self.loss_scale: torch.Tensor | None = None
         self.scaled: dict[int, torch.Tensor] = {}  # the gradients that carry a loss scale
         self.unscaled: set[int] = set()  # those of them whose memory has lost it since
+        self._hooked: set[int] = set()  # the forward tensors whose gradients the job's hooks get
         self.main = MainGradients(call_graph.registry)
 
     def close(self) -> None:
@@ -94,6 +97,10 @@ class Gradients:
         """The result that a tensor was, by its place in the graph. -1 if it is not known."""
         claim = None if tensor.grad_fn is None else self._claim_of(tensor.grad_fn)
         return -1 if claim is None else claim.tensors.get(tensor.output_nr, -1)
+
+    def hook_added(self, tensor: torch.Tensor) -> None:
+        if not tensor.is_leaf and (number := self._call_graph.registry.peek(tensor)) >= 0:
+            self._hooked.add(number)
 
     def follow(self, forward: int, outputs: Named, numbers: list[int]) -> None:
         """Claim the nodes that a call made, and hook those where gradients enter and leave it."""
@@ -244,6 +251,12 @@ class Gradients:
             row.inputs, row.input_names = parts, [f"part.{place}" for place in range(len(parts))]
             number = self.read(gradient, call_graph.append(row), again=True)
             row.outputs, row.output_names = [number], [name]
+        elif tensor in self._hooked and (memory := call_graph.registry.memory(gradient)) is not None:
+            row = self._row(Kind.SUM, backward)  # if the hook has run a kernel in place
+            row.output_names, site = [name], (row.file, row.line)
+            number = call_graph.hidden_writes.read_again(
+                number, gradient, memory, site, lambda: row, self.scale_of(number)
+            )
         if backward.keeps_tensors:
             call_graph.keep(number, gradient)
         if tensor in call_graph.registry.boundaries:

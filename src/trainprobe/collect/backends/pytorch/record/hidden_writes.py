@@ -19,7 +19,7 @@ from trainprobe.collect.callsite import Site
 from trainprobe.collect.fingerprints.table import FingerprintTable, matrix_shape
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.numerics.fingerprint import NANS, NORM, PATTERN, SKETCH, WIDTH
-from trainprobe.store.run.schema import OVERWRITTEN, CallRow, Role, TensorRow
+from trainprobe.store.run.schema import OVERWRITTEN, CallRow, Kind, Role, TensorRow
 
 # Two readings of a tensor may be added up in different orders. Their sketches then differ by less than this
 # share, for each root of the sums' length.
@@ -118,7 +118,7 @@ class HiddenWrites:
                 others = [(name, current(n)) for name, n in zip(row.input_names, row.inputs, strict=True) if n >= 0]
                 inputs = [(OVERWRITTEN, earlier), *((name, n) for name, n in others if n != earlier)]
                 row.input_names, row.inputs = [name for name, _ in inputs], [n for _, n in inputs]
-                row.outputs, row.output_names = [len(tensors)], [""]
+                row.outputs, row.output_names = [len(tensors)], row.output_names if row.kind == Kind.SUM else [""]
                 if reading.scale is not None:
                     scaled[len(tensors)] = reading.scale
                 tensors.append(

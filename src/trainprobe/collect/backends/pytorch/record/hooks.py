@@ -113,6 +113,8 @@ class RecordingHooks(Collector):
         if operator is None or operator.ignored:
             if operator is not None and operator.exposes:
                 recorder.guarded(recorder.api.address_taken, call.args[0])
+            elif operator is not None and operator.adds_hook:
+                recorder.guarded(recorder.call_graph.gradients.hook_added, call.args[0])
             return run()
         if operator.maybe_random and not (recorder.call_graph.backward_depth or internals.is_capturing()):
             note_if_random(self._session.configuration.draws, call.function, call.args, call.kwargs)
