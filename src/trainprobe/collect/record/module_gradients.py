@@ -11,10 +11,14 @@ def add_module_gradients(calls: list[CallRow]) -> None:
     Module backward hooks would give the same, but they add nodes to the graph and forbid in-place calls.
     """
     rows: dict[int, CallRow] = {}
+    at_boundaries = {tensor for call in calls if call.kind == Kind.MODULE for tensor in (*call.inputs, *call.outputs)}
     for call in calls:
         if call.phase != Phase.BACKWARD or call.forward < 0 or call.kind == Kind.SUM:
             continue
         forward = calls[call.forward]
+        index = forward.parent
+        if at_boundaries.isdisjoint(forward.inputs) and at_boundaries.isdisjoint(forward.outputs) and index in rows:
+            continue  # as most calls are, it is inside its module
         arriving = [
             (forward.outputs[place], gradient)
             for name, gradient in zip(call.input_names, call.inputs, strict=True)
@@ -25,7 +29,6 @@ def add_module_gradients(calls: list[CallRow]) -> None:
             for name, gradient in zip(call.output_names, call.outputs, strict=True)
             if name in forward.input_names
         ]
-        index = forward.parent
         while index >= 0:
             module = calls[index]
             if index not in rows:

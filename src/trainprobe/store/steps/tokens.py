@@ -104,8 +104,9 @@ class Concealed:
         return data
 
     def _hide_arguments(self, data: set[int]) -> None:
+        from_python = set(filter(_FROM_PYTHON.search, {call.op for call in self.calls}))
         for number, call in enumerate(self.calls):
-            if _FROM_PYTHON.search(call.op):
+            if call.op in from_python:
                 least = 0 if not data.isdisjoint(call.outputs) else None
             elif call.op.endswith("__getitem__") and "[" in call.args + call.replay:
                 least = 1 if self._reads_a_table(call) else _INDEX_LIST
@@ -121,6 +122,8 @@ class Concealed:
             if call.kind != Kind.API or len(call.inputs) != 1 or len(call.outputs) != 1:
                 continue
             source, result = call.inputs[0], call.outputs[0]
+            if source not in self._tokens and source not in copies:
+                continue
             is_alike = self._size(result) == self._size(source) and self.tensors[result].dtype != "bool"
             is_cast = is_alike and is_float(self.tensors[result].dtype) and self._rows[result, ABSMAX] > 1
             if (source in self._tokens and (is_cast or _ONE_HOT.search(call.op))) or (source in copies and is_alike):

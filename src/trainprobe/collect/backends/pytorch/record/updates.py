@@ -34,7 +34,7 @@ def parameters_of(optimizer: Any) -> set[int]:
 
 def _can_sample(tensor: Any) -> bool:
     is_float = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
-    return is_float and readable(local(tensor)) and local(tensor).numel() > 0
+    return is_float and readable(data := local(tensor)) and data.numel() > 0
 
 
 def _states(optimizer: Any, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
