@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
+import trainprobe
 from tests.device.kernels import assert_outcome, compared, model_with, recorded, train, unseen
 from tests.runs import calls, tensors
 from tests.simulated import on_device
@@ -188,3 +189,50 @@ def test_fp8_inside_transformer_engines_kernels_forbids_a_match(tmp_path):
     hidden = scaled_products(is_hidden=True)
     assert_outcome(compared(tmp_path, hidden, hidden, poison=1), "match")
     assert_outcome(compared(tmp_path, hidden, hidden), ("inconclusive", "bound-too-wide"))
+
+
+class Applied(torch.nn.Module):
+    """A layer between two linear ones, on a batch of sequences."""
+
+    def __init__(self, layer, apply):
+        super().__init__()
+        self.first, self.layer, self.last, self.call = torch.nn.Linear(8, 32), layer, torch.nn.Linear(32, 4), apply
+
+    def forward(self, x):
+        return self.last(self.call(self.layer, self.first(x)))
+
+
+def as_cudnn(layer, x):
+    """Its recurrences follow the setting of its convolutions."""
+    from torch_npu import simulation
+
+    with simulation.configured(silent_hf32=True):
+        return layer(x)[0]
+
+
+HIDDEN_PRODUCTS = {
+    "recurrence": (lambda: torch.nn.RNN(32, 32, batch_first=True), as_cudnn),
+    "cell": (lambda: torch.nn.RNNCell(32, 32), lambda layer, x: layer(x[0], x[1])),
+    "attention": (lambda: torch.nn.MultiheadAttention(32, 4), lambda layer, x: layer(x, x, x)[0]),
+    "bilinear": (lambda: torch.nn.Bilinear(32, 32, 32), lambda layer, x: layer(x, x)),
+    "distances": (lambda: torch.nn.Linear(32, 32), lambda layer, x: torch.cdist(x[0], layer.weight)),
+    "convolution": (lambda: torch.nn.Conv1d(30, 30, 3), lambda layer, x: torch.conv1d(x, layer.weight, padding=1)),
+}
+
+
+@on_device
+@pytest.mark.parametrize("level", ["api", "module"])
+@pytest.mark.parametrize("name", HIDDEN_PRODUCTS)
+def test_products_inside_a_call_may_round_to_hf32(tmp_path, name, level):
+    torch.npu.matmul.allow_hf32 = name not in ("convolution", "recurrence")
+    for device in ("cpu", "npu"):
+        torch.manual_seed(0)
+        model = Applied(HIDDEN_PRODUCTS[name][0](), HIDDEN_PRODUCTS[name][1]).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with trainprobe.record(tmp_path / device, level=level):
+            for _ in range(2):
+                model(torch.randn(4, 30, 8).to(device)).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    comparison = trainprobe.compare(tmp_path / "cpu", tmp_path / "npu")
+    assert comparison.verdict == "match", comparison.findings

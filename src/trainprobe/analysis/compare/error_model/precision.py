@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -16,6 +17,8 @@ from trainprobe.numerics.dtypes import FLOAT32, unit
 from trainprobe.numerics.fingerprint import SKETCH, WIDTH
 from trainprobe.store.run.schema import HIDDEN_FP8, Kind, Phase, Role
 from trainprobe.store.steps.step import Step, parse_arguments
+
+ROUNDS_AS_CONVOLUTION = re.compile("(?i)conv(?!ert)|lstm|gru|rnn")  # cuDNN has one setting for them all
 
 
 def _applies_weight_matrix(step: Step, call: int) -> bool:
@@ -47,6 +50,13 @@ def _working_dtype(step: Step) -> str:
     return step.autocast
 
 
+def _may_convolve(step: Step) -> bool:
+    """In code that was not seen, only a kernel's weight tells."""
+    tensors = step.tensors
+    weights = (shape for shape, role in zip(tensors.shape, tensors.role, strict=True) if role is Role.PARAMETER)
+    return any(map(ROUNDS_AS_CONVOLUTION.search, set(step.calls.op))) or any(len(shape) > 2 for shape in weights)
+
+
 class Precision:
     """The benchmark may always round as its dtypes do. The target may round more only run-wide."""
 
@@ -59,6 +69,8 @@ class Precision:
         self.has_cpu = "cpu" in (bench.device, target.device)
         settings = [step.reduced_precision for step in (bench, target)]
         self.reduced = {name: [setting.get(name) for setting in settings] for name in ("matmul", "conv")}
+        if not any(map(_may_convolve, (bench, target))):  # accelerators allow convolutions TF32 by default
+            self.reduced["conv"] = [None, None]
         self.products = {name: max(unit(str(kind)) for kind in kinds) for name, kinds in self.reduced.items()}
         dtypes = (dtype for step in (bench, target) for dtype in set(step.tensors.dtype))
         self.coarsest = max(self.working, *self.products.values(), *map(unit, dtypes))  # anywhere in either step

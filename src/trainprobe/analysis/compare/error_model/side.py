@@ -14,7 +14,7 @@ from trainprobe.analysis.compare.align.operator_names import canonical
 from trainprobe.analysis.compare.error_model.families import backward_error, family, forward_error
 from trainprobe.analysis.compare.error_model.families.estimates import add_parts, with_rounding
 from trainprobe.analysis.compare.error_model.masks import before_masking, is_plain_mask
-from trainprobe.analysis.compare.error_model.precision import Precision, tanh_rounding
+from trainprobe.analysis.compare.error_model.precision import ROUNDS_AS_CONVOLUTION, Precision, tanh_rounding
 from trainprobe.analysis.compare.error_model.terms import (
     EXACT,
     UNBOUNDED,
@@ -289,7 +289,9 @@ class _Rules:
         if kind.is_product or kind.is_attention:
             rounding = max(rounding, precision.products["conv" if "conv" in op.lower() else "matmul"])
         elif not kind.has_rule and calls.kind[call] != Kind.API:  # it may work in less than it returns
-            rounding = max(rounding, precision.working, precision.products["matmul"])
+            rounding = max(rounding, precision.working, *precision.products.values())
+        elif not kind.has_rule and ROUNDS_AS_CONVOLUTION.search(op):
+            rounding = max(rounding, *precision.products.values())
         if kind.has_exponential:
             rounding = max(rounding, precision.exponential)
         terms = self._terms(inputs, calls.input_names[call])

@@ -173,7 +173,7 @@ class Session(PassSession):
             self._carried = {}
 
     def _finish(self) -> None:
-        self._carried = {}
+        self._carried, self._first_weights = {}, None
         self.optimizers.remove()
         super()._finish()
 

@@ -88,6 +88,7 @@ class BackwardCalls:
             if (gradient := gradient_of(leaf)) is not None:
                 self._record_gradient(number, leaf, gradient, id(leaf) in reducing)
         gradients.parts.clear()
+        call_graph.directions.backward_ended()
         gradients.loss_scale = None
         if accumulated:
             self._reduced.clear()

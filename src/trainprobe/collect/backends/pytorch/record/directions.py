@@ -7,7 +7,6 @@ off in just that direction, by too little for a fingerprint to tell from the noi
 from __future__ import annotations
 
 import torch
-from torch.linalg import vector_norm
 from torch.nn import Module
 
 from trainprobe.collect.backends.pytorch.internals import CHILDREN, PARAMETERS, undisturbed
@@ -18,7 +17,7 @@ _ROWS = 16
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
     matrix = tensor.detach().reshape(-1, tensor.shape[-1])
-    return matrix[:: -(-matrix.shape[0] // _ROWS)].to(torch.float32, copy=True)
+    return matrix[:: -(-matrix.shape[0] // _ROWS)].clone()
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -30,6 +29,7 @@ class Directions:
     def __init__(self, registry: TensorRegistry) -> None:
         self._registry = registry
         self._inputs: dict[int, tuple[int, torch.Tensor]] = {}  # by module call: its input's number, and some rows
+        self._used: set[int] = set()
         self.samples: dict[int, int] = {}  # by gradient
 
     def module_entered(self, module: Module, call: int, number: int, tensor: torch.Tensor) -> None:
@@ -44,7 +44,17 @@ class Directions:
         known, rows = self._inputs.get(module_call, (-1, None))
         if rows is None or known != subject or not _is_plain(gradient):
             return
+        self._used.add(module_call)
         with undisturbed():
-            if (values := _rows(gradient)).shape == rows.shape and values.device == rows.device:
-                lengths = torch.cat([(values * rows).sum(1) / vector_norm(rows, dim=1), vector_norm(values, dim=1)])
+            if (values := _rows(gradient).float()).shape == rows.shape and values.device == rows.device:
+                rows = rows.float()
+                lengths = torch.cat([(values * rows).sum(1) / rows.norm(dim=1), values.norm(dim=1)])
                 self.samples[number] = self._registry.add_sample(lengths, gradient.dtype)
+
+    def backward_ended(self) -> None:
+        """So that the rows of all micro-batches do not pile up on the device."""
+        while self._used:
+            del self._inputs[self._used.pop()]
+
+    def release(self) -> None:
+        self._inputs, self._used = {}, set()

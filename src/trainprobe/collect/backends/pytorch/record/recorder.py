@@ -96,6 +96,7 @@ class Recorder:
         """Its parts refer to each other, so the rows would otherwise wait for a full garbage collection."""
         self.call_graph.calls.clear()
         self.call_graph.registry.release()
+        self.call_graph.directions.release()
 
     def write(self, *, complete: bool) -> None:
         self.abandon()
