@@ -318,9 +318,9 @@ def test_nothing_stays_patched(record):
 def test_a_failure_inside_the_recorder_leaves_the_job_alone(
     calls_that_work, record, monkeypatch, capsys, recorder_may_fail
 ):
-    real, budget = TensorRegistry._fingerprint, iter(range(calls_that_work))
+    real, budget = TensorRegistry.add, iter(range(calls_that_work))
     monkeypatch.setattr(
-        TensorRegistry, "_fingerprint", lambda *args: real(*args) if next(budget, None) is not None else 1 / 0
+        TensorRegistry, "add", lambda *args, **more: real(*args, **more) if next(budget, None) is not None else 1 / 0
     )
     record(fit, network())
     assert capsys.readouterr().err.count("recording stopped at step 0") == 1

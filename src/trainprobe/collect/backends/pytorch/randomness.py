@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as functional
 
-from trainprobe.collect.backends.pytorch.fingerprints import to_numpy
+from trainprobe.collect.backends.pytorch.fingerprints.arrays import to_numpy
 from trainprobe.collect.backends.pytorch.internals import is_compiling, register_for_torchscript, undisturbed
 from trainprobe.collect.patches import Patches
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from trainprobe import devices
-from trainprobe.collect.backends.pytorch.fingerprints import to_numpy
+from trainprobe.collect.backends.pytorch.fingerprints.arrays import to_numpy
 from trainprobe.collect.backends.pytorch.hooks.modes import FunctionMode
 from trainprobe.collect.backends.pytorch.internals import undisturbed, without_function_modes
 from trainprobe.collect.backends.pytorch.operators import describe

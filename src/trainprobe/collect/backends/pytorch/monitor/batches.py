@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from trainprobe import devices
-from trainprobe.collect.backends.pytorch.fingerprints import to_numpy
+from trainprobe.collect.backends.pytorch.fingerprints.arrays import to_numpy
 from trainprobe.collect.backends.pytorch.internals import SAVED_TARGET
 from trainprobe.collect.backends.pytorch.record.tensor_registry import dtype_name, local
 from trainprobe.collect.monitor.batches import Raw

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from trainprobe import devices
-from trainprobe.collect.backends.pytorch.fingerprints import CHUNK, to_numpy
-from trainprobe.collect.backends.pytorch.fingerprints.arrays import extremes
+from trainprobe.collect.backends.pytorch.fingerprints.arrays import extremes, to_numpy
 from trainprobe.collect.backends.pytorch.internals import foreach_norm, sparse_values
 from trainprobe.collect.backends.pytorch.record.tensor_registry import dtype_name, local, readable
 from trainprobe.collect.monitor.readings import stride_of
 from trainprobe.store.run.metrics import Values
 
+_CHUNK = 1 << 23  # bounds the copy that a cast needs
 _WIDE = (torch.float32, torch.float64)
 _FUSES_NORMS = torch.__version__ >= (2, 4)  # earlier, _foreach_norm cannot widen, and float16 overflows
 
@@ -48,7 +48,7 @@ def _square_on_host(tensor: torch.Tensor) -> torch.Tensor:
     flat = _flat(tensor)
     if flat.dtype in _WIDE:
         return torch.dot(flat, flat)
-    return torch.stack([_square_on_host(piece.float()) for piece in flat.split(CHUNK)]).sum()
+    return torch.stack([_square_on_host(piece.float()) for piece in flat.split(_CHUNK)]).sum()
 
 
 class Gauge:
