@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import fnmatch
 from collections.abc import Callable
 
 import torch
@@ -14,12 +15,12 @@ from tests.suite.training import Job, prepare, train
 
 MODELS = ("gpt2", "llama", "bert", "t5", "vit", "resnet")
 PRECISIONS = ("float32", "autocast", "bfloat16", "float16")
-ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+ATTENTION = "_scaled_dot_product_*_attention*"  # each device has its own
 
 
 @dataclasses.dataclass(frozen=True)
 class Wrong:
-    """`corrupt(result, args)` replaces a result of the aten operator `kernel`. One of `apis` is to blame."""
+    """`corrupt(result, args)` replaces a result of the aten operator `kernel`, a glob. One of `apis` is to blame."""
 
     job: Job
     kernel: str
@@ -42,7 +43,7 @@ class WrongKernels(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         phase = "forward" if torch._C._current_autograd_node() is None else "backward"
         for fault in self.faults:
-            if (fault.kernel, fault.phase) == (func.overloadpacket.__name__, phase):
+            if fault.phase == phase and fnmatch.fnmatch(func.overloadpacket.__name__, fault.kernel):
                 tensor = result if isinstance(result, torch.Tensor) else result[fault.output]
                 if tensor is not None and tensor.numel():
                     wrong = fault.corrupt(tensor, args).to(tensor.dtype)

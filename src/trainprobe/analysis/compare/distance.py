@@ -73,6 +73,8 @@ def distance(bench: Tensors, b: int, target: Tensors, t: int) -> Distance | None
     gap = between(bench.sketch[b], target.sketch[t], bench.shape[b], bench.norm[b] or target.norm[t])
     if bench.bit_digest[b] == target.bit_digest[t] != 0 and gap.relative < th.SAME_BITS:
         return EQUAL
+    if bench.is_from_accelerator or target.is_from_accelerator:
+        gap = gap._replace(blur=th.OTHER_SUMS * gap.blur)
     if exact or not gap.absolute:
         return gap._replace(mismatch="integer") if has_digests or gap.absolute else gap
     # A float32 sum of squares stalls as it grows, so a large tensor's norm is less exact than its sketch.

@@ -30,6 +30,7 @@ KEPT_FINDINGS = 200  # distinct origins or remarks, so that memory does not grow
 
 # The distance between fingerprints.
 SUM_ROUNDING = 0.2 * 2.0**-24  # of a running float32 sum, for each root of its length
+OTHER_SUMS = 2.0  # times that rounding: how far an accelerator's sketch of a tensor is from the CPU's
 SAME_BITS = 1e-3  # sketches that are further apart show that two digests of bits are equal by chance
 NORM_ROUNDING = 2.0**-24 / 1000  # of a float32 norm, for each element
 MASK_MOVED = 1e-3  # the pattern of masked elements has changed by more than its rounding

@@ -37,7 +37,7 @@ class Backend:
         return module is not None and module.is_available() and int(match[2] or 0) < module.device_count()
 
     def refusal(self, op: str) -> str:
-        if op in self._references or allowed.find(op):
+        if op in self._references or op in _TRANSFERS or allowed.find(op):
             return ""
         return "it is not a listed operator, and has no reference; register one with trainprobe.reference"
 

@@ -160,6 +160,7 @@ class Tensors:
         has_digests = "bits" in table.file.schema_arrow.names
         self.bit_digest = _compact(_numbers(table["bits"], np.int64) if has_digests else np.zeros(self.count, np.int64))
         self.salt = 0  # of the small tensors' digests
+        self.is_from_accelerator = False
 
     def identity(self, tensor: int) -> Hashable:
         """Equal for equal tensors. On an accelerator, a sketch's rounding depends on what was read with it."""
@@ -211,6 +212,7 @@ class Step:
             self.tensors = Tensors(open_table(folder, name, crcs[name]))
             pa.default_memory_pool().release_unused()
             self._check_references()
+            self.tensors.is_from_accelerator = self.device != "cpu"
             self.tensors.salt = int(marker["salt"]) if "salt" in marker else self._hide_digests()
         except READ_ERRORS as error:
             raise damaged(folder, name, error) from error

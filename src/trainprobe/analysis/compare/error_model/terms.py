@@ -142,4 +142,5 @@ class Family:
     has_exponential: bool = False  # which some kernels compute less exactly
     has_proportional_error: bool = False  # each element of its result errs in proportion to its size
     needs_proportion: bool = False  # its rules read `Call.is_proportional`
+    rounds_as_its_input: bool = False  # an accelerator's autocast widens only its last stage
     takes_logits: bool = False  # a large negative mask in its first input does not count

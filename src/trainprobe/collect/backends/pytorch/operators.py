@@ -174,6 +174,8 @@ def _describe_registered(func: Any) -> Operator:
 def _full_name(func: Any, short: str, home: str) -> str:
     if getattr(func, "__qualname__", "").startswith(("TensorBase.", "_TensorBase.", "Tensor.")):
         return f"torch.Tensor.{short}"
+    if home == "torch.utils.backend_registration":  # it makes a plug-in's methods, such as `Tensor.npu`
+        return f"torch.Tensor.{short}"
     for namespace in _NAMESPACES:
         name = short.removeprefix(namespace.rpartition(".")[2] + "_")
         if _wrappers(getattr(find(namespace), name, None), func) is not None:

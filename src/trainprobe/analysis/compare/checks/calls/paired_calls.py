@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +29,7 @@ from trainprobe.store.run.schema import Kind, Phase, Role
 
 _ESCAPES = ("item", "tolist", "numpy", "array", "to", "int")
 _SET_BY_MODE = ("training", "train", "use_input_stats", "dropout_p", "p")
+_NARROWED_EVERYWHERE = re.compile("linear|r?matmul|addmm|baddbmm|conv(_transpose)?[123]d")
 _SUMS = (Kind.SUM, Kind.GRADIENT)
 
 Gaps = list[tuple[Link, Distance]]
@@ -160,7 +163,12 @@ class PairedCalls:
         if target.calls.forward[t] in target.blamed:
             return dict.fromkeys(ours, Limits(math.inf, math.inf))
         # A gradient is computed in the dtype in which it arrives.
-        arrived = (bench.calls.inputs[b], target.calls.inputs[t]) if is_backward else ((), ())
+        arrived: tuple[Sequence[int], ...] = (
+            (bench.calls.inputs[b], target.calls.inputs[t]) if is_backward else ((), ())
+        )
+        if not is_backward and family(target.calls.op[t]).rounds_as_its_input:
+            sides = (bench, b), (target, t)
+            arrived = tuple(side.calls.inputs[call][:1] if side.step.device != "cpu" else () for side, call in sides)
         rounding = pair.precision.allowed(bench.dtypes([*ours, *arrived[0]]), target.dtypes([*theirs, *arrived[1]]))
         if pair.disturbed:  # a lower dtype that has been reported travels on
             rounding = max(rounding, FLOAT32, *map(unit, target.dtypes(target.reads(t))))
@@ -321,7 +329,11 @@ class PairedCalls:
             return None
         if bench.dtypes(bench.calls.inputs[target.partner[t]]) != target.dtypes(target.calls.inputs[t]):
             return None  # it began earlier
-        if unit(dtypes[1]) > unit(dtypes[0]) and self._feeds_training(t) and not pair.precision.other_policy:
+        # Every device's autocast narrows a product of two matrices, so no policy explains a difference there.
+        is_of_matrices = sum(len(target.tensors.shape[tensor]) > 1 for tensor in target.calls.inputs[t]) > 1
+        is_everywhere = is_of_matrices and _NARROWED_EVERYWHERE.fullmatch(canonical(target.calls.op[t]))
+        is_policy = pair.precision.other_policy and (pair.crosses_frameworks or not is_everywhere)
+        if unit(dtypes[1]) > unit(dtypes[0]) and self._feeds_training(t) and not is_policy:
             return Origin.at(Cause.DTYPE, target, t) if gap.absolute else None
         message = f"`{target.calls.op[t]}` returns a different dtype: {Difference('its result', *dtypes)}"
         pair.remark("dtype-differs", t, message, "Check that this is intended.")

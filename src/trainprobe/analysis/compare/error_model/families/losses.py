@@ -73,7 +73,14 @@ def _log_space_error(call: Call, result: Term) -> float:
 
 
 FAMILIES = [
-    Family("cross_entropy", _cross_entropy, _cross_entropy_backward, has_exponential=True, takes_logits=True),
+    Family(
+        "cross_entropy",
+        _cross_entropy,
+        _cross_entropy_backward,
+        has_exponential=True,
+        takes_logits=True,
+        rounds_as_its_input=True,
+    ),
     Family("ctc_loss|rnnt_loss|logcumsumexp", _log_space, _log_space_backward),
     Family("(mse|l1|smooth_l1|huber)_loss", _squared_error, _squared_error_backward),
 ]
