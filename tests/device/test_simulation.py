@@ -38,6 +38,12 @@ def test_it_counts_kernels_copies_and_memory():
 
 
 @on_device
+def test_blocks_of_the_rounded_size_do_not_overlap():
+    tensors = [torch.empty(1, device="npu") for _ in range(50)]
+    assert torch.tensor(sorted(tensor.data_ptr() for tensor in tensors)).diff().min() >= 512
+
+
+@on_device
 def test_its_kernels_give_the_cpus_values_on_autograds_own_thread():
     torch.npu.conv.allow_hf32 = False
 

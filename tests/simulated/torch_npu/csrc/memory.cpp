@@ -63,7 +63,8 @@ struct DeviceMemory : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t bytes) override {
     TORCH_CHECK_WITH(OutOfMemoryError, bytes + state.live_bytes <= kCapacity, "NPU out of memory. Tried to allocate ",
                      bytes, " bytes");
-    auto* block = new Block{unwritten(bytes), (static_cast<int64_t>(bytes) + kGranule - 1) / kGranule * kGranule, {}};
+    int64_t rounded = (static_cast<int64_t>(bytes) + kGranule - 1) / kGranule * kGranule;
+    auto* block = new Block{unwritten(rounded), rounded, {}};
     account(true, *block);
     return {block->data, block, &free_block, kDevice};
   }
