@@ -79,7 +79,8 @@ def test_the_oldest_pytorch(wheel, tmp_path):
     """PyTorch 2.1 has wheels for Python 3.8 to 3.11. The recorder's own tests run on it too."""
     programs = environment_with(tmp_path / "env", OLDEST_TORCH, "numpy<2", "pytest", "hypothesis", f"{wheel}[watch]")
     main_job(programs, tmp_path)
-    tests = ["tests/collect/test_capture.py", "tests/collect/test_distributed.py", "tests/test_fingerprint.py"]
+    tests = ["tests/collect/test_capture.py", "tests/collect/test_distributed.py"]
+    tests += ["tests/fingerprints/test_definition.py", "tests/fingerprints/test_ways.py"]
     # This one comes first, since the others must hold after torch.compile has taken the optimizers' hooks off.
     tests[:0] = ["tests/collect/test_compiler.py"]
     tests += ["tests/memory/test_leaks.py", "tests/watching/test_detectors.py", "tests/configcheck/test_checker.py"]

@@ -288,7 +288,8 @@ def test_compare_lists_the_differences_beside_its_verdict(record, monkeypatch):
     target = record(lambda: fit(mlp()))
     code, out, _ = cli("compare", bench, target)
     assert code == 0 and "Configuration" in out and "NVIDIA_TF32_OVERRIDE: not set in bench, 0 in target" in out
-    assert [(f.severity, f.code) for f in trainprobe.compare(bench, target).findings] == [("info", "variable-differs")]
+    findings = [(f.severity, f.code) for f in trainprobe.compare(bench, target).findings]
+    assert findings == [("info", "variable-differs"), ("info", "setting-differs")]  # it turns convolutions' TF32 off
     assert check(bench, target)[0] == 1
     (target / "rank0/config.json").write_text("{")
     assert cli("compare", bench, target)[0] == check(bench, target)[0] == 2

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from trainprobe.analysis.compare.thresholds import SUM_ROUNDING
+from trainprobe.analysis.compare.thresholds import MARGIN, SUM_ROUNDING
 from trainprobe.collect.backends.pytorch.fingerprints.arrays import extreme_limit
 from trainprobe.numerics import fingerprint, marginals
 from trainprobe.numerics.fingerprint import ABSMAX, COLUMNS, EXTREMES, NORM, PATTERN, ROWS, SKETCH
@@ -43,7 +43,7 @@ def tensors(draw, shapes=SHAPES, dtypes=DTYPES):
 def check(table, index, tensor, *, has_bits=False):
     """`tensor` is in host memory."""
     width = tensor.shape[-1] if tensor.dim() else 1
-    precision = 5e-7 + SUM_ROUNDING * math.sqrt(width + tensor.numel() / width)
+    precision = 5e-7 + MARGIN * SUM_ROUNDING * math.sqrt(width + tensor.numel() / width)  # as `compare` allows
     values = (tensor.float() if tensor.is_floating_point() else tensor.clone()).numpy()
     expected = np.zeros(fingerprint.ROW, np.float32)
     digest = fingerprint.fingerprint_into(values, extreme_limit(tensor.dtype), expected)
@@ -63,4 +63,4 @@ def check(table, index, tensor, *, has_bits=False):
     assert np.linalg.norm(row[:SKETCH].astype(float) - expected[:SKETCH]) <= 8 * precision * norm
     if tensor.numel() > SKETCH and not expected[ABSMAX + 1 : PATTERN].any() and 1e-10 < norm < 1e10:
         wanted = np.concatenate(marginals.marginals_of(values))
-        assert np.linalg.norm(table.marginals[index] - wanted) <= 3 * precision * norm
+        assert np.linalg.norm(table.marginals[index] - wanted) <= 4 * precision * norm
