@@ -1,5 +1,6 @@
 """Each way of taking a fingerprint gives the definition's."""
 
+import math
 from unittest import mock
 
 import numpy as np
@@ -84,6 +85,16 @@ def test_tensors_in_host_memory(given, is_in_blocks):
         for index, tensor in zip(indices, given, strict=True):
             table.add_marginals(index, tensor)
             check(table, index, tensor)
+
+
+@pytest.mark.parametrize("shape", [(3, 70, 300), (40_000,), (5000, 9)])
+@pytest.mark.parametrize("value", [0.0, math.nan, None])
+def test_one_changed_element_of_a_host_tensor_is_noticed(shape, value):
+    table, tensor = Fingerprints(), random(0, *shape)
+    index = table.add(tensor)
+    assert table.is_unchanged(index, tensor)
+    tensor.view(-1)[12_345] = -tensor.view(-1)[12_345] if value is None else value
+    assert not table.is_unchanged(index, tensor)
 
 
 @given(tensors([(3, 70, 300), (40_000,), (5, 9)], DTYPES[:3]), budgets)

@@ -20,6 +20,7 @@ from trainprobe.numerics.fingerprint import ABSMAX, COLUMNS, NORM, ROWS, SAFE_MA
 TILE = 1 << 17  # elements for each thread: the passes after the first find them in its cache
 LONGEST = 1 << 18  # a longer side has too many weights to keep, and is read in blocks
 BLOCK = 1 << 15
+_ROUNDING, _SHORT_SUM = 2.0**-24, 64  # two orders of a sum differ by less, for each root of its length
 _LEAST_ROWS = 32  # with fewer, reading the weights costs more than reading the tile
 
 
@@ -59,11 +60,12 @@ def _add_to_cells(cells: NDArray[np.float64], values: NDArray[Any], start: int, 
     cells[start // by : start // by + len(sums)] += sums
 
 
-def _float_tiles(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def _float_tiles(tensor: torch.Tensor, *, is_one_pass: bool = False) -> Iterator[torch.Tensor]:
     width = tensor.shape[-1]
     most_rows = max(_LEAST_ROWS, TILE * torch.get_num_threads() // width)
     if tensor.is_contiguous() and tensor.dtype == torch.float32:
-        yield from tensor.view(-1, width).split(most_rows)
+        matrix = tensor.view(-1, width)
+        yield from [matrix] if is_one_pass or len(matrix) <= most_rows else matrix.split(most_rows)
         return
     buffer = torch.empty(min(most_rows, tensor.numel() // width), width, dtype=torch.float32, device="cpu")
     for _, piece in row_tiles(tensor.view(-1, width) if tensor.is_contiguous() else tensor, most_rows):
@@ -93,13 +95,24 @@ def read(tensor: torch.Tensor, out: NDArray[np.float32]) -> NDArray[np.float32] 
     return np.concatenate([sums, np.sqrt(squares)], dtype=np.float32)
 
 
+def has_row_marginals(tensor: torch.Tensor, known: NDArray[np.float32]) -> bool:
+    """Whether it still gives what `read` returned. That takes one pass, where a new fingerprint takes three."""
+    height, width = matrix_shape(tensor.shape, tensor.numel())
+    sums, (expected, norms) = np.zeros(marginals.cells(height)), known.reshape(2, -1)
+    for row, column, block in _blocks(tensor):
+        right = _weights(COLUMNS, column, block.shape[-1])[-1]
+        by_row = torch.cat([torch.mv(tile, right) for tile in _float_tiles(block, is_one_pass=True)])
+        _add_to_cells(sums, to_numpy(by_row), row, height)
+    return bool((abs(sums - expected) <= _ROUNDING * math.sqrt(_SHORT_SUM + width) * norms).all())
+
+
 def column_marginal(tensor: torch.Tensor) -> NDArray[np.float32]:
     width = tensor.shape[-1]
     cells = np.zeros(marginals.cells(width))
     for row, column, block in _blocks(tensor):
         height, count = matrix_shape(block.shape, block.numel())
         left, total = _weights(ROWS, row, height)[-1], torch.zeros(count, dtype=torch.float32, device="cpu")
-        for tile in _float_tiles(block):
+        for tile in _float_tiles(block, is_one_pass=True):
             total.addmv_(tile.t(), left[: len(tile)])
             left = left[len(tile) :]
         _add_to_cells(cells, to_numpy(total), column, width)

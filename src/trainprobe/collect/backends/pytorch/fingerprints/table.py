@@ -85,8 +85,15 @@ class Fingerprints(FingerprintTable):
             tensor = tensor.detach().resolve_neg()
             if tensor.numel() <= SMALL:
                 self.marginals[index] = np.concatenate(marginals.marginals_of(_copied(tensor)))
-            elif (by_row := self._row_marginals.pop(index, None)) is not None:
+            elif (by_row := self._row_marginals.get(index)) is not None:
                 self.marginals[index] = np.concatenate([by_row, host.column_marginal(tensor)])
+
+    def is_unchanged(self, index: int, tensor: torch.Tensor) -> bool:
+        """For a large tensor in host memory. False also where only a new fingerprint can tell."""
+        if (known := self._row_marginals.get(index)) is None or not tensor.is_floating_point() or tensor.is_neg():
+            return False
+        with undisturbed(), without_autocast():
+            return host.has_row_marginals(tensor.detach(), known)
 
     def add_signs(self, index: int, tensor: torch.Tensor) -> None:
         """Give a float tensor a digest of which elements are positive."""

@@ -88,6 +88,8 @@ class HiddenWrites:
         registry = self._registry
         if memory.exchanges or memory.uninitialised or memory.is_scaled_loss or registry.rows[number].fingerprint < 0:
             return number
+        if type(number) is int and registry.is_unchanged(number, tensor):
+            return number
         if (fingerprint := registry.read_again(tensor, memory)) < 0:
             return number
         marked = _Reread(number)

@@ -234,6 +234,11 @@ class TensorRegistry:
         memory = self.memory(tensor)
         return None if memory is None or memory.is_arriving or memory.is_void else values_of(tensor)
 
+    def is_unchanged(self, number: int, tensor: torch.Tensor) -> bool:
+        """False also where only `read_again` can tell."""
+        is_plain = type(tensor) in PLAIN_TENSORS and tensor.is_cpu
+        return is_plain and self.fingerprints.is_unchanged(self.rows[number].fingerprint, tensor)
+
     def read_again(self, tensor: torch.Tensor, memory: Memory) -> int:
         """A new fingerprint, or -1, which no tensor has yet."""
         memory.fingerprints.clear()
