@@ -211,3 +211,14 @@ def test_a_run_from_before_hidden_writes_were_seen_still_compares(tmp_path):
     for marker in old.glob("rank0/step*/step.json"):
         edit_json(marker, sees_hidden_writes=False)
     assert_outcome(trainprobe.compare(old, recorded(tmp_path, clipping(0.9, True))), "match")
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, "match"), (1.01, FORWARD)])
+def test_a_write_to_a_large_tensor_in_host_memory(record, factor, expected):
+    def job(function):
+        train(model_with(lambda module, x: function(module, x.repeat(32, 1)), "cpu"))
+
+    bench = record(job, lambda module, x: (x @ module.weight * 1.02).t().contiguous().t().tanh())
+    target = record(job, functools.partial(between_calls, factor))
+    assert_outcome(trainprobe.compare(bench, target), expected)
+    assert calls(target, kind="opaque", module="middle")
