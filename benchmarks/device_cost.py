@@ -5,6 +5,7 @@ The kinds of step take turns in one process. On the simulated device, run it wit
 """
 
 import argparse
+import contextlib
 import gc
 import json
 import pathlib
@@ -114,18 +115,20 @@ class Bench:
             optimizer.step()
             optimizer.zero_grad()
 
-        def measured() -> tuple[float, int, int]:
-            if self.device.type == "cpu":
-                return self.timed(step), 0, 0
-            self.module.reset_peak_memory_stats()
-            return self.timed(step), self.module.max_memory_allocated(), self.module.memory_allocated()
+        def measured(around) -> tuple[float, int, int]:
+            if has_memory:
+                self.module.reset_peak_memory_stats()
+            with around:
+                seconds = self.timed(step)
+            if not has_memory:
+                return seconds, 0, 0
+            return seconds, self.module.max_memory_allocated(), self.module.memory_allocated()
 
+        has_memory = self.device.type != "cpu"
         gc.collect()
-        plain = measured()
-        with trainprobe.record(next(self._runs), steps="0"):
-            recorded = measured()
+        plain, recorded = measured(contextlib.nullcontext()), measured(trainprobe.record(next(self._runs), steps="0"))
         seconds, peak, left = (own - other for own, other in zip(recorded, plain, strict=True))
-        return f"{seconds:.2f} s" + f", {peak / MIB:.1f} MiB, {left:,} bytes" * (self.device.type != "cpu")
+        return f"{seconds:.2f} s" + f", {peak / MIB:.1f} MiB, {left:,} bytes" * has_memory
 
     def training(self, sizes: dict, tokens: tuple[int, int], rounds: int) -> dict[str, str]:
         step = self.llama(sizes, tokens, torch.bfloat16)
@@ -133,7 +136,7 @@ class Bench:
         monitored = []
         for _ in range(rounds):
             plain = sum(self.timed(step) for _ in range(10))
-            with trainprobe.monitor(next(self._runs)):
+            with trainprobe.monitor(next(self._runs), recordings=0):
                 step()  # it collects the configuration
                 monitored.append(sum(self.timed(step) for _ in range(10)) / plain)
         return {

@@ -65,6 +65,7 @@ def measure(model: str, scratch: pathlib.Path) -> dict[str, str]:
     return {
         "Plain step": f"{statistics.median(ours['plain']):.3g} s",
         "Recorded step / plain step": f"{ratio:.2f} (msprobe {their_ratio:.2f})",
+        "The next recorded step / plain step": f"{median_of(ours, 'second', float.__truediv__):.2f}",
         "Added time / msprobe's": f"{added / their_added:.2f} ({added:.3g} s, {their_added:.3g} s)",
         "Step outside `--steps` / plain step": f"{median_of(ours, 'outside', float.__truediv__):.3f}",
         "The job's first step / plain step": f"{median_of(ours, 'first', float.__truediv__):.2f}",

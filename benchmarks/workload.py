@@ -27,7 +27,7 @@ config = transformers.GPT2Config(**sizes, use_cache=False, layer_norm_epsilon=ar
 model = transformers.GPT2LMHeadModel(config).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 tokens = torch.randint(config.vocab_size, (1, length))
-seconds = {"plain": [], "first": [], "outside": [], "recorded": []}
+seconds = {"plain": [], "first": [], "outside": [], "recorded": [], "second": []}
 
 
 def step(debugger=None) -> float:
@@ -52,10 +52,11 @@ elif arguments.tool == "trainprobe":
     step()
     for number in range(arguments.rounds):
         seconds["plain"].append(step())
-        with trainprobe.record(arguments.folder / str(number), steps="2"):
+        with trainprobe.record(arguments.folder / str(number), steps="2-3"):
             seconds["first"].append(step())
             seconds["outside"].append(step())
             seconds["recorded"].append(step())
+            seconds["second"].append(step())
 else:
     debugger = peer.debugger(arguments.folder, arguments.tool, [2 * number + 1 for number in range(arguments.rounds)])
     for _ in range(arguments.rounds):

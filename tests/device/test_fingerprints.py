@@ -172,3 +172,23 @@ def test_equal_bits_are_equal_whatever_was_read_beside_them(tmp_path):
     assert distance(bench, weight, target, weight) is EQUAL and bench.identity(weight) == target.identity(weight)
     target.bit_digest[weight] += 1
     assert distance(bench, weight, target, weight).relative > 1e-6
+
+
+@pytest.mark.parametrize(
+    ("fill", "shift", "expected"), [(-2e38, 0, "match"), (-1e37, 0, "match"), (-2e38, 1, "diverged")]
+)
+@on_device
+def test_a_mask_so_large_that_its_sketch_overflows(tmp_path, fill, shift, expected):
+    from tests.device.kernels import model_with, train
+
+    def job(device, shift):
+        def attention(module, x):
+            mask = torch.full((len(x), len(x)), fill, device=x.device).triu(1 + shift)
+            return (x @ module.weight @ x.t() / 8 + mask).softmax(-1) @ x
+
+        with trainprobe.record(tmp_path / device):
+            train(model_with(attention, device))
+        return tmp_path / device
+
+    comparison = trainprobe.compare(job("cpu", 0), job("npu", shift))
+    assert comparison.verdict == expected, comparison.findings

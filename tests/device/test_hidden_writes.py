@@ -218,7 +218,7 @@ def test_a_write_to_a_large_tensor_in_host_memory(record, factor, expected):
     def job(function):
         train(model_with(lambda module, x: function(module, x.repeat(32, 1)), "cpu"))
 
-    bench = record(job, lambda module, x: (x @ module.weight * 1.02).t().contiguous().t().tanh())
+    bench = record(job, functools.partial(between_calls, 1))
     target = record(job, functools.partial(between_calls, factor))
     assert_outcome(trainprobe.compare(bench, target), expected)
     assert calls(target, kind="opaque", module="middle")

@@ -71,6 +71,8 @@ def distance(bench: Tensors, b: int, target: Tensors, t: int) -> Distance | None
     if bench.is_coded[b] or target.is_coded[t]:
         return _between_bits(bench.bits(b), target.bits(t), bench.shape[b], differ=has_digests)
     gap = between(bench.sketch[b], target.sketch[t], bench.shape[b], bench.norm[b] or target.norm[t])
+    if gap.mismatch and (bench.is_from_accelerator or target.is_from_accelerator):
+        gap = _between_sizes(bench, b, target, t)
     if bench.bit_digest[b] == target.bit_digest[t] != 0 and gap.relative < th.SAME_BITS:
         return EQUAL
     if bench.is_from_accelerator or target.is_from_accelerator:
@@ -80,6 +82,16 @@ def distance(bench: Tensors, b: int, target: Tensors, t: int) -> Distance | None
     # A float32 sum of squares stalls as it grows, so a large tensor's norm is less exact than its sketch.
     apart = abs(bench.norm[b] - target.norm[t]) - gap.blur - th.NORM_ROUNDING * size * bench.norm[b]
     return gap._replace(norms_apart=min(apart, gap.absolute * gap.doubt))
+
+
+def _between_sizes(bench: Tensors, b: int, target: Tensors, t: int) -> Distance:
+    """For values near float32's limit. Which of a sketch's sums overflow depends on their order."""
+    sizes = (bench.norm[b], target.norm[t])
+    ours, theirs = sizes if math.isfinite(sum(sizes)) else (bench.absmax[b], target.absmax[t])
+    relative = abs(ours - theirs) / (ours or theirs)
+    if relative <= unit(bench.dtype[b]) + th.NORM_ROUNDING * bench.size[b] + th.SAME_BITS:
+        return EQUAL
+    return Distance(abs(ours - theirs), relative)
 
 
 def _between_bits(
