@@ -48,6 +48,11 @@ def extreme_limit(dtype_max: float) -> float:
     return min(dtype_max, _FLOAT32_MAX) * 0.9
 
 
+def reordering(length: int) -> float:
+    """The share of its terms' norm by which a float32 sum of that length may change with its order."""
+    return 2.0**-25 * math.sqrt(64 + length)
+
+
 def first_counter(stream: int) -> int:
     return (stream << 56) + 1
 

@@ -48,6 +48,13 @@ def added_up(values: Vector, by: int) -> Vector:
     return values if by == 1 else np.add.reduceat(values, np.arange(0, values.shape[-1], by), -1)
 
 
+def add_to_cells(cells: Vector, values: NDArray[Any], firsts: range, length: int) -> None:
+    """For a marginal that is found piece by piece. `firsts` has the index at which each value's sum begins."""
+    each, first = stretch(length) // firsts.step, firsts.start // firsts.step
+    sums = np.add.reduceat(values, np.maximum(0, np.arange(-(first % each), len(firsts), each)), -1, cells.dtype)
+    cells[..., first // each : first // each + sums.shape[-1]] += sums
+
+
 def marginals_of(values: NDArray[Any]) -> Marginals:
     values = onebit.code(values) if fingerprint.is_sketched_by_bits(values) else values
     return of_matrices(values.reshape(-1, values.shape[-1] if values.ndim else 1))

@@ -59,8 +59,8 @@ class _Totals:
             largest, unit, special, product, row_sums, column_sums = np.split(values, ends, 1)
             row_sums = row_sums.reshape(count, 3, -1)
             row_sums[:, 0] = np.where(np.isfinite(row_sums[:, 0]), row_sums[:, 0], 0) * unit**2  # 0/0 for all zeros
-            _add_to_cells(by_row, row_sums, rows, self._height)
-            _add_to_cells(by_column, column_sums.reshape(count, 2, -1), columns, self._width)
+            marginals.add_to_cells(by_row, row_sums, rows, self._height)
+            marginals.add_to_cells(by_column, column_sums.reshape(count, 2, -1), columns, self._width)
             products, counts = products + product.reshape(products.shape), counts + special
             absmax = np.maximum(absmax, largest[:, 0])
         found = np.zeros((count, fingerprint.ROW))
@@ -72,14 +72,6 @@ class _Totals:
         three = weights.marginal(by_row[:, 1], by_row[:, 2]), np.sqrt(by_row[:, 0])
         joined = np.concatenate([*three, weights.marginal(by_column[:, 0], by_column[:, 1])], 1).astype(np.float32)
         self._table.marginals.update(zip(self._indices, joined, strict=True))
-
-
-def _add_to_cells(cells: NDArray[Any], sums: NDArray[Any], firsts: range, length: int) -> None:
-    by = marginals.stretch(length)
-    if firsts.step == by:
-        cells[..., firsts.start // by : firsts.start // by + len(firsts)] += sums
-    else:
-        np.add.at(cells.T, np.array(firsts) // by, sums.T)
 
 
 class Portable:

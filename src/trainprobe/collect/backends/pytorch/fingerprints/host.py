@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +19,6 @@ from trainprobe.numerics.fingerprint import ABSMAX, COLUMNS, NORM, ROWS, SAFE_MA
 TILE = 1 << 17  # elements for each thread: the passes after the first find them in its cache
 LONGEST = 1 << 18  # a longer side has too many weights to keep, and is read in blocks
 BLOCK = 1 << 15
-_ROUNDING, _SHORT_SUM = 2.0**-24, 64  # two orders of a sum differ by less, for each root of its length
 _LEAST_ROWS = 32  # with fewer, reading the weights costs more than reading the tile
 
 
@@ -54,12 +52,6 @@ def _blocks(tensor: torch.Tensor) -> Iterator[tuple[int, int, torch.Tensor]]:
             yield row, column, block
 
 
-def _add_to_cells(cells: NDArray[np.float64], values: NDArray[Any], start: int, length: int) -> None:
-    by = marginals.stretch(length)
-    sums = np.add.reduceat(values, np.maximum(0, np.arange(-(start % by), len(values), by)), dtype=np.float64)
-    cells[start // by : start // by + len(sums)] += sums
-
-
 def _float_tiles(tensor: torch.Tensor, *, is_one_pass: bool = False) -> Iterator[torch.Tensor]:
     width = tensor.shape[-1]
     most_rows = max(_LEAST_ROWS, TILE * torch.get_num_threads() // width)
@@ -87,8 +79,9 @@ def read(tensor: torch.Tensor, out: NDArray[np.float32]) -> NDArray[np.float32] 
             return None
         by_row = torch.cat(products, 1)
         sketch += to_numpy(_weights(ROWS, row, by_row.shape[1])[:-1] @ by_row[:-1].t()).reshape(-1)
-        _add_to_cells(sums, to_numpy(by_row)[-1], row, height)
-        _add_to_cells(squares, np.square(to_numpy(torch.cat(norms)), dtype=np.float64), row, height)
+        rows = range(row, row + by_row.shape[1])
+        marginals.add_to_cells(sums, to_numpy(by_row)[-1], rows, height)
+        marginals.add_to_cells(squares, np.square(to_numpy(torch.cat(norms)), dtype=np.float64), rows, height)
     if 0 < absmax < SAFE_MAGNITUDES[0]:
         return None
     out[:SKETCH], out[NORM], out[ABSMAX] = sketch, math.sqrt(squares.sum()), absmax
@@ -102,8 +95,8 @@ def has_row_marginals(tensor: torch.Tensor, known: NDArray[np.float32]) -> bool:
     for row, column, block in _blocks(tensor):
         right = _weights(COLUMNS, column, block.shape[-1])[-1]
         by_row = torch.cat([torch.mv(tile, right) for tile in _float_tiles(block, is_one_pass=True)])
-        _add_to_cells(sums, to_numpy(by_row), row, height)
-    return bool((abs(sums - expected) <= _ROUNDING * math.sqrt(_SHORT_SUM + width) * norms).all())
+        marginals.add_to_cells(sums, to_numpy(by_row), range(row, row + len(by_row)), height)
+    return bool((abs(sums - expected) <= 2 * fingerprint.reordering(width) * norms).all())
 
 
 def column_marginal(tensor: torch.Tensor) -> NDArray[np.float32]:
@@ -115,5 +108,5 @@ def column_marginal(tensor: torch.Tensor) -> NDArray[np.float32]:
         for tile in _float_tiles(block, is_one_pass=True):
             total.addmv_(tile.t(), left[: len(tile)])
             left = left[len(tile) :]
-        _add_to_cells(cells, to_numpy(total), column, width)
+        marginals.add_to_cells(cells, to_numpy(total), range(column, column + count), width)
     return cells.astype(np.float32)

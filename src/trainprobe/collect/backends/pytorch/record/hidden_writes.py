@@ -18,12 +18,8 @@ from trainprobe.collect.backends.pytorch.record.tensor_registry import Memory, T
 from trainprobe.collect.callsite import Site
 from trainprobe.collect.fingerprints.table import FingerprintTable, matrix_shape
 from trainprobe.numerics.dtypes import is_float
-from trainprobe.numerics.fingerprint import NANS, NORM, PATTERN, SKETCH, WIDTH
+from trainprobe.numerics.fingerprint import NANS, NORM, PATTERN, SKETCH, WIDTH, reordering
 from trainprobe.store.run.schema import OVERWRITTEN, CallRow, Kind, Role, TensorRow
-
-# Two readings of a tensor may be added up in different orders. Their sketches then differ by less than this
-# share, for each root of the sums' length.
-_ROUNDING, _SHORT_SUM = 2.0**-25, 64
 
 
 @dataclasses.dataclass
@@ -64,7 +60,7 @@ def has_changed(table: FingerprintTable, before: int, after: int, tensor: Tensor
     sides = sum(matrix_shape(tensor.shape, math.prod(tensor.shape))) if math.prod(tensor.shape) else 0
     with np.errstate(all="ignore"):
         gap = np.linalg.norm(first[:SKETCH].astype(np.float64) / scale - second[:SKETCH])
-    return bool(gap > WIDTH * _ROUNDING * math.sqrt(_SHORT_SUM + sides) * second[NORM])
+    return bool(gap > WIDTH * reordering(sides) * second[NORM])
 
 
 class HiddenWrites:
