@@ -16,7 +16,7 @@ from trainprobe.collect.fingerprints.tiles import row_tiles
 from trainprobe.numerics import fingerprint, marginals
 from trainprobe.numerics.fingerprint import ABSMAX, COLUMNS, NORM, ROWS, SAFE_MAGNITUDES, SKETCH, WIDTH
 
-TILE = 1 << 17  # elements for each thread: the passes after the first find them in its cache
+TILE = 1 << 19  # elements for each thread: the passes after the first find them in the cache
 LONGEST = 1 << 18  # a longer side has too many weights to keep, and is read in blocks
 BLOCK = 1 << 15
 _LEAST_ROWS = 32  # with fewer, reading the weights costs more than reading the tile
