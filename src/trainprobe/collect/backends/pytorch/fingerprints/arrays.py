@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,14 @@ def extreme_limit(dtype: torch.dtype) -> float:
 def extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The least and the greatest value. Ascend, and the CPU in early releases, may lack `aminmax` for 16 bits."""
     return (tensor.amin(), tensor.amax()) if tensor.element_size() == 2 else tuple(torch.aminmax(tensor))
+
+
+@functools.cache
+def stream_getter(device: torch.device) -> Callable[[], Hashable]:
+    """Gives the current stream, or None for a device that has no streams."""
+    module = None if device.type == "cpu" else getattr(torch, device.type)
+    has_streams = hasattr(module, "current_stream") and hasattr(module, "stream")
+    return functools.partial(module.current_stream, device) if module and has_streams else lambda: None
 
 
 class TorchArrays(Arrays):

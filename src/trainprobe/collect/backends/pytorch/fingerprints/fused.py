@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainprobe.collect.backends.pytorch.fingerprints.arrays import TorchArrays, extreme_limit
+from trainprobe.collect.backends.pytorch.fingerprints.arrays import TorchArrays, extreme_limit, stream_getter
 from trainprobe.collect.fingerprints.outbox import Outbox
 from trainprobe.collect.fingerprints.table import FingerprintTable
 from trainprobe.collect.fingerprints.weights import signed
@@ -83,7 +83,9 @@ class Fused:
     def _try(self) -> None:
         values = np.sin(np.arange(9 * 300, dtype=np.float32)).reshape(9, 300)
         values[3, 5], values[8, 299] = np.nan, -np.inf
-        arrays, table, limit = TorchArrays(self._device), FingerprintTable(), extreme_limit(torch.float32)
+        # Waiting for the whole device could wait for a receive whose send this rank has yet to make.
+        arrays = TorchArrays(self._device, stream_getter(self._device)())
+        table, limit = FingerprintTable(), extreme_limit(torch.float32)
         outbox, found, expected = Outbox(arrays), table.new(), table.new()
         self._launch(table, found, arrays.upload(values), outbox)
         outbox.deliver()

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from trainprobe.collect.backends.pytorch.fingerprints import host
-from trainprobe.collect.backends.pytorch.fingerprints.arrays import TorchArrays, extreme_limit, to_numpy
+from trainprobe.collect.backends.pytorch.fingerprints.arrays import TorchArrays, extreme_limit, stream_getter, to_numpy
 from trainprobe.collect.backends.pytorch.fingerprints.fused import fused_on
 from trainprobe.collect.backends.pytorch.internals import undisturbed, without_autocast
 from trainprobe.collect.fingerprints.stream import Stream
@@ -27,14 +26,6 @@ def _copied(tensor: torch.Tensor, *, is_own: bool = False) -> NDArray[Any]:
     return to_numpy(tensor if is_own else tensor.clone())
 
 
-@functools.cache
-def _stream_getter(device: torch.device) -> Callable[[], Hashable]:
-    """It gives None for a device that has no streams."""
-    module = None if device.type == "cpu" else getattr(torch, device.type)
-    has_streams = hasattr(module, "current_stream") and hasattr(module, "stream")
-    return functools.partial(module.current_stream, device) if module and has_streams else lambda: None
-
-
 class Fingerprints(FingerprintTable):
     def __init__(self) -> None:
         super().__init__()
@@ -44,7 +35,7 @@ class Fingerprints(FingerprintTable):
 
     def stream_of(self, tensor: torch.Tensor) -> Stream:
         """The one on which the job's next kernel would read the tensor."""
-        key = (device := tensor.device), _stream_getter(device)()
+        key = (device := tensor.device), stream_getter(device)()
         if (stream := self._streams.get(key)) is None:
             stream = self._streams[key] = Stream(TorchArrays(*key), self)
         return stream
