@@ -72,7 +72,7 @@ def test_an_error_that_an_extension_prints_and_survives_is_no_failure(cluster):
 def test_the_job_survives_a_broken_worker_agent(cluster):
     script = cluster.script(
         "import time, torch\nfrom trainprobe.collect.flight_recorder.recorder import FlightRecorder\n"
-        "FlightRecorder.read_host_memory = FlightRecorder._read_loss = lambda self: 1 / 0\n"
+        "FlightRecorder.read_host_memory = FlightRecorder._read_losses = lambda self: 1 / 0\n"
         "torch.ones(1, requires_grad=True).sum().backward()\ntime.sleep(1.2)\nprint('trained')"
     )
     job = cluster.launch("--mode", "diagnosis", script)

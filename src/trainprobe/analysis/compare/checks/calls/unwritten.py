@@ -107,6 +107,8 @@ class Unwritten:
 
     def _may_be_workspace(self, link: Link) -> bool:
         tensors, tensor = self._pair.target.tensors, link.target
+        if tensors.name[tensor] and self._pair.target.step.is_mindspore:  # a graph is given all of a model's statistics
+            return False
         is_raw = is_float(tensors.dtype[tensor]) or tensors.dtype[tensor] in ("uint8", "int8")
         return is_raw and tensors.call[tensor] < 0 and not tensors.requires_grad[tensor]
 
