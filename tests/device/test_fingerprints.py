@@ -131,6 +131,13 @@ def test_a_flat_shard_costs_in_proportion_to_its_size_and_nothing_is_made_on_the
 
 
 @on_device
+def test_the_weights_are_uploaded_once_in_a_step():
+    table, tensor = Fingerprints(), torch.ones(1100, 1100).npu()
+    table.add(tensor)
+    assert counted(lambda: table.add(tensor))["to_device"] == 0
+
+
+@on_device
 def test_a_recording_leaves_no_memory_on_the_device(tmp_path):
     step = transformer("npu")
     step()

@@ -80,7 +80,7 @@ class Weights:
 
     def _growth(self, key: int, stop: int) -> int:
         """The length to which kept weights must grow, or 0."""
-        is_enough = key in self._kept and self._kept[key].shape[0] >= stop
+        is_enough = key in self._kept and self._kept[key].shape[-1] >= stop
         return 0 if is_enough else max(1024, 1 << (stop - 1).bit_length())
 
     def _hashed(self, stream: int, indices: Indices) -> Tensor:
