@@ -11,9 +11,17 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.collect import attach
+from trainprobe.collect.follow.ending import FollowerEnded
 from trainprobe.collect.preparing import PreparedRun
 from trainprobe.collect.profile import profiler
-from trainprobe.collect.settings import MemoryOptions, MonitorOptions, ProfileOptions, Settings
+from trainprobe.collect.settings import (
+    FollowOptions,
+    LeadOptions,
+    MemoryOptions,
+    MonitorOptions,
+    ProfileOptions,
+    Settings,
+)
 from trainprobe.common.spans import parse_optional_spans, parse_spans
 from trainprobe.errors import TrainprobeError, notify
 from trainprobe.store.folder import open_folder
@@ -45,6 +53,10 @@ def collecting(name: str, settings: Settings, *, overwrite: bool) -> Iterator[bo
         attach.start(settings)
         try:
             yield True
+        except FollowerEnded as ended:
+            if ended.error is not None:
+                attach.stop(ended.error)
+                raise ended.error from ended.__cause__
         except BaseException as error:
             attach.stop(error)
             raise
@@ -55,7 +67,7 @@ def collecting(name: str, settings: Settings, *, overwrite: bool) -> Iterator[bo
 def record(
     run: Location,
     *,
-    steps: Selection = "0-2",
+    steps: Selection | None = None,
     ranks: Selection | None = None,
     level: str | None = None,
     tensors: bool | str | Iterable[str] = False,
@@ -63,13 +75,16 @@ def record(
     dropout: bool = True,
     shards: str | Iterable[str] = (),
     budget: int | None = None,
+    lead: bool | str | Iterable[str] = False,
+    follow: Location | None = None,
+    mapping: Location | None = None,
     overwrite: bool = False,
 ) -> Iterator[None]:
     """Record the training inside the `with` block, as `trainprobe record` would.
 
     Args:
         run: A new folder or URL to write the run to.
-        steps: The steps to record, counted from the start of the block.
+        steps: The steps to record, counted from the start of the block. The default is "0-2", or a leader's steps.
         ranks: The ranks to record. The default is all, or only rank 0 in a job of over 64 ranks.
         level: "api" for every operator, or "module". The default is "api", or "module" in a job of over 64 ranks.
         tensors: Also save full tensors: True for all modules, or globs of module paths.
@@ -77,15 +92,44 @@ def record(
         dropout: False turns dropout off, because devices draw different masks.
         shards: How weights are sharded, in the form that `--shard` takes, as in "*.fc1=0/2".
         budget: The most calls to record in each step from passes without gradients.
+        lead: Keep what a follower needs: True for the usual modules, or globs of module paths.
+        follow: The run of a leader whose values the job takes. The block is left after the followed steps.
+        mapping: For a follower, a mapping file that says which of the leader's weights its own are.
         overwrite: Replace `run` if it exists.
     """
-    globs = ["*"] if tensors is True else [tensors] if isinstance(tensors, str) else list(tensors or ())
-    chosen_ranks = parse_optional_spans(ranks, "ranks")
-    hints = [shards] if isinstance(shards, str) else list(shards)
-    chosen_steps = parse_spans(steps, "steps")
-    settings = Settings(os.fspath(run), chosen_steps, chosen_ranks, level, globs, seed, dropout, hints, budget=budget)
+    settings = Settings(
+        os.fspath(run),
+        parse_spans("0-2" if steps is None else steps, "steps"),
+        parse_optional_spans(ranks, "ranks"),
+        level,
+        ["*"] if tensors is True else _listed(tensors or ()),
+        seed,
+        dropout,
+        _listed(shards),
+        budget=budget,
+        lead=LeadOptions([] if lead is True else _listed(lead)) if lead else None,
+    )
+    set_leader(settings, follow, mapping, has_steps=steps is not None)
     with collecting("record", settings, overwrite=overwrite):
         yield
+
+
+def _listed(words: str | Iterable[str]) -> list[str]:
+    return [words] if isinstance(words, str) else list(words)
+
+
+def set_leader(settings: Settings, leader: Location | None, mapping: Location | None, *, has_steps: bool) -> None:
+    if leader is None:
+        if mapping is not None:
+            raise TrainprobeError("a mapping pairs a follower's names with its leader's; add --follow, or remove it")
+        return
+    from trainprobe.analysis.compare.align.mapping import Mapping, read_mapping
+    from trainprobe.collect.follow.settings import follow
+
+    names = Mapping() if mapping is None else read_mapping(mapping)
+    follow(
+        settings, FollowOptions(os.fspath(leader), names.modules, names.weights), settings.steps if has_steps else None
+    )
 
 
 def save(name: str, value: Any) -> None:

@@ -29,6 +29,13 @@ COLLECTORS = {
 }
 
 
+_FOLLOWING = f"{_BACK_END}.follow.hooks:FollowingHooks"
+
+
+def collector_of(settings: Settings, framework: str) -> str:
+    return (_FOLLOWING if settings.is_paired else COLLECTORS[settings.kind].collector).format(framework=framework)
+
+
 class CollectorPlan:
     """Each writes a run of its own. None may measure another, so they take turns, but for the monitor."""
 

@@ -14,9 +14,10 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
 
-from trainprobe.collect.collectors import COLLECTORS, CollectorPlan
+from trainprobe.collect.collectors import COLLECTORS, CollectorPlan, collector_of
 from trainprobe.collect.config.run_configuration import RunConfiguration
 from trainprobe.collect.events import Collector
+from trainprobe.collect.follow.ending import end_follower
 from trainprobe.collect.hooks import Run, Subscriptions, chain
 from trainprobe.collect.patches import Patches
 from trainprobe.collect.preparing import run_to_join
@@ -160,8 +161,7 @@ class BaseSession(abc.ABC, Generic[R]):
             self.configuration.close()  # reading the weights would allocate
 
     def _add(self, settings: Settings, folder: Folder | None = None) -> None:
-        path = COLLECTORS[settings.kind].collector.format(framework=self.framework)
-        collector: Collector = pkgutil.resolve_name(path)(settings, self)
+        collector: Collector = pkgutil.resolve_name(collector_of(settings, self.framework))(settings, self)
         known = self.collectors | {settings.kind: collector}
         self.collectors = {kind: known[kind] for kind in COLLECTORS if kind in known}
         for optimizer in self._clock.optimizers:
@@ -268,7 +268,7 @@ class BaseSession(abc.ABC, Generic[R]):
             return
         self._level = self._settings.level_for(world_size)
         is_shrunk = world_size > schema.LARGE_JOB and None in (self._settings.ranks, self._settings.level)
-        if is_shrunk and rank == 0 and self._plan.record:
+        if is_shrunk and rank == 0 and self._plan.record and not self._settings.is_paired:
             chosen = "rank 0" if self._settings.ranks is None else "the chosen ranks"
             notify(f"{world_size} ranks: recording {chosen} at {self._level} level; --ranks and --level change that")
         worker: dict[str, Any] = {
@@ -546,14 +546,17 @@ class BaseSession(abc.ABC, Generic[R]):
         if self._finished:
             return
         self._finished = True
+        if os.environ.get("TRAINPROBE_DEBUG"):
+            sys.excepthook(type(error), error, error.__traceback__)
+        if self._settings.follow is not None:
+            self.safely(self._finish)
+            end_follower(self._settings, self.block_ended, error)
         if isinstance(error, OSError):
             cause = f"cannot write to {self._settings.run}: {error.strerror or error}"
         else:
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
         activity = " and ".join(COLLECTORS[part.kind].activity for part in self._plan.parts)
         notify(f"{activity} stopped at step {self._clock.step} ({cause}); training goes on")
-        if os.environ.get("TRAINPROBE_DEBUG"):
-            sys.excepthook(type(error), error, error.__traceback__)
         self.safely(self._finish)
 
     def _forked(self) -> None:

@@ -15,6 +15,7 @@ AIC_METRICS = (
     "PipeUtilization", "ArithmeticUtilization", "Memory", "MemoryL0", "MemoryUB", "MemoryAccess",
     "ResourceConflictRatio", "L2Cache", "AiCoreNone",
 )  # fmt: skip
+_LEFT_OUT = ("profile", "memory", "lead", "follow")  # of a manifest, unless they are set
 DEFAULT_BUDGET = 250_000  # calls in one step's forward passes without gradients
 EVALUATION_PASSES = 4  # scripts evaluate on hundreds of batches between two optimizer steps
 
@@ -65,6 +66,19 @@ class MemoryOptions:
 
 
 @dataclasses.dataclass
+class LeadOptions:
+    modules: list[str] = dataclasses.field(default_factory=list)  # globs, in place of the usual boundaries
+
+
+@dataclasses.dataclass
+class FollowOptions:
+    run: str  # the leader's
+    # From the job's names to the leader's, as a mapping file gives them.
+    modules: dict[str, str] = dataclasses.field(default_factory=dict)
+    weights: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
 class Settings:
     run: str
     steps: Spans
@@ -79,12 +93,21 @@ class Settings:
     profile: ProfileOptions | None = None  # the steps are profiled, not recorded
     memory: MemoryOptions | None = None
     budget: int | None = None
+    lead: LeadOptions | None = None
+    follow: FollowOptions | None = None
     command_id: str = ""  # of the command around the job on this node, which will store the job's exit code
     replaces: bool = False  # that command has set an earlier run aside
     kind: str = ""  # a key of `COLLECTORS`; by default, the one whose options are given
 
     def __post_init__(self) -> None:
         self.kind = self.kind or next((n for n in ("monitor", "profile", "memory") if getattr(self, n)), "record")
+        self.check()
+
+    def check(self) -> None:
+        if self.lead and self.follow:
+            raise TrainprobeError("a job cannot both lead and follow; choose one")
+        if self.is_paired and (self.ranks is not None or self.level == "module"):
+            raise TrainprobeError("a leader and its follower need every call of every rank; remove --ranks and --level")
         if self.level not in (None, *LEVELS):
             raise TrainprobeError(f"unknown level {self.level!r}; choose api or module")
         if self.seed is not None and not 0 <= self.seed < 2**32:
@@ -92,6 +115,10 @@ class Settings:
         if self.budget is not None and not (isinstance(self.budget, int) and 0 < self.budget <= MAX_BUDGET):
             raise TrainprobeError(f"budget {self.budget!r} is out of range; choose 1 to {MAX_BUDGET:,} calls")
         self.hints()
+
+    @property
+    def is_paired(self) -> bool:
+        return bool(self.lead or self.follow)
 
     def hints(self) -> list[Hint]:
         return list(map(parse_hint, self.shards))
@@ -104,11 +131,11 @@ class Settings:
 
     def wants_rank(self, rank: int, world_size: int) -> bool:
         if self.ranks is None:
-            return world_size <= LARGE_JOB or rank == 0
+            return world_size <= LARGE_JOB or rank == 0 or self.is_paired
         return covers(self.ranks, rank)
 
     def level_for(self, world_size: int) -> str:
-        return self.level or ("api" if world_size <= LARGE_JOB else "module")
+        return self.level or ("api" if world_size <= LARGE_JOB or self.is_paired else "module")
 
     def options(self) -> dict[str, object]:
         """What the manifest keeps."""
@@ -117,17 +144,13 @@ class Settings:
         del options["run"], options["command_id"], options["replaces"], options["kind"]
         if self.monitor is not None:
             del options["monitor"]["observer"]
-        if self.profile is None:
-            del options["profile"]
-        else:
+        if self.profile is not None:
             del options["profile"]["listener"]
-        if self.memory is None:
-            del options["memory"]
-        return options
+        return {name: value for name, value in options.items() if value is not None or name not in _LEFT_OUT}
 
     @property
     def keeps_data(self) -> bool:
-        return bool(self.tensors or self.precheck or (self.monitor and self.monitor.saves_batches))
+        return bool(self.tensors or self.precheck or self.lead or (self.monitor and self.monitor.saves_batches))
 
     @property
     def keeps_ending(self) -> bool:
@@ -136,6 +159,12 @@ class Settings:
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Settings:
-        for name, kind in (("monitor", MonitorOptions), ("profile", ProfileOptions), ("memory", MemoryOptions)):
+        for name, kind in (
+            ("monitor", MonitorOptions),
+            ("profile", ProfileOptions),
+            ("memory", MemoryOptions),
+            ("lead", LeadOptions),
+            ("follow", FollowOptions),
+        ):
             fields[name] = fields.get(name) and kind(**fields[name])
         return cls(**fields)

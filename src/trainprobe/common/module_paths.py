@@ -2,11 +2,23 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 def owner_of(weight: str) -> str:
     return weight.rpartition(".")[0]
+
+
+def renamed(name: str, modules: Mapping[str, str], weights: Mapping[str, str]) -> str:
+    """A module's entry also renames what it holds."""
+    if name in weights:
+        return weights[name]
+    prefix = name
+    while prefix not in modules:
+        if not prefix:
+            return name
+        prefix = owner_of(prefix)
+    return ".".join(filter(None, (modules[prefix], name[len(prefix) :].removeprefix("."))))
 
 
 def in_any_layer(module: str) -> str:

@@ -39,6 +39,9 @@ class Cause(enum.Enum):
     AVERAGE = "average-differs"
     TIED = "tying-differs"
     EXCHANGE = "collective-differs"
+    # Between a leader and its follower.
+    CHOICE = "choice-differs"
+    DISTRIBUTION = "distribution-differs"
     # Between two layouts.
     BOUNDARY = "module-differs"
     UNSUMMED = "sum-missing"
@@ -96,6 +99,14 @@ _WORDING = {
     Cause.STATISTIC: (
         "the running statistic `{tensor}` is updated differently",
         "Compare this module's momentum, mode and inputs; `MS_JIT=0` shows the calls inside a graph.",
+    ),
+    Cause.CHOICE: (
+        "{op} chooses differently from the benchmark, and not between nearly equal values",
+        "Run this call alone on both devices, with the same inputs.",
+    ),
+    Cause.DISTRIBUTION: (
+        "{op} draws from another distribution than the benchmark",
+        "Compare its arguments; if they agree, test this device's random kernel.",
     ),
     Cause.SAVED: ("the tensor saved as {tensor} differs", "Check the code that creates it outside PyTorch."),
     Cause.RECOMPUTE: (
@@ -224,6 +235,7 @@ class Origin:
     follows_from_any_error: bool = False  # such as a tie: no news once the runs have parted
     factor: float | None = None  # by which the whole tensor is off
     is_constant: bool = False  # the argument that differs is a setting, and was taken from no tensor
+    pattern: str = ""  # in a follower, faults on one line are the same only in the same part of a layer
     details: list[str] = dataclasses.field(default_factory=list)
     evidence: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -242,7 +254,11 @@ class Origin:
     @property
     def identity(self) -> Hashable:
         """The same line in another layer, step or rank is the same fault; a wrong mode is one fault anywhere."""
-        return self.cause if self.cause is Cause.MODE else (self.cause, self.phase, self.op, self.file, self.line)
+        return (
+            self.cause
+            if self.cause is Cause.MODE
+            else (self.cause, self.phase, self.op, self.file, self.line, self.pattern)
+        )
 
     @property
     def order(self) -> tuple[int, bool, int, int]:
@@ -265,6 +281,9 @@ class Origin:
             message += f": {self.details[0]}"
         if self.factor is not None:
             message += f"; the target's value is {factor_text(self.factor)} times the benchmark's"
+        if others := self.evidence.get("modules", [])[1:]:
+            more = f" and {len(others) - 1} more" if len(others) > 1 else ""
+            message += f"; the same holds in {module_words(others[0])}{more}"
         evidence = {
             "phase": self.phase,
             "source": self.source,

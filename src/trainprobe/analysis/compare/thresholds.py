@@ -121,6 +121,17 @@ UPDATE_PER_DRIFT = 1e-2  # how much of a weight's difference may show in its upd
 CLEAR_UPDATE, CLEAR_UPDATE_MARGIN = 0.5, 20  # after a fault, only an update that is this wrong is news
 UNSEEN_GRADIENT, UNSEEN_GRADIENT_UNITS = 2e-3, 30  # the relative error of a matrix's gradient inside a graph
 
+# A leader and its follower.
+NEAR_TIE = 8.0  # times the scores' relative error, of the largest score: what two choices may be apart
+SAME_VALUES_UNITS = 3.0  # roundings by which a weight or a batch may differ, and be the same
+OTHER_DISTRIBUTION = 3.0  # the Kolmogorov-Smirnov statistic, times the root of half the samples: once in 30 million
+SPREAD_SIGMAS = 6.0  # standard errors, for the ratio of two standard deviations
+SAME_DISTRIBUTION = 0.01  # is added to both, for rounding and for initialisers that cut off a tail
+RELATED_SIGMAS = 5.0  # a correlation past this many standard errors is no chance
+SAME_DATA = 0.9  # the correlation of values that were only changed
+OTHER_DATA_SPREAD, OTHER_DATA_SHIFT = 2.5, 1.0  # real batches are no independent draws, and vary less than this
+DATA_SAMPLES = 64  # fewer numbers of a batch tell nothing of its distribution
+
 # Two layouts: finding a rank's part.
 SMALLER_MODEL = 0.8  # a rank with less than this share of the other's weights holds a part of the same model
 MAX_SEGMENTS = 16  # that a shard may be cut into, along one axis

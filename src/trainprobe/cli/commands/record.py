@@ -10,11 +10,24 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.cli import options, wrapping
+from trainprobe.errors import TrainprobeError
 
 if TYPE_CHECKING:
     from trainprobe.store.folder import Folder
 
-_TAKE_A_VALUE = ("-o", "--output", "--steps", "--ranks", "--level", "--seed", "--shard", "--budget")
+_TAKE_A_VALUE = (
+    "-o",
+    "--output",
+    "--steps",
+    "--ranks",
+    "--level",
+    "--seed",
+    "--shard",
+    "--budget",
+    "--follow",
+    "--modules",
+    "--mapping",
+)
 _PROGRAMS = r".*\.(py|sh)|.*/.*|python[\d.]*|torchrun|msrun|accelerate|deepspeed|mpirun|srun|(ba|z)?sh|env|make|uv"
 
 
@@ -27,7 +40,9 @@ def add_parser(commands: Any) -> None:
         epilog="example: trainprobe record -o runs/gpu --deterministic -- torchrun --nproc-per-node 8 train.py",
     )
     wrapping.add_job(parser)
-    parser.add_argument("--steps", default="0-2", help="the steps to record, as in 0-2,10 or 5- or all (default: 0-2)")
+    parser.add_argument(
+        "--steps", help="the steps to record, as in 0-2,10 or 5- or all (default: 0-2, or the leader's)"
+    )
     parser.add_argument(
         "--level",
         type=str.lower,
@@ -59,6 +74,16 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--no-dropout", action="store_true", help="turn dropout off, because devices draw different masks"
     )
+    following = parser.add_argument_group("following, which shows every fault in one rerun, from any seed")
+    following.add_argument("--lead", action="store_true", help="keep the weights, batches, draws and layer inputs")
+    following.add_argument(
+        "--modules",
+        action="append",
+        metavar="GLOB",
+        help="with --lead, keep the inputs of these modules (default: layers and their main parts); may be repeated",
+    )
+    following.add_argument("--follow", metavar="BENCH", help="take those from BENCH, and end the job after its steps")
+    following.add_argument("--mapping", metavar="FILE", help="with --follow, which of BENCH's weights the job's are")
     parser.set_defaults(run=run)
 
 
@@ -75,12 +100,14 @@ def separate_command(words: list[str]) -> list[str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainprobe.collect.settings import Settings
+    from trainprobe.collect.settings import LeadOptions, Settings
     from trainprobe.common.spans import parse_optional_spans, parse_spans
 
+    if arguments.modules and not arguments.lead:
+        raise TrainprobeError("--modules chooses what a leader keeps; add --lead, or remove it")
     settings = Settings(
         run=arguments.output,
-        steps=parse_spans(arguments.steps, "--steps"),
+        steps=parse_spans("0-2" if arguments.steps is None else arguments.steps, "--steps"),
         ranks=parse_optional_spans(arguments.ranks, "--ranks"),
         level=arguments.level,
         tensors=arguments.tensors or [],
@@ -88,8 +115,15 @@ def run(arguments: argparse.Namespace) -> int:
         dropout=not arguments.no_dropout,
         shards=arguments.shard or [],
         budget=arguments.budget,
+        lead=LeadOptions(arguments.modules or []) if arguments.lead else None,
     )
-    following = f"trainprobe compare BENCH {shlex.quote(arguments.output)}"
+    if (arguments.follow, arguments.mapping) != (None, None):
+        from trainprobe.api.collecting import set_leader
+
+        set_leader(settings, arguments.follow, arguments.mapping, has_steps=arguments.steps is not None)
+    following = shlex.join(["trainprobe", "compare", arguments.follow or "BENCH", arguments.output])
+    if arguments.lead:
+        following = f"trainprobe record -o TARGET --follow {shlex.quote(arguments.output)} COMMAND..."
     return wrapping.collect_steps(arguments, settings, ("recorded", "recording"), _recorded_steps, following)
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from trainprobe.collect.callsite import NOWHERE, Site
 from trainprobe.collect.record.arguments import Named
-from trainprobe.collect.record.whole import WholeFiles
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.schema import MAX_CALLS_PER_STEP, SCRIPT, CallRow, Kind, Phase
+from trainprobe.store.steps.whole import WholeFiles
 
 _RECENT_TENSORS = 16
 _LISTED_RANKS = 8

@@ -30,9 +30,9 @@ def check_version(path: str, version: int, newest: int) -> None:
         )
 
 
-def read_object(kind: type[T], folder: Folder, name: str) -> T:
+def read_object(kind: type[T], folder: Folder, name: str, limit: int = _MAX_JSON_BYTES) -> T:
     try:
-        return msgspec.convert(read_json(folder, name), kind)
+        return msgspec.convert(read_json(folder, name, limit), kind)
     except (ValueError, TypeError) as error:
         raise damaged(folder, name, error) from error
 

@@ -162,6 +162,11 @@ class Tensors:
         self.salt = 0  # of the small tensors' digests
         self.is_from_accelerator = False
 
+    def overwrite(self, tensor: int, source: int) -> None:
+        """From here on, it reads as if it had that one's values."""
+        for name in ("sketch", "digest", "bit_digest", "norm", "absmax", "nans", "infs", "extremes", "pattern"):
+            getattr(self, name)[tensor] = getattr(self, name)[source]
+
     def identity(self, tensor: int) -> Hashable:
         """Equal for equal tensors. On an accelerator, a sketch's rounding depends on what was read with it."""
         if not is_float(self.dtype[tensor]) and self.size[tensor] > fingerprint.SKETCH:

@@ -1,4 +1,4 @@
-"""Reading whole tensors, with no framework."""
+"""Writing and reading whole tensors, with no framework."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 import mmap
 import re
 import zlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +24,7 @@ _NUMPY_TYPES = {
     "F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1",
     "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1", "BOOL": "?", "BF16": "<u2",
 }  # fmt: skip
+_FILE_BYTES = 128 << 20
 _FILES_IN_MEMORY = 3
 _MAX_REMOTE_BYTES = 64 << 30  # one tensor may be as large as a device
 
@@ -46,6 +48,37 @@ def with_checksums(file: bytes) -> bytes:
     text = json.dumps({"__metadata__": metadata, **header}).encode()
     text += b" " * (-len(text) % 8)
     return b"".join([len(text).to_bytes(8, "little"), text, data])
+
+
+class WholeFiles:
+    """Takes copies in host memory, and writes them out whenever a file's worth has gathered."""
+
+    def __init__(self, write: Callable[[str, bytes], None], serialise: Callable[[dict[str, Any]], bytes]) -> None:
+        self.kept_any = False
+        self._write = write
+        self._serialise = serialise
+        self._waiting: dict[str, Any] = {}
+        self._bytes = 0
+        self._files = 0
+
+    def add(self, number: int, copy: Any, size: int) -> str:
+        """Returns the name of the file that will hold it."""
+        self.kept_any, name = True, self._name
+        self._waiting[str(number)] = copy
+        self._bytes += size
+        if self._bytes >= _FILE_BYTES:
+            self.flush()
+        return name
+
+    @property
+    def _name(self) -> str:
+        return f"whole{self._files}.safetensors"
+
+    def flush(self) -> None:
+        if self._waiting:
+            self._write(self._name, with_checksums(self._serialise(self._waiting)))
+            self._waiting, self._bytes = {}, 0
+            self._files += 1
 
 
 class WholeFolder:

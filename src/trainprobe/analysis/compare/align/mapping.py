@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 
 from trainprobe.analysis.compare.align.mapping_inference import infer_names
+from trainprobe.common.module_paths import renamed
 from trainprobe.errors import TrainprobeError
 from trainprobe.store.run.schema import Kind
 from trainprobe.store.steps.step import Step
@@ -27,15 +28,7 @@ class Mapping:
     weights: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def bench_name(self, target_name: str) -> str:
-        if target_name in self.weights:
-            return self.weights[target_name]
-        prefix = target_name
-        while prefix not in self.modules:
-            if not prefix:
-                return target_name
-            prefix = prefix.rpartition(".")[0]
-        rest = target_name[len(prefix) :].removeprefix(".")
-        return ".".join(filter(None, (self.modules[prefix], rest)))
+        return renamed(target_name, self.modules, self.weights)
 
     def update(self, other: Mapping) -> None:
         self.modules |= other.modules

@@ -99,6 +99,12 @@ class Side:
         self._measured[tensor] = max(self._measured[tensor], error)
         self._note_bulk(tensor)
 
+    def forget_error(self, tensor: int) -> None:
+        """It has been overwritten."""
+        self._measured[tensor] = _UNMEASURED
+        self._bulk.pop(tensor, None)
+        self.low_rank.discard(tensor)
+
     def _note_bulk(self, tensor: int) -> None:
         """That a few large elements agree may be luck. The others keep the relative error that came in."""
         term, call = self.term(tensor, ""), self.tensors.call[tensor]

@@ -62,8 +62,8 @@ def own_weights(cell: nn.Cell) -> Iterator[tuple[Role, str, Tensor]]:
             yield Role.BUFFER, name, tensor
 
 
-_TREE = ModuleTree(_named_children, own_weights)
-walk, named_weights = _TREE.walk, _TREE.named_weights
+TREE = ModuleTree(_named_children, own_weights)
+walk, named_weights = TREE.walk, TREE.named_weights
 
 
 def has_weights(cell: nn.Cell) -> bool:
@@ -100,10 +100,10 @@ class Names:
 
     def cells_by_path(self) -> dict[str, nn.Cell]:
         roots = ((number, reference(), "") for number, reference in enumerate(self._roots, 1))
-        return _TREE.by_path(root for root in roots if root[1] is not None)
+        return TREE.by_path(root for root in roots if root[1] is not None)
 
     def parameters_by_model(self) -> list[dict[str, Tensor]]:
-        weights = map(_TREE.parameters, self.models())
+        weights = map(TREE.parameters, self.models())
         return [{self._weights[id(w)][1]: w for w in own if id(w) in self._weights} for own in weights]
 
     def path(self, cell: nn.Cell, *, search: bool) -> str | None:
@@ -129,8 +129,8 @@ class Names:
             cells = [
                 c for c in gc.get_objects() if type(c) in kinds and not (isinstance(c, OPTIMIZERS) or is_wrapper(c))
             ]
-            candidates += _TREE.outermost(cells)
-        if (root := _TREE.largest_holder(member, candidates)) is not None:
+            candidates += TREE.outermost(cells)
+        if (root := TREE.largest_holder(member, candidates)) is not None:
             self._roots = [reference for reference in self._roots if reference() is not None]
             if not any(reference() is root for reference in self._roots):
                 self._roots.append(weakref.ref(root))

@@ -48,8 +48,8 @@ def _weights(module: Module) -> list[tuple[Role, str, torch.Tensor]]:
     ]
 
 
-_TREE = ModuleTree(_named_children, _weights)
-_walk, _parameters, named_weights = _TREE.walk, _TREE.parameters, _TREE.named_weights
+TREE = ModuleTree(_named_children, _weights)
+_walk, _parameters, named_weights = TREE.walk, TREE.parameters, TREE.named_weights
 
 
 def uncompiled(module: Module) -> Module:
@@ -164,7 +164,7 @@ class Names:
         return {id(copy): weight for weight in weights if (copy := vars(weight).get("main_param")) is not None}
 
     def modules_by_path(self) -> dict[str, Module]:
-        return _TREE.by_path((number, root, known.prefix) for number, (root, known) in enumerate(self._alive(), 1))
+        return TREE.by_path((number, root, known.prefix) for number, (root, known) in enumerate(self._alive(), 1))
 
     def parameters_by_model(self) -> list[dict[str, torch.Tensor]]:
         return [
@@ -194,8 +194,8 @@ class Names:
         searches = self._searches + 1
         candidates = [member] if isinstance(member, Module) else []
         if searches <= SEARCHES_PER_STEP:
-            candidates += _TREE.outermost(instances_of(Module))
-        if (root := _TREE.largest_holder(member, candidates)) is not None:
+            candidates += TREE.outermost(instances_of(Module))
+        if (root := TREE.largest_holder(member, candidates)) is not None:
             if not any(known is root for known in self.models()):
                 self._add_root(root, [other for other in candidates if other is not root])
             self._learn()

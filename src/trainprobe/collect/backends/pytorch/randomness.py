@@ -16,12 +16,17 @@ _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", 
 _MAX_RATES = 16
 
 
+def generator_module(device: torch.device | None) -> Any:
+    """Such as `torch.cuda`. None for a device that draws from the host's generator."""
+    module = getattr(torch, device.type, None) if device is not None and device.type != "cpu" else None
+    return module if hasattr(module, "get_rng_state") else None
+
+
 def generator_state(device: torch.device | None) -> int:
     """A hash, never 0, of the host's generator and the device's. Both states live on the host."""
     with undisturbed():
         state = zlib.crc32(to_numpy(torch.get_rng_state()).data)
-        backend = getattr(torch, device.type, None) if device is not None and device.type != "cpu" else None
-        if backend is not None and hasattr(backend, "get_rng_state"):
+        if (backend := generator_module(device)) is not None:
             state = zlib.crc32(to_numpy(backend.get_rng_state(device)).data, state)
     return state + 1
 

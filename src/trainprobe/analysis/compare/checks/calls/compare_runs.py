@@ -16,12 +16,15 @@ from trainprobe.analysis.compare.checks.calls.tally import Counts, Sharpness, Ta
 from trainprobe.analysis.compare.options import Marks, Options, Row
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
+from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
 from trainprobe.store.run.reader import Run, Worker
 
 
 def compare_runs(bench: Run, target: Run, options: Options) -> Comparison:
     """Compare the ranks and steps that `bench` and `target`, of one layout, both have, call by call."""
+    if isinstance(follow := bench.manifest.get("follow"), dict):
+        raise TrainprobeError(f"{bench.folder.path} is a follower; name its leader first: {follow.get('run')}")
     ranks, total = sorted(bench.workers.keys() & target.workers.keys()), _Total()
     with options.open_pool(len(ranks)) as pool:
         # In this process the rows are handed on as they come. A worker sends them with its result.
@@ -120,14 +123,18 @@ def _conclude(bench: Run, target: Run, total: _Total) -> Comparison:
     }
     comparison = Comparison(compared, (bench, target), losses=total.losses, mapping=total.mapping, marks=total.marks)
     faults = [origin for origin in origins if origin.is_fault]
-    for origin in [*faults[: th.LISTED_ORIGINS], *[origin for origin in origins if not origin.is_fault][:1]]:
+    if target.manifest.get("follow"):
+        faults.sort(key=lambda origin: -origin.error)
+    else:
+        del faults[th.LISTED_ORIGINS :]
+    for origin in [*faults, *[origin for origin in origins if not origin.is_fault][:1]]:
         comparison.add_origin(origin)
     comparison.doubts += total.doubts.values()
     coverage.check_same_layout(comparison)
     is_mode_fault = any(origin.cause is Cause.MODE for origin in faults)
     comparison.remarks += (r for r in total.remarks.values() if not (is_mode_fault and r.code == Cause.MODE.value))
     if origins:
-        comparison.spread = _spread(total.spread)
+        comparison.spread = [] if target.manifest.get("follow") else _spread(total.spread)
     else:
         comparison.sharpness = total.sharpness.summary()
         if len(comparison.doubts) == len(total.doubts):  # no rank or step is missing

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from trainprobe.analysis.compare import thresholds as th
+from trainprobe.analysis.compare.checks.calls.following import Following
 from trainprobe.analysis.compare.checks.calls.given_tensors import Sources
 from trainprobe.analysis.compare.checks.calls.gradient_checks import (
     check_lone_gradients,
@@ -29,8 +30,9 @@ from trainprobe.store.steps.step import Tensors, parse_arguments
 
 
 def judge_step(pair: StepPair) -> None:
-    Unwritten(pair).set_aside()
     regions = Regions(pair, Sources(pair))
+    following = Following(pair, regions)
+    Unwritten(pair, following.overwritten).set_aside()
     paired_calls = PairedCalls(pair, regions)
     calls, partner = pair.target.calls, pair.target.partner
     recomputation = first_bad_recomputation(pair.target)
@@ -41,6 +43,7 @@ def judge_step(pair: StepPair) -> None:
     check_batches(pair)
     for t in tracked(range(calls.count), "calls"):
         pair.position, kind = t, calls.kind[t]
+        following.reach(t)
         if t in due:
             pair.report(due[t])
             pair.gradients_are_void |= due[t].cause is Cause.TIED  # they add up in other places
@@ -61,11 +64,16 @@ def judge_step(pair: StepPair) -> None:
                 _note_loss(pair, t)
         if t in misdirected and not pair.disturbed:
             pair.report(misdirected[t])
+        following.check_choice(t)
         paired_calls.note_escape(t)
         while modules and pair.target.last_inside.get(modules[-1], 0) <= t:
+            following.consider(t + 1, calls.outputs[modules[-1]])
             _leave_module(pair, regions, modules.pop())
+    following.finish()
     check_statistics(pair)
-    check_lone_gradients(pair, FusedWeights(pair, regions).judge())
+    fused = FusedWeights(pair, regions).judge()
+    with following.unless_reported(Cause.GRADIENT, Cause.TIED):
+        check_lone_gradients(pair, fused)
     _check_all_gradients(pair)
     paired_calls.remark_on_undone_differences()
     _settle_written_weights(pair, regions)

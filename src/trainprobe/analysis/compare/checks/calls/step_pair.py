@@ -97,6 +97,7 @@ class StepPair:
         self.gradients_are_void |= any(origin.cause is Cause.TIED for origin in tally.origins.values())
         self.escaped_chance: Origin | None = None  # other draws or choices, which Python has taken out of a tensor
         self.padded: set[int] = set()  # the target's results that are partly unwritten
+        self.reported: list[Origin] = []
         self._settled: set[int] = set()
 
     def inputs(self, t: int) -> list[Link]:
@@ -237,6 +238,7 @@ class StepPair:
             return
         side.origins.add(origin.call)
         self.disturbed = True
+        self.reported.append(origin)
         self.tally.add_origin(self.placed(origin))
 
     @staticmethod

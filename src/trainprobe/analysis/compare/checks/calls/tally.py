@@ -12,7 +12,8 @@ from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.error_model.weights import WeightHistory
 from trainprobe.analysis.compare.options import Marks
-from trainprobe.analysis.compare.origins import Origin
+from trainprobe.analysis.compare.origins import Cause, Origin
+from trainprobe.common.module_paths import in_any_layer
 from trainprobe.findings import Finding
 
 
@@ -84,6 +85,8 @@ class Tally:
     spread: list[tuple[str, int, float]] = dataclasses.field(default_factory=list)  # module, step and error
     marks: dict[int, Marks] = dataclasses.field(default_factory=dict)  # by step, if they were asked for
     set_aside: dict[Hashable, Origin] = dataclasses.field(default_factory=dict)  # as unwritten, in the last step
+    is_followed: bool = False  # the target has taken the benchmark's values, so each fault shows by itself
+    affected_states: set[str] = dataclasses.field(default_factory=set)  # in a follower: whose gradients a fault reached
     spread_is_complete: bool = False
     differs: bool = False  # some tensor does, however little
     modes_differ: bool = False
@@ -95,10 +98,14 @@ class Tally:
     weights: WeightHistory = dataclasses.field(default_factory=WeightHistory)
 
     def add_origin(self, origin: Origin) -> None:
+        if self.is_followed:
+            origin.pattern = in_any_layer(origin.tensor if origin.cause is Cause.WEIGHT else origin.module)
         key = origin.identity
         if key in self.origins:
             evidence = self.origins[key].evidence
             evidence["repeats"] = evidence.get("repeats", 0) + 1
+            if self.is_followed and origin.module not in evidence.setdefault("modules", [self.origins[key].module]):
+                evidence["modules"].append(origin.module)
         elif len(self.origins) < th.KEPT_FINDINGS:
             self.origins[key] = origin
 

@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import math
 import re
+from collections.abc import Collection
 
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.operator_names import canonical
@@ -77,8 +78,9 @@ class _Reach:
 
 
 class Unwritten:
-    def __init__(self, pair: StepPair) -> None:
-        self._pair = pair
+    def __init__(self, pair: StepPair, overwritten: Collection[int]) -> None:
+        """What a follower has `overwritten` has no effect, however much it matters."""
+        self._pair, self._overwritten = pair, overwritten
 
     @functools.cached_property
     def _readers(self) -> dict[int, list[int]]:
@@ -152,6 +154,8 @@ class Unwritten:
         """A weight does, and so does a gradient or a kernel's only result, though no call is seen to read it."""
         pair, calls, tensors = self._pair, self._pair.target.calls, self._pair.target.tensors
         maker = tensors.call[link.target]
+        if link.target in self._overwritten:
+            return True
         if tensors.name[link.target] and (maker >= 0 or tensors.requires_grad[link.target]):
             return True
         if any(pair.bench.partner[b] < 0 for b in self._bench_readers.get(link.bench, ())):

@@ -49,7 +49,7 @@ class CallGraph(BaseCallGraph):
             copy = np.array(values.to_numpy(tensor), order="C")
             if (scale := self.registry.scale_of(tensor)) != 1:
                 copy = np.asarray(copy / np.float32(scale), np.promote_types(copy.dtype, np.float32))
-            self.whole.add(number, row, copy, copy.nbytes)
+            row.whole = self.whole.add(number, copy, copy.nbytes)
 
     def is_data(self, tensors: Named) -> bool:
         """True on a batch's way into the model. Preparing a batch is not recorded; the batch is."""

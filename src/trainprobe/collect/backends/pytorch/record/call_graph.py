@@ -65,7 +65,7 @@ class CallGraph(ForwardGraph):
                 copy = copy.float() / scale.cpu()
             elif copy.is_floating_point() and copy.element_size() == 1:
                 copy = copy.float()
-        self.whole.add(number, row, copy, copy.numel() * copy.element_size())
+        row.whole = self.whole.add(number, copy, copy.numel() * copy.element_size())
 
     def is_computed(self, tensor: torch.Tensor) -> bool:
         """False for data on its way into the model. Preparing a batch is not recorded; the batch is."""

@@ -60,6 +60,7 @@ class _Claim:
 
     backward: _Backward
     tensors: dict[int, int]
+    watched: tuple[int, ...] = ()  # among its slots
 
 
 class _Door:
@@ -84,6 +85,7 @@ class Gradients:
         self.scaled: dict[int, torch.Tensor] = {}  # the gradients that carry a loss scale
         self.unscaled: set[int] = set()  # those of them whose memory has lost it since
         self._hooked: set[int] = set()  # the forward tensors whose gradients the job's hooks get
+        self.on_total: Callable[[int, torch.Tensor], None] | None = None  # for the results that are watched
         self.main = MainGradients(call_graph.registry)
 
     def close(self) -> None:
@@ -101,6 +103,23 @@ class Gradients:
     def hook_added(self, tensor: torch.Tensor) -> None:
         if not tensor.is_leaf and (number := self._call_graph.registry.peek(tensor)) >= 0:
             self._hooked.add(number)
+
+    def watch(self, tensor: torch.Tensor, number: int) -> None:
+        """Its gradient goes to `on_total` once it is recorded, and before the call that made the tensor reads it."""
+        node, slot = tensor.grad_fn, tensor.output_nr
+        if node is not None and (claim := self._claim_of(node)) is not None and slot not in claim.watched:
+            claim.watched += (slot,)
+            node.register_prehook(
+                functools.partial(self._door, Gradients._total, claim.backward, (slot, number, "grad"))
+            )
+
+    def _total(self, backward: _Backward, entry: _Edge, gradients: Sequence[torch.Tensor | None]) -> None:
+        slot, tensor, _ = entry
+        call = self._call_graph.calls[backward.forward] if backward.forward >= 0 else None
+        if tensor in self.parts and call is not None and tensor in call.outputs and tensor not in call.inputs:
+            self._enter(backward, entry, gradients)
+        if (gradient := gradients[slot]) is not None and self.on_total and len(self.parts.get(tensor, ())) < 2:
+            self.on_total(tensor, gradient)
 
     def follow(self, forward: int, outputs: Named, numbers: list[int]) -> None:
         """Claim the nodes that a call made, and hook those where gradients enter and leave it."""

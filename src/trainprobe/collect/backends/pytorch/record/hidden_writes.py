@@ -44,6 +44,11 @@ class _Reading:
     site: Site
     writer: Callable[[], CallRow]
     scale: torch.Tensor | None
+    before: int  # the fingerprint of what a follower has put there, or -1
+
+
+def _identity(number: int) -> tuple[int, int]:
+    return int(number), getattr(number, "reading", -1)
 
 
 def has_changed(table: FingerprintTable, before: int, after: int, tensor: TensorRow, scale: float = 1.0) -> bool:
@@ -67,6 +72,16 @@ class HiddenWrites:
     def __init__(self, calls: list[CallRow], registry: TensorRegistry, sites: WriteSites) -> None:
         self._calls, self._registry, self._sites = calls, registry, sites
         self._readings: list[_Reading] = []
+        self._numbers: list[int] = []  # by reading, once they are accounted for
+        self._replaced: dict[tuple[int, int], int | None] = {}
+
+    def replaced(self, number: int, memory: Memory, fingerprint: int) -> None:
+        """A follower's write is no kernel's. Other views of that memory have no fingerprint to be checked against."""
+        self._replaced |= {_identity(other): None for other, _ in memory.views.values()}
+        self._replaced[_identity(number)] = fingerprint
+
+    def stored_number(self, number: int) -> int:
+        return self._numbers[number.reading] if isinstance(number, _Reread) else number
 
     def is_suspected(self, site: Site) -> bool:
         return self._sites.is_searching or site in self._sites.found
@@ -84,13 +99,14 @@ class HiddenWrites:
         registry = self._registry
         if memory.exchanges or memory.uninitialised or memory.is_scaled_loss or registry.rows[number].fingerprint < 0:
             return number
-        if type(number) is int and registry.is_unchanged(number, tensor):
+        before = self._replaced.get(_identity(number), -1)
+        if before is None or (before < 0 and type(number) is int and registry.is_unchanged(number, tensor)):
             return number
         if (fingerprint := registry.read_again(tensor, memory)) < 0:
             return number
         marked = _Reread(number)
         marked.reading = len(self._readings)
-        self._readings.append(_Reading(number, fingerprint, len(self._calls), site, writer, scale))
+        self._readings.append(_Reading(number, fingerprint, len(self._calls), site, writer, scale, before))
         registry.bind(tensor, memory, marked)
         return marked
 
@@ -100,11 +116,8 @@ class HiddenWrites:
         `scaled` has the gradients' loss scales, and `factors` the value of each scale, by its id.
         """
         self._sites.is_searching = False
-        tensors, numbers, added = self._registry.rows, list[int](), list[tuple[int, CallRow]]()
-
-        def current(number: int) -> int:
-            return numbers[number.reading] if isinstance(number, _Reread) else number
-
+        tensors, numbers, added = self._registry.rows, self._numbers, list[tuple[int, CallRow]]()
+        current = self.stored_number
         for reading in self._readings:
             earlier, is_new = current(reading.number), self._has_changed(reading, scaled, factors)
             numbers.append(len(tensors) if is_new else earlier)
@@ -131,6 +144,7 @@ class HiddenWrites:
         if isinstance(reading.number, _Reread):
             earlier = self._readings[reading.number.reading]
             before, scale = earlier.fingerprint, earlier.scale
+        before = before if reading.before < 0 else reading.before
         is_unscaled = scale is not None and reading.scale is None  # by GradScaler, meanwhile
         factor = factors[id(scale)] if is_unscaled else 1.0
         return has_changed(self._registry.fingerprints, before, reading.fingerprint, tensor, factor)

@@ -19,6 +19,7 @@ from trainprobe.collect.backends.pytorch.record.recorder import Recorder
 from trainprobe.collect.backends.pytorch.session import Session
 from trainprobe.collect.events import BackwardCall, Collective, Collector, ModuleCall
 from trainprobe.collect.hooks import Call, Run, Subscriptions
+from trainprobe.collect.record.call_graph import Scope
 from trainprobe.collect.settings import Settings
 from trainprobe.store.run.schema import COMPILED
 
@@ -88,7 +89,7 @@ class RecordingHooks(Collector):
         elif call.is_outermost and not (call.is_pass or recorder.guarded(_takes_results, recorder.call_graph, args)):
             return run()  # a data transform
         else:
-            scope = recorder.guarded(recorder.modules.enter, module, args, kwargs, sealed=call.is_sealed)
+            scope = self._enter_module(recorder, call)
             if isinstance(model := uncompiled(module), torch.nn.parallel.DistributedDataParallel):
                 recorder.guarded(recorder.backward.will_reduce, model)
         if call.is_compiled:
@@ -99,9 +100,15 @@ class RecordingHooks(Collector):
             return result
         finally:
             if scope is not None:
-                recorder.guarded(recorder.modules.leave, scope, result)
+                self._leave_module(recorder, scope, call, result)
                 if call.is_outermost:
                     recorder.passes.returned()
+
+    def _enter_module(self, recorder: Recorder, call: ModuleCall) -> Scope | None:
+        return recorder.guarded(recorder.modules.enter, call.module, call.args, call.kwargs, sealed=call.is_sealed)
+
+    def _leave_module(self, recorder: Recorder, scope: Scope, call: ModuleCall, result: Any) -> None:
+        recorder.guarded(recorder.modules.leave, scope, result)
 
     def around_operator(self, call: Call, run: Run) -> Any:
         if (recorder := self._session.recorder) is None or self._in_call:

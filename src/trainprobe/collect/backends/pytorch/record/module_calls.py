@@ -35,6 +35,13 @@ def _describe(cls: type) -> tuple[str, tuple[str, ...], Site]:
     )
 
 
+def named_inputs(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Named:
+    cls: type = type(uncompiled(module))
+    parameters = _describe(cls)[1]
+    given = {parameters[i] if i < len(parameters) else f"arg{i}": arg for i, arg in enumerate(args)}
+    return arguments.tensors_in({**given, **kwargs})
+
+
 def _settings(module: Module) -> dict[str, Any]:
     """The attributes that change what a module computes, such as an epsilon."""
     constants = getattr(type(module), "__constants__", ())
@@ -59,7 +66,7 @@ class ModuleCalls:
         if len(call_graph.scopes) > MAX_MODULE_DEPTH:
             return None
         cls: type = type(uncompiled(module))
-        name, parameters, (filename, line) = _describe(cls)
+        name, _, (filename, line) = _describe(cls)
         path = call_graph.names.path(module, search=call_graph.in_script and not call_graph.backward_depth)
         path = outer.path if path is None else path
         site = call_graph.sites.current()
@@ -68,8 +75,7 @@ class ModuleCalls:
         keeps = outer.keeps_tensors or call_graph.is_chosen(path)
         scope = Scope(-1, path, name, own_site, arguments.to_json(_settings(module)), keeps)
         scope.has_own_code = bool(shown) or any(map(vars(module).get, ("forward", *FORWARD_HOOKS)))
-        given = {parameters[i] if i < len(parameters) else f"arg{i}": arg for i, arg in enumerate(args)}
-        inputs = arguments.tensors_in({**given, **kwargs})
+        inputs = named_inputs(module, args, kwargs)
         self.open(scope, site, inputs)
         if inputs and scope.row >= 0 and (inputs[0][1].requires_grad or call_graph.function_depth):
             call_graph.directions.module_entered(module, scope.row, scope.inputs[0][1], inputs[0][1])

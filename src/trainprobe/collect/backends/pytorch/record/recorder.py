@@ -48,6 +48,8 @@ class Recorder:
         self._lock = threading.RLock()  # backward runs a thread per device
         self._open = True
         self.level = level
+        self._follows = settings.follow is not None
+        self.on_write: Callable[[Callable[[int], int]], None] | None = None  # is told each call's stored number
         self.prechecks = settings.precheck
         registry = TensorRegistry(carried)
         self.call_graph = call_graph = CallGraph(
@@ -94,6 +96,7 @@ class Recorder:
 
     def release(self) -> None:
         """Its parts refer to each other, so the rows would otherwise wait for a full garbage collection."""
+        self.on_write = None
         self.call_graph.calls.clear()
         self.call_graph.registry.release()
         self.call_graph.directions.release()
@@ -111,6 +114,8 @@ class Recorder:
             for shard in self.updates.shards:
                 shard.call = moved(shard.call)
             call_graph.gradients.main.account()
+            if self.on_write is not None:
+                self.on_write(moved)
             fingerprinted = registry.fingerprints.collect(
                 [tensor.fingerprint for tensor in registry.rows],
                 registry.boundaries,
@@ -134,6 +139,7 @@ class Recorder:
             "notes": sorted(call_graph.notes),
             "unreadable": sorted(call_graph.registry.unreadable),
             "sees_hidden_writes": True,
+            "follows": self._follows,
             "unrecorded": self.passes.left_out(),
         }
         write_step(call_graph.folder, call_graph.calls, registry.rows, fingerprinted, marker, self.updates.shards)

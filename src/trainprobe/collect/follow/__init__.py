@@ -1,0 +1,1 @@
+"""Leading and following: a target takes the benchmark's weights, batches, draws, choices and layer inputs."""
