@@ -1,6 +1,7 @@
 """Tensors of all kinds, and a check of their fingerprints against the definition."""
 
 import math
+import zlib
 
 import numpy as np
 import torch
@@ -55,7 +56,13 @@ def check(table, index, tensor, *, has_bits=False):
     assert found_digest == digest
     if has_bits and tensor.is_floating_point() and tensor.numel() > SKETCH:
         words = tensor.flatten().contiguous().view(torch.int16).view(tensor.numel() // width, -1)
-        assert bits == fingerprint.bit_digest(words.numpy())
+        assert divmod(bits, fingerprint.BIT_DIGESTS) == (
+            fingerprint.WEIGHTED_SUM,
+            fingerprint.bit_digest(words.numpy()),
+        )
+    elif bits:
+        data = tensor.flatten().contiguous().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+        assert index in table.bits or divmod(bits, fingerprint.BIT_DIGESTS) == (fingerprint.CHECKSUM, zlib.crc32(data))
     assert list(row[ABSMAX : EXTREMES + 1]) == list(expected[ABSMAX : EXTREMES + 1])
     assert abs(row[PATTERN] - expected[PATTERN]) < 1e-5
     norm = float(expected[NORM])

@@ -18,6 +18,8 @@ def compare(
     *,
     tolerance: float = DEFAULT_TOLERANCE,
     mapping: Location | Mapping | None = None,
+    exact: bool = False,
+    offset: int | None = None,
 ) -> Comparison:
     """Find where two runs diverge, as `trainprobe compare` does.
 
@@ -26,6 +28,8 @@ def compare(
         target: The one to check, of the same kind. Without it, the ranks of `bench` are checked against each other.
         tolerance: A relative error up to this is never an origin.
         mapping: A mapping file, which says which of the benchmark's modules and weights the target's are.
+        exact: Name the first call whose bits differ. It takes two runs that were recorded on one kind of device.
+        offset: The benchmark's number for the target's step 0, where one job was resumed. By default it is found.
 
     Returns:
         A result with `verdict` ("match", "diverged" or "inconclusive"), `origin`, `findings` and `to_json()`.
@@ -34,4 +38,4 @@ def compare(
         TrainprobeError: If an input cannot be read, or the two are of different kinds.
     """
     names = read_mapping(mapping) if isinstance(mapping, str | os.PathLike) else mapping
-    return engine.compare(bench, target, Options(tolerance, names))
+    return engine.compare(bench, target, Options(tolerance, names, exact=exact, offset=offset))

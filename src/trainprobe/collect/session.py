@@ -311,6 +311,8 @@ class BaseSession(abc.ABC, Generic[R]):
             self._clock.model_called(key)
         if self.recorder is not None:
             self._set_micro_step(self.recorder, self._clock.micro_step)
+            call_graph = self.recorder.call_graph
+            call_graph.generators = call_graph.generators or self.configuration.draws.generator_states()
         if not self._finished:
             when, call = (self._clock.step, self._clock.micro_step), {"args": args, "kwargs": kwargs}
             self.configuration.model_called(model, call, when, sees_calls=self._level == "api")

@@ -41,6 +41,11 @@ def covers(spans: Spans, number: int) -> bool:
     return any(first <= number <= last for first, last in spans)
 
 
+def shifted(selection: str, offset: int) -> str:
+    """0-2,10 as 200-202,210. None falls below 0."""
+    return re.sub(r"\d+", lambda number: str(max(0, int(number[0]) + offset)), selection)
+
+
 def format_spans(numbers: Iterable[int]) -> str:
     """[0, 1, 2, 10] as 0-2,10."""
     runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(sorted(numbers)), lambda p: p[1] - p[0])]

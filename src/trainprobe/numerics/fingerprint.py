@@ -31,6 +31,8 @@ GOLDEN, MIXING, LAST_SHIFT = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27,
 MIDDLE_LEVEL, LEVEL = 127.5, math.sqrt(12 / (256**2 - 1))  # a weight is a byte's distance from the one, times the other
 INTEGER_STREAMS = 8  # added to a stream's number for the digest's weights
 BIT_DIGESTS = 1 << 32
+# How a float tensor's bits were digested: by `bit_digest`, or by a CRC-32 of its bytes. Only like ones can be compared.
+WEIGHTED_SUM, CHECKSUM, DIGEST_KINDS = 1, 2, 4
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -39,7 +41,7 @@ class Fingerprinted(NamedTuple):
 
     rows: NDArray[np.float32]
     digests: NDArray[np.int64]  # of integers, and of the signs of a ReLU's result
-    bits: NDArray[np.int64]  # the digest of a float tensor's bits, or 0 where it was not taken
+    bits: NDArray[np.int64]  # the digest of a float tensor's bits, plus its kind times `BIT_DIGESTS`; or 0
     marginals: dict[int, NDArray[np.float32]]
 
 

@@ -68,7 +68,8 @@ def report(site: Site) -> bytes:
 
 def comparison_report(paths: list[str], made: Comparison, mapping: str | None, tolerance: float) -> bytes:
     """The page for the comparison already `made` of `paths`, with this `mapping` file and `tolerance`."""
-    site = Site(paths, mapping=mapping, tolerance=tolerance, known=Data.TENSORS)
+    offset = made.compared.get("offset")
+    site = Site(paths, mapping=mapping, tolerance=tolerance, known=Data.TENSORS, offset=offset)
     compared(site, made)
     return report(site)
 

@@ -52,9 +52,10 @@ class Site:
         mapping: str | None = None,
         tolerance: float = DEFAULT_TOLERANCE,
         known: Data | None = None,
+        offset: int | None = None,
     ) -> None:
         """`known` is what the paths hold, if the caller has read them."""
-        self.paths, self.tolerance = list(paths), tolerance
+        self.paths, self.tolerance, self.offset = list(paths), tolerance, offset
         self.inputs = [examine(path, known) for path in paths]
         self.mapping = None
         if mapping is not None:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Sequence
 
-from trainprobe.analysis.compare.checks import tensors
+from trainprobe.analysis.compare.checks import resumes, tensors
 from trainprobe.analysis.compare.checks.calls.compare_runs import compare_runs
 from trainprobe.analysis.compare.checks.curves import compare_curves as curves
 from trainprobe.analysis.compare.checks.curves.divergence import later_divergence
 from trainprobe.analysis.compare.checks.dumps.compare_dumps import compare_dumps
+from trainprobe.analysis.compare.checks.exact import judge_bits
 from trainprobe.analysis.compare.checks.replicas import compare_replicas
 from trainprobe.analysis.compare.checks.sharded.compare_layouts import compare_layouts
 from trainprobe.analysis.compare.coverage import judge_whole_job
@@ -19,15 +21,20 @@ from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.analysis.config.compare_configs import configuration_findings
 from trainprobe.analysis.pooled import open_for_pool
 from trainprobe.errors import TrainprobeError
+from trainprobe.store.run.reader import Run
 
 
 def compare(bench: Location, target: Location | None, options: Options) -> Comparison:
     """As `compare_paths`, but monitored runs are compared by their curves, and recorded ones by their settings too."""
     if runs := monitored_pair(bench, target, has_mapping=options.mapping is not None):
+        if options.exact:
+            raise TrainprobeError("--exact compares the bits of calls, which `monitor` does not keep; record both jobs")
         return curves.compare_curves(*runs, options)
     comparison = compare_paths(bench, target, options)
     if len(comparison.runs) == 2:
-        comparison.remarks += configuration_findings(*comparison.runs)
+        found = configuration_findings(*comparison.runs)
+        # The draws are those of each job's own first steps.
+        comparison.remarks += (f for f in found if not (comparison.runs[0].offset and f.evidence["item"] == "random"))
     return comparison
 
 
@@ -39,18 +46,41 @@ def compare_paths(bench: Location, target: Location | None, options: Options) ->
         target: The one to check. With None, the ranks of `bench` are checked against each other.
         options: The tolerance, the mapping of names, where the work is done, and what is kept of it.
     """
-    if (subject := subject_of(bench, target)) is not Subject.RUN:
+    subject = subject_of(bench, target)
+    if (options.exact or options.offset is not None) and (subject is not Subject.RUN or target is None):
+        option, given = "--exact" if options.exact else "--offset", "alone" if target is None else subject.value
+        raise TrainprobeError(f"{option} needs two runs, and {bench} is {given}; leave {option} out")
+    if subject is not Subject.RUN:
         if target is None:
             raise TrainprobeError(f"{bench} is {subject.value}, and only a run can be checked alone; name a second one")
         check = compare_dumps if subject is Subject.DUMP else tensors.compare_checkpoints
         return check(os.path.expanduser(bench), os.path.expanduser(target), options)
     ours = open_for_pool(bench, options.executor)
-    if target is None:
-        comparison = compare_replicas(ours, options)
-    else:
-        theirs = open_for_pool(target, options.executor)
-        comparison = (compare_layouts if layouts_differ(ours, theirs) else compare_runs)(ours, theirs, options)
+    if target is not None:
+        return _compare_recorded(ours, open_for_pool(target, options.executor), options)
+    comparison = compare_replicas(ours, options)
     judge_whole_job(comparison, later_divergence)
+    return comparison
+
+
+def _compare_recorded(bench: Run, target: Run, options: Options) -> Comparison:
+    """Steps go by the target's numbers."""
+    found = resumes.offset_between(bench, target, options.offset)
+    offset = found.steps if found.is_shared else 0
+    bench, options = bench.renumbered(offset) if offset else bench, dataclasses.replace(options, offset=offset)
+    is_cut_otherwise = layouts_differ(bench, target)
+    if is_cut_otherwise and options.exact:
+        raise TrainprobeError("the runs have different layouts, which add up in different orders; leave --exact out")
+    comparison = (compare_layouts if is_cut_otherwise else compare_runs)(bench, target, options)
+    comparison.compared["offset"] = offset
+    if offset:
+        resumes.judge_resume(comparison)
+    elif not found.is_shared:
+        resumes.note_unshared(comparison, found.steps)
+    judge_whole_job(comparison, later_divergence)
+    if found.is_shared and not is_cut_otherwise:
+        judge_bits(comparison, is_exact=options.exact)
+    resumes.advise_in_own_steps(comparison, offset)
     return comparison
 
 

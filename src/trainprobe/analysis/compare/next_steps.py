@@ -6,8 +6,8 @@ import shlex
 
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.origins import Cause
-from trainprobe.analysis.compare.verdict import Comparison
-from trainprobe.common.spans import format_spans
+from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
+from trainprobe.common.spans import format_spans, shifted
 from trainprobe.store.run.reader import Run
 
 
@@ -19,6 +19,15 @@ def record_command(run: Run, suffix: str, *options: str) -> str:
     if run.manifest.get("budget") is not None and "--budget" not in options:
         kept += ["--budget", str(run.manifest["budget"])]
     command, path = run.manifest.get("command"), f"{run.folder.path.rstrip('/')}-{suffix}"
+    options = tuple(
+        shifted(word, run.offset) if last == "--steps" else word
+        for last, word in zip(("", *options), options, strict=False)
+    )
+    kept += (
+        ["--steps", format_spans(step + run.offset for step in run.workers[min(run.workers)].steps)]
+        if run.offset and "--steps" not in options
+        else []
+    )
     if not isinstance(command, list):
         return ""
     return shlex.join(["trainprobe", "record", "-o", path, *options, *kept, "--", *map(str, command)])
@@ -44,6 +53,13 @@ def next_commands(comparison: Comparison, typed: tuple[list[str], list[str]], *,
 
     if origin is None:
         for finding in comparison.findings:
+            if (name := finding.evidence.get("record_again")) is not None:
+                which, there = RUN_NAMES.index(name), finding.evidence["steps"]
+                command, paths[which] = (
+                    record_command(runs[which], "resume", "--steps", there),
+                    f"{paths[which]}-resume",
+                )
+                return [command, shlex.join(["trainprobe", "compare", *paths, *typed[1]])] if command else []
             if (budget := finding.evidence.get("record_budget")) is not None:
                 level = ("--level", finding.evidence["record_level"])
                 steps = format_spans(comparison.compared["steps"])

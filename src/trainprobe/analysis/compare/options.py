@@ -41,10 +41,16 @@ class Options:
     executor: OpenPool | None = None  # opens the pool that reads the ranks; with None, this process reads them
     on_row: OnRow = None  # is given each row of the table that `engine.table_of` describes
     keeps_marks: bool = False  # whether to fill the result's `marks`
+    exact: bool = False  # whether one differing bit is a fault
+    offset: int | None = None  # the benchmark's number for the target's step 0; with None, it is looked for
 
     def __post_init__(self) -> None:
         if not 0 <= self.tolerance < math.inf:
             raise TrainprobeError(f"tolerance {self.tolerance} is not a relative error; give one such as 1e-4")
+        if self.exact and self.tolerance not in (0, DEFAULT_TOLERANCE):
+            raise TrainprobeError("an exact comparison tolerates no error; leave out --exact or --tolerance")
+        if self.offset is not None and not (isinstance(self.offset, int) and abs(self.offset) < 2**48):
+            raise TrainprobeError(f"offset {self.offset!r} is not a number of steps; give one such as 200")
 
     def open_pool(self, ranks: int) -> contextlib.AbstractContextManager[Pool]:
         return (self.executor or no_pool)(ranks)

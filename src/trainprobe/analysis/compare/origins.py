@@ -39,6 +39,8 @@ class Cause(enum.Enum):
     AVERAGE = "average-differs"
     TIED = "tying-differs"
     EXCHANGE = "collective-differs"
+    BITS = "bits-differ"
+    UNRESTORED = "not-restored"
     # Between a leader and its follower.
     CHOICE = "choice-differs"
     DISTRIBUTION = "distribution-differs"
@@ -145,6 +147,9 @@ _WORDING = {
         "{op} returns a result that the recorded ranks' inputs do not explain",
         "Check the reduction, the group and any gradient compression; record every rank of the group.",
     ),
+    # `checks/exact.py` and `restoring.py` have fuller words for these two.
+    Cause.BITS: ("the bits first differ at {op}", ""),
+    Cause.UNRESTORED: ("the resumed run does not restore everything", ""),
     Cause.BOUNDARY: (
         "{op} gives a result that its inputs and rounding do not explain",
         "Check this module's collectives and its shards' offsets; if only one rank is wrong, check its device.",

@@ -194,6 +194,11 @@ QUIET_DROP = 5  # and this many times better than the suspect
 SMALLEST_UNPROVEN_SCALE = 2**7  # a smaller factor on float16 gradients is a fault, not a loss scale
 POWER_OF_TWO = 0.02  # how near a whole number a loss scale's logarithm is
 
+# Resumed jobs.
+SAME_POINT_OF_TRAINING = 1e-5  # two devices' sketches of the same weights are this close
+TRIED_OFFSETS = 64  # weights that do not move are the same at many steps
+OTHER_BATCH = 0.01  # the median gradient's gap on another batch; other kernels give less, even in bfloat16
+
 # Curves. A gap is the logarithm of the ratio between the runs.
 LEAST_GAP = {"lr": 1e-3, "loss": 0.01, "weight.norm": 0.02, "activation.rms": 0.02, "update.ratio": 0.2}  # that counts
 LEAST_GRADIENT_GAP = 0.05  # the same for every other metric

@@ -8,11 +8,27 @@ from typing import Any, Literal
 from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.options import Marks
 from trainprobe.analysis.compare.origins import Origin
+from trainprobe.analysis.compare.restoring import Part
 from trainprobe.findings import Finding, strict_json, worst_first
 from trainprobe.store.run.reader import Run
+from trainprobe.store.run.schema import Phase
 
 Verdict = Literal["match", "diverged", "inconclusive"]
 RUN_NAMES = ("benchmark", "target")
+
+
+@dataclasses.dataclass
+class Bits:
+    """Where two runs stop being bit-identical."""
+
+    first: Origin | None = None
+    unknown: int = 0  # the pairs of tensors before it that have no digests to compare
+
+    def add(self, other: Bits) -> None:
+        """Another rank's. What a collective returns may have come from any rank, so it counts last."""
+        self.unknown += other.unknown
+        found = (origin for origin in (self.first, other.first) if origin is not None)
+        self.first = min(found, key=lambda own: (own.step, own.phase == Phase.COMMUNICATION, own.order), default=None)
 
 
 @dataclasses.dataclass
@@ -35,6 +51,10 @@ class Comparison:
     # By rank and step, if they were asked for. Only the rank where it began is kept.
     marks: dict[int, dict[int, Marks]] = dataclasses.field(default_factory=dict, repr=False)
     sharpness: dict[str, Any] | None = None  # the smallest relative errors that would have been seen
+    origins: list[Origin] = dataclasses.field(default_factory=list, repr=False)  # of the faults that have one
+    bits: Bits = dataclasses.field(default_factory=Bits, repr=False)
+    unrestored: dict[Part, Origin] = dataclasses.field(default_factory=dict, repr=False)  # by a resume
+    has_drifted: bool = False  # at a resume, all weights differ a little
 
     @property
     def verdict(self) -> Verdict:
@@ -57,6 +77,7 @@ class Comparison:
         """A fault, or a doubt if no call is to blame for it. `changes` replace fields of its finding."""
         finding = dataclasses.replace(origin.finding("error" if origin.is_fault else "warning"), **changes)
         (self.faults if origin.is_fault else self.doubts).append(finding)
+        self.origins += [origin] if origin.is_fault else []
         self.first_origin = self.first_origin or (origin if origin.is_fault else None)
 
     def warn(self, code: str, message: str, advice: str = "", *, is_doubt: bool = False) -> None:

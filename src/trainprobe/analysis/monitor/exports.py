@@ -11,7 +11,7 @@ from trainprobe.analysis.monitor.replicas import Frames
 from trainprobe.report.tables import csv_text
 from trainprobe.store.run.metrics import Frame
 
-_NOT_PLOTTED = ("sampled", "unfinished", "losses", "weight.size")
+_NOT_PLOTTED = ("sampled", "unfinished", "losses", "weight.size", "point.checksum", "point.generator", "point.rms")
 
 
 class CsvExport:

@@ -47,6 +47,13 @@ def add_parser(commands: Any) -> None:
         metavar="ERROR",
         help="a relative error up to this is never an origin (default: 5e-7)",
     )
+    parser.add_argument("--exact", action="store_true", help="name the first call whose bits differ")
+    parser.add_argument(
+        "--offset",
+        type=int,
+        metavar="N",
+        help="for a resumed job: the target's step 0 is the benchmark's step N (default: found by itself)",
+    )
     parser.add_argument(
         "--mapping", metavar="FILE", help="which of the benchmark's modules and weights the target's are"
     )
@@ -79,6 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
         comparison, names = _compare_with_report(arguments, is_monitored)
         written = [os.path.join(arguments.output, name) for name in names]
     scripts = [shlex.join(["python", path]) for path in written if path.endswith(".py")]
+    arguments.offset = comparison.compared.get("offset") or arguments.offset  # later steps may not show it
     commands = scripts or next_commands(comparison, _words(arguments), wrote_report=bool(written))
     if arguments.save_mapping is not None:
         written.append(_save_mapping(comparison, arguments.save_mapping))
@@ -93,7 +101,8 @@ def _compare(arguments: argparse.Namespace, on_row: OnRow) -> Comparison:
     from trainprobe.common.pools import local_pool
 
     mapping = None if arguments.mapping is None else read_mapping(arguments.mapping)
-    chosen = Options(arguments.tolerance, mapping, options.pool(arguments, local_pool), on_row, on_row is not None)
+    pool, exact = options.pool(arguments, local_pool), arguments.exact
+    chosen = Options(arguments.tolerance, mapping, pool, on_row, on_row is not None, exact, arguments.offset)
     return compare(arguments.bench, arguments.target, chosen)
 
 
@@ -101,7 +110,9 @@ def _words(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
     """What was compared, and the options that a later comparison should keep."""
     kept = {"--mapping": arguments.mapping, "--cluster": arguments.cluster}
     kept["--tolerance"] = None if arguments.tolerance == DEFAULT_TOLERANCE else str(arguments.tolerance)
+    kept["--offset"] = None if arguments.offset is None else str(arguments.offset)
     words = [word for name, value in kept.items() if value is not None for word in (name, value)]
+    words += ["--exact"] * arguments.exact
     return [path for path in (arguments.bench, arguments.target) if path is not None], words
 
 
@@ -130,7 +141,7 @@ def _compare_with_report(arguments: argparse.Namespace, is_monitored: bool) -> t
             comparison = _compare(arguments, table.add)
             table.add_result(comparison.findings, comparison.to_json())
             if is_monitored:
-                page = report(Site(paths, tolerance=arguments.tolerance))
+                page = report(Site(paths, tolerance=arguments.tolerance, offset=arguments.offset))
             else:
                 page = comparison_report(paths, comparison, arguments.mapping, arguments.tolerance)
             table.folder.write(PAGE, page)

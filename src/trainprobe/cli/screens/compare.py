@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from trainprobe.analysis.compare.align.steps import offset_words
 from trainprobe.analysis.compare.checks.curves.compare_curves import CurveComparison
+from trainprobe.analysis.compare.origins import Cause
 from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding
@@ -22,6 +24,8 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
         headline = "no tensor differs by more than rounding explains"
     elif isinstance(comparison, CurveComparison):
         headline = "the curves do not diverge"
+    elif comparison.compared.get("exact"):
+        headline = "the runs are bit-identical"
     elif len(comparison.runs) == 1:
         headline = "the ranks agree on all tensors that they should share"
     if comparison.verdict != "match":
@@ -40,12 +44,15 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
         screen.field("spread", f"{points[0]}, in step {comparison.spread[0]['step']}", *points[1:])
     screen.field("loss", *_losses(comparison.losses))
     screen.field("compared", *(comparison.coverage or _coverage(comparison.compared)))
-    if sharpness := comparison.sharpness:
+    _show_offset(screen, comparison)
+    screen.field("bits", *_bits(comparison))
+    if (sharpness := comparison.sharpness) and not comparison.compared.get("exact"):
         worst = f"{_size(sharpness['worst'])} in the worst module, {sharpness['worst_module'] or 'the top level'}"
         screen.field("detects", f"an error from {_size(sharpness['median'])} in the median module", f"from {worst}")
     later = [finding for finding in findings if finding.severity == "error"]
     settings = [finding for finding in findings if "item" in finding.evidence]
     others = [finding for finding in findings if finding.severity != "error" and "item" not in finding.evidence]
+    others = [finding for finding in others if finding.code != Cause.BITS.value]  # it has a line of its own
     more = "Other tensors" if comparison.compared.get("kind") == "checkpoints" else "Later, independent origins"
     for title, group in ((more, later), ("Configuration", settings), ("Also", others)):
         if group:
@@ -69,6 +76,23 @@ def _show_curves(screen: Screen, comparison: CurveComparison) -> None:
             "loss", *(f"step {loss.steps[r]}: {loss.target[r, 0]:.7g} against {loss.bench[r, 0]:.7g}" for r in rows)
         )
     screen.field("compared", f"{comparison.compared['steps']:,} steps and {comparison.compared['layers']:,} layers")
+    _show_offset(screen, comparison)
+
+
+def _show_offset(screen: Screen, comparison: Comparison) -> None:
+    if offset := comparison.compared.get("offset"):
+        screen.field("resumed", f"{offset_words(offset)}; the steps here are the target's")
+
+
+def _bits(comparison: Comparison) -> list[str]:
+    """Under `--exact`, the headline says it."""
+    first, compared = comparison.bits.first, comparison.compared
+    if compared.get("exact") or comparison.bits.unknown or compared.get("bit_identical") is None:
+        return []
+    if first is None:
+        return ["identical" if compared["bit_identical"] else "identical in the recorded steps"]
+    place = f"{first.tensor or first.op}{f' in {first.module}' * bool(first.module and not first.tensor)}"
+    return [f"differ from step {first.step} on: {first.phase}, {place}"]
 
 
 def _size(error: float) -> str:

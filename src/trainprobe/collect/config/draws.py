@@ -100,6 +100,10 @@ class DrawLog:
         ):
             self.watch(owner, prefix, [name for name in public if name[0].islower() and name not in _NOT_DRAWS])
 
+    def generator_states(self) -> dict[str, str]:
+        """A hash of each one's state."""
+        return {name: generator.state for name, generator in self._generators().items()}
+
     def is_listening(self) -> bool:
         return (
             not self._is_compiling() and self.is_open and not self.is_in_call and threading.get_ident() == self._thread

@@ -25,6 +25,11 @@ _BY_ROW = WIDTH + 3  # what is found for each row: its squares, its 9 products, 
 Product = Callable[[Tensor, Tensor], Tensor]
 
 
+def word_dtype(tensor: Tensor) -> str:
+    """The integers as which a float tensor's bits are read."""
+    return "int16" if tensor.itemsize > 1 else "int8"
+
+
 def _by_elements(first: Tensor, second: Tensor) -> Tensor:
     """A matrix product that stays off the matrix unit."""
     return (first[..., None] * second[..., None, :, :]).sum(-2)
@@ -106,6 +111,13 @@ class Portable:
                 self._read_tile(totals, [index], tile[None], (row, column), (height, width), right, limit, products)
             del right
 
+    def read_bits(self, index: int, tensor: Tensor) -> None:
+        """Of a float tensor, the digest alone."""
+        if self._arrays.wraps_around("int32"):
+            for column, _, tiles in stripes(tensor, Cost(3 * tensor.itemsize + 4)):
+                for row, tile in tiles:
+                    self._add_bit_digests([index], tile[None], row, column)
+
     def read_stack(self, indices: Sequence[int], stack: Tensor, limit: float) -> None:
         """Matrices that together are no more than a tile."""
         _, height, width = stack.shape
@@ -127,7 +139,7 @@ class Portable:
         arrays, (count, height, width), (of_values, of_sums) = self._arrays, tile.shape, products
         left = self._weights.floats(ROWS, corner[0], height).swapaxes(0, 1)
         if dtypes.is_float(arrays.dtype(tile)):
-            if tile.itemsize > 1 and arrays.wraps_around("int32"):
+            if indices[0] not in self._table.checksums and arrays.wraps_around("int32"):
                 self._add_bit_digests(indices, tile, *corner)
             values, special, pattern = self._set_special_aside(tile, limit, right, of_values)
             largest = unit = arrays.absmax(values)
@@ -201,9 +213,9 @@ class Portable:
             for index, part in zip(indices, parts.tolist(), strict=True):
                 self._table.bits[index] = (self._table.bits.get(index, 0) + part) % fingerprint.BIT_DIGESTS
 
-        arrays, each, (_, height, width) = self._arrays, tile.itemsize // 2, tile.shape
+        arrays, each, (_, height, width) = self._arrays, max(1, tile.itemsize // 2), tile.shape
         right = self._weights.words(COLUMNS, column * each, width * each)
-        by_row = arrays.weighted_sums(arrays.viewed(tile, "int16"), right)
+        by_row = arrays.weighted_sums(arrays.viewed(tile, word_dtype(tile)), right)
         self._outbox.send(arrays.weighted_sums(by_row, self._weights.words(ROWS, row, height)), add)
 
     def read_signs(self, index: int, tensor: Tensor) -> None:

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from trainprobe.collect.fingerprints import tiles
 from trainprobe.collect.fingerprints.arrays import Arrays, Tensor
 from trainprobe.collect.fingerprints.outbox import BLOCK, Outbox
-from trainprobe.collect.fingerprints.portable import Portable
+from trainprobe.collect.fingerprints.portable import Portable, word_dtype
 from trainprobe.collect.fingerprints.table import FingerprintTable, matrix_shape
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.numerics.fingerprint import SKETCH
 from trainprobe.numerics.marginals import marginals_of
 
 WAITING = 5 << 20  # bytes of copies on the device
+_WIDE_FLOATS = ("float32", "float64")
 
 
 @dataclasses.dataclass(slots=True)
@@ -51,13 +52,16 @@ class Stream:
             self._constants[key] = self.arrays.upload(make(*args))
         return self._constants[key]
 
-    def add(self, index: int, tensor: Tensor, limit: float, *, is_own: bool = False) -> None:
-        """`is_own` says that nothing will change the tensor."""
+    def add(self, index: int, tensor: Tensor, limit: float, *, is_own: bool = False, only_bits: bool = False) -> None:
+        """`is_own` says that nothing will change the tensor. With `only_bits`, the rest may be left out."""
         key = tensor.shape, tensor.dtype, limit
         if (batch := self._batches.get(key)) is None:
             batch = self._batches[key] = self._new_batch(tensor, limit)
         if batch.room < 2 and not batch.goes_to_host:
-            self.portable.read(index, tensor, limit)
+            if only_bits:
+                self.portable.read_bits(index, tensor)
+            else:
+                self.portable.read(index, tensor, limit)
             return
         batch.indices.append(index)
         batch.copies.append(tensor if is_own else self.arrays.copy(tensor))
@@ -87,12 +91,22 @@ class Stream:
         def arrived(values: NDArray[Any]) -> None:
             for index, own in zip(indices, values.reshape(-1, *shape or (1,)), strict=True):
                 self._table.add_values(index, own, batch.limit)
+                if dtype in _WIDE_FLOATS:
+                    self._table.add_checksum(index, own)
                 if own.size > SKETCH:
                     self._table.marginals[index] = np.concatenate(marginals_of(own))
+
+        def bits_arrived(values: NDArray[Any]) -> None:
+            for index, own in zip(indices, values.reshape(len(indices), -1), strict=True):
+                self._table.add_checksum(index, own)
 
         dtype = arrays.dtype(stack)
         is_plain = dtype in ("float64", "bool")
         self.outbox.send(stack if is_plain else arrays.cast(stack, "float32" if is_float(dtype) else "int64"), arrived)
+        if is_float(dtype) and dtype not in _WIDE_FLOATS and arrays.wraps_around("int32"):
+            self.outbox.send(
+                arrays.viewed(stack.reshape(-1), word_dtype(stack)), bits_arrived
+            )  # a cast may alter a NaN
 
     def settle(self) -> None:
         with self.arrays.on_stream():

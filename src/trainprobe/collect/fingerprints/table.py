@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
 from trainprobe.numerics import fingerprint, marginals
-from trainprobe.numerics.fingerprint import ABSMAX, ROW, SKETCH, Fingerprinted
+from trainprobe.numerics.fingerprint import ABSMAX, BIT_DIGESTS, CHECKSUM, ROW, SKETCH, WEIGHTED_SUM, Fingerprinted
 
 SMALL = 1 << 15  # up to this many elements, the cost of a call outweighs that of a copy, so host tensors are batched
 _BATCHED = 1 << 19  # elements that wait at most
@@ -26,7 +27,9 @@ class FingerprintTable:
     def __init__(self) -> None:
         self.rows = np.zeros((1024, ROW), np.float32)
         self.digests: dict[int, int] = {}
-        self.bits: dict[int, int] = {}
+        self.bits: dict[int, int] = {}  # as `fingerprint.bit_digest`, of floats that an accelerator has read
+        self.checksums: dict[int, int] = {}  # of the bytes of floats that the host has read
+        self.stands_for: dict[int, int] = {}  # a sample takes the digest of its whole tensor
         self.marginals: dict[int, NDArray[np.float32]] = {}  # the three, end to end
         self.wanted: set[int] = set()  # those whose marginals are kept
         self._count = 0
@@ -50,6 +53,17 @@ class FingerprintTable:
                 self._read_batches()
         elif digest := fingerprint.fingerprint_into(values, limit, self.rows[index]):
             self.digests[index] = digest
+
+    def add_checksum(self, index: int, values: NDArray[Any]) -> None:
+        """`values` have the bytes of a float tensor."""
+        self.checksums[index] = crc32(np.ascontiguousarray(values).data)
+
+    def digest_of_bits(self, index: int) -> int:
+        """With its kind, or 0 if none was taken."""
+        index = self.stands_for.get(index, index)
+        if index in self.checksums:
+            return self.checksums[index] + CHECKSUM * BIT_DIGESTS
+        return self.bits[index] + WEIGHTED_SUM * BIT_DIGESTS if index in self.bits else 0
 
     def needs_marginals(self, index: int, size: int) -> bool:
         """Asks for a host tensor's. True if its values have to be read again for them."""
@@ -88,13 +102,14 @@ class FingerprintTable:
     ) -> Fingerprinted:
         """Of each tensor, by its index or -1. `boundaries` keep their marginals, and loss `scales` are taken out."""
         self.settle()
-        digests, bits = (np.array([found.get(n, 0) for n in indices], np.int64) for found in (self.digests, self.bits))
+        digests = np.array([self.digests.get(n, 0) for n in indices], np.int64)
+        bits = np.array(list(map(self.digest_of_bits, indices)), np.int64)
         rows = self.rows[list(indices)]  # the last is never used, so -1 gives zeros
         kept = {n: self.marginals[indices[n]] for n in sorted(boundaries) if indices[n] in self.marginals}
         for number, scale in (scales or {}).items():
             rows[number, : ABSMAX + 1] /= scale
             if number in kept:
                 kept[number] = kept[number] / np.float32(scale)
-            if bits[number]:  # the same bits under another scale are another gradient
-                bits[number] += int(np.float32(scale).view(np.int32)) * fingerprint.BIT_DIGESTS
+            if bits[number] and scale != 1:  # the same bits under another scale are another gradient
+                bits[number] ^= int(np.float32(scale).view(np.uint32))
         return Fingerprinted(rows, digests, bits, kept)

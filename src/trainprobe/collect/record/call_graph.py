@@ -50,6 +50,7 @@ class BaseCallGraph(abc.ABC):
         self.notes: set[str] = set()
         self.kept_calls: set[int] = set()  # those whose tensors and gradients a pre-check keeps whole
         self.micro_step = 0
+        self.generators: dict[str, str] = {}  # a hash of each one's state, as the step's first pass begins
         self._globs = globs
         self._launched: collections.Counter[tuple[str, bool]] = collections.Counter()
 

@@ -15,7 +15,7 @@ from trainprobe.store.folder import Folder, open_folder
 from trainprobe.store.run import schema
 from trainprobe.store.run.ending import Ending, read_ending
 from trainprobe.store.run.losses import Losses, read_losses
-from trainprobe.store.run.manifest import RANK_FOLDER, STEP_FOLDER, read_json, read_manifest
+from trainprobe.store.run.manifest import RANK_FOLDER, STEP_FOLDER, damaged, read_json, read_manifest
 
 _MAX_RANKS = 1 << 20
 REPLAYS_GRAPHS = "replays a captured graph, whose calls cannot be recorded"
@@ -39,6 +39,21 @@ class Run:
     folder: Folder
     manifest: dict[str, Any]
     workers: dict[int, Worker]
+    offset: int = 0  # the number under which its step 0 is stored
+
+    def renumbered(self, offset: int) -> Run:
+        """The run as it is from its step `offset` on, with that as step 0."""
+        workers = {
+            rank: dataclasses.replace(worker, steps=steps)
+            for rank, worker in self.workers.items()
+            if (steps := {step - offset: folder for step, folder in worker.steps.items() if step >= offset})
+        }
+        try:
+            asked = [(int(first) - offset, int(last) - offset) for first, last in self.manifest.get("steps") or ()]
+        except (TypeError, ValueError, OverflowError) as error:
+            raise damaged(self.folder, schema.MANIFEST, "`steps` is not a list of ranges") from error
+        manifest = self.manifest | {"steps": [(max(0, first), last) for first, last in asked if last >= 0]}
+        return Run(self.folder, manifest, workers, offset)
 
     @functools.cached_property
     def world_size(self) -> int:
@@ -50,7 +65,10 @@ class Run:
     def ending(self) -> Ending | None:
         """Ranks that died before they had written a step count too."""
         compared = {rank: worker.folder for rank, worker in self.workers.items()}
-        return read_ending(self.folder, self.manifest, _first_attempts(self.folder) | compared)
+        ending = read_ending(self.folder, self.manifest, _first_attempts(self.folder) | compared)
+        if ending is not None and ending.own is not None and ending.own.steps is not None:
+            ending.own.steps -= self.offset
+        return ending
 
     @functools.cached_property
     def losses(self) -> Losses:
@@ -58,7 +76,8 @@ class Run:
         ranks = [own for worker in self.workers.values() if (own := read_losses(worker.folder)).by_step]
         steps = set.intersection(*(set(own.by_step) for own in ranks)) if ranks else set()
         means = {step: sum(own.by_step[step] for own in ranks) / len(ranks) for step in sorted(steps)}
-        return Losses(means, {step for own in ranks for step in own.skipped})
+        by_step = {step - self.offset: mean for step, mean in means.items() if step >= self.offset}
+        return Losses(by_step, {step - self.offset for own in ranks for step in own.skipped if step >= self.offset})
 
     def unhooked(self, name: str = "job") -> list[Finding]:
         return unhooked_findings(name, (worker.folder for worker in self.workers.values()))

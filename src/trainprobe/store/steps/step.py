@@ -200,6 +200,7 @@ class Step:
             self.notes = [str(note) for note in marker["notes"]]
             self.unreadable = [str(name) for name in marker.get("unreadable", ())]  # classes of tensors
             self.sees_hidden_writes = bool(marker.get("sees_hidden_writes"))
+            self.has_digests = bool(marker.get("has_digests"))  # of the bits of every float tensor
             self.device = str(marker["device"])
             self.level = str(marker["level"])
             self.autocast = str(marker["autocast"] or "float32")

@@ -23,6 +23,7 @@ from trainprobe.store.folder import Folder
 from trainprobe.store.run import schema
 from trainprobe.store.run.schema import CallRow, Role, TensorRow
 from trainprobe.store.run.writer import write_json
+from trainprobe.store.steps.point import point_of
 from trainprobe.store.steps.sharding import Shard, marginal_table, outline_of
 from trainprobe.store.steps.tokens import Concealed
 
@@ -42,8 +43,7 @@ def write_step(
     fingerprints, digests, bits, marginals = fingerprinted
     checksums, stored = {}, Concealed(calls, tensors, fingerprints, digests, marginals)
     by_tensor = _tensor_table(stored.tensors, fingerprints, digests).append_column("coded", [stored.is_coded])
-    if bits.any():
-        by_tensor = by_tensor.append_column("bits", [stored.hidden_bits(bits)])
+    by_tensor = by_tensor.append_column("bits", [bits := stored.hidden_bits(bits)])
     for name, table in (
         (schema.CALLS, _call_table(stored.calls)),
         (schema.TENSORS, by_tensor),
@@ -56,9 +56,9 @@ def write_step(
         folder.write(name, data)
         checksums[name] = zlib.crc32(data)
     layout = {"outline": vars(outline_of(calls, tensors, shards)), "shards": [vars(shard) for shard in shards]}
-    write_json(
-        folder, schema.MARKER, {**marker, "calls": len(calls), "salt": stored.salt, "crc32": checksums, **layout}
-    )
+    point = point_of(calls, stored.tensors, fingerprints, np.where(bits != 0, bits, digests))
+    tables = {"calls": len(calls), "salt": stored.salt, "has_digests": True, "crc32": checksums}
+    write_json(folder, schema.MARKER, {**marker, **tables, **point, **layout})
 
 
 def _texts(values: list[str]) -> Any:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from trainprobe.numerics import marginals, onebit
 from trainprobe.numerics.dtypes import is_float
-from trainprobe.numerics.fingerprint import ABSMAX, SKETCH, code_row
+from trainprobe.numerics.fingerprint import ABSMAX, BIT_DIGESTS, DIGEST_KINDS, SKETCH, code_row
 from trainprobe.store.run.schema import TAKE_BATCHES, CallRow, Kind, Phase, Role, TensorRow
 
 _FROM_PYTHON = re.compile(r"(tensor|asarray|from_numpy|__setitem__)$", re.IGNORECASE)
@@ -62,9 +62,9 @@ class Concealed:
     def hidden_bits(self, bits: NDArray[np.int64]) -> NDArray[np.int64]:
         """A linear digest of floats could be solved for a few values, as that of integers could."""
         pairs = zip(bits.tolist(), self.tensors, strict=True)
-        return np.array(
-            [onebit.hashed(own) if own and row.role is not Role.UNREAD else 0 for own, row in pairs], np.int64
-        )
+        taken = [own if row.role is not Role.UNREAD else 0 for own, row in pairs]
+        hashes = {own: onebit.hashed(own) & -DIGEST_KINDS | own // BIT_DIGESTS for own in set(taken) if own}
+        return np.array([hashes.get(own, 0) for own in taken], np.int64)
 
     def _size(self, tensor: int) -> int:
         return math.prod(self.tensors[tensor].shape)

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from trainprobe.analysis.compare.checks.resumes import offset_between
 from trainprobe.analysis.compare.checks.sharded.boundaries import Side
 from trainprobe.analysis.compare.engine import compare_paths
 from trainprobe.analysis.compare.options import COLUMNS, Options, Row
@@ -39,7 +40,15 @@ class Compared:
 
 
 def runs(site: Site) -> list[Run]:
-    return site.remember("runs", None, lambda: [open_run(given.path) for given in site.having(Data.RECORDING)])
+    """The steps of a benchmark go by the target's numbers, as in a comparison."""
+
+    def read() -> list[Run]:
+        found = [open_run(given.path) for given in site.having(Data.RECORDING)]
+        if len(found) == 2 and (offset := offset_between(found[0], found[1], site.offset)).steps and offset.is_shared:
+            found[0] = found[0].renumbered(offset.steps)
+        return found
+
+    return site.remember("runs", None, read)
 
 
 def layouts_differ(site: Site) -> bool:
@@ -55,7 +64,7 @@ def compared(site: Site, made: Comparison | None = None) -> Compared:
         found, paths = Compared(), [held.path for held in site.having(Data.RECORDING) or site.having(Data.TENSORS)]
         if len(paths) == 2 or not runs(site) or len(runs(site)[0].workers) > 1:
             on_row = found.add_row if layouts_differ(site) else None
-            options = Options(site.tolerance, site.mapping, local_pool, on_row, keeps_marks=True)
+            options = Options(site.tolerance, site.mapping, local_pool, on_row, keeps_marks=True, offset=site.offset)
             found.comparison = compare_paths(paths[0], paths[1] if paths[1:] else None, options)
         return found
 

@@ -84,7 +84,9 @@ def findings(site: Site) -> list[Finding]:
 
 def curve_differences(site: Site) -> list[Finding]:
     runs = [open_folder(given.path) for given in site.having(Data.METRICS)]
-    return compare_curves(runs[0], runs[1], Options(site.tolerance)).findings if len(runs) == 2 else []
+    return (
+        compare_curves(runs[0], runs[1], Options(site.tolerance, offset=site.offset)).findings if len(runs) == 2 else []
+    )
 
 
 def _thinned(points: list[tuple[int, float]]) -> list[list[Any]]:

@@ -64,13 +64,15 @@ def _is_one_hidden(ours: Any, theirs: Any) -> bool:
     return hidden[0] != hidden[1] and isinstance(theirs if hidden[0] else ours, int | list)
 
 
-def differences(bench_text: str, target_text: str) -> list[Difference]:
+def differences(bench_text: str, target_text: str, least_gap: float = th.SAME_CONSTANT) -> list[Difference]:
     if bench_text == target_text:
         return []
-    return differences_between(parse_arguments(bench_text), parse_arguments(target_text))
+    return differences_between(parse_arguments(bench_text), parse_arguments(target_text), least_gap)
 
 
-def differences_between(bench: dict[str, Any], target: dict[str, Any]) -> list[Difference]:
+def differences_between(
+    bench: dict[str, Any], target: dict[str, Any], least_gap: float = th.SAME_CONSTANT
+) -> list[Difference]:
     found = []
     for name in dict.fromkeys([*bench, *target]):
         ours, theirs = bench.get(name, _ABSENT), target.get(name, _ABSENT)
@@ -79,7 +81,7 @@ def differences_between(bench: dict[str, Any], target: dict[str, Any]) -> list[D
         gap = _gap(ours, theirs)
         if gap is None:
             found.append(Difference(name, ours, theirs, name in _FORMULAS))
-        elif gap > th.SAME_CONSTANT:
+        elif gap > least_gap:
             found.append(Difference(name, ours, theirs, True, gap))
     return found
 

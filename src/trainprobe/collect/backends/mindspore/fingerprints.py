@@ -113,7 +113,24 @@ class Fingerprints(FingerprintTable):
         else:
             array = values.to_numpy(tensor)
             self.add_values(index, array.copy() if array.size <= SMALL else array, limit)
+            self._add_host_checksum(index, tensor, array)
         return index
+
+    def _add_host_checksum(self, index: int, tensor: Tensor, array: NDArray[Any]) -> None:
+        """NumPy has bfloat16 as the upper halves of float32."""
+        if values.dtype_name(tensor.dtype) == "bfloat16":
+            self.add_checksum(index, array.reshape(-1).view(np.uint16)[1::2])
+        elif array.dtype.kind == "f":
+            self.add_checksum(index, array)
+
+    def add_whole_digest(self, sample: int, tensor: Tensor) -> None:
+        """Give a few numbers that were taken of a float tensor the digest of all its bits."""
+        index = self.stands_for[sample] = self.new()
+        if _is_read_in_place(tensor):
+            with no_grad():
+                self._stream().add(index, tensor, values.extreme_limit(values.dtype_name(tensor.dtype)), only_bits=True)
+        else:
+            self._add_host_checksum(index, tensor, values.to_numpy(tensor))
 
     def add_marginals(self, index: int, tensor: Tensor) -> None:
         is_complex = "complex" in values.dtype_name(tensor.dtype)

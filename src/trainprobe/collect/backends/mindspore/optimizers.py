@@ -60,6 +60,12 @@ def settings_by_weight(optimizer: Any) -> list[dict[str, Any]]:
     return [distinct[repr(pair)] for pair in pairs]
 
 
+def step_count(optimizer: Any) -> int | None:
+    """How many updates it has counted. A checkpoint restores this."""
+    count = getattr(optimizer, "global_step" if isinstance(optimizer, nn.Optimizer) else "state_step", None)
+    return int(number_of(count)) if isinstance(count, Tensor) and count.size == 1 else None
+
+
 def loss_scale_of(optimizer: Any) -> float:
     """What it divides the gradients by."""
     return float(optimizer.loss_scale) if isinstance(optimizer, nn.Optimizer) else 1.0

@@ -10,7 +10,9 @@ from typing import Any
 
 from trainprobe.analysis.compare.align.calls import in_target_order
 from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping, rename_benchmark
+from trainprobe.analysis.compare.checks.calls.bits import trace_bits
 from trainprobe.analysis.compare.checks.calls.judge_step import judge_step
+from trainprobe.analysis.compare.checks.calls.restored import check_restored, set_totals_aside
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.checks.calls.tally import Tally
 from trainprobe.analysis.compare.distance import Distance, element_statistics
@@ -50,11 +52,19 @@ def _compare_step(number: int, bench: Step, target: Step, tally: Tally, options:
         for observer in observers:
             observer.observe(t, link, gap, explained)
 
+    for step in (bench, target) if options.offset else ():
+        set_totals_aside(step)
     pair = StepPair(number, bench, target, tally, observe if observers else None)
     judge_step(pair)
+    if options.exact or (bench.has_digests and target.has_digests and bench.device == target.device):
+        trace_bits(pair)
+    else:
+        tally.bits.unknown += target.tensors.count
+    if options.offset:
+        check_restored(pair, options.offset)
     if marker:
         tally.marks[number] = marker.finish(pair)
-    for origin in tally.origins.values():
+    for origin in filter(None, (*tally.origins.values(), *tally.unrestored.values(), tally.bits.first)):
         if origin.step == number:
             _add_evidence(origin, bench, target)
     _count(pair.bench, pair.target, tally)

@@ -15,7 +15,8 @@ from trainprobe.analysis.compare.checks.calls.exchanges import Exchanges, is_exc
 from trainprobe.analysis.compare.checks.calls.tally import Counts, Sharpness, Tally
 from trainprobe.analysis.compare.options import Marks, Options, Row
 from trainprobe.analysis.compare.origins import Cause, Origin
-from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
+from trainprobe.analysis.compare.restoring import Part
+from trainprobe.analysis.compare.verdict import RUN_NAMES, Bits, Comparison
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
 from trainprobe.store.run.reader import Run, Worker
@@ -53,6 +54,8 @@ class _Total:
         self.counts = Counts()
         self.sharpness = Sharpness()
         self.mapping = Mapping()
+        self.bits, self.has_drifted = Bits(), False
+        self.unrestored: dict[Part, Origin] = {}
         self.largest_output_error = 0.0
         self.losses: list[dict[str, Any]] = []
         self.spread: list[tuple[str, int, float]] = []
@@ -69,6 +72,10 @@ class _Total:
         self.counts.add(tally.counts)
         self.sharpness.add(tally.sharpness)
         self.mapping.update(tally.mapping)
+        self.bits.add(tally.bits)
+        self.has_drifted |= tally.has_drifted
+        for part, origin in tally.unrestored.items():
+            self.unrestored[part] = min(self.unrestored.get(part, origin), origin, key=lambda found: found.step)
         self.largest_output_error = max(self.largest_output_error, tally.largest_output_error)
         for kept, findings in ((self.doubts, tally.doubts.values()), (self.remarks, tally.remarks.values())):
             for finding in findings:
@@ -122,6 +129,7 @@ def _conclude(bench: Run, target: Run, total: _Total) -> Comparison:
         },
     }
     comparison = Comparison(compared, (bench, target), losses=total.losses, mapping=total.mapping, marks=total.marks)
+    comparison.bits, comparison.unrestored, comparison.has_drifted = total.bits, total.unrestored, total.has_drifted
     faults = [origin for origin in origins if origin.is_fault]
     if target.manifest.get("follow"):
         faults.sort(key=lambda origin: -origin.error)

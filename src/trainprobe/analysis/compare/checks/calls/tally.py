@@ -13,6 +13,8 @@ from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.error_model.weights import WeightHistory
 from trainprobe.analysis.compare.options import Marks
 from trainprobe.analysis.compare.origins import Cause, Origin
+from trainprobe.analysis.compare.restoring import Part
+from trainprobe.analysis.compare.verdict import Bits
 from trainprobe.common.module_paths import in_any_layer
 from trainprobe.findings import Finding
 
@@ -96,6 +98,9 @@ class Tally:
     mapping: Mapping = dataclasses.field(default_factory=Mapping)
     sharpness: Sharpness = dataclasses.field(default_factory=Sharpness)
     weights: WeightHistory = dataclasses.field(default_factory=WeightHistory)
+    bits: Bits = dataclasses.field(default_factory=Bits)
+    unrestored: dict[Part, Origin] = dataclasses.field(default_factory=dict)  # by a resume
+    has_drifted: bool = False  # at a resume, all weights differ a little
 
     def add_origin(self, origin: Origin) -> None:
         if self.is_followed:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from trainprobe.analysis.compare import thresholds as th
+from trainprobe.analysis.compare.align.steps import check_shared, find_offset, offset_words
 from trainprobe.analysis.compare.checks.curves.divergence import (
     NOT_FINITE,
     Gaps,
@@ -18,11 +19,14 @@ from trainprobe.analysis.compare.checks.curves.divergence import (
     gaps_between,
     shifts_at,
 )
+from trainprobe.analysis.compare.checks.curves.resumes import Resume, timeline_of
 from trainprobe.analysis.compare.coverage import judge_endings
 from trainprobe.analysis.compare.options import Options, Row
+from trainprobe.analysis.compare.origins import Cause
 from trainprobe.analysis.compare.readers.metrics import Curves
 from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
 from trainprobe.common.module_paths import owner_of
+from trainprobe.common.spans import shifted
 from trainprobe.findings import Finding, strict_json
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.ending import read_endings
@@ -50,7 +54,7 @@ _ADVICE = {
 class CurveComparison(Comparison):
     """Curves name a layer and no call, so the origin is taken from the finding, and the JSON has fewer keys."""
 
-    shift: float = 0.0  # the logarithm of the factor at the origin
+    shift: float = math.nan  # the logarithm of the factor at the origin
     loss: Gaps | None = dataclasses.field(default=None, repr=False)
 
     @property
@@ -73,9 +77,16 @@ class CurveComparison(Comparison):
 def compare_curves(bench_run: Folder, target_run: Folder, options: Options) -> Comparison:
     """Compare the folders of two monitored runs. Only the part of each gap that is above the tolerance is judged."""
     bench, target = Curves(bench_run), Curves(target_run)
+    if (offset := options.offset) is None:
+        offset = find_offset(timeline_of(bench), timeline_of(target)).steps
+    else:
+        check_shared(offset, bench.steps, target.steps)
+    bench.renumber(offset)
+    bench.skipped = {step for step in bench.skipped if step >= 0}
+    target.skipped = {step for step in target.skipped if step >= -offset}
     found, steps = gaps_between(bench, target), sorted({*bench.steps} & {*target.steps})
     layers = found.get("activation.rms")
-    compared = {"kind": "curves", "steps": len(steps), "layers": len(layers.names) if layers else 0}
+    compared = {"kind": "curves", "steps": len(steps), "layers": len(layers.names) if layers else 0, "offset": offset}
     comparison = CurveComparison(compared, loss=found.get("loss"))
     if found.keys() & {"loss", "grad_norm"}:
         # Of each job's first attempt, whose curves are compared.
@@ -83,8 +94,12 @@ def compare_curves(bench_run: Folder, target_run: Folder, options: Options) -> C
         comparison.doubts, stops = judge_endings(zip(RUN_NAMES, endings, strict=True), "monitor")
         for name, run in zip(RUN_NAMES, (bench_run, target_run), strict=True):
             comparison.doubts += unhooked_findings(name, find_attempts(run).get(0, {}).values())
-        _judge(comparison, found, bench, target, options.tolerance)
+        _judge(comparison, found, bench, target, options.tolerance, Resume(bench, target) if offset else None)
         comparison.remarks += stops
+    elif offset:
+        message = f"{offset_words(offset)}, so the runs share no step"
+        advice = "Let the job that saves the checkpoint go on for some steps after it."
+        comparison.doubts.append(Finding("warning", Cause.RESUMED.value, message, advice))
     else:
         message, advice = "the runs share no step with a loss or a gradient", "Monitor both from their first step."
         comparison.doubts.append(Finding("error", "nothing-compared", message, advice))
@@ -93,19 +108,30 @@ def compare_curves(bench_run: Folder, target_run: Folder, options: Options) -> C
 
 
 def _judge(
-    comparison: CurveComparison, found: dict[str, Gaps], bench: Curves, target: Curves, tolerance: float
+    comparison: CurveComparison,
+    found: dict[str, Gaps],
+    bench: Curves,
+    target: Curves,
+    tolerance: float,
+    resume: Resume | None,
 ) -> None:
     weights = found.get("weight.norm")
     starts_alike = weights is not None and bool(np.mean(np.abs(weights.logs[0]) > th.SAME_POINT) < th.OTHER_START)
+    starts_alike |= resume is not None and resume.has_same_weights
     comparison.remarks += _notes(bench, target, starts_alike=starts_alike, has_layers=weights is not None)
+    for finding in resume.findings() if resume is not None else ():
+        (comparison.faults if finding.severity == "error" else comparison.doubts).append(finding)
     allowed = math.log1p(tolerance)
     excess = {
         metric: dataclasses.replace(g, logs=g.logs - g.logs.clip(-allowed, allowed)) for metric, g in found.items()
     }
     if parting := find_parting(excess, sorted(bench.skipped ^ target.skipped), starts_alike=starts_alike):
         culprit = blame(found, parting, bench, target)
-        comparison.faults.append(_finding(parting, culprit, bench.ranks[0] if len(target.ranks) == 1 else None))
-        comparison.shift = culprit.shift
+        rank, offset = bench.ranks[0] if len(target.ranks) == 1 else None, comparison.compared["offset"]
+        # What a resume has not restored explains all that comes after it.
+        if all(parting.step < (fault.step or 0) - th.LASTING_STEPS for fault in comparison.faults):
+            comparison.faults.insert(0, _finding(parting, culprit, rank, offset))
+            comparison.shift = culprit.shift
 
 
 def _rows(found: dict[str, Gaps], evidence: dict[str, Any]) -> Iterator[Row]:
@@ -118,7 +144,7 @@ def _rows(found: dict[str, Gaps], evidence: dict[str, Any]) -> Iterator[Row]:
                     yield [step, metric, name, *values]
 
 
-def _finding(parting: Parting, culprit: Blame, rank: int | None) -> Finding:
+def _finding(parting: Parting, culprit: Blame, rank: int | None, offset: int) -> Finding:
     if culprit.metric == "batch":
         cause = "the batches are no longer the same"
     else:
@@ -129,8 +155,10 @@ def _finding(parting: Parting, culprit: Blame, rank: int | None) -> Finding:
         factor = f"{math.exp(culprit.shift):.3g} times the benchmark's"
         cause = f"{what} is {'finite in only one run' if culprit.shift > NOT_FINITE / 2 else factor}"
     first = max(0, parting.step - 1)
+    there = f"{first}-{first + 2}"
+    jobs = f"the benchmark with --steps {shifted(there, offset)} and the target" if offset else "both jobs"
     advice = _ADVICE.get(
-        culprit.metric, f"Record both jobs with --steps {first}-{first + 2}; `trainprobe compare` then names the call."
+        culprit.metric, f"Record {jobs} with --steps {there}; `trainprobe compare` then names the call."
     )
     evidence = {
         "phase": culprit.phase,
@@ -150,7 +178,11 @@ def _notes(bench: Curves, target: Curves, *, starts_alike: bool, has_layers: boo
     if skips := sorted(bench.skipped ^ target.skipped):
         message = f"{len(skips)} updates were skipped by only one run's loss scaler, the first in step {skips[0]}"
         yield Finding("info", "update-skipped", message, "A jump directly after a skipped update is ignored.")
-    if not has_layers:
+    samples = bench.points["weight.norm"], target.points["weight.norm"]
+    if all(samples) and samples[0].keys().isdisjoint(samples[1]):
+        message = "the runs sample their layers in different steps, so only losses and gradients are compared"
+        yield Finding("warning", "samples-differ", message, "Choose an --interval that divides the step of the resume.")
+    elif not has_layers:
         yield Finding("warning", "names-differ", "no weight has the same name in both runs, so no layer is compared")
     elif not starts_alike:
         message = "the runs start from different weights, so only large differences are significant"

@@ -18,12 +18,14 @@ from trainprobe.collect.backends.mindspore.monitor.accumulation import carried_s
 from trainprobe.collect.backends.mindspore.monitor.batches import Copier
 from trainprobe.collect.backends.mindspore.monitor.gauge import Gauge, has_floats, has_values
 from trainprobe.collect.backends.mindspore.names import Names
+from trainprobe.collect.backends.mindspore.randomness import generators
 from trainprobe.collect.backends.mindspore.record.collectives import members_of
 from trainprobe.collect.backends.mindspore.session import Session
 from trainprobe.collect.backends.mindspore.values import current_device, tensors_in
 from trainprobe.collect.events import BackwardCall, Collective, ModuleCall
 from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.monitor.monitor import BaseMonitor
+from trainprobe.collect.monitor.point import read_point
 from trainprobe.collect.monitor.readings import MAX_CALLS, Readings, rms
 from trainprobe.collect.monitor.routing import find_routers
 from trainprobe.collect.monitor.updates import MOMENTS, Update, read_weights
@@ -300,12 +302,22 @@ class Monitor(BaseMonitor):
         for settings in {id(own): own for own in optimizers.settings_by_weight(optimizer)}.values():
             if isinstance(rate := settings.get("lr"), int | float):
                 readings.put("lr", rate, str(len(readings.of("lr"))))
+        if readings.reads_norms and "point.generator" not in readings:
+            self._read_point(optimizer, weights)
         if gradients:
             name = max(gradients, key=lambda name: min(gradients[name].size, 256))
             readings.samples({name: gradients[name]}, functools.partial(self._compare_with_last_step, readings))
         if self.is_sampling:
             readings.norms("applied_gradient.norm", gradients, divisor=scale)
             self._updates.append((Update(readings, self._named(weights, weights), gradients), optimizer))
+
+    def _read_point(self, optimizer: Any, weights: Sequence[Tensor]) -> None:
+        """The last matrix is nearest to the loss, so every update changes it."""
+        places = [place for place, weight in enumerate(weights) if has_floats(weight)]
+        if (place := max(places, key=lambda place: (weights[place].ndim > 1, place), default=None)) is not None:
+            states = {key: own[place] for key, own in optimizers.states_of(optimizer).items() if has_floats(own[place])}
+            hashes = {name: generator.state for name, generator in generators().items()}
+            read_point(self.readings, weights[place], states, optimizers.step_count(optimizer), hashes)
 
     def _compare_with_last_step(self, readings: Readings, samples: dict[str, Values]) -> None:
         for name, applied in samples.items():

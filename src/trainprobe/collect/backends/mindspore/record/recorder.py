@@ -303,6 +303,8 @@ class Recorder:
             "reduced_precision": {family: reduced_precision(family) for family in ("matmul", "conv")},
             "notes": sorted(call_graph.notes),
             "module_settings": self._unseen_settings,
+            "step_counts": self.updates.step_counts,
+            "generators": call_graph.generators,
         }
         registry = call_graph.registry
         write_step(call_graph.folder, call_graph.calls, registry.rows, registry.collect(), marker)

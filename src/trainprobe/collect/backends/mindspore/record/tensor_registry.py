@@ -170,9 +170,15 @@ class TensorRegistry:
         entries = (self._entries.get(id(other)) for _, other in others)
         return bool(storage) and any(entry is not None and entry.storage == storage for entry in entries)
 
-    def add_values(self, array: NDArray[Any], role: Role, dtype: str, call: int = -1) -> int:
-        """Nothing may change the array later."""
+    def add_values(
+        self, array: NDArray[Any], role: Role, dtype: str, call: int = -1, whole: Tensor | None = None
+    ) -> int:
+        """Nothing may change the array later. If it was taken of a `whole` tensor, it gets the digest of that."""
         self._fingerprints.add_values(index := self._fingerprints.new(), array, values.extreme_limit(dtype))
+        if whole is not None:
+            self._fingerprints.add_whole_digest(index, whole)
+        elif array.dtype.kind == "f":
+            self._fingerprints.add_checksum(index, array)
         self.rows.append(TensorRow(role, dtype, array.shape, False, index, call))
         return len(self.rows) - 1
 

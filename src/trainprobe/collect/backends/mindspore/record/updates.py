@@ -30,6 +30,7 @@ class Updates:
         self._returned = returned
         self._waiting: list[tuple[CallRow, Parameter, NDArray[Any], list[Tensor]]] = []
         self.skipped = False
+        self.step_counts: dict[str, int] = {}  # by weight: the updates that its optimizer had counted before this step
 
     def before(self, optimizer: Any, gradients: Any, site: Site) -> None:
         """Inside a graph the `gradients` cannot be seen, and are None."""
@@ -38,7 +39,7 @@ class Updates:
             gradients = [None] * len(weights)
         name, states = optimizers.optimizer_name(optimizer), optimizers.states_of(optimizer)
         settings = optimizers.settings_by_weight(optimizer)
-        scale = optimizers.loss_scale_of(optimizer)
+        scale, count = optimizers.loss_scale_of(optimizer), optimizers.step_count(optimizer)
         texts = {id(group): to_json(group) for group in {id(group): group for group in settings}.values()}
         for place, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
             if not _can_sample(weight):
@@ -46,6 +47,8 @@ class Updates:
             row = call_graph.draft(Kind.UPDATE, name, site, texts[id(settings[place])], Phase.OPTIMIZER)
             call_graph.read(row, [("weight", weight)])
             row.module, row.parent = owner_of(call_graph.registry.rows[row.inputs[0]].name), -1
+            if count is not None:
+                self.step_counts.setdefault(call_graph.registry.rows[row.inputs[0]].name, count)
             row.inputs.append(self._gradient(weight, gradient, row, scale))
             row.input_names.append("gradient")
             for number, tensor in zip(row.inputs, (weight, gradient), strict=True):
@@ -57,9 +60,8 @@ class Updates:
                 if _can_sample(tensor):
                     taken = before if tensor is weight else sample(tensor)
                     taken = taken / np.float32(scale) if key == "gradient" else taken
-                    row.inputs.append(
-                        call_graph.registry.add_values(taken, Role.SAMPLE, values.dtype_name(tensor.dtype))
-                    )
+                    dtype, whole = values.dtype_name(tensor.dtype), tensor if key in states else None
+                    row.inputs.append(call_graph.registry.add_values(taken, Role.SAMPLE, dtype, whole=whole))
                     row.input_names.append(f"sample.{key}")
             self._waiting.append((row, weight, before, [s[place] for s in states.values() if _can_sample(s[place])]))
 
@@ -96,6 +98,8 @@ class Updates:
             index = call_graph.append(row)
             row.outputs = [call_graph.registry.add_values(update, Role.SAMPLE, values.dtype_name(weight.dtype), index)]
             for tensor in filter(_can_sample, (weight, *states)):
-                call_graph.registry.add_values(bounds(tensor), Role.SAMPLE, values.dtype_name(tensor.dtype), index)
+                call_graph.registry.add_values(
+                    bounds(tensor), Role.SAMPLE, values.dtype_name(tensor.dtype), index, tensor
+                )
             row.output_names = [call_graph.registry.rows[row.inputs[0]].name or "update"]
             call_graph.registry.forget(weight)

@@ -50,6 +50,8 @@ class Fingerprints(FingerprintTable):
                     tensor = torch.view_as_real(tensor.resolve_conj())
                 tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
                 if tensor.is_cpu and size <= SMALL:
+                    if tensor.is_floating_point():
+                        self.checksums[index] = host.checksum(tensor)
                     self.add_values(index, _copied(tensor, is_own=is_own), extreme_limit(tensor.dtype))
                 else:
                     with without_autocast():
@@ -64,9 +66,23 @@ class Fingerprints(FingerprintTable):
             if is_whole or not fused_on(tensor.device).read(self, index, tensor, stream.outbox):
                 stream.add(index, tensor, limit, is_own=is_own)
         elif is_quick and (found := host.read(tensor, self.rows[index])) is not None:
-            self._row_marginals[index] = found
+            self._row_marginals[index], self.checksums[index] = found
         else:
+            if tensor.is_floating_point():
+                self.checksums[index] = host.checksum(tensor)
             stream.portable.read(index, tensor, limit)
+
+    def add_whole_digest(self, sample: int, tensor: torch.Tensor) -> None:
+        """Give a few numbers that were taken of a float tensor the digest of all its bits."""
+        index = self.stands_for[sample] = self.new()
+        with undisturbed(), without_autocast():
+            tensor = tensor.detach().resolve_neg()
+            if tensor.is_cpu:
+                self.checksums[index] = host.checksum(tensor)
+                return
+            stream, is_whole = self.stream_of(tensor), tensor.numel() <= fingerprint.SKETCH
+            if is_whole or not fused_on(tensor.device).read(self, index, tensor, stream.outbox):
+                stream.add(index, tensor, extreme_limit(tensor.dtype), only_bits=True)
 
     def add_marginals(self, index: int, tensor: torch.Tensor) -> None:
         """On an accelerator they were taken with the fingerprint. In host memory, that would cost a pass."""
@@ -80,11 +96,11 @@ class Fingerprints(FingerprintTable):
                 self.marginals[index] = np.concatenate([by_row, host.column_marginal(tensor)])
 
     def is_unchanged(self, index: int, tensor: torch.Tensor) -> bool:
-        """For a large tensor in host memory. False also where only a new fingerprint can tell."""
-        if (known := self._row_marginals.get(index)) is None or not tensor.is_floating_point() or tensor.is_neg():
+        """For a tensor in host memory. False also where only a new fingerprint can tell."""
+        if (known := self.checksums.get(index)) is None or not tensor.is_floating_point() or tensor.is_neg():
             return False
-        with undisturbed(), without_autocast():
-            return host.has_row_marginals(tensor.detach(), known)
+        with undisturbed():
+            return host.checksum(tensor.detach()) == known
 
     def add_signs(self, index: int, tensor: torch.Tensor) -> None:
         """Give a float tensor a digest of which elements are positive."""

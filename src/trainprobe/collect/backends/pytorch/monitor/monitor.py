@@ -13,6 +13,7 @@ from torch.nn import Module
 from trainprobe import devices
 from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.arguments import tensors_in
+from trainprobe.collect.backends.pytorch.config.draw_mode import generators
 from trainprobe.collect.backends.pytorch.hooks.graphs import keep_inputs_freeing_flat
 from trainprobe.collect.backends.pytorch.hooks.groups import collective_of, ranks_of
 from trainprobe.collect.backends.pytorch.internals import (
@@ -29,9 +30,11 @@ from trainprobe.collect.backends.pytorch.monitor.layers import Layers
 from trainprobe.collect.backends.pytorch.monitor.weights import Weights, piece_of
 from trainprobe.collect.backends.pytorch.names import Names
 from trainprobe.collect.backends.pytorch.randomness import generator_state
+from trainprobe.collect.backends.pytorch.step_counts import step_count
 from trainprobe.collect.events import BackwardCall, Job, ModuleCall
 from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.monitor.monitor import BaseMonitor
+from trainprobe.collect.monitor.point import read_point
 from trainprobe.collect.monitor.updates import MOMENTS, Update, read_weights
 from trainprobe.collect.settings import Settings
 
@@ -240,6 +243,8 @@ class Monitor(BaseMonitor):
         self.gradients.stepping(weights)
         for rate in (group.get("lr") for group in optimizer.param_groups):
             self._note_rate(rate)
+        if readings.reads_norms and "point.generator" not in readings:
+            self._read_point(optimizer)
         if self.is_sampling:
             trained = {
                 name: weight for name, weight in weights.items() if weight.requires_grad or weight.grad is not None
@@ -250,6 +255,20 @@ class Monitor(BaseMonitor):
             dense = {name: part for name, part in gradients.items() if not getattr(trained[name].grad, "is_sparse", 0)}
             self._update = Update(readings, _parts(trained), dense), trained
             self._draws_before = _draws(trained)
+
+    def _read_point(self, optimizer: Any) -> None:
+        """The last matrix is nearest to the loss, so every update changes it."""
+        held = [(group, weight) for group in optimizer.param_groups for weight in group["params"]]
+        readable = (found for found in reversed(held) if found[1].requires_grad and floats(found[1]) is not None)
+        last = next(readable, None)
+        if last is None:
+            return
+        group, weight = last if last[1].dim() > 1 else next((found for found in readable if found[1].dim() > 1), last)
+        count, states = step_count(optimizer, group, weight), optimizer.state.get(weight) or {}
+        count = count if count is None or isinstance(count, int) else own_part(count)
+        hashes = {name: generator.state for name, generator in generators().items()}
+        tensors = _parts({key: state for key, state in states.items() if key != "step"})
+        read_point(self.readings, floats(weight), tensors, count, hashes)
 
     def _note_rate(self, rate: Any) -> None:
         readings, group = self.readings, str(len(self.readings.of("lr")))

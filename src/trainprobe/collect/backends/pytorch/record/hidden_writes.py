@@ -55,8 +55,8 @@ def has_changed(table: FingerprintTable, before: int, after: int, tensor: Tensor
     """By two fingerprints of one tensor, of which the first is `scale` times too large."""
     if not is_float(tensor.dtype):
         return table.digests.get(before) != table.digests.get(after)
-    if scale == 1.0 and before in table.bits and after in table.bits:
-        return table.bits[before] != table.bits[after]
+    if scale == 1.0 and all(digests := (table.digest_of_bits(before), table.digest_of_bits(after))):
+        return digests[0] != digests[1]
     first, second = table.rows[before], table.rows[after]
     if scale == 1.0 and first.tobytes() == second.tobytes():
         return False

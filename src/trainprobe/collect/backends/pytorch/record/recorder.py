@@ -141,5 +141,7 @@ class Recorder:
             "sees_hidden_writes": True,
             "follows": self._follows,
             "unrecorded": self.passes.left_out(),
+            "step_counts": self.updates.step_counts(),
+            "generators": call_graph.generators,
         }
         write_step(call_graph.folder, call_graph.calls, registry.rows, fingerprinted, marker, self.updates.shards)

@@ -2,7 +2,8 @@
 
 An update is far smaller than its weight, and would drown in the difference of two fingerprints. So it is
 measured on 64 fixed elements, beside the same elements of the gradient and the optimizer's state. A NaN could
-lie in any other, so the least and greatest value of the weight and of each state are kept too.
+lie in any other, so the least and greatest value of the weight and of each state are kept too, with a digest of all
+their bits.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
 from trainprobe.collect.backends.pytorch.record.main_gradients import gradient_of
 from trainprobe.collect.backends.pytorch.record.samples import Samples, bounds
 from trainprobe.collect.backends.pytorch.record.shards import Placements, is_partial_sum
-from trainprobe.collect.backends.pytorch.record.tensor_registry import local, readable
+from trainprobe.collect.backends.pytorch.record.tensor_registry import local, readable, values_of
+from trainprobe.collect.backends.pytorch.step_counts import step_count
 from trainprobe.collect.callsite import Site
 from trainprobe.common.module_paths import owner_of
 from trainprobe.numerics.placement import Placement
@@ -72,6 +74,8 @@ class Updates:
         self.shards: list[Shard] = []
         self.dtypes: set[torch.dtype] = set()  # those that the optimizer's own calls return
         self.skipped = False
+        self._counts: dict[str, int] = {}
+        self._arriving_counts: dict[str, int] = {}  # by their fingerprints
 
     def before(self, optimizer: Any) -> None:
         call_graph = self._call_graph
@@ -85,6 +89,8 @@ class Updates:
                 if (gradient := gradient_of(parameter)) is not None:
                     row = call_graph.draft(Kind.UPDATE, name, site, text, Phase.OPTIMIZER)
                     self._begin(row, optimizer, parameter, gradient, originals.get(id(parameter), parameter))
+                    weight = call_graph.registry.rows[row.inputs[0]].name
+                    self._note_count(weight, step_count(optimizer, group, parameter))
 
     def _begin(
         self, row: CallRow, optimizer: Any, parameter: torch.Tensor, gradient: torch.Tensor, original: torch.Tensor
@@ -121,6 +127,8 @@ class Updates:
         for key, tensor in sampled.items():
             row.inputs.append(add(key, waiting.before if tensor is parameter else self._samples.of(tensor)))
             row.input_names.append(f"sample.{key}")
+            if key not in ("weight", "gradient"):  # those two have fingerprints
+                self._digest_whole(row.inputs[-1], tensor)
         self._waiting.append(waiting)
         placement, source = self._placements.find(name, original)
         if original.shape != parameter.shape:  # a stretch of a flattened weight
@@ -137,6 +145,24 @@ class Updates:
                     waiting.shard.placed[f"sample.{key}"] = add(key, self._samples.placed(tensor, placement))
                     if key in ("weight", "gradient"):
                         waiting.shard.placed[key] = add(key, self._samples.placed_sketch(tensor, placement))
+
+    def _note_count(self, name: str, count: torch.Tensor | int | None) -> None:
+        if isinstance(count, torch.Tensor):  # on a device, reading it now would wait
+            with undisturbed():
+                copy = local(count).detach().to(torch.float32, copy=True)
+            self._arriving_counts.setdefault(name, self._call_graph.registry.fingerprints.add(copy, is_own=True))
+        elif count is not None:
+            self._counts.setdefault(name, count)
+
+    def step_counts(self) -> dict[str, int]:
+        """By weight, how many updates its optimizer had counted before this step. The fingerprints must be settled."""
+        rows = self._call_graph.registry.fingerprints.rows
+        return self._counts | {name: int(rows[index, 0]) for name, index in self._arriving_counts.items()}
+
+    def _digest_whole(self, sample: int, tensor: torch.Tensor) -> None:
+        registry = self._call_graph.registry
+        if (values := values_of(tensor)) is not None:
+            registry.fingerprints.add_whole_digest(registry.rows[sample].fingerprint, values)
 
     def _read_again(self, parameter: torch.Tensor, gradient: torch.Tensor, site: Site) -> None:
         """Clipping shows only in its effect if a fused kernel does it, and always at module level."""
@@ -168,8 +194,11 @@ class Updates:
                 if waiting.shard and waiting.placement:
                     update = self._samples.placed(parameter, waiting.placement) - waiting.placed_before
                     waiting.shard.placed["sample.update"] = call_graph.registry.add_sample(update, narrowest)
-            for tensor in (parameter, *_states(waiting.optimizer, parameter).values()):
-                call_graph.registry.add_sample(bounds(tensor), tensor.dtype, index)
+            states = _states(waiting.optimizer, parameter)
+            # Those of another shape, such as Adafactor's, come last.
+            states |= {key: own for key, own in waiting.optimizer.state.get(parameter, {}).items() if key != "step"}
+            for tensor in (parameter, *filter(_can_sample, states.values())):
+                self._digest_whole(call_graph.registry.add_sample(bounds(tensor), tensor.dtype, index), tensor)
             if waiting.shard:
                 self.shards.append(dataclasses.replace(waiting.shard, call=index))
             row.output_names = [call_graph.registry.rows[row.inputs[0]].name or "update"]
