@@ -16,7 +16,9 @@ from trainprobe.store.run.schema import Kind, Phase, Role
 if TYPE_CHECKING:
     from trainprobe.store.steps.step import Step
 
-_PRODUCTS = re.compile(r"(?i)linear|dense|matmul|mm$|mv$|dot|einsum|conv(?!ert)|attention|attn|lstm|gru$|gru_|rnn")
+_PRODUCTS = re.compile(
+    r"(?i)linear|dense|matmul|mm$|grouped_mm|mv$|dot|einsum|conv(?!ert)|attention|attn|lstm|gru$|gru_|rnn"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Recorded:
     name: str
     dtype: str
     shape: tuple[int, ...]
-    number: int = -1
+    number: int = -1  # -1 for memory that the call only fills
     file: str = ""  # that holds all of it
     norm: float = 0.0
     largest: float = 0.0  # of its ordinary values
@@ -62,6 +64,10 @@ class Case:
     def is_product(self) -> bool:
         return is_product(self.call.op)
 
+    @property
+    def is_scaled_product(self) -> bool:
+        return bool(re.search("scaled_(grouped_)?mm", self.call.op))
+
     def describe_inputs(self) -> str:
         return ", ".join(f"{tensor.dtype}[{'x'.join(map(str, tensor.shape))}]" for tensor in self.inputs[:6])
 
@@ -91,7 +97,8 @@ class Planner:
             shapes = tuple((tensors.dtype[tensor], tensors.shape[tensor]) for tensor in inputs)
             key = calls.op[row], calls.replay[row] or calls.args[row], shapes
             signature = self._numbers.setdefault(key, len(self._numbers))
-            is_stored = all(tensors.whole[tensor] for tensor in (*inputs, *calls.outputs[row]))
+            read = [tensor for slot, tensor in enumerate(inputs) if slot != _blank(step, row)]
+            is_stored = all(tensors.whole[tensor] for tensor in (*read, *calls.outputs[row]))
             # A gradient is stored without the loss scale, whether or not the job had removed it by then.
             is_stored &= step.loss_scale == 1 or not any(_is_gradient(step, tensor) for tensor in inputs)
             backward = _usable_backward(step, row, backward_rows.get(row, []), is_stored)
@@ -117,6 +124,12 @@ def _forward_rows(step: Step) -> Iterator[int]:
             yield row
 
 
+def _blank(step: Step, row: int) -> int:
+    """The place of an input in uninitialised memory that the call only fills, or -1."""
+    replay = step.calls.replay[row]
+    return int(json.loads(replay).get("blank", -1)) if '"blank"' in replay else -1
+
+
 def _is_gradient(step: Step, tensor: int) -> bool:
     maker: int = step.tensors.call[tensor]
     return maker >= 0 and (step.calls.phase[maker] == Phase.BACKWARD or step.calls.kind[maker] == Kind.GRADIENT)
@@ -138,6 +151,10 @@ def _usable_backward(step: Step, forward: int, rows: list[int], is_stored: bool)
     names = calls.input_names[forward][: len(inputs)]
     if not arriving or not all(re.fullmatch(r"grad(\.\d{1,6})?", name) for name in arriving):
         return -1
+    if (blank := _blank(step, forward)) >= 0:
+        shapes = (tensors.shape[own[0]] for own in (calls.inputs[row], calls.outputs[forward]))
+        if names[blank] in leaving or len(set(shapes)) > 1:
+            return -1
     for name, tensor in zip(leaving, calls.outputs[row], strict=False):
         # A write through a view sends its gradient to the view's base.
         if name not in names or tensors.shape[tensor] != tensors.shape[inputs[names.index(name)]]:
@@ -182,6 +199,9 @@ def _case(step: Step, row: int, backward: int, signature: int, is_stored: bool, 
     inputs = [_recorded(step, name, number) for name, number in zip(names, numbers, strict=True)]
     output_names = calls.output_names[row] or ("",)
     outputs = [_recorded(step, name, number) for name, number in zip(output_names, calls.outputs[row], strict=True)]
+    if (blank := _blank(step, row)) >= 0:
+        inputs[blank] = Recorded(names[blank], outputs[0].dtype, outputs[0].shape)
+        del numbers[blank]
     arriving: dict[int, Recorded] = {}
     leaving: dict[int, list[Recorded]] = {}
     if backward >= 0:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from trainprobe.analysis.precheck.cases import Case, Planner
+from trainprobe.analysis.precheck.cases import Case, Planner, is_product
 from trainprobe.analysis.precheck.checker import REPRODUCER_FOLDER, Checker, Options, failure_of
 from trainprobe.analysis.precheck.judge import Status, Verdict
 from trainprobe.common.progress import tracked
@@ -92,7 +92,10 @@ class Precheck:
                 share = f"{api.signatures - api.checked} of {api.signatures} signatures"
                 is_attention = "random" in api.reason and "att" in api.op.lower()
                 advice = "Use `--no-dropout` to check attention." if is_attention else ""
-                findings.append(Finding("info", "not-checked", f"{api.op}, {share}: {api.reason}", advice, op=api.op))
+                # Most of a model's arithmetic is in its products.
+                is_gap = is_product(api.op) and not api.checked and "random" not in api.reason
+                message = f"{api.op}, {share}: {api.reason}"
+                findings.append(Finding("warning" if is_gap else "info", "not-checked", message, advice, op=api.op))
         return worst_first([*self.notes, *findings])
 
     def rows(self) -> Iterator[tuple[Any, ...]]:

@@ -122,6 +122,8 @@ class Checker:
         return self._backend.run(call, inputs, gradients, device)
 
     def _load(self, case: Case, tensor: Recorded) -> Array:
+        if tensor.number < 0:
+            return np.zeros(tensor.shape, np.float32 if is_float(tensor.dtype) else np.int64)
         return self._whole(case.folder).read(tensor.file, tensor.number)
 
     def _stored_results(self, case: Case) -> tuple[dict[int, Array], Results]:

@@ -26,10 +26,32 @@ def generate(case: Case, *, tame: bool) -> tuple[list[Array], dict[int, Array]]:
     for tensor in case.inputs:
         if tensor.name in ("attn_mask", "atten_mask") and not is_float(tensor.dtype) and len(tensor.shape) > 1:
             inputs.append(_attention_mask(tensor, case))
+        elif tensor.values is None and _is_list_of_groups(tensor, case):
+            inputs.append(_groups(tensor, case, random))
         else:
             inputs.append(values_like(tensor, random, _index_bound(tensor, case.inputs[0]) if tame else None))
     gradients = {place: values_like(tensor, random, scale=case.loss_scale) for place, tensor in case.arriving.items()}
     return inputs, gradients
+
+
+def _is_list_of_groups(tensor: Recorded, case: Case) -> bool:
+    return "group" in case.call.op.lower() and case.is_product and not is_float(tensor.dtype) and len(tensor.shape) == 1
+
+
+def _groups(tensor: Recorded, case: Case, random: np.random.Generator) -> Array:
+    """The ends or the sizes of a grouped product's groups. They are uneven, one is empty, and they cover the matrix."""
+    first, second = (operand.shape for operand in (case.inputs[0], case.inputs[1]))
+    is_ascends = case.call.op.endswith("grouped_matmul")
+    is_inner = case.arguments.get("group_type") == 2 if is_ascends else len(first) == len(second)
+    length = first[-1] if is_inner else first[0] if len(first) == 2 else second[-1]
+    # Kernels want the groups of an axis that lies dense in memory to be aligned.
+    step = 16 if (is_inner or len(first) == 3) and not length % 16 else 1
+    ends = np.sort(random.integers(length // step, size=tensor.shape[0], endpoint=True)) * step
+    ends[-1] = length
+    if len(ends) > 2:
+        ends[1] = ends[0]
+    are_sizes = case.arguments.get("group_list_type") == 1 or case.call.op.endswith("GroupedGemm")
+    return (np.diff(ends, prepend=0) if are_sizes else ends).astype(tensor.dtype)
 
 
 def _index_bound(tensor: Recorded, indexed: Recorded) -> int:

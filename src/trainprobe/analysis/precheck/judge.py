@@ -78,6 +78,8 @@ class Judge:
         self._gradients = gradients
         self._random = np.random.default_rng(case.signature)
         types = [tensor.dtype for tensor in (*case.inputs, *case.outputs) if is_float(tensor.dtype)]
+        if case.is_scaled_product:  # its 8-bit operands are exact, and matrix units add them up with over 8 bits
+            types = [case.outputs[0].dtype, "bfloat16"]
         self._working = max([*types, case.call.reduced_precision or "float32"], key=unit)
 
     def judge(

@@ -16,7 +16,7 @@ import torch
 
 from trainprobe import devices
 from trainprobe.replay.calls import Array, Call, Results, Unchecked
-from trainprobe.replay.pytorch import allowed, fused
+from trainprobe.replay.pytorch import allowed, fused, grouped
 
 _CASTS = tuple(f"torch.Tensor.{name}" for name in ("float", "half", "bfloat16"))
 _TRANSFERS = tuple(f"torch.Tensor.{device.type}" for device in (devices.CPU, *devices.ACCELERATORS))
@@ -24,7 +24,7 @@ _TRANSFERS = tuple(f"torch.Tensor.{device.type}" for device in (devices.CPU, *de
 
 class Backend:
     def __init__(self, references: Mapping[str, Callable[..., Any]], *, on_device: bool) -> None:
-        self._references = {**fused.REFERENCES, **references}
+        self._references = {**fused.REFERENCES, **grouped.REFERENCES, **references}
         self._on_device = on_device
         warnings.simplefilter("ignore")
 
@@ -83,8 +83,10 @@ class Backend:
         if op not in self._references:
             raise Unchecked(self.refusal(op))
         try:  # the name is ours or the user's here, not merely the run's
-            if op.startswith("torch.ops."):
-                return functools.reduce(getattr, op.split(".")[2:], torch.ops)
+            if op in grouped.HOMES:
+                importlib.import_module(grouped.HOMES[op])
+            if op.startswith("torch."):
+                return functools.reduce(getattr, op.split(".")[1:], torch)
             module, _, name = op.rpartition(".")
             return getattr(importlib.import_module(module), name).apply
         except (ImportError, AttributeError) as error:

@@ -38,6 +38,7 @@ class Pending:
     first_original: int = 0  # where the calls lie that a checkpoint will repeat
     is_kept: bool = False
     elements: Sequence[tuple[str, bool]] = ()  # of lists: replay text, is kept
+    late_replay: str = ""  # for a call on memory that may be uninitialised
 
 
 # For a call that is not recorded, but whose results take over a mark from its inputs.
@@ -129,6 +130,8 @@ class ApiCalls:
                 row.replay = (form.replay_text if all(memories) else arguments.replay_text)(args, kwargs, tensors)
                 if self._signatures is not None:
                     pending.is_kept = self._keep_if_distinct(row.op, row.replay, tensors, row.inputs)
+        elif is_partial and not (call_graph.backward_depth or operator.for_each):
+            pending.late_replay = arguments.replay_text(args, kwargs, tensors)
         if operator.maybe_random:
             pending.random_state = call_graph.mark_randomness()
         return pending
@@ -154,6 +157,18 @@ class ApiCalls:
         for number, (_, tensor) in zip(numbers, tensors, strict=True):
             call_graph.keep(number, tensor)
         return True
+
+    def _describe_late(self, pending: Pending, written: list[torch.Tensor]) -> None:
+        """It can be made again if the memory has turned out to be ready, or if the call has only filled it."""
+        row, rows = pending.row, self._call_graph.registry.rows
+        blank = [slot for slot, (_, tensor) in enumerate(pending.tensors) if any(tensor is own for own in written)]
+        read = [slot for slot in range(len(pending.tensors)) if slot not in blank]
+        is_filled = all(slot in pending.unread or rows[row.inputs[slot]].role is Role.UNREAD for slot in blank)
+        if len(blank) > 1 or not is_filled or (blank and pending.operator.is_foreign):
+            return
+        row.replay = pending.late_replay[:-1] + "".join(f',"blank":{slot}' for slot in blank) + "}"
+        tensors, numbers = [pending.tensors[slot] for slot in read], [row.inputs[slot] for slot in read]
+        pending.is_kept = self._keep_if_distinct(row.op, row.replay, tensors, numbers)
 
     def _describe_elements(
         self, pending: Pending, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -248,6 +263,8 @@ class ApiCalls:
             else:
                 is_view = not (place in written or operator.is_foreign) and memory in shared
                 roles.append(Role.VIEW if is_view else Role.RESULT)
+        if pending.late_replay and Role.UNREAD not in roles:
+            self._describe_late(pending, [outputs[place][1] for place in written])
         if call_graph.in_script and not self.from_gradients.isdisjoint(row.inputs):
             row.phase = Phase.OPTIMIZER  # clipping and the like
         sources = self._late_sources(pending, outputs) if pending.form.may_be_late else {}
@@ -339,7 +356,11 @@ class ApiCalls:
             row.inputs[place] = (
                 memory.writes[-1] if memory.writes else call_graph.registry.add(tensor, None, Role.UNREAD)
             )
-            if name in pending.form.writes and (operator.overwrites or operator.is_foreign or name.startswith("out")):
+            # An inverse permutation: as many rows are copied as there are.
+            is_permuted = operator.name.endswith(".index_copy_") and pending.tensors[-1][1].shape == tensor.shape
+            if name in pending.form.writes and (
+                operator.overwrites or operator.is_foreign or name.startswith("out") or is_permuted
+            ):
                 filled.append(tensor)
                 data = local(tensor)
                 memory.uninitialised = data.numel() * data.element_size() < data.untyped_storage().nbytes()
