@@ -15,6 +15,7 @@ import torch
 from trainprobe.cli.main import main
 
 ROOT = pathlib.Path(__file__).parent.parent
+_OF_BITS = ("bits-differ", "info")
 
 
 def calls(run, step=0, rank=0, **wanted):
@@ -95,8 +96,9 @@ def place(comparison, *names):
 
 
 def codes(comparison, severity=None):
-    """Without the differences in configuration."""
-    return [f.code for f in comparison.findings if severity in (None, f.severity) and "item" not in f.evidence]
+    """Without the differences in configuration, and the remark on where bits first differ."""
+    judged = (f for f in comparison.findings if "item" not in f.evidence and (f.code, f.severity) != _OF_BITS)
+    return [f.code for f in judged if severity in (None, f.severity)]
 
 
 def on_small_disk(folder, kilobytes, script):

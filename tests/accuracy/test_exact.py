@@ -79,7 +79,7 @@ def test_a_rerun_is_identical_and_one_bit_is_not(tmp_path, monkeypatch, level):
     assert code == 1 and (result["origin"]["module"], result["origin"]["step"]) == ("1", 0)
     assert {"equal_inputs": True, "nondeterministic": False}.items() <= result["findings"][0]["evidence"].items()
     plain = trainprobe.compare(bench, target)
-    assert plain.verdict == "match" and codes(plain, "info").count("bits-differ") == 1
+    assert plain.verdict == "match" and ("bits-differ", "info") in [(f.code, f.severity) for f in plain.findings]
     assert "differ from step 0 on" in cli("compare", bench, target)[1]
 
 

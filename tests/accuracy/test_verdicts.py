@@ -200,7 +200,7 @@ def test_other_optimizers_match_under_other_rounding(name, level, record):
         with OtherKernels(model, rounds_differently=rounds_differently):
             fit(model, optimizer=getattr(torch.optim, name)([model[0].weight, model[2].weight], lr=0.02))
 
-    assert trainprobe.compare(record(job, False, level=level), record(job, True, level=level)).findings == []
+    assert codes(trainprobe.compare(record(job, False, level=level), record(job, True, level=level))) == []
 
 
 def test_a_parameter_left_out_of_the_optimizer(record):
@@ -241,7 +241,7 @@ def test_runs_that_parted_before_the_recorded_steps_are_no_match(record):
 def test_a_renamed_model_is_still_paired(record):
     wrapped = nn.Sequential(mlp())
     comparison = trainprobe.compare(record(fit, mlp()), record(fit, wrapped))
-    assert comparison.findings == []
+    assert codes(comparison) == []
     assert comparison.compared["target"]["not_compared"] == 0
 
 

@@ -173,7 +173,8 @@ class RecordingHooks(Collector):
                 begun.guarded(begun.api.began_inside_function, (args, call.kwargs), result)
 
     def around_backward(self, call: BackwardCall, run: Run) -> Any:
-        if (recorder := self._recorder()) is None or not internals.can_observe():
+        # The compiler traces a backward pass on tensors without data.
+        if (recorder := self._recorder()) is None or not internals.can_observe() or internals.is_compiling():
             return run()
         recorder.guarded(recorder.backward.begin, call.roots or call.freed_roots, call.seeds)
         try:
