@@ -48,4 +48,4 @@ def test_a_healthy_pair_matches_both_ways(name, recordings):
 @pytest.mark.parametrize("model", ["llama-float32", "t5-float32", "resnet-autocast", "bert-autocast"])
 def test_healthy_pairs_match_at_module_level(model, recordings):
     runs = [recordings.of(job, level="module") for job in HEALTHY[f"summation-order-{model}"]]
-    assert trainprobe.compare(*runs).findings == []
+    assert codes(trainprobe.compare(*runs)) == []
