@@ -26,7 +26,7 @@ def job(run, function, *, other=False, fault=None):
     model = nn.Sequential(
         nn.Linear(16, 16), Lambda(lambda x: (x * 100).sin()), Lambda(function), nn.Linear(16, 16), nn.Tanh()
     )
-    planted = Planted(model, *fault) if fault else contextlib.nullcontext()
+    planted = Planted(model, fault) if fault else contextlib.nullcontext()
     with planted, trainprobe.record(run, steps=[0], overwrite=True), OtherKernels(model, rounds_differently=other):
         fit(model, 1, lambda model, x: (model(x) * 30).sin().sum())
     return run

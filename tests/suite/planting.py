@@ -27,6 +27,12 @@ class Place:
     occurrence: int  # among the module's calls of that operator
     noise: float  # the healthy pair's relative error there, and at least the rounding of the run's dtype
     is_fused: bool
+    module_noise: float = 0.0  # the same where that module's result, or its input's gradient, leaves it
+
+    def is_listed_by(self, finding):
+        modules = finding.evidence.get("modules", [finding.module])
+        named = {"phase": finding.evidence.get("phase"), "module": self.module, "op": finding.op}
+        return self.module in modules and self.is_named_by(named)
 
     def is_named_by(self, origin):
         """Code that only one run has is named by its module."""
@@ -41,7 +47,7 @@ class _Measured(StepPair):
         judge_step(self)
 
     def accept(self, link, gap, *rest):
-        self.errors[link.target] = gap.relative
+        self.errors.setdefault(link.target, gap.relative)  # in a follower, before it is replaced
         super().accept(link, gap, *rest)
 
     def error_at(self, tensor):
@@ -60,6 +66,7 @@ def places(bench, target):
     pair = _Measured(bench, target)
     calls, tensors = pair.target.calls, pair.target.tensors
     seen, occurrences = collections.Counter(), {}
+    backward_rows = {calls.forward[call]: call for call in pair.target.calls_of("module") if calls.forward[call] >= 0}
     for call in range(calls.count):
         phase, key = calls.phase[call], (calls.module[call], calls.op[call])
         if calls.kind[call] not in ("api", "function") or not calls.outputs[call]:
@@ -80,7 +87,10 @@ def places(bench, target):
         if source in occurrences and is_ordinary and (is_fused or pair.target.partner[call] >= 0):
             noise = max(pair.error_at(result), unit(tensors.dtype[result]), pair.precision.coarsest)
             if math.isfinite(noise):
-                yield Place(phase, *key, occurrences[source], noise, is_fused)
+                module = calls.parent[source] if phase == "forward" else backward_rows.get(calls.parent[source], -1)
+                leaving = [pair.errors.get(n, 0.0) for n in calls.outputs[module][:1]] if module >= 0 else []
+                module_noise = max([noise, *filter(math.isfinite, leaving)])
+                yield Place(phase, *key, occurrences[source], noise, is_fused, module_noise)
 
 
 def exact_noise(size):
@@ -102,10 +112,11 @@ def _first_tensor(result):
 class Planted(TorchFunctionMode):
     old_device = None  # the recorder then stays above this mode, and sees only the wrong result
 
-    def __init__(self, model, place, corrupt):
+    def __init__(self, model, *faults):
+        """Each fault is a place, and the function that corrupts its result."""
         super().__init__()
-        self._place, self._corrupt = place, corrupt
-        self._paths, self._seen = [], 0
+        self._faults = {(place.module, place.op, place.occurrence, place.phase): corrupt for place, corrupt in faults}
+        self._paths, self._seen = [], collections.Counter()
         self._patch = mock.patch.object(Fused, "observe", self._in_fused)
         for path, module in model.named_modules():
             module.register_forward_pre_hook(lambda *_, path=path: self._paths.append(path))
@@ -119,29 +130,31 @@ class Planted(TorchFunctionMode):
         self._patch.stop()
         return super().__exit__(*details)
 
-    def _is_next(self, op):
-        if ("".join(self._paths[-1:]), op) != (self._place.module, self._place.op):
-            return False
-        self._seen += 1
-        return self._seen - 1 == self._place.occurrence
-
-    def _wrong(self, tensor):
-        with torch._C.DisableTorchFunction(), torch.no_grad():
-            return self._corrupt(tensor, None).to(tensor.dtype)
+    def _next(self, op):
+        """The faults of this call, by phase."""
+        key = "".join(self._paths[-1:]), op
+        self._seen[key] += 1
+        return {phase: self._faults.get((*key, self._seen[key] - 1, phase)) for phase in ("forward", "backward")}
 
     def _in_fused(self, function, ctx, phase, result):
         if phase == "forward":
-            ctx.is_wrong = self._is_next(f"{function.__module__}.{function.__qualname__}")
-        return self._wrong(result) if ctx.is_wrong and phase == self._place.phase else result
+            ctx.faults = self._next(f"{function.__module__}.{function.__qualname__}")
+        return _wrong(ctx.faults[phase], result) if ctx.faults[phase] else result
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         tensor = args[0] if func is torch.Tensor.__setitem__ else _first_tensor(result)
-        if tensor is not None and self._paths and self._is_next(describe(func).name):
-            if self._place.phase == "forward":
-                tensor.data.copy_(self._wrong(tensor))
-            else:
+        if tensor is not None and self._paths:
+            faults = self._next(describe(func).name)
+            if faults["forward"]:
+                tensor.data.copy_(_wrong(faults["forward"], tensor))
+            if faults["backward"]:
                 tensor.grad_fn.register_hook(
-                    lambda gradients, _: tuple(None if g is None else self._wrong(g) for g in gradients)
+                    lambda gradients, _: tuple(None if g is None else _wrong(faults["backward"], g) for g in gradients)
                 )
         return result
+
+
+def _wrong(corrupt, tensor):
+    with torch._C.DisableTorchFunction(), torch.no_grad():
+        return corrupt(tensor, None).to(tensor.dtype)

@@ -68,8 +68,8 @@ class Models:
         parts: set[int] = set()
         for path, module in modules.items():
             children = [child for _, child in self._tree.children(module)]
-            is_called = hasattr(module, "__iter__") is False or "Sequential" in type(module).__name__
-            if path and is_called and len(children) <= _PARTS_OF_A_BLOCK and all(map(self._is_plain, children)):
+            is_list = type(module).__name__.endswith(("List", "Dict"))
+            if path and not is_list and len(children) <= _PARTS_OF_A_BLOCK and all(map(self._is_plain, children)):
                 parts.update(map(id, children))
         return [
             path

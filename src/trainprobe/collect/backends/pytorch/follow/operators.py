@@ -18,6 +18,7 @@ from trainprobe.collect.backends.pytorch.internals import undisturbed, without_f
 from trainprobe.collect.backends.pytorch.operators import Operator, parameters_of_call
 from trainprobe.collect.backends.pytorch.randomness import generator_module, generator_state
 from trainprobe.collect.backends.pytorch.record.recorder import Recorder
+from trainprobe.collect.backends.pytorch.record.tensor_registry import PLAIN_TENSORS
 from trainprobe.collect.follow.party import Choice, Party, Values
 from trainprobe.collect.hooks import Call, Run
 
@@ -81,7 +82,7 @@ class Operators:
         tensor: Any = given.get("input")
         rate = given.get("p", 0.5)
         is_on = given.get("training", given.get("train", True)) and isinstance(rate, float) and 0 < rate < 1
-        if type(tensor) is not torch.Tensor or not (is_on and self._recorder.guarded(self._tensors.shape, tensor)):
+        if type(tensor) not in PLAIN_TENSORS or not (is_on and self._recorder.guarded(self._tensors.shape, tensor)):
             return run()
         if self._recorder.guarded(self._is_left_out, tensor):
             return tensor
@@ -93,8 +94,10 @@ class Operators:
             self._recorder.guarded(self._masks, function, result, *before)
             return result
         is_in_place = operator.in_place or bool(given.get("inplace"))
-        source = tensor.clone() if is_in_place else tensor.view_as(tensor)  # so that one gradient leaves the call
-        result = function(source.clone() if is_in_place else source)
+        with without_function_modes():
+            source = tensor.clone() if is_in_place else tensor.view_as(tensor)  # so that one gradient leaves the call
+            given_tensor = source.clone() if is_in_place else source
+        result = function(given_tensor)
         if (masks := self._recorder.guarded(self._masks, function, result, *before)) is not None:
             with without_function_modes():
                 result = torch.where(masks[0], result, source * (1 / (1 - rate))) * masks[1]
