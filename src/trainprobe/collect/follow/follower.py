@@ -13,7 +13,7 @@ import numpy as np
 from trainprobe.collect.follow import own_values
 from trainprobe.collect.follow.choices import Change, change_to
 from trainprobe.collect.follow.leader import TURNED_OFF
-from trainprobe.collect.follow.models import Model, Models
+from trainprobe.collect.follow.models import Model, Models, is_trained
 from trainprobe.collect.follow.pairing import Described, Group, pair_modules, pair_weights
 from trainprobe.collect.follow.party import Choice, Party, Tensors, Values, draw_name
 from trainprobe.common.module_paths import owner_of
@@ -24,6 +24,7 @@ from trainprobe.store.steps.lead import Followed, Forced, Item, Kept, LeadReader
 
 # In code that is written differently, values that are this far apart mean something else, and are not taken.
 _OTHER_MEANING, _OTHER_CHOICE = 0.5, 0.1
+_FEW = 16  # numbers, which may look like anything
 _MASK = 1e4  # the least value of a mask's fill
 
 
@@ -110,7 +111,7 @@ class Follower(Party):
         groups = self._job.groups[model.key] = pair_weights(leaders, own, rename, marks) if items else []
         self._job.boundaries[model.key] = pair_modules(boundaries, list(model.paths.values()), groups, rename)
 
-    def state(self, optimizer: int, weights: list[tuple[Any, dict[str, Any]]]) -> None:
+    def _state(self, optimizer: str, weights: list[tuple[Any, dict[str, Any]]]) -> None:
         states = {id(weight): state for weight, state in weights}
         for model in self._models:
             items = {(item.name, item.module): item for item in self._waiting[Kept.STATE, model.key]}
@@ -126,7 +127,7 @@ class Follower(Party):
                         group.convert(values) if is_like_weight else ((w, values[0]) for w in group.own)
                     ):
                         self._take_state(own[weight.name].get(key), part)
-        for item in self._waiting[Kept.STATE, f"optimizer{optimizer}"]:
+        for item in self._waiting[Kept.STATE, optimizer]:
             for weight, state in weights[int(item.name) : int(item.name) + 1]:
                 if id(weight) in states:
                     self._take_state(state.get(item.module) if item.module else weight, self._reader.read(item))
@@ -145,17 +146,10 @@ class Follower(Party):
     def _batch(self, item: Item, tensor: Any, *, is_judged: bool, is_written: bool, names: set[str]) -> None:
         if (own := self._tensors.read(tensor)) is None:
             return
-        dtype, waiting = self._tensors.dtype(tensor), self._waiting[_key(item)]
-        alike = [found for found in waiting if is_float(found.dtype) == is_float(dtype)]
-        by_name = [found for found in alike if found.name == item.name and len(found.shape) == own.ndim]
-        others = [found for found in alike if found.name not in names]
-        by_size = [found for found in others if math.prod(found.shape) == own.size]
-        by_rank = [
-            found for found in others if len(found.shape) == own.ndim and names.isdisjoint(f.name for f in alike)
-        ]
-        if not (candidates := [f for f in by_name if f.shape == own.shape] or by_name or by_size or by_rank):
+        dtype = self._tensors.dtype(tensor)
+        if (found := self._batch_for(item, own, names)) is None:
             return
-        waiting.remove(found := candidates[0])
+        self._waiting[_key(item)].remove(found)
         values = self._reader.read(found)
         values = values.reshape(own.shape) if values.size == own.size and values.ndim != own.ndim else values
         if self.is_shared(tensor):
@@ -165,12 +159,25 @@ class Follower(Party):
             self._tokens = item.place, (values, own)
         elif own.dtype.kind == "i" and self._tokens is not None:
             measured.lost_offset = own_values.lost_offset(self._tokens[1], (values, own))
-        if is_judged and (self.is_first or not tensor.requires_grad):
+        if is_judged and (self.is_first or not is_trained(tensor)):
             self._followed.own.append(measured)
-        if measured.error and (is_written or tensor.requires_grad):
+        if measured.error and (is_written or is_trained(tensor)):
             self._tensors.write(tensor, values)
         elif measured.error:
             self._tensors.swap(tensor, values)
+
+    def _batch_for(self, item: Item, own: Values, names: set[str]) -> Item | None:
+        """By its name, or else the first of its kind. One job may give the model what the other gives the loss."""
+        waiting = [each for each in self._waiting[_key(item)] if is_float(each.dtype) == (own.dtype.kind == "f")]
+        named = [
+            each for each in waiting if (each.module, each.name, len(each.shape)) == (item.module, item.name, own.ndim)
+        ]
+        if named:
+            return min(named, key=lambda each: each.shape != own.shape)
+        others = [each for each in waiting if each.name not in names or each.module != item.module]
+        others = [each for each in others if math.prod(each.shape) == own.size or len(each.shape) == own.ndim]
+        others.sort(key=lambda each: (each.module != item.module, math.prod(each.shape) != own.size))
+        return next((each for each in others if _kind_of_batch(self._reader.read(each)) == _kind_of_batch(own)), None)
 
     def _boundary(self, item: Item, tensor: Any) -> None:
         if not (waiting := self._waiting[_key(item)]):
@@ -263,17 +270,21 @@ class Follower(Party):
         followed.own[:0] = [own for model in self._job.first_weights.values() for own in model] if self.is_first else []
         if is_training:
             self._job.first_weights.clear()
-        followed.write(self._tensors.folder)
+        followed.write(self._tensors.call_graph.folder)
 
 
 def _key(item: Item) -> tuple[str, ...]:
-    if item.kind in (Kept.WEIGHT, Kept.STATE):
+    if item.kind in (Kept.WEIGHT, Kept.STATE, Kept.BATCH):
         return item.kind, item.place
-    if item.kind == Kept.BATCH:
-        return item.kind, item.place, item.module
     if item.kind in (Kept.DRAW, Kept.CHOICE):
         return item.kind, item.place, item.name
     return item.kind, item.place, item.module, item.name
+
+
+def _kind_of_batch(values: Values) -> str:
+    if values.size < _FEW:
+        return "few"
+    return "mask" if np.isin(values, (0, 1)).all() else "positions" if own_values.is_constant(values) else "data"
 
 
 def _is_same_matrix(leaders: tuple[int, ...], own: tuple[int, ...]) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from trainprobe.collect.callsite import NOWHERE
-from trainprobe.collect.follow.models import Model, Models
+from trainprobe.collect.follow.models import Model, Models, is_trained
 from trainprobe.collect.follow.party import Choice, Party, Tensors, Values
 from trainprobe.common.units import memory_text
 from trainprobe.errors import notify
@@ -38,7 +38,7 @@ class Leader(Party):
     def __init__(self, tensors: Tensors, models: Models, job: Leading, *, is_first: bool) -> None:
         super().__init__(tensors, models, is_first=is_first)
         self._job = job
-        self._writer = LeadWriter(lambda: tensors.folder)
+        self._writer = LeadWriter(lambda: tensors.call_graph.folder)
         if is_first:
             job.frozen.clear()
 
@@ -53,7 +53,7 @@ class Leader(Party):
             self._writer.add(item, values)
 
     def _weights(self, model: Model) -> dict[str, str]:
-        trained = self._bytes([weight.tensor for weight in model.weights if weight.tensor.requires_grad])
+        trained = self._bytes([weight.tensor for weight in model.weights if is_trained(weight.tensor)])
         others = self._bytes([weight.tensor for weight in model.weights]) - trained
         self._job.tell(
             model.key,
@@ -64,7 +64,7 @@ class Leader(Party):
             if (values := self._tensors.read(weight.tensor)) is None:
                 continue
             item = Item(Kept.WEIGHT, model.key, "", weight.name, weight.owner, is_trained=weight.is_parameter)
-            if not weight.tensor.requires_grad:
+            if not is_trained(weight.tensor):
                 earlier, digest = self._job.frozen.get((model.key, weight.name)), digest_of(values)
                 self._job.frozen[model.key, weight.name] = digest
                 if earlier == digest:
@@ -76,11 +76,11 @@ class Leader(Party):
             self._job.tell("globs", f"--modules {' '.join(self._job.globs)} matched no module; try '*.mlp'")
         return {path: path for path in paths}
 
-    def state(self, optimizer: int, weights: list[tuple[Any, dict[str, Any]]]) -> None:
+    def _state(self, optimizer: str, weights: list[tuple[Any, dict[str, Any]]]) -> None:
         names = {id(weight.tensor): (model.key, weight.name) for model in self._models for weight in model.weights}
         kept = []
         for position, (weight, state) in enumerate(weights):
-            place, name = names.get(id(weight), (f"optimizer{optimizer}", str(position)))
+            place, name = names.get(id(weight), (optimizer, str(position)))
             copies = {} if id(weight) in names else {"": weight}  # a master copy, or a shard
             kept += [(place, key, name, t) for key, t in (copies | (state if self.is_first else {})).items()]
         if size := self._bytes([tensor for *_, tensor in kept]):

@@ -82,6 +82,10 @@ class Models:
         return not any(self._tree.parameters(child) for _, child in self._tree.children(module))
 
 
+def is_trained(tensor: Any) -> bool:
+    return bool(getattr(tensor, "requires_grad", False))  # in MindSpore, only a parameter has that
+
+
 def code_of(module: Any, method: str) -> str:
     """The function that a module runs. A library may have set another on the class, or on the module itself."""
     function = inspect.unwrap(getattr(module, method))

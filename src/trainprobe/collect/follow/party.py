@@ -10,58 +10,73 @@ import math
 import weakref
 import zlib
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from trainprobe.collect.callsite import Site
 from trainprobe.collect.follow.models import Model, Models
 from trainprobe.collect.record.arguments import Named
-from trainprobe.numerics.dtypes import is_float
-from trainprobe.store.folder import Folder
-from trainprobe.store.run.schema import CallRow, TensorRow
+from trainprobe.collect.record.call_graph import BaseCallGraph
+from trainprobe.numerics.dtypes import is_float, largest
+from trainprobe.store.run.schema import TensorRow
 from trainprobe.store.steps.lead import Item, Kept
 
 Values = NDArray[Any]
 _WIDEST_OUTPUT = 4  # times the input. The gradient of the logits would outweigh all else.
 
 
-class Tensors(Protocol):
+def within_range(values: Values, dtype: str) -> Values:
+    """A mask's fill value must stay finite in a narrower dtype."""
+    if (
+        values.dtype.kind != "f"
+        or not is_float(dtype)
+        or (limit := largest(dtype)) >= float(np.finfo(values.dtype).max)
+    ):
+        return values
+    return values if dtype == "float64" else np.where(np.isfinite(values), np.clip(values, -limit, limit), values)
+
+
+class Tensors(abc.ABC):
     """A framework's tensors, and the step's record of them."""
 
-    @property
-    def rows(self) -> list[TensorRow]: ...
+    def __init__(self, call_graph: BaseCallGraph, rows: list[TensorRow]) -> None:
+        self.call_graph, self.calls, self.rows = call_graph, call_graph.calls, rows
 
-    @property
-    def calls(self) -> list[CallRow]: ...
-
-    @property
-    def folder(self) -> Folder: ...
-
+    @abc.abstractmethod
     def read(self, tensor: Any) -> Values | None:
         """A copy in host memory, as float32 where NumPy lacks the type. None if the values cannot be read."""
 
+    @abc.abstractmethod
     def dtype(self, tensor: Any) -> str: ...
 
+    @abc.abstractmethod
     def shape(self, tensor: Any) -> tuple[int, ...] | None:
         """Of what `read` gives."""
 
+    @abc.abstractmethod
     def write(self, tensor: Any, values: Values) -> bool:
         """In place, and unknown to autograd. False if the tensor cannot take them."""
 
+    @abc.abstractmethod
     def swap(self, tensor: Any, values: Values) -> None:
         """Give it other memory, of any shape. The old memory may be a data set's."""
 
+    @abc.abstractmethod
     def number(self, tensor: Any) -> int:
         """Its row, or -1."""
 
+    @abc.abstractmethod
     def read_again(self, number: int, tensor: Any) -> int:
         """After `write`. Returns a new row with its new fingerprint."""
 
+    @abc.abstractmethod
     def weight_name(self, tensor: Any) -> str: ...
 
     def stored_number(self, number: int) -> int:
         """When the step is written."""
+        return number
 
 
 @dataclasses.dataclass(slots=True)
@@ -105,8 +120,7 @@ class Party(abc.ABC):
         """Returns the leader's name of each boundary, by its own."""
 
     @abc.abstractmethod
-    def state(self, optimizer: int, weights: list[tuple[Any, dict[str, Any]]]) -> None:
-        """Before an update: each of an optimizer's weights, with its state."""
+    def _state(self, optimizer: str, weights: list[tuple[Any, dict[str, Any]]]) -> None: ...
 
     @abc.abstractmethod
     def _batch(self, item: Item, tensor: Any, *, is_judged: bool, is_written: bool, names: set[str]) -> None: ...
@@ -158,6 +172,10 @@ class Party(abc.ABC):
         kind = f"{self._models.of(root).key} {'training' if builds_graph else 'inference'}"
         self._pass, self.takes_batches = f"{kind} {self._next_turn(kind)}", True
 
+    def update_starts(self, weights: list[tuple[Any, dict[str, Any]]]) -> None:
+        """With each of an optimizer's weights, and its state."""
+        self._state(f"optimizer{self._next_turn('update')}", weights)
+
     def _next_turn(self, *key: str) -> int:
         self._turns[key] += 1
         return self._turns[key] - 1
@@ -168,7 +186,7 @@ class Party(abc.ABC):
         # Before a pass, the script works on what lasts, such as a moving average.
         is_judged = bool(self._pass) or not any(model.is_called for model in self._models)
         for name, tensor in tensors if self.takes_batches else ():
-            item = Item(Kept.BATCH, self._pass, "arguments" if is_argument else "", name)
+            item = Item(Kept.BATCH, self._pass, "model" if is_argument else "", name)
             judged = is_judged and id(tensor) not in unjudged
             self._batch(item, tensor, is_judged=judged, is_written=tensor is written, names=names)
             self.share(tensor)
@@ -180,9 +198,9 @@ class Party(abc.ABC):
     def is_shared(self, tensor: Any) -> bool:
         return self._shared.get(id(tensor)) is tensor
 
-    def prepared(self, given: Named, results: Named) -> None:
+    def prepared(self, given: Named, results: Named, *, is_shared_draw: bool) -> None:
         """What the script makes of a shared batch is its own work, and is compared as it is."""
-        is_shared = bool(given) and all(self.is_shared(tensor) for _, tensor in given)
+        is_shared = is_shared_draw or (bool(given) and all(self.is_shared(tensor) for _, tensor in given))
         for _, tensor in results:
             if is_shared:
                 self.share(tensor)
@@ -223,6 +241,9 @@ class Party(abc.ABC):
     def wants_gradient(self, output: int) -> bool:
         return output in self._gradients
 
+    def begins_to_want_gradient(self, output: int) -> bool:
+        return self.wants_gradient(output) and not self._next_turn("gradient", str(output))
+
     def gradient(self, output: int, tensor: Any, scale: float) -> None:
         """All of the gradient of a module's output, before the module's backward pass reads it."""
         if (number := self._tensors.number(tensor)) >= 0:
@@ -238,6 +259,11 @@ class Party(abc.ABC):
         item = self._here(Kept.DRAW, draw_name(dtype, own.size), site)
         item.dtype = dtype
         return self._draw(item, own, state)
+
+    def note_shared_draw(self, first_call: int) -> None:
+        """Any difference in the results of these calls is now their own."""
+        for row in self._tensors.calls[first_call:]:
+            row.random_state = 0
 
     def choice(self, choice: Choice, site: Site) -> None:
         shapes = self._tensors.shape(choice.scores), self._tensors.shape(choice.result)

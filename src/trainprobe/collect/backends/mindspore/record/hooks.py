@@ -65,8 +65,7 @@ class RecordingHooks(Collector):
             return True
         return False
 
-    @staticmethod
-    def _in_scope(recorder: Recorder, call: ModuleCall, run: Run) -> Any:
+    def _in_scope(self, recorder: Recorder, call: ModuleCall, run: Run) -> Any:
         cell, call_graph, site = call.module, recorder.call_graph, SITES.current()
         name, parameters, own_site = describe_cell(cell.__class__)
         scope = Scope(

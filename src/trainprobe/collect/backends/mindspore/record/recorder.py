@@ -81,6 +81,8 @@ class Recorder:
         self.jobs_error: Exception | None = None
         self.is_working = False  # its own calls of MindSpore are not the job's
         self.level = level
+        self.on_write: Callable[[], None] | None = None
+        self._follows = settings.follow is not None
         self.micro_step = 0
         self._unseen_settings: dict[str, dict[str, Any]] = {}  # by path, of the cells inside graphs
         self.call_graph = CallGraph(folder, level, settings.tensors, TensorRegistry(carried), names, self.later)
@@ -289,6 +291,8 @@ class Recorder:
         call_graph = self.call_graph
         call_graph.whole.flush()
         add_module_gradients(call_graph.calls)
+        if self.on_write is not None:
+            self.on_write()
         if self._signatures is not None:
             self._signatures.end_step(counts=not self.updates.skipped)
         if self.collectives.unfinished:
@@ -305,6 +309,7 @@ class Recorder:
             "module_settings": self._unseen_settings,
             "step_counts": self.updates.step_counts,
             "generators": call_graph.generators,
+            "follows": self._follows,
         }
         registry = call_graph.registry
         write_step(call_graph.folder, call_graph.calls, registry.rows, registry.collect(), marker)

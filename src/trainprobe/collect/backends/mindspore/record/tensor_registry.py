@@ -59,6 +59,7 @@ class TensorRegistry:
         self.boundaries: set[int] = set()  # the tensors whose marginals are kept
         self._divisors: dict[int, float] = {}  # by fingerprint
         self.scales: dict[int, float] = {}  # by number: the loss scale that was divided out of it
+        self._replacements: dict[int, int] = {}  # by fingerprint: that of what a follower has put in its memory
         self.has_scales = False
         self.elements = 0  # of all that has been read
 
@@ -147,6 +148,7 @@ class TensorRegistry:
         if (twin := self._twin(layout)) is not None and twin.scale != scale:
             twin = None
         index = self.rows[twin.number].fingerprint if twin else self._fingerprints.add(tensor)
+        index = self._replacements.get(index, index)
         self.elements += 0 if twin else tensor.size
         self.rows.append(TensorRow(role, dtype, tensor.shape, requires_grad, index, call, name))
         entry = self.bind(tensor, number, storage, scale=scale)
@@ -157,6 +159,15 @@ class TensorRegistry:
         if storage and (twin is None or self.rows[twin.number].shape != tensor.shape):
             self._layouts[layout] = entry
         return number
+
+    def add_replacement(self, number: int, tensor: Tensor) -> int:
+        """A row for what a follower has written into it. The tensor keeps its number."""
+        row = self.rows[number]
+        index = self._replacements[row.fingerprint] = self._fingerprints.add(tensor)
+        if row.fingerprint in self._divisors:
+            self._divisors[index] = self._divisors[row.fingerprint]
+        self.rows.append(TensorRow(Role.CARRIED, row.dtype, row.shape, row.requires_grad, index))
+        return len(self.rows) - 1
 
     @staticmethod
     def is_same(tensor: Tensor, other: Tensor) -> bool:

@@ -37,7 +37,6 @@ class _Step:
     party: Party
     tensors: Tensors
     operators: Operators
-    optimizers: int = 0
 
 
 class FollowingHooks(RecordingHooks):
@@ -126,11 +125,10 @@ class FollowingHooks(RecordingHooks):
         if step is None:
             return super()._record(recorder, operator, call, run)
         prepared = recorder.guarded(self._before_operator, step, operator, call)
-        calls, count = recorder.call_graph.calls, len(recorder.call_graph.calls)
+        count = len(recorder.call_graph.calls)
         result = super()._record(recorder, operator, call, functools.partial(step.operators.run, operator, call, run))
         if step.operators.has_shared_draw:
-            for row in calls[count:]:
-                row.random_state = 0  # any difference is now the call's own
+            step.party.note_shared_draw(count)
         if prepared is not None:
             recorder.guarded(_after_preparing, step, operator, prepared, result)
         return result
@@ -163,15 +161,12 @@ class FollowingHooks(RecordingHooks):
         step = self._step(recorder)
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         states = (dict(tensors_in(optimizer.state.get(weight, {}))) for weight in weights)
-        step.party.state(step.optimizers, list(zip(weights, states, strict=True)))
-        step.optimizers += 1
+        step.party.update_starts(list(zip(weights, states, strict=True)))
 
 
 def _after_preparing(step: _Step, operator: Operator, given: Named, result: Any) -> None:
     results = tensors_in(result) or (given[:1] if operator.in_place else [])
-    step.party.prepared([] if is_draw(operator) else given, results)
-    for _, tensor in results if step.operators.has_shared_draw else ():
-        step.party.share(tensor)
+    step.party.prepared([] if is_draw(operator) else given, results, is_shared_draw=step.operators.has_shared_draw)
 
 
 def _gradient_arrived(reference: weakref.ref[_Step], output: int, gradient: torch.Tensor) -> None:

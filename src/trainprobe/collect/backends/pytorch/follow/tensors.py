@@ -11,38 +11,24 @@ from trainprobe.collect.backends.pytorch.fingerprints.arrays import from_numpy, 
 from trainprobe.collect.backends.pytorch.internals import undisturbed
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
 from trainprobe.collect.backends.pytorch.record.tensor_registry import dtype_name, local, readable, values_of
-from trainprobe.collect.follow.party import Values
-from trainprobe.store.folder import Folder
-from trainprobe.store.run.schema import CallRow, Role, TensorRow
+from trainprobe.collect.follow.party import Tensors as BaseTensors
+from trainprobe.collect.follow.party import Values, within_range
+from trainprobe.store.run.schema import Role
 
 _IN_NUMPY = (torch.float16, torch.float32, torch.float64)
 
 
-def to_device(values: Values, like: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    dtype = dtype or like.dtype
+def to_device(values: Values, like: torch.Tensor) -> torch.Tensor:
+    dtype = like.dtype
     if not values.size:
         return torch.empty(values.shape, dtype=dtype, device=like.device)
-    if dtype.is_floating_point and values.dtype.kind == "f" and torch.finfo(dtype).max < np.finfo(values.dtype).max:
-        limit = torch.finfo(dtype).max  # a mask's fill value must stay finite
-        values = np.where(np.isfinite(values), np.clip(values, -limit, limit), values)
-    return from_numpy(np.asarray(values)).to(dtype).to(like.device)
+    return from_numpy(np.asarray(within_range(values, dtype_name(dtype)))).to(dtype).to(like.device)
 
 
-class Tensors:
+class Tensors(BaseTensors):
     def __init__(self, call_graph: CallGraph) -> None:
+        super().__init__(call_graph, call_graph.registry.rows)
         self._call_graph, self._registry = call_graph, call_graph.registry
-
-    @property
-    def rows(self) -> list[TensorRow]:
-        return self._registry.rows
-
-    @property
-    def calls(self) -> list[CallRow]:
-        return self._call_graph.calls
-
-    @property
-    def folder(self) -> Folder:
-        return self._call_graph.folder
 
     def shape(self, tensor: torch.Tensor) -> tuple[int, ...] | None:
         data = local(tensor)
