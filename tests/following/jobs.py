@@ -128,7 +128,8 @@ def options(**changes):
         "linear": nn.Linear, "dropout": nn.Dropout, "rate": 0.1, "theta": 100.0, "layers": 2, "dtype": torch.float32,
         "lr": 1e-3, "parts": 1, "shift": 1,
     }  # fmt: skip
-    off = "fused sdpa recompute experts stacked renamed tied ragged scale clip average teacher evaluates boxed change each_step"
+    off = "fused sdpa recompute experts stacked renamed tied ragged scale clip average teacher evaluates boxed change"
+    usual["each_step"] = None
     return types.SimpleNamespace(**dict.fromkeys(off.split()) | usual | changes)
 
 

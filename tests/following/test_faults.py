@@ -43,7 +43,8 @@ FAULTS = {
     "another learning rate": ({}, {"lr": 2e-3}, [("argument-differs", "words")]),
     "dropout that does not rescale": ({}, {"dropout": Unscaled}, [("code-differs", "layers.0.mlp.drop")]),
     "a wrong dropout kernel": (
-        {}, {"kernel": Kernel("div_", "layers.1.mlp.drop", lambda r, _: r.mul_(1.05))}, [("wrong-result", "layers.1.mlp.drop")],
+        {}, {"kernel": Kernel("div_", "layers.1.mlp.drop", lambda r, _: r.mul_(1.05))},
+        [("wrong-result", "layers.1.mlp.drop")],
     ),
     "a wrong random kernel": (
         {}, {"kernel": Kernel("bernoulli_", "layers.1.mlp.drop", lambda r, _: r.bernoulli_(0.6))},
@@ -127,6 +128,22 @@ def test_chosen_modules_tell_two_faults_in_one_block_apart(tmp_path):
     assert listed(comparison) == [("code-differs", "layers.0.mlp.up"), ("wrong-result", "layers.0.mlp.down")]
 
 
-def test_dropout_that_only_the_follower_fuses_is_no_match_and_no_fault(tmp_path):
-    comparison = follow(tmp_path, follower={"sdpa": True})
-    assert comparison.verdict == "inconclusive" and "--no-dropout" in comparison.findings[0].advice
+@torch.library.custom_op("following::fused_dropout", mutates_args=())
+def fused_dropout(x: torch.Tensor, dropout_p: float) -> torch.Tensor:
+    return torch.dropout(x, dropout_p, True).clone()
+
+
+fused_dropout.register_autograd(lambda _, gradient: (gradient, None))
+
+
+def test_a_draw_that_only_the_follower_fuses_is_no_match_and_no_fault(tmp_path):
+    leader, follower = {"draw": nn.Dropout(0.2)}, {"draw": lambda x: fused_dropout(x, 0.2)}
+    comparison = follow(tmp_path, {"job": jobs.drawing}, leader, follower)
+    assert comparison.verdict == "inconclusive" and "lead again with --no-dropout" in comparison.findings[0].message
+
+
+def test_a_fused_attention_kernel_is_judged_though_it_takes_the_leaders_mask(tmp_path):
+    kernel = Kernel("_scaled_dot_product_*", "layers.1.attention", scaled(0.01))
+    assert listed(follow(tmp_path, follower={"sdpa": True, "kernel": kernel})) == [
+        ("code-differs", "layers.1.attention")
+    ]

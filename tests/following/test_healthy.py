@@ -32,6 +32,8 @@ PAIRS = {
     "transposed weights": ({}, {}, {"linear": jobs.Transposed}),
     "fused attention in both": ({"sdpa": True}, {}, {}),
     "fused attention in the leader": ({}, {"sdpa": True}, {}),
+    "fused attention in the follower": ({}, {}, {"sdpa": True}),
+    "fused attention in a follower that recomputes": (BF16, {}, {"sdpa": True, "recompute": "layers"}),
     "tied weights": ({"tied": True}, {}, {}),
     "accumulation and clipping": ({"parts": 2, "clip": 0.1}, {}, {}),
     "batches of other lengths": ({"ragged": True}, {}, {}),

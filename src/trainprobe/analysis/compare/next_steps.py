@@ -10,6 +10,12 @@ from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
 from trainprobe.common.spans import format_spans, shifted
 from trainprobe.store.run.reader import Run
 
+_REMOVED_BY_FOLLOWING = (Cause.RANDOM.value, Cause.TIE.value, "bound-too-wide", "drifted", "parted-earlier")
+
+
+def _mapping(options: list[str]) -> list[str]:
+    return options[options.index("--mapping") :][:2] if "--mapping" in options else []
+
 
 def record_command(run: Run, suffix: str, *options: str) -> str:
     """Records the run's job again, beside it. Empty for a run that was recorded from Python."""
@@ -44,12 +50,20 @@ def next_commands(comparison: Comparison, typed: tuple[list[str], list[str]], *,
         return report if origin is not None and not runs else []
     paths = [run.folder.path.rstrip("/") for run in runs]
 
-    def record_again(suffix: str, *options: str) -> list[str]:
-        commands = [record_command(run, suffix, *options) for run in runs]
+    is_followed = isinstance(runs[1].manifest.get("follow"), dict)
+    can_follow = not (is_followed or "layouts" in comparison.compared) and runs[0].world_size == runs[1].world_size
+
+    def record_again(suffix: str, *options: str, follows: bool = is_followed) -> list[str]:
+        roles = (["--lead"], ["--follow", f"{paths[0]}-{suffix}", *_mapping(typed[1])]) if follows else ([], [])
+        commands = [record_command(run, suffix, *role, *options) for run, role in zip(runs, roles, strict=True)]
         if not all(commands):
             return []
         compare = ["trainprobe", "compare", *(f"{path}-{suffix}" for path in paths), *typed[1]]
         return [*commands, shlex.join([*compare, *(["-o", "report"] if suffix == "whole" else [])])]
+
+    def follow() -> list[str]:
+        steps = format_spans(comparison.compared["steps"])
+        return record_again("follow", *(("--steps", steps) if steps not in ("", "0-2") else ()), follows=True)
 
     if origin is None:
         for finding in comparison.findings:
@@ -69,11 +83,15 @@ def next_commands(comparison: Comparison, typed: tuple[list[str], list[str]], *,
             if finding.evidence.get("is_compiled"):
                 commands = record_again("eager")
                 return [f"TORCH_COMPILE_DISABLE=1 MS_JIT=0 {record}" for record in commands[:-1]] + commands[-1:]
+        if can_follow and any(finding.code in _REMOVED_BY_FOLLOWING for finding in comparison.doubts):
+            return follow()
         drew = any(finding.code == Cause.RANDOM.value for finding in comparison.findings)
         return record_again("nodropout", "--no-dropout", "--deterministic") if drew else []
-    is_unseeded = None in (run.manifest.get("seed") for run in runs)
-    if is_unseeded and origin.cause in (Cause.WEIGHT, Cause.INPUT) and origin.error > th.GROSS:
-        return record_again("seeded", "--deterministic")
+    if origin.cause in (Cause.WEIGHT, Cause.INPUT) and origin.error > th.GROSS and not is_followed:
+        if can_follow:
+            return follow()
+        if None in (run.manifest.get("seed") for run in runs):
+            return record_again("seeded", "--deterministic")
     steps = format_spans(step for step in comparison.compared["steps"] if step <= origin.step)
     if "module" in (run.manifest.get("level") for run in runs):
         return record_again("api", "--steps", steps, "--level", "api")

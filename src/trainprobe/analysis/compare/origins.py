@@ -180,7 +180,7 @@ _WORDING = {
     ),
     Cause.RANDOM: (
         "{op} drew different random numbers, so later results are not comparable",
-        "Record both runs with `--no-dropout --deterministic`. One seed gives different masks on different devices.",
+        "Let the target follow the benchmark, or record both with `--no-dropout --deterministic`.",
     ),
     Cause.RESUMED: (
         "the runs start from different points of the training",
@@ -193,7 +193,7 @@ _WORDING = {
     ),
     Cause.TIE: (
         "{op} chose differently between nearly equal values, so later results are not comparable",
-        "Record both runs in float32, or on another batch.",
+        "Let the target follow the benchmark, so that it takes the same choices.",
     ),
 }
 

@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from trainprobe.collect.callsite import NOWHERE
 from trainprobe.collect.follow import own_values
 from trainprobe.collect.follow.choices import Change, change_to
+from trainprobe.collect.follow.host_generators import set_states
 from trainprobe.collect.follow.leader import TURNED_OFF
 from trainprobe.collect.follow.models import Model, Models, is_trained
 from trainprobe.collect.follow.pairing import Described, Group, pair_modules, pair_weights
@@ -56,7 +58,7 @@ class Follower(Party):
         self._tokens: tuple[str, tuple[Values, Values]] | None = None  # a pass's first, the leader's and its own
 
     def _own(self, item: Item, name: str, dtype: str, leaders: Values, values: Values) -> Own:
-        own = Own(item.kind, name, values.size, (item.dtype, dtype), len(self._tensors.calls))
+        own = Own(item.kind, name, values.size, (item.dtype, dtype), len(self._tensors.calls), item.place)
         return own_values.measure(own, leaders, values)
 
     def _weights(self, model: Model) -> dict[str, str]:
@@ -143,6 +145,10 @@ class Follower(Party):
             else:
                 self._tensors.write(tensor, values)
 
+    def _generators(self, item: Item) -> None:
+        for found in self._waiting[_key(item)]:
+            set_states(self._reader.read(found))
+
     def _batch(self, item: Item, tensor: Any, *, is_judged: bool, is_written: bool, names: set[str]) -> None:
         if (own := self._tensors.read(tensor)) is None:
             return
@@ -221,16 +227,25 @@ class Follower(Party):
             return None
         self._draws[state] = found
         values = self._reader.read(found).reshape(own.shape)
-        if (measured := self._own(found, item.name.split()[0], item.dtype, values, own)).error:
+        if (measured := self._own(found, item.name.split()[0], item.dtype, *own_values.as_drawn(values, own))).error:
             self._followed.own.append(measured)
         return values
 
     def draw_again(self, state: Hashable) -> Values | None:
         return self._reader.read(self._draws[state]) if state in self._draws else None
 
+    def mask_for_kernel(self, size: int, state: Hashable) -> Values | None:
+        if (found := self._next(self._here(Kept.DRAW, draw_name("bool", size), NOWHERE), takes=False)) is None:
+            return None
+        if self._next(self._here(Kept.DRAW, TURNED_OFF, NOWHERE), takes=False) is not None:
+            return None
+        self._waiting[_key(found)].remove(found)
+        self._draws[state] = found
+        return self._reader.read(found)
+
     def wants_dropout(self, shape: tuple[int, ...]) -> bool:
         """Not where the leader has fused it into a kernel, and so turned it off."""
-        mask, off = (self._here(Kept.DRAW, name, ("", 0)) for name in (draw_name("bool", math.prod(shape)), TURNED_OFF))
+        mask, off = (self._here(Kept.DRAW, name, NOWHERE) for name in (draw_name("bool", math.prod(shape)), TURNED_OFF))
         return self._next(mask, takes=False) is not None or self._next(off) is None
 
     def _choice(self, item: Item, choice: Choice) -> None:
@@ -256,7 +271,12 @@ class Follower(Party):
             change.apply(self._tensors, choice)
 
     def turn_off(self, op: str) -> None:
+        was_off = self._next(self._here(Kept.DRAW, TURNED_OFF, NOWHERE)) is not None
         self._followed.turned_off.append(len(self._tensors.calls))
+        here = self._pass, self._scopes[-1].boundary
+        draws = (item for key, items in self._waiting.items() if key[0] == Kept.DRAW for item in items)
+        if not was_off and any((item.place, item.module) == here for item in draws):
+            self._followed.not_taken.append(len(self._tensors.calls))
 
     def write(self, moved: Callable[[int], int], *, is_training: bool) -> None:
         followed = self._followed
@@ -266,7 +286,11 @@ class Follower(Party):
             forced.call = moved(forced.call)
         for own in followed.own:
             own.call = moved(own.call)
-        followed.turned_off = list(map(moved, followed.turned_off))
+        followed.turned_off, followed.not_taken = (
+            list(map(moved, n)) for n in (followed.turned_off, followed.not_taken)
+        )
+        groups = (group for groups in self._job.groups.values() for group in groups)
+        followed.transposed = [group.leaders[0].name for group in groups if group.is_transposed]
         followed.own[:0] = [own for model in self._job.first_weights.values() for own in model] if self.is_first else []
         if is_training:
             self._job.first_weights.clear()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from trainprobe.collect.callsite import NOWHERE
+from trainprobe.collect.follow.host_generators import read_states
 from trainprobe.collect.follow.models import Model, Models, is_trained
 from trainprobe.collect.follow.party import Choice, Party, Tensors, Values
 from trainprobe.common.units import memory_text
@@ -87,6 +88,9 @@ class Leader(Party):
             self._job.tell("state", f"leading: each rank will write {memory_text(size)} for the optimizer")
         for place, key, name, tensor in kept:
             self._keep(Item(Kept.STATE, place, key, name), tensor)
+
+    def _generators(self, item: Item) -> None:
+        self._writer.add(item, read_states())
 
     def _batch(self, item: Item, tensor: Any, *, is_judged: bool, is_written: bool, names: set[str]) -> None:
         self._keep(item, tensor)

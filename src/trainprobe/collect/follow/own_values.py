@@ -45,6 +45,13 @@ def is_constant(values: Values) -> bool:
     )
 
 
+def as_drawn(leaders: Values, own: Values) -> tuple[Values, Values]:
+    """Dropout of whole channels repeats each draw along the last axes."""
+    while own.ndim > 1 and own.size and all((values == values[..., :1]).all() for values in (leaders, own)):
+        leaders, own = leaders[..., 0], own[..., 0]
+    return leaders, own
+
+
 def measure(own: Own, leaders: Values, values: Values) -> Own:
     own.is_constant, own.error = is_constant(leaders), relative_error(leaders, values)
     if not (own.error and leaders.size and values.size):

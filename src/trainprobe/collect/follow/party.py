@@ -123,6 +123,9 @@ class Party(abc.ABC):
     def _state(self, optimizer: str, weights: list[tuple[Any, dict[str, Any]]]) -> None: ...
 
     @abc.abstractmethod
+    def _generators(self, item: Item) -> None: ...
+
+    @abc.abstractmethod
     def _batch(self, item: Item, tensor: Any, *, is_judged: bool, is_written: bool, names: set[str]) -> None: ...
 
     @abc.abstractmethod
@@ -149,6 +152,10 @@ class Party(abc.ABC):
     def turn_off(self, op: str) -> None:
         """A kernel that would draw inside itself is about to run without."""
 
+    def mask_for_kernel(self, size: int, state: Hashable) -> Values | None:
+        """The leader's dropout mask, where this job has fused that dropout into a kernel."""
+        return None
+
     def wants_dropout(self, shape: tuple[int, ...]) -> bool:
         return True
 
@@ -171,6 +178,7 @@ class Party(abc.ABC):
         self.meet(root, is_called=True)
         kind = f"{self._models.of(root).key} {'training' if builds_graph else 'inference'}"
         self._pass, self.takes_batches = f"{kind} {self._next_turn(kind)}", True
+        self._generators(Item(Kept.GENERATORS, self._pass, dtype="float64"))
 
     def update_starts(self, weights: list[tuple[Any, dict[str, Any]]]) -> None:
         """With each of an optimizer's weights, and its state."""

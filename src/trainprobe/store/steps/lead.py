@@ -33,6 +33,7 @@ class Kept:
     GRADIENT = "gradient"  # of a module's output
     DRAW = "draw"
     CHOICE = "choice"
+    GENERATORS = "generators"  # of Python and NumPy, which draw alike on every device
 
 
 @dataclasses.dataclass(slots=True)
@@ -89,6 +90,7 @@ class Own:
     size: int
     dtypes: tuple[str, str]  # the leader's, then its own
     call: int = -1
+    place: str = ""  # the forward pass
     module: str = ""
     is_trained: bool = False
     is_constant: bool = False  # the leader's takes one value, or counts up
@@ -111,6 +113,8 @@ class Followed:
     forced: list[Forced] = dataclasses.field(default_factory=list)
     own: list[Own] = dataclasses.field(default_factory=list)
     turned_off: list[int] = dataclasses.field(default_factory=list)  # calls whose draws were
+    not_taken: list[int] = dataclasses.field(default_factory=list)  # those of them where the leader did draw
+    transposed: list[str] = dataclasses.field(default_factory=list)  # the leader's weights
 
     def write(self, step: Folder) -> None:
         write_json(step, FOLLOWED, dataclasses.asdict(self))

@@ -45,6 +45,7 @@ class Session(PassSession):
     def __init__(self, plan: CollectorPlan) -> None:
         super().__init__(plan)
         settings = plan.first
+        self.jobs_error: Exception | None = None  # of a call that a collector has made in the job's place
         self._names = Names()
         self._signatures = Signatures()
         self._write_sites = WriteSites()
@@ -138,6 +139,10 @@ class Session(PassSession):
         self.safely(self.start)
         if self.recorder is not None and not self.emitter.suspended:
             self.recorder.guarded(self.recorder.save, name, value)
+
+    def _is_jobs_error(self, error: Exception) -> bool:
+        is_jobs, self.jobs_error = error is self.jobs_error, None
+        return is_jobs
 
     def _is_helper_process(self) -> bool:
         return torch.utils.data.get_worker_info() is not None

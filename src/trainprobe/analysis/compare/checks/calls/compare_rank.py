@@ -11,6 +11,7 @@ from typing import Any
 from trainprobe.analysis.compare.align.calls import in_target_order
 from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping, rename_benchmark
 from trainprobe.analysis.compare.checks.calls.bits import trace_bits
+from trainprobe.analysis.compare.checks.calls.following import set_transposed_apart
 from trainprobe.analysis.compare.checks.calls.judge_step import judge_step
 from trainprobe.analysis.compare.checks.calls.restored import check_restored, set_totals_aside
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
@@ -32,6 +33,7 @@ def compare_rank(rank: int, bench: Worker, target: Worker, options: Options) -> 
     mapping, known = options.mapping or Mapping(), set[str]()
     for number in tracked(sorted(bench.steps.keys() & target.steps.keys()), "steps"):
         ours, theirs = Step(bench.steps[number]), Step(target.steps[number])
+        set_transposed_apart(ours, theirs)
         if not known:
             _remark_on_mapping(mapping, ours, theirs, tally)
         if not known.issuperset(theirs.tensors.name):  # a later step may use an expert for the first time

@@ -23,6 +23,7 @@ from trainprobe.store.run import schema
 from trainprobe.store.run.manifest import damaged
 from trainprobe.store.run.schema import Kind, Phase
 from trainprobe.store.steps.lead import FOLLOWED, Followed, Forced, Replaced, read_followed
+from trainprobe.store.steps.step import Step
 
 
 def _read(pair: StepPair) -> Followed | None:
@@ -43,6 +44,18 @@ def _read(pair: StepPair) -> Followed | None:
     return followed
 
 
+def set_transposed_apart(bench: Step, target: Step) -> None:
+    """They have the target's names and other shapes, so they are judged as fused weights are."""
+    names = set(read_followed(target.folder).transposed) if target.marker.get("follows") else set()
+
+    def renamed(name: str) -> str:
+        return f"{name} (transposed)" if name in names else name
+
+    if names:
+        bench.tensors.name = list(map(renamed, bench.tensors.name))
+        bench.calls.output_names = [tuple(map(renamed, each)) for each in bench.calls.output_names]
+
+
 class Following:
     """It does nothing unless the target is a follower."""
 
@@ -52,13 +65,14 @@ class Following:
         self._waiting = collections.deque(followed.replaced if followed else ())
         self._forced = {forced.call: forced for forced in followed.forced} if followed else {}
         self.overwritten = {replaced.tensor for replaced in self._waiting}
+        self._not_taken = set(followed.not_taken if followed else ())
         self._taken: set[int] = set()
         self._affected: set[int] = set()  # the tensors that a fault has reached
         self._faulty: set[int] = set()  # calls
         self._next_call = self._next_origin = 0
         if followed is not None:
             judge_own_values(pair, followed)
-            for t in (t for t in followed.turned_off if t < pair.target.calls.count):
+            for t in (t for t in followed.turned_off if t < pair.target.calls.count and t not in self._not_taken):
                 message = f"`{pair.target.calls.op[t]}` draws inside its kernel, so its draws were off in both runs"
                 pair.tally.remark(Finding("info", "draws-off", message, op=pair.target.calls.op[t]))
 
@@ -69,6 +83,9 @@ class Following:
         while self._waiting and self._waiting[0].position <= t:
             self._replace(self._waiting.popleft(), t)
         target, states = self._pair.target, self._pair.tally.affected_states
+        if t in self._not_taken:
+            detail = "only the target draws them inside a kernel; lead again with --no-dropout"
+            self._pair.report(Origin.at(Cause.RANDOM, target, t, detail))
         self.consider(t, target.reads(t))
         self._pair.disturbed |= target.calls.forward[t] in self._faulty
         if target.calls.kind[t] == Kind.UPDATE:

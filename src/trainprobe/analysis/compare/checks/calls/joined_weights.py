@@ -109,14 +109,19 @@ def _parts(fused: Side, split: Side, name: str, free: list[str]) -> list[str]:
     """Weights beside it in the other run, next to each other in order of use, that have its size and norm together."""
     whole, parent = fused.term(fused.trained[name], name), "".join(name.rsplit(".", 2)[:-2])
     terms = (split.term(split.trained[part], part) for part in free if part.startswith(parent))
-    near = [term for term in terms if len(term.shape) == len(whole.shape)]
+    near = [term for term in terms if len(term.shape) == len(whole.shape) or term.shape == whole.shape[1:] != ()]
     for start in range(len(near)):
         stop = start + 1
         while stop < len(near) and sum(term.size for term in near[start:stop]) < whole.size:
             stop += 1
         parts = near[start:stop]
         is_alike = math.isclose(math.hypot(*(term.norm for term in parts)), whole.norm, rel_tol=th.SAME_WEIGHTS)
-        if len(parts) > 1 and sum(term.size for term in parts) == whole.size and (is_alike or len(whole.shape) < 2):
+        is_transposed = len(whole.shape) == 2 and parts[0].shape == whole.shape[::-1]
+        if (
+            (len(parts) > 1 or is_transposed)
+            and sum(term.size for term in parts) == whole.size
+            and (is_alike or len(whole.shape) < 2)
+        ):
             return [term.name for term in parts]
     return []
 

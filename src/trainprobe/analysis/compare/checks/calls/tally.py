@@ -17,6 +17,7 @@ from trainprobe.analysis.compare.restoring import Part
 from trainprobe.analysis.compare.verdict import Bits
 from trainprobe.common.module_paths import in_any_layer
 from trainprobe.findings import Finding
+from trainprobe.store.run.schema import Phase
 
 
 @dataclasses.dataclass
@@ -103,7 +104,7 @@ class Tally:
     has_drifted: bool = False  # at a resume, all weights differ a little
 
     def add_origin(self, origin: Origin) -> None:
-        if self.is_followed:
+        if self.is_followed and origin.phase != Phase.OPTIMIZER:
             origin.pattern = in_any_layer(origin.tensor if origin.cause is Cause.WEIGHT else origin.module)
         key = origin.identity
         if key in self.origins:

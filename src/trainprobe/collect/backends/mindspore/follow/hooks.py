@@ -110,13 +110,20 @@ class FollowingHooks(RecordingHooks):
         if step is None:
             return run()
         prepared = None if self._gate.depth else recorder.now(_before_operator, step, call)
-        result = super().around_operator(call, functools.partial(step.operators.run, call, run))
+        result = super().around_operator(call, functools.partial(self._run, step, call, run))
         if step.operators.has_shared_draw:
             recorder.now(step.party.note_shared_draw, len(recorder.call_graph.calls))
         if prepared is not None:
             given = [] if call.operator.is_random else prepared
             step.party.prepared(given, tensors_in(result), is_shared_draw=step.operators.has_shared_draw)
         return result
+
+    def _run(self, step: _Step, call: Any, run: Run) -> Any:
+        try:
+            return step.operators.run(call, run)
+        except Exception as error:  # its own code is guarded, so this is the job's
+            self._gate.jobs_error = error
+            raise
 
     def around_backward(self, call: BackwardCall, run: Run) -> Any:
         result = super().around_backward(call, run)

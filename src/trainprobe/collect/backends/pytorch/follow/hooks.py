@@ -126,12 +126,19 @@ class FollowingHooks(RecordingHooks):
             return super()._record(recorder, operator, call, run)
         prepared = recorder.guarded(self._before_operator, step, operator, call)
         count = len(recorder.call_graph.calls)
-        result = super()._record(recorder, operator, call, functools.partial(step.operators.run, operator, call, run))
+        result = super()._record(recorder, operator, call, functools.partial(self._run, step, operator, call, run))
         if step.operators.has_shared_draw:
             step.party.note_shared_draw(count)
         if prepared is not None:
             recorder.guarded(_after_preparing, step, operator, prepared, result)
         return result
+
+    def _run(self, step: _Step, operator: Operator, call: Call, run: Run) -> Any:
+        try:
+            return step.operators.run(operator, call, run)
+        except Exception as error:  # its own code is guarded, so this is the job's; a checkpoint ends with one
+            self._session.jobs_error = error
+            raise
 
     def _before_operator(self, step: _Step, operator: Operator, call: Call) -> Named | None:
         """Returns the tensors of a call that only prepares a batch."""

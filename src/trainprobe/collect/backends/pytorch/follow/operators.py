@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainprobe.collect.backends.pytorch.arguments import tensors_in
 from trainprobe.collect.backends.pytorch.fingerprints.arrays import to_numpy
+from trainprobe.collect.backends.pytorch.follow import attention
 from trainprobe.collect.backends.pytorch.follow.tensors import Tensors, to_device
 from trainprobe.collect.backends.pytorch.internals import undisturbed, without_function_modes
 from trainprobe.collect.backends.pytorch.operators import Operator, parameters_of_call
@@ -139,11 +140,28 @@ class Operators:
         off |= {"training": False} if "rrelu" in operator.name else {}
         if not (off and given.get("training", given.get("train", "rrelu" not in operator.name))):
             return run()
+        is_attention = operator.name.endswith("functional.scaled_dot_product_attention")
+        kept = self._recorder.guarded(self._attention_mask, given) if is_attention else None
+        if kept is not None:
+            with without_function_modes():  # so that one gradient leaves the call for each
+                given |= {name: given[name].view_as(given[name]) for name in ("query", "key", "value")}
+            result = call.function(**given | off)
+            with without_function_modes(), torch.autocast(result.device.type, enabled=False):
+                return (result + attention.dropout_term(given, kept)).to(result.dtype)
         if not self._call_graph.backward_depth:
             self._recorder.guarded(self._party.turn_off, operator.name)
         args = [off.get(name, value) for name, value in zip(names, call.args, strict=False)]
         kwargs = {name: off.get(name, value) for name, value in call.kwargs.items()}
         return call.function(*args, *call.args[len(args) :], **kwargs)
+
+    def _attention_mask(self, given: dict[str, Any]) -> torch.Tensor | None:
+        state = "attention", int(self._tensors.number(given["query"]))
+        if self._call_graph.backward_depth:
+            kept = self._party.draw_again(state)
+        else:
+            kept = self._party.mask_for_kernel(attention.mask_size(given), state)
+        with undisturbed():
+            return None if kept is None else to_device(kept, given["query"].new_empty(0, dtype=torch.bool))
 
     def _choose(self, operator: Operator, call: Call, run: Run) -> Any:
         result = run()
