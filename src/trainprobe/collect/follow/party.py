@@ -184,6 +184,10 @@ class Party(abc.ABC):
         """With each of an optimizer's weights, and its state."""
         self._state(f"optimizer{self._next_turn('update')}", weights)
 
+    @property
+    def has_passes(self) -> bool:
+        return bool(self._pass)
+
     def _next_turn(self, *key: str) -> int:
         self._turns[key] += 1
         return self._turns[key] - 1

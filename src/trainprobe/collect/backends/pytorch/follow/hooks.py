@@ -109,7 +109,8 @@ class FollowingHooks(RecordingHooks):
             if memory is None or memory.uninitialised or tensor.grad_fn is not None or memory.name:
                 continue
             if (weight := call_graph.names.weight(tensor)) is not None and weight[1]:
-                for root in call_graph.names.models():
+                # Before the first pass, the script may still be initialising or sharding its model.
+                for root in call_graph.names.models() if step.party.has_passes or self._session.step else ():
                     step.party.meet(root, is_called=False)
             elif not (memory.computed and memory.views) and call_graph.registry.peek(tensor) < 0:
                 given.append((name, tensor))
