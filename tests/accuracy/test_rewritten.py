@@ -193,13 +193,15 @@ def test_an_error_that_only_a_wide_bound_excuses_is_no_match(record):
     assert place(scaled, "phase", "module") == ("backward", "2")
 
 
-def test_compiled_layers_match_only_where_rounding_hides_nothing(record):
+def test_unseen_compiled_layers_match_only_where_rounding_hides_nothing(record):
     def job(dtype, other):
         model = around(lambda: nn.Linear(64, 64), nn.Tanh)
         if other:
             model[1].forward = lambda x: (
                 sum(map(F.linear, x.chunk(2, -1), model[1].weight.chunk(2, -1))) + model[1].bias
             )
+        if other:  # such code runs between graphs, where it is not seen
+            model.forward = torch.compiler.disable(model.forward)
         train(torch.compile(model, backend="eager") if other else model, dtype)
 
     verdicts = [trainprobe.compare(record(job, dtype, False), record(job, dtype, True)) for dtype in DTYPES]

@@ -103,5 +103,5 @@ def test_a_setting_inside_compiled_code(record):
     def job(epsilon):
         fit(torch.compile(mlp(nn.LayerNorm(32, epsilon)), backend="eager"), 1)
 
-    comparison = trainprobe.compare(record(job, 1e-12), record(job, 1e-11))
+    comparison = trainprobe.compare(*(record(job, epsilon, level="module") for epsilon in (1e-12, 1e-11)))
     assert (place(comparison, "module"), codes(comparison, "error")) == (("1",), ["setting-differs"])

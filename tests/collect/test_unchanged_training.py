@@ -100,7 +100,9 @@ def test_compiled_losses_are_the_same_bit_for_bit(job, record):
     run = record(job, model())
     assert record.result == plain
     assert steps(run) == [0, 1, 2]
-    assert marker(run)["notes"] == ["compiled code is seen only at its borders"]
+    assert marker(run)["notes"] == (
+        [] if job is not _compiled_in_place else ["compiled code is seen only at its borders"]
+    )
     assert len(calls(run, 1, kind="update")) == 6
 
 
@@ -113,7 +115,7 @@ def test_a_function_compiled_before_recording_began_is_left_alone(record):
 
 
 @pytest.mark.acceptance
-def test_compiled_code_is_compared_at_its_boundaries(record):
+def test_compiled_code_is_compared_with_eager_code(record):
     def model(activation):
         torch._dynamo.reset()
         return mlp(nn.Sequential(nn.LayerNorm(32), activation))

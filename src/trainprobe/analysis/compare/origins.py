@@ -39,6 +39,7 @@ class Cause(enum.Enum):
     AVERAGE = "average-differs"
     TIED = "tying-differs"
     EXCHANGE = "collective-differs"
+    COMPILED = "miscompiled"
     BITS = "bits-differ"
     UNRESTORED = "not-restored"
     # Between a leader and its follower.
@@ -146,6 +147,10 @@ _WORDING = {
     Cause.EXCHANGE: (
         "{op} returns a result that the recorded ranks' inputs do not explain",
         "Check the reduction, the group and any gradient compression; record every rank of the group.",
+    ),
+    Cause.COMPILED: (
+        "{op} in {module} is compiled wrongly",
+        "Keep this code out of the graph with `torch.compiler.disable`, and report it with the reproducer.",
     ),
     # `checks/exact.py` and `restoring.py` have fuller words for these two.
     Cause.BITS: ("the bits first differ at {op}", ""),

@@ -23,9 +23,12 @@ MARGINALS = "margins.parquet"
 
 SCRIPT = "script"  # the `op` of code outside all modules that was seen only at its boundaries
 COMPILED = "compiled code is seen only at its borders"  # among a step's notes
+UNCHECKED = "a compiled graph could not be evaluated to its end"  # begins one of a step's notes
 HIDDEN_FP8 = "some kernels round to FP8 inside, where it is not seen"  # among a step's notes
 OVERWRITTEN = "overwritten"  # the name of the input that an unseen kernel has changed in place
 DROPOUT_OFF = "dropout_off"  # in a module row's `args`: the rates that `--no-dropout` turned off in its own code
+
+NO_SIZE = 1e30  # stands for an infinite difference in a `compiled` call's `args`
 
 LARGE_JOB = 64  # past this many ranks, a run by default holds only rank 0, at module level
 MAX_CALLS_PER_STEP = 2_000_000
@@ -40,6 +43,7 @@ class Kind:
     MODULE = "module"
     FUNCTION = "function"  # a custom autograd function
     OPAQUE = "opaque"  # code that was seen only at its boundaries
+    COMPILED = "compiled"  # a compiled graph's own result, after the calls that were evaluated beside it
     ALIAS = "alias"  # a tensor read again after its memory was written
     SUM = "sum"  # autograd adding up the gradients of one tensor
     LOSS = "loss"  # a call of backward()
@@ -47,6 +51,16 @@ class Kind:
     UPDATE = "update"  # an optimizer's change to one parameter
     COLLECTIVE = "collective"
     SAVED = "saved"  # trainprobe.save()
+
+
+class Agreement:
+    """The `status` among a `compiled` call's arguments: how its result compares with the eager one."""
+
+    ROUNDING = "rounding"
+    CHOICE = "choice"  # rounding explains it, but it is another integer, or another value is not finite
+    DRAWS = "draws"  # the compiler draws random numbers in its own way, so nothing is known
+    SUSPECT = "suspect"
+    WRONG = "wrong"
 
 
 TAKE_BATCHES = (Kind.MODULE, Kind.OPAQUE)  # the first of these with integer arguments gives the digests' salt

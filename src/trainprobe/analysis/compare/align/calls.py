@@ -19,7 +19,7 @@ _BY_PARAMETER = (Kind.GRADIENT, Kind.UPDATE)
 
 
 def _in_tree(calls: Calls, call: int) -> bool:
-    return calls.forward[call] < 0 and calls.kind[call] not in _BY_PARAMETER
+    return calls.forward[call] < 0 and calls.kind[call] not in (*_BY_PARAMETER, Kind.COMPILED)
 
 
 def _children(calls: Calls, shared_modules: set[str], lone_roots: set[int]) -> dict[int, list[int]]:

@@ -277,6 +277,10 @@ class _Rules:
             if kind == Kind.SUM and not parts:  # what sent this gradient was not seen
                 return [UNBOUNDED] * len(outputs)
             return [Allowance(math.hypot(add_parts(parts, rounding), rounding * out.norm)) for out in outputs]
+        if kind == Kind.COMPILED:  # the run has measured how far it is from the eager result
+            own = parse_arguments(calls.args[call]).get("difference")
+            inherited = sum(map(self._side.error, calls.inputs[call]))
+            return [Allowance(inherited + own if isinstance(own, int | float) else inherited)] * len(outputs)
         if kind == Kind.LOSS:
             return [Allowance(self._side.relative_error(calls.inputs[call]) * out.norm) for out in outputs]
         if calls.phase[call] == Phase.BACKWARD and calls.forward[call] >= 0:

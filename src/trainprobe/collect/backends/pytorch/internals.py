@@ -6,11 +6,12 @@ A missing name fails this import, so the job runs unrecorded and says so. A miss
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from trainprobe import devices
 from trainprobe.collect.callsite import CallSites
 from trainprobe.collect.events import BackwardCall
 from trainprobe.collect.hooks import Call, Function, Hook, Place, find, overrides
+from trainprobe.version import PACKAGE_FOLDER
 
 SITES = CallSites(os.path.dirname(torch.__file__))
 
@@ -205,6 +207,108 @@ def calls_step_hooks(function: Any) -> bool:
     return "_global_optimizer_pre_hooks" in function.__code__.co_names
 
 
+# The compiler. A release that lacks one of these only has its compiled code seen from outside.
+
+_TRACED = "torch._dynamo.variables"
+_NOTES = "trainprobe_notes"
+SET_GRAD, SET_ATTENTION, ATTENTION_BY_NAME = "_set_grad_enabled", "_sdpa_kernel", "_backend_from_string"
+ENTER_AUTOCAST, EXIT_AUTOCAST = "_enter_autocast", "_exit_autocast"
+GET_DATA = "_get_data_attr"  # how a graph spells `.data`
+ASSERTIONS = ("_assert", "_check", "sym_constrain", "_log_api_usage")
+# Their functions act on more than the tensors that they are given.
+STATEFUL_MODULES = ("torch._dynamo", "torch._functorch", "torch._C._functorch", "torch.distributed", "torch.autograd.")
+COMPILED_NODE = "CompiledFunctionBackward"
+HIGHER_ORDER = torch._ops.HigherOrderOperator
+
+
+def notes_of(output_graph: Any) -> dict[Any, Any]:
+    """Ours, on the graph that Dynamo is building."""
+    return vars(output_graph).setdefault(_NOTES, {})
+
+
+def traced_value(variable: Any) -> Any:
+    """What Dynamo holds for a value, with graph nodes for tensors. It must not be made to read one that it has not."""
+    if hasattr(type(variable), "is_realized"):
+        if not variable.is_realized():
+            return value if type(value := variable.peek_value()) in (bool, int, float, str) else None
+        variable = variable.unwrap()
+    kinds, own = {cls.__name__ for cls in type(variable).__mro__}, vars(variable)
+    if kinds & {"TensorVariable", "SymNodeVariable"}:
+        return own["proxy"].node
+    if kinds & {"TupleVariable", "ListVariable"}:
+        return tuple(map(traced_value, own["items"]))
+    if "ConstDictVariable" in kinds:
+        return {traced_value(key.vt): traced_value(item) for key, item in own["items"].items()}
+    if "ConstantVariable" in kinds:
+        return own["value"]
+    return traced_value(own["_base_vt"]) if own.get("_base_vt") is not None else None
+
+
+def value_at(source: str, frame: Any) -> Any:
+    """For a name that Dynamo gives to a value, such as `L['self'].mlp`, in a frame that runs its graph."""
+    helpers = sys.modules["torch._dynamo.guards"]._get_closure_vars()
+    return eval(source, {"L": frame.f_locals, "G": frame.f_globals}, helpers)
+
+
+def frame_of_graph(frame: Any) -> Any:
+    """From a frame of ours that a compiled frame has called."""
+    hidden = (PACKAGE_FOLDER, sys.modules["torch._dynamo.eval_frame"].__file__)
+    while frame.f_code.co_filename.startswith(hidden) and not SITES.shown_name(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def backend_of(output_graph: Any) -> Any:
+    """The job's back end, without DDP's splitting. A graph of ours must not join the job's CUDA graphs."""
+    backend = output_graph.compiler_fn
+    backend = getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)
+    backend = getattr(backend, "_torchdynamo_orig_backend", backend)
+    if isinstance(backend, torch._TorchCompileInductorWrapper):
+        backend = copy.copy(backend)
+        backend.config = {name: value for name, value in backend.config.items() if "cudagraph" not in name}
+    return backend
+
+
+@contextlib.contextmanager
+def compiling_afresh() -> Iterator[None]:
+    """No graph is taken from the compiler's caches, and none is left in them."""
+    from torch._functorch import config as autograd
+    from torch._inductor import config as inductor
+
+    off = {"fx_graph_cache": False, "fx_graph_remote_cache": False, "triton.cudagraphs": False}
+    with inductor.patch(off), autograd.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        yield
+
+
+def traced_with_open_sizes(function: Function, backend: Any) -> Function:
+    """As `torch.compile` with `dynamic=True`, past our hooks."""
+    return torch._dynamo.optimize(backend, nopython=True, dynamic=True)(function)
+
+
+def gradients_of(outputs: list[Any], seeds: list[Any], inputs: list[Any], *, keep: bool) -> tuple[Any, ...]:
+    """`torch.autograd.grad`, past our hooks and the job's."""
+    engine = Variable._execution_engine
+    engine = engine._engine if isinstance(engine, _Engine) else engine
+    return engine.run_backward(tuple(outputs), tuple(seeds), keep, False, tuple(inputs), True, False)
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass in progress may be run again."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def will_run(node: Any) -> bool:
+    return bool(torch._C._will_engine_execute_node(node))
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
 # Process groups.
 
 FUNCTIONAL = "torch.distributed._functional_collectives"
@@ -381,6 +485,9 @@ MODULE_CALL = _hook(f"torch.nn.Module.{CALL_METHOD}")
 OUTER_MODULE_CALL = _hook("torch.nn.Module.__call__")  # also of a module that has compiled itself
 REGISTER_PARAMETER = _hook("torch.nn.Module.register_parameter")
 COMPILE = Hook("torch.compile")
+GRAPH_COMPILATION = Hook("torch._dynamo.output_graph.OutputGraph.call_user_compiler")
+TRACED_MODULE_CALL = Hook(f"{_TRACED}.nn_module.UnspecializedNNModuleVariable.call_function")
+TRACED_FUNCTION = Hook(f"{_TRACED}.misc.AutogradFunctionVariable.call_apply")
 BACKWARD = Hook("torch.autograd.Variable._execution_engine", stand_in=_Engine)
 # Function.apply never reaches a mode. This base class is below it even if `apply` was bound early.
 FUNCTION = _hook(

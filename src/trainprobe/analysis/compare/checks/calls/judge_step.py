@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from trainprobe.analysis.compare import thresholds as th
+from trainprobe.analysis.compare.checks.calls.compiled import CompiledResults
 from trainprobe.analysis.compare.checks.calls.following import Following
 from trainprobe.analysis.compare.checks.calls.given_tensors import Sources
 from trainprobe.analysis.compare.checks.calls.gradient_checks import (
@@ -39,6 +40,7 @@ def judge_step(pair: StepPair) -> None:
     check_unseen_settings(pair)
     due = judge_averages(pair) | find_tie(pair)
     misdirected = wrong_directions(pair)
+    compiled = CompiledResults(pair)
     modules: list[int] = []
     check_batches(pair)
     for t in tracked(range(calls.count), "calls"):
@@ -66,6 +68,7 @@ def judge_step(pair: StepPair) -> None:
             pair.report(misdirected[t])
         following.check_choice(t)
         paired_calls.note_escape(t)
+        compiled.judge(t)
         while modules and pair.target.last_inside.get(modules[-1], 0) <= t:
             following.consider(t + 1, calls.outputs[modules[-1]])
             _leave_module(pair, regions, modules.pop())

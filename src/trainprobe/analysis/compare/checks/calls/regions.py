@@ -22,7 +22,10 @@ from trainprobe.analysis.compare.error_model.terms import Allowance
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.common.module_paths import common_module
 from trainprobe.numerics.dtypes import FLOAT32, is_float, unit
-from trainprobe.store.run.schema import Kind, Phase, Role
+from trainprobe.store.run.schema import Agreement, Kind, Phase, Role
+from trainprobe.store.steps.step import parse_arguments
+
+_BOOKKEEPING = (Kind.SUM, Kind.ALIAS, Kind.COMPILED)
 
 
 class Regions:
@@ -119,6 +122,9 @@ class Regions:
             slack = max((allowance.slack for allowance in each), default=1.0)
             estimates.append(Allowance(math.hypot(*(allowance.likely for allowance in each)), slack))
             guessed.append(not side.guessed.isdisjoint(tensors))
+        if any(_compiled_results(side, side.region(tensors)) for side, tensors in ((bench, ours), (target, theirs))):
+            # Their errors were measured, so the other run's estimate does not limit them.
+            return Allowance(sum(own.likely for own in estimates), max(own.slack for own in estimates))
         if guessed[0] != guessed[1]:
             plain, fused = estimates[guessed[0]], estimates[guessed[1]]
             # One kernel's estimate has not run away, and that kernel may be the less exact of the two.
@@ -185,6 +191,10 @@ def blame(bench: Side, ours: list[int], target: Side, theirs: list[int]) -> Orig
     drawn = [call for call in theirs if target.calls.random_state[call]]
     if drawn and any(bench.calls.random_state[call] for call in ours):
         return Origin.at(Cause.RANDOM, target, drawn[0], "the two runs draw them in different calls")
+    for side, region in ((target, theirs), (bench, ours)):
+        for call in _compiled_results(side, region):
+            if parse_arguments(side.calls.args[call]).get("status") == Agreement.CHOICE:
+                return Origin.at(Cause.TIE, side, call)
     ours, theirs = _computing(bench, ours), _computing(target, theirs)
     if cut := cut_gradient(bench, ours, target) or cut_gradient(target, theirs, bench):
         return cut
@@ -239,10 +249,14 @@ def cut_gradient(flowing: Side, region: list[int], stopped: Side) -> Origin | No
     return None
 
 
+def _compiled_results(side: Side, region: list[int]) -> list[int]:
+    return [call for call in region if side.calls.kind[call] == Kind.COMPILED]
+
+
 def _computing(side: Side, region: list[int]) -> list[int]:
     """Without bookkeeping, and without forward calls that a backward region only reads from."""
     calls = side.calls
-    own = [call for call in region if calls.kind[call] not in (Kind.SUM, Kind.ALIAS) and side.partner[call] < 0]
+    own = [call for call in region if calls.kind[call] not in _BOOKKEEPING and side.partner[call] < 0]
     return [call for call in own if calls.phase[call] == Phase.BACKWARD] or own
 
 

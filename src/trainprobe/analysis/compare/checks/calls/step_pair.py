@@ -29,7 +29,7 @@ from trainprobe.store.steps.step import Step
 
 _FRAMEWORK_LAYER = r"(torch|mindspore)\.nn\.(?!DataParallel)"  # one layer, though it has several matrices
 UNSURE = "bound-too-wide"
-_WHATEVER_THE_DATA = (Cause.SETTING, Cause.MODE, Cause.DTYPE, Cause.TIED, Cause.RECOMPUTE)
+_WHATEVER_THE_DATA = (Cause.SETTING, Cause.MODE, Cause.DTYPE, Cause.TIED, Cause.RECOMPUTE, Cause.COMPILED)
 _SOURCES = (Cause.WEIGHT, Cause.INPUT, Cause.SAVED)
 
 

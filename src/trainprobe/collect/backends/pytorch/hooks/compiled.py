@@ -1,19 +1,24 @@
-"""The boundaries of compiled functions, so that the compiler never meets our hooks.
+"""The boundaries of compiled functions, so that the compiler never meets our hooks, and those of its graphs.
 
 A compiled module needs none: it is known by its type.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
+import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.nn import Module
 
+from trainprobe.collect.backends.pytorch import internals
+from trainprobe.collect.backends.pytorch.compiled.capture import note_traced_call, program_of
+from trainprobe.collect.backends.pytorch.compiled.program import Program, Unsupported
 from trainprobe.collect.backends.pytorch.internals import CALL_METHOD, COMPILE, compiler_is_off, is_compiling
 from trainprobe.collect.hooks import Call, Run, Subscriptions, chain
 
@@ -56,5 +61,74 @@ def _add_boundary(call: Call, run: Run) -> Any:
             return compiled(*args, **kwargs)
         crossing = CompiledCall(module, name, args, kwargs, is_disabled or compiler_is_off())
         return chain(_handlers, crossing, functools.partial(compiled, *args, **kwargs))()
+
+    return boundary
+
+
+@dataclasses.dataclass(eq=False)
+class Graph:
+    """One that Dynamo has handed to the job's back end."""
+
+    program: Program | None
+    backend: Any = None
+    refusal: str = ""  # why it has no program
+
+
+@dataclasses.dataclass(slots=True)
+class GraphCall:
+    graph: Graph
+    args: tuple[Any, ...]
+
+
+_thread = threading.local()
+
+
+def keep_graphs(subscriptions: Subscriptions) -> None:
+    """The graphs that are compiled from now on can be watched. The compiler and its caches get what they always do."""
+    hooks = {
+        internals.GRAPH_COMPILATION: _add_graph_boundary,
+        internals.TRACED_MODULE_CALL: note_traced_call,
+        internals.TRACED_FUNCTION: note_traced_call,
+    }
+    for hook, handler in hooks.items():
+        subscriptions.around(hook, handler)
+
+    def refresh(call: Call, compiled: Any) -> None:
+        for hook in hooks:
+            hook.refresh()
+
+    subscriptions.after(COMPILE, refresh)  # it imports Dynamo
+
+
+@contextlib.contextmanager
+def around_graphs(handler: Callable[[GraphCall, Run], Any] | None) -> Iterator[None]:
+    """For the calls that this thread makes meanwhile, but not those that the handler makes."""
+    earlier, _thread.handler = getattr(_thread, "handler", None), handler
+    try:
+        yield
+    finally:
+        _thread.handler = earlier
+
+
+def _add_graph_boundary(call: Call, run: Run) -> Any:
+    try:
+        tracer, module = call.args[:2]
+        if tracer.export or getattr(tracer, "package", None) is not None:  # these are saved
+            graph = None
+        else:
+            graph = Graph(program_of(module, internals.notes_of(tracer)), internals.backend_of(tracer))
+    except Unsupported as error:
+        graph = Graph(None, refusal=str(error))
+    except Exception as error:
+        graph = Graph(None, refusal=f"its graph could not be read ({type(error).__name__})")
+    compiled = run()
+    if graph is None:
+        return compiled
+
+    def boundary(*args: Any) -> Any:
+        if (handler := getattr(_thread, "handler", None)) is None:
+            return compiled(*args)
+        with around_graphs(None):
+            return handler(GraphCall(graph, args), functools.partial(compiled, *args))
 
     return boundary

@@ -172,6 +172,14 @@ class Gradients:
                     node.register_prehook(functools.partial(self._door, Gradients._repeat_from, first_original))
                 claim.tensors[tensor.output_nr] = number
 
+    def stand_for(self, tensor: torch.Tensor, number: int) -> None:
+        """Gradients that reach the tensor are those of `number`. The caller accounts for what lies behind it."""
+        if (node := tensor.grad_fn) is not None:
+            claim = self._claim_of(node) or _put_claim(node, _Claim(_Backward(self._token, -1, False), {}))
+            claim.tensors.setdefault(tensor.output_nr, number)
+        elif tensor.requires_grad:
+            self._note_leaf(number, tensor)
+
     def _repeat_from(self, position: int, _arrived: object) -> None:
         self._call_graph.originals.repeat_from(position)
 

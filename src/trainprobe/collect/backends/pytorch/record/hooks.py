@@ -15,13 +15,13 @@ from trainprobe.collect.backends.pytorch.hooks.replacements import Replacements
 from trainprobe.collect.backends.pytorch.names import uncompiled
 from trainprobe.collect.backends.pytorch.operators import Operator, describe, describe_replacement
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
+from trainprobe.collect.backends.pytorch.record.compiled.inside import CompiledCode
 from trainprobe.collect.backends.pytorch.record.recorder import Recorder
 from trainprobe.collect.backends.pytorch.session import Session
 from trainprobe.collect.events import BackwardCall, Collective, Collector, ModuleCall
 from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.record.call_graph import Scope
 from trainprobe.collect.settings import Settings
-from trainprobe.store.run.schema import COMPILED
 
 _PLUMBING = ("_NoopSaveInputs", "BackwardHookFunction", "_DDPSink")  # they only carry hooks or hold on to tensors
 
@@ -31,6 +31,10 @@ class RecordingHooks(Collector):
         super().__init__(settings, session)
         self._session, self._emitter = session, session.emitter
         self._in_call = False  # what an operator does inside is its own affair
+        self._compiled = CompiledCode(looks_inside=session.is_recording_job and not settings.precheck)
+
+    def close(self) -> None:
+        self._compiled.close()
 
     @property
     def sees_modules(self) -> bool:
@@ -93,7 +97,7 @@ class RecordingHooks(Collector):
             if isinstance(model := uncompiled(module), torch.nn.parallel.DistributedDataParallel):
                 recorder.guarded(recorder.backward.will_reduce, model)
         if call.is_compiled:
-            recorder.call_graph.notes.add(COMPILED)
+            run = functools.partial(self._compiled.run, recorder, lambda: self._emitter.in_optimizer, module, run)
         result = None
         try:
             result = run()

@@ -121,14 +121,15 @@ class ModuleCalls:
         call_graph.scopes.append(scope)
         return scope
 
-    def leave(self, scope: Scope, result: Any) -> None:
+    def leave(self, scope: Scope, result: Any, *, knows_dropout: bool = True) -> None:
+        """Compiled code does not tell which rates of dropout were turned off."""
         call_graph = self._call_graph
         outputs = arguments.tensors_in(result)
         numbers = call_graph.resolve(outputs, scope.site)
         for (_, tensor), number in zip(outputs, numbers, strict=True):
             call_graph.registry.add_boundary(number, tensor)
         call_graph.close_scope(scope, outputs, numbers)
-        if scope.row >= 0 and TurnedOff.is_active:
+        if scope.row >= 0 and TurnedOff.is_active and knows_dropout:
             row = call_graph.calls[scope.row]
             rates = sorted(self._dropout_rates.pop(scope.row, set()) | TurnedOff.take())
             row.args = arguments.to_json({**json.loads(row.args), DROPOUT_OFF: rates})

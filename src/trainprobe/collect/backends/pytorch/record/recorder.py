@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -62,6 +63,7 @@ class Recorder:
         placements = Placements(settings.hints())
         self.updates = Updates(call_graph, placements)
         self.collectives = Collectives(call_graph, placements)
+        self.ending = contextlib.ExitStack()  # lets go of what the job's autograd graphs would keep alive
 
     def guarded(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
         """The one door into the recorder: nothing that goes wrong behind it reaches the job."""
@@ -93,6 +95,7 @@ class Recorder:
     def abandon(self) -> None:
         self._open = False
         self.call_graph.gradients.close()
+        self.ending.close()
 
     def release(self) -> None:
         """Its parts refer to each other, so the rows would otherwise wait for a full garbage collection."""

@@ -1,0 +1,1 @@
+"""Evaluating a compiled graph eagerly beside the job, checking its results, and narrowing a miscompilation."""

@@ -1,0 +1,1 @@
+"""Recording the calls inside compiled code."""
