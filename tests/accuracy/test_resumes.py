@@ -1,5 +1,6 @@
 """Comparing a resumed job with the one that went on."""
 
+import copy
 import functools
 import json
 import shutil
@@ -9,7 +10,7 @@ import torch
 
 import trainprobe
 from tests.accuracy.resuming import BROKEN, SAVED_AT, train, train_with_trainer
-from tests.runs import cli, codes, edit_json, fit, mlp
+from tests.runs import cli, codes, data, edit_json, fit, mlp
 
 WAYS = ["record", "monitor"]
 
@@ -112,3 +113,31 @@ def test_weights_that_stand_still_are_no_resume(tmp_path):
             fit(model, 4, optimizer=torch.optim.Adam(model.parameters(), lr=0))
     result = trainprobe.compare(tmp_path / "bench", tmp_path / "target")
     assert (result.verdict, result.compared["offset"]) == ("match", 0)
+
+
+@pytest.mark.parametrize("lost", [None, "weights", "optimizer-state"])
+@pytest.mark.parametrize("way", ["module", "monitor"])
+def test_a_running_statistic_or_the_state_of_one_layer(tmp_path, way, lost):
+    def job(name, steps):
+        model = mlp(torch.nn.BatchNorm1d(32))
+        optimizer, total = torch.optim.Adam(model.parameters(), 1e-2), torch.zeros(())
+        if checkpoint:
+            weights = {key: own for key, own in checkpoint[0].items() if lost != "weights" or "running" not in key}
+            model.load_state_dict(weights, strict=False)
+            checkpoint[1]["state"][0]["exp_avg_sq"] *= 1 + (lost == "optimizer-state")
+            optimizer.load_state_dict(checkpoint[1])
+        recording = functools.partial(trainprobe.record, steps=f"{len(steps) - 2}-", level=way)
+        with (trainprobe.monitor if way == "monitor" else recording)(tmp_path / name):
+            for step in steps:
+                if step == SAVED_AT:
+                    checkpoint[:] = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+                (loss := model(data(step)).square().mean()).backward()
+                total += loss.detach()  # it begins anew, and that is no fault
+                optimizer.step()
+                optimizer.zero_grad()
+
+    checkpoint = []
+    job("bench", range(SAVED_AT + 2))
+    job("target", range(SAVED_AT, SAVED_AT + 2))
+    result = trainprobe.compare(tmp_path / "bench", tmp_path / "target")
+    assert (result.verdict, parts(result)) == (("diverged", [lost]) if lost else ("match", [])), result.findings

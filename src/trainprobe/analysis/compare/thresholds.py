@@ -197,6 +197,7 @@ POWER_OF_TWO = 0.02  # how near a whole number a loss scale's logarithm is
 # Resumed jobs.
 SAME_POINT_OF_TRAINING = 1e-5  # two devices' sketches of the same weights are this close
 TRIED_OFFSETS = 64  # weights that do not move are the same at many steps
+OTHER_READING = 0.02  # of a buffer or a moment; rounding to bfloat16 changes it by less
 OTHER_BATCH = 0.01  # the median gradient's gap on another batch; other kernels give less, even in bfloat16
 
 # Curves. A gap is the logarithm of the ratio between the runs.

@@ -12,6 +12,11 @@ from trainprobe.store.run.metrics import Values
 _STATES = 3
 
 
+def read_buffers(readings: Readings, buffers: Tensors) -> None:
+    """In a sample. A running statistic that a resume has lost shows in no loss of the training."""
+    readings.samples(buffers, lambda found: readings.put_each("buffer.rms", {n: rms(s) for n, s in found.items()}))
+
+
 def read_point(readings: Readings, weight: Any, states: Tensors, count: Any, generators: Mapping[str, str]) -> None:
     """Before an update: of one weight, its optimizer's `states` and `count`, and the generators' hashes."""
     tensors = {"weight": weight, **dict(list(states.items())[:_STATES])}

@@ -9,7 +9,9 @@ from trainprobe.store.folder import Folder
 from trainprobe.store.run.metrics import Series, find_attempts
 
 EVERY_STEP = ("lr", "loss", "grad_norm", "gradient.norm")
-OF_A_RESUME = ("point.checksum", "point.rms", "point.updates", "point.generator", "loss_scale", "weight.probe")
+MOMENTS = ("moment1.rms", "moment2.rms")
+_OF_ONE_RANK = ("weight.probe", "gradient.probe", "buffer.rms", *MOMENTS)
+OF_A_RESUME = ("point.checksum", "point.rms", "point.updates", "point.generator", "loss_scale", *_OF_ONE_RANK)
 EVERY_SAMPLE = ("weight.norm", "activation.rms", "activation_gradient.rms", "update.ratio")
 
 
@@ -34,7 +36,7 @@ class Curves:
                 self.skipped.add(whole.step)
             if "batch" in first.metrics:
                 self.batches[whole.step] = first.number("batch")
-            for metric, frame in ((m, first if m == "weight.probe" else whole) for m in OF_A_RESUME):
+            for metric, frame in ((m, first if m in _OF_ONE_RANK else whole) for m in OF_A_RESUME):
                 if metric in frame.metrics:
                     self.readings[metric][whole.step] = Series(
                         frame.series(metric).names, frame.series(metric).values.copy()

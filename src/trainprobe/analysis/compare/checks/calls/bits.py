@@ -42,6 +42,15 @@ def same_bits(pair: StepPair, link: Link) -> bool | None:
     return None if gap is None or is_float(theirs.dtype[t]) else True
 
 
+def restore_statistics(pair: StepPair) -> None:
+    """A buffer that has no effect in training may have passed for a workspace. PyTorch's own layers have none."""
+    for side in (pair.bench, pair.target):
+        for call in (call for call in side.calls_of(Kind.OPAQUE) if side.calls.op[call].startswith("torch.nn.")):
+            for n in side.calls.inputs[call]:
+                if side.tensors.role[n] is Role.UNREAD and side.tensors.name[n] and side.tensors.bit_digest[n]:
+                    side.tensors.role[n] = Role.BUFFER
+
+
 def trace_bits(pair: StepPair) -> None:
     """Note in the tally where the runs stop being bit-identical, unless an earlier step has shown that."""
     bits = pair.tally.bits

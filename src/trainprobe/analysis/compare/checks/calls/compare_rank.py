@@ -10,7 +10,7 @@ from typing import Any
 
 from trainprobe.analysis.compare.align.calls import in_target_order
 from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping, rename_benchmark
-from trainprobe.analysis.compare.checks.calls.bits import trace_bits
+from trainprobe.analysis.compare.checks.calls.bits import restore_statistics, trace_bits
 from trainprobe.analysis.compare.checks.calls.following import set_transposed_apart
 from trainprobe.analysis.compare.checks.calls.judge_step import judge_step
 from trainprobe.analysis.compare.checks.calls.restored import check_restored, set_totals_aside
@@ -58,6 +58,7 @@ def _compare_step(number: int, bench: Step, target: Step, tally: Tally, options:
         set_totals_aside(step)
     pair = StepPair(number, bench, target, tally, observe if observers else None)
     judge_step(pair)
+    restore_statistics(pair)
     if options.exact or (bench.has_digests and target.has_digests and bench.device == target.device):
         trace_bits(pair)
     else:

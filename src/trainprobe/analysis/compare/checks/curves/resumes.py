@@ -10,7 +10,7 @@ import numpy as np
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.steps import Position, Timeline
 from trainprobe.analysis.compare.origins import Cause
-from trainprobe.analysis.compare.readers.metrics import Curves
+from trainprobe.analysis.compare.readers.metrics import MOMENTS, Curves
 from trainprobe.analysis.compare.restoring import DRIFTED, HOST_GENERATORS, MAY_BE_DRAWN, Part, numbers_differ
 from trainprobe.common.module_paths import owner_of
 from trainprobe.findings import Finding
@@ -56,7 +56,7 @@ class Resume:
     def findings(self) -> list[Finding]:
         """Errors, and warnings that forbid `match`."""
         found = [*self._weights(), *self._loss_scale(), *self._state(), *self._schedule()]
-        if self.has_same_weights and not any(finding.evidence.get("part") == Part.WEIGHTS.value for finding in found):
+        if self.has_same_weights and self._other_weight() is None:
             found += self._data_and_generators()
         order = [part.value for part in Part]
         return sorted(found, key=lambda f: (f.step or 0, order.index(f.evidence.get("part", order[-1]))))
@@ -71,7 +71,9 @@ class Resume:
         if WEIGHT not in self._same:
             return
         if self.has_same_weights:
-            if self._gap("loss", self._first) and (name := self._other_weight()) is not None:
+            # The step has written the buffers, so another batch or other draws show in them too.
+            buffers = iter(()) if self._gap("loss", self._first) > th.SAME_POINT else self._others("buffer.rms")
+            if (name := self._other_weight() or next(buffers, None)) is not None:
                 yield _finding(Part.WEIGHTS, self._first, f"`{name}` differs", owner_of(name))
             return
         sizes = self._both("point.rms", self._update)
@@ -82,12 +84,27 @@ class Resume:
             message = "the weights differ a little at the resume"
             yield Finding("warning", "parted-earlier", message, DRIFTED, step=self._first)
 
+    def _others(self, metric: str) -> Iterator[str]:
+        """The names whose values differ by more than rounding, if both runs have sampled the first step."""
+        ours, theirs = self._both(metric, self._first)
+        shared = (name for name in ours if name in theirs)
+        return (name for name in shared if not math.isclose(ours[name], theirs[name], rel_tol=th.OTHER_READING))
+
+    def _other_moment(self) -> str | None:
+        """They are read after the update, so only those count whose gradients agree."""
+        ours, theirs = self._both("gradient.probe", self._first)
+        alike = {name for name in ours if abs(ours[name] - theirs.get(name, math.inf)) < th.SAME_POINT}
+        alike.difference_update(self._others("gradient.norm"))
+        if self._gap("gradient.norm", self._first) > th.SAME_POINT:  # clipping joins them all
+            return None
+        return next((name for metric in MOMENTS for name in self._others(metric) if name in alike), None)
+
     def _other_weight(self) -> str | None:
         """Only a sample reads all weights. Between two samples, each lies near its values in those."""
         resumed, other = sorted(self._runs, key=lambda run: -run.steps[0])
         own, steps = resumed.values("weight.probe", self._first), sorted(other.readings["weight.probe"])
         near = [s for s in steps if s <= self._first][-1:] + [s for s in steps if s >= self._first][:1]
-        if len(near) < 2:
+        if len(near) < 2 or not self._gap("loss", self._first):
             return None
         before, after, initial = (other.values("weight.probe", step) for step in (*near, steps[0]))
         moves = {name: abs(after[name] - before[name]) for name in own if name in before and name in after}
@@ -112,6 +129,8 @@ class Resume:
             return
         if self.has_same_weights and (wrong := sorted(name for name, same in self._same.items() if not same)):
             yield _finding(Part.STATE, self._update, f"`{wrong[0]}` differs")
+        elif self.has_same_weights and (weight := self._other_moment()) is not None:
+            yield _finding(Part.STATE, self._first, f"a moment of `{weight}` differs", owner_of(weight))
         if all(counts) and counts[0] != counts[1] and self._update == self._first:
             yield _finding(Part.COUNT, self._update, numbers_differ("the count", counts[0][""], counts[1][""]))
 

@@ -25,7 +25,7 @@ from trainprobe.collect.backends.mindspore.values import current_device, tensors
 from trainprobe.collect.events import BackwardCall, Collective, ModuleCall
 from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.monitor.monitor import BaseMonitor
-from trainprobe.collect.monitor.point import read_point
+from trainprobe.collect.monitor.point import read_buffers, read_point
 from trainprobe.collect.monitor.readings import MAX_CALLS, Readings, rms
 from trainprobe.collect.monitor.routing import find_routers
 from trainprobe.collect.monitor.updates import MOMENTS, Update, read_weights
@@ -313,6 +313,8 @@ class Monitor(BaseMonitor):
 
     def _read_point(self, optimizer: Any, weights: Sequence[Tensor]) -> None:
         """The last matrix is nearest to the loss, so every update changes it."""
+        for model in self._names.parameters_by_model() if self.is_sampling else ():
+            read_buffers(self.readings, {n: own for n, own in model.items() if not own.requires_grad and has_floats(own)})
         places = [place for place, weight in enumerate(weights) if has_floats(weight)]
         if (place := max(places, key=lambda place: (weights[place].ndim > 1, place), default=None)) is not None:
             states = {key: own[place] for key, own in optimizers.states_of(optimizer).items() if has_floats(own[place])}

@@ -34,7 +34,7 @@ from trainprobe.collect.backends.pytorch.step_counts import step_count
 from trainprobe.collect.events import BackwardCall, Job, ModuleCall
 from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.monitor.monitor import BaseMonitor
-from trainprobe.collect.monitor.point import read_point
+from trainprobe.collect.monitor.point import read_buffers, read_point
 from trainprobe.collect.monitor.updates import MOMENTS, Update, read_weights
 from trainprobe.collect.settings import Settings
 
@@ -258,6 +258,10 @@ class Monitor(BaseMonitor):
 
     def _read_point(self, optimizer: Any) -> None:
         """The last matrix is nearest to the loss, so every update changes it."""
+        if self.is_sampling:
+            buffers = (buffer for model in self._names.models() for buffer in model.buffers() if buffer.is_contiguous())
+            named = {found[1]: buffer for buffer in buffers if (found := self._names.weight(buffer))}
+            read_buffers(self.readings, _parts(named))
         held = [(group, weight) for group in optimizer.param_groups for weight in group["params"]]
         readable = (found for found in reversed(held) if found[1].requires_grad and floats(found[1]) is not None)
         last = next(readable, None)
