@@ -43,7 +43,7 @@ def with_kernel():
     return mlp(Lambda(Kernel.apply))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("dtype", flipping.DTYPES)
 def test_a_flipped_bit_is_placed(tmp_path, dtype):
     assert not flipping.misses(tmp_path, dtype, 3)

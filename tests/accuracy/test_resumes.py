@@ -4,13 +4,15 @@ import copy
 import functools
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import trainprobe
-from tests.accuracy.resuming import BROKEN, SAVED_AT, train, train_with_trainer
-from tests.runs import cli, codes, data, edit_json, fit, mlp
+from tests.accuracy.resuming import BROKEN, SAVED_AT, spoil, train, train_with_trainer
+from tests.runs import ROOT, cli, codes, data, edit_json, fit, mlp, place
 
 WAYS = ["record", "monitor"]
 
@@ -38,6 +40,7 @@ def saved(tmp_path_factory):
     return folder, checkpoint
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("broken", [None, *BROKEN])
 @pytest.mark.parametrize("way", WAYS)
 def test_what_a_resume_has_not_restored_is_named(tmp_path, saved, way, broken):
@@ -70,6 +73,7 @@ def test_under_the_trainer_of_transformers(tmp_path, saved_by_trainer, way, brok
         assert trainprobe.compare(saved_by_trainer / way, tmp_path / "target", exact=True).verdict == "match"
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("broken", [None, "state", "data"])
 @pytest.mark.parametrize("way", WAYS)
 def test_an_optimizer_without_a_count_between_two_samples(tmp_path, way, broken):
@@ -115,6 +119,7 @@ def test_weights_that_stand_still_are_no_resume(tmp_path):
     assert (result.verdict, result.compared["offset"]) == ("match", 0)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("lost", [None, "weights", "optimizer-state"])
 @pytest.mark.parametrize("way", ["module", "monitor"])
 def test_a_running_statistic_or_the_state_of_one_layer(tmp_path, way, lost):
@@ -141,3 +146,42 @@ def test_a_running_statistic_or_the_state_of_one_layer(tmp_path, way, lost):
     job("target", range(SAVED_AT, SAVED_AT + 2))
     result = trainprobe.compare(tmp_path / "bench", tmp_path / "target")
     assert (result.verdict, parts(result)) == (("diverged", [lost]) if lost else ("match", [])), result.findings
+
+
+@pytest.mark.acceptance
+def test_what_one_of_two_ranks_gets_wrong(tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    launcher += ["--nproc-per-node", "2"]
+    subprocess.run([*launcher, ROOT / "tests/jobs/resumed_ranks.py", tmp_path], check=True, timeout=300)
+    for way in WAYS:
+        check(trainprobe.compare(tmp_path / f"{way}-bench", tmp_path / f"{way}-healthy"), None)
+        check(trainprobe.compare(tmp_path / f"{way}-bench", tmp_path / f"{way}-one-generator"), "generators")
+    assert trainprobe.compare(tmp_path / "record-bench", tmp_path / "record-one-generator").origin["rank"] == 1
+    assert trainprobe.compare(tmp_path / "record-bench", tmp_path / "record-healthy", exact=True).verdict == "match"
+    result = trainprobe.compare(tmp_path / "record-bench", tmp_path / "record-flipped", exact=True)
+    assert place(result, "rank", "step", "phase", "module") == (1, 0, "forward", "2")
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("broken", [None, "weights", "state", "count"])
+def test_a_resume_with_other_micro_batches(tmp_path, broken):
+    def job(name, steps, pieces):
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+        if checkpoint:
+            spoil(checkpoint, broken, model.state_dict())
+            model.load_state_dict(checkpoint["model"])
+            optimizer.load_state_dict(checkpoint["optimizer"])
+        with collecting("record", tmp_path / name, len(steps) - 2):
+            for step in steps:
+                if step == SAVED_AT:
+                    checkpoint.update(copy.deepcopy({"model": model.state_dict(), "optimizer": optimizer.state_dict()}))
+                for piece in data(step).chunk(pieces):
+                    (model(piece).square().mean() / pieces).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    checkpoint = {}
+    job("bench", range(SAVED_AT + 2), 1)
+    job("target", range(SAVED_AT, SAVED_AT + 2), 2)
+    check(trainprobe.compare(tmp_path / "bench", tmp_path / "target"), broken)

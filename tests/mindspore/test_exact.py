@@ -44,6 +44,7 @@ def train(steps, optimizer_class=nn.Adam, checkpoint=None, lost=None):
     return saved
 
 
+@pytest.mark.acceptance
 def test_a_flipped_bit_in_an_update(tmp_path):
     for name, optimizer_class in (("bench", nn.Adam), ("rerun", nn.Adam), ("target", Flipping)):
         with trainprobe.record(tmp_path / name):
@@ -62,12 +63,14 @@ def test_each_dtype_has_a_digest(dtype):
     assert 0 != first == again != other
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(("lost", "part"), [(None, None), ("moment", "optimizer-state"), ("global_step", "step-count")])
 @pytest.mark.parametrize("way", ["record", "monitor"])
 def test_a_resume(tmp_path, way, lost, part):
     def collecting(name, steps):
-        return trainprobe.record(tmp_path / name, steps=steps) if way == "record" else trainprobe.monitor(tmp_path / name)
+        return (
+            trainprobe.record(tmp_path / name, steps=steps) if way == "record" else trainprobe.monitor(tmp_path / name)
+        )
 
     with collecting("bench", "3-4"):
         checkpoint = train(range(5))

@@ -40,7 +40,7 @@ def unchecked(result):
     return [finding.message for finding in result.findings]
 
 
-@pytest.mark.sampled(12)
+@pytest.mark.acceptance
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("implementation", experts.IMPLEMENTATIONS)
 @pytest.mark.parametrize("name", experts.MODELS)
@@ -52,7 +52,7 @@ def test_every_call_of_an_expert_model_is_checked(check, name, implementation, d
     assert not [message for message in unchecked(offline) if "histc" not in message]
 
 
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(24)
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize("name", experts.MODELS)
@@ -64,6 +64,7 @@ def test_a_wrong_product_of_the_experts_is_named(check, name, phase, fault):
     assert blamed(check(train, only=["torch._grouped_mm"])) == {("torch._grouped_mm", phase)}
 
 
+@pytest.mark.acceptance
 @pytest.mark.parametrize(
     ("first", "second", "offsets"),
     [

@@ -22,7 +22,7 @@ from trainprobe.store.steps.step import Step
 
 _LISTED_STEPS = 1000
 _OF_MISSING_PASSES = (Cause.INPUT, Cause.MODE, Cause.CODE, Cause.MISSING, Cause.GRADIENT)
-_NO_COMMON_STEP, _SAME_STEPS = "the runs have no step in common", "Record both runs with the same --steps."
+_NO_COMMON_STEP, SAME_STEPS = "the runs have no step in common", "Record both runs with the same --steps."
 _CUT_IN_VERSION_1 = "only the first 4 passes of an evaluation are recorded"
 
 
@@ -35,12 +35,12 @@ def check_same_layout(comparison: Comparison) -> None:
         advice = "Record the same ranks of both jobs, and copy every node's folder into the run."
         _only_in(comparison, name, "rank", ranks, advice, is_doubt=not (shared and _has_chosen_ranks(other)))
         steps = {s for rank in shared for s in run.workers[rank].steps.keys() - other.workers[rank].steps.keys()}
-        _only_in(comparison, name, "step", steps, _SAME_STEPS)
+        _only_in(comparison, name, "step", steps, SAME_STEPS)
         if restarted := format_spans(rank for rank in shared if run.workers[rank].attempts > 1):
             message = f"rank {restarted} of the {name} ran more than once; its longest attempt was compared"
             comparison.warn("restarted", message, "Record a job that does not restart.")
     if shared and not comparison.compared["steps"]:
-        comparison.warn("nothing-comparable", _NO_COMMON_STEP, _SAME_STEPS, is_doubt=True)
+        comparison.warn("nothing-comparable", _NO_COMMON_STEP, SAME_STEPS, is_doubt=True)
 
 
 def check_other_layout(comparison: Comparison, sharded: Run, name: str, shared_steps: Collection[int]) -> None:
@@ -49,10 +49,10 @@ def check_other_layout(comparison: Comparison, sharded: Run, name: str, shared_s
     _absent_ranks(comparison, sharded, f"the {name} lacks rank {{}}, so no sum was checked", advice)
     steps = {number for run in comparison.runs for worker in run.workers.values() for number in worker.steps}
     if not shared_steps:
-        comparison.warn("nothing-comparable", _NO_COMMON_STEP, _SAME_STEPS, is_doubt=True)
+        comparison.warn("nothing-comparable", _NO_COMMON_STEP, SAME_STEPS, is_doubt=True)
     elif lone := steps.difference(shared_steps):
         message = f"not all ranks of both runs have step {format_spans(lone)}, which was not compared"
-        comparison.warn("step-missing", message, _SAME_STEPS)
+        comparison.warn("step-missing", message, SAME_STEPS)
 
 
 def check_one_run(comparison: Comparison, unfinished: list[int]) -> None:

@@ -73,6 +73,8 @@ def _compare_recorded(bench: Run, target: Run, options: Options) -> Comparison:
         raise TrainprobeError("the runs have different layouts, which add up in different orders; leave --exact out")
     comparison = (compare_layouts if is_cut_otherwise else compare_runs)(bench, target, options)
     comparison.compared["offset"] = offset
+    if offset and is_cut_otherwise:
+        resumes.name_parts_across_layouts(comparison, offset)
     if offset:
         resumes.judge_resume(comparison)
     elif not found.is_shared:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Collection
 
-from trainprobe.analysis.compare.align.steps import Offset, check_shared, find_offset, timeline_of
+from trainprobe.analysis.compare.align.steps import Offset, check_shared, find_offset, offset_words, timeline_of
+from trainprobe.analysis.compare.coverage import SAME_STEPS
 from trainprobe.analysis.compare.origins import Cause, Origin
-from trainprobe.analysis.compare.restoring import HOST_GENERATORS, MAY_BE_DRAWN, Part
-from trainprobe.analysis.compare.verdict import Comparison
+from trainprobe.analysis.compare.restoring import HOST_GENERATORS, MAY_BE_DRAWN, Part, numbers_differ
+from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
 from trainprobe.common.spans import format_spans, shifted
 from trainprobe.findings import Finding
 from trainprobe.store.run.reader import Run
@@ -53,10 +55,38 @@ def note_unshared(comparison: Comparison, offset: int) -> None:
 def advise_in_own_steps(comparison: Comparison, offset: int) -> None:
     """Each job is recorded under its own numbers."""
     for finding in comparison.findings if offset else ():
-        if (there := finding.evidence.get("record_steps")) is not None:
+        if finding.advice == SAME_STEPS:
+            finding.advice = f"Choose --steps that are the same in both: {offset_words(offset)}."
+        elif (there := finding.evidence.get("record_steps")) is not None:
             finding.advice = (
                 f"Record the target with --steps {there} and the benchmark with --steps {shifted(there, offset)}."
             )
+
+
+def name_parts_across_layouts(comparison: Comparison, offset: int) -> None:
+    """There the calls are not paired. The step counts are compared, and the first fault may stand for a part."""
+    first, origin = max(0, -offset), comparison.first_origin
+    found: dict[Part, Origin] = {}
+    if origin is not None and origin.step == first and origin.cause in (Cause.WEIGHT, Cause.INPUT):
+        part = Part.WEIGHTS if origin.cause is Cause.WEIGHT else Part.DATA
+        found[part] = dataclasses.replace(origin, details=[f"`{origin.tensor}` differs"])
+    elif origin is not None and origin.cause is Cause.ARGUMENT and all("`lr`" in text for text in origin.details):
+        found[Part.SCHEDULE] = origin
+    workers = [run.workers[min(run.workers)] for run in comparison.runs]
+    if all(first in worker.steps for worker in workers):
+        points = [read_point(worker.steps[first]) for worker in workers]
+        ours, theirs = (max(point.step_counts.values(), default=None) for point in points)
+        are_updated = all(first not in run.losses.skipped for run in comparison.runs)
+        if (ours or 0) != (theirs or 0) and are_updated and all(point.weights_sketch for point in points):
+            blank = Origin(Cause.UNRESTORED, Phase.OPTIMIZER, "", "", "", 0, "", 0, step=first, error=math.nan)
+            at = origin if origin is not None and origin.cause is Cause.UPDATE else blank
+            if ours is None or theirs is None:
+                found[Part.STATE] = dataclasses.replace(at, details=[f"the {RUN_NAMES[theirs is None]} has none"])
+            else:
+                found[Part.COUNT] = dataclasses.replace(at, details=[numbers_differ("the count", ours, theirs)])
+    for part, own in found.items():
+        evidence = {**own.evidence, "part": part.value, "generators": []}
+        comparison.unrestored[part] = dataclasses.replace(own, cause=Cause.UNRESTORED, evidence=evidence)
 
 
 def judge_resume(comparison: Comparison) -> None:

@@ -314,7 +314,9 @@ class Monitor(BaseMonitor):
     def _read_point(self, optimizer: Any, weights: Sequence[Tensor]) -> None:
         """The last matrix is nearest to the loss, so every update changes it."""
         for model in self._names.parameters_by_model() if self.is_sampling else ():
-            read_buffers(self.readings, {n: own for n, own in model.items() if not own.requires_grad and has_floats(own)})
+            read_buffers(
+                self.readings, {n: own for n, own in model.items() if not own.requires_grad and has_floats(own)}
+            )
         places = [place for place, weight in enumerate(weights) if has_floats(weight)]
         if (place := max(places, key=lambda place: (weights[place].ndim > 1, place), default=None)) is not None:
             states = {key: own[place] for key, own in optimizers.states_of(optimizer).items() if has_floats(own[place])}

@@ -19,7 +19,7 @@ from trainprobe.collect.fingerprints.tiles import row_tiles
 from trainprobe.numerics import fingerprint, marginals
 from trainprobe.numerics.fingerprint import ABSMAX, COLUMNS, NORM, ROWS, SAFE_MAGNITUDES, SKETCH, WIDTH
 
-TILE = 1 << 19  # elements for each thread: the passes after the first find them in the cache
+TILE = 1 << 17  # elements for each thread: the passes after the first find them in the cache
 LONGEST = 1 << 18  # a longer side has too many weights to keep, and is read in blocks
 BLOCK = 1 << 15
 _MEMORY = ctypes.c_char * (1 << 48)  # one type for every size: ctypes keeps each that is made
