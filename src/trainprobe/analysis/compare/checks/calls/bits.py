@@ -246,7 +246,9 @@ class _Trace:
                 return self._at(call, links[0], self._has_same_inputs(call))
             if target.partner[call] < 0 and _computes(target, call):
                 origin = self._origin(call, link, "", same_inputs=False)
-                origin.details, origin.tensors = ["only the target makes this call"], None
+                is_compiled = target.calls.kind[call] == Kind.COMPILED
+                detail = "its compiled kernels give other bits" if is_compiled else "only the target makes this call"
+                origin.details, origin.tensors = [detail], None
                 return origin
         return self._at(t, link, False)
 

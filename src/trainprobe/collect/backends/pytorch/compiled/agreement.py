@@ -28,6 +28,9 @@ _FLOOR = {torch.bfloat16: 2**-8, torch.float16: 2**-11, torch.float32: 1e-5, tor
 _NARROW = (torch.bfloat16, torch.float16)
 _TRIALS = 6
 _OVER_JITTER = 1.25  # a trial adds about twice the rounding that eager code has
+# Errors that all terms of a long sum share are larger than independent ones. Wide types can afford the room.
+_OVER_WIDE_JITTER = 8.0
+_PURE_NOISE, _OVER_PURE_NOISE = 0.5, 16.0  # for a tensor that a trial changes by half, as a bias's gradient before a norm
 _OVER_EAGER = 2.0  # times eager code's own distance from float32
 _FEW_ELEMENTS = 3.0  # the noise of n elements is less sure by this over the root of n
 _SURE = 2.0  # times what is allowed
@@ -70,7 +73,10 @@ def check(evaluation: Evaluation, compiled: Tensors, eager: Tensors, seeds: Tens
             factor, values = variation
             for place in gaps.keys() & values.keys():
                 margin = factor * (1 + _FEW_ELEMENTS / math.sqrt(eager[place].numel() or 1))
-                gaps[place].allowed = max(gaps[place].allowed, margin * distance(values[place], eager[place]))
+                gap, noise = gaps[place], distance(values[place], eager[place])
+                if _is_inexact(eager[place]) and seeds is not None and noise > _PURE_NOISE * gap.norm:
+                    margin = max(margin, _OVER_PURE_NOISE)
+                gap.allowed = max(gap.allowed, margin * noise)
     return gaps
 
 
@@ -120,7 +126,7 @@ def _variations(evaluation: Evaluation, seeds: Tensors | None) -> Iterator[tuple
     for trial in range(_TRIALS):
         jitter = _Jitter(trial)
         made = evaluation.run(jitter)
-        yield _OVER_JITTER, values_of(made, seeds)
+        yield _OVER_JITTER if jitter.is_narrow else _OVER_WIDE_JITTER, values_of(made, seeds)
         if not trial and jitter.is_narrow and not made.has_drawn:
             values: Tensors = {}
             with contextlib.suppress(RuntimeError):  # an operator may insist on its dtype

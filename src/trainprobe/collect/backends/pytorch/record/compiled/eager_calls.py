@@ -29,6 +29,7 @@ class EagerCalls(Interpreter):
         self._recorder, self._call_graph, self._scopes = recorder, recorder.call_graph, scopes
         self._originals, self._frame = originals, frame
         self._mode = FunctionMode(self._operator_called)
+        self._copies: list[torch.Tensor] = []
         self._unread: dict[int, int] = {}  # the inputs' places, by the ids of their copies
         self._open: dict[Span, Scope | None] = {}
         self._functions: dict[Span, Pending | None] = {}
@@ -41,6 +42,7 @@ class EagerCalls(Interpreter):
         return Interpreter(self.devices)
 
     def prepare(self, copies: list[torch.Tensor]) -> None:
+        self._copies = copies
         self._unread = {id(copy): place for place, copy in enumerate(copies)}
 
     def close(self) -> None:
@@ -50,9 +52,13 @@ class EagerCalls(Interpreter):
         while self._open:
             self._scopes.leave(self._open.popitem()[1], None)
         for place, number in self.inputs.items():
-            if self._originals[place].grad_fn is None:
-                self._call_graph.gradients.stand_for(self._originals[place], number)
-        del self._originals, self._frame, self._mode  # the eager graph outlives the call, and refers to this
+            if (original := self._originals[place]).grad_fn is None:
+                self._call_graph.gradients.stand_for(original, number)
+                # The gradient of a weight that was written is that of its new value.
+                if original.requires_grad and (latest := self._call_graph.registry.peek(self._copies[place])) >= 0:
+                    self._call_graph.gradients.stand_for(original, latest)
+                    self.inputs[place] = latest
+        del self._copies, self._originals, self._frame, self._mode  # the eager graph outlives the call, and refers to this
 
     def read(self, value: Any) -> None:
         """An input is recorded at its first use, as in eager code. Its copy then goes by the same number."""

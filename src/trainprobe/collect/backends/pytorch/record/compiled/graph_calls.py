@@ -237,7 +237,7 @@ class _Backward(Listener):
 def _add_gradient(recorder: Recorder, row: CallRow | None, tensor: int, earlier: int, gradient: torch.Tensor) -> None:
     """The compiled gradient of `tensor` takes the place of the eager parts, which come after `earlier` others."""
     call_graph, registry = recorder.call_graph, recorder.call_graph.registry
-    parts = call_graph.gradients.parts.setdefault(tensor, [])
+    parts = call_graph.gradients.parts.get(tensor, [])
     own = parts[earlier:]
     if row is None:
         if len(own) == 1:
@@ -249,7 +249,7 @@ def _add_gradient(recorder: Recorder, row: CallRow | None, tensor: int, earlier:
     number = call_graph.gradients.read(gradient, call_graph.append(row), again=True)
     row.inputs, row.input_names = own, [f"part.{place}" for place in range(len(own))]
     row.outputs, row.output_names = [number], [name or "grad"]
-    parts[earlier:] = [number]
+    call_graph.gradients.parts[tensor] = [*parts[:earlier], number]
     if tensor in registry.boundaries:
         registry.add_boundary(number, gradient)
     if call_graph.is_chosen(row.module):
