@@ -45,6 +45,9 @@ class Regions:
                 return False
             self._sources.judge(link, gap, consumer)
             return True
+        if self._is_gathered_unseen(link):
+            self._sources.judge(link, gap, consumer)
+            return True
         is_held = pair.target.tensors.call[link.target] in self.held
         limits = pair.limits(link, self.predict([link.bench], [link.target]), is_held=is_held)
         if pair.exceeds(gap, limits.of_an_origin) or pair.is_scaled(link, gap, limits.of_an_origin):
@@ -63,6 +66,18 @@ class Regions:
             pair.note_judged(maker if maker >= 0 else consumer, link, gap, self._within_reason(link, limits))
         pair.accept(link, gap)
         return True
+
+    def _is_gathered_unseen(self, link: Link) -> bool:
+        """FSDP's hooks are not seen inside a compiled layer, so there the gathered weight has no history."""
+        ends = (self._pair.bench, link.bench), (self._pair.target, link.target)
+        for (side, weight), (other, gathered) in (ends, ends[::-1]):
+            if side.tensors.role[weight] is Role.PARAMETER and side.tensors.call[weight] < 0:
+                region = other.region([gathered]) if Kind.COLLECTIVE in other.kinds else []
+                if any(other.calls.kind[call] == Kind.COLLECTIVE for call in region):
+                    for call in region:
+                        other.accounted[call] = True
+                    return True
+        return False
 
     def _within_reason(self, link: Link, limits: Limits) -> Limits:
         """Estimates compound along a region, until they would excuse anything."""

@@ -30,7 +30,8 @@ _TRIALS = 6
 _OVER_JITTER = 1.25  # a trial adds about twice the rounding that eager code has
 # Errors that all terms of a long sum share are larger than independent ones. Wide types can afford the room.
 _OVER_WIDE_JITTER = 8.0
-_PURE_NOISE, _OVER_PURE_NOISE = 0.5, 16.0  # for a tensor that a trial changes by half, as a bias's gradient before a norm
+_PURE_NOISE = 0.5  # a trial changes such a gradient by this share, as it does that of a bias before a norm
+_OVER_PURE_NOISE = 16.0
 _OVER_EAGER = 2.0  # times eager code's own distance from float32
 _FEW_ELEMENTS = 3.0  # the noise of n elements is less sure by this over the root of n
 _SURE = 2.0  # times what is allowed

@@ -58,7 +58,8 @@ class EagerCalls(Interpreter):
                 if original.requires_grad and (latest := self._call_graph.registry.peek(self._copies[place])) >= 0:
                     self._call_graph.gradients.stand_for(original, latest)
                     self.inputs[place] = latest
-        del self._copies, self._originals, self._frame, self._mode  # the eager graph outlives the call, and refers to this
+        # The eager graph outlives the call, and refers to this object.
+        del self._copies, self._originals, self._frame, self._mode
 
     def read(self, value: Any) -> None:
         """An input is recorded at its first use, as in eager code. Its copy then goes by the same number."""
