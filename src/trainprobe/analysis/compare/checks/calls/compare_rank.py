@@ -59,7 +59,8 @@ def _compare_step(number: int, bench: Step, target: Step, tally: Tally, options:
     pair = StepPair(number, bench, target, tally, observe if observers else None)
     judge_step(pair)
     restore_statistics(pair)
-    if options.exact or (bench.has_digests and target.has_digests and bench.device == target.device):
+    has_bits = bench.has_digests and target.has_digests and bench.device == target.device
+    if options.exact or (has_bits and not tally.is_followed):
         trace_bits(pair)
     else:
         tally.bits.unknown += target.tensors.count

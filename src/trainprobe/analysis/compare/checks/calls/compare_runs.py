@@ -26,6 +26,8 @@ def compare_runs(bench: Run, target: Run, options: Options) -> Comparison:
     """Compare the ranks and steps that `bench` and `target`, of one layout, both have, call by call."""
     if isinstance(follow := bench.manifest.get("follow"), dict):
         raise TrainprobeError(f"{bench.folder.path} is a follower; name its leader first: {follow.get('run')}")
+    if options.exact and target.manifest.get("follow"):
+        raise TrainprobeError(f"{target.folder.path} has taken its leader's bits; for --exact, record without --follow")
     ranks, total = sorted(bench.workers.keys() & target.workers.keys()), _Total()
     with options.open_pool(len(ranks)) as pool:
         # In this process the rows are handed on as they come. A worker sends them with its result.

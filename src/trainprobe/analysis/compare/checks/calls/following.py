@@ -71,6 +71,9 @@ class Following:
         self._faulty: set[int] = set()  # calls
         self._next_call = self._next_origin = 0
         if followed is not None:
+            pair.later_margin = th.FOLLOWED_LATER_MARGIN
+            if pair.precision.working > th.FINE_ROUNDING:
+                pair.margin = th.FOLLOWED_MARGIN
             judge_own_values(pair, followed)
             for t in (t for t in followed.turned_off if t < pair.target.calls.count and t not in self._not_taken):
                 message = f"`{pair.target.calls.op[t]}` draws inside its kernel, so its draws were off in both runs"

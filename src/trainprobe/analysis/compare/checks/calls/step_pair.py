@@ -89,6 +89,7 @@ class StepPair:
         self.bench = Side(bench, self.precision, pairing.of_bench, is_benchmark=True)
         self.target = Side(target, self.precision, pairing.of_target, is_benchmark=False)
         self.position = 0
+        self.margin, self.later_margin = th.MARGIN, th.LATER_MARGIN
         self.disturbed = bool(tally.origins) or tally.parted
         # Overflow under a loss scale is routine, unless the benchmark bears the same scale without it.
         self.gradients_are_void = bench.update_skipped or (
@@ -144,7 +145,7 @@ class StepPair:
     def exceeds(self, gap: Distance, explained: float) -> bool:
         if gap.mismatch:
             return explained < math.inf
-        margin = th.MARGIN * (th.LATER_MARGIN if self.disturbed else 1)
+        margin = self.margin * (self.later_margin if self.disturbed else 1)
         return gap.relative > self.tally.tolerance and gap.least > margin * max(explained, gap.blur)
 
     def is_scaled(self, link: Link, gap: Distance, explained: float) -> bool:
@@ -199,7 +200,7 @@ class StepPair:
             self._doubt_at(t, UNSURE, message, f"Record both runs {eagerly}in float32.", is_compiled=is_compiled)
         # A result that is nothing but noise, as an attention key's bias gradient is, has no relative error to give.
         if norm and not gap.is_gross and is_float(self.target.tensors.dtype[link.target]):
-            floor = th.MARGIN * max(gap.doubt, th.DOUBT_OF_NOISE) * max(limits.of_a_match, gap.blur) / norm
+            floor = self.margin * max(gap.doubt, th.DOUBT_OF_NOISE) * max(limits.of_a_match, gap.blur) / norm
             self.tally.sharpness.note(self.number, calls.module[t], max(floor, self.tally.tolerance))
 
     def _with_unseen_layers(self, link: Link) -> Side | None:
