@@ -26,6 +26,8 @@ from tests.suite.faults import scaled
 from tests.suite.kernels import OtherKernels
 from tests.suite.planting import Place, Planted, exact_noise, places
 from trainprobe.findings import Finding
+from trainprobe.store.folder import open_folder
+from trainprobe.store.steps.lead import LeadReader
 
 MULTIPLE, FOLLOWED_MULTIPLE = 10, 4
 AT_ONCE = 5
@@ -34,7 +36,8 @@ COLUMNS = (
     "Pairs", "`match`", "Near tie", "Other `inconclusive`", "Alarm", "Faults", "Placed", "Misplaced", "`inconclusive`",
     "Missed",
 )  # fmt: skip
-TRIALS = ("Trials", "All listed", "Nothing else", "Both")
+SPREADS = ("apart", "anywhere")  # in five blocks that are followed separately, or in any five calls
+TRIALS = tuple(f"{words}, {spread}" for spread in SPREADS for words in ("Trials", "All listed", "And nothing else"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,26 +129,33 @@ def score(label: str, bench: Job, target: Job, faults: int, trials: int, folder:
     chance = random.Random(f"{label}{bench.seed}")
     every = list(places(*runs))
 
-    def fault_at(place: Place) -> tuple[Place, Callable]:
-        size = FOLLOWED_MULTIPLE * place.module_noise if target.role else MULTIPLE * place.noise
+    def fault_at(place: Place, multiple: int) -> tuple[Place, Callable]:
+        size = multiple * (place.module_noise if target.role else place.noise)
         return place, chance.choice((exact_noise, scaled))(size)
 
     for place in draw(every, faults, chance):
-        faulty = target.record(folder / "faulty", 1, fault := fault_at(place))
+        faulty = target.record(
+            folder / "faulty", 1, fault := fault_at(place, FOLLOWED_MULTIPLE if target.role else MULTIPLE)
+        )
         result = trainprobe.compare(runs[0], faulty)
         otherwise = {"match": "Missed", "diverged": "Misplaced", "inconclusive": "`inconclusive`"}[result.verdict]
         outcome = "Placed" if place.is_named_by(result.origin) else otherwise
         counts.update(["Faults", outcome])
         if outcome != "Placed":
             print(f"  {label}: {outcome}, {fault[1].__qualname__} {place}: {result.origin or ''}", flush=True)
-    for _ in range(trials if target.role else 0):
-        chosen = list(dict.fromkeys(draw(every, 4 * AT_ONCE, chance)))[:AT_ONCE]
-        faulty = target.record(folder / "faulty", 1, *map(fault_at, chosen))
-        counts += score_several(label, chosen, trainprobe.compare(runs[0], faulty).findings)
+    for spread in SPREADS * trials if target.role else ():
+        blocks = LeadReader(open_folder(runs[0] / "rank0/step0")).index.boundaries["trained1"]
+        chosen = {}
+        for place in draw(every, 20 * AT_ONCE, chance):
+            block = max((path for path in blocks if f"{place.module}.".startswith(f"{path}.")), key=len, default="")
+            chosen.setdefault(block if spread == "apart" else (place.module, place.op, place.occurrence), place)
+        several = list(chosen.values())[:AT_ONCE]
+        faulty = target.record(folder / "faulty", 1, *(fault_at(place, MULTIPLE) for place in several))
+        counts += score_several(label, spread, several, trainprobe.compare(runs[0], faulty).findings)
     return counts
 
 
-def score_several(label: str, chosen: list[Place], findings: list[Finding]) -> collections.Counter:
+def score_several(label: str, spread: str, chosen: list[Place], findings: list[Finding]) -> collections.Counter:
     errors = [finding for finding in findings if finding.severity == "error"]
     missed = [place for place in chosen if not any(map(place.is_listed_by, errors))]
     others = [
@@ -156,8 +166,12 @@ def score_several(label: str, chosen: list[Place], findings: list[Finding]) -> c
     ]
     if missed or others:
         planted = [(place.phase, place.module, place.op) for place in chosen]
-        print(f"  {label}, at once: missed {missed}; also listed {others}; planted {planted}", flush=True)
-    return collections.Counter(dict(zip(TRIALS, (1, not missed, not others, not (missed or others)), strict=True)))
+        print(
+            f"  {label}, {spread}: missed {[(p.phase, p.module, p.op) for p in missed]}; also listed {others}; planted {planted}",
+            flush=True,
+        )
+    columns = [column for column in TRIALS if column.endswith(spread)]
+    return collections.Counter(dict(zip(columns, (1, not missed, not (missed or others)), strict=True)))
 
 
 def main() -> None:
@@ -167,7 +181,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--follow", action="store_true")
     parser.add_argument(
-        "--trials", type=int, default=2, help=f"with --follow: of {AT_ONCE} faults at once, for each pair"
+        "--trials", type=int, default=1, help=f"with --follow: of {AT_ONCE} faults at once, for each pair"
     )
     arguments = parser.parse_args()
     torch.set_num_threads(1)

@@ -123,7 +123,7 @@ UNSEEN_GRADIENT, UNSEEN_GRADIENT_UNITS = 2e-3, 30  # the relative error of a mat
 
 # A leader and its follower.
 FOLLOWED_MARGIN = 1.6  # in a narrow dtype, where healthy followers stay under 1.2; float32's kernels vary more
-FOLLOWED_LATER_MARGIN = 8.0
+FOLLOWED_LATER_MARGIN = 2.0  # on top, for a call that a fault reaches; that fault is at most one block away
 NEAR_TIE = 8.0  # times the scores' relative error, of the largest score: what two choices may be apart
 SAME_VALUES_UNITS = 3.0  # roundings by which a weight or a batch may differ, and be the same
 OTHER_DISTRIBUTION = 3.0  # the Kolmogorov-Smirnov statistic, times the root of half the samples: once in 30 million
