@@ -38,6 +38,7 @@ acceptance: .venv/.dev build/triton build/msprobe/.ready build/msprobe-mindspore
 
 benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/trace-peers/.ready build/models/.ready
 	$(BIN)/python -m benchmarks.recording
+	$(BIN)/python -m benchmarks.leading
 	$(BIN)/python -m benchmarks.device_cost cpu
 	PYTHONPATH=tests/simulated $(BIN)/python -m benchmarks.device_cost npu --small
 	$(BIN)/python -m benchmarks.later_steps
@@ -47,6 +48,7 @@ benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build
 	$(BIN)/python -m benchmarks.detection
 	$(BIN)/python -m benchmarks.suite
 	build/models/bin/python -m benchmarks.sweep
+	build/models/bin/python -m benchmarks.sweep --follow
 	$(BIN)/python -m benchmarks.precheck detection
 	$(BIN)/python -m benchmarks.precheck speed
 	$(BIN)/python -m benchmarks.precheck_floor

@@ -165,11 +165,8 @@ def score_several(label: str, spread: str, chosen: list[Place], findings: list[F
         if not any(place.module == module and place.is_listed_by(finding) for place in chosen)
     ]
     if missed or others:
-        planted = [(place.phase, place.module, place.op) for place in chosen]
-        print(
-            f"  {label}, {spread}: missed {[(p.phase, p.module, p.op) for p in missed]}; also listed {others}; planted {planted}",
-            flush=True,
-        )
+        left_out, planted = ([(place.phase, place.module, place.op) for place in each] for each in (missed, chosen))
+        print(f"  {label}, {spread}: missed {left_out}; also listed {others}; planted {planted}", flush=True)
     columns = [column for column in TRIALS if column.endswith(spread)]
     return collections.Counter(dict(zip(columns, (1, not missed, not (missed or others)), strict=True)))
 

@@ -1,4 +1,4 @@
-"""The job that is timed: GPT-2 small at 512 tokens a step, or a tiny one. Prints its measurements as JSON."""
+"""The job that is timed: GPT-2 small or a small Llama at 512 tokens, or a tiny one. Prints its measurements as JSON."""
 
 import argparse
 import json
@@ -12,9 +12,10 @@ import transformers
 from benchmarks import peer
 
 SIZES = {"gpt2": ({}, 512), "tiny": ({"n_embd": 32, "n_layer": 4, "n_head": 2, "vocab_size": 256}, 16)}
+LLAMA = {"hidden_size": 640, "intermediate_size": 1728, "num_hidden_layers": 8, "num_attention_heads": 8}
 
 parser = argparse.ArgumentParser()
-parser.add_argument("model", choices=SIZES)
+parser.add_argument("model", choices=[*SIZES, "llama"])
 parser.add_argument("tool", choices=["none", "trainprobe", "statistics", "tensor"])
 parser.add_argument("folder", type=pathlib.Path)
 parser.add_argument("--rounds", type=int, default=1)
@@ -22,9 +23,12 @@ parser.add_argument("--epsilon", type=float, default=1e-5)
 arguments = parser.parse_args()
 
 torch.manual_seed(0)
-sizes, length = SIZES[arguments.model]
-config = transformers.GPT2Config(**sizes, use_cache=False, layer_norm_epsilon=arguments.epsilon)
-model = transformers.GPT2LMHeadModel(config).train()
+if arguments.model == "llama":
+    config, length = transformers.LlamaConfig(**LLAMA, use_cache=False), 512
+else:
+    sizes, length = SIZES[arguments.model]
+    config = transformers.GPT2Config(**sizes, use_cache=False, layer_norm_epsilon=arguments.epsilon)
+model = transformers.AutoModelForCausalLM.from_config(config).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 tokens = torch.randint(config.vocab_size, (1, length))
 seconds = {"plain": [], "first": [], "outside": [], "recorded": [], "second": []}

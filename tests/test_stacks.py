@@ -15,19 +15,24 @@ from trainprobe.analysis.monitor.analysis import analyse, open_monitored
 PYTHON = ROOT / "build/stacks/bin/python"
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 COLLECTORS = {"monitor": ["--interval=2"], "memory": [], "profile": ["--steps=4-5"], "record": ["--steps=0-1"]}
+STACKS = ["trainer", "lora", "lightning", "zero2", "zero3", "megatron"]
+
+
+def run_stack(stack, *wrappers, **variables):
+    """Each wrapper is the words of a trainprobe command, the innermost first."""
+    python = sys.executable if stack == "trainer" else PYTHON
+    words = [python, *TWO_RANKS * stack.startswith(("zero", "megatron", "lora")), ROOT / "tests/jobs/stacks.py", stack]
+    for wrapper in (*[["migrate", "--run"]] * (stack == "megatron"), *wrappers):
+        words = [python, "-m", "trainprobe", *wrapper, "--", *words]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PATH": f"{PYTHON.parent}:{os.environ['PATH']}"} | variables
+    done = subprocess.run(words, capture_output=True, text=True, env=environment, timeout=600)
+    assert done.returncode == 0 and " stopped at step" not in done.stderr, done.stderr[-6000:]
+    return done
 
 
 def train(stack, folder, *collectors):
     """Returns each rank's checksum of its weights."""
-    python = sys.executable if stack == "trainer" else PYTHON
-    words = [python, *TWO_RANKS * stack.startswith(("zero", "megatron", "lora")), ROOT / "tests/jobs/stacks.py", stack]
-    if stack == "megatron":
-        words = [python, "-m", "trainprobe", "migrate", "--run", "--", *words]
-    for name in collectors:
-        words = [python, "-m", "trainprobe", name, "-o", folder / name, *COLLECTORS[name], "--", *words]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PATH": f"{PYTHON.parent}:{os.environ['PATH']}"}
-    done = subprocess.run(words, capture_output=True, text=True, env=environment, timeout=600)
-    assert done.returncode == 0 and " stopped at step" not in done.stderr, done.stderr[-6000:]
+    done = run_stack(stack, *([name, "-o", folder / name, *COLLECTORS[name]] for name in collectors))
     checksums = sorted(re.findall(r"weights \d \w+", done.stdout))
     assert checksums
     return checksums
@@ -60,7 +65,7 @@ def test_four_collectors_share_a_job_of_the_trainer(tmp_path):
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize("stack", ["trainer", "lora", "lightning", "zero2", "zero3", "megatron"])
+@pytest.mark.parametrize("stack", STACKS)
 def test_each_collector_alone_and_all_together_change_no_bit(stack, tmp_path):
     plain = train(stack, tmp_path)
     for name in COLLECTORS:
@@ -70,6 +75,16 @@ def test_each_collector_alone_and_all_together_change_no_bit(stack, tmp_path):
     check_runs(tmp_path / "together")
     comparison = trainprobe.compare(tmp_path / "alone/record", tmp_path / "together/record")
     assert comparison.verdict == "match", comparison.findings
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_follower_with_another_seed_matches(stack, tmp_path):
+    run_stack(stack, ["record", "-o", tmp_path / "bench", "--lead"])
+    done = run_stack(stack, ["record", "-o", tmp_path / "target", "--follow", tmp_path / "bench"], STACK_SEED="1")
+    comparison = trainprobe.compare(tmp_path / "bench", tmp_path / "target")
+    assert comparison.verdict == "match" and "weights-replaced" in codes(comparison), comparison.findings[:3]
+    assert "weights 0" not in done.stdout
 
 
 @pytest.mark.acceptance

@@ -137,7 +137,7 @@ def megatron():
     return model
 
 
-torch.manual_seed(0)
+torch.manual_seed(int(os.environ.get("STACK_SEED", 0)))
 random.seed(0)
 name = sys.argv[1]
 trained = zero(int(name[-1])) if name.startswith("zero") else globals()[name]()

@@ -56,9 +56,10 @@ class Group:
     is_transposed: bool = False
 
     def convert(self, values: list[Values]) -> Iterator[tuple[Described, Values]]:
-        if self.is_transposed:
-            values = [np.swapaxes(values[0], -1, -2)]
-        flat = values[0].reshape(-1) if len(values) == 1 else np.concatenate([part.reshape(-1) for part in values])
+        if len(self.leaders) == len(self.own) == 1:  # it may have been gathered or released since it was paired
+            yield self.own[0], np.swapaxes(values[0], -1, -2) if self.is_transposed else values[0]
+            return
+        flat = np.concatenate([part.reshape(-1) for part in values])
         ends = itertools.accumulate(weight.size for weight in self.own)
         for weight, end in zip(self.own, ends, strict=True):
             yield weight, flat[end - weight.size : end].reshape(weight.shape)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,11 +25,23 @@ from trainprobe.collect.follow.job import Parties
 from trainprobe.collect.follow.models import code_of
 from trainprobe.collect.follow.party import Party
 from trainprobe.collect.hooks import Call, Run
+from trainprobe.collect.module_tree import ModuleTree, Weight
 from trainprobe.collect.record.call_graph import Scope
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.schema import MAX_MODULE_DEPTH
 
 _OBJECT_DEPTH = 3
+
+
+def _weights_and_shards(module: torch.nn.Module) -> Iterator[Weight]:
+    """ZeRO 3 keeps a rank's part beside a parameter that is mostly empty."""
+    for role, name, weight in TREE.own_weights(module):
+        yield role, name, weight
+        if (shard := vars(weight).get("ds_tensor")) is not None:
+            yield role, f"{name}#shard", shard
+
+
+_WITH_SHARDS = ModuleTree(TREE.children, _weights_and_shards)
 
 
 @dataclasses.dataclass
@@ -44,7 +57,7 @@ class FollowingHooks(RecordingHooks):
     _current: _Step | None = None
 
     def open(self, folder: Folder, rank: int, world_size: int) -> None:
-        self._parties = Parties(self._settings, TREE, self._session.framework, rank, world_size)
+        self._parties = Parties(self._settings, _WITH_SHARDS, self._session.framework, rank, world_size)
 
     def begin_step(self, step: int, is_under_way: bool) -> None:
         if self._parties.is_over(step, is_training=self._session.is_training):
