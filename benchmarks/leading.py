@@ -22,9 +22,7 @@ def entries(value: object) -> Iterator[dict]:
 
 
 def main() -> None:
-    print(
-        "| Model | Leader, weights aside | msprobe | Ratio | msprobe, weights aside | Ratio |\n|---|---|---|---|---|---|"
-    )
+    print("| Model | Leader, weights aside | msprobe | Ratio | msprobe, weights aside | Ratio |\n" + "|---" * 6 + "|")
     for model in sys.argv[1:] or ("gpt2", "llama"):
         with tempfile.TemporaryDirectory() as name:
             scratch = pathlib.Path(name)

@@ -12,6 +12,7 @@ from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.checks.calls.compare_rank import compare_rank
 from trainprobe.analysis.compare.checks.calls.exchanges import Exchanges, is_exchange
+from trainprobe.analysis.compare.checks.calls.following import worst_first
 from trainprobe.analysis.compare.checks.calls.tally import Counts, Sharpness, Tally
 from trainprobe.analysis.compare.options import Marks, Options, Row
 from trainprobe.analysis.compare.origins import Cause, Origin
@@ -134,7 +135,7 @@ def _conclude(bench: Run, target: Run, total: _Total) -> Comparison:
     comparison.bits, comparison.unrestored, comparison.has_drifted = total.bits, total.unrestored, total.has_drifted
     faults = [origin for origin in origins if origin.is_fault]
     if target.manifest.get("follow"):
-        faults.sort(key=lambda origin: -origin.error)
+        faults = worst_first(faults)
     else:
         del faults[th.LISTED_ORIGINS :]
     for origin in [*faults, *[origin for origin in origins if not origin.is_fault][:1]]:

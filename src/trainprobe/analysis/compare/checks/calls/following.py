@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.calls.own_values import judge_own_values
@@ -42,6 +43,18 @@ def _read(pair: StepPair) -> Followed | None:
     if not is_there or any(each.leaders >= bench.tensors.count for each in followed.replaced):
         raise damaged(target.folder, FOLLOWED, "it names a tensor that is not there")
     return followed
+
+
+def worst_first(faults: list[Origin]) -> list[Origin]:
+    """A line that is wrong in several layers, in more than one of their parts, is one fault."""
+    folded: dict[Hashable, Origin] = {}
+    for origin in sorted(faults, key=lambda origin: -origin.error):
+        repeats = len(origin.evidence.get("modules", ())) > 1 and origin.cause is not Cause.WEIGHT
+        first = folded.setdefault((dataclasses.replace(origin, pattern="") if repeats else origin).identity, origin)
+        if first is not origin:
+            first.evidence["modules"] += origin.evidence["modules"]
+            first.evidence["repeats"] += origin.evidence["repeats"] + 1
+    return list(folded.values())
 
 
 def set_transposed_apart(bench: Step, target: Step) -> None:
