@@ -129,7 +129,7 @@ def options(**changes):
         "lr": 1e-3, "parts": 1, "shift": 1,
     }  # fmt: skip
     off = "fused sdpa recompute experts stacked renamed tied ragged scale clip average teacher evaluates boxed change"
-    usual["each_step"] = None
+    usual |= {"each_step": None, "compiled": None}
     return types.SimpleNamespace(**dict.fromkeys(off.split()) | usual | changes)
 
 
@@ -239,12 +239,15 @@ def train(path, seed, job=decoder, *, kernel=None, count=2, recording=None, **ch
     if o.change:
         with torch.no_grad():
             o.change(model)
+    for module in {None: [], "model": [model], "layers": list(getattr(model, "layers", ()))}[o.compiled]:
+        torch.compiler.reset()
+        module.compile(backend="aot_eager")
     average, losses = o.average and copy.deepcopy(model).requires_grad_(False), []
     scaler = torch.amp.GradScaler("cpu", init_scale=o.scale or 1.0, enabled=bool(o.scale))
     with contextlib.ExitStack() as stack:
         if recording is not None:
             stack.enter_context(trainprobe.record(path, **recording))
-        if "follow" in (recording or ()):
+        if "follow" in (recording or ()) and not o.compiled:
             stack.enter_context(OtherKernels(model, kernel))
         for _ in range(4 * bool(o.evaluates)):
             with torch.no_grad():

@@ -147,3 +147,19 @@ def test_a_fused_attention_kernel_is_judged_though_it_takes_the_leaders_mask(tmp
     assert listed(follow(tmp_path, follower={"sdpa": True, "kernel": kernel})) == [
         ("code-differs", "layers.1.attention")
     ]
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("side", ["leader", "follower"])
+def test_draws_inside_compiled_code_are_no_match_and_no_fault(side, tmp_path):
+    comparison = follow(tmp_path, **{side: {"compiled": "layers"}})
+    assert comparison.verdict == "inconclusive" and "--no-dropout" in comparison.findings[0].advice
+
+
+@pytest.mark.acceptance
+def test_faults_in_two_compiled_layers_are_both_listed(tmp_path):
+    def change(model):
+        model.layers[0].mlp.act.approximate, model.layers[1].norm1.eps = "tanh", 1e-3
+
+    comparison = follow(tmp_path, {"rate": 0.0}, {}, {"compiled": "layers", "change": change})
+    assert listed(comparison) == [("argument-differs", "layers.0.mlp.act"), ("argument-differs", "layers.1.norm1")]

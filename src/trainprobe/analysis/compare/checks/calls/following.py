@@ -85,7 +85,8 @@ class Following:
         self._next_call = self._next_origin = 0
         if followed is not None:
             pair.later_margin = th.FOLLOWED_LATER_MARGIN
-            if pair.precision.working > th.FINE_ROUNDING:
+            is_compiled = any(Kind.COMPILED in side.kinds for side in (pair.bench, pair.target))
+            if pair.precision.working > th.FINE_ROUNDING and followed.replaced and not is_compiled:
                 pair.margin = th.FOLLOWED_MARGIN
             judge_own_values(pair, followed)
             for t in (t for t in followed.turned_off if t < pair.target.calls.count and t not in self._not_taken):
