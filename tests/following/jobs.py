@@ -239,9 +239,6 @@ def train(path, seed, job=decoder, *, kernel=None, count=2, recording=None, **ch
     if o.change:
         with torch.no_grad():
             o.change(model)
-    for module in {None: [], "model": [model], "layers": list(getattr(model, "layers", ()))}[o.compiled]:
-        torch.compiler.reset()
-        module.compile(backend="aot_eager")
     average, losses = o.average and copy.deepcopy(model).requires_grad_(False), []
     scaler = torch.amp.GradScaler("cpu", init_scale=o.scale or 1.0, enabled=bool(o.scale))
     with contextlib.ExitStack() as stack:
@@ -249,6 +246,9 @@ def train(path, seed, job=decoder, *, kernel=None, count=2, recording=None, **ch
             stack.enter_context(trainprobe.record(path, **recording))
         if "follow" in (recording or ()) and not o.compiled:
             stack.enter_context(OtherKernels(model, kernel))
+        for module in {None: [], "model": [model], "layers": list(getattr(model, "layers", ()))}[o.compiled]:
+            torch.compiler.reset()
+            module.compile(backend="aot_eager")
         for _ in range(4 * bool(o.evaluates)):
             with torch.no_grad():
                 model(torch.randint(2, WORDS, (2, 9)))
