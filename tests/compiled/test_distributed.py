@@ -26,5 +26,7 @@ def runs(tmp_path_factory):
 def test_only_a_miscompilation_is_a_fault(layout, runs):
     eager, healthy, faulty = (runs / f"{layout}-{name}" for name in ("eager", "healthy", "faulty"))
     assert [trainprobe.compare(*pair).verdict for pair in ((eager, healthy), (healthy, eager))] == ["match"] * 2
+    for comparison in (trainprobe.compare(faulty), trainprobe.compare(runs / "sharded-eager", faulty)):
+        assert place(comparison, "module") == ("layers.0.mlp.act",)
     comparison = trainprobe.compare(eager, faulty)
     assert (place(comparison, "module"), codes(comparison, "error")) == (("layers.0.mlp.act",), ["miscompiled"])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import msgspec
 
+from trainprobe.analysis.compare.miscompilation import first_miscompilation
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.analysis.compare.verdict import RUN_NAMES, Comparison
 from trainprobe.common.spans import Spans, covers, format_spans
@@ -112,6 +113,7 @@ def judge_whole_job(comparison: Comparison, check_later_losses: Callable[..., Fi
     doubts, remarks = judge_endings(((name, run.ending) for name, run in jobs), "record")
     doubts += [found for name, run in zip(names, runs, strict=True) for found in run.unhooked(name)]
     doubts += [found for name, run in zip(names, runs, strict=True) for found in _replayed_graphs(name, run)]
+    _add_miscompilation(comparison, names)
     is_explained, has_parted = bool(doubts), comparison.verdict != "match"
     for name, run in jobs:
         if (ending := run.ending) is not None:
@@ -137,6 +139,16 @@ def judge_whole_job(comparison: Comparison, check_later_losses: Callable[..., Fi
     )
     comparison.doubts[keeps_headline:keeps_headline] = doubts
     comparison.remarks += remarks
+
+
+def _add_miscompilation(comparison: Comparison, names: Sequence[str]) -> None:
+    """Only a comparison of calls comes upon one. Elsewhere it explains what differs from its step on."""
+    if any(finding.code == Cause.COMPILED.value for finding in comparison.faults):
+        return
+    for origin in filter(None, map(first_miscompilation, comparison.runs, names)):
+        is_first = comparison.first_origin is None or origin.step <= comparison.first_origin.step
+        comparison.faults.insert(0 if is_first else len(comparison.faults), origin.finding("error"))
+        comparison.first_origin = origin if is_first else comparison.first_origin
 
 
 def _replayed_graphs(name: str, run: Run) -> Iterator[Finding]:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import collections
 import math
-from typing import Any
 
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.calls.step_pair import UNSURE, Link, StepPair
 from trainprobe.analysis.compare.distance import distance_of_sums
 from trainprobe.analysis.compare.error_model.side import Side
+from trainprobe.analysis.compare.miscompilation import check_of, miscompilation, share
 from trainprobe.analysis.compare.origins import Cause, Origin, module_words
 from trainprobe.numerics.dtypes import unit
-from trainprobe.store.run.schema import NO_SIZE, UNCHECKED, Agreement, Kind, Phase
-from trainprobe.store.steps.step import parse_arguments
+from trainprobe.store.run.schema import UNCHECKED, Agreement, Kind, Phase
 
 
 class CompiledResults:
@@ -41,32 +40,28 @@ class CompiledResults:
         """After the target's call at `position`."""
         pair = self._pair
         for side, call in self._due.pop(position, ()):
-            found = _check_of(side, call)
+            found = check_of(side.step, call)
             side.accounted[call] = True
             if found["status"] == Agreement.DRAWS:
                 self._judge_draws(side, call)
             elif found["status"] == Agreement.WRONG:
-                self._report(side, call, found)
+                self._report(side, call)
             elif pair.gradients_are_void and side.calls.phase[call] == Phase.BACKWARD:
                 pass
             elif found["status"] == Agreement.SUSPECT:
                 message = (
                     f"in the {side.name}, the compiled {side.calls.phase[call]} pass of "
                     f"{module_words(side.calls.module[call])} differs from the eager one by "
-                    f"{_share(found, 'difference'):.1e}; that is more than rounding usually causes, but no part of "
+                    f"{share(found, 'difference'):.1e}; that is more than rounding usually causes, but no part of "
                     "its graph fails alone"
                 )
                 pair.doubt(UNSURE, message, "Record both runs in float32.")
-            elif (floor := _share(found, "allowed")) < th.GROSS and not pair.disturbed:
+            elif (floor := share(found, "allowed")) < th.GROSS and not pair.disturbed:
                 pair.tally.sharpness.note(pair.number, side.calls.module[call], floor)
 
-    def _report(self, side: Side, call: int, found: dict[str, Any]) -> None:
+    def _report(self, side: Side, call: int) -> None:
         pair = self._pair
-        phase = Phase.BACKWARD if found.get("phase") == Phase.BACKWARD else Phase.FORWARD
-        origin = Origin.at(Cause.COMPILED, side, call, _description(side, found), phase=phase)
-        origin.op = str(found.get("operator", origin.op))
-        origin.error, origin.expected = _share(found, "difference"), _share(found, "allowed")
-        origin.evidence |= {name: found.get(name) for name in ("backend", "calls", "narrowed")}
+        origin = miscompilation(side.step, call, side.name)
         # Its gradient, and the same graph in later layers and steps, are no news.
         earlier = (known for known in pair.tally.origins.values() if known.cause is Cause.COMPILED)
         if not any((known.file, known.line, known.op) == (origin.file, origin.line, origin.op) for known in earlier):
@@ -93,30 +88,6 @@ class CompiledResults:
             pair.report(Origin.at(Cause.RANDOM, side, call, detail))
 
 
-def _check_of(side: Side, call: int) -> dict[str, Any]:
-    return {"status": Agreement.SUSPECT} | parse_arguments(side.calls.args[call])
-
-
 def _with_status(side: Side, status: str) -> list[int]:
     calls = side.calls_of(Kind.COMPILED) if Kind.COMPILED in side.kinds else []
-    return [call for call in calls if _check_of(side, call)["status"] == status]
-
-
-def _share(found: dict[str, Any], name: str) -> float:
-    size, norm = found.get(name), found.get("norm")
-    is_known = isinstance(size, int | float) and isinstance(norm, int | float) and norm > 0 and size < NO_SIZE
-    return float(found[name] / found["norm"]) if is_known else math.inf
-
-
-def _description(side: Side, found: dict[str, Any]) -> str:
-    what = "gradient" if found.get("phase") == Phase.BACKWARD else "result"
-    start = f"in the {side.name}, the back end `{found.get('backend')}` gives a wrong {what}"
-    count, whole = found.get("operators"), found.get("graph")
-    if found.get("narrowed") == "fully":
-        names = ", ".join(f"`{str(op).rpartition('.')[2]}`" for op in found.get("calls") or ())
-        return f"{start} also when only {names} is compiled" if count == 1 else f"{start} for {count} calls: {names}"
-    if found.get("narrowed") == "partly":
-        return f"{start} for {count} of the graph's {whole} calls; there was no time to narrow it further"
-    if found.get("is_out_of_time"):
-        return f"{start} for a graph of {whole} calls; there was no time to narrow it"
-    return f"{start} for a graph of {whole} calls, but not when that is compiled afresh; suspect the compiler's cache"
+    return [call for call in calls if check_of(side.step, call)["status"] == status]

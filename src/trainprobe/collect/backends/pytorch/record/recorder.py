@@ -63,6 +63,7 @@ class Recorder:
         placements = Placements(settings.hints())
         self.updates = Updates(call_graph, placements)
         self.collectives = Collectives(call_graph, placements)
+        self.compiled: str | None = None  # the worst `Agreement` of `ROUNDING` and `WRONG`, if a graph was called
         self.ending = contextlib.ExitStack()  # lets go of what the job's autograd graphs would keep alive
 
     def guarded(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
@@ -143,6 +144,7 @@ class Recorder:
             "unreadable": sorted(call_graph.registry.unreadable),
             "sees_hidden_writes": True,
             "follows": self._follows,
+            "compiled": self.compiled,
             "unrecorded": self.passes.left_out(),
             "step_counts": self.updates.step_counts(),
             "generators": call_graph.generators,

@@ -39,6 +39,7 @@ class StepGraphs:
         self.recorder, self.faults = recorder, faults
         self.compiled: dict[int, int] = {}  # the numbers of compiled results, by those of the eager ones
         self.waiting: weakref.WeakSet[_Backward] = weakref.WeakSet()
+        recorder.compiled = Agreement.ROUNDING
         recorder.ending.callback(self._release)
 
     def _release(self) -> None:
@@ -87,6 +88,8 @@ class _Checked:
             status = Agreement.CHOICE
         else:
             status = Agreement.ROUNDING
+        if status == Agreement.WRONG:
+            self.step.recorder.compiled = status
         scale, own = self.step.recorder.call_graph.gradients.loss_scale if is_backward else None, self._row
         sizes = {"difference": gap.size, "allowed": gap.allowed, "norm": gap.norm}
         args = {name: min(size / (1.0 if scale is None else float(scale)), NO_SIZE) for name, size in sizes.items()}
