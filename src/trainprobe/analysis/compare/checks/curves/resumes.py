@@ -91,11 +91,11 @@ class Resume:
         return (name for name in shared if not math.isclose(ours[name], theirs[name], rel_tol=th.OTHER_READING))
 
     def _other_moment(self) -> str | None:
-        """They are read after the update, so only those count whose gradients agree."""
+        """They are read after the update, so only those count whose gradients agree. Clipping joins them all."""
         ours, theirs = self._both("gradient.probe", self._first)
         alike = {name for name in ours if abs(ours[name] - theirs.get(name, math.inf)) < th.SAME_POINT}
         alike.difference_update(self._others("gradient.norm"))
-        if self._gap("gradient.norm", self._first) > th.SAME_POINT:  # clipping joins them all
+        if max(self._gap(metric, self._first) for metric in ("gradient.norm", "loss_scale")) > th.SAME_POINT:
             return None
         return next((name for metric in MOMENTS for name in self._others(metric) if name in alike), None)
 
