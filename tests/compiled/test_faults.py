@@ -54,7 +54,7 @@ def test_a_fault_in_code_that_inductor_compiled_is_placed(name, record):
         assert (codes(comparison)[0] == "miscompiled") == ("compiler" in fault)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", [name for name, (_, fault, *_) in FAULTS.items() if "compiler" not in fault])
 def test_a_fault_of_the_users_is_placed(name, record):
     compiles, fault, *where = FAULTS[name]
@@ -89,15 +89,16 @@ def test_a_miscompilation_is_placed_where_the_job_had_it(which, job, record):
 
 
 @pytest.mark.acceptance
-def test_a_miscompilation_that_does_not_come_again_is_still_a_fault(record):
+@pytest.mark.parametrize("later, words", [(lambda module, _: module, "cache"), (None, "could not be compiled")])
+def test_a_miscompilation_that_does_not_come_again_is_still_a_fault(later, words, record):
     backends = iter([swapping(F.silu, F.gelu)])
 
     def once(module, inputs):
-        return next(backends, lambda *_: module)(module, inputs)
+        return next(backends, later)(module, inputs)
 
     comparison = trainprobe.compare(record(Job()), record(Job("layers", once)))
     assert place(comparison, "module", "op") == ("layers.0", "torch.compile")
-    assert "cache" in comparison.findings[0].message
+    assert words in comparison.findings[0].message
 
 
 @pytest.mark.acceptance

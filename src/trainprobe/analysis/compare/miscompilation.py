@@ -55,6 +55,8 @@ def _description(name: str, found: dict[str, Any]) -> str:
         return f"{start} also when only {names} is compiled" if count == 1 else f"{start} for {count} calls: {names}"
     if found.get("narrowed") == "partly":
         return f"{start} for {count} of the graph's {whole} calls; there was no time to narrow it further"
+    if found.get("has_failed"):
+        return f"{start} for a graph of {whole} calls, which could not be compiled again to narrow it"
     if found.get("is_out_of_time"):
         return f"{start} for a graph of {whole} calls; there was no time to narrow it"
     return f"{start} for a graph of {whole} calls, but not when that is compiled afresh; suspect the compiler's cache"

@@ -221,6 +221,11 @@ COMPILED_NODE = "CompiledFunctionBackward"
 HIGHER_ORDER = torch._ops.HigherOrderOperator
 
 
+def can_evaluate_graphs() -> bool:
+    needed = ("_top_saved_tensors_default_hooks", "_get_current_graph_task_keep_graph")
+    return all(hasattr(_autograd, name) for name in needed) and hasattr(torch.amp, "is_autocast_available")
+
+
 def notes_of(output_graph: Any) -> dict[Any, Any]:
     """Ours, on the graph that Dynamo is building."""
     return vars(output_graph).setdefault(_NOTES, {})

@@ -58,7 +58,10 @@ def narrow(
     seeds: Tensors | None = None,
     seconds: float = float("inf"),
 ) -> Narrowed | None:
-    """For the results or gradients that `check` has refused. None if they do not come about again."""
+    """For the results or gradients that `check` has refused. None if they do not come about again.
+
+    Raises what the back end does, if it cannot compile the graph again.
+    """
     search, draws = _Search(evaluation, backend, seeds, time.monotonic() + seconds), random.getstate()
     try:
         with internals.compiling_afresh(), out_of_sight(), contextlib.suppress(_OutOfTime):
@@ -66,6 +69,8 @@ def narrow(
             search.run(wrong, gaps, is_dynamic=False)
             if search.best is None and evaluation.program.is_dynamic:
                 search.run(wrong, gaps, is_dynamic=True)
+            if search.best is None and search.error is not None:
+                raise search.error
             return search.best
     finally:
         random.setstate(draws)
@@ -85,6 +90,7 @@ class _Search:
         self._evaluation, self._backend, self._seeds, self._deadline = evaluation, backend, seeds, deadline
         self._program, self._is_dynamic = evaluation.program, False
         self.best: Narrowed | None = None
+        self.error: Exception | None = None  # of the whole graph
 
     def run(self, wrong: Tensors, gaps: dict[int, Gap], *, is_dynamic: bool) -> None:
         self._is_dynamic = is_dynamic
@@ -134,7 +140,8 @@ class _Search:
             worst = _worst(own, compiled, eager, None)
             if is_backward := worst is None and self._seeds is not None:
                 worst = _worst(own, compiled, eager, _seeds_for(eager.results))
-        except Exception:  # a part may not compile
+        except Exception as error:  # a part may not compile
+            self.error = error if stop - start == len(self._program.ops) else self.error
             return False
         if worst is None or eager.has_drawn:
             return False

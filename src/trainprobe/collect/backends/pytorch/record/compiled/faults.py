@@ -51,6 +51,7 @@ class Faults:
 
     def __init__(self) -> None:
         self._known: weakref.WeakKeyDictionary[Graph, dict[bool, Narrowed | None]] = weakref.WeakKeyDictionary()
+        self._failed: weakref.WeakSet[Graph] = weakref.WeakSet()  # could not be compiled again
         self._seconds = _SECONDS
 
     def find(
@@ -69,9 +70,12 @@ class Faults:
             if self._seconds == _SECONDS:
                 notify("a compiled graph differs from eager code; compiling parts of it to find where")
             start = time.monotonic()
-            known[is_backward] = found = narrow(evaluation, graph.backend, compiled, gaps, seeds, self._seconds)
-            if found is not None:
-                found.inputs = _described(found.inputs)
+            try:
+                found = narrow(evaluation, graph.backend, compiled, gaps, seeds, self._seconds)
+                known[is_backward] = found and dataclasses.replace(found, inputs=_described(found.inputs))
+            except Exception:  # the fault stands
+                known[is_backward] = None
+                self._failed.add(graph)
             self._seconds -= time.monotonic() - start
         found = known.get(is_backward)
         is_backward = seeds is not None if found is None else found.is_backward
@@ -79,7 +83,7 @@ class Faults:
         rows = [places.rows[op.slot] for op in ops if op.slot in places.rows]
         details: dict[str, Any] = {"backend": getattr(graph.backend, "compiler_name", ""), "operators": len(rows)}
         details["narrowed"] = "no" if found is None else "fully" if found.is_smallest else "partly"
-        details["is_out_of_time"] = self._seconds <= 0
+        details["is_out_of_time"], details["has_failed"] = self._seconds <= 0, graph in self._failed
         details["graph"], details["phase"] = len(places.rows), Phase.BACKWARD if is_backward else Phase.FORWARD
         if not rows:
             return Fault("", ("", 0), details, "", found is not None)

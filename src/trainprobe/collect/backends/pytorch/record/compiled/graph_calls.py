@@ -25,6 +25,7 @@ from trainprobe.collect.backends.pytorch.record.compiled.eager_calls import Eage
 from trainprobe.collect.backends.pytorch.record.compiled.faults import Fault, Faults, Places
 from trainprobe.collect.backends.pytorch.record.compiled.scopes import Scopes
 from trainprobe.collect.backends.pytorch.record.recorder import Recorder
+from trainprobe.collect.backends.pytorch.record.tensor_registry import dtype_name
 from trainprobe.collect.hooks import Run
 from trainprobe.common.module_paths import owner_of
 from trainprobe.store.run.schema import NO_SIZE, UNCHECKED, Agreement, CallRow, Kind, Phase, Role
@@ -243,7 +244,8 @@ def _add_gradient(recorder: Recorder, row: CallRow | None, tensor: int, earlier:
     parts = call_graph.gradients.parts.get(tensor, [])
     own = parts[earlier:]
     if row is None:
-        if len(own) == 1:
+        # Under autocast, a weight's eager part is read before its cast.
+        if len(own) == 1 and registry.rows[own[0]].dtype == dtype_name(gradient.dtype):
             registry.bind(gradient, registry.memory(gradient), own[0])
         return
     name = registry.rows[tensor].name

@@ -29,11 +29,11 @@ class CompiledCode:
 
     def __init__(self, *, looks_inside: bool) -> None:
         self._subscriptions = Subscriptions()
-        self._looks_inside = looks_inside
+        self._looks_inside = looks_inside and internals.can_evaluate_graphs()
         self._tried: weakref.WeakSet[Graph] = weakref.WeakSet()
         self._faults = Faults()
         self._step: StepGraphs | None = None
-        if looks_inside:
+        if self._looks_inside:
             keep_graphs(self._subscriptions)
 
     def close(self) -> None:
