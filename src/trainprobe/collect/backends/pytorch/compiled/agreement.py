@@ -190,7 +190,7 @@ class _Widened(Interpreter):
             return super().run(program, inputs)
 
     def modes_of(self, op: Op) -> Modes:
-        return op.modes._replace(autocasts=(), attention=None)
+        return dataclasses.replace(op.modes, autocasts=(), attention=None)
 
     def call(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return mapped(super().call(op, args, kwargs), _widened)

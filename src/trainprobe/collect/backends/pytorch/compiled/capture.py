@@ -239,14 +239,14 @@ class _Reader:
     def _set_modes(self, name: str, args: tuple[Any, ...]) -> Any:
         modes = self._modes
         if name == internals.SET_GRAD:
-            self._modes = modes._replace(grad=args[0])
+            self._modes = dataclasses.replace(modes, grad=args[0])
         elif name == internals.SET_ATTENTION:
-            self._modes = modes._replace(attention=tuple(args[0]))
+            self._modes = dataclasses.replace(modes, attention=tuple(args[0]))
         elif name == internals.ENTER_AUTOCAST:
             device, dtype, is_enabled = args[:3]
-            self._modes = modes._replace(autocasts=(*modes.autocasts, (device, dtype, is_enabled)))
+            self._modes = dataclasses.replace(modes, autocasts=(*modes.autocasts, (device, dtype, is_enabled)))
         elif name == internals.EXIT_AUTOCAST:
-            self._modes = modes._replace(autocasts=modes.autocasts[:-1])
+            self._modes = dataclasses.replace(modes, autocasts=modes.autocasts[:-1])
         return args[0] if name == internals.ATTENTION_BY_NAME else None
 
 

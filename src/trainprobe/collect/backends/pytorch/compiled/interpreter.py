@@ -26,15 +26,15 @@ class Interpreter:
         values = dict(zip(program.inputs, inputs, strict=True))
         for region, group in itertools.groupby(program.stages, lambda stage: stage.op.checkpoint):
             if region is None or not torch.is_grad_enabled():
-                self._run_stages(group, values)
+                self.run_stages(group, values)
             else:
                 values = self._run_checkpointed(list(group), values)
         return filled(program.outputs, values)
 
     def _run_checkpointed(self, stages: list[Stage], values: Values) -> Values:
-        return dict(self.without_saving(lambda interpreter: interpreter._run_stages(stages, dict(values))))
+        return dict(self.without_saving(lambda interpreter: interpreter.run_stages(stages, dict(values))))
 
-    def _run_stages(self, stages: Iterable[Stage], values: Values) -> Values:
+    def run_stages(self, stages: Iterable[Stage], values: Values) -> Values:
         for stage in stages:
             self.stage(stage, values)
             for slot in stage.freed:

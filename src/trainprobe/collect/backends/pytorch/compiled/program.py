@@ -25,7 +25,8 @@ class Slot:
 Values = dict[Slot, Any]
 
 
-class Modes(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Modes:
     """What the graph itself has set. The rest is as its caller left it."""
 
     grad: bool | None = None

@@ -33,15 +33,15 @@ class State:
         """For one stretch, which leaves no trace in the job's generators or in autocast's cache."""
         earlier, caches = State.now(self.generators), torch.is_autocast_cache_enabled()
         try:
-            self._set_generators()
+            self.set_generators()
             torch.set_autocast_cache_enabled(False)
             with in_modes(self.modes):
                 yield
         finally:
             torch.set_autocast_cache_enabled(caches)
-            earlier._set_generators()
+            earlier.set_generators()
 
-    def _set_generators(self) -> None:
+    def set_generators(self) -> None:
         for device, state in self.generators.items():
             if device.type == "cpu":
                 torch.set_rng_state(state)
