@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 import trainprobe
@@ -115,6 +116,20 @@ def test_a_follower_is_compared_only_with_its_leader(leader):
     edit_json("target/rank0/step0/followed.json", replaced=[{"tensor": 10**6, "taken": 0, "leaders": 0, "position": 0}])
     code, _, screen = cli("compare", leader / "bench", "target")
     assert code == 2 and "is damaged" in screen
+
+
+def test_a_follower_saves_no_weights_between_its_steps():
+    def save(model):
+        torch.save({"step": 1, "model": model.state_dict()}, f"{role}.pt")
+        safetensors.torch.save_file(model.state_dict(), f"{role}.safetensors")
+        torch.save({"loss": torch.ones(1)}, f"{role}.log")
+
+    for role, recording in (("bench", {"lead": True}), ("target", {"follow": "bench"})):
+        train(role, 1, jobs.diffusion, recording=recording, each_step=save, count=3)
+    assert sorted(map(str, pathlib.Path().glob("*.*"))) == ["bench.log", "bench.pt", "bench.safetensors", "target.log"]
+    assert trainprobe.compare("bench", "target").verdict == "match"
+    save(jobs.Denoiser())
+    assert os.path.exists("target.pt")
 
 
 def test_the_data_sets_memory_is_not_written():

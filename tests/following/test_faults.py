@@ -87,6 +87,13 @@ def test_the_same_data_prepared_differently_is_a_fault(tmp_path):
     assert listed(comparison) == [("input-differs", "")]
 
 
+def test_other_positions_are_a_fault_whatever_the_data(tmp_path):
+    def job(o):
+        return jobs.Denoiser(), lambda model, o: model(torch.randn(32, 24), torch.arange(32) + o.shift).square().mean()
+
+    assert listed(follow(tmp_path, {"job": job}, {"shift": 0})) == [("input-differs", "")]
+
+
 def test_a_lost_tie(tmp_path):
     assert "tying-differs" in codes(follow(tmp_path, leader={"tied": True}), "error")
 

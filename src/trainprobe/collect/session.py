@@ -456,7 +456,7 @@ class BaseSession(abc.ABC, Generic[R]):
             pass  # half of a step cannot be compared
         elif self._records(step):
             self.recorder = self._new_recorder(self._folders["record"].child(f"step{step}"))
-        elif is_asked_for and self.tracker is None:
+        elif is_asked_for and self.tracker is None and not self._settings.is_paired:
             self.recorder = self._new_recorder(self._folders["monitor"].child(f"step{step}"))
         elif step:
             self.configuration.close()

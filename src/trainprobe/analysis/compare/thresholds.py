@@ -131,7 +131,7 @@ SPREAD_SIGMAS = 6.0  # standard errors, for the ratio of two standard deviations
 SAME_DISTRIBUTION = 0.01  # is added to both, for rounding and for initialisers that cut off a tail
 RELATED_SIGMAS = 5.0  # a correlation past this many standard errors is no chance
 SAME_DATA = 0.9  # the correlation of values that were only changed
-OTHER_DATA_SPREAD, OTHER_DATA_SHIFT = 2.5, 1.0  # real batches are no independent draws, and vary less than this
+OTHER_DATA_SPREAD, OTHER_DATA_SHIFT = 3.0, 1.0  # real batches are no independent draws, and vary less than this
 DATA_SAMPLES = 64  # fewer numbers of a batch tell nothing of its distribution
 
 # Two layouts: finding a rank's part.

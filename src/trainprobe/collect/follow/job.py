@@ -8,6 +8,7 @@ from trainprobe.collect.follow.follower import Follower, Following
 from trainprobe.collect.follow.leader import Leader, Leading
 from trainprobe.collect.follow.models import Models
 from trainprobe.collect.follow.party import Party, Tensors
+from trainprobe.collect.follow.saving import SkippedSaves
 from trainprobe.collect.module_tree import ModuleTree
 from trainprobe.collect.settings import Settings
 from trainprobe.common.module_paths import renamed
@@ -22,6 +23,7 @@ class Parties:
         self._leading = Leading(settings.lead.modules if settings.lead else [], is_silent=rank > 0)
         self._last_step: int | None = None  # of the training
         self._leader_trains = False
+        self._saves: SkippedSaves | None = None
         if (follow := settings.follow) is not None:
             self._leader = _open_leader(settings, rank, world_size)
             self._leader_trains = LeadReader(self._leader.steps[settings.steps[0][0]]).index.is_training
@@ -39,7 +41,13 @@ class Parties:
         is_first, self._last_step = self._last_step != step - 1, step
         if self._settings.follow is None:
             return Leader(tensors, self._models, self._leading, is_first=is_first)
+        self._saves = self._saves or SkippedSaves(self._models)
+        self._saves.refresh()
         return Follower(tensors, self._models, self._following, self._leader.steps[step], is_first=is_first)
+
+    def close(self) -> None:
+        if self._saves is not None:
+            self._saves.close()
 
 
 def _open_leader(settings: Settings, rank: int, world_size: int) -> Worker:

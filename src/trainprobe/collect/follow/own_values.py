@@ -35,14 +35,13 @@ def _sample(values: Values) -> Values:
     return _finite(flat if flat.size <= _SAMPLES else flat[np.arange(_SAMPLES) * 2654435761 % flat.size])
 
 
+def _counts_up(values: Values) -> bool:
+    return values.dtype.kind == "i" and values.ndim > 0 and values.shape[-1] > 1 and bool((np.diff(values) == 1).all())
+
+
 def is_constant(values: Values) -> bool:
     """Or it counts up, as positions do. Either way it says nothing about which data this is."""
-    rows = values.reshape(-1, values.shape[-1]) if values.ndim and values.size else values.reshape(1, -1)
-    return (
-        values.size < 2
-        or bool((rows == rows[0, 0]).all())
-        or (values.dtype.kind == "i" and bool((np.diff(rows) == 1).all()))
-    )
+    return values.size < 2 or bool((values == values.flat[0]).all()) or _counts_up(values)
 
 
 def as_drawn(leaders: Values, own: Values) -> tuple[Values, Values]:
@@ -56,7 +55,9 @@ def measure(own: Own, leaders: Values, values: Values) -> Own:
     own.is_constant, own.error = is_constant(leaders), relative_error(leaders, values)
     if not (own.error and leaders.size and values.size):
         return own
+    own.both_count_up = values.size >= _LEAST_NOISE and _counts_up(leaders) and _counts_up(values)
     a, b = _sample(leaders), _sample(values)
+    own.is_mask = bool(np.isin(a, (0, 1)).all() and np.isin(b, (0, 1)).all())
     own.samples = min(a.size, b.size)
     deviations = float(a.std()), float(b.std())
     if a.size == b.size and all(deviations):

@@ -94,6 +94,8 @@ class Own:
     module: str = ""
     is_trained: bool = False
     is_constant: bool = False  # the leader's takes one value, or counts up
+    is_mask: bool = False  # both hold only zeros and ones
+    both_count_up: bool = False  # as positions do, whatever the data
     error: float = 0.0  # relative
     correlation: float = 0.0
     samples: int = 0  # of each, for the following

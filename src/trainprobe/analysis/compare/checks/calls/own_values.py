@@ -116,12 +116,14 @@ def _judge_batches(pair: StepPair, batches: list[Own]) -> None:
         # What comes later may have been made from this very tensor, once it was replaced.
         has_same_data = any(other.call <= own.call and not other.is_constant for other in beside)
         is_alone = has_same_data and not any(other.error > floor and _differs(pair, other) for other in beside)
-        is_varied = not own.is_constant and own.samples >= th.DATA_SAMPLES and is_float(own.dtypes[1])
+        is_varied = not (own.is_constant or own.is_mask) and own.samples >= th.DATA_SAMPLES and is_float(own.dtypes[1])
         if own.lost_offset is not None:
             moved = {0: "", 1: ", moved one place ahead", -1: ", moved one place back"}.get(own.lost_offset, "")
             _report(
                 pair, Cause.INPUT, own, f"in the benchmark it is the first batch{moved}, and in the target it is not"
             )
+        elif own.both_count_up and own.error < math.inf:
+            _report(pair, Cause.INPUT, own, "it counts from another number")
         elif not (has_other_data or own.is_noise):
             _report(pair, Cause.INPUT, own, "it is the benchmark's data, prepared differently")
         elif is_alone and not own.is_noise:

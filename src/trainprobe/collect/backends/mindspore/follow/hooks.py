@@ -51,6 +51,11 @@ class FollowingHooks(RecordingHooks):
                 ops.AllReduce()(Tensor([0.0])).asnumpy()  # another rank may still need this one
             end_follower(self._settings, self._session.block_ended)
 
+    def close(self) -> None:
+        super().close()
+        if hasattr(self, "_parties"):
+            self._parties.close()
+
     def _step(self, recorder: Recorder) -> _Step:
         if self._current is None or self._current.recorder is not recorder:
             session, tensors = self._session, Tensors(recorder.call_graph)

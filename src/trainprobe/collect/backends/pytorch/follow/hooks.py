@@ -68,6 +68,11 @@ class FollowingHooks(RecordingHooks):
     def end_step(self) -> None:
         self._current = None
 
+    def close(self) -> None:
+        super().close()
+        if hasattr(self, "_parties"):
+            self._parties.close()
+
     def _step(self, recorder: Recorder) -> _Step:
         if self._current is None or self._current.recorder is not recorder:
             session, tensors = self._session, Tensors(recorder.call_graph)
