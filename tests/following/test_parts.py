@@ -57,7 +57,7 @@ def test_a_model_with_more_layers_is_another_model():
     def layers(count):
         return [Described(f"layers.{number}.weight", (4, 4), "Linear", True) for number in range(count)]
 
-    with pytest.raises(TrainprobeError, match="only the job has `layers.2.weight`"):
+    with pytest.raises(TrainprobeError, match=r"only the job has `layers\.2\.weight`"):
         pair_weights(layers(2), layers(3), str, NO_MARKS)
 
 

@@ -39,6 +39,16 @@ def record_finds_a_fault(target):
     expect((comparison.origin or {}).get("module") == "blocks.1.norm2", comparison.findings)
 
 
+def follower_matches(target):
+    """With dropout on, and in bfloat16."""
+    job = functools.partial(train, build=functools.partial(Decoder, 0.1), dtype=torch.bfloat16)
+    with trainprobe.record(bench := target.path(), lead=True):
+        job("cpu")
+    with trainprobe.record(run := target.path(), follow=bench):
+        job(target.device)
+    expect_match(bench, run)
+
+
 def overflow_is_silent(target):
     trace = trainprobe.overflow(recorded(target, train, target.device, dtype=torch.float16))
     expect((trace.verdict, trace.findings) == ("finite", []), trace.findings)
@@ -172,6 +182,7 @@ CHECKS = {
     "precheck-changes-no-weight": _with(changes_nothing, trainprobe.precheck),
     "record-matches-the-cpu": record_matches,
     "record-finds-another-epsilon": record_finds_a_fault,
+    "a-follower-matches-the-cpu": follower_matches,
     "overflow-is-silent": overflow_is_silent,
     "overflow-finds-a-nan": _with(overflow_finds, scale_result("blocks.1.mlp.0", math.nan)),
     "overflow-finds-a-value-beyond-float16": _with(overflow_finds, scale_weight("blocks.1.mlp.0.bias", 1e7)),

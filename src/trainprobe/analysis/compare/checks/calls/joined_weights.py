@@ -109,7 +109,11 @@ def _parts(fused: Side, split: Side, name: str, free: list[str]) -> list[str]:
     """Weights beside it in the other run, next to each other in order of use, that have its size and norm together."""
     whole, parent = fused.term(fused.trained[name], name), "".join(name.rsplit(".", 2)[:-2])
     terms = (split.term(split.trained[part], part) for part in free if part.startswith(parent))
-    near = [term for term in terms if len(term.shape) == len(whole.shape) or term.shape == whole.shape[1:] != ()]
+    near = [
+        term
+        for term in terms
+        if len(term.shape) == len(whole.shape) or (len(whole.shape) == 3 and term.shape == whole.shape[1:])
+    ]
     for start in range(len(near)):
         stop = start + 1
         while stop < len(near) and sum(term.size for term in near[start:stop]) < whole.size:
