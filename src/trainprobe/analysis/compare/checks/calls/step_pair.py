@@ -145,7 +145,8 @@ class StepPair:
     def exceeds(self, gap: Distance, explained: float) -> bool:
         if gap.mismatch:
             return explained < math.inf
-        margin = self.margin * (self.later_margin if self.disturbed else 1)
+        is_few = gap.doubt == 1  # stored whole. A sum in a narrow dtype may be off by whole roundings.
+        margin = (th.MARGIN if is_few else self.margin) * (self.later_margin if self.disturbed else 1)
         return gap.relative > self.tally.tolerance and gap.least > margin * max(explained, gap.blur)
 
     def is_scaled(self, link: Link, gap: Distance, explained: float) -> bool:
