@@ -77,7 +77,7 @@ class PairedCalls:
             link, gap = max(wrong, key=lambda found: (not found[1].mismatch, found[1].relative))
             if self._blame_or_hold(t, link, gap, explained[link.bench], open_links, differences):
                 gaps = [found for found in gaps if found not in wrong]
-        elif differs and not (pair.disturbed or t in self._rewritten) and self._blame_linear_call(t, gaps):
+        elif differs and self._may_fit(t) and self._blame_linear_call(t, gaps):
             pass
         elif differences or (differs and calls.phase[t] == Phase.FORWARD):
             self._check_silent_differences(t, gaps, differences, undoes=bool(open_links))
@@ -85,6 +85,10 @@ class PairedCalls:
             if limits and calls.phase[t] != Phase.COMMUNICATION and not self._is_plain_view(t, link, gap):
                 pair.note_judged(t, link, gap, limits[link.bench])
             pair.accept(link, gap, limits[link.bench].of_a_match if limits else 0.0)
+
+    def _may_fit(self, t: int) -> bool:
+        """In a follower, a second fault is looked for even in what the first has reached."""
+        return t not in self._rewritten and (self._pair.tally.is_followed or not self._pair.disturbed)
 
     def _blame_linear_call(self, t: int, gaps: Gaps) -> bool:
         pair = self._pair
