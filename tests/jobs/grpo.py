@@ -1,4 +1,4 @@
-"""Three steps of TRL's `GRPOTrainer` on a tiny model. The argument plants a fault: `reference` or `decoding`."""
+"""Three steps of TRL's `GRPOTrainer` on a tiny model. Its arguments: a fault (`reference`, `decoding`), a seed."""
 
 import sys
 import tempfile
@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from trl import GRPOConfig, GRPOTrainer
 
-fault = sys.argv[1]
+fault, seed = sys.argv[1], int((sys.argv[2:] or [0])[0])
 WORDS = ["<pad>", "<end>", *(f"w{number}" for number in range(62))]
 
 
@@ -39,12 +39,13 @@ def break_late_decoding(attention):
 
 
 with tempfile.TemporaryDirectory() as folder:
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
     tokens = {"vocab_size": len(WORDS), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
     LlamaForCausalLM(LlamaConfig(initializer_range=0.1, **sizes, **tokens)).save_pretrained(f"{folder}/model")
     arguments = GRPOConfig(
         folder,
+        seed=42 + seed,
         max_steps=3,
         per_device_train_batch_size=4,
         gradient_accumulation_steps=2,

@@ -90,6 +90,7 @@ FAR_ABOVE_NOISE = 1e4  # times what is explained: such a difference still shows 
 TIES_PER_ERROR = 200  # the share of its choices that a call may flip, over its input's relative error
 FREE_TIES = 16  # choices that may flip whatever that error
 LINEAR_FIT_SIZE = 32  # with fewer elements, a fit explains anything
+PLAIN_TERM = 0.02  # a sum's fitted factor that is this near 1 is 1
 REGION_SLACK = 1.2  # the least, for any estimate through code that only one run has
 FORMS_APART = 3.0  # how far two estimates of one error can differ
 REGION_DRIFT, REGION_DRIFT_UNITS = 5e-5, 15.0  # what no healthy stretch of code adds up to, before the margin

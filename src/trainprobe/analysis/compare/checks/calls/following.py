@@ -148,6 +148,8 @@ class Following:
             pair.bench.forget_error(link.bench)
             pair.target.forget_error(link.target)
             pair.accept(link, gap)
+            # The benchmark may hand one gradient to two calls, where the target has two, and only one is replaced.
+            pair.bench.set_error(link.bench, max(map(pair.target.error, pair.counterparts[link.bench])))
 
     def check_choice(self, t: int) -> None:
         """After the call is judged. The scores' own error tells how near a tie must be."""

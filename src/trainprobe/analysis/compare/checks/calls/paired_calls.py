@@ -379,15 +379,17 @@ def _own_error(pair: StepPair, t: int, result: Link, gap: Distance) -> tuple[Dis
         return None
     values = ours.sketch[[link.bench for link in (result, *inputs)]].astype(np.float64)
     # A write through a view changes only a part, and an added number is no multiple of anything.
-    if _rest(values, shape, norm).absolute > explained:
+    if (factors := _fit(values)) is None or between(values[0], factors @ values[1:], shape, norm).absolute > explained:
         return None
-    rest = _rest(theirs.sketch[[link.target for link in (result, *inputs)]] - values, shape, norm)
+    differences = theirs.sketch[[link.target for link in (result, *inputs)]] - values
+    # Where the factors are known, a fit would take up a part of the call's own error.
+    is_plain = bool((np.abs(np.abs(factors) - 1) < th.PLAIN_TERM).all()) and name in _ADDITIONS
+    if (factors := np.sign(factors) if is_plain else _fit(differences)) is None:
+        return None
+    rest = between(differences[0], factors @ differences[1:], shape, norm)
     return (rest, explained) if pair.exceeds(rest, explained) else None
 
 
-def _rest(sketches: NDArray[np.float64], shape: tuple[int, ...], norm: float) -> Distance:
-    """Of the first, beside the nearest sum of multiples of the others."""
-    if not np.isfinite(sketches).all():
-        return Distance(0.0, 0.0)
-    factors = np.linalg.lstsq(sketches[1:].T, sketches[0], rcond=None)[0]
-    return between(sketches[0], factors @ sketches[1:], shape, norm)
+def _fit(sketches: NDArray[np.float64]) -> NDArray[np.float64] | None:
+    """The multiples of the others whose sum is nearest to the first."""
+    return np.linalg.lstsq(sketches[1:].T, sketches[0], rcond=None)[0] if np.isfinite(sketches).all() else None

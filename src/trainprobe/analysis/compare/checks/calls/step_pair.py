@@ -98,6 +98,7 @@ class StepPair:
         self.gradients_are_void |= any(origin.cause is Cause.TIED for origin in tally.origins.values())
         self.escaped_chance: Origin | None = None  # other draws or choices, which Python has taken out of a tensor
         self.padded: set[int] = set()  # the target's results that are partly unwritten
+        self.counterparts: dict[int, list[int]] = {}  # in a follower, by the benchmark's tensor
         self.reported: list[Origin] = []
         self._settled: set[int] = set()
 
@@ -119,6 +120,8 @@ class StepPair:
         """From here on, this error is inherited. One in few rows has few samples, and may be small by luck."""
         self._settled.add(link.bench << 32 | link.target)
         self.tally.counts.tensors += 1
+        if self.tally.is_followed:
+            self.counterparts.setdefault(link.bench, []).append(link.target)
         self.tally.differs |= bool(gap.absolute)
         error = math.inf if gap.mismatch else gap.absolute * max(gap.doubt**0.5, th.DOUBT_OF_NOISE * (gap.doubt > 1))
         if gap.is_shared_by_rows:
