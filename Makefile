@@ -39,6 +39,7 @@ acceptance: .venv/.dev build/triton build/msprobe/.ready build/msprobe-mindspore
 benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/trace-peers/.ready build/models/.ready
 	$(BIN)/python -m benchmarks.recording
 	$(BIN)/python -m benchmarks.leading
+	$(BIN)/python -m benchmarks.compiled
 	$(BIN)/python -m benchmarks.device_cost cpu
 	PYTHONPATH=tests/simulated $(BIN)/python -m benchmarks.device_cost npu --small
 	$(BIN)/python -m benchmarks.later_steps

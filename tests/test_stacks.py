@@ -104,6 +104,22 @@ def test_trls_grpo_matches_itself_and_faults_in_its_other_passes_are_placed(tmp_
         assert faulty.findings[0].evidence["micro_step"] > 4
 
 
+@pytest.mark.acceptance
+def test_a_follower_of_trls_grpo_takes_the_sampled_tokens(tmp_path):
+    def recorded(name, option, *arguments):
+        job = ROOT / "tests/jobs/grpo.py"
+        words = [PYTHON, "-m", "trainprobe", "record", "-o", tmp_path / name, option, job, *arguments]
+        done = subprocess.run(words, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0 and " stopped at step" not in done.stderr, done.stderr[-6000:]
+        return tmp_path / name
+
+    bench = recorded("bench", "--lead", "none", "0")
+    healthy = trainprobe.compare(bench, recorded("healthy", f"--follow={bench}", "none", "1"))
+    assert healthy.verdict == "match", healthy.findings[:3]
+    faulty = trainprobe.compare(bench, recorded("faulty", f"--follow={bench}", "decoding", "1"))
+    assert place(faulty, "phase", "module") == ("forward", "model.layers.1.self_attn")
+
+
 @pytest.mark.parametrize(
     ("outer", "inner", "cause"),
     [

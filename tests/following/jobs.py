@@ -151,6 +151,22 @@ def decoder(o):
     return model, text_loss
 
 
+def sliced(o):
+    """Micro-batches are cut from one batch, and the model writes into them."""
+    model, parts = Decoder(o), []
+    model.register_forward_pre_hook(lambda _, given: given[0].clamp_(max=WORDS - 3))
+
+    def loss(model, o):
+        if not parts:
+            batch = torch.randint(2, WORDS, (4, 16))
+            parts.extend((batch, start) for start in (0, 2))
+        batch, start = parts.pop()
+        tokens = batch[start : start + 2]
+        return F.cross_entropy(model(tokens).flatten(0, 1), tokens.reshape(-1))
+
+    return model, loss
+
+
 def policy(o):
     def loss(model, o):
         tokens = torch.randint(2, WORDS, (4, 4))
@@ -241,14 +257,14 @@ def train(path, seed, job=decoder, *, kernel=None, count=2, recording=None, **ch
             o.change(model)
     average, losses = o.average and copy.deepcopy(model).requires_grad_(False), []
     scaler = torch.amp.GradScaler("cpu", init_scale=o.scale or 1.0, enabled=bool(o.scale))
+    for module in {None: [], "model": [model], "layers": list(getattr(model, "layers", ()))}[o.compiled]:
+        torch.compiler.reset()
+        module.compile(backend="aot_eager")
     with contextlib.ExitStack() as stack:
         if recording is not None:
             stack.enter_context(trainprobe.record(path, **recording))
         if "follow" in (recording or ()) and not o.compiled:
             stack.enter_context(OtherKernels(model, kernel))
-        for module in {None: [], "model": [model], "layers": list(getattr(model, "layers", ()))}[o.compiled]:
-            torch.compiler.reset()
-            module.compile(backend="aot_eager")
         for _ in range(4 * bool(o.evaluates)):
             with torch.no_grad():
                 model(torch.randint(2, WORDS, (2, 9)))

@@ -41,6 +41,7 @@ PAIRS = {
     "tied weights": ({"tied": True}, {}, {}),
     "accumulation and clipping": ({"parts": 2, "clip": 0.1}, {}, {}),
     "batches of other lengths": ({"ragged": True}, {}, {}),
+    "micro-batches that the model edits": ({"job": jobs.sliced, "parts": 2}, {}, {}),
     "a batch inside an object": ({"boxed": True}, {}, {}),
     "a moving average": ({"average": True, "count": 3}, {}, {}),
     "a teacher": ({"teacher": True}, {}, {}),
@@ -74,6 +75,7 @@ def test_a_healthy_follower_matches(name, tmp_path):
     comparison = follow(tmp_path, *PAIRS[name])
     assert comparison.verdict == "match", comparison.findings[:3]
     assert "weights-replaced" in codes(comparison, "warning")
+    assert not any("set_state" in finding.message for finding in comparison.findings)
     for loss in comparison.losses:
         assert loss["target"] == pytest.approx(loss["bench"], rel=0.02, abs=0.02)
 

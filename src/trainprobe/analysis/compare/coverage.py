@@ -127,7 +127,7 @@ def judge_whole_job(comparison: Comparison, check_later_losses: Callable[..., Fi
         if recorded_otherwise or (cut and (cut[0].step or 0) <= origin.step and origin.cause in _OF_MISSING_PASSES):
             doubts, is_explained = [*recorded_otherwise, *doubts], True
             comparison.faults, comparison.first_origin, comparison.spread = [], None, []
-    if len(runs) == 2 and comparison.first_origin is None and not runs[1].manifest.get("follow"):
+    if len(runs) == 2 and comparison.first_origin is None and not comparison.is_followed:
         # After other random draws the losses differ anyway, and only NaN says more.
         later = check_later_losses(*runs, comparison.compared["steps"], only_non_finite=has_parted)
         doubts += [later] if later else []

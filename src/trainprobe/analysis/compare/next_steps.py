@@ -50,7 +50,7 @@ def next_commands(comparison: Comparison, typed: tuple[list[str], list[str]], *,
         return report if origin is not None and not runs else []
     paths = [run.folder.path.rstrip("/") for run in runs]
 
-    is_followed = isinstance(runs[1].manifest.get("follow"), dict)
+    is_followed = comparison.is_followed
     can_follow = not (is_followed or "layouts" in comparison.compared) and runs[0].world_size == runs[1].world_size
 
     def record_again(suffix: str, *options: str, follows: bool = is_followed) -> list[str]:

@@ -61,6 +61,10 @@ class Comparison:
         return "diverged" if self.faults else "inconclusive" if self.doubts else "match"
 
     @property
+    def is_followed(self) -> bool:
+        return len(self.runs) == 2 and isinstance(self.runs[1].manifest.get("follow"), dict)
+
+    @property
     def findings(self) -> list[Finding]:
         return worst_first([*self.faults, *self.doubts, *self.remarks])
 

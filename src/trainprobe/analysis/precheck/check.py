@@ -212,6 +212,8 @@ def plan(run: Run, steps: Spans | None, ranks: Spans | None, notes: list[Finding
             if (ranks is None or covers(ranks, rank)) and (steps is None or covers(steps, number)):
                 step = Step(folder)
                 unseen.update(step.notes)
+                if step.marker.get("compiled"):
+                    unseen.add("compiled kernels; the eager calls of their graphs were checked in their place")
                 levels.add(step.level)
                 try:
                     planner.add(step, rank, number)

@@ -157,10 +157,15 @@ def _compare_with_report(arguments: argparse.Namespace, is_monitored: bool) -> t
 
 
 def _write_reproducer(comparison: Comparison, folder: Folder) -> bool:
+    from trainprobe.analysis.compare.origins import Cause
+    from trainprobe.replay.compiled_reproducer import write_compiled_reproducer
     from trainprobe.replay.reproducer import write_reproducer
     from trainprobe.store.steps.step import Step
 
     origin = comparison.first_origin
+    if origin is not None and origin.cause is Cause.COMPILED:
+        run = comparison.runs[0 if origin.in_benchmark else -1]
+        return write_compiled_reproducer(folder, Step(run.workers[origin.rank].steps[origin.step]), origin.call)
     if origin is None or origin.in_benchmark or origin.tensors is None or "elements" not in origin.evidence:
         return False
     if len(comparison.runs) != 2 or any(origin.rank not in run.workers for run in comparison.runs):

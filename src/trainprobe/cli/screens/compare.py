@@ -54,11 +54,12 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
     others = [finding for finding in findings if finding.severity != "error" and "item" not in finding.evidence]
     others = [finding for finding in others if finding.code != Cause.BITS.value]  # it has a line of its own
     more = "Other tensors" if comparison.compared.get("kind") == "checkpoints" else "Later, independent origins"
-    for title, group in ((more, later), ("Configuration", settings), ("Also", others)):
+    errors = ("Further faults, worst first", len(later)) if comparison.is_followed else (more, _LISTED)
+    for group, title, most in ((later, *errors), (settings, "Configuration", _LISTED), (others, "Also", _LISTED)):
         if group:
             screen.line()
             screen.line((title, "bold"))
-            screen.findings(group, _LISTED)
+            screen.findings(group, most)
     if written or commands:
         screen.line()
         screen.field("wrote", *written)

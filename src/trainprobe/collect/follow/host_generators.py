@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import random
 from typing import Any
@@ -24,8 +25,10 @@ def read_states() -> Values:
 
 def set_states(values: Values) -> None:
     python, numpy = values[: _WORDS + 1], values[_WORDS + 1 :]
-    random.setstate((3, tuple(map(int, python[:-1])), None if math.isnan(python[-1]) else float(python[-1])))
+    # Past our own hooks, which would count these calls as the job's.
+    set_python, set_numpy = inspect.unwrap(random.setstate), inspect.unwrap(np.random.set_state)
+    set_python((3, tuple(map(int, python[:-1])), None if math.isnan(python[-1]) else float(python[-1])))
     if len(numpy) and len(read_states()) == len(values):
         has_spare = not math.isnan(numpy[-1])
         words, spare = numpy[:-2].astype(np.uint32), float(numpy[-1]) if has_spare else 0.0
-        np.random.set_state(("MT19937", words, int(numpy[-2]), has_spare, spare))
+        set_numpy(("MT19937", words, int(numpy[-2]), has_spare, spare))

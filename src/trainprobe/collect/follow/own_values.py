@@ -36,7 +36,10 @@ def _sample(values: Values) -> Values:
 
 
 def _counts_up(values: Values) -> bool:
-    return values.dtype.kind == "i" and values.ndim > 0 and values.shape[-1] > 1 and bool((np.diff(values) == 1).all())
+    """In each row from the same number. Tokens may count up too, but from others."""
+    if values.dtype.kind != "i" or values.ndim == 0 or values.shape[-1] < 2 or not values.size:
+        return False
+    return bool((np.diff(values) == 1).all() and (values[..., 0] == values.flat[0]).all())
 
 
 def is_constant(values: Values) -> bool:
@@ -51,12 +54,21 @@ def as_drawn(leaders: Values, own: Values) -> tuple[Values, Values]:
     return leaders, own
 
 
+def _distinct_rows(leaders: Values, own: Values) -> tuple[Values, Values]:
+    """A prompt that is repeated for each of its samples counts once."""
+    if own.dtype.kind != "i" or own.ndim != 2 or leaders.shape != own.shape or own.size > _SAMPLES:
+        return leaders, own
+    rows = np.unique(np.concatenate([leaders, own], 1), axis=0, return_index=True)[1]
+    return leaders[rows], own[rows]
+
+
 def measure(own: Own, leaders: Values, values: Values) -> Own:
     own.is_constant, own.error = is_constant(leaders), relative_error(leaders, values)
     if not (own.error and leaders.size and values.size):
         return own
-    own.both_count_up = values.size >= _LEAST_NOISE and _counts_up(leaders) and _counts_up(values)
-    a, b = _sample(leaders), _sample(values)
+    if values.size >= _LEAST_NOISE and 0 in (leaders.flat[0], values.flat[0]):
+        own.both_count_up = _counts_up(leaders) and _counts_up(values)
+    a, b = map(_sample, _distinct_rows(leaders, values))
     own.is_mask = bool(np.isin(a, (0, 1)).all() and np.isin(b, (0, 1)).all())
     own.samples = min(a.size, b.size)
     deviations = float(a.std()), float(b.std())

@@ -20,6 +20,7 @@ from torch._C import _autograd, _profiler
 from torch.autograd import Variable
 from torch.autograd.function import _SingleLevelFunction
 from torch.nn import Module
+from torch.utils import _python_dispatch
 
 from trainprobe import devices
 from trainprobe.collect.callsite import CallSites
@@ -89,6 +90,7 @@ without_autocast = torch._C._DisableAutocast
 never_compiled = torch._disable_dynamo
 set_grad_enabled = torch._C._set_grad_enabled  # no_grad() costs several times this
 _NOTHING = contextlib.nullcontext()
+DispatchMode = _python_dispatch.TorchDispatchMode
 _without_dispatch, _dispatch_modes = torch._C._DisableTorchDispatch, torch._C._len_torch_dispatch_stack
 
 
@@ -144,6 +146,7 @@ COMPILED_CHILD = "_orig_mod"
 WRAPPED_CHILDREN = {COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 CALL_METHOD = "_call_impl"
+COMPILED_CALL_METHOD = "_compiled_call_impl"  # `module.compile()` sets it
 FAST_PATH_MODULES = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
 
 

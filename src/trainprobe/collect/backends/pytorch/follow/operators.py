@@ -9,13 +9,12 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainprobe.collect.backends.pytorch.arguments import tensors_in
 from trainprobe.collect.backends.pytorch.fingerprints.arrays import to_numpy
 from trainprobe.collect.backends.pytorch.follow import attention
 from trainprobe.collect.backends.pytorch.follow.tensors import Tensors, to_device
-from trainprobe.collect.backends.pytorch.internals import undisturbed, without_function_modes
+from trainprobe.collect.backends.pytorch.internals import DispatchMode, undisturbed, without_function_modes
 from trainprobe.collect.backends.pytorch.operators import Operator, parameters_of_call
 from trainprobe.collect.backends.pytorch.randomness import generator_module, generator_state
 from trainprobe.collect.backends.pytorch.record.recorder import Recorder
@@ -230,7 +229,7 @@ def _set_rng_state(state: torch.Tensor, device: torch.device) -> None:
         module.set_rng_state(state, device)
 
 
-class _InnerDraws(TorchDispatchMode):
+class _InnerDraws(DispatchMode):
     def __init__(self, take: Callable[[Any], object]) -> None:
         super().__init__()
         self._take = take

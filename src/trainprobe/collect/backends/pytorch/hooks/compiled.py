@@ -8,7 +8,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import gc
 import inspect
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -32,14 +34,27 @@ class CompiledCall:
     is_off: bool  # the compiler is, so the code runs as it is
 
 
+_MARK = "trainprobe_boundary"
 _handlers: list[Callable[[CompiledCall, Run], Any]] = []
 
 
 def around_compiled(subscriptions: Subscriptions, handler: Callable[[CompiledCall, Run], Any]) -> None:
-    """For the functions that are compiled from now on."""
+    """For the functions that are compiled from now on, and for each module that has compiled itself."""
     _handlers.append(handler)
     subscriptions.callback(_handlers.remove, handler)
     subscriptions.around(COMPILE, _add_boundary)
+    if "torch._dynamo" in sys.modules and len(_handlers) == 1:
+        _add_late_boundaries()
+
+
+def _add_late_boundaries() -> None:
+    """Under the Python API, the script may have called `module.compile()` before our hooks were there."""
+    for module in gc.get_objects():
+        if issubclass(type(module), Module):
+            compiled = vars(module).get(internals.COMPILED_CALL_METHOD)
+            if compiled is not None and not hasattr(compiled, _MARK):
+                name = f"torch.compile({type(module).__name__})"
+                vars(module)[internals.COMPILED_CALL_METHOD] = _with_boundary(compiled, module, name)
 
 
 def _add_boundary(call: Call, run: Run) -> Any:
@@ -52,9 +67,11 @@ def _add_boundary(call: Call, run: Run) -> Any:
     if module is not None:
         model = types.MethodType(inspect.unwrap(model.__func__), module)
     compiled = call.function(model, *call.args[1:], **options)
-    is_disabled = bool(options.get("disable"))
     name = f"torch.compile({getattr(model, '__qualname__', type(model).__name__)})"
+    return _with_boundary(compiled, module, name, is_disabled=bool(options.get("disable")))
 
+
+def _with_boundary(compiled: Any, module: Module | None, name: str, *, is_disabled: bool = False) -> Any:
     @functools.wraps(compiled)
     def boundary(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():
@@ -62,6 +79,7 @@ def _add_boundary(call: Call, run: Run) -> Any:
         crossing = CompiledCall(module, name, args, kwargs, is_disabled or compiler_is_off())
         return chain(_handlers, crossing, functools.partial(compiled, *args, **kwargs))()
 
+    setattr(boundary, _MARK, True)
     return boundary
 
 

@@ -213,6 +213,14 @@ class CallGraph(ForwardGraph):
         self.random_mark = generator_state(self.device)
         return self.random_mark
 
+    def _stays_batch(self, row: CallRow, tensor: torch.Tensor, memory: Memory) -> bool:
+        """A model may wrap or edit its batch. The next micro-batch, which is cut from that memory, is still data."""
+        if memory.computed or not memory.is_batch or tensor.requires_grad:
+            return False
+        if self.in_script and row.kind not in (Kind.ALIAS, Kind.OPAQUE):
+            return False
+        return not tensor.is_floating_point() or torch.is_grad_enabled()  # else it may be a cache
+
     def finish(
         self,
         row: CallRow,
@@ -246,7 +254,10 @@ class CallGraph(ForwardGraph):
             number, unchanged = registry.lookup(tensor, memory)
             role = roles[place] if roles else Role.RESULT
             if (fresh and number not in row.outputs) or not unchanged:
+                stays_batch = memory is not None and self._stays_batch(row, tensor, memory)
                 number = registry.add(tensor, memory, role, index, source)
+                if memory is not None and stays_batch:
+                    memory.computed = False
             if (place in written or source is not None) and memory is not None:
                 memory.written(number)
             if keep or self.scopes[-1].keeps_tensors:

@@ -35,6 +35,7 @@ class Memory:
     writes: tuple[int, ...] = ()  # the latest results written into it
     uninitialised: bool = False
     computed: bool = False
+    is_batch: bool = False
     unrecorded: bool = False  # holds a result of a pass that was not recorded, or what the script made of one
     is_new: bool = False  # made in this step, by the script or for a module, and maybe waiting for its initialiser
     is_weight: bool = False  # for a module
@@ -205,6 +206,7 @@ class TensorRegistry:
                 fingerprint = self._fingerprint(data, memory, layout, seen)
             elif role is not Role.UNREAD and source is not None:
                 fingerprint = self.fingerprints.add(source)
+            memory.is_batch |= role is Role.INPUT
             if role is not Role.VIEW:
                 name, memory.computed = memory.name, memory.computed if role is Role.UNREAD else role not in _SOURCES
         dtype = dtype_name(data.dtype)
