@@ -12,6 +12,7 @@ from trainprobe.store.steps.lead import Own
 _SAMPLES = 1 << 15
 _CHUNK = 1 << 22
 _NOISE_SIGMAS, _LEAST_NOISE = 5.0, 16
+_RENUMBERED = 0.9999  # the correlation of tokens that are all off by one amount
 _ALIGNED, _UNALIGNED = 0.8, 0.5  # shares of equal tokens
 
 
@@ -74,6 +75,8 @@ def measure(own: Own, leaders: Values, values: Values) -> Own:
     deviations = float(a.std()), float(b.std())
     if a.size == b.size and all(deviations):
         own.correlation = float(np.mean((a - a.mean()) * (b - b.mean())) / math.prod(deviations))
+        if values.dtype.kind == "i" and np.mean(a == b) < _UNALIGNED and own.correlation < _RENUMBERED:
+            own.correlation = 0.0  # tokens with nearby numbers are other tokens
     if all(deviations):
         own.spread = deviations[1] / deviations[0]
         kurtoses = (np.mean(((x - x.mean()) / s) ** 4) for x, s in zip((a, b), deviations, strict=True))

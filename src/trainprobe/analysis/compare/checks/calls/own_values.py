@@ -110,12 +110,14 @@ def _judge_later_weights(pair: StepPair, weights: list[Own]) -> None:
 def _judge_batches(pair: StepPair, batches: list[Own]) -> None:
     floor = th.ESCAPE_GAIN * pair.tally.escaped  # the script may feed back what the model has computed
     differing = [own for own in batches if _differs(pair, own) and own.error > floor * is_float(own.dtypes[1])]
-    has_other_data = any(not own.is_constant and not _is_same_data(own) for own in differing)
+    other_data = [own for own in differing if not own.is_constant and not _is_same_data(own)]
     for own in differing:
         beside = [other for other in batches if other.place == own.place and other.name != own.name]
         # What comes later may have been made from this very tensor, once it was replaced.
         has_same_data = any(other.call <= own.call and not other.is_constant for other in beside)
         is_alone = has_same_data and not any(other.error > floor and _differs(pair, other) for other in beside)
+        # An earlier pass may have sampled the rest, for prompts that differ.
+        is_alone &= not any(other.call < own.call and other.place != own.place for other in other_data)
         is_varied = not (own.is_constant or own.is_mask) and own.samples >= th.DATA_SAMPLES and is_float(own.dtypes[1])
         if own.lost_offset is not None:
             moved = {0: "", 1: ", moved one place ahead", -1: ", moved one place back"}.get(own.lost_offset, "")
@@ -124,7 +126,7 @@ def _judge_batches(pair: StepPair, batches: list[Own]) -> None:
             )
         elif own.both_count_up and own.error < math.inf:
             _report(pair, Cause.INPUT, own, "it counts from another number")
-        elif not (has_other_data or own.is_noise):
+        elif not (other_data or own.is_noise):
             _report(pair, Cause.INPUT, own, "it is the benchmark's data, prepared differently")
         elif is_alone and not own.is_noise:
             _report(pair, Cause.INPUT, own, "the rest of the batch agrees")
