@@ -114,6 +114,29 @@ def test_a_function_compiled_before_recording_began_is_left_alone(record):
     assert record.result == plain
 
 
+@pytest.mark.parametrize("compiled", ["function", "module", "layer"])
+def test_a_model_compiled_before_recording_began_trains_as_it_would(compiled, record):
+    def job():
+        torch._dynamo.reset()
+        model = mlp()
+        if compiled != "function":
+            (model if compiled == "module" else model[0]).compile(backend="aot_eager")
+        forward = torch.compile(lambda x: model(x), backend="aot_eager") if compiled == "function" else model
+
+        def train():
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for _ in range(3):
+                forward(torch.ones(2, model[0].in_features)).square().mean().backward()
+                optimizer.step()
+            return [weight.tolist() for weight in model.parameters()]
+
+        return train
+
+    plain = job()()
+    assert steps(record(job())) == [0, 1, 2]
+    assert record.result == plain
+
+
 @pytest.mark.acceptance
 def test_compiled_code_is_compared_with_eager_code(record):
     def model(activation):

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch import _guards
 from torch._C import _autograd, _profiler
 from torch.autograd import Variable
 from torch.autograd.function import _SingleLevelFunction
@@ -34,6 +35,7 @@ SITES = CallSites(os.path.dirname(torch.__file__))
 
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 is_tracing = torch._C._get_tracing_state
+_tracing_context = getattr(_guards.TracingContext, "try_get", _guards.TracingContext.get)  # `get` in PyTorch 2.1
 _graph_task = torch._C._current_graph_task_id
 _is_transforming = torch._C._are_functorch_transforms_active
 next_sequence: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr", lambda: -1)
@@ -67,6 +69,11 @@ def is_capturing() -> bool:
         if module.is_initialized() and module.is_current_stream_capturing():
             return True
     return bool(captures)
+
+
+def is_compiler_at_work() -> bool:
+    """Also while it traces a backward pass, where `is_compiling` is False."""
+    return _tracing_context() is not None
 
 
 def can_observe() -> bool:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import gc
 import inspect
 import sys
 import threading
@@ -23,6 +22,7 @@ from trainprobe.collect.backends.pytorch.compiled.capture import note_traced_cal
 from trainprobe.collect.backends.pytorch.compiled.program import Program, Unsupported
 from trainprobe.collect.backends.pytorch.internals import CALL_METHOD, COMPILE, compiler_is_off, is_compiling
 from trainprobe.collect.hooks import Call, Run, Subscriptions, chain
+from trainprobe.collect.module_tree import instances_of
 
 
 @dataclasses.dataclass(slots=True)
@@ -49,12 +49,11 @@ def around_compiled(subscriptions: Subscriptions, handler: Callable[[CompiledCal
 
 def _add_late_boundaries() -> None:
     """Under the Python API, the script may have called `module.compile()` before our hooks were there."""
-    for module in gc.get_objects():
-        if issubclass(type(module), Module):
-            compiled = vars(module).get(internals.COMPILED_CALL_METHOD)
-            if compiled is not None and not hasattr(compiled, _MARK):
-                name = f"torch.compile({type(module).__name__})"
-                vars(module)[internals.COMPILED_CALL_METHOD] = _with_boundary(compiled, module, name)
+    for module in instances_of(Module):
+        compiled = vars(module).get(internals.COMPILED_CALL_METHOD)
+        if compiled is not None and not hasattr(compiled, _MARK):
+            name = f"torch.compile({type(module).__name__})"
+            vars(module)[internals.COMPILED_CALL_METHOD] = _with_boundary(compiled, module, name)
 
 
 def _add_boundary(call: Call, run: Run) -> Any:

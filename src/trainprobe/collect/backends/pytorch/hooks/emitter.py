@@ -152,7 +152,7 @@ class Emitter:
 
     def _backward_called(self, call: Call, run: Run) -> Any:
         session = self._session
-        if session.is_finished:
+        if session.is_finished or internals.is_compiler_at_work():
             return run()
         event = internals.backward_of(call)
         roots, trains = event.roots, event.trains
