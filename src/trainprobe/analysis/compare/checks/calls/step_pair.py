@@ -149,6 +149,7 @@ class StepPair:
         if gap.mismatch:
             return explained < math.inf
         is_few = gap.doubt == 1  # stored whole. A sum in a narrow dtype may be off by whole roundings.
+        is_few |= gap.relative < self.precision.working  # it comes from the few roundings that went the other way
         margin = (th.MARGIN if is_few else self.margin) * (self.later_margin if self.disturbed else 1)
         return gap.relative > self.tally.tolerance and gap.least > margin * max(explained, gap.blur)
 
