@@ -102,3 +102,13 @@ def test_the_same_experts_are_a_near_tie_without_following(tmp_path):
     assert "choice-forced" in codes(follow(tmp_path, both))
     train(tmp_path / "plain", 1, recording={"steps": "0-1"}, **both | {"sdpa": True})
     assert "near-tie" in codes(trainprobe.compare(tmp_path / "bench", tmp_path / "plain"))
+
+
+@pytest.mark.acceptance
+def test_a_float32_scan_inside_a_bfloat16_model_matches(tmp_path):
+    """With this seed, a state's error comes from a single rounding that went the other way."""
+    from benchmarks.sweep import SEEN, pairs
+
+    bench, target = next(jobs for label, *jobs in pairs("mamba", SEEN["mamba"], 4, True) if label == "mamba bfloat16")
+    comparison = trainprobe.compare(bench.record(tmp_path / "bench", 2), target.record(tmp_path / "target", 2))
+    assert comparison.verdict == "match", comparison.findings[:3]
