@@ -62,7 +62,7 @@ class Comparison:
 
     @property
     def is_followed(self) -> bool:
-        return len(self.runs) == 2 and isinstance(self.runs[1].manifest.get("follow"), dict)
+        return len(self.runs) == 2 and self.runs[1].is_follower
 
     @property
     def findings(self) -> list[Finding]:

@@ -84,7 +84,7 @@ def measure(own: Own, leaders: Values, values: Values) -> Own:
     elif any(deviations):
         own.spread = math.inf if deviations[1] else 0.0
     apart = abs(float(a.mean() - b.mean()))
-    own.shift = apart / max(deviations) if any(deviations) else math.inf * bool(apart) if apart else 0.0
+    own.shift = apart / max(deviations) if any(deviations) else math.inf if apart else 0.0
     own.is_noise = leaders.dtype.kind == "f" and any(_is_like(a, *law) and _is_like(b, *law) for law in _LAWS)
     a.sort()
     b.sort()

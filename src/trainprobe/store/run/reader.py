@@ -41,6 +41,10 @@ class Run:
     workers: dict[int, Worker]
     offset: int = 0  # the number under which its step 0 is stored
 
+    @property
+    def is_follower(self) -> bool:
+        return bool(self.manifest.get("follow"))
+
     def renumbered(self, offset: int) -> Run:
         """The run as it is from its step `offset` on, with that as step 0."""
         workers = {

@@ -28,6 +28,10 @@ class Point:
     step_counts: dict[str, int] = dataclasses.field(default_factory=dict)  # by weight: its optimizer's earlier updates
     generators: dict[str, str] = dataclasses.field(default_factory=dict)  # a hash of each one's state
 
+    @property
+    def updates(self) -> int | None:
+        return max(self.step_counts.values(), default=None)
+
 
 def point_of(
     calls: Sequence[CallRow], tensors: Sequence[TensorRow], rows: NDArray[np.float32], digests: NDArray[np.int64]

@@ -71,8 +71,7 @@ def timeline_of(run: Run) -> Timeline:
     positions = {}
     for step, folder in run.workers[min(run.workers)].steps.items():
         point = read_point(folder)
-        updates = max(point.step_counts.values(), default=None)
-        positions[step] = Position(point.weights_sketch or None, updates, point.batch_digest or None)
+        positions[step] = Position(point.weights_sketch or None, point.updates, point.batch_digest or None)
     return Timeline(positions, run.losses.skipped)
 
 

@@ -27,7 +27,7 @@ def judge_bits(comparison: Comparison, *, is_exact: bool) -> None:
     is_identical = False if origin is not None or later is not None else True if is_known else None
     comparison.compared |= {"exact": is_exact, "bit_identical": is_identical}
     if not is_exact:
-        if origin is not None and not (unknown or comparison.faults or comparison.runs[1].manifest.get("follow")):
+        if origin is not None and not (unknown or comparison.faults or comparison.is_followed):
             comparison.remarks.append(dataclasses.replace(_finding(origin), severity="info"))
         elif later is not None and is_known and comparison.verdict == "match":
             comparison.remarks.append(dataclasses.replace(later, severity="info", evidence={}))

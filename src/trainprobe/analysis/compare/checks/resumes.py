@@ -30,7 +30,7 @@ _OF_A_PART = {
 def offset_between(bench: Run, target: Run, given: int | None) -> Offset:
     """The one that was `given`, or else the one that is found. A follower has its leader's steps."""
     if given is None:
-        follows = any(run.manifest.get("follow") for run in (bench, target))
+        follows = bench.is_follower or target.is_follower
         return Offset() if follows else find_offset(timeline_of(bench), timeline_of(target))
     check_shared(given, _steps(bench), _steps(target))
     return Offset(given)
@@ -75,7 +75,7 @@ def name_parts_across_layouts(comparison: Comparison, offset: int) -> None:
     workers = [run.workers[min(run.workers)] for run in comparison.runs]
     if all(first in worker.steps for worker in workers):
         points = [read_point(worker.steps[first]) for worker in workers]
-        ours, theirs = (max(point.step_counts.values(), default=None) for point in points)
+        ours, theirs = (point.updates for point in points)
         are_updated = all(first not in run.losses.skipped for run in comparison.runs)
         if (ours or 0) != (theirs or 0) and are_updated and all(point.weights_sketch for point in points):
             blank = Origin(Cause.UNRESTORED, Phase.OPTIMIZER, "", "", "", 0, "", 0, step=first, error=math.nan)

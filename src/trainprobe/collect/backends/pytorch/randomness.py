@@ -16,17 +16,30 @@ _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", 
 _MAX_RATES = 16
 
 
-def generator_module(device: torch.device | None) -> Any:
+def _generator_module(device: torch.device | None) -> Any:
     """Such as `torch.cuda`. None for a device that draws from the host's generator."""
     module = getattr(torch, device.type, None) if device is not None and device.type != "cpu" else None
     return module if hasattr(module, "get_rng_state") else None
+
+
+def rng_state(device: torch.device) -> torch.Tensor:
+    """Of the generator that the device draws from."""
+    module = _generator_module(device)
+    return torch.get_rng_state() if module is None else module.get_rng_state(device)
+
+
+def set_rng_state(state: torch.Tensor, device: torch.device) -> None:
+    if (module := _generator_module(device)) is None:
+        torch.set_rng_state(state)
+    else:
+        module.set_rng_state(state, device)
 
 
 def generator_state(device: torch.device | None) -> int:
     """A hash, never 0, of the host's generator and the device's. Both states live on the host."""
     with undisturbed():
         state = zlib.crc32(to_numpy(torch.get_rng_state()).data)
-        if (backend := generator_module(device)) is not None:
+        if (backend := _generator_module(device)) is not None:
             state = zlib.crc32(to_numpy(backend.get_rng_state(device)).data, state)
     return state + 1
 

@@ -16,6 +16,7 @@ from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair, m
 from trainprobe.analysis.compare.checks.calls.unwritten import is_side_result
 from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.analysis.compare.origins import Cause, Origin
+from trainprobe.common.module_paths import owner_of
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.numerics.fingerprint import DIGEST_KINDS
 from trainprobe.store.run.schema import Kind, Phase, Role
@@ -122,7 +123,7 @@ class _Trace:
                 continue
             if name:
                 origin = self._origin(t, link, f"`{name}`", phase=Phase.WEIGHT)
-                origin.module = name.rpartition(".")[0]
+                origin.module = owner_of(name)
                 return origin
             if theirs.role[link.target] is Role.SAMPLE:
                 state = f"the optimizer's state `{link.name.removeprefix('sample.')}` of `{calls.output_names[t][0]}`"

@@ -27,7 +27,7 @@ def compare_runs(bench: Run, target: Run, options: Options) -> Comparison:
     """Compare the ranks and steps that `bench` and `target`, of one layout, both have, call by call."""
     if isinstance(follow := bench.manifest.get("follow"), dict):
         raise TrainprobeError(f"{bench.folder.path} is a follower; name its leader first: {follow.get('run')}")
-    if options.exact and target.manifest.get("follow"):
+    if options.exact and target.is_follower:
         raise TrainprobeError(f"{target.folder.path} has taken its leader's bits; for --exact, record without --follow")
     ranks, total = sorted(bench.workers.keys() & target.workers.keys()), _Total()
     with options.open_pool(len(ranks)) as pool:
@@ -134,7 +134,7 @@ def _conclude(bench: Run, target: Run, total: _Total) -> Comparison:
     comparison = Comparison(compared, (bench, target), losses=total.losses, mapping=total.mapping, marks=total.marks)
     comparison.bits, comparison.unrestored, comparison.has_drifted = total.bits, total.unrestored, total.has_drifted
     faults = [origin for origin in origins if origin.is_fault]
-    if target.manifest.get("follow"):
+    if target.is_follower:
         faults = worst_first(faults)
     else:
         del faults[th.LISTED_ORIGINS :]
@@ -145,7 +145,7 @@ def _conclude(bench: Run, target: Run, total: _Total) -> Comparison:
     is_mode_fault = any(origin.cause is Cause.MODE for origin in faults)
     comparison.remarks += (r for r in total.remarks.values() if not (is_mode_fault and r.code == Cause.MODE.value))
     if origins:
-        comparison.spread = [] if target.manifest.get("follow") else _spread(total.spread)
+        comparison.spread = [] if target.is_follower else _spread(total.spread)
     else:
         comparison.sharpness = total.sharpness.summary()
         if len(comparison.doubts) == len(total.doubts):  # no rank or step is missing

@@ -14,6 +14,7 @@ from trainprobe.analysis.compare.checks.calls.bits import same_bits
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.analysis.compare.restoring import DRIFTED, Part, numbers_differ
+from trainprobe.common.module_paths import owner_of
 from trainprobe.store.run.schema import Kind, Phase, Role
 from trainprobe.store.steps.point import read_point
 from trainprobe.store.steps.step import Step
@@ -110,7 +111,7 @@ class _Resume:
                 len(wrong) > 1
             )
             part, origin = self._at(Part.WEIGHTS, t, detail + self._rounding(wrong), link)
-            origin.module = link.name.rpartition(".")[0]
+            origin.module = owner_of(link.name)
             yield part, origin
         elif worst is not None:
             message = f"all weights differ a little at the resume, `{worst[1].name}` by {self._apart(worst[1]):.1e}"

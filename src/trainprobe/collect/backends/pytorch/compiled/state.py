@@ -11,6 +11,7 @@ import torch
 
 from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.compiled.program import Modes
+from trainprobe.collect.backends.pytorch.randomness import rng_state, set_rng_state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +23,7 @@ class State:
     def now(cls, devices: Iterable[torch.device]) -> State:
         own = dict.fromkeys((torch.device("cpu"), *devices))
         kinds = filter(torch.amp.is_autocast_available, dict.fromkeys(device.type for device in own))
-        generators = {device: _generator(device) for device in own}
+        generators = {device: rng_state(device) for device in own}
         return cls(Modes(torch.is_grad_enabled(), tuple(map(_autocast, kinds))), generators)
 
     def has_same_draws(self, other: State) -> bool:
@@ -43,14 +44,7 @@ class State:
 
     def set_generators(self) -> None:
         for device, state in self.generators.items():
-            if device.type == "cpu":
-                torch.set_rng_state(state)
-            else:
-                getattr(torch, device.type).set_rng_state(state, device)
-
-
-def _generator(device: torch.device) -> torch.Tensor:
-    return torch.get_rng_state() if device.type == "cpu" else getattr(torch, device.type).get_rng_state(device)
+            set_rng_state(state, device)
 
 
 def _autocast(device: str) -> tuple[str, Any, bool]:

@@ -16,7 +16,7 @@ from trainprobe.collect.backends.pytorch.follow import attention
 from trainprobe.collect.backends.pytorch.follow.tensors import Tensors, to_device
 from trainprobe.collect.backends.pytorch.internals import DispatchMode, undisturbed, without_function_modes
 from trainprobe.collect.backends.pytorch.operators import Operator, parameters_of_call
-from trainprobe.collect.backends.pytorch.randomness import generator_module, generator_state
+from trainprobe.collect.backends.pytorch.randomness import generator_state, rng_state, set_rng_state
 from trainprobe.collect.backends.pytorch.record.recorder import Recorder
 from trainprobe.collect.backends.pytorch.record.tensor_registry import PLAIN_TENSORS
 from trainprobe.collect.follow.party import Choice, Party, Values
@@ -112,7 +112,7 @@ class Operators:
 
     def _before_dropout(self, call: Call, tensor: torch.Tensor) -> tuple[int, torch.Tensor, torch.Tensor]:
         with undisturbed():
-            return self._state(call), _rng_state(tensor.device), tensor.detach() == 0
+            return self._state(call), rng_state(tensor.device), tensor.detach() == 0
 
     def _masks(
         self, function: Callable[..., Any], result: torch.Tensor, state: int, rng: torch.Tensor, zeros: torch.Tensor
@@ -121,12 +121,12 @@ class Operators:
         with undisturbed():
             own, has_zeros = result.detach() != 0, bool(zeros.any())
         if has_zeros:
-            after = _rng_state(result.device)
-            _set_rng_state(rng, result.device)
+            after = rng_state(result.device)
+            set_rng_state(rng, result.device)
             try:
                 own = own | (zeros & (function(torch.ones_like(result)) != 0))
             finally:
-                _set_rng_state(after, result.device)
+                set_rng_state(after, result.device)
         if (taken := self._share(own, state)) is None:
             return None
         with undisturbed():
@@ -215,18 +215,6 @@ def _call_on(call: Call, tensor: torch.Tensor) -> Any:
     if call.args:
         return call.function(tensor, *call.args[1:], **call.kwargs)
     return call.function(**call.kwargs | {"input": tensor})
-
-
-def _rng_state(device: torch.device) -> torch.Tensor:
-    module = generator_module(device)
-    return torch.get_rng_state() if module is None else module.get_rng_state(device)
-
-
-def _set_rng_state(state: torch.Tensor, device: torch.device) -> None:
-    if (module := generator_module(device)) is None:
-        torch.set_rng_state(state)
-    else:
-        module.set_rng_state(state, device)
 
 
 class _InnerDraws(DispatchMode):
