@@ -17,6 +17,7 @@ __all__ = [
     "analyze",
     "compare",
     "explain_memory",
+    "explain_selfcheck",
     "load_batch",
     "mark",
     "memory",
@@ -28,6 +29,7 @@ __all__ = [
     "records",
     "reference",
     "save",
+    "selfcheck",
     "span",
     "subscribe",
 ]
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from trainprobe.api.overflow import overflow
     from trainprobe.api.precheck import precheck, reference
     from trainprobe.api.records import records, subscribe
+    from trainprobe.api.selfcheck import explain_selfcheck, selfcheck
     from trainprobe.errors import TrainprobeError
     from trainprobe.findings import Finding
     from trainprobe.train.trainer import Trainer
@@ -54,6 +57,7 @@ _HOMES = {
     "analyze": "api.analyze",
     "compare": "api.compare",
     "explain_memory": "api.collecting",
+    "explain_selfcheck": "api.selfcheck",
     "load_batch": "api.collecting",
     "mark": "api.collecting",
     "memory": "api.collecting",
@@ -65,6 +69,7 @@ _HOMES = {
     "records": "api.records",
     "reference": "api.precheck",
     "save": "api.collecting",
+    "selfcheck": "api.selfcheck",
     "span": "api.collecting",
     "subscribe": "api.records",
 }

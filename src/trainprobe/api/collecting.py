@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.collect import attach
-from trainprobe.collect.follow.ending import FollowerEnded
+from trainprobe.collect.ending import JobEnded
 from trainprobe.collect.preparing import PreparedRun
 from trainprobe.collect.profile import profiler
 from trainprobe.collect.settings import (
@@ -53,7 +53,7 @@ def collecting(name: str, settings: Settings, *, overwrite: bool) -> Iterator[bo
         attach.start(settings)
         try:
             yield True
-        except FollowerEnded as ended:
+        except JobEnded as ended:
             if ended.error is not None:
                 attach.stop(ended.error)
                 raise ended.error from ended.__cause__

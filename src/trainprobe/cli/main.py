@@ -18,8 +18,8 @@ from trainprobe.findings import Finding
 
 # The files of commands/, in the order of --help.
 _COMMANDS = (
-    "migrate config_check launch diagnose monitor watch record precheck overflow compare profile analyze memory view "
-    "train tokenize export"
+    "migrate config_check launch diagnose monitor watch record selfcheck precheck overflow compare profile analyze "
+    "memory view train tokenize export"
 ).split()
 _SPELLINGS = {"config-check": "config_check", "analyse": "analyze"}
 

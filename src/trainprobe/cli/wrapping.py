@@ -7,7 +7,8 @@ import contextlib
 import os
 import shutil
 import signal
-from collections.abc import Callable, Collection, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.errors import TrainprobeError, notify
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from trainprobe.collect.settings import Settings
     from trainprobe.store.folder import Folder
 
-_COLLECTORS = ("record", "precheck", "monitor", "profile", "memory")
+_COLLECTORS = ("record", "selfcheck", "precheck", "monitor", "profile", "memory")
 
 
 def add_job(parser: Any, group: Any = None, *, ranks: str = "all; with over 64 ranks, only rank 0") -> None:
@@ -73,6 +74,37 @@ def collect(arguments: argparse.Namespace, settings: Settings) -> tuple[int, boo
     ) as prepared:
         code = run_job(command, settings if prepared.is_written else None)
     return prepared.exit_code(code), prepared.is_written
+
+
+def collect_for_verdict(arguments: argparse.Namespace, settings: Settings) -> int:
+    """Runs the job for a command that then judges its run. Returns the job's exit code."""
+    from trainprobe.store.folder import open_folder
+    from trainprobe.store.run.reader import find_workers
+
+    words = command_words(arguments)
+    if len(words) == 1 and not (words[0].endswith(".py") or os.path.exists(words[0]) or shutil.which(words[0])):
+        raise TrainprobeError(f"there is no run or command {words[0]}; check the path")
+    with _stdout_to_stderr(arguments.json):
+        code, is_written = collect(arguments, settings)
+    if not is_written or (code >= 0 and not find_workers(open_folder(settings.run))):
+        cause = f"the job failed with exit code {code}" if code else "no chosen step of a chosen rank ran a model"
+        raise TrainprobeError(
+            f"nothing was recorded: {cause}; check the job, --steps, and that its Python has trainprobe installed"
+        )
+    return code
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr(is_wanted: bool) -> Iterator[None]:
+    sys.stdout.flush()
+    saved = os.dup(1)
+    try:
+        if is_wanted:
+            os.dup2(2, 1)
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def collect_steps(

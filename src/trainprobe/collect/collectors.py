@@ -24,6 +24,7 @@ _BACK_END = "trainprobe.collect.backends.{framework}"
 COLLECTORS = {
     "profile": Registration("profiling", f"{_BACK_END}.profiler:Profiler"),
     "record": Registration("recording", f"{_BACK_END}.record.hooks:RecordingHooks"),
+    "selfcheck": Registration("self-checking", f"{_BACK_END}.selfcheck.collector:Selfcheck"),
     "memory": Registration("memory tracking", f"{_BACK_END}.memory.tracker:Tracker"),
     "monitor": Registration("monitoring", f"{_BACK_END}.monitor.monitor:Monitor"),
 }

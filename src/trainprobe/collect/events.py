@@ -64,6 +64,9 @@ class Job(Protocol):
 
     def close(self, *, failed: bool) -> None: ...
 
+    def block_ended(self, error: BaseException | None) -> None:
+        """As if the job had ended with this."""
+
 
 class Collector:
     """Override the events that you need, and register the class in `collectors.py`.

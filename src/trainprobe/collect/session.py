@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
 
 from trainprobe.collect.collectors import COLLECTORS, CollectorPlan, collector_of
 from trainprobe.collect.config.run_configuration import RunConfiguration
+from trainprobe.collect.ending import end_job
 from trainprobe.collect.events import Collector
-from trainprobe.collect.follow.ending import end_follower
 from trainprobe.collect.hooks import Run, Subscriptions, chain
 from trainprobe.collect.patches import Patches
 from trainprobe.collect.preparing import run_to_join
@@ -157,6 +157,8 @@ class BaseSession(abc.ABC, Generic[R]):
         for part in plan.parts:
             if part is not plan.memory or not plan.first_tracked_step:
                 self._add(part)
+        if plan.record and plan.record.selfcheck:  # it shares the recorder's run
+            self._add(dataclasses.replace(plan.record, kind="selfcheck"))
         if self.tracker is not None and not plan.monitor:
             self.configuration.close()  # reading the weights would allocate
 
@@ -292,8 +294,8 @@ class BaseSession(abc.ABC, Generic[R]):
         if self._settings.kind == "profile":
             self.configuration.close()  # reading the weights would be part of the profile
         for kind, collector in reversed(self.collectors.items()):
-            if kind in self._folders:
-                collector.open(self._folders[kind], rank, world_size)
+            if (folder := self._folders.get("record" if kind == "selfcheck" else kind)) is not None:
+                collector.open(folder, rank, world_size)
         self._begin_step()
 
     def stand_down(self) -> None:
@@ -428,7 +430,7 @@ class BaseSession(abc.ABC, Generic[R]):
     def _has_steps_left(self) -> bool:
         """Whether a collector has any use for this step's number, other than for its loss."""
         plan = self._plan
-        if plan.monitor or plan.memory or (self.profiler is not None and self.profiler.is_open):
+        if plan.monitor or plan.memory or plan.first.selfcheck or (self.profiler is not None and self.profiler.is_open):
             return True
         return any(part.wants_steps_from(self._clock.step) for part in plan.parts)
 
@@ -550,9 +552,9 @@ class BaseSession(abc.ABC, Generic[R]):
         self._finished = True
         if os.environ.get("TRAINPROBE_DEBUG"):
             sys.excepthook(type(error), error, error.__traceback__)
-        if self._settings.follow is not None:
+        if self._settings.follow is not None or self._settings.selfcheck:
             self.safely(self._finish)
-            end_follower(self._settings, self.block_ended, error)
+            end_job(self._settings, self.block_ended, error)
         if isinstance(error, OSError):
             cause = f"cannot write to {self._settings.run}: {error.strerror or error}"
         else:

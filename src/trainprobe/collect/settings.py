@@ -15,7 +15,7 @@ AIC_METRICS = (
     "PipeUtilization", "ArithmeticUtilization", "Memory", "MemoryL0", "MemoryUB", "MemoryAccess",
     "ResourceConflictRatio", "L2Cache", "AiCoreNone",
 )  # fmt: skip
-_LEFT_OUT = ("profile", "memory", "lead", "follow")  # of a manifest, unless they are set
+_LEFT_OUT = ("profile", "memory", "lead", "follow", "selfcheck")  # of a manifest, unless they are set
 DEFAULT_BUDGET = 250_000  # calls in one step's forward passes without gradients
 EVALUATION_PASSES = 4  # scripts evaluate on hundreds of batches between two optimizer steps
 
@@ -95,6 +95,7 @@ class Settings:
     budget: int | None = None
     lead: LeadOptions | None = None
     follow: FollowOptions | None = None
+    selfcheck: int | None = None  # after this many steps, rerun the model and end the job
     command_id: str = ""  # of the command around the job on this node, which will store the job's exit code
     replaces: bool = False  # that command has set an earlier run aside
     kind: str = ""  # a key of `COLLECTORS`; by default, the one whose options are given

@@ -10,7 +10,7 @@ from trainprobe.collect.follow.models import Models
 from trainprobe.collect.hooks import Call, Hook, Run, Subscriptions
 from trainprobe.errors import notify
 
-_SAVING = Hook(
+SAVING = Hook(
     "torch.save",
     "torch.distributed.checkpoint.save",
     "safetensors.torch.serialize_file",
@@ -20,21 +20,27 @@ _SAVING = Hook(
 _DEPTH = 4
 
 
+def writes_file(call: Call) -> bool:
+    """For a call of `SAVING`."""
+    given = [*call.args, *call.kwargs.values()]
+    return bool(given) and not any(isinstance(value, io.BytesIO) for value in given[1:])
+
+
 class SkippedSaves:
     def __init__(self, models: Models) -> None:
         self._models, self._subscriptions = models, Subscriptions()
-        self._subscriptions.around(_SAVING, self._saving)
+        self._subscriptions.around(SAVING, self._saving)
 
     def refresh(self) -> None:
         """The script may have imported another library since."""
-        _SAVING.refresh()
+        SAVING.refresh()
 
     def close(self) -> None:
         self._subscriptions.close()
 
     def _saving(self, call: Call, run: Run) -> Any:
         given = [*call.args, *call.kwargs.values()]
-        if not given or any(isinstance(value, io.BytesIO) for value in given[1:]):
+        if not writes_file(call):
             return run()
         names = {weight.name for model in self._models for weight in model.weights if weight.is_parameter}
         if call.name != "save_checkpoint" and not self._holds_weights(given[0], names, _DEPTH):

@@ -21,13 +21,13 @@ _INCIDENTAL = {
 }  # fmt: skip
 _TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")  # autocast's functions do, from PyTorch 2.4
 _PYTHON_DTYPES = {bool: "bool", int: "int64", float: "float64"}
-_ARGUMENTS = Arguments(torch.Tensor, torch.dtype, dtype_name, frozenset(_INCIDENTAL), (torch.device, torch.dtype))
-tensors_in, plain = _ARGUMENTS.tensors_in, _ARGUMENTS.plain
+ARGUMENTS = Arguments(torch.Tensor, torch.dtype, dtype_name, frozenset(_INCIDENTAL), (torch.device, torch.dtype))
+tensors_in, plain = ARGUMENTS.tensors_in, ARGUMENTS.plain
 
 
 def split(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Named, dict[str, Any]]:
     """A call's tensors, and its other arguments by name."""
-    tensors, values = _ARGUMENTS.split(parameters_of_call(operator, args, kwargs), operator.defaults, args, kwargs)
+    tensors, values = ARGUMENTS.split(parameters_of_call(operator, args, kwargs), operator.defaults, args, kwargs)
     return tensors, {} if operator.only_converts else values
 
 
@@ -42,7 +42,7 @@ def replay_text(args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Named) -
             return ""
         if not tensor.is_contiguous():
             strides[str(slot)] = tensor.stride()
-    call = _ARGUMENTS.encode(args, kwargs, tensors, _encode_constant)
+    call = ARGUMENTS.encode(args, kwargs, tensors, _encode_constant)
     if call is None:
         return ""
     call["autocast"] = autocast_dtype(tensors[0][1].device.type) if tensors else None

@@ -90,6 +90,15 @@ def compiler_is_off() -> bool:
     return bool(is_disabled) or getattr(stance, "stance", "") == "force_eager"
 
 
+def compiler_turned_off() -> contextlib.AbstractContextManager[object]:
+    """Code that has been compiled runs eagerly meanwhile."""
+    if hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    torch._dynamo.reset()
+    patched: contextlib.AbstractContextManager[object] = torch._dynamo.config.patch(disable=True)
+    return patched
+
+
 # Keeping our own work out of the job's.
 
 without_function_modes = torch._C.DisableTorchFunction

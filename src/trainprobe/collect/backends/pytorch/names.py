@@ -62,6 +62,14 @@ def unwrapped(module: Module) -> Module:
     return unwrapped(inner[0]) if inner else module
 
 
+def inside_replicas(module: Module) -> Module:
+    """Without the wrappers that only compile a model or average its gradients."""
+    inner = uncompiled(module)
+    if _is_hidden(module, "module") and type(module).__name__ != "Float16Module":
+        inner = dict(_children(module)).get("module", module)
+    return module if inner is module else inside_replicas(inner)
+
+
 def has_weights(module: Module) -> bool:
     """False for a loss or a data transform, whose calls are no forward pass."""
     return next(module.parameters(), None) is not None or next(module.buffers(), None) is not None

@@ -16,9 +16,10 @@ from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.findings import Finding
 from trainprobe.numerics.dtypes import unit
 from trainprobe.store.run.schema import Kind, Phase, Role
+from trainprobe.store.steps.step import Step
 
 
-def first_bad_recomputation(side: Side) -> tuple[int, Distance] | None:
+def first_bad_recomputation(side: Side | Step) -> tuple[int, Distance] | None:
     """A recomputed call must repeat its own run's forward pass."""
     calls, tensors = side.calls, side.tensors
     for call in (call for call, phase in enumerate(calls.phase) if phase == Phase.RECOMPUTE):

@@ -22,6 +22,7 @@ from trainprobe.analysis.compare.error_model.side import Side
 from trainprobe.analysis.compare.origins import Cause, Origin
 from trainprobe.numerics.dtypes import is_float
 from trainprobe.store.run.schema import OVERWRITTEN, Kind, Phase, Role
+from trainprobe.store.steps.step import Step
 
 _SELECTS = re.compile(
     "getitem|narrow|select|split.*|chunk|unbind|gather|index_select|take.*|masked_(select|fill)|where|embedding"
@@ -51,7 +52,7 @@ def _readers(side: Side) -> dict[int, list[int]]:
     return readers
 
 
-def is_side_result(side: Side, call: int, place: int) -> bool:
+def is_side_result(side: Side | Step, call: int, place: int) -> bool:
     """A kernel's further result without a gradient. If it matters, the first result or the backward pass shows it."""
     tensor = side.calls.outputs[call][place]
     is_further = len(side.calls.outputs[call]) > 1 and not side.tensors.requires_grad[tensor]

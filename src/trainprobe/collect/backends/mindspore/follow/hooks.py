@@ -19,8 +19,8 @@ from trainprobe.collect.backends.mindspore.optimizers import states_of, weights_
 from trainprobe.collect.backends.mindspore.record.hooks import RecordingHooks
 from trainprobe.collect.backends.mindspore.record.recorder import Recorder
 from trainprobe.collect.backends.mindspore.values import tensors_in
+from trainprobe.collect.ending import end_job
 from trainprobe.collect.events import BackwardCall, ModuleCall
-from trainprobe.collect.follow.ending import end_follower
 from trainprobe.collect.follow.job import Parties
 from trainprobe.collect.follow.models import code_of
 from trainprobe.collect.follow.party import Party
@@ -49,7 +49,7 @@ class FollowingHooks(RecordingHooks):
         if self._parties.is_over(step, is_training=self._session.is_training):
             if communication.GlobalComm.INITED:
                 ops.AllReduce()(Tensor([0.0])).asnumpy()  # another rank may still need this one
-            end_follower(self._settings, self._session.block_ended)
+            end_job(self._settings, self._session.block_ended)
 
     def close(self) -> None:
         super().close()

@@ -19,8 +19,8 @@ from trainprobe.collect.backends.pytorch.operators import Operator
 from trainprobe.collect.backends.pytorch.record.hooks import RecordingHooks
 from trainprobe.collect.backends.pytorch.record.module_calls import named_inputs
 from trainprobe.collect.backends.pytorch.record.recorder import Recorder
+from trainprobe.collect.ending import end_job
 from trainprobe.collect.events import BackwardCall, ModuleCall
-from trainprobe.collect.follow.ending import end_follower
 from trainprobe.collect.follow.job import Parties
 from trainprobe.collect.follow.models import code_of
 from trainprobe.collect.follow.party import Party
@@ -63,7 +63,7 @@ class FollowingHooks(RecordingHooks):
         if self._parties.is_over(step, is_training=self._session.is_training):
             if torch.distributed.is_available() and torch.distributed.is_initialized():
                 torch.distributed.barrier()  # another rank may still need this one
-            end_follower(self._settings, self._session.block_ended)
+            end_job(self._settings, self._session.block_ended)
 
     def end_step(self) -> None:
         self._current = None

@@ -1,4 +1,4 @@
-"""Ending a follower, which is no valid training."""
+"""Ending a job on purpose: a follower, or one that is self-checked. Neither must go on to save its weights."""
 
 from __future__ import annotations
 
@@ -13,24 +13,25 @@ from trainprobe.collect.settings import Settings
 from trainprobe.errors import TrainprobeError, notify
 
 
-class FollowerEnded(BaseException):
+class JobEnded(BaseException):
     """Leaves the Python API's `with` block. No handler of the script's for errors must catch it."""
 
     def __init__(self, error: TrainprobeError | None) -> None:
         self.error = error
 
 
-def end_follower(
+def end_job(
     settings: Settings, close: Callable[[BaseException | None], None], error: Exception | None = None
 ) -> NoReturn:
-    """It holds another job's weights, so it must not go on to save them. Not even a `finally` block may run."""
+    """Under a command, not even a `finally` block of the script's may run."""
     refusal = None
     if error is not None:
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
         problem = f"following failed ({cause}); record both jobs without --lead and --follow"
+        problem = f"self-checking failed ({cause})" if settings.selfcheck else problem
         refusal = error if isinstance(error, TrainprobeError) else TrainprobeError(problem)
     if not settings.command_id:
-        raise FollowerEnded(refusal) from error
+        raise JobEnded(refusal) from error
     code = 0 if refusal is None else 2
     try:
         if refusal is not None:

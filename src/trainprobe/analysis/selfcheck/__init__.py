@@ -1,0 +1,1 @@
+"""The verdict of `selfcheck`, from what each rank found."""

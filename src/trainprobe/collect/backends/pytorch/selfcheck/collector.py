@@ -1,0 +1,98 @@
+"""The self-check of a PyTorch job."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from trainprobe.collect.backends.pytorch import internals
+from trainprobe.collect.backends.pytorch.names import Names, inside_replicas, named_weights
+from trainprobe.collect.backends.pytorch.operators import operator_name
+from trainprobe.collect.backends.pytorch.selfcheck.framework import PyTorch
+from trainprobe.collect.backends.pytorch.selfcheck.functions import Function, form_of, name_of
+from trainprobe.collect.backends.pytorch.selfcheck.optimizers import Stepped, check_optimizer
+from trainprobe.collect.events import Job, ModuleCall
+from trainprobe.collect.hooks import Call, Run, Subscriptions
+from trainprobe.collect.module_tree import instances_of, joined
+from trainprobe.collect.selfcheck.collector import BaseSelfcheck
+from trainprobe.collect.selfcheck.watching import Model
+from trainprobe.collect.settings import Settings
+from trainprobe.store.run.selfcheck import Outcome
+
+
+class Selfcheck(BaseSelfcheck):
+    def __init__(self, settings: Settings, job: Job) -> None:
+        self.framework = PyTorch()
+        super().__init__(settings, job)
+        self._names = Names()
+        self._awaited: Any = None  # the model inside the wrapper that is being called
+        self._has_compiled = False
+        self._stepped: dict[int, Stepped] = {}
+
+    def subscribe(self, subscriptions: Subscriptions) -> None:
+        subscriptions.around(internals.FUNCTION, self._function_called)
+
+    def _path(self, module: Any) -> str:
+        return self._names.path(module, search=True) or ""
+
+    def _model_of(self, call: ModuleCall) -> Any:
+        """A wrapper may move or cast the batch, so that is taken as late as it can be seen."""
+        self._has_compiled |= call.is_compiled
+        if call.module is None or not internals.can_observe():
+            return None
+        model = inside_replicas(call.module)
+        if call.is_pass or model is self._awaited:
+            self._awaited = None if call.is_sealed or model is call.module else model
+            return model if self._awaited is None else None
+        return None
+
+    def _builds_graph(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def _operator_name(self, call: Call) -> str:
+        return operator_name(call.function) if internals.can_observe() else ""
+
+    def _function_called(self, call: Call, run: Run) -> Any:
+        kept = self._job.safely(self._keep_call, call) if internals.can_observe() else None
+        result = run()
+        if kept is not None:
+            self._guarded(self._watch_results, kept, result)
+        return result
+
+    def _keep_call(self, call: Call) -> Any:
+        with self.framework.unseen(keeps_modes=True):
+            form = form_of(call, is_alone=self._world_size == 1)
+            return form and self._keep_function(name_of(call.args[0]), form, functools.partial(Function, call))
+
+    def _watch_results(self, function: Function, result: Any) -> None:
+        results = [own for own in self.framework.tensors(result) if own.requires_grad]
+        for place, tensor in enumerate(results if len(results) > 1 else ()):
+            self.framework.on_gradient(tensor, lambda _, place=place: function.used.add(place))  # type: ignore[misc]
+
+    def end_step(self) -> None:
+        """The first step has checked the compiled graphs. The next shows the calls inside them."""
+        if self._watch.backward[0]:
+            self._run_eagerly()
+
+    def _run_eagerly(self) -> None:
+        if self._has_compiled and not internals.compiler_is_off():
+            self._undone.enter_context(internals.compiler_turned_off())
+
+    def update_starts(self, optimizer: Any, gradients: Any) -> None:
+        self._stepped.setdefault(id(optimizer), Stepped.of(optimizer)).updates += 1
+
+    def _prepare_reruns(self) -> None:
+        self._run_eagerly()
+        for model in self._watch.models():
+            if not self.framework.is_sharded(model.root):
+                model.root.zero_grad()  # room for our own gradients
+
+    def _loader_sizes(self) -> set[int]:
+        return {vars(loader).get("batch_size") or 0 for loader in instances_of(torch.utils.data.DataLoader)}
+
+    def _check_optimizers(self, models: list[Model]) -> Iterator[Outcome]:
+        names = {id(own): joined(model.prefix, name) for model in models for _, name, own in named_weights(model.root)}
+        return (check_optimizer(self.framework, stepped, names) for stepped in self._stepped.values())
