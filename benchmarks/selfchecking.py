@@ -35,7 +35,7 @@ def _shaped(form: str):
 
 
 def check(name: str, dtype: torch.dtype, form: str, seed: int, path: pathlib.Path):
-    """None where the model takes no such batch."""
+    """The result, and whether the model really has the fault. None where the model takes no such batch."""
     torch.manual_seed(seed)
     model, loss_of = (SEEN | UNSEEN)[name]()
     torch.nn.Module.to(model.train(), dtype)
@@ -54,7 +54,18 @@ def check(name: str, dtype: torch.dtype, form: str, seed: int, path: pathlib.Pat
             loss_of(call, generator, dtype).backward()
             optimizer.step()
             optimizer.zero_grad()
-    return trainprobe.explain_selfcheck(path)
+    result = trainprobe.explain_selfcheck(path)
+    return result, result.verdict == "diverged" and form in ("left", "packed") and _really_leaks(model, form)
+
+
+def _really_leaks(model: torch.nn.Module, form: str) -> bool:
+    """Without trainprobe: the last 12 tokens of a row, or its 15 real ones, give other logits alone."""
+    inputs = _shaped(form)({"input_ids": torch.randint(3, 200, (2, 24))})
+    kept = 12 if form == "packed" else _LENGTHS[1]
+    with torch.no_grad():
+        among = model.float().eval()(**inputs).logits[1, -kept:]
+        alone = model(input_ids=inputs["input_ids"][1:2, -kept:]).logits[0]
+    return bool((among - alone).norm() > 0.01 * alone.norm())
 
 
 def sweep(arguments: argparse.Namespace, folder: pathlib.Path) -> None:
@@ -62,15 +73,16 @@ def sweep(arguments: argparse.Namespace, folder: pathlib.Path) -> None:
     for name in arguments.names or SEEN | UNSEEN:
         for form in arguments.forms:
             for dtype in (torch.float32, torch.bfloat16):
-                if (result := check(name, dtype, form, arguments.seed, folder)) is None:
+                if (found := check(name, dtype, form, arguments.seed, folder)) is None:
                     continue
-                totals[form].update(["Jobs", result.verdict])
+                result, is_real = found
+                totals[form].update(["Jobs", "Real leak" if is_real else result.verdict])
                 passed = [own["name"] for own in result.checks if own["status"] == "passed"]
                 totals[form]["Checks held"] += len(passed)
                 print(f"{name} {form} {dtype}: {result.verdict}; {' '.join(passed)}", flush=True)
                 for finding in result.findings:
                     print(f"    {finding.module} {finding.file}:{finding.line}: {finding.message}", flush=True)
-    columns = ("Jobs", "match", "inconclusive", "diverged", "Checks held")
+    columns = ("Jobs", "match", "inconclusive", "Real leak", "diverged", "Checks held")
     print("| Batch |", " | ".join(columns), "|\n|---|" + "---|" * len(columns))
     for form, counts in totals.items():
         print(f"| {form} |", " | ".join(str(counts[column]) for column in columns), "|")

@@ -8,17 +8,20 @@ from collections.abc import Iterator
 from trainprobe.analysis.compare.checks.calls.gradient_checks import first_bad_recomputation
 from trainprobe.analysis.compare.miscompilation import check_of, miscompilation, share
 from trainprobe.analysis.compare.origins import Cause
-from trainprobe.store.run.schema import COMPILED, UNCHECKED, Agreement, Kind, Phase
+from trainprobe.store.folder import Folder
+from trainprobe.store.run.manifest import read_json
+from trainprobe.store.run.schema import COMPILED, MARKER, UNCHECKED, Agreement, Kind, Phase
 from trainprobe.store.run.selfcheck import Check, Outcome, Status
 from trainprobe.store.steps.step import Step
 
 
-def recorded_outcomes(step: Step) -> Iterator[Outcome]:
-    yield _compiled(step)
+def recorded_outcomes(folder: Folder) -> Iterator[Outcome]:
+    step = Step(folder)
+    yield _compiled(step, has_graphs=bool(read_json(folder, MARKER).get("compiled")))
     yield _recomputed(step)
 
 
-def _compiled(step: Step) -> Outcome:
+def _compiled(step: Step, *, has_graphs: bool) -> Outcome:
     found = {call: check_of(step, call) for call, kind in enumerate(step.calls.kind) if kind == Kind.COMPILED}
     statuses = {own["status"]: call for call, own in reversed(found.items())}
     if Agreement.WRONG in statuses:
@@ -38,8 +41,8 @@ def _compiled(step: Step) -> Outcome:
         )
     for note in step.notes:
         if note.startswith((UNCHECKED, COMPILED, "a compiled graph is seen only")):
-            return Outcome(Check.COMPILED, Status.WARNED if found else Status.SKIPPED, note, "not-checked")
-    if found:
+            return Outcome(Check.COMPILED, Status.UNSURE, note)
+    if has_graphs:
         return Outcome(Check.COMPILED, Status.PASSED, "compiled code gives the results and gradients of eager code")
     return Outcome(Check.COMPILED, Status.SKIPPED, "nothing is compiled")
 

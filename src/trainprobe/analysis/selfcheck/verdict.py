@@ -13,7 +13,6 @@ from trainprobe.findings import Finding, Severity, strict_json, worst_first
 from trainprobe.store.run.reader import Run, open_run
 from trainprobe.store.run.schema import Phase
 from trainprobe.store.run.selfcheck import Check, Outcome, Report, Status, read_report
-from trainprobe.store.steps.step import Step
 
 _ADVICE = {
     "not-repeatable": "Run this call alone several times. Suspect a race in its kernel, or try another device.",
@@ -84,7 +83,7 @@ def judge_run(location: str | os.PathLike[str]) -> Selfcheck:
     outcomes = [
         (rank, outcome)
         for rank, worker in run.workers.items()
-        for outcome in (*reports[rank].outcomes, *recorded_outcomes(Step(worker.steps[min(worker.steps)])))
+        for outcome in (*reports[rank].outcomes, *recorded_outcomes(worker.steps[min(worker.steps)]))
     ]
     outcomes.sort(key=lambda pair: list(Check).index(pair[1].check))
     doubts = _doubts(run, reports)

@@ -43,7 +43,10 @@ def check_decoding(relations: Relations, *, is_causal: bool) -> Outcome:
         if (found.origin or found.refusal) and decoder.positions and not decoder.gives_positions:
             decoder.gives_positions = True
             if not ((given := decoder.compare()).origin or given.refusal):
-                return given.outcome(Check.DECODING, f"{_HOLDS}, if it is given `{decoder.positions[0]}`")
+                # transformers' convention is that the positions may be left out.
+                if found.refusal or decoder.cache != "past_key_values":
+                    return given.outcome(Check.DECODING, f"{_HOLDS}, if it is given `{decoder.positions[0]}`")
+                outcome.message += f", unless it is given `{decoder.positions[0]}`"
         return outcome
 
 

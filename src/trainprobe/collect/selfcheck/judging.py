@@ -16,9 +16,10 @@ from trainprobe.numerics.dtypes import facts, is_float
 _OVER_NOISE, _OVER_WIDE_NOISE = 4.0, 16.0
 _FLOOR = 1e-4
 _FLOOR_SPACINGS = 3.0  # of a narrow type
-_MOVES = re.compile(
-    r"(?i).*\.(view(_as)?|reshape|transpose|permute|contiguous|(un)?flatten|(un)?squeeze|to|type(_as)?|float|clone"
-    r"|__getitem__|split|chunk|unbind|swapaxes|cast|astype|dropout)"
+_OVER_FLOOR = 10.0  # for the rounding of an earlier layer, which is passed on
+_MIXES_NOTHING = re.compile(
+    r"(?i).*\._*(view(_as)?|reshape|transpose|permute|contiguous|(un)?flatten|(un)?squeeze|to|type(_as)?|float|clone"
+    r"|getitem|split|chunk|unbind|swapaxes|cast|astype|dropout|[ri]?(add|sub|mul|(true)?div)|silu|gelu|relu)_*"
 )
 
 
@@ -39,6 +40,9 @@ class Pairing:
 
     def with_itself(self) -> Pairing:
         return Pairing(self.rows, self.positions, self.rows, self.positions, self.kinds)
+
+    def swapped(self) -> Pairing:
+        return Pairing(self.other_rows, self.other_positions, self.rows, self.positions, self.kinds)
 
     def errors(self, one: Sketch | None, other: Sketch | None) -> Values | None:
         """Relative, for each token. None if the two cannot be compared."""
@@ -93,6 +97,7 @@ def judge(
     base, others, jittered = traces[0], traces[1].by_key(), traces[2].by_key()
     valid, steady = np.ones(len(pairing.rows), bool), np.ones(len(pairing.rows), bool)
     found, spacing, left, itself = Judgement(), 0.0, set(results), pairing.with_itself()
+    has_differed = False
     for call in base.calls:
         spacing = max(spacing, facts(call.dtype).spacing if is_float(call.dtype) else 0.0)
         other, noisy, is_result = others.get(call.key), jittered.get(call.key, call), call.key in left
@@ -115,6 +120,12 @@ def judge(
             continue
         error = float(errors[valid].max())
         tolerance = _tolerance(itself.errors(call.sketch, noisy.sketch), steady, spacing)
+        if Kind.WHOLE in pairing.kinds:  # a pass that does not repeat itself spoils the measure of the noise
+            floor = _tolerance(None, steady, spacing)
+            tolerance, has_differed = (
+                min(tolerance, floor * (_OVER_FLOOR if has_differed else 1)),
+                has_differed or error > 0,
+            )
         if error > tolerance:
             beyond = valid & (errors > tolerance)
             if not (reason := excuse(call, float(beyond.sum() / valid.sum()))):
@@ -144,16 +155,23 @@ def first_operator(base: Trace, other: Trace, pairing: Pairing, judgement: Judge
         errors = pairing.errors(call.sketch, others[call.key].sketch) if call.key in others else None
         return None if errors is None else float(errors[judgement.valid].max())
 
-    def earlier(call: Traced) -> Traced | None:
-        errors = {place: error_of(calls[place]) for place in call.inputs}
-        differing = [place for place, error in errors.items() if error is not None and error > judgement.tolerance / 2]
-        if differing:
-            return calls[max(differing, key=lambda place: errors[place] or 0.0)]
-        # A view mixes nothing, unless what it was given is known to agree.
-        is_passed_on = call.owner is not None or _MOVES.fullmatch(call.op)
-        return calls[call.inputs[0]] if is_passed_on and call.inputs and errors[call.inputs[0]] is None else None
+    def differing_source(call: Traced) -> Traced | None:
+        """Among its inputs, or behind those whose tokens cannot be told apart."""
+        waiting, seen, differing = list(call.inputs), set(call.inputs), {}
+        for place in waiting:  # grows as we go
+            if (error := error_of(calls[place])) is None:
+                waiting += [earlier for earlier in calls[place].inputs if earlier not in seen]
+                seen.update(calls[place].inputs)
+            elif error > judgement.tolerance / 2:
+                differing[place] = error
+        return calls[max(differing, key=lambda place: differing[place])] if differing else None
 
     found = base.by_key().get(judgement.call.key)
-    while found is not None and (before := earlier(found)) is not None:
+    while found is not None and (before := differing_source(found)) is not None:
         found = before
+    # A view or a sum mixes nothing, unless what it was given is known to agree.
+    while found is not None and (found.owner is not None or _MIXES_NOTHING.fullmatch(found.op)):
+        if not (unknown := [calls[place] for place in found.inputs if error_of(calls[place]) is None]):
+            break
+        found = max(unknown, key=lambda call: 0 if call.sketch is None else call.sketch.norms.size * call.sketch.width)
     return found

@@ -64,6 +64,8 @@ class Layout:
                     return view
             if shape[0] == rows * length:
                 return views[0]._replace(is_plain=False)
+            if len(shape) == 2 and shape[0] % (rows * length) == 0 and not self.is_time_major:  # heads come after
+                return by_row._replace(is_plain=False)
             if len(shape) > 2 and shape[0] == rows and shape[2] == length:  # heads or channels come first
                 return View(Kind.TOKENS, rows, length, (rows, shape[1], length, -1), (1, 2))
             if len(shape) == 3 and shape[0] % rows == 0 and shape[1] == length != shape[2]:

@@ -109,13 +109,14 @@ def _likeliest(framework: Framework, logits: Tensor) -> tuple[Values, Values]:
 def _targets(
     framework: Framework, gradient: Tensor, view: View, likeliest: Values, chances: Values
 ) -> tuple[Values, Values] | None:
+    xp = framework.arrays
     columns: list[list[Values]] = []
     for part, chunk in _chunks(framework, gradient):
         wide = framework.widened(chunk)
         rows, sizes = framework.constant(np.arange(len(wide)), wide), abs(wide)
-        top = sizes.argmax(-1)
-        # With two classes both are as large, and the target's is the negative one.
-        top = wide.argmin(-1) if wide.shape[1] == 2 else top
+        # A sure but wrong prediction is as large as the target. Only a negative weight makes the target positive.
+        is_negative = -xp.amin(wide, -1) >= _TARGETS_SHARE * sizes.sum(-1)
+        top = xp.where(is_negative, wide.argmin(-1), wide.argmax(-1))
         at_likeliest = [wide[rows, framework.constant(own[part], wide)] for own in likeliest]
         columns.append(list(map(framework.to_host, (top, wide[rows, top], sizes.sum(-1), wide.sum(-1), *at_likeliest))))
     tokens, peaks, sizes, sums, first, second = np.concatenate(columns, 1).astype(np.float64)

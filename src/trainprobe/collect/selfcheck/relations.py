@@ -15,6 +15,7 @@ from trainprobe.collect.selfcheck.judging import Judgement, Pairing, are_identic
 from trainprobe.collect.selfcheck.layout import Kind
 from trainprobe.collect.selfcheck.reruns import Reruns
 from trainprobe.collect.selfcheck.trace import Trace, Traced, has_parameters
+from trainprobe.common.module_paths import in_any_layer
 from trainprobe.store.run.selfcheck import Check, Outcome, Status
 
 _WINDOW = 24  # module calls before a difference, whose operators are traced
@@ -59,6 +60,7 @@ def worst(comparisons: list[Comparison]) -> Comparison:
 class Relations:
     def __init__(self, reruns: Reruns) -> None:
         self.reruns = reruns
+        self._limited: set[str] = set()  # the modules whose experts were seen to drop tokens
         self._has_parameters = functools.cache(lambda call: has_parameters(reruns.framework, call.owner))
 
     def compare(
@@ -119,8 +121,9 @@ class Relations:
         ours, theirs = (
             range(c.modules_done - _WINDOW, c.modules_done + 1) for c in (found.call, other.by_key()[found.call.key])
         )
-        base = base_pass(window=ours)
-        return Comparison(found, first_operator(base, other_pass(window=theirs), pairing, found) or found.call, base)
+        base, other = base_pass(window=ours), other_pass(window=theirs)
+        # Where other code runs for the two, as it does with a cache, the unusual one is the likelier to be wrong.
+        return Comparison(found, first_operator(other, base, pairing.swapped(), found) or found.call, base)
 
     def _is_judged(self, call: Traced) -> bool:
         """Tensors between layers. Others, such as rotated queries, may differ and still give the same result."""
@@ -144,7 +147,10 @@ class Relations:
         choices = (own.scores for own in base.calls if own.scores is not None and own.module in paths)
         routes = "topk" in names or any(scores.view.kind is Kind.TOKENS for scores in choices)
         has_capacity = share <= _DROPPED_SHARE or any(_names_capacity(modules[path]) for path in paths)
-        return f"the experts of {shown} take only so many tokens" if routes and has_capacity else ""
+        if routes and (has_capacity or in_any_layer(call.module) in self._limited):
+            self._limited.add(in_any_layer(call.module))
+            return f"the experts of {shown} take only so many tokens"
+        return ""
 
 
 def _names_capacity(module: Any) -> bool:

@@ -21,6 +21,7 @@ from trainprobe.store.run.selfcheck import Check, Outcome, Status
 _RANDOM = re.compile("(?i)rand|dropout|bernoulli|normal_?$|uniform|multinomial|gumbel|exponential|from_numpy|tensor$")
 _ALL_OF_IT = 0.5  # the error that a NaN causes. A smaller one is a fault that comes and goes.
 _GRADIENT_FLOOR, _GRADIENT_SPACINGS = 1e-3, 8.0  # sums in no fixed order repeat themselves this well
+_FIRST_SHARE = 0.25  # of that, for the first gradient that differs at all
 _NEGLIGIBLE = 1e-2  # of a usual gradient. One that should be 0, as that of a bias before a norm, is all rounding.
 
 
@@ -34,12 +35,14 @@ def check_repeat(relations: Relations) -> Outcome:
     if reruns.framework.most(draws):
         reruns.evaluates = True
         found = _again(relations)
-    poisoned = _again(relations, poisons=True, is_wanted=not found.origin)
+    poisoned = _again(relations, poisons=True)
     if found.origin and _RANDOM.search(found.origin.op):
         outcome = found.outcome(Check.REPEAT, "", "", "the model draws from a generator of its own, in eval mode too")
         outcome.status = Status.UNSURE
         return outcome
-    if poisoned.origin and poisoned.judgement.error > _ALL_OF_IT:
+    if poisoned.origin and (
+        "empty" in poisoned.origin.op or (not found.origin and poisoned.judgement.error > _ALL_OF_IT)
+    ):
         fails = "the result depends on memory that was allocated and never written"
         return poisoned.outcome(Check.REPEAT, "", "unwritten-memory", fails)
     fails = "the same pass gives another result the second time"
@@ -51,10 +54,10 @@ def check_repeat(relations: Relations) -> Outcome:
     return outcome
 
 
-def _again(relations: Relations, *, poisons: bool = False, is_wanted: bool = True) -> Comparison:
+def _again(relations: Relations, *, poisons: bool = False) -> Comparison:
     batch = relations.reruns.batch
     pairing = Pairing.at(batch.real, Kind.SAMPLES, Kind.WHOLE)
-    return relations.compare(batch.inputs, pairing, poisons=poisons, is_wanted=is_wanted)
+    return relations.compare(batch.inputs, pairing, poisons=poisons)
 
 
 class _GradientTracer(Tracer):
@@ -99,25 +102,38 @@ def _check_gradients(reruns: Reruns, passed: Outcome) -> Outcome:
         return passed
     spacing = max(facts(call.dtype).spacing for call in reruns.base().calls)
     tolerance = max(_GRADIENT_FLOOR, _GRADIENT_SPACINGS * spacing)
-    if not (wrong := [str(name) for name, error in errors.items() if error > tolerance]):
+    outcome = Outcome(Check.REPEAT, Status.FAILED, "the same backward pass gives other gradients the second time")
+    outcome.code, outcome.error, outcome.tolerance = (
+        "gradients-not-repeatable",
+        max(errors.values(), default=0),
+        tolerance,
+    )
+    wrong = [owner_of(str(name)) for name, error in errors.items() if error > tolerance]
+    operators, origin = _backward_origin(reruns, outcome) if outcome.error else ([], None)
+    if origin is None and not wrong:
         passed.message += " and gradients" * bool(errors)
         return passed
-    message = "the same backward pass gives other gradients the second time"
-    outcome = Outcome(Check.REPEAT, Status.FAILED, message, "gradients-not-repeatable", owner_of(wrong[-1]))
-    outcome.error, outcome.tolerance = max(errors.values()), tolerance
-    if (origin := _backward_origin(reruns, tolerance, owner_of(wrong[-1]))) is not None:
+    if origin := origin or next((call for call in reversed(operators) if call.module == wrong[-1]), None):
         outcome.module, outcome.op, (outcome.file, outcome.line) = origin.module, origin.op, origin.site
+    else:
+        outcome.module = wrong[-1]
     return outcome
 
 
-def _backward_origin(reruns: Reruns, tolerance: float, module: str) -> Traced | None:
-    """The first reader of the last tensor whose gradient differs. If none does, an operator of the weight's module."""
+def _backward_origin(reruns: Reruns, outcome: Outcome) -> tuple[list[Traced], Traced | None]:
+    """The operators, and the first reader of the last tensor whose gradient differs. Its error goes into `outcome`."""
     traces: list[Trace] = []
     for _ in range(2):
         _gradients(reruns, tracer := _GradientTracer(reruns.framework, reruns.model, NO_LAYOUT, window=range(2**31)))
         traces.append(tracer.trace)
     errors = _errors(*({call.key: call.sketch for call in trace.calls if call.sketch} for trace in traces))
-    operators = [(place, call) for place, call in enumerate(traces[0].calls) if call.owner is None]
-    if wrong := [place for place, call in operators if errors.get(call.key, 0.0) > tolerance]:
-        return next((call for _, call in operators if wrong[-1] in call.inputs and call.sketch), None)
-    return next((call for _, call in reversed(operators) if call.module == module), None)
+    operators = {place: call for place, call in enumerate(traces[0].calls) if call.owner is None}
+    share, tolerance = _FIRST_SHARE, outcome.tolerance or 0.0
+    for place, call in reversed(operators.items()):
+        if (error := errors.get(call.key, 0.0)) > share * tolerance:
+            outcome.error, outcome.tolerance = error, share * tolerance
+            return [*operators.values()], next(
+                (own for own in operators.values() if place in own.inputs and own.sketch), call
+            )
+        share = 1.0 if error else share
+    return [*operators.values()], None

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.names import Names, inside_replicas, named_weights
@@ -31,6 +32,8 @@ class Selfcheck(BaseSelfcheck):
         self._awaited: Any = None  # the model inside the wrapper that is being called
         self._has_compiled = False
         self._stepped: dict[int, Stepped] = {}
+        # Or else a checkpoint's last call, such as its dropout, would not return when it is recomputed.
+        self._undone.enter_context(set_checkpoint_early_stop(False))
 
     def subscribe(self, subscriptions: Subscriptions) -> None:
         subscriptions.around(internals.FUNCTION, self._function_called)

@@ -40,7 +40,7 @@ def form_of(call: Call, *, is_alone: bool) -> Hashable:
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     if not torch.is_grad_enabled() or not any(map(_is_wanted, tensors)):
         return None
-    if function.__module__.startswith("torch.") and not is_registered:
+    if function.__module__.startswith(("torch.", "trainprobe.collect.")) and not is_registered:
         return None
     if not all(type(tensor) in PLAIN_TENSORS and readable(tensor) for tensor in tensors):
         return None
