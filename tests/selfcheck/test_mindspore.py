@@ -75,8 +75,8 @@ def test_a_healthy_model_passes(check):
 @pytest.mark.parametrize(
     ("options", "code", "module", "line"),
     [
-        ("mask-off-by-one", "future-leaks", "attention", "ops.softmax"),
-        ("padding-ignored", "padding-leaks", "attention", "ops.softmax"),
+        ("mask-off-by-one", "future-leaks", "attention", "scores"),
+        ("padding-ignored", "padding-leaks", "attention", "scores"),
         ("mean-over-batch", "samples-leak", "attention", "mean(0)"),
         ("wrong-bprop", "wrong-derivative", "square", "self.square"),
         ("not-shifted", "labels-shifted", "", "cross_entropy"),

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from trainprobe.cli import options, wrapping
-from trainprobe.errors import TrainprobeError, notify
+from trainprobe.errors import TrainprobeError
 
 _STEPS = 2
 _EXIT_CODES = {"match": 0, "diverged": 1, "inconclusive": 2}
@@ -61,5 +61,4 @@ def _check_job(arguments: argparse.Namespace) -> tuple[str, int]:
     location = time.strftime("selfcheck-%Y%m%d-%H%M%S") if arguments.output is None else arguments.output
     steps = _STEPS if arguments.steps is None else arguments.steps
     settings = selfcheck_settings(location, steps, dropout=not arguments.no_dropout)
-    notify(f"selfcheck reruns the model after step {steps - 1}, and then ends the job; nothing is saved")
     return location, wrapping.collect_for_verdict(arguments, settings)

@@ -16,7 +16,7 @@ def show_selfcheck(result: Selfcheck, *, stderr: bool) -> None:
     if result.verdict == "diverged":
         screen.line(("FAIL", "bold red"), "  ", (", ".join(names["failed"]), "bold"))
     elif result.verdict == "match":
-        summary = f"{len(names['passed'])} checks hold, and {len(names['skipped'])} do not apply"
+        summary = f"{len(names['passed'])} checks hold, and {len(names['skipped'])} are skipped"
         screen.line(("PASS", "bold green"), "  ", (summary, "bold"))
     else:
         screen.line(("INCONCLUSIVE", "bold yellow"), "  ", ("not all that applies could be checked", "bold"))

@@ -223,6 +223,11 @@ class Batch:
     def has_pairwise_mask(self) -> bool:
         return any(_MASK.search(name) and tensor.ndim > 2 for name, tensor in self.tensors.items())
 
+    @property
+    def keeps_last_tokens(self) -> bool:
+        """The model is asked for only so many, as by `logits_to_keep`. Without the padding, those are others."""
+        return any(re.search("keep|last", name) for name in self._named)
+
     # Changed copies.
 
     def _with(self, changes: dict[str, Values], layout: Layout, other: Callable[[Any], Any] = lambda x: x) -> Inputs:

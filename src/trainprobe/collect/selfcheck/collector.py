@@ -93,6 +93,8 @@ class BaseSelfcheck(Collector, abc.ABC):
     def open(self, folder: Folder, rank: int, world_size: int) -> None:
         self._folder, self._world_size, self._began = folder, world_size, time.monotonic()
         write_report(folder, self._report)
+        if rank == 0:
+            notify(f"selfcheck reruns the model after {self._settings.selfcheck} steps, and then ends the job unsaved")
 
     def _guarded(self, method: Callable[..., object], *args: Any) -> None:
         with self.framework.unseen():

@@ -35,8 +35,6 @@ def check_decoding(relations: Relations, *, is_causal: bool) -> Outcome:
             return Outcome(Check.DECODING, Status.SKIPPED, "the model takes no cache")
         if not is_causal or decoder.length <= _DECODED + 1:
             return Outcome(Check.DECODING, Status.SKIPPED, "the model is not known to be causal")
-        if reruns.framework.is_sharded(reruns.model):
-            return Outcome(Check.DECODING, Status.SKIPPED, "the model is sharded")
         found = decoder.compare()
         fails = "decoding with a cache gives another result than one full pass"
         outcome = found.outcome(Check.DECODING, _HOLDS, "decoding-differs", fails)

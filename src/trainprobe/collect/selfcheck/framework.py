@@ -46,6 +46,10 @@ class Framework(abc.ABC):
     def tensors(self, value: Any) -> list[Tensor]:
         return [tensor for _, tensor in self.arguments.tensors_in(value)]
 
+    def identity(self, tensor: Tensor) -> int:
+        """The same for a distributed tensor and for the part of it that this rank holds."""
+        return id(tensor)
+
     def dtype(self, tensor: Tensor) -> str:
         return self.arguments.dtype_name(tensor.dtype)
 

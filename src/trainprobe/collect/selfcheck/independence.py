@@ -9,7 +9,7 @@ import numpy as np
 from trainprobe.collect.selfcheck.framework import Values
 from trainprobe.collect.selfcheck.judging import Pairing
 from trainprobe.collect.selfcheck.layout import Kind
-from trainprobe.collect.selfcheck.relations import Comparison, Relations, worst
+from trainprobe.collect.selfcheck.relations import NO_OUTPUT, Comparison, Relations, worst
 from trainprobe.common.module_paths import in_any_layer
 from trainprobe.store.run.selfcheck import Check, Outcome, Status
 
@@ -42,6 +42,7 @@ class Independence:
         positions = np.flatnonzero(tokens)
         start, stop, zeros = int(positions[0]), int(positions[-1]) + 1, np.zeros_like(positions)
         is_whole = len(positions) == int(self._batch.real[row].sum())
+        is_whole = is_whole and (len(positions) == len(tokens) or not self._batch.keeps_last_tokens)
         pairing = Pairing(zeros + row, positions, zeros, positions - start, (Kind.TOKENS, *[Kind.SAMPLES] * is_whole))
         return self._relations.compare(self._batch.alone(row, start, stop), pairing, is_wanted=is_wanted)
 
@@ -72,6 +73,8 @@ class Independence:
         if not applies:
             reason = "the rows are the nodes of a graph" if batch.layout.rows > 1 else "the batch has one sample"
             return Outcome(Check.SAMPLES, Status.SKIPPED, reason)
+        if outcome.status is Status.SKIPPED and found.refusal == NO_OUTPUT:
+            outcome.status = Status.UNSURE
         if alone.origin:
             return alone.outcome(
                 Check.SAMPLES, "", "samples-leak", "a sample gives another result alone than in its batch"
@@ -106,6 +109,8 @@ class Independence:
             return Outcome(Check.CAUSAL, Status.SKIPPED, "the model attends both ways, and predicts no next token")
         holds = "changing later tokens changes no earlier output"
         outcome = found.outcome(Check.CAUSAL, holds, "future-leaks", "an output changes when later tokens do")
+        if outcome.status is Status.SKIPPED and found.refusal and counted is not None:
+            outcome.status = Status.UNSURE
         self.is_causal = outcome.status is Status.PASSED
         return outcome
 

@@ -72,7 +72,9 @@ class Layout:
                 return View(Kind.TOKENS, rows, length, (rows, shape[0] // rows, length, -1), (1, 2))
         # A square matrix compares the samples with each other, as a contrastive loss does.
         if shape[0] == rows and (shape != (rows, rows) or rows == 1):
-            return View(Kind.SAMPLES, rows, 1, (rows, -1), is_plain=rows > 1 and rows not in shape[1:2])
+            # Of a sequence, one with further axes may be a slice, such as its last tokens.
+            is_plain = rows > 1 and rows not in shape[1:2] and (length is None or len(shape) == 2)
+            return View(Kind.SAMPLES, rows, 1, (rows, -1), is_plain=is_plain)
         return WHOLE
 
 

@@ -66,8 +66,8 @@ def watch_logits(
     layout: Layout,
     found: Callable[[Targets], None],
     guarded: Callable[..., object],
-) -> None:
-    """Calls `found` in the backward pass, if the tensor turns out to hold logits."""
+) -> bool:
+    """Calls `found` in the backward pass, if the tensor turns out to hold logits. False if it cannot."""
     view, width = layout.view(tuple(tensor.shape)), tensor.shape[-1] if tensor.shape else 0
     is_shaped = view.kind is not Kind.WHOLE and view.rows * view.length * width == math.prod(tensor.shape)
     likeliest: list[tuple[Values, Values]] = []
@@ -83,6 +83,7 @@ def watch_logits(
         and framework.on_gradient(tensor, functools.partial(guarded, arrived))
     ):
         likeliest.append(_likeliest(framework, tensor))
+    return bool(likeliest)
 
 
 def _chunks(framework: Framework, tensor: Tensor) -> list[tuple[slice, Tensor]]:

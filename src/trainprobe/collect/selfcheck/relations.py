@@ -18,6 +18,7 @@ from trainprobe.collect.selfcheck.trace import Trace, Traced, has_parameters
 from trainprobe.common.module_paths import in_any_layer
 from trainprobe.store.run.selfcheck import Check, Outcome, Status
 
+NO_OUTPUT = "no output of the model has a value for each token or sample"
 _WINDOW = 24  # module calls before a difference, whose operators are traced
 _CAPACITY = re.compile("capacity|(^|_)cap$|expert_choice")
 _DROPPED_SHARE = 0.5  # of the tokens. A wrong permutation changes more than a full expert does.
@@ -109,7 +110,7 @@ class Relations:
         results += base.returned if Kind.WHOLE in pairing.kinds else []
         keys: list[Hashable] = [call.key for call in results][: 1 if first_result else None]
         if (is_identical := are_identical(base, other, pairing, keys)) is None:
-            return Comparison(Judgement(), refusal="no output of the model has a value for each token or sample")
+            return Comparison(Judgement(), refusal=NO_OUTPUT)
         if is_identical:
             return Comparison(Judgement(), base=base, is_identical=True)
         is_repeat = Kind.WHOLE in pairing.kinds

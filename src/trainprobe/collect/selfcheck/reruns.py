@@ -180,20 +180,22 @@ class Reruns:
         return self._kept[key]
 
     def results(self, trace: Trace) -> list[Traced]:
-        """What the model's user reads: the logits, or else what it returns for each sample, or else its last layer."""
+        """What the model's user reads: the logits, or else what it returns, and its last layer's tokens."""
         if self.subject.head is not None and (head := trace.by_key().get((self.subject.head, 0))) is not None:
             return [head]
 
-        def has_features(call: Traced) -> bool:
-            found = call.sketch
-            return call.owner is not None and found is not None and found.view.kind is not Kind.WHOLE
-
-        returned = [call for call in trace.returned if has_features(call)]
+        views = {call: call.sketch.view for call in trace.calls if call.owner is not None and call.sketch is not None}
         # One number for each token is its loss, which depends on the next token.
-        returned = [
-            call for call in returned if call.sketch and (call.sketch.width > 1 or call.sketch.view.length == 1)
-        ]
-        return returned or [call for call in trace.calls if has_features(call) and call not in trace.returned][-1:]
+        views = {
+            call: view
+            for call, view in views.items()
+            if view.kind is Kind.SAMPLES or (view.kind is Kind.TOKENS and call.sketch and call.sketch.width > 1)
+        }
+        returned = [call for call in trace.returned if call in views]
+        if any(views[call].kind is Kind.TOKENS for call in returned):
+            return returned
+        by_token = [call for call, view in views.items() if view.kind is Kind.TOKENS and view.is_plain]
+        return (returned + by_token[-1:] if self.batch.has_tokens else returned) or [*views][-1:]
 
     def outputs(self) -> list[Tensor]:
         """Of a pass that builds a graph."""

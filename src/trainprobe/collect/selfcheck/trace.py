@@ -65,7 +65,7 @@ class Tracer:
         self._paths = {key: path for key, (_, path) in framework.tree.walk(model).items()}
         self._stack: list[str] = []
         self._counts: collections.Counter[Hashable] = collections.Counter()
-        self._makers: dict[int, int] = {}  # by a tensor's id
+        self._makers: dict[int, int] = {}  # by a tensor's identity
         self._modules_done = 0
         self._is_own = False
         self.trace = Trace()
@@ -75,7 +75,7 @@ class Tracer:
         return *name, self._counts[name] - 1
 
     def _makers_of(self, tensors: list[Tensor]) -> list[int]:
-        return [self._makers[id(tensor)] for tensor in tensors if id(tensor) in self._makers]
+        return [self._makers[key] for key in map(self._framework.identity, tensors) if key in self._makers]
 
     def _add(self, key: Hashable, op: str, site: Site, tensor: Tensor, inputs: list[int]) -> Traced:
         found, dtype = sketch(self._framework, tensor, self._layout), self._framework.dtype(tensor)
@@ -135,7 +135,7 @@ class Tracer:
             for place, tensor in enumerate(inputs[:1] if result is None else framework.tensors(result)):
                 chooses = is_choice and not framework.is_real(tensor) and framework.is_real(inputs[0])
                 if is_traced or chooses:
-                    self._makers[id(tensor)] = len(self.trace.calls)
+                    self._makers[framework.identity(tensor)] = len(self.trace.calls)
                     traced = self._add((key, place), name, site, tensor, makers)
                     traced.scores = sketch(framework, inputs[0], self._layout) if chooses else None
         finally:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -59,7 +60,7 @@ class Watch:
         self._inside: Model | None = None
         self._paths: dict[int, str] = {}
         self._counts: collections.Counter[str] = collections.Counter()
-        self._heads: dict[tuple[int, tuple[int, ...]], list[ModuleKey]] = {}  # by the logits that are watched
+        self._heads: dict[int, tuple[weakref.ref[Any], list[ModuleKey]]] = {}  # by the id of logits that are watched
 
     def models(self) -> list[Model]:
         """The largest first. Those that only infer count if none is trained."""
@@ -140,16 +141,17 @@ class Watch:
         current, batch = self._current, self._batch
         if current is None or batch is None or not self._framework.is_real(tensor):
             return
-        is_new = (identity := (id(tensor), tuple(tensor.shape))) not in self._heads
-        heads = self._heads.setdefault(identity, [])
-        heads += head if self._inside is not None and self._inside.root is batch.model else ()
+        heads: list[ModuleKey] = []
 
         def found(targets: Targets) -> None:
             targets.head, current.backward = next(iter(heads), None), self.backward
             current.heads.append(targets)
 
-        if is_new:
-            watch_logits(self._framework, tensor, batch.layout, found, self._guarded)
+        if id(tensor) in self._heads and self._heads[id(tensor)][0]() is tensor:
+            heads = self._heads[id(tensor)][1]
+        elif watch_logits(self._framework, tensor, batch.layout, found, self._guarded):
+            self._heads[id(tensor)] = weakref.ref(tensor), heads
+        heads += head if self._inside is not None and self._inside.root is batch.model else ()
 
     def backward_starts(self) -> None:
         self.backward = self.backward[0] + 1, self._framework.sites.current()

@@ -67,6 +67,9 @@ class PyTorch(Framework):
         self.device = torch.device("cpu")  # of the latest batch
         self._communicates = False  # a pass of ours has
 
+    def identity(self, tensor: Tensor) -> int:
+        return id(getattr(tensor, internals.LOCAL_SHARD, tensor))
+
     def array(self, tensor: Tensor) -> Tensor | None:
         data = local(tensor)
         return data.detach() if readable(data) and not data.is_complex() else None
