@@ -522,6 +522,8 @@ SCALER_CREATION = Hook(_methods((_SCALER,), "__init__"), nests=False)
 GRAPH = _hook(functools.partial(_graph_methods, "capture_begin", "capture_end", "replay"))
 CLIPPING = _hook(*(f"torch.nn.utils.clip_{name}_" for name in ("grad_norm", "grad_value", "grads_with_norm")))
 NEXT_BATCH = _hook("torch.utils.data.dataloader._BaseDataLoaderIter.__next__")
+NEXT_INDICES = _hook("torch.utils.data.dataloader._BaseDataLoaderIter._next_index")
+NEXT_EPOCH = _hook("torch.utils.data.dataloader._BaseDataLoaderIter._reset")  # persistent workers keep their iterator
 COLLECTIVE = _hook(
     _methods((_GROUP, _BACKEND), *GROUP_METHODS, *_COALESCED, _BATCHED), nests=False, parts=_single_collectives
 )
@@ -541,6 +543,12 @@ PROFILER_START = _hook(
     *(f"{plugin}.profiler.profile.start" for plugin in devices.plugins()),
 )
 RANGE_END = _hook("torch.autograd.profiler.record_function.__exit__")
+
+
+def kind_of_loader(iterator: Any) -> tuple[bool, int]:
+    """Whether its data set is iterable, and its number of workers."""
+    dataset = getattr(iterator, "_dataset", None)
+    return isinstance(dataset, torch.utils.data.IterableDataset), getattr(iterator, "_num_workers", 0)
 
 
 def refresh_hooks() -> None:
