@@ -162,7 +162,8 @@ class Recorder:
         inputs = (
             (found.dtype, found.shape, found.requires_grad) for found in map(registry.rows.__getitem__, row.inputs)
         )
-        if not self._signatures.admit((row.op, row.replay, trains, *inputs), list(map(registry.largest, row.inputs))):
+        magnitudes, size = list(map(registry.largest, row.inputs)), sum(tensor.size for _, tensor in tensors)
+        if not self._signatures.admit((row.op, row.replay, trains, *inputs), magnitudes, size):
             return False
         for number, (_, tensor) in zip(row.inputs, tensors, strict=True):
             call_graph.keep(number, tensor)

@@ -152,7 +152,8 @@ class ApiCalls:
         # An evaluation must not stand for training, whose gradients are to be checked too.
         trains = torch.is_grad_enabled(), bool(call_graph.function_depth)
         signature = op, replay, trains, *((tensor.dtype, tensor.shape, tensor.requires_grad) for _, tensor in tensors)
-        if not self._signatures.admit(signature, [call_graph.registry.largest(number) for number in numbers]):
+        size = sum(tensor.numel() for _, tensor in tensors)
+        if not self._signatures.admit(signature, [call_graph.registry.largest(number) for number in numbers], size):
             return False
         for number, (_, tensor) in zip(numbers, tensors, strict=True):
             call_graph.keep(number, tensor)
