@@ -9,8 +9,12 @@ from trainprobe.analysis.precheck.check import Precheck, check_case, clean_proce
 from trainprobe.analysis.precheck.checker import Options
 from trainprobe.api.collecting import collecting
 from trainprobe.collect.settings import Settings
+from trainprobe.common.spans import parse_spans
 from trainprobe.replay.references import Sources
+from trainprobe.replay.signatures import DEFAULT_STEPS
 from trainprobe.store.run.reader import open_run
+
+STEPS = parse_spans(DEFAULT_STEPS, "steps")
 
 
 @contextlib.contextmanager
@@ -21,7 +25,7 @@ def checking(folder, references=None, framework="pytorch"):
 
         def check(function, *args, online=True, only=None):
             check.run = str(folder / f"run{next(numbers)}")
-            with collecting("precheck", Settings(check.run, [(0, 9)], precheck=online), overwrite=False):
+            with collecting("precheck", Settings(check.run, STEPS, precheck=online), overwrite=False):
                 check.returned = function(*args)
             return again(check.run, only)
 

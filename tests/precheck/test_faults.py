@@ -10,6 +10,7 @@ from tests.precheck.checking import blamed, call, randn, statuses
 from tests.precheck.kernels import FAULTS, Wrong, WrongKernels, run_job
 from tests.runs import tensors
 from tests.suite.faults import scaled
+from trainprobe.replay.signatures import LARGE
 
 QUICK = {
     "dropout-wrong-rate",
@@ -29,13 +30,33 @@ def test_a_wrong_kernel_is_named(check, name):
     assert result.findings[0].step == fault.job.steps - 1
 
 
-def test_a_signature_is_checked_again_only_when_its_range_changes(check):
+def test_a_signature_is_checked_again_within_a_step_only_when_its_range_changes(check):
     factors = [1, 1.2, 0.5, 4, 3, 1e-4]
     inputs = [randn(8, 32) * factor for factor in factors]
     result = check(call, lambda *inputs: [x.tanh() for x in inputs], *inputs)
     largest = [case.inputs[0].largest / inputs[0].abs().max().item() for case, _ in result.checks]
     assert (result.signatures, largest) == (1, pytest.approx([1, 4, 1e-4]))
     assert sum(bool(row["whole"]) for row in tensors(check.run)) == 3 * 4
+
+
+@pytest.mark.parametrize(
+    ("rows", "first", "found"),
+    [(8, 3, 3), (8, 11, 12), pytest.param(LARGE // 32 + 1, 2, 4, marks=pytest.mark.acceptance), (8, 14, None)],
+    ids=["early", "late", "large", "never"],
+)
+def test_a_call_that_goes_wrong_later_is_found(check, rows, first, found):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.SiLU())
+
+    def train():
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        for step in range(14 if rows == 8 else 5):
+            with WrongKernels(*[Wrong(None, "silu", scaled(0.02), "")] * (step >= first)):
+                model(randn(rows, 32)).mean().backward()
+            optimizer.step()
+
+    result = check(train, only=["torch.nn.functional.silu"])
+    assert [finding.step for finding in result.findings] == [found] * (found is not None)
+    assert [case.step for case, _ in result.checks] == ([*range(10), 12] if rows == 8 else [0, 1, 4])
 
 
 def test_gradients_are_checked_after_an_evaluation_and_a_step_that_overflowed(check):

@@ -15,6 +15,7 @@ from trainprobe.common.spans import parse_optional_spans, parse_spans
 from trainprobe.errors import notify
 from trainprobe.findings import Finding
 from trainprobe.replay import references
+from trainprobe.replay.signatures import DEFAULT_STEPS
 
 if TYPE_CHECKING:
     from trainprobe.analysis.precheck.check import Precheck
@@ -43,7 +44,7 @@ def reference(operator: Any) -> Callable[[F], F]:
 def precheck(
     run: Location | None = None,
     *,
-    steps: Selection = "0-9",
+    steps: Selection = DEFAULT_STEPS,
     ranks: Selection | None = None,
     dropout: bool = True,
     overwrite: bool = False,
@@ -52,7 +53,7 @@ def precheck(
 
     Args:
         run: The folder for the tensors, the table and the reproducers. Without it, nothing is kept.
-        steps: The steps to check, as in "0-2,10", "5-" or "all".
+        steps: The steps to check, as in "0-2,10", "5-" or "all". By default 0-9, 12, 16, 24, 32, 48 and so on.
         ranks: The ranks to check, in the same form. Each rank checks its own calls.
         dropout: False turns dropout off, so that attention can be checked.
         overwrite: Whether to replace a run that the folder already holds.

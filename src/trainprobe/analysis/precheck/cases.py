@@ -77,7 +77,10 @@ def is_product(op: str) -> bool:
 
 
 class Planner:
-    """Stored results are judged on each rank, since one chip may be faulty. Generated inputs serve all ranks."""
+    """Stored results are judged in each step and on each rank, since a fault may come later or lie in one chip.
+
+    Generated inputs serve all steps and ranks.
+    """
 
     def __init__(self, *, is_online: bool) -> None:
         self._is_online = is_online
@@ -104,8 +107,8 @@ class Planner:
             backward = _usable_backward(step, row, backward_rows.get(row, []), is_stored)
             magnitudes = [tensors.absmax[tensor] for tensor in inputs]
             # What a call with its gradient has shown, one without need not show again.
-            scopes = [(scope, rank) for scope in range(1 + (backward >= 0))] if is_stored else []
-            scopes += [(scope, -1) for scope in range(1 + (backward >= 0))]
+            places = [(rank, number), None] if is_stored else [None]
+            scopes = [(scope, place) for place in places for scope in range(1 + (backward >= 0))]
             admitted = [self._seen.admit((signature, scope), magnitudes) for scope in scopes]
             if admitted[int(backward >= 0)]:
                 self._cases.append(_case(step, row, backward, signature, is_stored, (rank, number)))

@@ -18,8 +18,6 @@ from trainprobe.errors import TrainprobeError, notify
 if TYPE_CHECKING:
     from trainprobe.replay.references import Sources
 
-_STEPS = "0-9"
-
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
@@ -32,7 +30,7 @@ def add_parser(commands: Any) -> None:
     )
     add = parser.add_argument
     add("-o", "--output", metavar="FOLDER", help="with COMMAND, the run; with RUN, the report (default: RUN/precheck)")
-    add("--steps", help=f"as in 0-2,10 or 5- or all (default: {_STEPS}; of a RUN, all)")
+    add("--steps", help="as in 0-2,10 or 5- or all (default: 0-9,12,16,24,32,48 and so on; of a RUN, all)")
     add("--ranks", help="as in 0,1 (default: all; past 64 ranks, rank 0)")
     add("--references", action="append", metavar="FILE", help="a Python file that registers some; may be repeated")
     add("--device", help="make the calls again on this device, as in npu:1, and judge that")
@@ -78,13 +76,15 @@ def _record(words: list[str], references: Sources, arguments: argparse.Namespace
 
     from trainprobe.collect.settings import Settings
     from trainprobe.replay.references import HANDOVER_VARIABLE
+    from trainprobe.replay.signatures import DEFAULT_STEPS
     from trainprobe.store.folder import Folder, open_folder
     from trainprobe.store.run.reader import find_workers
 
     if len(words) == 1 and not (words[0].endswith(".py") or os.path.exists(words[0]) or shutil.which(words[0])):
         raise TrainprobeError(f"there is no run or command {words[0]}; check the path")
     location = time.strftime("precheck-%Y%m%d-%H%M%S") if arguments.output is None else arguments.output
-    steps, ranks = parse_spans(arguments.steps or _STEPS, "--steps"), parse_optional_spans(arguments.ranks, "--ranks")
+    steps = parse_spans(arguments.steps or DEFAULT_STEPS, "--steps")
+    ranks = parse_optional_spans(arguments.ranks, "--ranks")
     settings = Settings(
         location, steps, ranks, "api", seed=options.seed(arguments), dropout=not arguments.no_dropout, precheck=True
     )
