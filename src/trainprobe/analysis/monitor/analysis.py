@@ -25,6 +25,7 @@ from trainprobe.store.run.reader import find_workers, unhooked_findings
 
 Listener = Callable[[int, Frames, Frame], None]  # takes the attempt, the ranks' frames, and the whole job's
 _POLL_SECONDS = 5
+_IDLE_PASSES = 10
 
 
 def is_monitored(run: Folder) -> bool:
@@ -57,6 +58,7 @@ class Health:
     recorded: list[int] = dataclasses.field(default_factory=list)
     last_steps: dict[int, int] = dataclasses.field(default_factory=dict)  # by attempt
     ending: Ending | None = None  # of the last attempt
+    idle_passes: int = 0  # backward passes of a first step that no optimizer ended
 
     def to_json(self) -> dict[str, Any]:
         watched = {"steps": self.steps, "samples": self.samples, "ranks": sorted(self.ranks), "attempts": self.attempts}
@@ -68,6 +70,8 @@ class Health:
         self.steps += 1
         self.samples += whole.is_sample
         self.ranks.update(frames)
+        is_idle = self.steps == 1 and "weight.idle" in whole.metrics and "unfinished" in whole.metrics
+        self.idle_passes = int(min(2**31, whole.number("losses", 0))) if is_idle and "lr" not in whole.metrics else 0
         for metric in ("loss", "grad_norm", "lr"):
             if metric in whole.metrics and (metric == "loss" or math.isfinite(whole.number(metric))):
                 self.curves.setdefault(metric, [whole.number(metric)] * 2)[1] = whole.number(metric)
@@ -136,6 +140,9 @@ def analyse(run: Folder, listeners: Sequence[Listener] = ()) -> Health:
             if failures[-1].step is None:
                 failures[-1].step = health.last_steps.get(number, -1) + 1
             failures[-1].evidence |= {"attempt": number} if number else {}
+    if health.idle_passes >= _IDLE_PASSES and health.ending is not None and health.ending.how == "finished":
+        message = f"the weights have gradients and never move: no optimizer stepped in {health.idle_passes} passes"
+        failures.append(Finding("error", "weight-never-moves", message, "Call `optimizer.step()`.", step=0))
     unhooked = unhooked_findings("job", (worker for own in find_attempts(run).values() for worker in own.values()))
     health.findings = worst_first([*alike.values(), *failures, *unhooked])
     health.recorded = sorted({step for worker in find_workers(run).values() for step in worker.steps})

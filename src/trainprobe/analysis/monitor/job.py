@@ -13,11 +13,14 @@ from trainprobe.analysis.monitor.replicas import Frames, Replicas
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.metrics import Frame, MetricsReader, Series, Values
 
-_OWN = ("batch", "batch.sharers", "weight.probe", "gradient.probe", "weight.piece", "weight.constant", "grad_norm")
+_OWN = (
+    "batch", "batch.sharers", "weight.probe", "gradient.probe", "weight.piece", "weight.constant", "grad_norm",
+    "loader.lag", "loader.stream", "rollout.checksum", "rollout.merged",
+)  # fmt: skip
 _OF_SHARDS = ("gradient.norm", "applied_gradient.norm", "weight.norm")
 _BY_LAYER = (
     "activation", "activation_gradient", "applied_gradient", "gradient", "local_gradient", "moment1", "moment2",
-    "routing", "update", "weight",
+    "attention", "routing", "update", "weight",
 )  # fmt: skip
 Renames = dict[int, dict[str, str]]  # by rank
 _SEND = re.compile(r"send\[(\d{1,9})\]")
@@ -104,12 +107,13 @@ class WholeJob:
         names = tuple(dict.fromkeys(name for layout in layouts for name in layout))
         places = {name: place for place, name in enumerate(names)} if len(layouts) > 1 else {}
         columns = {layout: [places[name] for name in layout] if places else slice(None) for layout in layouts}
-        is_size, is_largest = metric in _OF_SHARDS or metric.endswith(".rms"), metric.endswith(".absmax")
+        is_size = metric in _OF_SHARDS or metric.endswith(".rms")
+        is_largest = metric.endswith((".absmax", ".max_logit"))
         totals, counts = np.zeros(len(names)), np.zeros(len(names))
         for rank, (own, values) in parts.items():
             where = columns[shown[rank]]
             if is_largest:
-                totals[where] = np.maximum(totals[where], values)
+                totals[where] = np.where(counts[where], np.maximum(totals[where], values), values)
             else:
                 share = self._share(rank, own) if metric in (*_OF_SHARDS, "weight.size") else 1.0
                 totals[where] += share * (values**2 if is_size else values)

@@ -6,6 +6,7 @@ import collections
 
 import numpy as np
 
+from trainprobe.analysis.monitor.data import RepeatedBatches, StaleRollouts
 from trainprobe.analysis.monitor.layers import Order
 from trainprobe.analysis.monitor.rules import (
     CollapsedRouting,
@@ -18,13 +19,18 @@ from trainprobe.analysis.monitor.rules import (
     Underflow,
     Vanishing,
 )
+from trainprobe.analysis.monitor.scales import GradientScale
 from trainprobe.analysis.monitor.spikes import Spikes
+from trainprobe.analysis.monitor.updates import NeverMoves, StaleCasts, ZeroRate
 from trainprobe.errors import notify, printable
 from trainprobe.findings import Finding
 from trainprobe.store.run.metrics import Frame
 
-_EVERY_STEP = (NonFinite, SkippedSteps, Spikes, NoGradient)
-_EVERY_SAMPLE = (Underflow, Vanishing, NotOptimized, LostUpdates, NeverZeroed, CollapsedRouting)
+_EVERY_STEP = (NonFinite, SkippedSteps, Spikes, NoGradient, ZeroRate, StaleCasts, RepeatedBatches)
+_EVERY_SAMPLE = (
+    *(Underflow, Vanishing, GradientScale, NotOptimized, NeverMoves, LostUpdates, NeverZeroed),
+    *(CollapsedRouting, StaleRollouts),
+)
 _TIMES_TOLD = 10  # for each code
 
 

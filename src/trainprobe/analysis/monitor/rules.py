@@ -20,6 +20,7 @@ _LISTED = 20
 _UNDERFLOW = 0.05  # the relative error that it adds
 _LOST = 0.9  # of the elements that have a gradient
 _KEPT = 0.3  # of the smallest weights' motion, by the larger ones
+_VECTOR = 16  # times the side of the largest weight: up to this size, a weight is a norm's scale or the like
 _SKIPS = 25  # a scaler needs 16 to come down from its usual start to 1
 STEPS_WITHOUT_GRADIENT = 20
 _VANISHED_SHARE = 1e-5  # of the largest layer's gradient
@@ -54,6 +55,11 @@ class Rule(abc.ABC):
 def fault(frame: Frame, code: str, message: str, advice: str, module: str | None, **evidence: Any) -> Finding:
     listed = {key: value[:_LISTED] if isinstance(value, list) else value for key, value in evidence.items()}
     return Finding("error", code, message, advice, step=frame.step, module=module, evidence=listed)
+
+
+def warning(finding: Finding) -> Finding:
+    finding.severity = "warning"
+    return finding
 
 
 def _not_finite(frame: Frame, metric: str) -> list[str]:
@@ -146,9 +152,15 @@ class LostUpdates(Rule):
             self._motion[kind] += frame.named("update.motion").get(kind, 0.0)
         rounds_stochastically = self._motion["large"] > _KEPT * self._motion["small"] > 0
         shares = {} if is_warming_up or rounds_stochastically else frame.named("update.lost")
-        weights = self.twice_running(name for name, share in shares.items() if share > _LOST)
+        missed, sizes = frame.named("update.missed"), frame.named("weight.size")
+        lost = self.twice_running(name for name, share in shares.items() if share > _LOST and name not in missed)
+        # Scales near 1 stay as they are in most training with 16-bit weights, and the matrices make up for it.
+        largest = max(sizes.values(), default=0.0)
+        least = min(_VECTOR * math.sqrt(largest), largest / 8)
+        matrices = [name for name in lost if sizes.get(name, largest) >= least]
+        weights = matrices or lost
         if self.is_news(weights):
-            yield fault(
+            finding = fault(
                 frame,
                 "update-rounds-away",
                 f"{shares[weights[0]]:.0%} of the update of {some_of(weights)} is lost in rounding to 16 bits",
@@ -156,6 +168,7 @@ class LostUpdates(Rule):
                 owner_of(weights[0]),
                 weights=weights,
             )
+            yield finding if matrices else warning(finding)
 
 
 class NoGradient(Rule):

@@ -9,10 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from trainprobe.collect.events import Collector, Job
+from trainprobe.collect.monitor.attention import Attention
 from trainprobe.collect.monitor.batches import HeldBatch
+from trainprobe.collect.monitor.epochs import Epochs
 from trainprobe.collect.monitor.loss_scale import ScaleEvidence
 from trainprobe.collect.monitor.payloads import Payloads
 from trainprobe.collect.monitor.readings import Gauge, Readings
+from trainprobe.collect.monitor.rollouts import Rollouts
 from trainprobe.collect.monitor.routing import Loads
 from trainprobe.collect.settings import Settings
 from trainprobe.collect.watch.heartbeat_writer import HeartbeatWriter
@@ -44,6 +47,7 @@ class BaseMonitor(Collector, abc.ABC):
         self._recordings = self._batches = 0
         self._has_fired = self._has_failed = False
         self._scale_evidence = ScaleEvidence()
+        self.epochs = Epochs()
         self._reset()
 
     @abc.abstractmethod
@@ -92,6 +96,8 @@ class BaseMonitor(Collector, abc.ABC):
     def _reset(self) -> None:
         self.readings = Readings(self._gauge, self._scale_evidence)
         self.payloads, self.loads, self.held = Payloads(self.readings), Loads(self.readings), HeldBatch()
+        self.attention, self.rollouts = Attention(self.readings), Rollouts()
+        self.epochs.end_step()
         self.has_work = False
 
     def begin_step(self, step: int, is_under_way: bool) -> None:
@@ -127,6 +133,7 @@ class BaseMonitor(Collector, abc.ABC):
 
     def _end_step(self, complete: bool) -> None:
         self._end()
+        self.readings.finally_do(self.rollouts.store)
         readings, held, has_work, self._has_fired = self.readings, self.held, self.has_work, False
         self._reset()
         if not has_work:
@@ -147,7 +154,7 @@ class BaseMonitor(Collector, abc.ABC):
             frame = readings.frame(self._step)
         self._writer.append(frame)
         findings = self._observe(frame)
-        self._has_fired = any(finding.step == frame.step for finding in findings)
+        self._has_fired = any(finding.step == frame.step and finding.severity == "error" for finding in findings)
         if self.heartbeat is not None:
             self.heartbeat.step_ended(frame, findings)
         if self._has_fired and held.passes and self._batches < MAX_BATCHES:

@@ -107,7 +107,7 @@ class Readings:
         self.loss_scale = 1.0  # known once the readings are fetched
         self._waiting: list[tuple[list[Any], Callable[[Values], None]]] = []
         self._losses = self._batches = 0
-        self._derived: list[tuple[str, Callable[[], Mapping[str, float]]]] = []
+        self._derived: list[Callable[[], None]] = []
         self._extents: dict[str, dict[str, list[Extent]]] = {}
         self._values: dict[str, dict[str, float]] = {}
 
@@ -127,7 +127,10 @@ class Readings:
 
     def finally_put(self, metric: str, values: Callable[[], Mapping[str, float]]) -> None:
         """For what is worked out from earlier readings."""
-        self._derived.append((metric, values))
+        self.finally_do(lambda: self.put_each(metric, values()))
+
+    def finally_do(self, action: Callable[[], None]) -> None:
+        self._derived.append(action)
 
     def __contains__(self, metric: str) -> bool:
         return metric in self._values
@@ -188,6 +191,9 @@ class Readings:
             ):
                 self.loss_scale = factor
                 self.put("loss_scale", factor)
+            if factor > 1 and (shrinkage := self._shrinkage()) is not None:
+                self.put("loss_scale.kept", factor * shrinkage)
+                self.put_each("loss_factor", {"": factor} if is_guess else {})
             self.add("loss", float(values[0]) / (self.loss_scale if is_scaled else 1.0))
             self.add("losses", 1)
 
@@ -210,8 +216,8 @@ class Readings:
             fetched = iter(self.gauge.fetch([piece for pieces, _ in self._waiting for piece in pieces]))
             for pieces, use in self._waiting:
                 use(np.concatenate([next(fetched) for _ in pieces]))
-        for metric, values in self._derived:
-            self.put_each(metric, values())
+            for action in self._derived:
+                action()
         for kind, layers in self._extents.items():
             scale = self.loss_scale if kind.endswith("gradient") else 1.0
             for name, parts in layers.items():

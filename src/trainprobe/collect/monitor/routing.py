@@ -11,6 +11,7 @@ import numpy as np
 from trainprobe.collect.monitor.readings import Readings
 from trainprobe.store.run.metrics import Values
 
+_TOKENS = 64  # whose scores give the entropy
 _TOP_K = ("top_k", "topk", "num_experts_per_tok", "k")
 
 
@@ -37,6 +38,23 @@ class Loads:
     def __init__(self, readings: Readings) -> None:
         self._readings = readings
         self._totals: dict[str, Values] = {}
+        self._entropies: dict[str, list[float]] = {}
+
+    def add_scores(self, router: str, scores: Any) -> None:
+        """`scores` has a row for each token: logits, or probabilities."""
+        experts = scores.shape[-1]
+
+        def use(values: Values) -> None:
+            rows = values.reshape(-1, experts)
+            if not ((rows >= 0).all() and (rows <= 1).all() and rows.any(1).all()):
+                rows = np.exp(rows - rows.max(1, keepdims=True))
+            shares = rows / rows.sum(1, keepdims=True)
+            own = self._entropies.setdefault(router, [])
+            own.append(float(-(shares * np.log(np.maximum(shares, 1e-30))).sum(1).mean()))
+            self._readings.put("routing.entropy", sum(own) / len(own), router)
+
+        # The product is a copy: the job may go on to write into its scores.
+        self._readings.later([scores[:: -(-scores.shape[0] // _TOKENS)] * 1], use)
 
     def add(self, router: str, counts: Any, top_k: int) -> None:
         def use(values: Values) -> None:

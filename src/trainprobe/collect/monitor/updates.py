@@ -12,6 +12,14 @@ from trainprobe.store.run.metrics import Values
 
 MOMENTS = {"exp_avg": "moment1.rms", "exp_avg_sq": "moment2.rms"}
 _MOSTLY = 0.9
+_SPACINGS = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
+_DUE = 8  # spacings of the weight's dtype: rounding cannot lose an update of this size
+_EPSILON = 1e-5  # above Adam's usual ones, so that its step is not overrated
+
+
+def spacing_of(dtype: str) -> float:
+    """The largest relative distance between neighbouring numbers. Readings come to the host in float32."""
+    return _SPACINGS.get(dtype, 2.0**-23)
 
 
 def read_weights(readings: Readings, weights: Tensors) -> dict[str, Values]:
@@ -39,11 +47,21 @@ def _note_motion(readings: Readings, weights: Values, changes: Values) -> None:
         readings.add("update.motion", float(moved[sizes >= large].mean()) * len(sizes), "large")
 
 
+def _is_missed(weights: Values, change: Values, due: Values, spacing: float) -> bool:
+    """Whether an update of about `due` is absent. Weight decay, which only scales the weights, does not count."""
+    rounding = spacing * rms(weights)
+    if change.any():
+        length = float(weights @ weights) or 1.0
+        change, due = (own - weights * float(own @ weights) / length for own in (change, due))
+    return rms(change) <= rounding and _DUE * rounding < rms(due) < math.inf
+
+
 class Update:
     """Made as an optimizer starts. An update is measured on sampled elements: a copy of the weights would not fit."""
 
-    def __init__(self, readings: Readings, weights: Tensors, gradients: Tensors) -> None:
-        self._readings, self._weights = readings, weights
+    def __init__(self, readings: Readings, weights: Tensors, gradients: Tensors, groups: Mapping[str, str]) -> None:
+        """`groups` has the name under which each weight's learning rate is read."""
+        self._readings, self._weights, self._groups = readings, weights, groups
         self._before = read_weights(readings, weights)
         self._gradients: dict[str, Values] = {}
         readings.samples(gradients, self._gradients.update)
@@ -53,7 +71,15 @@ class Update:
         `loses_nothing` of an update on average.
         """
         readings = self._readings
-        narrow = {name for name, weight in self._weights.items() if readings.gauge.dtype(weight).endswith("float16")}
+        dtypes = {name: readings.gauge.dtype(weight) for name, weight in self._weights.items()}
+        first, second = (self._read_moment(metric, states.get(state, {})) for state, metric in MOMENTS.items())
+
+        def due(name: str, gradient: Values) -> Values:
+            """Adam's step. Any other optimizer is taken to move a weight at least as far as clipped SGD."""
+            rate = readings.of("lr").get(self._groups.get(name, ""), 0.0)
+            if all(name in own and own[name].shape == gradient.shape and own[name].any() for own in (first, second)):
+                return rate * np.clip(first[name] / (np.sqrt(second[name]) + _EPSILON), -1, 1)
+            return rate * np.clip(gradient, -1, 1)
 
         def use(after: dict[str, Values]) -> None:
             for name, before in self._before.items():
@@ -62,15 +88,21 @@ class Update:
                 if gradient is None or gradient.shape != change.shape or not gradient.any():
                     continue
                 readings.put("gradient.probe", probe(gradient), name)
-                if name in narrow and not loses_nothing:
+                if _is_missed(before, change, due(name, gradient), spacing_of(dtypes[name])):
+                    readings.put("update.missed", 1, name)
+                if dtypes[name] in _SPACINGS and not loses_nothing:
                     readings.put("update.lost", lost := float(np.mean(change[gradient != 0] == 0)), name)
                     if lost > _MOSTLY:
                         _note_motion(readings, before[gradient != 0], change[gradient != 0])
 
         readings.samples(self._weights, use)
-        for state, metric in MOMENTS.items():
-            self._read_moment(metric, states.get(state, {}))
 
-    def _read_moment(self, metric: str, moments: Tensors) -> None:
-        readings = self._readings
-        readings.samples(moments, lambda found: readings.put_each(metric, {n: rms(s) for n, s in found.items()}))
+    def _read_moment(self, metric: str, moments: Tensors) -> dict[str, Values]:
+        readings, samples = self._readings, dict[str, Values]()
+
+        def use(found: dict[str, Values]) -> None:
+            samples.update(found)
+            readings.put_each(metric, {name: rms(sample) for name, sample in found.items()})
+
+        readings.samples(moments, use)
+        return samples

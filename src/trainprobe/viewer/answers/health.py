@@ -27,6 +27,7 @@ CURVES = ("loss", "grad_norm", "lr", "loss_scale", "seconds", "memory")
 MAPS = (
     *("activation.rms", "activation.absmax", "activation_gradient.rms", "activation_gradient.underflow"),
     *("gradient.norm", "weight.norm", "update.ratio", "update.lost", "moment2.rms", "routing.busiest", "payload.rms"),
+    *("attention.entropy", "attention.max_logit", "routing.entropy"),
 )
 _POINTS, _COLUMNS, _CELLS = 1500, 400, 300_000
 _LOOK_SECONDS = 0.8
@@ -122,10 +123,10 @@ def heat(site: Site, metric: str, attempt: int = 0, side: str = "target") -> dic
     names = tuple(dict.fromkeys(name for layout in dict.fromkeys(own.names for *_, own in columns) for name in layout))
     if metric.startswith(("gradient", "weight", "update", "moment")):
         names = tuple(found.order.of_weights(names))
-    elif metric.startswith("activation"):
+    elif metric.startswith(("activation", "attention")):
         names = tuple(sorted(names, key=found.order.place))
     values = np.stack([aligned(series, names, -np.inf) for *_, series in columns], axis=1)
-    values = np.where(np.isneginf(values), np.nan, np.where(np.isfinite(values), values, -1))
+    values = np.where(np.isneginf(values), np.nan, np.where(np.isfinite(values), np.maximum(values, 0), -1))
     return {
         "names": names,
         "steps": [column[:2] for column in columns],

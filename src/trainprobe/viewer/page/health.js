@@ -17,10 +17,12 @@ const MAPS = {
   "activation_gradient.underflow": "Underflow in float16", "gradient.norm": "Weights' gradients, norm", "weight.norm": "Weights, norm",
   "update.ratio": "Update-to-weight ratio", "update.lost": "Updates lost to rounding", "moment2.rms": "Adam's second moment",
   "routing.busiest": "Busiest experts' share", "payload.rms": "Collectives' data, RMS",
+  "attention.entropy": "Attention entropy", "attention.max_logit": "Largest attention logit", "routing.entropy": "Router entropy",
 };
 const MAP_OF_CODE = {
   "gradient-spike": "gradient.norm", "vanishing-gradients": "gradient.norm", "no-gradient": "gradient.norm", "gradients-not-zeroed": "gradient.norm",
   "float16-underflow": "activation_gradient.underflow", "not-in-optimizer": "weight.norm", "update-rounds-away": "update.lost", "routing-collapsed": "routing.busiest",
+  "weight-never-moves": "update.ratio", "learning-rate-zero": "update.ratio", "gradient-scale": "gradient.norm",
 };
 const COLOURS = { bench: "faint", target: "series-0" };
 const NAMES = { bench: "benchmark", target: "target" };

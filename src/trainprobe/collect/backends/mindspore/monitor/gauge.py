@@ -22,6 +22,11 @@ def has_floats(tensor: Any) -> bool:
     return has_values(tensor) and tensor.dtype in mindspore.dtype.float_type
 
 
+def has_numbers(tensor: Any) -> bool:
+    """A data set's column may hold text."""
+    return has_values(tensor) and (has_floats(tensor) or "int" in dtype_name(tensor.dtype))
+
+
 def _wide(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == mindspore.float32 else ops.cast(tensor, mindspore.float32)
 

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import collections
 import functools
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import mindspore
+import numpy as np
 from mindspore import Tensor, nn, ops
 
 from trainprobe import devices
 from trainprobe.collect.backends.mindspore import internals, optimizers
 from trainprobe.collect.backends.mindspore.hooks.graphs import GraphCall
+from trainprobe.collect.backends.mindspore.hooks.surface import OperatorCall
 from trainprobe.collect.backends.mindspore.internals import no_grad
 from trainprobe.collect.backends.mindspore.monitor.accumulation import carried_share
 from trainprobe.collect.backends.mindspore.monitor.batches import Copier
-from trainprobe.collect.backends.mindspore.monitor.gauge import Gauge, has_floats, has_values
+from trainprobe.collect.backends.mindspore.monitor.gauge import Gauge, has_floats, has_numbers, has_values
 from trainprobe.collect.backends.mindspore.names import Names
 from trainprobe.collect.backends.mindspore.randomness import generators
 from trainprobe.collect.backends.mindspore.record.collectives import members_of
@@ -24,9 +27,12 @@ from trainprobe.collect.backends.mindspore.session import Session
 from trainprobe.collect.backends.mindspore.values import current_device, tensors_in
 from trainprobe.collect.events import BackwardCall, Collective, ModuleCall
 from trainprobe.collect.hooks import Call, Run, Subscriptions
+from trainprobe.collect.monitor.attention import chosen_queries, is_attention
+from trainprobe.collect.monitor.epochs import leaves_of
 from trainprobe.collect.monitor.monitor import BaseMonitor
 from trainprobe.collect.monitor.point import read_buffers, read_point
 from trainprobe.collect.monitor.readings import MAX_CALLS, Readings, rms
+from trainprobe.collect.monitor.rollouts import read_copy
 from trainprobe.collect.monitor.routing import find_routers
 from trainprobe.collect.monitor.updates import MOMENTS, Update, read_weights
 from trainprobe.collect.settings import Settings
@@ -42,8 +48,10 @@ class Monitor(BaseMonitor):
         self._names = Names()
         self._paths: dict[int, str] = {}
         self._routers: dict[str, int] = {}
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._optimized: dict[int, set[int]] = {}  # the weights of each optimizer that has stepped
         self._applied: dict[str, Values] = {}  # a sample of one gradient, as the optimizer last got it
+        self._running: list[nn.Cell] = []
         self.is_differentiating = False
         self.sens_is_scale = False  # a scaler is known to supply it
         self._begin()
@@ -62,7 +70,21 @@ class Monitor(BaseMonitor):
         """Importing the datasets is slow, and a script that uses them has done so by now."""
         super().open(folder, rank, world_size)
         self._lasting.close()
-        self._lasting.around(internals.NEXT_BATCH, lambda call, run: self.stopwatch.time("data", run))
+        self._lasting.around(internals.NEXT_BATCH, self._around_batch)
+
+    def _around_batch(self, call: Call, run: Run) -> Any:
+        try:
+            batch = self.stopwatch.time("data", run)
+        except StopIteration:  # one iterator may serve many epochs
+            self.guarded(self.epochs.end, call.args[0])
+            raise
+        if self.readings.reads_norms:
+            self.guarded(self._read_batch, call.args[0], batch)
+        return batch
+
+    def _read_batch(self, iterator: Any, batch: Any) -> None:
+        parts = leaves_of(batch, lambda part: part if has_numbers(part) else None)
+        self.epochs.read(self.readings, self.epochs.of(iterator), parts, None)
 
     def close(self) -> None:
         super().close()
@@ -70,7 +92,7 @@ class Monitor(BaseMonitor):
 
     def subscribe(self, subscriptions: Subscriptions) -> None:
         def clipping(call: Call, run: Run) -> Any:
-            self.guarded(lambda: self._completed([tensor for _, tensor in tensors_in(call.args[:1])], scaled=False))
+            self.guarded(self._clipping, [tensor for _, tensor in tensors_in(call.args[:1])])
             return run()
 
         waiting = self._gate.guarded(lambda call, run: self.stopwatch.time("communication", run))
@@ -89,10 +111,60 @@ class Monitor(BaseMonitor):
     def around_module(self, call: ModuleCall, run: Run) -> Any:
         if call.is_pass and self.is_sampling and self.is_differentiating:
             self.guarded(self._model_starts, call.module, call.args, call.kwargs)
-        result = run()
+        if call.is_pass and self.is_sampling:
+            self.guarded(self._note_pass, call.module, [call.args, call.kwargs])
+        self._running.append(call.module)
+        try:
+            result = run()
+        finally:
+            self._running.pop()
         if self.is_sampling and self.is_differentiating:
             self._watch_result(call.module, result)
         return result
+
+    def _note_pass(self, model: nn.Cell, inputs: Any) -> None:
+        if (first := next((tensor for _, tensor in tensors_in(inputs) if has_values(tensor)), None)) is None:
+            return
+        if self.is_differentiating:
+            self.rollouts.note_training(first.size)
+        elif self.rollouts.note(model, first.shape, is_tokens=not has_floats(first), has_cache=False):
+            self.rollouts.add(model, self._read_copy(model))
+
+    def _read_copy(self, model: nn.Cell) -> Callable[[], None] | None:
+        """None for the trained model."""
+        optimized = {id(weight): weight for own in self._optimizers for weight in optimizers.weights_of(own)}
+        own = dict(model.parameters_and_names())
+        if not optimized.keys().isdisjoint(map(id, own.values())):
+            return None
+        trained = self._named(list(optimized.values()), list(optimized.values()))
+        prefix = self._names.path(model, search=True) or ""
+        return read_copy(self.readings, prefix, own, trained, lambda weight: weight if has_floats(weight) else None)
+
+    def optimizer_created(self, optimizer: Any) -> None:
+        self._optimizers.add(optimizer)
+
+    @property
+    def sees_operators(self) -> bool:
+        """For attention."""
+        return self.is_sampling
+
+    def around_operator(self, call: Call, run: Run) -> Any:
+        result = run()
+        if self.is_differentiating and call.args and call.name.rpartition(".")[2].lower() == "softmax":
+            self.guarded(self._attended, call)
+        return result
+
+    def _attended(self, call: Call) -> None:
+        cell = next((own for own in reversed(self._running) if not isinstance(own, nn.Softmax)), None)
+        tensors, settings = cast(OperatorCall, call).operator.split(call.args, call.kwargs)
+        path, scores = self._paths.get(id(cell)), tensors[0][1]
+        axis = next((settings[key] for key in ("dim", "axis") if settings.get(key) is not None), -1)
+        if path is None or not (has_floats(scores) and is_attention(path, cell, scores.ndim)):
+            return
+        if np.ravel(axis).tolist() in ([-1], [scores.ndim - 1]) and self.attention.wants(path):
+            logits = (scores[0] if scores.ndim == 4 else scores)[:, chosen_queries(scores.shape[-2])].float()
+            shares = ops.softmax(logits, -1)
+            self.attention.add(path, -(shares * ops.log(shares + 1e-30)).sum(-1), ops.amax(logits, -1))
 
     def around_backward(self, call: BackwardCall, run: Run) -> Any:
         result = run()
@@ -175,6 +247,7 @@ class Monitor(BaseMonitor):
     def _count_choices(self, path: str, results: list[Tensor]) -> None:
         scores = max(filter(has_floats, results), key=lambda tensor: tensor.shape[-1] if tensor.ndim else 0)
         chosen = next((t for t in results if t.ndim > 1 and t.dtype in (mindspore.int32, mindspore.int64)), None)
+        self.loads.add_scores(path, scores.reshape(-1, scores.shape[-1]))
         if chosen is None:
             chosen = ops.topk(scores.astype(mindspore.float32), min(self._routers[path], scores.shape[-1]))[1]
         matches = chosen.reshape(-1, 1) == ops.arange(scores.shape[-1], dtype=chosen.dtype)
@@ -223,7 +296,7 @@ class Monitor(BaseMonitor):
             return
         gradients = self._named(weights, returned[-len(weights) :])
         self._shapes = {name: gradient.shape for name, gradient in gradients.items()}
-        if sens is not None and gradients:
+        if (sens is not None or (self._scale is not None and self.is_sampling)) and gradients:
             self._watched = max(gradients, key=lambda name: min(gradients[name].size, 256))
             readings.scale_evidence(gradients[self._watched], is_applied=False)
         # Only one pass of one process gives the step's whole gradient; any other is added up later.
@@ -273,6 +346,11 @@ class Monitor(BaseMonitor):
         # A scaler unscales before it reduces.
         self._completed(results, scaled=self._scale is None and not self.sens_is_scale)
 
+    def _clipping(self, gradients: list[Tensor]) -> None:
+        if self._watched:
+            self.readings.put("clipped", 1)
+        self._completed(gradients, scaled=False)
+
     def _completed(self, gradients: list[Tensor], *, scaled: bool) -> None:
         """After a reduction, or before clipping. Their shapes tell whether these are the last pass's gradients."""
         if list(self._shapes.values()) != [tensor.shape for tensor in gradients]:
@@ -299,9 +377,11 @@ class Monitor(BaseMonitor):
         self._note_applied(gradients, scale)
         if not self._is_read:
             readings.norms("gradient.norm", gradients, divisor=scale)
-        for settings in {id(own): own for own in optimizers.settings_by_weight(optimizer)}.values():
+        by_weight, groups = optimizers.settings_by_weight(optimizer), dict[int, str]()
+        for key, settings in {id(own): own for own in by_weight}.items():
             if isinstance(rate := settings.get("lr"), int | float):
-                readings.put("lr", rate, str(len(readings.of("lr"))))
+                groups[key] = str(len(readings.of("lr")))
+                readings.put("lr", rate, groups[key])
         if readings.reads_norms and "point.generator" not in readings:
             self._read_point(optimizer, weights)
         if gradients:
@@ -309,7 +389,10 @@ class Monitor(BaseMonitor):
             readings.samples({name: gradients[name]}, functools.partial(self._compare_with_last_step, readings))
         if self.is_sampling:
             readings.norms("applied_gradient.norm", gradients, divisor=scale)
-            self._updates.append((Update(readings, self._named(weights, weights), gradients), optimizer))
+            named = self._named(weights, weights)
+            numbers = {id(weight): groups.get(id(own), "") for weight, own in zip(weights, by_weight, strict=True)}
+            rates = {name: numbers[id(weight)] for name, weight in named.items()}
+            self._updates.append((Update(readings, named, gradients, rates), optimizer))
 
     def _read_point(self, optimizer: Any, weights: Sequence[Tensor]) -> None:
         """The last matrix is nearest to the loss, so every update changes it."""

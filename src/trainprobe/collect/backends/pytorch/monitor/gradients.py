@@ -87,7 +87,13 @@ class StepGradients:
         for gradient in gradients_of(watched).values():
             self._readings.scale_evidence(gradient, is_applied=True)
 
+    def scaler_steps(self) -> None:
+        """The scaler unscales now, or has a fused optimizer do so."""
+        self._watched = {}
+
     def clipping(self) -> None:
+        if self._watched:
+            self._readings.put("clipped", 1)
         self._note_applied()
         self._take(self._weights(), scaled=self.awaits_unscaling)
         self._is_clipped = True

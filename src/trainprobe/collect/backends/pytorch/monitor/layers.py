@@ -35,8 +35,11 @@ class Layers:
             self._paths.setdefault(id(model), None)  # a wrapper
             self._routers = find_routers(modules)
 
+    def path_of(self, module: Module) -> str | None:
+        return self._paths.get(id(uncompiled(module)))
+
     def returned(self, module: Module, result: Any, *, is_recomputed: bool) -> None:
-        if (path := self._paths.get(id(uncompiled(module)))) is None:
+        if (path := self.path_of(module)) is None:
             return
         self._calls[path, is_recomputed] += 1
         if self._calls[path, is_recomputed] > MAX_CALLS:
@@ -94,6 +97,8 @@ class Layers:
             return
         weight = next(router.parameters(), scores)
         count = max(scores.shape[-1], min(weight.shape) if weight is not scores and weight.dim() == 2 else 0)
+        if scores.shape[-1] == count:
+            self._loads.add_scores(path, scores.flatten(0, -2))
         top_k, chosen = self._routers[path], next((part for part in parts if not part.is_floating_point()), None)
         if chosen is not None and chosen.dtype == torch.bool:
             self._loads.add(path, chosen.flatten(0, -2).sum(0), top_k)

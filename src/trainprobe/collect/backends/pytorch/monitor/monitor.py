@@ -23,10 +23,14 @@ from trainprobe.collect.backends.pytorch.internals import (
     without_autocast,
     without_function_modes,
 )
+from trainprobe.collect.backends.pytorch.monitor.attention import LOGITS, entropies_and_largest
 from trainprobe.collect.backends.pytorch.monitor.batches import Copier, mark_results, targets_of
+from trainprobe.collect.backends.pytorch.monitor.casts import is_inside_autocast, stale_casts
 from trainprobe.collect.backends.pytorch.monitor.gauge import Gauge, floats, own_part
 from trainprobe.collect.backends.pytorch.monitor.gradients import StepGradients, gradients_of
 from trainprobe.collect.backends.pytorch.monitor.layers import Layers
+from trainprobe.collect.backends.pytorch.monitor.loaders import follow_loaders
+from trainprobe.collect.backends.pytorch.monitor.rollouts import note_pass
 from trainprobe.collect.backends.pytorch.monitor.weights import Weights, piece_of
 from trainprobe.collect.backends.pytorch.names import Names
 from trainprobe.collect.backends.pytorch.randomness import generator_state
@@ -40,6 +44,7 @@ from trainprobe.collect.settings import Settings
 
 _COPIER = Copier()
 _FEW_NUMBERS = 64  # metrics
+_STEPS_OF_CASTS = 3  # after a sample: an autocast block around a few updates may begin with each sample
 
 
 def _parts(weights: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -55,7 +60,9 @@ class Monitor(BaseMonitor):
         self.gradients = StepGradients(self.readings, self.weights.optimized, None)
         self._backward_depth = 0
         self._layers: Layers | None = None
-        self._forward_depth = 0
+        self._running: list[Module] = []  # the modules of a training pass that have not returned
+        self._since_sample = 0
+        self._steps_in_autocast = False
         self._is_training = False
         self._draws_before = 0
         self._sent_since_update: int | None = None  # elements of sums, until the next backward pass
@@ -67,6 +74,8 @@ class Monitor(BaseMonitor):
         for hook in (internals.COLLECTIVE, internals.WAIT, internals.DDP_BROADCAST):
             lasting.around(hook, lambda call, run: self.stopwatch.time("communication", run))
         lasting.before(internals.COLLECTIVE, lambda call: self.guarded(self._launching, call))
+        follow_loaders(self, lasting, lambda: self.readings.reads_norms)
+        lasting.before(internals.SCALER_STEP, lambda call: self.gradients.scaler_steps())
         lasting.before(internals.CLIPPING, lambda call: self.guarded(lambda: self.gradients.clipping()))
 
     def subscribe(self, subscriptions: Subscriptions) -> None:
@@ -91,6 +100,7 @@ class Monitor(BaseMonitor):
     def _begin(self) -> None:
         self.gradients = StepGradients(self.readings, self.weights.optimized, self.gradients)
         self._scale = self._update = None
+        self._since_sample = 0 if self.is_sampling else self._since_sample + 1
         if self.is_sampling:
             self._names.refresh()
             self.weights.refresh()
@@ -107,20 +117,47 @@ class Monitor(BaseMonitor):
             self._is_training = torch.is_grad_enabled() and can_observe()
             if self._is_training:
                 self.guarded(self._model_starts, module, call.args, call.kwargs)
+            if self.is_sampling and can_observe():
+                self.guarded(self._note_pass, call)
         if not self._is_training:
             return run()
         if self._layers is not None and self.is_distributed:
             self.guarded(self._layers.watch_own_gradients, module)
-        self._forward_depth += 1
+        self._running.append(module)
         try:
+            if call.is_outermost:
+                self._job.refresh_hooks()
             result = run()
         finally:
-            self._forward_depth -= 1
+            self._running.pop()
+            if call.is_outermost:
+                self._job.safely(self._job.refresh_hooks)
         if self._layers is not None:
             self.guarded(self._module_returned, self._layers, module, result)
         if call.is_pass and self.options.saves_batches:
             self.guarded(lambda: mark_results([tensor for _, tensor in tensors_in(result)]))
         return result
+
+    def _note_pass(self, call: ModuleCall) -> None:
+        self.weights.optimized()  # it finds the trained model, which may not have been called yet
+        note_pass(self, self._names, call, self._is_training)
+
+    @property
+    def sees_operators(self) -> bool:
+        """For attention, in a sample's forward passes."""
+        return self._layers is not None and bool(self._running) and not in_backward()
+
+    def around_operator(self, call: Call, run: Run) -> Any:
+        result = run()
+        if (logits_of := LOGITS.get(getattr(call.function, "__name__", ""))) is not None and can_observe():
+            self.guarded(self._attended, call, logits_of)
+        return result
+
+    def _attended(self, call: Call, logits_of: Callable[[Call, str, Any], torch.Tensor | None]) -> None:
+        module = next((own for own in reversed(self._running) if not isinstance(own, torch.nn.Softmax)), None)
+        path = None if self._layers is None or module is None else self._layers.path_of(module)
+        if path is not None and self.attention.wants(path) and (logits := logits_of(call, path, module)) is not None:
+            self.attention.add(path, *entropies_and_largest(logits))
 
     def _module_returned(self, layers: Layers, module: Module, result: Any) -> None:
         layers.returned(module, result, is_recomputed=in_backward())
@@ -149,6 +186,10 @@ class Monitor(BaseMonitor):
         return result
 
     def around_backward(self, call: BackwardCall, run: Run) -> Any:
+        follows_sample = self._steps_in_autocast and self.readings.reads_norms and self._since_sample <= _STEPS_OF_CASTS
+        # A reentrant checkpoint builds its graph only inside the backward pass.
+        if (self.is_sampling or follows_sample) and (call.trains or in_backward()) and self.gradients.passes < 2:
+            self.guarded(self._look_for_stale_casts, call.roots)
         if not (self.is_on and call.trains):
             return run()
         self.guarded(self._backward_starts, call.roots)
@@ -168,6 +209,11 @@ class Monitor(BaseMonitor):
         self.guarded(self.gradients.backward_ended)
         return result
 
+    def _look_for_stale_casts(self, roots: Any) -> None:
+        if stale := set(map(id, stale_casts(roots, self.weights.updates(), self._step))):
+            weights = self.weights.optimized()
+            self.readings.put_each("weight.stale", {name: 1 for name in weights if id(weights[name]) in stale})
+
     def _time_final_wait(self, roots: Any, ends: list[Callable[[], None]]) -> Any:
         """DDP waits in a callback at the end of the pass. One that is queued before it tells when that begins."""
 
@@ -184,7 +230,7 @@ class Monitor(BaseMonitor):
             if (loss := floats(root)) is not None:
                 scale = own_part(internals.constant_factor(root)) if self._scale is None else self._scale
                 self.readings.loss(loss, scale, is_scaled=True, is_guess=self._scale is None)
-                self.gradients.may_be_scaled |= self._scale is None and scale is not None
+                self.gradients.may_be_scaled |= scale is not None and (self._scale is None or self.is_sampling)
             for target in targets_of(root) if self.options.saves_batches else ():
                 self.held.add_target(_COPIER, target)
         self.gradients.backward_starts(is_sampling=self.is_sampling)
@@ -226,23 +272,23 @@ class Monitor(BaseMonitor):
 
     def _sending(self, op: str, tensors: list[torch.Tensor], ranks: Callable[[], list[int]]) -> None:
         parts = [part for part in map(own_part, tensors) if part is not None]
-        is_in_pass = bool(self._forward_depth or self._backward_depth)
+        is_in_pass = bool(self._running or self._backward_depth)
         if op.startswith(("all_reduce", "reduce")) and parts and parts[0].is_floating_point() and not is_in_pass:
             self.gradients.reducing(parts[0])
             if self._sent_since_update is not None:
                 self._sent_since_update += sum(part.numel() for part in parts)
         if self.is_sampling:
             readable = [part for part in parts if not part.is_floating_point() or part.element_size() > 1]
-            self.payloads.add(op, ranks(), readable, in_forward=bool(self._forward_depth))
+            self.payloads.add(op, ranks(), readable, in_forward=bool(self._running))
 
     def _update_starts(self, optimizer: Any, given: Any) -> None:
         readings, self.has_work = self.readings, True
         self._sent_since_update = self._sent_since_update or 0
-        self.weights.add_optimizer(optimizer)
+        self.weights.count_update(optimizer)
+        self._steps_in_autocast = is_inside_autocast()
         weights = self.weights.of(optimizer)
         self.gradients.stepping(weights)
-        for rate in (group.get("lr") for group in optimizer.param_groups):
-            self._note_rate(rate)
+        numbers = [self._note_rate(group.get("lr")) for group in optimizer.param_groups]
         if readings.reads_norms and "point.generator" not in readings:
             self._read_point(optimizer)
         if self.is_sampling:
@@ -253,7 +299,10 @@ class Monitor(BaseMonitor):
             readings.norms("applied_gradient.norm", gradients, scaled=self.gradients.awaits_unscaling)
             readings.put_each("weight.piece", {name: piece for name, w in trained.items() if (piece := piece_of(w))})
             dense = {name: part for name, part in gradients.items() if not getattr(trained[name].grad, "is_sparse", 0)}
-            self._update = Update(readings, _parts(trained), dense), trained
+            numbered = zip(numbers, optimizer.param_groups, strict=True)
+            groups = {id(weight): number for number, group in numbered for weight in group["params"]}
+            rates = {name: groups[id(weight)] for name, weight in trained.items()}
+            self._update = Update(readings, _parts(trained), dense, rates), trained
             self._draws_before = _draws(trained)
 
     def _read_point(self, optimizer: Any) -> None:
@@ -274,13 +323,15 @@ class Monitor(BaseMonitor):
         tensors = _parts({key: state for key, state in states.items() if key != "step"})
         read_point(self.readings, floats(weight), tensors, count, hashes)
 
-    def _note_rate(self, rate: Any) -> None:
+    def _note_rate(self, rate: Any) -> str:
+        """Returns the name that it is stored under."""
         readings, group = self.readings, str(len(self.readings.of("lr")))
         if isinstance(rate, torch.Tensor):
             readings.put("lr", 0.0, group)
             readings.samples({group: rate}, lambda found: readings.put("lr", float(found[group][0]), group))
         elif isinstance(rate, int | float):
             readings.put("lr", rate, group)
+        return group if group in readings.of("lr") else ""
 
     def _update_ended(self, optimizer: Any) -> None:
         if self._update is not None:
@@ -302,6 +353,9 @@ class Monitor(BaseMonitor):
             left_out = _parts(self.weights.left_out())
             readings.put_each("weight.left_out", dict.fromkeys(left_out, 1))
             read_weights(readings, left_out if readings.of("lr") or left_out else _parts(self.weights.optimized()))
+            idle = _parts(self.weights.never_updated())
+            readings.put_each("weight.idle", dict.fromkeys(idle, 1))
+            read_weights(readings, idle if readings.of("lr") else {})
             readings.finally_put("gradient.carried", gradients.carried)
 
     def _close_layers(self) -> None:

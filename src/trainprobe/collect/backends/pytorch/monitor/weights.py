@@ -14,15 +14,30 @@ from trainprobe.collect.backends.pytorch.names import Names
 class Weights:
     def __init__(self, names: Names) -> None:
         self._names = names
-        self._optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # in order
+        self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # in order; their updates
         self._known: dict[int, str] = {}
         self._foreign: dict[int, str] = {}  # an optimizer's own copies, which no module holds
+
+    def count_update(self, optimizer: Any) -> None:
+        self._optimizers[optimizer] = self._optimizers.get(optimizer, 0) + 1
+
+    def updates(self) -> dict[int, int]:
+        """How often each weight's optimizer has stepped, by the weight's id."""
+        counts = list(self._optimizers.items())
+        return {id(weight): count for optimizer, count in counts for weight in self.of(optimizer).values()}
+
+    def never_updated(self) -> dict[str, torch.Tensor]:
+        """Those of an optimizer that has not stepped yet, unless another has taken them over."""
+        counts = list(self._optimizers.items())
+        idle = {name: weight for own, count in counts if not count for name, weight in self.of(own).items()}
+        taken = {name for own, count in counts if count and idle for name in self.of(own)}
+        return {name: weight for name, weight in idle.items() if name not in taken and weight.requires_grad}
 
     def refresh(self) -> None:
         self._known = {}
 
     def add_optimizer(self, optimizer: Any) -> None:
-        self._optimizers[optimizer] = None
+        self._optimizers.setdefault(optimizer, 0)
 
     def of(self, optimizer: Any) -> dict[str, torch.Tensor]:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
