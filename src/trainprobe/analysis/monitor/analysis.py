@@ -70,7 +70,7 @@ class Health:
         self.steps += 1
         self.samples += whole.is_sample
         self.ranks.update(frames)
-        is_idle = self.steps == 1 and "weight.idle" in whole.metrics and "unfinished" in whole.metrics
+        is_idle = self.steps == 1 and whole.number("unmoved") == 1 and "unfinished" in whole.metrics
         self.idle_passes = int(min(2**31, whole.number("losses", 0))) if is_idle and "lr" not in whole.metrics else 0
         for metric in ("loss", "grad_norm", "lr"):
             if metric in whole.metrics and (metric == "loss" or math.isfinite(whole.number(metric))):

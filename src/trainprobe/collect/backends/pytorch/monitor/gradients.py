@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+import numpy as np
 import torch
 
 from trainprobe.collect.backends.pytorch.internals import SAVED_GRADIENT_SHARD
@@ -36,6 +37,7 @@ class StepGradients:
         self._stepped: set[str] = set()
         self._found: dict[str, float] = {}
         self.passes: int = 0
+        self._first_values: dict[str, Values] = {}
         self.awaits_unscaling = False
         self.may_be_scaled = False  # the script multiplies its loss by something
         self._watched: dict[str, torch.Tensor] = {}  # the weight whose gradient shows whether it divides by that again
@@ -68,6 +70,19 @@ class StepGradients:
                     break
         if self.passes >= self.expected and not self._waits_for_reduction:
             self._take(self._weights(), scaled=True)
+
+    def watch_for_updates(self) -> None:
+        """A step that never ends lacks an optimizer's step, unless the script moves the weights by hand."""
+        if self._stepped or self.passes & (self.passes - 1):
+            return
+        trained = [(name, weight) for name, weight in self._weights().items() if weight.requires_grad][-2:]
+
+        def use(samples: dict[str, Values]) -> None:
+            first = self._first_values = self._first_values or samples
+            if first is not samples:
+                self._readings.put("unmoved", all(np.array_equal(first.get(n, ()), samples[n]) for n in samples))
+
+        self._readings.samples({name: part for name, weight in trained if (part := floats(weight)) is not None}, use)
 
     def reducing(self, tensor: torch.Tensor) -> None:
         """Outside the passes. A sum of a few numbers is how a sharded job begins to clip."""

@@ -207,6 +207,8 @@ class Monitor(BaseMonitor):
             if handle is not None:
                 handle.remove()
         self.guarded(self.gradients.backward_ended)
+        if self.is_sampling and not self._step:
+            self.guarded(self.gradients.watch_for_updates)
         return result
 
     def _look_for_stale_casts(self, roots: Any) -> None:
