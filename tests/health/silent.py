@@ -50,7 +50,7 @@ class LosesOneUpdate(torch.optim.AdamW):
     """As with a kernel that writes into a copy of one weight. Its decay is still applied."""
 
     def step(self):
-        weight = self.param_groups[0]["params"][3]
+        weight = self.param_groups[0]["params"][5]
         before = weight.detach().clone()
         super().step()
         weight.data.copy_(before * (1 - 3e-3 * self.defaults["weight_decay"]))
@@ -70,6 +70,32 @@ def second_optimizer_forgotten(model):
 def frozen_head(model):
     rest = [weight for name, weight in model.named_parameters() if "head" not in name]
     return torch.optim.AdamW([{"params": rest}, {"params": model.head.parameters(), "lr": 0.0}], 3e-3)
+
+
+def with_masters(*, copies_back):
+    torch.manual_seed(0)
+    model = Decoder().bfloat16()
+    masters = [weight.detach().float().requires_grad_() for weight in model.parameters()]
+    optimizer = torch.optim.AdamW(masters, 3e-3)
+    for step in range(23):
+        loss_of(model, text(step)).backward()
+        for weight, master in zip(model.parameters(), masters, strict=True):
+            master.grad, weight.grad = weight.grad.float(), None
+        optimizer.step()
+        optimizer.zero_grad()
+        for weight, master in zip(model.parameters(), masters, strict=True) if copies_back else ():
+            weight.data.copy_(master)
+
+
+def update_by_hand(model, optimizer, loss):
+    loss.backward()
+    for weight in model.parameters():
+        weight.data -= 0.01 * weight.grad
+
+
+def seeded(model, optimizer, loss):
+    loss.backward(torch.tensor(65536.0))
+    optimizer.step()
 
 
 class Adapted(nn.Module):
@@ -192,17 +218,18 @@ def generate(model, tokens):
     return tokens
 
 
-def with_copy(steps=23, *, every=None, generates=True, left_out=None, make=copy.deepcopy, build=Decoder):
+def with_copy(steps=23, *, every=None, generates=True, left_out=None, make=copy.deepcopy, period=1):
     """A second model generates the batch, or only scores it. It gets the trained weights `every` so many steps."""
 
     def run():
         torch.manual_seed(0)
-        model = build()
+        model = Decoder()
         other, optimizer = make(model).requires_grad_(False), adam(model)
         for step in range(steps):
             if every and step % every == 0:
                 other.load_state_dict({k: v for k, v in model.state_dict().items() if k != left_out}, strict=False)
-            tokens = generate(other if generates else model, text(step)[0][:, :6])
+            if step % period == 0:
+                tokens = generate(other if generates else model, text(step)[0][:, :6])
             with torch.no_grad():
                 for row in tokens.split(1):
                     other(row)
@@ -216,7 +243,11 @@ STAYS, SCALE, ZERO = "weight-never-moves", "gradient-scale", "learning-rate-zero
 REPEATS, CAST, ROLLOUT = "repeated-batches", "stale-autocast", "rollout-not-updated"
 # The first error's code and module, and the job.
 FAULTS = {
-    "only the decay is applied": (STAYS, "blocks.0.norm2", job(optimizer=made(LosesOneUpdate, 3e-3))),
+    "only the decay is applied": (STAYS, "blocks.0.query", job(optimizer=made(LosesOneUpdate, 3e-3))),
+    "a bfloat16 matrix stays": (
+        STAYS, "blocks.0.query", job(build=lambda: Decoder().bfloat16(), optimizer=made(LosesOneUpdate, 3e-3)),
+    ),
+    "master weights are not copied back": (STAYS, None, functools.partial(with_masters, copies_back=False)),
     "restored after each step": (STAYS, "head", job(update=restoring)),
     "second optimizer forgotten": (STAYS, "head", job(optimizer=second_optimizer_forgotten)),
     "no step at all": (STAYS, None, job(update=lambda model, optimizer, loss: loss.backward())),
@@ -225,6 +256,7 @@ FAULTS = {
     "unscaled twice": (SCALE, None, with_scaler("divide", "step")),
     "scaled by hand, never unscaled": (SCALE, None, job(update=by_hand(4096.0, 1))),
     "unscaled by hand, never scaled": (SCALE, None, job(update=by_hand(1, 65536))),
+    "the scale is the seed of the backward pass": (SCALE, None, job(update=seeded)),
     "schedule ends early": (ZERO, None, job(rate=lambda step: max(0, 1 - step / 11))),
     "warm-up never advances": (ZERO, None, job(rate=lambda step: 0)),
     "workers share a seed": (REPEATS, None, job(batches=epochs(Rows(128), num_workers=2))),
@@ -233,12 +265,16 @@ FAULTS = {
     "autocast(False) around the loop": (CAST, "blocks.0.query", job(loss=narrow_loss, around=autocast(enabled=False))),
     "autocast around two updates": (CAST, "blocks.0.query", autocast_around_pairs_of_updates),
     "rollout copy never updated": (ROLLOUT, "model2.embed", with_copy()),
+    "it generates between the samples": (ROLLOUT, "model2.embed", with_copy(30, period=7)),
     "one weight is not copied": (ROLLOUT, "model2.head", with_copy(every=1, left_out="head.weight")),
 }  # fmt: skip
 HEALTHY = {
     "a group with no learning rate": job(optimizer=frozen_head),
     "warm-up from zero, decay to zero": job(rate=lambda step: min(step / 8, (22 - step) / 14)),
     "updates below float32's spacing": job(optimizer=made(torch.optim.SGD, 1e-9)),
+    "Adam with a large epsilon": job(optimizer=lambda model: torch.optim.Adam(model.parameters(), 1e-5, eps=1.0)),
+    "master weights": functools.partial(with_masters, copies_back=True),
+    "updates by hand": job(update=update_by_hand),
     "adapters that begin at zero": job(build=adapted),
     "bfloat16 scales at 1": job(build=lambda: Decoder().bfloat16(), optimizer=made(torch.optim.AdamW, 1e-3)),
     "scaler": with_scaler("unscale", "clip", "step"),
@@ -266,6 +302,7 @@ HEALTHY = {
     "autocast around the loop, cache cleared": job(around=autocast(), update=clearing),
     "rollout copy in bfloat16, updated": with_copy(every=4, make=lambda model: copy.deepcopy(model).bfloat16()),
     "rollout copy, updated late": with_copy(33, every=25),
+    "updated before each rare generation": with_copy(45, every=22, period=22),
     "frozen reference": with_copy(generates=False),
     "a teacher that generates": with_copy(make=lambda model: Decoder()),
 }  # fmt: skip

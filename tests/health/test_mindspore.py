@@ -120,6 +120,57 @@ def test_a_planted_fault_fires_its_rule(code, tmp_path):
         assert all((tensor.asnumpy() == array).all() for tensor, array in zip(args, batch(13), strict=True))
 
 
+class Attends(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(20, 8, embedding_table="xavier_uniform"), nn.Dense(8, 20)
+
+    def logits(self, tokens):
+        heads = self.embed(tokens).reshape(tokens.shape[0], -1, 2, 4).transpose(0, 2, 1, 3) * 4
+        return ops.matmul(heads, heads.transpose(0, 1, 3, 2)), heads
+
+    def construct(self, tokens):
+        logits, heads = self.logits(tokens)
+        mixed = ops.matmul(ops.softmax(logits, -1), heads)
+        return self.head(mixed.transpose(0, 2, 1, 3).reshape(tokens.shape[0], -1, 8))[:, -1]
+
+
+def train_silently(fault):
+    """With a schedule, a loss scale, a data set and a copy that generates. Returns step 0's attention logits."""
+    model, copy, scaler = ports.seeded(Attends), ports.seeded(Attends), amp.StaticLossScaler(1024)
+    rates = [1e-2 * max(0, 1 - step / (10 if fault == "learning-rate-zero" else 22)) for step in range(23)]
+    optimizer, loss_of = nn.Adam(model.trainable_params(), rates), nn.CrossEntropyLoss()
+    gradient_of = ms.value_and_grad(lambda x: scaler.scale(loss_of(model(x), x[:, 0])), None, optimizer.parameters)
+    seeds = [step // (2 if fault == "repeated-batches" else 1) for step in range(23)]
+    rows = np.stack([np.random.default_rng(seed).integers(20, size=(16, 6), dtype=np.int32) for seed in seeds])
+    first, kept = model.logits(Tensor(rows[0]))[0].asnumpy(), model.head.weight.asnumpy().copy()
+    for (tokens,) in ms.dataset.NumpySlicesDataset({"tokens": rows}, shuffle=False).create_tuple_iterator():
+        for own, trained in zip(copy.get_parameters(), model.get_parameters(), strict=True):
+            if fault != "rollout-not-updated":
+                own.set_data(Tensor(trained.asnumpy().copy()))
+        for length in range(2, 6):
+            copy(tokens[:, :length])
+        gradients = gradient_of(tokens)[1]
+        optimizer(gradients if fault == "gradient-scale" else scaler.unscale(gradients))
+        if fault == "weight-never-moves":
+            model.head.weight.set_data(Tensor(kept.copy()))
+    return first
+
+
+SILENT = ["learning-rate-zero", "gradient-scale", "repeated-batches", "rollout-not-updated", "weight-never-moves"]
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("fault", [None, *SILENT])
+def test_faults_that_leave_the_curves_smooth(fault, tmp_path):
+    with trainprobe.monitor(tmp_path, recordings=0):
+        logits = train_silently(fault)[0]
+    assert [finding.code for finding in findings(tmp_path)] == [fault] * bool(fault)
+    first, shares = frames(tmp_path)[0], np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
+    assert first.number("attention.max_logit") == pytest.approx(logits.max(), 1e-4)
+    assert first.number("attention.entropy") == pytest.approx(-(shares * np.log(shares)).sum(-1).mean(), 1e-4)
+
+
 @pytest.mark.acceptance
 def test_no_rule_fires_in_300_healthy_steps(tmp_path):
     with trainprobe.monitor(tmp_path):

@@ -15,7 +15,7 @@ from trainprobe.store.run.metrics import Frame, MetricsReader, Series, Values
 
 _OWN = (
     "batch", "batch.sharers", "weight.probe", "gradient.probe", "weight.piece", "weight.constant", "grad_norm",
-    "loader.lag", "loader.stream", "rollout.checksum", "rollout.merged",
+    "loader.lag", "loader.stream", "rollout.checksum", "rollout.merged", "model.checksum",
 )  # fmt: skip
 _OF_SHARDS = ("gradient.norm", "applied_gradient.norm", "weight.norm")
 _BY_LAYER = (

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator
 
 from trainprobe.analysis.monitor.layers import Order
-from trainprobe.analysis.monitor.rules import Rule, fault
+from trainprobe.analysis.monitor.rules import Rule, fault, warning
 from trainprobe.findings import Finding
 from trainprobe.store.run.metrics import Frame
 
@@ -42,14 +42,18 @@ class GradientScale(Rule):
         if "skipped" in frame.metrics or not math.isfinite(frame.number("grad_norm")):
             return
         self._loss = max(self._loss, abs(frame.number("loss", 0)))
-        found = self._kept_scale(frame) or self._divided(frame) or self._steep(frame)
+        kept = self._kept_scale(frame)
+        found = kept or self._divided(frame) or self._steep(frame)
         if self.is_news(self.twice_running(["gradients"] if found else [])) and found:
-            yield fault(frame, "gradient-scale", found[0], found[1], None, factor=found[2])
+            finding = fault(frame, "gradient-scale", found[0], found[1], None, factor=found[2])
+            # A large factor that is no power of two may be a weight of the loss.
+            is_sure = kept is None or "loss_factor" not in frame.metrics or _is_a_scale(frame.number("loss_factor"))
+            yield finding if is_sure or self._steep(frame) else warning(finding)
 
     def _kept_scale(self, frame: Frame) -> tuple[str, str, float] | None:
         kept, is_declared = frame.number("loss_scale.kept", 1), "loss_factor" not in frame.metrics
         scale = frame.number("loss_scale" if is_declared else "loss_factor", 1)
-        if not (kept >= max(_SCALE, scale / 4) and (is_declared or _is_a_scale(scale))):
+        if not (kept >= max(_SCALE, scale / 4) and (is_declared or scale >= _UNDECLARED_SCALE)):
             return None
         if "clipped" not in frame.metrics:
             return f"the optimizer gets gradients that still hold the loss scale of {scale:g}", _UNSCALE, kept

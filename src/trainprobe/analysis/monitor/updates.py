@@ -14,6 +14,7 @@ from trainprobe.findings import Finding
 from trainprobe.store.run.metrics import Frame
 
 _SAME_DIRECTION = 1e-5  # weight decay changes the length alone
+_SEEN = 1e-4  # an update of this relative size changes some elements of a 16-bit copy
 _STILL_STEPS = 20  # an optimizer may wait for its turn
 _CLAMPED = 64  # a weight with fewer elements may rest at the bounds that the script clamps it to
 _ZERO_STEPS, _ZERO_SHARE = 10, 0.02  # of the steps so far: a schedule may end a few steps early
@@ -69,6 +70,23 @@ _CAUSES = {
         "Look for a `load_state_dict` or a copy into the weight inside the training loop.",
     ),
 }
+
+
+class MastersNotCopied(Rule):
+    def __init__(self, order: Order) -> None:
+        super().__init__(order)
+        self._checksum, self._since = math.nan, 0
+
+    def check(self, frame: Frame) -> Iterator[Finding]:
+        if "model.checksum" not in frame.metrics:
+            return
+        checksum, masters_move = frame.number("model.checksum"), (frame.series("update.ratio").values > _SEEN).any()
+        if checksum != self._checksum or not masters_move:
+            self._checksum, self._since = checksum, frame.step
+        if frame.step - self._since >= _STILL_STEPS and self.is_news(["model"]):
+            message = "the model's weights have gradients and never move: the optimizer updates only copies of them"
+            advice = "Copy the master weights into the model after each update."
+            yield fault(frame, "weight-never-moves", message, advice, None)
 
 
 class ZeroRate(Rule):

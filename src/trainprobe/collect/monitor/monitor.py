@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 import pkgutil
 import time
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from trainprobe.store.folder import Folder, open_folder
 from trainprobe.store.run.metrics import Frame, MetricsWriter
 
 MAX_BATCHES = 10
+_ROLLOUT_WAIT = 200  # steps
 Observer = Callable[[Frame], list[Finding]]  # gives what is new
 
 
@@ -48,6 +50,8 @@ class BaseMonitor(Collector, abc.ABC):
         self._has_fired = self._has_failed = False
         self._scale_evidence = ScaleEvidence()
         self.epochs = Epochs()
+        self.looks_for_rollouts = False
+        self._last_rollout = -math.inf  # the step in which a copy was last seen to generate
         self._reset()
 
     @abc.abstractmethod
@@ -83,7 +87,7 @@ class BaseMonitor(Collector, abc.ABC):
 
     @property
     def sees_modules(self) -> bool:
-        return self.is_on and (self.is_sampling or self.options.saves_batches)
+        return self.is_on and (self.is_sampling or self.options.saves_batches or self.looks_for_rollouts)
 
     def open(self, folder: Folder, rank: int, world_size: int) -> None:
         self._folder, self._rank, self._writer = folder, rank, MetricsWriter(folder)
@@ -113,6 +117,9 @@ class BaseMonitor(Collector, abc.ABC):
         is_light = self.options.is_light or is_profiled
         self.is_sampling = (step % self.options.interval == 0 and not is_light) or self._has_fired
         self.readings.reads_norms = self.is_sampling or not is_light
+        # A copy may generate only in steps that are no samples.
+        is_overdue = 0 <= step - self._last_rollout - self.options.interval < _ROLLOUT_WAIT
+        self.looks_for_rollouts = self.is_sampling or (is_overdue and not is_light)
         self.wants_recording = self._has_fired and self._recordings < self.options.recordings
         if self.wants_recording:
             self._recordings += 1
@@ -152,6 +159,8 @@ class BaseMonitor(Collector, abc.ABC):
             readings.put("sampled", 1)
         with self.stopwatch.behind_the_device():
             frame = readings.frame(self._step)
+        if "rollout.checksum" in frame.metrics:
+            self._last_rollout = frame.step
         self._writer.append(frame)
         findings = self._observe(frame)
         self._has_fired = any(finding.step == frame.step and finding.severity == "error" for finding in findings)
@@ -179,7 +188,7 @@ class BaseMonitor(Collector, abc.ABC):
         self.guarded(write)
 
     def close(self) -> None:
-        self.is_on = self.is_sampling = self.wants_recording = False
+        self.is_on = self.is_sampling = self.wants_recording = self.looks_for_rollouts = False
         self._reset()
         if self.heartbeat is not None:
             self.heartbeat.stop(failed=self._has_failed)

@@ -191,15 +191,23 @@ class Readings:
             ):
                 self.loss_scale = factor
                 self.put("loss_scale", factor)
-            if factor > 1 and (shrinkage := self._shrinkage()) is not None:
-                self.put("loss_scale.kept", factor * shrinkage)
-                self.put_each("loss_factor", {"": factor} if is_guess else {})
+            self._note_kept(factor, is_guess=is_guess)
             self.add("loss", float(values[0]) / (self.loss_scale if is_scaled else 1.0))
             self.add("losses", 1)
 
         self._losses += 1
         if self._losses <= MAX_LOSSES:
             self.later(self.gauge.samples([loss] if scale is None else [loss, scale]), use)
+
+    def seed(self, seed: Any) -> None:
+        """The gradient that the script gives its loss."""
+        if self._losses <= MAX_CALLS:
+            self.later(self.gauge.samples([seed]), lambda values: self._note_kept(float(values[0]), is_guess=True))
+
+    def _note_kept(self, factor: float, *, is_guess: bool) -> None:
+        if factor > 1 and (shrinkage := self._shrinkage()) is not None:
+            self.put("loss_scale.kept", factor * shrinkage)
+            self.put_each("loss_factor", {"": factor} if is_guess else {})
 
     def batch(self, tensors: Sequence[Any]) -> None:
         def use(samples: dict[str, Values]) -> None:

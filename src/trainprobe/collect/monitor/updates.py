@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +16,15 @@ MOMENTS = {"exp_avg": "moment1.rms", "exp_avg_sq": "moment2.rms"}
 _MOSTLY = 0.9
 _SPACINGS = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 _DUE = 8  # spacings of the weight's dtype: rounding cannot lose an update of this size
+_FEW = 8  # elements
 _EPSILON = 1e-5  # above Adam's usual ones, so that its step is not overrated
+
+
+class Group(NamedTuple):
+    """An optimizer's group of weights."""
+
+    name: str  # under which its learning rate is read
+    epsilon: Any
 
 
 def spacing_of(dtype: str) -> float:
@@ -38,6 +48,13 @@ def read_weights(readings: Readings, weights: Tensors) -> dict[str, Values]:
     return samples
 
 
+def read_checksum(readings: Readings, weights: Tensors) -> None:
+    def use(found: dict[str, Values]) -> None:
+        readings.put("model.checksum", zlib.crc32(np.concatenate(list(found.values())).tobytes()))
+
+    readings.samples(weights, use)
+
+
 def _note_motion(readings: Readings, weights: Values, changes: Values) -> None:
     """Rounding to the nearest moves only the smallest weights. Stochastic rounding moves all as far on average."""
     sizes, moved = np.abs(weights), np.abs(changes)
@@ -53,14 +70,15 @@ def _is_missed(weights: Values, change: Values, due: Values, spacing: float) -> 
     if change.any():
         length = float(weights @ weights) or 1.0
         change, due = (own - weights * float(own @ weights) / length for own in (change, due))
+    elif np.isfinite(due).all() and np.sum(np.abs(due) > _DUE * spacing * np.abs(weights) + 1e-7) >= _FEW:
+        return True  # in 16 bits, only the smaller elements are sure to move
     return rms(change) <= rounding and _DUE * rounding < rms(due) < math.inf
 
 
 class Update:
     """Made as an optimizer starts. An update is measured on sampled elements: a copy of the weights would not fit."""
 
-    def __init__(self, readings: Readings, weights: Tensors, gradients: Tensors, groups: Mapping[str, str]) -> None:
-        """`groups` has the name under which each weight's learning rate is read."""
+    def __init__(self, readings: Readings, weights: Tensors, gradients: Tensors, groups: Mapping[str, Group]) -> None:
         self._readings, self._weights, self._groups = readings, weights, groups
         self._before = read_weights(readings, weights)
         self._gradients: dict[str, Values] = {}
@@ -76,9 +94,11 @@ class Update:
 
         def due(name: str, gradient: Values) -> Values:
             """Adam's step. Any other optimizer is taken to move a weight at least as far as clipped SGD."""
-            rate = readings.of("lr").get(self._groups.get(name, ""), 0.0)
+            group = self._groups[name]
+            rate = readings.of("lr").get(group.name, 0.0)
+            epsilon = max(_EPSILON, group.epsilon if isinstance(group.epsilon, int | float) else 0)
             if all(name in own and own[name].shape == gradient.shape and own[name].any() for own in (first, second)):
-                return rate * np.clip(first[name] / (np.sqrt(second[name]) + _EPSILON), -1, 1)
+                return rate * np.clip(first[name] / (np.sqrt(second[name]) + epsilon), -1, 1)
             return rate * np.clip(gradient, -1, 1)
 
         def use(after: dict[str, Values]) -> None:

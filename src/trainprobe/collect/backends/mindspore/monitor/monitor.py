@@ -34,7 +34,7 @@ from trainprobe.collect.monitor.point import read_buffers, read_point
 from trainprobe.collect.monitor.readings import MAX_CALLS, Readings, rms
 from trainprobe.collect.monitor.rollouts import read_copy
 from trainprobe.collect.monitor.routing import find_routers
-from trainprobe.collect.monitor.updates import MOMENTS, Update, read_weights
+from trainprobe.collect.monitor.updates import MOMENTS, Group, Update, read_weights
 from trainprobe.collect.settings import Settings
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.metrics import Values
@@ -111,7 +111,7 @@ class Monitor(BaseMonitor):
     def around_module(self, call: ModuleCall, run: Run) -> Any:
         if call.is_pass and self.is_sampling and self.is_differentiating:
             self.guarded(self._model_starts, call.module, call.args, call.kwargs)
-        if call.is_pass and self.is_sampling:
+        if call.is_pass and self.looks_for_rollouts:
             self.guarded(self._note_pass, call.module, [call.args, call.kwargs])
         self._running.append(call.module)
         try:
@@ -390,9 +390,10 @@ class Monitor(BaseMonitor):
         if self.is_sampling:
             readings.norms("applied_gradient.norm", gradients, divisor=scale)
             named = self._named(weights, weights)
-            numbers = {id(weight): groups.get(id(own), "") for weight, own in zip(weights, by_weight, strict=True)}
-            rates = {name: numbers[id(weight)] for name, weight in named.items()}
-            self._updates.append((Update(readings, named, gradients, rates), optimizer))
+            pairs = zip(weights, by_weight, strict=True)
+            by_id = {id(weight): Group(groups.get(id(own), ""), own.get("eps")) for weight, own in pairs}
+            update = Update(readings, named, gradients, {name: by_id[id(weight)] for name, weight in named.items()})
+            self._updates.append((update, optimizer))
 
     def _read_point(self, optimizer: Any, weights: Sequence[Tensor]) -> None:
         """The last matrix is nearest to the loss, so every update changes it."""

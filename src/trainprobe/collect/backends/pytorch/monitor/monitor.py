@@ -39,7 +39,7 @@ from trainprobe.collect.events import BackwardCall, Job, ModuleCall
 from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.monitor.monitor import BaseMonitor
 from trainprobe.collect.monitor.point import read_buffers, read_point
-from trainprobe.collect.monitor.updates import MOMENTS, Update, read_weights
+from trainprobe.collect.monitor.updates import MOMENTS, Group, Update, read_checksum, read_weights
 from trainprobe.collect.settings import Settings
 
 _COPIER = Copier()
@@ -117,7 +117,7 @@ class Monitor(BaseMonitor):
             self._is_training = torch.is_grad_enabled() and can_observe()
             if self._is_training:
                 self.guarded(self._model_starts, module, call.args, call.kwargs)
-            if self.is_sampling and can_observe():
+            if self.looks_for_rollouts and can_observe():
                 self.guarded(self._note_pass, call)
         if not self._is_training:
             return run()
@@ -192,7 +192,7 @@ class Monitor(BaseMonitor):
             self.guarded(self._look_for_stale_casts, call.roots)
         if not (self.is_on and call.trains):
             return run()
-        self.guarded(self._backward_starts, call.roots)
+        self.guarded(self._backward_starts, call.roots, call.seeds)
         ends: list[Callable[[], None]] = []
         handle = self.guarded(self._time_final_wait, call.roots, ends) if self.is_distributed else None
         self._backward_depth += 1
@@ -225,7 +225,7 @@ class Monitor(BaseMonitor):
         node = getattr(roots[0], "grad_fn", None) if roots else None
         return None if node is None else node.register_prehook(queue)
 
-    def _backward_starts(self, roots: Any) -> None:
+    def _backward_starts(self, roots: Any, seeds: Any) -> None:
         self.has_work = True
         self._read_if_averaged()
         for root in (root for root in roots if isinstance(root, torch.Tensor) and root.numel() == 1):
@@ -233,6 +233,14 @@ class Monitor(BaseMonitor):
                 scale = own_part(internals.constant_factor(root)) if self._scale is None else self._scale
                 self.readings.loss(loss, scale, is_scaled=True, is_guess=self._scale is None)
                 self.gradients.may_be_scaled |= scale is not None and (self._scale is None or self.is_sampling)
+                if (
+                    scale is None
+                    and self.is_sampling
+                    and len(seeds or ()) == 1
+                    and (seed := floats(seeds[0])) is not None
+                ):
+                    self.readings.seed(seed)
+                    self.gradients.may_be_scaled = True
             for target in targets_of(root) if self.options.saves_batches else ():
                 self.held.add_target(_COPIER, target)
         self.gradients.backward_starts(is_sampling=self.is_sampling)
@@ -290,7 +298,7 @@ class Monitor(BaseMonitor):
         self._steps_in_autocast = is_inside_autocast()
         weights = self.weights.of(optimizer)
         self.gradients.stepping(weights)
-        numbers = [self._note_rate(group.get("lr")) for group in optimizer.param_groups]
+        noted = [Group(self._note_rate(group.get("lr")), group.get("eps")) for group in optimizer.param_groups]
         if readings.reads_norms and "point.generator" not in readings:
             self._read_point(optimizer)
         if self.is_sampling:
@@ -301,10 +309,10 @@ class Monitor(BaseMonitor):
             readings.norms("applied_gradient.norm", gradients, scaled=self.gradients.awaits_unscaling)
             readings.put_each("weight.piece", {name: piece for name, w in trained.items() if (piece := piece_of(w))})
             dense = {name: part for name, part in gradients.items() if not getattr(trained[name].grad, "is_sparse", 0)}
-            numbered = zip(numbers, optimizer.param_groups, strict=True)
-            groups = {id(weight): number for number, group in numbered for weight in group["params"]}
-            rates = {name: groups[id(weight)] for name, weight in trained.items()}
-            self._update = Update(readings, _parts(trained), dense, rates), trained
+            pairs = zip(noted, optimizer.param_groups, strict=True)
+            by_id = {id(weight): own for own, group in pairs for weight in group["params"]}
+            groups = {name: by_id[id(weight)] for name, weight in trained.items()}
+            self._update = Update(readings, _parts(trained), dense, groups), trained
             self._draws_before = _draws(trained)
 
     def _read_point(self, optimizer: Any) -> None:
@@ -358,6 +366,7 @@ class Monitor(BaseMonitor):
             idle = _parts(self.weights.never_updated())
             readings.put_each("weight.idle", dict.fromkeys(idle, 1))
             read_weights(readings, idle if readings.of("lr") else {})
+            read_checksum(readings, _parts(self.weights.behind_copies()))
             readings.finally_put("gradient.carried", gradients.carried)
 
     def _close_layers(self) -> None:

@@ -62,6 +62,14 @@ class Weights:
             for model in self._names.parameters_by_model()
         ]
 
+    def behind_copies(self) -> dict[str, torch.Tensor]:
+        """The model's weights, if the optimizers step master copies of exactly these in their place."""
+        optimized = {id(weight): weight for weight in self.optimized().values()}
+        own = {name: weight for model in self._models() for name, weight in model.items()}
+        rest = {name: weight for name, weight in own.items() if optimized.pop(id(weight), None) is None}
+        sizes = [sum(weight.numel() for weight in side.values()) for side in (rest, optimized)]
+        return rest if sizes[0] == sizes[1] else {}
+
     def left_out(self) -> dict[str, torch.Tensor]:
         """Trainable, and in no optimizer. A teacher's weights, which get no gradient, are not meant."""
         optimized = self.optimized()
