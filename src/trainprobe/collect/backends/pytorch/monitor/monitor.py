@@ -318,7 +318,8 @@ class Monitor(BaseMonitor):
     def _read_point(self, optimizer: Any) -> None:
         """The last matrix is nearest to the loss, so every update changes it."""
         if self.is_sampling:
-            buffers = (buffer for model in self._names.models() for buffer in model.buffers() if buffer.is_contiguous())
+            # Megatron's DDP has a list in place of the method `buffers`.
+            buffers = (own for model in self._names.models() for own in Module.buffers(model) if own.is_contiguous())
             named = {found[1]: buffer for buffer in buffers if (found := self._names.weight(buffer))}
             read_buffers(self.readings, _parts(named))
         held = [(group, weight) for group in optimizer.param_groups for weight in group["params"]]
