@@ -79,6 +79,25 @@ def test_each_collector_alone_and_all_together_change_no_bit(stack, tmp_path):
 
 @pytest.mark.acceptance
 @pytest.mark.parametrize("stack", STACKS)
+def test_the_monitor_is_silent_for_as_long_as_its_slowest_rule_needs(stack, tmp_path):
+    run_stack(stack, ["monitor", "-o", tmp_path / "run"], STACK_STEPS="31")
+    metrics = set()
+    health = analyse(open_monitored(tmp_path / "run"), [lambda attempt, frames, whole: metrics.update(whole.metrics)])
+    assert (health.steps, health.findings) == (31, []) and "attention.entropy" in metrics
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize(("kind", "expected"), [("healthy", []), ("stale", ["rollout-not-updated"])])
+def test_the_monitor_tells_a_stale_rollout_copy_from_grpos_reference(kind, expected, tmp_path):
+    words = [PYTHON, "-m", "trainprobe", "monitor", "-o", tmp_path / "run", ROOT / "tests/jobs/grpo_longer.py", kind]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0 and " stopped at step" not in done.stderr, done.stderr[-6000:]
+    health = analyse(open_monitored(tmp_path / "run"))
+    assert (health.steps, codes(health)) == (31, expected), health.findings
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("stack", STACKS)
 def test_a_follower_with_another_seed_matches(stack, tmp_path):
     run_stack(stack, ["record", "-o", tmp_path / "bench", "--lead"])
     done = run_stack(stack, ["record", "-o", tmp_path / "target", "--follow", tmp_path / "bench"], STACK_SEED="1")

@@ -8,7 +8,7 @@ import tempfile
 
 import torch
 
-STEPS, LENGTH, VOCABULARY = 12, 16, 64
+STEPS, LENGTH, VOCABULARY = int(os.environ.get("STACK_STEPS", 12)), 16, 64
 
 
 def llama():
