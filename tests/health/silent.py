@@ -87,6 +87,38 @@ def with_masters(*, copies_back):
             weight.data.copy_(master)
 
 
+def head_first():
+    torch.manual_seed(0)
+    model = Decoder()
+    optimizers = torch.optim.AdamW(model.head.parameters()), adam(model)
+    for step in range(33):
+        plain_update(model, optimizers[step > 25], loss_of(model, text(step)))
+        model.zero_grad()
+
+
+def converging():
+    torch.manual_seed(0)
+    model, inputs = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1)), torch.randn(64, 4)
+    optimizer = torch.optim.LBFGS(model.parameters(), line_search_fn="strong_wolfe")
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := F.mse_loss(model(inputs), 2 * inputs[:, :1])).backward()
+        return loss
+
+    for _ in range(33):
+        optimizer.step(closure)
+
+
+class EveryFourth(torch.optim.AdamW):
+    calls = 0
+
+    def step(self):
+        self.calls += 1
+        if self.calls % 4 == 0:
+            super().step()
+
+
 def update_by_hand(model, optimizer, loss):
     loss.backward()
     for weight in model.parameters():
@@ -274,6 +306,9 @@ HEALTHY = {
     "updates below float32's spacing": job(optimizer=made(torch.optim.SGD, 1e-9)),
     "Adam with a large epsilon": job(optimizer=lambda model: torch.optim.Adam(model.parameters(), 1e-5, eps=1.0)),
     "master weights": functools.partial(with_masters, copies_back=True),
+    "the head is trained first": head_first,
+    "L-BFGS converges": converging,
+    "an optimizer that applies every fourth step": job(optimizer=made(EveryFourth, 1e-3)),
     "updates by hand": job(update=update_by_hand),
     "adapters that begin at zero": job(build=adapted),
     "bfloat16 scales at 1": job(build=lambda: Decoder().bfloat16(), optimizer=made(torch.optim.AdamW, 1e-3)),

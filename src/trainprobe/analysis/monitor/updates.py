@@ -32,18 +32,23 @@ class NeverMoves(Rule):
     def __init__(self, order: Order) -> None:
         super().__init__(order)
         self._seen: dict[str, _Seen] = {}
+        self._has_learnt = False  # an optimizer has moved a weight
+        self._waiting: Finding | None = None  # about an optimizer that may yet have its turn
 
     def check(self, frame: Frame) -> Iterator[Finding]:
         if "skipped" in frame.metrics or not math.isfinite(frame.number("grad_norm", 0)):
             return
         norms, sizes, gradients = (frame.named(metric) for metric in ("weight.norm", "weight.size", "gradient.norm"))
         missed, ratios, idle = (frame.named(metric) for metric in ("update.missed", "update.ratio", "weight.idle"))
+        any_moves = any(ratio > 0 for ratio in ratios.values())
+        self._has_learnt |= any_moves
+        self._take_back(frame, ratios)
         earlier, self._seen, causes = self._seen, {}, dict[str, str]()
         for name, probe in frame.named("weight.probe").items():
             now, before = _Seen(frame.step, probe, norms.get(name, 0.0), name in missed), earlier.get(name)
             if before is not None:
                 is_same = (probe, now.norm) == (before.probe, before.norm)
-                is_decayed = abs(probe - before.probe) < _SAME_DIRECTION and now.norm < before.norm
+                is_decayed = abs(probe - before.probe) < _SAME_DIRECTION and ratios.get(name, 0) > 0
                 is_undone = ratios.get(name, 0) > _SAME_DIRECTION and sizes.get(name, 0) >= _CLAMPED
                 if now.was_missed and before.was_missed and (is_same or is_decayed):
                     causes[name] = "missed"
@@ -56,7 +61,17 @@ class NeverMoves(Rule):
         if self.is_news(weights):
             reason, advice = _CAUSES[causes[weights[0]]]
             message = f"{some_of(weights)} has gradients and never moves: {reason}"
-            yield fault(frame, "weight-never-moves", message, advice, owner_of(weights[0]), weights=weights)
+            finding = fault(frame, "weight-never-moves", message, advice, owner_of(weights[0]), weights=weights)
+            self._waiting = finding if causes[weights[0]] == "idle" else self._waiting
+            # An optimizer with a tolerance, such as L-BFGS, stops once it has converged.
+            has_converged = self._has_learnt and not any_moves and causes[weights[0]] == "missed"
+            yield warning(finding) if has_converged else finding
+
+    def _take_back(self, frame: Frame, updated: dict[str, float]) -> None:
+        if self._waiting is not None and (weights := self._waiting.evidence["weights"])[0] in updated:
+            self._waiting.severity, self._waiting.code, self._waiting.advice = "info", "optimizer-starts-late", ""
+            self._waiting.message = f"the optimizer of {weights[0]} starts late, and has stepped by step {frame.step}"
+            self._waiting = None
 
 
 _CAUSES = {
