@@ -147,6 +147,11 @@ def adapted():
     return model
 
 
+def base_model(model):
+    torch.manual_seed(0)
+    return Decoder()
+
+
 def with_scaler(*actions, start=2.0**16):
     def run(**options):
         scaler = torch.amp.GradScaler("cpu", start)
@@ -250,12 +255,12 @@ def generate(model, tokens):
     return tokens
 
 
-def with_copy(steps=23, *, every=None, generates=True, left_out=None, make=copy.deepcopy, period=1):
+def with_copy(steps=23, *, every=None, generates=True, left_out=None, make=copy.deepcopy, period=1, build=Decoder):
     """A second model generates the batch, or only scores it. It gets the trained weights `every` so many steps."""
 
     def run():
         torch.manual_seed(0)
-        model = Decoder()
+        model = build()
         other, optimizer = make(model).requires_grad_(False), adam(model)
         for step in range(steps):
             if every and step % every == 0:
@@ -298,6 +303,7 @@ FAULTS = {
     "autocast around two updates": (CAST, "blocks.0.query", autocast_around_pairs_of_updates),
     "rollout copy never updated": (ROLLOUT, "model2.embed", with_copy()),
     "it generates between the samples": (ROLLOUT, "model2.embed", with_copy(30, period=7)),
+    "adapters are never merged into the copy": (ROLLOUT, "model2.head", with_copy(build=adapted, make=base_model)),
     "one weight is not copied": (ROLLOUT, "model2.head", with_copy(every=1, left_out="head.weight")),
 }  # fmt: skip
 HEALTHY = {
