@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import abc
+import math
 import pkgutil
 import time
 from collections.abc import Callable
 from typing import Any
 
 from trainprobe.collect.events import Collector, Job
+from trainprobe.collect.monitor.attention import Attention
 from trainprobe.collect.monitor.batches import HeldBatch
+from trainprobe.collect.monitor.epochs import Epochs
 from trainprobe.collect.monitor.loss_scale import ScaleEvidence
 from trainprobe.collect.monitor.payloads import Payloads
 from trainprobe.collect.monitor.readings import Gauge, Readings
+from trainprobe.collect.monitor.rollouts import Rollouts
 from trainprobe.collect.monitor.routing import Loads
 from trainprobe.collect.settings import Settings
 from trainprobe.collect.watch.heartbeat_writer import HeartbeatWriter
@@ -23,6 +27,7 @@ from trainprobe.store.folder import Folder, open_folder
 from trainprobe.store.run.metrics import Frame, MetricsWriter
 
 MAX_BATCHES = 10
+_ROLLOUT_WAIT = 200  # steps
 Observer = Callable[[Frame], list[Finding]]  # gives what is new
 
 
@@ -44,6 +49,9 @@ class BaseMonitor(Collector, abc.ABC):
         self._recordings = self._batches = 0
         self._has_fired = self._has_failed = False
         self._scale_evidence = ScaleEvidence()
+        self.epochs = Epochs()
+        self.looks_for_rollouts = False
+        self._last_rollout = -math.inf  # the step in which a copy was last seen to generate
         self._reset()
 
     @abc.abstractmethod
@@ -79,7 +87,7 @@ class BaseMonitor(Collector, abc.ABC):
 
     @property
     def sees_modules(self) -> bool:
-        return self.is_on and (self.is_sampling or self.options.saves_batches)
+        return self.is_on and (self.is_sampling or self.options.saves_batches or self.looks_for_rollouts)
 
     def open(self, folder: Folder, rank: int, world_size: int) -> None:
         self._folder, self._rank, self._writer = folder, rank, MetricsWriter(folder)
@@ -92,6 +100,8 @@ class BaseMonitor(Collector, abc.ABC):
     def _reset(self) -> None:
         self.readings = Readings(self._gauge, self._scale_evidence)
         self.payloads, self.loads, self.held = Payloads(self.readings), Loads(self.readings), HeldBatch()
+        self.attention, self.rollouts = Attention(self.readings), Rollouts()
+        self.epochs.end_step()
         self.has_work = False
 
     def begin_step(self, step: int, is_under_way: bool) -> None:
@@ -107,6 +117,9 @@ class BaseMonitor(Collector, abc.ABC):
         is_light = self.options.is_light or is_profiled
         self.is_sampling = (step % self.options.interval == 0 and not is_light) or self._has_fired
         self.readings.reads_norms = self.is_sampling or not is_light
+        # A copy may generate only in steps that are no samples.
+        is_overdue = 0 <= step - self._last_rollout - self.options.interval < _ROLLOUT_WAIT
+        self.looks_for_rollouts = self.is_sampling or (is_overdue and not is_light)
         self.wants_recording = self._has_fired and self._recordings < self.options.recordings
         if self.wants_recording:
             self._recordings += 1
@@ -127,6 +140,7 @@ class BaseMonitor(Collector, abc.ABC):
 
     def _end_step(self, complete: bool) -> None:
         self._end()
+        self.readings.finally_do(self.rollouts.store)
         readings, held, has_work, self._has_fired = self.readings, self.held, self.has_work, False
         self._reset()
         if not has_work:
@@ -145,9 +159,11 @@ class BaseMonitor(Collector, abc.ABC):
             readings.put("sampled", 1)
         with self.stopwatch.behind_the_device():
             frame = readings.frame(self._step)
+        if "rollout.checksum" in frame.metrics:
+            self._last_rollout = frame.step
         self._writer.append(frame)
         findings = self._observe(frame)
-        self._has_fired = any(finding.step == frame.step for finding in findings)
+        self._has_fired = any(finding.step == frame.step and finding.severity == "error" for finding in findings)
         if self.heartbeat is not None:
             self.heartbeat.step_ended(frame, findings)
         if self._has_fired and held.passes and self._batches < MAX_BATCHES:
@@ -172,7 +188,7 @@ class BaseMonitor(Collector, abc.ABC):
         self.guarded(write)
 
     def close(self) -> None:
-        self.is_on = self.is_sampling = self.wants_recording = False
+        self.is_on = self.is_sampling = self.wants_recording = self.looks_for_rollouts = False
         self._reset()
         if self.heartbeat is not None:
             self.heartbeat.stop(failed=self._has_failed)
