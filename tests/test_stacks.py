@@ -10,6 +10,7 @@ import pytest
 
 import trainprobe
 from tests.runs import ROOT, calls, cli, codes, place, steps
+from tests.selfcheck.results import fault, held
 from trainprobe.analysis.monitor.analysis import analyse, open_monitored
 
 PYTHON = ROOT / "build/stacks/bin/python"
@@ -94,6 +95,25 @@ def test_the_monitor_tells_a_stale_rollout_copy_from_grpos_reference(kind, expec
     assert done.returncode == 0 and " stopped at step" not in done.stderr, done.stderr[-6000:]
     health = analyse(open_monitored(tmp_path / "run"))
     assert (health.steps, codes(health)) == (31, expected), health.findings
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("stack", STACKS)
+def test_the_self_check_is_silent(stack, tmp_path):
+    assert "weights" not in run_stack(stack, ["selfcheck", "-o", tmp_path / "run"]).stdout.split()
+    assert held(trainprobe.explain_selfcheck(tmp_path / "run")) >= {"repeat", "samples", "causal", "labels"}
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("kind", ["healthy", "decoding"])
+def test_the_self_check_of_trls_grpo_finds_only_a_wrong_decoding_kernel(kind, tmp_path):
+    words = [PYTHON, "-m", "trainprobe", "selfcheck", "-o", tmp_path, "--", PYTHON, ROOT / "tests/jobs/grpo.py", kind]
+    subprocess.run(words, capture_output=True, timeout=600)
+    result = trainprobe.explain_selfcheck(tmp_path)
+    if kind == "healthy":
+        assert held(result) >= {"causal", "padding", "decoding", "derivatives"}
+    else:
+        assert fault(result)[:2] == ("decoding-differs", "model.layers.1.self_attn")
 
 
 @pytest.mark.acceptance

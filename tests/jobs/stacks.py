@@ -124,7 +124,7 @@ def megatron():
 
     def forward(data, model):
         tokens = next(data)["input_ids"]
-        losses = model(tokens, torch.arange(LENGTH).expand(2, -1), hidden, labels=tokens)
+        losses = model(tokens, torch.arange(LENGTH).expand(2, -1), hidden, labels=tokens.roll(-1, 1))
         return losses, lambda losses: (losses.mean(), {})
 
     data = iter(torch.utils.data.DataLoader(samples(), batch_size=2))

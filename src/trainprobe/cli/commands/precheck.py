@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import signal
-import sys
 import time
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from trainprobe.cli import options, wrapping
@@ -62,58 +59,36 @@ def run(arguments: argparse.Namespace) -> int:
             raise TrainprobeError(f"there is no file {path}; check --references")
     if is_offline:
         return _check(words[0], arguments.output, references, arguments, 0)
-    location, code = _record(words, references, arguments)
+    location, code = _record(references, arguments)
     if code in (-signal.SIGINT, -signal.SIGTERM):
         notify(f"the job was stopped; next: trainprobe precheck {location}")
         return wrapping.end_as_the_job_did(code)
     return _check(location, None, references, arguments, code)
 
 
-def _record(words: list[str], references: Sources, arguments: argparse.Namespace) -> tuple[str, int]:
+def _record(references: Sources, arguments: argparse.Namespace) -> tuple[str, int]:
     """Returns the run and the job's exit code."""
-    import shutil
     import tempfile
 
     from trainprobe.collect.settings import Settings
     from trainprobe.replay.references import HANDOVER_VARIABLE
     from trainprobe.replay.signatures import DEFAULT_STEPS
-    from trainprobe.store.folder import Folder, open_folder
-    from trainprobe.store.run.reader import find_workers
+    from trainprobe.store.folder import Folder
 
-    if len(words) == 1 and not (words[0].endswith(".py") or os.path.exists(words[0]) or shutil.which(words[0])):
-        raise TrainprobeError(f"there is no run or command {words[0]}; check the path")
     location = time.strftime("precheck-%Y%m%d-%H%M%S") if arguments.output is None else arguments.output
     steps = parse_spans(arguments.steps or DEFAULT_STEPS, "--steps")
     ranks = parse_optional_spans(arguments.ranks, "--ranks")
     settings = Settings(
         location, steps, ranks, "api", seed=options.seed(arguments), dropout=not arguments.no_dropout, precheck=True
     )
-    with tempfile.TemporaryDirectory(prefix="trainprobe-") as handover, _stdout_to_stderr(arguments.json):
+    with tempfile.TemporaryDirectory(prefix="trainprobe-") as handover:
         os.environ[HANDOVER_VARIABLE] = handover
         try:
-            code, is_written = wrapping.collect(arguments, settings)
+            code = wrapping.collect_for_verdict(arguments, settings)
         finally:
             del os.environ[HANDOVER_VARIABLE]
         references.packed = list(dict.fromkeys(map(Folder(handover).read, os.listdir(handover))))
-    if not is_written or (code >= 0 and not find_workers(open_folder(location))):
-        cause = f"the job failed with exit code {code}" if code else "no chosen step of a chosen rank ran a model"
-        raise TrainprobeError(
-            f"nothing was recorded: {cause}; check the job, --steps, and that its Python has trainprobe installed"
-        )
     return location, code
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr(is_wanted: bool) -> Iterator[None]:
-    sys.stdout.flush()
-    saved = os.dup(1)
-    try:
-        if is_wanted:
-            os.dup2(2, 1)
-        yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)
 
 
 def _check(location: str, output: str | None, references: Sources, arguments: argparse.Namespace, code: int) -> int:

@@ -214,7 +214,7 @@ class BaseSelfcheck(Collector, abc.ABC):
 
     def _of_model(self, model: Model, relations: Relations) -> Iterator[Outcome]:
         yield (repeat := check_repeat(relations))
-        independence = Independence(relations, self._loader_sizes())
+        independence = Independence(relations, self._loader_sizes)
         if self.framework.most(repeat.status is not Status.PASSED and repeat.code != "gradients-not-repeatable"):
             yield from (Outcome(check, Status.UNSURE, "it needs a pass that repeats itself") for check in _RERUN)
         else:

@@ -36,6 +36,8 @@ def check_decoding(relations: Relations, *, is_causal: bool) -> Outcome:
         if not is_causal or decoder.length <= _DECODED + 1:
             return Outcome(Check.DECODING, Status.SKIPPED, "the model is not known to be causal")
         found = decoder.compare()
+        if relations.follows_limited_experts(found):
+            return Outcome(Check.DECODING, Status.SKIPPED, "the experts take only so many tokens of a full pass")
         fails = "decoding with a cache gives another result than one full pass"
         outcome = found.outcome(Check.DECODING, _HOLDS, "decoding-differs", fails)
         if (found.origin or found.refusal) and decoder.positions and not decoder.gives_positions:

@@ -19,7 +19,7 @@ _CUTS = (0.55, 0.3, 0.8)  # of a row. Unlike halves and quarters, these seldom f
 class Independence:
     """Each check makes the same comparisons on every rank, even where it does not apply."""
 
-    def __init__(self, relations: Relations, loader_sizes: set[int]) -> None:
+    def __init__(self, relations: Relations, loader_sizes: Callable[[], set[int]]) -> None:
         self._relations, self._reruns, self._batch = relations, relations.reruns, relations.reruns.batch
         self._loader_sizes = loader_sizes
         self.is_causal = False
@@ -89,7 +89,7 @@ class Independence:
         is_pooled = any(
             call.sketch and call.sketch.view.kind is Kind.SAMPLES for call in self._reruns.results(found.base)
         )
-        is_loaders = layout.rows in self._loader_sizes and layout.length not in self._loader_sizes
+        is_loaders = layout.rows in (sizes := self._loader_sizes()) and layout.length not in sizes
         return not (layout.length is None or subject.counted is not None or is_pooled or is_loaders)
 
     def _causal(self) -> Outcome:

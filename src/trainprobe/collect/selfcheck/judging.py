@@ -15,6 +15,7 @@ from trainprobe.numerics.dtypes import facts, is_float
 
 _OVER_NOISE, _OVER_WIDE_NOISE = 4.0, 16.0
 _FLOOR = 1e-4
+_MANY_TOKENS = 4
 _FLOOR_SPACINGS = 3.0  # of a narrow type
 _OVER_FLOOR = 10.0  # for the rounding of an earlier layer, which is passed on
 _MIXES_NOTHING = re.compile(
@@ -118,8 +119,14 @@ def judge(
                 # What a flip does to later tokens is part of the noise only if the jitter has caused some.
                 valid &= ~(pairing.and_later(ties) if steady.all() else ties)
             continue
-        error = float(errors[valid].max())
-        tolerance = _tolerance(itself.errors(call.sketch, noisy.sketch), steady, spacing)
+        noise = itself.errors(call.sketch, noisy.sketch)
+        # A few tokens' own noise may be small by chance.
+        least = _tolerance(_usual_noise(call.sketch, noisy.sketch), None, spacing)
+        error, tolerance = float(errors[valid].max()), max(least, _tolerance(noise, steady, spacing))
+        # One very sensitive token, as a trained model has, must not hide an error in most of the others.
+        if noise is not None and error <= tolerance and valid.sum() >= _MANY_TOKENS:
+            usual = float(np.median(errors[valid])), max(least, _tolerance(np.median(noise[valid]), None, spacing))
+            error, tolerance = max((error, tolerance), usual, key=lambda pair: pair[0] / pair[1])
         if Kind.WHOLE in pairing.kinds:  # a pass that does not repeat itself spoils the measure of the noise
             floor = _tolerance(None, steady, spacing)
             tolerance, has_differed = (
@@ -138,11 +145,19 @@ def judge(
     return found
 
 
-def _tolerance(noise: Values | None, steady: Values, spacing: float) -> float:
+def _usual_noise(one: Sketch | None, other: Sketch | None) -> Values | None:
+    if one is None:
+        return None
+    noise = Pairing.at(np.ones(one.norms.shape, bool), one.view.kind).errors(one, other)
+    return None if noise is None else np.median(noise)
+
+
+def _tolerance(noise: Values | None, steady: Values | None, spacing: float) -> float:
+    """`steady` are the tokens whose routing the jitter has left alone."""
     floor = max(_FLOOR, _FLOOR_SPACINGS * spacing)
     if noise is None:
         return floor
-    largest = noise[steady].max() if steady.any() else np.median(noise)
+    largest = noise[steady].max() if steady is not None and steady.any() else np.median(noise)
     return max(floor, float(largest) * (_OVER_NOISE if floor > _FLOOR else _OVER_WIDE_NOISE))
 
 

@@ -88,6 +88,9 @@ class Sketch(NamedTuple):
     norms: Values
 
 
+_DIRECTIONS: dict[str, tuple[Array, Array]] = {}  # by device
+
+
 @functools.cache
 def _directions() -> tuple[Values, Values]:
     generator = np.random.default_rng(0)
@@ -112,7 +115,9 @@ def _sketch(framework: Framework, tensor: Tensor, layout: Layout) -> Sketch | No
         return None
     view = layout.view(tuple(array.shape))
     array = view.of(array)
-    directions, signs = (framework.constant(values, array) for values in _directions())
+    if (device := f"{xp.__name__} {getattr(array, 'device', '')}") not in _DIRECTIONS:
+        _DIRECTIONS[device] = framework.constant(_directions()[0], array), framework.constant(_directions()[1], array)
+    directions, signs = _DIRECTIONS[device]
     projections = squares = 0
     for number, start in enumerate(range(0, array.shape[2], _BLOCK)):
         block = xp.nan_to_num(framework.widened(array[:, :, start : start + _BLOCK]), nan=_NAN)

@@ -15,7 +15,7 @@ from trainprobe.collect.selfcheck.judging import Judgement, Pairing, are_identic
 from trainprobe.collect.selfcheck.layout import Kind
 from trainprobe.collect.selfcheck.reruns import Reruns
 from trainprobe.collect.selfcheck.trace import Trace, Traced, has_parameters
-from trainprobe.common.module_paths import in_any_layer
+from trainprobe.common.module_paths import in_any_layer, owner_of
 from trainprobe.store.run.selfcheck import Check, Outcome, Status
 
 NO_OUTPUT = "no output of the model has a value for each token or sample"
@@ -125,6 +125,16 @@ class Relations:
         base, other = base_pass(window=ours), other_pass(window=theirs)
         # Where other code runs for the two, as it does with a cache, the unusual one is the likelier to be wrong.
         return Comparison(found, first_operator(other, base, pairing.swapped(), found) or found.call, base)
+
+    def follows_limited_experts(self, found: Comparison) -> bool:
+        """They may have dropped a token that is not compared, and that later ones attend to."""
+        modules = {path: module for module, path in self.reruns.framework.tree.walk(self.reruns.model).values()}
+        earlier = [call for call in found.base.calls if found.origin and call.modules_done < found.origin.modules_done]
+        routers = {call.module for call in earlier if call.scores is not None}
+        routers |= set(map(owner_of, routers))
+        return any(
+            in_any_layer(path) in self._limited or _names_capacity(modules[path]) for path in routers & modules.keys()
+        )
 
     def _is_judged(self, call: Traced) -> bool:
         """Tensors between layers. Others, such as rotated queries, may differ and still give the same result."""
