@@ -10,7 +10,7 @@ import pytest
 
 import trainprobe
 from tests.runs import ROOT, calls, cli, codes, place, steps
-from tests.selfcheck.results import fault, held
+from tests.selfcheck import results
 from trainprobe.analysis.monitor.analysis import analyse, open_monitored
 
 PYTHON = ROOT / "build/stacks/bin/python"
@@ -101,7 +101,7 @@ def test_the_monitor_tells_a_stale_rollout_copy_from_grpos_reference(kind, expec
 @pytest.mark.parametrize("stack", STACKS)
 def test_the_self_check_is_silent(stack, tmp_path):
     assert "weights" not in run_stack(stack, ["selfcheck", "-o", tmp_path / "run"]).stdout.split()
-    assert held(trainprobe.explain_selfcheck(tmp_path / "run")) >= {"repeat", "samples", "causal", "labels"}
+    assert results.held(trainprobe.explain_selfcheck(tmp_path / "run")) >= {"repeat", "samples", "causal", "labels"}
 
 
 @pytest.mark.acceptance
@@ -111,9 +111,9 @@ def test_the_self_check_of_trls_grpo_finds_only_a_wrong_decoding_kernel(kind, tm
     subprocess.run(words, capture_output=True, timeout=600)
     result = trainprobe.explain_selfcheck(tmp_path)
     if kind == "healthy":
-        assert held(result) >= {"causal", "padding", "decoding", "derivatives"}
+        assert results.held(result) >= {"causal", "padding", "decoding", "derivatives"}
     else:
-        assert fault(result)[:2] == ("decoding-differs", "model.layers.1.self_attn")
+        assert results.fault(result)[:2] == ("decoding-differs", "model.layers.1.self_attn")
 
 
 @pytest.mark.acceptance
