@@ -56,6 +56,15 @@ def test_a_fault_on_one_rank_is_placed(tmp_path, layout, options, code, rank):
     assert (code, rank) in {(finding["code"], finding["rank"]) for finding in result["findings"]}
 
 
+@pytest.mark.acceptance
+@pytest.mark.parametrize("layout", ["data_parallel_shard", "tensor_parallel", "context_parallel", "pipeline_parallel"])
+def test_the_trainer_passes_in_each_layout(tmp_path, monkeypatch, layout):
+    monkeypatch.chdir(ROOT)
+    settings = ["--config=examples/pretrain.yaml", "--mode=1", f"--output_dir={tmp_path}", f"--parallelism.{layout}=2"]
+    _, result = checked(tmp_path / "run", *TWO_RANKS, "run_mindformer.py", *settings)
+    assert (result["verdict"], result["findings"], statuses(result)["causal"]) == ("match", [], "passed")
+
+
 def test_a_rank_that_did_not_finish_makes_it_inconclusive(check, tmp_path):
     assert check(fit, mlp()).verdict == "match"
     (tmp_path / "run/rank0/selfcheck.json").unlink()

@@ -1,8 +1,14 @@
 """The checks on MindSpore."""
 
+import json
+import os
+import sys
+
 import numpy as np
 import pytest
 
+from tests.mindspore.test_commands import msrun
+from tests.runs import ROOT, run_command
 from tests.selfcheck.results import fault, held
 
 ms = pytest.importorskip("mindspore")
@@ -85,3 +91,16 @@ def test_a_healthy_model_passes(check):
 def test_a_mistake_is_placed(check, options, code, module, line):
     found = fault(check(train, options))
     assert found[:2] == (code, module) and line in found[2]
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_command(tmp_path, monkeypatch, ranks):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    monkeypatch.setenv("LOSSES", str(tmp_path))
+    job = [ROOT / "examples/mindspore/train.py"] if ranks == 1 else msrun(tmp_path, "parallel")
+    done = run_command("selfcheck", "-o", "run", "--json", "--", *job)
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["findings"], len(result["ranks"])) == (0, [], ranks)
+    assert {"repeat", "samples"} <= {own["name"] for own in result["checks"] if own["status"] == "passed"}

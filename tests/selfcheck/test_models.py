@@ -107,6 +107,22 @@ def test_a_wrong_axis_or_direction_is_placed(check, model, loss, code):
     assert found == code and module.startswith("inner")
 
 
+def test_one_sequence_needs_no_batch_axis(check):
+    tokens = torch.randint(40, (20,))
+    result = check(fit, Sequence(nn.Identity()), lambda model: F.cross_entropy(model(tokens[:-1]), tokens[1:]))
+    assert held(result) >= {"causal", "labels"}
+
+
+@pytest.mark.parametrize(("lengths", "is_padding"), [((13, 5, 8, 13), True), ((13, 3, 13, 13), False)])
+def test_a_run_of_one_token_is_padding_only_in_several_rows(check, lengths, is_padding):
+    def loss(model):
+        tokens = torch.randint(1, 40, (4, 13)) * (torch.arange(13) < torch.tensor(lengths)[:, None])
+        return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+
+    result = check(fit, Sequence(nn.Identity()), loss)
+    assert fault(result)[0] == "loss-counts-padding" if is_padding else "labels" in held(result)
+
+
 class Graph(nn.Module):
     def __init__(self):
         super().__init__()
@@ -200,6 +216,17 @@ def test_a_weight_that_the_state_dict_leaves_out_is_named_and_kept(check):
     before = model[1].weight.detach().clone()
     assert fault(check(fit, model, classify(4, 8)))[:2] == ("not-saved", "1")
     assert torch.allclose(model[1].weight, before, atol=0.01) and model.training
+
+
+def test_a_model_that_only_the_loop_can_call_is_inconclusive(check):
+    tickets = []
+
+    def loss(model):
+        tickets.append(1)
+        return model(torch.randn(4, 8)).sum()
+
+    result = check(fit, nn.Sequential(nn.Linear(8, 5), Lambda(lambda x: x * tickets.pop())), loss)
+    assert result.verdict == "inconclusive" and "outside the job's loop (IndexError)" in result.findings[0].message
 
 
 def test_a_job_without_modules_is_inconclusive(check):

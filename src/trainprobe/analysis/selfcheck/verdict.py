@@ -101,7 +101,8 @@ def _doubts(run: Run, reports: dict[int, Report]) -> list[Finding]:
         message = f"the checks did not finish on rank {format_spans(unfinished)}"
         advice = "See the job's output. On several nodes, copy each node's rank folders into one run."
         doubts.append(Finding("warning", "not-checked", message, advice))
-    if run.ending is not None and run.ending.how == "failed":
+    # A launcher may take our ending of its workers for a failure. A rank that has failed makes no checks.
+    if run.ending is not None and run.ending.how == "failed" and (unfinished or run.world_size == 1):
         doubts.append(Finding("warning", "job-failed", f"the job {run.ending.text}", "See the job's output."))
     return doubts
 

@@ -25,6 +25,7 @@ _LABELS = re.compile(r"label|target|(^|\.)y$")
 _NOT_TOKENS = re.compile("type|segment|grid|edge|size|shape")
 _OF_DECODER = re.compile("decoder|tgt|trg")
 _SPECIAL = re.compile(r".*token_(id|index)|pad(ding)?_(idx|id|index)")
+_FIRST_ORDINARY = 4  # token
 _LEAST_PADDING = 3  # tokens. Fewer may be chance.
 
 
@@ -101,7 +102,8 @@ class Batch:
         decoded += [name for name in tokens if self.is_encoder_decoder and _LABELS.search(name)]
         self.is_encoder_decoder |= bool(decoded)
         features = [name for name in names if name not in integers and self.tensors[name].ndim > 1]
-        return next(iter(decoded + [name for name in tokens + features if not _LABELS.search(name)]), None)
+        unbatched = [name for name in integers if self.tensors[name].ndim == 1]
+        return next(iter(decoded + [name for name in tokens + features + unbatched if not _LABELS.search(name)]), None)
 
     @property
     def has_tokens(self) -> bool:
@@ -181,14 +183,17 @@ class Batch:
             is_lengths = _LENGTHS.search(name) and not (_BOUNDARIES.search(name) or self.is_encoder_decoder)
             if is_lengths and tuple(tensor.shape) == (rows,) and self._values(name).max() == length:
                 return np.arange(length) < self._values(name)[:, None], True
-        if not self.has_tokens:
+        if not self.has_tokens or length < 2:
             return everything, True
         tokens = self.tokens
         declared = [value for name, value in self.settings if "pad" in name and _SPECIAL.fullmatch(name)]
         for pad in dict.fromkeys(value for value in (-100, *declared, *tokens[:, -1]) if not isinstance(value, list)):
             real, is_declared = _between_ends(tokens != pad), pad in declared or pad < 0
             is_only_at_ends = (tokens[real] == pad).sum() <= (~real).sum() * is_declared
-            is_likely = is_declared or (len(set(real.sum(1))) > 1 and (~real).sum() >= 2 * _LEAST_PADDING)
+            # Without a declaration, it must be at an end of the vocabulary, and several rows must end in it.
+            is_special = pad < _FIRST_ORDINARY or pad == tokens.max()
+            are_several = real[:, 0].all() and len(set(real.sum(1))) > 2 and (~real[:, -2]).sum() > 1
+            is_likely = is_declared or (is_special and are_several)
             if _is_padding(real) and is_only_at_ends and is_likely and (~real).sum() >= _LEAST_PADDING:
                 return real, is_declared
         return everything, True

@@ -22,7 +22,7 @@ from trainprobe.collect.module_tree import joined
 from trainprobe.collect.selfcheck.decoding import check_decoding
 from trainprobe.collect.selfcheck.derivatives import CustomFunction, check_derivatives
 from trainprobe.collect.selfcheck.framework import Framework
-from trainprobe.collect.selfcheck.independence import Independence
+from trainprobe.collect.selfcheck.independence import SPLIT, Independence
 from trainprobe.collect.selfcheck.losses import check_accumulation, check_labels
 from trainprobe.collect.selfcheck.relations import Relations
 from trainprobe.collect.selfcheck.repeating import check_repeat
@@ -42,13 +42,14 @@ _RERUN = (Check.SAMPLES, Check.CAUSAL, Check.DOCUMENTS, Check.PADDING, Check.DEC
 
 class BaseSelfcheck(Collector, abc.ABC):
     framework: Framework
+    _no_model = "no call of a module with a batch was seen, so nothing could be rerun"
 
     def __init__(self, settings: Settings, job: Job) -> None:
         super().__init__(settings, job)
         self._watch = Watch(self.framework, self._guarded)
         self._report = Report()
         self._folder: Folder | None = None
-        self._world_size, self._began = 1, time.monotonic()
+        self._rank, self._world_size, self._began = 0, 1, time.monotonic()
         self._steps = self._backward_passes = 0  # the steps that have trained, and the passes until the latest
         self._is_due, self._patience = False, _PATIENCE
         self._modules: list[Any] = []  # those being called
@@ -91,7 +92,7 @@ class BaseSelfcheck(Collector, abc.ABC):
         return True
 
     def open(self, folder: Folder, rank: int, world_size: int) -> None:
-        self._folder, self._world_size, self._began = folder, world_size, time.monotonic()
+        self._folder, self._rank, self._world_size, self._began = folder, rank, world_size, time.monotonic()
         write_report(folder, self._report)
         if rank == 0:
             notify(f"selfcheck reruns the model after {self._settings.selfcheck} steps, and then ends the job unsaved")
@@ -202,24 +203,25 @@ class BaseSelfcheck(Collector, abc.ABC):
             self._undone.callback(reruns.close)
             relations, place = Relations(reruns), functools.partial(_placed, model, reruns.subject.step)
             yield from map(place, self._of_model(model, relations))
-            if model.start is not None:
+            if model.start is not None and reruns.has_passed:
                 last.append(lambda own=relations, start=model.start, place=place: place(check_saving(own, start)))  # type: ignore[misc]
         if not count:
-            yield Outcome(
-                Check.REPEAT, Status.UNSURE, "no call of a module with a batch was seen, so nothing could be rerun"
-            )
+            yield Outcome(Check.REPEAT, Status.UNSURE, self._no_model)
         yield from check_derivatives(self.framework, self._functions.values(), self._before_call)
         yield from (check() for check in last)
         yield from self._check_optimizers(models)
 
     def _of_model(self, model: Model, relations: Relations) -> Iterator[Outcome]:
         yield (repeat := check_repeat(relations))
-        independence = Independence(relations, self._loader_sizes)
+        independence = Independence(relations, self._loader_sizes, is_last_rank=self._rank == self._world_size - 1)
         if self.framework.most(repeat.status is not Status.PASSED and repeat.code != "gradients-not-repeatable"):
             yield from (Outcome(check, Status.UNSURE, "it needs a pass that repeats itself") for check in _RERUN)
         else:
             yield from independence.outcomes()
-            yield check_decoding(relations, is_causal=independence.is_causal)
+            if independence.is_split:
+                yield Outcome(Check.DECODING, Status.SKIPPED, SPLIT)
+            else:
+                yield check_decoding(relations, is_causal=independence.is_causal)
         micro_batches = [own for own in self._watch.micro_batches if own.model == id(model.root)]
         yield check_labels(micro_batches, is_causal=independence.is_causal)
         yield check_accumulation(micro_batches)

@@ -2,42 +2,61 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from trainprobe.collect.selfcheck.framework import Values
 from trainprobe.collect.selfcheck.judging import Pairing
-from trainprobe.collect.selfcheck.layout import Kind
+from trainprobe.collect.selfcheck.layout import Kind, signature
 from trainprobe.collect.selfcheck.relations import NO_OUTPUT, Comparison, Relations, worst
 from trainprobe.common.module_paths import in_any_layer
 from trainprobe.store.run.selfcheck import Check, Outcome, Status
 
+SPLIT = "each sequence is split over several ranks"
+_EXACT_IN_FLOAT32 = 1 << 24
 _CUTS = (0.55, 0.3, 0.8)  # of a row. Unlike halves and quarters, these seldom fall between two of a kernel's blocks.
 
 
 class Independence:
     """Each check makes the same comparisons on every rank, even where it does not apply."""
 
-    def __init__(self, relations: Relations, loader_sizes: Callable[[], set[int]]) -> None:
+    def __init__(self, relations: Relations, loader_sizes: Callable[[], set[int]], *, is_last_rank: bool) -> None:
         self._relations, self._reruns, self._batch = relations, relations.reruns, relations.reruns.batch
-        self._loader_sizes = loader_sizes
+        self._loader_sizes, self._is_last_rank = loader_sizes, is_last_rank
         self.is_causal = False
+        self.is_split = False  # a sequence lies on several ranks, as under context parallelism
+        self._is_last = True  # this rank has the batch of the last one
 
     def outcomes(self) -> Iterator[Outcome]:
+        self._look_for_split()
         yield self._samples()
         yield self._causal()
         yield self._documents()
         yield self._padding()
 
+    def _look_for_split(self) -> None:
+        """Then the last rank's result changes when the other ranks' batches do. Ranks with one batch count as one."""
+        framework, batch = self._reruns.framework, self._batch
+        if not framework.most(framework.is_sharded(batch.model)):
+            return
+        own = zlib.crc32(signature(framework, batch.tensors[batch.main or ""]) or b"") % _EXACT_IN_FLOAT32
+        self._is_last = framework.most(own * self._is_last_rank) == own
+        variant = batch.inputs if self._is_last else batch.changed(batch.real)
+        found = self._relations.compare(variant, Pairing.at(batch.real), is_wanted=self._is_last)
+        self.is_split = bool(framework.most(found.origin is not None))
+
     def _changed(self, changed: Values | None, kept: Values | None, *kinds: Kind, is_wanted: bool = True) -> Comparison:
+        if self.is_split and not (kinds or self._is_last):  # its tokens may come before the last rank's
+            changed = None
         variant = None if changed is None else self._batch.changed(changed)
         pairing = None if kept is None else Pairing.at(kept & self._batch.real, *kinds)
         return self._relations.compare(variant, pairing, first_result=not kinds, is_wanted=is_wanted)
 
     def _alone(self, row: int, tokens: Values | None, *, is_wanted: bool = True) -> Comparison:
         """`tokens` are consecutive ones of that row."""
-        if tokens is None:
+        if tokens is None or self.is_split:
             return self._relations.compare(None, None)
         positions = np.flatnonzero(tokens)
         start, stop, zeros = int(positions[0]), int(positions[-1]) + 1, np.zeros_like(positions)
@@ -109,7 +128,7 @@ class Independence:
             return Outcome(Check.CAUSAL, Status.SKIPPED, "the model attends both ways, and predicts no next token")
         holds = "changing later tokens changes no earlier output"
         outcome = found.outcome(Check.CAUSAL, holds, "future-leaks", "an output changes when later tokens do")
-        if outcome.status is Status.SKIPPED and found.refusal and counted is not None:
+        if outcome.status is Status.SKIPPED and found.refusal == NO_OUTPUT and counted is not None:
             outcome.status = Status.UNSURE
         self.is_causal = outcome.status is Status.PASSED
         return outcome
@@ -154,6 +173,8 @@ class Independence:
         found = self._alone(row, real[row] if harm[row] else None)
         if not harm[row]:
             return Outcome(Check.PADDING, Status.SKIPPED, "the batch has no padding")
+        if self.is_split:
+            return Outcome(Check.PADDING, Status.SKIPPED, SPLIT)
         holds, fails = "a sample gives the same result without its padding", "a sample's result depends on its padding"
         outcome = found.outcome(Check.PADDING, holds, "padding-leaks", fails)
         if found.origin and not self._batch.is_padding_known:

@@ -27,9 +27,17 @@ _NEGLIGIBLE = 1e-2  # of a usual gradient. One that should be 0, as that of a bi
 
 def check_repeat(relations: Relations) -> Outcome:
     reruns = relations.reruns
+    refusal = ""
     with reruns.together():
-        reruns.traced()  # a first pass may set things up
+        try:
+            reruns.traced()  # a first pass may set things up
+        except Refused as error:
+            refusal = f" ({error})"
         reruns.keep_state()
+    if reruns.framework.most(bool(refusal)):
+        return Outcome(
+            Check.REPEAT, Status.UNSURE, f"the model fails when it is called outside the job's loop{refusal}"
+        )
     found = _again(relations)
     draws = bool(found.origin and _RANDOM.search(found.origin.op))
     if reruns.framework.most(draws):
@@ -49,6 +57,8 @@ def check_repeat(relations: Relations) -> Outcome:
     outcome = worst([found, poisoned]).outcome(
         Check.REPEAT, "the same pass gives the same result", "not-repeatable", fails
     )
+    if outcome.status is Status.SKIPPED:  # it always applies
+        outcome.status = Status.UNSURE
     if outcome.status is Status.PASSED and not reruns.framework.is_sharded(reruns.model):
         return _check_gradients(reruns, outcome)
     return outcome

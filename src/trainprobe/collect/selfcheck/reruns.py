@@ -23,6 +23,7 @@ from trainprobe.collect.selfcheck.trace import ModuleKey, Trace, Traced, Tracer
 from trainprobe.store.run.schema import Role
 
 _BATCH_NORM = re.compile("BatchNorm|BatchRenorm")
+_LOSS = re.compile("(?i)loss|entropy")
 _OWN_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -111,7 +112,7 @@ class Reruns:
             yield
         finally:
             while wanted := self.framework.most(_Wanted.NOTHING):
-                with contextlib.suppress(Refused):
+                with contextlib.suppress(Refused), self.subject.modes():
                     if self.framework.is_sharded(self.model):
                         self.call(variant if wanted == _Wanted.VARIANT and variant else self.batch.inputs)
 
@@ -125,6 +126,10 @@ class Reruns:
     def close(self) -> None:
         for module, is_training in zip(self._modules, self._training, strict=True):
             self.framework.set_training(module, is_training)
+
+    @property
+    def has_passed(self) -> bool:
+        return bool(self._kept)
 
     def keep_state(self) -> None:
         """Later passes begin where the last one ended."""
@@ -169,7 +174,13 @@ class Reruns:
         inputs = inputs or self.batch.inputs
         tracer = Tracer(self.framework, self.model, inputs.layout, jitters=jitters, window=window)
         with self.subject.modes(), self.framework.observed(tracer, poisons=poisons):
-            result = self.call(inputs, evaluates=evaluates, goes_on=goes_on)
+            try:
+                result = self.call(inputs, evaluates=evaluates, goes_on=goes_on)
+            except Refused:
+                # The loss may need a context of the job's, such as `loss_parallel`. The logits are enough.
+                if goes_on or not any(_LOSS.search(op) for _, op, _ in tracer.trace.operators[-1:]):
+                    raise
+                result = None
         tracer.trace.has_drawn = self._set_generators()
         return tracer.trace, result
 
