@@ -36,7 +36,7 @@ lint: .venv/.dev
 acceptance: .venv/.dev build/triton build/msprobe/.ready build/msprobe-mindspore/.ready build/stacks/.ready servers
 	$(MAKE) --jobs 2 --keep-going --output-sync test-jobs test-rest CHOSEN="-m 'acceptance or not acceptance'"
 
-benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/trace-peers/.ready build/models/.ready
+benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/trace-peers/.ready build/models/.ready build/stacks/.ready
 	$(BIN)/python -m benchmarks.recording
 	$(BIN)/python -m benchmarks.leading
 	$(BIN)/python -m benchmarks.compiled
@@ -50,6 +50,10 @@ benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build
 	$(BIN)/python -m benchmarks.suite
 	build/models/bin/python -m benchmarks.sweep
 	build/models/bin/python -m benchmarks.sweep --follow
+	build/models/bin/python -m benchmarks.selfchecking sweep
+	build/models/bin/python -m benchmarks.selfchecking cost
+	build/models/bin/python -m benchmarks.monitor_sweep
+	$(BIN)/python -m benchmarks.silent_bugs
 	$(BIN)/python -m benchmarks.precheck detection
 	$(BIN)/python -m benchmarks.precheck speed
 	$(BIN)/python -m benchmarks.precheck_floor

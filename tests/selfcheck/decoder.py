@@ -214,7 +214,7 @@ class Decoder(nn.Module):
 def batch(options, number):
     """The model's inputs, and which tokens are real."""
     generator = torch.Generator().manual_seed(number)
-    tokens = torch.randint(1, VOCABULARY, (3, LENGTH), generator=generator)
+    tokens = torch.randint(1, VOCABULARY, (3, LENGTH), generator=generator, device="cpu").to(torch.empty(0).device)
     lengths = torch.tensor([LENGTH, 7 + 6 * (number % 2), 11 + 5 * (number % 2)])
     real = torch.arange(LENGTH) < (lengths[:, None] if {"right", "left"} & options else LENGTH)
     real = real.expand(3, -1).flip(1) if "left" in options else real.expand(3, -1)

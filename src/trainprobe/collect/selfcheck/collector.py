@@ -7,7 +7,6 @@ import collections
 import contextlib
 import dataclasses
 import faulthandler
-import functools
 import os
 import sys
 import time
@@ -105,12 +104,9 @@ class BaseSelfcheck(Collector, abc.ABC):
         with self.framework.unseen(keeps_modes=True):
             if (model := self._model_of(call)) is not None:
                 SAVING.refresh()
-                trains = self._builds_graph() and any(
-                    own.requires_grad for own in self.framework.tree.parameters(model)
-                )
-                self._watch.pass_starts(
-                    model, self._path(model), (call.args, call.kwargs), self._job.step, trains=trains
-                )
+                weights, given = self.framework.tree.parameters(model), (call.args, call.kwargs)
+                trains = self._builds_graph() and any(weight.requires_grad for weight in weights)
+                self._watch.pass_starts(model, self._path(model), given, self._job.step, trains=trains)
         self._modules.append(call.module)
         try:
             result = run()
@@ -197,18 +193,18 @@ class BaseSelfcheck(Collector, abc.ABC):
         self._before_call()
         # The ranks of a pipeline may hold unequal numbers of its parts.
         count = -self.framework.most(-len(models))
-        last: list[Callable[[], Outcome]] = []
+        rerun: list[tuple[Model, Relations]] = []
         for model in models[:count]:
             reruns = Reruns(self.framework, model.richest(), self._before_call)
             self._undone.callback(reruns.close)
-            relations, place = Relations(reruns), functools.partial(_placed, model, reruns.subject.step)
-            yield from map(place, self._of_model(model, relations))
-            if model.start is not None and reruns.has_passed:
-                last.append(lambda own=relations, start=model.start, place=place: place(check_saving(own, start)))  # type: ignore[misc]
+            rerun.append((model, relations := Relations(reruns)))
+            yield from (_placed(model, reruns.subject.step, own) for own in self._of_model(model, relations))
         if not count:
             yield Outcome(Check.REPEAT, Status.UNSURE, self._no_model)
         yield from check_derivatives(self.framework, self._functions.values(), self._before_call)
-        yield from (check() for check in last)
+        for model, relations in rerun:
+            if model.start is not None and relations.reruns.has_passed:
+                yield _placed(model, 0, check_saving(relations, model.start))
         yield from self._check_optimizers(models)
 
     def _of_model(self, model: Model, relations: Relations) -> Iterator[Outcome]:

@@ -38,8 +38,8 @@ def check_decoding(relations: Relations, *, is_causal: bool) -> Outcome:
         found = decoder.compare()
         if relations.follows_limited_experts(found):
             return Outcome(Check.DECODING, Status.SKIPPED, "the experts take only so many tokens of a full pass")
-        fails = "decoding with a cache gives another result than one full pass"
-        outcome = found.outcome(Check.DECODING, _HOLDS, "decoding-differs", fails)
+        message = "decoding with a cache gives another result than one full pass"
+        outcome = found.outcome(Check.DECODING, _HOLDS, "decoding-differs", message)
         if (found.origin or found.refusal) and decoder.positions and not decoder.gives_positions:
             decoder.gives_positions = True
             if not ((given := decoder.compare()).origin or given.refusal):

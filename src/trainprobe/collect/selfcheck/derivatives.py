@@ -106,7 +106,7 @@ def _verdicts(framework: Framework, function: CustomFunction) -> list[tuple[int,
         return [(0, _Verdict(0.0, 0.0, "cannot be called again by itself"))]
     is_small = sum(math.prod(tensor.shape) for tensor in function.inputs) < _MOST_IN_FLOAT64
     for dtype in ("float64", "float32")[not is_small :]:
-        with contextlib.suppress(Refused):
+        with contextlib.suppress(Refused, RuntimeError, TypeError):  # the device may lack the type, or the room
             wide = _Probe(framework, function, dtype)
             if wide.gives_results_of(own):
                 return [

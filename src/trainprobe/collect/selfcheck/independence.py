@@ -82,8 +82,8 @@ class Independence:
                 found = across
             elif may_be_time:
                 batch.set_time_major(False)
-        fails = "a sample's result changes when the other samples of the batch do"
-        outcome = found.outcome(Check.SAMPLES, "changing the other samples changes nothing", "samples-leak", fails)
+        message = "a sample's result changes when the other samples of the batch do"
+        outcome = found.outcome(Check.SAMPLES, "changing the other samples changes nothing", "samples-leak", message)
         # A sample's place in the batch must not matter either.
         full = np.flatnonzero(batch.real.all(1))
         row = int(full[-1]) if applies and len(full) and batch.layout.rows > 1 else -1
@@ -160,10 +160,10 @@ class Independence:
         if documents is None:
             return Outcome(Check.DOCUMENTS, Status.SKIPPED, "no input marks several documents in a row")
         if alone.origin:
-            fails = "a document gives another result alone than packed behind others"
-            return alone.outcome(Check.DOCUMENTS, "", "document-positions", fails)
-        fails = "a document's result changes when the documents packed beside it do"
-        return found.outcome(Check.DOCUMENTS, "packed documents do not affect each other", "documents-leak", fails)
+            message = "a document gives another result alone than packed behind others"
+            return alone.outcome(Check.DOCUMENTS, "", "document-positions", message)
+        message = "a document's result changes when the documents packed beside it do"
+        return found.outcome(Check.DOCUMENTS, "packed documents do not affect each other", "documents-leak", message)
 
     def _padding(self) -> Outcome:
         real = self._batch.real
@@ -175,8 +175,11 @@ class Independence:
             return Outcome(Check.PADDING, Status.SKIPPED, "the batch has no padding")
         if self.is_split:
             return Outcome(Check.PADDING, Status.SKIPPED, SPLIT)
-        holds, fails = "a sample gives the same result without its padding", "a sample's result depends on its padding"
-        outcome = found.outcome(Check.PADDING, holds, "padding-leaks", fails)
+        holds, message = (
+            "a sample gives the same result without its padding",
+            "a sample's result depends on its padding",
+        )
+        outcome = found.outcome(Check.PADDING, holds, "padding-leaks", message)
         if found.origin and not self._batch.is_padding_known:
             outcome.status = Status.WARNED
         return outcome

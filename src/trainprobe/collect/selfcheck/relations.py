@@ -36,14 +36,14 @@ class Comparison:
     is_identical: bool = False
     refusal: str = ""  # why nothing was compared
 
-    def outcome(self, check: Check, holds: str, code: str = "", fails: str = "") -> Outcome:
-        """`holds` and `fails` are sentences."""
+    def outcome(self, check: Check, holds: str, code: str = "", message: str = "") -> Outcome:
+        """`holds` and `message` are sentences."""
         found, origin = self.judgement, self.origin
         if self.refusal:
             return Outcome(check, Status.SKIPPED, self.refusal)
         if origin is not None:
             place = origin.module, origin.op, origin.site[0] or None, origin.site[1] or None
-            return Outcome(check, Status.FAILED, fails, code, *place, found.error, found.tolerance)
+            return Outcome(check, Status.FAILED, message, code, *place, found.error, found.tolerance)
         if self.is_identical:
             return Outcome(check, Status.PASSED, holds, error=0.0)
         if found.valid is not None and not found.valid.any():

@@ -51,11 +51,11 @@ def check_repeat(relations: Relations) -> Outcome:
     if poisoned.origin and (
         "empty" in poisoned.origin.op or (not found.origin and poisoned.judgement.error > _ALL_OF_IT)
     ):
-        fails = "the result depends on memory that was allocated and never written"
-        return poisoned.outcome(Check.REPEAT, "", "unwritten-memory", fails)
-    fails = "the same pass gives another result the second time"
+        message = "the result depends on memory that was allocated and never written"
+        return poisoned.outcome(Check.REPEAT, "", "unwritten-memory", message)
+    message = "the same pass gives another result the second time"
     outcome = worst([found, poisoned]).outcome(
-        Check.REPEAT, "the same pass gives the same result", "not-repeatable", fails
+        Check.REPEAT, "the same pass gives the same result", "not-repeatable", message
     )
     if outcome.status is Status.SKIPPED:  # it always applies
         outcome.status = Status.UNSURE

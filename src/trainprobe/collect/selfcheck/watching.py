@@ -120,19 +120,12 @@ class Watch:
             return
         if _PRODUCTS.fullmatch(name) and result.shape[-1:] in [(size,) for size in batch.vocabularies]:
             self._watch(result)
-        elif _LOSSES.fullmatch(name):
-            current.loss, count = (
-                current.loss or (name, framework.sites.current()),
-                math.prod(framework.tensors(given)[0].shape),
-            )
-            if math.prod(result.shape) == 1 and not any(
-                isinstance(own, str) and own == "sum" for own in (*given[0], *given[1].values())
-            ):
-                framework.on_gradient(
-                    result, lambda gradient: self._guarded(self._mean_arrived, current, count, gradient)
-                )
-        elif _WITH_LOGITS.fullmatch(name):
+        elif not _PRODUCTS.fullmatch(name):
             current.loss = current.loss or (name, framework.sites.current())
+            is_sum = any(isinstance(own, str) and own == "sum" for own in (*given[0], *given[1].values()))
+            if _LOSSES.fullmatch(name) and math.prod(result.shape) == 1 and not is_sum:
+                count = math.prod(framework.tensors(given)[0].shape)
+                framework.on_gradient(result, functools.partial(self._guarded, self._mean_arrived, current, count))
 
     def _mean_arrived(self, micro_batch: MicroBatch, count: int, gradient: Tensor) -> None:
         micro_batch.mean, micro_batch.backward = (count, float(gradient) / count), self.backward

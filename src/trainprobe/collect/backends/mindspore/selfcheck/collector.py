@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import mindspore
-from mindspore import Tensor, communication, nn
+from mindspore import Tensor, nn
 
 from trainprobe.collect.backends.mindspore import internals, randomness
 from trainprobe.collect.backends.mindspore.config.configuration import SITES
@@ -22,7 +22,6 @@ from trainprobe.collect.selfcheck.derivatives import CustomFunction
 from trainprobe.collect.selfcheck.framework import Framework, Refused
 from trainprobe.collect.selfcheck.watching import Model
 from trainprobe.collect.settings import Settings
-from trainprobe.store.folder import Folder
 from trainprobe.store.run.selfcheck import Outcome
 
 
@@ -108,11 +107,6 @@ class Selfcheck(BaseSelfcheck):
         randomness.disable_dropout(patches := Patches())
         patches.set(self._gate, "muted", 0)  # the step has ended inside a call of ours
         self._undone.callback(patches.undo)
-
-    def _check(self, folder: Folder) -> None:
-        super()._check(folder)
-        if self._settings.command_id and communication.GlobalComm.INITED and self._report.is_complete:
-            communication.release()  # or else msrun's scheduler waits for this worker
 
     def _check_optimizers(self, models: list[Model]) -> Iterator[Outcome]:
         """An optimizer's state is parameters, which a checkpoint holds like the model's."""

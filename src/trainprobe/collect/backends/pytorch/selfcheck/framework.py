@@ -34,10 +34,22 @@ def function_name(function: type) -> str:
     return f"{function.__module__}.{function.__qualname__}".removeprefix("__main__.")
 
 
-def autocast_now(device: torch.device) -> Callable[[], AbstractContextManager[object]]:
-    if (dtype := autocast_dtype(device.type)) is None:
-        return without_autocast
-    return functools.partial(torch.autocast, device.type, getattr(torch, dtype), cache_enabled=False)
+def modes_now(device: torch.device) -> Callable[..., AbstractContextManager[None]]:
+    """What brings back autocast, and the default device."""
+    dtype = autocast_dtype(device.type)
+    defaults = [mode.device for mode in internals.function_modes() if type(mode).__name__ == "DeviceContext"]
+
+    @contextlib.contextmanager
+    def entered(*, casts: bool = True) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for default in defaults[-1:]:
+                stack.enter_context(default)
+            is_on = casts and dtype is not None
+            autocast = functools.partial(torch.autocast, device.type, cache_enabled=False)
+            stack.enter_context(autocast(getattr(torch, str(dtype))) if is_on else without_autocast())
+            yield
+
+    return entered
 
 
 def without_autocast() -> AbstractContextManager[object]:
@@ -133,11 +145,11 @@ class PyTorch(Framework):
     def modes(self, model: Module) -> Callable[[], AbstractContextManager[object]]:
         weights = (weight for *_, weight in TREE.named_weights(model) if not (weight.is_cpu or weight.is_meta))
         self.device = next((weight.device for weight in weights), self.device)
-        autocast = autocast_now(self.device)
+        modes = modes_now(self.device)
 
         @contextlib.contextmanager
         def entered() -> Iterator[None]:
-            with torch.no_grad(), autocast():
+            with torch.no_grad(), modes():
                 yield
 
         return entered

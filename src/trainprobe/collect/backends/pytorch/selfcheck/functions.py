@@ -14,9 +14,9 @@ from trainprobe.collect.backends.pytorch import internals
 from trainprobe.collect.backends.pytorch.arguments import plain
 from trainprobe.collect.backends.pytorch.record.tensor_registry import PLAIN_TENSORS, readable
 from trainprobe.collect.backends.pytorch.selfcheck.framework import (
-    autocast_now,
     function_name,
     generators_now,
+    modes_now,
     without_autocast,
 )
 from trainprobe.collect.hooks import Call, Subscriptions
@@ -68,7 +68,7 @@ class Function(CustomFunction):
         self._places = [place for place, arg in enumerate(args) if isinstance(arg, Tensor) and arg.is_floating_point()]
         self._args = [arg.detach().clone() if isinstance(arg, Tensor) else arg for arg in args]
         self._kwargs, device = call.kwargs, args[self._places[0]].device
-        self._autocast, self._generators = autocast_now(device), generators_now(device, [])
+        self._modes, self._generators = modes_now(device), generators_now(device, [])
         code = getattr(self._function.forward, "__code__", None)
         names = [name for name in (code.co_varnames[: code.co_argcount] if code else ()) if name != "ctx"]
         super().__init__(
@@ -91,7 +91,7 @@ class Function(CustomFunction):
             with Subscriptions() as subscriptions, torch.enable_grad():
                 for hook in (internals.COLLECTIVE, internals.FUNCTIONAL_COLLECTIVE):
                     subscriptions.before(hook, _refuse)
-                with self._autocast() if is_own_type else without_autocast():
+                with self._modes(casts=is_own_type):
                     # A kernel may write into its arguments.
                     args = [arg.clone() if isinstance(arg, Tensor) else arg for arg in given.values()]
                     result = self._function.apply(*args, **self._kwargs)
