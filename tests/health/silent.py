@@ -56,6 +56,20 @@ class LosesOneUpdate(torch.optim.AdamW):
         weight.data.copy_(before * (1 - 3e-3 * self.defaults["weight_decay"]))
 
 
+class StopsUpdating(torch.optim.AdamW):
+    def step(self):
+        if max((state["step"] for state in self.state.values()), default=0) < 4:
+            super().step()
+
+
+def of_frozen_model(model):
+    return torch.optim.AdamW(model.requires_grad_(False).parameters())
+
+
+def with_free_factor(model, batch):
+    return loss_of(model, batch) * torch.ones((), requires_grad=True)
+
+
 def restoring(model, optimizer, loss):
     kept = model.head.weight.detach().clone()
     plain_update(model, optimizer, loss)
@@ -295,6 +309,10 @@ FAULTS = {
     "unscaled by hand, never scaled": (SCALE, None, job(update=by_hand(1, 65536))),
     "the scale is the seed of the backward pass": (SCALE, None, job(update=seeded)),
     "schedule ends early": (ZERO, None, job(rate=lambda step: max(0, 1 - step / 11))),
+    "a cosine climbs back": (ZERO, None, job(rate=lambda step: (1 + np.cos(np.pi * step / 12)) / 2)),
+    "a cosine turns between two steps": (ZERO, None, job(rate=lambda step: (1 + np.cos(np.pi * step / 14.3)) / 2)),
+    "all updates stop": (STAYS, "embed", job(33, optimizer=made(StopsUpdating, 3e-3))),
+    "the optimizer has only frozen weights": (STAYS, None, job(optimizer=of_frozen_model, loss=with_free_factor)),
     "warm-up never advances": (ZERO, None, job(rate=lambda step: 0)),
     "workers share a seed": (REPEATS, None, job(batches=epochs(Rows(128), num_workers=2))),
     "workers read the whole stream": (REPEATS, None, job(batches=epochs(Stream(range(30)), None, num_workers=2))),
@@ -313,6 +331,8 @@ HEALTHY = {
     "Adam with a large epsilon": job(optimizer=lambda model: torch.optim.Adam(model.parameters(), 1e-5, eps=1.0)),
     "master weights": functools.partial(with_masters, copies_back=True),
     "the head is trained first": head_first,
+    "a cosine restarts": job(rate=lambda step: (1 + np.cos(np.pi * (step % 11) / 10)) / 2),
+    "a triangular cycle from zero": job(rate=lambda step: abs(step - 11) / 11),
     "L-BFGS converges": converging,
     "an optimizer that applies every fourth step": job(optimizer=made(EveryFourth, 1e-3)),
     "updates by hand": job(update=update_by_hand),

@@ -218,6 +218,8 @@ def batch(options, number):
     lengths = torch.tensor([LENGTH, 7 + 6 * (number % 2), 11 + 5 * (number % 2)])
     real = torch.arange(LENGTH) < (lengths[:, None] if {"right", "left"} & options else LENGTH)
     real = real.expand(3, -1).flip(1) if "left" in options else real.expand(3, -1)
+    if "ends-with-padding-token" in options:
+        tokens = tokens * (torch.arange(LENGTH) < lengths[:, None] - 1)
     inputs = {"input_ids": tokens * real, "attention_mask": real.long()}
     if "packed" in options:
         inputs["position_ids"] = torch.cat([torch.arange(length) for length in (6, 9, 5)]).expand(3, -1)
@@ -232,6 +234,7 @@ def loss_sum(model, options, inputs, real):
     shift = 0 if "not-shifted" in options else 2 if "shifted-twice" in options else 1
     counted = (torch.arange(LENGTH) < LENGTH - shift) & (real & real.roll(-shift, 1) | ("counts-padding" in options))
     counted = counted & (torch.arange(LENGTH) >= 7) if "prefix" in options else counted
+    counted = counted & (tokens.roll(-1, 1) != 0) if "masked-by-token" in options else counted
     targets = (tokens * 7 + 3) % VOCABULARY if {"encoder", "other-targets"} & options else tokens.roll(-shift, 1)
     logits = result["logits"].float()
     if "gathered" in options:

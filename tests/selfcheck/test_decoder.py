@@ -45,6 +45,7 @@ FAULTS = {
     "left counts-padding gathered": ("loss-counts-padding", "", "backward()"),
     "right accumulated mean-of-means": ("mean-of-means", "", "cross_entropy"),
     "left accumulated mean-of-means gathered autocast": ("mean-of-means", "", "backward()"),
+    "right ends-with-padding-token masked-by-token": ("end-token-ignored", "", "cross_entropy"),
     "tie-lost": ("tie-lost", "head", ""),
     "experts balance-not-saved": ("not-saved", "blocks.0.mlp", ""),
 }
@@ -58,6 +59,8 @@ HEALTHY = {
     "packed experts": "causal documents decoding labels",
     "left experts": "causal padding labels",
     "encoder right dropout": "padding",
+    "right ends-with-padding-token": "padding labels",
+    "right masked-by-token": "padding labels",
     "prefix": "causal labels",
     "multi-token": "causal decoding labels",
     "checkpoint dropout fused": "recomputed derivatives",

@@ -49,6 +49,14 @@ class CallSites:
             self._shown[filename] = name
         return name
 
+    def of_function(self, function: object) -> Site:
+        """Where it, or a callable object's class, is written. NOWHERE for the framework's own."""
+        function = getattr(function, "func", function)
+        function = function if inspect.isroutine(function) else type(function).__call__
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        file = self.shown_name(code.co_filename) if code else ""
+        return (file, code.co_firstlineno) if code and file else NOWHERE
+
     def current(self, wrappers: tuple[CodeType, ...] = ()) -> Site:
         """`wrappers` are known to lie around the function that is called."""
         frame = sys._getframe().f_back

@@ -21,15 +21,18 @@ from trainprobe.analysis.monitor.rules import (
 )
 from trainprobe.analysis.monitor.scales import GradientScale
 from trainprobe.analysis.monitor.spikes import Spikes
-from trainprobe.analysis.monitor.updates import MastersNotCopied, NeverMoves, StaleCasts, ZeroRate
+from trainprobe.analysis.monitor.updates import AllFrozen, MastersNotCopied, NeverMoves, Rebound, StaleCasts, ZeroRate
 from trainprobe.errors import notify, printable
 from trainprobe.findings import Finding
 from trainprobe.store.run.metrics import Frame
 
-_EVERY_STEP = (NonFinite, SkippedSteps, Spikes, NoGradient, ZeroRate, StaleCasts, RepeatedBatches, StaleRollouts)
+_EVERY_STEP = (
+    *(NonFinite, SkippedSteps, Spikes, NoGradient, ZeroRate, Rebound, StaleCasts),
+    *(RepeatedBatches, StaleRollouts),
+)
 _EVERY_SAMPLE = (
     *(Underflow, Vanishing, GradientScale, NotOptimized, NeverMoves, MastersNotCopied, LostUpdates, NeverZeroed),
-    CollapsedRouting,
+    *(AllFrozen, CollapsedRouting),
 )
 _TIMES_TOLD = 10  # for each code
 

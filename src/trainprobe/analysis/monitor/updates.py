@@ -19,6 +19,10 @@ _STILL_STEPS = 20  # an optimizer may wait for its turn
 _CLAMPED = 64  # a weight with fewer elements may rest at the bounds that the script clamps it to
 _ZERO_STEPS, _ZERO_SHARE = 10, 0.02  # of the steps so far: a schedule may end a few steps early
 _NOTHING = 1e-8  # of the highest learning rate so far
+_NEARLY_NOTHING = 1e-2
+_MIRRORED = 4  # changes of the rate, on each side of its lowest
+_CURVED = 3.0  # times the first rise. A parabola's fourth is 3.5 to 7 times that.
+_SCHEDULE_ADVICE = "Check that the schedule is as long as the training, and that it advances once for each update."
 
 
 class _Seen(NamedTuple):
@@ -64,7 +68,8 @@ class NeverMoves(Rule):
             finding = fault(frame, "weight-never-moves", message, advice, owner_of(weights[0]), weights=weights)
             self._waiting = finding if causes[weights[0]] == "idle" else self._waiting
             # An optimizer with a tolerance, such as L-BFGS, stops once it has converged.
-            has_converged = self._has_learnt and not any_moves and causes[weights[0]] == "missed"
+            may_stop = "update.may_stop" in frame.metrics
+            has_converged = may_stop and self._has_learnt and not any_moves and causes[weights[0]] == "missed"
             yield warning(finding) if has_converged else finding
 
     def _take_back(self, frame: Frame, updated: dict[str, float]) -> None:
@@ -85,6 +90,14 @@ _CAUSES = {
         "Look for a `load_state_dict` or a copy into the weight inside the training loop.",
     ),
 }
+
+
+class AllFrozen(Rule):
+    def check(self, frame: Frame) -> Iterator[Finding]:
+        if self.is_news(self.twice_running(["all"] * (frame.number("update.weights", 1) == 0))):
+            message = "the optimizer holds only frozen weights, so no weight is ever updated"
+            advice = "Give the optimizer the weights that have `requires_grad`, or unfreeze those that it has."
+            yield fault(frame, "weight-never-moves", message, advice, None)
 
 
 class MastersNotCopied(Rule):
@@ -126,7 +139,7 @@ class ZeroRate(Rule):
         if self._ignores_rate or not stopped:
             return
         steps = min(self._steps[group] for group in ended or stopped)
-        advice = "Check that the schedule is as long as the training, and that it advances once for each update."
+        advice = _SCHEDULE_ADVICE
         evidence = {"groups": stopped, "since": frame.step - steps + 1}
         if len(stopped) == len(rates):
             if self.is_news(["all"]):
@@ -137,6 +150,32 @@ class ZeroRate(Rule):
         elif not all(self._steps[group] for group in rates) and self.is_news(ended):
             message = f"the learning rate of group {some_of(ended)} has been zero for {steps} steps"
             yield warning(fault(frame, "learning-rate-zero", message, advice, None, **evidence))
+
+
+class Rebound(Rule):
+    """Past its end, a cosine climbs back the way it came. A restart jumps, and a cyclic schedule climbs evenly."""
+
+    def __init__(self, order: Order) -> None:
+        super().__init__(order)
+        self._rates: collections.deque[float] = collections.deque(maxlen=2 * _MIRRORED + 1)
+        self._highest = 0.0
+        self._end: int | None = None  # the step at which the schedule has turned
+
+    def check(self, frame: Frame) -> Iterator[Finding]:
+        rates, rate = self._rates, max(frame.series("lr").values, default=math.nan)
+        if math.isnan(rate) or (rates and rate == rates[-1]):
+            return
+        self._end = self._end if rates and rate > rates[-1] else None
+        rates.append(rate)
+        self._highest = max(self._highest, rate)
+        if len(rates) == rates.maxlen and min(rates) == rates[_MIRRORED] <= _NEARLY_NOTHING * self._highest:
+            before, after = list(rates)[_MIRRORED::-1], list(rates)[_MIRRORED:]
+            is_mirrored = all(before[k - 1] <= after[k] <= before[k + 1] for k in range(1, _MIRRORED))
+            is_curved = after[-1] - after[-2] > _CURVED * (after[1] - after[0])
+            self._end = frame.step - _MIRRORED if is_mirrored and is_curved else None
+        if self._end is not None and frame.step - self._end >= _ZERO_SHARE * frame.step and self.is_news(["all"]):
+            message = f"the learning rate reached zero at step {self._end}, and climbs again: its schedule has run out"
+            yield fault(frame, "learning-rate-zero", message, _SCHEDULE_ADVICE, None, since=self._end)
 
 
 class StaleCasts(Rule):

@@ -24,18 +24,28 @@ _ADVICE = {
     "document-positions": "Begin the positions and any recurrent state anew for each document.",
     "padding-leaks": "Pass the padding mask to this call, and count positions from the first real token.",
     "decoding-differs": "Check the positions, the mask and the cache that this call gets for one new token.",
+    "dropout-in-evaluation": "Pass `training=self.training`, or a rate of 0 in eval mode.",
+    "frozen-weight-trained": "Call `model.train()` before the first step, and before the optimizer is built.",
+    "samples-dropped": "Check how it nests and pairs the samples' fields; `zip(..., strict=True)` helps.",
+    "workers-share-seed": "Seed each generator in `worker_init_fn`, from `get_worker_info().seed`.",
     "miscompiled": "Keep this call out of the compiled region with `torch.compiler.disable`, and report it.",
     "recomputation-differs": "Restore the random state and the autocast settings before recomputing.",
     "wrong-derivative": "Compare its backward with autograd's for a plain version of the forward.",
     "labels-shifted": "Shift the labels exactly once. Models of transformers shift them themselves.",
     "loss-counts-padding": "Set the labels of padding to the loss's `ignore_index`.",
+    "end-token-ignored": "Mask the labels by the attention mask and not by the token, or pad with another token.",
     "mean-of-means": "Sum each micro-batch's loss, and divide by the count of the whole step.",
     "tie-lost": "Tie them again after `to_empty()`, loading or casting, and before the optimizer is built.",
     "not-saved": "Register it as a persistent buffer or a parameter, and check any override of `state_dict`.",
     "optimizer-not-saved": "Override `state_dict` and `load_state_dict`, so that all state keeps its dtype.",
 }
 _PHASES = {Check.DERIVATIVES: Phase.BACKWARD, Check.RECOMPUTED: Phase.BACKWARD, Check.ACCUMULATION: Phase.BACKWARD}
-_PHASES |= {Check.LABELS: Phase.INPUT, Check.TYING: Phase.WEIGHT, Check.SAVING: Phase.WEIGHT}
+_PHASES |= {
+    Check.LABELS: Phase.INPUT,
+    Check.LOADING: Phase.INPUT,
+    Check.TYING: Phase.WEIGHT,
+    Check.SAVING: Phase.WEIGHT,
+}
 _SEVERITIES: dict[Status, Severity] = {Status.FAILED: "error", Status.UNSURE: "warning", Status.WARNED: "warning"}
 
 

@@ -23,6 +23,7 @@ from trainprobe.collect.selfcheck.derivatives import CustomFunction, check_deriv
 from trainprobe.collect.selfcheck.framework import Framework
 from trainprobe.collect.selfcheck.independence import SPLIT, Independence
 from trainprobe.collect.selfcheck.losses import check_accumulation, check_labels
+from trainprobe.collect.selfcheck.modes import check_modes
 from trainprobe.collect.selfcheck.relations import Relations
 from trainprobe.collect.selfcheck.repeating import check_repeat
 from trainprobe.collect.selfcheck.reruns import Reruns
@@ -36,7 +37,7 @@ from trainprobe.store.run.selfcheck import Check, Outcome, Report, Status, write
 _INFERRING_PASSES = 10_000  # after these, a job without an optimizer is taken to have no training
 _FUNCTIONS, _FORMS = 32, 3  # custom functions' calls in all, and of each with other shapes or arguments
 _PATIENCE = 300.0  # seconds, beyond the watched steps' own time. A rank that has failed leaves the others waiting.
-_RERUN = (Check.SAMPLES, Check.CAUSAL, Check.DOCUMENTS, Check.PADDING, Check.DECODING)
+_RERUN = (Check.SAMPLES, Check.CAUSAL, Check.DOCUMENTS, Check.PADDING, Check.DECODING, Check.MODES)
 
 
 class BaseSelfcheck(Collector, abc.ABC):
@@ -54,9 +55,9 @@ class BaseSelfcheck(Collector, abc.ABC):
         self._modules: list[Any] = []  # those being called
         self._functions: dict[Hashable, CustomFunction] = {}
         self._forms: collections.Counter[str] = collections.Counter()
-        self._saves = Subscriptions()
+        self._lasting = Subscriptions()
         self._undone = contextlib.ExitStack()  # at the end, for a script that goes on after the Python API's block
-        self._saves.around(SAVING, self._saving)
+        self._lasting.around(SAVING, self._saving)
 
     @abc.abstractmethod
     def _path(self, module: Any) -> str: ...
@@ -72,7 +73,8 @@ class BaseSelfcheck(Collector, abc.ABC):
     def _operator_name(self, call: Call) -> str: ...
 
     @abc.abstractmethod
-    def _check_optimizers(self, models: list[Model]) -> Iterable[Outcome]: ...
+    def _own_checks(self, models: list[Model]) -> Iterable[Outcome]:
+        """Of the optimizers and the data loaders."""
 
     def _loader_sizes(self) -> set[int]:
         return set()
@@ -159,7 +161,7 @@ class BaseSelfcheck(Collector, abc.ABC):
 
     def close(self) -> None:
         """Only now are the job's other hooks off."""
-        self._saves.close()
+        self._lasting.close()
         if self._is_due and self._folder is not None:
             self._check(self._folder)
         self._undone.close()
@@ -205,7 +207,7 @@ class BaseSelfcheck(Collector, abc.ABC):
         for model, relations in rerun:
             if model.start is not None and relations.reruns.has_passed:
                 yield _placed(model, 0, check_saving(relations, model.start))
-        yield from self._check_optimizers(models)
+        yield from self._own_checks(models)
 
     def _of_model(self, model: Model, relations: Relations) -> Iterator[Outcome]:
         yield (repeat := check_repeat(relations))
@@ -218,6 +220,7 @@ class BaseSelfcheck(Collector, abc.ABC):
                 yield Outcome(Check.DECODING, Status.SKIPPED, SPLIT)
             else:
                 yield check_decoding(relations, is_causal=independence.is_causal)
+            yield check_modes(relations)
         micro_batches = [own for own in self._watch.micro_batches if own.model == id(model.root)]
         yield check_labels(micro_batches, is_causal=independence.is_causal)
         yield check_accumulation(micro_batches)

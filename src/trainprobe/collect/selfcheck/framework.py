@@ -111,6 +111,9 @@ class Framework(abc.ABC):
         """What sets them back to their present state, and tells whether they had drawn."""
 
     @abc.abstractmethod
+    def advance_generators(self) -> None: ...
+
+    @abc.abstractmethod
     def set_training(self, module: Any, is_on: bool) -> None:
         """Of this module alone."""
 

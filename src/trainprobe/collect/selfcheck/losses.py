@@ -155,7 +155,7 @@ def transposed(targets: Targets) -> Targets:
 
 def _failed(check: Check, code: str, message: str, micro_batch: MicroBatch) -> Outcome:
     op, (file, line) = micro_batch.loss or ("backward", micro_batch.backward[1] if micro_batch.backward else NOWHERE)
-    return Outcome(check, Status.FAILED, message, code, "", op, file or None, line or None, step=micro_batch.step)
+    return Outcome(check, Status.FAILED, message, code, "", op, file, line, step=micro_batch.step)
 
 
 def check_labels(micro_batches: list[MicroBatch], *, is_causal: bool) -> Outcome:
@@ -180,6 +180,9 @@ def check_labels(micro_batches: list[MicroBatch], *, is_causal: bool) -> Outcome
         if (padding := int((counted & is_padding).sum())) > len(counted):
             message = f"the loss counts padding: {padding} of its {counted.sum()} positions"
             return _failed(Check.LABELS, "loss-counts-padding", message, own)
+        if shift == 1 and not batch.lag and _leaves_out_ends(batch, counted):
+            message = "the loss leaves out each text's end token, which is also the padding token"
+            return _failed(Check.LABELS, "end-token-ignored", message, own)
         if shift == 1:
             outcome = Outcome(
                 Check.LABELS, Status.PASSED, "the loss pairs each position with the next token, and counts no padding"
@@ -187,6 +190,14 @@ def check_labels(micro_batches: list[MicroBatch], *, is_causal: bool) -> Outcome
         elif outcome.status is Status.SKIPPED:
             outcome.message = "the targets are not the next tokens of a causal model; no padding is counted"
     return outcome
+
+
+def _leaves_out_ends(batch: Batch, counted: Values) -> bool:
+    """The mask says that it is real, and the token before it is a target."""
+    rows = np.flatnonzero(~batch.real.all(1) & (batch.real.sum(1) > 2))
+    last = batch.real.shape[1] - 1 - batch.real[rows, ::-1].argmax(1)
+    is_end = np.isin(batch.tokens[rows, last], batch.tokens[~batch.real]) & counted[rows, last - 2]
+    return bool(is_end.any() and not counted[rows, last - 1][is_end].any())
 
 
 def check_accumulation(micro_batches: list[MicroBatch]) -> Outcome:

@@ -42,7 +42,7 @@ class Comparison:
         if self.refusal:
             return Outcome(check, Status.SKIPPED, self.refusal)
         if origin is not None:
-            place = origin.module, origin.op, origin.site[0] or None, origin.site[1] or None
+            place = origin.module, origin.op, *origin.site
             return Outcome(check, Status.FAILED, message, code, *place, found.error, found.tolerance)
         if self.is_identical:
             return Outcome(check, Status.PASSED, holds, error=0.0)

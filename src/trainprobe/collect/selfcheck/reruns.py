@@ -135,13 +135,15 @@ class Reruns:
         """Later passes begin where the last one ended."""
         self._state = ModuleState(self.framework, self.model)
 
-    def call(self, inputs: Inputs, *, evaluates: bool = False, goes_on: bool = False) -> Any:
+    def call(self, inputs: Inputs, *, evaluates: bool = False, goes_on: bool = False, redraws: bool = False) -> Any:
         """With `goes_on` the state and the inputs are left as they are, since they may hold a cache."""
         self._before_pass()
         if not goes_on:
             self._state.restore()
             inputs = dataclasses.replace(inputs, named=mapped(inputs.named, self._fresh))
         self._set_generators()
+        if redraws:
+            self.framework.advance_generators()
         for module in self._modules:
             is_off = evaluates or self.evaluates or _is_batch_norm(module)
             self.framework.set_training(module, self.subject.training.get(id(module), False) and not is_off)
@@ -167,6 +169,7 @@ class Reruns:
         jitters: bool = False,
         poisons: bool = False,
         goes_on: bool = False,
+        redraws: bool = False,
         window: range = range(0),
     ) -> tuple[Trace, Any]:
         """A pass, by default on the job's own batch, and what the model returned."""
@@ -175,7 +178,7 @@ class Reruns:
         tracer = Tracer(self.framework, self.model, inputs.layout, jitters=jitters, window=window)
         with self.subject.modes(), self.framework.observed(tracer, poisons=poisons):
             try:
-                result = self.call(inputs, evaluates=evaluates, goes_on=goes_on)
+                result = self.call(inputs, evaluates=evaluates, goes_on=goes_on, redraws=redraws)
             except Refused:
                 # The loss may need a context of the job's, such as `loss_parallel`. The logits are enough.
                 if goes_on or not any(_LOSS.search(op) for _, op, _ in tracer.trace.operators[-1:]):

@@ -21,11 +21,13 @@ class Check(str, enum.Enum):
     DOCUMENTS = "documents"
     PADDING = "padding"
     DECODING = "decoding"
+    MODES = "modes"
     COMPILED = "compiled"
     RECOMPUTED = "recomputed"
     DERIVATIVES = "derivatives"
     LABELS = "labels"
     ACCUMULATION = "accumulation"
+    LOADING = "loading"
     TYING = "tying"
     SAVING = "saving"
 
@@ -53,6 +55,9 @@ class Outcome:
     error: float | None = None
     tolerance: float | None = None
     step: int = 0
+
+    def __post_init__(self) -> None:
+        self.file, self.line = self.file or None, self.line or None
 
 
 @dataclasses.dataclass

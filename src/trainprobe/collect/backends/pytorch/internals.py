@@ -530,6 +530,7 @@ SCALER_SUBCLASS = Hook(f"{_SCALER}.__init_subclass__", stand_in=_notice_subclass
 SCALER_CREATION = Hook(_methods((_SCALER,), "__init__"), nests=False)
 GRAPH = _hook(functools.partial(_graph_methods, "capture_begin", "capture_end", "replay"))
 CLIPPING = _hook(*(f"torch.nn.utils.clip_{name}_" for name in ("grad_norm", "grad_value", "grads_with_norm")))
+LOADING = _hook("torch.utils.data.DataLoader.__iter__")
 NEXT_BATCH = _hook("torch.utils.data.dataloader._BaseDataLoaderIter.__next__")
 NEXT_INDICES = _hook("torch.utils.data.dataloader._BaseDataLoaderIter._next_index")
 NEXT_EPOCH = _hook("torch.utils.data.dataloader._BaseDataLoaderIter._reset")  # persistent workers keep their iterator

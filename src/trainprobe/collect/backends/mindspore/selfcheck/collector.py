@@ -22,7 +22,7 @@ from trainprobe.collect.selfcheck.derivatives import CustomFunction
 from trainprobe.collect.selfcheck.framework import Framework, Refused
 from trainprobe.collect.selfcheck.watching import Model
 from trainprobe.collect.settings import Settings
-from trainprobe.store.run.selfcheck import Outcome
+from trainprobe.store.run.selfcheck import Check, Outcome, Status
 
 
 class Function(CustomFunction):
@@ -108,6 +108,6 @@ class Selfcheck(BaseSelfcheck):
         patches.set(self._gate, "muted", 0)  # the step has ended inside a call of ours
         self._undone.callback(patches.undo)
 
-    def _check_optimizers(self, models: list[Model]) -> Iterator[Outcome]:
+    def _own_checks(self, models: list[Model]) -> Iterator[Outcome]:
         """An optimizer's state is parameters, which a checkpoint holds like the model's."""
-        return iter(())
+        yield Outcome(Check.LOADING, Status.SKIPPED, "MindSpore's datasets are not checked")

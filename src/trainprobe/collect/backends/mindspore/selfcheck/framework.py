@@ -94,6 +94,10 @@ class MindSpore(Framework):
 
         return set_back
 
+    def advance_generators(self) -> None:
+        with self.unseen():
+            mindspore.mint.rand(1)
+
     def set_training(self, module: nn.Cell, is_on: bool) -> None:
         module.training = is_on
 

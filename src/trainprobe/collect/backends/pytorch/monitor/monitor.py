@@ -305,6 +305,9 @@ class Monitor(BaseMonitor):
             trained = {
                 name: weight for name, weight in weights.items() if weight.requires_grad or weight.grad is not None
             }
+            readings.add("update.weights", len(trained))
+            if any("toleran" in str(key) for group in optimizer.param_groups for key in group):
+                readings.put("update.may_stop", 1)
             gradients = gradients_of(trained)
             readings.norms("applied_gradient.norm", gradients, scaled=self.gradients.awaits_unscaling)
             readings.put_each("weight.piece", {name: piece for name, w in trained.items() if (piece := piece_of(w))})

@@ -14,10 +14,11 @@ from trainprobe.collect.backends.pytorch.names import Names, inside_replicas, na
 from trainprobe.collect.backends.pytorch.operators import operator_name
 from trainprobe.collect.backends.pytorch.selfcheck.framework import PyTorch
 from trainprobe.collect.backends.pytorch.selfcheck.functions import Function, form_of, name_of
+from trainprobe.collect.backends.pytorch.selfcheck.loaders import check_loaders
 from trainprobe.collect.backends.pytorch.selfcheck.optimizers import Stepped, check_optimizer
 from trainprobe.collect.events import Job, ModuleCall
 from trainprobe.collect.hooks import Call, Run, Subscriptions
-from trainprobe.collect.module_tree import instances_of, joined
+from trainprobe.collect.module_tree import joined
 from trainprobe.collect.selfcheck.collector import BaseSelfcheck
 from trainprobe.collect.selfcheck.watching import Model
 from trainprobe.collect.settings import Settings
@@ -32,6 +33,10 @@ class Selfcheck(BaseSelfcheck):
         self._awaited: Any = None  # the model inside the wrapper that is being called
         self._has_compiled = False
         self._stepped: dict[int, Stepped] = {}
+        self._used_loaders: dict[int, Any] = {}
+        self._lasting.before(
+            internals.LOADING, lambda call: self._used_loaders.setdefault(id(call.args[0]), call.args[0])
+        )
         # Or else a checkpoint's last call, such as its dropout, would not return when it is recomputed.
         self._undone.enter_context(set_checkpoint_early_stop(False))
 
@@ -94,8 +99,9 @@ class Selfcheck(BaseSelfcheck):
                 model.root.zero_grad()  # room for our own gradients
 
     def _loader_sizes(self) -> set[int]:
-        return {vars(loader).get("batch_size") or 0 for loader in instances_of(torch.utils.data.DataLoader)}
+        return {loader.batch_size for loader in self._used_loaders.values()}
 
-    def _check_optimizers(self, models: list[Model]) -> Iterator[Outcome]:
+    def _own_checks(self, models: list[Model]) -> Iterator[Outcome]:
         names = {id(own): joined(model.prefix, name) for model in models for _, name, own in named_weights(model.root)}
-        return (check_optimizer(self.framework, stepped, names) for stepped in self._stepped.values())
+        yield from (check_optimizer(self.framework, stepped, names) for stepped in self._stepped.values())
+        yield from check_loaders(self.framework, list(self._used_loaders.values()))

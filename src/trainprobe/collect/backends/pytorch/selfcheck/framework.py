@@ -158,6 +158,11 @@ class PyTorch(Framework):
         held = (value for module, _ in TREE.walk(model).values() for value in vars(module).values())
         return generators_now(self.device, [value for value in held if isinstance(value, torch.Generator)])
 
+    def advance_generators(self) -> None:
+        with self.unseen():
+            for device in {torch.device("cpu"), self.device}:
+                torch.rand(1, device=device)
+
     def set_training(self, module: Module, is_on: bool) -> None:
         module.training = is_on
 

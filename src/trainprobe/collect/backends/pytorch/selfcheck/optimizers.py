@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from typing import Any
 
 import torch
@@ -80,14 +79,7 @@ def check_optimizer(framework: Framework, stepped: Stepped, names: dict[int, str
         if restored != values:
             what = f"`{key}`" + (f" of `{weight}`" if weight else "")
             how = f"turns {what} from {dtype} into {new_dtype}" if new_dtype != dtype else f"does not restore {what}"
-            code = getattr(inspect.unwrap(type(optimizer).step), "__code__", None)
-            file = framework.sites.shown_name(code.co_filename) if code else ""
-            place = (
-                owner_of(weight),
-                f"{kind}.load_state_dict",
-                file or None,
-                code.co_firstlineno if code and file else None,
-            )
+            place = owner_of(weight), f"{kind}.load_state_dict", *framework.sites.of_function(type(optimizer).step)
             return Outcome(
                 Check.SAVING, Status.FAILED, f"saving and loading `{kind}` {how}", "optimizer-not-saved", *place
             )
