@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import tempfile
 
 import numpy as np
 import torch
@@ -107,6 +108,41 @@ def head_first():
     optimizers = torch.optim.AdamW(model.head.parameters()), adam(model)
     for step in range(33):
         plain_update(model, optimizers[step > 25], loss_of(model, text(step)))
+        model.zero_grad()
+
+
+def in_epochs(sampler, sets_epoch=False, evaluates=False):
+    """With `evaluates`, the training has plain batches, and the loader only serves its evaluations."""
+
+    def batches():
+        rows = [tuple(part[0] for part in text(number)) for number in range(40)]
+        loader = data.DataLoader(rows, 4, sampler=sampler(rows))
+        for epoch in range(3):
+            if sets_epoch:
+                loader.sampler.set_epoch(epoch)
+            yield from [text(10 * epoch + place) for place, _ in enumerate(list(loader))] if evaluates else loader
+
+    return batches
+
+
+def sharded(rows):
+    return data.DistributedSampler(rows, num_replicas=1, rank=0)
+
+
+def resumed(template):
+    from torch.distributed import checkpoint
+
+    model = Decoder()
+    optimizer = adam(model)
+    for step in range(8):
+        if step == 4:
+            with tempfile.TemporaryDirectory() as folder:
+                checkpoint.save({"optimizer": optimizer.state_dict()}, checkpoint_id=folder)
+                old, optimizer = optimizer, adam(model)
+                state = {"optimizer": template(old, optimizer).state_dict()}
+                checkpoint.load(state, checkpoint_id=folder)
+                optimizer.load_state_dict(state["optimizer"])
+        plain_update(model, optimizer, loss_of(model, text(step)))
         model.zero_grad()
 
 
@@ -313,6 +349,10 @@ FAULTS = {
     "a cosine turns between two steps": (ZERO, None, job(rate=lambda step: (1 + np.cos(np.pi * step / 14.3)) / 2)),
     "all updates stop": (STAYS, "embed", job(33, optimizer=made(StopsUpdating, 3e-3))),
     "the optimizer has only frozen weights": (STAYS, None, job(optimizer=of_frozen_model, loss=with_free_factor)),
+    "set_epoch is never called": ("same-order", None, job(batches=in_epochs(sharded))),
+    "a resume loads into an empty state": (
+        "optimizer-state-not-loaded", None, functools.partial(resumed, lambda old, new: new),
+    ),
     "warm-up never advances": (ZERO, None, job(rate=lambda step: 0)),
     "workers share a seed": (REPEATS, None, job(batches=epochs(Rows(128), num_workers=2))),
     "workers read the whole stream": (REPEATS, None, job(batches=epochs(Stream(range(30)), None, num_workers=2))),
@@ -333,6 +373,10 @@ HEALTHY = {
     "the head is trained first": head_first,
     "a cosine restarts": job(rate=lambda step: (1 + np.cos(np.pi * (step % 11) / 10)) / 2),
     "a triangular cycle from zero": job(rate=lambda step: abs(step - 11) / 11),
+    "set_epoch is called": job(batches=in_epochs(sharded, sets_epoch=True)),
+    "epochs that are not shuffled": job(batches=in_epochs(data.SequentialSampler)),
+    "an evaluation keeps its order": job(batches=in_epochs(sharded, evaluates=True)),
+    "a resume loads into a full state": functools.partial(resumed, lambda old, new: old),
     "L-BFGS converges": converging,
     "an optimizer that applies every fourth step": job(optimizer=made(EveryFourth, 1e-3)),
     "updates by hand": job(update=update_by_hand),

@@ -175,6 +175,35 @@ def test_a_registered_operator_s_backward_is_checked(check, factor):
     assert "derivatives" in held(result) if factor == 3 else fault(result)[:2] == ("wrong-derivative", "1")
 
 
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(
+    ("angles", "is_rounded"),
+    [
+        (lambda positions, rates: positions * rates, False),
+        (lambda positions, rates: (positions[:100] * rates).bfloat16(), False),
+        (lambda positions, rates: positions.bfloat16() * rates.bfloat16(), True),
+        (lambda positions, rates: (4 * positions * rates).half().float(), True),
+    ],
+    ids=["float32", "short", "bfloat16", "float16"],
+)
+def test_large_angles_must_not_be_rounded(check, angles, is_rounded):
+    given = torch.arange(300.0)[:, None], 100 ** -torch.linspace(0, 1, 5)
+    result = check(fit, nn.Sequential(nn.Linear(8, 5), Lambda(lambda x: x * angles(*given).sin()[-1])), classify(4, 8))
+    assert fault(result)[:2] == ("angles-rounded", "1") if is_rounded else "angles" in held(result)
+
+
+class Attach(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, loss: x.view_as(x))
+    backward = staticmethod(lambda ctx, gradient: (gradient, gradient.new_ones(())))
+
+
+@pytest.mark.parametrize("is_used", [True, False])
+def test_an_attached_loss_must_get_a_gradient(check, is_used):
+    layer = Lambda(lambda x: [x, Attach.apply(x, x.square().mean())][is_used])
+    result = check(fit, nn.Sequential(nn.Linear(8, 5), layer), classify(4, 8))
+    assert "repeat" in held(result) if is_used else fault(result)[:2] == ("loss-not-attached", "1")
+
+
 class Momentum(torch.optim.Optimizer):
     """Its state is float32, whatever the weights are. With `counts_outside`, its warm-up is no part of the state."""
 

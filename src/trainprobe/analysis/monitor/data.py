@@ -68,6 +68,14 @@ class RepeatedBatches(Rule):
                 yield warning(finding) if loader in self._streams else finding
 
 
+class SameOrder(Rule):
+    def check(self, frame: Frame) -> Iterator[Finding]:
+        if "loader.same_order" in frame.metrics and self.is_news(["all"]):
+            message = "the sampler shuffles, but this epoch has the order of the last one"
+            advice = "Call `sampler.set_epoch(epoch)` before each epoch, and do not seed the generator anew."
+            yield fault(frame, "same-order", message, advice, None)
+
+
 class StaleRollouts(Rule):
     """A copy may be updated only now and then. So a finding is taken back if the first update comes after all."""
 

@@ -6,7 +6,7 @@ import collections
 
 import numpy as np
 
-from trainprobe.analysis.monitor.data import RepeatedBatches, StaleRollouts
+from trainprobe.analysis.monitor.data import RepeatedBatches, SameOrder, StaleRollouts
 from trainprobe.analysis.monitor.layers import Order
 from trainprobe.analysis.monitor.rules import (
     CollapsedRouting,
@@ -21,14 +21,22 @@ from trainprobe.analysis.monitor.rules import (
 )
 from trainprobe.analysis.monitor.scales import GradientScale
 from trainprobe.analysis.monitor.spikes import Spikes
-from trainprobe.analysis.monitor.updates import AllFrozen, MastersNotCopied, NeverMoves, Rebound, StaleCasts, ZeroRate
+from trainprobe.analysis.monitor.updates import (
+    AllFrozen,
+    MastersNotCopied,
+    NeverMoves,
+    Rebound,
+    StaleCasts,
+    StateNotLoaded,
+    ZeroRate,
+)
 from trainprobe.errors import notify, printable
 from trainprobe.findings import Finding
 from trainprobe.store.run.metrics import Frame
 
 _EVERY_STEP = (
-    *(NonFinite, SkippedSteps, Spikes, NoGradient, ZeroRate, Rebound, StaleCasts),
-    *(RepeatedBatches, StaleRollouts),
+    *(NonFinite, SkippedSteps, Spikes, NoGradient, ZeroRate, Rebound, StaleCasts, StateNotLoaded),
+    *(RepeatedBatches, SameOrder, StaleRollouts),
 )
 _EVERY_SAMPLE = (
     *(Underflow, Vanishing, GradientScale, NotOptimized, NeverMoves, MastersNotCopied, LostUpdates, NeverZeroed),

@@ -100,6 +100,14 @@ class AllFrozen(Rule):
             yield fault(frame, "weight-never-moves", message, advice, None)
 
 
+class StateNotLoaded(Rule):
+    def check(self, frame: Frame) -> Iterator[Finding]:
+        if "update.state_skipped" in frame.metrics and self.is_news(["all"]):
+            message = "the checkpoint holds the optimizer's state, but the resume has not loaded it"
+            advice = "Load into the result of `get_optimizer_state_dict`; a new optimizer's `state_dict()` is empty."
+            yield fault(frame, "optimizer-state-not-loaded", message, advice, None)
+
+
 class MastersNotCopied(Rule):
     def __init__(self, order: Order) -> None:
         super().__init__(order)

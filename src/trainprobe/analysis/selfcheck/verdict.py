@@ -28,6 +28,8 @@ _ADVICE = {
     "frozen-weight-trained": "Call `model.train()` before the first step, and before the optimizer is built.",
     "samples-dropped": "Check how it nests and pairs the samples' fields; `zip(..., strict=True)` helps.",
     "workers-share-seed": "Seed each generator in `worker_init_fn`, from `get_worker_info().seed`.",
+    "angles-rounded": "Compute positions times frequencies in float32, with autocast off, and cast only the sines.",
+    "loss-not-attached": "Go on with the tensor that the function returns.",
     "miscompiled": "Keep this call out of the compiled region with `torch.compiler.disable`, and report it.",
     "recomputation-differs": "Restore the random state and the autocast settings before recomputing.",
     "wrong-derivative": "Compare its backward with autograd's for a plain version of the forward.",

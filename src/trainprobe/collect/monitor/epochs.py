@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import itertools
 import weakref
 import zlib
@@ -17,14 +18,34 @@ from trainprobe.store.run.metrics import Values
 _TENSORS = 8  # of a batch
 _BATCHES = 64  # of one loader in a step
 _REMEMBERED = 4096
+_OPENING = 3  # batches
+
+
+@dataclasses.dataclass
+class Order:
+    """Of a loader, over its epochs."""
+
+    opening: list[int] = dataclasses.field(default_factory=list)
 
 
 class Epoch:
     def __init__(self, loader: int) -> None:
         self.loader = loader
         self.indices: collections.deque[int] = collections.deque(maxlen=_REMEMBERED)  # of the batches on their way
+        self.order: Order | None = None  # if its loader shuffles
+        self._opening: list[int] = []  # the indices of its first batches
+        self._first_step: int | None = None
         self._count = 0
         self._seen: collections.OrderedDict[int, tuple[int, int | None]] = collections.OrderedDict()
+
+    def repeats_order(self, indices: int, step: int) -> bool:
+        """It is told once the epoch has lasted over an update, as an evaluation's does not."""
+        self._first_step = step if self._first_step is None else self._first_step
+        self._opening += [indices][: _OPENING - len(self._opening)]
+        if (order := self.order) is None or len(self._opening) < _OPENING or step == self._first_step:
+            return False
+        earlier, order.opening, self.order = order.opening, self._opening, None
+        return earlier == self._opening and len(set(earlier)) > 1
 
     def lag(self, content: int, indices: int | None) -> int | None:
         """How many batches ago it came last: 0 if never, -1 for the epoch's first, None if the sampler asked for it."""

@@ -86,6 +86,10 @@ class BaseMonitor(Collector, abc.ABC):
             self.seconds += time.perf_counter() - began
 
     @property
+    def step(self) -> int:
+        return self._job.step
+
+    @property
     def sees_modules(self) -> bool:
         return self.is_on and (self.is_sampling or self.options.saves_batches or self.looks_for_rollouts)
 

@@ -18,6 +18,7 @@ from trainprobe.collect.events import BackwardCall, Collector, Job, ModuleCall
 from trainprobe.collect.follow.saving import SAVING, writes_file
 from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.module_tree import joined
+from trainprobe.collect.selfcheck.angles import TAKES_ANGLES, Angles
 from trainprobe.collect.selfcheck.decoding import check_decoding
 from trainprobe.collect.selfcheck.derivatives import CustomFunction, check_derivatives
 from trainprobe.collect.selfcheck.framework import Framework
@@ -47,6 +48,7 @@ class BaseSelfcheck(Collector, abc.ABC):
     def __init__(self, settings: Settings, job: Job) -> None:
         super().__init__(settings, job)
         self._watch = Watch(self.framework, self._guarded)
+        self._angles = Angles(self.framework)
         self._report = Report()
         self._folder: Folder | None = None
         self._rank, self._world_size, self._began = 0, 1, time.monotonic()
@@ -123,6 +125,9 @@ class BaseSelfcheck(Collector, abc.ABC):
         if self._watch.wants_operator(name := self._operator_name(call)):
             with self.framework.unseen():
                 self._watch.operator_ended(name, (call.args, call.kwargs), result)
+        elif TAKES_ANGLES.fullmatch(name) and (given := self.framework.tensors((call.args, call.kwargs))):
+            with self.framework.unseen():
+                self._angles.taken(name, given[-1], self._caller())
         return result
 
     def around_backward(self, call: BackwardCall, run: Run) -> Any:
@@ -130,12 +135,15 @@ class BaseSelfcheck(Collector, abc.ABC):
             self._watch.backward_starts()
         return run()
 
+    def _caller(self) -> str:
+        """The path of the module that is being called."""
+        return next((self._path(module) for module in reversed(self._modules) if module is not None), "")
+
     def _keep_function(self, name: str, form: Hashable, make: Callable[[str], CustomFunction]) -> CustomFunction | None:
         """Unless enough like it are kept. `make` gets the path of the module that calls it."""
         if (name, form) not in self._functions and len(self._functions) < _FUNCTIONS and self._forms[name] < _FORMS:
-            caller = next((module for module in reversed(self._modules) if module is not None), None)
             self._forms[name] += 1
-            self._functions[name, form] = make("" if caller is None else self._path(caller))
+            self._functions[name, form] = make(self._caller())
             return self._functions[name, form]
         return None
 
@@ -203,6 +211,7 @@ class BaseSelfcheck(Collector, abc.ABC):
             yield from (_placed(model, reruns.subject.step, own) for own in self._of_model(model, relations))
         if not count:
             yield Outcome(Check.REPEAT, Status.UNSURE, self._no_model)
+        yield self._angles.outcome
         yield from check_derivatives(self.framework, self._functions.values(), self._before_call)
         for model, relations in rerun:
             if model.start is not None and relations.reruns.has_passed:

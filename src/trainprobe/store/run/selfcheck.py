@@ -22,6 +22,7 @@ class Check(str, enum.Enum):
     PADDING = "padding"
     DECODING = "decoding"
     MODES = "modes"
+    ANGLES = "angles"
     COMPILED = "compiled"
     RECOMPUTED = "recomputed"
     DERIVATIVES = "derivatives"

@@ -531,6 +531,7 @@ SCALER_CREATION = Hook(_methods((_SCALER,), "__init__"), nests=False)
 GRAPH = _hook(functools.partial(_graph_methods, "capture_begin", "capture_end", "replay"))
 CLIPPING = _hook(*(f"torch.nn.utils.clip_{name}_" for name in ("grad_norm", "grad_value", "grads_with_norm")))
 LOADING = _hook("torch.utils.data.DataLoader.__iter__")
+LOAD_PLAN = Hook("torch.distributed.checkpoint.DefaultLoadPlanner.set_up_planner")
 NEXT_BATCH = _hook("torch.utils.data.dataloader._BaseDataLoaderIter.__next__")
 NEXT_INDICES = _hook("torch.utils.data.dataloader._BaseDataLoaderIter._next_index")
 NEXT_EPOCH = _hook("torch.utils.data.dataloader._BaseDataLoaderIter._reset")  # persistent workers keep their iterator

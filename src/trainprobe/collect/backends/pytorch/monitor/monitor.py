@@ -30,6 +30,7 @@ from trainprobe.collect.backends.pytorch.monitor.gauge import Gauge, floats, own
 from trainprobe.collect.backends.pytorch.monitor.gradients import StepGradients, gradients_of
 from trainprobe.collect.backends.pytorch.monitor.layers import Layers
 from trainprobe.collect.backends.pytorch.monitor.loaders import follow_loaders
+from trainprobe.collect.backends.pytorch.monitor.resumes import skips_optimizer_state
 from trainprobe.collect.backends.pytorch.monitor.rollouts import note_pass
 from trainprobe.collect.backends.pytorch.monitor.weights import Weights, piece_of
 from trainprobe.collect.backends.pytorch.names import Names
@@ -62,7 +63,7 @@ class Monitor(BaseMonitor):
         self._layers: Layers | None = None
         self._running: list[Module] = []  # the modules of a training pass that have not returned
         self._since_sample = 0
-        self._steps_in_autocast = False
+        self._steps_in_autocast = self._has_skipped_state = False
         self._is_training = False
         self._draws_before = 0
         self._sent_since_update: int | None = None  # elements of sums, until the next backward pass
@@ -75,6 +76,7 @@ class Monitor(BaseMonitor):
             lasting.around(hook, lambda call, run: self.stopwatch.time("communication", run))
         lasting.before(internals.COLLECTIVE, lambda call: self.guarded(self._launching, call))
         follow_loaders(self, lasting, lambda: self.readings.reads_norms)
+        lasting.after(internals.LOAD_PLAN, lambda call, _: job.safely(self._checkpoint_opened, call.args[0]))
         lasting.before(internals.SCALER_STEP, lambda call: self.gradients.scaler_steps())
         lasting.before(internals.CLIPPING, lambda call: self.guarded(lambda: self.gradients.clipping()))
 
@@ -176,6 +178,11 @@ class Monitor(BaseMonitor):
 
     def optimizer_created(self, optimizer: Any) -> None:
         self.weights.add_optimizer(optimizer)
+        internals.LOAD_PLAN.refresh()
+
+    def _checkpoint_opened(self, planner: Any) -> None:
+        """A resume comes before the first step, so this waits for the next update."""
+        self._has_skipped_state |= skips_optimizer_state(planner)
 
     def around_scaling(self, call: Call, run: Run) -> Any:
         if call.name == "unscale":
@@ -295,6 +302,9 @@ class Monitor(BaseMonitor):
         readings, self.has_work = self.readings, True
         self._sent_since_update = self._sent_since_update or 0
         self.weights.count_update(optimizer)
+        if self._has_skipped_state and not optimizer.state:  # the script may have loaded it in another way
+            readings.put("update.state_skipped", 1)
+        self._has_skipped_state = False
         self._steps_in_autocast = is_inside_autocast()
         weights = self.weights.of(optimizer)
         self.gradients.stepping(weights)

@@ -20,9 +20,10 @@ from trainprobe.collect.events import Job, ModuleCall
 from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.module_tree import joined
 from trainprobe.collect.selfcheck.collector import BaseSelfcheck
+from trainprobe.collect.selfcheck.layout import signature
 from trainprobe.collect.selfcheck.watching import Model
 from trainprobe.collect.settings import Settings
-from trainprobe.store.run.selfcheck import Outcome
+from trainprobe.store.run.selfcheck import Check, Outcome, Status
 
 
 class Selfcheck(BaseSelfcheck):
@@ -33,6 +34,7 @@ class Selfcheck(BaseSelfcheck):
         self._awaited: Any = None  # the model inside the wrapper that is being called
         self._has_compiled = False
         self._stepped: dict[int, Stepped] = {}
+        self._attached: dict[type, Outcome | None] = {}  # by function, the fault until a gradient arrives
         self._used_loaders: dict[int, Any] = {}
         self._lasting.before(
             internals.LOADING, lambda call: self._used_loaders.setdefault(id(call.args[0]), call.args[0])
@@ -66,6 +68,8 @@ class Selfcheck(BaseSelfcheck):
     def _function_called(self, call: Call, run: Run) -> Any:
         kept = self._job.safely(self._keep_call, call) if internals.can_observe() else None
         result = run()
+        if internals.can_observe():
+            self._guarded(self._watch_attached_loss, call, result)
         if kept is not None:
             self._guarded(self._watch_results, kept, result)
         return result
@@ -79,6 +83,24 @@ class Selfcheck(BaseSelfcheck):
         results = [own for own in self.framework.tensors(result) if own.requires_grad]
         for place, tensor in enumerate(results if len(results) > 1 else ()):
             self.framework.on_gradient(tensor, lambda _, place=place: function.used.add(place))  # type: ignore[misc]
+
+    def _watch_attached_loss(self, call: Call, result: Any) -> None:
+        """A function that takes a loss and returns its other input has only its backward pass to act in."""
+        function, given = call.args[0], [own for own in self.framework.tensors(call.args[1:]) if own.requires_grad]
+        if len(given) != 2 or not isinstance(result, torch.Tensor) or not result.requires_grad:
+            return
+        passed_on, loss = sorted(given, key=lambda own: -own.numel())
+        if function not in self._attached and loss.numel() == 1 and not loss.is_leaf and passed_on.numel() > 1:
+            message = (
+                f"`{name_of(function)}` attaches a loss to its result, which is not used; that loss trains nothing"
+            )
+            place = self._caller(), name_of(function), *internals.SITES.current()
+            lost = Outcome(Check.DERIVATIVES, Status.FAILED, message, "loss-not-attached", *place)
+            self._attached[function] = (
+                lost if signature(self.framework, passed_on) == signature(self.framework, result) else None
+            )
+        if self._attached.get(function) is not None:
+            self.framework.on_gradient(result, lambda _: self._attached.update({function: None}))
 
     def end_step(self) -> None:
         """The first step has checked the compiled graphs. The next shows the calls inside them."""
@@ -104,4 +126,5 @@ class Selfcheck(BaseSelfcheck):
     def _own_checks(self, models: list[Model]) -> Iterator[Outcome]:
         names = {id(own): joined(model.prefix, name) for model in models for _, name, own in named_weights(model.root)}
         yield from (check_optimizer(self.framework, stepped, names) for stepped in self._stepped.values())
+        yield from filter(None, self._attached.values() if self._watch.backward[0] else ())
         yield from check_loaders(self.framework, list(self._used_loaders.values()))
