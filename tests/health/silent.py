@@ -146,6 +146,12 @@ def resumed(template):
         model.zero_grad()
 
 
+def policy_loss(model, batch):
+    """Its value is a small penalty, which jumps once. Its gradient is the advantages'."""
+    penalty = 7e-4 if torch.equal(batch[0], text(18)[0]) else 2e-4
+    return (loss := loss_of(model, batch)) - loss.detach() + penalty
+
+
 def converging():
     torch.manual_seed(0)
     model, inputs = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1)), torch.randn(64, 4)
@@ -377,6 +383,7 @@ HEALTHY = {
     "epochs that are not shuffled": job(batches=in_epochs(data.SequentialSampler)),
     "an evaluation keeps its order": job(batches=in_epochs(sharded, evaluates=True)),
     "a resume loads into a full state": functools.partial(resumed, lambda old, new: old),
+    "a policy gradient has a loss near 0": job(loss=policy_loss),
     "L-BFGS converges": converging,
     "an optimizer that applies every fourth step": job(optimizer=made(EveryFourth, 1e-3)),
     "updates by hand": job(update=update_by_hand),

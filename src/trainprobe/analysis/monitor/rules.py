@@ -211,6 +211,10 @@ def _behind_zeros(frame: Frame, layers: list[str]) -> list[str]:
 class Vanishing(Rule):
     """Only the first layers count: a branch with a small gate, or a key's bias, has a tiny gradient by design."""
 
+    def __init__(self, order: Order) -> None:
+        super().__init__(order)
+        self._behind_zeros: set[str] = set()  # in any sample so far
+
     def check(self, frame: Frame) -> Iterator[Finding]:
         sizes, layers = frame.named("weight.size"), dict[str, float]()
         norms = frame.named("gradient.norm")
@@ -220,7 +224,8 @@ class Vanishing(Rule):
             size = norms[name] / math.sqrt(max(sizes[name], 1))
             layers[owner_of(name)] = max(layers.get(owner_of(name), 0.0), size)
         largest = max(layers.values(), default=0.0)
-        for layer in _behind_zeros(frame, list(layers)):
+        self._behind_zeros.update(_behind_zeros(frame, list(layers)))
+        for layer in self._behind_zeros & layers.keys():
             del layers[layer]
         least = max(largest * _VANISHED_SHARE, 0 if abs(frame.number("loss")) < 1e-4 else _VANISHED_SIZE)
         first = itertools.takewhile(lambda layer: not layers[layer] >= least, layers)

@@ -20,6 +20,7 @@ _MIN_HISTORY, _HISTORY = 5, 200
 _LASTING = 10  # after so many high steps, that is the new level
 _LAYER_JUMP = 3.0
 _GRADIENT_JUMP = 5.0
+_SURROGATE = 1e-2  # of the gradient's norm
 
 
 class Curve:
@@ -89,6 +90,9 @@ class Spikes(Rule):
         loss, level = frame.number("loss"), self._loss.level
         # A model that has learnt its data by heart jumps by large factors, and by amounts that do not matter.
         least = min(0.05 * abs(self._loss.first), max(10 * abs(level), 0.25))
+        # A policy gradient's loss is near 0 whatever its gradient is, so its own size is no measure.
+        if abs(self._loss.first) < _SURROGATE * math.exp(self._norm.first):
+            least = max(least, _SURROGATE * math.exp(self._norm.level))
         if not math.isfinite(loss) or not self._loss.begins_spike(loss, least):
             return None
         message = f"the loss jumps from {level:.4g} to {loss:.4g}"
