@@ -20,6 +20,7 @@ def compare(
     mapping: Location | Mapping | None = None,
     exact: bool = False,
     offset: int | None = None,
+    by_token: bool = False,
 ) -> Comparison:
     """Find where two runs diverge, as `trainprobe compare` does.
 
@@ -30,6 +31,8 @@ def compare(
         mapping: A mapping file, which says which of the benchmark's modules and weights the target's are.
         exact: Name the first call whose bits differ. It takes two runs that were recorded on one kind of device.
         offset: The benchmark's number for the target's step 0, where one job was resumed. By default it is found.
+        by_token: Compare generation with the training pass over the same tokens. Give one RL job's run, or an engine's
+            run and a trainer's. The result then has `tokens`, with each token's log-probability gap.
 
     Returns:
         A result with `verdict` ("match", "diverged" or "inconclusive"), `origin`, `findings` and `to_json()`.
@@ -38,4 +41,4 @@ def compare(
         TrainprobeError: If an input cannot be read, or the two are of different kinds.
     """
     names = read_mapping(mapping) if isinstance(mapping, str | os.PathLike) else mapping
-    return engine.compare(bench, target, Options(tolerance, names, exact=exact, offset=offset))
+    return engine.compare(bench, target, Options(tolerance, names, exact=exact, offset=offset, by_token=by_token))

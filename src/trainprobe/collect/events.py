@@ -145,6 +145,10 @@ class Collector:
     def module_missed(self) -> None:
         """Another thread has called a module."""
 
+    def around_missed_module(self, call: Call, run: Run) -> Any:
+        """That call, on that thread. Its first argument is the module."""
+        return run()
+
     # MindSpore only.
 
     def around_phase(self, name: str, run: Run) -> Any:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 
 from trainprobe.analysis.compare.checks import resumes, tensors
+from trainprobe.analysis.compare.checks.by_token.compare_tokens import compare_tokens
 from trainprobe.analysis.compare.checks.calls.compare_runs import compare_runs
 from trainprobe.analysis.compare.checks.curves import compare_curves as curves
 from trainprobe.analysis.compare.checks.curves.divergence import later_divergence
@@ -21,11 +22,13 @@ from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.analysis.config.compare_configs import configuration_findings
 from trainprobe.analysis.pooled import open_for_pool
 from trainprobe.errors import TrainprobeError
-from trainprobe.store.run.reader import Run
+from trainprobe.store.run.reader import Run, open_run
 
 
 def compare(bench: Location, target: Location | None, options: Options) -> Comparison:
     """As `compare_paths`, but monitored runs are compared by their curves, and recorded ones by their settings too."""
+    if options.by_token:
+        return _compare_by_token(bench, target, options)
     if runs := monitored_pair(bench, target, has_mapping=options.mapping is not None):
         if options.exact:
             raise TrainprobeError("--exact compares the bits of calls, which `monitor` does not keep; record both jobs")
@@ -36,6 +39,12 @@ def compare(bench: Location, target: Location | None, options: Options) -> Compa
         # The draws are those of each job's own first steps.
         comparison.remarks += (f for f in found if not (comparison.runs[0].offset and f.evidence["item"] == "random"))
     return comparison
+
+
+def _compare_by_token(bench: Location, target: Location | None, options: Options) -> Comparison:
+    if (subject := subject_of(bench, target)) is not Subject.RUN:
+        raise TrainprobeError(f"--by-token needs recorded runs, not {subject.value}; use `trainprobe record`")
+    return compare_tokens([open_run(path) for path in (bench, target) if path is not None], options)
 
 
 def compare_paths(bench: Location, target: Location | None, options: Options) -> Comparison:

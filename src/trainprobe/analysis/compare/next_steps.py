@@ -39,6 +39,24 @@ def record_command(run: Run, suffix: str, *options: str) -> str:
     return shlex.join(["trainprobe", "record", "-o", path, *options, *kept, "--", *map(str, command)])
 
 
+def token_commands(comparison: Comparison, kept: list[str]) -> list[str]:
+    """The commands that would settle a comparison by token. `kept` are the options that `compare` was given."""
+    wanted: list[dict[str, str]] = [{} for _ in comparison.runs]
+    for finding in comparison.doubts if not comparison.faults else ():
+        for run, options in finding.evidence.get("record_with", {}).items():
+            wanted[int(run)] |= options
+    if not any(wanted):
+        return []
+    commands, paths = [], []
+    for run, options in zip(comparison.runs, wanted, strict=True):
+        paths.append(run.folder.path.rstrip("/") + "-tokens" * bool(options))
+        if options:
+            if "--steps" not in options and (steps := run.manifest.get("steps")) and steps != [[0, 2]]:
+                options["--steps"] = ",".join(f"{first}-{last if last < 2**53 else ''}" for first, last in steps)
+            commands.append(record_command(run, "tokens", *(word for pair in options.items() for word in pair)))
+    return [*commands, shlex.join(["trainprobe", "compare", *paths, "--by-token", *kept])] if all(commands) else []
+
+
 def next_commands(comparison: Comparison, typed: tuple[list[str], list[str]], *, wrote_report: bool) -> list[str]:
     """The commands that would take `comparison` further. Unless it `wrote_report`, one of them may write one.
 

@@ -43,12 +43,16 @@ class Options:
     keeps_marks: bool = False  # whether to fill the result's `marks`
     exact: bool = False  # whether one differing bit is a fault
     offset: int | None = None  # the benchmark's number for the target's step 0; with None, it is looked for
+    by_token: bool = False  # whether generation is compared with the training pass
 
     def __post_init__(self) -> None:
         if not 0 <= self.tolerance < math.inf:
             raise TrainprobeError(f"tolerance {self.tolerance} is not a relative error; give one such as 1e-4")
         if self.exact and self.tolerance not in (0, DEFAULT_TOLERANCE):
             raise TrainprobeError("an exact comparison tolerates no error; leave out --exact or --tolerance")
+        if self.by_token and (self.exact or self.offset is not None):
+            option = "--exact" if self.exact else "--offset"
+            raise TrainprobeError(f"--by-token pairs passes by their tokens, and takes no {option}; leave that out")
         if self.offset is not None and not (isinstance(self.offset, int) and abs(self.offset) < 2**48):
             raise TrainprobeError(f"offset {self.offset!r} is not a number of steps; give one such as 200")
 

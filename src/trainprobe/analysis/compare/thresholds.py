@@ -225,3 +225,22 @@ SCALED_LOSS = 0.3  # first losses with a larger gap are on different scales
 LEADING_SHARE = 0.3  # of a metric's largest shift: later layers enlarge a fault
 WEIGHT_SHARE = 0.7  # of the activations' shift; a weight that has shifted more is the cause
 ACTIVATION_SHARE = 0.15  # of the gradients' shift; an activation that has shifted more is the cause
+
+# Generation against training. A margin is over the largest error so far, or over the rounding if that is larger.
+TOKEN_MARGIN = 9  # for one token, whose error is estimated from 8 numbers, and whose softmax may be sharp
+TOKENS_MARGIN = 4.5  # for the median of many tokens
+TOKEN_SUSPECT = 0.7  # of either margin: too much for a match
+MANY_TOKENS = 12
+TOKEN_ROUNDINGS = 2  # a module rounds several times
+LEAST_TOKEN_ERROR = 4e-6  # float32 kernels for one token and for many add up in different orders
+FROM_EARLIER_TOKENS = 0.5  # of their largest error, what attention may pass on
+TOKEN_DRIFT = 40  # times the rounding: a median error above this was not rounding, however slowly it grew
+BLIND = 0.7  # a comparison that allows this error in the median token shows nothing
+NEAR_TIE = 12  # times the error so far: a router's lead that rounding may undo
+SAME_VALUES = 0.3  # modules with different names are the same if a tenth of the tokens are this close
+LOST_ON_THE_WAY = 25  # an error that shrinks so much in an enclosing module was another form of the same values
+SAMPLER_GAP = 0.02  # the mean gap in log-probability from which a sampler's filters count
+OTHER_TEMPERATURE = 0.02
+LOGPROB_MARGIN = 6  # the mean gap, over the error of the head's input times the logits' spread
+COMPARED_TOKENS = 0.5  # the share of the drawn tokens that a match needs
+COMPARED_MODULES = 0.25  # and that of the modules with weights

@@ -49,6 +49,11 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("--exact", action="store_true", help="name the first call whose bits differ")
     parser.add_argument(
+        "--by-token",
+        action="store_true",
+        help="compare generation with the training pass over the same tokens, in one run or between two",
+    )
+    parser.add_argument(
         "--offset",
         type=int,
         metavar="N",
@@ -75,6 +80,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise TrainprobeError(
             f"unrecognized arguments: {' '.join(arguments.other_words)}; see `trainprobe compare --help`"
         )
+    if arguments.by_token:
+        return _run_by_token(arguments)
     has_mapping = (arguments.mapping, arguments.save_mapping) != (None, None)
     if arguments.target is None and has_mapping:
         raise TrainprobeError("a mapping pairs the names of two runs; name a TARGET too")
@@ -94,6 +101,32 @@ def run(arguments: argparse.Namespace) -> int:
     return options.finish(arguments, comparison, _EXIT_CODES[comparison.verdict])
 
 
+def _run_by_token(arguments: argparse.Namespace) -> int:
+    from trainprobe.analysis.compare.checks.by_token.result import COLUMNS, TokenComparison
+    from trainprobe.analysis.compare.next_steps import token_commands
+    from trainprobe.cli.screens.by_token import show_tokens
+    from trainprobe.errors import os_errors
+    from trainprobe.report.tables import staged_report
+    from trainprobe.store.folder import open_folder
+
+    comparison, written = _compare(arguments, None), []
+    assert isinstance(comparison, TokenComparison)
+    if arguments.output is not None:
+        output, columns = open_folder(arguments.output), [*COLUMNS, *comparison.layers]
+        with (
+            os_errors(f"cannot write to {output.path}", "choose another -o"),
+            staged_report(output, "tokens", columns) as table,
+        ):
+            for token in comparison.tokens:
+                table.add([*(token[name] for name in COLUMNS), *token["errors"]])
+            table.add_result(comparison.findings, comparison.to_json())
+        written = [os.path.join(arguments.output, name) for name in table.names]
+    if arguments.save_mapping is not None:
+        written.append(_save_mapping(comparison, arguments.save_mapping))
+    show_tokens(comparison, written, token_commands(comparison, _words(arguments)[1]), stderr=arguments.json)
+    return options.finish(arguments, comparison, _EXIT_CODES[comparison.verdict])
+
+
 def _compare(arguments: argparse.Namespace, on_row: OnRow) -> Comparison:
     from trainprobe.analysis.compare.align.mapping import read_mapping
     from trainprobe.analysis.compare.engine import compare
@@ -102,7 +135,9 @@ def _compare(arguments: argparse.Namespace, on_row: OnRow) -> Comparison:
 
     mapping = None if arguments.mapping is None else read_mapping(arguments.mapping)
     pool, exact = options.pool(arguments, local_pool), arguments.exact
-    chosen = Options(arguments.tolerance, mapping, pool, on_row, on_row is not None, exact, arguments.offset)
+    chosen = Options(
+        arguments.tolerance, mapping, pool, on_row, on_row is not None, exact, arguments.offset, arguments.by_token
+    )
     return compare(arguments.bench, arguments.target, chosen)
 
 

@@ -13,7 +13,7 @@ from trainprobe.common.spans import format_spans
 from trainprobe.findings import Finding
 from trainprobe.report.terminal import Screen, short_path
 
-_STYLES = {"match": "bold green", "diverged": "bold red", "inconclusive": "bold yellow"}
+VERDICT_STYLES = {"match": "bold green", "diverged": "bold red", "inconclusive": "bold yellow"}
 _LISTED = 5
 
 
@@ -30,7 +30,7 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
         headline = "the ranks agree on all tensors that they should share"
     if comparison.verdict != "match":
         headline, first, findings = findings[0].message, findings[0], findings[1:]
-    screen.line((comparison.verdict.upper(), _STYLES[comparison.verdict]), "  ", (headline, "bold"))
+    screen.line((comparison.verdict.upper(), VERDICT_STYLES[comparison.verdict]), "  ", (headline, "bold"))
     screen.line()
     if isinstance(comparison, CurveComparison):
         _show_curves(screen, comparison)
@@ -40,15 +40,13 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
     if comparison.verdict != "match":
         _show_first(screen, first)
     if comparison.spread:
-        points = [f"{_size(point['error'])} after {point['module'] or 'the model'}" for point in comparison.spread]
+        points = [f"{error_text(point['error'])} after {point['module'] or 'the model'}" for point in comparison.spread]
         screen.field("spread", f"{points[0]}, in step {comparison.spread[0]['step']}", *points[1:])
     screen.field("loss", *_losses(comparison.losses))
     screen.field("compared", *(comparison.coverage or _coverage(comparison.compared)))
     _show_offset(screen, comparison)
     screen.field("bits", *_bits(comparison))
-    if (sharpness := comparison.sharpness) and not comparison.compared.get("exact"):
-        worst = f"{_size(sharpness['worst'])} in the worst module, {sharpness['worst_module'] or 'the top level'}"
-        screen.field("detects", f"an error from {_size(sharpness['median'])} in the median module", f"from {worst}")
+    show_sharpness(screen, None if comparison.compared.get("exact") else comparison.sharpness)
     later = [finding for finding in findings if finding.severity == "error"]
     settings = [finding for finding in findings if "item" in finding.evidence]
     others = [finding for finding in findings if finding.severity != "error" and "item" not in finding.evidence]
@@ -64,6 +62,15 @@ def show_comparison(comparison: Comparison, written: list[str], commands: list[s
         screen.line()
         screen.field("wrote", *written)
         screen.field("next", *commands, style="cyan")
+
+
+def show_sharpness(screen: Screen, sharpness: dict[str, Any] | None) -> None:
+    if sharpness:
+        median, worst = error_text(sharpness["median"]), error_text(sharpness["worst"])
+        module = sharpness["worst_module"] or "the top level"
+        screen.field(
+            "detects", f"an error from {median} in the median module", f"from {worst} in the worst module, {module}"
+        )
 
 
 def _show_curves(screen: Screen, comparison: CurveComparison) -> None:
@@ -96,7 +103,7 @@ def _bits(comparison: Comparison) -> list[str]:
     return [f"differ from step {first.step} on: {first.phase}, {place}"]
 
 
-def _size(error: float) -> str:
+def error_text(error: float) -> str:
     return f"{error:.1e}" if math.isfinite(error) else "not measurable"
 
 
@@ -114,7 +121,9 @@ def _show_first(screen: Screen, finding: Finding) -> None:
         screen.field("called by", *map(short_path, evidence.get("callers", [])[:2]), style="dim")
         if math.isfinite(evidence["error"]):
             expected = f" (inputs and rounding explain {evidence['expected']:.1e})" if evidence["expected"] else ""
-            screen.field("error", f"{_size(evidence['inherited'])} in, {_size(evidence['error'])} out{expected}")
+            screen.field(
+                "error", f"{error_text(evidence['inherited'])} in, {error_text(evidence['error'])} out{expected}"
+            )
         screen.field("differs", *evidence["details"][1:])
     if elements := evidence.get("elements"):
         ours, theirs = elements["worst_values"]
@@ -132,7 +141,7 @@ def _losses(losses: list[dict[str, Any]]) -> list[str]:
     last_of_step = list({loss["step"]: loss for loss in losses}.values())
     return [
         f"step {loss['step']}: {loss['target']:.7g} against {loss['bench']:.7g}"
-        + (f" ({_size(abs(loss['target'] / loss['bench'] - 1))})" if loss["bench"] else "")
+        + (f" ({error_text(abs(loss['target'] / loss['bench'] - 1))})" if loss["bench"] else "")
         for loss in (last_of_step if len(last_of_step) <= 3 else [*last_of_step[:2], last_of_step[-1]])
     ]
 

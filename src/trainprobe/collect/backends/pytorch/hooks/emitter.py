@@ -90,6 +90,19 @@ class Emitter:
     def is_on_training_thread(self) -> bool:
         return self._session.thread in (None, threading.get_ident()) or in_backward()
 
+    def _takes_thread(self) -> bool:
+        """An engine generates on a thread of its own, which must not pass for the one that trains."""
+        session, own = self._session, threading.current_thread()
+        if session.thread is None:
+            return torch.is_grad_enabled() or not session.is_training or own is threading.main_thread()
+        if self.is_on_training_thread():
+            return True
+        if session.is_finished or any(thread.ident == session.thread for thread in threading.enumerate()):
+            return False
+        session.thread = own.ident  # the one that called the first model has ended
+        session.safely(self.refresh)
+        return True
+
     def _called_while_waiting(self, call: Call, run: Run) -> Any:
         """An evaluation may be followed by training. Until then it costs an inference next to nothing."""
         return self._module_called(call, run) if torch.is_grad_enabled() else run()
@@ -105,9 +118,9 @@ class Emitter:
         is_wrapper = module is not None and uncompiled(module) is not module
         if self.suspended or (is_wrapper and internals.compiler_is_off()) or is_capturing():
             return run()
-        if not self.is_on_training_thread():
+        if not self._takes_thread():
             session.tell(lambda collector: collector.module_missed())
-            return run()
+            return session.around([collector.around_missed_module for collector in self._collectors], call, run)
         is_compiled = is_compiled or is_wrapper or isinstance(module, torch.jit.ScriptModule)
         is_outermost = not (self.depth or in_backward())
         is_pass = is_outermost and (module is None or bool(session.safely(has_weights, module)))

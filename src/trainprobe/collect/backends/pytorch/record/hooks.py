@@ -14,6 +14,7 @@ from trainprobe.collect.backends.pytorch.config.draw_mode import note_if_random
 from trainprobe.collect.backends.pytorch.hooks.replacements import Replacements
 from trainprobe.collect.backends.pytorch.names import uncompiled
 from trainprobe.collect.backends.pytorch.operators import Operator, describe, describe_replacement
+from trainprobe.collect.backends.pytorch.record.by_token.tracer import TokenTracer
 from trainprobe.collect.backends.pytorch.record.call_graph import CallGraph
 from trainprobe.collect.backends.pytorch.record.compiled.inside import CompiledCode
 from trainprobe.collect.backends.pytorch.record.recorder import Recorder
@@ -22,6 +23,7 @@ from trainprobe.collect.events import BackwardCall, Collective, Collector, Modul
 from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.record.call_graph import Scope
 from trainprobe.collect.settings import Settings
+from trainprobe.store.folder import Folder
 
 _PLUMBING = ("_NoopSaveInputs", "BackwardHookFunction", "_DDPSink")  # they only carry hooks or hold on to tensors
 
@@ -32,9 +34,30 @@ class RecordingHooks(Collector):
         self._session, self._emitter = session, session.emitter
         self._in_call = False  # what an operator does inside is its own affair
         self._compiled = CompiledCode(looks_inside=session.is_recording_job and not settings.precheck)
+        self._folder: Folder | None = None
+        self._tokens: TokenTracer | None = None
+        if session.is_recording_job and not (settings.precheck or settings.is_paired):
+            self._tokens = TokenTracer(session, self._path_of, traces_all=settings.budget is not None)
+
+    def open(self, folder: Folder, rank: int, world_size: int) -> None:
+        self._folder = folder
+
+    def end_step(self) -> None:
+        if self._tokens is not None:
+            self._tokens.step_ended(self._folder, is_last=not self._settings.wants_step(self._session.step + 1))
+
+    def flush(self, failed: bool) -> None:
+        if self._tokens is not None:
+            self._tokens.write(self._folder)
 
     def close(self) -> None:
         self._compiled.close()
+        if self._tokens is not None:
+            self._tokens.close()
+
+    def _path_of(self, model: torch.nn.Module) -> str:
+        recorder = self._session.recorder
+        return (recorder and recorder.call_graph.names.path(model, search=False)) or ""
 
     @property
     def sees_modules(self) -> bool:
@@ -79,13 +102,28 @@ class RecordingHooks(Collector):
     def module_missed(self) -> None:
         self._recorder()
 
+    def around_missed_module(self, call: Call, run: Run) -> Any:
+        session, module = self._session, call.args[0]
+        is_chosen = session.recorder is not None or (session.thread is None and self._settings.wants_step(0))
+        if self._tokens is None or module is None or not is_chosen or not _has_values():
+            return run()
+        return self._tokens.around_module(module, call.args[1:], call.kwargs, run, sees_calls=None)
+
+    def _admits(self, recorder: Recorder, call: ModuleCall) -> bool:
+        is_generating = self._tokens is not None and self._tokens.is_generating(call.module)
+        if recorder.guarded(recorder.passes.admits, call.module, call.args, call.kwargs, is_generating):
+            return True
+        if self._tokens is not None:
+            self._tokens.skipped(call.module)
+        return False
+
     def around_module(self, call: ModuleCall, run: Run) -> Any:
         if (recorder := self._recorder()) is None or not internals.can_observe():
             return run()
         module, args, kwargs = call.module, call.args, call.kwargs
         if module is None:
             scope = recorder.guarded(recorder.modules.enter_compiled, call.name, args, kwargs)
-        elif call.is_pass and not recorder.guarded(recorder.passes.admits, module, args, kwargs):
+        elif call.is_pass and not self._admits(recorder, call):
             with self._emitter.suspension():
                 result = run()
             recorder.guarded(recorder.passes.skipped, (args, kwargs), result)
@@ -98,6 +136,9 @@ class RecordingHooks(Collector):
                 recorder.guarded(recorder.backward.will_reduce, model)
         if call.is_compiled:
             run = functools.partial(self._compiled.run, recorder, lambda: self._emitter.in_optimizer, module, run)
+        if self._tokens is not None and module is not None and not recorder.call_graph.backward_depth:
+            sees_calls = recorder.call_graph.sees_calls
+            run = functools.partial(self._tokens.around_module, module, args, kwargs, run, sees_calls=sees_calls)
         result = None
         try:
             result = run()
@@ -129,6 +170,8 @@ class RecordingHooks(Collector):
             return run()
         if operator.maybe_random and not (recorder.call_graph.backward_depth or internals.is_capturing()):
             note_if_random(self._session.configuration.draws, call.function, call.args, call.kwargs)
+        if self._tokens is not None and self._tokens.is_watching:
+            run = functools.partial(self._tokens.around_operator, call.function, call.args, call.kwargs, run)
         return self._record(recorder, operator, call, run)
 
     def _as_one_call(self, name: str, replacement: Callable[..., Any]) -> Callable[..., Any]:
@@ -180,6 +223,8 @@ class RecordingHooks(Collector):
         # The compiler traces a backward pass on tensors without data.
         if (recorder := self._recorder()) is None or not internals.can_observe() or internals.is_compiling():
             return run()
+        if self._tokens is not None:
+            self._tokens.let_go()
         recorder.guarded(recorder.backward.begin, call.roots or call.freed_roots, call.seeds)
         try:
             return run()
@@ -259,6 +304,10 @@ class RecordingHooks(Collector):
         else:
             recorder.guarded(recorder.updates.unscaled, given)
         return result
+
+
+def _has_values() -> bool:
+    return not internals.is_compiling() and internals.can_observe()
 
 
 def _takes_results(call_graph: CallGraph, args: tuple[Any, ...]) -> bool:

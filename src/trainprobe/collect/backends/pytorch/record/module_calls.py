@@ -22,7 +22,7 @@ from trainprobe.store.run.schema import DROPOUT_OFF, MAX_MODULE_DEPTH, Kind
 
 
 @functools.lru_cache(maxsize=4096)
-def _describe(cls: type) -> tuple[str, tuple[str, ...], Site]:
+def describe_class(cls: type) -> tuple[str, tuple[str, ...], Site]:
     """A module class's name, its forward's parameters, and where that is written."""
     home = "torch.nn" if cls.__module__.startswith("torch.nn.modules") else cls.__module__
     code = getattr(inspect.unwrap(inspect.getattr_static(cls, "forward")), "__code__", None)
@@ -37,12 +37,12 @@ def _describe(cls: type) -> tuple[str, tuple[str, ...], Site]:
 
 def named_inputs(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Named:
     cls: type = type(uncompiled(module))
-    parameters = _describe(cls)[1]
+    parameters = describe_class(cls)[1]
     given = {parameters[i] if i < len(parameters) else f"arg{i}": arg for i, arg in enumerate(args)}
     return arguments.tensors_in({**given, **kwargs})
 
 
-def _settings(module: Module) -> dict[str, Any]:
+def settings_of(module: Module) -> dict[str, Any]:
     """The attributes that change what a module computes, such as an epsilon."""
     constants = getattr(type(module), "__constants__", ())
     values = {
@@ -66,14 +66,14 @@ class ModuleCalls:
         if len(call_graph.scopes) > MAX_MODULE_DEPTH:
             return None
         cls: type = type(uncompiled(module))
-        name, _, (filename, line) = _describe(cls)
+        name, _, (filename, line) = describe_class(cls)
         path = call_graph.names.path(module, search=call_graph.in_script and not call_graph.backward_depth)
         path = outer.path if path is None else path
         site = call_graph.sites.current()
         # PyTorch's own modules are placed at the line that calls them.
         own_site = (shown, line) if (shown := filename and call_graph.sites.shown_name(filename)) else site
         keeps = outer.keeps_tensors or call_graph.is_chosen(path)
-        scope = Scope(-1, path, name, own_site, arguments.to_json(_settings(module)), keeps)
+        scope = Scope(-1, path, name, own_site, arguments.to_json(settings_of(module)), keeps)
         scope.has_own_code = bool(shown) or any(map(vars(module).get, ("forward", *FORWARD_HOOKS)))
         inputs = named_inputs(module, args, kwargs)
         self.open(scope, site, inputs)
@@ -85,7 +85,7 @@ class ModuleCalls:
                     None,
                     path,
                 ):
-                    self.unseen_settings.setdefault(str(inner_path), _settings(inner))
+                    self.unseen_settings.setdefault(str(inner_path), settings_of(inner))
         if sealed or not call_graph.sees_calls:
             # Buffers are read before the call can write them, parameters after a hook has gathered them.
             buffers = list(module.named_buffers(recurse=sealed))

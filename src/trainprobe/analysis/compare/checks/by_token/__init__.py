@@ -1,0 +1,1 @@
+"""Generation against the training pass over the same tokens."""

@@ -1,0 +1,193 @@
+"""Why generation and training differ at the first point where they do."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from trainprobe.analysis.compare.checks.by_token.rounding import Excess, Flips, Scan
+from trainprobe.analysis.compare.checks.by_token.table import Flags, Side, Table, is_within
+from trainprobe.analysis.compare.checks.by_token.weights import WeightCheck, check_weights
+from trainprobe.analysis.compare.origins import module_words
+from trainprobe.common.module_paths import owner_of
+from trainprobe.findings import Finding, Severity
+from trainprobe.numerics import dtypes
+from trainprobe.store.run.schema import Phase
+
+_SAME_PRECISION = "Generate in the trainer's dtype, or correct for the gap with importance sampling."
+
+
+def finding_at(
+    table: Table, severity: Severity, code: str, message: str, advice: str, module: str, **evidence: Any
+) -> Finding:
+    """`module` is the trainer's. One of PyTorch's own is placed at the module around it."""
+    side, outer = table.training, module
+    while outer and not (outer in side.model.modules and side.model.modules[outer].file):
+        outer = owner_of(outer)
+    own, site = side.model.modules.get(module), side.model.modules.get(outer)
+    place = (site.file, site.line) if site and site.file else (None, None)
+    where = side.process.rank, side.header.step, table.path(module), own and own.op, *place
+    return Finding(severity, code, message, advice, *where, {"phase": Phase.FORWARD, **evidence})
+
+
+def token_evidence(table: Table, tokens: Flags) -> dict[str, Any]:
+    """The earliest of them, and what they have in common."""
+    records, rows = table.generation.tokens, np.flatnonzero(tokens)
+    first = rows[records["index"][rows].argmin()]
+    token = {name: records[name][first].item() for name in ("sequence", "index", "is_decoded")}
+    decoded = table.is_decoded[rows]
+    where = "decoding" if decoded.all() else "both" if decoded.any() else "prompt"
+    return {"token": token, "tokens": len(rows), "of_tokens": len(tokens), "where": where}
+
+
+def excess_evidence(table: Table, excess: Excess) -> dict[str, Any]:
+    column = table.columns[excess.column]
+    names = {"point": table.path(column.label), "generation_module": column.generated.module}
+    return {"error": excess.error, "inherited": excess.inherited, **names, **token_evidence(table, excess.tokens)}
+
+
+def explain(table: Table, scan: Scan, weights: WeightCheck) -> Finding | None:
+    """The fault of one table, if it has one in its weights or its modules."""
+    first = scan.first
+    if isinstance(first, Flips):
+        module, evidence = first.module, token_evidence(table, first.tokens)
+    elif first is not None:
+        module, evidence = table.columns[first.column].module, excess_evidence(table, first)
+    else:
+        module, evidence = "", {}
+    if weights.differing or weights.rounded:
+        return _weights_differ(table, weights, evidence)
+    if first is None:
+        return None
+    ours = table.generated_name(module)
+    if isinstance(first, Excess) and not table.columns[first.column].trained.is_input:
+        ours = table.columns[first.column].generated.module
+    code, message, advice = _cause(table, scan, first, module, ours, weights)
+    return finding_at(table, "error", code, message, advice, module, **evidence)
+
+
+def _weights_differ(table: Table, weights: WeightCheck, evidence: dict[str, Any]) -> Finding:
+    names = weights.differing or weights.rounded
+    used = {point.module: number for number, point in reversed(list(enumerate(table.training.points)))}
+    first = min(names, key=lambda name: used.get(owner_of(name), math.inf))
+    which = f"`{table.path(first)}`" + f" and {len(names) - 1} more" * (len(names) > 1)
+    evidence |= {"phase": Phase.WEIGHT, "weights": [table.path(name) for name in names]}
+    if not weights.differing:
+        message = f"generation has the trainer's weights rounded to 16 bits: {which}"
+        return finding_at(table, "error", "lower-precision", message, _SAME_PRECISION, owner_of(first), **evidence)
+    message = f"generation does not have the trainer's weights: it has other values for {which}"
+    if (step := _step_of_weights(table)) is not None:
+        message += f"; it still has those of step {step}"
+        evidence["weights_of_step"] = step
+    advice = "Send the weights to the engine after each update, and check that it loads every one of them."
+    return finding_at(table, "error", "weights-unsynchronised", message, advice, owner_of(first), **evidence)
+
+
+def _step_of_weights(table: Table) -> int | None:
+    """The last earlier step in which the trainer had the weights that generation has."""
+    trace, now = table.training.process.trace, table.training.header.step
+    earlier = {own.header.step: own.header.model for own in trace.passes if own.header.has_gradients}
+    for step in sorted((step for step in earlier if step < now), reverse=True):
+        check = check_weights(table.generation.model, trace.models[earlier[step]], table.generated_name)
+        if not (check.differing or check.rounded):
+            return step
+    return None
+
+
+def _cause(
+    table: Table, scan: Scan, first: Excess | Flips, module: str, ours: str, weights: WeightCheck
+) -> tuple[str, str, str]:
+    """The code, the message and the advice."""
+    words = module_words(table.path(module))
+    flips = f"chooses other experts for {first.tokens.sum()} of {len(first.tokens)} tokens"
+    if dtypes.unit(dtype := _dtype_at(table.generation, ours)) > dtypes.unit(scan.dtype):
+        message = f"{words} computes in {dtype} in generation, and in {scan.dtype} in training"
+        return "lower-precision", message + f", and so {flips}" * isinstance(first, Flips), _SAME_PRECISION
+    if isinstance(first, Excess) and math.isinf(first.error):
+        message = f"{words} gives NaN or infinite values on one side only"
+        return "non-finite", message, "Check its inputs for values that its dtype or kernel cannot take."
+    if (rate := _dropout(table, module, ours)) is not None:
+        message = f"{words} applies dropout of {rate:g} on one side only"
+        return "mode-differs", message, "Turn dropout off, so that the trainer scores the policy that generated."
+    if setting := _other_setting(table, module, ours):
+        return "setting-differs", f"{words} has {setting}", "Give the engine the trainer's configuration."
+    if isinstance(first, Flips):
+        message = f"{words} {flips}, and not between nearly equal scores"
+        return "routing-differs", message, "Compare the two routers, or replay the generation's choices in training."
+    if positions := _other_positions(table, first):
+        message = f"the model is given other positions for the same tokens: {positions}"
+        return "positions-differ", message, "Count `position_ids` from each sequence's first token, on both sides."
+    if side := _leaking_side(table, first):
+        message = f"in {side}, {words} gives another result only for sequences that follow padding or another sequence"
+        return "context-differs", message, "Pass the attention mask, or the bounds of the packed sequences."
+    if unpaired := [name for name in weights.unpaired if is_within(owner_of(name), module)]:
+        message = f"{words} gives another result, and generation has no weight that equals `{table.path(unpaired[0])}`"
+        return "weights-unsynchronised", message, "Check how this weight is merged, quantised and sent to the engine."
+    where = ", only when it decodes from its cache" * bool(table.is_decoded[first.tokens].all())
+    message = f"{words} gives another result in generation than in training{where}"
+    return (
+        "wrong-result",
+        message,
+        "Weights and inputs agree. Check the kernel, and the cache and mask that it is given.",
+    )
+
+
+def _dtype_at(side: Side, module: str) -> str:
+    """A module's input may have been cast by the one around it."""
+    return max(side.dtype_in(module), side.dtypes.get(owner_of(module), "float32"), key=dtypes.unit)
+
+
+def _settings(table: Table, module: str, ours: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    found = table.generation.model.modules.get(ours), table.training.model.modules.get(module)
+    return (found[0].settings if found[0] else {}), (found[1].settings if found[1] else {})
+
+
+def _dropout(table: Table, module: str, ours: str) -> float | None:
+    for settings in _settings(table, module, ours):
+        rates = (value for name, value in settings.items() if name == "p" or "drop" in name)
+        if settings.get("training") and (rate := next((own for own in rates if type(own) is float and own), None)):
+            return float(rate)
+    return None
+
+
+def _other_setting(table: Table, module: str, ours: str) -> str:
+    generated, trained = _settings(table, module, ours)
+    for name, value in trained.items():
+        if type(value) is float and type(other := generated.get(name)) is float and other != value:
+            return f"`{name}` {other:g} in generation, and {value:g} in training"
+    return ""
+
+
+def _positions(table: Table, side: Side) -> Any:
+    """A model that is told none counts the columns of its batch."""
+    before = np.concatenate(
+        [np.full(span.stop - span.start, side.tokens["before"][span.start]) for span in table.spans]
+    )
+    return np.where(side.tokens["position"] < 0, side.tokens["index"] + before, side.tokens["position"])
+
+
+def _other_positions(table: Table, excess: Excess) -> str:
+    """Rotary positions may be shifted for a whole sequence. That counts only if it shows in the embeddings."""
+    ours, theirs = _positions(table, table.generation), _positions(table, table.training)
+    shifts, modules = ours - theirs, table.training.model.modules
+    earlier = (modules.get(column.trained.module) for column in table.columns[: excess.column])
+    if not all(own is not None and "Embedding" in own.op for own in earlier):
+        shifts = np.concatenate([shifts[span] - shifts[span.start] for span in table.spans])
+    if not (table.from_earlier_tokens(np.abs(shifts))[excess.tokens] > 0).all():
+        return ""
+    row = np.flatnonzero(shifts)[0]
+    return f"token {table.generation.tokens['index'][row]} has {ours[row]} in generation, and {theirs[row]} in training"
+
+
+def _leaking_side(table: Table, excess: Excess) -> str:
+    """A first token attends only to itself, so it differs only if it sees something before it."""
+    starts = [span.start for span in table.spans if table.generation.tokens["index"][span.start] == 0]
+    is_wrong = excess.tokens[starts]
+    fits = [
+        name
+        for name, side in (("generation", table.generation), ("training", table.training))
+        if is_wrong.any() and not (is_first := side.tokens["before"][starts] == 0)[is_wrong].any() and is_first.any()
+    ]
+    return " or ".join(fits)

@@ -1,0 +1,1 @@
+"""The token trace, which `compare --by-token` reads."""
