@@ -44,7 +44,7 @@ def token_evidence(table: Table, tokens: Flags) -> dict[str, Any]:
 
 def excess_evidence(table: Table, excess: Excess) -> dict[str, Any]:
     column = table.columns[excess.column]
-    names = {"point": table.path(column.label), "generation_module": column.generated.module}
+    names = {"point": table.path(column.label), "generation_module": column.generated_module}
     return {"error": excess.error, "inherited": excess.inherited, **names, **token_evidence(table, excess.tokens)}
 
 
@@ -61,9 +61,7 @@ def explain(table: Table, scan: Scan, weights: WeightCheck) -> Finding | None:
         return _weights_differ(table, weights, evidence)
     if first is None:
         return None
-    ours = table.generated_name(module)
-    if isinstance(first, Excess) and not table.columns[first.column].trained.is_input:
-        ours = table.columns[first.column].generated.module
+    ours = table.columns[first.column].generated_module if isinstance(first, Excess) else table.generated_name(module)
     code, message, advice = _cause(table, scan, first, module, ours, weights)
     return finding_at(table, "error", code, message, advice, module, **evidence)
 

@@ -94,6 +94,10 @@ class Column:
         return _maker(self.trained)
 
     @property
+    def generated_module(self) -> str:
+        return _maker(self.generated)
+
+    @property
     def label(self) -> str:
         point = self.trained
         return f"{point.module} (input)" if point.is_input else point.module or "(logits)"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import math
+import re
 import weakref
 from typing import Any
 
@@ -24,6 +25,7 @@ from trainprobe.numerics import dtypes, fingerprint
 from trainprobe.store.run.token_trace import CHOICE, TOKEN, Header, Pass, Point
 
 TILE = 1 << 23  # elements that are copied at a time
+_ROTARY = re.compile("rotary|rope|position", re.IGNORECASE)
 _SIGNS = 64  # the bits of a hash's secret half
 _MOST_EXPERTS = 64  # for one token
 
@@ -80,9 +82,10 @@ class TracedPass:
     def left(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         path, choices = self._open[-1]
         outputs = [result] if type(result) is Tensor else [tensor for _, tensor in tensors_in(result)]
-        # Rotary tables differ with the padding, and to no effect.
-        is_of_positions = any(map(is_integer, (*args, *kwargs.values()))) and next(module.parameters(), None) is None
-        if len(self._open) > 1 and id(module) in self.outline.paths and not is_of_positions:
+        integers = [value for value in (*args, *kwargs.values()) if is_integer(value)]
+        if integers and next(module.parameters(), None) is None and _ROTARY.search(type(module).__name__):
+            self._told(integers[0])  # its tables differ with the padding, and to no effect
+        elif len(self._open) > 1 and id(module) in self.outline.paths:
             if values := [tensor for tensor in outputs if is_values(tensor) and tensor.dim() > 1]:
                 self.computed(values[0].dtype)
                 self._take(path, values[0], is_input=False)
@@ -90,6 +93,12 @@ class TracedPass:
                 for tensor in filter(is_integer, outputs):
                     self.chose(tensor, None)
         self._open.pop()
+
+    def _told(self, positions: Tensor) -> None:
+        """The positions that the model uses, whether it was given them or has counted them itself."""
+        shape = self.batch.tokens.shape
+        if positions.shape in (shape, (1, shape[1])):
+            self.tokens["position"] = on_host(positions.expand(shape).reshape(-1)[self.places])
 
     def computed(self, dtype: torch.dtype) -> None:
         """Notes the dtype of a result in the innermost module."""
