@@ -106,7 +106,11 @@ FAULTS = {
         "weights-unsynchronised",
         f"{ATTENTION}.q_proj",
     ),
-    "temperature": (lambda dtype: Job(model_of(dtype=dtype), partial(generate, temperature=0.8)), "sampling-differs", ""),
+    "temperature": (
+        lambda dtype: Job(model_of(dtype=dtype), partial(generate, temperature=0.8)),
+        "sampling-differs",
+        "",
+    ),
     "trainer's temperature": (lambda dtype: Job(model_of(dtype=dtype), temperature=0.9), "sampling-differs", ""),
     "top-p": (lambda dtype: Job(model_of(dtype=dtype), partial(continuous, top_p=0.9)), "sampling-differs", ""),
     "router": (lambda dtype: Job(experts(dtype), engine=biased_router), "routing-differs", "model.layers.1.mlp.gate"),
@@ -125,14 +129,26 @@ FAULTS = {
         "wrong-result",
         "model.layers.0.mlp.up_proj",
     ),
-    "scale": (lambda dtype: Job(model_of(dtype=dtype), engine=changed(ATTENTION, scaling=0.2)), "setting-differs", ATTENTION),
+    "scale": (
+        lambda dtype: Job(model_of(dtype=dtype), engine=changed(ATTENTION, scaling=0.2)),
+        "setting-differs",
+        ATTENTION,
+    ),
     "positions": (
         lambda dtype: Job(model_of(dtype=dtype), engine=late_positions),
         "positions-differ",
         "model.layers.0.self_attn",
     ),
     "learnt positions": (lambda dtype: Job(gpt2(dtype), score=left_padded), "positions-differ", "transformer"),
-    "lost mask": (lambda dtype: Job(model_of(dtype=dtype), score=without_mask), "context-differs", "model.layers.0.self_attn"),
-    "leaking pack": (lambda dtype: Job(model_of(dtype=dtype), score=leaking), "context-differs", "model.layers.0.self_attn"),
+    "lost mask": (
+        lambda dtype: Job(model_of(dtype=dtype), score=without_mask),
+        "context-differs",
+        "model.layers.0.self_attn",
+    ),
+    "leaking pack": (
+        lambda dtype: Job(model_of(dtype=dtype), score=leaking),
+        "context-differs",
+        "model.layers.0.self_attn",
+    ),
     "dropout": (lambda dtype: Job(gpt2(dtype, resid_pdrop=0.1)), "mode-differs", "transformer.h.0.attn.resid_dropout"),
 }

@@ -26,7 +26,9 @@ class Attention(nn.Module):
         for request, query, key, value in zip(requests, queries, keys, values, strict=True):
             earlier = self.cache.setdefault(request, [])
             earlier.append(self.stored(torch.stack([key, value])))
-            key, value = torch.stack(earlier[-self.window :], 2).float().repeat_interleave(self.heads[0] // self.heads[1], 1)
+            key, value = (
+                torch.stack(earlier[-self.window :], 2).float().repeat_interleave(self.heads[0] // self.heads[1], 1)
+            )
             scores = (key @ query.float()[..., None] / key.shape[-1] ** 0.5).softmax(1)
             results.append((scores * value).sum(1).flatten())
         return self.out(torch.stack(results).to(x.dtype))

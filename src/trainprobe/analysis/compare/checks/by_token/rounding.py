@@ -7,13 +7,23 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.by_token.table import Flags, Floats, Table, is_within, middle
 from trainprobe.common.module_paths import owner_of
 from trainprobe.numerics import dtypes
+
+_STRETCHES = 16  # of positions
+_SUMMANDS = 6  # the last points, of which a residual sum may be made
+
+
+class _Group(NamedTuple):
+    rows: NDArray[np.intp]
+    medians: Floats  # by column
 
 
 @dataclasses.dataclass
@@ -47,62 +57,83 @@ class Scan:
         self.is_flipped: Flags = np.zeros(count, bool)  # or it may be, where the engine's choice is not seen
         self.allowed: dict[int, float] = {}  # by column: the error that most tokens together would be blamed for
         self.last_error = 0.0  # the median at the last point
-        self._so_far: Floats = np.zeros(count)
-        self._groups = [table.is_decoded, ~table.is_decoded]
-        self._medians = [0.0, 0.0]
+        self._live: list[int] = []  # the columns so far, without those inside a module that has returned
+        self._errors = np.nan_to_num(table.errors)
+        self._groups = self._grouped()
         self._scan()
 
     def _scan(self) -> None:
         table, last = self._table, -1
         routers = sorted(table.training.choices.items(), key=lambda item: item[1][1])
         for column, own in enumerate(table.columns):
+            flipped = self.is_flipped.sum()
             while routers and routers[0][1][1] <= own.number and self.first is None:
                 self._judge_router(routers.pop(0)[0])
             if self.first is not None:
                 return
+            if self.is_flipped.sum() > flipped:
+                self._groups = self._grouped()
             # Each module that lies between two points adds its own rounding.
             unseen = own.number - last - 1 if len(table.training.points) > 1 else len(table.training.model.modules)
-            excess = self._judge(column, self.rounding * math.sqrt(1 + unseen / 2))
+            excess = self._judge(column, math.sqrt(1 + unseen / 2))
             if excess is not None and self._is_other_form(excess):
                 continue
             if excess is not None and excess.ratio > 1:
                 self.first = excess
                 return
             self.suspect, last = self.suspect or excess, own.number
-            errors = np.nan_to_num(table.errors[:, column])
-            self._so_far = np.maximum(self._so_far, errors)
-            self._medians = [
-                max(known, middle(table.errors[group, column]))
-                for known, group in zip(self._medians, self._groups, strict=True)
-            ]
+            if not own.trained.is_input and not np.isnan(table.errors[:, column]).any():
+                self._live = [n for n in self._live if not is_within(table.columns[n].trained.module, own.module)]
+            self._live.append(column)
             self.last_error = middle(table.errors[self._untouched(), column])
 
     def _untouched(self) -> Flags:
         """The tokens that no other choice of experts has reached."""
         return self._table.from_earlier_tokens(self.is_flipped.astype(float)) == 0
 
-    def _inherited(self) -> Floats:
-        earlier = th.FROM_EARLIER_TOKENS * self._table.from_earlier_tokens(self._so_far)
-        return np.maximum(np.maximum(self._so_far, earlier), np.where(self._table.is_decoded, *self._medians))
+    def _grouped(self) -> list[_Group]:
+        """Tokens that one fault may strike together: all decoded ones, those near one position, and one sequence's."""
+        table, groups, is_untouched = self._table, [], self._untouched()
+        for kind in (table.is_decoded & is_untouched, ~table.is_decoded & is_untouched):
+            rows = np.flatnonzero(kind)
+            in_order = rows[np.argsort(table.generation.tokens["index"][rows], kind="stable")]
+            groups += [rows, *np.array_split(in_order, min(_STRETCHES, len(rows) // th.MANY_TOKENS) or 1)]
+            groups += [span.start + np.flatnonzero(kind[span]) for span in table.spans]
+        return [_Group(rows, _medians(table.errors[rows])) for rows in groups if len(rows) >= th.MANY_TOKENS]
 
-    def _judge(self, column: int, rounding: float) -> Excess | None:
+    def _inherited(self) -> Floats:
+        errors = self._errors[:, self._live]
+        own, usual = errors.max(1, initial=0), np.zeros(len(errors))
+        for kind in (self._table.is_decoded, ~self._table.is_decoded):
+            usual[kind] = middle(own[kind])
+        return np.maximum(np.maximum(own, usual), th.FROM_EARLIER_TOKENS * self._table.from_earlier_tokens(own))
+
+    def _cancellation(self, column: int) -> Floats:
+        """Late layers take a massive activation out again, and leave its rounding behind."""
+        table, now = self._table, np.maximum(self._table.outliers(column), 1)
+        earlier = [
+            n for n in self._live[-_SUMMANDS:] if table.columns[n].trained.width == table.columns[column].trained.width
+        ]
+        largest = np.max([np.ones(len(now)), *map(table.outliers, earlier)], 0)
+        return np.where(largest > th.MASSIVE, np.maximum(largest / now, 1), 1)
+
+    def _judge(self, column: int, growth: float) -> Excess | None:
         errors, inherited = np.where(self.is_flipped, np.nan, self._table.errors[:, column]), self._inherited()
-        allowed = np.maximum(th.TOKEN_MARGIN * np.maximum(inherited, rounding), self._tolerance)
-        ratios = np.nan_to_num(errors / allowed, posinf=math.inf)
-        ratio, tokens = float(ratios.max()), ratios > min(1, th.TOKEN_SUSPECT * ratios.max())
-        self.allowed[column] = middle(allowed)
-        for group, known in zip(self._groups, self._medians, strict=True):
-            group = group & self._untouched() & ~np.isnan(errors)
-            if group.sum() >= th.MANY_TOKENS:
-                limit = max(th.TOKENS_MARGIN * max(known, rounding), self._tolerance)
-                self.allowed[column] = min(self.allowed[column], limit)
-                if (together := middle(errors[group]) / limit) > min(1, ratio):
-                    ratio, tokens = (
-                        max(ratio, together),
-                        (ratios > 1) | (group & (errors > min(1, together) * limit * 0.99)),
-                    )
+        likely = np.maximum(inherited, self.rounding * growth) * self._cancellation(column)
+        allowed = np.maximum(th.TOKEN_MARGIN * likely, self._tolerance)
+        ratios, limits = np.nan_to_num(errors / allowed, posinf=math.inf), []
+        # Among thousands of healthy tokens a few stand out, so a few alone need a larger error.
+        several = np.sort(ratios)[-min(len(ratios), th.SEVERAL_TOKENS + len(ratios) // 200)]
+        ratio = float(max(several, ratios.max() / th.LONE_TOKEN))
+        for rows, medians in self._groups:
+            limit = th.TOKENS_MARGIN * max(medians[self._live].max(initial=0), self.rounding * growth)
+            limits.append(limit := max(limit, self._tolerance))
+            together = np.minimum(np.nan_to_num(errors[rows]), medians[column]) / limit
+            ratios[rows], ratio = np.maximum(ratios[rows], together), max(ratio, float(together.max()))
+        self.allowed[column] = min(middle(allowed), max(limits, default=math.inf))
         if ratio <= th.TOKEN_SUSPECT:
             return None
+        tokens = ratios > (1 if ratio > 1 else th.TOKEN_SUSPECT)
         return Excess(column, tokens, middle(errors[tokens]), middle(inherited[tokens]), ratio)
 
     def _is_other_form(self, excess: Excess) -> bool:
@@ -148,3 +179,10 @@ class Scan:
         inside = [n for n, own in enumerate(table.columns) if is_within(own.trained.module, owner_of(router))]
         errors = np.nan_to_num(table.errors[:, inside]).max(1, initial=0)
         return errors > th.TOKENS_MARGIN * np.maximum(self._inherited(), self.rounding)
+
+
+def _medians(errors: Floats) -> Floats:
+    """Of each column, or 0 where too few tokens have an error."""
+    counts = (~np.isnan(errors)).sum(0)
+    medians = np.take_along_axis(np.sort(errors, 0), (np.maximum(counts, 1)[None] - 1) // 2, 0)[0]
+    return np.where(counts >= th.MANY_TOKENS, medians, 0)

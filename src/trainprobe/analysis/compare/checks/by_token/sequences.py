@@ -84,9 +84,9 @@ class Sequence:
         fed = {int(own.tokens["index"][row]): key for key, (own, row) in self.places.items()}
         if not self.draws:
             return [key for key, (own, row) in self.places.items() if own.tokens["is_decoded"][row]]
-        keys = []
+        keys, is_fed = [], True
         for index, draw in sorted(self.draws.items()):
-            if fed.get(index + 1, draw["next"]) == draw["next"]:
+            if is_fed := fed[index + 1] == draw["next"] if index + 1 in fed else is_fed:
                 keys.append(int(draw["next"]))
         return keys
 

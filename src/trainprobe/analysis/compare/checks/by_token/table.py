@@ -191,6 +191,11 @@ class Table:
         errors = [self._errors(found[number], number) for number in order]
         return np.stack(errors, 1) if errors else np.zeros((len(self.gaps), 0))
 
+    def outliers(self, column: int) -> Floats:
+        """Each token's norm over the usual one."""
+        norms = np.linalg.norm(self.training.sketches[:, self.columns[column].number].astype(float), axis=1)
+        return np.nan_to_num(norms / (middle(norms) or np.inf), posinf=0)
+
     def from_earlier_tokens(self, values: Floats) -> Floats:
         """For each token, the largest value up to it in its sequence."""
         return np.concatenate([np.maximum.accumulate(values[span]) for span in self.spans])
