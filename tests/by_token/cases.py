@@ -139,7 +139,7 @@ FAULTS = {
         "positions-differ",
         "model.layers.0.self_attn",
     ),
-    "learnt positions": (lambda dtype: Job(gpt2(dtype), score=left_padded), "positions-differ", "transformer"),
+    "learnt positions, padded": (lambda dtype: Job(gpt2(dtype), score=left_padded), "positions-differ", "transformer"),
     "lost mask": (
         lambda dtype: Job(model_of(dtype=dtype), score=without_mask),
         "context-differs",

@@ -1,10 +1,15 @@
-"""Three steps of TRL's `GRPOTrainer` on a tiny model. Its arguments: a fault (`reference`, `decoding`), a seed."""
+"""Three steps of TRL's `GRPOTrainer` on a tiny model.
 
+Its arguments: a fault (`reference`, `decoding`) or `lora`, a seed, and settings as JSON.
+"""
+
+import json
 import sys
 import tempfile
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from trl import GRPOConfig, GRPOTrainer
@@ -55,13 +60,16 @@ with tempfile.TemporaryDirectory() as folder:
         learning_rate=1e-3,
         model_init_kwargs={"attn_implementation": "eager"},
         use_cpu=True,
-        bf16=False,
         report_to=[],
         save_strategy="no",
         disable_tqdm=True,
+        **{"bf16": False} | json.loads((sys.argv[3:] or ["{}"])[0]),
     )
     prompts = Dataset.from_dict({"prompt": [" ".join(WORDS[2 + number : 7 + number]) for number in range(16)]})
-    trainer = GRPOTrainer(f"{folder}/model", even_words, arguments, prompts, processing_class=tokenizer())
+    lora = LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False) if fault == "lora" else None
+    trainer = GRPOTrainer(
+        f"{folder}/model", even_words, arguments, prompts, processing_class=tokenizer(), peft_config=lora
+    )
     if fault == "reference":
         trainer.ref_model.model.layers[1].self_attn.scaling *= 1.1
     if fault == "decoding":

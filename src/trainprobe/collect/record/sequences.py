@@ -53,6 +53,7 @@ class Sequence:
     last_pass: int = -1
     is_traced: bool | None = None  # None until that is decided
     uses_cache: bool = False
+    cache: object = None  # stands for the one that its last pass was given
 
 
 @dataclasses.dataclass
@@ -65,6 +66,7 @@ class Segment:
     row: int  # of the batch
     start: int | None  # how many of its tokens came in earlier passes; None for some unknown number
     before: int = 0  # the tokens before it in its row: padding, or other sequences
+    is_start_sure: bool = False  # the cache itself has told it
 
 
 @dataclasses.dataclass
@@ -91,6 +93,7 @@ class Sequences:
         self._open: collections.deque[Sequence] = collections.deque(maxlen=_OPEN_SEQUENCES)
         self._last: list[Link] = []
         self._rows = self._passes = 0
+        self._cache: object = None
 
     def forget(self) -> None:
         self._open.clear()
@@ -101,12 +104,12 @@ class Sequences:
         states = itertools.accumulate(segment.tokens, following, initial=self._root)
         return Link(segment, Sequence(next(self._numbers), list(states)[1:]))
 
-    def link(self, segments: list[Segment], rows: int, *, may_be_joined: bool) -> list[Link]:
+    def link(self, segments: list[Segment], rows: int, cache: object, *, may_be_joined: bool) -> list[Link]:
         """For a pass without gradients. With `may_be_joined`, a segment may be the next tokens of several sequences.
 
         A segment whose earlier tokens were not seen is left out.
         """
-        self._passes += 1
+        self._passes, self._cache = self._passes + 1, cache
         found: list[tuple[Segment, Sequence | None, bool]] = []
         claimed: set[Sequence] = set()
         waiting = segments[::-1]
@@ -127,7 +130,7 @@ class Sequences:
             self._begun(own) if parent is None else self._extended(own, parent, doubt) for own, parent, doubt in found
         ]
         for link in links:
-            link.sequence.last_pass, link.sequence.sampled = self._passes, None
+            link.sequence.last_pass, link.sequence.sampled, link.sequence.cache = self._passes, None, cache
         self._last, self._rows = links, rows
         return links
 
@@ -168,7 +171,11 @@ class Sequences:
 
         # An engine keeps its requests in order, so of equally good ones the first is taken.
         known = dict.fromkeys([*(link.sequence for link in self._last), *self._open])
-        fits = {sequence: own for sequence in known if (own := fit(sequence))[0]}
+        cached = [sequence for sequence in known if self._cache and sequence.cache is self._cache]
+        last = max(cached, key=lambda sequence: sequence.last_pass, default=None)
+        if is_alone and last is not None and segment.is_start_sure and start and start < len(last.states):
+            return self._fork(last, start), False  # speculative decoding has taken tokens back
+        fits = {sequence: own for sequence in cached or known if (own := fit(sequence))[0]}
         if free := [sequence for sequence in fits if sequence not in claimed]:
             best = max(free, key=fits.__getitem__)
             rivals = {sequence.states[-1] for sequence, own in fits.items() if own[0] >= fits[best][0]}
@@ -182,8 +189,11 @@ class Sequences:
         longer = [sequence for sequence in self._open if length and len(sequence.states) >= length]
         if not longer or length is None:
             return None, False
-        self._open.append(fork := Sequence(next(self._numbers), longer[-1].states[:length]))
-        return fork, len({sequence.states[length - 1] for sequence in longer}) > 1
+        return self._fork(longer[-1], length), len({sequence.states[length - 1] for sequence in longer}) > 1
+
+    def _fork(self, sequence: Sequence, length: int) -> Sequence:
+        self._open.append(Sequence(next(self._numbers), sequence.states[:length]))
+        return self._open[-1]
 
 
 def _part(segment: Segment, part: slice) -> Segment:

@@ -59,6 +59,7 @@ class Cut:
     LARGE = "large"  # a pass of a job that does not generate
     FULL = "full"  # the trace of one step has reached its limit
     SAMPLE = "sample"  # only some of a large batch's sequences are traced
+    BEAMS = "beams"  # beam search reorders its cache unseen
     FAILED = "failed"
 
 
@@ -85,6 +86,7 @@ class Weight:
     size: int
     dtype: str
     digests: list[int]  # by `DIGESTED`. Those of a fused weight's parts add up to its own, modulo 2^32.
+    levels: float = 0.0  # the share of distinct values in a matrix's first rows, which quantising lowers
 
 
 @dataclasses.dataclass

@@ -27,8 +27,8 @@ def finding_at(
     while outer and not (outer in side.model.modules and side.model.modules[outer].file):
         outer = owner_of(outer)
     own, site = side.model.modules.get(module), side.model.modules.get(outer)
-    place = (site.file, site.line) if site and site.file else (None, None)
-    where = side.process.rank, side.header.step, table.path(module), own and own.op, *place
+    file, line = (site.file, site.line) if site and site.file else (None, None)
+    where = side.process.rank, side.header.step, table.path(module), own.op if own else None, file, line
     return Finding(severity, code, message, advice, *where, {"phase": Phase.FORWARD, **evidence})
 
 
@@ -73,7 +73,7 @@ def _weights_differ(table: Table, weights: WeightCheck, evidence: dict[str, Any]
     which = f"`{table.path(first)}`" + f" and {len(names) - 1} more" * (len(names) > 1)
     evidence |= {"phase": Phase.WEIGHT, "weights": [table.path(name) for name in names]}
     if not weights.differing:
-        message = f"generation has the trainer's weights rounded to 16 bits: {which}"
+        message = f"generation has the trainer's weights rounded to fewer bits: {which}"
         return finding_at(table, "error", "lower-precision", message, _SAME_PRECISION, owner_of(first), **evidence)
     message = f"generation does not have the trainer's weights: it has other values for {which}"
     if (step := _step_of_weights(table)) is not None:
@@ -103,6 +103,8 @@ def _cause(
     if dtypes.unit(dtype := _dtype_at(table.generation, ours)) > dtypes.unit(scan.dtype):
         message = f"{words} computes in {dtype} in generation, and in {scan.dtype} in training"
         return "lower-precision", message + f", and so {flips}" * isinstance(first, Flips), _SAME_PRECISION
+    if (stored := _stored_dtype(table.generation, ours)) and not _stored_dtype(table.training, module):
+        return "lower-precision", f"{words} has weights in {stored} in generation only", _SAME_PRECISION
     if isinstance(first, Excess) and math.isinf(first.error):
         message = f"{words} gives NaN or infinite values on one side only"
         return "non-finite", message, "Check its inputs for values that its dtype or kernel cannot take."
@@ -137,6 +139,12 @@ def _dtype_at(side: Side, module: str) -> str:
     return max(side.dtype_in(module), side.dtypes.get(owner_of(module), "float32"), key=dtypes.unit)
 
 
+def _stored_dtype(side: Side, module: str) -> str | None:
+    """That of a quantised weight in the module."""
+    inside = (own.dtype for name, own in side.model.weights.items() if is_within(owner_of(name), module))
+    return next((dtype for dtype in inside if "int" in dtype or dtype.startswith("float8")), None)
+
+
 def _settings(table: Table, module: str, ours: str) -> tuple[dict[str, Any], dict[str, Any]]:
     found = table.generation.model.modules.get(ours), table.training.model.modules.get(module)
     return (found[0].settings if found[0] else {}), (found[1].settings if found[1] else {})
@@ -150,10 +158,16 @@ def _dropout(table: Table, module: str, ours: str) -> float | None:
     return None
 
 
+def _meaning(setting: str) -> str:
+    return next((word for word in ("eps", "scal", "cap") if word in setting), setting)
+
+
 def _other_setting(table: Table, module: str, ours: str) -> str:
     generated, trained = _settings(table, module, ours)
+    by_meaning = {_meaning(name): value for name, value in generated.items()}
     for name, value in trained.items():
-        if type(value) is float and type(other := generated.get(name)) is float and other != value:
+        other = generated.get(name, by_meaning.get(_meaning(name)))
+        if type(value) is float and type(other) is float and not math.isclose(other, value, rel_tol=1e-6):
             return f"`{name}` {other:g} in generation, and {value:g} in training"
     return ""
 

@@ -34,13 +34,16 @@ def compare_tokens(runs: list[Run], options: Options) -> TokenComparison:
     result.doubts, result.remarks = judge_endings(zip(names, (run.ending for run in runs), strict=True), "record")
     result.doubts += [finding for name, run in zip(names, runs, strict=True) for finding in run.unhooked(name)]
     result.doubts += evidence.missing_passes(generating, training, pairing)
+    explained = len(result.doubts)
     result.doubts += evidence.missing_tokens(generating, training, pairing)
     scans = [_judge(table, result, options.tolerance) for table in tables]
     if tables and not result.faults:
-        result.doubts += evidence.unseen_logprobs(tables)
+        # It explains why tokens are missing, and is explained by missing passes.
+        result.doubts[explained:explained] = evidence.unseen_logprobs(tables)
         result.sharpness = _sharpness(tables, scans)
-    if not (tables or result.doubts):
-        message = "no decoded token could be told from those of the other sequences"
+    decoded = result.compared["trained"] - len(pairing.pairs)  # a sequence's last draw is not fed to the model
+    if not result.doubts and (not tables or result.compared["decoded"] < th.COMPARED_TOKENS * decoded):
+        message = "too few decoded tokens could be told from those of the other sequences in their batch"
         result.warn("nothing-comparable", message, "Generate different completions.", is_doubt=True)
     for findings in (result.faults, result.doubts, result.remarks):
         findings[:] = _distinct(findings)

@@ -35,6 +35,9 @@ def missing_passes(generating: list[Process], training: list[Process], pairing: 
         if Cut.FULL in cuts:
             message = f"a step of rank {process.rank} has more tokens than its trace can hold"
             yield _doubt("passes-unrecorded", message, "Record the job with a smaller batch.")
+        if Cut.BEAMS in cuts and process in generating:
+            message = "the job generates by beam search, whose sequences cannot be followed"
+            yield _doubt("nothing-comparable", message, "Record it with sampling or greedy decoding.")
         if Cut.STEPS in cuts and process in generating:
             message = "the generation went on after the recorded steps: without an optimizer, each pass is a step"
             yield _doubt("passes-unrecorded", message, "Record it with --steps all.", run, {"--steps": "all"})
@@ -56,6 +59,8 @@ def missing_tokens(generating: list[Process], training: list[Process], pairing: 
         [{own.trace.key for own in side} - {""} for side in (generating, training)],
     )
     is_sample = any(Cut.SAMPLE in process.trace.cuts for process in generating)
+    if any(Cut.BEAMS in process.trace.cuts for process in generating):
+        return
     if not pairing.generated:
         message = "no decoder-only language model generates tokens in the recorded steps"
         advice = (

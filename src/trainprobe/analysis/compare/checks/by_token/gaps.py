@@ -10,7 +10,7 @@ from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.by_token.causes import finding_at, token_evidence
 from trainprobe.analysis.compare.checks.by_token.rounding import Scan
 from trainprobe.analysis.compare.checks.by_token.table import Floats, Table, middle
-from trainprobe.findings import Finding
+from trainprobe.findings import Finding, Severity
 from trainprobe.store.run.token_trace import How
 
 _SAME_SAMPLING = "Use one temperature on both sides, and turn top-k, top-p and penalties off or apply them in training."
@@ -39,7 +39,7 @@ def judge_gaps(table: Table, scan: Scan) -> Finding | None:
 
     def differs(message: str, *, is_fault: bool = True) -> Finding:
         message += f"; the log-probabilities differ by {evidence['gap']:.2g} on average"
-        severity = "error" if is_fault else "warning"
+        severity: Severity = "error" if is_fault else "warning"
         return finding_at(table, severity, "sampling-differs", message, _SAME_SAMPLING, "", **evidence)
 
     is_tempered = abs(ours - 1) > th.OTHER_TEMPERATURE

@@ -89,7 +89,7 @@ class Scan:
 
     def _untouched(self) -> Flags:
         """The tokens that no other choice of experts has reached."""
-        return self._table.from_earlier_tokens(self.is_flipped.astype(float)) == 0
+        return ~self._table.from_earlier_tokens(self.is_flipped.astype(float)).astype(bool)
 
     def _grouped(self) -> list[_Group]:
         """Tokens that one fault may strike together: all decoded ones, those near one position, and one sequence's."""
@@ -106,7 +106,8 @@ class Scan:
         own, usual = errors.max(1, initial=0), np.zeros(len(errors))
         for kind in (self._table.is_decoded, ~self._table.is_decoded):
             usual[kind] = middle(own[kind])
-        return np.maximum(np.maximum(own, usual), th.FROM_EARLIER_TOKENS * self._table.from_earlier_tokens(own))
+        largest: Floats = np.max([own, usual, th.FROM_EARLIER_TOKENS * self._table.from_earlier_tokens(own)], 0)
+        return largest
 
     def _cancellation(self, column: int) -> Floats:
         """Late layers take a massive activation out again, and leave its rounding behind."""
@@ -178,7 +179,7 @@ class Scan:
         table = self._table
         inside = [n for n, own in enumerate(table.columns) if is_within(own.trained.module, owner_of(router))]
         errors = np.nan_to_num(table.errors[:, inside]).max(1, initial=0)
-        return errors > th.TOKENS_MARGIN * np.maximum(self._inherited(), self.rounding)
+        return np.asarray(errors > th.TOKENS_MARGIN * np.maximum(self._inherited(), self.rounding))
 
 
 def _medians(errors: Floats) -> Floats:

@@ -99,6 +99,10 @@ class Sequence:
         return not self.is_generated and self.process.code_of(self.header) in trained.get(self.model.identity, ())
 
     @property
+    def is_unsure(self) -> bool:
+        return any(own.tokens["is_unsure"][row] for own, row in self.places.values())
+
+    @property
     def is_sampler_unseen(self) -> bool:
         return not self.draws or sum(draw["how"] == How.UNSEEN for draw in self.draws.values()) > len(self.draws) / 2
 
@@ -154,7 +158,7 @@ def pair_sequences(generating: list[Process], training: list[Process]) -> Pairin
         if best is not None:
             pairing.pairs.append(best)
             used.add(best.trained)
-        if longest is None or not (is_cut_off or longest.shared == len(generated.drawn)):
+        if not (is_cut_off or generated.is_unsure):
             pairing.departing += list(_departures(generated, longest, holders, all_drawn))[:1]
     pairing.pairs = _without_coincidences(pairing.pairs)
     return pairing

@@ -194,7 +194,7 @@ class Table:
     def outliers(self, column: int) -> Floats:
         """Each token's norm over the usual one."""
         norms = np.linalg.norm(self.training.sketches[:, self.columns[column].number].astype(float), axis=1)
-        return np.nan_to_num(norms / (middle(norms) or np.inf), posinf=0)
+        return np.asarray(np.nan_to_num(norms / (middle(norms) or np.inf), posinf=0))
 
     def from_earlier_tokens(self, values: Floats) -> Floats:
         """For each token, the largest value up to it in its sequence."""

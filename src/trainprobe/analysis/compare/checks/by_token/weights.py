@@ -7,8 +7,8 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterable
 
+from trainprobe.analysis.compare import thresholds as th
 from trainprobe.common.module_paths import owner_of
-from trainprobe.numerics import dtypes
 from trainprobe.store.run.token_trace import DIGESTED, Model, Weight
 
 Weights = dict[str, Weight]
@@ -34,7 +34,7 @@ def check_weights(generation: Model, training: Model, generated_name: Callable[[
         if other is not None and other.size == weight.size and _are_comparable([other, weight]):
             agreed += [ours.pop(generated_name(name)), theirs.pop(name)]
             if not _agree([other], [weight]):
-                is_rounded = other.digests[0] in weight.digests[1:]
+                is_rounded = other.digests[0] in weight.digests[1:] or _is_quantised([other], [weight])
                 (check.rounded if is_rounded else check.differing).append(name)
     _take_out_fused(ours, theirs, agreed)
     _take_out_fused(theirs, ours, agreed)
@@ -45,6 +45,9 @@ def check_weights(generation: Model, training: Model, generated_name: Callable[[
     if _size(_distinct(ours)) != _size(_distinct(theirs)) or not _are_comparable(rest):
         check.unpaired = list(theirs)
     elif rest and not _agree(_distinct(ours), _distinct(theirs)):
+        if not check.differing and _is_quantised(list(ours.values()), list(theirs.values())):
+            check.rounded += theirs
+            return check
         check.differing = [name for name in training.weights if name in theirs or name in check.differing]
     return check
 
@@ -73,19 +76,25 @@ def _take_out_fused(wholes: Weights, parts: Weights, agreed: list[Weight]) -> No
                 break
 
 
+def _is_quantised(ours: list[Weight], theirs: list[Weight]) -> bool:
+    """Weights that are only older have as many distinct values, unless they are still zero."""
+    levels = [sum(own.levels * own.size for own in side) / max(_size(side), 1) for side in (ours, theirs)]
+    return 0 < levels[0] < th.QUANTISED * levels[1]
+
+
 def _size(weights: Iterable[Weight]) -> int:
     return sum(weight.size for weight in weights)
 
 
 def _are_comparable(weights: list[Weight]) -> bool:
-    """A bfloat16 copy and a float16 copy of one weight have both been rounded, each in its own way."""
+    """A bfloat16 copy and a float16 copy of one weight have both been rounded, so they may differ and be right."""
     names = {weight.dtype for weight in weights}
     return names <= {"float64", *DIGESTED} and not names >= {"bfloat16", "float16"}
 
 
 def _agree(ours: list[Weight], theirs: list[Weight]) -> bool:
-    """As the coarsest dtype among them rounds them."""
-    coarsest = max((weight.dtype for weight in (*ours, *theirs)), key=dtypes.unit)
-    place = DIGESTED.index(coarsest) if coarsest in DIGESTED else 0
-    difference = sum(own.digests[place] for own in ours) - sum(own.digests[place] for own in theirs)
-    return _size(ours) == _size(theirs) and difference % 2**32 == 0
+    """As a 16-bit dtype among them rounds them, if there is one."""
+    names = {weight.dtype for weight in (*ours, *theirs)}
+    places = [place for place, dtype in enumerate(DIGESTED) if place and dtype in names] or [0]
+    gaps = (sum(own.digests[place] for own in ours) - sum(own.digests[place] for own in theirs) for place in places)
+    return _size(ours) == _size(theirs) and any(gap % 2**32 == 0 for gap in gaps)

@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import itertools
 import re
+import weakref
 from collections.abc import Collection
 from typing import Any
 
@@ -39,6 +40,7 @@ class Batch:
     logit_places: Tensor | None  # the tokens for which logits are wanted
     cached: int | None  # the tokens that each row has in a cache, if that is told
     has_cache: bool
+    cache: object  # a weak reference, which is the same object for the same cache
 
     @classmethod
     def of(cls, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch | None:
@@ -69,7 +71,8 @@ class Batch:
         caches = [cache for cache in named(_CACHE) if cache is not False]
         lengths = [cache.get_seq_length() for cache in caches if hasattr(cache, "get_seq_length")]
         cached = next((own for own in [*lengths, *named(_OFFSET)] if type(own) is int), None)
-        return cls(tokens, mask, positions, integers(_BOUNDS), integers(_LOGIT_PLACES), cached, bool(caches))
+        cache = weakref.ref(caches[0]) if caches and hasattr(caches[0], "__weakref__") else None
+        return cls(tokens, mask, positions, integers(_BOUNDS), integers(_LOGIT_PLACES), cached, bool(caches), cache)
 
     def copy(self) -> Batch:
         return dataclasses.replace(self, **{k: v.clone() for k, v in vars(self).items() if isinstance(v, Tensor)})
@@ -113,7 +116,7 @@ class Batch:
                 else:
                     start = self.cached if self.cached is not None else None if width == 1 else 0
                 places, own = [row * width + n for n in run], [tokens[n] for n in run]
-                found.append(Segment(places, own, positions, row, start, run[0]))
+                found.append(Segment(places, own, positions, row, start, run[0], start == self.cached))
         return found
 
 

@@ -21,7 +21,7 @@ _LOG_PROBABILITIES = re.compile(r"log_?p(rob)?s?$")
 _DIVIDES = frozenset({"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"})
 _MULTIPLIES = frozenset({"mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__"})
 _NORMALISES = frozenset({"softmax", "log_softmax", "logsumexp", "cross_entropy"})
-WATCHED = _DIVIDES | _MULTIPLIES | _NORMALISES | {"multinomial", "argmax"}
+WATCHED = _DIVIDES | _MULTIPLIES | _NORMALISES | {"multinomial", "argmax", "topk", "gather", "take_along_dim"}
 _PADDED_VOCABULARY = 0.1  # the share by which a head and an embedding may differ in size
 _FITTED = 8  # the most likely tokens, from which a sampler's temperature is found
 
@@ -102,9 +102,22 @@ class Sampling:
         self._probabilities: Tensor | None = None
         self._unnamed: dict[Sequence, tuple[Tensor, int]] = {}  # drawn from sorted probabilities
         self._taken = 0  # by a sampler that takes a few rows at a time
-        self._has_drawn = False
+        self._has_drawn = self.is_beam_search = False
+        self._sorted: tuple[Tensor, Tensor, int] | None = None  # a draw's result, its probabilities and its first row
+
+    def undrawn(self) -> list[Sequence]:
+        """The traced sequences whose next token is not known."""
+        self._probabilities = self._sorted = None
+        return [sequence for sequence in self._rows if sequence.sampled is None]
 
     def call_ended(self, name: str, args: tuple[Any, ...], result: Any) -> None:
+        if self._sorted is not None and any(value is self._sorted[0] for value in args[1:]) and is_integer(result):
+            drawn, weights, first = self._sorted
+            self._named(first, result.reshape(-1).tolist(), drawn.reshape(-1).tolist(), weights)
+        if name == "topk" and args and is_values(args[0]) and args[0].dim() == 2:  # over all beams of a sequence
+            self.is_beam_search |= (
+                args[0].numel() == len(self._sequences) * self._raw.shape[1] > len(args[0]) * self._raw.shape[1]
+            )
         if not (args and is_values(given := args[0]) and given.dim() and type(result) is Tensor):
             return
         count, is_whole = given.numel() // given.shape[-1], given.shape[-1] == self._raw.shape[1]
@@ -117,22 +130,27 @@ class Sampling:
                 return
             self._has_drawn |= name == "multinomial"
             weights = given.detach().reshape(count, -1) if name == "multinomial" else self._probabilities
-            self._drew(result.reshape(-1).tolist(), weights if weights is not None and len(weights) == count else None)
+            self._drew(result, weights if weights is not None and len(weights) == count else None)
 
-    def _drew(self, indices: list[int], weights: Tensor | None) -> None:
+    def _drew(self, drawn: Tensor, weights: Tensor | None) -> None:
+        indices = drawn.reshape(-1).tolist()
         first = self._taken if self._taken + len(indices) <= len(self._sequences) else 0
         self._taken = first + len(indices)
-        is_sorted = weights is not None and (
-            weights.shape[1] != self._raw.shape[1] or bool((weights[:, 1:] <= weights[:, :-1]).all())
-        )
+        is_whole = weights is None or weights.shape[1] == self._raw.shape[1]
+        if weights is None or (is_whole and not (weights[:, 1:] <= weights[:, :-1]).all()):
+            self._named(first, indices, indices, weights)
+            return
+        self._sorted = drawn, weights, first  # the script will look the tokens up in the order of its sorting
         for row, (sequence, index) in enumerate(zip(self._sequences[first:], indices, strict=False)):
-            if sequence is None:
-                continue
-            sequence.sampled = None if is_sorted else index
-            if sequence in self._rows and weights is not None and is_sorted:
+            if sequence is not None and sequence in self._rows:
                 self._unnamed[sequence] = weights[row].clone(), index
-            elif sequence in self._rows:
-                self._note(sequence, index, None if weights is None else weights[row], index)
+
+    def _named(self, first: int, tokens: list[int], indices: list[int], weights: Tensor | None) -> None:
+        for row, (sequence, token, index) in enumerate(zip(self._sequences[first:], tokens, indices, strict=False)):
+            if sequence is not None:
+                sequence.sampled = token
+            if sequence is not None and sequence in self._rows:
+                self._note(sequence, token, None if weights is None else weights[row], index)
 
     def continued(self, link: Link) -> None:
         """Where the draw did not name its token, the next pass does."""

@@ -15,6 +15,7 @@ from trainprobe.collect.backends.pytorch.record.tensor_registry import PLAIN_TEN
 from trainprobe.collect.module_tree import joined
 from trainprobe.store.run.token_trace import DIGESTED, Model, ModuleFacts, Weight
 
+_ROWS, _COLUMNS = 16, 256
 _TILE = 1 << 18  # elements, on the host; 64 times as many on an accelerator
 
 
@@ -51,10 +52,21 @@ def describe_model(root: Module, identity: int, prefix: str) -> Model:
             is_plain = type(weight) in PLAIN_TENSORS and readable(weight) and weight.numel() > 0
             model.weights[joined(path, name)] = Weight(weight.numel() * is_plain, dtype_name(weight.dtype), [])
             if is_plain and not weight.is_complex():
-                pending[joined(path, name)] = digests_of(weight)
+                pending[joined(path, name)] = torch.cat([digests_of(weight), _levels_of(weight)])
     for name, digests in pending.items():  # an accelerator is waited for only now
-        model.weights[name].digests = [digest % 2**32 for digest in digests.tolist()]
+        *sums, changes, pairs = digests.tolist()
+        model.weights[name].digests = [digest % 2**32 for digest in sums]
+        model.weights[name].levels = round(changes / max(pairs, 1), 3)
     return model
+
+
+def _levels_of(weight: Tensor) -> Tensor:
+    """In a matrix's first rows, once sorted: how many neighbours differ, and how many there are."""
+    if weight.dim() < 2:
+        return torch.zeros(2, dtype=torch.int32, device=weight.device)
+    rows = weight.detach()[(0,) * (weight.dim() - 2)][:_ROWS, :_COLUMNS].bfloat16().float().sort().values
+    changes = (rows[:, 1:] != rows[:, :-1]).sum(dtype=torch.int32)
+    return torch.stack([changes, torch.full_like(changes, rows[:, 1:].numel())])
 
 
 def digests_of(weight: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from trainprobe.collect.backends.pytorch.record.by_token.models import Outline, 
 from trainprobe.collect.backends.pytorch.record.by_token.passes import TracedPass, is_values
 from trainprobe.collect.events import Job
 from trainprobe.collect.hooks import Run
-from trainprobe.collect.record.sequences import Link, Sequences, key_of, secret_key
+from trainprobe.collect.record.sequences import Link, Sequence, Sequences, key_of, secret_key
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.token_trace import Cut, Header, Trace, write_part
 
@@ -44,7 +44,8 @@ class _ModelState:
     identity: int
     sequences: Sequences
     unread: Batch | None = None  # the last pass without gradients, if nothing spoke for its being a generation's first
-    sampling: heads.Sampling | None = None
+    sampling: heads.Sampling | None = None  # from the last pass's logits
+    undrawn: dict[Sequence, heads.Sampling] = dataclasses.field(default_factory=dict)  # from earlier ones too
     generates: bool = False
     described: tuple[int, bool, int] | None = None  # the root, the kind of pass and the step of `description`
     description: int = -1
@@ -222,7 +223,12 @@ class TokenTracer:
 
     def _link(self, state: _ModelState, batch: Batch, outline: Outline, traces_all: bool) -> list[Link]:
         """For a pass without gradients: a generation's, a scoring of generated tokens, or an evaluation."""
-        unread, sampling, state.unread, state.sampling = state.unread, state.sampling, None, None
+        if (last := state.sampling) is not None and last.is_beam_search:
+            self._part.cuts[Cut.BEAMS] = ""
+            state.sequences.forget()
+        elif last is not None:
+            state.undrawn |= dict.fromkeys(last.undrawn(), last)
+        unread, state.unread, state.sampling = state.unread, None, None
         is_likely = batch.has_cache or state.generates or batch.tokens.shape[1] == 1
         is_longer = unread is not None and batch.tokens.shape == (len(unread.tokens), unread.tokens.shape[1] + 1)
         if not (is_likely or is_longer or traces_all or self._drawn):
@@ -232,12 +238,12 @@ class TokenTracer:
         for own in filter(None, (unread, batch)):
             self._padding |= own.padding()
             segments = own.segments((), may_continue=True)
-            links = state.sequences.link(segments, len(own.tokens), may_be_joined=own.may_be_joined)
+            links = state.sequences.link(segments, len(own.tokens), own.cache, may_be_joined=own.may_be_joined)
         for link in (link for link in links if link.is_decoded):
             state.generates = True
             if link.sequence.is_traced:
                 self._prompts.add(key_of(link.sequence.states[link.first - 1]))
-            if sampling is not None:
+            if (sampling := state.undrawn.pop(link.sequence, None)) is not None:
                 sampling.continued(link)
         undecided = [link for link in links if link.sequence.is_traced is None]
         for link in undecided:
@@ -300,6 +306,8 @@ class TokenTracer:
             if self._job.is_training:
                 self._cells = self._promised = self._sequences = 0
                 self._outlines.clear()
+                for state in self._states.values():
+                    state.undrawn.clear()
             elif is_last and any(state.sampling is not None for state in self._states.values()):
                 self._part.cuts[Cut.STEPS] = ""
             if self._job.is_training or is_last or len(self._part.passes) >= _PASSES_IN_A_FILE:
