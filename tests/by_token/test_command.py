@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import trainprobe
-from tests.by_token import cases, engine, jobs
-from tests.runs import ROOT, calls, cli, codes, fit, mlp, run_command
+from tests.by_token import cases, engine, jobs, variations
+from tests.runs import ROOT, calls, cli, codes, fit, marker, mlp, run_command
+from trainprobe.collect.backends.pytorch.record.by_token import tracer
 
 STACKS = ROOT / "build/stacks/bin/python"
 WITH_TESTS = {"PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])}
@@ -21,9 +22,9 @@ CONTINUOUS = {
 }
 
 
-def two_runs(record, change=lambda own: own, **options):
+def two_runs(record, change=lambda own: own):
     model = jobs.model_of(dtype=torch.bfloat16, layers=2)
-    served = record(engine.serve, change(engine.Engine(model)), jobs.prompts_of(0), **{"steps": "all"} | options)
+    served = record(engine.serve, change(engine.Engine(model)), jobs.prompts_of(0))
     rollouts = record.result
     return served, record(jobs.Job(model, lambda *_: rollouts, jobs.packed))
 
@@ -70,14 +71,45 @@ def test_two_runs_need_one_key(record, monkeypatch):
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize(
-    ("options", "code", "remedy"),
-    [({"budget": 1000}, "passes-unrecorded", "--budget"), ({"level": "module"}, "logprobs-unseen", "--level api")],
-)
-def test_a_partial_recording_is_no_match(record, options, code, remedy):
-    job = jobs.Job(jobs.model_of(), lambda model, prompts: jobs.generate(model, prompts, 12))
-    result = trainprobe.compare(record(job, **options), by_token=True)
-    assert (result.verdict, result.findings[0].code) == ("inconclusive", code) and remedy in result.findings[0].advice
+def test_a_partial_recording_is_no_match(record, monkeypatch):
+    result = trainprobe.compare(record(jobs.Job(jobs.model_of()), level="module"), by_token=True)
+    assert (result.verdict, result.findings[0].advice) == ("inconclusive", "Record it with --level api.")
+    monkeypatch.setattr(tracer, "_FURTHER_PASSES", 3)
+    result = trainprobe.compare(*two_runs(record), by_token=True)
+    assert (result.verdict, result.findings[0].advice) == ("inconclusive", "Record it with --steps all.")
+
+
+@pytest.mark.acceptance
+def test_tokens_are_traced_beyond_the_budget_for_calls(record):
+    run = record(variations.FAULTS["late softmax"][0](torch.float32), budget=100)
+    assert marker(run)["unrecorded"]["passes"] == 6
+    assert trainprobe.compare(run, by_token=True).findings[0].evidence["tokens"] == 20
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("generate", [jobs.generate, jobs.continuous])
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_a_script_that_generates_before_it_has_an_optimizer(record, generate, has_gradients):
+    def script():
+        model = jobs.model_of()
+        sequences = generate(model.eval(), jobs.prompts_of(0), temperature=0.7)
+        with torch.set_grad_enabled(has_gradients):
+            loss = jobs.loss_of(*jobs.packed(model, sequences), 0.7)
+        return has_gradients and loss.backward()
+
+    result = trainprobe.compare(record(script), by_token=True)
+    assert (result.verdict, result.compared["trained"]) == ("match", result.compared["drawn"]), result.findings
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+@pytest.mark.acceptance
+def test_a_compiled_trainer_is_no_match(record):
+    def score(model, sequences):
+        return jobs.right_padded(torch.compile(model, backend="eager"), sequences)
+
+    job = jobs.Job(jobs.model_of(dtype=torch.bfloat16), score=score, engine=cases.eager)
+    result = trainprobe.compare(record(job), by_token=True)
+    assert (result.verdict, codes(result)) == ("inconclusive", ["nothing-comparable"]) and result.gap["mean"] < 0.02
 
 
 @pytest.mark.acceptance
@@ -88,7 +120,7 @@ def test_the_printed_commands_settle_it(tmp_path):
         assert run_command("record", "-o", run, *job, **WITH_TESTS).returncode == 0
     code, screen, _ = cli("compare", *runs, "--by-token")
     commands = [shlex.split(line.partition("trainprobe ")[2]) for line in screen.partition("  next ")[2].splitlines()]
-    assert code == 2 and len(commands) == 3
+    assert code == 2 and len(commands) == 2
     for words in commands:
         done = run_command(*words, **WITH_TESTS)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -115,7 +147,7 @@ def test_each_rank_is_compared(tmp_path, faulty):
         ("none", {}, []),
         ("reference", {"bf16": True, "steps_per_generation": 4}, []),  # a reference model is not the policy
         ("lora", {"bf16": True, "temperature": 0.7, "steps_per_generation": 4}, []),
-        ("none", {"bf16": True, **CONTINUOUS}, []),
+        ("none", CONTINUOUS, []),
         ("decoding", {}, ["wrong-result"]),
         ("none", {"top_p": 0.9, "temperature": 0.7}, ["sampling-differs"]),
         ("none", {"generation_kwargs": {"temperature": 0.8}}, ["sampling-differs"]),

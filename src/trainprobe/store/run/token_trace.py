@@ -54,8 +54,8 @@ class How(enum.IntEnum):
 class Cut:
     """Why some passes were left out."""
 
-    STEPS = "steps"  # the generation went on after the chosen steps
-    BUDGET = "budget"  # or after the recorder's budget
+    STEPS = "steps"  # the generation went on long after the chosen steps
+    BUDGET = "budget"  # or, in compiled code, after the recorder's budget
     LARGE = "large"  # a pass of a job that does not generate
     FULL = "full"  # the trace of one step has reached its limit
     SAMPLE = "sample"  # only some of a large batch's sequences are traced

@@ -39,7 +39,7 @@ def missing_passes(generating: list[Process], training: list[Process], pairing: 
             message = "the job generates by beam search, whose sequences cannot be followed"
             yield _doubt("nothing-comparable", message, "Record it with sampling or greedy decoding.")
         if Cut.STEPS in cuts and process in generating:
-            message = "the generation went on after the recorded steps: without an optimizer, each pass is a step"
+            message = "the generation went on for longer than it is traced by default"
             yield _doubt("passes-unrecorded", message, "Record it with --steps all.", run, {"--steps": "all"})
         if Cut.BUDGET in cuts and process in generating:
             message = "the later tokens were not compared, since their passes exceed the recording's budget"

@@ -160,10 +160,12 @@ class Scan:
         counterpart = table.generation.choices.get((table.generated_name(key[0]), key[1]))
         if counterpart is None and len(table.generation.choices) == len(table.training.choices):
             counterpart = list(table.generation.choices.values())[list(table.training.choices).index(key)]
+        may_be_flipped = self._seems_flipped(key[0]) & ~(theirs["lead"] > near)
         if counterpart is None:
-            self.is_flipped |= self._seems_flipped(key[0]) & ~(theirs["lead"] > near)
+            self.is_flipped |= may_be_flipped
             return
         ours = counterpart[0]
+        self.is_flipped |= (ours["experts"] == 0) & may_be_flipped
         differs = (ours["experts"] != theirs["experts"]) & (ours["experts"] != 0) & (theirs["experts"] != 0)
         differs &= ~self.is_flipped
         leads = np.fmax(ours["lead"], theirs["lead"])

@@ -34,6 +34,7 @@ class RecordingHooks(Collector):
         self._session, self._emitter = session, session.emitter
         self._in_call = False  # what an operator does inside is its own affair
         self._compiled = CompiledCode(looks_inside=session.is_recording_job and not settings.precheck)
+        self._only_traces = False  # in a pass that is not recorded
         self._folder: Folder | None = None
         self._tokens: TokenTracer | None = None
         if session.is_recording_job and not (settings.precheck or settings.is_paired):
@@ -44,7 +45,7 @@ class RecordingHooks(Collector):
 
     def end_step(self) -> None:
         if self._tokens is not None:
-            self._tokens.step_ended(self._folder, is_last=not self._settings.wants_step(self._session.step + 1))
+            self._tokens.step_ended(self._folder, is_next_chosen=self._settings.wants_step(self._session.step + 1))
 
     def flush(self, failed: bool) -> None:
         if self._tokens is not None:
@@ -62,7 +63,9 @@ class RecordingHooks(Collector):
     @property
     def sees_modules(self) -> bool:
         """A step may begin inside a custom function, so those are watched while passes are counted."""
-        return self._session.recorder is not None or (self._session.counts_passes and self._session.is_recording_job)
+        session = self._session
+        is_counting = session.counts_passes and session.is_recording_job
+        return session.recorder is not None or is_counting or self._follows_generation
 
     @property
     def sees_operators(self) -> bool:
@@ -92,7 +95,7 @@ class RecordingHooks(Collector):
     def _recorder(self) -> Recorder | None:
         """The one that this call belongs to."""
         recorder, emitter = self._session.recorder, self._emitter
-        if recorder is None or emitter.suspended or emitter.in_optimizer or self._in_call:
+        if recorder is None or emitter.suspended or emitter.in_optimizer or self._in_call or self._only_traces:
             return None
         if emitter.is_on_training_thread():
             return recorder
@@ -103,31 +106,47 @@ class RecordingHooks(Collector):
         self._recorder()
 
     def around_missed_module(self, call: Call, run: Run) -> Any:
-        session, module = self._session, call.args[0]
+        session = self._session
         is_chosen = session.recorder is not None or (session.thread is None and self._settings.wants_step(0))
-        if self._tokens is None or module is None or not is_chosen or not _has_values():
-            return run()
-        return self._tokens.around_module(module, call.args[1:], call.kwargs, run, sees_calls=None)
+        if is_chosen or self._follows_generation:
+            return self._traced(call.args[0], call.args[1:], call.kwargs, run, None)
+        return run()
 
-    def _admits(self, recorder: Recorder, call: ModuleCall) -> bool:
-        is_generating = self._tokens is not None and self._tokens.is_generating(call.module)
-        if recorder.guarded(recorder.passes.admits, call.module, call.args, call.kwargs, is_generating):
-            return True
-        if self._tokens is not None:
-            self._tokens.skipped(call.module)
-        return False
+    @property
+    def _follows_generation(self) -> bool:
+        return self._tokens is not None and self._tokens.goes_on and not self._session.is_training
+
+    def _traced(self, module: Any, args: Any, kwargs: Any, run: Run, sees_calls: bool | None) -> Any:
+        if self._tokens is None or module is None or internals.is_compiling() or not internals.can_observe():
+            return run()
+        return self._tokens.around_module(module, args, kwargs, run, sees_calls=sees_calls)
+
+    def _unrecorded_pass(self, recorder: Recorder, call: ModuleCall, run: Run) -> Any:
+        """A generation's tokens are traced to its end, which costs little beside recording its calls."""
+        if self._tokens is not None and self._tokens.has_generated and not call.is_sealed:
+            self._only_traces = True
+            try:
+                result = self._traced(call.module, call.args, call.kwargs, run, recorder.call_graph.sees_calls)
+            finally:
+                self._only_traces = False
+        else:
+            if self._tokens is not None:
+                self._tokens.skipped(call.module)
+            with self._emitter.suspension():
+                result = run()
+        recorder.guarded(recorder.passes.skipped, (call.args, call.kwargs), result)
+        return result
 
     def around_module(self, call: ModuleCall, run: Run) -> Any:
+        if self._only_traces or (self._session.recorder is None and self._follows_generation):
+            return self._traced(call.module, call.args, call.kwargs, run, None)
         if (recorder := self._recorder()) is None or not internals.can_observe():
             return run()
         module, args, kwargs = call.module, call.args, call.kwargs
         if module is None:
             scope = recorder.guarded(recorder.modules.enter_compiled, call.name, args, kwargs)
-        elif call.is_pass and not self._admits(recorder, call):
-            with self._emitter.suspension():
-                result = run()
-            recorder.guarded(recorder.passes.skipped, (args, kwargs), result)
-            return result
+        elif call.is_pass and not recorder.guarded(recorder.passes.admits, module, args, kwargs):
+            return self._unrecorded_pass(recorder, call, run)
         elif call.is_outermost and not (call.is_pass or recorder.guarded(_takes_results, recorder.call_graph, args)):
             return run()  # a data transform
         else:
@@ -136,9 +155,8 @@ class RecordingHooks(Collector):
                 recorder.guarded(recorder.backward.will_reduce, model)
         if call.is_compiled:
             run = functools.partial(self._compiled.run, recorder, lambda: self._emitter.in_optimizer, module, run)
-        if self._tokens is not None and module is not None and not recorder.call_graph.backward_depth:
-            sees_calls = recorder.call_graph.sees_calls
-            run = functools.partial(self._tokens.around_module, module, args, kwargs, run, sees_calls=sees_calls)
+        if self._tokens is not None and not recorder.call_graph.backward_depth:
+            run = functools.partial(self._traced, module, args, kwargs, run, recorder.call_graph.sees_calls)
         result = None
         try:
             result = run()
@@ -158,6 +176,8 @@ class RecordingHooks(Collector):
     def around_operator(self, call: Call, run: Run) -> Any:
         if (recorder := self._session.recorder) is None or self._in_call:
             return run()
+        if self._only_traces and self._tokens is not None:
+            return self._tokens.around_operator(call.function, call.args, call.kwargs, run)
         try:
             operator = describe(call.function)
         except Exception:  # an object of another library's that cannot be described goes unseen
@@ -304,10 +324,6 @@ class RecordingHooks(Collector):
         else:
             recorder.guarded(recorder.updates.unscaled, given)
         return result
-
-
-def _has_values() -> bool:
-    return not internals.is_compiling() and internals.can_observe()
 
 
 def _takes_results(call_graph: CallGraph, args: tuple[Any, ...]) -> bool:

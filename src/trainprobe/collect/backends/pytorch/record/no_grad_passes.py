@@ -42,8 +42,7 @@ class NoGradPasses:
         self._open_since: int | None = None
         self._spent = self._recorded = self._skipped = self._cut = 0
 
-    def admits(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any], is_generating: bool) -> bool:
-        """`is_generating` says that the model is known to be, whatever the inputs were computed from."""
+    def admits(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         call_graph = self._call_graph
         self._close()
         inputs = [tensor for _, tensor in tensors_in([args, kwargs])]
@@ -57,8 +56,6 @@ class NoGradPasses:
         follows_unrecorded = any(map(call_graph.is_unrecorded, inputs))
         if any(key == id(model) for key, _ in sources) or (follows_unrecorded and self._last_skipped == id(model)):
             self._generating |= {caller, *sources}
-        if is_generating:
-            self._generating.add(caller)
         self._look_for_tokens(caller, inputs)
         self._counts[caller] += 1
         is_evaluation = caller not in self._generating and call_graph.names.is_trained(model)

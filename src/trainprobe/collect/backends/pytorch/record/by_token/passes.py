@@ -85,7 +85,7 @@ class TracedPass:
         integers = [value for value in (*args, *kwargs.values()) if is_integer(value)]
         if integers and next(module.parameters(), None) is None and _ROTARY.search(type(module).__name__):
             self._told(integers[0])  # its tables differ with the padding, and to no effect
-        elif len(self._open) > 1 and id(module) in self.outline.paths:
+        elif len(self._open) > 1 and self.outline.paths.get(id(module)):
             if values := [tensor for tensor in outputs if is_values(tensor) and tensor.dim() > 1]:
                 self.computed(values[0].dtype)
                 self._take(path, values[0], is_input=False)

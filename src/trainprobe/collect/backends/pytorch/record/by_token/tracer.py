@@ -37,6 +37,8 @@ _MOST_CELLS = 1 << 24
 _LEAST_SEQUENCES = 4
 _EXPECTED_TOKENS = 256  # of a completion
 _PASSES_IN_A_FILE = 256
+_FURTHER_PASSES = 2048  # of an engine, after the chosen steps
+_WARM_UP_PASSES = 16  # that it may run before it first decodes
 
 
 @dataclasses.dataclass
@@ -75,7 +77,9 @@ class TokenTracer:
         self._prompts: set[int] = set()
         self._padding: set[int] = set()
         self._cells = self._promised = self._sequences = 0  # in this step
-        self._is_sample = False
+        self._is_sample = self._has_seen_cache = False
+        self._further = 0  # the steps since the last chosen one
+        self.goes_on = False  # it wants the passes of steps that are not chosen
         self._is_on = True
 
     def _guarded(self, method: Callable[..., T], *args: Any) -> T | None:
@@ -92,7 +96,7 @@ class TokenTracer:
                 return None
 
     def around_module(self, module: Module, args: Any, kwargs: Any, run: Run, *, sees_calls: bool | None) -> Any:
-        """`sees_calls` says whether `around_operator` is called on this thread. It is None for one of the job's own."""
+        """`sees_calls` says whether `around_operator` is called on this thread. With None, nothing else looks at calls."""
         here = self._here
         if here.depth and here.traced is None:
             return run()
@@ -115,11 +119,11 @@ class TokenTracer:
             if is_outermost:
                 self._guarded(self._returned, traced, result)
         if is_outermost and sees_calls is None and self._is_on and here.state and not torch.is_grad_enabled():
-            here.mode = here.mode or FunctionMode(self._called_on_other_thread)
+            here.mode = here.mode or FunctionMode(self._operator_called)
             here.mode.place(True)
         return result
 
-    def _called_on_other_thread(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _operator_called(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.around_operator(function, args, kwargs, lambda: function(*args, **kwargs))
 
     @property
@@ -145,14 +149,14 @@ class TokenTracer:
             self._guarded(here.state.sampling.call_ended, name, args, result)
         return result
 
-    def is_generating(self, model: Module) -> bool:
-        outline = self._outlines.get(model)
-        state = self._states.get(outline.table) if outline else None
-        return state is not None and state.generates and state.sampling is not None
+    @property
+    def has_generated(self) -> bool:
+        return self._is_on and any(state.generates for state in self._states.values())
 
     def skipped(self, model: Module) -> None:
-        """The recorder has left out a pass without gradients."""
-        if self.is_generating(model):
+        """A pass without gradients goes unseen."""
+        outline = self._outlines.get(model)
+        if outline and outline.table in self._states and self._states[outline.table].generates:
             self._part.cuts[Cut.BUDGET] = ""
         self.let_go()
         if (outline := self._outlines.get(model)) and (state := self._states.get(outline.table)):
@@ -165,6 +169,8 @@ class TokenTracer:
         if not here.depth:
             self._guarded(self._finish_pass)
             here.scoring = here.state = here.traced = None
+            if here.mode is not None:
+                here.mode.place(False)
 
     def _finish_pass(self) -> None:
         traced, self._here.traced = self._here.traced, None
@@ -229,6 +235,7 @@ class TokenTracer:
         elif last is not None:
             state.undrawn |= dict.fromkeys(last.undrawn(), last)
         unread, state.unread, state.sampling = state.unread, None, None
+        self._has_seen_cache |= batch.has_cache
         is_likely = batch.has_cache or state.generates or batch.tokens.shape[1] == 1
         is_longer = unread is not None and batch.tokens.shape == (len(unread.tokens), unread.tokens.shape[1] + 1)
         if not (is_likely or is_longer or traces_all or self._drawn):
@@ -299,8 +306,8 @@ class TokenTracer:
             here.state.sampling = heads.Sampling(logits, lasts, self._part.draws)
         self._finish_pass()
 
-    def step_ended(self, folder: Folder | None, *, is_last: bool) -> None:
-        """In a job that does not train, each pass is a step, and many share a file."""
+    def step_ended(self, folder: Folder | None, *, is_next_chosen: bool) -> None:
+        """In a job that does not train, each pass is a step. Its generation is followed beyond the chosen ones."""
         self.let_go()
         with self._lock:
             if self._job.is_training:
@@ -308,9 +315,12 @@ class TokenTracer:
                 self._outlines.clear()
                 for state in self._states.values():
                     state.undrawn.clear()
-            elif is_last and any(state.sampling is not None for state in self._states.values()):
-                self._part.cuts[Cut.STEPS] = ""
-            if self._job.is_training or is_last or len(self._part.passes) >= _PASSES_IN_A_FILE:
+            self._further = 0 if is_next_chosen else self._further + 1
+            may_generate = self._has_seen_cache and self._further <= _WARM_UP_PASSES
+            self.goes_on = not self._job.is_training and (self.has_generated or may_generate)
+            if self.goes_on and self._further > _FURTHER_PASSES:
+                self.goes_on, self._part.cuts[Cut.STEPS] = False, ""
+            if not self.goes_on or len(self._part.passes) >= _PASSES_IN_A_FILE:
                 self.write(folder)
 
     def write(self, folder: Folder | None) -> None:
@@ -327,7 +337,8 @@ class TokenTracer:
                 held.clear()
 
     def close(self) -> None:
-        self._is_on = False
+        self._is_on = self.goes_on = False
+        self.let_go()
         self._states, self._here.scoring, self._here.state, self._here.traced = {}, None, None, None
 
 
