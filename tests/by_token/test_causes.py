@@ -5,10 +5,11 @@ import pytest
 import torch
 
 import trainprobe
-from tests.by_token import cases, jobs, variations
+from tests.by_token import cases, handwritten, jobs, variations
 from tests.runs import codes
 
-HEALTHY, FAULTS = cases.HEALTHY | variations.HEALTHY, cases.FAULTS | variations.FAULTS
+HEALTHY = cases.HEALTHY | variations.HEALTHY | handwritten.HEALTHY
+FAULTS = cases.FAULTS | variations.FAULTS | handwritten.FAULTS
 QUICK = {"continuous batching", "stale fused weight", "temperature", "router", "cache in 8 bits", "late softmax"}
 
 

@@ -82,7 +82,7 @@ def test_a_partial_recording_is_no_match(record, monkeypatch):
 @pytest.mark.acceptance
 def test_tokens_are_traced_beyond_the_budget_for_calls(record):
     run = record(variations.FAULTS["late softmax"][0](torch.float32), budget=100)
-    assert marker(run)["unrecorded"]["passes"] == 6
+    assert marker(run)["unrecorded"]["passes"] == 5
     assert trainprobe.compare(run, by_token=True).findings[0].evidence["tokens"] == 20
 
 

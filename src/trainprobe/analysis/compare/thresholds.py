@@ -241,6 +241,7 @@ BLIND = 0.7  # a comparison that allows this error in the median token shows not
 NEAR_TIE = 12  # times the error so far: a router's lead that rounding may undo
 SAME_VALUES = 0.3  # modules with different names are the same if a tenth of the tokens are this close
 LOST_ON_THE_WAY = 25  # an error that shrinks so much in an enclosing module was another form of the same values
+USUAL_DTYPE = 0.25  # the share of the modules
 QUANTISED = 0.93  # a weight with fewer distinct values than this share of the trainer's
 SAMPLER_GAP = 0.02  # the mean gap in log-probability from which a sampler's filters count
 OTHER_TEMPERATURE = 0.02

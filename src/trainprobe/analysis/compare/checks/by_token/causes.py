@@ -17,6 +17,7 @@ from trainprobe.numerics import dtypes
 from trainprobe.store.run.schema import Phase
 
 _SAME_PRECISION = "Generate in the trainer's dtype, or correct for the gap with importance sampling."
+_SAME_ROUTING = "Compare the two routers, or replay the generation's choices in training."
 
 
 def finding_at(
@@ -103,6 +104,9 @@ def _cause(
     if dtypes.unit(dtype := _dtype_at(table.generation, ours)) > dtypes.unit(scan.dtype):
         message = f"{words} computes in {dtype} in generation, and in {scan.dtype} in training"
         return "lower-precision", message + f", and so {flips}" * isinstance(first, Flips), _SAME_PRECISION
+    if dtypes.unit(dtype := _dtype_at(table.training, module)) > dtypes.unit(scan.dtype):
+        message = f"{words} computes in {dtype} in training, and in {scan.dtype} in generation"
+        return "lower-precision", message, "Remove the cast, or turn autocast off around this module."
     if (stored := _stored_dtype(table.generation, ours)) and not _stored_dtype(table.training, module):
         return "lower-precision", f"{words} has weights in {stored} in generation only", _SAME_PRECISION
     if isinstance(first, Excess) and math.isinf(first.error):
@@ -115,7 +119,11 @@ def _cause(
         return "setting-differs", f"{words} has {setting}", "Give the engine the trainer's configuration."
     if isinstance(first, Flips):
         message = f"{words} {flips}, and not between nearly equal scores"
-        return "routing-differs", message, "Compare the two routers, or replay the generation's choices in training."
+        return "routing-differs", message, _SAME_ROUTING
+    if (module, 0) in table.training.choices and not any(
+        owner_of(path) == module for path in table.training.model.modules
+    ):
+        return "routing-differs", f"{words} gives its experts other scores or weights", _SAME_ROUTING
     if positions := _other_positions(table, first):
         message = f"the model is given other positions for the same tokens: {positions}"
         return "positions-differ", message, "Count `position_ids` from each sequence's first token, on both sides."

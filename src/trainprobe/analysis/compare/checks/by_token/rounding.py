@@ -49,7 +49,7 @@ class Flips:
 class Scan:
     def __init__(self, table: Table, tolerance: float) -> None:
         self._table, self._tolerance, count = table, tolerance, len(table.errors)
-        self.dtype = table.training.dtype_in("")
+        self.dtype = table.dtype
         self.rounding = max(th.TOKEN_ROUNDINGS * dtypes.unit(self.dtype), th.LEAST_TOKEN_ERROR)
         self.first: Excess | Flips | None = None
         self.suspect: Excess | None = None
@@ -74,7 +74,7 @@ class Scan:
             if self.is_flipped.sum() > flipped:
                 self._groups = self._grouped()
             # Each module that lies between two points adds its own rounding.
-            unseen = own.number - last - 1 if len(table.training.points) > 1 else len(table.training.model.modules)
+            unseen = len(table.training.model.modules) if table.training.is_sealed else own.number - last - 1
             excess = self._judge(column, math.sqrt(1 + unseen / 2))
             if excess is not None and self._is_other_form(excess):
                 continue

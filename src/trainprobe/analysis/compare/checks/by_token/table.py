@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable
@@ -58,6 +59,11 @@ class Side:
         for module, dtype in (item for header in headers for item in header.dtypes.items()):
             self.dtypes[module] = max(dtype, self.dtypes.get(module, dtype), key=dtypes.unit)
         self.sees_calls = all(header.sees_calls for header in headers)
+
+    @property
+    def is_sealed(self) -> bool:
+        """Its inside was not seen, as in compiled code."""
+        return len(self.points) <= 1
 
     def dtype_in(self, module: str) -> str:
         """The coarsest, in it or in a module inside it."""
@@ -190,6 +196,17 @@ class Table:
         self.columns = [Column(theirs[number], ours[found[number]], number, number in named) for number in order]
         errors = [self._errors(found[number], number) for number in order]
         return np.stack(errors, 1) if errors else np.zeros((len(self.gaps), 0))
+
+    @property
+    def dtype(self) -> str:
+        """The coarsest of the job. One that only a few of the trainer's modules have is no setting of the job."""
+        ours, theirs = self.generation, self.training
+        if theirs.is_sealed:
+            return max(ours.dtype_in(""), theirs.dtype_in(""), key=dtypes.unit)
+        counts = collections.Counter(theirs.dtypes.values())
+        usual = [name for name, count in counts.items() if count >= th.USUAL_DTYPE * len(theirs.dtypes)]
+        shared = counts.keys() if ours.is_sealed else counts.keys() & set(ours.dtypes.values())
+        return max([*usual, *shared], key=dtypes.unit, default="float32")
 
     def outliers(self, column: int) -> Floats:
         """Each token's norm over the usual one."""

@@ -27,6 +27,7 @@ from trainprobe.store.run.token_trace import CHOICE, TOKEN, Header, Pass, Point
 TILE = 1 << 23  # elements that are copied at a time
 _ROTARY = re.compile("rotary|rope|position", re.IGNORECASE)
 _SIGNS = 64  # the bits of a hash's secret half
+_MOST_OUTPUTS = 3  # of one module
 _MOST_EXPERTS = 64  # for one token
 
 
@@ -88,7 +89,12 @@ class TracedPass:
         elif len(self._open) > 1 and self.outline.paths.get(id(module)):
             if values := [tensor for tensor in outputs if is_values(tensor) and tensor.dim() > 1]:
                 self.computed(values[0].dtype)
-                self._take(path, values[0], is_input=False)
+                chosen = [tensor.shape for tensor in outputs if is_integer(tensor)]
+                for tensor in values[:_MOST_OUTPUTS]:
+                    if tensor.shape in chosen:  # the weights of experts, whose order is of no account
+                        self._take(path, tensor.detach().sort().values, is_input=False)
+                    elif tensor.shape == values[0].shape:  # a second one may be the residual
+                        self._take(path, tensor, is_input=False)
             if values and choices == len(self._choices):
                 for tensor in filter(is_integer, outputs):
                     self.chose(tensor, None)

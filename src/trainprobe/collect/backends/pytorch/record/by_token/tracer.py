@@ -96,7 +96,7 @@ class TokenTracer:
                 return None
 
     def around_module(self, module: Module, args: Any, kwargs: Any, run: Run, *, sees_calls: bool | None) -> Any:
-        """`sees_calls` says whether `around_operator` is called on this thread. With None, nothing else looks at calls."""
+        """`sees_calls` says whether `around_operator` is called on this thread. With None, no recorder is at work."""
         here = self._here
         if here.depth and here.traced is None:
             return run()
@@ -288,6 +288,7 @@ class TokenTracer:
         if logits is None:
             heads.take_fused_result(traced, result)
             return
+        traced.computed(logits.dtype)
         ends = {link.segment.places[-1]: link.sequence for link in here.links}
         rows = heads.logit_rows(logits, traced.batch, list(ends))
         if not rows:
