@@ -2,6 +2,7 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def own_key(tmp_path, monkeypatch):
+def fixed_key(tmp_path, monkeypatch):
+    """The key chooses the sketches' signs, and so the estimates' noise."""
     monkeypatch.setenv("TRAINPROBE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.delenv("TRAINPROBE_TOKEN_KEY", raising=False)
+    monkeypatch.setenv("TRAINPROBE_TOKEN_KEY", "the tests' key")

@@ -24,7 +24,7 @@ class Mixture(nn.Module):
         weights, chosen = (scores + self.noise * torch.rand_like(scores) if self.noise else scores).topk(2)
         total = torch.zeros_like(flat)
         for number, expert in enumerate(self.experts):
-            place, rows = torch.where(chosen.T == number)
+            place, rows = torch.where(number == chosen.T)
             total = total.index_add(0, rows, expert(flat[rows]) * weights[rows, place, None].to(x.dtype))
         return total.view_as(x)
 

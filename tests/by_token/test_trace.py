@@ -24,6 +24,7 @@ def trained_on(sequences, **settings):
 
 
 def test_equal_tokens_leave_nothing_equal_and_another_key_other_hashes(record, tmp_path, monkeypatch):
+    monkeypatch.delenv("TRAINPROBE_TOKEN_KEY")
     runs = [record(trained_on([[77] * 60])) for _ in range(2)]
     assert stat.S_IMODE((tmp_path / "cache/token-key").stat().st_mode) == 0o600
     monkeypatch.setenv("TRAINPROBE_TOKEN_KEY", "another secret")
@@ -40,7 +41,8 @@ def test_equal_tokens_leave_nothing_equal_and_another_key_other_hashes(record, t
     ]
 
 
-def test_a_large_job_that_does_not_generate_is_not_traced(record, tmp_path):
+def test_a_large_job_that_does_not_generate_is_not_traced(record, tmp_path, monkeypatch):
+    monkeypatch.delenv("TRAINPROBE_TOKEN_KEY")
     run = record(trained_on([[5] * 8], vocab_size=20_000))
     assert not read_trace(Folder(str(run / "rank0"))).passes and not (tmp_path / "cache").exists()
 

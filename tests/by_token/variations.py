@@ -33,7 +33,7 @@ def in_turns(model, prompts, sample=multinomial, count=8):
     for _ in range(count):
         for sequence, cache in zip(sequences, caches, strict=True):
             ids = torch.tensor([sequence[cache.get_seq_length() :]])
-            sequence += sample(model(ids, past_key_values=cache).logits[:, -1]).tolist()
+            sequence += sample(model(ids, cache=cache).logits[:, -1]).tolist()
     return sequences
 
 
@@ -42,10 +42,10 @@ def shrinking(model, prompts, sample=multinomial, keep=lambda rows: rows):
     """Prompts of one length, fed in two chunks. The first row leaves the batch after every third token."""
     sequences, cache = [own[:5] for own in prompts], transformers.DynamicCache()
     running, ids = list(sequences), torch.tensor(sequences)
-    model(ids[:, :3], past_key_values=cache)
+    model(ids[:, :3], cache=cache)
     ids = ids[:, 3:]
     for turn in range(1, 10):
-        ids = sample(model(ids, past_key_values=cache).logits[:, -1])[:, None]
+        ids = sample(model(ids, cache=cache).logits[:, -1])[:, None]
         for sequence, token in zip(running, ids.tolist(), strict=True):
             sequence += token
         if turn % 3 == 0:

@@ -58,7 +58,7 @@ class Scan:
         self.allowed: dict[int, float] = {}  # by column: the error that most tokens together would be blamed for
         self.last_error = 0.0  # the median at the last point
         self._live: list[int] = []  # the columns so far, without those inside a module that has returned
-        self._errors = np.nan_to_num(table.errors)
+        self._errors = np.nan_to_num(table.errors, posinf=math.inf)
         self._groups = self._grouped()
         self._scan()
 
@@ -129,7 +129,7 @@ class Scan:
         for rows, medians in self._groups:
             limit = th.TOKENS_MARGIN * max(medians[self._live].max(initial=0), self.rounding * growth)
             limits.append(limit := max(limit, self._tolerance))
-            together = np.minimum(np.nan_to_num(errors[rows]), medians[column]) / limit
+            together = np.minimum(self._errors[rows, column], medians[column]) / limit
             ratios[rows], ratio = np.maximum(ratios[rows], together), max(ratio, float(together.max()))
         self.allowed[column] = min(middle(allowed), max(limits, default=math.inf))
         if ratio <= th.TOKEN_SUSPECT:

@@ -17,12 +17,13 @@ from trainprobe.analysis.compare.checks.by_token.sequences import Pair, Place, S
 from trainprobe.common.module_paths import owner_of
 from trainprobe.numerics import dtypes
 from trainprobe.numerics.fingerprint import WIDTH
-from trainprobe.store.run.token_trace import CHOICE, DRAW, TOKEN, Pass, Point
+from trainprobe.store.run.token_trace import CHOICE, DRAW, TOKEN, Model, Pass, Point
 
 Floats = NDArray[np.floating[Any]]
 Flags = NDArray[np.bool_]
 _WRAPPERS = 4  # names that may stand before a model's own, such as `base_model.model`
 _PAIRING_TOKENS = 256
+_NEAREST = 24  # of the points that may be one's counterpart
 
 
 class Side:
@@ -140,7 +141,7 @@ class Table:
         self.errors: Floats = self._pair_points()
 
     def _names(self, mapping: Mapping | None) -> Callable[[str], str]:
-        """From a trainer's name to the engine's, where the two differ by a prefix or the user says so."""
+        """From a trainer's name to the engine's, by a prefix, by equal weights, or as the user says."""
         ours, theirs = set(self.generation.model.modules), self.training.model.modules
 
         def prefixes(paths: Iterable[str]) -> list[str]:
@@ -152,10 +153,21 @@ class Table:
 
         old, new = max(itertools.product(prefixes(theirs), prefixes(ours)), key=shared)
 
+        def prefixed(path: str) -> str:
+            return new + path[len(old) :] if path.startswith(old) and path else path
+
+        # A weight with the same values names its module too.
+        generated, trained = _marks(self.generation.model), _marks(self.training.model)
+        taken, by_weight = set(map(prefixed, theirs)), {}
+        for mark in generated.keys() & trained.keys():
+            own, other = owner_of(trained[mark]), owner_of(generated[mark])
+            if prefixed(own) not in ours and other not in taken:
+                by_weight[own] = other
+
         def name(path: str) -> str:
             if mapping is not None and (stated := mapping.bench_name(path)) != path:
                 return stated
-            return new + path[len(old) :] if path.startswith(old) and path else path
+            return by_weight.get(path) or prefixed(path)
 
         return name
 
@@ -222,7 +234,11 @@ class Table:
         return f"{self.training.model.prefix}.{module}".strip(".")
 
 
-_NEAREST = 24  # of the points that may be one's counterpart
+def _marks(model: Model) -> dict[tuple[int, int], str]:
+    """The matrices that their values in bfloat16 tell from all others."""
+    marks = [((own.size, own.digests[1]), name) for name, own in model.weights.items() if own.levels and own.digests]
+    counts = collections.Counter(mark for mark, _ in marks)
+    return {mark: name for mark, name in marks if counts[mark] == 1}
 
 
 def _record(place: Place) -> Any:
