@@ -92,14 +92,15 @@ class Emitter:
 
     def _takes_thread(self) -> bool:
         """An engine generates on a thread of its own, which must not pass for the one that trains."""
-        session, own = self._session, threading.current_thread()
+        session = self._session
         if session.thread is None:
-            return torch.is_grad_enabled() or not session.is_training or own is threading.main_thread()
+            may_train = torch.is_grad_enabled() or not session.is_training
+            return may_train or threading.get_ident() == threading.main_thread().ident
         if self.is_on_training_thread():
             return True
         if session.is_finished or any(thread.ident == session.thread for thread in threading.enumerate()):
             return False
-        session.thread = own.ident  # the one that called the first model has ended
+        session.thread = threading.get_ident()  # the one that called the first model has ended
         session.safely(self.refresh)
         return True
 

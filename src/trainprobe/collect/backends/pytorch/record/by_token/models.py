@@ -16,7 +16,7 @@ from trainprobe.collect.module_tree import joined
 from trainprobe.store.run.token_trace import DIGESTED, Model, ModuleFacts, Weight
 
 _ROWS, _COLUMNS = 16, 256
-_TILE = 1 << 18  # elements, on the host; 64 times as many on an accelerator
+_TILE = 1 << 15  # elements, on the host; 512 times as many on an accelerator
 
 
 @dataclasses.dataclass
@@ -72,9 +72,11 @@ def _levels_of(weight: Tensor) -> Tensor:
 def digests_of(weight: Tensor) -> Tensor:
     """Sums over the elements, so they do not depend on how weights are fused, transposed or ordered."""
     totals = []
-    for tile in weight.detach().reshape(-1).split(_TILE if weight.is_cpu else 64 * _TILE):
-        rounded = [tile.to(getattr(torch, dtype)).float() for dtype in DIGESTED]
-        bits = torch.stack(rounded).view(torch.int32)
+    for tile in weight.detach().reshape(-1).split(_TILE if weight.is_cpu else 512 * _TILE):
+        rounded = tile.new_empty((len(DIGESTED), len(tile)), dtype=torch.float32)
+        for row, dtype in zip(rounded, DIGESTED, strict=True):
+            row.copy_(tile.to(getattr(torch, dtype)))
+        bits = rounded.view(torch.int32)
         mixed = (bits >> 16).add_(bits)
         totals.append(mixed.mul_(mixed).sum(1, dtype=torch.int32))
     return totals[0] if len(totals) == 1 else torch.stack(totals).sum(0, dtype=torch.int32)

@@ -26,6 +26,7 @@ from trainprobe.store.run.token_trace import CHOICE, TOKEN, Header, Pass, Point
 
 TILE = 1 << 23  # elements that are copied at a time
 _ROTARY = re.compile("rotary|rope|position", re.IGNORECASE)
+_KEPT_SIGNS = 1 << 19
 _SIGNS = 64  # the bits of a hash's secret half
 _MOST_OUTPUTS = 3  # of one module
 _MOST_EXPERTS = 64  # for one token
@@ -61,6 +62,8 @@ class TracedPass:
         signs = np.unpackbits(self._secrets.view(np.uint8)).reshape(-1, _SIGNS).astype(np.float32) * 2 - 1
         self._signs = from_numpy(signs).to(batch.tokens.device)
         self._rows = from_numpy(np.array(self.places, np.int64)).to(batch.tokens.device)
+        self._is_whole = self.places == list(range(batch.tokens.numel()))
+        self._by_width: dict[int, Tensor] = {}  # the signs, repeated
         self._sketches: list[Tensor] = []
         self._choices: list[tuple[Tensor, Tensor | None]] = []
         self._seen: dict[int, weakref.ref[Tensor]] = {}
@@ -149,6 +152,11 @@ class TracedPass:
         """Each token's columns get secret signs first, so that equal tokens do not give equal sketches."""
         width, device, parts = values.shape[1], values.device, []
         step, projection = max(1, TILE // width), _projection(width, device)
+        if len(rows) * width <= _KEPT_SIGNS and device == rows.device:
+            if (signs := self._by_width.get(width)) is None:
+                signs = self._by_width[width] = self._signs.repeat(1, -(-width // _SIGNS))[:, :width].contiguous()
+            is_whole = self._is_whole and rows is self._rows
+            return (signs * (values if is_whole else values.index_select(0, rows))).float() @ projection
         for start in range(0, len(rows), step):
             signs = self._signs[start : start + step].to(device).repeat(1, -(-width // _SIGNS))[:, :width]
             parts.append(signs.mul_(values.index_select(0, rows[start : start + step].to(device)).float()) @ projection)
