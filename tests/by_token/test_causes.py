@@ -103,7 +103,9 @@ def test_near_ties_in_routing_are_no_fault(record, is_hidden):
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+)
 def test_a_pretrained_model_matches_in_bfloat16(record, name):
     """These have massive activations and sharp attention, which random weights lack."""
     import transformers

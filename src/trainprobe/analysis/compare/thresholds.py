@@ -232,6 +232,7 @@ TOKENS_MARGIN = 4.5  # for the median of many tokens
 TOKEN_SUSPECT = 0.7  # of either margin: too much for a match
 MANY_TOKENS, SEVERAL_TOKENS = 8, 3
 LONE_TOKEN = 2  # times the margin, where fewer than several are beyond it
+OWN_CODE = 1.4  # times either margin, for what a module computes between its children, such as attention
 MASSIVE = 8  # a token's norm, over the usual one
 TOKEN_ROUNDINGS = 2  # a module rounds several times
 LEAST_TOKEN_ERROR = 4e-6  # float32 kernels for one token and for many add up in different orders

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from trainprobe.numerics import dtypes
 from trainprobe.store.run.schema import Phase
 
 _SAME_PRECISION = "Generate in the trainer's dtype, or correct for the gap with importance sampling."
+_SURE_SETTINGS = r"eps|^scal(e|ing)$"
 _SAME_ROUTING = "Compare the two routers, or replay the generation's choices in training."
 
 
@@ -61,10 +63,37 @@ def explain(table: Table, scan: Scan, weights: WeightCheck) -> Finding | None:
     if weights.differing or weights.rounded:
         return _weights_differ(table, weights, evidence)
     if first is None:
-        return None
+        return _below_rounding(table, scan)
     ours = table.columns[first.column].generated_module if isinstance(first, Excess) else table.generated_name(module)
     code, message, advice = _cause(table, scan, first, module, ours, weights)
     return finding_at(table, "error", code, message, advice, module, **evidence)
+
+
+def _below_rounding(table: Table, scan: Scan) -> Finding | None:
+    """A coarser dtype, or another scale or epsilon, is a fault even where 16-bit rounding hides its effect."""
+    for module, ours in dict.fromkeys((column.module, column.generated_module) for column in table.columns):
+        dtype = table.generation.dtypes.get(ours, "float32") if dtypes.unit(scan.dtype) > dtypes.FLOAT32 else "float32"
+        if cause := _coarser(table, scan, module, dtype) or _settings_cause(table, module, ours, _SURE_SETTINGS):
+            return finding_at(table, "error", *cause, module)
+    return None
+
+
+def _coarser(table: Table, scan: Scan, module: str, dtype: str) -> tuple[str, str, str] | None:
+    if dtypes.unit(dtype) <= dtypes.unit(scan.dtype):
+        return None
+    message = f"{module_words(table.path(module))} computes in {dtype} in generation, and in {scan.dtype} in training"
+    return "lower-precision", message, _SAME_PRECISION
+
+
+def _settings_cause(table: Table, module: str, ours: str, names: str = "") -> tuple[str, str, str] | None:
+    """With `names`, only the settings that it matches count."""
+    words = module_words(table.path(module))
+    if not names and (rate := _dropout(table, module, ours)) is not None:
+        message = f"{words} applies dropout of {rate:g} on one side only"
+        return "mode-differs", message, "Turn dropout off, so that the trainer scores the policy that generated."
+    if setting := _other_setting(table, module, ours, names):
+        return "setting-differs", f"{words} has {setting}", "Give the engine the trainer's configuration."
+    return None
 
 
 def _weights_differ(table: Table, weights: WeightCheck, evidence: dict[str, Any]) -> Finding:
@@ -101,9 +130,8 @@ def _cause(
     """The code, the message and the advice."""
     words = module_words(table.path(module))
     flips = f"chooses other experts for {first.tokens.sum()} of {len(first.tokens)} tokens"
-    if dtypes.unit(dtype := _dtype_at(table.generation, ours)) > dtypes.unit(scan.dtype):
-        message = f"{words} computes in {dtype} in generation, and in {scan.dtype} in training"
-        return "lower-precision", message + f", and so {flips}" * isinstance(first, Flips), _SAME_PRECISION
+    if coarser := _coarser(table, scan, module, _dtype_at(table.generation, ours)):
+        return coarser[0], coarser[1] + f", and so {flips}" * isinstance(first, Flips), coarser[2]
     if dtypes.unit(dtype := _dtype_at(table.training, module)) > dtypes.unit(scan.dtype):
         message = f"{words} computes in {dtype} in training, and in {scan.dtype} in generation"
         return "lower-precision", message, "Remove the cast, or turn autocast off around this module."
@@ -112,11 +140,8 @@ def _cause(
     if isinstance(first, Excess) and math.isinf(first.error):
         message = f"{words} gives NaN or infinite values on one side only"
         return "non-finite", message, "Check its inputs for values that its dtype or kernel cannot take."
-    if (rate := _dropout(table, module, ours)) is not None:
-        message = f"{words} applies dropout of {rate:g} on one side only"
-        return "mode-differs", message, "Turn dropout off, so that the trainer scores the policy that generated."
-    if setting := _other_setting(table, module, ours):
-        return "setting-differs", f"{words} has {setting}", "Give the engine the trainer's configuration."
+    if cause := _settings_cause(table, module, ours):
+        return cause
     if isinstance(first, Flips):
         message = f"{words} {flips}, and not between nearly equal scores"
         return "routing-differs", message, _SAME_ROUTING
@@ -170,10 +195,10 @@ def _meaning(setting: str) -> str:
     return next((word for word in ("eps", "scal", "cap") if word in setting), setting)
 
 
-def _other_setting(table: Table, module: str, ours: str) -> str:
+def _other_setting(table: Table, module: str, ours: str, names: str) -> str:
     generated, trained = _settings(table, module, ours)
     by_meaning = {_meaning(name): value for name, value in generated.items()}
-    for name, value in trained.items():
+    for name, value in (item for item in trained.items() if re.search(names, item[0])):
         other = generated.get(name, by_meaning.get(_meaning(name)))
         if type(value) is float and type(other) is float and not math.isclose(other, value, rel_tol=1e-6):
             return f"`{name}` {other:g} in generation, and {value:g} in training"

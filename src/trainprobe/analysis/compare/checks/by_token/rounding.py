@@ -5,6 +5,7 @@ Rounding errors grow along the model, so each point is judged against the larges
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 from typing import NamedTuple
@@ -14,11 +15,12 @@ from numpy.typing import NDArray
 
 from trainprobe.analysis.compare import thresholds as th
 from trainprobe.analysis.compare.checks.by_token.table import Flags, Floats, Table, is_within, middle
-from trainprobe.common.module_paths import owner_of
+from trainprobe.common.module_paths import in_any_layer, owner_of
 from trainprobe.numerics import dtypes
 
 _STRETCHES = 16  # of positions
 _SUMMANDS = 6  # the last points, of which a residual sum may be made
+_LAYERS = 4  # before one, whose errors it is judged against
 
 
 class _Group(NamedTuple):
@@ -58,6 +60,7 @@ class Scan:
         self.allowed: dict[int, float] = {}  # by column: the error that most tokens together would be blamed for
         self.last_error = 0.0  # the median at the last point
         self._live: list[int] = []  # the columns so far, without those inside a module that has returned
+        self._alike: dict[str, list[int]] = collections.defaultdict(list)  # the columns of one point in each layer
         self._errors = np.nan_to_num(table.errors, posinf=math.inf)
         self._groups = self._grouped()
         self._scan()
@@ -85,6 +88,7 @@ class Scan:
             if not own.trained.is_input and not np.isnan(table.errors[:, column]).any():
                 self._live = [n for n in self._live if not is_within(table.columns[n].trained.module, own.module)]
             self._live.append(column)
+            self._alike[in_any_layer(own.label)].append(column)
             self.last_error = middle(table.errors[self._untouched(), column])
 
     def _untouched(self) -> Flags:
@@ -120,14 +124,20 @@ class Scan:
 
     def _judge(self, column: int, growth: float) -> Excess | None:
         errors, inherited = np.where(self.is_flipped, np.nan, self._table.errors[:, column]), self._inherited()
-        likely = np.maximum(inherited, self.rounding * growth) * self._cancellation(column)
+        # A trained attention enlarges the error of a few channels, and earlier layers show by how much.
+        own = self._table.columns[column]
+        alike, before = self._alike[in_any_layer(own.label)][-_LAYERS:], self._table.columns[max(column - 1, 0)].trained
+        # The projection after it may drop what all tokens share, and keep the error.
+        gain = th.OWN_CODE if own.trained.is_input or (before.is_input and before.module == own.module) else 1
+        usual = max((middle(self._table.errors[:, n]) for n in alike), default=0)
+        likely = gain * np.maximum(inherited, max(self.rounding * growth, usual)) * self._cancellation(column)
         allowed = np.maximum(th.TOKEN_MARGIN * likely, self._tolerance)
         ratios, limits = np.nan_to_num(errors / allowed, posinf=math.inf), []
         # Among thousands of healthy tokens a few stand out, so a few alone need a larger error.
         several = np.sort(ratios)[-min(len(ratios), th.SEVERAL_TOKENS + len(ratios) // 200)]
         ratio = float(max(several, ratios.max() / th.LONE_TOKEN))
         for rows, medians in self._groups:
-            limit = th.TOKENS_MARGIN * max(medians[self._live].max(initial=0), self.rounding * growth)
+            limit = gain * th.TOKENS_MARGIN * max(medians[self._live + alike].max(initial=0), self.rounding * growth)
             limits.append(limit := max(limit, self._tolerance))
             together = np.minimum(self._errors[rows, column], medians[column]) / limit
             ratios[rows], ratio = np.maximum(ratios[rows], together), max(ratio, float(together.max()))
