@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,12 @@ from trainprobe.store.run.schema import Phase
 _SAME_PRECISION = "Generate in the trainer's dtype, or correct for the gap with importance sampling."
 _SURE_SETTINGS = r"eps|^scal(e|ing)$"
 _SAME_ROUTING = "Compare the two routers, or replay the generation's choices in training."
+
+
+class _Cause(NamedTuple):
+    code: str
+    message: str
+    advice: str
 
 
 def finding_at(
@@ -78,21 +84,23 @@ def _below_rounding(table: Table, scan: Scan) -> Finding | None:
     return None
 
 
-def _coarser(table: Table, scan: Scan, module: str, dtype: str) -> tuple[str, str, str] | None:
+def _coarser(table: Table, scan: Scan, module: str, dtype: str) -> _Cause | None:
     if dtypes.unit(dtype) <= dtypes.unit(scan.dtype):
         return None
     message = f"{module_words(table.path(module))} computes in {dtype} in generation, and in {scan.dtype} in training"
-    return "lower-precision", message, _SAME_PRECISION
+    return _Cause("lower-precision", message, _SAME_PRECISION)
 
 
-def _settings_cause(table: Table, module: str, ours: str, names: str = "") -> tuple[str, str, str] | None:
+def _settings_cause(table: Table, module: str, ours: str, names: str = "") -> _Cause | None:
     """With `names`, only the settings that it matches count."""
     words = module_words(table.path(module))
     if not names and (rate := _dropout(table, module, ours)) is not None:
         message = f"{words} applies dropout of {rate:g} on one side only"
-        return "mode-differs", message, "Turn dropout off, so that the trainer scores the policy that generated."
+        return _Cause(
+            "mode-differs", message, "Turn dropout off, so that the trainer scores the policy that generated."
+        )
     if setting := _other_setting(table, module, ours, names):
-        return "setting-differs", f"{words} has {setting}", "Give the engine the trainer's configuration."
+        return _Cause("setting-differs", f"{words} has {setting}", "Give the engine the trainer's configuration.")
     return None
 
 
@@ -124,46 +132,45 @@ def _step_of_weights(table: Table) -> int | None:
     return None
 
 
-def _cause(
-    table: Table, scan: Scan, first: Excess | Flips, module: str, ours: str, weights: WeightCheck
-) -> tuple[str, str, str]:
-    """The code, the message and the advice."""
+def _cause(table: Table, scan: Scan, first: Excess | Flips, module: str, ours: str, weights: WeightCheck) -> _Cause:
     words = module_words(table.path(module))
     flips = f"chooses other experts for {first.tokens.sum()} of {len(first.tokens)} tokens"
     if coarser := _coarser(table, scan, module, _dtype_at(table.generation, ours)):
-        return coarser[0], coarser[1] + f", and so {flips}" * isinstance(first, Flips), coarser[2]
+        return coarser._replace(message=coarser.message + f", and so {flips}" * isinstance(first, Flips))
     if dtypes.unit(dtype := _dtype_at(table.training, module)) > dtypes.unit(scan.dtype):
         message = f"{words} computes in {dtype} in training, and in {scan.dtype} in generation"
-        return "lower-precision", message, "Remove the cast, or turn autocast off around this module."
+        return _Cause("lower-precision", message, "Remove the cast, or turn autocast off around this module.")
     if (stored := _stored_dtype(table.generation, ours)) and not _stored_dtype(table.training, module):
-        return "lower-precision", f"{words} has weights in {stored} in generation only", _SAME_PRECISION
+        return _Cause("lower-precision", f"{words} has weights in {stored} in generation only", _SAME_PRECISION)
     if isinstance(first, Excess) and math.isinf(first.error):
         message = f"{words} gives NaN or infinite values on one side only"
-        return "non-finite", message, "Check its inputs for values that its dtype or kernel cannot take."
+        return _Cause("non-finite", message, "Check its inputs for values that its dtype or kernel cannot take.")
     if cause := _settings_cause(table, module, ours):
         return cause
     if isinstance(first, Flips):
         message = f"{words} {flips}, and not between nearly equal scores"
-        return "routing-differs", message, _SAME_ROUTING
+        return _Cause("routing-differs", message, _SAME_ROUTING)
     if (module, 0) in table.training.choices and not any(
         owner_of(path) == module for path in table.training.model.modules
     ):
-        return "routing-differs", f"{words} gives its experts other scores or weights", _SAME_ROUTING
+        return _Cause("routing-differs", f"{words} gives its experts other scores or weights", _SAME_ROUTING)
     if positions := _other_positions(table, first):
         message = f"the model is given other positions for the same tokens: {positions}"
-        return "positions-differ", message, "Count `position_ids` from each sequence's first token, on both sides."
+        return _Cause(
+            "positions-differ", message, "Count `position_ids` from each sequence's first token, on both sides."
+        )
     if side := _leaking_side(table, first):
         message = f"in {side}, {words} gives another result only for sequences that follow padding or another sequence"
-        return "context-differs", message, "Pass the attention mask, or the bounds of the packed sequences."
+        return _Cause("context-differs", message, "Pass the attention mask, or the bounds of the packed sequences.")
     if unpaired := [name for name in weights.unpaired if is_within(owner_of(name), module)]:
         message = f"{words} gives another result, and generation has no weight that equals `{table.path(unpaired[0])}`"
-        return "weights-unsynchronised", message, "Check how this weight is merged, quantised and sent to the engine."
+        return _Cause(
+            "weights-unsynchronised", message, "Check how this weight is merged, quantised and sent to the engine."
+        )
     where = ", only when it decodes from its cache" * bool(table.is_decoded[first.tokens].all())
     message = f"{words} gives another result in generation than in training{where}"
-    return (
-        "wrong-result",
-        message,
-        "Weights and inputs agree. Check the kernel, and the cache and mask that it is given.",
+    return _Cause(
+        "wrong-result", message, "Weights and inputs agree. Check the kernel, and the cache and mask that it is given."
     )
 
 
