@@ -10,7 +10,7 @@ from tests.runs import codes
 
 HEALTHY = cases.HEALTHY | variations.HEALTHY | handwritten.HEALTHY
 FAULTS = cases.FAULTS | variations.FAULTS | handwritten.FAULTS
-QUICK = {"continuous batching", "stale fused weight", "temperature", "router", "cache in 8 bits", "late softmax"}
+QUICK = {"continuous batching", "stale fused weight", "temperature", "router"}
 
 
 def each(names, dtypes=("bfloat16", "float32")):
