@@ -40,6 +40,7 @@ benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build
 	$(BIN)/python -m benchmarks.recording
 	$(BIN)/python -m benchmarks.leading
 	$(BIN)/python -m benchmarks.compiled
+	$(BIN)/python -m benchmarks.by_token
 	$(BIN)/python -m benchmarks.device_cost cpu
 	PYTHONPATH=tests/simulated $(BIN)/python -m benchmarks.device_cost npu --small
 	$(BIN)/python -m benchmarks.later_steps

@@ -1,4 +1,4 @@
-"""How many of the rebuilt bugs `monitor` and `selfcheck` find, with no benchmark run.
+"""How many of the rebuilt bugs `monitor`, `selfcheck` and `compare --by-token` find, with no benchmark run.
 
 A bug counts as found if its job has an error whose code the fixed job does not have.
 """
@@ -15,18 +15,21 @@ import tempfile
 from benchmarks.silent_bugs.cases import CASES, Case
 
 STACKS = pathlib.Path(__file__).parents[2] / "build/stacks/bin/python"
+REPORTS = {"monitor": ["monitor"], "selfcheck": ["selfcheck"], "record": ["compare", "--by-token"]}
 
 
 def errors(case: Case, variant: str) -> dict[str, str]:
     """By code, the message."""
     python, found = STACKS if case.needs_stacks else sys.executable, {}
     ranks = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={case.ranks}"] * (case.ranks > 1)
-    for command in ("monitor", "selfcheck"):
+    for command, report in REPORTS.items():
         with tempfile.TemporaryDirectory() as folder:
-            own = [python, "-m", "trainprobe", command]
+            own = [python, "-m", "trainprobe"]
             options = {"cwd": folder, "env": os.environ | {"OMP_NUM_THREADS": "1"}, "capture_output": True}
-            subprocess.run([*own, "-o", "run", "--", python, *ranks, case.script, variant], timeout=600, **options)
-            result = json.loads(subprocess.run([*own, "run", "--json"], timeout=600, **options).stdout)
+            subprocess.run(
+                [*own, command, "-o", "run", "--", python, *ranks, case.script, variant], timeout=600, **options
+            )
+            result = json.loads(subprocess.run([*own, *report, "run", "--json"], timeout=600, **options).stdout)
         for finding in reversed(result["findings"]):
             if finding["severity"] == "error":
                 found[finding["code"]] = f"{finding['module'] or ''}: {finding['message']}"

@@ -8,6 +8,7 @@ import sys
 
 import torch
 import torch.nn.functional as F
+from samples import sentence
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -46,11 +47,6 @@ class Model(nn.Module):
 
 def next_token_loss(ids):
     return F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
-
-
-def sentence(length):
-    """Token ids from 4 to 63, each one to three above the one before it."""
-    return (torch.randint(60, ()) + torch.randint(1, 4, (length,)).cumsum(0)) % 60 + 4
 
 
 torch.manual_seed(0)

@@ -9,16 +9,12 @@ import sys
 
 import torch
 from peft import LoraConfig, get_peft_model
+from samples import sentence
 from torch.utils.data import DataLoader
 from transformers import RobertaConfig, RobertaForSequenceClassification
 
 BAD = {"good": False, "bad": True}[sys.argv[1]]
 STEPS = int(os.environ.get("STEPS", 40))
-
-
-def sentence(length):
-    """Token ids from 4 to 63, each one to three above the one before it."""
-    return (torch.randint(60, ()) + torch.randint(1, 4, (length,)).cumsum(0)) % 60 + 4
 
 
 torch.manual_seed(0)

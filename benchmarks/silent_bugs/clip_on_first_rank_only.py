@@ -10,6 +10,7 @@ import time
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from samples import sentence
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -64,11 +65,6 @@ def clip(parameters, limit):
     factor = (limit / (squares.sqrt() + 1e-6)).clamp(max=1)
     for parameter in counted if BAD else parameters:
         parameter.grad.mul_(factor)
-
-
-def sentence(length):
-    """Token ids from 4 to 63, each one to three above the one before it."""
-    return (torch.randint(60, ()) + torch.randint(1, 4, (length,)).cumsum(0)) % 60 + 4
 
 
 torch.manual_seed(0)

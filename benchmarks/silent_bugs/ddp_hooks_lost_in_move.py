@@ -10,20 +10,15 @@ import time
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from samples import images
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler
 
 BAD = {"good": False, "bad": True}[sys.argv[1]]
 STEPS = int(os.environ.get("STEPS", 40))
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-
-
-def images(count):
-    """Noisy copies of ten patterns, with their classes."""
-    patterns, classes = torch.randn(10, 1, 8, 8), torch.randint(10, (count,))
-    return TensorDataset(0.5 * patterns[classes] + torch.randn(count, 1, 8, 8), classes)
 
 
 torch.manual_seed(0)

@@ -8,6 +8,7 @@ import sys
 
 import torch
 import torch.nn.functional as F
+from samples import sentence
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -37,11 +38,6 @@ def validate():
     loss = next_token_loss(held_out).item()
     model.train()
     return loss
-
-
-def sentence(length):
-    """Token ids from 4 to 63, each one to three above the one before it."""
-    return (torch.randint(60, ()) + torch.randint(1, 4, (length,)).cumsum(0)) % 60 + 4
 
 
 torch.manual_seed(0)

@@ -7,6 +7,7 @@ import os
 import sys
 
 import torch
+from samples import sentence
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from torch.utils.data import DataLoader
@@ -14,11 +15,6 @@ from transformers import DataCollatorForLanguageModeling, LlamaConfig, LlamaForC
 
 BAD = {"good": False, "bad": True}[sys.argv[1]]
 STEPS = int(os.environ.get("STEPS", 40))
-
-
-def sentence(length):
-    """Token ids from 4 to 63, each one to three above the one before it."""
-    return (torch.randint(60, ()) + torch.randint(1, 4, (length,)).cumsum(0)) % 60 + 4
 
 
 vocabulary = {word: index for index, word in enumerate(["<pad>", "<s>", "</s>", ".", *map(str, range(4, 64))])}

@@ -9,6 +9,7 @@ import time
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from samples import sentence
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
@@ -17,11 +18,6 @@ BAD = {"good": False, "bad": True}[sys.argv[1]]
 STEPS = int(os.environ.get("STEPS", 40))
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-
-
-def sentence(length):
-    """Token ids from 4 to 63, each one to three above the one before it."""
-    return (torch.randint(60, ()) + torch.randint(1, 4, (length,)).cumsum(0)) % 60 + 4
 
 
 torch.manual_seed(0)

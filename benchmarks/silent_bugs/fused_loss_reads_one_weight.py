@@ -8,6 +8,7 @@ import sys
 
 import torch
 import torch.nn.functional as F
+from samples import sentence
 from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -27,11 +28,6 @@ class FusedLinearCrossEntropy(torch.autograd.Function):
         hidden, weight, slopes = ctx.saved_tensors
         slopes = slopes * (grad[0] if BAD else grad[:, None])
         return slopes @ weight, slopes.T @ hidden, None
-
-
-def sentence(length):
-    """Token ids from 4 to 63, each one to three above the one before it."""
-    return (torch.randint(60, ()) + torch.randint(1, 4, (length,)).cumsum(0)) % 60 + 4
 
 
 torch.manual_seed(0)

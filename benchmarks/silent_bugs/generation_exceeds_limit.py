@@ -7,6 +7,7 @@ import os
 import sys
 
 import torch
+from samples import sentence
 from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -19,11 +20,6 @@ def complete(prompt, max_new_tokens):
     budget = max_new_tokens + (prompt if BAD else kept).shape[1]
     ids = model.generate(kept, attention_mask=torch.ones_like(kept), max_length=budget, do_sample=False)
     return ids[:, kept.shape[1] :]
-
-
-def sentence(length):
-    """Token ids from 4 to 63, each one to three above the one before it."""
-    return (torch.randint(60, ()) + torch.randint(1, 4, (length,)).cumsum(0)) % 60 + 4
 
 
 torch.manual_seed(0)

@@ -7,6 +7,7 @@ import sys
 
 import torch
 import torch.nn.functional as F
+from samples import sentence
 from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -22,11 +23,6 @@ class Model(LlamaForCausalLM):
             logits, labels = logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
         output.loss = self.loss_function(logits, labels, vocab_size=self.config.vocab_size)
         return output
-
-
-def sentence(length):
-    """Token ids from 4 to 63, each one to three above the one before it."""
-    return (torch.randint(60, ()) + torch.randint(1, 4, (length,)).cumsum(0)) % 60 + 4
 
 
 torch.manual_seed(0)

@@ -7,6 +7,7 @@ import os
 import sys
 
 import torch
+from samples import sentence
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -18,11 +19,6 @@ STEPS = int(os.environ.get("STEPS", 40))
 def collate(rows):
     ids = pad_sequence(rows, batch_first=True)
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
-
-
-def sentence(length):
-    """Token ids from 4 to 63, each one to three above the one before it."""
-    return (torch.randint(60, ()) + torch.randint(1, 4, (length,)).cumsum(0)) % 60 + 4
 
 
 torch.manual_seed(0)

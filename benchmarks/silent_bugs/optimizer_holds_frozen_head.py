@@ -9,17 +9,12 @@ from collections import OrderedDict
 
 import torch
 import torch.nn.functional as F
+from samples import images
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 BAD = {"good": False, "bad": True}[sys.argv[1]]
 STEPS = int(os.environ.get("STEPS", 40))
-
-
-def images(count):
-    """Noisy copies of ten patterns, with their classes."""
-    patterns, classes = torch.randn(10, 1, 8, 8), torch.randint(10, (count,))
-    return TensorDataset(0.5 * patterns[classes] + torch.randn(count, 1, 8, 8), classes)
 
 
 torch.manual_seed(0)

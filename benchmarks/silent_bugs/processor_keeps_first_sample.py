@@ -8,6 +8,7 @@ import sys
 
 import torch
 import torch.nn.functional as F
+from samples import sentence
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
@@ -30,11 +31,6 @@ class Captioner(nn.Module):
 
     def forward(self, pictures, ids):
         return self.head(F.gelu(self.embed(ids) + self.vision(pictures.flatten(1))[:, None]))
-
-
-def sentence(length):
-    """Token ids from 4 to 63, each one to three above the one before it."""
-    return (torch.randint(60, ()) + torch.randint(1, 4, (length,)).cumsum(0)) % 60 + 4
 
 
 torch.manual_seed(0)

@@ -7,6 +7,7 @@ import sys
 
 import torch
 import torch.nn.functional as F
+from samples import sentence
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -41,11 +42,6 @@ def next_token_loss(ids, recompute=True):
 def gradient(ids, recompute):
     torch.manual_seed(1)
     return torch.autograd.grad(next_token_loss(ids, recompute), model.blocks[0].linear1.weight)[0]
-
-
-def sentence(length):
-    """Token ids from 4 to 63, each one to three above the one before it."""
-    return (torch.randint(60, ()) + torch.randint(1, 4, (length,)).cumsum(0)) % 60 + 4
 
 
 torch.manual_seed(0)

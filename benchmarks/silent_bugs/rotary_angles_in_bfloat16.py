@@ -7,6 +7,7 @@ import os
 import sys
 
 import torch
+from samples import sentence
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -25,11 +26,6 @@ class Rotary(nn.Module):
             angles = (self.inv_freq[None, :, None] @ position_ids[:, None, :].float()).transpose(1, 2)
             angles = torch.cat([angles, angles], -1)
             return angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-
-
-def sentence(length):
-    """Token ids from 4 to 63, each one to three above the one before it."""
-    return (torch.randint(60, ()) + torch.randint(1, 4, (length,)).cumsum(0)) % 60 + 4
 
 
 torch.manual_seed(0)

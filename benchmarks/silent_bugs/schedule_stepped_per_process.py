@@ -10,18 +10,13 @@ import time
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
+from samples import images
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 from transformers import get_cosine_schedule_with_warmup
 
 BAD = {"good": False, "bad": True}[sys.argv[1]]
 STEPS = int(os.environ.get("STEPS", 40))
-
-
-def images(count):
-    """Noisy copies of ten patterns, with their classes."""
-    patterns, classes = torch.randn(10, 1, 8, 8), torch.randint(10, (count,))
-    return TensorDataset(0.5 * patterns[classes] + torch.randn(count, 1, 8, 8), classes)
 
 
 accelerator = Accelerator(cpu=True)

@@ -8,8 +8,9 @@ import sys
 
 import torch
 import torch.nn.functional as F
+from samples import images
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, random_split
+from torch.utils.data import DataLoader, random_split
 
 BAD = {"good": False, "bad": True}[sys.argv[1]]
 STEPS = int(os.environ.get("STEPS", 40))
@@ -19,12 +20,6 @@ def normalised(inputs, outputs):
     layer = nn.Linear(inputs, outputs)
     nn.init.orthogonal_(layer.weight)
     return nn.utils.spectral_norm(layer)
-
-
-def images(count):
-    """Noisy copies of ten patterns, with their classes."""
-    patterns, classes = torch.randn(10, 1, 8, 8), torch.randint(10, (count,))
-    return TensorDataset(0.5 * patterns[classes] + torch.randn(count, 1, 8, 8), classes)
 
 
 torch.manual_seed(0)

@@ -8,6 +8,7 @@ import os
 import sys
 
 import torch
+from samples import sentence
 from torch.utils.data import DataLoader
 from transformers import (
     LlamaConfig,
@@ -33,11 +34,6 @@ def sample(ids):
 def score(network, ids):
     logits = network(ids[:, :-1]).logits[:, -4:]
     return (logits if BAD else logits / TEMPERATURE).log_softmax(-1).gather(2, ids[:, -4:, None])[..., 0]
-
-
-def sentence(length):
-    """Token ids from 4 to 63, each one to three above the one before it."""
-    return (torch.randint(60, ()) + torch.randint(1, 4, (length,)).cumsum(0)) % 60 + 4
 
 
 torch.manual_seed(0)

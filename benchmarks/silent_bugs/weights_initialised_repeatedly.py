@@ -8,6 +8,7 @@ import os
 import sys
 
 import torch
+from samples import sentence
 from torch.utils.data import DataLoader
 from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -20,11 +21,6 @@ def initialise(module):
         if ("c_proj" in name and "weight" in name) if BAD else name == "c_proj.weight":
             parameter.data.normal_(0, 0.02 / math.sqrt(2 * config.n_layer))
             draws.append(name)
-
-
-def sentence(length):
-    """Token ids from 4 to 63, each one to three above the one before it."""
-    return (torch.randint(60, ()) + torch.randint(1, 4, (length,)).cumsum(0)) % 60 + 4
 
 
 torch.manual_seed(0)
