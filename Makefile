@@ -8,8 +8,10 @@ STEADY_HEAP := MALLOC_TRIM_THRESHOLD_=68719476736 MALLOC_MMAP_MAX_=0
 # These mostly wait for other processes, so they run beside the rest.
 JOBS := tests/watching tests/launch tests/layouts tests/train tests/health/test_ranks.py tests/test_installation.py
 JOBS += tests/test_tutorials.py tests/mindspore/test_faults.py
+# These follow the jobs, which end first.
+CHECKS := tests/selfcheck tests/by_token tests/precheck tests/health
 
-.PHONY: demo test test-jobs test-rest suite suite-pytorch suite-mindspore lint acceptance benchmarks servers device
+.PHONY: demo test test-jobs test-rest test-checks suite suite-pytorch suite-mindspore suite-checks lint acceptance benchmarks servers device
 
 demo: .venv/.base
 	$(BIN)/trainprobe record -o runs/demo-bench --overwrite examples/demo/train.py
@@ -18,13 +20,16 @@ demo: .venv/.base
 	@echo "To see it: $(BIN)/trainprobe view runs/demo-bench runs/demo-ported"
 
 test: lint build/triton
-	$(MAKE) --jobs 2 --keep-going --output-sync test-jobs test-rest
+	$(MAKE) --jobs 2 --keep-going --output-sync test-jobs test-rest test-checks
 
 test-jobs:
 	$(BIN)/pytest $(CHOSEN) $(JOBS)
 
 test-rest:
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(CHOSEN) $(JOBS:%=--ignore=%)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(CHOSEN) $(JOBS:%=--ignore=%) $(CHECKS:%=--ignore=%)
+
+test-checks:
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(CHOSEN) $(CHECKS) $(JOBS:%=--ignore=%)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -34,7 +39,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 acceptance: .venv/.dev build/triton build/msprobe/.ready build/msprobe-mindspore/.ready build/stacks/.ready servers
-	$(MAKE) --jobs 2 --keep-going --output-sync test-jobs test-rest CHOSEN="-m 'acceptance or not acceptance'"
+	$(MAKE) --jobs 2 --keep-going --output-sync test-jobs test-rest test-checks CHOSEN="-m 'acceptance or not acceptance'"
 
 benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/trace-peers/.ready build/models/.ready build/stacks/.ready
 	$(BIN)/python -m benchmarks.recording
@@ -100,13 +105,17 @@ build/models/.ready: .venv/.dev
 
 # Every planted fault and healthy pair, of which `make test` runs a sample.
 suite: .venv/.dev
-	$(MAKE) --jobs 2 --keep-going --output-sync suite-pytorch suite-mindspore
+	$(MAKE) --jobs 2 --keep-going --output-sync suite-checks suite-pytorch suite-mindspore
 
 suite-pytorch:
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'acceptance or not acceptance' tests/accuracy/test_suite.py
 
 suite-mindspore:
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'acceptance or not acceptance' tests/mindspore/test_faults.py
+
+suite-checks:
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'acceptance or not acceptance' tests/selfcheck/test_decoder.py \
+		tests/by_token/test_causes.py
 
 # In the environment of $(PYTHON), which has the user's own build of PyTorch. It installs nothing.
 device:

@@ -11,6 +11,7 @@ from hypothesis import settings
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 os.environ["TRAINPROBE_DEBUG"] = "1"
+os.environ["TRAINPROBE_TOKEN_KEY"] = "the tests' key"  # or a recording would make one in the user's cache
 # A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
