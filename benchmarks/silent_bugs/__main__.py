@@ -15,24 +15,22 @@ import tempfile
 from benchmarks.silent_bugs.cases import CASES, Case
 
 STACKS = pathlib.Path(__file__).parents[2] / "build/stacks/bin/python"
-REPORTS = {"monitor": ["monitor"], "selfcheck": ["selfcheck"], "record": ["compare", "--by-token"]}
+REPORTS = (["monitor", "monitored"], ["compare", "--by-token", "recorded"], ["selfcheck", "checked"])
 
 
 def errors(case: Case, variant: str) -> dict[str, str]:
     """By code, the message."""
     python, found = STACKS if case.needs_stacks else sys.executable, {}
     ranks = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={case.ranks}"] * (case.ranks > 1)
-    for command, report in REPORTS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            own = [python, "-m", "trainprobe"]
-            options = {"cwd": folder, "env": os.environ | {"OMP_NUM_THREADS": "1"}, "capture_output": True}
-            subprocess.run(
-                [*own, command, "-o", "run", "--", python, *ranks, case.script, variant], timeout=600, **options
-            )
-            result = json.loads(subprocess.run([*own, *report, "run", "--json"], timeout=600, **options).stdout)
-        for finding in reversed(result["findings"]):
-            if finding["severity"] == "error":
-                found[finding["code"]] = f"{finding['module'] or ''}: {finding['message']}"
+    own, job = [python, "-m", "trainprobe"], ["--", python, *ranks, case.script, variant]
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"cwd": folder, "env": os.environ | {"OMP_NUM_THREADS": "1"}, "capture_output": True, "timeout": 600}
+        subprocess.run([*own, "monitor", "-o", "monitored", "--", *own, "record", "-o", "recorded", *job], **options)
+        subprocess.run([*own, "selfcheck", "-o", "checked", *job], **options)
+        for words in REPORTS:
+            for finding in json.loads(subprocess.run([*own, *words, "--json"], **options).stdout)["findings"]:
+                if finding["severity"] == "error":
+                    found.setdefault(finding["code"], f"{finding['module'] or ''}: {finding['message']}")
     return found
 
 
