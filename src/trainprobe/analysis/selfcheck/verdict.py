@@ -148,11 +148,10 @@ def _findings(outcomes: list[tuple[int, Outcome]]) -> list[Finding]:
 def _sentence(outcome: Outcome) -> str:
     if outcome.status is Status.UNSURE:
         return f"`{outcome.check.value}` could not be checked: {outcome.message}"
-    starts = f", starting at `{outcome.op}`" if outcome.op and outcome.check not in (*_PHASES, Check.COMPILED) else ""
-    starts = f" (`{outcome.op}`)" if outcome.check is Check.RECOMPUTED else starts
-    has_size = outcome.error is not None and outcome.tolerance is not None
-    size = f"; the error is {outcome.error:.1e}, and rounding explains {outcome.tolerance:.1e}" if has_size else ""
-    return outcome.message + starts + size
+    if outcome.error is None or outcome.tolerance is None:
+        return outcome.message + f" (`{outcome.op}`)" * (outcome.check is Check.RECOMPUTED)
+    start = f", starting at `{outcome.op}`" if outcome.op and outcome.check not in (*_PHASES, Check.COMPILED) else ""
+    return f"{outcome.message}{start}; the error is {outcome.error:.1e}, and rounding explains {outcome.tolerance:.1e}"
 
 
 def _summary(check: Check, outcomes: list[Outcome]) -> dict[str, Any]:
