@@ -74,7 +74,8 @@ class Experts(nn.Module):
         for number, expert in enumerate(self.experts):
             rows = (chosen == number).any(1).nonzero()[:, 0]
             rows = rows[: len(flat) // 2] if "limited-experts" in self.options else rows
-            made = expert(flat[rows]) * scores[rows, number, None].to(x.dtype)
+            made = F.dropout(expert(flat[rows]), 0.1, self.training and "dropout" in self.options)
+            made = made * scores[rows, number, None].to(x.dtype)
             result = result.index_add(0, rows.flip(0) if "wrong-permutation" in self.options else rows, made)
         return result.view_as(x)
 

@@ -57,6 +57,7 @@ HEALTHY = {
     "left accumulated gathered autocast dropout": "causal padding labels accumulation",
     "packed convolution": "causal documents labels",
     "packed experts": "causal documents decoding labels",
+    "packed experts dropout": "causal documents modes",
     "left experts": "causal padding labels",
     "encoder right dropout": "padding",
     "right ends-with-padding-token": "padding labels",

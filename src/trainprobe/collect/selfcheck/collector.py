@@ -224,7 +224,8 @@ class BaseSelfcheck(Collector, abc.ABC):
         if self.framework.most(repeat.status is not Status.PASSED and repeat.code != "gradients-not-repeatable"):
             yield from (Outcome(check, Status.UNSURE, "it needs a pass that repeats itself") for check in _RERUN)
         else:
-            yield from independence.outcomes()
+            with relations.reruns.without_dropout():
+                yield from independence.outcomes()
             if independence.is_split:
                 yield Outcome(Check.DECODING, Status.SKIPPED, SPLIT)
             else:

@@ -114,6 +114,9 @@ class Framework(abc.ABC):
     def advance_generators(self) -> None: ...
 
     @abc.abstractmethod
+    def without_dropout(self) -> AbstractContextManager[object]: ...
+
+    @abc.abstractmethod
     def set_training(self, module: Any, is_on: bool) -> None:
         """Of this module alone."""
 

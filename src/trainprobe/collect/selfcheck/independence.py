@@ -175,10 +175,8 @@ class Independence:
             return Outcome(Check.PADDING, Status.SKIPPED, "the batch has no padding")
         if self.is_split:
             return Outcome(Check.PADDING, Status.SKIPPED, SPLIT)
-        holds, message = (
-            "a sample gives the same result without its padding",
-            "a sample's result depends on its padding",
-        )
+        holds = "a sample gives the same result without its padding"
+        message = "a sample's result depends on its padding"
         outcome = found.outcome(Check.PADDING, holds, "padding-leaks", message)
         if found.origin and not self._batch.is_padding_known:
             outcome.status = Status.WARNED

@@ -78,7 +78,7 @@ class Relations:
         with reruns.together(variant):
             if variant is None or pairing is None or not len(pairing.rows) or not is_wanted:
                 return Comparison(Judgement(), refusal="the batch has nothing that could be changed")
-            # Dropout draws the same numbers again only for the same shapes.
+            # A model draws the same numbers again only for the same shapes.
             evaluates = variant.layout != reruns.batch.layout and reruns.base().has_drawn
             base = reruns.base(evaluates=evaluates)
             if evaluates and base.has_drawn:

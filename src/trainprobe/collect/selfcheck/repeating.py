@@ -112,12 +112,9 @@ def _check_gradients(reruns: Reruns, passed: Outcome) -> Outcome:
         return passed
     spacing = max(facts(call.dtype).spacing for call in reruns.base().calls)
     tolerance = max(_GRADIENT_FLOOR, _GRADIENT_SPACINGS * spacing)
-    outcome = Outcome(Check.REPEAT, Status.FAILED, "the same backward pass gives other gradients the second time")
-    outcome.code, outcome.error, outcome.tolerance = (
-        "gradients-not-repeatable",
-        max(errors.values(), default=0),
-        tolerance,
-    )
+    message = "the same backward pass gives other gradients the second time"
+    outcome = Outcome(Check.REPEAT, Status.FAILED, message, "gradients-not-repeatable", tolerance=tolerance)
+    outcome.error = max(errors.values(), default=0.0)
     wrong = [owner_of(str(name)) for name, error in errors.items() if error > tolerance]
     operators, origin = _backward_origin(reruns, outcome) if outcome.error else ([], None)
     if origin is None and not wrong:

@@ -131,6 +131,17 @@ class Reruns:
     def has_passed(self) -> bool:
         return bool(self._kept)
 
+    @contextlib.contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        """Inside an expert, a token's mask depends on which other tokens went there."""
+        kept = self._kept
+        self._kept = {key: trace for key, trace in kept.items() if not trace.has_drawn}
+        try:
+            with self.framework.without_dropout():
+                yield
+        finally:
+            self._kept = kept
+
     def keep_state(self) -> None:
         """Later passes begin where the last one ended."""
         self._state = ModuleState(self.framework, self.model)

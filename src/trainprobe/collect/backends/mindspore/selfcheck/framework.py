@@ -98,6 +98,9 @@ class MindSpore(Framework):
         with self.unseen():
             mindspore.mint.rand(1)
 
+    def without_dropout(self) -> AbstractContextManager[object]:
+        return contextlib.nullcontext()  # it is off in all reruns
+
     def set_training(self, module: nn.Cell, is_on: bool) -> None:
         module.training = is_on
 

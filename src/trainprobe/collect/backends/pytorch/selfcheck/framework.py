@@ -20,9 +20,10 @@ from trainprobe.collect.backends.pytorch.fingerprints.arrays import from_numpy, 
 from trainprobe.collect.backends.pytorch.hooks.modes import FunctionMode
 from trainprobe.collect.backends.pytorch.names import TREE, unwrapped
 from trainprobe.collect.backends.pytorch.operators import describe, is_query
-from trainprobe.collect.backends.pytorch.randomness import rng_state, set_rng_state
+from trainprobe.collect.backends.pytorch.randomness import TurnedOff, disable_dropout, rng_state, set_rng_state
 from trainprobe.collect.backends.pytorch.record.tensor_registry import local, readable
 from trainprobe.collect.hooks import Call, Run, Subscriptions
+from trainprobe.collect.patches import Patches
 from trainprobe.collect.selfcheck.batch import mapped
 from trainprobe.collect.selfcheck.framework import Framework, Observer, Refused, Values
 from trainprobe.store.run.schema import Role
@@ -162,6 +163,15 @@ class PyTorch(Framework):
         with self.unseen():
             for device in {torch.device("cpu"), self.device}:
                 torch.rand(1, device=device)
+
+    @contextlib.contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        disable_dropout(patches := Patches())
+        try:
+            yield
+        finally:
+            patches.undo()
+            TurnedOff.take()
 
     def set_training(self, module: Module, is_on: bool) -> None:
         module.training = is_on
