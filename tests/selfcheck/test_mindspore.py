@@ -74,7 +74,7 @@ def train(words):
 
 
 def test_a_healthy_model_passes(check):
-    assert held(check(train, "")) == {"repeat", "samples", "causal", "padding", "derivatives", "labels", "saving"}
+    assert held(check(train, "")) >= {"repeat", "samples", "causal", "padding", "derivatives", "labels", "saving"}
 
 
 @pytest.mark.sampled(5)

@@ -35,6 +35,7 @@ from trainprobe.errors import notify
 from trainprobe.store.folder import Folder
 from trainprobe.store.run.selfcheck import Check, Outcome, Report, Status, write_report
 
+NO_MODEL = "no call of a module with a batch was seen, so nothing could be rerun"
 _INFERRING_PASSES = 10_000  # after these, a job without an optimizer is taken to have no training
 _FUNCTIONS, _FORMS = 32, 3  # custom functions' calls in all, and of each with other shapes or arguments
 _PATIENCE = 300.0  # seconds, beyond the watched steps' own time. A rank that has failed leaves the others waiting.
@@ -43,7 +44,7 @@ _RERUN = (Check.SAMPLES, Check.CAUSAL, Check.DOCUMENTS, Check.PADDING, Check.DEC
 
 class BaseSelfcheck(Collector, abc.ABC):
     framework: Framework
-    _no_model = "no call of a module with a batch was seen, so nothing could be rerun"
+    _no_model = NO_MODEL
 
     def __init__(self, settings: Settings, job: Job) -> None:
         super().__init__(settings, job)

@@ -17,7 +17,7 @@ from trainprobe.collect.backends.mindspore.selfcheck.framework import MindSpore
 from trainprobe.collect.events import ModuleCall
 from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.patches import Patches
-from trainprobe.collect.selfcheck.collector import BaseSelfcheck
+from trainprobe.collect.selfcheck.collector import NO_MODEL, BaseSelfcheck
 from trainprobe.collect.selfcheck.derivatives import CustomFunction
 from trainprobe.collect.selfcheck.framework import Framework, Refused
 from trainprobe.collect.selfcheck.watching import Model
@@ -69,7 +69,7 @@ def _wants_gradient(tensor: Tensor) -> bool:
 
 
 class Selfcheck(BaseSelfcheck):
-    _no_model = f"{BaseSelfcheck._no_model}; run a graph in PyNative mode"
+    _no_model = f"{NO_MODEL}; run a graph in PyNative mode"
 
     def __init__(self, settings: Settings, job: PassSession) -> None:
         self.framework, self._gate = MindSpore(job.gate), job.gate
