@@ -67,7 +67,9 @@ def deal(source, seed, shuffle, shards, epochs):
         options = {"shuffle": shuffle, "num_parallel_workers": 1}
         options |= {"num_shards": shards, "shard_id": shard} if shards > 1 else {}
         if isinstance(source, int):
-            data = mindspore.dataset.GeneratorDataset(np.arange(source)[:, None], ["id"], **options)
+            data = mindspore.dataset.GeneratorDataset(
+                [(np.array(number),) for number in range(source)], ["id"], **options
+            )
         else:
             data = mindspore.dataset.MindDataset(source, ["id"], **options)
             data.get_col_names()

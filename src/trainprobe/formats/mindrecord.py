@@ -189,8 +189,8 @@ def _schema(header: Any) -> tuple[dict[str, str], dict[str, list[int]]]:
 def _groups(path: str, header: Any, size: int) -> list[_Group]:
     arrays, scalars = [], {}
     for page in header["page"] or []:
-        start = header["header_size"] + page["page_id"] * header["page_size"]
         _require(page["page_id"] >= 0 and 0 <= page["page_size"] <= header["page_size"])
+        start = header["header_size"] + page["page_id"] * header["page_size"]
         span = range(start, start + page["page_size"])
         _check_size(path, size, span.stop)
         if page["page_type"] == "BLOB_DATA":
