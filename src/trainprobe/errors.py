@@ -10,6 +10,17 @@ class TrainprobeError(Exception):
     """Bad input. The message is one line that names the cause and the remedy."""
 
 
+class SeveralErrors(TrainprobeError):
+    """All that is wrong with one input, with a line for each."""
+
+    def __init__(self, lines: list[str]) -> None:
+        super().__init__(lines)
+        self.lines = lines
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
+
+
 @contextlib.contextmanager
 def os_errors(problem: str, remedy: str) -> Iterator[None]:
     """Turns an OSError into bad input, with the system's reason between the problem and the remedy."""

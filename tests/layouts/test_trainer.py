@@ -7,7 +7,7 @@ import pytest
 
 import trainprobe
 from tests.runs import codes, place
-from tests.train.configs import SEPARATE_DOCUMENTS, parallel, tiny, write_corpus
+from tests.train.configs import parallel, tiny, write_corpus
 from tests.train.ranks import on_ranks
 from tests.train.test_layouts import MORE, QUICK
 from tests.train.test_mindspore import LAYOUTS, SMALL, trainings
@@ -54,9 +54,8 @@ def recorded(tmp_path_factory):
 
     @functools.cache
     def record(world, model, layout="", plant=None):
-        run, (name, _, documents) = folder / f"run{next(numbers)}", model.partition("+")
-        overrides = parallel(f"training.steps=2 {layout}") | (SEPARATE_DOCUMENTS if documents else {})
-        on_ranks(world, _record, tiny(corpus, f"{run}-output", name), run, overrides, plant)
+        run, overrides = folder / f"run{next(numbers)}", parallel(f"training.steps=2 {layout}")
+        on_ranks(world, _record, tiny(corpus, f"{run}-output", model), run, overrides, plant)
         return run
 
     return record

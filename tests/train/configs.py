@@ -20,6 +20,41 @@ LLAMA = {
     "initializer_range": 0.1,
 }
 QWEN3 = LLAMA | {"model_type": "qwen3", "head_dim": 8}
+DEEPSEEK = LLAMA | {
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 4,
+    "q_lora_rank": 14,
+    "kv_lora_rank": 10,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 7,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "router_aux_loss_coef": 0.02,
+    "moe_router_bias_update_rate": 0.01,
+    "max_position_embeddings": 64,
+    "rope_theta": 50,
+    "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    | {"mscale": 1.0, "mscale_all_dim": 0.7},
+}
+OTHER_DEEPSEEK = {
+    "q_lora_rank": None,
+    "v_head_dim": 12,
+    "moe_intermediate_size": 10,
+    "n_shared_experts": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": False,
+    "rope_interleave": False,
+    "rope_scaling": None,
+    "attention_bias": True,
+    "tie_word_embeddings": True,
+    "num_nextn_predict_layers": 2,
+}
 MODELS = {
     "llama": LLAMA,
     "tied": LLAMA | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
@@ -34,6 +69,8 @@ MODELS = {
         "mlp_only_layers": [0],
         "router_aux_loss_coef": 0.05,
     },
+    "deepseek": DEEPSEEK,
+    "moonlight": DEEPSEEK | OTHER_DEEPSEEK,
 }
 SOURCE = "train_dataset.dataloader.config"
 SEPARATE_DOCUMENTS = {f"{SOURCE}.create_compressed_eod_mask": True, f"{SOURCE}.reset_position_ids": True}
@@ -66,13 +103,16 @@ def sparse_corpus(prefix, documents, length):
 
 
 def tiny(corpus, output, model="llama"):
+    """The model's name may be followed by `+documents` and `+muon`."""
+    model, *more = model.split("+")
     # Masking the ends of documents gives ranks and micro-batches unequal numbers of tokens.
     source = {"seq_length": 16, "eod": EOD, "eod_mask_loss": True, "split": "9,1,0", "data_path": ["1", corpus]}
+    source |= {key.rpartition(".")[2]: True for key in SEPARATE_DOCUMENTS if "documents" in more}
     return {
         "output_dir": str(output),
         "model": copy.deepcopy(MODELS[model]),
         "training": {"steps": 10, "local_batch_size": 2, "global_batch_size": 8},
-        "optimizer": {"weight_decay": 0.1},
+        "optimizer": {"weight_decay": 0.1} | ({"type": "Muon"} if "muon" in more else {}),
         "lr_scheduler": {"type": "CosineWithWarmUpLR", "learning_rate": 3e-3, "warmup_steps": 2, "total_steps": 10},
         "train_dataset": {"num_parallel_workers": 0, "dataloader": {"sizes": [200, 0, 0], "config": source}},
     }

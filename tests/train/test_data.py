@@ -22,7 +22,7 @@ from trainprobe.train.data.batches import Position, columns, permuted, prefetche
 from trainprobe.train.data.cache import Cache
 from trainprobe.train.data.indexed import TokenFile, write_token_file
 from trainprobe.train.plan import make_plan, read_config
-from trainprobe.train.pytorch.decoder import visible
+from trainprobe.train.pytorch.attention import visible
 
 PAD = 7
 

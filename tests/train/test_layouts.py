@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.train.configs import SEPARATE_DOCUMENTS, parallel, tiny
+from tests.train.configs import parallel, tiny
 from tests.train.ranks import train
 from trainprobe.store.checkpoint import Checkpoint, newest_checkpoint, whole
 
@@ -22,6 +22,8 @@ QUICK = [
     (2, "tied", "pp=2"),
     (2, "moe", "ep=2"),
     (4, "tied", "tp=2 pp=2"),
+    (4, "deepseek+muon", "tp=2 ep=2"),
+    (2, "moonlight", "pp=2"),
 ]
 MORE = [
     (8, "tied", "tp=2 pp=2"),
@@ -60,20 +62,31 @@ MORE = [
     (8, "moe", "shard=2 tp=2 ep=4 recompute.mode=full"),
     (8, "moe", "pp=4 ep=2"),
     (8, "moe+documents", "tp=2 cp=2 pp=2 ep=4 recompute.mode=full"),
+    (2, "deepseek", ""),
+    (2, "deepseek", "tp=2"),
+    (2, "moonlight", "tp=2 sequence_parallel=false enable_loss_parallel=false"),
+    (2, "deepseek+documents", "cp=2"),
+    (2, "moonlight", "cp=2 method=ulysses"),
+    (2, "deepseek", "pp=2 chunks=2 recompute.mode=full"),
+    (4, "deepseek", "ep=4"),
+    (4, "moonlight+muon", "tp=2"),
+    (4, "deepseek+muon", "shard=2"),
+    (3, "deepseek+muon", "pp=3"),
+    (8, "moe+muon", "training.local_batch_size=1"),
+    (8, "tied+muon", "tp=2 cp=2"),
+    (8, "deepseek+muon+documents", "tp=2 cp=2 pp=2 ep=4 recompute.mode=full"),
 ]
 
 
 def outcome(corpus, folder, model, world, overrides):
-    name, _, documents = model.partition("+")
-    history = train(
-        tiny(corpus, folder, name), world, VALIDATED | (SEPARATE_DOCUMENTS if documents else {}) | overrides
-    )
+    history = train(tiny(corpus, folder, model), world, VALIDATED | overrides)
     validated = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("validation_loss")
     checkpoint = Checkpoint(newest_checkpoint(str(folder)))
     return {
         "loss": [step.loss for step in history],
         "grad_norm": [step.grad_norm for step in history],
         "balance": [step.balance_loss or 0 for step in history],
+        "mtp": [step.mtp_loss or 0 for step in history],
         "validation": [event.value for event in validated],
         "weights": {name: checkpoint.read(name, whole(shape)) for name, shape in checkpoint.shapes().items()},
     }

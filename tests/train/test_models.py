@@ -1,5 +1,6 @@
 """The decoder and its training, against transformers."""
 
+import copy
 import json
 
 import numpy as np
@@ -21,22 +22,27 @@ from trainprobe.train.config.loading import Settings
 from trainprobe.train.config.model import Model
 from trainprobe.train.data.batches import IGNORED
 from trainprobe.train.plan import read_config
-from trainprobe.train.pytorch.decoder import Decoder, SummedLoss
+from trainprobe.train.pytorch.decoder import Decoder
+from trainprobe.train.pytorch.loss import SummedLoss
 from trainprobe.train.weights import RandomWeights, weight_shapes
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 VARIANTS = MODELS | {
     "llama3": LLAMA | {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 12}, "rope_theta": 20},
     "linear": LLAMA | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    "yarn": LLAMA | {"rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}},
+    "untruncated": MODELS["qwen3"]
+    | {"rope_scaling": YARN | {"truncate": False, "attention_factor": 1.3, "beta_fast": 8}},
     "sparser": MODELS["moe"] | {"decoder_sparse_step": 2, "norm_topk_prob": False, "mlp_only_layers": []},
 }
 
 
 def saved_by_transformers(folder, name, dtype=torch.float32, **changes):
     torch.manual_seed(0)
-    settings = transformers.AutoConfig.for_model(**VARIANTS[name] | changes)
+    settings = transformers.AutoConfig.for_model(**copy.deepcopy(VARIANTS[name]) | changes)
     model = transformers.AutoModelForCausalLM.from_config(settings)
-    for parameter in model.parameters():
+    for parameter in model.state_dict().values():
         if parameter.ndim == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size="40KB")
@@ -52,8 +58,9 @@ def loading(config, location):
 def decoder_of(config):
     settings = read_config(Settings(config, {}))
     weights, decoder = choose_start(settings).weights, Decoder(settings.model, range(settings.model.num_hidden_layers))
-    assert {name: tuple(p.shape) for name, p in decoder.named_parameters()} == weight_shapes(settings.model)
-    for name, parameter in decoder.named_parameters():
+    tensors = dict([*decoder.named_parameters(), *decoder.named_buffers()])
+    assert {name: tuple(p.shape) for name, p in tensors.items()} == weight_shapes(settings.model)
+    for name, parameter in tensors.items():
         parameter.data = parameter.data.copy_(torch.from_numpy(weights.read(name, whole(parameter.shape))))
     return decoder
 
@@ -139,7 +146,7 @@ def test_export_to_bfloat16_and_its_refusals(config, tmp_path):
         ({"model_type": "gpt2"}, "config.json: `model_type` is not supported"),
         ({"hidden_act": "gelu"}, "config.json: `model.hidden_act` is not supported"),
         ({"use_sliding_window": True}, "use_sliding_window` is not supported"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "rope_type` is yarn"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}, "rope_type` is dynamic"),
         ({"intermediate_size": 48}, r"gate_proj.weight` is \[44, 24\] there, and \[48, 24\] here"),
         ({"num_hidden_layers": 5}, "model.layers.4.input_layernorm.weight` is absent there"),
     ],
@@ -159,7 +166,7 @@ def test_fewer_layers_load_with_a_remark(config, tmp_path, capsys):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_loss_in_chunks_is_the_plain_one(monkeypatch, dtype):
-    monkeypatch.setattr("trainprobe.train.pytorch.decoder._CHUNK_VALUES", 150)
+    monkeypatch.setattr("trainprobe.train.pytorch.loss._CHUNK_VALUES", 150)
     torch.manual_seed(0)
     logits, labels = (5 * torch.randn(2, 17, 50)).to(dtype).requires_grad_(), torch.randint(50, (2, 17))
     labels[0, 3:9] = IGNORED

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from trainprobe import __version__
 from trainprobe.cli.commands import completion, migrate, record
 from trainprobe.common.progress import show_bars
-from trainprobe.errors import TrainprobeError, notify
+from trainprobe.errors import SeveralErrors, TrainprobeError, notify
 from trainprobe.findings import Finding
 
 # The files of commands/, in the order of --help.
@@ -70,7 +70,7 @@ def main(argv: list[str] | None = None) -> int:
         show_bars()
         return int(arguments.run(arguments))
     except TrainprobeError as error:
-        return _fail(str(error), words, arguments)
+        return _fail(error.lines if isinstance(error, SeveralErrors) else [str(error)], words, arguments)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
@@ -80,17 +80,18 @@ def main(argv: list[str] | None = None) -> int:
         if os.environ.get("TRAINPROBE_DEBUG") or "shows_tracebacks" in arguments:
             raise
         return _fail(
-            f"internal error ({type(error).__name__}: {error}); set TRAINPROBE_DEBUG=1 to see the traceback",
+            [f"internal error ({type(error).__name__}: {error}); set TRAINPROBE_DEBUG=1 to see the traceback"],
             words,
             arguments,
         )
 
 
-def _fail(reason: str, words: list[str], arguments: argparse.Namespace) -> int:
-    message = " ".join(reason.splitlines())
-    notify(message)
+def _fail(reasons: list[str], words: list[str], arguments: argparse.Namespace) -> int:
+    messages = [" ".join(reason.splitlines()) for reason in reasons]
+    for message in messages:
+        notify(message)
     # After these commands' options, the word is the job's.
     if arguments.json if "json" in arguments and words[0] in ("record", "launch", "profile") else "--json" in words:
         verdict = {"verdict": "inconclusive", "origin": None} if words[0] == "compare" else {}
-        print(json.dumps({**verdict, "findings": [Finding("error", "bad-input", message).to_json()]}))
+        print(json.dumps({**verdict, "findings": [Finding("error", "bad-input", m).to_json() for m in messages]}))
     return 2

@@ -23,6 +23,10 @@ class Cuda(Device):
     interface_variables = ("NCCL_SOCKET_IFNAME",)
     deterministic_variables = (("CUBLAS_WORKSPACE_CONFIG", ":4096:8"),)
 
+    def has_grouped_mm(self, torch: Any, dtype: Any) -> bool:
+        is_offered = hasattr(torch.nn.functional, "grouped_mm") and dtype == torch.bfloat16
+        return is_offered and bool(torch.cuda.get_device_capability() >= (8, 0))
+
     def reduced_precision(self, torch: Any, family: str) -> str | None:
         # NVIDIA's libraries obey this variable whatever PyTorch asks for. PyTorch's own is in its settings.
         if (override := os.environ.get("NVIDIA_TF32_OVERRIDE")) in ("0", "1") and not torch.version.hip:

@@ -57,6 +57,10 @@ class Device:
             with contextlib.suppress(ImportError):
                 importlib.import_module(self.plugin)
 
+    def has_grouped_mm(self, torch: Any, dtype: Any) -> bool:
+        """Whether `torch.nn.functional.grouped_mm` has a kernel and a gradient here."""
+        return False
+
     def reduced_precision(self, torch: Any, family: str) -> str | None:
         """The narrower type in which it multiplies float32, if the job allows one. `family` is matmul or conv."""
         return None

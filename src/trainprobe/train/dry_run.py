@@ -16,10 +16,12 @@ from trainprobe.train.config.loading import Settings
 from trainprobe.train.config.schema import Config
 from trainprobe.train.data.datasets import locate
 from trainprobe.train.data.indexed import TokenFile
+from trainprobe.train.data.records import Records
 from trainprobe.train.layout import Layout
+from trainprobe.train.pipeline import passes_in_flight
 from trainprobe.train.plan import layout_for, read_config
 from trainprobe.train.progress import describe_job, in_units
-from trainprobe.train.weights import count_values, is_expert, layer_shapes, weight_shapes
+from trainprobe.train.weights import Shapes, count_values, is_expert, layer_shapes, split_axis, weight_shapes
 
 
 def dry_run(settings: Settings, world: int | None) -> tuple[list[Finding], dict[str, Any]]:
@@ -33,14 +35,12 @@ def dry_run(settings: Settings, world: int | None) -> tuple[list[Finding], dict[
     problems = []
     try:  # a job is often planned on a machine that lacks its data
         with settings.placing_errors():
-            for place in locate(config.source, settings.folder):
-                if isinstance(place, str):
-                    TokenFile(place)
+            _check_data(config, settings.folder)
     except TrainprobeError as error:
         problems.append(str(error))
     if "://" not in (path := config.checkpoint.load_path) and path and not os.path.isdir(os.path.expanduser(path)):
         problems.append(f"`checkpoint.load_path` {path} does not exist")
-    for problem in problems:
+    for problem in [*settings.remarks, *problems]:
         screen.field("warning", problem, style="yellow")
     screen.line()
     rows, stages, ranks = [], [], layout.world // layout.pp
@@ -70,6 +70,16 @@ def dry_run(settings: Settings, world: int | None) -> tuple[list[Finding], dict[
     return findings, plan | {"batch": batch, "stages": stages}
 
 
+def _check_data(config: Config, beside: str) -> None:
+    loader = config.train_dataset.dataloader
+    if loader.reads_records:
+        Records(loader, beside, config.source.seq_length, config.model.vocab_size)
+        return
+    for place in locate(config.source, beside):
+        if isinstance(place, str):
+            TokenFile(place)
+
+
 def _fewest_workers(config: Config) -> int:
     options = config.parallelism
     data = [max(1, options.data_parallel_replicate), max(1, options.data_parallel_shard)]
@@ -94,15 +104,20 @@ class Memory:
 
 def estimate_memory(config: Config, layout: Layout, pipeline_rank: int) -> Memory:
     model, stages = config.model, layout.stages_of(pipeline_rank)
-    layers = [layer for stage in stages for layer in stage]
     width = 2 if model.compute_dtype == "bfloat16" else 4
     is_first, is_last = pipeline_rank == 0, pipeline_rank == layout.pp - 1
-    tables = 1 if model.tie_word_embeddings and layout.pp == 1 else is_first + is_last
+    predicting = model.prediction_layers if is_last else ()
+    layers = [layer for stage in (*stages, predicting) for layer in stage]
+    embeds = is_first or bool(predicting)
+    tables = max(embeds, is_last) if model.tie_word_embeddings else embeds + is_last
     # What FSDP gathers together: each has dense values and experts' values.
     units = [(tables * model.vocab_size * model.hidden_size / layout.tp + is_last * model.hidden_size, 0.0)]
     with_experts = set(model.expert_layers)
-    units += [_layer_values(config, layout, layer in with_experts) for layer in layers]
-    sharded = sum(dense / layout.shards + experts / layout.expert_shards for dense, experts in units)
+    shapes = [layer_shapes(model, layer, layer in with_experts) for layer in layers]
+    units += [_layer_values(of_layer, layout) for of_layer in shapes]
+    sharded = _sharded(units, layout)
+    with_muon = [{n: s for n, s in of_layer.items() if config.optimizer.uses_muon(n, len(s))} for of_layer in shapes]
+    state = 2 * sharded - _sharded([_layer_values(of_layer, layout) for of_layer in with_muon], layout)
     sizes = list(map(sum, units))
 
     copies = gradients = 0.0
@@ -114,26 +129,33 @@ def estimate_memory(config: Config, layout: Layout, pipeline_rank: int) -> Memor
     elif width == 2:
         copies = width * sum(sizes)
 
-    parts = config.recompute.parts(model.num_hidden_layers)
+    parts = config.recomputed
     kept = [_layer_activations(config, layout, layer in with_experts, parts.get(layer, set())) for layer in layers]
-    activations = sum(kept) / len(stages) * _stages_in_flight(config, layout, pipeline_rank)
+    activations = (
+        sum(kept) / len(stages) * passes_in_flight(layout, config.parallelism.pipeline_parallel_schedule, pipeline_rank)
+    )
     if parts.keys() & layers:
         activations += _layer_activations(config, layout, bool(with_experts), set())
     if is_last:
         is_gpipe = layout.pp > 1 and config.parallelism.pipeline_parallel_schedule == "gpipe"
-        waiting = layout.micro_batches if is_gpipe else 1
+        waiting = (layout.micro_batches if is_gpipe else 1) * (1 + len(predicting))
         logits = _tokens(config, layout) * model.vocab_size
         if layout.tp > 1 and config.parallelism.enable_loss_parallel:
             activations += 4 * logits / layout.tp * (waiting + 3)  # log-probabilities, and their gradient's steps
         else:
             activations += width * logits * (waiting + 1)
-    return Memory(4 * sharded, 4 * sharded + gradients, 8 * sharded, copies, activations)
+    return Memory(4 * sharded, 4 * sharded + gradients, 4 * state, copies, activations)
 
 
-def _layer_values(config: Config, layout: Layout, has_experts: bool) -> tuple[float, float]:
-    shapes = layer_shapes(config.model, has_experts)
+def _sharded(units: list[tuple[float, float]], layout: Layout) -> float:
+    return sum(dense / layout.shards + experts / layout.expert_shards for dense, experts in units)
+
+
+def _layer_values(shapes: Shapes, layout: Layout) -> tuple[float, float]:
     dense = sum(
-        math.prod(s) / (layout.tp if "_proj" in name else 1) for name, s in shapes.items() if not is_expert(name)
+        math.prod(s) / (1 if split_axis(name) is None else layout.tp)
+        for name, s in shapes.items()
+        if not is_expert(name)
     )
     return dense, sum(math.prod(shape) for name, shape in shapes.items() if is_expert(name)) / layout.ep
 
@@ -155,17 +177,14 @@ def _layer_activations(config: Config, layout: Layout, has_experts: bool, recomp
     seen = (queries if is_masked else keys) * (layout.cp if gathers else 1)
     attention = width * (2 * queries + 2 * seen + is_masked * config.source.seq_length * (1 if gathers else layout.cp))
     attention += 8 * (queries + keys) * model.normalizes_heads
+    if model.is_deepseek:  # the latent vectors around their norms, and the heads' outputs without their padding
+        attention += (8 + width) * (model.q_lora_rank + model.kv_lora_rank) * own / hidden
+        attention += width * model.num_attention_heads * model.v_head_dim / tp
     mlp = 4 * width * model.intermediate_size / tp
     if has_experts:
         mlp = width * model.num_experts_per_tok * (4 * model.moe_intermediate_size + 2 * hidden) / tp
+        mlp += 4 * width * model.n_shared_experts * model.moe_intermediate_size / tp
     boundaries = 2 * (8 * own + width * hidden)  # each norm's input and normalised values in float32, and its output
     return _tokens(config, layout) * (
         boundaries + attention * ("self_attn" not in recomputed) + mlp * ("mlp" not in recomputed)
     )
-
-
-def _stages_in_flight(config: Config, layout: Layout, pipeline_rank: int) -> int:
-    chunks, later = len(layout.stages) // layout.pp, layout.pp - 1 - pipeline_rank
-    if layout.pp > 1 and config.parallelism.pipeline_parallel_schedule == "gpipe":
-        return layout.micro_batches
-    return min(layout.micro_batches * chunks, later + 1 if chunks == 1 else (chunks - 1) * layout.pp + 2 * later + 1)

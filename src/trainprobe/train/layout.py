@@ -6,12 +6,13 @@ import contextlib
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainprobe.numerics.degrees import Degrees, arithmetic, nearest_layouts, spell
 from trainprobe.train.config.dataset import KEY
 from trainprobe.train.config.schema import Config, layers_in
-from trainprobe.train.config.section import SettingError
+from trainprobe.train.config.section import SettingError, SettingErrors, refuse_all
 
 _KEYS = {
     "dp_replicate": "parallelism.data_parallel_replicate",
@@ -81,15 +82,13 @@ class Layout:
 
 
 def derive_layout(config: Config, world: int) -> Layout:
-    if config.framework == "mindspore":
-        _check_mindspore_runs(config)
     asked = {name: getattr(config.parallelism, key.partition(".")[2]) for name, key in _KEYS.items()}
     given = {name: degree for name, degree in asked.items() if degree > 0}
     if (degrees := _completed(given, world)) is not None:
         return _checked(config, degrees)
 
     def works(candidate: Degrees) -> bool:
-        with contextlib.suppress(SettingError):
+        with contextlib.suppress(SettingError, SettingErrors):
             return (complete := _completed(candidate, world)) is not None and bool(_checked(config, complete))
         return False
 
@@ -101,24 +100,6 @@ def derive_layout(config: Config, world: int) -> Layout:
         f"does not fit world_size {world}: {arithmetic(given)}, and {' * '.join(_KEYS)} must equal world_size "
         f"(expert parallelism is not part of it); {', or '.join(remedies)}",
     )
-
-
-def _check_mindspore_runs(config: Config) -> None:
-    options = config.parallelism
-    exchanges_heads = options.context_parallel > 1 and options.context_parallel_method == "ulysses"
-    for key, is_asked, lacking, instead in (
-        ("pipeline_parallel", options.pipeline_parallel > 1, "send and receive", "1"),
-        ("expert_parallel", options.expert_parallel > 1, "all-to-all", "1"),
-        ("context_parallel_method", exchanges_heads, "all-to-all", "colossal"),
-    ):
-        if is_asked:
-            problem = f"{getattr(options, key)} is not supported on MindSpore, whose CPU build has no {lacking}"
-            raise SettingError(f"parallelism.{key}", f"{problem}; set it to {instead}, or set `framework` to pytorch")
-    vocabulary, tp = config.model.vocab_size, options.tensor_parallel
-    if -(-vocabulary // tp) * (tp - 1) >= vocabulary:
-        raise SettingError(
-            _KEYS["tp"], f"{tp} would leave a rank with none of the vocabulary's {vocabulary} tokens; lower it"
-        )
 
 
 def _completed(given: Degrees, world: int) -> Degrees | None:
@@ -140,8 +121,10 @@ def _checked(config: Config, degrees: Degrees) -> Layout:
         local_batch=config.training.local_batch_size,
         stages=_stages(config, degrees["pp"]),
     )
-    _check_model_splits(config, layout)
-    return dataclasses.replace(layout, micro_batches=_micro_batches(config, layout))
+    at_once = layout.dp * layout.local_batch
+    layout = dataclasses.replace(layout, micro_batches=(config.training.global_batch_size or at_once) // at_once)
+    refuse_all([*_problems_of_splitting(config, layout), *_problems_of_batching(config, layout)])
+    return layout
 
 
 def _divisors(*numbers: int) -> str:
@@ -149,36 +132,39 @@ def _divisors(*numbers: int) -> str:
     return ", ".join(str(divisor) for divisor in range(1, min(common, 1024) + 1) if common % divisor == 0)
 
 
-def _check_model_splits(config: Config, layout: Layout) -> None:
+def _problems_of_splitting(config: Config, layout: Layout) -> Iterator[SettingError]:
     model, parallelism = config.model, config.parallelism
     split = {
         "num_attention_heads": model.num_attention_heads,
         "num_key_value_heads": model.key_value_heads,
         "intermediate_size": model.intermediate_size,
     }
-    for name, size in split.items():
-        if size % layout.tp:
-            remedy = f"choose from {_divisors(*split.values())}"
-            raise SettingError(_KEYS["tp"], f"{layout.tp} does not divide `model.{name}` {size}; {remedy}")
-    heads = model.num_attention_heads // layout.tp
-    if parallelism.context_parallel_method == "ulysses" and heads % layout.cp:
+    heads, vocabulary = model.num_attention_heads // layout.tp, model.vocab_size
+    if name := next((name for name, size in split.items() if size % layout.tp), None):
+        remedy = f"choose from {_divisors(*split.values())}"
+        yield SettingError(_KEYS["tp"], f"{layout.tp} does not divide `model.{name}` {split[name]}; {remedy}")
+    elif config.framework == "mindspore" and -(-vocabulary // layout.tp) * (layout.tp - 1) >= vocabulary:
+        problem = f"{layout.tp} would leave a rank with none of the vocabulary's {vocabulary} tokens"
+        yield SettingError(_KEYS["tp"], f"{problem}; lower it")
+    elif parallelism.context_parallel_method == "ulysses" and heads % layout.cp:
         problem = f"{layout.cp} does not divide the {heads} heads of a rank, which ulysses splits"
-        raise SettingError(_KEYS["cp"], f"{problem}; choose from {_divisors(heads)}, or use the method colossal")
+        yield SettingError(_KEYS["cp"], f"{problem}; choose from {_divisors(heads)}, or use the method colossal")
     splitters = {"cp": layout.cp} | ({"tp": layout.tp} if parallelism.sequence_parallel or model.num_experts else {})
     if config.source.seq_length % math.prod(splitters.values()):
         problem = f"{config.source.seq_length} is split over {arithmetic(splitters)} ranks"
-        raise SettingError(f"{KEY}.seq_length", f"{problem}; make it a multiple of that")
+        key = "model.seq_length" if config.train_dataset.dataloader.reads_records else f"{KEY}.seq_length"
+        yield SettingError(key, f"{problem}; make it a multiple of that")
     ranks = layout.world // layout.pp
     if layout.ep > 1 and not layout.has_experts:
-        raise SettingError("parallelism.expert_parallel", "needs a model with experts; set it to 1")
-    if model.num_experts % layout.ep or ranks % layout.ep:
+        yield SettingError("parallelism.expert_parallel", "needs a model with experts; set it to 1")
+    elif model.num_experts % layout.ep or ranks % layout.ep:
         problem = f"{layout.ep} must divide the {model.num_experts} experts and dp * cp * tp = {ranks}"
-        raise SettingError(
+        yield SettingError(
             "parallelism.expert_parallel", f"{problem}; choose from {_divisors(model.num_experts, ranks)}"
         )
 
 
-def _micro_batches(config: Config, layout: Layout) -> int:
+def _problems_of_batching(config: Config, layout: Layout) -> Iterator[SettingError]:
     at_once = layout.dp * layout.local_batch
     asked = config.training.global_batch_size or at_once
     count, remainder = divmod(asked, at_once)
@@ -189,16 +175,16 @@ def _micro_batches(config: Config, layout: Layout) -> int:
             "local_batch_size": layout.local_batch,
         }
         nearest = " or ".join(str(multiple * at_once) for multiple in (count, count + 1) if multiple)
-        raise SettingError(
+        yield SettingError(
             "training.global_batch_size", f"{asked} is not a multiple of {arithmetic(factors)}; use {nearest}"
         )
+        return
     if config.parallelism.pipeline_parallel_microbatch_size not in (1, count):
         problem = f"is derived from the batch sizes, which give {count} micro-batches"
-        raise SettingError("parallelism.pipeline_parallel_microbatch_size", f"{problem}; remove it")
+        yield SettingError("parallelism.pipeline_parallel_microbatch_size", f"{problem}; remove it")
     if len(layout.stages) > layout.pp and count % max(1, count // layout.pp):
         problem = f"{asked} gives {count} micro-batches, which the interleaved schedule cannot split into equal groups"
-        raise SettingError("training.global_batch_size", f"{problem}; use a multiple of {at_once * layout.pp}")
-    return count
+        yield SettingError("training.global_batch_size", f"{problem}; use a multiple of {at_once * layout.pp}")
 
 
 def _stages(config: Config, pp: int) -> tuple[range, ...]:

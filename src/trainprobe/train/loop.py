@@ -36,7 +36,7 @@ class Learner(Protocol):
     """A rank's part of the model and its optimizer. The numbers that it returns are those of the whole job."""
 
     def step(self, batch: Batch, rate: float) -> list[float]:
-        """The loss, the gradient's norm before clipping, and the experts' balancing loss."""
+        """The loss, the gradient's norm before clipping, the balancing loss, and each prediction layer's loss."""
 
     def evaluate(self, batch: Batch) -> list[float]:
         """The summed loss, and the tokens that carry it."""
@@ -79,11 +79,12 @@ def run_steps(
             stop.expect(slowest)
             batch, position = next(batches), next(positions)
             rate = plan.config.lr_scheduler.rate(step - 1, training.steps)
-            loss, grad_norm, balance = learner.step(batch, rate)
+            loss, grad_norm, balance, *later = learner.step(batch, rate)
             slowest = max(slowest, seconds := time.perf_counter() - began)
             speed = plan.layout.global_batch * plan.config.source.seq_length / seconds
             balance_loss = balance if plan.layout.has_experts else None
-            history.append(Step(step, loss, grad_norm, rate, speed, ranks.peak_memory(), balance_loss))
+            mtp_loss = sum(later) / len(later) if later else None
+            history.append(Step(step, loss, grad_norm, rate, speed, ranks.peak_memory(), balance_loss, mtp_loss))
             with stop.tolerating_lost_output():
                 progress.step(history[-1])
             if not math.isfinite(loss + grad_norm):

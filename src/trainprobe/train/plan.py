@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from trainprobe.errors import TrainprobeError
@@ -22,15 +21,14 @@ from trainprobe.train.checkpoints.start import (
     settings_of,
 )
 from trainprobe.train.config.loading import Settings
-from trainprobe.train.config.schema import Config, Parallelism, rule_matches
+from trainprobe.train.config.optimizer import RULES, rule_matches
+from trainprobe.train.config.schema import Config, Parallelism
 from trainprobe.train.config.section import SettingError
 from trainprobe.train.data.batches import Batches
-from trainprobe.train.data.cache import Cache
-from trainprobe.train.data.datasets import build_dataset, open_files
 from trainprobe.train.layout import Layout, derive_layout
-from trainprobe.train.weights import weight_shapes
+from trainprobe.train.samples import open_batches
+from trainprobe.train.weights import HEAD, weight_shapes
 
-PARTS = ("training", "validation", "test")
 # Each framework's launcher, and its variables for the rank and the world size.
 _ENGINES = {"pytorch": ("torchrun", "RANK", "WORLD_SIZE"), "mindspore": ("msrun", "MS_NODE_ID", "MS_WORKER_NUM")}
 
@@ -43,6 +41,7 @@ class Plan:
     start: Start
     batches: dict[str, Batches]  # by part of the split
     experiment: Experiment
+    remarks_on_settings: Sequence[str]
 
     @property
     def save_max(self) -> int:
@@ -53,7 +52,7 @@ class Plan:
         return options.save_max
 
     def remarks(self) -> list[str]:
-        remarks = [*self.start.remarks, *self._remarks_on_resuming()]
+        remarks = [*self.remarks_on_settings, *self.start.remarks, *self._remarks_on_resuming()]
         size, batch = self.batches["training"].size, self.layout.global_batch
         position, steps = self.start.position, self.config.training.steps - self.start.step
         if (needed := position.epoch * size + position.sample + steps * batch) >= size + batch:
@@ -79,16 +78,20 @@ class Plan:
 
 
 def read_config(settings: Settings) -> Config:
-    with settings.placing_errors():
+    with settings.noting_errors():
         describe_loaded_model(settings)
-        config = settings.validate()
-        for key in ("weight_decay_include", "weight_decay_exclude"):
-            for rule in getattr(config.optimizer, key):
-                if not any(rule_matches(rule, name) for name in weight_shapes(config.model)):
-                    remedy = "use part of a name such as `model.layers.0.mlp.up_proj.weight`"
-                    raise SettingError(f"optimizer.{key}", f"has {rule!r}, which matches no weight; {remedy}")
+    config = settings.validate(_unmatched_rules)
     # As in MindSpore Transformers, this turns the whole section off: the same file then gives the reference run.
     return config.model_copy(update={"parallelism": Parallelism()}) if config.use_parallel is False else config
+
+
+def _unmatched_rules(config: Config) -> Iterator[SettingError]:
+    for key in filter(config.optimizer.model_fields_set.__contains__, RULES):
+        names = [*weight_shapes(config.model), HEAD]
+        for rule in getattr(config.optimizer, key):
+            if not any(rule_matches(rule, name) for name in names):
+                remedy = "use part of a name such as `model.layers.0.mlp.up_proj.weight`"
+                yield SettingError(f"optimizer.{key}", f"has {rule!r}, which matches no weight; {remedy}")
 
 
 def place_in_job(framework: str) -> tuple[int, int]:
@@ -123,51 +126,20 @@ def layout_for(config: Config, world: int) -> Layout:
     return derive_layout(config, world)
 
 
-def make_plan(config: Config, beside: str, rank: int, world: int) -> Plan:
+def make_plan(config: Config, beside: str, rank: int, world: int, remarks: Sequence[str] = ()) -> Plan:
     layout, start, settings = layout_for(config, world), choose_start(config), settings_of(config)
     if start.resumed and config.training.global_batch_size is None:
         config = _with_batch_of(start.resumed.index, config, layout)
         layout = layout_for(config, world)
-    source, loader = config.source, config.train_dataset.dataloader
-    cache = Cache(config.folder(source.path_to_cache, "data_cache"))
-    files = open_files(source, beside, config.model.vocab_size, cache, rank / world)
-    seed = config.training.seed if source.seed is None else source.seed
-    sizes = _training_sizes(config, start, layout.global_batch)
-    *earlier, dataset = (
-        build_dataset(files, source, 0, sizes[0], seed, cache, size)
-        for size in (sizes if loader.shuffle else sizes[-1:])
-    )
-    drops = config.train_dataset.drop_remainder
-    if drops and len(dataset) < layout.global_batch:
-        problem = f"gives {len(dataset)} samples, fewer than one batch of {layout.global_batch}"
-        raise SettingError("train_dataset.dataloader.sizes", f"{problem}; increase it, or turn `drop_remainder` off")
-    order = (seed, tuple(map(len, earlier))) if loader.shuffle else (None, ())
-    batches = {"training": Batches(dataset, source, layout, rank, len(dataset), drops, *order)}
-    for part, size in enumerate((loader.sizes or [])[1:], 1):
-        if size:
-            held_out = build_dataset(files, source, part, size, seed, cache)
-            batches[PARTS[part]] = Batches(held_out, source, layout, rank, min(size, len(held_out)))
-    data = {
-        "files": [
-            [len(file.lengths), file.token_count, zlib.crc32(file.document(0)[:4096].tobytes())] for file in files
-        ],
-        "checksums": [file.checksum for file in files],
-        "weights": source.weights,
-        "split": list(source.split),
-        "sizes": sizes[0],
-        "grown": sizes[1:],
-        "global_batch_size": layout.global_batch,
-        "seq_length": source.seq_length,
-        "seed": seed,
-        "shuffle": loader.shuffle,
-    }
+    source = config.source
+    batches, data = open_batches(config, layout, start, beside, rank)
     model = config.model.to_hugging_face(source.seq_length)
     if model["eos_token_id"] is None and source.eod >= 0:
         model["eos_token_id"] = source.eod
     experiment = Experiment(model, data, settings)
     if start.is_own and start.resumed and (changes := experiment.changes_since(start.resumed.index)):
         raise refusal(start.resumed, changes, config)
-    return Plan(config, layout, rank, start, batches, experiment)
+    return Plan(config, layout, rank, start, batches, experiment, remarks)
 
 
 def _with_batch_of(index: Index, config: Config, layout: Layout) -> Config:
@@ -177,14 +149,3 @@ def _with_batch_of(index: Index, config: Config, layout: Layout) -> Config:
         return config
     sizes = {"global_batch_size": batch, "local_batch_size": math.gcd(local, batch // layout.dp)}
     return config.model_copy(update={"training": config.training.model_copy(update=sizes)})
-
-
-def _training_sizes(config: Config, start: Start, batch: int) -> list[int]:
-    """The first size, on which the order depends, and then each that an extension has raised it to."""
-    asked = (config.train_dataset.dataloader.sizes or [0])[0]
-    data = start.resumed.index.data if start.resumed else {}
-    if not isinstance(data.get("sizes"), int) or 0 < asked < data["sizes"]:
-        return [asked or config.training.steps * batch]
-    sizes = [data["sizes"], *data.get("grown", ())]
-    needed = 0 if start.position.epoch else start.position.sample + (config.training.steps - start.step) * batch
-    return [*sizes, asked or needed] if (asked or needed) > sizes[-1] else sizes

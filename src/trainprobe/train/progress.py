@@ -29,6 +29,7 @@ class Step:
     tokens_per_second: float  # of the whole job
     memory: int  # bytes, at this rank's peak so far
     balance_loss: float | None = None
+    mtp_loss: float | None = None  # the mean of the prediction layers', before `mtp_loss_scaling_factor`
 
 
 def in_units(size: float) -> str:
@@ -86,12 +87,15 @@ class Progress:
     def step(self, step: Step) -> None:
         if self._screen is None:
             return
-        steps, balance = str(self._plan.config.training.steps), step.balance_loss
+        steps, further = (
+            str(self._plan.config.training.steps),
+            {"balance_loss": step.balance_loss, "mtp_loss": step.mtp_loss},
+        )
         # Nine digits tell any two float32 values apart.
         print(
             f"step {step.step:>{len(steps)}}/{steps}  loss {step.loss:#.9g}  grad_norm {step.grad_norm:#.9g}  "
             f"lr {step.learning_rate:.3e}  tokens/s {step.tokens_per_second:.0f}  memory {in_units(step.memory)}"
-            + ("" if balance is None else f"  balance_loss {balance:.6g}"),
+            + "".join(f"  {name} {value:.6g}" for name, value in further.items() if value is not None),
             flush=True,
         )
         if step.step % self._options.log_interval == 0:

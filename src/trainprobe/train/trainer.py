@@ -39,8 +39,9 @@ class Trainer:
 
     def train(self) -> list[Step]:
         """Returns the steps that it ran: none, if its checkpoint has finished them all."""
+        place = place_in_job(self._config.framework)
         with self._settings.placing_errors():
-            plan = make_plan(self._config, self._settings.folder, *place_in_job(self._config.framework))
+            plan = make_plan(self._config, self._settings.folder, *place, self._settings.remarks)
             if plan.start.resumed and plan.start.step >= self._config.training.steps:
                 finished = f"{short_path(plan.start.resumed.folder)} has finished {plan.start.step} steps already"
                 if not plan.start.is_own:

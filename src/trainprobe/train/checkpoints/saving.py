@@ -28,7 +28,6 @@ from trainprobe.train.locks import locked
 from trainprobe.train.plan import Plan
 
 Pieces = dict[str, tuple[Region, Values]]
-MOMENTS = ("exp_avg", "exp_avg_sq")  # the optimizer's state, under PyTorch's names
 _Result = TypeVar("_Result")
 _NETWORK_DISK_SECONDS = 60  # NFS can hide a new file for this long
 

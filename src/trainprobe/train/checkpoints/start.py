@@ -8,20 +8,21 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import re
 import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.report.terminal import short_path
-from trainprobe.store.checkpoint import INDEX, Checkpoint, Index, checkpoints_in, newest_checkpoint
+from trainprobe.store.checkpoint import INDEX, Checkpoint, Index, Region, Values, checkpoints_in, newest_checkpoint
 from trainprobe.train.checkpoints import huggingface
 from trainprobe.train.config.loading import Settings
 from trainprobe.train.config.schema import Config
 from trainprobe.train.config.section import SettingError
 from trainprobe.train.data.batches import Position
 from trainprobe.train.extras import local_folder
-from trainprobe.train.weights import HEAD, RandomWeights, Shapes, Weights, weight_shapes
+from trainprobe.train.weights import HEAD, RandomWeights, Shapes, Weights, is_trained, weight_shapes
 
 _LOAD_PATH = "checkpoint.load_path"
 
@@ -31,6 +32,7 @@ _STEPS = "training.steps"
 LOCAL_BATCH = "training.local_batch_size"
 _FREE = (_STEPS, LOCAL_BATCH)  # they are recorded, and may change
 _SHOWN = 8
+_COPIED_TABLE = re.compile(r"model\.layers\.\d+\.(embed_tokens|shared_head\.head)\.weight")
 
 
 @dataclass(frozen=True)
@@ -91,13 +93,46 @@ def choose_start(config: Config) -> Start:
             raise SettingError(
                 _LOAD_PATH, "has no optimizer state to resume from; set `no_load_optim` to load only the weights"
             )
+        if not options.no_load_optim:
+            _check_optimizer_state(checkpoint, config)
         return Start(checkpoint, location, None if options.no_load_optim else checkpoint, remarks)
     if not os.path.isfile(os.path.join(folder, huggingface.CONFIG)):
         raise _nothing_at(options.load_path)
     pretrained = huggingface.PretrainedWeights(folder)
-    wanted = huggingface.file_shapes(shapes)
-    remarks = _check_fit(pretrained.shapes(), wanted, options.load_path, "correct the model section", is_exact=False)
-    return Start(pretrained, location, None, remarks)
+    # transformers saves DeepSeek without its prediction layers. DeepSeek's own files give each a copy of the tables.
+    stored = {name: shape for name, shape in pretrained.shapes().items() if not _COPIED_TABLE.fullmatch(name)}
+    predicting = [f"model.layers.{layer}." for layer in config.model.prediction_layers]
+    fresh = tuple(layer for layer in predicting if f"{layer}eh_proj.weight" not in stored)
+    wanted = huggingface.file_shapes({name: shape for name, shape in shapes.items() if not name.startswith(fresh)})
+    remarks = _check_fit(stored, wanted, options.load_path, "correct the model section", is_exact=False)
+    if fresh:
+        remarks.append(
+            f"{options.load_path} has no weights for the prediction layer `{fresh[0][:-1]}`, so it starts from random "
+            "ones; set `model.num_nextn_predict_layers` to 0 to train without it"
+        )
+    return Start(
+        _Completed(pretrained, RandomWeights(config.model, config.training.seed), fresh), location, None, remarks
+    )
+
+
+@dataclass(frozen=True)
+class _Completed:
+    loaded: Weights
+    random: Weights
+    absent: tuple[str, ...]  # how the names start that `loaded` lacks
+
+    def read(self, name: str, region: Region) -> Values:
+        return (self.random if name.startswith(self.absent) else self.loaded).read(name, region)
+
+
+def _check_optimizer_state(checkpoint: Checkpoint, config: Config) -> None:
+    for name, shape in checkpoint.shapes().items():
+        if (
+            is_trained(name)
+            and f"{name}:{config.optimizer.state_of(name, len(shape))[0]}" not in checkpoint.index.tensors
+        ):
+            problem = f"has another optimizer's state for `{name}`"
+            raise SettingError(_LOAD_PATH, f"{problem}; set `no_load_optim` to load only the weights")
 
 
 def _resume_own(checkpoint: Checkpoint, location: str, is_asked_for: bool, config: Config) -> Start:
@@ -172,7 +207,7 @@ def settings_of(config: Config) -> dict[str, Any]:
     sections = {
         "training": training.model_dump(include={"steps", "local_batch_size", "seed", "max_norm"}),
         "lr_scheduler": schedule.model_dump() | {"total_steps": schedule.total(training.steps)},
-        "optimizer": config.optimizer.model_dump(exclude={"use_fused"}),
+        "optimizer": config.optimizer.described(),
         "model": {"compute_dtype": config.model.compute_dtype},
         "train_dataset": {"drop_remainder": config.train_dataset.drop_remainder},
     }

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from trainprobe.train.config.section import Amount, Count, Fraction, Integer, Positive, Section, SettingError
 
@@ -34,15 +35,13 @@ class Schedule(Section):
     decay_start_steps: Count = 0
     decay_start_ratio: Fraction = 0
 
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Schedule:
+    def problems(self) -> Iterator[SettingError]:
         for name in sorted(self.model_fields_set & set().union(*_OWN_KEYS.values()) - _OWN_KEYS[self.type]):
             users = " or ".join(kind for kind, keys in _OWN_KEYS.items() if name in keys)
-            raise SettingError(f"lr_scheduler.{name}", f"does not apply to {self.type}; remove it, or use {users}")
+            yield SettingError(f"lr_scheduler.{name}", f"does not apply to {self.type}; remove it, or use {users}")
         for phase in ("warmup", "decay_start"):
             if getattr(self, f"{phase}_steps") and getattr(self, f"{phase}_ratio"):
-                raise SettingError(f"lr_scheduler.{phase}_ratio", f"and `{phase}_steps` are both set; set one to 0")
-        return self
+                yield SettingError(f"lr_scheduler.{phase}_ratio", f"and `{phase}_steps` are both set; set one to 0")
 
     def total(self, steps: int) -> int:
         return self.total_steps if self.total_steps > 0 else steps

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-import fnmatch
 import os
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from typing import Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from trainprobe import devices
 from trainprobe.common.spans import Spans, covers, parse_spans
 from trainprobe.errors import TrainprobeError
 from trainprobe.train.config.dataset import KEY, Source, TrainDataset
 from trainprobe.train.config.model import Model
+from trainprobe.train.config.optimizer import Optimizer
 from trainprobe.train.config.schedule import Schedule
 from trainprobe.train.config.section import (
     Amount,
     Count,
     Integer,
     Positive,
-    PositiveAmount,
     Section,
     Seed,
     SettingError,
     Texts,
 )
 
-_Beta = Annotated[Amount, Field(lt=1)]
 _RECOMPUTABLE = {"self_attn": "self_attn", "self_attention": "self_attn", "attention": "self_attn", "mlp": "mlp"}
 
 
@@ -38,6 +37,7 @@ class Training(Section):
     seed: Seed = 42
     deterministic: bool = False
     eval_interval: Count = 0
+    compile: bool = False
 
 
 class Parallelism(Section):
@@ -73,18 +73,16 @@ class Parallelism(Section):
             return [",".join(map(str, stage)) if isinstance(stage, list) else stage for stage in value]
         return None if str(value).lower() == "auto" else value
 
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Parallelism:
+    def problems(self) -> Iterator[SettingError]:
         if self.reshard_after_forward_policy == "always" and self.data_parallel_shard_strategy != "optim_grads_params":
-            raise SettingError(
+            yield SettingError(
                 "parallelism.reshard_after_forward_policy",
                 "is always, which needs the shard strategy optim_grads_params; change one of them",
             )
         if self.pipeline_parallel_interleave_num > 1 and self.pipeline_parallel_schedule == "gpipe":
-            raise SettingError(
+            yield SettingError(
                 "parallelism.pipeline_parallel_schedule", "is gpipe, which cannot interleave stages; use 1f1b"
             )
-        return self
 
     @property
     def frees_weights(self) -> bool:
@@ -97,55 +95,54 @@ class Parallelism(Section):
         return self.data_parallel_shard_strategy in ("optim_grads", "optim_grads_params")
 
 
-class Optimizer(Section):
-    type: Literal["AdamW"] = "AdamW"
-    betas: tuple[_Beta, _Beta] = (0.9, 0.95)
-    eps: PositiveAmount = 1e-8
-    weight_decay: Amount = 0.01
-    weight_decay_include: Texts = Field(default_factory=list)
-    weight_decay_exclude: Texts = Field(default_factory=list)
-    use_fused: bool = True
-
-    def decay_of(self, name: str, dimensions: int) -> float:
-        def is_named(rules: list[str]) -> bool:
-            return any(rule_matches(rule, name) for rule in rules)
-
-        decays = is_named(self.weight_decay_include) or (dimensions > 1 and not is_named(self.weight_decay_exclude))
-        return self.weight_decay if decays else 0.0
-
-
-def rule_matches(rule: str, name: str) -> bool:
-    return rule in name or fnmatch.fnmatchcase(name, rule)
-
-
 class Recompute(Section):
     mode: Literal["None", "full", "select"] = "None"
     full_recompute_layer: Texts | None = None
     select_module: dict[str, Texts] = Field(default_factory=dict)
 
-    def parts(self, layers: int) -> dict[int, set[str]]:
-        """By layer, the submodules to recompute; "" is the whole layer."""
+    def problems(self) -> Iterator[SettingError]:
         if self.mode == "None":
             if "mode" not in self.model_fields_set and (self.full_recompute_layer or self.select_module):
-                raise SettingError("recompute.mode", "is missing; set it to full or select, or to None for off")
-            return {}
+                yield SettingError("recompute.mode", "is missing; set it to full or select, or to None for off")
+            return
         if bool(self.select_module) != (self.mode == "select"):
-            raise SettingError("recompute.select_module", "and `mode: select` need each other; set both or neither")
+            yield SettingError("recompute.select_module", "and `mode: select` need each other; set both or neither")
+        for key, part, layers in self._choices():
+            if part is None:
+                yield SettingError(key, "cannot be recomputed; use `self_attn` or `mlp`")
+            try:
+                _spans(layers, key)
+            except SettingError as error:
+                yield error
+
+    def _choices(self) -> Iterator[tuple[str, str | None, list[str]]]:
+        for name, layers in self.select_module.items():
+            part = _RECOMPUTABLE.get(name.removeprefix("layers.*.").removesuffix(".*"))
+            yield f"recompute.select_module.{name}", part, layers
+        yield "recompute.full_recompute_layer", "", self.full_recompute_layer or ["all"] * (self.mode == "full")
+
+    def parts(self, layers: int) -> dict[int, set[str]]:
+        """By layer, the submodules to recompute; "" is the whole layer.
+
+        Layers that the model does not have are passed over, so that a model can be cut short with one override.
+        """
         parts: dict[int, set[str]] = {}
-        for name, where in self.select_module.items():
-            if name not in _RECOMPUTABLE:
-                raise SettingError(f"recompute.select_module.{name}", "cannot be recomputed; use `self_attn` or `mlp`")
-            for layer in layers_in(where, layers, f"recompute.select_module.{name}"):
-                parts.setdefault(layer, set()).add(_RECOMPUTABLE[name])
-        whole = self.full_recompute_layer or (["all"] if self.mode == "full" else [])
-        return parts | {layer: {""} for layer in layers_in(whole, layers, "recompute.full_recompute_layer")}
+        for key, part, words in self._choices() if self.mode != "None" else ():
+            spans = _spans(words, key)
+            for layer in (layer for layer in range(layers) if covers(spans, layer)):
+                parts[layer] = {*parts.get(layer, ()), part} if part else {""}
+        return parts
+
+
+def _spans(words: list[str], key: str) -> Spans:
+    try:
+        return parse_spans(",".join(words), "") if words else []
+    except TrainprobeError:
+        raise SettingError(key, "is not a list of layers; write numbers from 0 and rising ranges, as in 0-3") from None
 
 
 def layers_in(words: list[str], layers: int, key: str) -> list[int]:
-    try:
-        spans: Spans = parse_spans(",".join(words), "") if words else []
-    except TrainprobeError:
-        raise SettingError(key, "is not a list of layers; write numbers from 0 and rising ranges, as in 0-3") from None
+    spans = _spans(words, key)
     if any(first >= layers or layers <= last < 1 << 60 for first, last in spans):
         raise SettingError(key, f"names a layer that the model does not have; choose from 0-{layers - 1}")
     return [layer for layer in range(layers) if covers(spans, layer)]
@@ -206,23 +203,38 @@ class Config(Section):
     checkpoint: Checkpoint = Checkpoint()
     monitor: Monitor = Monitor()
 
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Config:
-        length, vocabulary = self.source.seq_length, self.model.vocab_size
-        if self.model.seq_length not in (None, length):
-            raise SettingError("model.seq_length", f"differs from the data set's {length}; make them equal")
-        if length > (self.model.max_position_embeddings or length):
-            raise SettingError("model.max_position_embeddings", f"is below `seq_length` {length}; increase it")
-        if self.source.eod >= vocabulary:
-            raise SettingError(f"{KEY}.eod", f"is outside the vocabulary of {vocabulary}; use the tokenizer's id")
-        if self.training.eval_interval and not [*(self.train_dataset.dataloader.sizes or ()), 0, 0][1]:
-            raise SettingError("training.eval_interval", "needs validation samples; set the second number of `sizes`")
-        self.recompute.parts(self.model.num_hidden_layers)
-        return self
+    def problems(self) -> Iterator[SettingError]:
+        loader, vocabulary = self.train_dataset.dataloader, self.model.vocab_size
+        if self.training.compile and self.framework != "pytorch":
+            yield SettingError("training.compile", "is `torch.compile`; remove it, or set `framework` to pytorch")
+        if self.training.eval_interval and not [*(loader.sizes or ()), 0, 0][1]:
+            yield SettingError("training.eval_interval", "needs validation samples; set the second number of `sizes`")
+        if loader.reads_records and self.model.seq_length is None:
+            yield SettingError("model.seq_length", "is missing, and MindDataset needs it; add the length of a row")
+        elif loader.reads_records or loader.config:
+            length = self.source.seq_length
+            if self.model.seq_length not in (None, length):
+                yield SettingError("model.seq_length", f"differs from the data set's {length}; make them equal")
+            if length > (self.model.max_position_embeddings or length):
+                yield SettingError("model.max_position_embeddings", f"is below `seq_length` {length}; increase it")
+            if self.source.eod >= vocabulary:
+                yield SettingError(f"{KEY}.eod", f"is outside the vocabulary of {vocabulary}; use the tokenizer's id")
 
     @property
     def source(self) -> Source:
-        return self.train_dataset.dataloader.config
+        """Rows of MindRecord files are samples already, so only their length and their mask are settings."""
+        loader = self.train_dataset.dataloader
+        if loader.config and not loader.reads_records:
+            return loader.config
+        return Source.model_construct(
+            data_path=loader.dataset_files,
+            seq_length=self.model.seq_length or 0,
+            create_compressed_eod_mask="actual_seq_len" in loader.columns,
+        )
+
+    @property
+    def recomputed(self) -> dict[int, set[str]]:
+        return self.recompute.parts(self.model.prediction_layers.stop)
 
     @property
     def save_path(self) -> str:

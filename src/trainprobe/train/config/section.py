@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import typing
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -17,6 +18,17 @@ class SettingError(TrainprobeError):
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"`{key}` {problem}")
         self.key = key
+
+
+class SettingErrors(TrainprobeError):
+    def __init__(self, errors: list[SettingError]) -> None:
+        super().__init__("\n".join(map(str, errors)))
+        self.errors = errors
+
+
+def refuse_all(errors: Iterable[SettingError]) -> None:
+    if listed := list(errors):
+        raise SettingErrors(listed)
 
 
 def _not_boolean(value: Any) -> Any:
@@ -68,6 +80,10 @@ class Section(BaseModel):
                 if str(values[name]).strip().lower() == str(choice).lower():
                     values[name] = choice
         return values
+
+    def problems(self) -> Iterator[SettingError]:
+        """Those between keys whose values are each valid. A pydantic validator would stop at the first."""
+        return iter(())
 
 
 def _choices(annotation: Any) -> list[Any]:

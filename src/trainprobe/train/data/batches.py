@@ -18,9 +18,12 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 
+from trainprobe.errors import TrainprobeError
 from trainprobe.train.config.dataset import Source
 from trainprobe.train.data.datasets import Dataset
 from trainprobe.train.data.indexed import Array
+from trainprobe.train.data.mindspore_order import Kind, epoch_order
+from trainprobe.train.data.records import Records
 from trainprobe.train.layout import Layout
 
 Batch = dict[str, Array]  # the columns, each [micro-batches * local batch, sequence]
@@ -35,7 +38,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Batches:
-    dataset: Dataset
+    dataset: Dataset | Records
     source: Source
     layout: Layout
     rank: int
@@ -55,19 +58,56 @@ class Batches:
 
     def read(self, position: Position) -> Batch:
         """An epoch's last batch is filled up with samples that carry no loss."""
+        epochs, places, is_filler = self._places(position)
+        indices = places % self.size
+        # What an extension adds is shuffled apart, so that the samples before it keep their places.
+        for start, stop in itertools.pairwise([0, *self.earlier_sizes, self.size]):
+            for epoch in np.unique(epochs).tolist() if self.shuffle_seed is not None else ():
+                if (inside := (start <= indices) & (indices < stop) & (epochs == epoch)).any():
+                    indices[inside] = start + self._shuffled(indices[inside] - start, stop - start, epoch)
+        if isinstance(self.dataset, Records):
+            batch = self.dataset.read(indices)
+        else:
+            batch = columns(np.stack([self.dataset[index] for index in indices.tolist()]), self.source)
+        batch["loss_mask"][is_filler] = False
+        return batch
+
+    def _places(self, position: Position) -> tuple[Array, Array, Array]:
+        """Of each of this rank's samples: its epoch, its place in that, and whether it only fills the batch."""
         layout = self.layout
         of_all = position.sample + np.arange(layout.global_batch).reshape(-1, layout.dp, layout.local_batch)
         places: Array = of_all[:, layout.data_rank(self.rank)].ravel()
-        indices = places % self.size
-        if self.shuffle_seed is not None:
-            # What an extension adds is shuffled apart, so that the samples before it keep their places.
-            for start, stop in itertools.pairwise([0, *self.earlier_sizes, self.size]):
-                inside = (start <= indices) & (indices < stop)
-                key = f"{self.shuffle_seed} {position.epoch}"
-                indices[inside] = start + permuted(indices[inside] - start, stop - start, key)
-        batch = columns(np.stack([self.dataset[index] for index in indices.tolist()]), self.source)
-        batch["loss_mask"][places >= self.size] = False
-        return batch
+        return np.full_like(places, position.epoch), places, places >= self.size
+
+    def _shuffled(self, indices: Array, size: int, epoch: int) -> Array:
+        return permuted(indices, size, f"{self.shuffle_seed} {epoch}")
+
+
+class MindFormersBatches(Batches):
+    """In the order of MindSpore Transformers: ranks take samples in turn, and a step may span two epochs."""
+
+    @property
+    def _dealt(self) -> int:
+        """The first samples come again, until all ranks have as many."""
+        return -(-self.size // self.layout.dp) * self.layout.dp
+
+    @property
+    def _epoch(self) -> int:
+        at_once = self.layout.dp * self.layout.local_batch
+        return (self._dealt // at_once if self.drop_remainder else -(-self._dealt // at_once)) * at_once
+
+    def positions(self, position: Position) -> Iterator[Position]:
+        for sample in itertools.count(position.sample, self.layout.global_batch):
+            yield Position(position.epoch + sample // self._epoch, sample % self._epoch)
+
+    def _places(self, position: Position) -> tuple[Array, Array, Array]:
+        own = np.arange(self.layout.data_rank(self.rank), self.layout.global_batch, self.layout.dp)
+        epochs, places = np.divmod(position.sample + own, self._epoch)
+        return position.epoch + epochs, places, places >= self._dealt
+
+    def _shuffled(self, indices: Array, size: int, epoch: int) -> Array:
+        kind: Kind = "records" if isinstance(self.dataset, Records) else "generator"
+        return epoch_order(kind, size, self.shuffle_seed or 0, epoch, self.layout.dp)[indices]
 
 
 def columns(samples: Array, source: Source) -> Batch:
@@ -90,8 +130,24 @@ def columns(samples: Array, source: Source) -> Batch:
     return batch
 
 
-def masked_labels(batch: Batch) -> Array:
-    return np.where(batch["loss_mask"], batch["labels"], IGNORED)
+def model_inputs(batch: Batch, depth: int, stretch: slice) -> Batch:
+    """The decoder's arguments for a stretch of the sequence, with later tokens for `depth` prediction layers."""
+    labels = np.where(batch["loss_mask"], batch["labels"], IGNORED)
+    inputs = {"x": batch["input_ids"], "position_ids": batch["position_ids"], "labels": labels}
+    for name, column, filler in (
+        (("later_ids", batch["input_ids"], 0), ("later_labels", labels, IGNORED)) if depth else ()
+    ):
+        longer = np.pad(column, ((0, 0), (0, depth)), constant_values=filler)
+        inputs[name] = np.stack([longer[:, ahead:][:, : column.shape[1]] for ahead in range(1, depth + 1)], 1)
+    inputs = {name: np.ascontiguousarray(column[..., stretch]) for name, column in inputs.items()}
+    # The documents stay whole: the mask reaches back into other ranks' stretches.
+    return inputs | ({"documents": batch["documents"]} if "documents" in batch else {})
+
+
+def counted_tokens(inputs: Batch) -> list[int]:
+    """Those that carry the loss, and then those that carry each prediction layer's."""
+    later = inputs["later_labels"].swapaxes(0, 1) if "later_labels" in inputs else ()
+    return [int((labels != IGNORED).sum()) for labels in (inputs["labels"], *later)]
 
 
 def permuted(indices: Array, size: int, key: str) -> Array:
@@ -144,7 +200,9 @@ def _in_turn(pipes: list[Connection], positions: Iterator[Position], ahead: int)
             pipe.send(position)
             asked.append(pipe)
             if len(asked) > ahead * len(pipes):
-                yield asked.popleft().recv()
+                if isinstance(answer := asked.popleft().recv(), str):
+                    raise TrainprobeError(answer)
+                yield answer
     except (EOFError, OSError) as error:
         raise RuntimeError("a data worker died; set `num_parallel_workers: 0` to see the error") from error
 
@@ -156,4 +214,7 @@ def _serve(batches: Batches, pipe: Connection, inherited: list[Connection]) -> N
         signal.signal(number, signal.SIG_IGN)  # the trainer may need one more batch before it saves
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            pipe.send(batches.read(pipe.recv()))
+            try:
+                pipe.send(batches.read(pipe.recv()))
+            except TrainprobeError as error:
+                pipe.send(str(error))

@@ -164,12 +164,17 @@ _SCAN_TOKENS = 1 << 28
 _SCAN_PARTS = 256
 
 
+def places_of(path: str, beside: str) -> list[str]:
+    """A relative path may also start from `beside`."""
+    expanded = os.path.expanduser(os.path.expandvars(path.strip()))
+    return [expanded, os.path.normpath(os.path.join(beside, expanded))]
+
+
 def locate(source: Source, beside: str) -> list[str | list[str]]:
-    """Each source: the prefix of a token file, or text files. A relative path may also start from `beside`."""
+    """Each source: the prefix of a token file, or text files."""
     found: list[str | list[str]] = []
     for path in source.paths:
-        places = [os.path.expanduser(os.path.expandvars(path))]
-        places.append(os.path.normpath(os.path.join(beside, places[0])))
+        places = places_of(path, beside)
         prefixes = [place.removesuffix(".bin").removesuffix(".idx") for place in places]
         prefix = next((p for p in prefixes if os.path.exists(f"{p}.idx") or os.path.exists(f"{p}.bin")), None)
         if prefix or not is_text(path):

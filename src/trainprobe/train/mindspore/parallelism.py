@@ -2,111 +2,77 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import mindspore as ms
-from mindspore import Parameter, Tensor, mint, nn, ops
+import numpy as np
+from mindspore import Tensor, mint, nn, ops
 
-from trainprobe.store.checkpoint import Region, shape_of, whole
 from trainprobe.train.config.schema import Config, Parallelism
 from trainprobe.train.data.batches import IGNORED
-from trainprobe.train.mindspore.decoder import (
-    MLP,
-    CausalMask,
-    Decoder,
-    DotProductAttention,
-    Embedding,
-    Linear,
-    MixtureOfExperts,
-    SummedLoss,
-    cast,
-    visible,
-)
-from trainprobe.train.mindspore.world import Group, World, in_place
-from trainprobe.train.weights import EMBEDDING, HEAD, Weights, weight_shapes
+from trainprobe.train.mindspore.attention import CausalMask, DotProductAttention, LatentAttention, visible
+from trainprobe.train.mindspore.collectives import Group, padded
+from trainprobe.train.mindspore.decoder import Decoder
+from trainprobe.train.mindspore.experts import Experts, MixtureOfExperts
+from trainprobe.train.mindspore.layers import MLP, Embedding, Linear, SummedLoss, cast
+from trainprobe.train.mindspore.shards import Gatherer, Sharded, WeightShard, cell_at, fill
+from trainprobe.train.mindspore.world import World
+from trainprobe.train.weights import Weights, is_expert, weight_shapes
 
 Combine = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class WeightShard:
-    name: str
-    parameter: Parameter
-    region: Region
-    replicas: Group  # the ranks that hold this region; each has a part of its gradient
-
-    @property
-    def is_original(self) -> bool:
-        """True on one of the replicas: that one counts it and saves it."""
-        return self.replicas.place == 0
+class Stage:
+    decoder: Decoder
+    shards: list[WeightShard]
+    gatherers: list[Gatherer]
 
 
-def build_decoder(
-    config: Config, world: World, weights: Weights, gatherer: Gatherer
-) -> tuple[Decoder, list[WeightShard]]:
-    layout, options, decoder = world.layout, config.parallelism, Decoder(config.model)
+def build_stage(config: Config, layers: range, world: World, weights: Weights) -> Stage:
+    layout, options, decoder = world.layout, config.parallelism, Decoder(config.model, layers)
     if layout.tp > 1:
         apply_tensor_parallel(decoder, world.tensor, options)
     if layout.cp > 1:
-        apply_context_parallel(decoder, world.context, config.source.seq_length)
-    shards, sharded = _fill(decoder, config, world, weights)
-    parts = config.recompute.parts(config.model.num_hidden_layers)
-    recomputed = [f"model.layers.{layer}.{part}".rstrip(".") for layer in parts for part in sorted(parts[layer])]
-
-    # As with PyTorch, the embedding and the output layer are freed only on request.
-    units = dict.fromkeys(["model.embed_tokens", "lm_head"], options.reshard_after_forward_policy == "always")
-    for number, layer in enumerate(decoder.model.layers):
+        apply_context_parallel(decoder, world.context, options.context_parallel_method, config.source.seq_length)
+    for layer in decoder.model.layers.values():
         if isinstance(layer.mlp, MixtureOfExperts):
             _share_balance(layer.mlp, config, world)
-        for part in ("self_attn", "mlp"):
-            is_saved = not {"", part} & parts.get(number, set())
-            units[f"model.layers.{number}.{part}"] = options.frees_weights and is_saved
-    for path, frees in units.items():
-        if own := [weight for name, weight in sharded.items() if name.startswith(f"{path}.")]:
-            gatherer.apply(_cell(decoder, path), own, frees=frees)
-    for path in recomputed:
-        _cell(decoder, path).recompute()
-    return decoder.set_train(), shards
+            if layout.ep > 1:
+                layer.mlp.experts = _SpreadExperts(config, world.expert)
+    shards, sharded = fill(decoder, weight_shapes(config.model), world, weights)
+    recomputed = {
+        f"model.layers.{number}": config.recomputed.get(int(number), set()) for number in decoder.model.layers
+    }
+    gatherers = apply_data_parallel(decoder, sharded, recomputed, world, options)
+    for layer, parts in recomputed.items():
+        for part in sorted(parts):
+            cell_at(decoder, f"{layer}.{part}".rstrip(".")).recompute()
+    return Stage(decoder.set_train(), shards, gatherers)
 
 
-def _cell(decoder: Decoder, path: str) -> nn.Cell:
-    return functools.reduce(getattr, path.split("."), decoder)
+def apply_data_parallel(
+    decoder: Decoder, sharded: dict[str, Sharded], recomputed: dict[str, set[str]], world: World, options: Parallelism
+) -> list[Gatherer]:
+    dense, sparse = Gatherer(world.shard), Gatherer(world.expert_shard)
+    spread = {name for name in sharded if is_expert(name) and world.layout.ep > 1}
 
+    def apply(gatherer: Gatherer, path: str, frees: bool) -> None:
+        inside = (name for name in sharded if name.startswith(f"{path}.") and (name in spread) == (gatherer is sparse))
+        if own := [sharded[name] for name in inside]:
+            gatherer.apply(cell_at(decoder, path), own, frees=frees)
 
-def _fill(
-    decoder: Decoder, config: Config, world: World, weights: Weights
-) -> tuple[list[WeightShard], dict[str, Sharded]]:
-    shards, sharded = [], {}
-    for name, shape in weight_shapes(config.model).items():
-        path, _, attribute = name.rpartition(".")
-        region, axis = list(whole(shape)), split_axis(name)
-        if axis is not None:
-            region[axis] = world.tensor.own(shape[axis])
-        rows, ranks = shape_of(tuple(region))[0], world.shard.size
-        # Vectors stay whole, and so does a matrix that would leave a rank empty. All ranks must agree on that.
-        cuts = {rows} if axis != 0 else {-(-shape[0] // world.tensor.size), _last_part(shape[0], world.tensor.size)}
-        is_sharded = ranks > 1 and len(shape) > 1 and all(_last_part(cut, ranks) > 0 for cut in cuts)
-        if is_sharded:
-            sharded[name] = Sharded(_cell(decoder, path), attribute, shape_of(tuple(region)))
-            own = world.shard.own(rows)
-            region[0] = slice(region[0].start + own.start, region[0].start + own.stop)
-        parameter = Parameter(Tensor(weights.read(name, tuple(region))), name)
-        setattr(_cell(decoder, path), attribute, parameter)
-        replicas = world.replicas(is_split=axis is not None, is_sharded=is_sharded)
-        shards.append(WeightShard(name, parameter, tuple(region), replicas))
-    decoder.tie_weights()
-    if config.model.tie_word_embeddings and EMBEDDING in sharded:
-        sharded[HEAD] = Sharded(decoder.lm_head, "weight", sharded[EMBEDDING].shape)
-    return shards, sharded
-
-
-def _last_part(length: int, ranks: int) -> int:
-    return length - -(-length // ranks) * (ranks - 1)
+    # As with PyTorch, the embedding and the output layer are freed only on request.
+    for path in ("model.embed_tokens", "lm_head"):
+        apply(dense, path, options.reshard_after_forward_policy == "always")
+    for layer, parts in recomputed.items():
+        for part in ("self_attn", "mlp", "eh_proj"):
+            apply(dense, f"{layer}.{part}", options.frees_weights and not {"", part} & parts)
+        apply(sparse, f"{layer}.mlp.experts", False)
+    return [dense, sparse]
 
 
 def _share_balance(mixture: MixtureOfExperts, config: Config, world: World) -> None:
@@ -120,14 +86,6 @@ def _share_balance(mixture: MixtureOfExperts, config: Config, world: World) -> N
 
     if world.layout.cp * world.layout.tp > 1:
         mixture.balance.register_forward_pre_hook(add_up)
-
-
-def split_axis(name: str) -> int | None:
-    """Experts are never cut."""
-    if name.endswith(("o_proj.weight", "down_proj.weight")):
-        return 1
-    by_output = name.rpartition(".")[0].endswith(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"))
-    return 0 if by_output or name in (EMBEDDING, HEAD) else None
 
 
 def _within(ids: Tensor, own: slice) -> tuple[Tensor, Tensor]:
@@ -189,12 +147,19 @@ def apply_tensor_parallel(decoder: Decoder, group: Group, options: Parallelism) 
         return group.gather(inputs[0], 1), *inputs[1:]
 
     model, vocabulary = decoder.model, decoder.model.settings.vocab_size
-    model.embed_tokens = _SplitEmbedding(model.embed_tokens, group.own(vocabulary), combine)
+    if model.embed_tokens is not None:
+        model.embed_tokens = _SplitEmbedding(model.embed_tokens, group.own(vocabulary), combine)
     decoder.loss = _SplitLoss(group, vocabulary, not options.enable_loss_parallel)
-    split = [decoder.lm_head]
-    for layer in model.layers:
-        layer.self_attn.o_proj = _RowLinear(layer.self_attn.o_proj, combine)
-        split.append(layer.self_attn)
+    split = [] if decoder.lm_head is None else [decoder.lm_head]
+    for layer in model.layers.values():
+        attention = layer.self_attn
+        attention.o_proj = _RowLinear(attention.o_proj, combine)
+        if isinstance(attention, LatentAttention):  # ranks gather the latent vectors, which are narrower
+            split += [attention.q_b_proj if model.settings.q_lora_rank else attention.q_proj, attention.kv_b_proj]
+            if options.sequence_parallel:
+                attention.for_all_heads = functools.partial(group.gather, axis=1)  # type: ignore[assignment]
+        else:
+            split.append(attention)
         if isinstance(layer.mlp, MLP):
             layer.mlp.down_proj = _RowLinear(layer.mlp.down_proj, combine)
             split.append(layer.mlp)
@@ -212,82 +177,66 @@ class _StretchMask(CausalMask):
 
 
 class _GatheredAttention(DotProductAttention):
-    def __init__(self, group: Group) -> None:
-        super().__init__()
+    """colossal: a rank's own queries meet all the keys up to theirs."""
+
+    def __init__(self, scale: float, group: Group) -> None:
+        super().__init__(scale)
         self._group = group
 
     def construct(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        pairs = self._group.gather(ops.stack([keys, values]), 2)
-        keys, values = ops.unstack(ops.narrow(pairs, 2, 0, mask.shape[-1]))
-        return super().construct(queries, keys, values, mask)
+        pairs = ops.narrow(self._group.gather(mint.cat([keys, values], -1), 1), 1, 0, mask.shape[-1])
+        return super().construct(queries, *ops.split(pairs, [keys.shape[-1], values.shape[-1]], -1), mask)
 
 
-def apply_context_parallel(decoder: Decoder, group: Group, length: int) -> None:
-    """Each rank holds one stretch of the sequence. Its queries meet all the keys up to theirs."""
-    decoder.model.mask = _StretchMask(range(length)[group.own(length)])
-    for layer in decoder.model.layers:
-        layer.self_attn.attend = _GatheredAttention(group)
+class _ExchangedAttention(DotProductAttention):
+    """ulysses: ranks trade their stretch of all heads for the whole sequence of some."""
 
-
-@dataclass(frozen=True)
-class Sharded:
-    """A weight of which this rank holds some rows."""
-
-    owner: nn.Cell
-    attribute: str
-    shape: tuple[int, ...]  # once it is gathered
-
-
-class Gatherer:
-    """FSDP: a cell's weights are whole only while it works. The gradient of that gather is the reduce-scatter."""
-
-    def __init__(self, group: Group) -> None:
+    def __init__(self, scale: float, group: Group) -> None:
+        super().__init__(scale)
         self._group = group
-        self._latest: tuple[object, list[Tensor]] = (None, [])  # gathered again for the backward pass of one call
 
-    def apply(self, cell: nn.Cell, weights: list[Sharded], *, frees: bool) -> None:
-        """With `frees`, autograd does not keep the whole weights: the backward pass gathers them again."""
-        construct = cell.construct
+    def construct(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        if keys.shape[2] % self._group.size:
+            keys, values = (ops.repeat_interleave(x, queries.shape[2] // x.shape[2], 2) for x in (keys, values))
+        queries, keys, values = (self._exchange(x, split=2, join=1) for x in (queries, keys, values))
+        return self._exchange(super().construct(queries, keys, values, mask), split=1, join=2)
 
-        def with_whole_weights(cell: nn.Cell, *inputs: Any) -> Any:
-            shards = [getattr(weight.owner, weight.attribute) for weight in weights]
-            wholes = self._gather(weights, shards)
-            for weight, gathered in zip(weights, wholes, strict=True):
-                vars(weight.owner)[weight.attribute] = gathered  # it hides the parameter
-            try:
-                with self._not_saving(weights, shards, wholes) if frees else contextlib.nullcontext():
-                    return construct(*inputs)
-            finally:
-                for weight in weights:
-                    del vars(weight.owner)[weight.attribute]
+    def _exchange(self, x: Tensor, split: int, join: int) -> Tensor:
+        ranks = self._group.size
+        parts = self._group.exchange(
+            ops.stack(ops.split(x, x.shape[split] // ranks, split)), np.ones((ranks, ranks), int)
+        )
+        return ops.cat(ops.unstack(parts), join)
 
-        cell.construct = types.MethodType(with_whole_weights, cell)  # recomputation takes only a method
 
-    def forget(self) -> None:
-        self._latest = (None, [])
+def apply_context_parallel(decoder: Decoder, group: Group, method: str, length: int) -> None:
+    """Each rank holds one stretch of the sequence. Only attention needs the others."""
+    gathers = method == "colossal"
+    decoder.model.mask = _StretchMask(range(length)[group.own(length)] if gathers else range(length))
+    for layer in decoder.model.layers.values():
+        attention = layer.self_attn
+        attention.attend = (_GatheredAttention if gathers else _ExchangedAttention)(attention.attend.scale, group)
 
-    def _gather(self, weights: list[Sharded], shards: list[Tensor]) -> list[Tensor]:
-        """In one collective."""
-        placed = [
-            in_place(shard, 0, self._group.own(weight.shape[0]), weight.shape[0]).reshape(-1)
-            for weight, shard in zip(weights, shards, strict=True)
-        ]
-        flat = ops.split(self._group.add_up(mint.cat(placed)), [part.size for part in placed])
-        # Each gets memory of its own, by which it is recognised: a kernel would copy a view, and save the copy.
-        return [part.reshape(weight.shape) * 1.0 for weight, part in zip(weights, flat, strict=True)]
 
-    def _not_saving(self, weights: list[Sharded], shards: list[Tensor], wholes: list[Tensor]) -> Any:
-        call, numbers = object(), {(each.data_ptr(), each.shape): number for number, each in enumerate(wholes)}
+class _SpreadExperts(Experts):
+    """Each rank holds some of the experts. Tokens travel to theirs, and back."""
 
-        def pack(tensor: Tensor) -> Tensor | int:
-            return numbers.get((tensor.data_ptr(), tensor.shape), tensor) if tensor.is_contiguous() else tensor
+    def __init__(self, config: Config, group: Group) -> None:
+        super().__init__(config.model)
+        self._group = group
 
-        def unpack(saved: Tensor | int) -> Tensor:
-            if not isinstance(saved, int):
-                return saved
-            if self._latest[0] is not call:
-                self.forget()
-                self._latest = call, self._gather(weights, [ops.stop_gradient(shard) for shard in shards])
-            return self._latest[1][saved]
+    def construct(self, rows: Tensor, counts: Tensor) -> Tensor:
+        group = self._group
+        # [sender, receiver, the receiver's expert]
+        table = group.stacked(counts.astype(ms.float32)).asnumpy().astype(np.int64).reshape(group.size, group.size, -1)
+        # A row of zeros goes to each rank, since no kernel and no backward pass would run on a rank with no rows.
+        starts = np.cumsum([0, *table[group.place].sum(1)[:-1]])
+        with_zeros = np.insert(np.arange(len(rows)), starts, len(rows))
+        table[:, :, 0] += 1
+        arriving = table[:, group.place]
+        order = np.tile(np.arange(arriving.shape[1]), group.size).repeat(arriving.ravel()).argsort(kind="stable")
 
-        return ms.saved_tensors_hooks(pack, unpack)
+        sent = ops.gather(padded(rows, 0, 0, len(rows) + 1), Tensor(with_zeros), 0)
+        results = self.run(ops.gather(group.exchange(sent, table.sum(2)), Tensor(order), 0), arriving.sum(0))
+        returned = group.exchange(ops.gather(results, Tensor(order.argsort()), 0), table.sum(2).T)
+        return ops.gather(returned, Tensor(np.flatnonzero(with_zeros < len(rows))), 0)

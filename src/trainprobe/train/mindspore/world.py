@@ -1,8 +1,4 @@
-"""This process's device, and the ranks around it.
-
-Of the collectives, MindSpore's CPU build has only a float32 all-reduce for any group of ranks, so the others are made
-from it. Its gradient is an all-reduce too: the job's loss is the sum of the ranks' losses.
-"""
+"""This process's device, and the ranks around it."""
 
 from __future__ import annotations
 
@@ -13,7 +9,7 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import mindspore as ms
@@ -22,44 +18,14 @@ from mindspore import Tensor, communication, ops
 
 from trainprobe import devices
 from trainprobe.errors import TrainprobeError
-from trainprobe.train.config.section import SettingError
+from trainprobe.train.config.section import SettingError, refuse_all
 from trainprobe.train.layout import Layout
 from trainprobe.train.loop import peak_process_memory
+from trainprobe.train.mindspore import ascend
+from trainprobe.train.mindspore.collectives import AscendGroup, Group
 from trainprobe.train.plan import Plan, is_scheduler
 
 _TIMEOUT_SECONDS = 1800  # ranks wait for the slowest one to load and to save
-
-
-class Group:
-    def __init__(self, size: int, place: int, name: str) -> None:
-        self.size, self.place = size, place
-        self._all_reduce = ops.AllReduce(group=name) if size > 1 else None
-
-    def own(self, length: int) -> slice:
-        """This rank's part, as PyTorch would cut it."""
-        part = -(-length // self.size)
-        return slice(min(part * self.place, length), min(part * (self.place + 1), length))
-
-    def add_up(self, x: Tensor) -> Tensor:
-        return x if self._all_reduce is None else self._all_reduce(x)
-
-    def gather(self, x: Tensor, axis: int, length: int | None = None) -> Tensor:
-        """`length` is that of the whole, where the parts are unequal."""
-        length = length or x.shape[axis] * self.size
-        return self.add_up(in_place(x, axis, self.own(length), length))
-
-    def scatter_sum(self, x: Tensor, axis: int) -> Tensor:
-        own = self.own(x.shape[axis])
-        return ops.narrow(self.add_up(x), axis, own.start, own.stop - own.start)
-
-
-def in_place(part: Tensor, axis: int, place: slice, length: int) -> Tensor:
-    """With zeros where the other ranks' parts belong."""
-
-    def zeros(count: int) -> list[Tensor]:
-        return [ops.zeros((*part.shape[:axis], count, *part.shape[axis + 1 :]), part.dtype)] if count else []
-
-    return ops.cat([*zeros(place.start), part, *zeros(length - place.stop)], axis)
 
 
 @functools.cache
@@ -70,28 +36,41 @@ def _named_group(ranks: tuple[int, ...]) -> str:
 
 
 class World:
-    """All ranks ask for groups in the same order."""
+    """Making a group waits for its other ranks, so they ask for their groups in the same order."""
 
     def __init__(self, device: str, layout: Layout, rank: int) -> None:
         self.device, self.layout, self.rank = device, layout, rank
         self._groups: dict[tuple[int, ...], Group] = {}
-        tp, cp = layout.tp, layout.cp
-        self.everyone = self._alike(lambda rank: 0)
+        tp, cp, ep = layout.tp, layout.cp, layout.ep
+        self.everyone = self._group(range(layout.world))
         self.tensor = self._alike(lambda rank: rank // tp)
         self.context = self._alike(lambda rank: (rank // (tp * cp), rank % tp))
         self.shard = self._alike(lambda rank: (rank // (tp * layout.shards), rank % tp))
+        self.expert = self._alike(lambda rank: rank // ep)
+        self.expert_shard = self._alike(
+            lambda rank: (rank // (ep * layout.expert_shards), rank % ep) if ep > 1 else rank
+        )
+        # By the other's pipeline rank. The first and the last are neighbours too: they may share the embedding.
+        self.pipeline_rank, ranks = layout.pipeline_rank(rank), layout.world // layout.pp
+        others = sorted({(self.pipeline_rank + step) % layout.pp for step in (-1, 1)} - {self.pipeline_rank})
+        self.pairs = {other: self._group(sorted([rank, other * ranks + rank % ranks])) for other in others}
 
-    def replicas(self, *, is_split: bool, is_sharded: bool) -> Group:
-        """The ranks that hold the same part of a weight that tensor parallelism splits, or FSDP shards."""
-        tp, shards = self.layout.tp, self.layout.shards
-        return self._alike(lambda rank: (is_split and rank % tp, is_sharded and rank // tp % shards))
+    def replicas(self, parts: int, stride: int, shards: int) -> Group:
+        """The ranks that hold the same piece of a weight.
+
+        Adjacent ranks split it into `parts`, and ranks that lie `stride` apart split each part into `shards`.
+        """
+        return self._alike(lambda rank: (self.layout.pipeline_rank(rank), rank % parts, rank // stride % shards))
 
     def _alike(self, trait: Callable[[int], Hashable]) -> Group:
-        ranks = tuple(rank for rank in range(self.layout.world) if trait(rank) == trait(self.rank))
-        if ranks not in self._groups:
+        own = trait(self.rank)
+        return self._group(rank for rank in range(self.layout.world) if trait(rank) == own)
+
+    def _group(self, members: Iterable[int]) -> Group:
+        if (ranks := tuple(members)) not in self._groups:
             is_part = 1 < len(ranks) < self.layout.world
             name = _named_group(ranks) if is_part else communication.GlobalComm.WORLD_COMM_GROUP
-            self._groups[ranks] = Group(len(ranks), ranks.index(self.rank), name)
+            self._groups[ranks] = (AscendGroup if ascend.is_used() else Group)(len(ranks), ranks.index(self.rank), name)
         return self._groups[ranks]
 
     def gather(self, value: Any) -> list[Any]:
@@ -152,6 +131,13 @@ def _device(plan: Plan) -> str:
         except (RuntimeError, ValueError) as error:
             problem = f"is {context.device_target}, and this MindSpore runs on {found}"
             raise SettingError("context.device_target", f"{problem}; write auto") from error
-    if wanted == "CPU" and plan.config.model.compute_dtype != "float32":
-        raise SettingError("model.compute_dtype", "is bfloat16, which MindSpore's CPU kernels lack; write float32")
+    dtypes = {
+        "model.compute_dtype": plan.config.model.compute_dtype,
+        "optimizer.ns_dtype": plan.config.optimizer.ns_dtype,
+    }
+    refuse_all(
+        SettingError(key, "is bfloat16, which MindSpore's CPU kernels lack; write float32")
+        for key, dtype in dtypes.items()
+        if wanted == "CPU" and dtype == "bfloat16"
+    )
     return wanted

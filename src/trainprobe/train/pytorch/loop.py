@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor.parallel import loss_parallel
@@ -14,21 +13,22 @@ from torch.distributed.tensor.parallel import loss_parallel
 from trainprobe.collect.backends.pytorch.randomness import make_deterministic
 from trainprobe.train.checkpoints.saving import Pieces
 from trainprobe.train.config.schema import Config
-from trainprobe.train.data.batches import Batch, masked_labels
+from trainprobe.train.data.batches import Batch, counted_tokens, model_inputs
 from trainprobe.train.loop import run_steps
 from trainprobe.train.plan import Plan
 from trainprobe.train.progress import Step
-from trainprobe.train.pytorch.decoder import Balance, Decoder
+from trainprobe.train.pytorch.decoder import Decoder
+from trainprobe.train.pytorch.optimizers import make_optimizer
 from trainprobe.train.pytorch.parallelism import build_stages, prepare_micro_batch, reshard, stretch_of
 from trainprobe.train.pytorch.shards import (
     Gradients,
     find_shards,
     load_state,
-    make_optimizer,
     optimizer_pieces,
     weight_pieces,
 )
 from trainprobe.train.pytorch.world import World, joined
+from trainprobe.train.weights import bias_changes, is_trained
 
 
 def train(plan: Plan, batches: Iterator[Batch]) -> list[Step]:
@@ -43,34 +43,59 @@ def train(plan: Plan, batches: Iterator[Batch]) -> list[Step]:
 class _Learner:
     def __init__(self, plan: Plan, world: World) -> None:
         config = plan.config
-        self._world, self._max_norm = world, config.training.max_norm
+        self._world, self._model, self._max_norm = world, config.model, config.training.max_norm
         stages = build_stages(config, world)
         self._shards = find_shards(stages, config, world)
-        self._optimizer = make_optimizer(self._shards, config.optimizer)
-        load_state(self._shards, self._optimizer, plan.start)
-        self._passes, self._gradients = Passes(stages, config, world), Gradients(self._shards, config, world)
-        self._balances = [module for stage in stages for module in stage.modules() if isinstance(module, Balance)]
+        trained = [shard for shard in self._shards if is_trained(shard.name)]
+        self._optimizer = make_optimizer(trained, config)
+        load_state(self._shards, self._optimizer, config.optimizer, plan.start)
+        self._passes, self._gradients = Passes(stages, config, world), Gradients(trained, config, world)
+        mlps = {int(number): layer.mlp for stage in stages for number, layer in stage.model.layers.items()}
+        self._mixtures = {row: mlps[layer] for row, layer in enumerate(config.model.expert_layers) if layer in mlps}
 
     def step(self, batch: Batch, rate: float) -> list[float]:
         world, passes, gradients, optimizer = self._world, self._passes, self._gradients, self._optimizer
+        inputs = passes.inputs(batch)
         # The mean is over the whole step's tokens, however they are spread over ranks and micro-batches.
-        own_loss = passes.run(batch, world.add_up_later(passes.counted_tokens(batch)))
+        own_losses = passes.run(inputs, world.add_up_later(passes.counted_tokens(inputs)))
         pieces = gradients.completed()
-        own_balance = sum(balance.take_total() for balance in self._balances)
-        totals = world.add_up(own_loss, gradients.squared_norm(pieces), own_balance)
-        norm = totals[1].sqrt()
+        own_balance = sum(mixture.balance.take_total() for mixture in self._mixtures.values())
+        loss, squared, *others = world.add_up(
+            own_losses[0], gradients.squared_norm(pieces), own_balance, *own_losses[1:]
+        )
+        norm = squared.sqrt()
         if self._max_norm:
             torch._foreach_mul_(pieces, (self._max_norm / (norm + 1e-6)).clamp(max=1))
         for group in optimizer.param_groups:
             group["lr"] = rate
+        if self._model.moe_router_enable_expert_bias and self._model.expert_layers:
+            self._move_biases()
+        self._forget_loads()
         optimizer.step()
         optimizer.zero_grad()
-        return torch.stack([totals[0], norm, totals[2]]).tolist()
+        return torch.stack([loss, norm, *others]).tolist()
+
+    def _move_biases(self) -> None:
+        """A recomputed layer counts every token twice, which does not change who is above the mean."""
+        model, device = self._model, self._world.device
+        loads = torch.zeros(len(model.expert_layers), model.num_experts, dtype=torch.long, device=device)
+        for row, mixture in self._mixtures.items():
+            loads[row] = torch.stack(mixture.loads).sum(0)
+        changes = bias_changes(self._world.summed(loads).cpu().numpy(), model.moe_router_bias_update_rate)
+        for row, mixture in self._mixtures.items():
+            mixture.gate.e_score_correction_bias += torch.from_numpy(changes[row]).to(device)
+
+    def _forget_loads(self) -> None:
+        for mixture in self._mixtures.values():
+            mixture.loads.clear()
 
     def evaluate(self, batch: Batch) -> list[float]:
+        inputs = self._passes.inputs(batch)
+        counts = self._passes.counted_tokens(inputs)
         with torch.no_grad():
-            loss = self._passes.run(batch, torch.ones((), device=self._world.device))
-            return self._world.add_up(loss, self._passes.counted_tokens(batch)).tolist()
+            losses = self._passes.run(inputs, torch.ones(len(counts), device=self._world.device))
+        self._forget_loads()
+        return self._world.add_up(losses[0], counts[0]).tolist()
 
     def weights(self) -> Pieces:
         return weight_pieces(self._shards)
@@ -87,51 +112,50 @@ class Passes:
         self._stretch = stretch_of(config.source.seq_length, world.layout.cp, world.cp_rank)
         self._schedule = self._make_schedule() if world.layout.pp > 1 else None
         self._gives_loss = stages[-1].lm_head is not None and world.tp_rank == 0
+        self._losses: list[Tensor] = []
 
-    def counted_tokens(self, batch: Batch) -> int:
-        """This rank's part of the tokens that carry a loss. Like its part of the loss, it adds up over all ranks."""
-        return int(batch["loss_mask"][:, self._stretch].sum()) if self._gives_loss else 0
+    def inputs(self, batch: Batch) -> Batch:
+        return model_inputs(batch, self._config.model.num_nextn_predict_layers, self._stretch)
 
-    def run(self, batch: Batch, divisor: Tensor) -> Tensor | float:
-        """Returns this rank's part of the summed loss over `divisor`. The gradients are those of that quotient."""
-        tokens, columns = self._on_device(batch)
+    def counted_tokens(self, inputs: Batch) -> list[int]:
+        """This rank's part of the tokens that carry each loss. Like its part of a loss, it adds up over all ranks."""
+        return [count * self._gives_loss for count in counted_tokens(inputs)]
+
+    def run(self, inputs: Batch, counts: Tensor) -> Tensor:
+        """Returns this rank's part of each summed loss over its count: the model's, and each prediction layer's."""
+        columns = {name: torch.from_numpy(array).to(self._world.device) for name, array in inputs.items()}
         is_split = self._world.layout.tp > 1 and self._config.parallelism.enable_loss_parallel
+        self._losses.clear()
         with loss_parallel() if is_split else contextlib.nullcontext():
-            losses = (self._in_turn if self._schedule is None else self._pipelined)(tokens, columns, divisor)
+            (self._in_turn if self._schedule is None else self._pipelined)(columns.pop("x"), columns, counts)
         if not torch.is_grad_enabled():
             for stage in self._stages:
                 reshard(stage)
-        return torch.stack(losses).detach().sum() if self._gives_loss else 0.0
+        return torch.stack(self._losses).sum(0) if self._gives_loss else torch.zeros(len(counts), device=counts.device)
 
-    def _on_device(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        own = {"input_ids": batch["input_ids"], "position_ids": batch["position_ids"], "labels": masked_labels(batch)}
-        arrays = {name: np.ascontiguousarray(array[:, self._stretch]) for name, array in own.items()}
-        if "documents" in batch:
-            arrays["documents"] = batch["documents"]  # whole: the mask reaches back into other ranks' stretches
-        columns = {name: torch.from_numpy(array).to(self._world.device) for name, array in arrays.items()}
-        return columns.pop("input_ids"), columns
+    def _objective(self, sums: Tensor | tuple[Tensor, ...], counts: Tensor) -> Tensor:
+        """What a micro-batch's gradients are taken of."""
+        sums = (sums,) if isinstance(sums, Tensor) else sums
+        loss, *later = (summed / count for summed, count in zip(sums, counts.clamp(min=1), strict=True))
+        self._losses.append(torch.stack([loss, *later]).detach())
+        return loss + sum(later) * (self._config.model.mtp_loss_scaling_factor / len(later)) if later else loss
 
-    def _in_turn(self, tokens: Tensor, columns: dict[str, Tensor], divisor: Tensor) -> list[Tensor]:
-        decoder, size, losses = self._stages[0], self._world.layout.local_batch, []
+    def _in_turn(self, tokens: Tensor, columns: dict[str, Tensor], counts: Tensor) -> None:
+        decoder, size = self._stages[0], self._world.layout.local_batch
         for start in range(0, len(tokens), size):
             rows = slice(start, start + size)
             if len(tokens) > size:
                 prepare_micro_batch(decoder, self._config.parallelism, is_last=rows.stop == len(tokens))
-            loss = decoder(tokens[rows], **{name: column[rows] for name, column in columns.items()})
-            loss = loss / divisor.clamp(min=1)
+            sums = decoder(tokens[rows], **{name: column[rows] for name, column in columns.items()})
+            loss = self._objective(sums, counts)
             if torch.is_grad_enabled():
                 loss.backward()
-            losses.append(loss.detach())
-        return losses
 
-    def _pipelined(self, tokens: Tensor, columns: dict[str, Tensor], divisor: Tensor) -> list[Tensor]:
+    def _pipelined(self, tokens: Tensor, columns: dict[str, Tensor], counts: Tensor) -> None:
         schedule: Any = self._schedule
-        inputs = [] if self._stages[0].model.embed_tokens is None else [tokens]
-        losses: list[Tensor] = []
-        divisors = divisor.clamp(min=1).repeat(self._world.layout.micro_batches)
-        ends = {} if self._stages[-1].lm_head is None else {"target": divisors, "losses": losses}
+        inputs = [tokens] if self._stages[0].is_first else []
+        ends = {} if self._stages[-1].lm_head is None else {"target": counts.repeat(self._world.layout.micro_batches)}
         (schedule.step if torch.is_grad_enabled() else schedule.eval)(*inputs, **columns, **ends, return_outputs=False)
-        return losses
 
     def _make_schedule(self) -> Any:
         from torch.distributed import pipelining  # slow to import, and only pipelines need it
@@ -139,7 +163,10 @@ class Passes:
         layout, model, options = self._world.layout, self._config.model, self._config.parallelism
         rows, length = layout.local_batch, self._config.source.seq_length // layout.cp
         # With the shapes given, no stage makes a trial pass to find them.
-        tokens, loss = torch.empty(rows, length, dtype=torch.long, device="meta"), torch.empty((), device="meta")
+        tokens = torch.empty(rows, length, dtype=torch.long, device="meta")
+        sums = tuple(
+            torch.empty((), device="meta", requires_grad=True) for _ in range(1 + len(model.prediction_layers))
+        )
         shape = (rows, length // (layout.tp if options.sequence_parallel else 1), model.hidden_size)
         hidden = torch.empty(shape, dtype=getattr(torch, model.compute_dtype), device="meta", requires_grad=True)
         numbers = range(layout.pipeline_rank(self._world.rank), len(layout.stages), layout.pp)
@@ -149,13 +176,13 @@ class Passes:
                 number,
                 len(layout.stages),
                 self._world.device,
-                input_args=hidden if decoder.model.embed_tokens is None else tokens,
-                output_args=hidden if decoder.lm_head is None else loss.requires_grad_(),
+                input_args=tokens if decoder.is_first else hidden,
+                output_args=hidden if decoder.lm_head is None else sums,
                 group=self._world.dense["pp"].get_group(),
             )
             for number, decoder in zip(numbers, self._stages, strict=True)
         ]
-        settings = {"loss_fn": lambda loss, divisor: loss / divisor[0], "scale_grads": False}
+        settings = {"loss_fn": self._objective, "scale_grads": False}
         if len(stages) > 1:
             return pipelining.ScheduleInterleaved1F1B(stages, layout.micro_batches, **settings)
         # With fewer micro-batches than stages there is nothing to alternate, and PyTorch's 1F1B refuses.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -22,20 +22,13 @@ from torch.distributed.tensor.parallel import (
 from torch.utils.checkpoint import checkpoint
 
 from trainprobe.train.config.schema import Config, Parallelism
-from trainprobe.train.pytorch.decoder import (
-    MLP,
-    CausalMask,
-    Decoder,
-    DotProductAttention,
-    Experts,
-    MixtureOfExperts,
-    SummedLoss,
-    run_experts,
-    summed_cross_entropy,
-    unsorted,
-    visible,
-)
+from trainprobe.train.pytorch.attention import CausalMask, DotProductAttention, LatentAttention, visible
+from trainprobe.train.pytorch.decoder import Decoder
+from trainprobe.train.pytorch.experts import Experts, MixtureOfExperts, run_experts, unsorted
+from trainprobe.train.pytorch.layers import MLP
+from trainprobe.train.pytorch.loss import SummedLoss, summed_cross_entropy
 from trainprobe.train.pytorch.world import World
+from trainprobe.train.weights import is_expert, split_axis
 
 
 def build_stages(config: Config, world: World) -> list[Decoder]:
@@ -44,7 +37,7 @@ def build_stages(config: Config, world: World) -> list[Decoder]:
     # Making a mesh takes all ranks, also those of a stage with no experts.
     spread = world.sparse["ep"] if layout.has_experts and layout.ep * layout.tp > 1 else None
     sequence = world.sequence if layout.has_experts and layout.cp * layout.tp > 1 else None
-    recomputed = config.recompute.parts(config.model.num_hidden_layers)
+    recomputed = config.recomputed
     stages = []
     for layers in layout.stages_of(layout.pipeline_rank(world.rank)):
         with torch.device("meta"):
@@ -65,11 +58,21 @@ def build_stages(config: Config, world: World) -> list[Decoder]:
                 module.forward = functools.partial(
                     checkpoint, module.forward, use_reentrant=False, preserve_rng_state=False
                 )
+            if config.training.compile:
+                _compile(layer)
         if layout.uses_fsdp:
             apply_data_parallel(decoder, world, config)
         decoder.to_empty(device=world.device).tie_weights()
         stages.append(decoder)
     return stages
+
+
+def _compile(layer: nn.Module) -> None:
+    """In place, so that names stay. Layers share their code, so each kind is compiled once."""
+    if isinstance(layer.mlp, MixtureOfExperts):  # their sizes change with each batch, and they keep totals
+        for module in (layer.mlp.balance, layer.mlp.experts):
+            module.forward = torch.compiler.disable(module.forward)
+    layer.compile(dynamic=False)
 
 
 class _SplitLoss(SummedLoss):
@@ -87,10 +90,15 @@ def apply_tensor_parallel(decoder: Decoder, mesh: DeviceMesh, options: Paralleli
         plan["model.embed_tokens"] = RowwiseParallel(input_layouts=Replicate(), output_layouts=between)
     for number, layer in decoder.model.layers.items():
         name = f"model.layers.{number}"
-        plan[f"{name}.self_attn"] = PrepareModuleInput(
-            input_layouts=(between, None, None), desired_input_layouts=(Replicate(), None, None)
-        )
-        plan |= {f"{name}.self_attn.{part}_proj": ColwiseParallel() for part in "qkv"}
+        if isinstance(layer.self_attn, LatentAttention):  # ranks gather the latent vectors, which are narrower
+            for part in ("q_b" if decoder.model.settings.q_lora_rank else "q", "kv_b"):
+                plan[f"{name}.self_attn.{part}_proj"] = ColwiseParallel(input_layouts=between)
+            layer.self_attn.for_all_heads = functools.partial(_on_all_ranks, mesh=mesh, placement=between)
+        else:
+            plan[f"{name}.self_attn"] = PrepareModuleInput(
+                input_layouts=(between, None, None), desired_input_layouts=(Replicate(), None, None)
+            )
+            plan |= {f"{name}.self_attn.{part}_proj": ColwiseParallel() for part in "qkv"}
         plan[f"{name}.self_attn.o_proj"] = RowwiseParallel(output_layouts=between)
         if isinstance(layer.mlp, MLP):
             plan[f"{name}.mlp"] = PrepareModuleInput(input_layouts=between, desired_input_layouts=Replicate())
@@ -115,11 +123,17 @@ def apply_tensor_parallel(decoder: Decoder, mesh: DeviceMesh, options: Paralleli
     decoder.tie_weights()
 
 
+def _on_all_ranks(x: Tensor, mesh: DeviceMesh, placement: Placement) -> Tensor:
+    """Each rank uses the whole, and so has a part of its gradient."""
+    return DTensor.from_local(x, mesh, [placement]).full_tensor(grad_placements=[Partial()])
+
+
 def has_partial_gradient(name: str, options: Parallelism) -> bool:
     """Whether a weight is whole on every rank, but meets only that rank's heads or tokens."""
-    if name.endswith(("q_norm.weight", "k_norm.weight", "mlp.gate.weight")):
+    if name.endswith(("q_norm.weight", "k_norm.weight", "mlp.gate.weight")) or ".shared_experts." in name:
         return True
-    return options.sequence_parallel and name.endswith("norm.weight")
+    is_plain = split_axis(name) is None and not is_expert(name) and not name.endswith(("o_proj.bias", "down_proj.bias"))
+    return options.sequence_parallel and is_plain
 
 
 def _all_to_all(rows: Tensor, sent: list[int], received: list[int], mesh: DeviceMesh) -> Tensor:
@@ -158,22 +172,22 @@ class _StretchMask(CausalMask):
 class _GatheredAttention(DotProductAttention):
     """colossal: a rank's own queries meet all the keys up to theirs."""
 
-    def __init__(self, mesh: DeviceMesh) -> None:
-        super().__init__()
+    def __init__(self, scale: float, mesh: DeviceMesh) -> None:
+        super().__init__(scale)
         self._mesh = mesh
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-        pairs = DTensor.from_local(torch.stack([keys, values]), self._mesh, [Shard(2)])
+        pairs = _on_all_ranks(torch.cat([keys, values], -1), self._mesh, Shard(1))
         seen = queries.shape[1] * (self._mesh.get_local_rank() + 1)
-        keys, values = pairs.full_tensor(grad_placements=[Partial()])[:, :, :seen].unbind()
+        keys, values = pairs[:, :seen].split([keys.shape[-1], values.shape[-1]], -1)
         return super().forward(queries, keys, values, mask)
 
 
 class _ExchangedAttention(DotProductAttention):
     """ulysses: ranks trade their stretch of all heads for the whole sequence of some."""
 
-    def __init__(self, mesh: DeviceMesh) -> None:
-        super().__init__()
+    def __init__(self, scale: float, mesh: DeviceMesh) -> None:
+        super().__init__(scale)
         self._mesh = mesh
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
@@ -201,7 +215,9 @@ def apply_context_parallel(decoder: Decoder, mesh: DeviceMesh, method: str, leng
     own = stretch_of(length, mesh.size(), mesh.get_local_rank())
     decoder.model.mask = _StretchMask(range(length)[own] if gathers else range(length))
     for layer in decoder.model.layers.values():
-        layer.self_attn.attend = _GatheredAttention(mesh) if gathers else _ExchangedAttention(mesh)
+        layer.self_attn.attend = (_GatheredAttention if gathers else _ExchangedAttention)(
+            layer.self_attn.attend.scale, mesh
+        )
 
 
 class _SpreadExperts(nn.Module):
@@ -224,7 +240,7 @@ class _SpreadExperts(nn.Module):
         expert_of_row = torch.arange(arriving.shape[1]).repeat(ranks).repeat_interleave(arriving.flatten())
         order = expert_of_row.argsort(stable=True).to(rows.device)
         stacks = (stack.to_local() for stack in (self.gate_proj, self.up_proj, self.down_proj))
-        results = run_experts(rows.index_select(0, order), arriving.sum(0).tolist(), *stacks)
+        results = run_experts(rows.index_select(0, order), arriving.sum(0), *stacks)
         return exchange(unsorted(results, order), received, sent, self._mesh)
 
 

@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from trainprobe.store.checkpoint import Region, Values, shape_of
-from trainprobe.train.checkpoints.saving import MOMENTS, Pieces
+from trainprobe.train.checkpoints.saving import Pieces
 from trainprobe.train.checkpoints.start import Start
-from trainprobe.train.config.schema import Config, Optimizer
+from trainprobe.train.config.optimizer import Optimizer
+from trainprobe.train.config.schema import Config
 from trainprobe.train.pytorch.decoder import Decoder
 from trainprobe.train.pytorch.parallelism import has_partial_gradient
 from trainprobe.train.pytorch.world import World
-from trainprobe.train.weights import EMBEDDING, HEAD, is_expert
+from trainprobe.train.weights import EMBEDDING, HEAD, is_expert, is_trained
+
+
+@dataclass(frozen=True)
+class Cut:
+    group: dist.ProcessGroup
+    dimension: int
+    length: int  # before the cut
 
 
 @dataclass(frozen=True)
 class WeightShard:
     name: str
-    parameter: nn.Parameter
+    parameter: Tensor  # or a buffer
     region: Region
     is_original: bool  # true on one of the ranks that hold this region: that one counts it and saves it
+    cuts: tuple[Cut, ...]  # in the order in which they were made
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -35,9 +43,10 @@ def local(tensor: Tensor) -> Tensor:
 
 def find_shards(stages: list[Decoder], config: Config, world: World) -> list[WeightShard]:
     shards = []
-    for name, parameter in (pair for stage in stages for pair in stage.named_parameters()):
-        is_copy = name == HEAD and config.model.tie_word_embeddings
-        is_original, axes = not is_copy, ()
+    named = ((stage, *pair) for stage in stages for pair in (*stage.named_parameters(), *stage.named_buffers()))
+    for stage, name, parameter in named:
+        is_copy = (name == HEAD and config.model.tie_word_embeddings) or (name == EMBEDDING and not stage.is_first)
+        is_original, axes, cuts = not is_copy and (is_trained(name) or world.is_first_of_stage), (), []
         bounds = [range(size) for size in parameter.shape]
         if isinstance(parameter, DTensor):
             mesh, axes = parameter.device_mesh, parameter.device_mesh.mesh_dim_names
@@ -47,6 +56,7 @@ def find_shards(stages: list[Decoder], config: Config, world: World) -> list[Wei
                 if placement.is_replicate():
                     is_original &= place == 0
                 else:
+                    cuts.append(Cut(mesh.get_group(axis), placement.dim, len(bounds[placement.dim])))
                     size = -(-len(bounds[placement.dim]) // mesh.size(axis))
                     bounds[placement.dim] = bounds[placement.dim][place * size : (place + 1) * size]
         if "tp" not in axes and not is_expert(name):
@@ -54,7 +64,7 @@ def find_shards(stages: list[Decoder], config: Config, world: World) -> list[Wei
         region = tuple(slice(bound.start, bound.stop) for bound in bounds)
         if shape_of(region) != local(parameter).shape and local(parameter).numel():
             raise RuntimeError(f"PyTorch cut {name} to {tuple(local(parameter).shape)}, not to {shape_of(region)}")
-        shards.append(WeightShard(EMBEDDING if is_copy else name, parameter, region, is_original))
+        shards.append(WeightShard(EMBEDDING if is_copy else name, parameter, region, is_original, tuple(cuts)))
     return shards
 
 
@@ -66,7 +76,7 @@ class Gradients:
         if world.layout.tp > 1:
             partial = [shard for shard in shards if has_partial_gradient(shard.name, config.parallelism)]
             self._sums.append((world.dense["tp"].get_group(), partial))
-        if world.layout.pp > 1 and config.model.tie_word_embeddings:
+        if world.layout.pp > 1 and (config.model.tie_word_embeddings or config.model.prediction_layers):
             self._sums.append((world.pipeline_ends(), [shard for shard in shards if shard.name == EMBEDDING]))
 
     def completed(self) -> list[Tensor]:
@@ -89,26 +99,16 @@ class Gradients:
         return torch.cat(rows).square().sum() if rows else 0.0
 
 
-def make_optimizer(shards: list[WeightShard], options: Optimizer) -> torch.optim.AdamW:
-    # One fused call takes only weights of one mesh.
-    groups: dict[tuple[float, Any], list[Tensor]] = {}
-    for shard in shards:
-        decay = options.decay_of(shard.name, shard.parameter.ndim)
-        groups.setdefault((decay, getattr(shard.parameter, "device_mesh", None)), []).append(shard.parameter)
-    listed = [{"params": parameters, "weight_decay": decay} for (decay, _), parameters in groups.items()]
-    return torch.optim.AdamW(listed, betas=options.betas, eps=options.eps, fused=options.use_fused or None)
-
-
-def load_state(shards: list[WeightShard], optimizer: torch.optim.AdamW, start: Start) -> None:
+def load_state(shards: list[WeightShard], optimizer: torch.optim.Optimizer, options: Optimizer, start: Start) -> None:
     for shard in shards:
         _fill(shard.parameter, start.weights.read(shard.name, shard.region))
-        if start.resumed:
-            device = shard.parameter.device if optimizer.defaults["fused"] else None
+        if start.resumed and is_trained(shard.name):
+            device = shard.parameter.device if options.use_fused else None
             state = optimizer.state[shard.parameter]
             state["step"] = torch.tensor(float(start.step), device=device)
-            for moment in MOMENTS:
-                state[moment] = torch.zeros_like(shard.parameter)
-                _fill(state[moment], start.resumed.read(f"{shard.name}:{moment}", shard.region))
+            for name in options.state_of(shard.name, shard.parameter.ndim):
+                state[name] = torch.zeros_like(shard.parameter)
+                _fill(state[name], start.resumed.read(f"{shard.name}:{name}", shard.region))
 
 
 def _fill(tensor: Tensor, values: Values) -> None:
@@ -120,10 +120,11 @@ def weight_pieces(shards: list[WeightShard]) -> Pieces:
     return {shard.name: (shard.region, local(shard.parameter).cpu().numpy()) for shard in shards if shard.is_original}
 
 
-def optimizer_pieces(shards: list[WeightShard], optimizer: torch.optim.AdamW) -> Pieces:
+def optimizer_pieces(shards: list[WeightShard], optimizer: torch.optim.Optimizer) -> Pieces:
     return {
-        f"{shard.name}:{moment}": (shard.region, local(optimizer.state[shard.parameter][moment]).cpu().numpy())
+        f"{shard.name}:{name}": (shard.region, local(state).cpu().numpy())
         for shard in shards
         if shard.is_original
-        for moment in MOMENTS
+        for name, state in optimizer.state.get(shard.parameter, {}).items()
+        if name != "step"
     }

@@ -34,6 +34,7 @@ class World:
         self.device, self.layout, self.rank = device, layout, rank
         self.tp_rank, self.cp_rank = rank % layout.tp, rank // layout.tp % layout.cp
         self._stage_ranks = layout.world // layout.pp
+        self.is_first_of_stage = rank % self._stage_ranks == 0
 
     def _mesh(self, **sizes: int) -> DeviceMesh:
         return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
@@ -72,14 +73,17 @@ class World:
 
     def add_up(self, *numbers: torch.Tensor | float) -> torch.Tensor:
         """Each over all ranks."""
-        sums = torch.stack([torch.as_tensor(number, dtype=torch.float32, device=self.device) for number in numbers])
+        return self.summed(torch.stack([torch.as_tensor(n, dtype=torch.float32, device=self.device) for n in numbers]))
+
+    def summed(self, sums: torch.Tensor) -> torch.Tensor:
+        """In place."""
         if self.layout.world > 1:
             dist.all_reduce(sums)
         return sums
 
-    def add_up_later(self, number: float) -> torch.Tensor:
+    def add_up_later(self, numbers: list[int]) -> torch.Tensor:
         """Only the result's first use waits for the other ranks."""
-        own = torch.full((), number, dtype=torch.float32, device=self.device)
+        own = torch.tensor(numbers, dtype=torch.float32, device=self.device)
         return all_reduce(own, "sum", dist.group.WORLD) if self.layout.world > 1 else own
 
     def peak_memory(self) -> int:
