@@ -7,4 +7,4 @@ if __name__ == "__main__":
     sys.path.append(str(pathlib.Path(__file__).resolve().parent / "src"))  # for a clone that is not installed
     from trainprobe.cli.main import main
 
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.exit(main(["train", "--as-mindformers", *sys.argv[1:]]))

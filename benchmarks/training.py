@@ -23,10 +23,26 @@ def llama(vocabulary, width, inner, layers, heads, key_value_heads, **more):
 
 
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+DEEPSEEK = {
+    "model_type": "deepseek_v3",
+    "num_experts": 16,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 128,
+    "n_group": 4,
+    "topk_group": 2,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 192,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 64,
+    "num_nextn_predict_layers": 0,  # transformers does not train them
+}
 CASES = {  # the model, samples on a rank, their length, and the turns
     "tiny": (llama(257, 64, 192, 4, 4, 2), 2, 64, 400),
     "small": (llama(8192, 256, 768, 4, 4, 2), 4, 256, 50),
     "experts": (llama(8192, 256, 768, 4, 4, 2, **EXPERTS), 4, 256, 40),
+    "deepseek": (llama(8192, 256, 768, 4, 4, 4, **DEEPSEEK), 4, 256, 40),
     "SmolLM2-135M": (llama(49152, 576, 1536, 30, 9, 3, tie_word_embeddings=True), 1, 512, 10),
 }
 PEERS = {1: ["transformers_trainer"], 2: ["bare_own_decoder", "bare_transformers_model"]}
@@ -55,7 +71,7 @@ def started(job, config, world, folder):
         spare.close()
         listener.bind(f"{folder}/{job}")
         listener.listen()
-        listener.settimeout(120)
+        listener.settimeout(600)
         words = [sys.executable, "-m", "benchmarks.training_jobs", job, json.dumps(config), f"{folder}/{job}"]
         variables = [
             cluster | {"RANK": str(rank), "OMP_NUM_THREADS": "1"} if world > 1 else {} for rank in range(world)

@@ -75,8 +75,8 @@ def deal(source, seed, shuffle, shards, epochs):
             data.get_col_names()
         data = data.batch(1000)
         data.get_dataset_size()
-        batches = data.create_dict_iterator(num_epochs=epochs, output_numpy=True)
-        dealt.append([np.concatenate([batch["id"] for batch in batches]).tolist() for _ in range(epochs)])
+        iterators = (data.create_dict_iterator(num_epochs=epochs, output_numpy=True) for _ in range(epochs))
+        dealt.append([np.concatenate([batch["id"] for batch in batches]).tolist() for batches in iterators])
     return dealt
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tests.train.mindrecords import deal, in_mindspore, read, write
 from trainprobe.errors import TrainprobeError
 from trainprobe.formats.mindrecord import MindRecords, find_files
-from trainprobe.train.data.mindspore_order import epoch_order
+from trainprobe.train.data.mindspore_order import shuffled_order
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("mindspore"), reason="needs MindSpore")
 
@@ -32,7 +32,7 @@ FILES = {
 # Kind, size, seed, shuffle, shards, epochs. From 46,341 and 65,536 samples on, each swap has a number of its own.
 ORDERS = [
     *(
-        (kind, size, seed, shuffle, shards, 3)
+        (kind, size, seed, shuffle, shards, 2)
         for kind in ("records", "generator")
         for size, seed in ((2, 42), (12, 0), (1001, 2**32 - 2))
         for shuffle in (False, True)
@@ -111,10 +111,9 @@ def test_rows_are_mindspores(real, case):
 @pytest.mark.parametrize("case", ORDERS, ids=str)
 def test_order_is_mindspores(real, case):
     kind, size, seed, shuffle, shards, epochs = case
-    for epoch in [*range(epochs), epochs - 1, 0, epochs - 1]:  # whichever was asked for before
-        order = epoch_order(kind, size, seed, epoch, shards) if shuffle else np.arange(size)
-        dealt = np.resize(order, (-(-size // shards), shards)).T
-        assert dealt.tolist() == [shard[epoch] for shard in real.results[case]]
+    order = shuffled_order(kind, size, seed, shards) if shuffle else np.arange(size)
+    dealt = np.resize(order, (-(-size // shards), shards)).T
+    assert [[shard] * epochs for shard in dealt.tolist()] == real.results[case]
 
 
 def test_a_shard_stands_for_its_set_unless_several_are_named(real, tmp_path):

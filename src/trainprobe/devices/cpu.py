@@ -13,9 +13,6 @@ class Cpu(Device):
     has_foreach_norm = True
     interface_variables = ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
 
-    def has_grouped_mm(self, torch: Any, dtype: Any) -> bool:
-        return hasattr(torch.nn.functional, "grouped_mm")
-
     def reduced_precision(self, torch: Any, family: str) -> str | None:
         if hasattr(torch.backends, "fp32_precision"):
             return narrower_type(torch.backends.mkldnn, family)

@@ -25,7 +25,7 @@ class Cuda(Device):
 
     def has_grouped_mm(self, torch: Any, dtype: Any) -> bool:
         is_offered = hasattr(torch.nn.functional, "grouped_mm") and dtype == torch.bfloat16
-        return is_offered and bool(torch.cuda.get_device_capability() >= (8, 0))
+        return is_offered and bool(torch.cuda.get_device_capability() >= (9, 0))
 
     def reduced_precision(self, torch: Any, family: str) -> str | None:
         # NVIDIA's libraries obey this variable whatever PyTorch asks for. PyTorch's own is in its settings.

@@ -58,7 +58,7 @@ class Device:
                 importlib.import_module(self.plugin)
 
     def has_grouped_mm(self, torch: Any, dtype: Any) -> bool:
-        """Whether `torch.nn.functional.grouped_mm` has a kernel and a gradient here."""
+        """Whether `torch.nn.functional.grouped_mm` has a kernel here. Elsewhere it loops, and logs every call."""
         return False
 
     def reduced_precision(self, torch: Any, family: str) -> str | None:

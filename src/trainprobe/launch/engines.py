@@ -41,7 +41,7 @@ def choose_engine(command: Sequence[str], asked: str | None) -> str:
             f"`launch` starts {os.path.basename(nested)} itself; name only the script and its options"
         )
     installed = [engine for engine in FRAMEWORKS if importlib.util.find_spec(_MODULES[engine].partition(".")[0])]
-    engine = asked or _engine_set_in(command) or _engine_in(command) or (installed or ["torchrun"])[0]
+    engine = asked or _engine_set_in(command, installed) or _engine_in(command) or (installed or ["torchrun"])[0]
     is_own_python = os.path.dirname(interpreter_of(command)) == os.path.dirname(sys.executable)
     if is_own_python and engine not in installed:
         raise TrainprobeError(
@@ -51,7 +51,7 @@ def choose_engine(command: Sequence[str], asked: str | None) -> str:
     return engine
 
 
-def _engine_set_in(command: Sequence[str]) -> str | None:
+def _engine_set_in(command: Sequence[str], installed: list[str]) -> str | None:
     """By a `framework` setting, as the trainer's: on the command line, or else in a YAML file that it names."""
     if not any("framework" in word.lower() or word.lower().endswith((".yaml", ".yml")) for word in command[1:]):
         return None  # reading YAML would slow every start
@@ -60,8 +60,13 @@ def _engine_set_in(command: Sequence[str]) -> str | None:
     from trainprobe.formats.settings.files import command_line_settings
 
     engines = {framework: engine for engine, framework in FRAMEWORKS.items()}
-    named = (s.value for s in command_line_settings(command, Redactor({})) if plain_name(s.name) == "framework")
-    return next(filter(None, (engines.get(str(value).strip().lower()) for value in named)), None)
+    settings = [(plain_name(s.name), s.value) for s in command_line_settings(command, Redactor({}))]
+    named = (engines.get(str(value).strip().lower()) for name, value in settings if name == "framework")
+    # run_mindformer.py knows a file of MindSpore Transformers by this key, and trains it on MindSpore if it can.
+    is_mindformers = "run_mindformer.py" in map(os.path.basename, command) and "train_dataset.dataloader.type" in dict(
+        settings
+    )
+    return next(filter(None, named), "msrun" if is_mindformers and "msrun" in installed else None)
 
 
 def _engine_in(command: Sequence[str]) -> str | None:

@@ -143,7 +143,7 @@ def estimate_memory(config: Config, layout: Layout, pipeline_rank: int) -> Memor
         if layout.tp > 1 and config.parallelism.enable_loss_parallel:
             activations += 4 * logits / layout.tp * (waiting + 3)  # log-probabilities, and their gradient's steps
         else:
-            activations += width * logits * (waiting + 1)
+            activations += width * logits * waiting
     return Memory(4 * sharded, 4 * sharded + gradients, 4 * state, copies, activations)
 
 

@@ -114,7 +114,7 @@ def _evaluate(batches: Batches, learner: Learner, must_stop: Callable[[], bool])
         if must_stop():
             return None
         totals += learner.evaluate(batches.read(Position(0, sample)))
-    return float(totals[0] / max(totals[1], 1))
+    return float(totals[0] / (totals[1] or 1))
 
 
 def peak_process_memory() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from trainprobe.train.checkpoints.start import (
     refusal,
     settings_of,
 )
+from trainprobe.train.config.dataset import LOADER
 from trainprobe.train.config.loading import Settings
 from trainprobe.train.config.optimizer import RULES, rule_matches
 from trainprobe.train.config.schema import Config, Parallelism
@@ -92,6 +94,12 @@ def _unmatched_rules(config: Config) -> Iterator[SettingError]:
             if not any(rule_matches(rule, name) for name in names):
                 remedy = "use part of a name such as `model.layers.0.mlp.up_proj.weight`"
                 yield SettingError(f"optimizer.{key}", f"has {rule!r}, which matches no weight; {remedy}")
+
+
+def wants_mindspore(settings: Settings) -> bool:
+    """A file of MindSpore Transformers does, unless it or its launcher chooses PyTorch, or MindSpore is absent."""
+    is_open = "framework" not in settings.values and ("WORLD_SIZE" not in os.environ or "MS_ROLE" in os.environ)
+    return is_open and f"{LOADER}.type" in settings.values and importlib.util.find_spec("mindspore") is not None
 
 
 def place_in_job(framework: str) -> tuple[int, int]:

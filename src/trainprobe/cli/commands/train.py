@@ -23,7 +23,7 @@ _FLAGS = {
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "train",
-        help="pretrain a Llama or Qwen3 model from one YAML file",
+        help="pretrain a Llama, Qwen3 or DeepSeek-V3 model from one YAML file",
         description="Pretrain a model with the settings in a YAML file. An option overrides the file, unless its value "
         "is None, and --SECTION.KEY overrides any other key. To use several workers, start this command with "
         "`trainprobe launch`, torchrun or msrun.",
@@ -44,6 +44,7 @@ def add_parser(commands: Any) -> None:
         metavar="N",
         help="the number of workers that --dry-run plans for",
     )
+    parser.add_argument("--as-mindformers", action="store_true", help=argparse.SUPPRESS)  # from run_mindformer.py
     options.add_json(parser)
     # A failure in training keeps its traceback: it is what `trainprobe diagnose` reads.
     parser.set_defaults(run=run, other_words=[], shows_tracebacks=True)
@@ -53,10 +54,12 @@ def run(arguments: argparse.Namespace) -> int:
     from trainprobe.collect import preparing
     from trainprobe.train.config.loading import Settings, parse_overrides
     from trainprobe.train.dry_run import dry_run
-    from trainprobe.train.plan import place_in_job
+    from trainprobe.train.plan import place_in_job, wants_mindspore
     from trainprobe.train.trainer import Trainer
 
     overrides = {name: getattr(arguments, name) for name in _FLAGS} | parse_overrides(arguments.other_words)
+    if arguments.as_mindformers and wants_mindspore(Settings(arguments.config, overrides)):
+        overrides["framework"] = "mindspore"
     world = arguments.world_size
     if world is not None and not arguments.dry_run:
         raise TrainprobeError(f"--world-size is for --dry-run; to train, use `trainprobe launch --worker-num {world}`")

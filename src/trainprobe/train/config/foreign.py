@@ -123,7 +123,7 @@ _REMEDIES = {
     "pretrained_model_dir": "name the folder in `checkpoint.load_path`",
     "eval_dataset": "validate on a split of `train_dataset`",
     "parallel_config": "it belongs to graph mode, so use the section `parallelism`",
-    "callbacks": "remove it",
+    "callbacks": "`trainprobe monitor` watches a job with none, so remove them",
     "model.torch_dtype": "weights are float32, so remove it and see `model.compute_dtype`",
     "model.dtype": "weights are float32, so remove it and see `model.compute_dtype`",
     "model.add_bias_linear": "use `model.attention_bias` and `model.mlp_bias`",

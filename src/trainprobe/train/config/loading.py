@@ -43,7 +43,7 @@ _KNOWN = {*KEYS, *foreign.ALIASES, *foreign.FIXED, *foreign.WITHOUT_EFFECT, *for
 _SECTIONS = {key.rsplit(".", depth)[0] for key in _KNOWN for depth in range(1, key.count(".") + 1)}
 _NAMES = _KNOWN | _SECTIONS
 _MAX_ERRORS = 100
-_CLOSE = 0.8
+_CLOSE = 0.82
 _Section = TypeVar("_Section", bound=Section)
 _USUAL_WORDS = {
     "lr": "learning_rate",

@@ -22,7 +22,7 @@ from trainprobe.errors import TrainprobeError
 from trainprobe.train.config.dataset import Source
 from trainprobe.train.data.datasets import Dataset
 from trainprobe.train.data.indexed import Array
-from trainprobe.train.data.mindspore_order import Kind, epoch_order
+from trainprobe.train.data.mindspore_order import Kind, shuffled_order
 from trainprobe.train.data.records import Records
 from trainprobe.train.layout import Layout
 
@@ -106,8 +106,9 @@ class MindFormersBatches(Batches):
         return position.epoch + epochs, places, places >= self._dealt
 
     def _shuffled(self, indices: Array, size: int, epoch: int) -> Array:
+        """It makes a new iterator for each epoch, so all have the first one's order."""
         kind: Kind = "records" if isinstance(self.dataset, Records) else "generator"
-        return epoch_order(kind, size, self.shuffle_seed or 0, epoch, self.layout.dp)[indices]
+        return shuffled_order(kind, size, self.shuffle_seed or 0, self.layout.dp)[indices]
 
 
 def columns(samples: Array, source: Source) -> Batch:
@@ -132,22 +133,29 @@ def columns(samples: Array, source: Source) -> Batch:
 
 def model_inputs(batch: Batch, depth: int, stretch: slice) -> Batch:
     """The decoder's arguments for a stretch of the sequence, with later tokens for `depth` prediction layers."""
-    labels = np.where(batch["loss_mask"], batch["labels"], IGNORED)
-    inputs = {"x": batch["input_ids"], "position_ids": batch["position_ids"], "labels": labels}
-    for name, column, filler in (
-        (("later_ids", batch["input_ids"], 0), ("later_labels", labels, IGNORED)) if depth else ()
-    ):
+
+    def ahead(column: Array, first: int, filler: int) -> Array:
         longer = np.pad(column, ((0, 0), (0, depth)), constant_values=filler)
-        inputs[name] = np.stack([longer[:, ahead:][:, : column.shape[1]] for ahead in range(1, depth + 1)], 1)
+        return np.stack([longer[:, by : by + column.shape[1]] for by in range(first, depth + 1)], 1)
+
+    mask = batch["loss_mask"]
+    labels = np.where(mask, batch["labels"], IGNORED)
+    inputs = {"x": batch["input_ids"], "position_ids": batch["position_ids"], "labels": labels}
+    if depth:
+        inputs |= {"later_ids": ahead(batch["input_ids"], 1, 0), "later_labels": ahead(labels, 1, IGNORED)}
+    if mask.dtype != bool:
+        inputs["weights"] = ahead(mask, 0, 0)
     inputs = {name: np.ascontiguousarray(column[..., stretch]) for name, column in inputs.items()}
     # The documents stay whole: the mask reaches back into other ranks' stretches.
     return inputs | ({"documents": batch["documents"]} if "documents" in batch else {})
 
 
-def counted_tokens(inputs: Batch) -> list[int]:
-    """Those that carry the loss, and then those that carry each prediction layer's."""
+def counted_tokens(inputs: Batch) -> list[float]:
+    """Those that carry the loss, and then those that carry each prediction layer's. Each counts by its weight."""
+    if "weights" in inputs:
+        return list(map(float, inputs["weights"].sum((0, 2), np.float64)))
     later = inputs["later_labels"].swapaxes(0, 1) if "later_labels" in inputs else ()
-    return [int((labels != IGNORED).sum()) for labels in (inputs["labels"], *later)]
+    return [float((labels != IGNORED).sum()) for labels in (inputs["labels"], *later)]
 
 
 def permuted(indices: Array, size: int, key: str) -> Array:

@@ -5,6 +5,7 @@ Both kinds call `std::shuffle`. What that does depends on the C++ library: this 
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Literal
@@ -17,38 +18,21 @@ Kind = Literal["records", "generator"]
 _BLOCK = 1 << 11  # numbers drawn at once; few, because one that is rejected makes the rest start over
 _PRIME = (1 << 31) - 1
 _POWERS = np.array(list(itertools.accumulate([16807] * _BLOCK, lambda power, base: power * base % _PRIME)), np.int64)
-# The last order, with its kind, size, first seed and number of shuffles: the next epoch goes on from it.
-_latest: dict[tuple[Kind, int, int], tuple[int, Numbers]] = {}
 
 
-def epoch_order(kind: Kind, size: int, seed: int, epoch: int, shards: int) -> Numbers:
-    """What `MindDataset` or `GeneratorDataset` gives with `shuffle=True`, in one iterator's epoch, counted from 0.
+@functools.lru_cache(maxsize=2)
+def shuffled_order(kind: Kind, size: int, seed: int, shards: int) -> Numbers:
+    """What a new iterator of `MindDataset` or `GeneratorDataset` gives with `shuffle=True`.
 
     Place `p` goes to shard `p % shards`. If the shards do not divide the size, the first places come again at the
-    end, until all shards have as many samples.
-    Two cases differ from MindSpore: above 100 million rows MindDataset shuffles in parts, and for one shard both
-    kinds take the seed 5489 to mean "none" and give another order each time.
+    end, until all shards have as many samples. Above 100 million rows MindDataset shuffles in parts; this does not.
     """
     # The sampler that deals out a generator takes the largest seed to mean "none", and then uses the global one.
     if kind == "records" or (shards > 1 and seed != (1 << 32) - 2):
-        seed += 1
-    if kind == "records" and shards > 1:  # the others shuffle the order of the epoch before
-        seed, epoch = seed + epoch, 0
-    done, order = _latest.get((kind, size, seed), (0, None))
-    if order is None or done > epoch + 1:
-        done, order = 0, np.arange(size, dtype=np.int64)
-    for number in range(done, epoch + 1):
-        order = _shuffled(order, kind, (seed + number) % (1 << 32))
-    order.flags.writeable = False
-    _latest.clear()
-    _latest[kind, size, seed] = epoch + 1, order
-    return order
-
-
-def _shuffled(order: Numbers, kind: Kind, seed: int) -> Numbers:
-    order = order.copy()
+        seed = (seed + 1) % (1 << 32)
+    order = np.arange(size, dtype=np.int64)
     items = order.data  # much faster to index than the array
-    partners = _partners(len(order), *(_minstd(seed) if kind == "records" else _mt19937(seed)))
+    partners = _partners(size, *(_minstd(seed) if kind == "records" else _mt19937(seed)))
     for place, partner in enumerate(itertools.chain.from_iterable(part.tolist() for part in partners), 1):
         items[place], items[partner] = items[partner], items[place]
     return order

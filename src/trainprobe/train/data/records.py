@@ -47,10 +47,11 @@ class Records:
                 raise SettingError(
                     "model.seq_length", f"is {self._length}, and {where} has {len(values)} {name}; correct it"
                 )
-        mask = row.get("loss_mask", np.ones(self._length))
-        if not np.isin(mask, (0, 1)).all():
-            raise TrainprobeError(f"{where} has a `loss_mask` other than 0 and 1; weights of tokens are not supported")
-        mask = (mask != 0) & (row["labels"] >= 0)  # fine-tuning data marks its prompts with the label -100
+        # As in MindSpore Transformers, the mask's values are the tokens' weights.
+        mask = row.get("loss_mask", np.ones(self._length)).astype(np.float32)
+        if not (np.isfinite(mask) & (mask >= 0)).all():
+            raise TrainprobeError(f"{where} has a `loss_mask` below 0 or not finite; write the files again")
+        mask *= row["labels"] >= 0  # fine-tuning data marks its prompts with the label -100
         tokens = {
             "input_ids": row["input_ids"].astype(np.int64),
             "labels": np.where(mask, row["labels"], 0).astype(np.int64),
@@ -59,7 +60,8 @@ class Records:
             if len(outside := values[(values < 0) | (values >= self._vocabulary)]):
                 problem = f"is {self._vocabulary}, and {where} has the token {outside[0]}"
                 raise SettingError("model.vocab_size", f"{problem}; increase it, or use other data")
-        sample = tokens | {"loss_mask": mask, "position_ids": row.get("position_ids", places).astype(np.int64)}
+        # It does not use the stored positions either. Inside a document, only their differences matter.
+        sample = tokens | {"loss_mask": mask, "position_ids": places}
         if ends is not None:
             sample["documents"] = np.searchsorted(np.maximum.accumulate(ends), places, "right").astype(np.int32)
         return sample

@@ -52,9 +52,11 @@ class RMSNorm(nn.Cell):
 
 
 class SummedLoss(nn.Cell):
-    def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
-        rows = cast(logits, ms.float32).reshape(-1, logits.shape[-1])
-        return ops.cross_entropy(rows, labels.reshape(-1).astype(ms.int32), ignore_index=IGNORED, reduction="sum")
+    def construct(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+        rows, labels = cast(logits, ms.float32).reshape(-1, logits.shape[-1]), labels.reshape(-1).astype(ms.int32)
+        if weights is None:
+            return ops.cross_entropy(rows, labels, ignore_index=IGNORED, reduction="sum")
+        return (ops.cross_entropy(rows, labels, ignore_index=IGNORED, reduction="none") * weights.reshape(-1)).sum()
 
 
 class MLP(nn.Cell):

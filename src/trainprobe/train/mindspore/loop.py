@@ -21,7 +21,7 @@ from trainprobe.train.plan import Plan
 from trainprobe.train.progress import Step
 from trainprobe.train.weights import EMBEDDING, bias_changes, is_trained
 
-_ARGUMENTS = ("x", "position_ids", "documents", "labels", "later_ids", "later_labels")  # of the decoder
+_ARGUMENTS = ("x", "position_ids", "documents", "labels", "later_ids", "later_labels", "weights")  # of the decoder
 
 
 def train(plan: Plan, batches: Iterator[Batch]) -> list[Step]:
@@ -57,7 +57,7 @@ class _Learner:
     def step(self, batch: Batch, rate: float) -> list[float]:
         world, inputs = self._world, self._passes.inputs(batch)
         # The mean is over the whole step's tokens, however they are spread over ranks and micro-batches.
-        counts = world.add_up(*self._passes.counted_tokens(inputs)).asnumpy().clip(min=1).tolist()
+        counts = [count or 1.0 for count in world.add_up(*self._passes.counted_tokens(inputs)).asnumpy().tolist()]
         own_losses, by_name = self._passes.run(inputs, counts, trains=True)
         gradients = self._completed([by_name[shard.name] for shard in self._optimizer.shards])
         own_balance = sum(mixture.balance.take_total() for mixture in self._mixtures.values())
@@ -150,7 +150,7 @@ class Passes:
     def inputs(self, batch: Batch) -> Batch:
         return model_inputs(batch, self._config.model.num_nextn_predict_layers, self._stretch)
 
-    def counted_tokens(self, inputs: Batch) -> list[int]:
+    def counted_tokens(self, inputs: Batch) -> list[float]:
         """This rank's part of the tokens that carry each loss. Like its part of a loss, it adds up over all ranks."""
         return [count * (self._is_last and self._world.tensor.place == 0) for count in counted_tokens(inputs)]
 

@@ -50,7 +50,8 @@ def build_stage(config: Config, layers: range, world: World, weights: Weights) -
     gatherers = apply_data_parallel(decoder, sharded, recomputed, world, options)
     for layer, parts in recomputed.items():
         for part in sorted(parts):
-            cell_at(decoder, f"{layer}.{part}".rstrip(".")).recompute()
+            # The reentrant form keeps its inputs on a stack, so a pipeline would rerun it on another micro-batch's.
+            cell_at(decoder, f"{layer}.{part}".rstrip(".")).recompute(use_reentrant=False, early_stop=False)
     return Stage(decoder.set_train(), shards, gatherers)
 
 
@@ -121,15 +122,15 @@ class _SplitLoss(SummedLoss):
         super().__init__()
         self._group, self._vocabulary, self._gathers = group, vocabulary, gathers
 
-    def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def construct(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
         if self._gathers:
-            return super().construct(self._group.gather(logits, 2, self._vocabulary), labels)
+            return super().construct(self._group.gather(logits, 2, self._vocabulary), labels, weights)
         logits = cast(logits, ms.float32)
         columns, inside = _within(labels, self._group.own(self._vocabulary))
         right = ops.gather_elements(logits, 2, columns.expand_dims(-1)) * inside.expand_dims(-1)
         parts = self._group.gather(ops.stack([_log_sum_exp(logits), right]), 3)
         losses = _log_sum_exp(parts[0]).squeeze(-1) - parts[1].sum(-1)
-        return (losses * (labels != IGNORED).astype(ms.float32)).sum()
+        return (losses * ((labels != IGNORED).astype(ms.float32) if weights is None else weights)).sum()
 
 
 def _log_sum_exp(x: Tensor) -> Tensor:

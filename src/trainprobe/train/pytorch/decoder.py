@@ -99,17 +99,21 @@ class Decoder(nn.Module):
         labels: Tensor | None = None,
         later_ids: Tensor | None = None,
         later_labels: Tensor | None = None,
+        weights: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, ...]:
         """From token ids or hidden states; to hidden states, logits or, given labels, the sum of their losses.
 
         The later tokens are [batch, prediction layer, sequence]. With them, each such layer adds a sum of its own.
+        The tokens' weights are [batch, sum, sequence].
         """
         x, *later = self.model(x, position_ids, documents, later_ids)
         if self.lm_head is None:
             return x
         if labels is None:
             return self.lm_head(x)
-        loss = self.loss(self.lm_head(x), labels)
-        if later_labels is None:
-            return loss
-        return loss, *(self.loss(self.lm_head(x), ids) for x, ids in zip(later, later_labels.unbind(1), strict=True))
+        targets = [labels, *(() if later_labels is None else later_labels.unbind(1))]
+        sums = tuple(
+            self.loss(self.lm_head(state), ids, None if weights is None else weights[:, depth])
+            for depth, (state, ids) in enumerate(zip([x, *later], targets, strict=True))
+        )
+        return sums if later else sums[0]

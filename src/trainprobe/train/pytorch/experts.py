@@ -28,9 +28,23 @@ def run_experts(rows: Tensor, counts: Tensor, *stacks: Tensor) -> Tensor:
     return torch.cat([F.linear(F.silu(F.linear(x, g)) * F.linear(x, u), d) for x, g, u, d in each])
 
 
-def unsorted(rows: Tensor, order: Tensor) -> Tensor:
-    """Undoes rows[order]."""
-    return rows.index_select(0, order.argsort())
+class _Reordered(torch.autograd.Function):
+    """Its gradient is copied back, where autograd's indexed sum is slower, and in no fixed order on an accelerator."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        context.inverse, context.copies = inverse, len(order) // max(len(rows), 1)
+        return rows.index_select(0, order // context.copies if context.copies > 1 else order)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        rows = gradient.index_select(0, context.inverse)
+        return rows.unflatten(0, (-1, context.copies)).sum(1) if context.copies > 1 else rows, None, None
+
+
+def reordered(rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    """Each row, repeated until there are as many as `order` permutes, in that order."""
+    return _Reordered.apply(rows, order, inverse)
 
 
 class Experts(nn.Module):
@@ -134,10 +148,10 @@ class MixtureOfExperts(nn.Module):
         weights = self.balance(weights, probabilities, favoured)
         load = counts.sum(0).long()
         self.loads.append(load)
-        # Copies and a permutation, where an indexed sum would add in no fixed order on an accelerator.
         order = chosen.flatten().argsort(stable=True)
-        rows = x.flatten(0, 1).repeat_interleave(self.top_k, 0).index_select(0, order)
-        results = unsorted(self.experts(rows, load), order).unflatten(0, chosen.shape)
+        inverse = order.argsort()
+        results = self.experts(reordered(x.flatten(0, 1), order, inverse), load)
+        results = reordered(results, inverse, order).unflatten(0, chosen.shape)
         routed = (results * weights.to(x.dtype).unsqueeze(-1)).sum(-2)
         return routed if self.shared_experts is None else routed + self.shared_experts(x)
 

@@ -14,6 +14,7 @@ from trainprobe.collect.backends.pytorch.randomness import make_deterministic
 from trainprobe.train.checkpoints.saving import Pieces
 from trainprobe.train.config.schema import Config
 from trainprobe.train.data.batches import Batch, counted_tokens, model_inputs
+from trainprobe.train.heap import keeping_freed_memory
 from trainprobe.train.loop import run_steps
 from trainprobe.train.plan import Plan
 from trainprobe.train.progress import Step
@@ -36,7 +37,9 @@ def train(plan: Plan, batches: Iterator[Batch]) -> list[Step]:
     if plan.config.training.deterministic:
         make_deterministic(plan.config.training.seed)
         torch.use_deterministic_algorithms(True)  # where it may only warn, attention keeps its unordered sums
-    with joined(plan) as world, torch.enable_grad():
+    with joined(plan) as world, torch.enable_grad(), contextlib.ExitStack() as stack:
+        if world.device.type == "cpu":
+            stack.enter_context(keeping_freed_memory())
         return run_steps(plan, batches, world.device.type, world, lambda: _Learner(plan, world))
 
 
@@ -117,7 +120,7 @@ class Passes:
     def inputs(self, batch: Batch) -> Batch:
         return model_inputs(batch, self._config.model.num_nextn_predict_layers, self._stretch)
 
-    def counted_tokens(self, inputs: Batch) -> list[int]:
+    def counted_tokens(self, inputs: Batch) -> list[float]:
         """This rank's part of the tokens that carry each loss. Like its part of a loss, it adds up over all ranks."""
         return [count * self._gives_loss for count in counted_tokens(inputs)]
 
@@ -136,7 +139,7 @@ class Passes:
     def _objective(self, sums: Tensor | tuple[Tensor, ...], counts: Tensor) -> Tensor:
         """What a micro-batch's gradients are taken of."""
         sums = (sums,) if isinstance(sums, Tensor) else sums
-        loss, *later = (summed / count for summed, count in zip(sums, counts.clamp(min=1), strict=True))
+        loss, *later = (summed / count for summed, count in zip(sums, counts.where(counts > 0, 1), strict=True))
         self._losses.append(torch.stack([loss, *later]).detach())
         return loss + sum(later) * (self._config.model.mtp_loss_scaling_factor / len(later)) if later else loss
 

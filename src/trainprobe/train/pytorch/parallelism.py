@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 from trainprobe.train.config.schema import Config, Parallelism
 from trainprobe.train.pytorch.attention import CausalMask, DotProductAttention, LatentAttention, visible
 from trainprobe.train.pytorch.decoder import Decoder
-from trainprobe.train.pytorch.experts import Experts, MixtureOfExperts, run_experts, unsorted
+from trainprobe.train.pytorch.experts import Experts, MixtureOfExperts, reordered, run_experts
 from trainprobe.train.pytorch.layers import MLP
 from trainprobe.train.pytorch.loss import SummedLoss, summed_cross_entropy
 from trainprobe.train.pytorch.world import World
@@ -78,8 +78,13 @@ def _compile(layer: nn.Module) -> None:
 class _SplitLoss(SummedLoss):
     """Under `loss_parallel`, each rank works on its part of the vocabulary."""
 
-    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return summed_cross_entropy(logits.flatten(0, 1), labels.flatten()).to_local()
+    def forward(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        logits, labels = logits.flatten(0, 1), labels.flatten()
+        if weights is None:
+            return summed_cross_entropy(logits, labels, None).to_local()
+        return summed_cross_entropy(
+            logits, labels, DTensor.from_local(weights.flatten(), logits.device_mesh)
+        ).to_local()
 
 
 def apply_tensor_parallel(decoder: Decoder, mesh: DeviceMesh, options: Parallelism) -> None:
@@ -240,8 +245,9 @@ class _SpreadExperts(nn.Module):
         expert_of_row = torch.arange(arriving.shape[1]).repeat(ranks).repeat_interleave(arriving.flatten())
         order = expert_of_row.argsort(stable=True).to(rows.device)
         stacks = (stack.to_local() for stack in (self.gate_proj, self.up_proj, self.down_proj))
-        results = run_experts(rows.index_select(0, order), arriving.sum(0), *stacks)
-        return exchange(unsorted(results, order), received, sent, self._mesh)
+        inverse = order.argsort()
+        results = run_experts(reordered(rows, order, inverse), arriving.sum(0), *stacks)
+        return exchange(reordered(results, inverse, order), received, sent, self._mesh)
 
 
 def balance_whole_sequences(mixture: MixtureOfExperts, mesh: DeviceMesh) -> None:

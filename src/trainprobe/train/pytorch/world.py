@@ -81,7 +81,7 @@ class World:
             dist.all_reduce(sums)
         return sums
 
-    def add_up_later(self, numbers: list[int]) -> torch.Tensor:
+    def add_up_later(self, numbers: list[float]) -> torch.Tensor:
         """Only the result's first use waits for the other ranks."""
         own = torch.tensor(numbers, dtype=torch.float32, device=self.device)
         return all_reduce(own, "sum", dist.group.WORLD) if self.layout.world > 1 else own
