@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trainprobe.store.checkpoint import Region, Values, shape_of
 from trainprobe.train.config.model import Model
@@ -109,10 +108,9 @@ def weight_shapes(model: Model) -> Shapes:
     return shapes if model.tie_word_embeddings else shapes | {HEAD: shapes[EMBEDDING]}
 
 
-def bias_changes(loads: NDArray[Any], rate: float) -> Values:
-    """From each expert's tokens in a step, by layer: the bias falls where they are above the mean, and rises below."""
-    loads = loads.astype(np.int64)
-    return np.asarray(rate * np.sign(loads.sum(-1, keepdims=True) - loads * loads.shape[-1]), np.float32)
+def bias_changes(loads: Any, rate: float) -> Any:
+    """From each expert's tokens in a step, as integers in a tensor or an array: against their excess over the mean."""
+    return (loads.sum(-1, keepdims=True) - loads * loads.shape[-1]).clip(-1, 1) * rate
 
 
 def count_values(shapes: Iterable[tuple[int, ...]]) -> int:

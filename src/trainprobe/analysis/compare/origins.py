@@ -237,6 +237,7 @@ class Origin:
     rank: int = 0
     position: int = 0  # how far the target had come
     is_downstream: bool = False  # an earlier stage of a pipeline had already sent this rank an error
+    is_handed_over: bool = False  # its tensor came from another stage, in a way that was not recorded
     error: float = 0.0
     inherited: float = 0.0
     expected: float = 0.0

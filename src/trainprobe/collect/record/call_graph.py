@@ -123,6 +123,9 @@ class BaseCallGraph(abc.ABC):
         self._launched[ranks, is_direct] += 1
         return {"group": ranks, "sequence": self._launched[ranks, is_direct] - 1}
 
+    def collective_counts(self) -> dict[str, int]:
+        return {group: count for (group, is_direct), count in self._launched.items() if not is_direct}
+
     def adopt_collective(self, row: CallRow) -> None:
         """One that is waited for outside its module belongs to the module that waits."""
         if row.parent not in (scope.row for scope in self.scopes):

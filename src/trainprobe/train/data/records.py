@@ -52,7 +52,7 @@ class Records:
         if not (np.isfinite(mask) & (mask >= 0)).all():
             raise TrainprobeError(f"{where} has a `loss_mask` below 0 or not finite; write the files again")
         mask *= row["labels"] >= 0  # fine-tuning data marks its prompts with the label -100
-        tokens = {
+        tokens: dict[str, Array] = {
             "input_ids": row["input_ids"].astype(np.int64),
             "labels": np.where(mask, row["labels"], 0).astype(np.int64),
         }
@@ -61,7 +61,7 @@ class Records:
                 problem = f"is {self._vocabulary}, and {where} has the token {outside[0]}"
                 raise SettingError("model.vocab_size", f"{problem}; increase it, or use other data")
         # It does not use the stored positions either. Inside a document, only their differences matter.
-        sample = tokens | {"loss_mask": mask, "position_ids": places}
+        sample: dict[str, Array] = tokens | {"loss_mask": mask, "position_ids": places}
         if ends is not None:
             sample["documents"] = np.searchsorted(np.maximum.accumulate(ends), places, "right").astype(np.int32)
         return sample

@@ -71,6 +71,7 @@ class Backbone(nn.Cell):
         return tuple(states)
 
     def _embedded(self, ids: Tensor) -> Tensor:
+        assert self.embed_tokens is not None
         return cast(self.embed_tokens(ids), getattr(ms, self.settings.compute_dtype))
 
 

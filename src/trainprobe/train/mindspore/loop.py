@@ -81,9 +81,8 @@ class _Learner:
         loads = np.zeros((len(self._model.expert_layers), self._model.num_experts), np.float32)
         for row, mixture in self._mixtures.items():
             loads[row] = sum(mixture.loads)
-        changes = bias_changes(
-            self._world.everyone.add_up(Tensor(loads)).asnumpy(), self._model.moe_router_bias_update_rate
-        )
+        totals = self._world.everyone.add_up(Tensor(loads)).asnumpy().astype(np.int64)
+        changes = bias_changes(totals, self._model.moe_router_bias_update_rate).astype(np.float32)
         for row, mixture in self._mixtures.items():
             bias = mixture.gate.e_score_correction_bias
             ops.assign(bias, bias + Tensor(changes[row]))

@@ -158,7 +158,7 @@ def apply_tensor_parallel(decoder: Decoder, group: Group, options: Parallelism) 
         if isinstance(attention, LatentAttention):  # ranks gather the latent vectors, which are narrower
             split += [attention.q_b_proj if model.settings.q_lora_rank else attention.q_proj, attention.kv_b_proj]
             if options.sequence_parallel:
-                attention.for_all_heads = functools.partial(group.gather, axis=1)  # type: ignore[assignment]
+                attention.for_all_heads = functools.partial(group.gather, axis=1)  # type: ignore[method-assign]
         else:
             split.append(attention)
         if isinstance(layer.mlp, MLP):
@@ -186,7 +186,8 @@ class _GatheredAttention(DotProductAttention):
 
     def construct(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         pairs = ops.narrow(self._group.gather(mint.cat([keys, values], -1), 1), 1, 0, mask.shape[-1])
-        return super().construct(queries, *ops.split(pairs, [keys.shape[-1], values.shape[-1]], -1), mask)
+        keys, values = ops.split(pairs, [keys.shape[-1], values.shape[-1]], -1)
+        return super().construct(queries, keys, values, mask)
 
 
 class _ExchangedAttention(DotProductAttention):

@@ -70,6 +70,7 @@ class Backbone(nn.Module):
         return tuple(states)
 
     def _embedded(self, ids: Tensor) -> Tensor:
+        assert self.embed_tokens is not None
         return self.embed_tokens(ids).to(getattr(torch, self.settings.compute_dtype))
 
 

@@ -65,7 +65,7 @@ class Router(nn.Linear):
         self.settings, self.top_k = model, model.num_experts_per_tok
         self.register_buffer("e_score_correction_bias", torch.zeros(model.num_experts) if model.is_deepseek else None)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """All experts' probabilities, and the weights and numbers of the chosen ones.
 
         In float32: bfloat16 would turn near ties into ties.
@@ -88,7 +88,8 @@ class Router(nn.Linear):
             return scores
         groups = scores.unflatten(-1, (self.settings.n_group, -1))
         merits = groups.topk(2).values.sum(-1)
-        penalties = torch.full_like(merits, -math.inf).scatter(-1, merits.topk(self.settings.topk_group).indices, 0.0)
+        best = merits.topk(self.settings.topk_group).indices
+        penalties = torch.full_like(merits, -math.inf).scatter(-1, best, 0.0)
         return (groups + penalties.unsqueeze(-1)).flatten(-2)
 
 

@@ -84,9 +84,9 @@ class _Learner:
         loads = torch.zeros(len(model.expert_layers), model.num_experts, dtype=torch.long, device=device)
         for row, mixture in self._mixtures.items():
             loads[row] = torch.stack(mixture.loads).sum(0)
-        changes = bias_changes(self._world.summed(loads).cpu().numpy(), model.moe_router_bias_update_rate)
+        changes = bias_changes(self._world.summed(loads), model.moe_router_bias_update_rate)
         for row, mixture in self._mixtures.items():
-            mixture.gate.e_score_correction_bias += torch.from_numpy(changes[row]).to(device)
+            mixture.gate.e_score_correction_bias += changes[row]
 
     def _forget_loads(self) -> None:
         for mixture in self._mixtures.values():

@@ -37,8 +37,7 @@ class Muon(torch.optim.Optimizer):
         self._options, self._dtype = options, dtype
         self._matrices = {s.parameter: s for s in shards if options.uses_muon(s.name, s.parameter.ndim)}
 
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def step(self) -> None:
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight in self._matrices:

@@ -71,7 +71,7 @@ def _compile(layer: nn.Module) -> None:
     """In place, so that names stay. Layers share their code, so each kind is compiled once."""
     if isinstance(layer.mlp, MixtureOfExperts):  # their sizes change with each batch, and they keep totals
         for module in (layer.mlp.balance, layer.mlp.experts):
-            module.forward = torch.compiler.disable(module.forward)
+            module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]
     layer.compile(dynamic=False)
 
 
@@ -98,7 +98,7 @@ def apply_tensor_parallel(decoder: Decoder, mesh: DeviceMesh, options: Paralleli
         if isinstance(layer.self_attn, LatentAttention):  # ranks gather the latent vectors, which are narrower
             for part in ("q_b" if decoder.model.settings.q_lora_rank else "q", "kv_b"):
                 plan[f"{name}.self_attn.{part}_proj"] = ColwiseParallel(input_layouts=between)
-            layer.self_attn.for_all_heads = functools.partial(_on_all_ranks, mesh=mesh, placement=between)
+            layer.self_attn.for_all_heads = functools.partial(_on_all_ranks, mesh=mesh, placement=between)  # type: ignore[method-assign]
         else:
             plan[f"{name}.self_attn"] = PrepareModuleInput(
                 input_layouts=(between, None, None), desired_input_layouts=(Replicate(), None, None)

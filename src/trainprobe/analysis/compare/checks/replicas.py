@@ -53,6 +53,8 @@ class Claim:
     tolerance: float
     bits: int  # their digest, or 0
     term: NDArray[np.float32] | None = None  # what this rank put into a sum
+    group: str = ""  # of a collective
+    sequence: int = 0
 
 
 @dataclasses.dataclass
@@ -62,6 +64,7 @@ class Claims:
     # False where shards may be cut in a way that the run does not tell: a weight's name then proves no replica.
     knows_replicas: bool
     is_complete: bool
+    collectives: dict[str, int]  # of a complete step, by group
 
 
 def read_claims(rank: int, world_size: int, folder: Folder) -> Claims:
@@ -78,7 +81,7 @@ def read_claims(rank: int, world_size: int, folder: Folder) -> Claims:
     if not (inside or step.shards):  # otherwise a frozen weight may be a shard
         claims += _frozen_weights(step, stage)
     claims = [claim for claim in claims if step.tensors.role[claim.tensor] is not Role.UNREAD]
-    return Claims(rank, claims, knows, step.complete)
+    return Claims(rank, claims, knows, step.complete, step.marker.get("collectives", {}) if step.complete else {})
 
 
 def _name(step: ShardedStep, call: int) -> str:
@@ -136,8 +139,8 @@ def _collectives(step: ShardedStep, collectives: list[int]) -> Iterator[Claim]:
     for call in (call for call in collectives if _name(step, call) in _SAME_ON_ALL):
         values = parse_arguments(calls.args[call])
         for place, tensor in enumerate(calls.outputs[call] if values.get("group") else ()):
-            key = calls.op[call], str(values.get("group")), str(values.get("sequence")), calls.line[call], place
-            claim = _claim(step, Held.COLLECTIVE, key, call, tensor)
+            claim = _claim(step, Held.COLLECTIVE, (calls.op[call], calls.line[call], place), call, tensor)
+            claim.group, claim.sequence = str(values["group"]), int(values.get("sequence", 0))
             if values.get("reduction") == "sum" and len(calls.inputs[call]) == len(calls.outputs[call]):
                 claim.term = step.tensors.sketch[calls.inputs[call][place]].copy()
             yield claim
@@ -219,6 +222,7 @@ class _Votes:
         self.agreed: collections.Counter[Held] = collections.Counter()
         self.split: list[_Vote] = []
         self._tolerance, self._classes = tolerance, classes
+        self._counts: dict[str, int] = {}
         self._open: dict[Hashable, _Vote] = collections.defaultdict(_Vote)
         self._results: dict[Hashable, _Vote] = collections.defaultdict(_Vote)
 
@@ -228,8 +232,12 @@ class _Votes:
             if claim.subject is Held.GRADIENT and claim.values.any():
                 mark = claim.bits.to_bytes(8, "little", signed=True) if claim.bits else claim.values.tobytes()[:16]
                 self._classes.setdefault((found.rank, _weight_of(claim)), mark)
+        # A rank counts from its first pass, which a pipeline's later stage begins after it has been handed a tensor.
+        shifts = {group: self._counts.setdefault(group, count) - count for group, count in found.collectives.items()}
         for claim in found.claims:
             key = claim.key
+            if claim.subject is Held.COLLECTIVE:
+                key = key, claim.group, claim.sequence + shifts.get(claim.group, 0)
             if claim.subject in (Held.WEIGHT, Held.GRADIENT) and not found.knows_replicas:
                 key = key, self._classes.get((found.rank, _weight_of(claim)), found.rank)
             votes = self._results if claim.subject is Held.RESULT else self._open

@@ -89,8 +89,9 @@ class _Total:
         received = [
             found.origin.order for found in tally.exchanges if found.origin and found.origin.op.endswith(".recv")
         ]
+        received += [origin.order for origin in tally.origins.values() if origin.is_handed_over]
         for origin in tally.origins.values():
-            origin.is_downstream = bool(received) and min(received) < origin.order
+            origin.is_downstream = origin.is_handed_over or (bool(received) and min(received) < origin.order)
             known = self._origins.get(origin.identity, origin)
             first = self._origins[origin.identity] = min(known, origin, key=lambda found: found.order)
             first.evidence["ranks"] = [*known.evidence.get("ranks", []), origin.rank]

@@ -53,8 +53,10 @@ def _key(pair: StepPair, t: int) -> tuple[Hashable, int]:
 
 def is_exchange(origin: Origin) -> bool:
     """DTensor's redistributions are collectives too, though only their two ends are seen."""
-    return origin.cause is Cause.EXCHANGE or (
-        origin.cause is Cause.RESULT and origin.op.startswith("torch.distributed.")
+    return (
+        origin.cause is Cause.EXCHANGE
+        or origin.is_handed_over
+        or (origin.cause is Cause.RESULT and origin.op.startswith("torch.distributed."))
     )
 
 

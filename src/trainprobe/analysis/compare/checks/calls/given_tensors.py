@@ -79,7 +79,11 @@ class Sources:
         else:
             origin = Origin.at(Cause.INPUT, pair.target, consumer, phase=Phase.INPUT)
         origin.tensor = name or link.name
-        pair.report(pair.with_evidence(origin, link, gap, explained))
+        pair.with_evidence(origin, link, gap, explained)
+        # What first appears inside a module, or beside a weight, is no batch. The host may have made it from results.
+        is_inside = calls.parent[consumer] >= 0 or any(theirs.name[n] for n in calls.inputs[consumer])
+        origin.follows_from_any_error |= origin.cause is Cause.INPUT and is_inside
+        pair.report(origin)
 
     def _explained(self, link: Link, gap: Distance) -> float:
         pair, (_, b, t) = self._pair, link

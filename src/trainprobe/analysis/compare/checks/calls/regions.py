@@ -230,15 +230,21 @@ def blame(bench: Side, ours: list[int], target: Side, theirs: list[int]) -> Orig
         # The first call may lie in a module that only begins the code, such as a fused projection.
         calls = [(side, call) for side, region in ((bench, ours), (target, theirs)) for call in region]
         # A mask that only plain attention needs is made outside its module.
-        trained = [(s, call) for s, call in calls if any(s.tensors.requires_grad[n] for n in s.calls.outputs[call])]
+        trained = [(side, call) for side, call in calls if _is_trained(side, call)]
         has_kernel = target.calls.kind[origin.call] == Kind.FUNCTION if origin.cause is Cause.CODE else False
-        paths = [side.calls.module[call] for side, call in (trained if has_kernel and trained else calls)]
+        is_one_runs_own = len({side.name for side, call in calls if not _is_trained(side, call)}) == 1
+        is_aside = trained and (has_kernel or (is_one_runs_own and len({side.name for side, _ in trained}) == 2))
+        paths = [side.calls.module[call] for side, call in (trained if is_aside else calls)]
         origin.module = common_module(paths) or origin.module
     if len(ours) + len(theirs) > 1:
         origin.details.append(
             f"the target calls {_listing(target, theirs)}; the benchmark calls {_listing(bench, ours)}"
         )
     return origin
+
+
+def _is_trained(side: Side, call: int) -> bool:
+    return any(side.tensors.requires_grad[tensor] for tensor in side.calls.outputs[call])
 
 
 def cut_gradient(flowing: Side, region: list[int], stopped: Side) -> Origin | None:
@@ -304,7 +310,7 @@ def _substantial(side: Side, region: list[int]) -> list[int]:
 def _foremost(side: Side, region: list[int]) -> int:
     """The first call that computes with the model's values, rather than on masks, indices or shapes."""
     substantial = _substantial(side, region) or region
-    differentiable = [c for c in substantial if any(side.tensors.requires_grad[t] for t in side.calls.outputs[c])]
+    differentiable = [call for call in substantial if _is_trained(side, call)]
     kinds = ((call, family(side.calls.op[call])) for call in differentiable)
     computing = [call for call, kind in kinds if not (kind.rearranges or kind.picks)]
     return (computing or differentiable or substantial)[0]

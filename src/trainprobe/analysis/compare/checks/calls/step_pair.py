@@ -271,9 +271,11 @@ class StepPair:
         ours, theirs, b, t = self.bench.tensors, self.target.tensors, link.bench, link.target
         origin.error, origin.tensors = gap.relative, (b, t)
         origin.expected = explained / ours.norm[b] if ours.norm[b] else 0.0
-        origin.follows_from_any_error = origin.cause is Cause.TIE or (
-            gap.mismatch == "shape" and origin.cause is not Cause.WEIGHT
+        is_choice = origin.cause is Cause.CODE and gap.mismatch in ("mask", "integer")
+        origin.follows_from_any_error = (
+            origin.cause is Cause.TIE or is_choice or (gap.mismatch == "shape" and origin.cause is not Cause.WEIGHT)
         )
+        origin.is_handed_over = self._is_handed_over(t)
         if origin.cause not in _SOURCES:
             side = self.bench if origin.in_benchmark else self.target
             origin.inherited = side.relative_error(side.calls.inputs[origin.call])
@@ -293,6 +295,17 @@ class StepPair:
         if ours.dtype[b] != theirs.dtype[t] and not (origin.details and origin.cause is Cause.DTYPE):
             origin.details.append(str(Difference("the dtype", ours.dtype[b], theirs.dtype[t])))
         return origin
+
+    def _is_handed_over(self, tensor: int) -> bool:
+        """A stage's first input may arrive before recording begins. It has the shape of what the stage sends."""
+        calls, tensors = self.target.calls, self.target.tensors
+        maker, shape = tensors.call[tensor], tensors.shape[tensor]
+        if (maker >= 0 and calls.kind[maker] != Kind.LOSS) or tensors.name[tensor] or len(shape) < 2:
+            return False
+        sent = (
+            n for call in self.target.calls_of(Kind.COLLECTIVE) if calls.parent[call] < 0 for n in calls.inputs[call]
+        )
+        return is_float(tensors.dtype[tensor]) and any(tensors.shape[n] == shape for n in sent)
 
     def remark(self, code: str, t: int, message: str, advice: str) -> None:
         self.tally.remark(self._warning_at(t, code, message, advice))

@@ -135,21 +135,35 @@ class Activations:
         other = next((micro_step for micro_step in in_turn if micro_step != found), None)
         return found if found is not None and other is not None and not is_same(other) else None
 
+    def _counterparts(self, paths: list[str], micro_step: int) -> list[int | None]:
+        """The reference's call for each of a pass's calls."""
+        known = {path: self._reference.calls_of[path].get(micro_step, []) for path in paths}
+        in_turn = {path: iter(calls) for path, calls in known.items()}
+        found = [next(in_turn[path], None) for path in paths]
+        # A stage may make only some of a module's calls, as of an embedding that both ends of a pipeline use.
+        # The calls that follow them tell which, or else those before them.
+        counts = collections.Counter(paths)
+        shared = [n for n, path in enumerate(paths) if self._is_stage and counts[path] < len(known[path])]
+        last = max(set(range(len(paths))).difference(shared), key=lambda n: (found[n] is not None, n), default=0)
+        for n in (n for n in reversed(shared) if n < last):
+            following = next((call for call in found[n + 1 :] if call is not None), 0)
+            found[n] = max((call for call in known[paths[n]] if call < following), default=None)
+        for n in (n for n in shared if n > last):
+            preceding = next((call for call in reversed(found[:n]) if call is not None), -1)
+            found[n] = min((call for call in known[paths[n]] if call > preceding), default=None)
+        return found
+
     def _pair(self, inside: list[int], paths: list[str], micro_step: int) -> Iterator[_Slot]:
-        reference, theirs, present = self._reference, self._own.step.calls, set(paths)
-        seen: collections.Counter[str] = collections.Counter()
-        for call, path in zip(inside, paths, strict=True):
-            calls = reference.calls_of[path].get(micro_step, ())
-            seen[path] += 1
-            if seen[path] <= len(calls):
-                b = calls[seen[path] - 1]
-                # A stage of a pipeline has the model's name, but takes or returns something else.
-                for side, end in zip((Side.INPUT, Side.OUTPUT), reference.ends.get(b, (path, path)), strict=True):
-                    is_unfinished = side is Side.OUTPUT and _returns_bias(reference, b) != _returns_bias(
-                        self._own, call
-                    )
-                    if (end in present or not self._is_stage) and not is_unfinished:
-                        yield from _slots(reference.step.calls, b, theirs, call, side)
+        reference, theirs, counterparts = self._reference, self._own.step.calls, self._counterparts(paths, micro_step)
+        present = set(counterparts)
+        for call, b in zip(inside, counterparts, strict=True):
+            if b is None:
+                continue
+            # A stage of a pipeline has the model's name, but takes or returns something else.
+            for side, end in zip((Side.INPUT, Side.OUTPUT), reference.ends.get(b, (b, b)), strict=True):
+                is_unfinished = side is Side.OUTPUT and _returns_bias(reference, b) != _returns_bias(self._own, call)
+                if (end in present or not self._is_stage) and not is_unfinished:
+                    yield from _slots(reference.step.calls, b, theirs, call, side)
 
     def _read_pass(self, inside: list[int], paths: list[str], micro_step: int) -> tuple[object, float | None]:
         """Returns what identifies the pass's samples, and the weight of its gradient."""

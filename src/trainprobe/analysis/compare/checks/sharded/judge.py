@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -42,6 +43,7 @@ class Judge:
         self._flow = Flow(reference.step, reports.precision)
         self._blame = Blame(reference, reports, terms.reference_name)
         self._suspects: dict[int, Origin] = {}
+        self._routed: set[int] = set()  # those of them that lie behind a router, and so have a reason to differ
         self._usual = 0.0  # the largest relative error among the activations that agreed
         self._weights_drift = 0.0  # the same among the matrices
         self._latest = 0.0
@@ -141,12 +143,21 @@ class Judge:
             self._latest = gap.relative
             self._usual = max(self._usual, min(gap.relative, th.RUNAWAY * self._precision.working))
         else:
-            suspect = min(trace.suspects, default=len(self.gaps))
+            suspect = self._likeliest(trace.suspects) if trace.suspects else len(self.gaps)
+            if trace.is_routed and not trace.suspects:
+                self._routed.add(suspect)
             origin = self._suspects.get(suspect) or self._suspects.setdefault(suspect, self._blame.activation(gap))
             if measure.mismatch == "nan" or not self._may_be_layout(gap):
                 return origin
             self._flow.settle(key.tensors, gap.explained, Trace(trace.suspects | {suspect}))
         return None
+
+    def _likeliest(self, suspects: Iterable[int]) -> int:
+        """The first, unless it is routed and the same module has one that is not, as a shared expert is."""
+        first, *others = sorted(suspects)
+        inside = f"{self._suspects[first].module}."
+        plain = (n for n in others if n not in self._routed and self._suspects[n].module.startswith(inside))
+        return next(plain, first) if first in self._routed else first
 
     def _may_be_layout(self, gap: Gap) -> bool:
         """Another layout puts other values in a tensor; it does not change them a little, or scale them."""
@@ -169,9 +180,9 @@ class Judge:
         if not wrong and max(abs(low - 1), abs(high - 1)) <= allowed:
             return None
         if convicted := [suspect for gap in wrong for suspect in gap.trace.suspects]:
-            return self._suspects[min(convicted)]
+            return self._suspects[self._likeliest(convicted)]
         if self._suspects and 2 * len(wrong) > len(gaps):  # the way from it to the gradients was not recorded
-            return self._suspects[min(self._suspects)]
+            return self._suspects[self._likeliest(self._suspects)]
         return self._blame.samples(allowed) or (
             self._blame.gradients(wrong, len(gaps)) if wrong else self._blame.factor(allowed)
         )

@@ -62,7 +62,7 @@ class Parameters:
             if len(ours) == len(theirs) == 1:
                 self._read_weight(ours[0], theirs[0])
             elif not (ours and theirs and 1 in (len(ours), len(theirs)) and self._read_fused(ours, theirs)):
-                report.unpaired_weights += theirs
+                report.unpaired_weights += [n for n in theirs if report.mapping.bench_name(n) not in reference.buffers]
         self._undo_common_factor([r for key, _, r in report.readings[start:] if key.side is Side.WEIGHT_GRADIENT])
         return self._paired >= reference.weights.keys()
 

@@ -53,6 +53,8 @@ class Model:
         self.used_by: dict[str, dict[str, None]] = collections.defaultdict(dict)  # a module's weights, in order
         self.uses: dict[str, set[int]] = collections.defaultdict(set)  # FSDP gathers a weight anew for each use
         self.losses: list[int] = []
+        # What is a buffer in PyTorch is commonly a frozen parameter in MindSpore.
+        self.buffers = {name for name, role in zip(tensors.name, tensors.role, strict=True) if role is Role.BUFFER}
         root_of: dict[int, int] = {}
         for call in range(calls.count):
             kind, parent = calls.kind[call], calls.parent[call]
@@ -96,14 +98,14 @@ class Reference(Model):
         calls = step.calls
         # By path and micro-step.
         self.calls_of: dict[str, dict[int, list[int]]] = collections.defaultdict(dict)
-        self.ends: dict[int, tuple[str, str]] = {}  # the first and the last module with weights inside a call
+        self.ends: dict[int, tuple[int, int]] = {}  # inside a call, the first and the last one of a module with weights
         has_weights = {*self.used_by, *(name.rpartition(".")[0] for name in self.weights)}
         for call in (call for inside in self.roots.values() for call in inside):
             path = calls.module[call]
             self.calls_of[path].setdefault(calls.micro_step[call], []).append(call)
             outer = calls.parent[call] if path in has_weights else -1
             while outer >= 0:
-                self.ends[outer] = self.ends.get(outer, (path,))[0], path
+                self.ends[outer] = self.ends.get(outer, (call,))[0], call
                 outer = calls.parent[outer]
 
 

@@ -83,7 +83,7 @@ class BackwardCalls:
         call_graph = self._call_graph
         for weight, gradient in pairs:
             parameter = call_graph.registry.known(weight)
-            if not (parts := call_graph.gradients.parts.pop(parameter, None)):
+            if not (parts := call_graph.gradients.take_parts(parameter)):
                 continue
             name = call_graph.registry.rows[parameter].name
             row = call_graph.draft(Kind.GRADIENT, _GRAD, site, phase=Phase.BACKWARD)

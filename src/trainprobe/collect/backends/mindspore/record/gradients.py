@@ -18,6 +18,7 @@ from trainprobe.collect.record.call_graph import BaseCallGraph
 from trainprobe.store.run.schema import CallRow, Kind, Phase, Role
 
 _MAX_NODES = 50_000
+_Exits = list[tuple[int, int, str]]  # a node's slot, the forward tensor whose gradient leaves there, and its name
 
 
 @dataclasses.dataclass(slots=True)
@@ -29,6 +30,9 @@ class _Backward:
     nodes: str = "{}"
     arrived: dict[str, tuple[int, Tensor]] = dataclasses.field(default_factory=dict)
     row: int = -1
+    # Where each result has a node of its own, as those of `split` do, what they hand on is held until it is needed.
+    has_several_ends: bool = False
+    held: list[tuple[_Exits, Sequence[Any]]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(slots=True)
@@ -50,6 +54,7 @@ class Gradients:
         self._unclaimed: list[tuple[Parameter, int]] = []
         # By forward tensor: the gradients on their way to it, which are held so that they can be known again.
         self.parts: dict[int, list[tuple[int, Tensor]]] = {}
+        self._holders: dict[int, list[_Backward]] = {}
         self.loss_row = -1
         self.given_scale = 1.0  # what a scaler has multiplied by since the last backward pass
         self.loss_scale = 1.0  # of the backward pass in progress
@@ -60,8 +65,20 @@ class Gradients:
     def end_graph(self) -> None:
         self._claims.clear()
         self.parts.clear()
+        self._holders.clear()
         self._unclaimed = list(self._weights.values())
         self.has_graph = False
+
+    def start_graph(self) -> None:
+        """Each gives the weights new nodes, also while a pipeline's earlier graphs wait for their backward passes."""
+        self._unclaimed, self.has_graph = list(self._weights.values()), True
+
+    def take_parts(self, tensor: int) -> list[tuple[int, Tensor]]:
+        for backward in self._holders.pop(tensor, ()):
+            held, backward.held = backward.held, []
+            for exits, gradients in held:
+                self._hand_on(backward, exits, gradients)
+        return self.parts.pop(tensor, [])
 
     def note_weight(self, weight: Tensor, number: int) -> None:
         if isinstance(weight, Parameter):
@@ -115,6 +132,7 @@ class Gradients:
                 name = f"grad.{place}" if len(outputs) > 1 else "grad"
                 node.register_prehook(functools.partial(self._later, self._enter, claim.backward, slot, number, name))
         if backward is not None and fresh:
+            backward.has_several_ends = len(fresh) > 1 and call.kind == Kind.API
             self._claim_interior(backward, fresh, inputs)
 
     def _claim_interior(self, backward: _Backward, nodes: list[Any], inputs: Named) -> None:
@@ -186,7 +204,7 @@ class Gradients:
         gradient, call_graph = gradients[slot] if slot < len(gradients) else None, self._call_graph
         if not isinstance(gradient, Tensor):
             return
-        parts = self.parts.pop(tensor, [])
+        parts = self.take_parts(tensor)
         if len(parts) == 1 and self._registry.is_same(gradient, parts[0][1]):
             number = self._registry.bind(gradient, parts[0][0], scale=self._scale(tensor)).number
         elif not parts and self.loss_row >= 0 and tensor in (loss := call_graph.calls[self.loss_row]).inputs:
@@ -209,9 +227,15 @@ class Gradients:
             backward.arrived, backward.row = {}, -1
         backward.arrived[name] = number, gradient
 
-    def _leave(
-        self, backward: _Backward, exits: list[tuple[int, int, str]], gradients: Sequence[Any], _arrived: object
-    ) -> None:
+    def _leave(self, backward: _Backward, exits: _Exits, gradients: Sequence[Any], _arrived: object) -> None:
+        if not backward.has_several_ends:
+            self._hand_on(backward, exits, gradients)
+            return
+        backward.held.append((exits, gradients))
+        for _, target, _ in exits:
+            self._holders.setdefault(target, []).append(backward)
+
+    def _hand_on(self, backward: _Backward, exits: _Exits, gradients: Sequence[Any]) -> None:
         call_graph = self._call_graph
         if backward.row < 0:
             row = self._row(call_graph.calls[backward.forward].kind, backward)

@@ -194,7 +194,7 @@ class RecordingHooks(Collector):
     def tracing_starts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (recorder := self._session.recorder) is not None:
             recorder.later(recorder.note_batch, tensors_in([args, kwargs]))
-            recorder.later(setattr, recorder.call_graph.gradients, "has_graph", True)
+            recorder.later(recorder.call_graph.gradients.start_graph)
 
     def tracing_ended(self) -> None:
         if (recorder := self._session.recorder) is not None:

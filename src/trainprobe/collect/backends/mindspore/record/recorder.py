@@ -308,6 +308,7 @@ class Recorder:
             "reduced_precision": {family: reduced_precision(family) for family in ("matmul", "conv")},
             "notes": sorted(call_graph.notes),
             "module_settings": self._unseen_settings,
+            "collectives": call_graph.collective_counts(),
             "step_counts": self.updates.step_counts,
             "generators": call_graph.generators,
             "follows": self._follows,

@@ -146,6 +146,7 @@ class Recorder:
             "follows": self._follows,
             "compiled": self.compiled,
             "unrecorded": self.passes.left_out(),
+            "collectives": self.call_graph.collective_counts(),
             "step_counts": self.updates.step_counts(),
             "generators": call_graph.generators,
         }
