@@ -8,6 +8,7 @@ import pytest
 import trainprobe
 from tests.runs import codes, place
 from tests.train.configs import parallel, tiny, write_corpus
+from tests.train.faults import FAULTS, planted
 from tests.train.ranks import on_ranks
 from tests.train.test_layouts import MORE, QUICK
 from tests.train.test_mindspore import LAYOUTS, SMALL, trainings
@@ -41,9 +42,9 @@ def swap_heads_on_the_way_back():
 
 
 def _record(config, run, overrides, plant):
-    if plant:
+    if callable(plant):
         plant()
-    with trainprobe.record(run, steps="0-1"):
+    with planted(plant if plant in FAULTS else None, "pytorch"), trainprobe.record(run, steps="0-1"):
         trainprobe.Trainer(config, overrides=overrides).train()
 
 
@@ -107,6 +108,45 @@ def test_a_bug_in_the_trainer_is_placed(recorded, model, layout, plant, expected
     reference = recorded(1, model, "" if "cp=2" in layout else "training.local_batch_size=8")
     comparison = trainprobe.compare(reference, recorded(2, model, layout, plant))
     assert place(comparison, "phase", "module", "rank") == expected, comparison.findings
+
+
+@pytest.mark.parametrize(("world", "layout"), [(1, "training.local_batch_size=8"), (2, "ep=2"), (2, "pp=2")])
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.sampled(12)
+def test_a_fault_in_deepseek_is_placed_and_is_the_only_error(recorded, fault, world, layout):
+    reference = recorded(1, "deepseek", "model.num_hidden_layers=2 training.local_batch_size=8")
+    faulty = recorded(world, "deepseek", f"model.num_hidden_layers=2 {layout}", fault)
+    comparison = trainprobe.compare(reference, faulty)
+    assert place(comparison, "phase", "module") == ("forward", FAULTS[fault][0]), comparison.findings
+    assert len(codes(comparison, "error")) == 1, comparison.findings
+
+
+@pytest.mark.acceptance
+def test_deepseek_is_compared_between_the_frameworks(recorded, cluster):
+    short, corpus = "model.num_hidden_layers=2 training.local_batch_size=4", write_corpus(cluster.folder / "corpus")
+    reference = recorded(1, "deepseek", short)
+
+    def on_mindspore(workers, layout, faults):
+        runs = {fault: cluster.folder / f"{workers} {fault}" for fault in faults}
+        more = parallel(f"training.steps=2 {short} {layout}")
+        jobs = [
+            (tiny(corpus, f"{run}-output", "deepseek"), more | {"record": str(run), "plant": fault})
+            for fault, run in runs.items()
+        ]
+        trainings(cluster, workers, *jobs)
+        return runs
+
+    alone = on_mindspore(1, "", [None, *FAULTS])
+    staged = on_mindspore(2, "pp=2", [None, "pairs not interleaved", "groups ignored", "shared gate and up swapped"])
+    for bench, targets in ((reference, alone), (reference, staged), (staged[None], staged)):
+        for fault, run in targets.items():
+            comparison = trainprobe.compare(bench, run)
+            if fault is None:
+                assert (comparison.verdict, codes(comparison, "warning")) == ("match", []), comparison.findings
+            else:
+                assert place(comparison, "phase", "module") == ("forward", FAULTS[fault][0]), comparison.findings
+                assert not {"input-differs", "wrong-result"} & {*codes(comparison)}, comparison.findings
+    assert trainprobe.compare(staged[None]).verdict == "match"
 
 
 def test_an_error_is_followed_back_through_a_pipeline(recorded):

@@ -44,7 +44,7 @@ DEEPSEEK = LLAMA | {
 OTHER_DEEPSEEK = {
     "q_lora_rank": None,
     "v_head_dim": 12,
-    "moe_intermediate_size": 10,
+    "moe_intermediate_size": 8,
     "n_shared_experts": 2,
     "n_group": 1,
     "topk_group": 1,
@@ -119,7 +119,7 @@ def tiny(corpus, output, model="llama"):
 
 
 def parallel(text):
-    """`tp=2 strategy=optim` as overrides."""
+    """`tp=2 strategy=optim` as overrides. A name with a dot is a whole key."""
     names = {
         "replicate": "data_parallel_replicate",
         "shard": "data_parallel_shard",
@@ -133,4 +133,4 @@ def parallel(text):
         "ep": "expert_parallel",
     }
     pairs = (word.split("=") for word in text.split())
-    return {name if "." in name else f"parallelism.{names.get(name, name)}": value for name, value in pairs}
+    return {name.rstrip(".") if "." in name else f"parallelism.{names.get(name, name)}": value for name, value in pairs}

@@ -19,7 +19,7 @@ FAULTS = {
         "[queries * 0.9, self._rotate(turning, ",
     ),
     "yarn scale left out": (
-        ATTENTION,
+        f"{ATTENTION}.attend",
         "attention.LatentAttention.__init__",
         "model.attention_scale",
         "model.head_size**-0.5",

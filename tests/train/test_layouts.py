@@ -114,7 +114,7 @@ def worst(got, expected):
 def test_a_layout_gives_the_single_process_figures(corpus, tmp_path, alone, world, model, layout):
     got, expected = outcome(corpus, tmp_path, model, world, parallel(layout)), alone(model)
     assert len(got["loss"]) == 10 and got["loss"][-1] < got["loss"][0] - 0.1 and max(got["grad_norm"]) > 1
-    errors = {name: worst(got[name], expected[name]) for name in ("loss", "grad_norm", "balance", "validation")}
+    errors = {name: worst(got[name], expected[name]) for name in ("loss", "grad_norm", "balance", "mtp", "validation")}
     assert max(errors.values()) < 1e-5, errors
     assert got["weights"].keys() == expected["weights"].keys()
     for name, values in expected["weights"].items():
@@ -141,6 +141,7 @@ def test_accumulation_and_recomputation_change_nothing(corpus, tmp_path, alone, 
         (1, "llama", ""),
         (4, "llama", "pp=2"),
         pytest.param(4, "tied", "tp=2 cp=2", marks=pytest.mark.acceptance),
+        pytest.param(4, "deepseek+muon", "tp=2 ep=2", marks=pytest.mark.acceptance),
         pytest.param(2, "tied", "tp=2", marks=pytest.mark.acceptance),
         pytest.param(4, "moe", "ep=2 recompute.mode=full", marks=pytest.mark.acceptance),
     ],
@@ -149,6 +150,15 @@ def test_bfloat16_stays_near_float32_and_keeps_float32_weights(corpus, tmp_path,
     got = outcome(corpus, tmp_path, model, world, parallel(f"{layout} model.compute_dtype=bfloat16"))
     assert 1e-5 < worst(got["loss"], alone(model)["loss"]) < 1e-2
     assert all((values.view(np.uint32) & 0xFFFF).any() for values in got["weights"].values())
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize(
+    ("world", "model", "layout"), [(1, "deepseek", ""), (2, "moe", "ep=2 recompute.mode=full"), (2, "llama", "tp=2")]
+)
+def test_compiled_layers_give_the_same_steps(corpus, tmp_path, alone, world, model, layout):
+    got = outcome(corpus, tmp_path, model, world, parallel(f"{layout} training.compile=true"))
+    assert 0 < max(worst(got[name], alone(model)[name]) for name in ("loss", "grad_norm", "balance")) < 1e-5
 
 
 def test_layers_can_be_placed_by_hand(corpus, tmp_path, alone):

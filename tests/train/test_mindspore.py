@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tests.launch.jobs import WRAPPER
-from tests.runs import ROOT, cli
+from tests.runs import ROOT
 from tests.train.configs import SEPARATE_DOCUMENTS, parallel, tiny
 from tests.train.ranks import train
 from trainprobe import Trainer, TrainprobeError
@@ -40,8 +40,8 @@ def losses(log):
 
 def assert_same_steps(expected, found):
     assert [step.step for step in expected] == [step["step"] for step in found]
-    for name in ("loss", "grad_norm", "balance_loss"):
-        assert [step[name] for step in found] == pytest.approx([getattr(step, name) for step in expected], abs=1e-4)
+    for name in ("loss", "grad_norm", "balance_loss", "mtp_loss"):
+        assert [step[name] for step in found] == pytest.approx([getattr(step, name) for step in expected], abs=1e-5)
 
 
 def assert_same_checkpoints(*configs):
@@ -49,9 +49,10 @@ def assert_same_checkpoints(*configs):
     assert ours.index.tensors.keys() == theirs.index.tensors.keys()
     for name, shape in ours.shapes().items():
         # Adam makes whole updates of the noise that is a key bias's gradient.
-        for suffix in ("", ":exp_avg", ":exp_avg_sq") if not name.endswith("k_proj.bias") else ():
-            a, b = (checkpoint.read(name + suffix, whole(shape)) for checkpoint in (ours, theirs))
-            assert np.linalg.norm(a - b) <= 1e-3 * np.linalg.norm(a), name + suffix
+        own = [stored for stored in ours.index.tensors if stored.partition(":")[0] == name]
+        for stored in own if not name.endswith("k_proj.bias") else ():
+            a, b = (checkpoint.read(stored, whole(shape)) for checkpoint in (ours, theirs))
+            assert np.linalg.norm(a - b) <= 1e-3 * np.linalg.norm(a), stored
 
 
 def check(cluster, corpus, workers, cases):
@@ -68,6 +69,7 @@ def test_one_device_gives_pytorchs_steps(cluster, corpus):
     cases = [
         ("tied", SMALL | SEPARATE_DOCUMENTS | scaled, {}),
         ("moe", SMALL | {"training.local_batch_size": 4}, {"recompute.mode": "full"}),
+        ("deepseek+muon", SMALL | {"training.local_batch_size": 8}, {}),
     ]
     check(cluster, corpus, 1, cases)
 
@@ -116,11 +118,20 @@ LAYOUTS = {
         ("tied", {}, "tp=2"),
         ("moe", {}, "tp=2 sequence_parallel=false enable_loss_parallel=false"),
         ("moe", SEPARATE_DOCUMENTS, "cp=2 strategy=no_shard"),
+        ("qwen3", SEPARATE_DOCUMENTS, "cp=2 method=ulysses"),
+        ("deepseek+muon", {}, "ep=2"),
+        ("moonlight+muon", {}, "tp=2"),
+        ("deepseek", {"recompute.mode": "full"}, "pp=2"),
+        ("tied", {"model.num_hidden_layers": 4}, "pp=2 chunks=2"),
+        ("moe", {}, "pp=2 schedule=gpipe"),
     ],
     4: [
         ("llama", {}, "shard=2 strategy=optim"),
         ("tied", {"recompute.mode": "full"}, "tp=2"),
         ("moe", {}, "tp=2 cp=2"),
+        ("deepseek+muon", {}, "pp=2 ep=2"),
+        ("moe+muon", {}, "tp=2 ep=2"),
+        ("tied", {"model.num_hidden_layers": 4}, "pp=4"),
     ],
 }
 
@@ -132,20 +143,22 @@ def test_each_layout_gives_the_steps_of_one_pytorch_process(workers, cluster, co
     check(cluster, corpus, workers, [(model, batch | both, parallel(own)) for model, both, own in LAYOUTS[workers]])
 
 
-@pytest.mark.parametrize(
-    ("layout", "refused"),
-    [
-        ("pp=2", "pipeline_parallel` 2 is not supported on MindSpore"),
-        ("ep=2", "expert_parallel` 2 is not supported on MindSpore"),
-        ("cp=2 method=ulysses", "context_parallel_method` ulysses is not supported on MindSpore"),
-    ],
-)
-def test_other_layouts_are_refused_by_name(layout, refused, corpus, tmp_path):
-    (tmp_path / "job.yaml").write_text(yaml.safe_dump(tiny(corpus, tmp_path, "moe")))
-    words = "train", "--config", tmp_path / "job.yaml", "--dry-run", *(f"{k}={v}" for k, v in parallel(layout).items())
-    assert cli(*words)[0] == 0
-    code, _, error = cli(*words, "--framework", "mindspore")
-    assert (code, error.count("\n")) == (2, 1) and refused in error
+def test_a_pipeline_and_spread_experts_train(cluster, corpus):
+    short = SMALL | {"training.steps": 2, "training.global_batch_size": 4, "recompute.mode": "full"}
+    check(cluster, corpus, 2, [("deepseek", short, parallel(layout)) for layout in ("pp=2", "ep=2")])
+
+
+@pytest.mark.acceptance
+def test_ascends_operators_are_called_as_they_are_documented(cluster, corpus):
+    short, fused = SMALL | {"training.steps": 3, "training.local_batch_size": 4}, "flash_attention_score,AdamW"
+    cases = [
+        ("deepseek", f"ep=2 as_on_ascend.={fused},GroupedMatmul,AllGather,AlltoAllV"),
+        ("tied", f"tp=2 as_on_ascend.={fused},ReduceScatter"),
+        ("llama", f"pp=2 as_on_ascend.={fused},Send,Receive"),
+        ("moonlight", f"cp=2 as_on_ascend.={fused},AllGather"),
+        ("qwen3+documents", f"cp=2 method=ulysses as_on_ascend.={fused},AlltoAllV"),
+    ]
+    check(cluster, corpus, 2, [(model, short, parallel(own)) for model, own in cases])
 
 
 @pytest.mark.parametrize(
@@ -177,13 +190,13 @@ def test_what_the_cpu_build_lacks_gets_one_line(setting, refused, config, tmp_pa
 
 _FREEING = """
 import mindspore as ms
-from trainprobe.train.mindspore import decoder, parallelism, world
+from trainprobe.train.mindspore import collectives, layers, shards, world
 with world._surviving_numpy_2():
     ms.Tensor([0.0]).reshape(1, 1)
 for frees in (False, True):
-    group, linear, sums = world.Group(1, 0, ""), decoder.Linear(4, 5, False), []
+    group, linear, sums = collectives.Group(1, 0, ""), layers.Linear(4, 5, False), []
     group.add_up = lambda x: sums.append(x.shape) or x
-    parallelism.Gatherer(group).apply(linear, [parallelism.Sharded(linear, "weight", (5, 4))], frees=frees)
+    shards.Gatherer(group).apply(linear, [shards.Sharded(linear, "weight", 5)], frees=frees)
     ms.grad(lambda x: linear(x).sum())(ms.ops.ones((2, 3, 4)))
     print(len(sums))
 """

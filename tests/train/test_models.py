@@ -2,19 +2,22 @@
 
 import copy
 import json
+import re
 
 import numpy as np
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
+import torch.nn.functional as F
 import transformers
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 from tests.runs import cli
-from tests.train.configs import LLAMA, MODELS, SOURCE, parallel
-from tests.train.ranks import train
+from tests.train.configs import LLAMA, MODELS, SOURCE, parallel, tiny
+from tests.train.ranks import figures, train
 from tests.train.test_data import batches_of, steps
-from trainprobe import Trainer, TrainprobeError
+from trainprobe import Trainer, TrainprobeError, devices
 from trainprobe.store.checkpoint import whole
 from trainprobe.train.checkpoints import huggingface
 from trainprobe.train.checkpoints.start import choose_start
@@ -106,14 +109,98 @@ def test_training_follows_a_plain_loop_on_the_model_of_transformers(config, tmp_
         schedule.step()
 
 
-@pytest.mark.parametrize(("name", "world", "layout"), [("moe", 4, "tp=2 ep=2"), ("tied", 2, "pp=2"), ("llama3", 1, "")])
+@pytest.mark.parametrize("name", ["deepseek", "moonlight"])
+def test_deepseeks_gradients_are_those_of_transformers(config, tmp_path, name):
+    theirs = saved_by_transformers(tmp_path / "model", name, router_aux_loss_coef=0, num_nextn_predict_layers=0)
+    ours, tokens = decoder_of(loading(config, tmp_path / "model")), torch.randint(101, (3, 31))
+    (ours(tokens[:, :-1], torch.arange(30)[None], labels=tokens[:, 1:]) / 90).backward()
+    theirs(tokens, labels=tokens).loss.backward()
+    found = {name: weight.grad for name, weight in ours.named_parameters()}
+    for name in [name for name in found if name.endswith("experts.gate_proj")]:
+        halves = found.pop(name), found.pop(name.replace("gate_proj", "up_proj"))
+        found[name.replace("gate_proj", "gate_up_proj")] = torch.cat(halves, 1)
+    assert found.keys() == dict(theirs.named_parameters()).keys()
+    for name, weight in theirs.named_parameters():
+        assert (found[name] - weight.grad).norm() < 1e-5 * weight.grad.norm(), name
+
+
+def test_deepseek_trains_as_its_report_describes(config, tmp_path):
+    """A plain loop on transformers' layers, with the prediction layer, the balancing loss and the routers' bias."""
+    config = tiny(config["train_dataset"]["dataloader"]["config"]["data_path"][1], tmp_path / "out", "deepseek")
+    config["model"]["num_hidden_layers"] = 2
+    Trainer(config, overrides={"training.steps": 1}).train()  # its rate is 0, so it moves only the biases
+    assert cli("export", tmp_path / "out", "-o", tmp_path / "model")[0] == 0
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", num_hidden_layers=3)
+    stored = safetensors.torch.load_file(tmp_path / "model/model.safetensors")
+    own = {name: stored[f"model.layers.2.{name}.weight"] for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")}
+    weights = [*theirs.parameters(), *(weight.requires_grad_() for weight in own.values())]
+    optimizer = torch.optim.AdamW(
+        [{"params": [w for w in weights if (w.ndim > 1) == bool(d)], "weight_decay": d} for d in (0.1, 0)],
+        betas=(0.9, 0.95),
+    )
+    routed, body = {}, theirs.model
+    for layer in body.layers[1:]:
+        layer.mlp.gate.register_forward_hook(lambda gate, _, results: routed.update({gate: results}))
+
+    def norm(x, name):
+        return F.rms_norm(x, [24], own[name], 1e-6)
+
+    config = loading(config, tmp_path / "model") | {"output_dir": str(tmp_path / "again")}
+    for batch, step in zip(steps(batches_of(config), 10), Trainer(config).train(), strict=True):
+        tokens, labels, mask = (torch.from_numpy(batch[name]) for name in ("input_ids", "labels", "loss_mask"))
+        x = body.embed_tokens(tokens)
+        turn = body.rotary_emb(x, torch.arange(16)[None])
+        x = body.norm(body.layers[1](body.layers[0](x, position_embeddings=turn), position_embeddings=turn))
+        loss = F.cross_entropy(theirs.lm_head(x)[mask], labels[mask])
+        joined = torch.cat([norm(body.embed_tokens(F.pad(tokens[:, 1:], (0, 1))), "enorm"), norm(x, "hnorm")], -1)
+        x = norm(body.layers[2](F.linear(joined, own["eh_proj"]), position_embeddings=turn), "shared_head.norm")
+        later = F.cross_entropy(theirs.lm_head(x)[:, :-1][mask[:, 1:]], labels[:, 1:][mask[:, 1:]])
+        balance = 0
+        for gate, (logits, _, chosen) in routed.items():
+            shares = F.normalize(logits.sigmoid(), 1, -1).view(-1, 16, 8)
+            frequencies = F.one_hot(shares.topk(3).indices, 8).sum((1, 2)) * 8 / (3 * 16)
+            balance = balance + (frequencies * shares.mean(1)).sum(-1).mean()
+            load = chosen.flatten().bincount(minlength=8).float()
+            gate.e_score_correction_bias += 0.01 * (load.mean() - load).sign()
+        (loss + 0.3 * later + 0.02 * balance).backward()
+        expected = [loss, later, balance / 2, torch.nn.utils.clip_grad_norm_(weights, 1.0)]
+        found = [step.loss, step.mtp_loss, step.balance_loss, step.grad_norm]
+        assert found == pytest.approx([value.item() for value in expected], rel=1e-5)
+        for group in optimizer.param_groups:
+            group["lr"] = step.learning_rate
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_the_grouped_product_gives_the_steps_of_the_loop(corpus, tmp_path, monkeypatch):
+    def run(name):
+        return Trainer(tiny(corpus, tmp_path / name, "deepseek"), overrides={"training.steps": 3}).train()
+
+    expected, calls, real = run("loop"), [], F.grouped_mm
+    monkeypatch.setattr(type(devices.CPU), "has_grouped_mm", lambda *_: True)
+    monkeypatch.setattr(F, "grouped_mm", lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs))
+    assert np.allclose(figures(run("grouped")), figures(expected), 1e-5, 0) and calls
+
+
+@pytest.mark.parametrize(
+    ("name", "world", "layout"),
+    [
+        ("moe", 4, "tp=2 ep=2"),
+        ("tied", 2, "pp=2"),
+        ("llama3", 1, ""),
+        ("deepseek", 2, "pp=2"),
+        ("moonlight", 2, "tp=2"),
+    ],
+)
 @pytest.mark.sampled(3)
 def test_a_model_comes_back_unchanged_through_a_layout(config, tmp_path, monkeypatch, name, world, layout):
     theirs = saved_by_transformers(tmp_path / "model", name)
-    train(loading(config, tmp_path / "model"), world, parallel(f"{layout} training.steps=1"))  # its rate is 0
+    still = " model.moe_router_enable_expert_bias=false" * ("n_group" in VARIANTS[name])
+    train(loading(config, tmp_path / "model"), world, parallel(f"{layout} training.steps=1{still}"))  # its rate is 0
     monkeypatch.setattr(huggingface, "_FILE_BYTES", 30_000 if world > 1 else 1 << 30)
     assert cli("export", tmp_path / "out", "-o", tmp_path / "exported")[0] == 0
     back, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exported", output_loading_info=True)
+    assert all(re.match(r"model\.layers\.[45]\.", key) for key in report.pop("unexpected_keys"))  # prediction layers
     assert not any(report.values())
     tokens = torch.randint(101, (2, 16))
     assert torch.equal(back(tokens).logits, theirs(tokens).logits)
@@ -164,15 +251,17 @@ def test_fewer_layers_load_with_a_remark(config, tmp_path, capsys):
     assert "9 tensors of" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("is_weighted", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_loss_in_chunks_is_the_plain_one(monkeypatch, dtype):
+def test_the_loss_in_chunks_is_the_plain_one(monkeypatch, dtype, is_weighted):
     monkeypatch.setattr("trainprobe.train.pytorch.loss._CHUNK_VALUES", 150)
     torch.manual_seed(0)
     logits, labels = (5 * torch.randn(2, 17, 50)).to(dtype).requires_grad_(), torch.randint(50, (2, 17))
     labels[0, 3:9] = IGNORED
-    got = SummedLoss()(logits, labels)
+    weights = (labels != IGNORED) * (torch.rand(2, 17) if is_weighted else 1.0)
+    got = SummedLoss()(logits.clone(), labels, weights if is_weighted else None)
     assert "InChunks" in got.grad_fn.name()
-    expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+    expected = (F.cross_entropy(logits.transpose(1, 2).float(), labels, reduction="none") * weights).sum()
     torch.testing.assert_close(got, expected)
     torch.testing.assert_close(*(torch.autograd.grad(value / 7, logits)[0] for value in (got, expected)))
 

@@ -1,6 +1,7 @@
 """The YAML file, and the layout that follows from it."""
 
 import contextlib
+import json
 import math
 import re
 
@@ -11,7 +12,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.runs import ROOT
+from tests.runs import ROOT, cli
 from tests.train.configs import LLAMA, SOURCE, parallel, tiny
 from trainprobe import Trainer, TrainprobeError
 from trainprobe.train.config.loading import KEYS, Settings, parse_overrides
@@ -32,7 +33,7 @@ def layout(world, text="", model="llama"):
 def refusal(work, *arguments):
     with pytest.raises(TrainprobeError) as caught:
         work(*arguments)
-    assert "\n" not in str(caught.value)
+    assert all("; " in line for line in str(caught.value).splitlines())
     return str(caught.value)
 
 
@@ -50,24 +51,64 @@ def refusal(work, *arguments):
         ("parallelism:\n  tensor_parallel: true", 2, "should be a number"),
         ("parallelism:\n  data_parallel_shard: 0", 2, "should be 1 or more, or -1"),
         ("parallelism:\n  data_parallel_shard_strategy: zero", 2, "should be 'no_shard', 'optim',"),
-        ("parallelism:\n  cpu_offload: true", 2, "cpu_offload` is not supported with this value; set it to false"),
+        ("parallelism:\n  disable_gradient_division: no", 2, "is not supported with this value; set it to true"),
+        ("parallelism:\n  hash_layers: 2", 2, "is not a setting; remove it"),
         ("parallelism: 4", 1, "`parallelism` is a section"),
-        ("profiler:\n  start_step: 1\n  enable_profiling: true", 3, "`profiler.enable_profiling` is not supported"),
         ("callbacks:\n  - type: MFLossMonitor", 1, "`callbacks` is not supported"),
-        ("recompute:\n  mode: full\n  full_recompute_layer:\n  - 2-4", 3, "choose from 0-3"),
+        ("recompute:\n  mode: full\n  full_recompute_layer:\n  - 4-2", 3, "rising ranges"),
         ("recompute:\n  mode: select", 1, "select_module` and `mode: select` need each other"),
         ("recompute:\n  full_recompute_layer: [0]", 1, "`recompute.mode` is missing"),
         ("lr: 0.1", 1, "did you mean `lr_scheduler.learning_rate`?"),
         ("framework: jax", 1, "`framework` is jax, and should be 'pytorch' or 'mindspore'"),
         ("mode: 0", 1, "graph mode is not supported"),
-        ("seed: !!python/object/apply:os.getpid []", 1, "`training.seed` is []"),
+        ("seed: !!python/object/apply:os.getpid []", 1, "`seed` is []"),
         ("seed: 1\nseed: 2", 2, "`seed` is set on line 1 too"),
     ],
 )
 def test_an_error_gives_the_key_the_line_and_a_remedy(tmp_path, added, line, message):
     (tmp_path / "a.yaml").write_text(f"{added}\n{TEXT}")
     said = refusal(Trainer, tmp_path / "a.yaml")
-    assert said.startswith(f"{tmp_path}/a.yaml:{line}: ") and message in said
+    assert said.startswith(f"{tmp_path}/a.yaml:{line}: ") and message in said and "\n" not in said
+
+
+def test_all_errors_come_in_one_run_and_none_follows_from_another(tmp_path):
+    mistakes = {
+        "steps: 10": ("steps: many", "`training.steps` is many"),
+        "num_key_value_heads: 2": ("num_key_value_heads: 3", "does not divide the 4 heads"),
+        "initializer_range: 0.1": ("initializer_range: -1\n  qk_layernorm: true", "`model.initializer_range` is -1"),
+        "seq_length: 16": ("seq_lenght: 16", "did you mean `train_dataset.dataloader.config.seq_length`"),
+        "warmup_steps: 2": ("power: 2", "does not apply to CosineWithWarmUpLR"),
+        "weight_decay: 0.1": ("amsgrad: true\n  betas: [x, y]", "`optimizer.amsgrad` is not supported"),
+    }
+    text = TEXT
+    for right, (wrong, _) in mistakes.items():
+        text = text.replace(f" {right}\n", f" {wrong}\n", 1)
+    (tmp_path / "a.yaml").write_text(text)
+    code, out, error = cli("train", "--config", tmp_path / "a.yaml", "--json")
+    expected = [*(message for _, message in mistakes.values()), "is always false in llama", "`optimizer.betas` is"]
+    assert (code, error.count("\n"), len(json.loads(out)["findings"])) == (2, len(expected), len(expected)), error
+    assert all(message in error for message in expected)
+    assert len(refusal(layout, 3, "tp=3 training.global_batch_size=3").splitlines()) == 3
+    assert len(refusal(read, tiny("corpus", "out"), {f"x{n}": 1 for n in range(5000)}).splitlines()) == 101
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"n_group": 3}, "does not split the 8 experts"),
+        ({"topk_group": 5}, "is more than `n_group`"),
+        ({"topk_group": 1}, "leaves 2 experts to choose from"),
+        ({"n_routed_experts": 2}, "is more than the 2 experts"),
+        ({"num_key_value_heads": 2}, "has its own keys"),
+        ({"qk_rope_head_dim": 3}, "needs an even size"),
+        ({"scoring_func": "softmax"}, "is always sigmoid in deepseek_v3"),
+        ({"mlp_only_layers": [0]}, "set `model_type` to qwen3_moe"),
+        ({"rope_theta": 1}, "too small for YaRN"),
+    ],
+)
+def test_a_deepseek_that_cannot_be_built_is_refused(overrides, message):
+    said = refusal(read, tiny("corpus", "out", "deepseek"), {"model": overrides})
+    assert message in said and "\n" not in said
 
 
 @pytest.mark.parametrize(
@@ -79,9 +120,11 @@ def test_an_error_gives_the_key_the_line_and_a_remedy(tmp_path, added, line, mes
         ({"model.seq_length": 32}, "differs from the data set's 16"),
         ({"model.attention_dropout": 0.1}, "set it to 0"),
         ({"model.rope_scaling": {"type": "linear"}}, "factor` is needed"),
-        ({"optimizer.type": "Muon"}, "should be 'AdamW'"),
+        ({"optimizer.type": "Lion", "optimizer.momentum": 0.9}, "should be 'AdamW' or 'Muon'"),
+        ({"optimizer.momentum": 0.9}, "applies only to Muon"),
+        ({"training.compile": True, "framework": "mindspore"}, "is `torch.compile`"),
         ({"optimizer.betas": [0.9]}, "should have more items"),
-        ({"optimizer.weight_decay_exclude": "word_embeddings"}, "matches no weight"),
+        ({"optimizer.weight_decay_exclude": "linear_fc1"}, "matches no weight"),
         ({"lr_scheduler.power": 2}, "does not apply to CosineWithWarmUpLR"),
         ({"lr_scheduler.learning_rate": "nan"}, "finite"),
         ({"training.eval_interval": 2}, "needs validation samples"),
@@ -140,10 +183,11 @@ SCALARS = st.sampled_from(["", "0", "-1", "2", "1e400", "x", "0-1", "1,2", True,
         max_size=3,
     ),
     st.integers(1, 8),
+    st.sampled_from(["moe", "deepseek+muon"]),
 )
-def test_any_value_is_taken_or_refused_and_never_crashes(overrides, world):
+def test_any_value_is_taken_or_refused_and_never_crashes(overrides, world, model):
     try:
-        assert layout_for(read(tiny("corpus", "out", "moe"), overrides), world).world == world
+        assert layout_for(read(tiny("corpus", "out", model), overrides), world).world == world
     except TrainprobeError as error:
         assert "; " in str(error)
 
@@ -165,8 +209,7 @@ def test_every_key_is_documented():
     ],
 )
 def test_degrees_are_derived(world, text, degrees, micro_batches):
-    overrides = {key.rstrip("."): value for key, value in parallel(text).items()}
-    derived = layout_for(read(tiny("corpus", "out", "moe"), overrides), world)
+    derived = layout(world, text, "moe")
     assert (tuple(derived.degrees.values()), derived.micro_batches) == (degrees, micro_batches)
 
 

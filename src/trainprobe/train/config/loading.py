@@ -241,7 +241,7 @@ def _nearest(key: str) -> str | None:
         if section == other_section and name in other_name.split("_"):
             of_name = max(of_name, _CLOSE)
         of_section = difflib.SequenceMatcher(None, section, other_section).ratio()
-        return of_name + 0.25 * of_section**2 if of_name >= _CLOSE else 0
+        return of_name + 0.15 * of_section**2 if of_name >= _CLOSE else 0
 
     nearest = max([*KEYS, *sorted(_SECTIONS), *foreign.ALIASES, *foreign.FIXED], key=likeness)
     return nearest if likeness(nearest) else None

@@ -178,7 +178,13 @@ class CallGraph(ForwardGraph):
             return number
         if self.backward_depth:
             return -1
-        if memory is not None and memory.computed and not memory.views and not memory.uninitialised:
+        # Also another view of what an earlier step left, but not a view that has been written since.
+        is_left = (
+            memory is not None
+            and earlier < 0
+            and all(registry.rows[n].role is Role.CARRIED for n, _ in memory.views.values())
+        )
+        if memory is not None and memory.computed and is_left and not memory.uninitialised:
             return registry.add(tensor, memory, Role.CARRIED)
         if self.in_script and tensor.grad_fn is None and not self.function_depth:
             if tensor.requires_grad:
