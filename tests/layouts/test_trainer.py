@@ -149,6 +149,19 @@ def test_deepseek_is_compared_between_the_frameworks(recorded, cluster):
     assert trainprobe.compare(staged[None]).verdict == "match"
 
 
+@pytest.mark.acceptance
+def test_a_loss_that_overwrites_its_logits_is_compared(recorded, cluster):
+    large = "model.num_hidden_layers=2 model.vocab_size=12000 training.local_batch_size=4"
+    config, run = (
+        tiny(write_corpus(cluster.folder / "corpus"), cluster.folder / "out", "deepseek"),
+        cluster.folder / "run",
+    )
+    trainings(cluster, 1, (config, parallel(f"training.steps=2 {large}") | {"record": str(run)}))
+    for other in (run, recorded(2, "deepseek", f"{large} tp=2"), recorded(2, "deepseek", f"{large} ep=2")):
+        comparison = trainprobe.compare(recorded(1, "deepseek", large), other)
+        assert (comparison.verdict, codes(comparison, "warning")) == ("match", []), comparison.findings
+
+
 def test_an_error_is_followed_back_through_a_pipeline(recorded):
     comparison = trainprobe.compare(recorded(2, "tied", "pp=2"), recorded(2, "tied", "pp=2 model.rms_norm_eps=1e-3"))
     assert place(comparison, "rank", "module") == (0, "model.layers.0.input_layernorm")

@@ -81,6 +81,29 @@ def test_a_right_port_matches_and_a_wrong_argument_is_named(name, record):
     assert first.code in ("argument-differs", "setting-differs") and words in first.message, first
 
 
+SPLITS = {
+    "by sizes": (lambda x: x.split([3, 5], -1), lambda x: ops.split(x, [3, 5], -1)),
+    "at indices": (lambda x: x.split([1, 4, 3], -1), lambda x: ops.tensor_split(x, [1, 5], -1)),
+    "unequal chunks": (lambda x: x.chunk(3, -1), lambda x: ops.chunk(x, 3, -1)),
+    "with a remainder": (lambda x: x.split(4, 1), lambda x: ops.split(x, 4, 1)),
+    "unbound": (lambda x: x.unbind(0), lambda x: ops.unbind(x, 0)),
+}
+
+
+@pytest.mark.parametrize("name", SPLITS)
+@pytest.mark.parametrize("used", [slice(None), slice(1, None)], ids=["all", "some"])
+@pytest.mark.sampled(5)
+def test_a_split_whose_parts_have_their_own_nodes_has_one_gradient(name, used, record):
+    def block(split):
+        return lambda: lambda x: sum((part * (n + 2)).tanh().square().sum() for n, part in enumerate(split(x)[used]))
+
+    bench, port = (
+        record(fit, block(split), SEQUENCES) for fit, split in zip((fit_original, fit_port), SPLITS[name], strict=True)
+    )
+    for comparison in (trainprobe.compare(bench, port), trainprobe.compare(port, bench)):
+        assert comparison.verdict == "match", comparison.findings
+
+
 @pytest.mark.acceptance
 def test_the_pre_check_judges_an_lstm_and_not_its_workspace(tmp_path):
     with checking(tmp_path, framework="mindspore") as check:

@@ -65,6 +65,25 @@ def test_the_trainer_passes_in_each_layout(tmp_path, monkeypatch, layout):
     assert (result["verdict"], result["findings"], statuses(result)["causal"]) == ("match", [], "passed")
 
 
+@pytest.mark.parametrize(
+    ("workers", "settings"),
+    [
+        ([], "model.vocab_size=9000"),  # so large that the loss writes its gradient over the logits
+        pytest.param([], "framework=mindspore training.local_batch_size=4", marks=pytest.mark.acceptance),
+        *(
+            pytest.param(TWO_RANKS, f"parallelism.{layout}_parallel=2", marks=pytest.mark.acceptance)
+            for layout in ("expert", "tensor", "pipeline")
+        ),
+    ],
+)
+def test_deepseek_passes(tmp_path, monkeypatch, workers, settings):
+    monkeypatch.chdir(ROOT)
+    small = "model.num_hidden_layers=2 train_dataset.dataloader.config.seq_length=32 recompute.mode=full"
+    words = f"--config=examples/deepseek.yaml --output_dir={tmp_path} {small} {settings}".split()
+    _, result = checked(tmp_path / "run", *workers, "run_mindformer.py", *words)
+    assert (result["verdict"], result["findings"], statuses(result)["causal"]) == ("match", [], "passed")
+
+
 def test_a_rank_that_did_not_finish_makes_it_inconclusive(check, tmp_path):
     assert check(fit, mlp()).verdict == "match"
     (tmp_path / "run/rank0/selfcheck.json").unlink()

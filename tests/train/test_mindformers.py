@@ -74,8 +74,12 @@ def theirs(tmp_path_factory):
 def test_its_keys_mean_what_they_mean_there(theirs):
     model = read(theirs[0]).model
     assert model.rope_scaling.model_dump(exclude_unset=True) == {
-        "rope_type": "yarn", "factor": 20, "original_max_position_embeddings": 640,
-        "beta_fast": 16, "mscale": 1, "mscale_all_dim": 1,
+        "rope_type": "yarn",
+        "factor": 20,
+        "original_max_position_embeddings": 640,
+        "beta_fast": 16,
+        "mscale": 1,
+        "mscale_all_dim": 1,
     }
     assert model.attention_scale == pytest.approx((1 + 0.1 * np.log(20)) ** 2 / 8**0.5)
     assert (model.routed_scaling_factor, model.expert_layers, model.balance_weight) == (2.5, [1, 2], 0.002)
