@@ -88,33 +88,38 @@ def started(job, config, world, folder):
                 process.wait()
 
 
-def step_seconds(ranks):
+def take_step(ranks):
+    """Its seconds, and by how many bytes the process has grown at its peak."""
     for rank in ranks:
         rank.sendall(b"go")
-    return max(float(rank.recv(64)) for rank in ranks)
+    return np.max([list(map(float, rank.recv(64).split())) for rank in ranks], 0)
 
 
-def measure(case, world):
+def measure(case, world, peers):
     model, batch, length, turns = CASES[case]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         config = configuration(folder, model, batch, length)
-        jobs = {job: stack.enter_context(started(job, config, world, folder)) for job in ("trainprobe", *PEERS[world])}
-        seconds = {job: [] for job in jobs}
+        jobs = {job: stack.enter_context(started(job, config, world, folder)) for job in ("trainprobe", *peers)}
+        seconds, memory = {job: [] for job in jobs}, {}
         for turn in range(WARM_UP + turns):  # the machine's speed drifts, so the jobs take turns of one step
             for job in random.Random(turn).sample(list(jobs), len(jobs)):
-                seconds[job].append(step_seconds(jobs[job]))
+                taken, memory[job] = take_step(jobs[job])
+                seconds[job].append(taken)
     own = seconds["trainprobe"][WARM_UP:]
     speed = world * batch * length * turns / sum(own)
-    print(f"{case}, {world} rank(s): {speed:,.0f} tokens/s, {np.mean(own):.4f} s a step")
-    for peer in PEERS[world]:
-        print(f"  {peer}: {summary(seconds[peer][WARM_UP:], own)}", flush=True)
+    print(
+        f"{case}, {world} rank(s): {speed:,.0f} tokens/s, {np.mean(own):.4f} s a step, {memory['trainprobe'] / 1e6:.0f} MB"
+    )
+    for peer in peers:
+        print(f"  {peer}: {summary(seconds[peer][WARM_UP:], own)}, {memory[peer] / 1e6:.0f} MB", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--ranks", nargs="+", type=int, choices=PEERS, default=list(PEERS))
+    parser.add_argument("--also", nargs="+", choices=["compiled", "transformers_keeping_memory"], default=[])
     arguments = parser.parse_args()
     for world in arguments.ranks:
         for case in arguments.cases:
-            measure(case, world)
+            measure(case, world, PEERS[world] + arguments.also)

@@ -7,17 +7,18 @@ import sys
 import time
 
 import torch
+import transformers
 from torch.distributed.fsdp import fully_shard
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainprobe import Trainer
 from trainprobe.train.config.model import Model
+from trainprobe.train.heap import keeping_freed_memory
+from trainprobe.train.loop import peak_process_memory
 from trainprobe.train.pytorch.decoder import Decoder
 
 
 def hugging_face_model(config):
-    import transformers
-
     settings = Model(**config["model"]).to_hugging_face(LENGTH) | {"use_cache": False}
     return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
 
@@ -26,9 +27,16 @@ def trainprobe(config):
     Trainer(config).train()
 
 
-def transformers_trainer(config):
-    import transformers
+def compiled(config):
+    Trainer(config, overrides={"training.compile": True}).train()
 
+
+def transformers_keeping_memory(config):
+    with keeping_freed_memory():
+        transformers_trainer(config)
+
+
+def transformers_trainer(config):
     rows = torch.randint(config["model"]["vocab_size"], (4096, LENGTH))
     arguments = transformers.TrainingArguments(
         config["output_dir"],
@@ -76,7 +84,7 @@ def bare_transformers_model(config):
 
 def take_turn(*_):
     global released
-    CONDUCTOR.sendall(str(time.perf_counter() - released).encode())
+    CONDUCTOR.sendall(f"{time.perf_counter() - released} {peak_process_memory() - IMPORTED}".encode())
     if not CONDUCTOR.recv(16):
         os._exit(0)
     released = time.perf_counter()
@@ -84,6 +92,9 @@ def take_turn(*_):
 
 CONFIG = json.loads(sys.argv[2])
 LENGTH, BATCH = CONFIG["train_dataset"]["dataloader"]["config"]["seq_length"], CONFIG["training"]["local_batch_size"]
+# Every job imports both, so that its memory counts from the same point.
+_ = transformers.Trainer, transformers.AutoModelForCausalLM, transformers.DeepseekV3ForCausalLM
+IMPORTED = peak_process_memory()
 CONDUCTOR = socket.socket(socket.AF_UNIX)
 CONDUCTOR.connect(sys.argv[3])
 released = time.perf_counter()

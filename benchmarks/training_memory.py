@@ -26,6 +26,8 @@ LAYOUTS = [
     ("small", 2, "cp=2"),
     ("small", 2, "pp=2"),
     ("experts", 2, "ep=2"),
+    ("deepseek", 1, "model.num_nextn_predict_layers=1"),
+    ("deepseek", 2, "ep=2 optimizer.type=Muon"),
 ]
 
 

@@ -95,7 +95,7 @@ SPLITS = {
 @pytest.mark.sampled(5)
 def test_a_split_whose_parts_have_their_own_nodes_has_one_gradient(name, used, record):
     def block(split):
-        return lambda: lambda x: sum((part * (n + 2)).tanh().square().sum() for n, part in enumerate(split(x)[used]))
+        return lambda: lambda x: sum((part * (n + 2)).tanh().square().mean() for n, part in enumerate(split(x)[used]))
 
     bench, port = (
         record(fit, block(split), SEQUENCES) for fit, split in zip((fit_original, fit_port), SPLITS[name], strict=True)

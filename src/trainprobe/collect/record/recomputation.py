@@ -37,7 +37,9 @@ class Originals:
         self._forward.clear()
         nearby = range(self._last + 1, min(self._last + 1 + _NEARBY, len(self._calls)))
         if -1 in repeat.inputs and builds_graph and self._last >= 0:
-            candidates = [index for index in nearby if _key(self._calls[index])[:2] == _key(repeat)[:2]]
+            alike = (index for index in nearby if _key(self._calls[index])[:2] == _key(repeat)[:2])
+            # Two norms in a row differ only in their modules.
+            candidates = [index for index in alike if repeat.module in ("", self._calls[index].module)]
         elif repeat.inputs or builds_graph:
             candidates = self._by_key.get(_key(repeat), [])
         else:
