@@ -112,9 +112,9 @@ def test_a_bug_in_the_trainer_is_placed(recorded, model, layout, plant, expected
 
 @pytest.mark.parametrize(("world", "layout"), [(1, "training.local_batch_size=8"), (2, "ep=2"), (2, "pp=2")])
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(24)
 def test_a_fault_in_deepseek_is_placed_and_is_the_only_error(recorded, fault, world, layout):
-    reference = recorded(1, "deepseek", "model.num_hidden_layers=2 training.local_batch_size=8")
+    reference = recorded(1, "deepseek", "model.num_hidden_layers=2 training.local_batch_size=8", None)
     faulty = recorded(world, "deepseek", f"model.num_hidden_layers=2 {layout}", fault)
     comparison = trainprobe.compare(reference, faulty)
     assert place(comparison, "phase", "module") == ("forward", FAULTS[fault][0]), comparison.findings
@@ -160,6 +160,15 @@ def test_a_loss_that_overwrites_its_logits_is_compared(recorded, cluster):
     for other in (run, recorded(2, "deepseek", f"{large} tp=2"), recorded(2, "deepseek", f"{large} ep=2")):
         comparison = trainprobe.compare(recorded(1, "deepseek", large), other)
         assert (comparison.verdict, codes(comparison, "warning")) == ("match", []), comparison.findings
+
+
+def test_a_figure_that_is_only_logged_is_no_batch(recorded):
+    """The balancing loss is gathered in the backward pass, and summed after it."""
+    small = "model.num_hidden_layers=2 training.local_batch_size=8"
+    comparison = trainprobe.compare(
+        *(recorded(1, "deepseek", small, fault) for fault in (None, "latent norm's epsilon"))
+    )
+    assert codes(comparison, "error") == ["argument-differs"]
 
 
 def test_an_error_is_followed_back_through_a_pipeline(recorded):

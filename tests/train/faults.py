@@ -40,6 +40,27 @@ FAULTS = {
         "self.shared_experts(x)",
         "self.shared_experts(x) * 2.5",
     ),
+    "latent vector scaled": (ATTENTION, "attention.LatentAttention.", "layernorm(latent)", "layernorm(latent) * 1.02"),
+    "latent norm's epsilon": (
+        f"{ATTENTION}.kv_a_layernorm",
+        "attention.LatentAttention.__init__",
+        "kv_lora_rank, LATENT_EPS",
+        "kv_lora_rank, 1e-3",
+    ),
+    "pairs in the other order": (
+        ATTENTION,
+        "attention.LatentAttention._rotate",
+        "x[..., 0::2], x[..., 1::2]",
+        "x[..., 1::2], x[..., 0::2]",
+    ),
+    "a group too many": (ROUTER, "experts.Router._eligible", "settings.topk_group", "settings.topk_group + 1"),
+    "bias subtracted": (ROUTER, "experts.Router.", "+ self.e_score_correction_bias", "- self.e_score_correction_bias"),
+    "shared gate scaled": (
+        SHARED,
+        "layers.MLP.",
+        "self.gate_proj(x)",
+        "self.gate_proj(x) if self.up_proj.weight.shape[0] > 20 else self.gate_proj(x) * 1.01",
+    ),
 }
 
 

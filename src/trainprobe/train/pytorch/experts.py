@@ -107,7 +107,7 @@ class _JoinsLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        context.balance.total += context.term  # here it is counted once, even where the forward pass is repeated
+        context.balance.terms.append(context.term)  # once, even where the forward pass is repeated
         return gradient, torch.full_like(context.term, context.balance.coefficient), None
 
 
@@ -118,15 +118,16 @@ class Balance(nn.Module):
         super().__init__()
         self.coefficient, self.top_k = model.balance_weight, model.num_experts_per_tok
         self.scale = model.balance_scale  # the trainer also divides it by the sequences of a step
-        self.total: Tensor | float = 0.0
+        self.terms: list[Tensor] = []
 
     def forward(self, weights: Tensor, probabilities: Tensor, counts: Tensor) -> Tensor:
         lengths = counts.sum(-1, keepdim=True) / self.top_k
         term = (counts / lengths * probabilities.sum(1) / lengths).sum() * (counts.shape[-1] * self.scale)
         return _JoinsLoss.apply(weights, term, self)
 
-    def take_total(self) -> Tensor | float:
-        total, self.total = self.total, 0.0
+    def take_total(self) -> Tensor:
+        total = torch.stack(self.terms).sum()
+        self.terms.clear()
         return total
 
 

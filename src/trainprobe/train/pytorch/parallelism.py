@@ -79,12 +79,9 @@ class _SplitLoss(SummedLoss):
     """Under `loss_parallel`, each rank works on its part of the vocabulary."""
 
     def forward(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-        logits, labels = logits.flatten(0, 1), labels.flatten()
-        if weights is None:
-            return summed_cross_entropy(logits, labels, None).to_local()
-        return summed_cross_entropy(
-            logits, labels, DTensor.from_local(weights.flatten(), logits.device_mesh)
-        ).to_local()
+        weights = None if weights is None else DTensor.from_local(weights.flatten(), logits.device_mesh)
+        summed = summed_cross_entropy(logits.flatten(0, 1), labels.flatten(), weights)
+        return summed.to_local().clone()  # FSDP warns of a model that returns a view
 
 
 def apply_tensor_parallel(decoder: Decoder, mesh: DeviceMesh, options: Parallelism) -> None:
