@@ -60,6 +60,9 @@ def build_stages(config: Config, world: World) -> list[Decoder]:
                 )
             if config.training.compile:
                 _compile(layer)
+        if config.training.compile and layout.tp > 1 and decoder.model.embed_tokens is not None:
+            # Compiled code would take the result of a collective that is still under way, and lose its history.
+            decoder.model.embed_tokens.register_forward_hook(lambda module, inputs, output: output.clone())
         if layout.uses_fsdp:
             apply_data_parallel(decoder, world, config)
         decoder.to_empty(device=world.device).tie_weights()

@@ -139,7 +139,10 @@ class Judge:
             for suspect in trace.suspects:
                 del self._suspects[suspect]
             sums = (trace.sums or frozenset([key.module])) if measure.is_sum else frozenset()
-            self._flow.settle(key.tensors, measure.error * measure.doubt, Trace(sums=sums) if sums else NOTHING)
+            # Choices that agree still route the rows, and a rank counts and sorts only its own.
+            routes = trace.is_routed and not is_float(self._tensors.dtype[key.tensors[0]])
+            left = Trace(sums=sums, is_routed=routes) if sums or routes else NOTHING
+            self._flow.settle(key.tensors, measure.error * measure.doubt, left)
             self._latest = gap.relative
             self._usual = max(self._usual, min(gap.relative, th.RUNAWAY * self._precision.working))
         else:
