@@ -113,7 +113,7 @@ class MixtureOfExperts(nn.Cell):
         self.experts = Experts(model)
         shared = model.n_shared_experts * model.moe_intermediate_size
         self.shared_experts = MLP(model.hidden_size, shared) if shared else None
-        self.loads: list[Array] = []  # each expert's tokens in each pass, until the trainer clears it
+        self.load: Array | int = 0  # each expert's tokens, until the trainer clears it
 
     def construct(self, x: Tensor) -> Tensor:
         probabilities, weights, chosen = self.gate(x)
@@ -122,7 +122,8 @@ class MixtureOfExperts(nn.Cell):
         if self.is_biased:  # the loss balances what the scores would choose by themselves
             favoured = _counts(ops.topk(probabilities, self.top_k)[1].asnumpy(), probabilities)
         weights = self.balance(weights, probabilities, Tensor(favoured, ms.float32))
-        self.loads.append(load := counts.sum(0))
+        load = counts.sum(0)
+        self.load = self.load + load
         order = choices.ravel().argsort(kind="stable")
         rows = ops.gather(x.reshape(-1, x.shape[-1]), Tensor(order // self.top_k), 0)
         results = ops.gather(self.experts(rows, Tensor(load)), Tensor(order.argsort()), 0)

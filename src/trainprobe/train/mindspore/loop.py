@@ -80,7 +80,7 @@ class _Learner:
         """A recomputed layer counts every token twice, which does not change who is above the mean."""
         loads = np.zeros((len(self._model.expert_layers), self._model.num_experts), np.float32)
         for row, mixture in self._mixtures.items():
-            loads[row] = sum(mixture.loads)
+            loads[row] = mixture.load
         totals = self._world.everyone.add_up(Tensor(loads)).asnumpy().astype(np.int64)
         changes = bias_changes(totals, self._model.moe_router_bias_update_rate).astype(np.float32)
         for row, mixture in self._mixtures.items():
@@ -89,7 +89,7 @@ class _Learner:
 
     def _forget_loads(self) -> None:
         for mixture in self._mixtures.values():
-            mixture.loads.clear()
+            mixture.load = 0
 
     def evaluate(self, batch: Batch) -> list[float]:
         inputs = self._passes.inputs(batch)

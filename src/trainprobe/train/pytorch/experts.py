@@ -140,7 +140,7 @@ class MixtureOfExperts(nn.Module):
         self.experts = Experts(model)
         shared = model.n_shared_experts * model.moe_intermediate_size
         self.shared_experts = MLP(model.hidden_size, shared) if shared else None
-        self.loads: list[Tensor] = []  # each expert's tokens in each pass, until the trainer clears it
+        self.load: Tensor | int = 0  # each expert's tokens, until the trainer clears it
 
     def forward(self, x: Tensor) -> Tensor:
         probabilities, weights, chosen = self.gate(x)
@@ -149,7 +149,7 @@ class MixtureOfExperts(nn.Module):
             favoured = _counts(probabilities.topk(self.top_k).indices, probabilities)
         weights = self.balance(weights, probabilities, favoured)
         load = counts.sum(0).long()
-        self.loads.append(load)
+        self.load = self.load + load
         order = chosen.flatten().argsort(stable=True)
         inverse = order.argsort()
         results = self.experts(reordered(x.flatten(0, 1), order, inverse), load)

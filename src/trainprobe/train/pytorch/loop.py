@@ -83,14 +83,14 @@ class _Learner:
         model, device = self._model, self._world.device
         loads = torch.zeros(len(model.expert_layers), model.num_experts, dtype=torch.long, device=device)
         for row, mixture in self._mixtures.items():
-            loads[row] = torch.stack(mixture.loads).sum(0)
+            loads[row] = mixture.load
         changes = bias_changes(self._world.summed(loads), model.moe_router_bias_update_rate)
         for row, mixture in self._mixtures.items():
             mixture.gate.e_score_correction_bias += changes[row]
 
     def _forget_loads(self) -> None:
         for mixture in self._mixtures.values():
-            mixture.loads.clear()
+            mixture.load = 0
 
     def evaluate(self, batch: Batch) -> list[float]:
         inputs = self._passes.inputs(batch)
