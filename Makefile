@@ -69,7 +69,8 @@ benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build
 	$(BIN)/python -m benchmarks.logged_curves speed
 	$(BIN)/python -m benchmarks.launching
 	$(BIN)/python -m benchmarks.diagnosing
-	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.training --ranks 1 --also transformers_keeping_memory
+	$(BIN)/python -m benchmarks.training --ranks 2
 	$(BIN)/python -m benchmarks.training_memory
 	$(BIN)/python -m benchmarks.slowdowns
 	$(BIN)/python -m benchmarks.analysing peer

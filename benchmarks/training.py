@@ -41,8 +41,8 @@ DEEPSEEK = {
 CASES = {  # the model, samples on a rank, their length, and the turns
     "tiny": (llama(257, 64, 192, 4, 4, 2), 2, 64, 400),
     "small": (llama(8192, 256, 768, 4, 4, 2), 4, 256, 50),
-    "experts": (llama(8192, 256, 768, 4, 4, 2, **EXPERTS), 4, 256, 40),
-    "deepseek": (llama(8192, 256, 768, 4, 4, 4, **DEEPSEEK), 4, 256, 40),
+    "experts": (llama(8192, 256, 768, 4, 4, 2, **EXPERTS), 4, 256, 60),
+    "deepseek": (llama(8192, 256, 768, 4, 4, 4, **DEEPSEEK), 4, 256, 60),
     "SmolLM2-135M": (llama(49152, 576, 1536, 30, 9, 3, tie_word_embeddings=True), 1, 512, 10),
 }
 PEERS = {1: ["transformers_trainer"], 2: ["bare_own_decoder", "bare_transformers_model"]}

@@ -28,7 +28,7 @@ def trainprobe(config):
 
 
 def compiled(config):
-    Trainer(config, overrides={"training.compile": True}).train()
+    Trainer(config, overrides={"training.compile": True, "checkpoint.enable_save": False}).train()
 
 
 def transformers_keeping_memory(config):
