@@ -107,11 +107,10 @@ def measure(case, world, peers):
                 seconds[job].append(taken)
     own = seconds["trainprobe"][WARM_UP:]
     speed = world * batch * length * turns / sum(own)
-    print(
-        f"{case}, {world} rank(s): {speed:,.0f} tokens/s, {np.mean(own):.4f} s a step, {memory['trainprobe'] / 1e6:.0f} MB"
-    )
+    megabytes = {job: f"{size / 1e6:.0f} MB" for job, size in memory.items()}
+    print(f"{case}, {world} rank(s): {speed:,.0f} tokens/s, {np.mean(own):.4f} s a step, {megabytes['trainprobe']}")
     for peer in peers:
-        print(f"  {peer}: {summary(seconds[peer][WARM_UP:], own)}, {memory[peer] / 1e6:.0f} MB", flush=True)
+        print(f"  {peer}: {summary(seconds[peer][WARM_UP:], own)}, {megabytes[peer]}", flush=True)
 
 
 if __name__ == "__main__":

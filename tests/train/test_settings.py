@@ -165,6 +165,13 @@ def test_files_past_the_limits_are_refused(tmp_path):
         assert message in refusal(read, tmp_path / "a.yaml")
 
 
+def test_an_override_mends_a_key_that_is_not_supported():
+    config = tiny("corpus", "out") | {"model.params_dtype": "bfloat16", "training.rampup_batch_size": [2, 2, 8]}
+    assert len(refusal(read, config).splitlines()) == 2
+    mended = read(config, parse_overrides(["--model.params_dtype", "fp32", "--training.rampup_batch_size", "null"]))
+    assert mended == read(tiny("corpus", "out"))
+
+
 def test_overrides_win_and_none_falls_back():
     words = ["--training.steps", "3", "optimizer.betas=[0.5, 0.6]", "--seed=7", "--output-dir", "None"]
     words += ["--parallelism.data_parallel_shard", "-1", "--training.deterministic", "--recompute.mode", "None"]

@@ -63,9 +63,8 @@ def _engine_set_in(command: Sequence[str], installed: list[str]) -> str | None:
     settings = [(plain_name(s.name), s.value) for s in command_line_settings(command, Redactor({}))]
     named = (engines.get(str(value).strip().lower()) for name, value in settings if name == "framework")
     # run_mindformer.py knows a file of MindSpore Transformers by this key, and trains it on MindSpore if it can.
-    is_mindformers = "run_mindformer.py" in map(os.path.basename, command) and "train_dataset.dataloader.type" in dict(
-        settings
-    )
+    has_key = any(name == "train_dataset.dataloader.type" for name, _ in settings)
+    is_mindformers = has_key and "run_mindformer.py" in map(os.path.basename, command)
     return next(filter(None, named), "msrun" if is_mindformers and "msrun" in installed else None)
 
 

@@ -102,6 +102,12 @@ def derive_layout(config: Config, world: int) -> Layout:
     )
 
 
+def shape_between_stages(config: Config, layout: Layout) -> tuple[int, int, int]:
+    """Of the hidden states that a rank hands on for a micro-batch."""
+    sharers = layout.cp * (layout.tp if config.parallelism.sequence_parallel else 1)
+    return layout.local_batch, config.source.seq_length // sharers, config.model.hidden_size
+
+
 def _completed(given: Degrees, world: int) -> Degrees | None:
     """What is left goes to dp_shard, or else to dp_replicate."""
     left, remainder = divmod(world, math.prod(given.values()))

@@ -132,14 +132,17 @@ _REMEDIES = {
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 
 
-def check_fixed(key: str, value: Any) -> None:
+def is_accepted(key: str, value: Any) -> bool:
+    if key not in FIXED or value is None:
+        return True
+    items = value if isinstance(value, list) else [value]
+    return all(_spelled(spelled_out(key, item)) in (*FIXED[key], "") for item in items)
+
+
+def refusal(key: str) -> SettingError:
     accepted = FIXED[key]
-    if all(
-        _spelled(spelled_out(key, item)) in (*accepted, "") for item in (value if isinstance(value, list) else [value])
-    ):
-        return
     remedy = _REMEDIES.get(key) or (f"set it to {accepted[0]}, or remove it" if accepted else "remove it")
-    raise SettingError(key, f"is not supported{' with this value' if accepted else ''}; {remedy}")
+    return SettingError(key, f"is not supported{' with this value' if accepted else ''}; {remedy}")
 
 
 def spelled_out(key: str, value: Any) -> Any:
@@ -149,8 +152,6 @@ def spelled_out(key: str, value: Any) -> Any:
 def is_turned_on(key: str, value: Any) -> bool:
     """`key` is one of `UNHEEDED`, or a key inside one."""
     section, _, name = key.partition(".")
-    if isinstance(value, dict):
-        return any(is_turned_on(f"{key}.{inner}", item) for inner, item in value.items())
     return _SWITCHES.get(section, name) == name and _spelled(value) not in ("false", "none", "no", "off", "0", "", "[]")
 
 

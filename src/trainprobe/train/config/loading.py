@@ -67,7 +67,7 @@ class Settings:
         self.values: dict[str, Any] = {}
         self._places: dict[str, str] = {}
         self._written: dict[str, str] = {}  # the other name under which a key was set
-        self._unheeded: dict[str, bool] = {}
+        self._foreign: dict[str, tuple[Any, str]] = {}  # with their places; they are judged once overrides are in
         self._errors: list[str] = []
         self._faulty: set[str] = set()  # keys that an error is about, or that a misspelt one may mean
         if isinstance(config, Mapping):
@@ -87,9 +87,8 @@ class Settings:
 
     @property
     def remarks(self) -> list[str]:
-        return [
-            f"`{key}` has no effect here; {foreign.UNHEEDED[key]}" for key, is_on in self._unheeded.items() if is_on
-        ]
+        turned_on = (_unheeded(key) for key, (value, _) in self._foreign.items() if foreign.is_turned_on(key, value))
+        return [f"`{key}` has no effect here; {foreign.UNHEEDED[key]}" for key in dict.fromkeys(turned_on) if key]
 
     def inherit_model(self, described: Mapping[str, Any], path: str) -> None:
         """What a config.json says of the model, where nothing else does."""
@@ -105,16 +104,21 @@ class Settings:
             self.note(SettingError("model_type", f"is not supported; load one of {', '.join(ARCHITECTURES)}"), path)
             self._faulty.add("model")
             return
+        own = dict(self._foreign)
         for key, value in self._leaves({"model": model}, place=path):
             if key not in self.values:
                 self.values[key], self._places[key] = value, path
+        # What the loaded model needs is refused whatever the file says, and so is what the file asks for.
+        self._foreign |= {key: given for key, given in own.items() if not foreign.is_accepted(key, given[0])}
 
     def _leaves(self, tree: Mapping[str, Any], prefix: str = "", place: str = "") -> Iterator[tuple[str, Any]]:
         for name, value in tree.items():
             key = prefix + plain_key(name)
             is_unset = value is None or (isinstance(value, str) and value == "None" and key != "recompute.mode")
-            if unheeded := next((outer for outer in _enclosing(key) if outer in foreign.UNHEEDED), None):
-                self._unheeded[unheeded] = foreign.is_turned_on(key, value)
+            if _unheeded(key) and isinstance(value, Mapping):
+                yield from self._leaves(value, f"{key}.", place)
+            elif _unheeded(key) or key in foreign.FIXED:
+                self._foreign[key] = None if is_unset else value, place
             elif foreign.WITHOUT_EFFECT.intersection(_enclosing(key)):
                 continue
             elif key not in _NAMES:
@@ -122,9 +126,6 @@ class Settings:
             elif is_unset:
                 if key == "model.q_lora_rank":  # Hugging Face's way to say that there is no such projection
                     yield key, 0
-            elif key in foreign.FIXED:
-                with self.noting_errors(place):
-                    foreign.check_fixed(key, value)
             elif key not in _SECTIONS:
                 meant = foreign.ALIASES.get(key, key)
                 self._written[meant] = key
@@ -149,14 +150,17 @@ class Settings:
         self._faulty.add(error.key)
 
     @contextlib.contextmanager
-    def noting_errors(self, place: str = "") -> Iterator[None]:
+    def noting_errors(self) -> Iterator[None]:
         try:
             yield
         except SettingError as error:
-            self.note(error, place)
+            self.note(error)
 
     def validate(self, problems_of: Callable[[Config], Iterable[SettingError]]) -> Config:
         """`problems_of` makes the checks that need valid settings to begin with."""
+        for key, (value, place) in self._foreign.items():
+            if not foreign.is_accepted(key, value):
+                self.note(foreign.refusal(key), place)
         tree: dict[str, Any] = {}
         for key, value in (yarn_defaults(self.values) | self.values).items():
             *sections, name = key.split(".")
@@ -218,6 +222,10 @@ class Settings:
             raise TrainprobeError(self._placed(error)) from None
         except SettingErrors as several:
             raise SeveralErrors(list(map(self._placed, several.errors))) from None
+
+
+def _unheeded(key: str) -> str | None:
+    return next((outer for outer in _enclosing(key) if outer in foreign.UNHEEDED), None)
 
 
 def _enclosing(key: str) -> list[str]:

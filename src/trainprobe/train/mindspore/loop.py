@@ -12,6 +12,7 @@ from mindspore import Tensor, mint, ops
 from trainprobe.train.checkpoints.saving import Pieces
 from trainprobe.train.config.schema import Config
 from trainprobe.train.data.batches import Batch, counted_tokens, model_inputs
+from trainprobe.train.layout import shape_between_stages
 from trainprobe.train.loop import run_steps
 from trainprobe.train.mindspore.optimizers import AdamW, Muon
 from trainprobe.train.mindspore.parallelism import Stage, build_stage
@@ -40,10 +41,8 @@ class _Learner:
         stages = [
             build_stage(config, own, world, plan.start.weights) for own in world.layout.stages_of(world.pipeline_rank)
         ]
-        self._shards, self._passes = (
-            [shard for stage in stages for shard in stage.shards],
-            Passes(stages, config, world),
-        )
+        self._shards = [shard for stage in stages for shard in stage.shards]
+        self._passes = Passes(stages, config, world)
         trained = [shard for shard in self._shards if is_trained(shard.name)]
         self._optimizer = (Muon if config.optimizer.type == "Muon" else AdamW)(trained, config)
         if resumed := plan.start.resumed:
@@ -233,10 +232,5 @@ class Passes:
         if source in results:
             pairs[source.next.stage % layout.pp].send(ops.stop_gradient(results.pop(source)))
             return
-        length = (
-            self._config.source.seq_length
-            // layout.cp
-            // (layout.tp if self._config.parallelism.sequence_parallel else 1)
-        )
-        shape, dtype = (layout.local_batch, length, model.hidden_size), getattr(ms, model.compute_dtype)
+        shape, dtype = shape_between_stages(self._config, layout), getattr(ms, model.compute_dtype)
         arrived[source.next] = pairs[source.stage % layout.pp].receive(shape, dtype)

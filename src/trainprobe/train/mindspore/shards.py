@@ -54,7 +54,8 @@ def fill(
     """Returns all of this rank's weights, and by name those that FSDP must gather."""
     shards, sharded, is_tied = [], {}, decoder.model.settings.tie_word_embeddings
     for own_name, _ in list(decoder.parameters_and_names()):
-        name, (path, _, attribute) = EMBEDDING if own_name == HEAD and is_tied else own_name, own_name.rpartition(".")
+        name = EMBEDDING if own_name == HEAD and is_tied else own_name
+        path, _, attribute = own_name.rpartition(".")
         shape, is_spread = shapes[name], is_expert(name) and world.layout.ep > 1
         splitters, axis, sharers = (
             (world.expert, 0, world.expert_shard) if is_spread else (world.tensor, split_axis(name), world.shard)

@@ -15,6 +15,7 @@ from trainprobe.train.checkpoints.saving import Pieces
 from trainprobe.train.config.schema import Config
 from trainprobe.train.data.batches import Batch, counted_tokens, model_inputs
 from trainprobe.train.heap import keeping_freed_memory
+from trainprobe.train.layout import shape_between_stages
 from trainprobe.train.loop import run_steps
 from trainprobe.train.plan import Plan
 from trainprobe.train.progress import Step
@@ -170,7 +171,7 @@ class Passes:
         sums = tuple(
             torch.empty((), device="meta", requires_grad=True) for _ in range(1 + len(model.prediction_layers))
         )
-        shape = (rows, length // (layout.tp if options.sequence_parallel else 1), model.hidden_size)
+        shape = shape_between_stages(self._config, layout)
         hidden = torch.empty(shape, dtype=getattr(torch, model.compute_dtype), device="meta", requires_grad=True)
         numbers = range(layout.pipeline_rank(self._world.rank), len(layout.stages), layout.pp)
         stages = [
