@@ -67,7 +67,11 @@ def test_the_example_learns_real_text(tmp_path, steps):
         (lambda prefix: os.truncate(f"{prefix}.idx", 1000), [], "data.idx is truncated: it has 1,000 bytes"),
         (lambda prefix: os.truncate(f"{prefix}.idx", 0), [], "data.idx is truncated"),
         (str, ["--model.vocab_size", 100], "holds token 100 in document"),
-        (str, ["--parallelism.tensor_parallel", 3], "tensor_parallel` 3 does not divide `model.num_attention_heads` 4"),
+        (
+            str,
+            ["--parallelism.tensor_parallel", 3, "--parallelism.sequence_parallel", "false"],
+            "tensor_parallel` 3 does not divide `model.num_attention_heads` 4",
+        ),
         (str, ["--mode", 0], "graph mode is not supported"),
         (str, ["--run_mode", "predict"], "should be 'train'"),
         (str, ["--use_parallel", "false"], "there are 3 workers"),
