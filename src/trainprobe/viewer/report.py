@@ -18,15 +18,14 @@ from trainprobe.errors import TrainprobeError
 from trainprobe.viewer.answers import logged
 from trainprobe.viewer.answers.accuracy import compared
 from trainprobe.viewer.answers.graph import NODES_A_PAGE
-from trainprobe.viewer.answers.timeline import MAX_COLUMNS
 from trainprobe.viewer.inputs import Data
+from trainprobe.viewer.report_profiles import add_profiles
 from trainprobe.viewer.server import page_files, refusal
 from trainprobe.viewer.site import Site
 
 PAGE = "report.html"  # in the folder of `compare -o`
 # What a report holds beyond its findings' pictures, so that it stays small enough to attach.
 _MAX_STEPS, _MAX_NODES, _MAX_DESCRIBED = 6, 300_000, 6000
-_MAX_TRACES, _MAX_SLICES = 8, 200_000
 
 
 class _Answers:
@@ -51,11 +50,7 @@ def report(site: Site) -> bytes:
     answers.ask("overview")
     _add_graphs(answers, overview)
     sides = {view: ("target", "bench")[:count] for view, count in overview["views"].items()}
-    for side in sides["timeline"]:
-        _add_profile(answers, side)
-    for view in ("service", "memory"):
-        for side in sides[view]:
-            answers.ask(view, side=side)
+    add_profiles(answers.ask, sides, overview["findings"])
     for view in ("configuration", "failure"):
         if sides[view]:
             answers.ask(view)
@@ -99,26 +94,6 @@ def _add_graphs(answers: _Answers, overview: dict[str, Any]) -> None:
             for page in pages:
                 answers.ask("nodes", rank=rank, step=step, phase=phase, page=page)
             nodes, described = nodes + count, described + count
-
-
-def _add_profile(answers: _Answers, side: str) -> None:
-    answers.ask("cluster", side=side)
-    if operators := answers.ask("operators", side=side):
-        answers.ask("shapes", side=side, rank=operators["ranks"][0])
-    groups = (answers.ask("timeline", side=side) or {}).get("groups", [])[:_MAX_TRACES]
-    opened = {g["source"]: found for g in groups if (found := answers.ask("tracks", side=side, source=g["source"]))}
-    lanes = [
-        f"{source}.{number}.{depth}"
-        for source, found in opened.items()
-        for number, track in enumerate(found["tracks"])
-        for depth in range(track["depth"])
-    ]
-    if lanes:
-        events = sum(track["events"] for found in opened.values() for track in found["tracks"])
-        moments = [moment for found in opened.values() for moment in found["extent"]]
-        columns = MAX_COLUMNS if events <= _MAX_SLICES else max(1000, _MAX_SLICES // len(lanes))
-        window = {"start": min(moments), "end": max(moments) + 1, "columns": columns}
-        answers.ask("slices", {"side": side}, side=side, lanes=",".join(lanes), **window)
 
 
 def _base64(data: bytes) -> str:
