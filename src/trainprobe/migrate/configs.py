@@ -44,7 +44,7 @@ def _scalars(text: str, goal: Goal) -> Iterator[Place | None]:
         depth -= isinstance(token, yaml.FlowMappingEndToken | yaml.FlowSequenceEndToken)
         if depth > _MAX_DEPTH:
             raise RecursionError
-        if isinstance(token, yaml.ScalarToken):
+        if isinstance(token, yaml.ScalarToken) and token.start_mark and token.end_mark:
             start, end, value = token.start_mark.index, token.end_mark.index, token.value
             offset, is_key = start + (not token.plain), isinstance(previous, yaml.KeyToken)
             name = value.partition("=")[0]
