@@ -39,8 +39,11 @@ NOT_FOUND = Reply(404, "text/plain", b"there is no such page\n")
 
 @functools.cache
 def page_files() -> dict[str, bytes]:
-    files = (importlib.resources.files("trainprobe.viewer") / "page").iterdir()
-    return {file.name: file.read_bytes() for file in files if file.name.rpartition(".")[2] in _TYPES}
+    """The views' own style sheets are added to `style.css`."""
+    listed = sorted((importlib.resources.files("trainprobe.viewer") / "page").iterdir(), key=lambda file: file.name)
+    files = {file.name: file.read_bytes() for file in listed if file.name.rpartition(".")[2] in _TYPES}
+    sheets = [files.pop("style.css"), *(files.pop(name) for name in list(files) if name.endswith(".css"))]
+    return files | {"style.css": b"\n".join(sheets)}
 
 
 def page_file(name: str) -> Reply:
