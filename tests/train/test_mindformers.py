@@ -1,6 +1,8 @@
 """Files of MindSpore Transformers: their keys, their data and its order, and the framework that they train on."""
 
 import itertools
+import os
+import shutil
 import sys
 
 import numpy as np
@@ -12,7 +14,7 @@ from tests.launch.jobs import WRAPPER
 from tests.runs import ROOT, cli, edit_json
 from tests.train.configs import SOURCE, parallel
 from tests.train.mindrecords import deal, in_mindspore, write
-from tests.train.ranks import figures, train
+from tests.train.ranks import figures, on_ranks, train
 from tests.train.test_mindspore import losses
 from tests.train.test_models import decoder_of
 from tests.train.test_settings import read
@@ -90,6 +92,38 @@ def test_what_is_turned_on_and_has_no_effect_gets_a_warning(theirs):
     assert "warning" not in cli("train", "--config", theirs[0], "--dry-run")[1]
     code, out, _ = cli("train", "--config", theirs[0], "--dry-run", "profiler.enable_profiling=true", "swap.enable=no")
     assert (code, out.count("warning")) == (0, 1) and "`trainprobe profile`" in out
+
+
+def test_muon_says_that_it_does_not_clip_unless_the_file_asks_for_that(theirs):
+    def plan(*more):
+        return cli("train", "--config", theirs[0], "--dry-run", "optimizer.type=Muon", *more)[1]
+
+    assert "qk_clip_enabled" in plan() and "warning" not in plan("optimizer.qk_clip_enabled=false")
+
+
+@pytest.mark.acceptance
+def test_other_files_or_another_order_are_refused_between_nodes_and_on_resuming(theirs, tmp_path):
+    """The two files differ in one token, of a row that the check before training does not read."""
+    first, second = rows(13) * 16, rows(13) * 16
+    second[1] = second[1] | {"labels": (second[1]["labels"] + np.eye(8, dtype=np.int32)[0]) % 50}
+    a, b = str(tmp_path / "a.mindrecord"), str(tmp_path / "b.mindrecord")
+    in_mindspore([(write, a, first), (write, b, second)])
+
+    def job(files, steps=1):
+        saved = {"checkpoint.enable_save": True, "checkpoint.no_load_optim": False, "output_dir": tmp_path}
+        return saved | {f"{LOADER}.dataset_files": files, "training.steps": steps}
+
+    with pytest.raises(AssertionError, match="ranks 0 and 1 find different data"):
+        on_ranks(2, train_as_rank, theirs[0], [job([a, b]), job([b, a])])
+    Trainer(theirs[0], overrides=job([a, b])).train()
+    for files in ([b, a], [a, a]):
+        with pytest.raises(TrainprobeError, match="the content of data_path"):
+            Trainer(theirs[0], overrides=job(files, 2)).train()
+    assert len(Trainer(theirs[0], overrides=job([shutil.copy(a, f"{tmp_path}/c.mindrecord"), b], 2)).train()) == 1
+
+
+def train_as_rank(config, overrides):
+    Trainer(config, overrides=overrides[int(os.environ["RANK"])]).train()
 
 
 @pytest.mark.parametrize(("kind", "shuffle", "ranks"), ORDERS)

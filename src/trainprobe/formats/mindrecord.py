@@ -17,6 +17,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,8 +26,7 @@ from trainprobe.errors import TrainprobeError, os_errors, printable
 Array = NDArray[Any]
 _LARGEST = 1 << 28  # no header and no page that MindSpore writes is larger
 _TYPES = {"int32": "<i4", "int64": "<i8", "float32": "<f4", "float64": "<f8"}
-_NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))  # MessagePack's first byte: struct's letter
-_LENGTHS = {0xD9: "B", 0xDA: "H", 0xDB: "I", 0xDE: "H", 0xDF: "I"}  # of its strings and maps
+_SCALARS = msgspec.msgpack.Decoder(dict[str, Any])
 # A byte of codes describes four compressed integers, of 1, 2, 4 or 8 bytes each.
 _WIDTHS = 1 << (np.arange(256)[:, None] >> np.array([6, 4, 2, 0]) & 3)
 _REMEDY = "copy it again, or write it again"
@@ -116,7 +116,7 @@ class MindRecords:
             if any(name in self._shapes for name in columns):
                 stored |= _split(self._part(file, group, group.arrays, place), list(self._shapes))
             if any(name not in self._shapes for name in columns):
-                stored |= _unpack(self._part(file, group, group.scalars, place))[0]
+                stored |= _SCALARS.decode(self._part(file, group, group.scalars, place))
             return {name: self._array(name, stored[name]) for name in columns}
 
     def _part(self, file: int, group: _Group, span: range, place: int) -> bytes:
@@ -141,7 +141,15 @@ def _reading(path: str, where: str = "in its header") -> Iterator[int]:
         try:
             with open(path, "rb", buffering=0) as file:
                 yield file.fileno()
-        except (ValueError, TypeError, LookupError, OverflowError, RecursionError, struct.error) as error:
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            OverflowError,
+            RecursionError,
+            struct.error,
+            msgspec.DecodeError,
+        ) as error:
             raise TrainprobeError(f"{printable(path)} is damaged {where}; {_REMEDY}") from error
 
 
@@ -241,24 +249,3 @@ def _decompress(data: bytes) -> Array:
     words = np.ndarray(len(data) + 1, "<i8", bytes(8) + data, strides=(1,))
     values: Array = words[4 + len(codes) + np.cumsum(widths)] >> (64 - 8 * widths)
     return values
-
-
-def _unpack(data: bytes, position: int = 0) -> tuple[Any, int]:
-    """A MessagePack number, string or map, and where it ends."""
-    code, position = data[position], position + 1
-    if code < 0x80 or code >= 0xE0:
-        return code - 256 * (code >= 0xE0), position
-    size = code & 0x1F
-    if letter := _NUMBERS.get(code) or _LENGTHS.get(code):
-        size = struct.unpack_from(f">{letter}", data, position)[0]
-        position += struct.calcsize(f">{letter}")
-    if code in _NUMBERS:
-        return size, position
-    if 0xA0 <= code < 0xC0 or 0xD9 <= code <= 0xDB:
-        return data[position : position + size].decode(errors="replace"), position + size
-    _require(code < 0x90 or code in _LENGTHS)
-    entries = {}
-    for _ in range(size):
-        key, position = _unpack(data, position)
-        entries[key], position = _unpack(data, position)
-    return entries, position

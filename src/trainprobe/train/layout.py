@@ -173,8 +173,8 @@ def _problems_of_splitting(config: Config, layout: Layout) -> Iterator[SettingEr
 def _problems_of_batching(config: Config, layout: Layout) -> Iterator[SettingError]:
     at_once = layout.dp * layout.local_batch
     asked = config.training.global_batch_size or at_once
-    count, remainder = divmod(asked, at_once)
-    if remainder:
+    count = layout.micro_batches
+    if asked % at_once:
         factors = {
             "dp_replicate": layout.dp_replicate,
             "dp_shard": layout.dp_shard,

@@ -52,6 +52,7 @@ def run_steps(
     training, stop = plan.config.training, StopRequest(is_shown=plan.rank == 0)
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(contextlib.closing(Progress(plan)))
+        plan.check_agreement(ranks.gather)
         saver = stack.enter_context(Saver(plan, ranks.gather))
         progress.begin(device)
         learner = build()

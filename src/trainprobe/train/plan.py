@@ -5,8 +5,9 @@ from __future__ import annotations
 import importlib.util
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.numerics.degrees import MAX_WORKERS
@@ -21,12 +22,12 @@ from trainprobe.train.checkpoints.start import (
     refusal,
     settings_of,
 )
-from trainprobe.train.config.dataset import LOADER
 from trainprobe.train.config.loading import Settings
 from trainprobe.train.config.optimizer import RULES, rule_matches
 from trainprobe.train.config.schema import Config, Parallelism
 from trainprobe.train.config.section import SettingError
 from trainprobe.train.data.batches import Batches
+from trainprobe.train.data.mindspore_order import SHUFFLED_WHOLE
 from trainprobe.train.layout import Layout, derive_layout
 from trainprobe.train.samples import open_batches
 from trainprobe.train.weights import HEAD, weight_shapes
@@ -53,6 +54,20 @@ class Plan:
             return earlier.index.retention.save_max
         return options.save_max
 
+    def check_agreement(self, gather: Callable[[Any], list[Any]]) -> None:
+        """Each node has read its own disk."""
+        steps, checksums = zip(*gather((self.start.step, self.experiment.data["checksums"])), strict=True)
+        if len(set(steps)) > 1:
+            raise TrainprobeError(
+                f"the ranks would resume from steps {sorted(set(steps))}; "
+                f"put {self.config.save_path} on a disk that all share"
+            )
+        if other := next((rank for rank, own in enumerate(checksums) if own != checksums[0]), None):
+            raise TrainprobeError(
+                f"ranks 0 and {other} find different data, or a folder's files in another order; "
+                "give all nodes the same files, and name them one by one"
+            )
+
     def remarks(self) -> list[str]:
         remarks = [*self.remarks_on_settings, *self.start.remarks, *self._remarks_on_resuming()]
         size, batch = self.batches["training"].size, self.layout.global_batch
@@ -63,6 +78,9 @@ class Plan:
             )
         if any(self.config.source.split[1:]) and len(self.batches) == 1:
             remarks.append("`split` reserves documents for evaluation, but `sizes` asks for no samples of them")
+        loader = self.config.train_dataset.dataloader
+        if loader.reads_records and loader.shuffle and size > SHUFFLED_WHOLE:
+            remarks.append(f"MindSpore shuffles more than {SHUFFLED_WHOLE:,} rows in parts, so its order differs")
         return remarks
 
     def _remarks_on_resuming(self) -> Iterator[str]:
@@ -99,7 +117,7 @@ def _unmatched_rules(config: Config) -> Iterator[SettingError]:
 def wants_mindspore(settings: Settings) -> bool:
     """A file of MindSpore Transformers does, unless it or its launcher chooses PyTorch, or MindSpore is absent."""
     is_open = "framework" not in settings.values and ("WORLD_SIZE" not in os.environ or "MS_ROLE" in os.environ)
-    return is_open and f"{LOADER}.type" in settings.values and importlib.util.find_spec("mindspore") is not None
+    return is_open and settings.is_of_mindformers and importlib.util.find_spec("mindspore") is not None
 
 
 def place_in_job(framework: str) -> tuple[int, int]:

@@ -35,12 +35,12 @@ def open_batches(
 
     held_out: dict[str, Batches] = {}
     datasets: list[Dataset | Records]
+    cache, share = Cache(config.folder(source.path_to_cache, "data_cache")), rank / layout.world
     if loader.reads_records:
         datasets = [records := Records(loader, beside, source.seq_length, config.model.vocab_size)]
-        described: dict[str, Any] = {"files": [[len(records)]], "checksums": [records.checksum]}
+        described: dict[str, Any] = {"files": [[len(records)]], "checksums": [records.checksum(cache, share)]}
     else:
-        cache = Cache(config.folder(source.path_to_cache, "data_cache"))
-        files = open_files(source, beside, config.model.vocab_size, cache, rank / layout.world)
+        files = open_files(source, beside, config.model.vocab_size, cache, share)
         sizes = _training_sizes(config, start, layout.global_batch)
         datasets = [
             build_dataset(files, source, 0, sizes[0], seed, cache, size)

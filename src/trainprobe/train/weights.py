@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -106,11 +106,6 @@ def weight_shapes(model: Model) -> Shapes:
         shapes |= layer_shapes(model, layer, layer in with_experts)
     shapes["model.norm.weight"] = (model.hidden_size,)
     return shapes if model.tie_word_embeddings else shapes | {HEAD: shapes[EMBEDDING]}
-
-
-def bias_changes(loads: Any, rate: float) -> Any:
-    """From each expert's tokens in a step, as integers in a tensor or an array: against their excess over the mean."""
-    return (loads.sum(-1, keepdims=True) - loads * loads.shape[-1]).clip(-1, 1) * rate
 
 
 def count_values(shapes: Iterable[tuple[int, ...]]) -> int:

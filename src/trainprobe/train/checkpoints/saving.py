@@ -81,10 +81,6 @@ class Saver:
     def __init__(self, plan: Plan, gather: Callable[[Any], list[Any]]) -> None:
         self._plan, self._gather, self._options = plan, gather, plan.config.checkpoint
         self._folder = plan.config.save_path
-        if len(set(steps := gather(plan.start.step))) > 1:
-            raise TrainprobeError(
-                f"the ranks would resume from steps {sorted(set(steps))}; put {self._folder} on a disk that all share"
-            )
         self._rotation, self._lock = Rotation(plan), contextlib.ExitStack()
 
     def __enter__(self) -> Saver:

@@ -18,6 +18,7 @@ from trainprobe.errors import SeveralErrors, TrainprobeError
 from trainprobe.formats.settings.documents import MAX_DEPTH, MAX_VALUES, read_yaml, scalar_of
 from trainprobe.formats.settings.text import read_text
 from trainprobe.train.config import foreign
+from trainprobe.train.config.dataset import LOADER
 from trainprobe.train.config.model import ARCHITECTURES, yarn_defaults
 from trainprobe.train.config.schema import Config
 from trainprobe.train.config.section import Section, SettingError, SettingErrors
@@ -86,9 +87,20 @@ class Settings:
             self.values[key], self._places[key] = value, "override"
 
     @property
+    def is_of_mindformers(self) -> bool:
+        return f"{LOADER}.type" in self.values
+
+    @property
     def remarks(self) -> list[str]:
         turned_on = (_unheeded(key) for key, (value, _) in self._foreign.items() if foreign.is_turned_on(key, value))
-        return [f"`{key}` has no effect here; {foreign.UNHEEDED[key]}" for key in dict.fromkeys(turned_on) if key]
+        remarks = [f"`{key}` has no effect here; {foreign.UNHEEDED[key]}" for key in dict.fromkeys(turned_on) if key]
+        is_muon = str(self.values.get("optimizer.type")).lower() == "muon"
+        if is_muon and self.is_of_mindformers and self._foreign.get("optimizer.qk_clip_enabled", [None])[0] is None:
+            remarks.append(
+                "MindSpore Transformers' Muon clips queries and keys by default, and this one does not; "
+                "set `optimizer.qk_clip_enabled` to false, so that both train alike"
+            )
+        return remarks
 
     def inherit_model(self, described: Mapping[str, Any], path: str) -> None:
         """What a config.json says of the model, where nothing else does."""

@@ -195,7 +195,7 @@ def locate(source: Source, beside: str) -> list[str | list[str]]:
 
 
 def open_files(source: Source, beside: str, vocabulary: int, cache: Cache, share: float) -> list[TokenFile]:
-    """Checks every token, once. Ranks divide that work by starting at their `share` of the way through."""
+    """Checks every token, once."""
     files = [
         TokenFile(place)
         if isinstance(place, str)
@@ -208,15 +208,19 @@ def open_files(source: Source, beside: str, vocabulary: int, cache: Cache, share
         for part in chunks(0, file.token_count, max(_SCAN_TOKENS, -(-file.token_count // _SCAN_PARTS))):
             check = functools.partial(file.check_tokens, part, vocabulary, source.pad)
             checks.append((file, [file.identity, part.start, vocabulary, source.pad], check))
-    first = int(share * len(checks))
-    order = [*range(first, len(checks)), *range(first)]
-    checksums = {number: _checked(checks[number][1], checks[number][2], cache) for number in order}
-    for number, (file, _, _) in enumerate(checks):
-        file.checksum = zlib.crc32(checksums[number], file.checksum)
+    for (file, _, _), checksum in zip(checks, run_checks([check[1:] for check in checks], cache, share), strict=True):
+        file.checksum = zlib.crc32(checksum, file.checksum)
     return files
 
 
-def _checked(depends_on: object, check: Callable[[], int], cache: Cache) -> bytes:
+def run_checks(checks: Sequence[tuple[object, Callable[[], int]]], cache: Cache, share: float) -> list[bytes]:
+    """Each check's checksum, cached by what it depends on. Ranks divide the work by starting at their `share`."""
+    first = int(share * len(checks))
+    checksums = {number: _checked(cache, *checks[number]) for number in [*range(first, len(checks)), *range(first)]}
+    return [checksums[number] for number in range(len(checks))]
+
+
+def _checked(cache: Cache, depends_on: object, check: Callable[[], int]) -> bytes:
     folder = cache.entry("checked", depends_on, lambda folder: pathlib.Path(folder, "crc32").write_text(str(check())))
     return pathlib.Path(folder, "crc32").read_bytes()
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 Numbers = NDArray[np.int64]
 Kind = Literal["records", "generator"]
+SHUFFLED_WHOLE = 100_000_000  # above so many rows, MindDataset shuffles in parts; this does not
 _BLOCK = 1 << 11  # numbers drawn at once; few, because one that is rejected makes the rest start over
 _PRIME = (1 << 31) - 1
 _POWERS = np.array(list(itertools.accumulate([16807] * _BLOCK, lambda power, base: power * base % _PRIME)), np.int64)
@@ -25,7 +26,7 @@ def shuffled_order(kind: Kind, size: int, seed: int, shards: int) -> Numbers:
     """What a new iterator of `MindDataset` or `GeneratorDataset` gives with `shuffle=True`.
 
     Place `p` goes to shard `p % shards`. If the shards do not divide the size, the first places come again at the
-    end, until all shards have as many samples. Above 100 million rows MindDataset shuffles in parts; this does not.
+    end, until all shards have as many samples.
     """
     # The sampler that deals out a generator takes the largest seed to mean "none", and then uses the global one.
     if kind == "records" or (shards > 1 and seed != (1 << 32) - 2):

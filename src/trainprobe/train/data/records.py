@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import zlib
 
@@ -9,9 +10,11 @@ import numpy as np
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.formats.mindrecord import MindRecords, find_files
+from trainprobe.store.checksums import of_file
 from trainprobe.train.config.dataset import LOADER, Dataloader
 from trainprobe.train.config.section import SettingError
-from trainprobe.train.data.datasets import places_of
+from trainprobe.train.data.cache import Cache
+from trainprobe.train.data.datasets import places_of, run_checks
 from trainprobe.train.data.indexed import Array
 
 _CHECKED_ROWS = 64
@@ -20,7 +23,8 @@ _CHECKED_ROWS = 64
 class Records:
     def __init__(self, loader: Dataloader, beside: str, length: int, vocabulary: int) -> None:
         places = [places_of(path, beside) for path in loader.dataset_files]
-        self._rows = MindRecords(find_files([next(filter(os.path.exists, each), each[0]) for each in places]))
+        self._files = find_files([next(filter(os.path.exists, each), each[0]) for each in places])
+        self._rows = MindRecords(self._files)
         self._name, self._length, self._vocabulary = loader.dataset_files[0], length, vocabulary
         self._columns = loader.columns
         if absent := [name for name in self._columns if name not in self._rows.columns]:
@@ -29,8 +33,13 @@ class Records:
         if not len(self):
             raise SettingError(f"{LOADER}.dataset_files", "names files with no rows; correct it")
         # All rows are checked as they are read. These few show most mistakes before the job starts.
-        spread = self.read(np.unique(np.linspace(0, len(self) - 1, _CHECKED_ROWS).astype(np.int64)))
-        self.checksum = zlib.crc32(b"".join(column.tobytes() for column in spread.values()))
+        self.read(np.unique(np.linspace(0, len(self) - 1, _CHECKED_ROWS).astype(np.int64)))
+
+    def checksum(self, cache: Cache, share: float) -> int:
+        """Of all files, in their order."""
+        states = [(os.path.realpath(path), os.path.getsize(path), os.stat(path).st_mtime_ns) for path in self._files]
+        checks = [(state, functools.partial(of_file, state[0])) for state in states]
+        return zlib.crc32(b" ".join(run_checks(checks, cache, share)))
 
     def __len__(self) -> int:
         return len(self._rows)

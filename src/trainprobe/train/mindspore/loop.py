@@ -17,10 +17,11 @@ from trainprobe.train.loop import run_steps
 from trainprobe.train.mindspore.optimizers import AdamW, Muon
 from trainprobe.train.mindspore.parallelism import Stage, build_stage
 from trainprobe.train.mindspore.world import World, join
+from trainprobe.train.objective import Mixtures, objective
 from trainprobe.train.pipeline import Pass, Transfer, schedule
 from trainprobe.train.plan import Plan
 from trainprobe.train.progress import Step
-from trainprobe.train.weights import EMBEDDING, bias_changes, is_trained
+from trainprobe.train.weights import EMBEDDING, is_trained
 
 _ARGUMENTS = ("x", "position_ids", "documents", "labels", "later_ids", "later_labels", "weights")  # of the decoder
 
@@ -50,8 +51,7 @@ class _Learner:
             for shard in trained:
                 for name, state in self._optimizer.moments[shard.name].items():
                     state.set_data(Tensor(resumed.read(f"{shard.name}:{name}", shard.region)))
-        mlps = {int(number): layer.mlp for stage in stages for number, layer in stage.decoder.model.layers.items()}
-        self._mixtures = {row: mlps[layer] for row, layer in enumerate(config.model.expert_layers) if layer in mlps}
+        self._mixtures = Mixtures((stage.decoder for stage in stages), config.model)
 
     def step(self, batch: Batch, rate: float) -> list[float]:
         world, inputs = self._world, self._passes.inputs(batch)
@@ -59,7 +59,7 @@ class _Learner:
         counts = [count or 1.0 for count in world.add_up(*self._passes.counted_tokens(inputs)).asnumpy().tolist()]
         own_losses, by_name = self._passes.run(inputs, counts, trains=True)
         gradients = self._completed([by_name[shard.name] for shard in self._optimizer.shards])
-        own_balance = sum(mixture.balance.take_total() for mixture in self._mixtures.values())
+        own_balance = self._mixtures.take_balance()
         loss, squared, *others = world.add_up(
             own_losses[0], self._squared_norm(gradients), own_balance, *own_losses[1:]
         )
@@ -69,32 +69,22 @@ class _Learner:
             gradients = [gradient * scale for gradient in gradients]
         for group in self._optimizer.param_groups:
             group["lr"] = float(rate)
-        if self._model.moe_router_enable_expert_bias and self._model.expert_layers:
+        if self._mixtures.have_biases:
             self._move_biases()
-        self._forget_loads()
+        self._mixtures.forget_loads()
         self._optimizer(tuple(gradients))
         return list(map(float, (loss, norm, *others)))
 
     def _move_biases(self) -> None:
-        """A recomputed layer counts every token twice, which does not change who is above the mean."""
-        loads = np.zeros((len(self._model.expert_layers), self._model.num_experts), np.float32)
-        for row, mixture in self._mixtures.items():
-            loads[row] = mixture.load
-        totals = self._world.everyone.add_up(Tensor(loads)).asnumpy().astype(np.int64)
-        changes = bias_changes(totals, self._model.moe_router_bias_update_rate).astype(np.float32)
-        for row, mixture in self._mixtures.items():
-            bias = mixture.gate.e_score_correction_bias
-            ops.assign(bias, bias + Tensor(changes[row]))
-
-    def _forget_loads(self) -> None:
-        for mixture in self._mixtures.values():
-            mixture.load = 0
+        loads = self._world.everyone.add_up(Tensor(self._mixtures.loads(np.zeros(self._mixtures.shape, np.float32))))
+        for bias, change in self._mixtures.bias_changes(loads.asnumpy().astype(np.int64)):
+            ops.assign(bias, bias + Tensor(change.astype(np.float32)))
 
     def evaluate(self, batch: Batch) -> list[float]:
         inputs = self._passes.inputs(batch)
         counts = self._passes.counted_tokens(inputs)
         losses, _ = self._passes.run(inputs, [1.0] * len(counts), trains=False)
-        self._forget_loads()
+        self._mixtures.forget_loads()
         return self._world.add_up(losses[0], counts[0]).asnumpy().tolist()
 
     def _completed(self, gradients: list[Tensor]) -> list[Tensor]:
@@ -172,11 +162,10 @@ class Passes:
         return losses, gradients
 
     def _objective(self, sums: Tensor | tuple[Tensor, ...], counts: list[float]) -> Tensor:
-        """What a micro-batch's gradients are taken of."""
         each = zip((sums,) if isinstance(sums, Tensor) else sums, counts, strict=True)
-        loss, *later = (summed / (count * self._world.layout.tp) for summed, count in each)
-        self._losses.append(ops.stop_gradient(ops.stack([loss, *later])))
-        return loss + sum(later) * (self._config.model.mtp_loss_scaling_factor / len(later)) if later else loss
+        losses = [summed / (count * self._world.layout.tp) for summed, count in each]
+        self._losses.append(ops.stop_gradient(ops.stack(losses)))
+        return objective(losses, self._config.model)
 
     def _weights(self, chunk: int) -> list[Tensor]:
         return [shard.parameter for shard in self._trained[chunk]]
@@ -189,14 +178,14 @@ class Passes:
     def _run_last(self, arguments: list[Any], counts: list[float], trains: bool) -> Tensor | None:
         """The last stage, forward and backward at once. Returns the gradient of its input."""
 
-        def objective(*inputs: Any) -> Tensor:
+        def forward(*inputs: Any) -> Tensor:
             return self._objective(self._stages[-1].decoder(*inputs), counts)
 
         if not trains:
-            objective(*arguments)
+            forward(*arguments)
             return None
         is_first = self._world.layout.pp == 1
-        gradients = ms.value_and_grad(objective, None if is_first else 0, self._weights(-1))(*arguments)[1]
+        gradients = ms.value_and_grad(forward, None if is_first else 0, self._weights(-1))(*arguments)[1]
         self._accumulate(-1, gradients if is_first else gradients[1])
         return None if is_first else gradients[0]
 

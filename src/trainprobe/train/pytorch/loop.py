@@ -17,6 +17,7 @@ from trainprobe.train.data.batches import Batch, counted_tokens, model_inputs
 from trainprobe.train.heap import keeping_freed_memory
 from trainprobe.train.layout import shape_between_stages
 from trainprobe.train.loop import run_steps
+from trainprobe.train.objective import Mixtures, objective
 from trainprobe.train.plan import Plan
 from trainprobe.train.progress import Step
 from trainprobe.train.pytorch.decoder import Decoder
@@ -30,7 +31,7 @@ from trainprobe.train.pytorch.shards import (
     weight_pieces,
 )
 from trainprobe.train.pytorch.world import World, joined
-from trainprobe.train.weights import bias_changes, is_trained
+from trainprobe.train.weights import is_trained
 
 
 def train(plan: Plan, batches: Iterator[Batch]) -> list[Step]:
@@ -47,15 +48,14 @@ def train(plan: Plan, batches: Iterator[Batch]) -> list[Step]:
 class _Learner:
     def __init__(self, plan: Plan, world: World) -> None:
         config = plan.config
-        self._world, self._model, self._max_norm = world, config.model, config.training.max_norm
+        self._world, self._max_norm = world, config.training.max_norm
         stages = build_stages(config, world)
         self._shards = find_shards(stages, config, world)
         trained = [shard for shard in self._shards if is_trained(shard.name)]
         self._optimizer = make_optimizer(trained, config)
         load_state(self._shards, self._optimizer, config.optimizer, plan.start)
         self._passes, self._gradients = Passes(stages, config, world), Gradients(trained, config, world)
-        mlps = {int(number): layer.mlp for stage in stages for number, layer in stage.model.layers.items()}
-        self._mixtures = {row: mlps[layer] for row, layer in enumerate(config.model.expert_layers) if layer in mlps}
+        self._mixtures = Mixtures(stages, config.model)
 
     def step(self, batch: Batch, rate: float) -> list[float]:
         world, passes, gradients, optimizer = self._world, self._passes, self._gradients, self._optimizer
@@ -63,7 +63,7 @@ class _Learner:
         # The mean is over the whole step's tokens, however they are spread over ranks and micro-batches.
         own_losses = passes.run(inputs, world.add_up_later(passes.counted_tokens(inputs)))
         pieces = gradients.completed()
-        own_balance = sum(mixture.balance.take_total() for mixture in self._mixtures.values())
+        own_balance = self._mixtures.take_balance()
         loss, squared, *others = world.add_up(
             own_losses[0], gradients.squared_norm(pieces), own_balance, *own_losses[1:]
         )
@@ -72,33 +72,24 @@ class _Learner:
             torch._foreach_mul_(pieces, (self._max_norm / (norm + 1e-6)).clamp(max=1))
         for group in optimizer.param_groups:
             group["lr"] = rate
-        if self._model.moe_router_enable_expert_bias and self._model.expert_layers:
+        if self._mixtures.have_biases:
             self._move_biases()
-        self._forget_loads()
+        self._mixtures.forget_loads()
         optimizer.step()
         optimizer.zero_grad()
         return torch.stack([loss, norm, *others]).tolist()
 
     def _move_biases(self) -> None:
-        """A recomputed layer counts every token twice, which does not change who is above the mean."""
-        model, device = self._model, self._world.device
-        loads = torch.zeros(len(model.expert_layers), model.num_experts, dtype=torch.long, device=device)
-        for row, mixture in self._mixtures.items():
-            loads[row] = mixture.load
-        changes = bias_changes(self._world.summed(loads), model.moe_router_bias_update_rate)
-        for row, mixture in self._mixtures.items():
-            mixture.gate.e_score_correction_bias += changes[row]
-
-    def _forget_loads(self) -> None:
-        for mixture in self._mixtures.values():
-            mixture.load = 0
+        loads = self._mixtures.loads(torch.zeros(self._mixtures.shape, dtype=torch.long, device=self._world.device))
+        for bias, change in self._mixtures.bias_changes(self._world.summed(loads)):
+            bias += change
 
     def evaluate(self, batch: Batch) -> list[float]:
         inputs = self._passes.inputs(batch)
         counts = self._passes.counted_tokens(inputs)
         with torch.no_grad():
             losses = self._passes.run(inputs, torch.ones(len(counts), device=self._world.device))
-        self._forget_loads()
+        self._mixtures.forget_loads()
         return self._world.add_up(losses[0], counts[0]).tolist()
 
     def weights(self) -> Pieces:
@@ -138,11 +129,10 @@ class Passes:
         return torch.stack(self._losses).sum(0) if self._gives_loss else torch.zeros(len(counts), device=counts.device)
 
     def _objective(self, sums: Tensor | tuple[Tensor, ...], counts: Tensor) -> Tensor:
-        """What a micro-batch's gradients are taken of."""
         sums = (sums,) if isinstance(sums, Tensor) else sums
-        loss, *later = (summed / count for summed, count in zip(sums, counts.where(counts > 0, 1), strict=True))
-        self._losses.append(torch.stack([loss, *later]).detach())
-        return loss + sum(later) * (self._config.model.mtp_loss_scaling_factor / len(later)) if later else loss
+        losses = [summed / count for summed, count in zip(sums, counts.where(counts > 0, 1), strict=True)]
+        self._losses.append(torch.stack(losses).detach())
+        return objective(losses, self._config.model)
 
     def _in_turn(self, tokens: Tensor, columns: dict[str, Tensor], counts: Tensor) -> None:
         decoder, size = self._stages[0], self._world.layout.local_batch
