@@ -29,6 +29,7 @@ _KEPT = {
     "operators": "profiles",
     "shapes": "profiles",
     "cluster": "profiles",
+    "schedule": "profiles",
     "service": "profiles",
     "memory": "memory",
     "health": "health",
@@ -36,7 +37,7 @@ _KEPT = {
     "configuration": "configuration",
     "failure": "failure",
 }
-_FRESH = {"live": "health", **dict.fromkeys(("tracks", "slices", "event", "totals", "search"), "timeline")}
+_FRESH = {"live": "health", **dict.fromkeys(("tracks", "slices", "event", "event_at", "totals", "search"), "timeline")}
 ANSWERS = _KEPT | _FRESH
 _WORTH_KEEPING_BYTES = 1 << 20
 _REMEMBERED = 4  # of each kind; a step of a million calls takes 0.5 GB
