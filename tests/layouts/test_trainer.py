@@ -1,12 +1,13 @@
 """The trainer's layouts, recorded, against one process and against each other."""
 
+import collections
 import functools
 import itertools
 
 import pytest
 
 import trainprobe
-from tests.runs import codes, place
+from tests.runs import calls, codes, place
 from tests.train.configs import parallel, tiny, write_corpus
 from tests.train.faults import FAULTS, planted
 from tests.train.ranks import on_ranks
@@ -160,6 +161,35 @@ def test_a_loss_that_overwrites_its_logits_is_compared(recorded, cluster):
     for other in (run, recorded(2, "deepseek", f"{large} tp=2"), recorded(2, "deepseek", f"{large} ep=2")):
         comparison = trainprobe.compare(recorded(1, "deepseek", large), other)
         assert (comparison.verdict, codes(comparison, "warning")) == ("match", []), comparison.findings
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize(
+    ("world", "model", "layout"),
+    [
+        (2, "deepseek", ""),
+        (2, "deepseek", "ep=2"),
+        (2, "moe", "cp=2"),
+        (4, "llama", "pp=2 reshard_after_forward_policy=always"),
+    ],
+)
+def test_a_sharded_layer_is_recomputed_once_and_matched(recorded, world, model, layout):
+    run = recorded(world, model, f"model.num_hidden_layers=2 recompute.mode=full {layout}")
+    for step in (0, 1):
+        rows = calls(run, step)
+        repeats = collections.Counter(row["forward"] for row in rows if row["phase"] == "recompute")
+        # A recomputation stops in the last call that saves a tensor, which is `down_proj` or a norm.
+        wanted = [
+            index
+            for index, row in enumerate(rows)
+            if (row["phase"], row["kind"]) == ("forward", "api")
+            and row["module"].startswith("model.layers.")
+            and row["op"].endswith(("linear", "stack", "div", "attention"))
+            and not row["module"].endswith("down_proj")
+        ]
+        assert len(wanted) > 10 and [index for index in wanted if repeats[index] != 1] == []
+    comparison = trainprobe.compare(recorded(1, model, "model.num_hidden_layers=2 training.local_batch_size=8"), run)
+    assert (comparison.verdict, codes(comparison, "warning")) == ("match", []), comparison.findings
 
 
 def test_a_figure_that_is_only_logged_is_no_batch(recorded):

@@ -173,6 +173,8 @@ class CallGraph(ForwardGraph):
             if memory is not None:
                 memory.name = weight[1]
             number = registry.add(tensor, memory, weight[0])
+            if self.backward_depth and weight[0] is Role.PARAMETER:
+                self.originals.gathered_again(number)
             if not tensor.requires_grad:  # the others are read when the optimizer takes them
                 registry.add_boundary(number, tensor)
             return number

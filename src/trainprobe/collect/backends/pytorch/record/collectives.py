@@ -124,6 +124,8 @@ class Collectives:
         for name, tensor in collective.outputs:
             row.outputs.append(self._read(tensor, index, Role.RESULT))
             row.output_names.append(name)
+            if call_graph.backward_depth and torch.is_grad_enabled():  # else it holds gradients
+                call_graph.originals.gathered_again(row.outputs[-1])
         call_graph.scopes[-1].recent.extend(row.outputs)
 
     def _read(self, tensor: torch.Tensor, call: int, role: Role) -> int:
