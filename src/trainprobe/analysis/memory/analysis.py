@@ -54,7 +54,9 @@ class MemoryReport(Result):
         write_tables(self.findings, self.tables, folder, "memory.xlsx", "bytes")
 
 
-class _Rank:
+class RankMemory:
+    """One rank's steps, and its leaks and failures."""
+
     def __init__(self, usage: Usage) -> None:
         self.usage, self.steps, leaks = usage, [], Leaks(usage.rank)
         for frame in usage.frames():
@@ -89,7 +91,12 @@ def _bytes(size: float) -> int:
     return int(size) if abs(size) < 2**62 else 0
 
 
-def _choose(ranks: list[_Rank], wanted: int | None) -> _Rank:
+def read_ranks(location: Location) -> list[RankMemory]:
+    return list(map(RankMemory, find_usages(location)))
+
+
+def choose_rank(ranks: list[RankMemory], wanted: int | None) -> RankMemory:
+    """Unless one is wanted: one that ran out of memory, or else the one with the highest peak."""
     if wanted is None:
         return max(ranks, key=lambda rank: (bool(rank.usage.failed_steps), rank.peak))
     if (found := next((rank for rank in ranks if rank.usage.rank == wanted), None)) is None:
@@ -108,8 +115,16 @@ def explain(
 
     With `against` or `against_step`, it also explains the difference from that run's or that step's peak.
     """
-    ranks = list(map(_Rank, find_usages(location)))
-    chosen = _choose(ranks, rank)
+    ranks = read_ranks(location)
+    others = read_ranks(against) if against is not None else ranks if against_step is not None else []
+    return explain_ranks(ranks, rank, step, others, against_step)
+
+
+def explain_ranks(
+    ranks: list[RankMemory], rank: int | None, step: int | None, others: list[RankMemory], against_step: int | None
+) -> MemoryReport:
+    """As `explain`, for what has been read already. With no `others`, there is nothing to compare with."""
+    chosen = choose_rank(ranks, rank)
     usage, timeline = chosen.usage, chosen.timeline(step)
     figures = {f"{name}_bytes": size for name, size in usage.figures.items()}
     peak = {"rank": usage.rank, **describe_peak(timeline), **figures}
@@ -128,9 +143,8 @@ def explain(
     ]
     advice.sort(key=lambda finding: -finding.evidence["bytes"])
     findings += [dataclasses.replace(finding, rank=usage.rank, step=timeline.facts.step) for finding in advice]
-    if against is not None or against_step is not None:
-        others = ranks if against is None else list(map(_Rank, find_usages(against)))
-        other = _choose(others, usage.rank if any(own.usage.rank == usage.rank for own in others) else None)
+    if others:
+        other = choose_rank(others, usage.rank if any(own.usage.rank == usage.rank for own in others) else None)
         baseline = other.timeline(against_step)
         report.against = {"rank": other.usage.rank, **describe_peak(baseline)}
         report.tables |= changes(report.tables, peak_tables(baseline))
@@ -142,7 +156,8 @@ def _once(findings: list[Finding]) -> list[Finding]:
     """Every rank runs the same script, and so has the same leak."""
     distinct: dict[tuple[Any, ...], Finding] = {}
     for finding in worst_first(findings):
-        first = distinct.setdefault((finding.code, finding.file, finding.line, finding.evidence.get("holder")), finding)
+        key = finding.code, finding.file, finding.line, finding.evidence.get("holder")
+        first = distinct.setdefault(key, dataclasses.replace(finding, evidence=dict(finding.evidence)))
         if finding.rank is not None:
             first.evidence.setdefault("ranks", []).append(finding.rank)
     return list(distinct.values())

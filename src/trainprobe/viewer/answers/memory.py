@@ -6,21 +6,26 @@ import collections
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from trainprobe.analysis.memory.analysis import MemoryReport, explain
+from trainprobe.analysis.memory.analysis import MemoryReport, RankMemory, choose_rank, explain_ranks, read_ranks
 from trainprobe.findings import Finding
 from trainprobe.store.run.memory import KINDS, Timeline, total_of
 from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
 
 _POINTS = 1500
-_MAX_HOLDERS, _MAX_ROWS = 20_000, 2000
+
+
+def _ranks(site: Site, side: str) -> list[RankMemory]:
+    path = site.path_of(Data.MEMORY, side)
+    return site.remember("memory ranks", path, lambda: read_ranks(path))
 
 
 def _report(site: Site, side: str, rank: int | None, step: int | None) -> MemoryReport:
-    path, bench = site.path_of(Data.MEMORY, side), site.path_of(Data.MEMORY, "bench")
-    against = None if path == bench else bench
-    return site.remember("memory", (path, rank, step), lambda: explain(path, rank, step, against))
+    ranks, bench = _ranks(site, side), _ranks(site, "bench")
+    others = [] if ranks is bench else bench
+    return site.remember("memory", (side, rank, step), lambda: explain_ranks(ranks, rank, step, others, None))
 
 
 def findings(site: Site) -> list[Finding]:
@@ -28,26 +33,37 @@ def findings(site: Site) -> list[Finding]:
 
 
 def memory(site: Site, side: str = "target", rank: int | None = None, step: int | None = None) -> dict[str, Any]:
+    """A finding, or the other run, may name a step that was not kept. The nearest one that was is shown for it."""
+    ranks = _ranks(site, side)
+    rank = rank if any(own.usage.rank == rank for own in ranks) else None
+    if (wanted := step) is not None:
+        step = min(choose_rank(ranks, rank).usage.kept_steps, key=lambda kept: abs(kept - wanted), default=None)
     report = _report(site, side, rank, step)
     steps = report.tables["steps"]
-    tables = {name: rows[:_MAX_ROWS] for name, rows in report.tables.items()}
-    tables |= {"steps": steps[:: -(-len(steps) // _POINTS) or 1], "ranks": report.tables["ranks"]}
+    shown = _extremes(*(np.array([row[name] for row in steps]) for name in ("peak_bytes", "allocated_bytes")))
+    tables = {name: report.tables.get(name, []) for name in ("ranks", "lines", "changed_lines")}
     return {
         "peak": report.peak,
         "against": report.against,
         "kept": report.kept_steps,
-        "tables": tables,
+        "tables": tables | {"steps": [steps[place] for place in shown]},
         "course": _course(report.timeline),
         "holders": _holders(report.timeline),
     }
 
 
-def _course(timeline: Timeline) -> dict[str, Any]:
-    """Of each stretch of events, the lowest and the highest are kept, so the peak is the true one."""
-    allocated, count = timeline.allocated, len(timeline.allocated)
+def _extremes(*curves: NDArray[Any]) -> list[int]:
+    """The points to draw: the ends, and the lowest and the highest of each stretch, so that no spike is lost."""
+    if not (count := len(curves[0])):
+        return []
     stretches = np.array_split(np.arange(count), min(count, _POINTS))
-    extremes = (int(own[pick(allocated[own])]) for own in stretches for pick in (np.argmin, np.argmax))
-    ticks = sorted({0, count - 1, timeline.peak_tick, *extremes})
+    picked = (int(own[pick(curve[own])]) for curve in curves for own in stretches for pick in (np.argmin, np.argmax))
+    return sorted({0, count - 1, *picked})
+
+
+def _course(timeline: Timeline) -> dict[str, Any]:
+    allocated, count = timeline.allocated, len(timeline.allocated)
+    ticks = sorted({timeline.peak_tick, *_extremes(allocated)})
     spans = collections.defaultdict(list)
     for block in timeline.blocks:
         spans[block.kind].append((block.born, block.died, block.bytes))
@@ -70,7 +86,6 @@ def _holders(timeline: Timeline) -> list[dict[str, Any]]:
     sizes: collections.Counter[tuple[str, str | None, str, str]] = collections.Counter()
     for block in timeline.live_at(timeline.peak_tick):
         sizes[block.kind, block.module, block.op, block.file and f"{block.file}:{block.line}"] += block.bytes
-    largest = collections.Counter(dict(sizes.most_common(_MAX_HOLDERS)))
-    largest["unknown", None, "", ""] += max(0, timeline.peak - largest.total())
+    sizes["unknown", None, "", ""] += max(0, timeline.peak - sizes.total())
     names = ("kind", "module", "op", "site", "bytes")
-    return [dict(zip(names, (*key, size), strict=True)) for key, size in largest.items() if size]
+    return [dict(zip(names, (*key, size), strict=True)) for key, size in sizes.items() if size]
