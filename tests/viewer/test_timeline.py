@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trainprobe
+from tests.profiling.simulated import Rank, healthy
 from tests.viewer.browser import address, button, click, painted, press, rows, search, settled, tip
 from trainprobe.analysis.profile.exports.lanes import lay_out
 from trainprobe.analysis.profile.trace.events import EventList, Kind
@@ -65,7 +67,7 @@ def test_ranks_streams_arrows_and_a_dragged_range(view):
     between = 128, 10  # the thread and the streams, where only an arrow passes
     assert not painted(canvas, "text", *between)
     assert "launched by" in details(search(page, "nccl")).inner_text() and painted(canvas, "text", *between)
-    assert "launches" in details(click(details(page).get_by_role("button"))).inner_text()
+    assert "launches" in details(button(page, "cuLaunchKernelEx")).inner_text()
     assert details(page).locator("h2").inner_text() == "cuLaunchKernelEx"
     button(button(page, "Rank 1"), "Show everything")
     box = canvas.bounding_box()
@@ -75,6 +77,88 @@ def test_ranks_streams_arrows_and_a_dragged_range(view):
     page.mouse.up()
     gemm = next(row for row in rows(details(settled(page))) if row["name"] == "sm90_gemm")
     assert (gemm["on"], gemm["calls"]) == ("device", "80")
+
+
+def write_thread(folder, calls):
+    """Each call is a category, a name, a start and a duration in milliseconds."""
+    fixed = {"ph": "X", "pid": 1, "tid": 1}
+    events = [fixed | {"cat": cat, "name": name, "ts": at * 1000, "dur": time * 1000} for cat, name, at, time in calls]
+    (folder / "trace.json").write_text(json.dumps({"traceEvents": events}))
+    return folder
+
+
+def test_self_times_where_a_range_begins_and_ends_inside_python_calls(view, tmp_path):
+    calls = [
+        ("python_function", "train.py(1): train", 0, 100),
+        ("python_function", "profiler.py(1): __enter__", 8, 4),
+        ("user_annotation", "my range", 10, 80),
+        ("cpu_op", "aten::mm", 20, 60),
+        ("python_function", "profiler.py(2): __exit__", 87, 6),
+    ]
+    panel = details(press(view(write_thread(tmp_path, calls), at="#/timeline"), "r"))
+    own = {row["name"].split()[-1]: row["self time"] for row in rows(panel)}
+    assert own == {"aten::mm": "60 ms", "range": "17 ms", "train": "15 ms", "__exit__": "6 ms", "__enter__": "2 ms"}
+    assert panel.locator(".sum").inner_text() == "5 names · host: 5 calls, 100 ms of self time"
+
+
+def test_totals_hold_every_name_with_a_filter_and_a_sum(view, tmp_path):
+    page = view(write_thread(tmp_path, [("cpu_op", f"aten::op{n:03}", n, 1) for n in range(845)]), at="#/timeline")
+    assert details(press(page, "r")).locator(".sum").inner_text() == "845 names · host: 845 calls, 845 ms of self time"
+    page.get_by_label("Filter").fill("op84")
+    assert [row["name"] for row in rows(details(page))] == [f"aten::op{n}" for n in range(840, 845)]
+    assert details(page).locator(".sum").inner_text() == "5 names · host: 5 calls, 5 ms of self time"
+
+
+def test_totals_follow_the_open_ranks_and_the_address_keeps_them(view):
+    def calls():
+        return next(row["calls"] for row in rows(details(page)) if row["name"] == "sm90_gemm")
+
+    page = press(view("gpu", at="#/timeline"), "r")
+    assert calls() == "320"
+    text = details(button(page, "Rank 0")).inner_text()
+    page.reload()
+    assert (details(settled(page)).inner_text(), calls()) == (text, "160")
+    assert search(page, "no such thing").locator("output").inner_text() == "no match in the open ranks"
+
+
+def fact(page, name):
+    return details(page).locator(f"dt:text-is('{name}') + dd").inner_text()
+
+
+@pytest.mark.parametrize(
+    ("write", "launch"),
+    [
+        (Rank.write_kineto, "cudaLaunchKernel"),
+        (Rank.write_ascend, "Node@launch"),
+        (Rank.write_ascend_database, "launch"),
+    ],
+)
+def test_a_kernel_names_its_operator_and_the_operator_its_kernels(view, tmp_path, write, launch):
+    job = Rank()
+    for _ in job.steps(2):
+        with job.inside("aten::linear", "op"):
+            job.op("aten::addmm", 300, kernel="gemm")
+            job.op("aten::add", 100)
+    write(job, tmp_path)
+    page = search(view(tmp_path, at="#/timeline"), "gemm")
+    assert (fact(page, "launched by"), fact(page, "through").split()[::2]) == ("aten::linear", ["aten::addmm", launch])
+    assert fact(button(page, "aten::linear"), "launches").startswith("2 kernels that take 400 µs")
+    own = {row["name"]: row["self time"] for row in rows(details(press(button(page, "Show everything"), "r")))}
+    assert (own["aten::addmm"], own[launch]) == ("16 µs", "16 µs")
+
+
+def test_the_longest_kernel_is_found_from_the_operators_and_from_a_range(view, tmp_path):
+    healthy(0, 2).write_kineto(tmp_path)
+    job = healthy(1, 2)
+    next(event for event in job.events if event.name == "sm90_gemm" and event.step == 5).duration = 1234
+    job.write_kineto(tmp_path)
+    page = button(view(tmp_path, at="#/operators?by=kernels"), "longest call")
+    assert rows(page)[0]["longest call"] == "1.23 ms"
+    found = details(click(page.locator("td a").first)).inner_text()
+    assert "rank 1" in found and [fact(page, name) for name in ("duration", "step")] == ["1.23 ms", "5"]
+    assert details(button(press(button(page, "Show everything"), "r"), "1.23 ms")).inner_text() == found
+    click(press(page, "3").get_by_role("link", name="1.23 ms"))
+    assert (details(page).locator("h2").inner_text(), fact(page, "step")) == ("aten::linear", "5")
 
 
 def test_the_server_sends_only_what_the_zoom_needs(samples):
@@ -98,7 +182,8 @@ def lanes_of(spans):
     for number, (is_kernel, start, duration) in enumerate(spans):
         found.add(Kind.KERNEL if is_kernel else Kind.OPERATOR, f"n{number % 3}", ("", str(is_kernel)), start, duration)
     events = found.finish()
-    events.launch, events.module, events.phase = (np.full(len(spans), value, np.int32) for value in (-1, 0, 0))
+    events.launch = events.unit = np.full(len(spans), -1, np.int32)
+    events.module = events.phase = np.zeros(len(spans), np.int32)
     return lay_out(events)
 
 
@@ -116,16 +201,22 @@ def test_slices_hold_each_event_of_the_window_once_and_a_wide_one_alone(spans, s
     assert sorted(drawn) == sorted(span for span in spans if span[1] < edges[-1] and span[1] + span[2] > start)
 
 
-@given(SPANS, st.integers(0, 300), st.integers(1, 200))
-def test_totals_are_those_of_the_clipped_events(spans, start, length):
-    expected = collections.defaultdict(lambda: np.zeros(2, int))
+@given(SPANS, st.integers(0, 300), st.integers(1, 200), st.booleans())
+def test_totals_are_those_of_the_clipped_events(spans, start, length, is_device):
+    expected = collections.defaultdict(lambda: (0, 0, 0))
     for number, (is_kernel, begins, duration) in enumerate(spans):
-        if (time := min(begins + duration, start + length) - max(begins, start)) > 0:
-            expected[f"n{number % 3}", is_kernel] += 1, time
-    totals = lanes_of(spans).totals(start, start + length)
-    assert {key: own[:2] for key, own in totals.items()} == {key: tuple(own) for key, own in expected.items()}
+        if is_kernel == is_device and (time := min(begins + duration, start + length) - max(begins, start)) > 0:
+            calls, total, longest = expected[f"n{number % 3}"]
+            expected[f"n{number % 3}"] = calls + 1, total + time, max(longest, duration)
+    lanes = lanes_of(spans)
+    totals = lanes.totals(start, start + length, is_device=is_device)
+    assert {name: (own.calls, own.time, lanes.duration[own.longest]) for name, own in totals.items()} == expected
 
 
-def test_a_calls_own_time_leaves_out_those_inside():
-    totals = lanes_of([(False, 0, 100), (False, 10, 50), (False, 20, 10)]).totals(15, 80)
-    assert [totals[f"n{number}", False][1:] for number in range(3)] == [(65, 20), (45, 35), (10, 10)]
+@given(st.dictionaries(st.integers(0, 300), st.integers(1, 120), min_size=1), st.integers(0, 300), st.integers(1, 200))
+def test_each_moment_is_the_own_time_of_the_call_that_began_last(durations, start, length):
+    names = {begins: f"n{number % 3}" for number, begins in enumerate(durations)}
+    open_at = ([own for own in durations if own <= now < own + durations[own]] for now in range(start, start + length))
+    totals = lanes_of([(False, *call) for call in durations.items()]).totals(start, start + length, is_device=False)
+    expected = collections.Counter(names[max(calls)] for calls in open_at if calls)
+    assert {name: total.own for name, total in totals.items() if total.own} == expected

@@ -13,6 +13,7 @@ from trainprobe.analysis.profile import cache
 from trainprobe.analysis.profile.readers.discovery import NotATrace, Source, find_sources
 from trainprobe.analysis.profile.summary import (
     IDLE_CAUSES,
+    Call,
     ExpertWork,
     Flops,
     Launches,
@@ -23,6 +24,7 @@ from trainprobe.analysis.profile.summary import (
     Traffic,
     Uncounted,
     Work,
+    keep_longest,
 )
 from trainprobe.analysis.profile.trace.facts import CoreUse, Facts, Link, StepRange, Total, Transit
 from trainprobe.common.pools import OpenPool
@@ -74,6 +76,7 @@ class Job:
     notices: list[Finding] = dataclasses.field(default_factory=list)
     sources: list[tuple[int, Source]] = dataclasses.field(default_factory=list)
     step_ranges: list[list[StepRange]] = dataclasses.field(default_factory=list)  # of each source
+    longest: dict[tuple[str, str], tuple[Call, str]] = dataclasses.field(default_factory=dict)  # with its source's path
 
     @property
     def steps(self) -> list[Step]:
@@ -118,6 +121,9 @@ class Job:
         self.uncounted += summary.uncounted
         rank.launches += filter(None, [summary.launches])
         rank.heaviest += map(copy.copy, sorted(summary.work, key=lambda work: -work.time)[:_HEAVIEST])
+        for sort, calls in summary.longest.items():
+            for name, call in calls.items():
+                keep_longest(self.longest, (sort, name), call, source.path)
         self._add_totals(summary)
 
     def _add_totals(self, summary: Summary) -> None:

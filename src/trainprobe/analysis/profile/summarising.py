@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,16 +17,29 @@ from trainprobe.analysis.profile.costs import Costs
 from trainprobe.analysis.profile.flops.counting import Counts
 from trainprobe.analysis.profile.pipeline.passes import find_passes
 from trainprobe.analysis.profile.readers.discovery import Source
-from trainprobe.analysis.profile.summary import ExpertWork, Flops, Launches, Opportunity, Step, Summary, Traffic, Work
+from trainprobe.analysis.profile.summary import (
+    Call,
+    ExpertWork,
+    Flops,
+    Launches,
+    Opportunity,
+    Step,
+    Summary,
+    Traffic,
+    Work,
+    keep_longest,
+)
 from trainprobe.analysis.profile.timeline import Timeline
 from trainprobe.analysis.profile.trace import names
 from trainprobe.analysis.profile.trace.events import PHASES, Events, Kind
 from trainprobe.analysis.profile.trace.facts import Facts, Total
-from trainprobe.analysis.profile.trace.intervals import Array, lookup
+from trainprobe.analysis.profile.trace.intervals import Array, largest_of_each, lookup
 from trainprobe.common.module_paths import owner_of
 from trainprobe.common.spans import Spans, covers
 from trainprobe.common.units import milliseconds
 from trainprobe.store.run import profile
+
+Key = TypeVar("Key")
 
 
 def summarise(events: Events, wanted: Spans | None) -> Summary:
@@ -40,6 +54,7 @@ def summarise(events: Events, wanted: Spans | None) -> Summary:
         summary.flops, summary.uncounted = counts.by_step(), counts.uncounted()
         summary.passes, summary.expert_work = find_passes(costs), _expert_work(costs, counts)
         _add_kernels(summary, costs)
+        summary.longest["operator"] = _longest(events, costs.rows, costs.time, costs.operator_name)
         summary.launches = _launches(timeline)
         summary.opportunities = find_opportunities(costs)
     facts.routing = [load for load in facts.routing if load.step in summary.flops]
@@ -78,6 +93,16 @@ def _sums_by(group: Array, rows: Array, *amounts: Array) -> Iterator[tuple[int, 
     """For each group of `rows`: one of them, their number, and their sum of each amount."""
     sums = (np.bincount(group, each).astype(np.int64).tolist() for each in (None, *amounts))
     return zip(rows[np.unique(group, return_index=True)[1]].tolist(), *sums, strict=True)
+
+
+def _longest(events: Events, rows: Array, times: Array, name_of: Callable[[int], Key]) -> dict[Key, Call]:
+    """The longest call under each name, which may depend on the event's name and detail."""
+    places = largest_of_each(_groups((events.name[rows], events.detail[rows])), times)
+    places = places[np.argsort(times[places], kind="stable")]
+    return {
+        name_of(row): Call(round(time), int(events.start[row]), int(events.duration[row]))
+        for row, time in zip(rows[places].tolist(), times[places].tolist(), strict=True)
+    }
 
 
 def _work(costs: Costs, counts: Counts) -> list[Work]:
@@ -131,12 +156,16 @@ def _expert_work(costs: Costs, counts: Counts) -> list[ExpertWork]:
 
 def _add_kernels(summary: Summary, costs: Costs) -> None:
     events, rows = costs.events, costs.timeline.chosen(costs.timeline.work)
-    keys = events.name[rows], events.detail[rows] * (events.facts.device == "npu")
+    is_ascend = events.facts.device == "npu"  # where each instance has a name of its own
+
+    def name_of(row: int) -> str:
+        sort = events.details[events.detail[row]].op if is_ascend else ""
+        return names.operator_name(sort or events.strings[events.name[row]])
+
+    summary.longest["kernel"] = _longest(events, rows, events.duration[rows], name_of)
+    keys = events.name[rows], events.detail[rows] * is_ascend
     for row, calls, time in _sums_by(_groups(keys), rows, events.duration[rows]):
-        kind, name = events.kind[row], events.strings[events.name[row]]
-        if events.facts.device == "npu":  # where each instance has a name of its own
-            name = events.details[events.detail[row]].op or name
-        name = names.operator_name(name)
+        kind, name = events.kind[row], name_of(row)
         summary.kernels.setdefault(name, Total()).add(Total(calls, time))
         if kind != Kind.COLLECTIVE:
             family = "copy" if kind == Kind.COPY else names.family(name)
@@ -189,9 +218,18 @@ def find_opportunities(costs: Costs) -> list[Opportunity]:
     return [found for found in opportunities if any(found.savings.values()) or found.ceiling == "info"]
 
 
+def _shaped_name(costs: Costs, row: int) -> tuple[str, str, str]:
+    detail = costs.events.details[costs.events.detail[row]]
+    return costs.operator_name(row), detail.shapes, detail.dtypes
+
+
 def shape_rows(sources: Iterable[Source]) -> list[dict[str, Any]]:
-    """A step's means. Where the operators have no shapes, as in Ascend's kernel tables, the kernels' are used."""
+    """A step's means, and the `longest` call with its source's path.
+
+    Where the operators have no shapes, as in Ascend's kernel tables, the kernels' are used.
+    """
     totals: dict[tuple[str, str, str], Total] = collections.defaultdict(Total)
+    longest: dict[tuple[str, str, str], tuple[Call, str]] = {}
     steps = 0
     for source in sources:
         events = cache.load_events(source)
@@ -200,16 +238,18 @@ def shape_rows(sources: Iterable[Source]) -> list[dict[str, Any]]:
         steps += len(events.facts.steps)
         costs = Costs(Timeline(events, events.facts.steps))
         has_shapes = np.array([bool(detail.shapes) for detail in events.details])
-        rows, times = costs.rows, costs.time
+        rows, times, name_of = costs.rows, costs.time, functools.partial(_shaped_name, costs)
         if not has_shapes[events.detail[rows]].any():
             rows = costs.timeline.chosen(costs.timeline.work)
             times = events.duration[rows]
         for row, calls, time in _sums_by(_groups((events.name[rows], events.detail[rows])), rows, times):
-            if (detail := events.details[events.detail[row]]).shapes:
-                totals[costs.operator_name(row), detail.shapes, detail.dtypes].add(Total(calls, time))
+            if has_shapes[events.detail[row]]:
+                totals[name_of(row)].add(Total(calls, time))
+        for key, call in _longest(events, rows, times, name_of).items():
+            keep_longest(longest, key, call, source.path)
     return [
         dict(zip(("operator", "shapes", "dtypes"), key, strict=True))
         | {"calls": round(total.calls / steps, 2), "time_ms": milliseconds(total.time / steps)}
-        | {"mean_us": round(total.time / total.calls / 1e3, 3)}
+        | {"mean_us": round(total.time / total.calls / 1e3, 3), "longest": longest[key]}
         for key, total in sorted(totals.items(), key=lambda item: -item[1].time)
     ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -107,6 +107,18 @@ class Work(Struct):
     flops: Flops | None = None
 
 
+class Call(Struct):
+    time: int  # on the device. The other two are of its own event, which for an operator is on the host
+    start: int
+    duration: int
+
+
+def keep_longest(known: dict[Any, tuple[Call, str]], key: Hashable, call: Call, path: str) -> None:
+    """`known` has the longest call so far under each key, with the path of its source."""
+    if key not in known or call.time > known[key][0].time:
+        known[key] = call, path
+
+
 class Traffic(Struct):
     op: str
     group: str
@@ -158,3 +170,4 @@ class Summary(Struct):
     uncounted: list[Uncounted] = []
     passes: list[Pass] = []
     expert_work: list[ExpertWork] = []
+    longest: dict[str, dict[str, Call]] = {}  # of each operator and each kernel, under these two words

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any
@@ -21,7 +22,7 @@ from trainprobe.viewer.site import Site, one_of
 Moment = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]
 MAX_COLUMNS = 100_000
 _OPEN_SOURCES = 32
-_MAX_LANES, _MAX_ARROWS, _MAX_TOTALS = 2000, 150, 500
+_MAX_ARROWS, _NAMED_KERNELS = 150, 3
 
 
 def _sources(site: Site, side: str) -> list[Source]:
@@ -30,10 +31,10 @@ def _sources(site: Site, side: str) -> list[Source]:
 
 
 def timeline(site: Site, side: str = "target") -> dict[str, Any]:
-    from trainprobe.viewer.answers.profiles import analysis
+    from trainprobe.viewer.answers.profiles import analysis, origin_of
 
     job, numbers = analysis(site, side).job, {source.path: n for n, source in enumerate(_sources(site, side))}
-    origin = min((step.start for steps in job.step_ranges for step in steps), default=0)
+    origin = origin_of(job)
     groups = [
         {"source": numbers[source.path], "rank": rank}
         | {"steps": [[step.step, step.start - origin, step.end - origin] for step in steps]}
@@ -52,7 +53,7 @@ def _open(site: Site, side: str, source: int) -> tuple[Lanes, int]:
 
 
 def _numbers(text: str) -> list[int]:
-    if not re.fullmatch(r"\d{1,9}(\D\d{1,9})*", text, re.ASCII) or len(text) > 20 * _MAX_LANES:
+    if not re.fullmatch(r"\d{1,9}(\D\d{1,9})*", text, re.ASCII):
         raise TrainprobeError("this URL is not valid; go back to the findings")
     return list(map(int, re.split(r"\D", text)))
 
@@ -71,7 +72,7 @@ def tracks(site: Site, source: int, side: str = "target") -> dict[str, Any]:
 
 def slices(site: Site, lanes: str, start: Moment, end: Moment, columns: int, side: str = "target") -> dict[str, Any]:
     """`lanes` lists a source, a track and a depth for each. A lane gets at most two slices for each of the columns."""
-    numbers = _numbers(lanes)[: 3 * _MAX_LANES]
+    numbers = _numbers(lanes)
     offsets = np.linspace(start, max(end, start + 1), min(max(columns, 1), MAX_COLUMNS) + 1).astype(np.int64)
     drawn, arrows = {}, []
     names: dict[int, dict[int, str]] = {}
@@ -91,18 +92,18 @@ def slices(site: Site, lanes: str, start: Moment, end: Moment, columns: int, sid
         names.setdefault(source, {}).update({name: found.legend.strings[name] for name in set(labels.tolist())})
         if own.is_device:
             alone = rows[counts == 1]
-            arrows += _arrows(found, origin, source, alone[found.columns["link"][alone] >= 0][: _MAX_ARROWS + 1])
+            arrows += _arrows(found, origin, source, alone[found.columns["caller"][alone] >= 0][: _MAX_ARROWS + 1])
     return {"lanes": drawn, "names": names, "arrows": arrows if len(arrows) <= _MAX_ARROWS else []}
 
 
 def _arrows(lanes: Lanes, origin: int, source: int, rows: Array) -> list[Any]:
-    """For each of the rows: the lane and the time of its link, then its own."""
+    """For each of these kernels: the lane and the time of its caller, then its own."""
 
     def ends(own: Array) -> Iterable[tuple[str, int]]:
         names = (f"{source}.{track}.{depth}" for track, depth in lanes.places(own).T.tolist())
         return zip(names, (lanes.start[own] - origin).tolist(), strict=True)
 
-    return list(zip(ends(lanes.columns["link"][rows]), ends(rows), strict=True))
+    return list(zip(ends(lanes.columns["caller"][rows]), ends(rows), strict=True))
 
 
 def event(site: Site, source: int, row: int, side: str = "target") -> dict[str, Any]:
@@ -111,7 +112,12 @@ def event(site: Site, source: int, row: int, side: str = "target") -> dict[str, 
     cells = {name: int(column[row]) for name, column in lanes.columns.items()}
     strings, detail, rows = lanes.legend.strings, lanes.legend.details[cells["detail"]], np.array([row])
     track, depth = lanes.places(rows)[:, 0].tolist()
-    link = cells["link"]
+    kernels = lanes.launched(row)
+    kernels = kernels[np.argsort(-lanes.duration[kernels], kind="stable")]
+
+    def named(own: Iterable[int]) -> list[dict[str, Any]]:
+        return [{"row": other, "name": strings[lanes.name[other]]} for other in own]
+
     return {
         **{name: strings[cells[name]] for name in ("name", "module", "site")},
         **{name: getattr(detail, name) for name in ("shapes", "dtypes", "formats", "core", "group", "size")},
@@ -124,21 +130,36 @@ def event(site: Site, source: int, row: int, side: str = "target") -> dict[str, 
         "step": None if cells["step"] < 0 else cells["step"],
         "start": cells["start"] - origin,
         "duration": cells["duration"],
-        "link": None if link < 0 else {"row": link, "name": strings[lanes.name[link]]},
-        "arrow": None if link < 0 else _arrows(lanes, origin, source, rows)[0],
+        "callers": named(lanes.callers(row)),
+        "kernels": {"count": len(kernels), "time": int(lanes.duration[kernels].sum())}
+        | {"longest": named(kernels[:_NAMED_KERNELS].tolist())},
+        "arrows": _arrows(lanes, origin, source, rows if cells["caller"] >= 0 else kernels[:_NAMED_KERNELS]),
     }
 
 
+def event_at(site: Site, source: int, start: Moment, duration: Moment, side: str = "target") -> dict[str, Any]:
+    lanes, origin = _open(site, side, source)
+    if (row := lanes.find(start + origin, duration)) is None:
+        raise TrainprobeError("there is no such event; choose another")
+    return event(site, source, row, side)
+
+
 def totals(site: Site, sources: str, start: Moment, end: Moment, side: str = "target") -> list[dict[str, Any]]:
-    sums: dict[tuple[str, bool], Array] = collections.defaultdict(lambda: np.zeros(3, np.int64))
-    for lanes, origin in (_open(site, side, source) for source in _numbers(sources)):
-        for key, amounts in lanes.totals(start + origin, max(end, start) + origin).items():
-            sums[key] += amounts
-    return [
-        {"name": name, "on": "device" if is_device else "host"}
-        | dict(zip(("calls", "time_ns", "self_ns"), amounts.tolist(), strict=True))
-        for (name, is_device), amounts in sorted(sums.items(), key=lambda item: -item[1][2])[:_MAX_TOTALS]
-    ]
+    """Every name in the window. `longest` is the source and the row of its longest call."""
+    rows: dict[tuple[str, str], dict[str, Any]] = collections.defaultdict(
+        lambda: dict.fromkeys(("calls", "time_ns", "self_ns", "longest_ns"), 0)
+    )
+    for source, on in itertools.product(_numbers(sources), ("host", "device")):
+        lanes, origin = _open(site, side, source)
+        for name, part in lanes.totals(start + origin, max(end, start) + origin, is_device=on == "device").items():
+            row = rows[name, on]
+            row["calls"] += part.calls
+            row["time_ns"] += part.time
+            row["self_ns"] += part.own
+            if (duration := int(lanes.duration[part.longest])) >= row["longest_ns"]:
+                row |= {"longest_ns": duration, "longest": [source, part.longest]}
+    by_time = sorted(rows.items(), key=lambda item: -item[1]["self_ns"])
+    return [{"name": name, "on": on} | row for (name, on), row in by_time]
 
 
 def search(site: Site, sources: str, text: str, after: Moment, skip: int, side: str = "target") -> dict[str, Any]:

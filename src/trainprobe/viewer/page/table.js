@@ -11,22 +11,25 @@ function compare(a, b) {
   return typeof a === "number" ? a - b : `${a}`.localeCompare(`${b}`, "en", { numeric: true });
 }
 
-/** `bar` names the column that gets a bar. `cells` draws a column its own way. */
-export function table(rows, { names = Object.keys(rows[0] ?? {}), titles = {}, cells = {}, bar, key, filter, page = PAGE, classOf } = {}) {
+/**
+ * `bar` names the column that gets a bar. `cells` draws a column its own way, and `links` makes its cells lead somewhere.
+ * `summary` says something about the rows that pass the filter.
+ */
+export function table(rows, { names = Object.keys(rows[0] ?? {}), titles = {}, cells = {}, links = {}, bar, key, filter, page = PAGE, classOf, summary } = {}) {
   const params = key ? current().params : {};
   let [sort, shown] = [params[`${key}.sort`] ?? "", page];
   names = names.filter((name) => cells[name] || rows.some((row) => row[name] != null && row[name] !== ""));
   const isNumber = Object.fromEntries(names.map((name) => [name, !cells[name] && rows.some((row) => typeof row[name] === "number")]));
   const most = largest(rows.map((row) => Math.abs(row[bar]))) || 1;
   const isSigned = bar?.startsWith("change");
-  const [head, body, foot] = [h("tr"), h("tbody"), h("div.more")];
+  const [head, body, foot, sum] = [h("tr"), h("tbody"), h("div.more"), h("span.sum")];
   const search = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter", value: filter ?? params[`${key}.filter`], oninput: () => change() });
 
   function cell(row, name) {
     const value = row[name];
     if (!isNumber[name]) return h("td", { title: !cells[name] && value }, cells[name]?.(row) ?? value);
     const text = value == null ? "–" : (name.startsWith("change") && value > 0 ? "+" : "") + column(name).format(value);
-    if (name !== bar) return h("td.number", text);
+    if (name !== bar) return h("td.number", (value != null && links[name]?.(row, text)) || text);
     const meter = h(`i.${isSigned ? (value > 0 ? "worse" : "better") : ""}`, { style: { width: percent(Math.abs(value) / most) } });
     return h("td.number.barred", h("div", h("span", text), h("span.meter", meter)));
   }
@@ -49,8 +52,9 @@ export function table(rows, { names = Object.keys(rows[0] ?? {}), titles = {}, c
 
   function draw() {
     const [wanted, by] = [search.value.toLowerCase(), sort.replace(/^-/, "")];
-    const kept = rows.filter((row) => !wanted || Object.values(row).some((value) => `${value ?? ""}`.toLowerCase().includes(wanted)));
+    const kept = rows.filter((row) => !wanted || Object.values(row).some((value) => !Array.isArray(value) && `${value ?? ""}`.toLowerCase().includes(wanted)));
     if (by) kept.sort((a, b) => compare(a[by], b[by]) * (by === sort ? 1 : -1));
+    fill(sum, summary?.(kept));
     fill(head, names.map(heading));
     fill(body, kept.slice(0, shown).map((row) => h(`tr.${classOf?.(row) ?? ""}`, names.map((name) => cell(row, name)))));
     const onclick = () => draw((shown += 5 * PAGE));
@@ -58,7 +62,7 @@ export function table(rows, { names = Object.keys(rows[0] ?? {}), titles = {}, c
   }
 
   draw();
-  return h("div.table", key && (rows.length > 12 || search.value) && search, h("div.scroll", h("table", h("thead", head), body)), foot);
+  return h("div.table", key && (summary || rows.length > 12 || search.value) && search, summary && sum, h("div.scroll", h("table", h("thead", head), body)), foot);
 }
 
 /** Parts of a whole, side by side: triples of a name, an amount and a colour. */

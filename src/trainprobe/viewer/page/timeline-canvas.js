@@ -1,16 +1,16 @@
 // The timeline's lanes and window, and the pointer's part in moving them.
 
-import { ask, busy, isReport } from "./api.js";
+import { ask, busy, isAvailable, isReport } from "./api.js";
 import { surface } from "./canvas.js";
 import { clamp, fill, h, hideTip, px, showTip } from "./dom.js";
 import { count, duration } from "./format.js";
-import { GROUP, LANE, RULER, draw, plainName, sliceAt } from "./timeline-picture.js";
+import { GROUP, LANE, RULER, draw, plainName, sliceAt, sliceOf } from "./timeline-picture.js";
 
 const NARROWEST = 200; // nanoseconds
 const USUAL_DEPTH = 24;
 const hostFirst = ([, a], [, b]) => a.is_device - b.is_device || a.title.localeCompare(b.title, "en", { numeric: true });
 
-/** `listener` is told when the window has moved, a slice or a range is chosen, or something has failed. */
+/** `listener` is told when the window has moved, a rank is opened or closed, a slice or a range is chosen, or something has failed. */
 export class Timeline {
   slices = { lanes: {}, names: {}, arrows: [] };
   tops = new Map();
@@ -27,8 +27,30 @@ export class Timeline {
     new ResizeObserver(() => this.element.isConnected && this.isLoaded && this.moved()).observe(this.element);
   }
 
+  get opened() {
+    return this.groups.filter((group) => group.isOpen);
+  }
+
   get sources() {
-    return this.groups.filter((group) => group.isOpen).map((group) => group.source).join();
+    return this.opened.map((group) => group.source).join();
+  }
+
+  canOpen(group) {
+    return isAvailable("tracks", { side: this.side, source: group.source });
+  }
+
+  async toggle(group) {
+    if (group.isOpen) group.isOpen = false;
+    else await this.open(group);
+    await this.listener.toggled();
+  }
+
+  /** Among the slices at hand. */
+  sliceWith(source, start, duration) {
+    for (const [key, lane] of Object.entries(this.slices.lanes)) {
+      const n = key.startsWith(`${source}.`) ? lane.start.findIndex((own, n) => own === start && lane.duration[n] === duration) : -1;
+      if (n >= 0) return sliceOf(this.slices, key, n);
+    }
   }
 
   async open(group) {
@@ -55,12 +77,14 @@ export class Timeline {
     for (const group of this.groups) {
       const isOnly = this.groups.every((other) => other === group || other.rank !== group.rank);
       const title = `Rank ${group.rank}${isOnly ? "" : `, from step ${group.steps[0][0]}`}`;
-      labels.push(label("group", group.source, title, Boolean(group.isOpen), () => (group.isOpen ? (group.isOpen = false) : this.open(group))));
+      if (this.canOpen(group)) labels.push(label("group", group.source, title, Boolean(group.isOpen), () => this.toggle(group)));
+      else labels.push(label("group", group.source, `${title}: left out`));
       group.top = top;
       top += GROUP;
       for (const [number, track] of group.isOpen ? [...group.tracks.entries()].sort(hostFirst) : []) {
         const isWhole = track.shown === track.depth;
         labels.push(label("track", `${group.source}.${number}`, track.title, track.depth > 1 ? isWhole : null, () => (track.shown = isWhole ? 1 : track.depth)));
+        if (!isWhole && track.shown > 1) labels.push(h("small", { style: px({ top: RULER + top + LANE }) }, `${track.shown} of ${track.depth} levels`));
         for (let depth = 0; depth < track.shown; depth++) this.tops.set(`${group.source}.${number}.${depth}`, top + depth * LANE);
         top += track.shown * LANE + (track.is_device ? 6 : 14);
       }
@@ -106,14 +130,17 @@ export class Timeline {
     this.look(this.start + by, this.end + by);
   }
 
-  /** Opens its track, and scrolls to it. */
+  /** Opens its track. */
   async reveal(event) {
     const [source, number, depth] = event.lane.split(".").map(Number);
     const group = this.groups.find((own) => own.source === source);
     await this.open(group);
     group.tracks[number].shown = Math.max(group.tracks[number].shown, depth + 1);
     this.arrange();
-    const top = this.tops.get(event.lane);
+  }
+
+  scrollToEvent() {
+    const top = this.tops.get(this.event?.lane);
     if (top < this.scrolled || top > this.scrolled + this.element.clientHeight - RULER - LANE) this.element.scrollTop = top - this.element.clientHeight / 2;
   }
 

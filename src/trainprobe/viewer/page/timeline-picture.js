@@ -65,7 +65,7 @@ export function draw(pen, width, height, state) {
   Object.assign(pen, { strokeStyle: colour("muted"), fillStyle: colour("muted"), globalAlpha: 0.5 });
   for (const own of slices.arrows) if (own[0][1] >= start) arrow(pen, own, x, tops, scrolled);
   Object.assign(pen, { strokeStyle: colour("text"), fillStyle: colour("text"), globalAlpha: 1, lineWidth: 1.5 });
-  if (event?.arrow) arrow(pen, event.is_device ? event.arrow : event.arrow.toReversed(), x, tops, scrolled);
+  for (const own of event?.arrows ?? []) arrow(pen, own, x, tops, scrolled);
   if (event && tops.has(event.lane)) {
     const [left, right] = [Math.max(x(event.start), -4), Math.min(x(event.start + event.duration), width + 4)];
     pen.strokeRect(left, RULER + tops.get(event.lane) - scrolled - 0.5, right - left || 1, LANE);
@@ -83,7 +83,10 @@ export function sliceAt(x, y, width, { start, end, slices, tops, scrolled }) {
   const lane = slices.lanes[key];
   const before = lane && lastUpTo(lane.start, time);
   const n = lane && [before, before + 1].find((n) => lane.start[n] - slack <= time && time <= lane.start[n] + lane.duration[n] + slack);
-  if (n == null) return null;
-  const source = Number(key.split(".")[0]);
-  return { source, ...Object.fromEntries(Object.entries(lane).map(([name, values]) => [name, values[n]])), name: slices.names[source][lane.name[n]] };
+  return n == null ? null : sliceOf(slices, key, n);
+}
+
+export function sliceOf({ lanes, names }, lane, n) {
+  const source = Number(lane.split(".")[0]);
+  return { source, lane, ...Object.fromEntries(Object.entries(lanes[lane]).map(([name, values]) => [name, values[n]])), name: names[source][lanes[lane].name[n]] };
 }

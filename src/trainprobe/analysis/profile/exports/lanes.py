@@ -6,7 +6,7 @@ import contextlib
 import functools
 import heapq
 import pathlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -15,7 +15,7 @@ import pyarrow as pa
 from trainprobe.analysis.profile import cache
 from trainprobe.analysis.profile.readers.discovery import Source
 from trainprobe.analysis.profile.trace.events import DEVICE_WORK, Detail, Events, Kind
-from trainprobe.analysis.profile.trace.intervals import Array, enclosing, lookup
+from trainprobe.analysis.profile.trace.intervals import Array, enclosing, largest_of_each, lookup
 from trainprobe.store.cache import keep, kept
 
 MAX_DEPTH = 200  # what lies deeper shares the last lane
@@ -35,10 +35,19 @@ class Legend(msgspec.Struct):
     details: list[Detail]
 
 
-class Lanes:
-    """Rows are sorted by track, lane and start. `around` and `link` are rows too, or -1.
+class Sum(NamedTuple):
+    """The calls of one name in a window."""
 
-    A kernel's link is its launch, and a launch's is one of its kernels.
+    calls: int
+    time: int
+    own: int  # in which no call that began later was under way on its thread
+    longest: int  # its row
+
+
+class Lanes:
+    """Rows are sorted by track, lane and start. The column `around` holds rows too, or -1.
+
+    So do a kernel's `caller`, `launch` and `unit`: the call that asked for it, the runtime's, and the script's.
     """
 
     def __init__(self, legend: Legend, columns: dict[str, Array]) -> None:
@@ -79,24 +88,60 @@ class Lanes:
         counts = np.diff(cuts)
         return cuts[:-1][counts > 0], counts[counts > 0]
 
-    def totals(self, start: int, end: int) -> dict[tuple[str, bool], tuple[int, int, int]]:
-        """By name, and whether on a device: the calls, their time in the window, and that without the calls inside."""
-        found: dict[tuple[str, bool], tuple[int, int, int]] = {}
+    def totals(self, start: int, end: int, *, is_device: bool) -> dict[str, Sum]:
+        """By name. The own times of a thread's calls add up to the time in which it is in any call."""
         strings = self.legend.strings
-        for is_device in (False, True):
-            sums = np.zeros((3, len(strings)))
-            for number, track in enumerate(self.legend.tracks):
-                for depth in range(len(track.bounds) - 1) if track.is_device == is_device else ():
-                    rows = slice(*self.within(number, depth, start, end))
-                    starts, names, around = self.start[rows], self.name[rows], self.columns["around"][rows]
-                    times = (np.minimum(starts + self.duration[rows], end) - np.maximum(starts, start)).clip(min=0)
-                    sums[0] += np.bincount(names, minlength=len(strings))
-                    sums[1:] += np.bincount(names, times, len(strings))
-                    sums[2] -= np.bincount(lookup(self.name, around, -1) + 1, times, len(strings) + 1)[1:]
-            for name in np.flatnonzero(sums[0]).tolist():
-                calls, time, own = sums[:, name].astype(np.int64).tolist()
-                found[strings[name], is_device] = calls, time, max(own, 0)
-        return found
+        calls, times, inner = np.zeros((3, len(strings)))
+        candidates = [np.zeros(0, np.int64)]
+        for number, track in enumerate(self.legend.tracks):
+            for depth in range(len(track.bounds) - 1) if track.is_device == is_device else ():
+                rows = slice(*self.within(number, depth, start, end))
+                names, durations = self.name[rows], self.duration[rows]
+                starts, ends = self.start[rows].clip(start, end), (self.start[rows] + durations).clip(start, end)
+                calls += np.bincount(names, minlength=len(strings))
+                times += np.bincount(names, ends - starts, len(strings))
+                self._add_to_outer(inner, self.columns["around"][rows], starts, ends)
+                candidates.append(rows.start + largest_of_each(names, durations))
+        longest = np.concatenate(candidates)
+        longest = longest[largest_of_each(self.name[longest], self.duration[longest])]
+        names = self.name[longest]
+        sums = np.array([calls, times, (times - inner).clip(min=0)], np.int64)[:, names].tolist()
+        return dict(zip([strings[name] for name in names.tolist()], map(Sum, *sums, longest.tolist()), strict=True))
+
+    def _add_to_outer(self, sums: Array, around: Array, starts: Array, ends: Array) -> None:
+        """Adds each moment of these calls to the name of the call that is around them at that moment.
+
+        A call can outlast the one in which it began: in a trace with Python stacks, a range begins in `__enter__`.
+        """
+        while (is_left := (around >= 0) & (starts < ends)).any():
+            around, starts, ends = around[is_left], starts[is_left], ends[is_left]
+            until = (self.start[around] + self.duration[around]).clip(starts, ends)
+            sums += np.bincount(self.name[around], until - starts, len(sums))
+            around, starts = self.columns["around"][around], until
+
+    def callers(self, row: int) -> list[int]:
+        """The calls that led to a kernel, from the script's operator to the runtime's launch."""
+        caller, launch, unit = (int(self.columns[name][row]) for name in ("caller", "launch", "unit"))
+        found = [launch] if launch != caller else []
+        while caller >= 0 and unit >= 0 and self.start[caller] >= self.start[unit] and caller != unit:
+            if caller == launch or self.columns["kind"][caller] == Kind.OPERATOR:
+                found.append(caller)
+            caller = int(self.columns["around"][caller])
+        return [own for own in (unit if unit >= 0 else caller, *reversed(found)) if own >= 0]
+
+    def launched(self, row: int) -> Array:
+        """The kernels that a call on the host asked for, itself or through the calls inside it."""
+        caller = self.columns["caller"]
+        track, depth = self.places(np.array([row]))[:, 0].tolist()
+        bounds = self.legend.tracks[track].bounds
+        rows = np.flatnonzero((caller >= bounds[depth]) & (caller < bounds[-1]))
+        after = self.start[caller[rows]] - self.start[row]
+        is_inside = (caller[rows] == row) | ((after >= 0) & (after < self.duration[row]))
+        return np.union1d(rows[is_inside], np.flatnonzero(self.columns["launch"] == row))
+
+    def find(self, start: int, duration: int) -> int | None:
+        rows = np.flatnonzero(self.start == start)
+        return next(iter(rows[self.duration[rows] == duration].tolist()), None)
 
     def search(self, text: str) -> Array:
         """The rows whose names hold the text, in either case."""
@@ -133,9 +178,16 @@ def _first_free_lanes(start: Array, end: Array) -> Array:
     return lanes
 
 
+def _joined_tracks(events: Events) -> Array:
+    """Ascend files the runtime's calls under a process of their own. They belong inside their thread's operators."""
+    with_operators = np.flatnonzero(np.bincount(events.track[events.rows(Kind.OPERATOR)])).tolist()
+    threads = {("CANN", events.tracks[track][1]): track for track in with_operators}
+    return np.array([threads.get(name, track) for track, name in enumerate(events.tracks)], np.int32)
+
+
 def lay_out(events: Events) -> Lanes:
     rows = events.rows(*DRAWN)
-    track, start, duration = events.track[rows], events.start[rows], events.duration[rows]
+    track, start, duration = _joined_tracks(events)[events.track[rows]], events.start[rows], events.duration[rows]
     around = enclosing(track, start, duration)
     depth = _depths(around)
     on_host = np.bincount(track[~events.is_a(*DEVICE_WORK)[rows]], minlength=len(events.tracks))
@@ -149,9 +201,9 @@ def lay_out(events: Events) -> Lanes:
     new_row[rows] = np.arange(len(rows))
     columns = {name: getattr(events, name)[rows] for name in _COPIED}
     columns["around"] = lookup(np.argsort(order).astype(np.int32), around[order], -1)
-    link = columns["link"] = lookup(new_row, events.launch[rows], -1)
-    launched = np.flatnonzero(link >= 0)
-    link[link[launched]] = launched
+    is_work = events.is_a(*DEVICE_WORK)[rows]
+    for name, others in (("caller", events.parent), ("launch", events.launch), ("unit", events.unit)):
+        columns[name] = lookup(new_row, np.where(is_work & (others[rows] != rows), others[rows], -1), -1)
     firsts = np.flatnonzero(np.diff(lane, prepend=-1))
     tracks: dict[int, Track] = {}
     for first, stop in zip(firsts.tolist(), [*firsts[1:].tolist(), len(rows)], strict=False):

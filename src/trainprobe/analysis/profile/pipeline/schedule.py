@@ -168,6 +168,20 @@ class Pipeline:
                 rows.append({"stage": stage, "rank": rank, **means, "bubble_share": _bubble_share(turns)})
         return sorted(rows, key=lambda row: (row["stage"] or 0, row["rank"]))
 
+    def schedule_rows(self, step: int) -> list[Row]:
+        """Each rank's passes in one step, in nanoseconds. `at` counts from the start of the pipeline."""
+        rows = []
+        for rank in filter(self.turns[step].__contains__, self.ranks):
+            turn, at, passes = self.turns[step][rank], 0, []
+            for one, wait, period in zip(turn.passes, turn.waits, turn.periods, strict=True):
+                passes.append(
+                    {"stage": self._stage_of(one, rank), "micro_batch": one.micro_batch, "kind": one.kind}
+                    | {"period": period, "wait": wait, "at": at + wait, "time": one.time, "start": one.start}
+                )
+                at += wait + one.time
+            rows.append({"rank": rank, "passes": passes, "end": at + turn.tail, "bubble_share": _bubble_share([turn])})
+        return rows
+
     def micro_batch_rows(self) -> list[Row]:
         """In the order in which each rank runs them."""
         rows = []

@@ -154,6 +154,14 @@ def lookup(column: Array, rows: Array, otherwise: int) -> Array:
     return np.asarray(values)
 
 
+def largest_of_each(group: Array, amounts: Array) -> Array:
+    """For each group that occurs, in their order: the place of its largest amount. Neither is negative."""
+    most = np.zeros(group.max(initial=-1) + 1, amounts.dtype)
+    np.maximum.at(most, group, amounts)
+    places = np.flatnonzero(amounts == most[group])
+    return np.asarray(places[np.unique(group[places], return_index=True)[1]])
+
+
 def match(keys: Array, rows: Array, wanted: Array) -> Array:
     """For each wanted key, the last of the rows that has it; or -1. `keys` are those of the rows."""
     order = np.argsort(keys, kind="stable")
