@@ -11,6 +11,8 @@ from trainprobe.analysis.compare.error_model.families.movement import gather, mo
 from trainprobe.analysis.compare.error_model.terms import Allowance, Backward, Call, Family, Term
 from trainprobe.numerics.dtypes import FLOAT32
 
+_FEW_UNSATURATED = 8  # the error of fewer elements is a few draws, and not an average
+
 
 def _kink(call: Call, out: Term) -> Allowance:
     return move(call, out) if out.size == call.inputs[0].size else gather(call, out)
@@ -36,6 +38,11 @@ def _smooth(call: Call, out: Term) -> Allowance:
     term = call.inputs[0]
     own = FLOAT32 * min(term.norm, sqrt(term.size))
     passed = _typical_slope(call, out) * hypot(term.error, own)
+    if canonical(call.op) in ("tanh", "erf") and _is_saturated(term, out):
+        # An argument whose error is as wide as the steep part can change its sign, and be saturated in both runs.
+        jumps = 2 * sqrt(1 + term.size * min(1.0, term.relative)) * (term.error_rms > 0.5)
+        is_few = _unsaturated(out) * out.size < _FEW_UNSATURATED
+        return Allowance(max(passed, jumps), 2.0 if is_few else 1.0)
     is_gate = canonical(call.op) in ("gelu", "silu", "mish")
     return Allowance(max(passed, term.relative * out.norm * is_gate), term.unevenness if is_gate else 1.0)
 
@@ -47,6 +54,10 @@ def _smooth_backward(call: Backward, out: Term) -> Allowance:
     if name in ("sigmoid", "tanh"):  # their slope is computed from the rounded result
         slope_error = (0.5 if name == "sigmoid" else 2 * call.result.rms) * call.result.error_rms
         curved = hypot(slope_error, forward.rounding * call.result.rms**2) * gradient.norm
+    elif name == "erf" and _is_saturated(argument, call.result):
+        # Its slope is exp(-x * x), whose relative error is 2x times the argument's. The steepest element tells x.
+        nearest = sqrt(1 + math.log(max(1.0, gradient.absmax / out.absmax))) if out.absmax else 0.0
+        curved = hypot(2 * nearest * argument.error_rms * out.norm, call.result.error_rms * gradient.norm)
     else:
         curved = hypot(argument.error_rms, forward.rounding * 0.7) * min(
             0.7 * gradient.norm, slope * (1.4 - 0.4 * (name == "softplus"))
@@ -61,8 +72,17 @@ def _typical_slope(call: Call, out: Term) -> float:
     if name in ("sigmoid", "softplus", "logsigmoid"):  # in their tail they are an exponential, its own slope
         return min(0.25 if name == "sigmoid" else 1.0, 1.2 * out.rms)
     if name in ("tanh", "erf") and term.norm:
-        return min(1.0, 1.5 * out.norm / term.norm)
+        return min(1.0, max(1.5 * out.norm / term.norm, sqrt(_unsaturated(out))))
     return 1.0
+
+
+def _unsaturated(result: Term) -> float:
+    """The share of the elements of `tanh` or `erf` on the steep part, which is about the mean squared slope."""
+    return max(0.0, 1 - result.rms**2)
+
+
+def _is_saturated(argument: Term, result: Term) -> bool:
+    return argument.norm > 3 * result.norm
 
 
 def _exp(call: Call, out: Term) -> Allowance:
