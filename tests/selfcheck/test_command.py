@@ -82,6 +82,7 @@ def test_deepseek_passes(tmp_path, monkeypatch, workers, settings):
     words = f"--config=examples/deepseek.yaml --output_dir={tmp_path} {small} {settings}".split()
     _, result = checked(tmp_path / "run", *workers, "run_mindformer.py", *words)
     assert (result["verdict"], result["findings"], statuses(result)["causal"]) == ("match", [], "passed")
+    assert statuses(result)["recomputed"] == "passed"
 
 
 def test_a_rank_that_did_not_finish_makes_it_inconclusive(check, tmp_path):

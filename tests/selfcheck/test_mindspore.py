@@ -93,6 +93,42 @@ def test_a_mistake_is_placed(check, options, code, module, line):
     assert found[:2] == (code, module) and line in found[2]
 
 
+class Drifting(nn.Cell):
+    """Counts its calls, and scales by the count."""
+
+    count = 0
+
+    def construct(self, x):
+        self.count += 1
+        return x * self.count
+
+
+def train_recomputed(last, reentrant, micro_batches=1):
+    ms.set_seed(0)
+    block = nn.SequentialCell(nn.Dense(8, 8), nn.Tanh(), last(p=0.5) if last is nn.Dropout else last())
+    model = nn.SequentialCell(nn.Dense(8, 8), block, nn.Dense(8, 2)).set_train()
+    block.recompute(use_reentrant=reentrant)
+    optimizer, generator = nn.SGD(model.trainable_params(), 1e-2), np.random.default_rng(0)
+
+    def loss(*batches):
+        return sum(model(batch).square().mean() for batch in batches)
+
+    for _ in range(3):
+        batches = (ms.Tensor(generator.standard_normal((6, 8), np.float32)) for _ in range(micro_batches))
+        optimizer(ms.value_and_grad(loss, None, optimizer.parameters)(*batches)[1])
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize(
+    ("reentrant", "healthy", "faulty"),
+    # Only the reentrant form makes `nn.Dropout` repeat its mask.
+    [(True, nn.Dropout, Drifting), (False, nn.ReLU, nn.Dropout)],
+)
+def test_a_recomputed_cell_is_checked_against_its_first_run(check, reentrant, healthy, faulty):
+    assert "recomputed" in held(check(train_recomputed, healthy, reentrant, 1 if reentrant else 2))
+    assert fault(check(train_recomputed, faulty, reentrant))[:2] == ("recomputation-differs", "1.2")
+
+
 @pytest.mark.acceptance
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_command(tmp_path, monkeypatch, ranks):

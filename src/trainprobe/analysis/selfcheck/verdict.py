@@ -11,6 +11,7 @@ from trainprobe.common.spans import format_spans
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding, Severity, strict_json, worst_first
 from trainprobe.report.result import Result
+from trainprobe.store.folder import Folder
 from trainprobe.store.run.reader import Run, open_run
 from trainprobe.store.run.schema import Phase
 from trainprobe.store.run.selfcheck import Check, Outcome, Report, Status, read_report
@@ -96,7 +97,7 @@ def judge_run(location: str | os.PathLike[str]) -> Selfcheck:
     outcomes = [
         (rank, outcome)
         for rank, worker in run.workers.items()
-        for outcome in (*reports[rank].outcomes, *recorded_outcomes(worker.steps[min(worker.steps)]))
+        for outcome in _with_recorded(reports[rank], worker.steps[min(worker.steps)])
     ]
     outcomes.sort(key=lambda pair: list(Check).index(pair[1].check))
     doubts = _doubts(run, reports)
@@ -106,6 +107,12 @@ def judge_run(location: str | os.PathLike[str]) -> Selfcheck:
     checks = [_summary(check, [own for _, own in outcomes if own.check is check]) for check in Check]
     passes, seconds = (max(getattr(report, name) for report in reports.values()) for name in ("passes", "seconds"))
     return Selfcheck(verdict, worst_first([*_findings(outcomes), *doubts]), checks, list(reports), passes, seconds)
+
+
+def _with_recorded(report: Report, step: Folder) -> list[Outcome]:
+    """A back end whose recorder cannot see what a check needs has made that check itself."""
+    made = {own.check for own in report.outcomes}
+    return [*report.outcomes, *(own for own in recorded_outcomes(step) if own.check not in made)]
 
 
 def _doubts(run: Run, reports: dict[int, Report]) -> list[Finding]:

@@ -96,6 +96,22 @@ OPTIMIZED = "_parameters"  # of an optimizer
 WORLD_GROUP = "_world_group"  # how its name ends
 
 
+# Recomputation.
+
+_RECOMPUTE = "mindspore.common.recompute"
+
+
+def reentrant_block(cell: nn.Cell) -> nn.Cell | None:
+    """What the cell calls, and calls again in the backward pass, if it is a reentrant recomputation."""
+    return cell.net if type(cell) is find(f"{_RECOMPUTE}._RecomputeCell") else None
+
+
+def recomputing_to_the_end() -> contextlib.AbstractContextManager[object]:
+    """Or else a block's last calls, such as its dropout, would not return when it is recomputed."""
+    stops_early = find(f"{_RECOMPUTE}._set_recompute_early_stop")
+    return stops_early(False) if stops_early else contextlib.nullcontext()
+
+
 # Autograd nodes.
 
 HAS_NODES = hasattr(Tensor, "_grad_node")  # early releases keep the autograd graph to themselves
@@ -134,6 +150,7 @@ _SCALERS = ("mindspore.amp.DynamicLossScaler", "mindspore.amp.StaticLossScaler")
 CELL_CALL = Hook("mindspore.nn.Cell.__call__")  # the graph compiler reads `construct`, and never this
 CUSTOM_BPROP = Hook("mindspore.nn.Cell._call_custom_bprop")
 FUNCTION = Hook(f"{_FUNCTION}.apply", stand_in=lambda method, wrap: classmethod(wrap(method.__func__)))
+RECOMPUTATION = Hook(f"{_RECOMPUTE}.recompute_without_reentrant")  # early releases have only the reentrant form
 JIT_CALL = Hook(f"{_API}._JitExecutor.__call__")
 TRACING_START, TRACING_END, BACKWARD = (
     Hook(f"{_API}._PyNativeExecutor.{name}") for name in ("new_graph", "end_graph", "grad")

@@ -14,7 +14,8 @@ from trainprobe.collect.backends.mindspore.config.configuration import SITES
 from trainprobe.collect.backends.mindspore.hooks.passes import PassSession
 from trainprobe.collect.backends.mindspore.names import Names
 from trainprobe.collect.backends.mindspore.selfcheck.framework import MindSpore
-from trainprobe.collect.events import ModuleCall
+from trainprobe.collect.backends.mindspore.selfcheck.recomputation import Recomputation
+from trainprobe.collect.events import BackwardCall, ModuleCall
 from trainprobe.collect.hooks import Call, Run, Subscriptions
 from trainprobe.collect.patches import Patches
 from trainprobe.collect.selfcheck.collector import NO_MODEL, BaseSelfcheck
@@ -75,10 +76,16 @@ class Selfcheck(BaseSelfcheck):
         self.framework, self._gate = MindSpore(job.gate), job.gate
         super().__init__(settings, job)
         self._names = Names()
+        self._recomputation = Recomputation(self.framework, self._guarded, self._path, self._caller)
 
     def subscribe(self, subscriptions: Subscriptions) -> None:
         for hook in (internals.CUSTOM_BPROP, internals.FUNCTION):
             subscriptions.around(hook, self._gate.guarded(self._function_called))
+        self._recomputation.subscribe(subscriptions)
+
+    def around_backward(self, call: BackwardCall, run: Run) -> Any:
+        with self._recomputation.backward_pass():
+            return super().around_backward(call, run)
 
     def _function_called(self, call: Call, run: Run) -> Any:
         owner = call.args[0] if isinstance(call.args[0], type) else type(call.args[0])
@@ -107,6 +114,10 @@ class Selfcheck(BaseSelfcheck):
         randomness.disable_dropout(patches := Patches())
         patches.set(self._gate, "muted", 0)  # the step has ended inside a call of ours
         self._undone.callback(patches.undo)
+
+    def _outcomes(self) -> Iterator[Outcome]:
+        yield self._recomputation.outcome
+        yield from super()._outcomes()
 
     def _own_checks(self, models: list[Model]) -> Iterator[Outcome]:
         """An optimizer's state is parameters, which a checkpoint holds like the model's."""
