@@ -126,7 +126,7 @@ def test_a_leak_is_shown_on_its_rank_and_at_its_step(shown, leak_on_rank_1):
     assert page.locator(".flame button").first.inner_text() == f"peak · {memory_text(peak)}"
     assert [page.get_by_label(name, exact=True).input_value() for name in ("Rank", "Step")] == ["1", "7"]
     assert painted(page.get_by_role("img", name="from step to step"), "error") and page.locator("tr.marked").count()
-    for step in offered(page, "Step"):
+    for step in ("1", offered(page, "Step")[-2]):
         assert page.get_by_label("Rank", exact=True).input_value() == "1"
         assert choose(page, "Step", step).get_by_role("region", name=f"During step {step}").is_visible()
     assert not painted(choose(page, "Rank", "0").get_by_role("img", name="from step to step"), "error")

@@ -40,9 +40,9 @@ def _add_memory(ask: Ask, side: str, places: list[Place]) -> None:
         return
     needed = [first["peak"]["rank"], *(rank for rank, _ in places)]
     for rank in _needed_first(needed, [row["rank"] for row in first["tables"]["ranks"]], _MAX_RANKS):
-        found = ask("memory", side=side, rank=rank)
-        for step in found["kept"][-_MAX_STEPS:] if found and rank in needed else ():
-            ask("memory", side=side, rank=rank, step=step)
+        if (found := ask("memory", side=side, rank=rank)) and rank in needed:
+            for step in _needed_first([found["peak"]["step"]], found["kept"][::-1], _MAX_STEPS):
+                ask("memory", side=side, rank=rank, step=step)
     for rank, step in places:
         ask("memory", side=side, **{name: own for name, own in (("rank", rank), ("step", step)) if own is not None})
 

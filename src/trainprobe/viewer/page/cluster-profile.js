@@ -11,6 +11,7 @@ import { legendOf, stack, table } from "./table.js";
 
 const MEASURES = { bytes: "Size", time_ms: "Time", bandwidth_gb_s: "Bandwidth" };
 const MOST_RANKS = 256; // in the matrix of links
+const LISTED_RANKS = 16; // at first; with more, the slow ones come first
 const MOST_COLUMNS = 300; // more steps share a column
 // The columns of the analysis's table `steps`, and its time without waiting.
 const METRICS = {
@@ -93,8 +94,8 @@ export async function profiled({ params, finding: shownFinding, side }) {
   const { ranks, collectives, links: between, waits: times, steps: byStep, pipeline, stages } = await ask("cluster", { side });
   const longest = largest(ranks.map((row) => row.duration_ms));
   const isSlow = (row) => row.role === "slow";
-  const steps = table(ranks.toSorted((a, b) => (ranks.length > 100) * (isSlow(b) - isSlow(a))), {
-    key: "ranks",
+  const steps = table(ranks.toSorted((a, b) => (ranks.length > LISTED_RANKS) * (isSlow(b) - isSlow(a))), {
+    key: "ranks", page: LISTED_RANKS,
     names: ["rank", ...(ranks.some(isSlow) ? ["role"] : []), "parts", "duration_ms", "compute_ms", "exposed_ms", "overlapped_ms", "idle_ms"],
     titles: { role: "", parts: "", duration_ms: "step" },
     cells: { role: (row) => isSlow(row) && h("span.chip.origin", "slow"), parts: (row) => stack(partsOf(row), longest, milliseconds) },

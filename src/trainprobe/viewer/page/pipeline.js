@@ -11,10 +11,8 @@ const COLOURS = { forward: "work-0", backward: "collective", weights: "copy", bu
 const PERIODS = { warmup: "warm-up", steady: "steady state", cooldown: "cool-down" };
 const [RULER, RIGHT] = [20, 44];
 
-function titleOf({ rank, passes }) {
-  const stages = [...new Set(passes.map((pass) => pass.stage))].filter((stage) => stage != null).sort((a, b) => a - b);
-  return `${stages.length ? `stage ${stages.join(", ")} · ` : ""}rank ${rank}`;
-}
+const stagesOf = ({ passes }) => [...new Set(passes.map((pass) => pass.stage))].filter((stage) => stage != null).sort((a, b) => a - b);
+const titleOf = (row) => `${stagesOf(row).length ? `stage ${stagesOf(row).join(", ")} · ` : ""}rank ${row.rank}`;
 
 /** A row's bars in order of time. The last bubble has no pass after it. */
 function barsOf({ passes, end }) {
@@ -39,9 +37,12 @@ function schedule(rows, markedRank, onPick) {
     write(pen, "bubble", width, 8, "right");
     rows.forEach((row, n) => {
       const [top, height] = [RULER + n * tall, tall - Math.floor(tall / 7)];
-      for (const { at, time, kind, micro_batch } of bars[n]) {
+      const stages = stagesOf(row);
+      for (const { at, time, kind, micro_batch, stage } of bars[n]) {
         const wide = x(at + time) - x(at);
+        pen.globalAlpha = stages.indexOf(stage) % 2 === 1 ? 0.55 : 1;
         box(pen, COLOURS[kind] ?? "range", x(at), top, wide > 3 ? wide - 1 : wide, height);
+        pen.globalAlpha = 1;
         if (kind !== "bubble" && tall > 13 && wide > 7 * `${micro_batch}`.length + 2) write(pen, `${micro_batch}`, x(at) + wide / 2, top + height / 2, "center", "text");
       }
       if (n % Math.ceil(12 / tall)) return;
@@ -65,16 +66,25 @@ function schedule(rows, markedRank, onPick) {
   return canvas;
 }
 
+function summary({ schedule: name, stages, stages_per_rank, micro_batches, bubble_share, ideal_bubble_share }, hasFirstStage) {
+  const parts = [`The schedule is ${name}`, stages && count(stages, "stage"), count(micro_batches, "micro-batch", "micro-batches")];
+  return [
+    `${parts.filter(Boolean).join(", ")}. The mean bubble is ${percent(bubble_share)}.`,
+    ideal_bubble_share != null && `With equal stages and instant sends it would be ${name === "zero-bubble" ? "at most " : ""}${percent(ideal_bubble_share)}.`,
+    !hasFirstStage && "The first stage is missing or not known, so the bubble after a rank's last pass is left out.",
+    stages_per_rank > 1 && "Every second stage of a rank is fainter.",
+    "Click a pass to see it in the timeline.",
+  ].filter(Boolean).join(" ");
+}
+
 export async function pipelineOf(pipeline, stages, { params, finding, side }) {
   const steps = pipeline.steps.filter((step) => isAvailable("schedule", { side, step }));
   const step = among(params.step ?? finding?.step, steps);
   const rows = await ask("schedule", { side, step });
   const kinds = Object.entries(COLOURS).filter(([kind]) => kind === "bubble" || rows.some((row) => row.passes.some((pass) => pass.kind === kind)));
-  const about = [pipeline.schedule, pipeline.stages && count(pipeline.stages, "stage"), count(pipeline.micro_batches, "micro-batch", "micro-batches")];
-  const ideal = pipeline.ideal_bubble_share == null ? "" : `; with equal stages and no time for sending, it would be ${percent(pipeline.ideal_bubble_share)}`;
   const showPass = (rank, { start, time }) => (location.hash = link("timeline", { side, rank, step, from: start, to: start + time }));
   return card(["Pipeline", legend(kinds), select("Step", steps, step, (step) => go({ step }))],
-    h("p.hint", `${about.filter(Boolean).join(", ")}. The mean bubble is ${percent(pipeline.bubble_share)}${ideal}. A click on a pass shows it in the timeline.`),
+    h("p.hint", summary(pipeline, stages.some(({ stage }) => stage === 0))),
     schedule(rows, finding?.code === "slow-stage" ? finding.rank : null, showPass),
     table(stages, {
       key: "stages", page: 8,

@@ -17,19 +17,19 @@ const numbers = (text) => text?.split("_").map(Number).filter(Number.isFinite) ?
 
 /** A report has only the slice, which may stand for several events. */
 function describe(event, rank, follow) {
-  const linked = (calls, between) => calls.map(({ row, name }, n) => [n > 0 && between, h("button.link", { title: name, onclick: () => follow(row) }, plainName(name))]);
+  const linked = (calls, between) => calls.map(({ row, name }, n) => [n > 0 && between(), h("button.link", { title: name, onclick: () => follow(row) }, plainName(name))]);
   const { callers = [], kernels } = event;
   const [operator, ...through] = callers.filter(({ name }, n) => !n || plainName(name) !== plainName(callers[n - 1].name));
   const launches = kernels?.count > 0 && [
     kernels.count > 1 && `${count(kernels.count, "kernel")} that take ${duration(kernels.time)}. The longest: `,
-    linked(kernels.longest, ", "),
+    linked(kernels.longest, () => h("br")),
   ];
   return [
     h("header", h("h2", event.count > 1 ? count(event.count, "event") : plainName(event.name)), !isReport && h("span.chip", event.kind), h("span.hint", `rank ${rank}`)),
     h("div.columns",
       facts([["duration", duration(event.duration)], ["start", moment(event.start, 1000)], ["step", event.step != null && `${event.step}`], ["phase", event.phase !== "other" && event.phase]]),
       facts([
-        ["launched by", operator && linked([operator])], ["through", through.length > 0 && linked(through, " › ")], ["launches", launches],
+        ["launched by", operator && linked([operator])], ["through", through.length > 0 && linked(through, () => " › ")], ["launches", launches],
         ["module", event.module], ["source", event.site && shortPath(event.site)],
       ]),
       facts([["shapes", event.shapes], ["dtypes", event.dtypes], ["formats", event.formats], ["core", event.core], ["group", event.group], ["size", event.size > 0 && bytes(event.size)]])),
