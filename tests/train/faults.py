@@ -27,6 +27,7 @@ FAULTS = {
     "groups ignored": (ROUTER, "experts.Router._eligible", "not self.settings.limits_groups", "True"),
     "weights not normalised": (ROUTER, "experts.Router.", "if model.norm_topk_prob:", "if False:"),
     "scaling factor left out": (ROUTER, "experts.Router.", "model.routed_scaling_factor", "1.0"),
+    "balance of raw scores": (ROUTER, "experts.Router.", "_shares(scores)", "scores"),
     "shared gate and up swapped": (
         SHARED,
         "layers.MLP.",

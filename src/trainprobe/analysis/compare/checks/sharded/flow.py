@@ -55,11 +55,20 @@ class Flow:
                 trace |= Trace(self._traces.get(tensor, NOTHING).suspects)
             for tensor in calls.outputs[call]:
                 if side.tensors.call[tensor] == call and not side.is_measured(tensor):
-                    self._traces[tensor] = trace
+                    self._traces[tensor] = self._handed_on(call, tensor, trace)
         trace = NOTHING
         for tensor in tensors:
             trace |= self._traces.get(tensor, NOTHING)
         return sum(side.allowance(tensor).widest for tensor in tensors), trace
+
+    def _handed_on(self, call: int, result: int, trace: Trace) -> Trace:
+        """A custom function that returns one input, as when it attaches a loss, clears no suspect in the others."""
+        calls, bits = self.side.calls, self.side.tensors.bit_digest
+        if trace.suspects and calls.kind[call] == Kind.FUNCTION and calls.phase[call] == Phase.FORWARD:
+            for tensor in calls.inputs[call]:
+                if bits[tensor] == bits[result] != 0:
+                    return dataclasses.replace(trace, suspects=self._traces.get(tensor, NOTHING).suspects)
+        return trace
 
     def _own_trace(self, call: int) -> Trace:
         side, calls = self.side, self.side.calls

@@ -44,6 +44,8 @@ class Judge:
         self._blame = Blame(reference, reports, terms.reference_name)
         self._suspects: dict[int, Origin] = {}
         self._routed: set[int] = set()  # those of them that lie behind a router, and so have a reason to differ
+        # By suspect, the modules whose float output differed. Only a later activation that agrees removes one.
+        self._unconfirmed: dict[int, tuple[str, Origin]] = {}
         self._usual = 0.0  # the largest relative error among the activations that agreed
         self._weights_drift = 0.0  # the same among the matrices
         self._latest = 0.0
@@ -63,11 +65,24 @@ class Judge:
             if key.side is Side.WEIGHT_GRADIENT:
                 gradients.append((key, measure))
             elif origin := (self._weight if key.side is Side.WEIGHT else self._activation)(key, measure):
-                return origin
+                return self._forward_cause(origin)
         if not gradients:  # so nothing can convict; an evaluation after training may be spread in any way
             return None if self.is_partial or self._terms.has_trained else next(iter(self._suspects.values()), None)
         self._terms.has_trained = True
-        return self._gradients(gradients) or self._updates()
+        return self._forward_cause(origin) if (origin := self._gradients(gradients)) else self._updates()
+
+    def _forward_cause(self, origin: Origin) -> Origin:
+        """An output that feeds only an auxiliary loss reaches no later activation. Its module's gradients convict it.
+
+        The backward pass meets the last layer first, so the cause is the first such output of that kind of module.
+        """
+        key = next((gap.key for gap in self.gaps if gap.origin is origin), None)
+        if key is None or key.side in (Side.WEIGHT, Side.INPUT, Side.OUTPUT):
+            return origin
+        # The rows of experts, which rightly differ, may have been blamed for a gradient that several suspects reach.
+        modules = {key.module, *(self.gaps[suspect - 1].key.module for suspect in self.gaps[-1].trace.suspects)}
+        kinds = {(own.op, own.tensor) for module, own in self._unconfirmed.values() if module in modules}
+        return next((own for _, own in self._unconfirmed.values() if (own.op, own.tensor) in kinds), origin)
 
     @property
     def is_partial(self) -> bool:
@@ -132,15 +147,20 @@ class Judge:
 
     def _activation(self, key: Key, measure: Measure) -> Origin | None:
         gap = self._reach(key, measure)
-        trace = gap.trace
+        trace, has_floats = gap.trace, is_float(self._tensors.dtype[key.tensors[0]])
         if not gap.exceeds and not measure.is_exact:
             self._flow.settle(key.tensors, None, dataclasses.replace(trace, module=None))
         elif not gap.exceeds:
-            for suspect in trace.suspects:
+            # Other scores may give the same choices, and a gradient need not depend on what its call saved.
+            is_forward = key.side in (Side.INPUT, Side.OUTPUT)
+            is_choice = is_forward and trace.is_routed and not self._tensors.requires_grad[key.tensors[0]]
+            for suspect in trace.suspects.difference(self._unconfirmed) if is_choice else trace.suspects:
                 del self._suspects[suspect]
+                if is_forward:
+                    self._unconfirmed.pop(suspect, None)
             sums = (trace.sums or frozenset([key.module])) if measure.is_sum else frozenset()
             # Choices that agree still route the rows, and a rank counts and sorts only its own.
-            routes = trace.is_routed and not is_float(self._tensors.dtype[key.tensors[0]])
+            routes = trace.is_routed and not has_floats
             left = Trace(sums=sums, is_routed=routes) if sums or routes else NOTHING
             self._flow.settle(key.tensors, measure.error * measure.doubt, left)
             self._latest = gap.relative
@@ -150,6 +170,8 @@ class Judge:
             if trace.is_routed and not trace.suspects:
                 self._routed.add(suspect)
             origin = self._suspects.get(suspect) or self._suspects.setdefault(suspect, self._blame.activation(gap))
+            if key.side is Side.OUTPUT and has_floats and not (trace.suspects or trace.is_routed):
+                self._unconfirmed[suspect] = key.module, origin
             if measure.mismatch == "nan" or not self._may_be_layout(gap):
                 return origin
             self._flow.settle(key.tensors, gap.explained, Trace(trace.suspects | {suspect}))
