@@ -24,13 +24,13 @@ def forget_head_norms():
 
 
 def start_each_stretch_at_zero():
-    real = loop.Passes._on_device
+    real = loop.Passes.inputs
 
-    def on_device(self, batch):
-        tokens, columns = real(self, batch)
-        return tokens, columns | {"position_ids": columns["position_ids"] - columns["position_ids"][:, :1]}
+    def inputs(self, batch):
+        columns = real(self, batch)
+        return columns | {"position_ids": columns["position_ids"] - columns["position_ids"][:, :1]}
 
-    loop.Passes._on_device = on_device
+    loop.Passes.inputs = inputs
 
 
 def swap_heads_on_the_way_back():
