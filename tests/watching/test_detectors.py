@@ -46,6 +46,22 @@ def test_each_fault_is_told_once_and_alone(change, expected):
 
 
 @pytest.mark.parametrize(
+    ("own", "code"),
+    [(None, "stalled-rank"), ({"state": "finished"}, "rank-failed"), ({"activity_age": 9}, "stalled-rank")],
+)
+def test_the_rank_that_others_have_lost_comes_before_them(own, code):
+    source = Source()
+    watcher = Watcher(source)
+    source.next = [heartbeat(rank) for rank in range(4)]
+    watcher.look(100.0)
+    victims = [heartbeat(rank, 9, state="failed", activity="communication") for rank in (0, 1, 3)]
+    source.next = [*victims, *([heartbeat(2, 1, **own)] if own else [])]
+    for now in (101.0, 107.0):
+        watcher.look(now)
+    assert [(found.code, found.rank) for found in watcher.current()] == [(code, 2), ("rank-failed", 0)]
+
+
+@pytest.mark.parametrize(
     "change",
     [
         lambda rank: {"pace": pace(0.8 + rank / 100, 0.2 - rank / 100)},

@@ -24,6 +24,7 @@ _LEAD_SHARE, _LEAD_SECONDS = 0.2, 0.01
 _SLOWER = 1.3
 _HANG_PATIENCES = 12
 _NAMED = 20  # ranks or nodes for one code
+_LOG = "Read its log, or run `trainprobe diagnose`."
 _STACKS = "`trainprobe watch RUN --stacks` shows where each rank is."
 
 
@@ -82,8 +83,12 @@ class Watcher:
             for heartbeat in cluster.running()
         )
 
+    def current(self) -> list[Finding]:
+        """In the order of the last look, which has the cause first. It may have been seen after what it has caused."""
+        return [self.active[key] for key in dict.fromkeys([*self._seen, *self.active]) if key in self.active]
+
     def findings(self) -> list[Finding]:
-        return worst_first(self.raised.values())
+        return worst_first([*self.current(), *(own for key, own in self.raised.items() if key not in self.active)])
 
 
 def _text(seconds: float) -> str:
@@ -100,15 +105,39 @@ def _about(heartbeat: Heartbeat, code: str, message: str, advice: str, **evidenc
 def detect(cluster: Cluster, patience: float = PATIENCE_SECONDS) -> list[Finding]:
     """A rank that has stopped explains every other symptom, and a straggler explains a slow-down."""
     running = cluster.running()
-    failed = [heartbeat for heartbeat in cluster.heartbeats.values() if heartbeat.state == "failed"]
-    first = sorted(failed, key=lambda heartbeat: heartbeat.time)[:1]
-    advice = "Read its log, or run `trainprobe diagnose`."
-    findings = [_about(heartbeat, "rank-failed", f"rank {heartbeat.rank} has failed", advice) for heartbeat in first]
-    findings += _silent(cluster, running, patience)
+    failed = (heartbeat for heartbeat in cluster.heartbeats.values() if heartbeat.state == "failed")
+    first = min(failed, key=lambda heartbeat: (heartbeat.activity == "communication", heartbeat.time), default=None)
+    findings = _silent(cluster, running, patience)
+    if first is not None and first.activity == "communication":
+        # It has lost another rank, and that one comes first.
+        causes = [*_left(cluster, first), *_held_up(running, patience, "the others have given up")]
+        findings = [*causes, *(own for own in findings if own.rank not in {cause.rank for cause in causes})]
+        findings.append(_about(first, "rank-failed", f"rank {first.rank} has failed in a collective", _LOG))
+    elif first is not None:
+        findings.insert(0, _about(first, "rank-failed", f"rank {first.rank} has failed", _LOG))
+    elif [own.code for own in findings] == ["job-silent"]:  # a watchdog or a user may have ended a hang
+        findings[:0] = _stalled(running, patience)
     if not findings and not any(heartbeat.is_capturing for heartbeat in running):
         paces = [(beat, beat.pace) for beat in running if beat.pace is not None and beat.pace.low_step]
         findings = list(_stalled(running, patience)) or list(_stragglers(paces)) or list(_slow_down(paces))
     return findings + _alarms(cluster)
+
+
+def _left(cluster: Cluster, victim: Heartbeat) -> list[Finding]:
+    ended = (own for own in cluster.heartbeats.values() if own.state == "finished" and own.time < victim.time)
+    return [
+        _about(own, "rank-failed", f"rank {own.rank} has ended while other ranks were still training", _LOG)
+        for own in sorted(ended, key=lambda own: own.time)[:1]
+    ]
+
+
+def _held_up(running: list[Heartbeat], patience: float, others: str) -> Iterator[Finding]:
+    for heartbeat in [own for own in running if own.activity != "communication" and own.activity_age > patience][
+        :_NAMED
+    ]:
+        doing = "waited for a batch" if heartbeat.activity == "data" else "been in one step"
+        message = f"rank {heartbeat.rank} has {doing} for {_text(heartbeat.step_age)}, and {others}"
+        yield _about(heartbeat, "stalled-rank", message, _STACKS, seconds=heartbeat.step_age)
 
 
 def _silent(cluster: Cluster, running: list[Heartbeat], patience: float) -> list[Finding]:
@@ -150,15 +179,9 @@ def _stalled(running: list[Heartbeat], patience: float) -> Iterator[Finding]:
     """Until the pace is known, a long wait may be another rank's compilation."""
     usual = [heartbeat.pace.step for heartbeat in running if heartbeat.pace is not None]
     limit = max(patience, 2 * statistics.median(usual)) if usual else patience * _HANG_PATIENCES
-    late = [heartbeat for heartbeat in running if heartbeat.activity_age > limit]
-    if not (waiting := [heartbeat for heartbeat in late if heartbeat.activity == "communication"]):
+    if not (waiting := [own for own in running if own.activity == "communication" and own.activity_age > limit]):
         return
-    for heartbeat in [heartbeat for heartbeat in late if heartbeat.activity != "communication"][:_NAMED]:
-        doing = "waited for a batch" if heartbeat.activity == "data" else "been in one step"
-        message = (
-            f"rank {heartbeat.rank} has {doing} for {_text(heartbeat.step_age)}, and {len(waiting):,} other(s) wait"
-        )
-        yield _about(heartbeat, "stalled-rank", message, _STACKS, seconds=heartbeat.step_age)
+    yield from _held_up(running, limit, f"{len(waiting):,} other(s) wait")
     if len(waiting) == len(running) and (least := min(p.activity_age for p in waiting)) > limit * _HANG_PATIENCES:
         message = f"every rank has waited in a collective for {_text(least)}"
         yield Finding("error", "job-stalled", message, f"They may be in different collectives: {_STACKS}")

@@ -47,7 +47,7 @@ class WatchScreen:
 
     def show(self, changes: list[Change]) -> None:
         if self._live is not None:
-            findings = list(self._watcher.active.values())[:_FINDINGS]
+            findings = self._watcher.current()[:_FINDINGS]
             rows = max(4, self._console.height - 5 - 2 * len(findings))
             self._live.update(Group(self._headline(), self._table(rows), *map(_line, findings)), refresh=True)
         elif not self._is_once:

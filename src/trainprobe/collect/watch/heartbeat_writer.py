@@ -109,6 +109,8 @@ class HeartbeatWriter:
         )
         heartbeat.state = "running" if not is_last else "failed" if self._has_failed else "finished"
         heartbeat.activity, heartbeat.activity_age = activity, now - since
+        if heartbeat.state == "failed" and self._stopwatch.wait_has_failed:
+            heartbeat.activity = "communication"
         stack = self._stack() if heartbeat.step_age > _LONG_STEP_SECONDS and not is_last else []
         places = ((self._sites.shown_name(file), line) for file, line, _ in reversed(stack))
         heartbeat.file, heartbeat.line = next((place for place in places if place[0]), ("", 0))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ class Stopwatch:
         self.thread: int | None = None  # a thread that prefetches holds nothing up
         self.in_backward = False  # which has threads of its own
         self.device: Any = None  # torch.cuda, or its like
+        self.wait_has_failed = False  # the last one for other ranks, as when one of them is gone
         self._seconds = {"data": 0.0, "communication": 0.0}
         self._events: list[tuple[Any, Any]] = []
 
@@ -28,12 +30,14 @@ class Stopwatch:
         """Returns what ends it. Never raises."""
         if self.now[0] != "compute" or not (self.in_backward or self.thread == threading.get_ident()):
             return lambda: None
-        began = time.monotonic()
+        began, handled = time.monotonic(), sys.exc_info()[1]
         self.now = activity, began
         first = self._event() if activity == "communication" else None
 
         def end() -> None:
             self.now = "compute", time.monotonic()
+            if activity == "communication" and handled is None:
+                self.wait_has_failed = isinstance(sys.exc_info()[1], RuntimeError)
             if first is None:
                 self._seconds[activity] += self.now[1] - began
             elif (last := self._event()) is not None:

@@ -121,10 +121,18 @@ def read_ending(run: Folder, manifest: dict[str, Any], workers: Mapping[int, Fol
     if not raised or len(endings) == 1:
         return worst
     # A rank that is gone makes the others raise. But a launcher also kills the other ranks of one that has raised.
-    first = min(raised, key=precedence)
+    activities = {ending.rank: _last_activity(workers[ending.rank]) for ending in raised}
+    first = min(raised, key=lambda ending: (activities[ending.rank] == "communication", precedence(ending)))
     gone = [ending.rank for ending in endings if _is_gone_before(ending, first)]
+    if gone and activities[first.rank] == "communication":
+        return Ending("failed", f"lost rank {gone[0]}, so a collective {first.text} on rank {first.rank}", gone[0])
     lost = f"lost rank {gone[0]}, and " if gone else ""
     return dataclasses.replace(first, text=f"{lost}{first.text} on rank {first.rank}")
+
+
+def _last_activity(worker: Folder) -> object:
+    """Only a monitored rank tells."""
+    return read_json(worker, HEARTBEAT).get("activity") if worker.child(HEARTBEAT).exists() else None
 
 
 def _is_gone_before(ending: Ending, raised: Ending) -> bool:

@@ -61,7 +61,7 @@ class Heartbeat(msgspec.Struct, omit_defaults=True):
     step: Count  # in progress
     step_age: Seconds
     state: Literal["running", "finished", "failed"] = "running"
-    activity: Literal["compute", "data", "communication"] = "compute"
+    activity: Literal["compute", "data", "communication"] = "compute"  # of a failed rank: what has raised
     activity_age: Seconds = 0
     is_capturing: bool = False  # a profile, a recording or saving a checkpoint slows it, or just has
     file: str = ""  # where it is, once a step has lasted a while
