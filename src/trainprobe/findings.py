@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 Severity = Literal["error", "warning", "info"]
-_WORST_FIRST = ("error", "warning", "info")
+SEVERITIES = ("error", "warning", "info")  # the worst first
 
 
 @dataclasses.dataclass
@@ -51,7 +51,7 @@ def has_error(findings: Iterable[Finding]) -> bool:
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.severity))
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
 def strict_json(value: Any) -> Any:

@@ -21,8 +21,8 @@ def chromium():
 
 
 @contextlib.contextmanager
-def serving(*paths, address="0"):
-    server = Server(address, Site(list(map(str, paths))))
+def serving(*paths, address="0", **options):
+    server = Server(address, Site(list(map(str, paths)), **options))
     with server.in_background():
         yield server
 
@@ -80,6 +80,10 @@ def search(page, text):
 def address(page):
     view, _, query = page.evaluate("location.hash").removeprefix("#/").partition("?")
     return {"view": view, **dict(urllib.parse.parse_qsl(query))}
+
+
+def region(page, name):
+    return page.get_by_role("region", name=name, exact=True)
 
 
 def rows(region):

@@ -11,6 +11,7 @@ def cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRAINPROBE_CACHE", str(folder))
+        patch.setenv("TRAINPROBE_TOKEN_KEY", "the tests' key")
         yield folder / "traces"
 
 
@@ -36,9 +37,9 @@ def view(browser, samples):
     """view("bench", "ported", at="#/graph") serves these samples, or paths, and returns the settled page."""
     with contextlib.ExitStack() as servers, browsing.tab(browser) as page:
 
-        def open_page(*names, at=""):
+        def open_page(*names, at="", **options):
             paths = [samples[name] if isinstance(name, str) else name for name in names]
-            page.goto(servers.enter_context(browsing.serving(*paths)).link + at)
+            page.goto(servers.enter_context(browsing.serving(*paths, **options)).link + at)
             return browsing.settled(page)
 
         yield open_page

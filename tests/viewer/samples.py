@@ -8,12 +8,16 @@ import torch
 import torch.nn.functional as F
 
 import trainprobe
+from tests.by_token import cases
+from tests.following.jobs import follow
 from tests.memory import leaky
 from tests.precheck.kernels import Wrong, WrongKernels
 from tests.profiling.simulated import healthy
 from tests.profiling.test_ascend import waiting_job
-from tests.runs import ROOT, Lambda, cli, fit, mlp
+from tests.runs import ROOT, Lambda, cli, fit, mlp, run_command
 from tests.suite.faults import scaled
+from tests.suite.kernels import Kernel
+from tests.utilisation import models
 
 STORED = ROOT / "tests/store/version1"
 MARKUP = "<script>alert(1)</script><img src=x onerror=alert(2)>"
@@ -95,7 +99,69 @@ def npu(folder):
         waiting_job(folder, rank, 3, 19, [20, 20, 5 if rank == 1 else 20])
 
 
+class Attention(torch.nn.Module):
+    def __init__(self, scale, mask):
+        super().__init__()
+        self.query, self.key, self.scale, self.mask = torch.nn.Linear(16, 16), torch.nn.Linear(16, 16), scale, mask
+
+    def forward(self, x):
+        scores = self.query(x) @ self.key(x).mT
+        scores = scores / self.scale if self.scale else scores
+        scores = scores + torch.full((12, 12), self.mask).triu(1) if self.mask else scores
+        return (scores * 0.5 * torch.arange(12.0).flip(0)).softmax(-1) @ x
+
+
+def attend(scale=4.0, mask=0.0):
+    """With a mask of -inf, the second product of one line makes the NaN."""
+    torch.manual_seed(0)
+    fit(torch.nn.Sequential(Attention(scale, mask), torch.nn.Linear(16, 8)), 2)
+
+
+def poisons(model, step):
+    if step == 3:
+        model.blocks[1].mlp.up.weight.data[0, 0] = float("nan")
+
+
+def small(steps):
+    fit(mlp(), steps, lambda model, x: model(x * (1 + 9 * torch.rand(()))).square().mean())
+
+
+def followed(folder):
+    def change(model):
+        model.layers[0].mlp.act.approximate, model.layers[1].norm1.eps = "tanh", 1e-3
+
+    kernel = Kernel("gelu_backward", "layers.1.mlp.act", scaled(0.04), backward=True)
+    follow(folder, follower={"change": change, "kernel": kernel})
+
+
+def rollouts(folder):
+    with trainprobe.record(folder):
+        cases.served(torch.float32, cases.changed("blocks.1.attention", window=10))()
+
+
+def selfchecked(folder):
+    assert (
+        run_command(
+            "selfcheck", "-o", folder, ROOT / "tests/jobs/selfchecked.py", "alone", "mask-lost", f"{folder}.pt"
+        ).returncode
+        == 1
+    )
+
+
+def mixture(folder):
+    model, loss_of = models.language_model("qwen3_moe")
+    with trainprobe.profile(folder, steps="1-2"):
+        models.train(model, loss_of, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+
+
 MAKERS = {
+    "scaled": collected("record", attend),
+    "unscaled": collected("record", attend, None),
+    "masked": collected("record", attend, mask=float("-inf")),
+    "poisoned": collected("monitor", train, steps=8, rows=1, before_step=poisons, options={"interval": 1}),
+    "short": collected("monitor", small, 150, options={"interval": 1, "recordings": 0}),
+    "long": collected("monitor", small, 450, options={"interval": 1, "recordings": 0}),
+    "light": collected("monitor", small, 20, options={"light": True}),
     "bench": collected("record", train),
     "ported": collected("record", train, "tanh", edit=logs),
     "accumulated": collected("record", train, "tanh", passes=2),
@@ -112,5 +178,5 @@ MAKERS = {
     "spike": collected(
         "monitor", train, steps=40, rows=1, before_step=blows_up, options={"interval": 1, "recordings": 0}
     ),
-    **{make.__name__: make for make in (prechecked, served, gpu, npu)},
+    **{make.__name__: make for make in (prechecked, served, gpu, npu, followed, rollouts, selfchecked, mixture)},
 }

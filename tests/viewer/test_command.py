@@ -10,11 +10,14 @@ import sys
 import urllib.parse
 
 import pytest
+import torch
 
-from tests.runs import cli, command
-from tests.viewer.browser import button, painted, press, rows, search, serving, settled
+import trainprobe
+from tests.runs import cli, command, fit, mlp
+from tests.train.ranks import on_ranks
+from tests.viewer.browser import address, button, painted, press, rows, search, serving, settled
 from tests.viewer.samples import MARKUP, STORED
-from trainprobe.viewer.answers import accuracy
+from trainprobe.viewer.answers import accuracy, graph
 from trainprobe.viewer.site import Site
 
 
@@ -118,6 +121,47 @@ def test_answers_are_cached_until_a_run_changes(samples, tmp_path, cache, monkey
     shutil.copytree(paths[0], paths[1])
     site.refresh()
     assert site.ask("overview")["comparison"]["verdict"] == "match"
+
+
+def test_the_page_finds_what_compare_has_left_in_the_cache(samples, monkeypatch):
+    monkeypatch.setattr("trainprobe.viewer.site._WORTH_KEEPING_BYTES", 0)
+    for names, place in ((("scaled", "masked"), {"step": 1}), (("bench", "accumulated"), {"step": 0})):
+        paths, question = [str(samples[name]) for name in names], {"rank": 0, "phase": "backward", **place}
+        with monkeypatch.context() as patch:
+            patch.setenv("TRAINPROBE_CACHE", "off")
+            expected = Site(paths).ask("overview"), Site(paths).ask("graph", **question)
+        assert cli("compare", *paths)[0] == 1
+        with monkeypatch.context() as patch:
+            patch.setattr(accuracy, "compare_paths", None)
+            patch.setattr(graph, "compare_rank", None)
+            assert (Site(paths).ask("overview"), Site(paths).ask("graph", **question)) == expected
+    assert cli("compare", *paths, "--tolerance", 0.1)[0] == 0
+    assert Site(paths).ask("overview")["comparison"]["verdict"] == "diverged"
+
+
+def train_rank(folder, is_faulty):
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(mlp())
+    model.module[1].approximate = "tanh" if is_faulty and torch.distributed.get_rank() == 1 else "none"
+    with trainprobe.record(folder, steps="0-7"):
+        fit(model, 8)
+
+
+@pytest.mark.acceptance
+def test_a_fault_on_another_rank_in_a_report_and_on_its_victim(tmp_path, page, view):
+    runs = tmp_path / "bench", tmp_path / "target"
+    for run in runs:
+        on_ranks(2, train_rank, run, run is runs[1])
+    assert cli("compare", *runs, "-o", tmp_path / "out")[0] == 1
+    page.goto((tmp_path / "out/report.html").as_uri())
+    press(settled(page), "0", "1")
+    assert page.locator("[data-side=target].origin .name").inner_text() == "gelu" and address(page)["rank"] == "1"
+    steps = page.get_by_label("Step").locator("option").all_text_contents()
+    assert len(steps) == 6 and not page.get_by_label("Rank").count()
+    page.get_by_label("Step").select_option(steps[-1])
+    assert not settled(page).get_by_role("alert").count()
+    victim = view(*runs, at="#/graph?rank=0&step=0&phase=optimizer")
+    assert victim.locator(".node.inherited").count() and not victim.locator(".origin, .holds, .rounding").count()
 
 
 def test_compare_writes_a_report_that_needs_nothing_else(samples, tmp_path, page):

@@ -9,16 +9,13 @@ from hypothesis import strategies as st
 
 import trainprobe
 from tests.profiling.simulated import Rank
-from tests.viewer.browser import address, button, click, painted, press, rows, settled, tip
+from tests.runs import cli
+from tests.viewer.browser import address, button, click, painted, press, region, rows, settled, tip
 from tests.viewer.samples import MARKUP, STORED
 from trainprobe.common.units import memory_text
 from trainprobe.store.run.metrics import Series
-from trainprobe.viewer.answers.health import Columns
+from trainprobe.viewer.columns import Columns
 from trainprobe.viewer.site import Site
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
 
 
 def test_operators_by_name_shape_and_module(view, samples):
@@ -132,6 +129,48 @@ def test_a_failure_and_a_run_beside_its_logs(view):
     cause = region(page, "The cause is on rank 1")
     assert "faulty.py" in cause.locator("summary").first.inner_text() and "step 3 loss" in cause.inner_text()
     assert region(press(page, "7"), "Loss").is_visible()
+
+
+def test_a_traceback_is_shown_down_to_its_exception(view, tmp_path):
+    frames = [f'  File "/job/layer{depth}.py", line 3, in forward\n    return inner(x)' for depth in range(40)]
+    lines = ["step 1", "Traceback (most recent call last):", *frames, "ValueError: shapes differ", *["bye"] * 50]
+    (tmp_path / "train.log").write_text("\n".join(lines))
+    log = view(tmp_path).locator(".log")
+    assert log.locator(".marked").inner_text().endswith("ValueError: shapes differ")
+    assert "step 1" in log.inner_text() and log.inner_text().count("bye") == 8
+
+
+def test_tokens_by_layers(view, samples, page, tmp_path):
+    result, served = trainprobe.compare(samples["rollouts"], by_token=True), view("rollouts")
+    assert cli("compare", samples["rollouts"], "--by-token", "-o", tmp_path)[0] == 1
+    page.goto((tmp_path / "report.html").as_uri())
+    token, point = result.origin["token"], result.findings[0].evidence["point"]
+    own = [t for t in result.tokens if t["sequence"] == token["sequence"]]
+    for shown in (served, settled(page)):
+        assert address(shown)["view"] == "tokens"
+        canvas, row = shown.get_by_role("img", name="by layer and token"), result.layers.index(point)
+        left = max(map(len, result.layers)) * 6.2 + 14
+        width = min(60, (canvas.bounding_box()["width"] - left) / len(own))
+        before, at = (tip(canvas, int(left + (token["index"] + by) * width), 30 + 22 * row) for by in (-0.5, 0.5))
+        assert at[:2] == [point, f"token {token['index']}, decoded"] and float(before[2]) < 1e-5
+        assert float(at[2]) == pytest.approx(own[token["index"]]["errors"][row], rel=0.05)
+
+
+@pytest.mark.acceptance
+def test_the_checks_of_a_self_check(view, samples):
+    page, result = view("selfchecked"), trainprobe.explain_selfcheck(samples["selfchecked"])
+    shown = rows(region(page, "Checks"))
+    assert {row["check"]: row["status"] for row in shown} == {own["name"]: own["status"] for own in result.checks}
+    assert page.locator("tr.marked td").nth(1).inner_text() == shown[0]["check"] == "causal"
+    assert press(page, "0").get_by_role("status").inner_text() == "A check fails."
+
+
+def test_the_load_of_experts(view, samples):
+    page, tables = view("mixture", at="#/experts"), trainprobe.analyze(samples["mixture"]).tables
+    wanted = next(row for row in tables["experts"] if (row["module"], row["expert"]) == ("model.layers.1.mlp", 2))
+    shown = tip(page.get_by_role("img", name="Tokens of each expert"), 126 + 96 * 2 + 40, 20 + 26 + 13)
+    assert shown[:3] == ["model.layers.1.mlp", "expert 2", f"{wanted['tokens']:g} tokens a step"]
+    assert not view("profile").get_by_role("link", name="Experts").count()
 
 
 def test_each_finding_links_to_its_view_and_the_theme_switches(view):

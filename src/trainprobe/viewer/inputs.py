@@ -20,6 +20,8 @@ from trainprobe.store.run.roles import one_role
 class Data(enum.Enum):
     RECORDING = enum.auto()
     TENSORS = enum.auto()  # one of msprobe's dumps, or a checkpoint
+    TOKENS = enum.auto()  # a trace of a language model's passes, token by token
+    CHECKS = enum.auto()  # of `selfcheck`
     METRICS = enum.auto()
     CURVES = enum.auto()  # that another program has logged
     PROFILE = enum.auto()
@@ -31,6 +33,7 @@ class Data(enum.Enum):
 
 _IN_A_RUN = {
     Data.RECORDING: f"/{RANK_FOLDER}/{STEP_FOLDER}/{schema.MARKER}$",
+    Data.TOKENS: f"/{RANK_FOLDER}/tokens/",
     Data.METRICS: f"/{RANK_FOLDER}/(metrics/|{live.HEARTBEAT}$)",
     Data.PROFILE: f"/{RANK_FOLDER}/{profile.WINDOW_FOLDER}/{profile.MARKER}$",
     Data.MEMORY: f"/{RANK_FOLDER}/memory/{STEP_FOLDER}/{schema.MARKER}$",
@@ -71,9 +74,12 @@ def examine(path: str, known: Data | None = None) -> Input:
 
 
 def _of_run(path: str, files: list[File]) -> set[Data]:
-    read_manifest(open_folder(path))
+    manifest = read_manifest(open_folder(path))
     paths = "\n".join(file.path for file in files)
     data = {kind for kind, pattern in _IN_A_RUN.items() if re.search(pattern, paths, re.MULTILINE)}
+    # A job that has just started has only its manifest.
+    data |= {Data.METRICS} if manifest.get("monitor") else set()
+    data |= {Data.CHECKS} if manifest.get("selfcheck") and Data.RECORDING in data else set()
     return data if Data.RECORDING in data else data - {Data.CONFIGURATION}
 
 

@@ -5,20 +5,15 @@ from __future__ import annotations
 import base64
 import gzip
 import hashlib
-import itertools
 import json
 import re
 import urllib.parse
 from collections.abc import Iterable
 from typing import Any
 
-from trainprobe.analysis.compare.checks.curves.compare_curves import CurveComparison
-from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.errors import TrainprobeError
-from trainprobe.viewer.answers import logged
-from trainprobe.viewer.answers.accuracy import compared
 from trainprobe.viewer.answers.graph import NODES_A_PAGE
-from trainprobe.viewer.inputs import Data
+from trainprobe.viewer.answers.health import CURVES
 from trainprobe.viewer.report_profiles import add_profiles
 from trainprobe.viewer.server import page_files, refusal
 from trainprobe.viewer.site import Site
@@ -47,46 +42,48 @@ class _Answers:
 def report(site: Site) -> bytes:
     """One HTML page that holds the answers of `site`, and so needs no server."""
     answers, overview = _Answers(site), site.ask("overview")
-    answers.ask("overview")
-    _add_graphs(answers, overview)
+    held = _add_graphs(answers, overview)
+    answers.held["overview?"] = json.dumps(overview | {"recorded": held, "is_running": False}).encode()
     sides = {view: ("target", "bench")[:count] for view, count in overview["views"].items()}
     add_profiles(answers.ask, sides, overview["findings"])
-    for view in ("configuration", "failure"):
+    for view in ("tokens", "configuration", "failure"):
         if sides[view]:
             answers.ask(view)
-    for side in sides["health"]:
+    for view in ("checks", "experts"):
+        for side in sides[view]:
+            answers.ask(view, side=side)
+    for side in sides["cluster"] if overview["has_metrics"] else ():
         answers.ask("live", side=side)
-    first = answers.ask("health", attempt=0) if sides["health"] else None
-    for attempt in first["attempts"][:_MAX_STEPS] if first else ():
-        for metric, side in itertools.product(answers.ask("health", attempt=attempt)["maps"], sides["health"]):
-            answers.ask("heat", attempt=attempt, metric=metric, side=side)
+    if sides["health"]:
+        _add_health(answers, overview["findings"])
     return _page(answers.held)
 
 
-def comparison_report(paths: list[str], made: Comparison, mapping: str | None, tolerance: float) -> bytes:
-    """The page for the comparison already `made` of `paths`, with this `mapping` file and `tolerance`."""
-    offset = made.compared.get("offset")
-    if isinstance(made, CurveComparison):
-        site = Site(paths, tolerance=tolerance, known=Data.CURVES, offset=offset)
-        logged.compared(site, made)
-        return report(site)
-    site = Site(paths, mapping=mapping, tolerance=tolerance, known=Data.TENSORS, offset=offset)
-    compared(site, made)
-    return report(site)
+def _add_health(answers: _Answers, findings: list[dict[str, Any]]) -> None:
+    first = answers.ask("health", attempt=0)
+    needed = [finding["evidence"].get("attempt", 0) for finding in findings if finding["view"] == "health"]
+    for attempt in list(dict.fromkeys([*needed, *first["attempts"]]))[:_MAX_STEPS] if first else ():
+        health = answers.ask("health", attempt=attempt)
+        of_ranks = [metric for metric in health["of_ranks"] if metric.partition(".")[0] in CURVES]
+        for name, metrics in (("heat", health["maps"]), ("against", health["shared_maps"]), ("ranks", of_ranks)):
+            for metric in metrics:
+                answers.ask(name, attempt=health["attempt"], metric=metric)
 
 
-def _add_graphs(answers: _Answers, overview: dict[str, Any]) -> None:
-    """The findings' steps come first, then the other steps of the first one's rank."""
+def _add_graphs(answers: _Answers, overview: dict[str, Any]) -> dict[int, list[int]]:
+    """The findings' steps come first, then the other steps of the first one's rank. Returns the steps, by rank."""
     recorded = {int(rank): steps for rank, steps in overview["recorded"].items()}
     places = [(f["rank"], f["step"]) for f in overview["findings"] if f["view"] == "graph"]
     places = [(rank, step) for rank, step in places if step in recorded.get(rank, ())]
     for rank in [rank for rank, _ in places[:1]] or list(recorded)[:1]:
         places += [(rank, step) for step in recorded[rank]]
     nodes = described = 0
+    held: dict[int, list[int]] = {}
     for rank, step in list(dict.fromkeys(places))[:_MAX_STEPS]:
-        if nodes > _MAX_NODES or not (first := answers.ask("graph", rank=rank, step=step, phase="forward")):
+        if nodes > _MAX_NODES:
             break
-        for phase in first["phases"]:
+        held[rank] = sorted([*held.get(rank, ()), step])
+        for phase in (answers.ask("graph", rank=rank, step=step, phase="forward") or {"phases": []})["phases"]:
             graph = answers.ask("graph", rank=rank, step=step, phase=phase)
             count = len(graph["parent"])
             pages = {node // NODES_A_PAGE for _, node in graph["found"].values() if node is not None}
@@ -94,6 +91,7 @@ def _add_graphs(answers: _Answers, overview: dict[str, Any]) -> None:
             for page in pages:
                 answers.ask("nodes", rank=rank, step=step, phase=phase, page=page)
             nodes, described = nodes + count, described + count
+    return held
 
 
 def _base64(data: bytes) -> str:

@@ -6,10 +6,11 @@ import collections
 import importlib
 import inspect
 import json
+import pathlib
 import threading
 import typing
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
@@ -19,10 +20,13 @@ from trainprobe.findings import strict_json
 from trainprobe.store import cache
 from trainprobe.viewer.inputs import Data, Input, examine
 
+if TYPE_CHECKING:
+    from trainprobe.analysis.compare.options import Options
+
 T = TypeVar("T")
 # Each answer's module. They are imported when asked, since a cached answer needs none of them.
 _KEPT = {
-    "overview": "overview",
+    "analysed": "overview",
     "graph": "graph",
     "nodes": "graph",
     "timeline": "timeline",
@@ -34,10 +38,19 @@ _KEPT = {
     "memory": "memory",
     "health": "health",
     "heat": "health",
+    "against": "health",
+    "ranks": "health",
+    "tokens": "tokens",
+    "checks": "checks",
+    "experts": "experts",
     "configuration": "configuration",
     "failure": "failure",
 }
-_FRESH = {"live": "health", **dict.fromkeys(("tracks", "slices", "event", "event_at", "totals", "search"), "timeline")}
+_FRESH = {
+    **dict.fromkeys(("overview", "findings"), "overview"),
+    **dict.fromkeys(("tracks", "slices", "event", "event_at", "totals", "search"), "timeline"),
+    "live": "live",
+}
 ANSWERS = _KEPT | _FRESH
 _WORTH_KEEPING_BYTES = 1 << 20
 _REMEMBERED = 4  # of each kind; a step of a million calls takes 0.5 GB
@@ -54,10 +67,15 @@ class Site:
         tolerance: float = DEFAULT_TOLERANCE,
         known: Data | None = None,
         offset: int | None = None,
+        exact: bool = False,
+        by_token: bool = False,
     ) -> None:
-        """`known` is what the paths hold, if the caller has read them."""
+        """`known` is what the paths hold, if the caller has read them. The rest are options of `compare`."""
         self.paths, self.tolerance, self.offset = list(paths), tolerance, offset
+        self.exact, self.by_token, self._known = exact, by_token, known
         self.inputs = [examine(path, known) for path in paths]
+        if by_token and len(self.having(Data.RECORDING)) < len(paths):
+            raise TrainprobeError("--by-token needs recorded runs; use `trainprobe record`")
         self.mapping = None
         if mapping is not None:
             from trainprobe.analysis.compare.align.mapping import read_mapping
@@ -68,9 +86,15 @@ class Site:
 
     def refresh(self) -> None:
         """A running job adds files."""
-        inputs = list(map(examine, self.paths))
+        inputs = [examine(path, self._known) for path in self.paths]
         if inputs != self.inputs:
             self.inputs, self._memory = inputs, collections.defaultdict(dict)
+
+    def options(self) -> Options:
+        from trainprobe.analysis.compare.options import Options
+        from trainprobe.common.pools import local_pool
+
+        return Options(self.tolerance, self.mapping, local_pool, None, True, self.exact, self.offset)
 
     def having(self, data: Data) -> list[Input]:
         return [given for given in self.inputs if data in given.data]
@@ -98,16 +122,20 @@ class Site:
     def ask(self, name: str, **query: object) -> Any:
         return json.loads(self.answer(name, query))
 
-    def _cached(self, name: str, query: dict[str, str]) -> bytes:
+    def cache_path(self, *key: object) -> pathlib.Path | None:
+        """None where the work is quicker than its file."""
         if sum(given.size for given in self.inputs) < _WORTH_KEEPING_BYTES:
-            return self._work_out(name, query)
+            return None
         held = [(given.path, given.stamp) for given in self.inputs]
-        path = cache.path_for((held, self.mapping, self.tolerance, cache.code_version(""), name, query), ".answer")
-        if content := cache.kept(path):
+        options = self.mapping, self.tolerance, self.offset, self.exact, self.by_token
+        return cache.path_for((held, options, cache.code_version(""), key), ".answer")
+
+    def _cached(self, name: str, query: dict[str, str]) -> bytes:
+        if content := cache.kept(path := self.cache_path(name, query)):
             return bytes(content)
         answer = self._work_out(name, query)
         cache.keep(path, lambda partial: partial.write_bytes(answer))
-        if name == "overview":
+        if path and name == "analysed":
             cache.prune()
         return answer
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from trainprobe.analysis.compare.align.mapping import Mapping
 from trainprobe.analysis.compare.thresholds import DEFAULT_TOLERANCE
@@ -23,6 +23,17 @@ COLUMNS = (
 )  # fmt: skip
 
 
+class Marked(NamedTuple):
+    """A call at which the runs part. A finding stands for all those of one code and line."""
+
+    in_benchmark: bool
+    call: int
+    code: str
+    op: str
+    file: str
+    line: int
+
+
 @dataclasses.dataclass
 class Marks:
     """For a picture of a step, by the target's call. An error is its results' largest, or NaN if none was compared."""
@@ -30,8 +41,8 @@ class Marks:
     partner: Sequence[int]
     errors: Sequence[float]
     expected: Sequence[float]
-    bench_origins: Collection[int] = ()
-    target_origins: Collection[int] = ()
+    origins: Sequence[Marked] = ()
+    reached: list[int] | None = None  # in a follower, the calls that a fault reaches before a tensor is replaced
 
 
 @dataclasses.dataclass(frozen=True)

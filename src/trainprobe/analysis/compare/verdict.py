@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import statistics
 from typing import Any, Literal
 
 from trainprobe.analysis.compare.align.mapping import Mapping
@@ -51,7 +52,9 @@ class Comparison(Result):
     mapping: Mapping | None = dataclasses.field(default=None, repr=False)
     # By rank and step, if they were asked for. Only the rank where it began is kept.
     marks: dict[int, dict[int, Marks]] = dataclasses.field(default_factory=dict, repr=False)
-    sharpness: dict[str, Any] | None = None  # the smallest relative errors that would have been seen
+    # Between two layouts: the largest error at a module's boundary, by step, phase and module.
+    boundaries: dict[tuple[int, str, str], float] = dataclasses.field(default_factory=dict, repr=False)
+    floors: dict[str, float] = dataclasses.field(default_factory=dict, repr=False)  # by module; see `sharpness`
     origins: list[Origin] = dataclasses.field(default_factory=list, repr=False)  # of the faults that have one
     bits: Bits = dataclasses.field(default_factory=Bits, repr=False)
     unrestored: dict[Part, Origin] = dataclasses.field(default_factory=dict, repr=False)  # by a resume
@@ -64,6 +67,14 @@ class Comparison(Result):
     @property
     def is_followed(self) -> bool:
         return len(self.runs) == 2 and self.runs[1].is_follower
+
+    @property
+    def sharpness(self) -> dict[str, Any] | None:
+        """The smallest relative errors that would have been seen."""
+        if not self.floors:
+            return None
+        worst = max(self.floors, key=self.floors.__getitem__)
+        return {"median": statistics.median(self.floors.values()), "worst": self.floors[worst], "worst_module": worst}
 
     @property
     def findings(self) -> list[Finding]:

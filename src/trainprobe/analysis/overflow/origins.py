@@ -54,6 +54,7 @@ def explain(run: Run, reading: Reading, root: Root, harm: Harm, ranks: list[int]
     evidence: dict[str, Any] = {
         "phase": account.phase,
         "located": account.is_located,
+        "call_index": call,
         "source": calls.source[call],
         "micro_step": calls.micro_step[call],
         "ranks": ranks,

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trainprobe.analysis.compare.options import OnRow
     from trainprobe.analysis.compare.verdict import Comparison
     from trainprobe.store.folder import Folder
+    from trainprobe.viewer.site import Site
 
 _EXIT_CODES = {"match": 0, "diverged": 1, "inconclusive": 2}
 
@@ -89,12 +90,14 @@ def run(arguments: argparse.Namespace) -> int:
     if has_mapping and are_logged_curves(arguments.bench, arguments.target):
         raise TrainprobeError("logged curves hold no calls and no layers; leave the mapping out")
     by_role = _choose_role(arguments)
-    is_monitored = monitored_pair(arguments.bench, arguments.target, has_mapping=has_mapping) is not None
+    monitored_pair(arguments.bench, arguments.target, has_mapping=has_mapping)  # it refuses a mapping to save
     written: list[str] = []
     if arguments.output is None:
         comparison = by_role or _compare(arguments, None)
+        if comparison.runs and not by_role:
+            _site_with(comparison, arguments)  # `view` then finds it in the cache
     else:
-        comparison, names = _compare_with_report(arguments, is_monitored)
+        comparison, names = _compare_with_report(arguments)
         written = [os.path.join(arguments.output, name) for name in names]
         comparison = by_role or comparison
     scripts = [shlex.join(["python", path]) for path in written if path.endswith(".py")]
@@ -124,6 +127,7 @@ def _run_by_token(arguments: argparse.Namespace) -> int:
     from trainprobe.errors import os_errors
     from trainprobe.report.tables import staged_report
     from trainprobe.store.folder import open_folder
+    from trainprobe.viewer.report import PAGE, report
 
     comparison, written = _compare(arguments, None), []
     assert isinstance(comparison, TokenComparison)
@@ -136,6 +140,8 @@ def _run_by_token(arguments: argparse.Namespace) -> int:
             for token in comparison.tokens:
                 table.add([*(token[name] for name in COLUMNS), *token["errors"]])
             table.add_result(comparison.findings, comparison.to_json())
+            table.folder.write(PAGE, report(_site_with(comparison, arguments)))
+            table.names = [PAGE, *table.names]
         written = [os.path.join(arguments.output, name) for name in table.names]
     if arguments.save_mapping is not None:
         written.append(_save_mapping(comparison, arguments.save_mapping))
@@ -151,10 +157,18 @@ def _compare(arguments: argparse.Namespace, on_row: OnRow) -> Comparison:
 
     mapping = None if arguments.mapping is None else read_mapping(arguments.mapping)
     pool, exact = options.pool(arguments, local_pool), arguments.exact
+    keeps_marks = on_row is not None or arguments.cluster is None  # for the page; a cluster would send every rank's
     chosen = Options(
-        arguments.tolerance, mapping, pool, on_row, on_row is not None, exact, arguments.offset, arguments.by_token
+        arguments.tolerance, mapping, pool, on_row, keeps_marks, exact, arguments.offset, arguments.by_token
     )
     return compare(arguments.bench, arguments.target, chosen)
+
+
+def _site_with(comparison: Comparison, arguments: argparse.Namespace) -> Site:
+    from trainprobe.viewer.handover import site_with
+
+    chosen = {name: getattr(arguments, name) for name in ("mapping", "tolerance", "offset", "exact", "by_token")}
+    return site_with(comparison, _words(arguments)[0], **chosen)
 
 
 def _words(arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
@@ -178,24 +192,19 @@ def _save_mapping(comparison: Comparison, path: str) -> str:
     return path
 
 
-def _compare_with_report(arguments: argparse.Namespace, is_monitored: bool) -> tuple[Comparison, list[str]]:
+def _compare_with_report(arguments: argparse.Namespace) -> tuple[Comparison, list[str]]:
     from trainprobe.analysis.compare.engine import table_of
     from trainprobe.replay.calls import REPRODUCER_FILES
     from trainprobe.report.tables import staged_report
     from trainprobe.store.folder import open_folder
-    from trainprobe.viewer.report import PAGE, comparison_report, report
-    from trainprobe.viewer.site import Site
+    from trainprobe.viewer.report import PAGE, report
 
-    output, paths = open_folder(arguments.output), _words(arguments)[0]
+    output = open_folder(arguments.output)
     try:
         with staged_report(output, *table_of(arguments.bench, arguments.target)) as table:
             comparison = _compare(arguments, table.add)
             table.add_result(comparison.findings, comparison.to_json())
-            if is_monitored:
-                page = report(Site(paths, tolerance=arguments.tolerance, offset=arguments.offset))
-            else:
-                page = comparison_report(paths, comparison, arguments.mapping, arguments.tolerance)
-            table.folder.write(PAGE, page)
+            table.folder.write(PAGE, report(_site_with(comparison, arguments)))
             names, reproducible = [PAGE, *table.names], _write_reproducer(comparison, table.folder)
             table.names = [*names, *(REPRODUCER_FILES if reproducible else ())]
         if not reproducible and REPRODUCER_FILES[1] in output.names() and "://" not in output.path:

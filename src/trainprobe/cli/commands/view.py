@@ -47,6 +47,7 @@ def add_parser(commands: Any) -> None:
         metavar="ERROR",
         help="the same as for `trainprobe compare`",
     )
+    parser.add_argument("--by-token", action="store_true", help="the same as for `trainprobe compare`")
     options.add_json(parser)
     parser.set_defaults(run=run, other_words=[])
 
@@ -62,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise TrainprobeError(f"{len(paths)} paths were given; name one, or the benchmark and the target")
     if arguments.html is not None and arguments.serve is not None:
         raise TrainprobeError("`--html` writes a file and starts no server; leave `--serve` out")
-    site = Site(paths, mapping=arguments.mapping, tolerance=arguments.tolerance)
+    site = Site(paths, mapping=arguments.mapping, tolerance=arguments.tolerance, by_token=arguments.by_token)
     if arguments.html is not None:
         _write(site, arguments.html)
         if arguments.json:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+import operator
 
 import msgspec
 
 from trainprobe.analysis.compare.checks.resumes import offset_between
-from trainprobe.analysis.compare.checks.sharded.boundaries import Side
 from trainprobe.analysis.compare.engine import compare_paths
-from trainprobe.analysis.compare.options import COLUMNS, Options, Row
+from trainprobe.analysis.compare.options import Marks
 from trainprobe.analysis.compare.readers import subjects
 from trainprobe.analysis.compare.verdict import Comparison
 from trainprobe.analysis.overflow.tracing import trace_run
@@ -18,25 +17,29 @@ from trainprobe.analysis.precheck.check import REPORT
 from trainprobe.common.pools import local_pool
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
+from trainprobe.store import cache
 from trainprobe.store.folder import open_folder
 from trainprobe.store.run.manifest import damaged, read_json
 from trainprobe.store.run.reader import Run, open_run
 from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
 
-_STEP, _PHASE, _MODULE, _TENSOR, _ERROR = map(COLUMNS.index, ("step", "phase", "module", "tensor", "error"))
-
 
 @dataclasses.dataclass
 class Compared:
-    comparison: Comparison | None = None
-    # Between two layouts, only modules' boundaries are compared: the largest error by step, phase and module.
-    boundaries: dict[tuple[int, str, str], float] = dataclasses.field(default_factory=dict)
+    """As much of a `Comparison` as the page shows, in a form that the cache can hold."""
 
-    def add_row(self, row: Row) -> None:
-        if row[_ERROR] is not None and row[_TENSOR].startswith((Side.OUTPUT.value, Side.INPUT_GRADIENT.value)):
-            key = row[_STEP], row[_PHASE], row[_MODULE]
-            self.boundaries[key] = max(self.boundaries.get(key, 0.0), row[_ERROR])
+    verdict: str
+    findings: list[Finding]
+    doubts: list[Finding]
+    is_followed: bool
+    floors: dict[str, float]
+    marks: dict[int, dict[int, Marks]]
+    boundaries: dict[tuple[int, str, str], float]
+
+    @classmethod
+    def of(cls, comparison: Comparison) -> Compared:
+        return cls(*(getattr(comparison, field.name) for field in dataclasses.fields(cls)))
 
 
 def runs(site: Site) -> list[Run]:
@@ -44,6 +47,8 @@ def runs(site: Site) -> list[Run]:
 
     def read() -> list[Run]:
         found = [open_run(given.path) for given in site.having(Data.RECORDING)]
+        if site.by_token:  # an engine's run and a trainer's have no calls in common
+            return found[-1:]
         if len(found) == 2 and (offset := offset_between(found[0], found[1], site.offset)).steps and offset.is_shared:
             found[0] = found[0].renumbered(offset.steps)
         return found
@@ -55,17 +60,19 @@ def layouts_differ(site: Site) -> bool:
     return site.remember("layouts", None, lambda: len(runs(site)) == 2 and subjects.layouts_differ(*runs(site)))
 
 
-def compared(site: Site, made: Comparison | None = None) -> Compared:
-    """`made` spares the work to a caller that has just done it."""
+def compared(site: Site, made: Comparison | None = None) -> Compared | None:
+    """None for one run of one rank. `made` spares the work to a caller that has just done it, and to later ones."""
 
-    def compare() -> Compared:
-        if made is not None and not layouts_differ(site):
-            return Compared(made)
-        found, paths = Compared(), [held.path for held in site.having(Data.RECORDING) or site.having(Data.TENSORS)]
-        if len(paths) == 2 or not runs(site) or len(runs(site)[0].workers) > 1:
-            on_row = found.add_row if layouts_differ(site) else None
-            options = Options(site.tolerance, site.mapping, local_pool, on_row, keeps_marks=True, offset=site.offset)
-            found.comparison = compare_paths(paths[0], paths[1] if paths[1:] else None, options)
+    def compare() -> Compared | None:
+        paths = [held.path for held in site.having(Data.RECORDING) or site.having(Data.TENSORS)]
+        if site.by_token or not paths or (len(paths) == 1 and runs(site) and len(runs(site)[0].workers) == 1):
+            return None
+        path = site.cache_path("comparison")
+        if made is None and (content := cache.kept(path)):
+            return msgspec.msgpack.decode(content, type=Compared)
+        found = Compared.of(made or compare_paths(paths[0], paths[1] if paths[1:] else None, site.options()))
+        as_list = operator.methodcaller("tolist")  # of arrays, and of NumPy's numbers
+        cache.keep(path, lambda partial: partial.write_bytes(msgspec.msgpack.encode(found, enc_hook=as_list)))
         return found
 
     return site.remember("comparison", None, compare)
@@ -73,23 +80,11 @@ def compared(site: Site, made: Comparison | None = None) -> Compared:
 
 def differences(site: Site) -> list[Finding]:
     """Monitored runs record a step after an alarm, so theirs may have none in common."""
-    comparison = compared(site).comparison
-    if comparison is None or (comparison.verdict == "inconclusive" and site.having(Data.METRICS)):
+    found, recorded = compared(site), site.having(Data.RECORDING)
+    are_monitored = recorded and all(Data.METRICS in given.data for given in recorded)
+    if found is None or (found.verdict == "inconclusive" and are_monitored):
         return []
-    return [finding for finding in comparison.findings if "item" not in finding.evidence]
-
-
-def summary(site: Site) -> dict[str, Any] | None:
-    if not (site.having(Data.RECORDING) or site.having(Data.TENSORS)):
-        return None
-    if (comparison := compared(site).comparison) is None:
-        return None
-    origin = comparison.first_origin
-    return {
-        "verdict": comparison.verdict,
-        "losses": comparison.losses,
-        "since": origin and [origin.step, origin.position],
-    }
+    return [finding for finding in found.findings if "item" not in finding.evidence]
 
 
 def recorded(site: Site) -> dict[int, list[int]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import gzip
 import itertools
 import os
@@ -16,6 +17,7 @@ from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
 
 _BEFORE, _AFTER, _LINE_BYTES = 25, 8, 2000
+_TRACEBACK_LINES, _SAID = 1000, 40
 
 
 def _diagnosis(site: Site) -> Diagnosis:
@@ -33,21 +35,25 @@ def failure(site: Site) -> dict[str, Any]:
         "ranks": found.ranks,
         "remark": found.remark,
         "finished": found.has_finished,
-        "findings": [finding.to_json() | {"excerpt": _excerpt(root, finding.evidence)} for finding in found.findings],
+        "findings": [finding.to_json() | _excerpt(root, finding) for finding in found.findings],
     }
 
 
-def _excerpt(root: str, evidence: dict[str, Any]) -> list[tuple[int, str]]:
+def _excerpt(root: str, finding: Finding) -> dict[str, Any]:
     """A launcher's records name their logs by path, and only a file inside the folder is read."""
-    root, log, line = os.path.realpath(root), os.path.realpath(evidence.get("log") or "/"), evidence.get("log_line")
-    if os.path.commonpath([root, log]) != root or not os.path.isfile(log):
-        return []
-    try:
-        with gzip.open(log) if log.endswith(".gz") else open(log, "rb") as file:
-            lines = itertools.islice(enumerate((text[:_LINE_BYTES] for text in file), 1), line and line + _AFTER)
-            kept = collections.deque(lines, _BEFORE + _AFTER)
-    except (OSError, EOFError):
-        return []
+    root, log = os.path.realpath(root), os.path.realpath(finding.evidence.get("log") or "/")
+    line, kept = finding.evidence.get("log_line"), list[tuple[int, bytes]]()
+    if os.path.commonpath([root, log]) == root and os.path.isfile(log):
+        with contextlib.suppress(OSError, EOFError), gzip.open(log) if log.endswith(".gz") else open(log, "rb") as file:
+            lines = enumerate((text[:_LINE_BYTES] for text in file), 1)
+            kept += collections.deque(itertools.islice(lines, line), _BEFORE)
+            kept += itertools.islice(lines, _TRACEBACK_LINES)
     redactor = Redactor()
     plain = ((number, re.sub(rb"\x1b\[[0-9;]*[A-Za-z]|.*\r(?=.)", b"", text.rstrip())) for number, text in kept)
-    return [(number, redactor.text(text.decode(errors="replace"))) for number, text in plain]
+    excerpt = [(number, redactor.text(text.decode(errors="replace"))) for number, text in plain]
+    if line is None:
+        return {"excerpt": excerpt, "marked": None}
+    # The evidence of a traceback starts at its first line, and its exception is the last.
+    said = (finding.evidence.get("said") or finding.message.partition(" raised ")[2])[:_SAID]
+    marked = next((number for number, text in excerpt if number >= line and said in text), None)
+    return {"excerpt": [own for own in excerpt if not marked or own[0] <= marked + _AFTER], "marked": marked or line}

@@ -6,6 +6,7 @@ The nodes' tensors, arguments and source are given a page of nodes at a time.
 from __future__ import annotations
 
 import array
+import collections
 import dataclasses
 import enum
 import itertools
@@ -13,13 +14,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trainprobe.analysis.compare.align.calls import Pairing
+from trainprobe.analysis.compare.align.calls import Pairing, partners_in
 from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping, rename_benchmark
 from trainprobe.analysis.compare.checks.calls.compare_rank import compare_rank
+from trainprobe.analysis.compare.checks.calls.marks import heirs, is_rounding, with_twins
 from trainprobe.analysis.compare.checks.calls.step_pair import matched
 from trainprobe.analysis.compare.distance import distance
-from trainprobe.analysis.compare.options import Marks, Options
+from trainprobe.analysis.compare.options import Marks
 from trainprobe.analysis.profile.trace.events import Numbering
+from trainprobe.findings import Finding
 from trainprobe.store.run.schema import Kind, Phase, Role
 from trainprobe.store.steps.step import Step, parse_arguments
 from trainprobe.viewer.answers import accuracy
@@ -27,7 +30,6 @@ from trainprobe.viewer.call_tree import BENCH, PHASES, TARGET, CallTree, Half, N
 from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site, one_of
 
-_AT_CALLS = ("compare", "overflow", "precheck")
 NODES_A_PAGE = 128  # graph-node.js has the same
 _MAX_TENSORS = 64  # a fused optimizer takes thousands
 
@@ -45,6 +47,10 @@ class Flag(enum.IntEnum):
     PASSED = 128
     DOUBTFUL = 256
     WRONG = 512
+    UNEXPLAINED = 1024
+
+
+_AT_CALLS = {"compare": Flag.ORIGIN, "overflow": Flag.NAN_ORIGIN, "precheck": 0}  # and the flag of their errors
 
 
 def read_steps(site: Site, rank: int, step: int) -> dict[int, Step]:
@@ -73,9 +79,8 @@ def graph(site: Site, rank: int, step: int, phase: str) -> dict[str, Any]:
 def _marks(site: Site, rank: int, number: int, steps: dict[int, Step]) -> Marks:
     count = steps[TARGET].calls.count
     unknown = array.array("f", [math.nan]) * count
-    if BENCH not in steps:
+    if BENCH not in steps or (compared := accuracy.compared(site)) is None:
         return Marks([-1] * count, unknown, unknown)
-    compared, (bench, target) = accuracy.compared(site), accuracy.runs(site)
     if accuracy.layouts_differ(site):
         ours, theirs = Step(steps[BENCH].folder), steps[TARGET]
         rename_benchmark(ours, theirs, infer_mapping(ours, theirs, site.mapping or Mapping()))
@@ -85,14 +90,14 @@ def _marks(site: Site, rank: int, number: int, steps: dict[int, Step]) -> Marks:
             names = [calls.module[call], *(steps[BENCH].calls.module[b] for b in [pairing.of_target[call]] if b >= 0)]
             found = (compared.boundaries.get((number, calls.phase[call], name)) for name in names)
             errors[call] = next((error for error in found if error is not None), math.nan)
-        return Marks(pairing.of_target, errors, unknown)
+        return Marks(with_twins(ours.calls, calls, pairing.of_target), errors, unknown)
 
     def compare() -> dict[int, Marks]:
-        options = Options(site.tolerance, site.mapping, keeps_marks=True)
+        bench, target = accuracy.runs(site)
+        options = dataclasses.replace(site.options(), offset=bench.offset)
         return compare_rank(rank, bench.workers[rank], target.workers[rank], options).marks
 
-    kept = compared.comparison.marks if compared.comparison else {}
-    return (kept.get(rank) or site.remember("marks", rank, compare))[number]
+    return (compared.marks.get(rank) or site.remember("marks", rank, compare))[number]
 
 
 @dataclasses.dataclass
@@ -106,57 +111,78 @@ class _Place:
 
 class _Scene:
     def __init__(self, site: Site, rank: int, number: int) -> None:
-        steps, overview = read_steps(site, rank, number), site.ask("overview")
-        self._marks = marks = _marks(site, rank, number, steps)
-        self._halves = {TARGET: Half(steps[TARGET], marks.partner)}
+        steps, compared = read_steps(site, rank, number), accuracy.compared(site)
+        self._rank, self._number, self._marks = rank, number, _marks(site, rank, number, steps)
+        self._halves = {TARGET: Half(steps[TARGET], self._marks.partner)}
         if BENCH in steps:
-            inverse = array.array("i", [-1]) * steps[BENCH].calls.count
-            for t, b in enumerate(marks.partner):
-                if b >= 0:
-                    inverse[b] = t
-            self._halves[BENCH] = Half(steps[BENCH], inverse)
-        self._flags: dict[tuple[int, int], int] = {}
-        for side, origins in ((BENCH, marks.bench_origins), (TARGET, marks.target_origins)):
-            self._flags |= {(side, call): Flag.ORIGIN for call in origins}
-        self._places = list(self._place_findings(overview["findings"], rank, number))
+            self._halves[BENCH] = Half(steps[BENCH], partners_in(self._marks.partner, steps[BENCH].calls.count))
+        self._flags: dict[tuple[int, int], int] = collections.defaultdict(int)
+        self._places = list(self._place_findings(site.ask("analysed")["findings"], compared.doubts if compared else []))
+        if compared and BENCH in steps:
+            self._mark_errors(compared)
         self._mark_prechecks(site)
-        since, position = (overview["comparison"] or {}).get("since") or (math.inf, 0)
-        origins = [call for (side, call), flags in self._flags.items() if side == TARGET and flags & Flag.ORIGIN]
-        self._inherits_from = math.inf if number < since else 0 if number > since else min(origins, default=position)
 
-    def _place_findings(self, findings: list[dict[str, Any]], rank: int, number: int) -> Iterator[_Place]:
-        for index, finding in enumerate(findings):
-            ranks = finding["evidence"].get("ranks") or []
-            is_here = finding["step"] == number and (finding["rank"] in (rank, None) or rank in list(ranks))
-            if finding["source"] not in _AT_CALLS or not is_here or not (finding["op"] or finding["module"]):
+    def _place_findings(self, findings: list[dict[str, Any]], doubts: list[Finding]) -> Iterator[_Place]:
+        for finding in findings:
+            evidence, source = finding["evidence"], finding["source"]
+            is_here = finding["rank"] in (self._rank, None) or self._rank in list(evidence.get("ranks") or ())
+            # A NaN that is older than the recording has no call here.
+            is_placed = source in _AT_CALLS and evidence.get("located", True) and (finding["op"] or finding["module"])
+            if not (is_here and is_placed and finding["step"] == self._number and (place := self._call_of(finding))):
                 continue
-            score, side, call = max(self._likenesses(finding), key=lambda found: found[0], default=(0, TARGET, -1))
-            if score:
-                yield _Place(index, side, call)
-                if finding["severity"] == "error" and finding["source"] != "precheck":
-                    flag = Flag.ORIGIN if finding["source"] == "compare" else Flag.NAN_ORIGIN
-                    self._flags[side, call] = self._flags.get((side, call), 0) | flag
+            yield _Place(finding["number"], *place)
+            if finding["severity"] == "error":
+                self._flags[place] |= _AT_CALLS[source]
+            elif any(doubt.message == finding["message"] for doubt in doubts):
+                self._flags[place] |= Flag.UNEXPLAINED
 
-    def _likenesses(self, finding: dict[str, Any]) -> Iterator[tuple[int, int, int]]:
-        """A finding names a place, which several calls may share; the first of the likeliest is taken."""
+    def _call_of(self, finding: dict[str, Any]) -> tuple[int, int] | None:
+        """The one that the analysis has named. Without one, or on another rank, the first of the likeliest."""
+        for side, key in ((TARGET, "call_index"), (BENCH, "benchmark_call_index")):
+            if key in finding["evidence"] and side in self._halves and finding["rank"] == self._rank:
+                return side, finding["evidence"][key]
+        best = max(self._likenesses(finding), key=lambda found: found[0], default=None)
+        return best and best[1]
+
+    def _likenesses(self, finding: dict[str, Any]) -> Iterator[tuple[tuple[bool, ...], tuple[int, int]]]:
         evidence, op, module = finding["evidence"], finding["op"], finding["module"]
         phase = Phase.FORWARD if evidence.get("phase") in (Phase.WEIGHT, Phase.INPUT) else evidence.get("phase")
         for side, half in self._halves.items():
             calls = half.calls
             for call in range(calls.count):
-                is_module = calls.module[call] == module and calls.kind[call] == Kind.MODULE
-                if calls.op[call] != op and not is_module:
-                    continue
-                is_marked = self._flags.get((side, call), 0) & Flag.ORIGIN and finding["source"] == "compare"
-                likeness = (
-                    (calls.op[call], calls.file[call], calls.line[call]) == (op, finding["file"], finding["line"]),
-                    phase in (calls.phase[call], half.phases[call]),
-                    calls.module[call] == module,
-                    bool(is_marked or (finding["source"] == "overflow" and _health(half.step, call)[1])),
-                    calls.micro_step[call] == evidence.get("micro_step", 0),
-                    True,
-                )
-                yield sum(is_alike << place for place, is_alike in enumerate(reversed(likeness))), side, call
+                if calls.op[call] == op or (calls.module[call] == module and calls.kind[call] == Kind.MODULE):
+                    site = calls.op[call], calls.file[call], calls.line[call]
+                    likeness = (
+                        site == (op, finding["file"], finding["line"]),
+                        phase in (calls.phase[call], half.phases[call]),
+                        calls.module[call] == module,
+                        finding["source"] == "overflow" and bool(_health(half.step, call)[1]),
+                        calls.micro_step[call] == evidence.get("micro_step", 0),
+                        call == evidence.get("call_index"),
+                    )
+                    yield likeness, (side, call)
+
+    def _mark_errors(self, compared: accuracy.Compared) -> None:
+        """An origin is one only if a finding says so. The rest have come from another rank, or follow from chance."""
+        marks, bench, target = self._marks, self._halves[BENCH].calls, self._halves[TARGET].calls
+        partings = [f for f in compared.findings if "error" in f.evidence and f.severity != "info"]
+        faults = {(f.code, f.op, f.file, f.line) for f in partings if f.severity == "error"}
+        for origin in marks.origins:
+            is_fault = (origin.code, origin.op, origin.file, origin.line) in faults
+            self._flags[BENCH if origin.in_benchmark else TARGET, origin.call] |= Flag.ORIGIN * is_fault
+        sources = {place for place, flags in self._flags.items() if flags & Flag.ORIGIN}
+        sources |= {(BENCH if origin.in_benchmark else TARGET, origin.call) for origin in marks.origins}
+        if any(f.step == self._number and f.rank != self._rank for f in partings):
+            received = (call for call, phase in enumerate(target.phase) if phase == Phase.COMMUNICATION)
+            sources |= {(TARGET, call) for call in received if marks.errors[call] != 0}
+        # A follower starts each step afresh. Any other run goes on with the weights that a fault has left.
+        has_parted = not compared.is_followed and any((f.step or 0) < self._number for f in partings)
+        inheriting = range(target.count) if has_parted else heirs(bench, target, marks, sources)
+        for call, error in enumerate(marks.errors):
+            if error > 0 and call in inheriting:
+                self._flags[TARGET, call] |= Flag.INHERITS
+            elif error > 0 and not is_rounding(error, marks.expected[call]):
+                self._flags[TARGET, call] |= Flag.UNEXPLAINED
 
     def _mark_prechecks(self, site: Site) -> None:
         """Calls that fail alike are one finding: those of an operator, in a phase and a dtype."""
@@ -172,7 +198,7 @@ class _Scene:
                 severity, dtype = failures.get((calls.op[call], calls.phase[call]), ("info", None))
                 is_alike = any(dtypes[tensor] == dtype for tensor in (*calls.inputs[call], *calls.outputs[call]))
                 flag = {"error": Flag.WRONG, "warning": Flag.DOUBTFUL}.get(severity) if is_alike else None
-                self._flags[TARGET, call] = self._flags.get((TARGET, call), 0) | (flag or Flag.PASSED)
+                self._flags[TARGET, call] |= flag or Flag.PASSED
 
     def columns(self, phase: str) -> dict[str, Any]:
         strings: Numbering[str] = Numbering()
@@ -208,7 +234,7 @@ class _Scene:
     def _flags_of(self, node: Node) -> int:
         flags = Flag.IN_BENCH * node.sides[BENCH] | Flag.IN_TARGET * node.sides[TARGET]
         flags |= self._flags.get((BENCH, node.calls[BENCH]), 0) | self._flags.get((TARGET, node.calls[TARGET]), 0)
-        return int(flags | Flag.INHERITS * (node.calls[TARGET] >= self._inherits_from))
+        return int(flags)
 
     def _edges(self, side: int, nodes: list[Node], numbers: dict[int, int]) -> Iterator[int]:
         """From and to, in turn. A gradient that is handed on unchanged comes from the call that last did so."""

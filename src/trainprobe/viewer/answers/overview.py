@@ -7,9 +7,21 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainprobe.errors import TrainprobeError
-from trainprobe.findings import Finding, worst_first
+from trainprobe.findings import SEVERITIES, Finding, worst_first
 from trainprobe.version import __version__
-from trainprobe.viewer.answers import accuracy, configuration, failure, health, logged, memory, profiles
+from trainprobe.viewer.answers import (
+    accuracy,
+    checks,
+    configuration,
+    experts,
+    failure,
+    health,
+    live,
+    logged,
+    memory,
+    profiles,
+    tokens,
+)
 from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
 
@@ -18,6 +30,8 @@ Search = Callable[[Site], list[Finding]]
 _SEARCHES: tuple[tuple[str, str, tuple[Data, ...], Search], ...] = (
     ("diagnose", "failure", (Data.LOGS,), failure.findings),
     ("compare", "graph", (Data.RECORDING, Data.TENSORS), accuracy.differences),
+    ("by-token", "tokens", (Data.RECORDING,), tokens.findings),
+    ("selfcheck", "checks", (Data.CHECKS,), checks.findings),
     ("overflow", "graph", (Data.RECORDING,), accuracy.overflows),
     ("precheck", "graph", (Data.RECORDING,), accuracy.wrong_operators),
     ("memory", "memory", (Data.MEMORY,), memory.findings),
@@ -29,62 +43,106 @@ _SEARCHES: tuple[tuple[str, str, tuple[Data, ...], Search], ...] = (
     ("config_check", "configuration", (Data.CONFIGURATION,), configuration.findings),
 )
 _BETWEEN_RANKS = (
-    *("straggler", "uneven-ranks", "absent-straggler", "slow-link", "pipeline-bubble"),
+    *("straggler", "uneven-ranks", "absent-straggler", "slow-link", "pipeline-bubble", "slow-stage"),
     *("missing-rank", "no-communication"),
 )
-_VIEW_OF_CODE = dict.fromkeys(_BETWEEN_RANKS, "cluster") | dict.fromkeys(
-    ("slower", "faster", "same-speed"), "operators"
-)
+_VIEW_OF_CODE = {
+    **dict.fromkeys(_BETWEEN_RANKS, "cluster"),
+    **dict.fromkeys(("slower", "faster", "same-speed"), "operators"),
+    "expert-imbalance": "experts",
+}
 _MAX_FINDINGS = 2000
 
 
 def overview(site: Site) -> dict[str, Any]:
-    searches = [search for search in _SEARCHES if any(map(site.having, search[2]))]
-    findings, failures = [], {}
-    homes: dict[int, dict[str, str]] = {}
-    for source, view, _, search in searches:
+    found: dict[str, Any] = site.ask("analysed")
+    return found | findings(site)
+
+
+def findings(site: Site) -> dict[str, Any]:
+    """A rank that has stopped comes first. That is told by the clock, and so is never cached."""
+    known = site.ask("analysed")
+    state = live.state_of(site.path_of(Data.METRICS)) if known["has_metrics"] and not known["failure"] else None
+    now = live.live(site)["findings"] if state in ("running", "failed") else []
+    if any(own["code"] == "job-failed" and own["severity"] == "error" for own in known["findings"]):
+        now = [own for own in now if own["file"]]  # the monitor says all the rest, but not where a rank had stalled
+    listed = [*(own | {"source": "watch", "view": "cluster"} for own in now), *known["findings"]]
+    listed.sort(key=lambda own: (SEVERITIES.index(own["severity"]), own["source"] != "diagnose"))
+    return {"findings": listed, "is_running": state == "running"}
+
+
+def analysed(site: Site) -> dict[str, Any]:
+    """All that the files alone decide."""
+    found, failures, names = [], {}, _names(site)
+    homes: dict[int, dict[str, Any]] = {}
+    for source, view, kinds, search in _SEARCHES:
+        if not (holders := [n for n, given in enumerate(site.inputs) if given.data.intersection(kinds)]):
+            continue
         try:
-            found = search(site)
+            own = search(site)
         except TrainprobeError as error:
             failures[source] = str(error)
             cause, _, remedy = str(error).rpartition("; ")
-            found = [Finding("warning", "unreadable", cause or remedy, cause and f"{remedy[:1].upper()}{remedy[1:]}.")]
-        findings += found
-        homes |= {id(finding): {"source": source, "view": _VIEW_OF_CODE.get(finding.code, view)} for finding in found}
-    views = dict(_views(site))
-    kinds = {data for given in site.inputs for data in given.data} - {Data.CONFIGURATION}
-    listed = [finding.to_json() | homes[id(finding)] for finding in worst_first(findings)[:_MAX_FINDINGS]]
-    for finding in listed:
-        if not views[finding["view"]]:
-            finding["view"] = None
+            own = [Finding("warning", "unreadable", cause or remedy, cause and f"{remedy[:1].upper()}{remedy[1:]}.")]
+        found += own
+        # Findings are about the last path, unless they say otherwise.
+        run = names[0] if holders[-1] < len(names) - 1 and source != "curves" else None
+        homes |= {id(f): {"source": source, "view": _VIEW_OF_CODE.get(f.code, view), "run": run} for f in own}
+    holders_of = dict(_holders(site, failures))
+    listed = [finding.to_json() | homes[id(finding)] for finding in worst_first(found)[:_MAX_FINDINGS]]
+    for number, finding in enumerate(listed):
+        finding |= {"number": number, "view": finding["view"] if holders_of[finding["view"]] else None}
+    held = {data for given in site.inputs for data in given.data} - {Data.CONFIGURATION, Data.TOKENS, Data.CHECKS}
     return {
         "version": __version__,
-        "runs": [{"name": name, "path": path} for name, path in zip(_names(site), site.paths, strict=True)],
-        "views": views,
+        "runs": [{"name": name, "path": path} for name, path in zip(names, site.paths, strict=True)],
+        "views": {view: len(own) for view, own in holders_of.items()},
+        "holders": {view: [names[number] for number in own] for view, own in holders_of.items()},
         "findings": listed,
-        "comparison": None
-        if failures.keys() & {"compare", "curves"}
-        else logged.summary(site) or accuracy.summary(site),
+        "comparison": None if failures.keys() & {"compare", "curves", "by-token", "selfcheck"} else _verdict(site),
         "recorded": accuracy.recorded(site),
         # Where that leaves nothing to show, the command ends with it.
-        "failure": next(iter(failures.values()), None) if len(kinds) <= 1 else None,
+        "failure": next(iter(failures.values()), None) if len(held) <= 1 else None,
         "has_metrics": bool(site.having(Data.METRICS)),
         "has_profile": bool(site.having(Data.PROFILE)),
     }
 
 
-def _views(site: Site) -> Iterator[tuple[str, int]]:
-    """How many of the paths have data for each."""
-    count = {data: len(site.having(data)) for data in Data}
-    yield "graph", count[Data.RECORDING]
-    yield "timeline", count[Data.PROFILE]
-    yield "operators", count[Data.PROFILE]
-    yield "cluster", count[Data.PROFILE] or count[Data.METRICS]
-    yield "service", count[Data.SERVICE] or count[Data.PROFILE] * profiles.may_be_served(site)
-    yield "memory", count[Data.MEMORY]
-    yield "health", 2 if logged.is_pair(site) else count[Data.METRICS]
-    yield "configuration", count[Data.CONFIGURATION]
-    yield "failure", count[Data.LOGS]
+def _verdict(site: Site) -> dict[str, Any] | None:
+    """That of the command which takes these paths: `compare`, or else `selfcheck`."""
+    is_pair = len(site.having(Data.RECORDING) or site.having(Data.TENSORS)) == 2
+    of_calls = None if site.having(Data.METRICS) and not is_pair else accuracy.compared(site)
+    candidates: tuple[tuple[str, str, Any], ...] = (
+        ("runs", "health", logged.compared(site) or health.compared(site)),
+        ("runs", "graph", is_pair and of_calls),
+        ("checks", "checks", site.having(Data.CHECKS) and not site.by_token and checks.judged(site)),
+        ("tokens", "tokens", tokens.compared(site)),
+        ("ranks", "graph", of_calls),
+    )
+    for subject, view, found in candidates:
+        if found:
+            floors, is_followed = getattr(found, "floors", {}), getattr(found, "is_followed", False)
+            return {"verdict": found.verdict, "of": subject, "view": view, "floors": floors, "followed": is_followed}
+    return None
+
+
+def _holders(site: Site, failures: dict[str, str]) -> Iterator[tuple[str, list[int]]]:
+    """For each view, the numbers of the paths that have data for it."""
+    having = {data: [n for n, given in enumerate(site.inputs) if data in given.data] for data in Data}
+    of_curves = [n for n, given in enumerate(site.inputs) if given.path in logged.holders(site)]
+    by_token = "by-token" not in failures and tokens.compared(site)
+    yield "graph", having[Data.RECORDING][-1 if site.by_token else 0 :]
+    yield "tokens", having[Data.TOKENS][-1:] if by_token and by_token.tokens else []
+    yield "checks", having[Data.CHECKS]
+    yield "timeline", having[Data.PROFILE]
+    yield "operators", having[Data.PROFILE]
+    yield "experts", having[Data.PROFILE] * experts.has_experts(site)
+    yield "health", of_curves or having[Data.METRICS]
+    yield "cluster", having[Data.PROFILE] or having[Data.METRICS]
+    yield "service", having[Data.SERVICE] or having[Data.PROFILE] * profiles.may_be_served(site)
+    yield "memory", having[Data.MEMORY]
+    yield "configuration", having[Data.CONFIGURATION]
+    yield "failure", having[Data.LOGS]
 
 
 def _names(site: Site) -> list[str]:

@@ -5,7 +5,7 @@ import { card, empty, facts, h } from "./dom.js";
 import { describe, evidence } from "./findings.js";
 import { count, shortPath } from "./format.js";
 
-function log({ excerpt, evidence: { log: path, log_line: marked } }) {
+function log({ excerpt, marked, evidence: { log: path } }) {
   const lines = excerpt.map(([number, text]) => h(`div.${number === marked ? "marked" : ""}`, h("span", `${number}`), text));
   return excerpt.length > 0 && [h("h3", { title: path }, shortPath(path)), h("div.log", lines)];
 }

@@ -1,7 +1,7 @@
 // A graph's tree, which of its nodes are in view, and what each one's colour says.
 
-export const Flag = { IN_BENCH: 1, IN_TARGET: 2, ORIGIN: 4, INHERITS: 8, NAN: 16, INF: 32, NAN_ORIGIN: 64, PASSED: 128, DOUBTFUL: 256, WRONG: 512, LONE: 1024 };
-const TELLING = Flag.ORIGIN | Flag.NAN | Flag.NAN_ORIGIN | Flag.DOUBTFUL | Flag.WRONG | Flag.LONE;
+export const Flag = { IN_BENCH: 1, IN_TARGET: 2, ORIGIN: 4, INHERITS: 8, NAN: 16, INF: 32, NAN_ORIGIN: 64, PASSED: 128, DOUBTFUL: 256, WRONG: 512, UNEXPLAINED: 1024, LONE: 2048 };
+const TELLING = Flag.ORIGIN | Flag.NAN | Flag.NAN_ORIGIN | Flag.DOUBTFUL | Flag.WRONG | Flag.UNEXPLAINED | Flag.LONE;
 export const ORIGINS = { error: Flag.ORIGIN, nan: Flag.NAN_ORIGIN, precheck: Flag.WRONG | Flag.DOUBTFUL };
 const WINDOW = 150; // of one module's rows, to each side of the one in focus
 const worse = (a, b) => (a == null ? b : b == null ? a : a < 0 || b < 0 ? -1 : Math.max(a, b));
@@ -83,13 +83,28 @@ export class Graph {
   /** A class for the colour, and a word for those who cannot tell colours apart. */
   tone(members, mode) {
     const held = members.reduce((all, node) => all | this.held[node], 0);
-    const isOwn = members.length === 1 && this.flags[members[0]] & ORIGINS[mode];
+    const isOwn = (flags) => members.length === 1 && this.flags[members[0]] & flags;
     if (mode === "precheck" && !(held & Flag.WRONG)) return held & Flag.DOUBTFUL ? ["inherited", "doubtful"] : held & Flag.PASSED ? ["passed", "passed"] : ["plain"];
-    if (held & ORIGINS[mode]) return isOwn ? ["origin", mode === "precheck" ? "wrong" : "origin"] : ["holds", mode === "precheck" ? "wrong inside" : "origin inside"];
+    if (held & ORIGINS[mode]) return isOwn(ORIGINS[mode]) ? ["origin", mode === "precheck" ? "wrong" : "origin"] : ["holds", mode === "precheck" ? "wrong inside" : "origin inside"];
     if (mode === "nan") return held & Flag.NAN ? ["inherited", "NaN"] : held & Flag.INF ? ["rounding", "Inf"] : ["plain"];
     if (this.is_paired && (this.flags[members[0]] & 3) !== 3) return ["lone", "only here"];
+    if (held & Flag.UNEXPLAINED && (isOwn(Flag.UNEXPLAINED) || !(held & Flag.INHERITS))) return ["unexplained", "not explained"];
     const tone = !this.errorOf(members) ? "plain" : held & Flag.INHERITS ? "inherited" : "rounding";
     return [tone, held & Flag.LONE ? "unpaired inside" : ""];
+  }
+
+  /** A node by its names, which stay the same from step to step. Its number may not. */
+  keyOf(node) {
+    const names = (own) => ["module", "op", "label"].map((column) => this.text(column, own)).join("|");
+    return node in this.parent ? `${names(node)}|${this.where((own) => own < node && this.op[own] === this.op[node] && names(own) === names(node)).length}` : null;
+  }
+
+  /** The same call, or else another of its kind in its module, or else that module. */
+  find(key = "") {
+    const [module, op, label, turn] = key.split("|");
+    const inside = this.where((node) => this.text("module", node) === module);
+    const alike = inside.filter((node) => this.text("op", node) === op && this.text("label", node) === label);
+    return key ? (alike[turn] ?? alike[0] ?? inside[0]) : undefined;
   }
 
   /** A bare number says little, so it keeps the name of its list. */

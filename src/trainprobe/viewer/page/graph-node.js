@@ -44,7 +44,7 @@ function sources(pair) {
   return places.some(Boolean) && [h("h3", "Source"), isSame ? places.findLast(Boolean) : places.map((own, side) => [h("small", NAMES[side]), own])];
 }
 
-export function describer(graph, query) {
+export function describer(graph, query, floors) {
   const pages = new Map();
   return async (node, mode) => {
     const page = Math.floor(node / PAGE);
@@ -60,6 +60,7 @@ export function describer(graph, query) {
         ["holds", !graph.isLeaf(node) && count(graph.end[node] - node - 1, "node")],
         ["error", graph.error[node] != null && error(graph.error[node])],
         ["explained", graph.expected[node] > 0 && `${error(graph.expected[node])}, by the error of its inputs and by rounding`],
+        ["detects", floors[graph.text("module", node)] > 0 && `errors from ${error(floors[graph.text("module", node)])} in this module`],
       ]),
       sources(pair),
       argumentsOf(calls),

@@ -1,17 +1,19 @@
-// The monitor's curves, and each layer from step to step.
+// A job's curves, and each layer and rank from step to step.
 
-import { ask } from "./api.js";
+import { ask, isAvailable } from "./api.js";
 import { lastUpTo } from "./canvas.js";
 import { card, clamp, fill, h, largest, legend, select, tabs } from "./dom.js";
 import { bytes, duration, number } from "./format.js";
-import { diverging, heatmap, rising } from "./heatmap.js";
+import { diverging, heatmap, numbers, rising } from "./heatmap.js";
 import { plot } from "./plot.js";
 import { among, go, note, whole } from "./route.js";
+import { explain } from "./shell.js";
 
 const CURVES = {
-  loss: ["Loss"], grad_norm: ["Gradient norm"], lr: ["Learning rate"], loss_scale: ["Loss scale"],
+  loss: ["Loss"], eval_loss: ["Validation loss"], grad_norm: ["Gradient norm"], lr: ["Learning rate"], loss_scale: ["Loss scale"],
   seconds: ["Time of a step", (seconds) => duration(seconds * 1e9)], memory: ["Peak memory", bytes],
 };
+const WAITS = { "seconds.data": "Waiting for data", "seconds.communication": "Waiting for other ranks" };
 const MAPS = {
   "activation.rms": "Activations, RMS", "activation.absmax": "Activations, largest", "activation_gradient.rms": "Their gradients, RMS",
   "activation_gradient.underflow": "Underflow in float16", "gradient.norm": "Weights' gradients, norm", "weight.norm": "Weights, norm",
@@ -26,55 +28,70 @@ const MAP_OF_CODE = {
 };
 const COLOURS = { bench: "faint", target: "series-0" };
 const NAMES = { bench: "benchmark", target: "target" };
+const key = (sides) => "bench" in sides && legend(Object.keys(sides).map((side) => [NAMES[side], COLOURS[side]]));
 
 function curve(label, sides, format, marks) {
   const series = Object.entries(sides).map(([side, [x, y]]) => ({ side, x, y, colour: COLOURS[side] }));
   const values = series.flatMap(({ y }) => y.filter((value) => value != null));
   const log = values.every((value) => value > 0) && largest(values) > 100 * -largest(values.map((value) => -value), -Infinity);
   const at = ({ side, x, y }, step) => {
-    const value = y[lastUpTo(x, step)];
+    const value = step > x.at(-1) ? undefined : y[lastUpTo(x, step)];
     return value !== undefined && `${series.length > 1 ? `${NAMES[side]} ` : ""}${value == null ? "not finite" : format(value)}`;
   };
   return plot({ label, height: 160, series, log, yFormat: format, marks: () => marks, describe: ({ x }, n) => [`step ${x[n]}`, ...series.map((own) => at(own, x[n]))] });
 }
 
-/** Each cell over the benchmark's for the same layer and step, or over the layer's own median. */
-function ratios({ names, steps, values }, bench) {
-  const rows = bench && new Map(bench.names.map((name, row) => [name, bench.values[row]]));
-  const columns = bench && new Map(bench.steps.map(([first], column) => [first, column]));
-  return values.map((row, n) => {
+/** Each cell over the median of its row. */
+function overMedian(rows) {
+  return rows.map((row) => {
     const sorted = row.filter((value) => value > 0).sort((a, b) => a - b);
-    return row.map((value, column) => {
-      const other = bench ? rows.get(names[n])?.[columns.get(steps[column][0])] : sorted[sorted.length >> 1];
-      return value < 0 ? value : value === other ? 1 : value != null && other > 0 ? value / other : null;
-    });
+    const usual = sorted[sorted.length >> 1];
+    return row.map((value) => (Number.isNaN(value) ? value : value != null && usual ? value / usual : null));
   });
 }
 
-async function layers({ params, finding, overview, keys }, { maps, attempt }, marks) {
+const transposed = (rows) => rows[0].map((_, column) => rows.map((row) => row[column]));
+const text = (value) => (Number.isNaN(value) ? "not finite" : number(value));
+
+/** A map of `heat`, coloured by `ratios` if there are any. */
+function stepMap(label, names, { steps, values }, ratios, finding, { marked, onPick, format = text }) {
+  const firsts = steps.map(([first]) => first);
+  return heatmap({
+    label, rows: names, columns: firsts.map(String), values: ratios ?? values, onPick, rowHeight: names.length < 16 ? 20 : 12,
+    scale: ratios ? diverging(ratios, number) : rising(values, format),
+    marked: () => ({ row: marked() < 0 ? undefined : marked(), column: finding?.step == null ? -1 : lastUpTo(firsts, finding.step) }),
+    describe: (y, x) => [names[y], `step ${[...new Set(steps[x])].join(" to ")}`, format(values[y][x]), ratios?.[y][x] >= 0 && `${number(ratios[y][x])}×`],
+  });
+}
+
+async function askHeat(name, query) {
+  const heat = await ask(name, query);
+  return { ...heat, values: numbers(heat.values) };
+}
+
+async function layers({ params, finding, keys }, { maps, shared_maps, attempt }, marks) {
   const usual = finding?.evidence.metric ?? MAP_OF_CODE[finding?.code] ?? (finding?.evidence.phase === "backward" ? "gradient.norm" : null);
   const metric = among(params.metric ?? usual, maps);
-  const scales = [["value", "Value"], ["usual", "Relative to its median"], ...(overview.views.health === 2 ? [["bench", "Relative to the benchmark"]] : [])];
+  const [heat, against] = await Promise.all([askHeat("heat", { attempt, metric }), shared_maps.includes(metric) && ask("against", { attempt, metric })]);
+  const sides = { ...(against && { bench: numbers(against.bench) }), target: heat.values };
+  const isShared = sides.bench?.some((row) => row.some((value) => value != null));
+  const scales = [["value", "Value"], ["usual", "Relative to its median"], ...(isShared ? [["bench", "Relative to the benchmark"]] : [])];
   const isSpike = finding?.code.endsWith("spike");
   const scale = among(params.scale ?? (finding?.source === "curves" ? "bench" : isSpike ? "usual" : null), scales.map(([name]) => name));
-  const heat = await ask("heat", { attempt, metric, side: "target" });
-  const values = scale === "value" ? heat.values : ratios(heat, scale === "bench" && (await ask("heat", { attempt, metric, side: "bench" })));
-  const [names, firsts] = [heat.names.map((name) => name || "(model)"), heat.steps.map(([first]) => first)];
+  const ratios = scale === "value" ? null : scale === "bench" ? numbers(against.ratios) : overMedian(heat.values);
+  const names = heat.names.map((name) => name || "(model)");
   const isBlamed = (name) => finding?.module != null && (name === finding.module || name.replace(/\.[^.]*$/, "") === finding.module);
   let row = params.layer ? names.indexOf(params.layer) : heat.names.findIndex(isBlamed);
   const own = h("div");
-  const map = heatmap({
-    label: `${MAPS[metric]}, by layer and step`, rows: names, columns: firsts.map(String), values,
-    scale: (scale === "value" ? rising : diverging)(values, number),
-    marked: () => ({ row: row < 0 ? undefined : row, column: finding?.step == null ? -1 : lastUpTo(firsts, finding.step) }),
-    describe: (y, x) => [names[y], `step ${[...new Set(heat.steps[x])].join(" to ")}`, heat.values[y][x] < 0 ? "not finite" : number(heat.values[y][x]), scale !== "value" && values[y][x] >= 0 && `${number(values[y][x])}×`],
-    onPick: choose,
-  });
+  const map = stepMap(`${MAPS[metric]}, by layer and step`, names, heat, ratios, finding, { marked: () => row, onPick: choose });
 
   function drawRow() {
-    const known = [...firsts.keys()].filter((x) => heat.values[row][x] != null);
-    const points = [known.map((x) => firsts[x]), known.map((x) => (heat.values[row][x] < 0 ? null : heat.values[row][x]))];
-    fill(own, h("h3", names[row]), curve(`${MAPS[metric]} of ${names[row]}`, { target: points }, number, marks));
+    const points = (values) => {
+      const known = [...values.keys()].filter((x) => values[x] != null);
+      return [known.map((x) => heat.steps[x][0]), known.map((x) => (Number.isNaN(values[x]) ? null : values[x]))];
+    };
+    const lines = Object.entries(sides).map(([side, values]) => [side, points(values[row])]).filter(([, [x]]) => x.length);
+    fill(own, h("div.between", h("h3", names[row]), key(Object.fromEntries(lines))), curve(`${MAPS[metric]} of ${names[row]}`, Object.fromEntries(lines), number, marks));
   }
 
   function choose(wanted) {
@@ -90,18 +107,35 @@ async function layers({ params, finding, overview, keys }, { maps, attempt }, ma
   return card(["Layers by step", pickers], map, own);
 }
 
+async function ranks({ params, finding }, { of_ranks, attempt }) {
+  const metrics = of_ranks.filter((metric) => isAvailable("ranks", { attempt, metric }));
+  const metric = among(params["ranks.metric"], metrics);
+  const titleOf = (name) => CURVES[name]?.[0] ?? WAITS[name] ?? MAPS[name] ?? name;
+  const scale = among(params["ranks.scale"], ["value", "usual"]);
+  const pickers = [
+    select("Metric of ranks", metrics.map((name) => [name, titleOf(name)]), metric, (name) => go({ "ranks.metric": name })),
+    tabs("Scale of ranks", [["value", "Value"], ["usual", "Relative to the median rank"]], scale, (name) => go({ "ranks.scale": name })),
+  ];
+  const heat = await askHeat("ranks", { attempt, metric });
+  const unit = CURVES[metric.split(".")[0]]?.[1];
+  const options = { marked: () => heat.names.indexOf(`${finding?.rank}`), format: (value) => (unit && !Number.isNaN(value) ? unit : text)(value) };
+  const ratios = scale === "usual" ? transposed(overMedian(transposed(heat.values))) : null;
+  return card(["Ranks by step", pickers], stepMap(`${titleOf(metric)}, by rank and step`, heat.names.map((rank) => `rank ${rank}`), heat, ratios, finding, options));
+}
+
 export async function show(context) {
   const { root, overview, params, finding } = context;
-  const health = await ask("health", { attempt: whole(params.attempt, finding?.evidence.attempt ?? 0) });
+  const asked = { attempt: whole(params.attempt, finding?.evidence.attempt ?? 0) };
+  const health = await ask("health", isAvailable("health", asked) ? asked : { attempt: 0 });
   const alarms = overview.findings.filter((own) => own.view === "health" && own.step != null && (own.evidence.attempt ?? 0) === health.attempt);
   const marks = alarms.map((own) => ({ x: own.step, colour: own.severity === "error" ? "error" : "warning", text: own === (finding ?? alarms[0]) && own.code }));
-  const key = () => overview.views.health === 2 && legend(Object.keys(NAMES).map((side) => [NAMES[side], COLOURS[side]]));
-  const curves = Object.entries(health.curves).map(([metric, sides]) => card([CURVES[metric][0], key()], curve(CURVES[metric][0], sides, CURVES[metric][1] ?? number, marks)));
-  const attempts = select("Attempt", health.attempts, health.attempt, (attempt) => go({ attempt }));
+  const curves = Object.entries(health.curves).map(([metric, sides]) => card([CURVES[metric][0], key(sides)], curve(CURVES[metric][0], sides, CURVES[metric][1] ?? number, marks)));
+  const attempts = select("Attempt", health.attempts.filter((attempt) => isAvailable("health", { attempt })), health.attempt, (attempt) => go({ attempt }));
   root.append(...[
     attempts && h("div.toolbar", attempts),
     h("div.grid", curves.slice(0, 2)),
-    health.maps.length > 0 && (await layers(context, health, marks)),
+    health.maps.length > 0 && (await layers(context, health, marks).catch(explain)),
+    health.of_ranks.length > 0 && (await ranks(context, health).catch(explain)),
     h("div.grid", curves.slice(2)),
   ].filter(Boolean));
 }

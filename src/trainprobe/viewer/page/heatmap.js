@@ -11,12 +11,16 @@ function mixed(stops, share) {
   return `rgb(${from.map((value, n) => Math.round(value + (to[n] - value) * (at % 1)))})`;
 }
 
-/** From the lowest to the highest, logarithmic if they are far apart. */
+/** JSON has no NaN, so an answer spells it out. */
+export const numbers = (rows) => rows.map((row) => row.map((value) => (value == null ? null : Number(value))));
+
+/** From the lowest to the highest, logarithmic if they are positive and far apart. */
 export function rising(values, format, { fromZero = false } = {}) {
-  const sizes = values.flat().filter((value) => value > 0);
-  const high = largest(sizes) || 1;
-  const low = fromZero ? 0 : Math.max(sizes.reduce((least, value) => Math.min(least, value), high), high * 1e-12);
-  const spread = !fromZero && high > 20 * low ? Math.log : Number;
+  const sizes = values.flat().filter(Boolean);
+  const high = largest(sizes, sizes[0] ?? 1);
+  const least = sizes.reduce((low, value) => Math.min(low, value), high);
+  const low = fromZero ? 0 : least < 0 ? least : Math.max(least, high * 1e-12);
+  const spread = low > 0 && high > 20 * low ? Math.log : Number;
   const share = (value) => (high > low ? (spread(Math.max(value, low)) - spread(low)) / (spread(high) - spread(low)) : 0.5);
   return { stops: ["heat-0", "heat-1", "heat-2", "heat-3"], share, ends: [format(low), format(high)] };
 }
@@ -25,10 +29,10 @@ export function rising(values, format, { fromZero = false } = {}) {
 export function diverging(values, format) {
   const reach = clamp(largest(values.flat().filter((value) => value > 0).map((value) => Math.abs(Math.log(value)))), 0.01, Math.log(100));
   const ends = [-reach, reach].map((power) => `${format(Math.exp(power))}×`);
-  return { stops: ["accent", "sunken", "inherited"], share: (value) => 0.5 + Math.log(value) / reach / 2, ends };
+  return { stops: ["accent", "sunken", "inherited"], share: (value) => 0.5 + Math.log(Math.max(value, 0)) / reach / 2, ends };
 }
 
-/** A value of null is missing, and one below zero is not finite. */
+/** A value of null is missing, and NaN is not finite. */
 export function heatmap({ label, rows, columns, values, scale, describe, onPick, marked = () => ({}), rowHeight = 12, columnWidth = Infinity, cellText }) {
   const tall = clamp(Math.floor(900 / rows.length), Math.min(3, 16000 / rows.length), rowHeight);
   const [left, top] = [clamp(largest(rows.map((name) => name.length)) * 6.2 + 14, 50, 270), 20];
@@ -40,7 +44,7 @@ export function heatmap({ label, rows, columns, values, scale, describe, onPick,
       row.forEach((value, x) => {
         if (value == null) return;
         const [from, to] = [Math.round(x * wide), Math.round((x + 1) * wide)];
-        pen.fillStyle = value < 0 ? colour("error") : mixed(stops, scale.share(value));
+        pen.fillStyle = Number.isNaN(value) ? colour("error") : mixed(stops, scale.share(value));
         pen.fillRect(left + from, top + y * tall, to - from - gap, Math.ceil(tall) - gap);
         const ink = scale.share(value) > 0.55 ? "surface" : "text";
         if (cellText && wide > 48 && tall > 13) write(pen, cellText(value), left + (x + 0.5) * wide, top + (y + 0.5) * tall, "center", ink);
@@ -64,7 +68,7 @@ export function heatmap({ label, rows, columns, values, scale, describe, onPick,
   };
   canvas.onclick = (event) => cellAt(event)[0] in rows && onPick?.(cellAt(event)[0]);
   const ramp = h("i.ramp", { style: { background: `linear-gradient(90deg, ${scale.stops.map((name) => `var(--${name})`)})` } });
-  const hasFault = values.some((row) => row.some((value) => value < 0));
+  const hasFault = values.some((row) => row.some(Number.isNaN));
   const key = h("div.legend", h("span", scale.ends[0], ramp, scale.ends[1]), hasFault && h("span", h("i.fault"), "NaN or Inf"));
   return Object.assign(h("div.heatmap", canvas, key), { paint: canvas.paint });
 }

@@ -19,11 +19,11 @@ function extent(lists, isWanted) {
 }
 
 /** On a logarithmic axis, zero has a line of its own at the bottom. */
-function verticalScale({ series, log, fromZero, yTicks }, [left, right], height) {
+function verticalScale({ series, log, fromZero, yTicks, aboveAll }, [left, right], height) {
   const xOf = new Map(series.map(({ x, y }) => [y, x]));
-  const isShown = (value, index, y) => (!log || value > 0) && xOf.get(y)[index] >= left && xOf.get(y)[index] <= right;
+  const isShown = (value, index, y) => value < Infinity && (!log || value > 0) && xOf.get(y)[index] >= left && xOf.get(y)[index] <= right;
   let [low, high] = extent([...xOf.keys()], isShown) ?? [1, 1];
-  const [top, bottom] = [MARGIN.top, height - MARGIN.bottom];
+  const [top, bottom] = [MARGIN.top + (aboveAll ? 18 : 0), height - MARGIN.bottom];
   if (log) {
     const hasZero = series.some(({ y }) => y.includes(0));
     high = Math.ceil(Math.log10(high) + 1e-6);
@@ -68,6 +68,7 @@ function drawSeries(pen, { x, y, colour: name, style, radius = 2 }, px, py, heig
 /**
  * A series has sorted `x`, `y` (null where not finite), a `colour`, and a `style`: "dots", "area", "steps" or none.
  * `describe(series, index)` gives the lines of a tip, and `marks()` the vertical lines.
+ * `aboveAll` names a line at the top, for the dots at Infinity.
  */
 export function plot(options) {
   const { label, height = 180, series, xFormat = number, yFormat = number, marks = () => [], describe, onPick } = options;
@@ -78,7 +79,8 @@ export function plot(options) {
     const [inner, tall] = [width - MARGIN.left - MARGIN.right, height - MARGIN.top - MARGIN.bottom];
     const vertical = verticalScale(options, range, height);
     px = (value) => MARGIN.left + (range[1] > range[0] ? (value - range[0]) / (range[1] - range[0]) : 0.5) * inner;
-    py = vertical.place;
+    py = (value) => (value === Infinity ? MARGIN.top : vertical.place(value));
+    if (options.aboveAll) write(pen, options.aboveAll, MARGIN.left - 8, MARGIN.top, "right", "error");
     for (const value of vertical.values) {
       box(pen, "grid", MARGIN.left, Math.round(py(value)), inner, 1);
       write(pen, options.log && value && yFormat === number ? `1e${Math.round(Math.log10(value))}` : yFormat(value), MARGIN.left - 8, py(value), "right");

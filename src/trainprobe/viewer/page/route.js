@@ -22,5 +22,8 @@ export function note(changes) {
   history.replaceState(null, "", location.href.split("#")[0] + link(view, { ...params, ...changes }));
 }
 
+/** Leaves the address as a step in the history, for a jump that the view makes by itself. */
+export const remember = () => history.pushState(null, "", location.href);
+
 export const whole = (text, otherwise) => (/^-?\d+$/.test(text ?? "") ? Number(text) : otherwise);
 export const among = (value, choices) => choices.find((choice) => `${choice}` === `${value}`) ?? choices[0];

@@ -1,6 +1,6 @@
 // What every view is shown in: errors, keys and the theme.
 
-import { Refusal, busy } from "./api.js";
+import { Refusal, busy, isReport } from "./api.js";
 import { repaintAll } from "./canvas.js";
 import { empty, fill, h, hideTip } from "./dom.js";
 import { withCode } from "./findings.js";
@@ -34,7 +34,33 @@ export function onKeys(actions, signal) {
   }, { signal });
 }
 
-/** The view is built aside, so that the one before it stays until it is ready. The focus stays on its control. */
+/** The focus stays on the control of the same name. */
+export function refill(element, ...content) {
+  const nameOf = (control) => control.ariaLabel ?? control.textContent;
+  const before = element.contains(document.activeElement) && document.activeElement;
+  const namesakes = () => [...element.querySelectorAll("select, button, a, input, summary")].filter((control) => nameOf(control) === nameOf(before));
+  const turn = before && namesakes().indexOf(before);
+  fill(element, ...content);
+  const after = before && namesakes()[turn];
+  if (after) after.focus({ preventScroll: true });
+  if (after?.type === "search") after.setSelectionRange(before.selectionStart, before.selectionEnd);
+}
+
+/** Shows the answer now, and again whenever it changes. It outlasts a server that stops and starts again. */
+export async function follow(element, signal, question, draw) {
+  let last;
+  async function look() {
+    const answer = await question().catch((problem) => problem);
+    const text = answer instanceof Error ? answer.message : JSON.stringify(answer);
+    if (signal.aborted) return;
+    if (text !== last) refill(element, answer instanceof Error ? explain(answer) : draw(answer));
+    last = text;
+    if (!isReport) setTimeout(() => signal.aborted || look(), 1000);
+  }
+  await look();
+}
+
+/** The view is built aside, so that the one before it stays until it is ready. */
 export function present(main, build) {
   shown.abort();
   const { signal } = (shown = new AbortController());
@@ -46,11 +72,8 @@ export function present(main, build) {
       fill(root, explain(problem));
     }
     if (signal.aborted) return;
-    const nameOf = (control) => control.ariaLabel ?? control.textContent;
-    const focused = main.contains(document.activeElement) && nameOf(document.activeElement);
     hideTip();
-    fill(main, root);
-    [...root.querySelectorAll("select, button, a")].find((control) => nameOf(control) === focused)?.focus();
+    refill(main, root);
     for (const task of tasks) await task();
     repaintAll();
   });

@@ -23,7 +23,7 @@ async function build(context) {
   const index = whole(params.finding, params.step ? -1 : worst);
   const finding = overview.findings[index];
   fill(context.root, finding && banner([finding], 0)).classList.add("graph-view");
-  await show({ ...context, overview, params: { ...params, finding: index }, finding, pickers });
+  await show({ ...context, overview, params, finding, pickers });
 }
 
 export async function render() {

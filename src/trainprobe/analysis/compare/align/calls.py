@@ -234,6 +234,15 @@ def _dependent_key(calls: Calls, call: int, in_target: Callable[[int], int], ren
     return (forward, calls.output_names[call]) if kind == Kind.SUM else forward
 
 
+def partners_in(of_target: Sequence[int], bench_count: int) -> array.array[int]:
+    """The same pairs, by the benchmark's call."""
+    of_bench = array.array("i", [-1]) * bench_count
+    for t, b in enumerate(of_target):
+        if b >= 0:
+            of_bench[b] = t
+    return of_bench
+
+
 def in_target_order(of_bench: Sequence[int], target_count: int) -> Iterator[tuple[bool, int]]:
     """Each call of the target (True), and each of the benchmark's own (False) after the pair that precedes it."""
     after: dict[int, list[int]] = collections.defaultdict(list)

@@ -36,7 +36,7 @@ def judge_bits(comparison: Comparison, *, is_exact: bool) -> None:
         if _is_same_call(origin, comparison.first_origin) and origin.evidence["equal_inputs"]:
             del comparison.faults[0]
         comparison.faults.insert(0, _finding(origin))
-        comparison.first_origin, comparison.sharpness = origin, None
+        comparison.first_origin, comparison.floors = origin, {}
     if unknown:
         comparison.doubts.append(_undigested(comparison))
     if later is not None and not any(doubt.code == later.code for doubt in comparison.doubts):

@@ -326,5 +326,5 @@ def _origin(run: Run, number: int, split: list[_Vote]) -> Origin:
     origin.details.append(f"rank {format_spans(ranks)} {relation} rank {format_spans(right.ranks)}")
     origin.details += ["there is no majority to show which rank is right"] * (not is_known)
     origin.evidence = {"ranks": ranks, "micro_step": calls.micro_step[claim.call], "repeats": len(split) - 1}
-    origin.evidence |= {"factor": factor} if factor is not None else {}
+    origin.evidence |= {"call_index": call} | ({"factor": factor} if factor is not None else {})
     return origin

@@ -115,7 +115,7 @@ def judge_resume(comparison: Comparison) -> None:
     )
     parts = sorted(found, key=lambda part: (found[part].step, list(Part).index(part)))
     comparison.faults[:0] = [_finding(part, found[part]) for part in parts]
-    comparison.first_origin, comparison.sharpness = found[parts[0]], None
+    comparison.first_origin, comparison.floors = found[parts[0]], {}
 
 
 def _finding(part: Part, origin: Origin) -> Finding:

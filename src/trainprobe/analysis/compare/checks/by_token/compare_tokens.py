@@ -40,7 +40,7 @@ def compare_tokens(runs: list[Run], options: Options) -> TokenComparison:
     if tables and not result.faults:
         # It explains why tokens are missing, and is explained by missing passes.
         result.doubts[explained:explained] = evidence.unseen_logprobs(tables)
-        result.sharpness = _sharpness(tables, scans)
+        result.floors = _floors(tables, scans)
     decoded = result.compared["trained"] - len(pairing.pairs)  # a sequence's last draw is not fed to the model
     if not result.doubts and (not tables or result.compared["decoded"] < th.COMPARED_TOKENS * decoded):
         message = "too few decoded tokens could be told from those of the other sequences in their batch"
@@ -111,13 +111,10 @@ def _compared(generating: list[Process], pairing: Pairing, tables: list[Table]) 
     }
 
 
-def _sharpness(tables: list[Table], scans: list[Scan]) -> dict[str, object] | None:
+def _floors(tables: list[Table], scans: list[Scan]) -> dict[str, float]:
     by_module: dict[str, float] = {}
     for table, scan in zip(tables, scans, strict=True):
         for column, allowed in scan.allowed.items():
             module = table.path(table.columns[column].module)
             by_module[module] = min(by_module.get(module, np.inf), th.TOKEN_SUSPECT * allowed)
-    if not by_module:
-        return None
-    worst = max(by_module, key=by_module.__getitem__)
-    return {"median": float(np.median(list(by_module.values()))), "worst": by_module[worst], "worst_module": worst}
+    return {module: float(floor) for module, floor in by_module.items()}

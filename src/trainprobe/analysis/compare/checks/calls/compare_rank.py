@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import array
 import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trainprobe.analysis.compare.align.calls import in_target_order
+from trainprobe.analysis.compare.align.calls import in_target_order, partners_in
 from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping, rename_benchmark
 from trainprobe.analysis.compare.checks.calls.bits import restore_statistics, trace_bits
 from trainprobe.analysis.compare.checks.calls.following import set_transposed_apart
 from trainprobe.analysis.compare.checks.calls.judge_step import judge_step
+from trainprobe.analysis.compare.checks.calls.marks import Marker, with_twins
 from trainprobe.analysis.compare.checks.calls.restored import check_restored, set_totals_aside
 from trainprobe.analysis.compare.checks.calls.step_pair import Link, StepPair
 from trainprobe.analysis.compare.checks.calls.tally import Tally
 from trainprobe.analysis.compare.distance import Distance, element_statistics
 from trainprobe.analysis.compare.error_model.side import Side
-from trainprobe.analysis.compare.options import COLUMNS, ELEMENT_COLUMNS, Marks, Options, Row
+from trainprobe.analysis.compare.options import COLUMNS, ELEMENT_COLUMNS, Options, Row
 from trainprobe.analysis.compare.origins import Origin
 from trainprobe.common.progress import tracked
 from trainprobe.findings import Finding
@@ -46,17 +46,18 @@ def compare_rank(rank: int, bench: Worker, target: Worker, options: Options) -> 
 
 
 def _compare_step(number: int, bench: Step, target: Step, tally: Tally, options: Options) -> None:
+    for step in (bench, target) if options.offset else ():
+        set_totals_aside(step)
+    pair = StepPair(number, bench, target, tally)
     table = StepTable(tally.rank, number, bench, target) if options.on_row else None
-    marker = Marker(bench, target) if options.keeps_marks else None
+    marker = Marker(pair) if options.keeps_marks else None
     observers = [observer for observer in (table, marker) if observer]
 
     def observe(t: int, link: Link, gap: Distance, explained: float) -> None:
         for observer in observers:
             observer.observe(t, link, gap, explained)
 
-    for step in (bench, target) if options.offset else ():
-        set_totals_aside(step)
-    pair = StepPair(number, bench, target, tally, observe if observers else None)
+    pair.observe = observe if observers else None
     judge_step(pair)
     restore_statistics(pair)
     has_bits = bench.has_digests and target.has_digests and bench.device == target.device
@@ -66,8 +67,9 @@ def _compare_step(number: int, bench: Step, target: Step, tally: Tally, options:
         tally.bits.unknown += target.tensors.count
     if options.offset:
         check_restored(pair, options.offset)
+    partners = with_twins(bench.calls, target.calls, pair.target.partner) if observers else ()
     if marker:
-        tally.marks[number] = marker.finish(pair)
+        tally.marks[number] = marker.finish(partners)
     for origin in filter(None, (*tally.origins.values(), *tally.unrestored.values(), tally.bits.first)):
         if origin.step == number:
             _add_evidence(origin, bench, target)
@@ -77,7 +79,7 @@ def _compare_step(number: int, bench: Step, target: Step, tally: Tally, options:
     for name, step in (("benchmark", bench), ("target", target)):
         _remark_on_step(name, number, step, tally)
     if table:
-        options.give_rows(table.rows(pair.bench, pair.target))
+        options.give_rows(table.rows(pair.bench, pair.target, partners))
 
 
 def _remark_on_mapping(given: Mapping, bench: Step, target: Step, tally: Tally) -> None:
@@ -162,10 +164,10 @@ class StepTable:
     def observe(self, t: int, link: Link, gap: Distance, explained: float) -> None:
         self._seen[t].append((*link, gap, explained))
 
-    def rows(self, bench: Side, target: Side) -> Iterator[Row]:
-        for is_targets, call in in_target_order(bench.partner, target.calls.count):
-            if is_targets and target.partner[call] >= 0:
-                yield from self._paired_rows(bench, target, call)
+    def rows(self, bench: Side, target: Side, partners: Sequence[int]) -> Iterator[Row]:
+        for is_targets, call in in_target_order(partners_in(partners, bench.calls.count), target.calls.count):
+            if is_targets and partners[call] >= 0 and target.calls.phase[call] != Phase.RECOMPUTE:
+                yield from self._paired_rows(bench, target, call, partners[call])
             else:
                 yield self._lone_row(target if is_targets else bench, call)
 
@@ -181,10 +183,10 @@ class StepTable:
         column = "bench_args" if side.is_benchmark else "target_args"
         return self._row(side, call, status=status, **{column: side.calls.args[call]})
 
-    def _paired_rows(self, bench: Side, target: Side, t: int) -> Iterator[Row]:
+    def _paired_rows(self, bench: Side, target: Side, t: int, b: int) -> Iterator[Row]:
         is_origin = t in target.origins
         shared = {
-            "bench_args": bench.calls.args[target.partner[t]],
+            "bench_args": bench.calls.args[b],
             "target_args": target.calls.args[t],
             "inherited": target.relative_error(target.calls.inputs[t]),
         }
@@ -209,23 +211,3 @@ class StepTable:
                 **shared,
                 **{column: exact.get(column) for column in ELEMENT_COLUMNS},
             )
-
-
-class Marker:
-    def __init__(self, bench: Step, target: Step) -> None:
-        self._norms = bench.tensors.norm
-        self._errors = array.array("f", [math.nan]) * target.calls.count
-        self._expected = self._errors[:]
-
-    def observe(self, t: int, link: Link, gap: Distance, explained: float) -> None:
-        if not gap.relative <= self._errors[t]:
-            self._errors[t] = gap.relative
-            self._expected[t] = explained / (self._norms[link.bench] or math.nan)
-
-    def finish(self, pair: StepPair) -> Marks:
-        for t, b in enumerate(pair.target.partner):
-            if b >= 0 and math.isnan(self._errors[t]):  # it passes on a tensor that was judged where it was made
-                for link in pair.outputs(t):
-                    if (gap := pair.distance(link)) is not None:
-                        self.observe(t, link, gap, math.nan)
-        return Marks(pair.target.partner, self._errors, self._expected, pair.bench.origins, pair.target.origins)

@@ -148,7 +148,7 @@ def _conclude(bench: Run, target: Run, total: _Total) -> Comparison:
     if origins:
         comparison.spread = [] if target.is_follower else _spread(total.spread)
     else:
-        comparison.sharpness = total.sharpness.summary()
+        comparison.floors = total.sharpness.floors
         if len(comparison.doubts) == len(total.doubts):  # no rank or step is missing
             _check_accounted(comparison, counts, total.largest_output_error)
     return comparison

@@ -74,7 +74,7 @@ def _pass_over_hidden_writes(step: Step) -> None:
 class StepPair:
     """Paired calls are named by the target's, `t`; the benchmark's is `target.partner[t]`."""
 
-    def __init__(self, number: int, bench: Step, target: Step, tally: Tally, observe: Observer | None) -> None:
+    def __init__(self, number: int, bench: Step, target: Step, tally: Tally) -> None:
         self.crosses_frameworks = bench.is_mindspore != target.is_mindspore
         if self.crosses_frameworks:
             align_arguments(bench)
@@ -84,7 +84,7 @@ class StepPair:
         pairing = Pairing(bench, target, crosses_frameworks=self.crosses_frameworks)
         self.number = number
         self.tally = tally
-        self.observe = observe
+        self.observe: Observer | None = None
         self.precision = Precision(bench, target)
         self.bench = Side(bench, self.precision, pairing.of_bench, is_benchmark=True)
         self.target = Side(target, self.precision, pairing.of_target, is_benchmark=False)
@@ -262,6 +262,7 @@ class StepPair:
 
     def placed(self, origin: Origin) -> Origin:
         origin.step, origin.rank, origin.position = self.number, self.tally.rank, self.position
+        origin.evidence |= {"benchmark_call_index" if origin.in_benchmark else "call_index": origin.call}
         return origin
 
     def with_evidence(self, origin: Origin, link: Link, gap: Distance, explained: float) -> Origin:
@@ -316,7 +317,7 @@ class StepPair:
     def _warning_at(self, t: int, code: str, message: str, advice: str, **evidence: object) -> Finding:
         calls = self.target.calls
         place = self.tally.rank, self.number, calls.module[t], calls.op[t], calls.file[t], calls.line[t]
-        return Finding("warning", code, message, advice, *place, evidence)
+        return Finding("warning", code, message, advice, *place, evidence | {"call_index": t})
 
     def doubt(self, code: str, message: str, advice: str) -> None:
         self.tally.doubts.setdefault(code, Finding("warning", code, message, advice, self.tally.rank, self.number))

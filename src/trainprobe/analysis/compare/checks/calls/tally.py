@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import statistics
 from collections.abc import Hashable
 from typing import Any
 
@@ -67,12 +66,6 @@ class Sharpness:
     def add(self, other: Sharpness) -> None:
         for module, floor in other.floors.items():
             self.floors[module] = max(self.floors.get(module, 0.0), floor)
-
-    def summary(self) -> dict[str, Any] | None:
-        if not self.floors:
-            return None
-        worst = max(self.floors, key=self.floors.__getitem__)
-        return {"median": statistics.median(self.floors.values()), "worst": self.floors[worst], "worst_module": worst}
 
 
 @dataclasses.dataclass

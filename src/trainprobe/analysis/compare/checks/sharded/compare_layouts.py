@@ -102,6 +102,7 @@ class _Tally:
         self._doubts: dict[str, Finding] = {}
         self._remarks: dict[str, Finding] = {}
         self._mapping = Mapping()
+        self._boundaries: dict[tuple[int, str, str], float] = {}
         self._is_covered = False  # some step has been judged in full
         self._shortfall = "every step was skipped or left unfinished"
 
@@ -117,6 +118,9 @@ class _Tally:
         if self.origin is not None:
             self.origin.step = number
         for gap in judge.gaps:
+            if gap.key.side in (Side.OUTPUT, Side.INPUT_GRADIENT):
+                place = number, "forward" if gap.key.side is Side.OUTPUT else "backward", gap.key.module
+                self._boundaries[place] = max(self._boundaries.get(place, 0.0), gap.relative)
             kind = {Side.WEIGHT: "weights", Side.WEIGHT_GRADIENT: "gradients"}.get(gap.key.side, "activations")
             self._counts.update(
                 [kind, *["by_norms"] * (not gap.measure.is_exact), *["set_aside"] * (gap.exceeds and not self.origin)]
@@ -188,6 +192,7 @@ class _Tally:
         compared = {"ranks": sorted(sharded.workers), "steps": self._steps, "tensors": total, "layouts": kinds}
         mapping = self._mapping.inverse() if self._is_swapped else self._mapping
         comparison = Comparison(compared, (bench, target), losses=self._losses, mapping=mapping)
+        comparison.boundaries = self._boundaries
         if self.origin is not None:
             comparison.add_origin(self.origin)
         comparison.doubts += self._doubts.values()
