@@ -13,6 +13,7 @@ HOW = {
     "raise": lambda: 1 / 0,
     "exit": lambda: sys.exit(3),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "kill early": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "stall": lambda: time.sleep(600),
 }
 
@@ -24,6 +25,7 @@ for step in range(9):
     time.sleep(0.3)
     if (step, dist.get_rank()) == (5, 1):
         HOW[sys.argv[1]]()
+    time.sleep(3 * (sys.argv[1] == "kill early" and step == 5))  # the launcher stops the others before they notice
     model(torch.randn(2, 4)).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()

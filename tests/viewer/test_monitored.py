@@ -105,7 +105,7 @@ def assert_rank_1_is_first(page):
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize("how", ["raise", "exit", "kill", "stall"])
+@pytest.mark.parametrize("how", ["raise", "exit", "kill", "kill early", "stall"])
 def test_the_rank_that_stopped_comes_before_those_that_lost_it(page, tmp_path, how):
     with contextlib.ExitStack() as stack:
         words = command("monitor", "-o", tmp_path / "run", "--", *THREE_RANKS, STOPPING, how)

@@ -12,6 +12,7 @@ import time
 from types import FrameType
 
 from trainprobe.collect.collectors import CollectorPlan
+from trainprobe.collect.exits import Exits
 from trainprobe.collect.settings import Settings
 from trainprobe.common.variables import ENVIRONMENT_VARIABLE
 from trainprobe.errors import TrainprobeError
@@ -64,7 +65,10 @@ def run_job(command: list[str], settings: Settings | None) -> int:
 
     previous = {name: signal.signal(getattr(signal, name), forward) for name in _FORWARDED}
     try:
+        exits = Exits(job.pid)
         end.code = job.wait()
+        times = exits.times()
+        end.exits = times if end.code else {}
         if settings is not None and settings.keeps_ending:
             _store_end(settings, end)
         return end.code

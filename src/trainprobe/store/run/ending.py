@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import platform
 import re
@@ -47,6 +48,7 @@ class CommandEnd:
     code: int  # negative after a signal
     interrupt: int = 0  # the first signal that asked the command to stop
     interrupted_at: float = 0.0
+    exits: dict[str, float] = dataclasses.field(default_factory=dict)  # of a job that failed: when, by process id
 
 
 @dataclasses.dataclass
@@ -101,29 +103,35 @@ def read_ending(run: Folder, manifest: dict[str, Any], workers: Mapping[int, Fol
     if manifest["version"] < 2 or not workers:
         return None
     commands: dict[str, CommandEnd | None] = {}
-    endings = []
+    endings, exited = [], {}
     for rank, folder in workers.items():
         process = _read(Process, folder, schema.WORKER) or Process()
         if not re.fullmatch(r"[0-9a-f]*", process.command_id):
             raise damaged(folder, schema.WORKER, "`command_id` is not hexadecimal")
         if process.command_id not in commands:
             commands[process.command_id] = _read(CommandEnd, run.child(schema.EXITS), f"{process.command_id}.json")
-        endings.append(_judge(rank, folder, process, commands[process.command_id]))
+        endings.append(_judge(rank, folder, process, command := commands[process.command_id]))
+        exited[rank] = command.exits.get(str(process.pid), math.inf) if command else math.inf
     order = ("failed", "interrupted", "running", "finished")
 
-    def precedence(ending: Ending) -> tuple[int, bool, float]:
+    def precedence(ending: Ending) -> tuple[int, bool, float, float]:
         # A rank that finished, or that its launcher stopped, is not the cause.
         own = ending.own
-        return order.index(ending.how), own is not None and own.how in ("finished", "signal"), own.time if own else 0
+        is_harmless = own is not None and own.how in ("finished", "signal")
+        return order.index(ending.how), is_harmless, own.time if own else 0, exited[ending.rank]
 
     worst = min(endings, key=precedence)
     raised = [ending for ending in endings if ending.how == "failed" and ending.own and ending.own.exception]
-    if not raised or len(endings) == 1:
+    if len(endings) == 1:
         return worst
+    if not raised:
+        is_first = all(exited[worst.rank] < when for rank, when in exited.items() if rank != worst.rank)
+        is_lost = is_first and worst.how == "failed" and worst.own is None
+        return dataclasses.replace(worst, text=f"lost rank {worst.rank} and {worst.text}") if is_lost else worst
     # A rank that is gone makes the others raise. But a launcher also kills the other ranks of one that has raised.
     activities = {ending.rank: _last_activity(workers[ending.rank]) for ending in raised}
     first = min(raised, key=lambda ending: (activities[ending.rank] == "communication", precedence(ending)))
-    gone = [ending.rank for ending in endings if _is_gone_before(ending, first)]
+    gone = [ending.rank for ending in sorted(endings, key=precedence) if _is_gone_before(ending, first)]
     if gone and activities[first.rank] == "communication":
         return Ending("failed", f"lost rank {gone[0]}, so a collective {first.text} on rank {first.rank}", gone[0])
     lost = f"lost rank {gone[0]}, and " if gone else ""

@@ -9,7 +9,7 @@ from typing import Any
 from trainprobe.analysis.watch.heartbeats import open_source
 from trainprobe.analysis.watch.watcher import Watcher
 from trainprobe.store.folder import open_folder
-from trainprobe.store.run.ending import read_endings
+from trainprobe.store.run.ending import Ending, read_endings
 from trainprobe.store.run.metrics import find_attempts
 from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
@@ -24,12 +24,16 @@ class _Lookout:
         self.watcher, self.lock, self.looked = Watcher(open_source([path])), threading.Lock(), 0.0
 
 
+def _ending_of(path: str) -> Ending | None:
+    run = open_folder(path)
+    return endings[max(endings)] if (endings := read_endings(run, find_attempts(run))) else None
+
+
 def state_of(path: str) -> str:
     """How the last attempt has ended, or `running`. A job that has no rank yet counts as running."""
-    run = open_folder(path)
-    if endings := read_endings(run, find_attempts(run)):
-        return endings[max(endings)].how
-    return "finished" if find_attempts(run) else "running"  # format version 1 kept no ending
+    if ending := _ending_of(path):
+        return ending.how
+    return "finished" if find_attempts(open_folder(path)) else "running"  # format version 1 kept no ending
 
 
 def live(site: Site, side: str = "target") -> dict[str, Any]:
@@ -40,8 +44,11 @@ def live(site: Site, side: str = "target") -> dict[str, Any]:
         if now - lookout.looked >= _LOOK_SECONDS:
             watcher.look(is_only_look=now - lookout.looked > 10 * _LOOK_SECONDS)
             lookout.looked = now
-        return {
-            "is_over": watcher.is_over,
-            "ranks": [watcher.cluster.row(rank) for rank in sorted(watcher.cluster.heartbeats)],
-            "findings": [f.to_json() for f in watcher.current() if f.evidence.get("source") != "monitor"],
-        }
+        findings = [finding for finding in watcher.current() if finding.evidence.get("source") != "monitor"]
+        rows = [watcher.cluster.row(rank) for rank in sorted(watcher.cluster.heartbeats)]
+        is_over = watcher.is_over
+    # Heartbeats cannot tell why all ranks are silent.
+    if findings and findings[0].code == "job-silent" and (ending := _ending_of(path)) and ending.how != "running":
+        findings = [ending.finding("error" if ending.how == "failed" else "warning", "the job", "See its log.")]
+        is_over = True
+    return {"is_over": is_over, "ranks": rows, "findings": [finding.to_json() for finding in findings]}

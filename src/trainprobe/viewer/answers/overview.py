@@ -65,7 +65,9 @@ def findings(site: Site) -> dict[str, Any]:
     state = live.state_of(site.path_of(Data.METRICS)) if known["has_metrics"] and not known["failure"] else None
     now = live.live(site)["findings"] if state in ("running", "failed") else []
     if any(own["code"] == "job-failed" and own["severity"] == "error" for own in known["findings"]):
-        now = [own for own in now if own["file"]]  # the monitor says all the rest, but not where a rank had stalled
+        now = [
+            own for own in now if own["code"] == "stalled-rank" and own["file"]
+        ]  # the monitor says all the rest, but not where a rank had stalled
     listed = [*(own | {"source": "watch", "view": "cluster"} for own in now), *known["findings"]]
     listed.sort(key=lambda own: (SEVERITIES.index(own["severity"]), own["source"] != "diagnose"))
     return {"findings": listed, "is_running": state == "running"}
