@@ -107,6 +107,8 @@ def test_totals_hold_every_name_with_a_filter_and_a_sum(view, tmp_path):
     page.get_by_label("Filter").fill("op84")
     assert [row["name"] for row in rows(details(page))] == [f"aten::op{n}" for n in range(840, 845)]
     assert details(page).locator(".sum").inner_text() == "5 names · host: 5 calls, 5 ms of self time"
+    page.get_by_label("Filter").fill("100")
+    assert [row["name"] for row in rows(details(page))] == ["aten::op100"]
 
 
 def test_totals_follow_the_open_ranks_and_the_address_keeps_them(view):

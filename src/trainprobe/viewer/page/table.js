@@ -5,6 +5,7 @@ import { column, count, percent } from "./format.js";
 import { current, note } from "./route.js";
 
 const PAGE = 100;
+const UNFILTERED = /(_ns|_us|_ms|bytes|^longest)$/; // their digits are not those on the screen
 
 function compare(a, b) {
   if (a == null || b == null) return (a != null) - (b != null);
@@ -52,7 +53,7 @@ export function table(rows, { names = Object.keys(rows[0] ?? {}), titles = {}, c
 
   function draw() {
     const [wanted, by] = [search.value.toLowerCase(), sort.replace(/^-/, "")];
-    const kept = rows.filter((row) => !wanted || Object.values(row).some((value) => !Array.isArray(value) && `${value ?? ""}`.toLowerCase().includes(wanted)));
+    const kept = rows.filter((row) => !wanted || Object.entries(row).some(([name, value]) => !UNFILTERED.test(name) && `${value ?? ""}`.toLowerCase().includes(wanted)));
     if (by) kept.sort((a, b) => compare(a[by], b[by]) * (by === sort ? 1 : -1));
     fill(sum, summary?.(kept));
     fill(head, names.map(heading));
