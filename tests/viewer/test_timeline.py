@@ -159,6 +159,8 @@ def test_the_longest_kernel_is_found_from_the_operators_and_from_a_range(view, t
     found = details(click(page.locator("td a").first)).inner_text()
     assert "rank 1" in found and [fact(page, name) for name in ("duration", "step")] == ["1.23 ms", "5"]
     assert details(button(press(button(page, "Show everything"), "r"), "1.23 ms")).inner_text() == found
+    page.go_back()
+    assert "sm90_gemm" in [row["name"] for row in rows(details(settled(page)))]
     click(press(page, "3").get_by_role("link", name="1.23 ms"))
     assert (details(page).locator("h2").inner_text(), fact(page, "step")) == ("aten::linear", "5")
 

@@ -4,7 +4,7 @@ import { ask, busy, isReport } from "./api.js";
 import { empty, facts, fill, h, legend } from "./dom.js";
 import { withCode } from "./findings.js";
 import { bytes, count, duration, moment, shortPath } from "./format.js";
-import { note, whole } from "./route.js";
+import { note, remember, whole } from "./route.js";
 import { explain, load } from "./shell.js";
 import { table } from "./table.js";
 import { Timeline } from "./timeline-canvas.js";
@@ -84,9 +84,14 @@ export async function show({ root, params, finding: shownFinding, side, sides, k
       mark(event);
       const span = timeline.end - timeline.start;
       if (!stays && (event.start < timeline.start || event.start + event.duration > timeline.end || event.duration < span / 500)) await around(event, 6);
-      return describe(event, groups.find(({ source }) => source === event.source).rank, (row) => choose({ source: event.source, row }));
+      return describe(event, groups.find(({ source }) => source === event.source).rank, (row) => jump(event.source, row));
     });
     timeline.scrollToEvent(); // only now, since the panel takes room from the lanes
+  }
+
+  function jump(source, row) {
+    remember();
+    return choose({ source, row });
   }
 
   /** Another view knows a call only by its times. */
@@ -101,7 +106,7 @@ export async function show({ root, params, finding: shownFinding, side, sides, k
     return load(panel, async () => {
       const rows = timeline.sources ? await ask("totals", { side, sources: timeline.sources, start, end }) : [];
       const title = `${duration(end - start)} of ${count(new Set(timeline.opened.map((group) => group.rank)).size, "open rank")}`;
-      const longest = ({ longest: [source, row] }, text) => h("button.link", { onclick: () => choose({ source, row }) }, text);
+      const longest = ({ longest: [source, row] }, text) => h("button.link", { onclick: () => jump(source, row) }, text);
       return [h("header", h("h2", title)), table(rows, {
         key: "totals", names: ["name", "on", "calls", "longest_ns", "time_ns", "self_ns"], bar: "self_ns", summary: sums,
         titles: { self_ns: "self time", longest_ns: "longest call" }, cells: { name: (row) => plainName(row.name) }, links: { longest_ns: longest },
