@@ -237,6 +237,15 @@ def test_a_rank_that_cannot_save_stops_all_and_loses_nothing(config, tmp_path):
     assert train(config, 2)[0].step == 3
 
 
+def test_a_checkpoint_of_format_version_2_resumes_and_exports(corpus, tmp_path):
+    shutil.copytree(ROOT / "tests/store/version2/checkpoint-00000002", tmp_path / "out/checkpoints/checkpoint-00000002")
+    assert cli("export", tmp_path / "out", "-o", tmp_path / "model")[0] == 0
+    config = tiny(corpus, tmp_path / "out", "llama+muon")
+    config["model"] |= {"hidden_size": 8, "intermediate_size": 4, "num_hidden_layers": 1, "tie_word_embeddings": True}
+    history = Trainer(config, overrides={"training.steps": 4}).train()
+    assert [(step.step, step.loss) for step in history] == [(3, pytest.approx(4.700418)), (4, pytest.approx(4.624999))]
+
+
 def test_a_checkpoint_of_format_version_1_resumes_and_exports(corpus, tmp_path):
     shutil.copytree(ROOT / "tests/store/version1/checkpoint-00000002", tmp_path / "out/checkpoints/checkpoint-00000002")
     assert cli("export", tmp_path / "out", "-o", tmp_path / "model")[0] == 0

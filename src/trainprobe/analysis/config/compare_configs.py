@@ -113,7 +113,8 @@ def _compare_item(name: str, bench: Ranks, cmp: Ranks) -> list[Row] | None:
     advice = "Collect both in the same way, with every rank."
     if not (ours and theirs):
         message = f"only {'bench' if ours else 'cmp'} has {name}, so it was not compared"
-        unread = settings.unread_rows(bench[min(bench)], cmp[min(cmp)]) if name == "hyperparameters" else []
+        may_be_unread = name == "hyperparameters" and bench and cmp  # a run may have no configuration at all
+        unread = settings.unread_rows(bench[min(bench)], cmp[min(cmp)]) if may_be_unread else []
         return [*unread, Row("warning", "not-collected", message, advice)]
     distinct: dict[object, Row] = {}
     for rank in sorted(ours & theirs):
