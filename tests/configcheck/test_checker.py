@@ -174,6 +174,12 @@ def test_another_seed_is_a_warning_even_through_a_name_bound_early(seed, collect
     assert (code, not_passed(result)) == (0, {"random": "warning"})
 
 
+def test_a_further_call_that_only_seeds_is_not_said_to_shift_later_numbers(collect):
+    packs = [collect(str(n), lambda model, n=n: (n and torch.cuda.manual_seed_all(0), model(data()))) for n in (0, 1)]
+    findings = check(*packs)[1]["findings"]
+    assert [f["advice"].split(".")[0] for f in findings if f["code"] == "draws-differ"] == ["This call sets a seed"]
+
+
 def test_draws_are_counted_by_micro_step_and_line(collect):
     def job(model):
         random.seed(5)

@@ -1,6 +1,7 @@
 """`ConfigChecker` in a MindSpore job, and the configuration that `record` stores."""
 
 import json
+from functools import partial
 
 import mindspore as ms
 import pytest
@@ -11,6 +12,7 @@ from tests.mindspore.test_capture import JOBS, fit, network
 from tests.runs import cli
 from trainprobe import ConfigChecker, TrainprobeError
 from trainprobe.api import config_checker
+from trainprobe.collect.backends.mindspore import internals
 
 
 @pytest.fixture
@@ -59,6 +61,15 @@ def test_each_kind_of_difference_is_found(collect, tmp_path):
     assert code == 1
     assert "last.bias" in found["weight-differs"] and "lr" in found["setting-differs"]
     assert "draws-differ" in found and "mindspore" in found["seed-differs"]
+
+
+def test_the_generator_of_mint_counts_only_once_it_is_drawn_from(collect, tmp_path):
+    def codes(offset):  # a draw moves the offset, and the CPU has no kernel for one
+        states = [partial(internals.set_generator_state, {"_seed": seed, "_offset": offset}) for seed in (1, 2)]
+        return compare(tmp_path, *(collect(str(n), prepare=state) for n, state in enumerate(states)))[1]
+
+    assert "generator-differs" in codes(12)
+    assert "generator-differs" not in codes(0)
 
 
 def test_a_run_holds_its_configuration(record, tmp_path):

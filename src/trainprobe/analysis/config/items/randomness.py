@@ -15,6 +15,7 @@ COLUMNS = ("op", "rank", "bench_stack", "cmp_stack", "bench_count", "cmp_count",
 _HOST = ("python", "numpy", "torch", "mindspore")
 _DEVICE = re.compile(r"torch\.(npu|xpu)\.")
 _SHIFTS = "Every later number from that generator shifts with it: initial weights, shuffles and dropout masks."
+_ONLY_SEEDS = "This call sets a seed. That matters only if the other job does not set the same one in another way."
 # msprobe counts only these, and only before the first forward pass.
 _SEEN_BY_MSPROBE = {
     *(f"random.{name}" for name in ("random", "randint", "uniform", "choice")),
@@ -74,9 +75,8 @@ def _draw_row(ours: list[Draw], theirs: list[Draw]) -> Row:
     if all(seeds) and seeds[0] != seeds[1]:
         return dataclasses.replace(row, code="seed-differs", message=differs(f"the seed of {draw.op}", *seeds))
     if counts[0] != counts[1]:
-        return dataclasses.replace(
-            row, message=differs(f"calls of {draw.op} in {os.path.basename(draw.file)}", counts[0], counts[1])
-        )
+        message = differs(f"calls of {draw.op} in {os.path.basename(draw.file)}", counts[0], counts[1])
+        return dataclasses.replace(row, message=message, why=_ONLY_SEEDS if any(seeds) else _SHIFTS)
     return dataclasses.replace(row, level="pass", why="")
 
 
@@ -96,6 +96,8 @@ def _generators(bench: dict[str, Generator], cmp: dict[str, Generator]) -> Itera
             why = "Give both jobs the same seed; a job that sets none gets a new one each time."
             message = differs(f"the seed of the {name} generator", ours.seed, theirs.seed)
             yield Row("warning", "seed-differs", message, why, cells)
+        elif name == "mindspore" and ours.state.endswith("+0") and theirs.state.endswith("+0"):
+            continue  # `set_seed` leaves `mint`'s generator a random seed, and neither job has drawn from it
         elif ours.state != theirs.state and ours.seed == theirs.seed:
             why = "It was seeded differently or not at all, or one job has drawn more from it."
             yield Row("warning", "generator-differs", f"the {name} generator is in another state", why, cells)
