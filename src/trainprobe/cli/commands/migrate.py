@@ -39,7 +39,7 @@ def add_parser(commands: Any) -> None:
         help="the target: npu (the default), or any for code that runs on CPU, CUDA and NPU",
     )
     parser.add_argument(
-        "--release", help="the torch_npu release, or its PyTorch version, as in 2.7.1 (default: the newest)"
+        "--release", help="the torch_npu release, or its PyTorch version, as in 2.7.1 (default: the newest stable one)"
     )
     parser.add_argument("--recorded", metavar="RUN", help="also check the APIs and dtypes that ran in this run")
     parser.add_argument("--all", action="store_true", help="list every place (default: the first few of each kind)")
