@@ -19,7 +19,7 @@ from trainprobe.store.folder import RemoteFolder, open_folder
 
 MAX_FILES = 1_000_000
 MAX_SIDE_FILE_BYTES = 256 << 20
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 18  # what is parsed from a larger one no longer fits the processor's cache
 _RAW_FOLDERS = ("FRAMEWORK", "host", "logs", "mindstudio_profiler_log", "__MACOSX", "cluster_analysis_output")
 
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import csv
 import io
+import itertools
 import json
 import math
 import os
+import pickle
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import xlsxwriter
-
+from trainprobe.common.pools import forking_pool
 from trainprobe.errors import os_errors
 from trainprobe.findings import Finding
 from trainprobe.store.folder import Folder, open_folder
@@ -34,6 +35,8 @@ class Sheet(NamedTuple):
 
 def workbook_bytes(sheets: Sequence[Sheet]) -> bytes:
     """Rows past a sheet's end are left out, so put the worst first."""
+    import xlsxwriter
+
     buffer = io.BytesIO()
     book = xlsxwriter.Workbook(buffer, {"in_memory": True})
     bold = book.add_format({"bold": True})
@@ -103,66 +106,67 @@ def csv_text(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-class TableFiles:
-    """Writes NAME.csv and NAME.xlsx into a local folder. The workbook's first sheet holds the findings."""
+def _write_workbook(path: str, name: str, columns: Sequence[str], spool: str, findings: list[list[Any]]) -> None:
+    """The first sheet holds the findings, and the others the rows in the file `spool`."""
+    import xlsxwriter
 
-    def __init__(self, folder: str, name: str, columns: Sequence[str]) -> None:
-        self.names = [f"{name}.xlsx", f"{name}.csv"]
-        self.folder = Folder(folder)
-        self._name, self._columns = name, columns
-        # The BOM is how Excel knows UTF-8.
-        self._text = open(os.path.join(folder, self.names[1]), "w", newline="", encoding="utf-8-sig")  # noqa: SIM115
-        self._csv = csv.writer(self._text)
-        self._csv.writerow(columns)
-        self._book = xlsxwriter.Workbook(
-            os.path.join(folder, self.names[0]), {"constant_memory": True, "tmpdir": folder}
-        )
-        self._bold = self._book.add_format({"bold": True})
-        self._number = self._book.add_format({"num_format": "0.000E+00"})
-        self._marked = self._book.add_format({"bold": True, "font_color": "#9C0006", "bg_color": "#FFC7CE"})
-        self._findings = self._new_sheet("findings", _FINDING_COLUMNS)
-        self._sheet = self._new_sheet(name, columns)
-        self._row = 1
+    book = xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": os.path.dirname(path)})
+    bold, number = book.add_format({"bold": True}), book.add_format({"num_format": "0.000E+00"})
+    marked = book.add_format({"bold": True, "font_color": "#9C0006", "bg_color": "#FFC7CE"})
 
-    def _new_sheet(self, name: str, columns: Sequence[str]) -> Any:
-        sheet = self._book.add_worksheet(name)
-        for place, column in enumerate(columns):
-            sheet.set_column(place, place, _WIDTHS.get(column, 13))
-            sheet.write_string(0, place, column, self._bold)
+    def add_sheet(title: str, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        sheet = book.add_worksheet(title)
+        for place, heading in enumerate(headings):
+            sheet.set_column(place, place, _WIDTHS.get(heading, 13))
+            sheet.write_string(0, place, heading, bold)
         sheet.freeze_panes(1, 0)
-        sheet.autofilter(0, 0, SHEET_ROWS - 1, len(columns) - 1)
-        return sheet
+        sheet.autofilter(0, 0, SHEET_ROWS - 1, len(headings) - 1)
+        for row, cells in enumerate(rows, 1):
+            for place, value in enumerate(cells):
+                if isinstance(value, int | float) and math.isfinite(value):
+                    sheet.write_number(row, place, value, number if isinstance(value, float) else None)
+                elif value is not None and value != "":
+                    style = marked if value in ("origin", "error") else None
+                    sheet.write_string(row, place, as_cell_text(str(value)), style)
 
-    def _write(self, sheet: Any, row: int, cells: Sequence[Any]) -> None:
-        for place, value in enumerate(cells):
-            if isinstance(value, int | float) and math.isfinite(value):
-                sheet.write_number(row, place, value, self._number if isinstance(value, float) else None)
-            elif value is not None and value != "":
-                sheet.write_string(
-                    row, place, as_cell_text(str(value)), self._marked if value in ("origin", "error") else None
-                )
+    add_sheet("findings", _FINDING_COLUMNS, findings)
+    with open(spool, "rb") as file:
+        while (sheets := len(book.worksheets())) == 1 or file.peek(1):
+            rows = (pickle.load(file) for _ in itertools.takewhile(lambda _: file.peek(1), range(SHEET_ROWS - 1)))
+            add_sheet(name if sheets == 1 else f"{name} {sheets}", columns, rows)
+    try:
+        book.close()
+    except xlsxwriter.exceptions.FileCreateError as error:
+        raise OSError(str(error)) from error
+
+
+class TableFiles:
+    """Writes NAME.csv, NAME.xlsx and result.json into a local folder."""
+
+    def __init__(self, folder: str, name: str, columns: Sequence[str], stack: contextlib.ExitStack) -> None:
+        self.names = [f"{name}.xlsx", f"{name}.csv", "result.json"]
+        self.folder = Folder(folder)
+        self._name, self._columns, self._stack = name, columns, stack
+        # The BOM is how Excel knows UTF-8.
+        text = open(os.path.join(folder, self.names[1]), "w", newline="", encoding="utf-8-sig")  # noqa: SIM115
+        self._csv = csv.writer(stack.enter_context(text))
+        self._csv.writerow(columns)
+        self._spool = stack.enter_context(open(os.path.join(folder, "rows"), "wb"))  # noqa: SIM115
 
     def add(self, cells: Sequence[Any]) -> None:
         self._csv.writerow([_csv_cell(value) for value in cells])
-        if self._row == SHEET_ROWS:
-            self._sheet = self._new_sheet(f"{self._name} {len(self._book.worksheets())}", self._columns)
-            self._row = 1
-        self._write(self._sheet, self._row, cells)
-        self._row += 1
+        pickle.dump(cells, self._spool)
 
     def add_result(self, findings: Sequence[Finding], result: dict[str, Any]) -> None:
-        """Fill the first sheet, and write result.json."""
-        for row, finding in enumerate(findings, 1):
-            self._write(self._findings, row, [getattr(finding, column) for column in _FINDING_COLUMNS])
-        self.names.append("result.json")
+        """After the last row. The workbook is slow to write, so another process does that while the caller goes on."""
         self.folder.write("result.json", json.dumps(result, indent=1).encode())
-
-    def close(self) -> None:
-        self._text.close()
-        try:
-            self._book.close()
-        except xlsxwriter.exceptions.FileCreateError as error:
-            raise OSError(str(error)) from error
+        self._spool.close()
+        listed = [[getattr(finding, column) for column in _FINDING_COLUMNS] for finding in findings]
+        job = self.folder.child(f"{self._name}.xlsx").path, self._name, self._columns, self._spool.name, listed
+        if executor := self._stack.enter_context(forking_pool(2)).executor:
+            self._stack.callback(executor.submit(_write_workbook, *job).result)
+        else:
+            _write_workbook(*job)
 
 
 @contextlib.contextmanager
@@ -172,7 +176,7 @@ def staged_report(output: Folder, name: str, columns: Sequence[str]) -> Iterator
     The files are made aside, so that a failure leaves an earlier report as it was. Their `names` are then copied.
     """
     with tempfile.TemporaryDirectory(prefix="trainprobe-") as scratch:
-        with contextlib.closing(TableFiles(scratch, name, columns)) as table:
-            yield table
+        with contextlib.ExitStack() as stack:
+            yield (table := TableFiles(scratch, name, columns, stack))
         for file in table.names:
             output.write(file, table.folder.read(file))

@@ -13,8 +13,6 @@ from typing import Any
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.viewer.answers.graph import NODES_A_PAGE
-from trainprobe.viewer.answers.health import CURVES
-from trainprobe.viewer.report_profiles import add_profiles
 from trainprobe.viewer.server import page_files, refusal
 from trainprobe.viewer.site import Site
 
@@ -45,7 +43,10 @@ def report(site: Site) -> bytes:
     held = _add_graphs(answers, overview)
     answers.held["overview?"] = json.dumps(overview | {"recorded": held, "is_running": False}).encode()
     sides = {view: ("target", "bench")[:count] for view, count in overview["views"].items()}
-    add_profiles(answers.ask, sides, overview["findings"])
+    if sides["timeline"] or sides["service"] or sides["memory"]:
+        from trainprobe.viewer.report_profiles import add_profiles  # slow to import
+
+        add_profiles(answers.ask, sides, overview["findings"])
     for view in ("tokens", "configuration", "failure"):
         if sides[view]:
             answers.ask(view)
@@ -64,7 +65,7 @@ def _add_health(answers: _Answers, findings: list[dict[str, Any]]) -> None:
     needed = [finding["evidence"].get("attempt", 0) for finding in findings if finding["view"] == "health"]
     for attempt in list(dict.fromkeys([*needed, *first["attempts"]]))[:_MAX_STEPS] if first else ():
         health = answers.ask("health", attempt=attempt)
-        of_ranks = [metric for metric in health["of_ranks"] if metric.partition(".")[0] in CURVES]
+        of_ranks = [metric for metric in health["of_ranks"] if metric.partition(".")[0] in health["curves"]]
         for name, metrics in (("heat", health["maps"]), ("against", health["shared_maps"]), ("ranks", of_ranks)):
             for metric in metrics:
                 answers.ask(name, attempt=health["attempt"], metric=metric)

@@ -73,8 +73,8 @@ class Site:
         """`known` is what the paths hold, if the caller has read them. The rest are options of `compare`."""
         self.paths, self.tolerance, self.offset = list(paths), tolerance, offset
         self.exact, self.by_token, self._known = exact, by_token, known
-        self.inputs = [examine(path, known) for path in paths]
-        if by_token and len(self.having(Data.RECORDING)) < len(paths):
+        self.inputs = self._examine()
+        if by_token and not all(Data.TOKENS in given.data for given in self.inputs):
             raise TrainprobeError("--by-token needs recorded runs; use `trainprobe record`")
         self.mapping = None
         if mapping is not None:
@@ -84,9 +84,19 @@ class Site:
         self._lock = threading.Lock()
         self._memory: dict[str, dict[Hashable, _Once]] = collections.defaultdict(dict)
 
+    def _examine(self) -> list[Input]:
+        inputs = [examine(path, self._known) for path in self.paths]
+        recorded = [given for given in inputs if Data.RECORDING in given.data]
+        for given in recorded:
+            if self.by_token:
+                given.data.add(Data.TOKENS)  # if it has no trace, the comparison says why
+            elif len(recorded) == 2:
+                given.data.discard(Data.TOKENS)  # two runs are compared by their calls
+        return inputs
+
     def refresh(self) -> None:
         """A running job adds files."""
-        inputs = [examine(path, self._known) for path in self.paths]
+        inputs = self._examine()
         if inputs != self.inputs:
             self.inputs, self._memory = inputs, collections.defaultdict(dict)
 

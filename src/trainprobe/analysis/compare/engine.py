@@ -1,4 +1,7 @@
-"""The one way into a comparison: tell what was given, run the check for it, and judge the coverage."""
+"""The one way into a comparison: tell what was given, run the check for it, and judge the coverage.
+
+The rarer checks are imported where they run: imports are half of the time of a usual comparison.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +11,12 @@ import os
 from collections.abc import Sequence
 
 from trainprobe.analysis.compare.checks import resumes, tensors
-from trainprobe.analysis.compare.checks.by_token.compare_tokens import compare_tokens
 from trainprobe.analysis.compare.checks.calls.compare_runs import compare_runs
 from trainprobe.analysis.compare.checks.curves import compare_curves as curves
-from trainprobe.analysis.compare.checks.curves.compare_logged import compare_logged
 from trainprobe.analysis.compare.checks.curves.divergence import later_divergence
-from trainprobe.analysis.compare.checks.dumps.compare_dumps import compare_dumps
 from trainprobe.analysis.compare.checks.exact import judge_bits
-from trainprobe.analysis.compare.checks.replicas import compare_replicas
-from trainprobe.analysis.compare.checks.sharded.compare_layouts import compare_layouts
 from trainprobe.analysis.compare.coverage import judge_whole_job
 from trainprobe.analysis.compare.options import COLUMNS, Options
-from trainprobe.analysis.compare.readers.logged import read_job
 from trainprobe.analysis.compare.readers.subjects import (
     Location,
     Subject,
@@ -63,6 +60,9 @@ def _compare_one(bench: Location, target: Location | None, options: Options) -> 
 
 
 def _compare_logged(bench: Location, target: Location | None, options: Options) -> Comparison:
+    from trainprobe.analysis.compare.checks.curves.compare_logged import compare_logged
+    from trainprobe.analysis.compare.readers.logged import read_job
+
     if options.exact or options.mapping is not None:
         option = "--exact" if options.exact else "the mapping"
         raise TrainprobeError(f"logged curves hold no calls and no layers; leave {option} out")
@@ -73,6 +73,8 @@ def _compare_logged(bench: Location, target: Location | None, options: Options) 
 
 
 def _compare_by_token(bench: Location, target: Location | None, options: Options) -> Comparison:
+    from trainprobe.analysis.compare.checks.by_token.compare_tokens import compare_tokens
+
     if are_logged_curves(bench, target):
         raise TrainprobeError("--by-token needs recorded runs, not logged curves; use `trainprobe record`")
     if (subject := subject_of(bench, target)) is not Subject.RUN:
@@ -93,6 +95,8 @@ def compare_paths(bench: Location, target: Location | None, options: Options) ->
         option, given = "--exact" if options.exact else "--offset", "alone" if target is None else subject.value
         raise TrainprobeError(f"{option} needs two runs, and {bench} is {given}; leave {option} out")
     if subject is not Subject.RUN:
+        from trainprobe.analysis.compare.checks.dumps.compare_dumps import compare_dumps
+
         if target is None:
             raise TrainprobeError(f"{bench} is {subject.value}, and only a run can be checked alone; name a second one")
         check = compare_dumps if subject is Subject.DUMP else tensors.compare_checkpoints
@@ -100,6 +104,8 @@ def compare_paths(bench: Location, target: Location | None, options: Options) ->
     ours = open_for_pool(bench, options.executor)
     if target is not None:
         return _compare_recorded(ours, open_for_pool(target, options.executor), options)
+    from trainprobe.analysis.compare.checks.replicas import compare_replicas
+
     comparison = compare_replicas(ours, options)
     judge_whole_job(comparison, later_divergence)
     return comparison
@@ -113,7 +119,12 @@ def _compare_recorded(bench: Run, target: Run, options: Options) -> Comparison:
     is_cut_otherwise = layouts_differ(bench, target)
     if is_cut_otherwise and options.exact:
         raise TrainprobeError("the runs have different layouts, which add up in different orders; leave --exact out")
-    comparison = (compare_layouts if is_cut_otherwise else compare_runs)(bench, target, options)
+    if is_cut_otherwise:
+        from trainprobe.analysis.compare.checks.sharded.compare_layouts import compare_layouts
+
+        comparison = compare_layouts(bench, target, options)
+    else:
+        comparison = compare_runs(bench, target, options)
     comparison.compared["offset"] = offset
     if offset and is_cut_otherwise:
         resumes.name_parts_across_layouts(comparison, offset)

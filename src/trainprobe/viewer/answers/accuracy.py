@@ -12,8 +12,6 @@ from trainprobe.analysis.compare.engine import compare_paths
 from trainprobe.analysis.compare.options import Marks
 from trainprobe.analysis.compare.readers import subjects
 from trainprobe.analysis.compare.verdict import Comparison
-from trainprobe.analysis.overflow.tracing import trace_run
-from trainprobe.analysis.precheck.check import REPORT
 from trainprobe.common.pools import local_pool
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import Finding
@@ -21,6 +19,7 @@ from trainprobe.store import cache
 from trainprobe.store.folder import open_folder
 from trainprobe.store.run.manifest import damaged, read_json
 from trainprobe.store.run.reader import Run, open_run
+from trainprobe.store.run.schema import PRECHECK
 from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
 
@@ -93,13 +92,15 @@ def recorded(site: Site) -> dict[int, list[int]]:
 
 
 def overflows(site: Site) -> list[Finding]:
+    from trainprobe.analysis.overflow.tracing import trace_run  # `compare` imports this file, and does not need it
+
     findings = trace_run(site.path_of(Data.RECORDING), local_pool).findings
     return [finding for finding in findings if finding.code not in ("unseen", "restarted", "rank-missing")]
 
 
 def precheck_report(site: Site) -> tuple[list[Finding], dict[str, str]]:
     """The findings and each operator's status. It is read, not made: that needs the job's framework and device."""
-    folder = open_folder(site.path_of(Data.RECORDING)).child(REPORT)
+    folder = open_folder(site.path_of(Data.RECORDING)).child(PRECHECK)
     if not folder.child("result.json").exists():
         return [], {}
     report = read_json(folder, "result.json")

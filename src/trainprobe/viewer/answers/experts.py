@@ -6,13 +6,12 @@ from typing import Any
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.viewer.answers.profiles import analysis
-from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
 
 
 def has_experts(site: Site) -> bool:
     try:
-        return bool(site.having(Data.PROFILE) and analysis(site).tables["expert_layers"])
+        return bool(analysis(site).tables["expert_layers"])
     except TrainprobeError:
         return False
 

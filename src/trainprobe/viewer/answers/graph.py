@@ -9,6 +9,7 @@ import array
 import collections
 import dataclasses
 import enum
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from trainprobe.analysis.compare.align.calls import Pairing, partners_in
 from trainprobe.analysis.compare.align.mapping import Mapping, infer_mapping, rename_benchmark
 from trainprobe.analysis.compare.checks.calls.compare_rank import compare_rank
 from trainprobe.analysis.compare.checks.calls.marks import heirs, is_rounding, with_twins
-from trainprobe.analysis.compare.checks.calls.step_pair import matched
+from trainprobe.analysis.compare.checks.calls.step_pair import Link, matched
 from trainprobe.analysis.compare.distance import distance
 from trainprobe.analysis.compare.options import Marks
 from trainprobe.analysis.profile.trace.events import Numbering
@@ -271,8 +272,11 @@ def nodes(site: Site, rank: int, step: int, phase: str, page: int) -> list[list[
         "calls", (rank, step, phase), lambda: site.ask("graph", rank=rank, step=step, phase=phase)["calls"]
     )
     steps, described = read_steps(site, rank, step), []
+    # A tensor is the result of one call, and the input of others.
+    error_of = site.remember("errors", (rank, step), lambda: functools.cache(functools.partial(_error, steps)), most=1)
     for pair in zip(*(own[page * NODES_A_PAGE : (page + 1) * NODES_A_PAGE] for own in calls), strict=True):
-        errors = _errors(steps, *pair) if min(pair) >= 0 and not accuracy.layouts_differ(site) else {}
+        links = _links(steps, *pair) if min(pair) >= 0 and not accuracy.layouts_differ(site) else []
+        errors = {link.target: error_of(link.bench, link.target) for link in links}
         described.append(
             [
                 _call(steps[side], call, errors if side == TARGET else {}) if call >= 0 else None
@@ -282,20 +286,20 @@ def nodes(site: Site, rank: int, step: int, phase: str, page: int) -> list[list[
     return described
 
 
-def _errors(steps: dict[int, Step], b: int, t: int) -> dict[int, float | str]:
-    """By the target's tensor. A difference in kind is named."""
+def _links(steps: dict[int, Step], b: int, t: int) -> list[Link]:
     ours, theirs = steps[BENCH].calls, steps[TARGET].calls
-    links = matched(ours.input_names[b], ours.inputs[b], theirs.input_names[t], theirs.inputs[t])[:_MAX_TENSORS]
-    links += matched(ours.output_names[b], ours.outputs[b], theirs.output_names[t], theirs.outputs[t])[:_MAX_TENSORS]
-    gaps = {
-        link.target: distance(steps[BENCH].tensors, link.bench, steps[TARGET].tensors, link.target) for link in links
-    }
-    return {
-        tensor: gap.relative if math.isfinite(gap.relative) else gap.mismatch for tensor, gap in gaps.items() if gap
-    }
+    inputs = matched(ours.input_names[b], ours.inputs[b], theirs.input_names[t], theirs.inputs[t])
+    outputs = matched(ours.output_names[b], ours.outputs[b], theirs.output_names[t], theirs.outputs[t])
+    return [*inputs[:_MAX_TENSORS], *outputs[:_MAX_TENSORS]]
 
 
-def _call(step: Step, call: int, errors: dict[int, float | str]) -> dict[str, Any]:
+def _error(steps: dict[int, Step], b: int, t: int) -> float | str | None:
+    """A difference in kind is named."""
+    gap = distance(steps[BENCH].tensors, b, steps[TARGET].tensors, t)
+    return gap and (gap.relative if math.isfinite(gap.relative) else gap.mismatch)
+
+
+def _call(step: Step, call: int, errors: dict[int, float | str | None]) -> dict[str, Any]:
     calls = step.calls
     forward = calls.forward[call] if calls.forward[call] >= 0 else call
     described: dict[str, Any] = {

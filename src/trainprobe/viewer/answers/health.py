@@ -21,7 +21,7 @@ from trainprobe.formats.curves.scalars import Steps, Values
 from trainprobe.store.folder import open_folder
 from trainprobe.store.run.metrics import Frame, Series, find_attempts
 from trainprobe.viewer.answers import logged
-from trainprobe.viewer.answers.live import state_of
+from trainprobe.viewer.answers.live import state
 from trainprobe.viewer.columns import MISSING, Columns, cells
 from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site, one_of
@@ -69,7 +69,7 @@ def _read(site: Site, side: str) -> tuple[Health, dict[int, _Attempt]]:
         try:
             return analyse(open_folder(path), [listen]), dict(attempts)
         except TrainprobeError:
-            if attempts or state_of(path) != "running":
+            if attempts or state(site, side) != "running":
                 raise
             return Health(), {}
 

@@ -29,9 +29,9 @@ def _ending_of(path: str) -> Ending | None:
     return endings[max(endings)] if (endings := read_endings(run, find_attempts(run))) else None
 
 
-def state_of(path: str) -> str:
+def state(site: Site, side: str = "target") -> str:
     """How the last attempt has ended, or `running`. A job that has no rank yet counts as running."""
-    if ending := _ending_of(path):
+    if ending := _ending_of(path := site.path_of(Data.METRICS, side)):
         return ending.how
     return "finished" if find_attempts(open_folder(path)) else "running"  # format version 1 kept no ending
 

@@ -18,7 +18,7 @@ from trainprobe.viewer.site import Site
 def holders(site: Site) -> list[str]:
     """Logged curves can be set against those of a run too."""
     kinds = {Data.CURVES, Data.METRICS, Data.RECORDING, Data.TENSORS, Data.LOGS}
-    return [given.path for given in site.inputs if given.data & kinds] if site.having(Data.CURVES) else []
+    return [given.path for given in site.inputs if given.data & kinds]
 
 
 def _jobs(site: Site) -> list[Job]:

@@ -2,45 +2,32 @@
 
 from __future__ import annotations
 
+import importlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from trainprobe.errors import TrainprobeError
 from trainprobe.findings import SEVERITIES, Finding, worst_first
 from trainprobe.version import __version__
-from trainprobe.viewer.answers import (
-    accuracy,
-    checks,
-    configuration,
-    experts,
-    failure,
-    health,
-    live,
-    logged,
-    memory,
-    profiles,
-    tokens,
-)
 from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
 
-Search = Callable[[Site], list[Finding]]
 # Among equally severe findings, the cause comes before what it may have caused.
-_SEARCHES: tuple[tuple[str, str, tuple[Data, ...], Search], ...] = (
-    ("diagnose", "failure", (Data.LOGS,), failure.findings),
-    ("compare", "graph", (Data.RECORDING, Data.TENSORS), accuracy.differences),
-    ("by-token", "tokens", (Data.RECORDING,), tokens.findings),
-    ("selfcheck", "checks", (Data.CHECKS,), checks.findings),
-    ("overflow", "graph", (Data.RECORDING,), accuracy.overflows),
-    ("precheck", "graph", (Data.RECORDING,), accuracy.wrong_operators),
-    ("memory", "memory", (Data.MEMORY,), memory.findings),
-    ("curves", "health", (Data.METRICS,), health.curve_differences),
-    ("curves", "health", (Data.CURVES,), logged.differences),
-    ("monitor", "health", (Data.METRICS,), health.findings),
-    ("service", "service", (Data.SERVICE, Data.PROFILE), profiles.service_findings),
-    ("analyze", "timeline", (Data.PROFILE,), profiles.findings),
-    ("config_check", "configuration", (Data.CONFIGURATION,), configuration.findings),
+_SEARCHES: tuple[tuple[str, str, tuple[Data, ...], str], ...] = (
+    ("diagnose", "failure", (Data.LOGS,), "failure.findings"),
+    ("compare", "graph", (Data.RECORDING, Data.TENSORS), "accuracy.differences"),
+    ("by-token", "tokens", (Data.TOKENS,), "tokens.findings"),
+    ("selfcheck", "checks", (Data.CHECKS,), "checks.findings"),
+    ("overflow", "graph", (Data.RECORDING,), "accuracy.overflows"),
+    ("precheck", "graph", (Data.RECORDING,), "accuracy.wrong_operators"),
+    ("memory", "memory", (Data.MEMORY,), "memory.findings"),
+    ("curves", "health", (Data.METRICS,), "health.curve_differences"),
+    ("curves", "health", (Data.CURVES,), "logged.differences"),
+    ("monitor", "health", (Data.METRICS,), "health.findings"),
+    ("service", "service", (Data.SERVICE, Data.PROFILE), "profiles.service_findings"),
+    ("analyze", "timeline", (Data.PROFILE,), "profiles.findings"),
+    ("config_check", "configuration", (Data.CONFIGURATION,), "configuration.findings"),
 )
 _BETWEEN_RANKS = (
     *("straggler", "uneven-ranks", "absent-straggler", "slow-link", "pipeline-bubble", "slow-stage"),
@@ -54,6 +41,14 @@ _VIEW_OF_CODE = {
 _MAX_FINDINGS = 2000
 
 
+def _ask(site: Site, function: str, *kinds: Data) -> Any:
+    """None if the paths hold none of these `kinds`. The analyses that they do not need would be slow to import."""
+    if not any(map(site.having, kinds)):
+        return None
+    module, name = function.split(".")
+    return getattr(importlib.import_module(f"trainprobe.viewer.answers.{module}"), name)(site)
+
+
 def overview(site: Site) -> dict[str, Any]:
     found: dict[str, Any] = site.ask("analysed")
     return found | findings(site)
@@ -62,8 +57,8 @@ def overview(site: Site) -> dict[str, Any]:
 def findings(site: Site) -> dict[str, Any]:
     """A rank that has stopped comes first. That is told by the clock, and so is never cached."""
     known = site.ask("analysed")
-    state = live.state_of(site.path_of(Data.METRICS)) if known["has_metrics"] and not known["failure"] else None
-    now = live.live(site)["findings"] if state in ("running", "failed") else []
+    state = None if known["failure"] else _ask(site, "live.state", Data.METRICS)
+    now = _ask(site, "live.live", Data.METRICS)["findings"] if state in ("running", "failed") else []
     if any(own["code"] == "job-failed" and own["severity"] == "error" for own in known["findings"]):
         now = [
             own for own in now if own["code"] == "stalled-rank" and own["file"]
@@ -81,7 +76,7 @@ def analysed(site: Site) -> dict[str, Any]:
         if not (holders := [n for n, given in enumerate(site.inputs) if given.data.intersection(kinds)]):
             continue
         try:
-            own = search(site)
+            own = _ask(site, search, *kinds)
         except TrainprobeError as error:
             failures[source] = str(error)
             cause, _, remedy = str(error).rpartition("; ")
@@ -102,7 +97,7 @@ def analysed(site: Site) -> dict[str, Any]:
         "holders": {view: [names[number] for number in own] for view, own in holders_of.items()},
         "findings": listed,
         "comparison": None if failures.keys() & {"compare", "curves", "by-token", "selfcheck"} else _verdict(site),
-        "recorded": accuracy.recorded(site),
+        "recorded": _ask(site, "accuracy.recorded", Data.RECORDING) or {},
         # Where that leaves nothing to show, the command ends with it.
         "failure": next(iter(failures.values()), None) if len(held) <= 1 else None,
         "has_metrics": bool(site.having(Data.METRICS)),
@@ -113,12 +108,16 @@ def analysed(site: Site) -> dict[str, Any]:
 def _verdict(site: Site) -> dict[str, Any] | None:
     """That of the command which takes these paths: `compare`, or else `selfcheck`."""
     is_pair = len(site.having(Data.RECORDING) or site.having(Data.TENSORS)) == 2
-    of_calls = None if site.having(Data.METRICS) and not is_pair else accuracy.compared(site)
+    of_calls = (
+        None
+        if site.having(Data.METRICS) and not is_pair
+        else _ask(site, "accuracy.compared", Data.RECORDING, Data.TENSORS)
+    )
     candidates: tuple[tuple[str, str, Any], ...] = (
-        ("runs", "health", logged.compared(site) or health.compared(site)),
+        ("runs", "health", _ask(site, "logged.compared", Data.CURVES) or _ask(site, "health.compared", Data.METRICS)),
         ("runs", "graph", is_pair and of_calls),
-        ("checks", "checks", site.having(Data.CHECKS) and not site.by_token and checks.judged(site)),
-        ("tokens", "tokens", tokens.compared(site)),
+        ("checks", "checks", not site.by_token and _ask(site, "checks.judged", Data.CHECKS)),
+        ("tokens", "tokens", _ask(site, "tokens.compared", Data.TOKENS)),
         ("ranks", "graph", of_calls),
     )
     for subject, view, found in candidates:
@@ -131,17 +130,20 @@ def _verdict(site: Site) -> dict[str, Any] | None:
 def _holders(site: Site, failures: dict[str, str]) -> Iterator[tuple[str, list[int]]]:
     """For each view, the numbers of the paths that have data for it."""
     having = {data: [n for n, given in enumerate(site.inputs) if data in given.data] for data in Data}
-    of_curves = [n for n, given in enumerate(site.inputs) if given.path in logged.holders(site)]
-    by_token = "by-token" not in failures and tokens.compared(site)
+    logged = _ask(site, "logged.holders", Data.CURVES) or ()
+    by_token = "by-token" not in failures and _ask(site, "tokens.compared", Data.TOKENS)
     yield "graph", having[Data.RECORDING][-1 if site.by_token else 0 :]
     yield "tokens", having[Data.TOKENS][-1:] if by_token and by_token.tokens else []
     yield "checks", having[Data.CHECKS]
     yield "timeline", having[Data.PROFILE]
     yield "operators", having[Data.PROFILE]
-    yield "experts", having[Data.PROFILE] * experts.has_experts(site)
-    yield "health", of_curves or having[Data.METRICS]
+    yield "experts", having[Data.PROFILE] * bool(_ask(site, "experts.has_experts", Data.PROFILE))
+    yield "health", [n for n, given in enumerate(site.inputs) if given.path in logged] or having[Data.METRICS]
     yield "cluster", having[Data.PROFILE] or having[Data.METRICS]
-    yield "service", having[Data.SERVICE] or having[Data.PROFILE] * profiles.may_be_served(site)
+    yield (
+        "service",
+        having[Data.SERVICE] or having[Data.PROFILE] * bool(_ask(site, "profiles.may_be_served", Data.PROFILE)),
+    )
     yield "memory", having[Data.MEMORY]
     yield "configuration", having[Data.CONFIGURATION]
     yield "failure", having[Data.LOGS]

@@ -13,15 +13,11 @@ from trainprobe.viewer.site import Site
 
 
 def compared(site: Site) -> TokenComparison | None:
-    """Unless it was asked for, it is of the target alone, and only if that both generates and trains."""
+    """Unless it was asked for, it counts only if the job both generates and trains."""
 
     def compare() -> TokenComparison | None:
-        if site.by_token:
-            return compare_tokens([open_run(given.path) for given in site.inputs], site.options())
-        if not site.having(Data.TOKENS):
-            return None
-        found = compare_tokens([open_run(site.path_of(Data.TOKENS))], site.options())
-        return found if found.tokens else None
+        found = compare_tokens([open_run(given.path) for given in site.having(Data.TOKENS)], site.options())
+        return found if found.tokens or site.by_token else None
 
     return site.remember("tokens", None, compare)
 

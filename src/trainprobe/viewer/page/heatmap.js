@@ -66,7 +66,7 @@ export function heatmap({ label, rows, columns, values, scale, describe, onPick,
     if (values[row]?.[column] != null) showTip(event, describe(row, column));
     else hideTip();
   };
-  canvas.onclick = (event) => cellAt(event)[0] in rows && onPick?.(cellAt(event)[0]);
+  canvas.onclick = (event) => cellAt(event)[0] in rows && onPick?.(...cellAt(event));
   const ramp = h("i.ramp", { style: { background: `linear-gradient(90deg, ${scale.stops.map((name) => `var(--${name})`)})` } });
   const hasFault = values.some((row) => row.some(Number.isNaN));
   const key = h("div.legend", h("span", scale.ends[0], ramp, scale.ends[1]), hasFault && h("span", h("i.fault"), "NaN or Inf"));
