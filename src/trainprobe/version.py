@@ -3,4 +3,4 @@
 import os
 
 PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
-__version__ = "0.1.0"
+__version__ = "0.2.0"

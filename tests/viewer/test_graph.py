@@ -1,5 +1,6 @@
 """The graph, in a browser."""
 
+import itertools
 import json
 
 import pytest
@@ -7,11 +8,15 @@ import torch
 import torch.distributed as dist
 
 import trainprobe
-from tests.runs import cli, fit, mlp
+from tests.runs import Lambda, cli, fit, mlp
 from tests.suite.faults import FAULTS
+from tests.suite.healthy import HEALTHY
 from tests.suite.scoring import Recordings, healthy_error
 from tests.utilisation.models import language_model
 from tests.viewer.browser import address, button, click, painted, press, region, rows, search, settled, tip
+from trainprobe.viewer.answers.graph import Flag
+from trainprobe.viewer.call_tree import PHASES
+from trainprobe.viewer.site import Site
 
 
 def names(page, kind="", side="target"):
@@ -120,6 +125,15 @@ def test_an_error_after_the_origin_is_inherited(view, target):
         assert tip(page.get_by_role("img", name="Relative error"), 0.8, 16)[-1] == "NaN"
 
 
+def test_a_module_inherits_from_a_call_that_only_the_benchmark_makes(tmp_path):
+    for name, function in (("a", lambda x: x.tanh() + 1), ("b", torch.tanh)):
+        with trainprobe.record(tmp_path / name):
+            fit(mlp(Lambda(function)), 1)
+    graph = Site([str(tmp_path / "a"), str(tmp_path / "b")]).ask("graph", rank=0, step=0, phase="forward")
+    differing = [flags for flags, error in zip(graph["flags"], graph["error"], strict=True) if error]
+    assert differing and all(flags & Flag.INHERITS for flags in differing)
+
+
 def test_a_graph_has_the_name_of_the_run_that_holds_it(view):
     page = view("poisoned", "light", at="#/graph")
     assert page.locator(".heads span").first.inner_text() == "poisoned"
@@ -193,6 +207,19 @@ def test_a_match_says_so_and_how_sharp_it_is(view, samples):
 @pytest.fixture(scope="module")
 def recordings(tmp_path_factory):
     return Recordings(tmp_path_factory.mktemp("suite"))
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("name", HEALTHY)
+def test_each_healthy_pair_shows_only_rounding_and_a_run_pairs_with_itself(view, recordings, name):
+    bench, target = map(recordings.of, HEALTHY[name])
+    assert_agrees_with_json(view(bench, target), bench, target)
+    both = Flag.IN_BENCH | Flag.IN_TARGET
+    for other, phase in itertools.product((bench, target), PHASES):
+        site = Site([str(other), str(target)])
+        flags = site.ask("graph", rank=0, step=site.ask("overview")["recorded"]["0"][-1], phase=phase)["flags"]
+        assert not any(own & (Flag.ORIGIN | Flag.INHERITS | Flag.UNEXPLAINED) for own in flags), phase
+        assert other != target or all(own & both == both for own in flags), phase
 
 
 def assert_agrees_with_json(page, *runs):

@@ -182,7 +182,7 @@ class _Scene:
         for call, error in enumerate(marks.errors):
             if error > 0 and call in inheriting:
                 self._flags[TARGET, call] |= Flag.INHERITS
-            elif error > 0 and not is_rounding(error, marks.expected[call]):
+            elif error > 0 and not is_rounding(error, marks.expected[call], compared.verdict):
                 self._flags[TARGET, call] |= Flag.UNEXPLAINED
 
     def _mark_prechecks(self, site: Site) -> None:

@@ -27,7 +27,7 @@ _IDLE_ADVICE = {
     "unknown": "The profile does not show what the host did meanwhile. Profile its activity too, as "
     "`trainprobe profile` does.",
 }
-_HOST_ADVICE = "The host issues the work late. `trainprobe profile` shows which line it is executing."
+_HOST_ADVICE = "The host issues the work late. The timeline of `trainprobe view` shows what it does meanwhile."
 _PARTS = {
     "idle": ("device-idle", "the device is idle", ""),
     "exposed": (

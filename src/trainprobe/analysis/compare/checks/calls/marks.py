@@ -87,8 +87,11 @@ def heirs(bench: Calls, target: Calls, marks: Marks, sources: Collection[tuple[i
             for side, own in pair:
                 tainted[side].update(sides[side].outputs[own])
             found.update([call] * is_targets)
-    modules = (call for call, kind in enumerate(target.kind) if kind == Kind.MODULE) if sources else ()
-    return found | {call for call in modules if not tainted[True].isdisjoint(target.outputs[call])}
+    for call, b in enumerate(marks.partner) if sources else ():
+        if target.kind[call] == Kind.MODULE and b >= 0:
+            results = zip(tainted, (bench.outputs[b], target.outputs[call]), strict=True)
+            found.update([call] * any(not own.isdisjoint(outputs) for own, outputs in results))
+    return found
 
 
 def _reads(calls: Calls, call: int) -> list[int]:
@@ -96,6 +99,6 @@ def _reads(calls: Calls, call: int) -> list[int]:
     return [*calls.inputs[call], *((*calls.inputs[forward], *calls.outputs[forward]) if forward >= 0 else ())]
 
 
-def is_rounding(error: float, expected: float) -> bool:
-    """Of an error that no origin explains. A result that is nothing but noise has a large one, and is expected to."""
-    return error < math.inf and not th.GROSS < error > th.MARGIN * expected
+def is_rounding(error: float, expected: float, verdict: str) -> bool:
+    """Of an error that comes from no origin. A result that is nothing but noise rightly has a gross one."""
+    return error < math.inf and not (verdict == "inconclusive" and error > th.GROSS and error > th.MARGIN * expected)
