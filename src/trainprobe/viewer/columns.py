@@ -1,17 +1,27 @@
-"""A metric of many names over many steps, in few enough columns to draw."""
+"""Many steps in few enough points or columns to draw, with no spike lost."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainprobe.analysis.monitor.layers import aligned
 from trainprobe.formats.curves.scalars import Values
 from trainprobe.store.run.metrics import Series
 
-_COLUMNS, _CELLS = 400, 300_000
+_POINTS, _COLUMNS, _CELLS = 1500, 400, 300_000
 MISSING = -np.inf
+
+
+def extremes(*curves: NDArray[Any]) -> list[int]:
+    """The points to draw: the ends, and the lowest and the highest of each stretch. NaN counts as both."""
+    if not (count := len(curves[0])):
+        return []
+    stretches = np.array_split(np.arange(count), min(count, _POINTS))
+    picked = (int(own[pick(curve[own])]) for curve in curves for own in stretches for pick in (np.argmin, np.argmax))
+    return sorted({0, count - 1, *picked})
 
 
 class Columns:

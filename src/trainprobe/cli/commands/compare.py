@@ -94,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
     written: list[str] = []
     if arguments.output is None:
         comparison = by_role or _compare(arguments, None)
-        if comparison.runs and not by_role:
+        if comparison.runs and not by_role and arguments.cluster is None:
             _site_with(comparison, arguments)  # `view` then finds it in the cache
     else:
         comparison, names = _compare_with_report(arguments)

@@ -66,12 +66,16 @@ def compared(site: Site, made: Comparison | None = None) -> Compared | None:
         paths = [held.path for held in site.having(Data.RECORDING) or site.having(Data.TENSORS)]
         if site.by_token or not paths or (len(paths) == 1 and runs(site) and len(runs(site)[0].workers) == 1):
             return None
-        path = site.cache_path("comparison")
+        # A running job may have written more since `made` was read.
+        is_lasting = made is None or not any(run.ending and run.ending.how == "running" for run in made.runs)
+        path = site.cache_path("comparison") if is_lasting else None
         if made is None and (content := cache.kept(path)):
             return msgspec.msgpack.decode(content, type=Compared)
         found = Compared.of(made or compare_paths(paths[0], paths[1] if paths[1:] else None, site.options()))
         as_list = operator.methodcaller("tolist")  # of arrays, and of NumPy's numbers
         cache.keep(path, lambda partial: partial.write_bytes(msgspec.msgpack.encode(found, enc_hook=as_list)))
+        if path:
+            cache.prune()
         return found
 
     return site.remember("comparison", None, compare)

@@ -22,7 +22,7 @@ from trainprobe.store.folder import open_folder
 from trainprobe.store.run.metrics import Frame, Series, find_attempts
 from trainprobe.viewer.answers import logged
 from trainprobe.viewer.answers.live import state
-from trainprobe.viewer.columns import MISSING, Columns, cells
+from trainprobe.viewer.columns import MISSING, Columns, cells, extremes
 from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site, one_of
 
@@ -32,7 +32,6 @@ MAPS = (
     *("gradient.norm", "weight.norm", "update.ratio", "update.lost", "moment2.rms", "routing.busiest", "payload.rms"),
     *("attention.entropy", "attention.max_logit", "routing.entropy"),
 )
-_POINTS = 1500
 
 
 @dataclasses.dataclass
@@ -108,10 +107,7 @@ def _offset(site: Site, attempt: int) -> int:
 
 
 def _thinned(steps: Sequence[int] | Steps, values: Sequence[float] | Values, offset: int = 0) -> list[list[Any]]:
-    """Of each stretch, the lowest and the highest. NaN counts as both."""
-    values = np.asarray(values)
-    stretches = np.array_split(np.arange(len(values)), min(len(values), _POINTS))
-    kept = sorted({int(own[pick(values[own])]) for own in stretches for pick in (np.argmin, np.argmax)})
+    kept = extremes(values := np.asarray(values))
     return [[int(steps[row]) - offset for row in kept], values[kept].tolist()]
 
 

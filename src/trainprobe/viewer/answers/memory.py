@@ -6,15 +6,13 @@ import collections
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trainprobe.analysis.memory.analysis import MemoryReport, RankMemory, choose_rank, explain_ranks, read_ranks
 from trainprobe.findings import Finding
 from trainprobe.store.run.memory import KINDS, Timeline, total_of
+from trainprobe.viewer.columns import extremes
 from trainprobe.viewer.inputs import Data
 from trainprobe.viewer.site import Site
-
-_POINTS = 1500
 
 
 def _ranks(site: Site, side: str) -> list[RankMemory]:
@@ -40,7 +38,7 @@ def memory(site: Site, side: str = "target", rank: int | None = None, step: int 
         step = min(choose_rank(ranks, rank).usage.kept_steps, key=lambda kept: abs(kept - wanted), default=None)
     report = _report(site, side, rank, step)
     steps = report.tables["steps"]
-    shown = _extremes(*(np.array([row[name] for row in steps]) for name in ("peak_bytes", "allocated_bytes")))
+    shown = extremes(*(np.array([row[name] for row in steps]) for name in ("peak_bytes", "allocated_bytes")))
     tables = {name: report.tables.get(name, []) for name in ("ranks", "lines", "changed_lines")}
     return {
         "peak": report.peak,
@@ -52,18 +50,9 @@ def memory(site: Site, side: str = "target", rank: int | None = None, step: int 
     }
 
 
-def _extremes(*curves: NDArray[Any]) -> list[int]:
-    """The points to draw: the ends, and the lowest and the highest of each stretch, so that no spike is lost."""
-    if not (count := len(curves[0])):
-        return []
-    stretches = np.array_split(np.arange(count), min(count, _POINTS))
-    picked = (int(own[pick(curve[own])]) for curve in curves for own in stretches for pick in (np.argmin, np.argmax))
-    return sorted({0, count - 1, *picked})
-
-
 def _course(timeline: Timeline) -> dict[str, Any]:
     allocated, count = timeline.allocated, len(timeline.allocated)
-    ticks = sorted({timeline.peak_tick, *_extremes(allocated)})
+    ticks = sorted({timeline.peak_tick, *extremes(allocated)})
     spans = collections.defaultdict(list)
     for block in timeline.blocks:
         spans[block.kind].append((block.born, block.died, block.bytes))

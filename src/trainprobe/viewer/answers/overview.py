@@ -60,9 +60,8 @@ def findings(site: Site) -> dict[str, Any]:
     state = None if known["failure"] else _ask(site, "live.state", Data.METRICS)
     now = _ask(site, "live.live", Data.METRICS)["findings"] if state in ("running", "failed") else []
     if any(own["code"] == "job-failed" and own["severity"] == "error" for own in known["findings"]):
-        now = [
-            own for own in now if own["code"] == "stalled-rank" and own["file"]
-        ]  # the monitor says all the rest, but not where a rank had stalled
+        # The monitor says all the rest, but not where a rank had stalled.
+        now = [own for own in now if own["code"] == "stalled-rank" and own["file"]]
     listed = [*(own | {"source": "watch", "view": "cluster"} for own in now), *known["findings"]]
     listed.sort(key=lambda own: (SEVERITIES.index(own["severity"]), own["source"] != "diagnose"))
     return {"findings": listed, "is_running": state == "running"}
@@ -108,17 +107,13 @@ def analysed(site: Site) -> dict[str, Any]:
 def _verdict(site: Site) -> dict[str, Any] | None:
     """That of the command which takes these paths: `compare`, or else `selfcheck`."""
     is_pair = len(site.having(Data.RECORDING) or site.having(Data.TENSORS)) == 2
-    of_calls = (
-        None
-        if site.having(Data.METRICS) and not is_pair
-        else _ask(site, "accuracy.compared", Data.RECORDING, Data.TENSORS)
-    )
+    of_calls = _ask(site, "accuracy.compared", Data.RECORDING, Data.TENSORS)
     candidates: tuple[tuple[str, str, Any], ...] = (
         ("runs", "health", _ask(site, "logged.compared", Data.CURVES) or _ask(site, "health.compared", Data.METRICS)),
         ("runs", "graph", is_pair and of_calls),
         ("checks", "checks", not site.by_token and _ask(site, "checks.judged", Data.CHECKS)),
         ("tokens", "tokens", _ask(site, "tokens.compared", Data.TOKENS)),
-        ("ranks", "graph", of_calls),
+        ("ranks", "graph", not site.having(Data.METRICS) and of_calls),
     )
     for subject, view, found in candidates:
         if found:
@@ -132,6 +127,7 @@ def _holders(site: Site, failures: dict[str, str]) -> Iterator[tuple[str, list[i
     having = {data: [n for n, given in enumerate(site.inputs) if data in given.data] for data in Data}
     logged = _ask(site, "logged.holders", Data.CURVES) or ()
     by_token = "by-token" not in failures and _ask(site, "tokens.compared", Data.TOKENS)
+    is_served = not having[Data.SERVICE] and bool(_ask(site, "profiles.may_be_served", Data.PROFILE))
     yield "graph", having[Data.RECORDING][-1 if site.by_token else 0 :]
     yield "tokens", having[Data.TOKENS][-1:] if by_token and by_token.tokens else []
     yield "checks", having[Data.CHECKS]
@@ -140,10 +136,7 @@ def _holders(site: Site, failures: dict[str, str]) -> Iterator[tuple[str, list[i
     yield "experts", having[Data.PROFILE] * bool(_ask(site, "experts.has_experts", Data.PROFILE))
     yield "health", [n for n, given in enumerate(site.inputs) if given.path in logged] or having[Data.METRICS]
     yield "cluster", having[Data.PROFILE] or having[Data.METRICS]
-    yield (
-        "service",
-        having[Data.SERVICE] or having[Data.PROFILE] * bool(_ask(site, "profiles.may_be_served", Data.PROFILE)),
-    )
+    yield "service", having[Data.SERVICE] or having[Data.PROFILE] * is_served
     yield "memory", having[Data.MEMORY]
     yield "configuration", having[Data.CONFIGURATION]
     yield "failure", having[Data.LOGS]
