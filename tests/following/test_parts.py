@@ -23,6 +23,7 @@ NO_MARKS = (lambda name: None,) * 2
 def test_what_a_leader_stores_is_read_back(tmp_path_factory, values):
     step = open_folder(tmp_path_factory.mktemp("step"))
     writer = LeadWriter(lambda: step)
+    values = [*values, np.array([np.iinfo(np.int64).min]), np.array([-128, 127]), np.array([128])]
     for each in values:
         writer.add(Item(Kept.BATCH, "", dtype=each.dtype.name), each)
     halves = np.array([1.5, -0.0, np.inf, 2.0**-130], np.float32)

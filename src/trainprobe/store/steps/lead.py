@@ -144,7 +144,7 @@ def _packed(values: NDArray[Any], dtype: str) -> NDArray[Any]:
     if dtype == "bfloat16":
         return (flat.view(np.uint32) >> 16).astype(np.uint16)
     if flat.dtype.kind == "i" and flat.size:
-        return flat.astype(np.min_scalar_type(-max(int(flat.max()), -int(flat.min())) - 1))
+        return flat.astype(np.min_scalar_type(min(-int(flat.max()) - 1, int(flat.min()))))
     return np.array(flat)
 
 
