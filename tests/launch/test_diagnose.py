@@ -134,6 +134,14 @@ def test_a_logged_exception_is_a_failure_only_if_the_job_shows_one(tmp_path):
     assert brief(diagnose(write(tmp_path, {"worker_0.log": PEER_DIED}))[0]) == ("exception", 1)
 
 
+@pytest.mark.parametrize("day", ["1101", "0101", "101"])
+def test_a_warnings_traceback_is_harmless_in_any_month(tmp_path, day):
+    warning = f"[W{day} 03:16:21.804 init.cpp:9] could not load the extension"
+    traceback = ["Traceback (most recent call last):", '  File "a.py", line 1, in <module>', "ImportError: x"]
+    (tmp_path / "worker_0.log").write_text("\n".join([warning, *traceback, ""]))
+    assert cli("diagnose", tmp_path)[1].startswith("INCONCLUSIVE  no log shows a known error")
+
+
 def test_only_the_last_attempt_counts_and_local_ranks_become_global(tmp_path):
     files = {"a/attempt_9/0/stderr.log": raised("KeyError: 3"), "a/attempt_10/0/stderr.log": ""}
     files |= {"a/attempt_10/1/stderr.log": of_rank(9, raised("OSError: [Errno 28] No space left on device"))}

@@ -44,7 +44,7 @@ def test_six_arguments_join_and_show_the_output(cluster, script):
     job = cluster.run("bash", WRAPPER, script, 2, cluster.port, cluster.logs, "True", -1).finish(0)
     check_trained(cluster, [0, 1])
     assert len(losses(job.out)) == 12
-    info = r"\[I\d{4} |\[INFO\] .*cluster_context"
+    info = r"\[I\d{3,4} |\[INFO\] .*cluster_context"
     assert not re.search(info, job.out)
     kept = [cluster.logs / "worker_0.log", *cluster.logs.glob("rank_0/logs/*")]
     assert any(re.search(info, log.read_text()) for log in kept)

@@ -46,8 +46,9 @@ _END_BYTES = 2000
 _DENSE = 2000  # past so many gate words in a block, searching all of it is faster
 _KEPT = 5000  # clues from the start of a log, and as many from its end
 _ENGINES_OWN = re.compile(r"ChildFailedError|SignalException|Distributed job exited|ProcessExitedException")
-_HARMLESS_TRACEBACK = re.compile(r"Exception ignored|--- Logging error|Error in atexit|\[WARNING\]|\bW\d{4} ")
-_QUOTING = re.compile(r"\bWARNING\b|\b[WIV]\d{4} (?!.*\.go:\d)|traceback :")  # Go programs only pass a line on
+_DAY = r"(?:\d{4}|\d{3}(?= \d\d:)) "  # as in W1225; c10d writes a month before October with one digit
+_HARMLESS_TRACEBACK = re.compile(rf"Exception ignored|--- Logging error|Error in atexit|\[WARNING\]|\bW{_DAY}")
+_QUOTING = re.compile(rf"\bWARNING\b|\b[WIV]{_DAY}(?!.*\.go:\d)|traceback :")  # Go programs only pass a line on
 _PROCESS = re.compile(rb"\] [A-Z_]+\((\d{1,9})[,:]")
 _LOG_RECORD = re.compile(r"\bERROR\b(?!\] [A-Z_]+\()")
 _CHAINED = re.compile(r"During handling of the above|was the direct cause of")
