@@ -6,12 +6,14 @@ BIN := .venv/bin
 STEADY_HEAP := MALLOC_TRIM_THRESHOLD_=68719476736 MALLOC_MMAP_MAX_=0
 
 # These mostly wait for other processes, so they run beside the rest.
-JOBS := tests/watching tests/launch tests/layouts tests/train tests/health/test_ranks.py tests/test_installation.py
-JOBS += tests/test_tutorials.py tests/mindspore/test_faults.py
+JOBS := tests/watching tests/launch tests/layouts tests/train tests/health/test_ranks.py tests/mindspore/test_faults.py
 # These follow the jobs, which end first.
-CHECKS := tests/selfcheck tests/by_token tests/precheck tests/health tests/cluster tests/curves tests/utilisation
+CHECKS := tests/selfcheck tests/by_token tests/precheck tests/health tests/curves tests/utilisation tests/configcheck
+# These install packages or start other systems, and are left to `make suite`.
+OUTSIDE := tests/cluster tests/compat tests/device tests/fingerprints/test_triton.py tests/test_installation.py
+OUTSIDE += tests/test_tutorials.py
 
-.PHONY: demo test test-jobs test-rest test-checks suite suite-pytorch suite-mindspore suite-checks lint acceptance benchmarks servers device
+.PHONY: demo test test-jobs test-rest test-checks test-outside suite suite-pytorch suite-mindspore suite-checks lint acceptance benchmarks servers device
 
 demo: .venv/.base
 	$(BIN)/trainprobe record -o runs/demo-bench --overwrite examples/demo/train.py
@@ -26,10 +28,13 @@ test-jobs:
 	$(BIN)/pytest $(CHOSEN) $(JOBS)
 
 test-rest:
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(CHOSEN) $(JOBS:%=--ignore=%) $(CHECKS:%=--ignore=%)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(CHOSEN) $(JOBS:%=--ignore=%) $(CHECKS:%=--ignore=%) $(OUTSIDE:%=--ignore=%)
 
 test-checks:
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(CHOSEN) $(CHECKS) $(JOBS:%=--ignore=%)
+
+test-outside: build/triton
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(CHOSEN) $(OUTSIDE)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -39,7 +44,8 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 acceptance: .venv/.dev build/triton build/msprobe/.ready build/msprobe-mindspore/.ready build/stacks/.ready servers
-	$(MAKE) --jobs 2 --keep-going --output-sync test-jobs test-rest test-checks CHOSEN="-m 'acceptance or not acceptance'"
+	$(MAKE) --jobs 2 --keep-going --output-sync test-jobs test-rest test-checks test-outside \
+		CHOSEN="-m 'acceptance or not acceptance'"
 
 benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build/trace-peers/.ready build/models/.ready build/stacks/.ready
 	$(BIN)/python -m benchmarks.recording
@@ -106,9 +112,9 @@ build/models/.ready: .venv/.dev
 	build/models/bin/pip install --quiet --no-deps timm torchvision
 	touch $@
 
-# Every planted fault and healthy pair, of which `make test` runs a sample.
+# Every planted fault and healthy pair, of which `make test` runs a sample, and the tests that it leaves out.
 suite: .venv/.dev
-	$(MAKE) --jobs 2 --keep-going --output-sync suite-checks suite-pytorch suite-mindspore
+	$(MAKE) --jobs 2 --keep-going --output-sync test-outside suite-checks suite-pytorch suite-mindspore
 
 suite-pytorch:
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'acceptance or not acceptance' tests/accuracy/test_suite.py

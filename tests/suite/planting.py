@@ -42,7 +42,7 @@ class Place:
 
 class _Measured(StepPair):
     def __init__(self, bench, target):
-        super().__init__(0, *(Step(open_run(run).workers[0].steps[0]) for run in (bench, target)), Tally(0, 0.0), None)
+        super().__init__(0, *(Step(open_run(run).workers[0].steps[0]) for run in (bench, target)), Tally(0, 0.0))
         self.errors = {}
         judge_step(self)
 
