@@ -45,6 +45,7 @@ def generate(run: pathlib.Path, ranks: int, source: pathlib.Path, last_pair: pat
         origin, folder = (last_pair if rank >= ranks - 2 else source) / f"rank{rank % 2}", run / f"rank{rank}"
         shutil.copytree(origin / "step0", folder / "step0", copy_function=os.link)
         worker = json.loads((origin / "worker.json").read_text()) | {"rank": rank, "world_size": ranks}
+        del worker["checksum"]
         (folder / "worker.json").write_text(json.dumps(worker))
     return run
 

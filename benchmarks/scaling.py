@@ -55,6 +55,7 @@ def repeat(source: pathlib.Path, destination: pathlib.Path, times: int) -> None:
     for name, tables in copies.items():
         pq.write_table(pa.concat_tables(tables), step / f"{name}.parquet", row_group_size=1 << 16)
         marker["crc32"][f"{name}.parquet"] = zlib.crc32((step / f"{name}.parquet").read_bytes())
+    del marker["checksum"]
     (step / "step.json").write_text(json.dumps(marker))
 
 
