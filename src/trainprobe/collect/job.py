@@ -65,12 +65,13 @@ def run_job(command: list[str], settings: Settings | None) -> int:
 
     previous = {name: signal.signal(getattr(signal, name), forward) for name in _FORWARDED}
     try:
+        if settings is None or not settings.keeps_ending:
+            return job.wait()
         exits = Exits(job.pid)
         end.code = job.wait()
         times = exits.times()
         end.exits = times if end.code else {}
-        if settings is not None and settings.keeps_ending:
-            _store_end(settings, end)
+        _store_end(settings, end)
         return end.code
     finally:
         for name, handler in previous.items():

@@ -132,9 +132,8 @@ def _left(cluster: Cluster, victim: Heartbeat) -> list[Finding]:
 
 
 def _held_up(running: list[Heartbeat], patience: float, others: str) -> Iterator[Finding]:
-    for heartbeat in [own for own in running if own.activity != "communication" and own.activity_age > patience][
-        :_NAMED
-    ]:
+    late = [own for own in running if own.activity != "communication" and own.activity_age > patience]
+    for heartbeat in late[:_NAMED]:
         doing = "waited for a batch" if heartbeat.activity == "data" else "been in one step"
         message = f"rank {heartbeat.rank} has {doing} for {_text(heartbeat.step_age)}, and {others}"
         yield _about(heartbeat, "stalled-rank", message, _STACKS, seconds=heartbeat.step_age)
