@@ -39,9 +39,10 @@ def write_pipeline(folder, schedule, replicas, count, *, link=0, is_marked=True,
     for replica, stage in itertools.product(range(len(replicas)), range(stages)):
         job, sequence = Rank(stage * len(replicas) + replica, stages * len(replicas)), 0
         size = sizes[stage] if sizes else 64
-        job.host += skew * stage
+        clock = abs(skew) * (stage if skew > 0 else stages - 1 - stage)
+        job.host += clock
         for place, _ in enumerate(job.steps(4)):
-            origin = free = 1000 + place * period + skew * stage
+            origin = free = 1000 + place * period + clock
             job.host = origin - 900
             for kind, batch, start, end in [*plays[replica][stage], ("end", 0, period - 100, period - 100)]:
                 with job.inside("record_param_comms", "op") as caller:

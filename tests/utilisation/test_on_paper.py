@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import trainprobe
 from tests.runs import cli
 from tests.utilisation.paper import played, write_gpu_trace, write_pipeline
-from trainprobe.analysis.profile.pipeline.schedule import ideal_bubble
+from trainprobe.analysis.profile.pipeline.schedule import PERIODS, ideal_bubble
 from trainprobe.devices.peaks import data_sheet_peaks
 
 SQUARE, BF16 = [[4096, 4096], [4096, 4096]], "c10::BFloat16"
@@ -84,9 +84,29 @@ def test_slow_links_are_more_than_the_schedules_bubble(tmp_path):
     assert found(analysis) == ["pipeline-bubble"] and "links" in analysis.findings[0].advice
 
 
-def test_clocks_that_differ_do_not_change_the_bubble(tmp_path):
-    analysis = trainprobe.analyze(write_pipeline(tmp_path, "1F1B", [[STAGE] * 3], 8, skew=5_000_000))
-    assert [row["bubble_ms"] for row in analysis.tables["stages"]] == [60] * 3 and found(analysis) == []
+def bubbles(analysis):
+    return [[row[f"{period}_bubble_ms"] for period in PERIODS] for row in analysis.tables["stages"]]
+
+
+@pytest.mark.parametrize("schedule", ["GPipe", "1F1B"])
+@pytest.mark.parametrize("skew, link", [(5_000_000, 0), (-5_000_000, 700), (4000, 0), (-4000, 700)])
+def test_clocks_that_differ_move_no_bubble(tmp_path, schedule, skew, link):
+    times = [[STAGE, 1.04 * STAGE, 0.98 * STAGE]]
+    right, skewed = (
+        trainprobe.analyze(write_pipeline(tmp_path / str(own), schedule, times, 8, link=link, skew=own))
+        for own in (0, skew)
+    )
+    assert bubbles(skewed) == bubbles(right) and found(skewed) == []
+
+
+@pytest.mark.parametrize("schedule", ["GPipe", "1F1B"])
+@pytest.mark.parametrize("only", [[1], [3], [1, 2, 3], [0, 2]])
+def test_a_stages_bubbles_do_not_depend_on_the_others_traces(tmp_path, schedule, only):
+    whole, part = (
+        trainprobe.analyze(write_pipeline(tmp_path / name, schedule, [[STAGE] * 4], 8, only=ranks))
+        for name, ranks in (("whole", None), ("part", only))
+    )
+    assert bubbles(part) == [pytest.approx(bubbles(whole)[stage], abs=1) for stage in only]
 
 
 @pytest.mark.parametrize("last, expected", [(1, []), (2, ["pipeline-bubble"])])

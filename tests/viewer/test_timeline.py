@@ -207,11 +207,16 @@ def test_slices_hold_each_event_of_the_window_once_and_a_wide_one_alone(spans, s
 
 @given(SPANS, st.integers(0, 300), st.integers(1, 200), st.booleans())
 def test_totals_are_those_of_the_clipped_events(spans, start, length, is_device):
-    expected = collections.defaultdict(lambda: (0, 0, 0))
+    moments, durations = collections.defaultdict(list), collections.defaultdict(list)
     for number, (is_kernel, begins, duration) in enumerate(spans):
-        if is_kernel == is_device and (time := min(begins + duration, start + length) - max(begins, start)) > 0:
-            calls, total, longest = expected[f"n{number % 3}"]
-            expected[f"n{number % 3}"] = calls + 1, total + time, max(longest, duration)
+        if is_kernel == is_device and (inside := range(max(begins, start), min(begins + duration, start + length))):
+            moments[f"n{number % 3}"] += inside
+            durations[f"n{number % 3}"].append(duration)
+    # On a thread, a moment in a recursive call counts once.
+    expected = {
+        name: (len(own), len(moments[name] if is_device else set(moments[name])), max(own))
+        for name, own in durations.items()
+    }
     lanes = lanes_of(spans)
     totals = lanes.totals(start, start + length, is_device=is_device)
     assert {name: (own.calls, own.time, lanes.duration[own.longest]) for name, own in totals.items()} == expected

@@ -81,6 +81,7 @@ class Pass(Struct):
     time: int
     wait: int  # for another stage, since the pass before it or the start of the step
     compute: int  # the part of `time` in which a kernel ran
+    wait_after: int = 0  # for any other rank, from a step's last pass to its end
 
 
 class ExpertWork(Struct):

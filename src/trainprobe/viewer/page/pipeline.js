@@ -66,12 +66,12 @@ function schedule(rows, markedRank, onPick) {
   return canvas;
 }
 
-function summary({ schedule: name, stages, stages_per_rank, micro_batches, bubble_share, ideal_bubble_share }, hasFirstStage) {
+function summary({ schedule: name, stages, stages_per_rank, micro_batches, bubble_share, ideal_bubble_share }, areStagesKnown) {
   const parts = [`The schedule is ${name}`, stages && count(stages, "stage"), count(micro_batches, "micro-batch", "micro-batches")];
   return [
     `${parts.filter(Boolean).join(", ")}. The mean bubble is ${percent(bubble_share)}.`,
     ideal_bubble_share != null && `With equal stages and instant sends it would be ${name === "zero-bubble" ? "at most " : ""}${percent(ideal_bubble_share)}.`,
-    !hasFirstStage && "The first stage is missing or not known, so the bubble after a rank's last pass is left out.",
+    !areStagesKnown && "The ranks' stages are not known, so the bubble after a rank's last pass is left out.",
     stages_per_rank > 1 && "Every second stage of a rank is fainter.",
     "Click a pass to see it in the timeline.",
   ].filter(Boolean).join(" ");
@@ -84,7 +84,7 @@ export async function pipelineOf(pipeline, stages, { params, finding, side }) {
   const kinds = Object.entries(COLOURS).filter(([kind]) => kind === "bubble" || rows.some((row) => row.passes.some((pass) => pass.kind === kind)));
   const showPass = (rank, { start, time }) => (location.hash = link("timeline", { side, rank, step, from: start, to: start + time }));
   return card(["Pipeline", legend(kinds), select("Step", steps, step, (step) => go({ step }))],
-    h("p.hint", summary(pipeline, stages.some(({ stage }) => stage === 0))),
+    h("p.hint", summary(pipeline, stages.every(({ stage }) => stage != null))),
     schedule(rows, finding?.code === "slow-stage" ? finding.rank : null, showPass),
     table(stages, {
       key: "stages", page: 8,

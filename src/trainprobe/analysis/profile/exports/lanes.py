@@ -15,7 +15,7 @@ import pyarrow as pa
 from trainprobe.analysis.profile import cache
 from trainprobe.analysis.profile.readers.discovery import Source
 from trainprobe.analysis.profile.trace.events import DEVICE_WORK, Detail, Events, Kind
-from trainprobe.analysis.profile.trace.intervals import Array, enclosing, largest_of_each, lookup
+from trainprobe.analysis.profile.trace.intervals import Array, covered_until, enclosing, largest_of_each, lookup
 from trainprobe.store.cache import keep, kept
 
 MAX_DEPTH = 200  # what lies deeper shares the last lane
@@ -39,7 +39,7 @@ class Sum(NamedTuple):
     """The calls of one name in a window."""
 
     calls: int
-    time: int
+    time: int  # a recursive call adds nothing to the one around it
     own: int  # in which no call that began later was under way on its thread
     longest: int  # its row
 
@@ -48,6 +48,7 @@ class Lanes:
     """Rows are sorted by track, lane and start. The column `around` holds rows too, or -1.
 
     So do a kernel's `caller`, `launch` and `unit`: the call that asked for it, the runtime's, and the script's.
+    `alone` is the moment from which no call of the same name is around a row.
     """
 
     def __init__(self, legend: Legend, columns: dict[str, Array]) -> None:
@@ -91,7 +92,7 @@ class Lanes:
     def totals(self, start: int, end: int, *, is_device: bool) -> dict[str, Sum]:
         """By name. The own times of a thread's calls add up to the time in which it is in any call."""
         strings = self.legend.strings
-        calls, times, inner = np.zeros((3, len(strings)))
+        calls, times, own, inner = np.zeros((4, len(strings)))
         candidates = [np.zeros(0, np.int64)]
         for number, track in enumerate(self.legend.tracks):
             for depth in range(len(track.bounds) - 1) if track.is_device == is_device else ():
@@ -99,13 +100,14 @@ class Lanes:
                 names, durations = self.name[rows], self.duration[rows]
                 starts, ends = self.start[rows].clip(start, end), (self.start[rows] + durations).clip(start, end)
                 calls += np.bincount(names, minlength=len(strings))
-                times += np.bincount(names, ends - starts, len(strings))
+                times += np.bincount(names, ends - self.columns["alone"][rows].clip(starts, ends), len(strings))
+                own += np.bincount(names, ends - starts, len(strings))
                 self._add_to_outer(inner, self.columns["around"][rows], starts, ends)
                 candidates.append(rows.start + largest_of_each(names, durations))
         longest = np.concatenate(candidates)
         longest = longest[largest_of_each(self.name[longest], self.duration[longest])]
         names = self.name[longest]
-        sums = np.array([calls, times, (times - inner).clip(min=0)], np.int64)[:, names].tolist()
+        sums = np.array([calls, times, (own - inner).clip(min=0)], np.int64)[:, names].tolist()
         return dict(zip([strings[name] for name in names.tolist()], map(Sum, *sums, longest.tolist()), strict=True))
 
     def _add_to_outer(self, sums: Array, around: Array, starts: Array, ends: Array) -> None:
@@ -196,11 +198,13 @@ def lay_out(events: Events) -> Lanes:
         around[own], depth[own] = -1, _first_free_lanes(start[own], start[own] + duration[own]) if len(own) else 0
     lane = track.astype(np.int64) * MAX_DEPTH + depth.clip(max=MAX_DEPTH - 1)
     order = np.lexsort((duration, start, lane))
-    rows, lane = rows[order], lane[order]
+    rows, lane, track, start, duration = (column[order] for column in (rows, lane, track, start, duration))
     new_row = np.full(len(events.kind), -1, np.int32)
     new_row[rows] = np.arange(len(rows))
     columns = {name: getattr(events, name)[rows] for name in _COPIED}
     columns["around"] = lookup(np.argsort(order).astype(np.int32), around[order], -1)
+    of_name = track.astype(np.int64) * len(events.strings) + events.name[rows]
+    columns["alone"] = np.where(on_host[track] > 0, covered_until(of_name, start, duration), start)
     is_work = events.is_a(*DEVICE_WORK)[rows]
     for name, others in (("caller", events.parent), ("launch", events.launch), ("unit", events.unit)):
         columns[name] = lookup(new_row, np.where(is_work & (others[rows] != rows), others[rows], -1), -1)

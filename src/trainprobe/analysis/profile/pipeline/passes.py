@@ -159,4 +159,9 @@ def _timed(costs: Costs, found: list[_Found], *, are_exact: bool) -> list[Pass]:
         if place and (earlier := passes[place - 1]).step == this.step:
             earlier.time, earlier.compute = earlier.time + between[place], earlier.compute + between[place]
             this.start, this.time = this.start - rest, this.time + rest
+    exposed = timeline.communication - timeline.compute
+    after = exposed.within(np.array(list(free.values()), np.int64), timeline.ends)
+    of_steps = dict(zip(free, after.tolist(), strict=True))
+    for step, last in {one.step: one for one in passes}.items():
+        last.wait_after = of_steps[step]
     return passes

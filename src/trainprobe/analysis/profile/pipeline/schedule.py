@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from trainprobe.common.units import milliseconds
 
 Row = dict[str, Any]
 PERIODS = ("warmup", "steady", "cooldown")
+_SURE = 0.9  # of a pass's time, what certainly precedes its send
 
 
 def ideal_bubble(depth: int, passes: int) -> float:
@@ -95,23 +97,34 @@ class Pipeline:
             for rank, turn in sorted(turns.items(), key=lambda item: item[1].passes[0].start):
                 first = turn.passes[0]
                 if first.start >= finished:
-                    position, finished = position + 1, first.start + first.time * 9 // 10
+                    position, finished = position + 1, first.start + round(first.time * _SURE)
                 votes[rank].append(position)
         found = {rank: statistics.median_low(own) for rank, own in votes.items()}
         sizes = collections.Counter(found.values())
         return found if len(sizes) > 1 and len(set(sizes.values())) == 1 else {}
 
     def _align(self, turns: dict[int, Turn]) -> None:
-        """The first stage works longest. Clocks that differ move time between `lead` and `tail`, but not their sum."""
+        """The first stage works longest, and so tells how long the others wait at the two ends together."""
+        stages = collections.defaultdict(list)
+        for rank in sorted(turns):
+            stages[self.position.get(rank, 0)].append(turns[rank])
         if not any(self.position.get(rank) == 0 for rank in turns):
-            for turn in turns.values():
-                turn.lead = turn.passes[0].wait
+            for position, replicas in stages.items():
+                for turn in replicas:
+                    # The wait after the last pass may also be for the gradients' reduction, which is no bubble.
+                    last = turn.passes[-1]
+                    way_back = position * last.time * (last.kind == "backward")
+                    turn.lead, turn.tail = turn.passes[0].wait, min(last.wait_after, way_back)
             return
         longest = max(turns.values(), key=lambda turn: turn.span)
-        for turn in turns.values():
-            outside = longest.span - turn.span
-            turn.lead = min(max(turn.passes[0].start - longest.passes[0].start, 0), outside)
-            turn.tail = outside - turn.lead
+        before = [longest]
+        for position in sorted(stages):
+            for turn, earlier in zip(stages[position], itertools.cycle(before)):
+                lead = earlier.lead + turn.passes[0].start - earlier.passes[0].start
+                lead -= _clock_error(earlier, turn) if position else 0
+                turn.lead = min(max(lead, 0), longest.span - turn.span)
+                turn.tail = longest.span - turn.span - turn.lead
+            before = stages[position]
 
     @property
     def ideal(self) -> float | None:
@@ -201,6 +214,21 @@ class Pipeline:
                     }
                 )
         return rows
+
+
+def _clock_error(earlier: Turn, later: Turn) -> int:
+    """How far a later stage's clock is ahead, if by the clocks it works on a micro-batch that has not yet been sent."""
+    sent, received = earlier.passes[0], later.passes[0]
+    there = received.start - sent.start - sent.time
+    # The first gradient is waited for, as the first micro-batch is, so both gaps are the time of a transfer.
+    taken, given = (
+        next((one for one in turn.passes if one.kind == "backward" and one.stage == turn.passes[0].stage), None)
+        for turn in (earlier, later)
+    )
+    if taken is None or given is None:
+        return min(there, 0)
+    back = taken.start - given.start - given.time
+    return (there - back) // 2 if min(there, back) < (_SURE - 1) * sent.time else 0
 
 
 def _bubble_share(turns: Sequence[Turn]) -> float:

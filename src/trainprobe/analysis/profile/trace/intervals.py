@@ -93,6 +93,16 @@ def enclosing(track: Array, start: Array, duration: Array) -> Array:
     return result
 
 
+def covered_until(track: Array, start: Array, duration: Array) -> Array:
+    """For each event, the moment from which no earlier one on its track is under way. That may be its start."""
+    above = enclosing(track, start, duration)
+    until = np.where(above >= 0, (start + duration)[above], start)
+    while len(rows := np.flatnonzero(above >= 0)):  # each round doubles the reach
+        until[rows] = np.maximum(until[rows], until[above[rows]])
+        above[rows] = above[above[rows]]
+    return until
+
+
 def _in_order(track: Array, start: Array, duration: Array) -> Array:
     """By track and start, and the longer first. Traces are nearly sorted, and few events begin together."""
     order = np.argsort(start, kind="stable").astype(np.int32)
