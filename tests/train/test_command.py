@@ -153,7 +153,7 @@ def test_it_can_be_recorded_and_compared_down_to_its_own_lines(corpus, tmp_path,
         return
     recorded("c", "model.rms_norm_eps=1e-3")
     origin = trainprobe.compare(tmp_path / "a", tmp_path / "c").origin
-    assert origin["module"] == "model.layers.0.input_layernorm" and origin["file"].endswith("pytorch/decoder.py")
+    assert origin["module"] == "model.layers.0.input_layernorm" and origin["file"].endswith("pytorch/layers.py")
 
 
 def test_the_launcher_passes_a_refusal_on(cluster, path):

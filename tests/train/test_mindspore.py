@@ -11,13 +11,14 @@ import yaml
 
 from tests.launch.jobs import WRAPPER
 from tests.runs import ROOT
-from tests.train.configs import SEPARATE_DOCUMENTS, parallel, tiny
+from tests.train.configs import SEPARATE_DOCUMENTS, SOURCE, parallel, tiny
 from tests.train.ranks import train
 from trainprobe import Trainer, TrainprobeError
 from trainprobe.store.checkpoint import Checkpoint, newest_checkpoint, whole
 
 MINDSPORE = {"framework": "mindspore"}
 SMALL = {"model.num_hidden_layers": 2}
+LONG = {f"{SOURCE}.seq_length": 600, "training.steps": 3}  # several blocks of queries, also on each of two ranks
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 
 
@@ -70,6 +71,7 @@ def test_one_device_gives_pytorchs_steps(cluster, corpus):
         ("tied", SMALL | SEPARATE_DOCUMENTS | scaled, {}),
         ("moe", SMALL | {"training.local_batch_size": 4}, {"recompute.mode": "full"}),
         ("deepseek+muon", SMALL | {"training.local_batch_size": 8}, {}),
+        ("llama", SMALL | LONG, {}),
     ]
     check(cluster, corpus, 1, cases)
 
@@ -119,6 +121,7 @@ LAYOUTS = {
         ("moe", {}, "tp=2 sequence_parallel=false enable_loss_parallel=false"),
         ("moe", SEPARATE_DOCUMENTS, "cp=2 strategy=no_shard"),
         ("qwen3", SEPARATE_DOCUMENTS, "cp=2 method=ulysses"),
+        ("llama", SEPARATE_DOCUMENTS | LONG, "cp=2"),
         ("deepseek+muon", {}, "ep=2"),
         ("moonlight+muon", {}, "tp=2"),
         ("deepseek", {"recompute.mode": "full"}, "pp=2"),

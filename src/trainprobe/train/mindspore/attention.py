@@ -14,6 +14,7 @@ from trainprobe.train.mindspore.layers import Linear, RMSNorm, cast
 from trainprobe.train.weights import LATENT_EPS
 
 Rotation = tuple[Tensor, Tensor]
+_QUERIES = 256  # at a time: all the scores of a long sequence, with their copies, would fill the memory
 
 
 def rotation(model: Model, positions: Tensor) -> Rotation:
@@ -55,6 +56,16 @@ class DotProductAttention(nn.Cell):
             return ascend.attention(queries, keys, values, mask, self.scale)
         if (group := queries.shape[2] // keys.shape[2]) > 1:
             keys, values = ops.repeat_interleave(keys, group, 2), ops.repeat_interleave(values, group, 2)
+        if (length := queries.shape[1]) <= _QUERIES:
+            return self._attend(queries, keys, values, mask)
+        parts = []
+        for start in range(0, length, _QUERIES):
+            rows = slice(start, min(start + _QUERIES, length))
+            seen = keys.shape[1] - length + rows.stop  # the queries are the last of the keys' positions
+            parts.append(self._attend(queries[:, rows], keys[:, :seen], values[:, :seen], mask[..., rows, :seen]))
+        return mint.cat(parts, 1)
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         scores = mint.matmul(queries.permute(0, 2, 1, 3), keys.permute(0, 2, 3, 1))
         scores = mint.where(mask, cast(scores, ms.float32) * self.scale, -math.inf)
         weights = cast(F.softmax(scores, -1), values.dtype)
