@@ -82,6 +82,7 @@ def _local_sgd(kind):
 class Stage(nn.Module):
     def __init__(self, numbers):
         super().__init__()
+        self.positions = nn.Softmax(-1)  # each stage has its own, as it has a rotary table
         self.layers = nn.ModuleList()
         for number in numbers:
             torch.manual_seed(number)
@@ -89,7 +90,7 @@ class Stage(nn.Module):
 
     def forward(self, x):
         for layer in self.layers:
-            x = layer(x)
+            x = layer(x + self.positions(torch.arange(16.0)))
         return x
 
 

@@ -59,15 +59,27 @@ class Lockstep:
 
 
 @functools.lru_cache(maxsize=8)
-def _cut_into_stages(layouts: tuple[tuple[str, ...], ...]) -> frozenset[str]:
-    """Containers that hold other layers on each stage. Their results there are different things."""
+def _cut_into_stages(layouts: tuple[tuple[str, ...], ...], links: frozenset[tuple[int, int]]) -> frozenset[str]:
+    """Containers that hold other layers on each stage. Their results there are different things.
+
+    Stages may share a layer, such as the rotary table. But ranks with other experts do too, so that counts only for
+    the layouts of `links`, of which one sends to the other.
+    """
     inside: dict[str, dict[int, set[str]]] = {}
     for number, names in enumerate(layouts):
         for name in filter(None, names):
             parts = name.split(".")
             for depth in range(len(parts)):
                 inside.setdefault(".".join(parts[:depth]), {}).setdefault(number, set()).add(name)
-    return frozenset(name for name, held in inside.items() if not set.intersection(*held.values()))
+    return frozenset(
+        name
+        for name, held in inside.items()
+        if not set.intersection(*held.values()) or any(a in held and b in held and held[a] != held[b] for a, b in links)
+    )
+
+
+def _receivers(frame: Frame) -> list[int]:
+    return [int(match[1]) for match in map(_SEND.fullmatch, frame.series("payload.calls").names) if match]
 
 
 class WholeJob:
@@ -121,7 +133,10 @@ class WholeJob:
         if not (is_largest or metric in (*_OF_SHARDS, "weight.size")):
             totals /= counts
         if metric.startswith("activation") and places:
-            cut = _cut_into_stages(tuple(layouts))
+            numbers = {layout: number for number, layout in enumerate(layouts)}
+            of_rank = {rank: numbers[layout] for rank, layout in shown.items()}
+            links = ((rank, peer) for rank in parts for peer in _receivers(frames[rank]) if peer in parts)
+            cut = _cut_into_stages(tuple(layouts), frozenset((of_rank[rank], of_rank[peer]) for rank, peer in links))
             names, totals = tuple(name for name in names if name not in cut), totals[[n not in cut for n in names]]
         return Series(names, np.sqrt(totals) if is_size else totals)
 
@@ -136,8 +151,8 @@ def _stages(frames: Frames) -> dict[int, int]:
     stages = {rank: 0 for rank, frame in frames.items() if "batch" in frame.metrics}
     queue = list(stages)
     for rank in queue:  # grows as we go
-        for match in filter(None, map(_SEND.fullmatch, frames[rank].series("payload.calls").names)):
-            if (peer := int(match[1])) in frames and peer not in stages:
+        for peer in _receivers(frames[rank]):
+            if peer in frames and peer not in stages:
                 stages[peer] = stages[rank] + 1
                 queue.append(peer)
     return stages
