@@ -77,7 +77,8 @@ def test_installing_from_a_git_url(tmp_path):
 @pytest.mark.acceptance
 def test_the_oldest_pytorch(wheel, tmp_path):
     """PyTorch 2.1 has wheels for Python 3.8 to 3.11. The recorder's own tests run on it too."""
-    programs = environment_with(tmp_path / "env", OLDEST_TORCH, "numpy<2", "pytest", "hypothesis", f"{wheel}[watch]")
+    for_tests = "pytest", "hypothesis", "jsonschema"
+    programs = environment_with(tmp_path / "env", OLDEST_TORCH, "numpy<2", *for_tests, f"{wheel}[watch]")
     main_job(programs, tmp_path)
     tests = ["tests/collect/test_capture.py", "tests/collect/test_distributed.py"]
     tests += ["tests/fingerprints/test_definition.py", "tests/fingerprints/test_ways.py"]
