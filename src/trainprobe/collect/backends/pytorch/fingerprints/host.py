@@ -84,7 +84,7 @@ def read(tensor: torch.Tensor, out: NDArray[np.float32]) -> tuple[NDArray[np.flo
         for tile, piece in _float_tiles(block):
             if is_in_order:  # while the tile is in the cache
                 own = tile if piece.dtype == torch.float32 else piece.contiguous()
-                total = crc32(_bytes_of(own), total)
+                total = crc32(bytes_of(own), total)
             bounds += torch.aminmax(tile)
             products.append(right @ tile.t())
             norms.append(torch.linalg.vector_norm(tile, dim=1))
@@ -101,7 +101,7 @@ def read(tensor: torch.Tensor, out: NDArray[np.float32]) -> tuple[NDArray[np.flo
     return np.concatenate([sums, np.sqrt(squares)], dtype=np.float32), total if is_in_order else checksum(tensor)
 
 
-def _bytes_of(tensor: torch.Tensor) -> Any:
+def bytes_of(tensor: torch.Tensor) -> Any:
     """Of a contiguous tensor. NumPy's view of it would forbid resizing its storage."""
     address, size = tensor.data_ptr(), tensor.numel() * tensor.element_size()
     return memoryview(_MEMORY.from_address(address))[:size] if address else bytes(size)  # autograd's zeros have no data
@@ -110,11 +110,11 @@ def _bytes_of(tensor: torch.Tensor) -> Any:
 def checksum(tensor: torch.Tensor) -> int:
     """The CRC-32 of its elements' bytes, in the order of their indices."""
     if tensor.is_contiguous():
-        return crc32(_bytes_of(tensor))
+        return crc32(bytes_of(tensor))
     total = 0
     for _, piece in row_tiles(tensor, max(_LEAST_ROWS, TILE * torch.get_num_threads() // tensor.shape[-1])):
         copy = piece.contiguous()
-        total = crc32(_bytes_of(copy), total)
+        total = crc32(bytes_of(copy), total)
     return total
 
 

@@ -17,7 +17,7 @@ from trainprobe.collect.fingerprints.stream import Stream
 from trainprobe.collect.fingerprints.table import SMALL, FingerprintTable
 from trainprobe.numerics import fingerprint, marginals
 
-_NUMPY_FLOATS = (torch.float32, torch.float64)
+_NUMPY_FLOATS = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
 
 
 def _copied(tensor: torch.Tensor, *, is_own: bool = False) -> NDArray[Any]:
@@ -42,8 +42,14 @@ class Fingerprints(FingerprintTable):
 
     def add(self, tensor: torch.Tensor, *, is_own: bool = False) -> int:
         """`is_own` says that it is not the job's, and that nothing will change it."""
-        index = self.new()
-        if size := tensor.numel():
+        index, size = self.new(), tensor.numel()
+        dtype = _NUMPY_FLOATS.get(tensor.dtype) if 0 < size <= SMALL and tensor.is_cpu else None
+        if dtype is not None and tensor.is_contiguous() and not tensor.is_neg():
+            # Most tensors of a small model. A copy of their bytes needs no operator.
+            values = np.ndarray(tensor.shape, dtype, bytes(host.bytes_of(tensor)))
+            self.add_checksum(index, values)
+            self.add_values(index, values, extreme_limit(tensor.dtype))
+        elif size:
             with undisturbed():
                 tensor = tensor.detach() if tensor.requires_grad else tensor
                 if tensor.is_complex():
