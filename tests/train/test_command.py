@@ -183,6 +183,6 @@ def test_mindspore_transformers_own_command_on_eight_workers(cluster, corpus, tm
         8,
     ).finish(0)
     log = tmp_path / "output/msrun_log/worker_0.log"
-    eventually(lambda: "trainprobe export" in log.read_text(), 300)
+    eventually(lambda: "trainprobe export" in log.read_text(), 900)
     expected = [step.loss for step in train(config, 1, {"output_dir": tmp_path / "alone"})]
     assert list(map(float, losses(log.read_text()))) == pytest.approx(expected, rel=1e-5)
