@@ -138,7 +138,8 @@ def fault_of(words):
 
 
 def stress(subject, rounds):
-    for seed in range(rounds):
+    # Each pre-check starts a process that imports PyTorch.
+    for seed in range(min(rounds, 60) if subject == "prechecked" else rounds):
         with tempfile.TemporaryDirectory() as scratch:
             chance, folder = random.Random(f"{subject} {seed}"), pathlib.Path(scratch, "subject")
             make(subject, folder)
