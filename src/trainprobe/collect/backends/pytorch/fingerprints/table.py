@@ -17,7 +17,7 @@ from trainprobe.collect.fingerprints.stream import Stream
 from trainprobe.collect.fingerprints.table import SMALL, FingerprintTable
 from trainprobe.numerics import fingerprint, marginals
 
-_NUMPY_FLOATS = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
+_NUMPY_FLOATS = {torch.float32: "float32", torch.float64: "float64"}
 
 
 def _copied(tensor: torch.Tensor, *, is_own: bool = False) -> NDArray[Any]:
