@@ -139,6 +139,21 @@ def test_local_sgd_is_judged_where_it_averages(kind, runs):
     assert code == ("replicas-drift" in LOCAL[kind][1]) and out.startswith("UNHEALTHY" if code else "HEALTHY")
 
 
+def test_a_wrong_gradient_that_reaches_no_weight_is_not_blamed_on_the_loss(tmp_path):
+    for factor in (1, 3):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Tanh(), nn.Identity(), nn.Tanh(), nn.Linear(16, 16))
+        model[2].register_forward_pre_hook(lambda _, given, by=factor: given[0] * by - given[0].detach() * (by - 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with trainprobe.monitor(tmp_path / str(factor), interval=3, recordings=0):
+            for step in range(12):
+                model(data(step).requires_grad_()).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    found = trainprobe.compare(tmp_path / "1", tmp_path / "3").findings[0]
+    assert found.module == "1" and "the gradient that reaches module `1` is 3 times" in found.message
+
+
 def test_stages_with_the_same_names_are_numbered_through(runs, tmp_path):
     with trainprobe.monitor(tmp_path, interval=3):
         _pipeline([0, 1, 2, 3])

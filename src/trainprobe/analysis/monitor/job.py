@@ -60,10 +60,9 @@ class Lockstep:
 
 @functools.lru_cache(maxsize=8)
 def _cut_into_stages(layouts: tuple[tuple[str, ...], ...], links: frozenset[tuple[int, int]]) -> frozenset[str]:
-    """Containers that hold other layers on each stage. Their results there are different things.
+    """Modules whose results on each stage are different things: containers of other layers, and layers that they share.
 
-    Stages may share a layer, such as the rotary table. But ranks with other experts do too, so that counts only for
-    the layouts of `links`, of which one sends to the other.
+    `links` are the layouts of which one sends to the other. Unlike stages, a ring of ranks has most layers in common.
     """
     inside: dict[str, dict[int, set[str]]] = {}
     for number, names in enumerate(layouts):
@@ -71,11 +70,11 @@ def _cut_into_stages(layouts: tuple[tuple[str, ...], ...], links: frozenset[tupl
             parts = name.split(".")
             for depth in range(len(parts)):
                 inside.setdefault(".".join(parts[:depth]), {}).setdefault(number, set()).add(name)
-    return frozenset(
-        name
-        for name, held in inside.items()
-        if not set.intersection(*held.values()) or any(a in held and b in held and held[a] != held[b] for a, b in links)
-    )
+    cut = {name for name, held in inside.items() if not set.intersection(*held.values())}
+    for sender, receiver in ((set(layouts[a]), set(layouts[b])) for a, b in links):
+        if len(shared := sender & receiver) <= len(sender | receiver) / 2:
+            cut |= shared
+    return frozenset(cut)
 
 
 def _receivers(frame: Frame) -> list[int]:

@@ -41,6 +41,7 @@ _WHAT = {
     "loss": "the loss",
     "weight.norm": "the norm of {name}",
     "activation.rms": "the output of {name}",
+    "activation_gradient.rms": "the gradient that reaches {name}",
     "gradient.norm": "the gradient of {name}",
     "update.ratio": "the update of {name}",
 }
@@ -155,7 +156,7 @@ def _finding(parting: Parting, culprit: Blame, rank: int | None, offset: int) ->
     if culprit.metric == "batch":
         cause = "the batches are no longer the same"
     else:
-        named = f"module `{culprit.name}`" if culprit.metric == "activation.rms" else f"`{culprit.name}`"
+        named = f"module `{culprit.name}`" if culprit.metric.startswith("activation") else f"`{culprit.name}`"
         what = _WHAT[culprit.metric].format(
             name="most weights" if culprit.name is None else named if culprit.name else "the model"
         )
@@ -286,6 +287,11 @@ def _culprit(found: dict[str, Gaps], parting: Parting, bench: Curves, target: Cu
     if gradients and not (_loss_moved(found, parting) or _scales_all_gradients(found, parting, gradients)):
         name = bench.order.of_weights(_leading(gradients))[-1]
         return Blame(Phase.BACKWARD, "gradient.norm", name, gradients[name])
+    if parting.metric == "activation_gradient.rms" and not gradients:  # it reaches no weight that is trained
+        shifts = _shifts(found, parting.metric, parting)
+        if shifts:
+            name = _leading(shifts)[0]
+            return Blame(Phase.BACKWARD, parting.metric, name, shifts[name])
     loss = found.get("loss")
     row = min(loss.row_at(parting.step), len(loss.steps) - 1) if loss is not None else 0
     return Blame(Phase.FORWARD, "loss", None, float(loss.logs[row, 0]) if loss is not None else 0.0)
