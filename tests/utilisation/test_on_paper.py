@@ -84,6 +84,11 @@ def test_slow_links_are_more_than_the_schedules_bubble(tmp_path):
     assert found(analysis) == ["pipeline-bubble"] and "links" in analysis.findings[0].advice
 
 
+def test_clocks_that_differ_do_not_change_the_bubble(tmp_path):
+    analysis = trainprobe.analyze(write_pipeline(tmp_path, "1F1B", [[STAGE] * 3], 8, skew=5_000_000))
+    assert [row["bubble_ms"] for row in analysis.tables["stages"]] == [60] * 3 and found(analysis) == []
+
+
 def bubbles(analysis):
     return [[row[f"{period}_bubble_ms"] for period in PERIODS] for row in analysis.tables["stages"]]
 
