@@ -18,7 +18,8 @@ from trainprobe.store.checkpoint import Checkpoint, newest_checkpoint, whole
 
 MINDSPORE = {"framework": "mindspore"}
 SMALL = {"model.num_hidden_layers": 2}
-LONG = {f"{SOURCE}.seq_length": 600, "training.steps": 3}  # several blocks of queries, also on each of two ranks
+# Several blocks of queries, also on each of two ranks, in shards that `compare` can place.
+LONG = {f"{SOURCE}.seq_length": 640, "training.steps": 3}
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 
 
