@@ -8,7 +8,7 @@ import pytest
 
 import trainprobe
 from tests.runs import calls, codes, place
-from tests.train.configs import parallel, tiny, write_corpus
+from tests.train.configs import SOURCE, parallel, tiny, write_corpus
 from tests.train.faults import FAULTS, planted
 from tests.train.ranks import on_ranks
 from tests.train.test_layouts import MORE, QUICK
@@ -205,6 +205,14 @@ def test_an_error_is_followed_back_through_a_pipeline(recorded):
     comparison = trainprobe.compare(recorded(2, "tied", "pp=2"), recorded(2, "tied", "pp=2 model.rms_norm_eps=1e-3"))
     assert place(comparison, "rank", "module") == (0, "model.layers.0.input_layernorm")
     assert codes(comparison, "error") == ["argument-differs"]
+
+
+@pytest.mark.parametrize("layout", ["", pytest.param("cp=2", marks=pytest.mark.acceptance)])
+def test_large_positions_excuse_no_other_rotation(recorded, layout):
+    long = f"model.num_hidden_layers=2 {SOURCE}.seq_length=604"
+    reference = recorded(1, "llama", f"{long} training.local_batch_size=8")
+    comparison = trainprobe.compare(reference, recorded(2, "llama", f"{long} {layout} model.rope_theta=500"))
+    assert place(comparison, "phase", "module") == ("forward", "model"), comparison.findings
 
 
 @pytest.mark.acceptance

@@ -190,6 +190,7 @@ class Activations:
         """Each is divided by the pass's weight: a rank's loss may be the mean over its own samples."""
         reference, own = self._reference, self._own
         found: dict[tuple[tuple[int, ...], ...], tuple[Key, int, Reading]] = {}
+        by_norms = 0
         # A gradient belongs to the innermost module that passes it back.
         for slot in sorted(slots, key=lambda slot: (slot.side is Side.OUTPUT, -slot.calls[1])):
             ours = tuple(_gradients(reference, slot.calls[0], slot.names[0], slot.side))
@@ -201,12 +202,16 @@ class Activations:
                 side = Side.INPUT_GRADIENT if slot.side is Side.INPUT else Side.OUTPUT_GRADIENT
                 key = Key(ours, side, reference.step.calls.module[slot.calls[0]], slot.names[0])
                 found[ours, theirs] = key, max(theirs), reading
+            elif reading:
+                by_norms += 1
         in_order = sorted(found.values(), key=lambda entry: entry[1])
         weight = next((factor for _, _, reading in in_order if (factor := reading.factor())), None)
         if weight is not None:
             self._report.pass_weights.append(weight)
             for _, _, reading in in_order:
                 reading.divide(weight)
+        elif by_norms > len(in_order):  # the few others, such as a position embedding's, have an unknown weight
+            in_order = [entry for entry in in_order if entry[2].mismatch]
         self._report.readings += in_order
         return weight
 

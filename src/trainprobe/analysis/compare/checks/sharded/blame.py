@@ -146,6 +146,8 @@ class Blame:
         origin = self._at(first, cause, phase, "" if is_everywhere else first.key.module)
         if is_everywhere and not any(key.side is Side.OUTPUT for key in self._reports.boundaries):
             origin.details.append("no activation could be compared, so any module may be the cause")
+        elif not any(key.side is Side.INPUT_GRADIENT for key in self._reports.boundaries):
+            origin.details.append("no module's own gradient could be compared, so the backward pass may be the cause")
         if len(wrong) > 1:
             others = ", ".join(gap.key.name for gap in [gap for gap in wrong if gap is not first][:3])
             origin.details.append(f"{len(wrong) - 1} more of {count} gradients differ, such as those of {others}")

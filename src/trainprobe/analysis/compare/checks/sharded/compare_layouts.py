@@ -151,6 +151,10 @@ class _Tally:
             self._doubt(
                 "parted-earlier", message, "Record both runs from step 0, or from a checkpoint that they share."
             )
+        if self.origin is None and (unsure := judge.unsure) is not None:
+            tensor = f"the {unsure.key.side.value} `{unsure.key.name}` of {unsure.key.module or 'the model'}"
+            message = f"{tensor} differs by {unsure.relative:.0%} in step {number}, and rounding could hide a fault"
+            self._doubt("drifted", message, "Record both runs in float32, where rounding hides less.")
         if self.origin is None and any(tensors.nans[loss] or tensors.infs[loss] for loss in losses):
             self._doubt(
                 "non-finite", f"the loss is not finite at step {number}", "Compare with a run that trains well."

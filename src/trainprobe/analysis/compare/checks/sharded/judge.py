@@ -20,10 +20,12 @@ from trainprobe.analysis.compare.checks.sharded.boundaries import Key, Measure, 
 from trainprobe.analysis.compare.checks.sharded.flow import NOTHING, Flow, Trace
 from trainprobe.analysis.compare.checks.sharded.read_ranks import Reports
 from trainprobe.analysis.compare.checks.sharded.reference import Reference
+from trainprobe.analysis.compare.error_model.families import family
 from trainprobe.analysis.compare.error_model.terms import ROUNDOFF
 from trainprobe.analysis.compare.error_model.weights import WeightHistory, samples_of_update, update_bound, weigh
 from trainprobe.analysis.compare.origins import Origin
 from trainprobe.numerics.dtypes import FLOAT32, is_float, unit
+from trainprobe.store.run.schema import Phase
 
 
 @dataclasses.dataclass
@@ -44,13 +46,16 @@ class Judge:
         self._blame = Blame(reference, reports, terms.reference_name)
         self._suspects: dict[int, Origin] = {}
         self._routed: set[int] = set()  # those of them that lie behind a router, and so have a reason to differ
+        self._diluted: set[int] = set()  # those that a later activation still showed, within the margin
         # By suspect, the modules whose float output differed. Only a later activation that agrees removes one.
         self._unconfirmed: dict[int, tuple[str, Origin]] = {}
         self._usual = 0.0  # the largest relative error among the activations that agreed
         self._weights_drift = 0.0  # the same among the matrices
         self._latest = 0.0
+        self._measured_backward: set[str] = set()  # the modules at whose boundaries a gradient was compared
         self.gaps: list[Gap] = []
         self.drifted: Gap | None = None  # a weight that differs already when it is first seen
+        self.unsure: Gap | None = None  # too far off for a match, and not far enough for an origin
 
     def origin(self) -> Origin | None:
         boundaries = self._reports.boundaries
@@ -131,14 +136,35 @@ class Judge:
         trace = dataclasses.replace(trace, suspects=frozenset(trace.suspects & self._suspects.keys()))
         norm = math.hypot(*(self._tensors.norm[tensor] for tensor in key.tensors))
         largest = self._largest_gradient if key.side is Side.WEIGHT_GRADIENT else 0.0
-        usual = max(self._usual, self._precision.working)
+        size, usual = max(norm, largest / th.SMALL_GRADIENT), max(self._usual, self._precision.working)
         # A bound that has come a long way, or through tensors that could not be compared, bounds nothing.
-        if trace.suspects or not explained < th.RUNAWAY * max(norm, largest):
-            explained = min(explained, min(th.GROSS / 10, th.RUNAWAY_OVER_USUAL * usual) * norm)
         if key.side is Side.WEIGHT_GRADIENT and self._reference.is_sharded:  # other ranks made most of it
-            relative = min(th.GROSS / 10, th.OVER_USUAL * max(usual, self._weights_drift))
-            explained = relative * max(norm, largest / th.SMALL_GRADIENT)
+            explained = min(th.GROSS / 10, th.OVER_USUAL * max(usual, self._weights_drift)) * size
+        elif self._is_far_from_measured(key) and not trace.suspects:
+            explained = min(explained, self._ceiling(key) * size)
+        elif trace.suspects or not explained < th.RUNAWAY * max(norm, largest):
+            explained = min(explained, min(th.GROSS / 10, th.RUNAWAY_OVER_USUAL * usual) * size)
+        elif not measure.is_exact:
+            explained = min(explained, self._ceiling(key) * size)
         return self._gap(key, measure, explained, trace)
+
+    def _is_far_from_measured(self, key: Key) -> bool:
+        return key.side is Side.WEIGHT_GRADIENT and key.module not in self._measured_backward
+
+    def _ceiling(self, key: Key) -> float:
+        """The most relative error that is explained where no boundary has corrected the prediction."""
+        usual = max(self._usual, self._weights_drift, self._precision.working, *self._precision.products.values())
+        if key.side is not Side.WEIGHT_GRADIENT:
+            return max(self._usual, min(th.GROSS / 10, math.sqrt(usual)))
+        # The few elements that cross a kink change wholly.
+        factor = th.BEHIND_KINKS if self._has_kinks else 1
+        return max(self._usual, min(th.UNMEASURED_GRADIENT, factor * math.sqrt(usual)))
+
+    @functools.cached_property
+    def _has_kinks(self) -> bool:
+        calls = self._reference.step.calls
+        ops = {op for op, phase in zip(calls.op, calls.phase, strict=True) if phase == Phase.BACKWARD}
+        return any(family(op).has_kink for op in ops)
 
     @functools.cached_property
     def _largest_gradient(self) -> float:
@@ -148,8 +174,12 @@ class Judge:
     def _activation(self, key: Key, measure: Measure) -> Origin | None:
         gap = self._reach(key, measure)
         trace, has_floats = gap.trace, is_float(self._tensors.dtype[key.tensors[0]])
+        if measure.is_exact and key.side in (Side.OUTPUT_GRADIENT, Side.INPUT_GRADIENT):
+            self._measured_backward.add(key.module)
         if not gap.exceeds and not measure.is_exact:
             self._flow.settle(key.tensors, None, dataclasses.replace(trace, module=None))
+        elif not gap.exceeds and (upheld := self._uphold(gap)):
+            self._flow.settle(key.tensors, gap.explained, Trace(upheld))
         elif not gap.exceeds:
             # Other scores may give the same choices, and a gradient need not depend on what its call saved.
             is_forward = key.side in (Side.INPUT, Side.OUTPUT)
@@ -162,7 +192,8 @@ class Judge:
             # Choices that agree still route the rows, and a rank counts and sorts only its own.
             routes = trace.is_routed and not has_floats
             left = Trace(sums=sums, is_routed=routes) if sums or routes else NOTHING
-            self._flow.settle(key.tensors, measure.error * measure.doubt, left)
+            # What is measured in integers that agree is the rounding of their marginals.
+            self._flow.settle(key.tensors, measure.error * measure.doubt if has_floats else 0.0, left)
             self._latest = gap.relative
             self._usual = max(self._usual, min(gap.relative, th.RUNAWAY * self._precision.working))
         else:
@@ -176,6 +207,19 @@ class Judge:
                 return origin
             self._flow.settle(key.tensors, gap.explained, Trace(trace.suspects | {suspect}))
         return None
+
+    def _uphold(self, gap: Gap) -> frozenset[int]:
+        """The suspects that a boundary within the margin does not clear, as when a residual sum has diluted a fault."""
+        is_usual = gap.measure.error <= max(gap.explained, th.UPHOLDS_OVER_USUAL * self._usual * gap.norm)
+        upheld = frozenset[int]() if is_usual or gap.trace.is_routed else gap.trace.suspects - self._routed
+        if gap.measure.error > gap.measure.doubt * gap.explained:
+            suspects = (self.gaps[suspect - 1] for suspect in sorted(upheld))
+            self.unsure = self.unsure or next((suspect for suspect in suspects if suspect.measure.is_exact), None)
+        if gap.key.side in (Side.INPUT, Side.OUTPUT):
+            self._diluted |= upheld
+            return upheld
+        # The labels make most of a loss's gradient, so it may agree though the logits do not.
+        return upheld | (gap.trace.suspects & self._diluted)
 
     def _likeliest(self, suspects: Iterable[int]) -> int:
         """The first, unless it is routed and the same module has one that is not, as a shared expert is."""
@@ -200,6 +244,11 @@ class Judge:
             gaps.append(self._reach(key, measure))
             self._flow.settle(key.tensors, measure.error * measure.doubt if measure.is_exact else None, NOTHING)
         wrong = [gap for gap in gaps if gap.exceeds]
+        for gap in gaps:
+            self._uphold(gap)
+            size = max(gap.norm, self._largest_gradient / th.SMALL_GRADIENT)
+            if gap.measure.error > th.GROSS * size and self._is_far_from_measured(gap.key):
+                self.unsure = self.unsure or gap
         allowed = th.OVER_USUAL * max(self._usual, self._precision.working, self._terms.tolerance) + th.LEAST_FACTOR
         low, high = self._reports.gradient_factors.span()
         if not wrong and max(abs(low - 1), abs(high - 1)) <= allowed:
