@@ -123,7 +123,7 @@ def findings(run):
     return analyse(open_monitored(run)).findings
 
 
-class _ScalesGradient(torch.autograd.Function):
+class ScalesGradient(torch.autograd.Function):
     @staticmethod
     def forward(context, x, factor):
         context.factor = factor
@@ -146,7 +146,7 @@ def scale_gradient(path, factor, steps=None):
 
         def hook(module, args, result):
             left[0] -= 1
-            return None if left[0] == -1 or (steps and left[0] < 0) else _ScalesGradient.apply(result, factor)
+            return None if left[0] == -1 or (steps and left[0] < 0) else ScalesGradient.apply(result, factor)
 
         model.get_submodule(path).register_forward_hook(hook)
 

@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 import trainprobe
+from tests.health.jobs import ScalesGradient
 
 BATCH = 4
 SIZES = {"vocab_size": 97, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48}
@@ -38,17 +39,6 @@ class Job:
         return MODELS[self.model][1]
 
 
-class ScaledBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x, factor):
-        context.factor = factor
-        return x.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        return gradient * context.factor, None
-
-
 def build(job):
     if job.model == "convolutions":
         blocks = ((nn.Conv1d(6, 6, 3, padding=1), nn.GroupNorm(2, 6), nn.ReLU()) for _ in range(job.layers))
@@ -69,7 +59,7 @@ def plant(job, model):
     changes = {
         "scaled": lambda x: forward(x) * factor,
         "shifted": lambda x: forward(x).roll(1, 1),  # its norm stays the same
-        "scaled backward": lambda x: forward(ScaledBackward.apply(x, factor)),
+        "scaled backward": lambda x: forward(ScalesGradient.apply(x, factor)),
     }
     if job.fault == "other kernels":
         for layer in (layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv1d)):
