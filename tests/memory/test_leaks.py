@@ -10,6 +10,7 @@ import trainprobe
 from tests.memory import leaky
 from tests.runs import cli
 from trainprobe.analysis.memory.leaks import Leaks
+from trainprobe.store.run.memory import Holder
 from trainprobe.store.run.metrics import Frame, Series
 
 
@@ -55,18 +56,31 @@ def test_the_search_for_a_holder_keeps_nothing_alive_and_spares_the_jobs_locals(
     assert track.result[0] == [True] * 5 and "inner" in track.result[1]
 
 
-def findings_of(counts):
+def findings_of(counts, holders=()):
     leaks = Leaks(0)
     for step, count in enumerate(counts):
         values = {"live.blocks": count, "live.bytes": count << 20}
         leaks.add(Frame(step, {name: Series(("a.py:1\tones",), np.array([v], float)) for name, v in values.items()}))
-    return leaks.findings([])
+    return leaks.findings(list(holders))
 
 
 @given(st.integers(1, 5), st.integers(1, 7), st.integers(5, 30))
 def test_steady_growth_is_found_at_any_period(amount, period, rises):
     (leak,) = findings_of([amount * (1 + step // period) for step in range(period * rises)])
     assert leak.evidence["bytes_per_step"] == round((amount << 20) / period)
+
+
+@pytest.mark.parametrize(
+    ("counts", "severity"),
+    [
+        ([2, 3, 3, 4, 4, 4, 4, 4, 4, 5, 4, 5], "warning"),  # a healthy ZeRO-2 job on gloo
+        ([2, 3, 4, 5], "error"),
+        ([step + 2 * (step % 2) + 1 for step in range(16)], "error"),
+    ],
+)
+def test_a_count_that_also_falls_needs_more_records_for_an_error(counts, severity):
+    (leak,) = findings_of(counts, [Holder("kept[...]", "a global of a.py", ["a.py:1\tones"])])
+    assert (leak.code, leak.severity) == ("leak", severity)
 
 
 @given(st.integers(1, 40), st.integers(2, 40))

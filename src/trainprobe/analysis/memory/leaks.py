@@ -49,16 +49,23 @@ class _Growth:
     bytes: float = 0
     first_bytes: float = 0
     has_shrunk: bool = False
+    has_fallen: bool = False  # in its number of blocks
     gains: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # each step with more blocks, and how many
 
     def note(self, step: int, blocks: float, size: float) -> None:
         self.first_bytes = self.first_bytes or size
         self.has_shrunk |= size < self.bytes
+        self.has_fallen |= blocks < self.blocks
         self.blocks, self.bytes = blocks, size
         if self.count.rises and blocks > self.count.highest:
             self.gains.append((step, round(blocks - self.count.highest)))
         self.count.note(step, blocks)
         self.size.note(step, size)
+
+    @property
+    def may_be_chance(self) -> bool:
+        """A count that goes up and down, as where other threads hold their last tensors, sets a few records too."""
+        return self.has_fallen and self.count.rises < 2 * RISES
 
     def levels_off(self, step: int) -> bool:
         """A cache gains ever fewer entries, as more of its keys come round again. A leak keeps its pace."""
@@ -174,8 +181,9 @@ class Leaks:
                 Origin.from_name(name)._asdict() | {"bytes_per_step": round(rates[name])} for name in largest[:10]
             ],
         }
+        is_sure = holder is not None and not all(self._growth[name].may_be_chance for name in rates)
         finding = Finding(
-            "error" if holder is not None and self._is_large(rate) else "warning",
+            "error" if is_sure and self._is_large(rate) else "warning",
             "leak",
             f"memory grows by {memory_text(rate)} per step: {reason}",
             advice,
