@@ -1,5 +1,6 @@
 """A DDP job that fails as it is told to: `faulty.py FAULT RANK`. A comment marks the line that is to be blamed."""
 
+import atexit
 import ctypes
 import datetime
 import gc
@@ -41,6 +42,9 @@ def broken_graph(x):
 
 
 def go_wrong(step):
+    if strikes("exception-then-abort", step):
+        atexit.register(os.abort)
+        raise ValueError("a bad batch")  # exception-then-abort
     if strikes("exception", step) or (strikes("once", step) and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"):
         raise ValueError("a bad batch")  # exception
     if strikes("finally", step):

@@ -40,6 +40,7 @@ def brief(finding):
     [
         ("exception", "exception"),
         ("sigkill", "killed"),
+        pytest.param("exception-then-abort", "exception", marks=slow),
         pytest.param("segfault", "native-crash", marks=slow),
         pytest.param("host-memory", "host-out-of-memory", marks=slow),
         pytest.param("sleeps", "hang", marks=slow),
@@ -54,7 +55,7 @@ def test_a_plain_torchrun_job(cluster, fault, code):
     job.process.wait(120)
     for place in (cluster.folder, cluster.folder / "console.out"):
         assert list(map(brief, diagnose(place, 1 if code else 0))) == ([(code, 1)] if code else [])
-    if fault == "exception":
+    if code == "exception":
         first = diagnose(cluster.logs)[0]
         assert (*brief(first), first["line"]) == (code, 1, marked_line(FAULTY, fault))
     elif fault == "sigkill":  # only torchrun's own lines tell of the signal
@@ -126,6 +127,39 @@ def test_an_exception_is_the_cause_even_if_its_clean_up_times_out(tmp_path):
     chained = raised("KeyError: 3") + "\n\nDuring handling of the above exception, another exception occurred:\n\n"
     write(tmp_path, {"worker_0.log": timeout, "worker_1.log": chained + timeout})
     assert diagnose(tmp_path)[0]["message"] == "rank 1 raised KeyError: 3"
+
+
+def ended_with(number):
+    return f"E0301 10:00:01.000000 9 api.py:1002] failed (exitcode: -{number}) local_rank: 1 (pid: 311) of binary: py\n"
+
+
+@pytest.mark.parametrize("tee", ["", "[default1]:", "[rank1]:"])
+@pytest.mark.parametrize(
+    ("number", "last_words"),
+    [
+        (6, "terminate called without an active exception"),
+        (6, "terminate called after throwing an instance of 'c10::Error'\n  what():  driver shutting down"),
+        (6, "free(): invalid pointer"),
+        (
+            11,
+            "Fatal Python error: Segmentation fault\n\nThread 0x00007f (most recent call first):\n  <no Python frame>",
+        ),
+        (7, ""),
+        (9, ""),
+    ],
+)
+def test_a_signal_while_the_interpreter_exits_does_not_hide_the_uncaught_exception(tmp_path, tee, number, last_words):
+    lines = (of_rank(1, raised("KeyError: 3")) + last_words).splitlines()
+    log = STEPS + "".join(f"{tee}{line}\n" for line in lines) + of_rank(0, PEER_DIED) + ended_with(number)
+    (first,) = diagnose(write(tmp_path, {"console.out": log}))
+    assert (first["message"], first["line"]) == ("rank 1 raised KeyError: 3", 12)
+
+
+@pytest.mark.parametrize("tee", ["[default1]:", "[rank1]:"])
+def test_a_crash_after_an_exception_that_may_have_been_caught_names_both(tmp_path, tee):
+    log = "".join(f"{tee}{line}\n" for line in raised("ImportError: x").splitlines()) + ended_with(11)
+    (first,) = diagnose(write(tmp_path, {"console.out": log}))
+    assert first["message"] == "rank 1 crashed with SIGSEGV (it had logged ImportError: x)"
 
 
 def test_a_logged_exception_is_a_failure_only_if_the_job_shows_one(tmp_path):

@@ -39,6 +39,7 @@ class Clue:
     rank: int | None = None
     was_caught: bool = False  # the script logged it itself
     stack: list[Frame] = dataclasses.field(default_factory=list)  # outermost first, as everywhere
+    ended_script: bool = False  # PyTorch's hook for uncaught exceptions printed it
 
 
 @dataclasses.dataclass

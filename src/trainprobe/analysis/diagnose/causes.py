@@ -84,6 +84,8 @@ def cause_of(state: RankState) -> Cause | None:
     if code > 0:
         return Cause(state, dataclasses.replace(EXIT_CODE, says=f"exited with code {code}"), clue)
     name = signal_name(-code)
+    if clue is not None and kind_of(clue) is Kind.EXCEPTION:  # the log does not tell whether the script caught it
+        name += f" (it had logged {clue.text})"
     if -code in _CRASHES:
         advice = BY_CODE["shared-memory-full"].advice if -code == signal.SIGBUS else NATIVE_CRASH.advice
         kind = Kind.VAGUE if -code == signal.SIGABRT else Kind.CAUSE
@@ -104,4 +106,6 @@ def _holds(state: RankState, clue: Clue, code: int | None) -> bool:
         return True
     if code is None:  # it still ran when the job was stopped
         return not state.attempt or kind not in (Kind.EXCEPTION, Kind.VAGUE)
+    if clue.ended_script:  # a backend's threads may still crash or hang while the interpreter exits
+        return True
     return code > 0 or not (kind is Kind.EXCEPTION or clue.code == NATIVE_CRASH.code)

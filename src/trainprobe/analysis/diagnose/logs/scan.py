@@ -51,6 +51,7 @@ _HARMLESS_TRACEBACK = re.compile(rf"Exception ignored|--- Logging error|Error in
 _QUOTING = re.compile(rf"\bWARNING\b|\b[WIV]{_DAY}(?!.*\.go:\d)|traceback :")  # Go programs only pass a line on
 _PROCESS = re.compile(rb"\] [A-Z_]+\((\d{1,9})[,:]")
 _LOG_RECORD = re.compile(r"\bERROR\b(?!\] [A-Z_]+\()")
+_UNCAUGHT = re.compile(rb"\[rank\d+\]: Traceback")  # torchrun --role rank --tee leaves out the space
 _CHAINED = re.compile(r"During handling of the above|was the direct cause of")
 _NOT_A_FAILURE = re.compile(r"\[(WARNING|INFO|DEBUG)\]|\s*(Solution|Possible Cause):|\s+raise |.*\b\w+Warning: ")
 _OF_SCHEDULER = re.compile(r"\b(srun|slurmstepd)[\w.-]*: ")
@@ -217,6 +218,7 @@ class _Scanner:
         rule = rule_for(message) or EXCEPTION
         was_caught = not process.startswith("[rank") and bool(_LOG_RECORD.search(previous))
         clue = Clue(rule.code, _excerpt(message, rule), stack=found.stack, was_caught=was_caught)
+        clue.ended_script = bool(_UNCAUGHT.search(data, *_line_around(data, start)))
         cause = self._chain_start.get(head.process) if _CHAINED.search(previous) else None
         if cause is not None and cause.code != EXCEPTION.code and rule is EXCEPTION:
             return None, ""  # a clean-up that failed in its turn
