@@ -148,8 +148,9 @@ def ended_with(number):
         (9, ""),
     ],
 )
-def test_a_signal_while_the_interpreter_exits_does_not_hide_the_uncaught_exception(tmp_path, tee, number, last_words):
-    lines = (of_rank(1, raised("KeyError: 3")) + last_words).splitlines()
+@pytest.mark.parametrize("late_output", ["", STEPS], ids=["in-order", "stdout-copied-late"])
+def test_a_signal_during_the_exit_does_not_hide_the_uncaught_exception(tmp_path, tee, number, last_words, late_output):
+    lines = (of_rank(1, raised("KeyError: 3")) + late_output + last_words).splitlines()
     log = STEPS + "".join(f"{tee}{line}\n" for line in lines) + of_rank(0, PEER_DIED) + ended_with(number)
     (first,) = diagnose(write(tmp_path, {"console.out": log}))
     assert (first["message"], first["line"]) == ("rank 1 raised KeyError: 3", 12)

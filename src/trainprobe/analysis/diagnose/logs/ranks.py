@@ -132,6 +132,8 @@ def read_ranks(scans: Sequence[Scan]) -> tuple[list[RankState], Ending | None]:
         # Other ranks may print on after one has raised, so a failed rank's last words count wherever they stand.
         may_have_raised = (state.exit_code or 0) > 0 or (state.rank is None and any(e.code > 0 for *_, e in exits))
         logged = clues[key, "log"] or (clues[key, "survived"][-4:] if may_have_raised else [])
+        if state.exit_code and not any(clue.ended_script for clue in logged):  # --tee may copy stdout after stderr
+            logged = [clue for clue in clues[key, "survived"] if clue.ended_script][-1:] + logged
         state.clue = with_plog(choose(logged, is_one_process=is_one_process), clues[key, "plog"] if has_failed else [])
     _name_unranked(states, exits)
     by_path = {scan.path: scan for scan in scans}
