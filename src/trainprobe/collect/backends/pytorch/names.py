@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
@@ -21,6 +21,7 @@ from trainprobe.collect.module_tree import SEARCHES_PER_STEP, ModuleTree, instan
 from trainprobe.store.run.schema import Role
 
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "Float16Module"}
+_SCALARS = frozenset({bool, int, float, str, type(None)})
 OPTIMIZERS: weakref.WeakSet[Any] = weakref.WeakSet()  # the job's; they tell which of its models is trained
 
 
@@ -104,12 +105,27 @@ class _Root:
     is_trained: bool
 
 
+class _Weight(NamedTuple):
+    role: Role
+    name: str
+    token: object
+
+
+def _token(tensor: torch.Tensor) -> object:
+    """Tells a tensor from a later one with its id. A weak reference would make torch.utils.swap_tensors fail.
+
+    It is the tensor's own attribute dict, unless holding that would keep other objects alive.
+    """
+    attributes = vars(tensor)
+    return attributes if _SCALARS.issuperset(map(type, attributes.values())) else type(tensor)
+
+
 class Names:
     def __init__(self) -> None:
         self._roots: list[_Root] = []
         self._trained: set[int] = set()  # the modules of trained models
         self._paths: dict[int, str] = {}
-        self._weights: dict[int, tuple[Role, str]] = {}
+        self._weights: dict[int, _Weight] = {}
         self._nameless: set[int] = set()
         self._searches = 0
 
@@ -133,7 +149,7 @@ class Names:
                     name = joined(known.prefix, name)
                     name += f"#{number}" if name in taken else ""  # each chunk of a pipeline has its own buffers
                     taken.add(name)
-                    self._weights[id(tensor)] = role, name
+                    self._weights[id(tensor)] = _Weight(role, name, _token(tensor))
 
     def _alive(self) -> list[tuple[Module, _Root]]:
         """The trained ones first: what a teacher shares with them has their name."""
@@ -164,7 +180,7 @@ class Names:
         return {name: after.get(key, name) for key, name in before.items()}, {type(teacher).__name__: other.prefix}
 
     def _all_names(self) -> dict[int, str]:
-        return self._paths | {key: name for key, (_, name) in self._weights.items()}
+        return self._paths | {key: known.name for key, known in self._weights.items()}
 
     def master_copies(self) -> dict[int, torch.Tensor]:
         """Megatron's optimizers step float32 copies. By each copy's id, the parameter that it stands for."""
@@ -175,13 +191,10 @@ class Names:
         return TREE.by_path((number, root, known.prefix) for number, (root, known) in enumerate(self._alive(), 1))
 
     def parameters_by_model(self) -> list[dict[str, torch.Tensor]]:
-        return [
-            {self._weights[id(w)][1]: w for w in own if id(w) in self._weights}
-            for own in map(_parameters, self.models())
-        ]
+        return [{known.name: w for w in own if (known := self._known(w))} for own in map(_parameters, self.models())]
 
     def stands_for(self, copy: torch.Tensor, original: torch.Tensor) -> None:
-        self._weights[id(copy)] = self._weights[id(original)]
+        self._weights[id(copy)] = self._weights[id(original)]._replace(token=_token(copy))
 
     def path(self, module: Module, *, search: bool) -> str | None:
         if search and id(module) not in self._paths:
@@ -189,14 +202,20 @@ class Names:
         return self._paths.get(id(module))
 
     def weight(self, tensor: torch.Tensor) -> tuple[Role, str] | None:
-        if isinstance(tensor, torch.nn.Parameter) and not (id(tensor) in self._weights or id(tensor) in self._nameless):
-            self._learn()
-            if id(tensor) not in self._weights:
-                self._nameless.add(id(tensor))
-                self._find_root(tensor)
-        if id(tensor) not in self._weights and tensor.is_leaf and isinstance(tensor, torch.nn.Parameter):
-            return Role.PARAMETER, ""
-        return self._weights.get(id(tensor))
+        known = self._known(tensor)
+        if known is None and isinstance(tensor, torch.nn.Parameter):
+            if id(tensor) not in self._nameless:
+                self._learn()
+                if self._known(tensor) is None:
+                    self._nameless.add(id(tensor))
+                    self._find_root(tensor)
+            if (known := self._known(tensor)) is None and tensor.is_leaf:
+                return Role.PARAMETER, ""
+        return None if known is None else (known.role, known.name)
+
+    def _known(self, tensor: torch.Tensor) -> _Weight | None:
+        known = self._weights.get(id(tensor))
+        return known if known and (known.token is type(tensor) or known.token is vars(tensor)) else None
 
     def _find_root(self, member: Module | torch.Tensor) -> None:
         searches = self._searches + 1
