@@ -1,5 +1,7 @@
 """Real jobs. How close the savings are is measured by benchmarks/slowdowns.py."""
 
+import json
+
 import pytest
 
 import trainprobe
@@ -20,6 +22,16 @@ def test_a_planted_slowdown_comes_first(tmp_path, case):
     assert first.file.endswith("slow_job.py") and planted_line(case, first.rank) in (None, first.line)
     if case == "straggler":
         assert [row["role"] for row in analysis.tables["ranks"]] == ["waits", "waits", "slow", "waits"]
+
+
+def test_a_host_that_gets_busy_during_the_profile_does_not_hide_tiny_operators(tmp_path):
+    run("tiny_operators", profile=tmp_path)
+    (marker,) = tmp_path.glob("rank0/profile*/profile.json")
+    window = json.loads(marker.read_text())
+    del window["checksum"]
+    marker.write_text(json.dumps(window | {"plain_step_ns": window["plain_step_ns"] // 10}))
+    first = trainprobe.analyze(tmp_path).findings[0]
+    assert (first.code, first.line) == ("host-bound", planted_line("tiny_operators", 0))
 
 
 @pytest.mark.parametrize("case", slow(TUNED, but=None))

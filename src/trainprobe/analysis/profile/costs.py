@@ -17,6 +17,7 @@ from trainprobe.common.module_paths import in_any_layer
 from trainprobe.findings import Severity
 
 _DISPATCH = 2_000  # what an operator on the CPU takes with nothing to compute
+_PROFILERS_SHARE = 0.5  # the most of an operator's time that is put down to the profiler, beyond its trial's cost
 
 
 class Costs:
@@ -50,6 +51,9 @@ class Costs:
         count = self._summed(calls, np.ones(len(calls)))
         profiling = count * timeline.event_cost
         if timeline.is_on_host:
+            # A busy host inflates the mean cost, though its pauses fall on few operators and leave the others alone.
+            most = np.maximum(count * events.facts.event_cost, (self.time + self.delay) * _PROFILERS_SHARE)
+            profiling = np.minimum(profiling, most)
             dispatch = np.minimum(self.time, count * _DISPATCH + profiling)
             self.work, self.delay = (self.time - dispatch) * self._share_without_profiler(), self.delay + dispatch
         self.delay = (self.delay - profiling).clip(min=0)
