@@ -1,6 +1,7 @@
 """An RL job on DDP. On the rank that the argument names, the engine has another attention scale."""
 
 import sys
+import time
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -18,3 +19,4 @@ for step in range(2):
     optimizer.step()
     optimizer.zero_grad()
 torch.distributed.destroy_process_group()
+time.sleep(0.3)  # gloo's threads abort the process if they still hold tensors when Python exits

@@ -1,6 +1,7 @@
 """Records several jobs on each of two ranks, into the folder that is its argument."""
 
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -53,3 +54,4 @@ if __name__ == "__main__":
             assert name != "healthy" or losses == train(wrap, backend)
     dist.barrier()
     dist.destroy_process_group()
+    time.sleep(0.3)  # gloo's threads abort the process if they still hold tensors when Python exits

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -37,3 +38,5 @@ try:
 finally:
     with open(f"checkpoint{seed}", "w"):
         pass
+if "RANK" in os.environ:
+    time.sleep(0.3)  # gloo's threads abort the process if they still hold tensors when Python exits

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -84,3 +85,4 @@ if len(sys.argv) > 1:
         assert loss == train_sharded()
 dist.barrier()
 dist.destroy_process_group()
+time.sleep(0.3)  # gloo's threads abort the process if they still hold tensors when Python exits

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import torch
 
@@ -25,3 +26,5 @@ for step in range(25):
     optimizer.step()
     optimizer.zero_grad()
 print("loss", loss.item())
+if "RANK" in os.environ:
+    time.sleep(0.3)  # gloo's threads abort the process if they still hold tensors when Python exits

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -45,3 +46,4 @@ for name in ("bench", "healthy", "one-generator", "flipped"):
     with trainprobe.monitor(f"{FOLDER}/monitor-{name}"):
         train(name)
 dist.destroy_process_group()
+time.sleep(0.3)  # gloo's threads abort the process if they still hold tensors when Python exits

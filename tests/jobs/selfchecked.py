@@ -3,6 +3,7 @@
 import os
 import pathlib
 import sys
+import time
 
 import torch
 import torch.distributed.fsdp
@@ -40,3 +41,5 @@ def wrap(model):
 own = options.split("|")[rank % len(options.split("|"))]
 decoder.train(own, wrap=wrap, first_batch=0 if layout == "tensor" else 100 * rank, saves_to=next(iter(saved), None))
 print("the script went on")
+if layout != "alone":
+    time.sleep(0.3)  # gloo's threads abort the process if they still hold tensors when Python exits

@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import tempfile
+import time
 
 import torch
 
@@ -146,3 +147,4 @@ checksum = hashlib.sha1(b"".join(weights) + random.randbytes(4)).hexdigest()
 print(f"\nweights {os.environ.get('RANK', 0)} {checksum}\n", end="", flush=True)
 if torch.distributed.is_initialized():
     torch.distributed.barrier()
+    time.sleep(0.3)  # gloo's threads abort the process if they still hold tensors when Python exits

@@ -2,6 +2,7 @@
 
 import resource
 import sys
+import time
 
 import psutil
 import torch
@@ -57,6 +58,7 @@ def ranks():
         job.optimizer = torch.optim.AdamW(job.model.parameters())
     print([job.step() for _ in range(8)])
     dist.destroy_process_group()
+    time.sleep(0.3)  # gloo's threads abort the process if they still hold tensors when Python exits
 
 
 if __name__ == "__main__":

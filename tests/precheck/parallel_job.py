@@ -1,6 +1,7 @@
 """Two ranks under each of PyTorch's wrappers in turn. Rank 1's tanh is wrong."""
 
 import contextlib
+import time
 
 import torch
 import torch.distributed as dist
@@ -33,3 +34,4 @@ for number, wrap in enumerate(wrappers):
         optimizer.step()
         optimizer.zero_grad()
 dist.destroy_process_group()
+time.sleep(0.3)  # gloo's threads abort the process if they still hold tensors when Python exits

@@ -229,6 +229,7 @@ def main():
     if arguments.case in RANKS:
         dist.barrier()
         dist.destroy_process_group()
+        time.sleep(0.3)  # gloo's threads abort the process if they still hold tensors when Python exits
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ def main():
             if is_over:
                 break
     dist.destroy_process_group()
+    time.sleep(0.3)  # gloo's threads abort the process if they still hold tensors when Python exits
 
 
 if __name__ == "__main__":
