@@ -194,7 +194,8 @@ class Names:
         return [{known.name: w for w in own if (known := self._known(w))} for own in map(_parameters, self.models())]
 
     def stands_for(self, copy: torch.Tensor, original: torch.Tensor) -> None:
-        self._weights[id(copy)] = self._weights[id(original)]._replace(token=_token(copy))
+        role, name, _ = self._weights[id(original)]
+        self._weights[id(copy)] = _Weight(role, name, _token(copy))
 
     def path(self, module: Module, *, search: bool) -> str | None:
         if search and id(module) not in self._paths:
