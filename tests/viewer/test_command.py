@@ -183,7 +183,11 @@ def test_a_report_holds_every_view(samples, tmp_path, page):
         return settled(page)
 
     opened(samples["served"], samples["leak"])
-    assert painted(press(page, "2", "w").get_by_role("img", name="Timeline"), "module")
+    timeline = press(page, "2").get_by_role("img", name="Timeline")
+    assert painted(timeline, "module") and "levels" not in page.locator(".labels").inner_text()
+    whole = timeline.screenshot()
+    press(page, "w")  # where the modules lie depends on the machine's load, but there is always a step
+    assert painted(timeline, "range") and timeline.screenshot() != whole
     assert "trainprobe view" in press(page, "r").get_by_role("alert").inner_text()
     for key, name in (
         ("3", "Operators"),

@@ -205,6 +205,23 @@ def test_slices_hold_each_event_of_the_window_once_and_a_wide_one_alone(spans, s
     assert sorted(drawn) == sorted(span for span in spans if span[1] < edges[-1] and span[1] + span[2] > start)
 
 
+@given(SPANS)
+def test_a_call_lies_below_those_that_hold_it(spans):
+    lanes = lanes_of([(False, start, duration) for _, start, duration in spans])
+    calls = zip(lanes.start, lanes.start + lanes.duration, lanes.places(np.arange(len(spans)))[1], strict=True)
+    for (start, end, depth), (inner_start, inner_end, inner_depth) in itertools.permutations(calls, 2):
+        if start <= inner_start and inner_end <= end and (start, end) != (inner_start, inner_end):
+            assert depth < inner_depth
+
+
+@pytest.mark.parametrize("at_once", [2, 3, 8])
+def test_a_chain_of_calls_that_outlast_each_other_goes_no_deeper(at_once):
+    """As steps that end inside a server's ranges do, or requests that are served together."""
+    ranges = [(False, 10 * n, 10 * at_once - 1) for n in range(500)]
+    operators = [(False, 10 * n + 2, 5) for n in range(500)]
+    assert len(lanes_of(ranges + operators).legend.tracks[0].bounds) - 1 <= at_once + 1
+
+
 @given(SPANS, st.integers(0, 300), st.integers(1, 200), st.booleans())
 def test_totals_are_those_of_the_clipped_events(spans, start, length, is_device):
     moments, durations = collections.defaultdict(list), collections.defaultdict(list)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import heapq
 import pathlib
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainprobe.analysis.profile import cache
+from trainprobe.analysis.profile.exports.packing import stream_lanes, thread_lanes
 from trainprobe.analysis.profile.readers.discovery import Source
 from trainprobe.analysis.profile.trace.events import DEVICE_WORK, Detail, Events, Kind
 from trainprobe.analysis.profile.trace.intervals import Array, covered_until, enclosing, largest_of_each, lookup
@@ -157,29 +157,6 @@ def track_title(events: Events, track: int, *, is_device: bool) -> str:
     return {"HCCL": "collectives", "CANN": f"runtime {thread}"}.get(process, title)
 
 
-def _depths(around: Array) -> Array:
-    depth, above = (around >= 0).astype(np.int32), around.copy()
-    while len(rows := np.flatnonzero(above >= 0)):  # each round doubles the reach
-        depth[rows] += depth[above[rows]]
-        above[rows] = above[above[rows]]
-    return depth
-
-
-def _first_free_lanes(start: Array, end: Array) -> Array:
-    """For work that overlaps without nesting. Most overlaps nothing, and is not looked at."""
-    order, lanes = np.argsort(start, kind="stable"), np.zeros(len(start), np.int32)
-    is_late = np.append(False, start[order][1:] < np.maximum.accumulate(end[order])[:-1])
-    rows = order[is_late | np.roll(is_late, -1)]
-    busy: list[tuple[int, int]] = []
-    free: list[int] = []
-    for row, begins, ends in zip(rows.tolist(), start[rows].tolist(), end[rows].tolist(), strict=True):
-        while busy and busy[0][0] <= begins:
-            heapq.heappush(free, heapq.heappop(busy)[1])
-        lanes[row] = lane = heapq.heappop(free) if free else len(busy)
-        heapq.heappush(busy, (ends, lane))
-    return lanes
-
-
 def _joined_tracks(events: Events) -> Array:
     """Ascend files the runtime's calls under a process of their own. They belong inside their thread's operators."""
     with_operators = np.flatnonzero(np.bincount(events.track[events.rows(Kind.OPERATOR)])).tolist()
@@ -191,11 +168,12 @@ def lay_out(events: Events) -> Lanes:
     rows = events.rows(*DRAWN)
     track, start, duration = _joined_tracks(events)[events.track[rows]], events.start[rows], events.duration[rows]
     around = enclosing(track, start, duration)
-    depth = _depths(around)
     on_host = np.bincount(track[~events.is_a(*DEVICE_WORK)[rows]], minlength=len(events.tracks))
+    around[on_host[track] == 0] = -1
+    depth = thread_lanes(track, start, start + duration, around)
     for stream in np.flatnonzero(on_host == 0).tolist():
         own = np.flatnonzero(track == stream)
-        around[own], depth[own] = -1, _first_free_lanes(start[own], start[own] + duration[own]) if len(own) else 0
+        depth[own] = stream_lanes(start[own], start[own] + duration[own]) if len(own) else 0
     lane = track.astype(np.int64) * MAX_DEPTH + depth.clip(max=MAX_DEPTH - 1)
     order = np.lexsort((duration, start, lane))
     rows, lane, track, start, duration = (column[order] for column in (rows, lane, track, start, duration))
