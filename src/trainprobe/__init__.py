@@ -37,13 +37,14 @@ __all__ = [
 if TYPE_CHECKING:
     from trainprobe.analysis.profile.exports.records import Record
     from trainprobe.api.analyze import analyze
-    from trainprobe.api.collecting import explain_memory, load_batch, mark, memory, monitor, profile, record, save, span
+    from trainprobe.api.collecting import explain_memory, load_batch, memory, monitor, profile, record, save
     from trainprobe.api.compare import compare
     from trainprobe.api.config_checker import ConfigChecker
     from trainprobe.api.overflow import overflow
     from trainprobe.api.precheck import precheck, reference
     from trainprobe.api.records import records, subscribe
     from trainprobe.api.selfcheck import explain_selfcheck, selfcheck
+    from trainprobe.collect.profile.profiler import mark, span
     from trainprobe.errors import TrainprobeError
     from trainprobe.findings import Finding
     from trainprobe.train.trainer import Trainer
@@ -59,7 +60,7 @@ _HOMES = {
     "explain_memory": "api.collecting",
     "explain_selfcheck": "api.selfcheck",
     "load_batch": "api.collecting",
-    "mark": "api.collecting",
+    "mark": "collect.profile.profiler",
     "memory": "api.collecting",
     "monitor": "api.collecting",
     "overflow": "api.overflow",
@@ -70,7 +71,7 @@ _HOMES = {
     "reference": "api.precheck",
     "save": "api.collecting",
     "selfcheck": "api.selfcheck",
-    "span": "api.collecting",
+    "span": "collect.profile.profiler",
     "subscribe": "api.records",
 }
 

@@ -44,6 +44,24 @@ def train(pause=0.0, is_compiled=False):
     return losses
 
 
+LOOKING = """
+import gc
+from tests.mindspore.test_profile import train
+from trainprobe.collect.profile import profiler
+everything = gc.get_objects
+gc.get_objects = lambda: print("listed while tracing:", profiler.active is not None) or everything()
+train()
+"""
+
+
+@pytest.mark.acceptance
+def test_the_search_for_the_model_is_no_part_of_the_first_step(tmp_path):
+    (script := tmp_path / "train.py").write_text(LOOKING)
+    done = run_command("profile", "-o", tmp_path / "run", "--steps", "0-1", script, PYTHONPATH=str(ROOT))
+    assert "tracing: False" in done.stdout and "tracing: True" not in done.stdout
+    assert {"up", "down"} <= {row["module"] for row in trainprobe.analyze(tmp_path / "run").tables["modules"]}
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.acceptance
 def test_a_job_is_profiled_and_its_slow_dataset_found(tmp_path, is_compiled):

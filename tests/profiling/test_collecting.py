@@ -14,6 +14,7 @@ import torch
 import trainprobe
 from tests.profiling.simulated import codes
 from tests.runs import ROOT, Lambda, cli, data, fit, mlp, run_command
+from trainprobe.collect.profile import profiler
 
 
 def steps_of(run):
@@ -31,6 +32,30 @@ def test_the_chosen_steps_are_profiled_and_training_is_the_same(tmp_path, steps,
     assert losses == fit(mlp(torch.nn.Dropout()), count) and steps_of(tmp_path) == expected
     time.sleep(0.05)
     assert (threading.active_count(), gc.callbacks, torch.autograd._profiler_enabled()) == (threads, callbacks, False)
+
+
+@pytest.mark.parametrize("evaluations", [0, 3])
+def test_the_search_for_the_models_is_no_part_of_the_first_step(tmp_path, monkeypatch, evaluations):
+    """It reads every Python object, which takes longer than many steps of a small job."""
+    student, teacher, while_tracing, everything = mlp(), mlp(), [], gc.get_objects
+    monkeypatch.setattr(gc, "get_objects", lambda: while_tracing.append(profiler.active) or everything())
+    with trainprobe.profile(tmp_path, steps="all"):
+        with torch.no_grad():
+            for step in range(evaluations):
+                student(data(step))
+        fit(student, 2, lambda model, x: (model(x) - teacher(x).detach()).square().mean())
+    assert while_tracing and not any(while_tracing)
+    assert {"0", "model2.0"} <= {record.module for record in trainprobe.records(tmp_path, "operator")}
+
+
+def test_a_model_that_is_built_in_a_profiled_step_has_its_paths(tmp_path):
+    def loss_of(model, x):
+        first, holder = model(x).sum(), torch.nn.ModuleDict({"late": mlp()})
+        return first + holder["late"](x).sum()
+
+    with trainprobe.profile(tmp_path, steps=0):
+        fit(mlp(), 1, loss_of)
+    assert "model2.late.0" in {record.module for record in trainprobe.records(tmp_path, "operator")}
 
 
 class Block(torch.nn.Module):

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from trainprobe.collect import attach
 from trainprobe.collect.ending import JobEnded
 from trainprobe.collect.preparing import PreparedRun
-from trainprobe.collect.profile import profiler
 from trainprobe.collect.settings import (
     FollowOptions,
     LeadOptions,
@@ -27,7 +26,6 @@ from trainprobe.errors import TrainprobeError, notify
 from trainprobe.store.folder import open_folder
 from trainprobe.store.run import schema
 from trainprobe.store.run.manifest import read_json, read_manifest
-from trainprobe.store.run.profile import MARK, SPAN
 from trainprobe.store.run.roles import one_role
 
 if TYPE_CHECKING:
@@ -240,21 +238,6 @@ def profile(
     )
     with collecting("profile", settings, overwrite=overwrite):
         yield
-
-
-@contextlib.contextmanager
-def span(name: str) -> Iterator[None]:
-    """Show a `with` block or a function in the profile, as a range called `name`. Only profiled steps are affected."""
-    end = profiler.user_range(f"{SPAN}{name}")
-    try:
-        yield
-    finally:
-        end()
-
-
-def mark(name: str) -> None:
-    """Show this moment in the profile under `name`. Does nothing in steps that are not profiled."""
-    profiler.user_range(f"{MARK}{name}")()
 
 
 def memory_settings(run: Location, steps: Selection, ranks: Selection | None, *, host: bool) -> Settings:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import gc
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,6 +19,22 @@ def instances_of(cls: type) -> list[Any]:
     """All in the process. No object is asked for its class, since a proxy would run code to answer."""
     objects = gc.get_objects()
     return list(itertools.compress(objects, map(cls.__subclasscheck__, map(type, objects))))
+
+
+class AllModules:
+    """Listing them reads every Python object, so a profiler has that done before its first step."""
+
+    def __init__(self, find: Callable[[], list[Any]]) -> None:
+        self._find = find
+        self._listed: list[weakref.ref[Any]] = []
+
+    def list_ahead(self) -> None:
+        self._listed = list(map(weakref.ref, self._find()))
+
+    def around(self, member: object) -> list[Any]:
+        """The list that was made ahead, if `member` existed by then."""
+        listed = [module for own in self._listed if (module := own()) is not None]
+        return listed if id(member) in map(id, listed) else self._find()
 
 
 def joined(prefix: str, name: str) -> str:

@@ -12,7 +12,7 @@ import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainprobe.collect.callsite import CallSites
@@ -63,6 +63,10 @@ class BaseProfiler(Collector, abc.ABC):
     @abc.abstractmethod
     def _device(self) -> Device: ...
 
+    @abc.abstractmethod
+    def _list_modules(self) -> None:
+        """For the search for the model, whose time would count as the job's."""
+
     def _event_cost_ns(self) -> float:
         return 0.0
 
@@ -110,6 +114,8 @@ class BaseProfiler(Collector, abc.ABC):
         self._turned = time.perf_counter_ns()
 
     def _open_window(self, first: int) -> None:
+        if self._first < 0:
+            self._list_modules()
         self._first = self._last = first
         while self._last + 1 - first < self.options.window and self._settings.wants_step(self._last + 1):
             self._last += 1
@@ -228,7 +234,7 @@ def _upload(source: str, target: RemoteFolder) -> None:
                 target.upload(os.path.relpath(path, source), file, os.path.getsize(path), lambda: None)
 
 
-def user_range(name: str) -> End:
+def _user_range(name: str) -> End:
     """Never raises. A range that outlasts its window is left to the vendor, which has ended it already."""
     tracing = active
     if tracing is None:
@@ -237,3 +243,19 @@ def user_range(name: str) -> End:
     with contextlib.suppress(Exception):
         end = tracing.begin_range(" ".join(name.splitlines()))
     return lambda: within(end, lambda: None)
+
+
+# These two are public. They are here so that their first use imports nothing during a profiled step.
+@contextlib.contextmanager
+def span(name: str) -> Iterator[None]:
+    """Show a `with` block or a function in the profile, as a range called `name`. Only profiled steps are affected."""
+    end = _user_range(f"{profile.SPAN}{name}")
+    try:
+        yield
+    finally:
+        end()
+
+
+def mark(name: str) -> None:
+    """Show this moment in the profile under `name`. Does nothing in steps that are not profiled."""
+    _user_range(f"{profile.MARK}{name}")()

@@ -11,7 +11,7 @@ from mindspore import Parameter, Tensor, nn
 from mindspore.experimental import optim
 
 from trainprobe.collect.backends.mindspore.internals import BUFFERS, CHILDREN, PARAMETERS
-from trainprobe.collect.module_tree import SEARCHES_PER_STEP, ModuleTree
+from trainprobe.collect.module_tree import SEARCHES_PER_STEP, AllModules, ModuleTree
 from trainprobe.store.run.schema import Role
 
 OPTIMIZERS = (nn.Optimizer, optim.Optimizer)
@@ -71,8 +71,14 @@ def has_weights(cell: nn.Cell) -> bool:
     return next(cell.get_parameters(), None) is not None
 
 
+def _all_cells() -> list[nn.Cell]:
+    kinds = subclasses(nn.Cell)
+    return [c for c in gc.get_objects() if type(c) in kinds and not (isinstance(c, OPTIMIZERS) or is_wrapper(c))]
+
+
 class Names:
     def __init__(self) -> None:
+        self.all_modules = AllModules(_all_cells)
         self._roots: list[weakref.ref[nn.Cell]] = []
         self._paths: dict[int, str] = {}
         self._weights: dict[int, tuple[Role, str, weakref.ref[Tensor]]] = {}
@@ -125,11 +131,7 @@ class Names:
         searches = self._searches + 1
         candidates = [member] if isinstance(member, nn.Cell) and not isinstance(member, OPTIMIZERS) else []
         if searches <= SEARCHES_PER_STEP:
-            kinds = subclasses(nn.Cell)
-            cells = [
-                c for c in gc.get_objects() if type(c) in kinds and not (isinstance(c, OPTIMIZERS) or is_wrapper(c))
-            ]
-            candidates += TREE.outermost(cells)
+            candidates += TREE.outermost(self.all_modules.around(member))
         if (root := TREE.largest_holder(member, candidates)) is not None:
             self._roots = [reference for reference in self._roots if reference() is not None]
             if not any(reference() is root for reference in self._roots):

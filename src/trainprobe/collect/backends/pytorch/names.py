@@ -17,7 +17,7 @@ from trainprobe.collect.backends.pytorch.internals import (
     PARAMETERS,
     WRAPPED_CHILDREN,
 )
-from trainprobe.collect.module_tree import SEARCHES_PER_STEP, ModuleTree, instances_of, joined
+from trainprobe.collect.module_tree import SEARCHES_PER_STEP, AllModules, ModuleTree, instances_of, joined
 from trainprobe.store.run.schema import Role
 
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "Float16Module"}
@@ -122,6 +122,7 @@ def _token(tensor: torch.Tensor) -> object:
 
 class Names:
     def __init__(self) -> None:
+        self.all_modules = AllModules(lambda: instances_of(Module))
         self._roots: list[_Root] = []
         self._trained: set[int] = set()  # the modules of trained models
         self._paths: dict[int, str] = {}
@@ -222,7 +223,7 @@ class Names:
         searches = self._searches + 1
         candidates = [member] if isinstance(member, Module) else []
         if searches <= SEARCHES_PER_STEP:
-            candidates += TREE.outermost(instances_of(Module))
+            candidates += TREE.outermost(self.all_modules.around(member))
         if (root := TREE.largest_holder(member, candidates)) is not None:
             if not any(known is root for known in self.models()):
                 self._add_root(root, [other for other in candidates if other is not root])

@@ -79,6 +79,9 @@ class Profiler(BaseProfiler):
             self.make_way()
         super().turn(step)
 
+    def _list_modules(self) -> None:
+        self._names.all_modules.list_ahead()
+
     def _device(self) -> Device:
         return devices.from_plugin() or devices.CPU
 
