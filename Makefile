@@ -164,5 +164,5 @@ build/msprobe/.ready: .venv/.dev
 build/msprobe-mindspore/.ready:
 	$(PYTHON) -m venv build/msprobe-mindspore
 	build/msprobe-mindspore/bin/pip install --quiet "numpy<2" mindspore==2.10.0 mindstudio-probe==26.2.0 \
-		fsspec "pyarrow<21" rich tree-sitter tree-sitter-bash
+		fsspec msgspec "pyarrow<21" rich tree-sitter tree-sitter-bash
 	touch $@

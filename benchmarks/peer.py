@@ -1,10 +1,14 @@
 """Where msprobe lives, and how it is set up."""
 
 import json
+import os
 import pathlib
 
-ENVIRONMENT = pathlib.Path(__file__).parent.parent / "build/msprobe/bin"
+ROOT = pathlib.Path(__file__).parent.parent
+ENVIRONMENT = ROOT / "build/msprobe/bin"
 PYTHON, COMMAND = str(ENVIRONMENT / "python"), str(ENVIRONMENT / "msprobe")
+# The tests' jobs import trainprobe, which msprobe's environments do not install.
+WITH_SOURCE = {"env": {**os.environ, "PYTHONPATH": str(ROOT / "src")}, "cwd": ROOT}
 
 
 def debugger(folder: pathlib.Path, task: str, steps: list[int]):

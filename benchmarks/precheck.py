@@ -46,7 +46,7 @@ def detection(scratch: pathlib.Path) -> None:
         found = {name: blamed(check(run_job, fault.job, fault)) for name, fault in FAULTS.items()}
         healthy = [check(run_job, job(model, precision)) for model in MODELS for precision in PRECISIONS]
     right = [name for name, calls in found.items() if calls and all(FAULTS[name].blames(*call) for call in calls)]
-    subprocess.run([*PEER, "detection", str(scratch)], check=True)
+    subprocess.run([*PEER, "detection", str(scratch)], check=True, **peer.WITH_SOURCE)
     theirs = json.loads((scratch / "msprobe.json").read_text())
 
     def flagged(*levels: str) -> int:

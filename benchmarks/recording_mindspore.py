@@ -1,25 +1,22 @@
 """The cost of recording a MindSpore job, beside msprobe. Needs a quiet machine."""
 
 import json
-import os
 import pathlib
 import statistics
 import subprocess
 import sys
 import tempfile
 
-ROOT = pathlib.Path(__file__).parent.parent
+from benchmarks import peer
+
 # Both tools run in msprobe's environment, so that MindSpore and NumPy are the same for both.
-PYTHON = ROOT / "build/msprobe-mindspore/bin/python"
+PYTHON = peer.ROOT / "build/msprobe-mindspore/bin/python"
 ROUNDS = {"gpt2": 3, "medium": 7, "tiny": 7}
 
 
 def workload(model: str, tool: str, folder: pathlib.Path) -> dict[str, list[float]]:
     command = [PYTHON, "-m", "benchmarks.workload_mindspore", model, tool, folder / tool, "--rounds", ROUNDS[model] + 1]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "src")}
-    done = subprocess.run(
-        list(map(str, command)), check=True, capture_output=True, text=True, env=environment, cwd=ROOT
-    )
+    done = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True, **peer.WITH_SOURCE)
     assert "recording stopped" not in done.stderr, done.stderr
     result = json.loads(done.stdout.rpartition("\nRESULT")[2].splitlines()[0])
     print(model, tool, result, file=sys.stderr, flush=True)

@@ -20,7 +20,7 @@ def main() -> None:
         matches = [trainprobe.compare(*map(recordings.of, jobs)).verdict == "match" for jobs in HEALTHY.values()]
         errors = {name: healthy_error(fault, recordings) for name, fault in FAULTS.items()}
         (scratch / "healthy-errors.json").write_text(json.dumps(errors))
-        subprocess.run([peer.PYTHON, "-m", "benchmarks.msprobe_suite", name], check=True)
+        subprocess.run([peer.PYTHON, "-m", "benchmarks.msprobe_suite", name], check=True, **peer.WITH_SOURCE)
         theirs = json.loads((scratch / "msprobe.json").read_text())
     subtle = [fault.times is not None for fault in FAULTS.values()]
     right = [not outcome.wrong for outcome in outcomes], [found["right"] for found in theirs["faults"].values()]
