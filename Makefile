@@ -160,9 +160,9 @@ build/msprobe/.ready: .venv/.dev
 	build/msprobe/bin/pip install --quiet mindstudio-probe==26.2.0 $$($(BIN)/pip freeze | grep '^transformers==')
 	touch $@
 
-# msprobe needs NumPy 1 beside MindSpore. The other packages let trainprobe record there too.
-build/msprobe-mindspore/.ready:
+# msprobe needs NumPy 1 beside MindSpore. trainprobe records there too, for a fair comparison.
+build/msprobe-mindspore/.ready: pyproject.toml
 	$(PYTHON) -m venv build/msprobe-mindspore
 	build/msprobe-mindspore/bin/pip install --quiet "numpy<2" mindspore==2.10.0 mindstudio-probe==26.2.0 \
-		fsspec msgspec "pyarrow<21" rich tree-sitter tree-sitter-bash
+		"pyarrow<21" --editable .
 	touch $@

@@ -7,7 +7,7 @@ import pathlib
 ROOT = pathlib.Path(__file__).parent.parent
 ENVIRONMENT = ROOT / "build/msprobe/bin"
 PYTHON, COMMAND = str(ENVIRONMENT / "python"), str(ENVIRONMENT / "msprobe")
-# The tests' jobs import trainprobe, which msprobe's environments do not install.
+# The tests' jobs import trainprobe, which msprobe's environment does not install.
 WITH_SOURCE = {"env": {**os.environ, "PYTHONPATH": str(ROOT / "src")}, "cwd": ROOT}
 
 

@@ -16,8 +16,9 @@ ROUNDS = {"gpt2": 3, "medium": 7, "tiny": 7}
 
 def workload(model: str, tool: str, folder: pathlib.Path) -> dict[str, list[float]]:
     command = [PYTHON, "-m", "benchmarks.workload_mindspore", model, tool, folder / tool, "--rounds", ROUNDS[model] + 1]
-    done = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True, **peer.WITH_SOURCE)
-    assert "recording stopped" not in done.stderr, done.stderr
+    done = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True, cwd=peer.ROOT)
+    has_recorded = tool != "trainprobe" or any(folder.glob("trainprobe/0/rank0/step3/*"))
+    assert has_recorded and "recording stopped" not in done.stderr, done.stderr
     result = json.loads(done.stdout.rpartition("\nRESULT")[2].splitlines()[0])
     print(model, tool, result, file=sys.stderr, flush=True)
     return {kind: times[1:] for kind, times in result.items()}  # the first round warms up
