@@ -263,3 +263,26 @@ def test_other_batches_after_a_few_means(tmp_path):
     loss = JOB["loss"] * np.exp(0.1 * np.random.default_rng(0).normal(size=1000) * (np.arange(1000) >= 110))
     paths = writing.megatron(tmp_path / "a", JOB, 10), writing.csv_of_means(tmp_path / "b", JOB | {"loss": loss}, 5)
     assert abs(trainprobe.compare(*paths).origin["step"] - 111) <= 20
+
+
+# In percent, shaped after healthy mixtures of experts: bfloat16 against float32.
+ROUTED = {
+    "noise that grows": "-.01 0 .01 .02 -.1 .04 .04 .11 .1 .2 -1.45 -.06 -1.04 -.57 -.05 .24 -.14 .12",
+    "over four points": "0 -.03 .03 -.01 -.11 -.17 .03 .03 .25 -.06 -.11 -.28 -1.44 -.87 -.46 -1.52 -.36 -.06",
+    "one batch": "-.04 -.03 .45 .23 -.17 .01 -.19 .08 .35 .28 -.01 .14 .17 -.18 -.03 -.34 -.17 -.56 5.65 -.5 .03 .26",
+}
+
+
+@pytest.mark.parametrize("name", ROUTED)
+def test_other_routing_is_a_doubt_and_hides_no_later_fault(name):
+    early = np.array(ROUTED[name].split(), float) / 100
+    gaps = np.append(early, np.random.default_rng(0).normal(0, 0.003, 100))
+    assert not find_departure(gaps, 0.01, 0.02).is_certain
+    found = find_departure(gaps + 0.05 * (np.arange(len(gaps)) >= 80), 0.01, 0.02)
+    assert (found.is_certain, found.row) == (True, 80)
+
+
+@pytest.mark.parametrize(("noise", "size"), [(1e-5, 0.015), (2e-3, 0.3)])
+def test_one_point_far_beyond_the_noise_is_still_a_fault(noise, size):
+    gaps = np.random.default_rng(0).normal(0, noise, 200) + size * (np.arange(200) == 80)
+    assert find_departure(gaps, 0.01, 0.02)[:2] == (80, True)

@@ -238,6 +238,7 @@ LEAST_STEP = 0.0015  # of the loss, for a gap that opens at once and never close
 STEP_POINTS = 8  # before and after such a step
 STEP_ONE_SIDED = 0.9  # the mean of the gaps after it, over their mean size
 LONE_POINT = 2  # times SUDDEN, for a jump that one point shows
+STRAY_POINT = 50  # times the gaps before it. A smaller one, after which the runs agree again, is only a doubt
 LASTING_JUMP = 4  # a gap that stays on one side is this many times those before it
 DOUBTED = 0.6  # of the factor that makes a jump a fault
 BEYOND_CHANCE = 1.5, 2.5  # standard errors above the largest that so many windows give by chance: a doubt, a fault

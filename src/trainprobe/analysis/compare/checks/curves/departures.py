@@ -51,6 +51,7 @@ class _Windows(NamedTuple):
     mean: Values
     size: Values  # the root of the mean square
     before: Values  # the same, of the points before it
+    latest: Values  # and of the last few of those
     errors: Values  # how many standard errors the mean is beyond what chance gives
 
 
@@ -71,23 +72,26 @@ def _windows(gaps: Values, least: float, *, is_rough: bool) -> Iterator[_Windows
         # A few gaps may be small by chance, and so may those of different batches.
         is_early = rows < (count if is_rough else _NARROWEST)
         before[is_early] = np.maximum(before[is_early], noise)
+        latest = np.sqrt((squares[rows] - squares[np.maximum(rows - _NARROWEST, 0)]) / _NARROWEST)
         scatter = np.maximum(np.sqrt(np.maximum(square - mean**2, 0) * width / max(1, width - 1)), noise + 1e-12)
         errors = np.abs(mean) * math.sqrt(width) / scatter - _by_chance(count, width)
-        yield _Windows(width, rows, mean, np.sqrt(square), before, errors)
+        yield _Windows(width, rows, mean, np.sqrt(square), before, latest, errors)
 
 
 def _flags(own: _Windows, least: float, lasting: float, *, is_spiky: bool) -> tuple[NDArray[np.bool_], ...]:
     """The windows that show a fault, and those that leave a doubt."""
     shift, none = np.abs(own.mean), np.zeros(len(own.rows), bool)
+    factor = th.SUDDEN * (th.LONE_POINT if own.width == 1 else 1)
+    jump = own.size / np.maximum(factor * own.before, 1e-12) * (own.width <= th.NOISE_STEPS)
+    # Noise grows quickly once experts are routed differently, and in a sparse log that looks like a small jump.
+    is_jump = (jump > 1) & (own.size > np.minimum(lasting, factor * own.latest))
     if own.width == 1:
-        jump = own.size / np.maximum(th.LONE_POINT * th.SUDDEN * own.before, 1e-12)
-        return (none, none) if is_spiky else (jump > 1, (jump > th.DOUBTED) & (own.size > lasting))
+        return (none, none) if is_spiky else (is_jump, jump > np.where(own.size > lasting, th.DOUBTED, 1))
     is_likely, is_sure = (own.errors > margin for margin in th.BEYOND_CHANCE)
     is_new = (shift > least) & (shift > th.LASTING_JUMP * own.before) & (own.rows >= _NARROWEST)
     if is_spiky:
         return is_sure & is_new & (shift > np.maximum(lasting, th.SUDDEN * own.before)), is_sure & (shift > lasting)
-    jump = own.size / np.maximum(th.SUDDEN * own.before, 1e-12) * (own.width <= th.NOISE_STEPS)
-    is_fault = (jump > 1) | (is_sure & ((shift > lasting) | is_new))
+    is_fault = is_jump | (is_sure & ((shift > lasting) | is_new))
     return is_fault, (is_likely & (shift > least)) | (jump > th.DOUBTED)
 
 
@@ -130,6 +134,26 @@ def find_departure(
         is_rough: Whether the points of a pair had other batches.
         is_spiky: Whether healthy runs differ by much in single points, as their gradient norms do.
     """
+    found = _first_departure(gaps, least, lasting, is_rough=is_rough, is_spiky=is_spiky)
+    if found is None or not found.is_certain or is_spiky or not len(strays := _strays(gaps, least)):
+        return found
+    rest = gaps.copy()
+    rest[strays] = 0
+    later = _first_departure(rest, least, lasting, is_rough=is_rough, is_spiky=False)
+    if later is None or not later.is_certain:
+        return found._replace(is_certain=False)
+    return later if later.row > found.row + th.NOISE_STEPS else found
+
+
+def _strays(gaps: Values, least: float) -> NDArray[np.int64]:
+    """Single points, far from both neighbours but not from the noise. One token's other expert gives such a point."""
+    sizes = np.abs(gaps)
+    rows = 1 + np.flatnonzero(sizes[1:-1] > np.maximum(least, th.LASTING_JUMP * np.maximum(sizes[:-2], sizes[2:])))
+    squares, starts = np.concatenate([[0], np.cumsum(gaps * gaps)]), np.maximum(rows - th.NOISE_STEPS, 0)
+    return np.extract(sizes[rows] ** 2 < th.STRAY_POINT**2 * (squares[rows] - squares[starts]) / (rows - starts), rows)
+
+
+def _first_departure(gaps: Values, least: float, lasting: float, *, is_rough: bool, is_spiky: bool) -> Departure | None:
     if not len(gaps) or max(gaps.max(), -gaps.min()) <= least:
         return None
     found = []
