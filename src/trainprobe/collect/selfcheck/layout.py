@@ -110,18 +110,29 @@ def signature(framework: Framework, tensor: Tensor) -> bytes | None:
 
 
 def _sketch(framework: Framework, tensor: Tensor, layout: Layout) -> Sketch | None:
-    array, xp = framework.array(tensor), framework.arrays
+    array = framework.array(tensor)
     if array is None or not math.prod(array.shape):
         return None
     view = layout.view(tuple(array.shape))
     array = view.of(array)
+    with np.errstate(all="ignore"):
+        projections, norms = _project(framework, array, cleans=False)
+    if not norms.max() < _MASK_FILL / 2:  # few tensors hold a mask's fill or a NaN, and removing them takes four passes
+        projections, norms = _project(framework, array, cleans=True)
+    return Sketch(view, array.shape[2], projections, norms)
+
+
+def _project(framework: Framework, array: Array, *, cleans: bool) -> tuple[Values, Values]:
+    xp = framework.arrays
     if (device := f"{xp.__name__} {getattr(array, 'device', '')}") not in _DIRECTIONS:
         _DIRECTIONS[device] = framework.constant(_directions()[0], array), framework.constant(_directions()[1], array)
     directions, signs = _DIRECTIONS[device]
     projections = squares = 0
     for number, start in enumerate(range(0, array.shape[2], _BLOCK)):
-        block = xp.nan_to_num(framework.widened(array[:, :, start : start + _BLOCK]), nan=_NAN)
-        block = xp.where(abs(block) < _MASK_FILL, block, 0)
+        block = framework.widened(array[:, :, start : start + _BLOCK])
+        if cleans:
+            block = xp.nan_to_num(block, nan=_NAN)
+            block = xp.where(abs(block) < _MASK_FILL, block, 0)
         projections += (block @ directions[: block.shape[2]]) * signs[number % len(signs)]
         squares += (block * block).sum(-1)
-    return Sketch(view, array.shape[2], framework.to_host(projections), np.sqrt(framework.to_host(squares)))
+    return framework.to_host(projections), np.sqrt(framework.to_host(squares))
