@@ -34,17 +34,18 @@ def test_the_chosen_steps_are_profiled_and_training_is_the_same(tmp_path, steps,
     assert (threading.active_count(), gc.callbacks, torch.autograd._profiler_enabled()) == (threads, callbacks, False)
 
 
+@pytest.mark.parametrize("has_older_optimizer", [False, True])
 @pytest.mark.parametrize("evaluations", [0, 3])
-def test_the_search_for_the_models_is_no_part_of_the_first_step(tmp_path, monkeypatch, evaluations):
+def test_no_step_holds_the_search_for_the_models(tmp_path, monkeypatch, evaluations, has_older_optimizer):
     """It reads every Python object, which takes longer than many steps of a small job."""
     student, teacher, while_tracing, everything = mlp(), mlp(), [], gc.get_objects
+    optimizer = torch.optim.SGD(student.parameters(), 0.1) if has_older_optimizer else None
     monkeypatch.setattr(gc, "get_objects", lambda: while_tracing.append(profiler.active) or everything())
     with trainprobe.profile(tmp_path, steps="all"):
-        with torch.no_grad():
-            for step in range(evaluations):
-                student(data(step))
-        fit(student, 2, lambda model, x: (model(x) - teacher(x).detach()).square().mean())
-    assert while_tracing and not any(while_tracing)
+        for step in range(evaluations):
+            student(data(step))
+        fit(student, 2, lambda model, x: (model(x) - teacher(x).detach()).square().mean(), optimizer)
+    assert while_tracing and not any(while_tracing) and steps_of(tmp_path) == [0, 1]
     assert {"0", "model2.0"} <= {record.module for record in trainprobe.records(tmp_path, "operator")}
 
 

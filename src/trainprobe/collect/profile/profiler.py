@@ -64,8 +64,8 @@ class BaseProfiler(Collector, abc.ABC):
     def _device(self) -> Device: ...
 
     @abc.abstractmethod
-    def _list_modules(self) -> None:
-        """For the search for the model, whose time would count as the job's."""
+    def _search_ahead(self) -> None:
+        """The search for the model reads every Python object, and that time must not count as the job's."""
 
     def _event_cost_ns(self) -> float:
         return 0.0
@@ -115,7 +115,7 @@ class BaseProfiler(Collector, abc.ABC):
 
     def _open_window(self, first: int) -> None:
         if self._first < 0:
-            self._list_modules()
+            self._search_ahead()
         self._first = self._last = first
         while self._last + 1 - first < self.options.window and self._settings.wants_step(self._last + 1):
             self._last += 1

@@ -55,7 +55,7 @@ class Profiler(BaseProfiler):
         self._subscriptions.before(internals.PROFILER_CREATION, self._other_starts)
         self._subscriptions.around(internals.NEXT_BATCH, lambda call, run: self.around_phase("data", run))
 
-    def _list_modules(self) -> None:
+    def _search_ahead(self) -> None:
         self._names.all_modules.list_ahead()
 
     def _device(self) -> Device:

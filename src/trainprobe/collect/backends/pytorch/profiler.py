@@ -48,7 +48,7 @@ def _read_choices(router: Any, result: Any, top_k: int) -> Choices | None:
 class Profiler(BaseProfiler):
     def __init__(self, settings: Settings, session: Session) -> None:
         super().__init__(settings, session, internals.SITES, TokenCounts(_read_choices, Gauge().fetch))
-        self._optimizers = session.optimizers
+        self._optimizers, self._list_optimizers = session.optimizers, session.list_optimizers
         self._names = Names()
         self._due: int | None = None
         self._subscriptions.after(internals.RANGE_END, self._range_ended)
@@ -79,8 +79,9 @@ class Profiler(BaseProfiler):
             self.make_way()
         super().turn(step)
 
-    def _list_modules(self) -> None:
+    def _search_ahead(self) -> None:
         self._names.all_modules.list_ahead()
+        self._list_optimizers()
 
     def _device(self) -> Device:
         return devices.from_plugin() or devices.CPU

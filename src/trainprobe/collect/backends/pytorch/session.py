@@ -53,6 +53,7 @@ class Session(PassSession):
         self._model: weakref.ref[torch.nn.Module] | None = None  # the last one that was called
         self._first_weights: tuple[weakref.ref[torch.nn.Module], torch.Tensor] | None = None
         self._trained: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # called with gradients, before training
+        self._listed_optimizers: list[weakref.ref[torch.optim.Optimizer]] | None = None
         OPTIMIZERS.clear()
         if plan.record:
             operators.stand_ins()
@@ -105,11 +106,17 @@ class Session(PassSession):
             if (renamed := self._names.put_first(list(self._trained))) and (recorder := self.recorder) is not None:
                 recorder.guarded(recorder.call_graph.rename, *renamed)
 
+    def list_optimizers(self) -> None:
+        """Ahead of `_adopt_optimizers`, which would read every Python object during a profiled step."""
+        if not self._clock.is_training:
+            self._listed_optimizers = list(map(weakref.ref, instances_of(torch.optim.Optimizer)))
+
     def _adopt_optimizers(self, model: torch.nn.Module) -> None:
         """An optimizer may be older than the Python API's block. Unknown, it would not join its micro-steps."""
         weights = set(map(id, model.parameters()))
-        for found in instances_of(torch.optim.Optimizer):
-            if "param_groups" in vars(found) and not weights.isdisjoint(parameters_of(found)):
+        listed = self._listed_optimizers
+        for found in instances_of(torch.optim.Optimizer) if listed is None else [own() for own in listed]:
+            if found is not None and "param_groups" in vars(found) and not weights.isdisjoint(parameters_of(found)):
                 self._clock.optimizer_created(found)
                 OPTIMIZERS.add(found)
 
