@@ -23,6 +23,7 @@ T = TypeVar("T")
 # What a user or a scheduler sends to stop a job.
 INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _SILENT_SECONDS = 600  # a monitored rank writes a heartbeat every few seconds, even while it hangs
+_NOTICE_SECONDS = 0.1  # a process's peers may notice its end before the command around the job does
 
 
 @dataclasses.dataclass
@@ -121,26 +122,43 @@ def read_ending(run: Folder, manifest: dict[str, Any], workers: Mapping[int, Fol
         return order.index(ending.how), is_harmless, own.time if own else 0, exited[ending.rank]
 
     worst = min(endings, key=precedence)
-    raised = [ending for ending in endings if ending.how == "failed" and ending.own and ending.own.exception]
     if len(endings) == 1:
         return worst
-    if not raised:
+    if not any(map(_has_raised, endings)):
         is_first = all(exited[worst.rank] < when for rank, when in exited.items() if rank != worst.rank)
         is_lost = is_first and worst.how == "failed" and worst.own is None
         return dataclasses.replace(worst, text=f"lost rank {worst.rank} and {worst.text}") if is_lost else worst
-    # A rank that is gone makes the others raise. But a launcher also kills the other ranks of one that has raised.
-    activities = {ending.rank: _last_activity(workers[ending.rank]) for ending in raised}
-    first = min(raised, key=lambda ending: (activities[ending.rank] == "communication", precedence(ending)))
-    gone = [ending.rank for ending in sorted(endings, key=precedence) if _is_gone_before(ending, first)]
-    if gone and activities[first.rank] == "communication":
-        return Ending("failed", f"lost rank {gone[0]}, so a collective {first.text} on rank {first.rank}", gone[0])
+    return _cause_of_exceptions(sorted(endings, key=precedence), exited, workers)
+
+
+def _cause_of_exceptions(endings: list[Ending], exited: dict[int, float], workers: Mapping[int, Folder]) -> Ending:
+    """A rank that is gone makes the others raise. But a launcher also kills the other ranks of one that has raised."""
+    raised = list(filter(_has_raised, endings))
+    places = {ending.rank: _raised_in(workers[ending.rank]) for ending in raised}
+    first = min(raised, key=lambda ending: places[ending.rank] == "collective")
+    gone = [ending.rank for ending in endings if _is_gone_before(ending, first)]
+    if gone and set(places.values()) - {None} == {"collective"}:
+        victim = next(ending for ending in raised if places[ending.rank])
+        return Ending("failed", f"lost rank {gone[0]}, so a collective {victim.text} on rank {victim.rank}", gone[0])
+    # A rank may finish while another still has work of its own, such as saving.
+    finished = {ending.rank for ending in endings if ending.own and ending.own.how == "finished"}
+    began = min(ending.own.time for ending in raised if ending.own) + (0 if places[first.rank] else _NOTICE_SECONDS)
+    if died := [rank for rank in gone if rank not in finished and exited[rank] < began]:
+        return Ending("failed", f"lost rank {died[0]}, and then {first.text} on rank {first.rank}", died[0])
     lost = f"lost rank {gone[0]}, and " if gone else ""
     return dataclasses.replace(first, text=f"{lost}{first.text} on rank {first.rank}")
 
 
-def _last_activity(worker: Folder) -> object:
-    """Only a monitored rank tells."""
-    return read_json(worker, HEARTBEAT).get("activity") if worker.child(HEARTBEAT).exists() else None
+def _has_raised(ending: Ending) -> bool:
+    return bool(ending.how == "failed" and ending.own and ending.own.exception)
+
+
+def _raised_in(worker: Folder) -> Literal["collective", "other"] | None:
+    """Only a monitored rank tells, and only if its launcher has left it time for its last heartbeat."""
+    heartbeat = read_json(worker, HEARTBEAT) if worker.child(HEARTBEAT).exists() else {}
+    if heartbeat.get("activity") == "communication":
+        return "collective"
+    return "other" if heartbeat.get("state") == "failed" else None
 
 
 def _is_gone_before(ending: Ending, raised: Ending) -> bool:
