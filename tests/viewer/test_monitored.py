@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 import trainprobe
-from tests.runs import cli, command
+from tests.runs import cli, command, edit_json, fit, mlp
 from tests.viewer.browser import address, button, painted, press, region, serving, settled, tip
 from tests.watching.simulated import heartbeat
 from tests.watching.test_live import eventually, started
@@ -124,3 +124,21 @@ def test_the_rank_that_stopped_comes_before_those_that_lost_it(page, tmp_path, h
         assert tip(canvas, 80, 50)[:2] == ["rank 1", "step 0"]
         # The gradients have been reduced, so they are the same on all ranks.
         assert tip(button(page, "Relative to the median rank").get_by_role("img", name="by rank"), 80, 70)[-1] == "1×"
+
+
+@pytest.mark.parametrize("stopped", [0, 2])
+def test_of_two_silent_ranks_the_one_that_was_killed_comes_first(tmp_path, stopped):
+    """The launcher has stopped one of its victims before that wrote its last heartbeat."""
+    with trainprobe.monitor(run := tmp_path / "run", light=True):
+        fit(mlp())
+    for rank in (1, 2):
+        shutil.copytree(run / "rank0", run / f"rank{rank}")
+    for rank in range(3):
+        folder, has_told = run / f"rank{rank}", rank == 2 - stopped
+        edit_json(folder / "worker.json", rank=rank, world_size=3, pid=0)
+        edit_json(folder / "end.json", how="exception", exception="RuntimeError")
+        state = {"state": "failed", "activity": "communication"} if has_told else {"state": "running"}
+        edit_json(folder / "pulse.json", rank=rank, world_size=3, time=time.time() - (90 if has_told else 91), **state)
+    (run / "rank1/end.json").unlink()
+    findings = Site([str(run)]).ask("live")["findings"]
+    assert [own["rank"] for own in findings] == [1, stopped, 2 - stopped]

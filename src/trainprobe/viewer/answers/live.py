@@ -51,4 +51,8 @@ def live(site: Site, side: str = "target") -> dict[str, Any]:
     if findings and findings[0].code == "job-silent" and (ending := _ending_of(path)) and ending.how != "running":
         findings = [ending.finding("error" if ending.how == "failed" else "warning", "the job", "See its log.")]
         is_over = True
+    # Nor which silent rank was lost, and which the launcher then stopped.
+    codes = [finding.code for finding in findings]
+    if codes.count("stalled-rank") > 1 and "rank-failed" in codes and (ending := _ending_of(path)):
+        findings.sort(key=lambda finding: (finding.code, finding.rank) != ("stalled-rank", ending.rank))
     return {"is_over": is_over, "ranks": rows, "findings": [finding.to_json() for finding in findings]}
