@@ -71,7 +71,7 @@ benchmarks: .venv/.dev build/msprobe/.ready build/msprobe-mindspore/.ready build
 	$(BIN)/python -m benchmarks.precheck_floor
 	$(BIN)/python -m benchmarks.monitoring
 	$(BIN)/python -m benchmarks.curves
-	$(BIN)/python -m benchmarks.logged_curves verdicts 41 42 43 44
+	$(BIN)/python -m benchmarks.logged_curves verdicts 71 72 73 74
 	$(BIN)/python -m benchmarks.logged_curves speed
 	$(BIN)/python -m benchmarks.launching
 	$(BIN)/python -m benchmarks.diagnosing

@@ -16,7 +16,7 @@ import trainprobe
 from tests.suite.faults import noisy
 from tests.suite.kernels import Kernel
 from tests.suite.scoring import Recordings, table
-from tests.suite.training import Job
+from tests.suite.training import Job, NotPlanted
 from trainprobe.analysis.compare.thresholds import MARGIN
 
 KERNELS = {
@@ -46,7 +46,10 @@ def places(precision: str, recordings: Recordings) -> list[tuple[Job, dict]]:
 
 def is_found(job: Job, row: dict, corrupt, recordings: Recordings) -> bool:
     for op in KERNELS[row["op"].rpartition(".")[2]]:  # a linear layer has one kernel with a bias, another without
-        target = recordings.of(job.but(other_rounding=True, kernel=Kernel(op, row["module"], corrupt)))
+        try:
+            target = recordings.of(job.but(other_rounding=True, kernel=Kernel(op, row["module"], corrupt)))
+        except NotPlanted:
+            continue
         origin = trainprobe.compare(recordings.of(job), target).origin
         if origin and (origin["phase"], origin["module"], origin["op"]) == ("forward", row["module"], row["op"]):
             return True
